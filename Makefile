@@ -1,0 +1,34 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: serve install test lint bench gpu-check
+
+serve: $(INSTALLED)
+	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p kvrelay
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.throughput $(MODEL) $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.gpu_check $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "kvrelay needs Python 3.11 or 3.12. Name one with PYTHON=..." >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""A disaggregated LLM serving cluster."""

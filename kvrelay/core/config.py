@@ -1,0 +1,136 @@
+"""The settings of `kvrelay serve`. Each field is a flag, a variable and a key of the config file."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from kvrelay.core.errors import StartupError
+
+ENV_PREFIX = "KVRELAY_"
+
+
+class ServeConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1, description="A model hub name, or a folder.")
+
+    prefill: int = Field(default=1, ge=0, description="Prefill workers. 0 serves aggregated.")
+    decode: int = Field(default=1, ge=1, description="Decode workers.")
+    frontends: int = Field(default=1, ge=1, description="Frontend processes, which share the port.")
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
+    api_key: str | None = Field(default=None, min_length=1, repr=False, description="The key that clients must send.")
+
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="Of weights and KV. auto: bfloat16 on CUDA, float32 on CPU."
+    )
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="The model's name in the API, if not MODEL."
+    )
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
+    tokenizer: str | None = Field(default=None, description="The tokenizer's hub name or folder, if not MODEL.")
+    trust_remote_code: bool = Field(default=False, description="Run model code that the checkpoint ships.")
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy: random weights from config.json alone."
+    )
+
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        description="Most tokens in a request. Default: what the model and the pool allow.",
+    )
+    block_size: int = Field(default=16, ge=1, le=1024, description="Tokens in a KV block.")
+    kv_blocks: int | None = Field(
+        default=None, ge=1, description="KV blocks in each worker. Default: from the free memory."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="How full the KV pools may make each GPU."
+    )
+    max_num_seqs: int | None = Field(
+        default=None, ge=1, description="Most requests in a step. Default: 256 on CUDA, 64 on CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None, ge=1, description="Most tokens in a step. Default: 8192 on CUDA, 512 on CPU."
+    )
+
+    router: Literal["least-loaded"] = Field(default="least-loaded", description="How workers are chosen.")
+    disagg: Literal["always", "never"] = Field(default="always", description="Whether prompts go to the prefill pool.")
+    transfer: Literal["auto", "nixl", "tcp"] = Field(
+        default="auto", description="How KV blocks move. auto: nixl where it works, else tcp."
+    )
+
+    max_request_bytes: int = Field(default=32 * 2**20, ge=1, description="The largest request body.")
+    worker_timeout_s: float = Field(
+        default=10, ge=1, description="Silence after which a worker or a hand-off is given up."
+    )
+    drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: object, info: ValidationInfo) -> object:
+        # YAML reads `no` and `on` as booleans, which would pass for 0 and 1.
+        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
+            raise ValueError("this setting is not a switch")
+        return value
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.prefill > 0 and self.disagg != "never"
+
+
+def flag_name(field: str) -> str:
+    return "MODEL" if field == "model" else "--" + field.replace("_", "-")
+
+
+def variable_name(field: str) -> str:
+    return ENV_PREFIX + field.upper()
+
+
+def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> ServeConfig:
+    """Merges the three sources: a flag beats a variable, which beats the file."""
+    given = _read_file(file) if file else {}
+    for field in ServeConfig.model_fields:
+        if flags.get(field) is not None:
+            given[field] = flags[field], flag_name(field)
+        elif value := environ.get(variable_name(field)):
+            given[field] = value, variable_name(field)
+    if "model" not in given:
+        raise StartupError("No model was given. Run `kvrelay serve MODEL` with a hub name or a folder.")
+    try:
+        return ServeConfig(**{field: value for field, (value, _) in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        value, source = given[str(problem["loc"][0])]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise StartupError(f"Bad value {value!r} for {source}: {reason}.") from None
+
+
+def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
+    """Each setting's value, and the words that tell the user where it came from."""
+    try:
+        content = yaml.safe_load(file.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read the config file {file}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict | None):
+        raise StartupError(f"{file} must hold `key: value` lines.")
+    settings = {}
+    for key, value in (content or {}).items():
+        field = str(key).replace("-", "_")
+        if field not in ServeConfig.model_fields:
+            close = difflib.get_close_matches(field, ServeConfig.model_fields, n=1)
+            hint = f" Did you mean {close[0].replace('_', '-')!r}?" if close else ""
+            raise StartupError(f"Unknown key {key!r} in {file}.{hint}")
+        settings[field] = value, f"{key!r} in {file}"
+    return settings

@@ -1,0 +1,54 @@
+"""Errors whose message is written for the user. Anything else that is raised is a bug of ours."""
+
+
+class StartupError(Exception):
+    """The cluster cannot start as asked. The command prints the message, with no traceback."""
+
+
+class UnsupportedModelError(StartupError):
+    """The checkpoint needs something that the engine cannot compute correctly."""
+
+    def __init__(self, model: str, reason: str) -> None:
+        super().__init__(model, reason)
+
+    def __str__(self) -> str:
+        return "Cannot serve {}: {}.".format(*self.args)
+
+
+class RequestError(Exception):
+    """One request failed. The class says whose fault it is, as an HTTP status."""
+
+    status = 500
+    code: str | None = None
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequestError(RequestError):
+    status = 400
+
+
+class ContextLengthError(InvalidRequestError):
+    code = "context_length_exceeded"
+
+
+class AuthenticationError(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class ModelNotFoundError(RequestError):
+    status = 404
+    code = "model_not_found"
+
+
+class BodyTooLargeError(RequestError):
+    status = 413
+
+
+class UnavailableError(RequestError):
+    """No worker can take the request now."""
+
+    status = 503

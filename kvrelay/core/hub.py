@@ -1,0 +1,76 @@
+"""Finds a model's files: in a folder, in the local cache, or on the model hub."""
+
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.errors import StartupError, UnsupportedModelError
+
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+_CONFIG_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def fetch_checkpoint(name: str, revision: str | None = None, *, with_code: bool = False) -> Checkpoint:
+    """Fetches all but the weights, so that a model can be refused before they are downloaded."""
+    if folder := _local_folder(name):
+        if revision:
+            raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
+        return Checkpoint.from_folder(folder, name)
+    path = _download(name, revision, _CONFIG_FILES + _TOKENIZER_FILES + (["*.py"] if with_code else []))
+    return Checkpoint.from_folder(path, name, revision=path.name)
+
+
+def fetch_weights(checkpoint: Checkpoint) -> None:
+    def missing() -> list[str]:
+        return [file for file in checkpoint.weight_files() if not (checkpoint.path / file).is_file()]
+
+    if checkpoint.revision and missing():
+        _download(checkpoint.name, checkpoint.revision, missing(), progress=True)
+    if missing():
+        raise UnsupportedModelError(
+            checkpoint.name, f"{missing()[0]} is missing, and weights are read from safetensors files only"
+        )
+
+
+def fetch_tokenizer(name: str) -> Path:
+    return _local_folder(name) or _download(name, None, _TOKENIZER_FILES)
+
+
+def _local_folder(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path.resolve() if path.is_dir() else None
+
+
+def _download(name: str, revision: str | None, files: list[str], *, progress: bool = False) -> Path:
+    try:
+        bars = None if progress else _NoBar
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
+    except errors.HFValidationError:
+        problem = "it is neither a folder nor a valid hub name"
+    except errors.GatedRepoError:
+        problem = "it is gated. Accept its licence on the hub, then set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        problem = "there is no such folder, and no such model on the hub. If it is private, set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"it has no revision {revision!r}"
+    except errors.LocalEntryNotFoundError:
+        problem = "it is not a folder, it is not in the local cache, and the hub does not serve it or is out of reach"
+    except Exception as error:  # The HTTP client's and the disk's errors share no base class.
+        problem = f"the download failed: {str(error).strip().splitlines()[0] if str(error) else repr(error)}"
+    raise StartupError(f"Cannot get the model {name!r}: {problem}.")

@@ -1,0 +1,17 @@
+"""The public port."""
+
+import errno
+import socket
+
+from kvrelay.core.errors import StartupError
+
+
+def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """A listening socket. With `shared`, several frontends can each have one on the same port."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None

@@ -1,0 +1,39 @@
+"""ZeroMQ sockets that only holders of the cluster's secret can use.
+
+The CURVE key pair is derived from the secret. A handshake cannot begin without the server's public
+key, which never crosses the wire, so that key serves as the credential.
+"""
+
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from kvrelay.core.hashing import derive_key
+
+
+def listen(socket: zmq.Socket[Any], host: str, secret: bytes) -> str:
+    """Binds to a free port on `host`, and returns the address."""
+    _never_block(socket)
+    socket.curve_secretkey, socket.curve_publickey = _key_pair(secret)
+    socket.curve_server = True
+    socket.bind(f"tcp://{host}:*")
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def connect(socket: zmq.Socket[Any], address: str, secret: bytes) -> None:
+    _never_block(socket)
+    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_serverkey = _key_pair(secret)[1]
+    socket.connect(address)
+
+
+def _key_pair(secret: bytes) -> tuple[bytes, bytes]:
+    private = z85.encode(derive_key(secret, "sockets"))
+    return private, zmq.curve_public(private)
+
+
+def _never_block(socket: zmq.Socket[Any]) -> None:
+    # At a high-water mark ZeroMQ blocks the loop or drops tokens. The requests in flight bound the queues.
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0

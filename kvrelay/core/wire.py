@@ -1,0 +1,253 @@
+"""Every message between frontends and workers. This is the engine's boundary."""
+
+from typing import Literal
+
+import msgspec
+
+WIRE_VERSION = 1
+
+Role = Literal["prefill", "decode"]
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Record(msgspec.Struct, array_like=True):
+    """A part of a message."""
+
+
+class Tagged(msgspec.Struct, array_like=True, tag=True):
+    """A whole message."""
+
+
+class SamplingParams(Record):
+    """How to choose tokens and when to stop, with every default already resolved."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None  # How many alternatives to report beside the chosen token.
+
+
+class Request(Record):
+    """All that a worker needs to produce the next token, so any worker can take a request over."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    output: list[int] = []
+    attempt: int = 0
+    cache_salt: str = ""
+
+    @property
+    def key(self) -> "RequestKey":
+        return self.id, self.attempt
+
+
+RequestKey = tuple[str, int]
+
+
+class Token(Record):
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Report(Record):
+    """Where a prompt was computed, and how long that took."""
+
+    cached_tokens: int
+    queue_ms: float
+    prefill_ms: float
+    prefill_worker: str | None = None
+    transport: str | None = None
+    transferred_tokens: int = 0
+    transfer_ms: float = 0.0
+
+
+class Peer(msgspec.Struct, array_like=True, frozen=True):
+    id: str
+    address: str
+
+
+class Member(Record):
+    id: str
+    role: Role
+    state: Literal["starting", "ready", "draining", "lost"] = "starting"
+    node: str = ""
+    pid: int = 0
+    device: str = ""
+    address: str = ""
+
+
+class FrontendMember(Record):
+    id: str
+    node: str
+    pid: int
+
+
+class Limits(Record):
+    """What every worker can take. Known once they have loaded the model and sized their pools."""
+
+    max_model_len: int
+    vocab_size: int
+
+
+class Membership(Record):
+    """What the controller publishes about the cluster."""
+
+    workers: list[Member] = []
+    frontends: list[FrontendMember] = []
+    limits: Limits | None = None
+
+
+# Frontend to worker.
+
+
+class Subscribe(Tagged):
+    """Asks for `Status` messages. With `cache_events`, also for a snapshot and every later change."""
+
+    cache_events: bool = False
+
+
+class Submit(Tagged):
+    request: Request
+    prefill: Peer | None = None  # Who computes the prompt, if not the receiver.
+
+
+class Cancel(Tagged):
+    key: RequestKey
+
+
+# Worker to frontend.
+
+
+class Output(Record):
+    key: RequestKey
+    position: int  # Of `tokens[0]` in the request's output.
+    tokens: list[Token]
+    finish: FinishReason | None = None
+    report: Report | None = None  # Sent when it has changed.
+    error: str | None = None
+
+
+class Outputs(Tagged):
+    """One engine step's tokens for one frontend."""
+
+    outputs: list[Output]
+
+
+class Status(Tagged):
+    running: int = 0
+    waiting: int = 0
+    total_blocks: int = 0
+    pinned_blocks: int = 0
+    cached_blocks: int = 0
+    computed_tokens: int = 0  # Tokens that went through the model since the worker started.
+    preemptions: int = 0
+
+
+class CacheEvents(Tagged):
+    """The net change to a prefix cache. Numbers are consecutive, and a snapshot repeats the last one."""
+
+    number: int
+    stored: list[bytes]
+    removed: list[bytes]
+    snapshot: bool = False
+
+
+# The hand-off: decode worker to prefill worker.
+
+
+class Hello(Tagged):
+    version: int
+    fingerprint: dict[str, str]
+
+
+class Prefill(Tagged):
+    request: Request
+    first_block: int  # The sender already has the blocks before this one.
+
+
+class Renew(Tagged):
+    """A read has ended and more remain."""
+
+    key: RequestKey
+
+
+class Confirm(Tagged):
+    """Every read has ended. Did the lease hold throughout?"""
+
+    key: RequestKey
+    lease: int
+
+
+class Release(Tagged):
+    key: RequestKey
+
+
+# The hand-off: prefill worker to decode worker.
+
+
+class Welcome(Tagged):
+    version: int
+    fingerprint: dict[str, str]
+    endpoint: bytes  # Tells the transport how to read the sender's pool.
+
+
+class FirstToken(Record):
+    token: Token
+    cached_tokens: int
+    prefill_ms: float
+
+
+class Offer(Tagged):
+    """Blocks that are ready to be read. The last offer brings the first token."""
+
+    key: RequestKey
+    lease: int
+    first_block: int
+    blocks: list[int]
+    first_token: FirstToken | None = None
+
+
+class Confirmed(Tagged):
+    key: RequestKey
+    lease: int
+
+
+class Revoked(Tagged):
+    key: RequestKey
+    reason: str
+
+
+class Holding(Tagged):
+    """A heartbeat for the requests that the sender still has, so that a long queue is no timeout."""
+
+    keys: list[RequestKey]
+
+
+ToExporter = Hello | Prefill | Renew | Confirm | Release
+ToImporter = Welcome | Offer | Confirmed | Revoked | Holding
+Message = Subscribe | Submit | Cancel | Outputs | Status | CacheEvents | ToExporter | ToImporter
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(frame: bytes) -> Message | None:
+    """The message in `frame`, or None if it is malformed."""
+    try:
+        return _decoder.decode(frame)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

@@ -1,0 +1,1 @@
+"""The hand-off of KV blocks between workers: leases, pulls and transports."""

@@ -1,0 +1,94 @@
+"""The prefill worker's side of a hand-off: leases on the blocks that a peer is reading."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+
+from kvrelay.core import wire
+from kvrelay.core.wire import RequestKey
+from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox
+
+
+@dataclass(slots=True)
+class _Lease:
+    id: int
+    reader: bytes
+    first_block: int
+    blocks: list[int] = field(default_factory=list)
+    # Queued or computing, the request makes progress by itself. The clock starts at the last offer.
+    expires_at: float = inf
+
+
+class Exporter:
+    def __init__(
+        self, pool: BlockHolds, identity: Identity, outbox: Outbox, lease_s: float, clock: Callable[[], float]
+    ) -> None:
+        self._pool = pool
+        self._identity = identity
+        self._outbox = outbox
+        self._lease_s = lease_s
+        self._clock = clock
+        self._leases: dict[RequestKey, _Lease] = {}
+        self._mismatches: dict[bytes, str | None] = {}  # By greeted peer. None: it is compatible.
+        self._lease_ids = count(secrets.randbits(62))  # Not reused by a restarted worker either.
+
+    def greet(self, reader: bytes, hello: wire.Hello) -> None:
+        identity = self._identity
+        self._mismatches[reader] = identity.mismatch(hello.version, hello.fingerprint)
+        self._outbox.replies.append((reader, wire.Welcome(wire.WIRE_VERSION, identity.fingerprint, identity.endpoint)))
+
+    def open(self, reader: bytes, key: RequestKey, first_block: int) -> bool:
+        """Starts an empty lease, and says whether the prompt should be computed."""
+        if key in self._leases:
+            return False
+        if problem := self._mismatches.get(reader, "the workers have not compared fingerprints"):
+            self._outbox.replies.append((reader, wire.Revoked(key, problem)))
+            return False
+        self._leases[key] = _Lease(next(self._lease_ids), reader, first_block)
+        return True
+
+    def offer(self, key: RequestKey, finished: list[int], first_token: wire.FirstToken | None = None) -> None:
+        """Extends the lease over `finished`, the request's blocks that will not be written again."""
+        lease = self._leases[key]
+        start = lease.first_block + len(lease.blocks)
+        blocks = finished[start:]
+        self._pool.retain(blocks)
+        lease.blocks += blocks
+        if first_token:
+            lease.expires_at = self._clock() + self._lease_s
+        if blocks or first_token:
+            self._outbox.replies.append((lease.reader, wire.Offer(key, lease.id, start, blocks, first_token)))
+
+    def renew(self, key: RequestKey) -> None:
+        if lease := self._leases.get(key):
+            lease.expires_at = max(lease.expires_at, self._clock() + self._lease_s)
+
+    def confirm(self, reader: bytes, key: RequestKey, lease_id: int) -> None:
+        """A lease that still exists has held its blocks all along, so whatever was read from them is right."""
+        lease = self._leases.get(key)
+        if lease and lease.id == lease_id and lease.expires_at < inf:
+            self.close(key)
+            self._outbox.replies.append((reader, wire.Confirmed(key, lease_id)))
+        else:
+            self._outbox.replies.append((reader, wire.Revoked(key, "the lease ended before the reads did")))
+
+    def revoke(self, key: RequestKey, reason: str) -> None:
+        self._outbox.replies.append((self._leases[key].reader, wire.Revoked(key, reason)))
+        self.close(key)
+
+    def close(self, key: RequestKey) -> None:
+        if lease := self._leases.pop(key, None):
+            self._pool.release(lease.blocks)
+
+    def tick(self) -> None:
+        now = self._clock()
+        holding = defaultdict(list)
+        for key, lease in list(self._leases.items()):
+            if now >= lease.expires_at:
+                self.revoke(key, "the lease expired")
+            else:
+                holding[lease.reader].append(key)
+        self._outbox.replies.extend((reader, wire.Holding(keys)) for reader, keys in holding.items())

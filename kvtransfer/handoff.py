@@ -1,0 +1,64 @@
+"""What both sides of a hand-off share.
+
+    decode worker (imports.py)                      prefill worker (exports.py)
+    reserves blocks       ── Hello, Prefill ──▶     opens a lease, queues the prompt
+    reads each offer      ◀── Welcome, Offer ──     the lease grows with each chunk
+    emits the first token ◀── Offer (last) ──       samples the first token
+    all reads have ended  ── Confirm ──▶            checks that the lease held, and ends it
+    decodes               ◀── Confirmed ──
+
+`Release` ends it early from the left, and `Revoked` from the right.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvrelay.core import wire
+
+
+class BlockHolds(Protocol):
+    """Keeps blocks out of the pool's free list."""
+
+    def retain(self, blocks: Iterable[int]) -> None: ...
+
+    def release(self, blocks: Sequence[int]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """What a worker tells its peers before their first transfer."""
+
+    fingerprint: dict[str, str]  # Everything that must be equal for one worker's KV to serve another.
+    endpoint: bytes
+    block_bytes: int
+
+    def mismatch(self, version: int, fingerprint: dict[str, str]) -> str | None:
+        ours = self.fingerprint | {"wire version": str(wire.WIRE_VERSION)}
+        theirs = fingerprint | {"wire version": str(version)}
+        differences = [
+            f"{name} ({ours.get(name)} and {theirs.get(name)})"
+            for name in sorted(ours | theirs)
+            if ours.get(name) != theirs.get(name)
+        ]
+        return f"the workers differ in {', '.join(differences)}" if differences else None
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """Copy each block `remote[i]` of the pool at `endpoint` into our block `local[i]`."""
+
+    id: int
+    endpoint: bytes
+    remote: list[int]
+    local: list[int]
+
+
+@dataclass(slots=True)
+class Outbox:
+    """The I/O that the state machines want done."""
+
+    replies: deque[tuple[bytes, wire.ToImporter]] = field(default_factory=deque)
+    to_peers: deque[tuple[wire.Peer, wire.ToExporter]] = field(default_factory=deque)
+    reads: deque[Read] = field(default_factory=deque)

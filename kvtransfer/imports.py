@@ -1,0 +1,149 @@
+"""The decode worker's side of a hand-off: pulls blocks as they are offered, and trusts none unconfirmed."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from kvrelay.core import wire
+from kvrelay.core.wire import Peer, RequestKey
+from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox, Read
+
+# Each read that ends renews the lease, so a read must be short even on a slow link.
+_MAX_READ_BYTES = 128 * 2**20
+
+
+class FirstTokenArrived(NamedTuple):
+    key: RequestKey
+    first_token: wire.FirstToken
+    peer: Peer
+
+
+class Imported(NamedTuple):
+    key: RequestKey
+
+
+class Failed(NamedTuple):
+    key: RequestKey
+    reason: str
+
+
+@dataclass(slots=True)
+class _Import:
+    key: RequestKey
+    peer: Peer
+    blocks: list[int]
+    next_block: int  # The first one that has not been offered.
+    heard_at: float
+    lease: int | None = None
+    open_reads: int = 0
+    all_offered: bool = False
+
+
+class Importer:
+    def __init__(
+        self,
+        pool: BlockHolds,
+        identity: Identity,
+        outbox: Outbox,
+        timeout_s: float,
+        clock: Callable[[], float],
+    ) -> None:
+        self.events: deque[FirstTokenArrived | Imported | Failed] = deque()
+        self._pool = pool
+        self._identity = identity
+        self._outbox = outbox
+        self._timeout_s = timeout_s
+        self._clock = clock
+        self._imports: dict[RequestKey, _Import] = {}
+        self._reads: dict[int, tuple[_Import, list[int]]] = {}
+        self._read_ids = count()
+        self._endpoints: dict[Peer, bytes] = {}  # Of the peers whose fingerprints match ours.
+        self._greeted: set[Peer] = set()
+
+    def start(self, peer: Peer, request: wire.Request, blocks: list[int], first_block: int) -> None:
+        """Asks `peer` to compute the request's tokens, and fills `blocks[first_block:]` with their KV."""
+        if peer not in self._greeted:
+            self._greeted.add(peer)
+            self._outbox.to_peers.append((peer, wire.Hello(wire.WIRE_VERSION, self._identity.fingerprint)))
+        self._imports[request.key] = _Import(request.key, peer, blocks, first_block, self._clock())
+        self._outbox.to_peers.append((peer, wire.Prefill(request, first_block)))
+
+    def cancel(self, key: RequestKey) -> None:
+        if pull := self._imports.pop(key, None):
+            self._outbox.to_peers.append((pull.peer, wire.Release(key)))
+
+    def receive(self, peer: Peer, message: wire.Message) -> None:
+        match message:
+            case wire.Welcome(version, fingerprint, endpoint):
+                if self._identity.mismatch(version, fingerprint):
+                    self._endpoints.pop(peer, None)
+                else:
+                    self._endpoints[peer] = endpoint
+            case wire.Holding(keys):
+                for key in keys:
+                    self._heard(peer, key)
+            case wire.Offer(key) if pull := self._heard(peer, key):
+                self._accept(pull, message)
+            case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:
+                del self._imports[key]
+                self.events.append(Imported(key))
+            case wire.Revoked(key, reason) if pull := self._heard(peer, key):
+                self._fail(pull, reason)
+
+    def read_ended(self, read_id: int, error: str | None) -> None:
+        pull, blocks = self._reads.pop(read_id)
+        self._pool.release(blocks)
+        pull.open_reads -= 1
+        if self._imports.get(pull.key) is not pull:
+            return
+        if error:
+            self._fail(pull, error)
+        elif pull.all_offered:
+            assert pull.lease is not None
+            message = wire.Renew(pull.key) if pull.open_reads else wire.Confirm(pull.key, pull.lease)
+            self._outbox.to_peers.append((pull.peer, message))
+
+    def tick(self) -> None:
+        now = self._clock()
+        for pull in list(self._imports.values()):
+            if now - pull.heard_at > self._timeout_s:
+                self._fail(pull, f"{pull.peer.id} was silent for {self._timeout_s:g} s")
+
+    def _heard(self, peer: Peer, key: RequestKey) -> _Import | None:
+        pull = self._imports.get(key)
+        if pull is None or pull.peer != peer:
+            return None
+        pull.heard_at = self._clock()
+        return pull
+
+    def _accept(self, pull: _Import, offer: wire.Offer) -> None:
+        start, end = offer.first_block, offer.first_block + len(offer.blocks)
+        # The block that holds the prompt's last token comes with the last offer, and only with it.
+        ends_right = end == len(pull.blocks) if offer.first_token else end < len(pull.blocks)
+        in_order = start == pull.next_block < end and pull.lease in (None, offer.lease)
+        if not (ends_right and in_order and pull.peer in self._endpoints):
+            self._fail(pull, f"a message from {pull.peer.id} was lost or repeated")
+            return
+        pull.lease, pull.next_block = offer.lease, end
+        targets = pull.blocks[start:end]
+        size = max(1, _MAX_READ_BYTES // self._identity.block_bytes)
+        for index in range(0, len(targets), size):
+            self._read(pull, offer.blocks[index : index + size], targets[index : index + size])
+        if offer.first_token:
+            pull.all_offered = True
+            self.events.append(FirstTokenArrived(pull.key, offer.first_token, pull.peer))
+
+    def _read(self, pull: _Import, remote: list[int], local: list[int]) -> None:
+        # A read cannot be called back. It holds its targets itself until the transport reports its end.
+        self._pool.retain(local)
+        read = Read(next(self._read_ids), self._endpoints[pull.peer], remote, local)
+        self._reads[read.id] = pull, local
+        pull.open_reads += 1
+        self._outbox.reads.append(read)
+
+    def _fail(self, pull: _Import, reason: str) -> None:
+        self._greeted.discard(pull.peer)  # It may have restarted and forgotten us.
+        self.cancel(pull.key)
+        self.events.append(Failed(pull.key, reason))

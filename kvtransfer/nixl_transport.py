@@ -1,0 +1,158 @@
+"""Reads a peer's DRAM or VRAM through NIXL's UCX back end.
+
+This uses NIXL's bindings and not its `nixl_agent` wrapper, which fixes the progress thread's delay
+at zero and so spins a whole core when idle.
+"""
+
+import ipaddress
+import os
+import queue
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.transport import ReadEnded, check_blocks
+
+_PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
+# A read over TCP advances only while it is polled or the progress thread runs. One that stays open
+# has a frozen peer, and is polled less and less often.
+_POLL_S = (50e-6, 0.05)
+
+
+class _Region(msgspec.Struct):
+    """A registered pool, in plain integers: NIXL's own serialiser for descriptors is pickle."""
+
+    agent: bytes
+    memory: str
+    address: int
+    device: int
+    block_bytes: int
+    num_blocks: int
+
+
+class NixlTransport:
+    name = "nixl"
+
+    def __init__(self, pool: torch.Tensor, host: str) -> None:
+        if pool.is_cuda:  # Without this, UCX reads another process's VRAM 500 times more slowly, and says nothing.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        if ipaddress.ip_address(host).is_loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # UCX otherwise listens on every interface.
+        from nixl import _bindings  # Here, because the package exists only for Linux.
+
+        self._nixl = _bindings
+        self._pool = pool
+        config = _bindings.nixlAgentConfig()
+        config.useProgThread = True  # Without it, peers' reads from us stall.
+        config.useListenThread = False
+        config.pthrDelay = _PROGRESS_DELAY_US
+        # Peers remember an agent by name, so each start takes a new one.
+        self._agent = _bindings.nixlAgent(f"kvrelay-{uuid.uuid4().hex}", config)
+        if "UCX" not in self._agent.getAvailPlugins():
+            raise RuntimeError("its UCX plugin is missing")
+        self._agent.createBackend("UCX", {})
+
+        memory, device = ("VRAM_SEG", pool.device.index) if pool.is_cuda else ("DRAM_SEG", 0)
+        whole = [(pool.data_ptr(), pool.nbytes, device, "")]
+        self._registration = _bindings.nixlRegDList(getattr(_bindings, memory), whole)
+        self._agent.registerMem(self._registration, [])
+        region = _Region(self._agent.getLocalMD(), memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
+        self.endpoint = msgspec.msgpack.encode(region)
+        self._local = self._describe(_bindings.NIXL_INIT_AGENT, region)
+        self._peers: dict[bytes, tuple[int, int]] = {}  # By endpoint: a descriptor list, and its length.
+
+        # The agent has no lock, so from here on only this thread touches it.
+        self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
+        self._thread.start()
+
+    def read(self, read: Read, ended: ReadEnded) -> None:
+        self._queue.put((read, ended))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._pool.device)  # UCX needs the device's context on this thread.
+        open_reads: dict[int, ReadEnded] = {}
+        posted_at = 0.0
+        while True:
+            pause = min(max((time.monotonic() - posted_at) / 20, _POLL_S[0]), _POLL_S[1])
+            with suppress(queue.Empty):
+                if (job := self._queue.get(timeout=pause if open_reads else None)) is None:
+                    break
+                if (handle := self._post(*job)) is not None:
+                    open_reads[handle], posted_at = job[1], time.monotonic()
+            for handle, ended in list(open_reads.items()):
+                if self._has_ended(handle, ended):
+                    del open_reads[handle]
+        self._shut_down(open_reads)
+
+    def _post(self, read: Read, ended: ReadEnded) -> int | None:
+        handle = None
+        try:
+            remote, num_blocks = self._peers.get(read.endpoint) or self._connect(read.endpoint)
+            check_blocks(read.remote, num_blocks)
+            check_blocks(read.local, len(self._pool))
+            ours, theirs = np.array(read.local, np.int32), np.array(read.remote, np.int32)
+            # NIXL merges neighbouring blocks into one descriptor.
+            handle = self._agent.makeXferReq(self._nixl.NIXL_READ, self._local, ours, remote, theirs)
+            self._agent.postXferReq(handle)  # On one host this does the whole copy, without the GIL.
+        except Exception as error:
+            self._end(handle, ended, error)
+            return None
+        return int(handle)
+
+    def _has_ended(self, handle: int, ended: ReadEnded) -> bool:
+        # Releasing a handle does not stop its writes, so a read is never given up: it ends when NIXL says.
+        try:
+            if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
+                return False
+        except Exception as error:
+            self._end(handle, ended, error)
+        else:
+            self._end(handle, ended, None)
+        return True
+
+    def _end(self, handle: int | None, ended: ReadEnded, error: Exception | None) -> None:
+        if handle is not None:
+            with suppress(Exception):  # It may have gone with its peer.
+                self._agent.releaseXferReq(handle)
+        ended(None if error is None else f"NIXL read failed: {type(error).__name__}: {error}")
+
+    def _connect(self, endpoint: bytes) -> tuple[int, int]:
+        region = msgspec.msgpack.decode(endpoint, type=_Region)
+        if region.block_bytes != self._pool[0].nbytes:
+            raise ValueError("the peer's blocks have another size")
+        name = self._agent.loadRemoteMD(region.agent).decode()
+        self._peers[endpoint] = self._describe(name, region), region.num_blocks
+        return self._peers[endpoint]
+
+    def _describe(self, agent: str, region: _Region) -> Any:
+        """One descriptor for each block, prepared once, so that a read names blocks by index."""
+        rows = np.empty((region.num_blocks, 3), np.uint64)
+        rows[:, 0] = region.address + np.arange(region.num_blocks, dtype=np.uint64) * region.block_bytes
+        rows[:, 1:] = region.block_bytes, region.device
+        descriptors = self._nixl.nixlXferDList(getattr(self._nixl, region.memory), rows)
+        return self._agent.prepXferDlist(agent, descriptors, [])
+
+    def _shut_down(self, open_reads: dict[int, ReadEnded]) -> None:
+        for handle in open_reads:
+            with suppress(Exception):
+                self._agent.releaseXferReq(handle)
+        for descriptors, _ in self._peers.values():
+            self._agent.releasedDlistH(descriptors)
+        self._agent.releasedDlistH(self._local)
+        self._agent.deregisterMem(self._registration, [])
+        del self._agent  # Destroying the agent closes its connections. Only then has every read ended.
+        for ended in open_reads.values():
+            ended("the transport was closed")

@@ -1,0 +1,29 @@
+"""What a transport promises."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from kvrelay.kvtransfer.handoff import Read
+
+ReadEnded = Callable[[str | None], None]
+
+
+class Transport(Protocol):
+    """Copies blocks from a peer's pool into ours. A pool is a contiguous tensor, blocks first."""
+
+    name: str
+    endpoint: bytes  # Plain data that lets a peer's transport read our pool.
+
+    def read(self, read: Read, ended: ReadEnded) -> None:
+        """Returns at once. `ended` is called once, from any thread, with None or the reason for a failure.
+
+        Nothing is written to the target blocks after that call. Before it, anything may be.
+        """
+
+    def close(self) -> None:
+        """Stops serving the pool, and ends the open reads."""
+
+
+def check_blocks(blocks: list[int], num_blocks: int) -> None:
+    if not all(0 <= block < num_blocks for block in blocks):
+        raise ValueError(f"a block lies outside the pool of {num_blocks}")

@@ -1,0 +1,1 @@
+"""The engine: scheduler, block pool, models, kernels, sampler, and the socket loop."""

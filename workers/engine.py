@@ -1,0 +1,210 @@
+"""One worker's logic, with no I/O: messages, step results and read results in; messages and reads out.
+
+Prefill and decode are not built in. A `Submit` from a frontend is decoded here, and a `Prefill`
+from a peer is computed here and handed back.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrelay.core import wire
+from kvrelay.core.wire import FinishReason, Output, Report, RequestKey, Token
+from kvrelay.kvtransfer.exports import Exporter
+from kvrelay.kvtransfer.handoff import Identity, Outbox
+from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.sequence import Chunk, Sequence, Step
+
+logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "The model's scores for the next token were not finite numbers."
+
+
+@dataclass(slots=True)
+class _Stream:
+    """A request that a frontend is waiting on."""
+
+    sequence: Sequence
+    report: Report | None = None  # Known from the first token on.
+    first_token_at: float = 0.0
+
+
+@dataclass(slots=True)
+class EngineOutbox(Outbox):
+    outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, identity: Identity, timeout_s: float, clock: Callable[[], float]) -> None:
+        self.scheduler = scheduler
+        self.outbox = EngineOutbox()
+        self._clock = clock
+        self._transport = identity.fingerprint.get("transport")
+        self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
+        self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
+        self._streams: dict[RequestKey, _Stream] = {}
+        self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
+
+    def receive(self, sender: bytes, message: wire.Message) -> None:
+        """Handles a message from a frontend, or from a worker that wants a prompt computed."""
+        match message:
+            case wire.Submit(request, prefill) if request.key not in self._streams:
+                sequence = Sequence(request, sender, self._clock(), source=prefill)
+                self._streams[request.key] = _Stream(sequence)
+                self.scheduler.add(sequence)
+            case wire.Cancel(key) if key in self._streams:
+                self._end(self._streams[key].sequence)
+            case wire.Hello():
+                self._exporter.greet(sender, message)
+            case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
+                self._prefills[request.key] = Sequence(request, sender, self._clock())
+                self.scheduler.add(self._prefills[request.key])
+            case wire.Renew(key):
+                self._exporter.renew(key)
+            case wire.Confirm(key, lease):
+                self._exporter.confirm(sender, key, lease)
+            case wire.Release(key):
+                self._exporter.close(key)
+                self._end_prefill(key)
+
+    def receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
+        """Handles a message from a worker that computes prompts for this one."""
+        self._importer.receive(peer, message)
+        self._follow_imports()
+
+    def read_ended(self, read_id: int, error: str | None) -> None:
+        self._importer.read_ended(read_id, error)
+        self._follow_imports()
+
+    def tick(self) -> None:
+        """Sends heartbeats and applies timeouts. Call it several times per timeout."""
+        self._exporter.tick()
+        self._importer.tick()
+        self._follow_imports()
+
+    def start_imports(self) -> None:
+        """Reserves room for waiting prompts, and only then asks their prefill workers for them."""
+        while sequence := self.scheduler.reserve_import():
+            assert sequence.source is not None
+            self._importer.start(sequence.source, sequence.request, sequence.blocks, sequence.num_published)
+
+    def start_step(self) -> Step:
+        step = self.scheduler.schedule()
+        for key, sequence in list(self._prefills.items()):
+            if sequence.started_at is not None and not sequence.blocks:
+                self._exporter.revoke(key, "the prefill worker preempted it")
+                self._end_prefill(key)
+        now = self._clock()
+        for chunk in step:
+            if chunk.sequence.started_at is None:
+                chunk.sequence.started_at = now
+        return step
+
+    def finish_step(self, step: Step, tokens: list[Token | None]) -> None:
+        """`tokens` has an entry for each chunk that samples. None means that no token could be chosen."""
+        sampled = dict(zip((chunk.sequence for chunk in step if chunk.samples), tokens, strict=True))
+        for chunk in self.scheduler.update(step):
+            sequence, token = chunk.sequence, sampled.get(chunk.sequence)
+            if self._prefills.get(sequence.request.key) is sequence:
+                self._export(chunk, token)
+            elif token is not None:
+                self._emit(sequence, token, self._report_local_prompt(sequence))
+            elif chunk.samples:
+                self._send(sequence, [], finish="error", error=_NOT_FINITE)
+                self._end(sequence)
+
+    def status(self) -> wire.Status:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return wire.Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(scheduler.importing),
+            total_blocks=pool.num_blocks,
+            pinned_blocks=pool.num_pinned,
+            cached_blocks=pool.num_cached,
+            computed_tokens=scheduler.computed_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _export(self, chunk: Chunk, token: Token | None) -> None:
+        sequence, key = chunk.sequence, chunk.sequence.request.key
+        if not chunk.samples:
+            self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
+            return
+        if token is None:
+            self._exporter.revoke(key, _NOT_FINITE)
+        else:
+            first = wire.FirstToken(token, sequence.cached_tokens, self._ms_since(sequence.started_at))
+            self._exporter.offer(key, sequence.blocks, first)
+        self._end_prefill(key)
+
+    def _follow_imports(self) -> None:
+        while self._importer.events:
+            event = self._importer.events.popleft()
+            if (stream := self._streams.get(event.key)) is None:
+                continue
+            sequence = stream.sequence
+            match event:
+                case FirstTokenArrived(_, first, peer):
+                    sequence.cached_tokens = first.cached_tokens
+                    report = self._open_report(stream, first.prefill_ms)
+                    report.prefill_worker, report.transport = peer.id, self._transport
+                    self._emit(sequence, first.token, report)
+                case Imported():
+                    assert stream.report is not None
+                    stream.report.transferred_tokens = len(sequence.tokens) - 1 - sequence.num_computed
+                    stream.report.transfer_ms = self._ms_since(stream.first_token_at)
+                    self.scheduler.finish_import(sequence)
+                    self._send(sequence, [], report=stream.report)
+                case Failed(key, reason):
+                    logger.warning("Hand-off of %s failed, so its prompt is computed here: %s", key[0], reason)
+                    stream.report = None
+                    self.scheduler.abandon_import(sequence)
+
+    def _report_local_prompt(self, sequence: Sequence) -> Report | None:
+        """The report to send with a token that was chosen here, if it has changed."""
+        stream = self._streams[sequence.request.key]
+        if stream.report is None:
+            return self._open_report(stream, self._ms_since(sequence.started_at))
+        if stream.report.cached_tokens == sequence.cached_tokens:
+            return None
+        stream.report.cached_tokens = sequence.cached_tokens  # A preemption cost it part of its hit.
+        return stream.report
+
+    def _open_report(self, stream: _Stream, prefill_ms: float) -> Report:
+        queue_ms = max(0.0, self._ms_since(stream.sequence.arrived_at) - prefill_ms)
+        stream.first_token_at = self._clock()
+        stream.report = Report(stream.sequence.cached_tokens, queue_ms, prefill_ms)
+        return stream.report
+
+    def _emit(self, sequence: Sequence, token: Token, report: Report | None) -> None:
+        finish = sequence.append(token.id)
+        self._send(sequence, [token], finish=finish, report=report)
+        if finish:
+            self._end(sequence)
+
+    def _send(
+        self,
+        sequence: Sequence,
+        tokens: list[Token],
+        *,
+        finish: FinishReason | None = None,
+        report: Report | None = None,
+        error: str | None = None,
+    ) -> None:
+        output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, finish, report, error)
+        self.outbox.outputs[sequence.owner].append(output)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._streams[sequence.request.key]
+        self._importer.cancel(sequence.request.key)
+        self.scheduler.remove(sequence)
+
+    def _end_prefill(self, key: RequestKey) -> None:
+        if sequence := self._prefills.pop(key, None):
+            self.scheduler.remove(sequence)
+
+    def _ms_since(self, moment: float | None) -> float:
+        assert moment is not None
+        return (self._clock() - moment) * 1000

@@ -1,0 +1,65 @@
+"""Runs a fast path and the reference side by side, and raises where they disagree."""
+
+import torch
+from torch import Tensor
+
+from kvrelay.workers.batch import NO_SLOT, Batch
+from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+
+# Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+class KernelMismatchError(Exception):
+    pass
+
+
+class CheckedKernels(Kernels):
+    """Returns the fast path's results, so a model that runs on it checks the very shapes that it will use."""
+
+    def __init__(self, fast: Kernels) -> None:
+        self._fast = fast
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        normed, total = super().add_norm(x, residual, weight, eps)
+        fast_normed, fast_total = self._fast.add_norm(x, residual, weight, eps)
+        return _compare("the norm", fast_normed, normed), _compare("the residual sum", fast_total, total)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        expected = super().silu_mul(gate_up)
+        return _compare("the activation", self._fast.silu_mul(gate_up), expected)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: tuple[Tensor, Tensor] | None = None,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        slots = batch.slots[batch.slots != NO_SLOT]
+        written = slots // pool.shape[4], slice(None), layer, slice(None), slots % pool.shape[4]
+        query = super().rope_store(qkv, pool, layer, batch, rotation, norms).clone()
+        stored = pool[written]
+        pool[written] = torch.nan  # So that a store that goes elsewhere shows.
+        fast_query = self._fast.rope_store(qkv, pool, layer, batch, rotation, norms)
+        _compare("the KV store", pool[written], stored)
+        return _compare("RoPE", fast_query, query)
+
+    def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
+        expected = super().attend(query, pool, layer, batch, spec)
+        return _compare("attention", self._fast.attend(query, pool, layer, batch, spec), expected)
+
+    def add_noise(self, scores: Tensor, keys: Tensor) -> Tensor:
+        zeros = torch.zeros_like(scores)  # Real scores may hold -inf.
+        _compare("the sampling noise", self._fast.add_noise(zeros, keys), super().add_noise(zeros, keys))
+        return self._fast.add_noise(scores, keys)
+
+
+def _compare(name: str, actual: Tensor, expected: Tensor) -> Tensor:
+    error = (actual.float() - expected.float()).flatten(1).abs().amax(1)
+    worst = (error / expected.float().flatten(1).abs().amax(1).clamp(min=1e-4)).max().item()
+    if not worst <= _TOLERANCE[expected.dtype]:
+        raise KernelMismatchError(f"{name} differs from its reference by {worst:.2g} of a row's largest value")
+    return actual

@@ -1,0 +1,120 @@
+"""Each operation in its plainest form. The fast paths subclass this, and are checked against it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.workers.batch import NO_SLOT, Batch, Span
+
+# MurmurHash3's finaliser constants, as signed 32-bit integers.
+MIX_1, MIX_2 = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    scale: float
+    window: int = 0  # A token sees itself and the `window - 1` before it. 0: all before it.
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [heads]: a logit that takes part in the softmax and has no value.
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """RMSNorm weights for each query and key head, applied before RoPE."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Kernels:
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns RMSNorm(x + residual) and x + residual. It may overwrite `residual`."""
+        total = x if residual is None else x + residual
+        return rms_norm(total, weight, eps), total
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: tuple[Tensor, Tensor] | None = None,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        """Norms and rotates queries and keys, writes keys and values to the pool, and returns the queries.
+
+        `qkv` is [tokens, heads + 2 * kv_heads, dim], and may be overwritten. `rotation` is cos and sin,
+        each float32 [tokens, 1, dim], with the first half of sin negated.
+        """
+        kv_heads, block_size = pool.shape[1], pool.shape[4]
+        query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms:
+            query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
+        if rotation:
+            query, key = rotate(query, *rotation).to(qkv.dtype), rotate(key, *rotation).to(qkv.dtype)
+        real = batch.slots != NO_SLOT
+        slots = batch.slots[real]
+        pool[slots // block_size, :, layer, 0, slots % block_size] = key[real]
+        pool[slots // block_size, :, layer, 1, slots % block_size] = value[real]
+        return query
+
+    def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
+        """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV in the pool."""
+        return torch.cat([attend_span(query, pool, layer, batch, span, spec) for span in batch.spans])
+
+    def add_noise(self, scores: Tensor, keys: Tensor) -> Tensor:
+        """Adds Gumbel noise that depends only on a row's two int32 keys and on the token id."""
+        ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
+        bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
+        # The draws that win are the smallest, where float32 is finest. Rounding must not reach 1.
+        uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+        return torch.sub(scores, torch.log(-torch.log1p(-uniform)))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def visible(span: Span, positions: Tensor, window: int) -> Tensor:
+    """[rows, positions]: which keys each of the span's queries may see."""
+    distance = torch.arange(span.seq_len - span.num_rows, span.seq_len).to(positions)[:, None] - positions
+    return (distance >= 0) & (distance < (window or span.seq_len))
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+
+
+def attend_span(query: Tensor, pool: Tensor, layer: int, batch: Batch, span: Span, spec: AttentionSpec) -> Tensor:
+    block_size, group = pool.shape[4], query.shape[1] // pool.shape[1]
+    positions = torch.arange(span.seq_len, device=pool.device)
+    blocks = batch.block_ids[span.first_block + positions // block_size]
+    kv = pool[blocks, :, layer, :, positions % block_size].float().repeat_interleave(group, dim=1)
+    scores = torch.einsum("qhd,khd->hqk", query[span.rows].float(), kv[:, :, 0]) * spec.scale
+    if spec.softcap:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
+    scores = scores.masked_fill(~visible(span, positions, spec.window), -torch.inf)
+    weights = softmax_with_sinks(scores, None if spec.sinks is None else spec.sinks[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights, kv[:, :, 1]).to(query.dtype)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    # The masks turn int32's arithmetic shifts into logical ones.
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * MIX_1
+    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * MIX_2
+    return bits ^ ((bits >> 16) & 0xFFFF)

@@ -1,0 +1,152 @@
+"""Runs any attention-only causal model through transformers, with our paged attention in place of its own."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.core.wire import Request, SamplingParams
+from kvrelay.workers.batch import Batch, pack
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kv_cache import KVShape, allocate_pool
+from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
+from kvrelay.workers.sequence import Chunk, Sequence
+
+_PAGED = "kvrelay_paged"
+
+# Not a keyword argument of the forward pass, since not every model hands those on to its attention.
+_current: ContextVar[tuple[Kernels, Batch, Tensor, Iterator[tuple[int, AttentionCall]]]] = ContextVar("step")
+
+
+def _paged_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, dim]. The probe has already seen the other arguments."""
+    kernels, batch, pool, calls = _current.get()
+    layer, call = next(calls)
+    # Layers may differ in shape. Narrower heads are padded with zeros, and fewer heads are repeated.
+    parts = [part[0].transpose(0, 1) for part in (query, key, value)]
+    if (repeats := pool.shape[1] // call.kv_heads) > 1:
+        parts[1:] = [part.repeat_interleave(repeats, dim=1) for part in parts[1:]]
+    parts = [functional.pad(p, (0, pool.shape[5] - p.shape[2])) if p.shape[2] < pool.shape[5] else p for p in parts]
+    stored = kernels.rope_store(torch.cat(parts, dim=1).to(pool.dtype), pool, layer, batch)
+    out = kernels.attend(stored, pool, layer, batch, call.spec)
+    return out[None, :, :, : value.shape[3]].to(value.dtype).contiguous(), None
+
+
+AttentionInterface.register(_PAGED, _paged_attention)
+
+
+class GenericModel:
+    capturable = False  # transformers' code may wait for the device, as its expert routing does.
+
+    def __init__(self, module: Any, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._module = module
+        self._calls = probe_attention(module)
+        kv_heads, dim = max(c.kv_heads for c in self._calls), max(c.dim for c in self._calls)
+        self.kv_shape = KVShape(len(self._calls), kv_heads, dim)
+        self.vocab_size: int = module.config.get_text_config().vocab_size
+        self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
+        module.set_attn_implementation(_PAGED)
+
+    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+        rows = batch.logit_rows.long()
+        previous = _current.set((self.kernels, batch, pool, enumerate(self._calls)))
+        try:
+            logits: Tensor = self._module(
+                input_ids=batch.token_ids.long()[None],
+                position_ids=batch.positions.long()[None],
+                use_cache=False,
+                **({"logits_to_keep": rows} if self._selects_rows else {}),
+            ).logits[0, :, : self.vocab_size]
+        finally:
+            _current.reset(previous)
+        return logits if self._selects_rows else logits.index_select(0, rows)
+
+
+class GenericLoader:
+    def __init__(self, checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._checkpoint = checkpoint
+        self._config = config
+        self._options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager"}
+        with self._refusing():
+            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
+                raise NotPageableError("transformers has no causal language model of that type")
+            with torch.device("meta"):
+                outline = AutoModelForCausalLM.from_config(config, **self._options)
+            if outline._is_stateful:
+                raise NotPageableError("it keeps recurrent state, which a KV pool cannot hold")
+        self.num_parameters: int = outline.num_parameters()
+
+    def load(self, device: torch.device, dtype: torch.dtype, kernels: Kernels, *, dummy: bool) -> GenericModel:
+        with self._refusing():
+            module = (self._random(device, dtype) if dummy else self._stored(dtype)).to(device).eval()
+            generator = torch.Generator().manual_seed(0)
+            tokens = torch.randint(module.config.get_text_config().vocab_size, (2, 10), generator=generator)
+            stock = module(input_ids=tokens.to(device), use_cache=False).logits
+            model = GenericModel(module, kernels)
+            _check_against_stock(model, tokens.tolist(), stock[..., : model.vocab_size], dtype)
+        return model
+
+    def _random(self, device: torch.device, dtype: torch.dtype) -> Any:
+        torch.manual_seed(0)
+        with device:
+            return AutoModelForCausalLM.from_config(self._config, dtype=dtype, **self._options)
+
+    def _stored(self, dtype: torch.dtype) -> Any:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            self._checkpoint.path,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            **self._options,
+        )
+        module, report = loaded
+        if report["missing_keys"]:  # transformers would fill them with random numbers.
+            raise NotPageableError(f"its weights lack {min(report['missing_keys'])}")
+        return module
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        name = f"{self._checkpoint.name} ({self._config.model_type})"
+        try:
+            yield
+        except NotPageableError as error:
+            raise UnsupportedModelError(name, str(error)) from error
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # Hundreds of models, each with its own ways to fail.
+            detail = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            raise UnsupportedModelError(name, f"it does not run with paged attention ({detail})") from error
+
+
+def _check_against_stock(model: GenericModel, prompts: list[list[int]], stock: Tensor, dtype: torch.dtype) -> None:
+    """Runs the prompts packed together and mostly token by token, as serving will.
+
+    That shows any state outside attention, and any position that is not taken from `position_ids`.
+    """
+    pool = allocate_pool(model.kv_shape, len(prompts), 16, dtype, stock.device)
+    sequences = [Sequence(Request("probe", prompt, SamplingParams(1)), b"", 0) for prompt in prompts]
+    for block, sequence in enumerate(sequences):
+        sequence.blocks = [block]
+    errors = []
+    for start, end in [(0, 4), *((end - 1, end) for end in range(5, len(prompts[0]) + 1))]:
+        step = [Chunk(sequence, start, end, True) for sequence in sequences]
+        logits = model.forward(pack(step, 16).to(stock.device), pool), stock[:, end - 1]
+        paged, expected = (part.float().clamp(min=-1e4) for part in logits)  # Some models ban ids with -inf.
+        errors.append((paged - expected).std(-1) / expected.std(-1))
+    # The median, because in 16 bits one rounding can send a token to another expert.
+    if not torch.cat(errors).median() < (1e-3 if dtype == torch.float32 else 0.1):
+        raise NotPageableError(
+            "with paged attention its logits differ from its own, so it depends on something besides its KV"
+        )

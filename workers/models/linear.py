@@ -1,0 +1,84 @@
+"""Matrix products, with CPU weights packed once where that is faster.
+
+oneDNN's packed layout wins by up to three times on a few rows. On one row the product is bound by
+memory, and which layout wins depends on the processor, so that is measured.
+"""
+
+import math
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.workers import memory
+
+_TYPICAL_ROWS = 16
+_SAMPLE_BYTES = 256 * 2**20  # More than the caches hold, as in a real step.
+_WORTH_A_COPY = 0.9  # Plain weights are kept beside the packed ones if they take this share of the time.
+
+
+class Linear:
+    __slots__ = ("_bias", "_packed", "_plain_rows", "plain")
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.plain = weight
+        self._bias = bias
+        self._packed: Tensor | None = None
+        self._plain_rows = math.inf  # The plain weight serves inputs of up to this many rows.
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[0] <= self._plain_rows:
+            return functional.linear(x, self.plain, self._bias)
+        return self.packed_product(x)
+
+    def pack(self) -> None:
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _TYPICAL_ROWS)
+            self._plain_rows = 1
+
+    def drop_plain(self) -> None:
+        self.plain, self._plain_rows = self.plain.new_empty(0), -1
+
+    def packed_product(self, x: Tensor) -> Tensor:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        return out
+
+
+def pack_weights(linears: list[Linear]) -> None:
+    if not _can_pack(linears[0].plain):
+        return
+    totals = list(accumulate(linear.plain.nbytes for linear in linears))
+    sample = linears[: bisect_left(totals, _SAMPLE_BYTES) + 1]
+    for linear in sample:
+        linear.pack()
+    room_for_both = 8 * totals[-1] < memory.free_bytes(torch.device("cpu"))
+    keep_plain = room_for_both and _plain_wins_on_one_row(sample)
+    for linear in linears:
+        linear.pack()
+        if not keep_plain:
+            linear.drop_plain()
+
+
+def _can_pack(weight: Tensor) -> bool:
+    if weight.is_cuda or not torch.backends.mkldnn.is_available():
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def _plain_wins_on_one_row(sample: list[Linear]) -> bool:
+    rows = [linear.plain[:1].clone() for linear in sample]
+
+    def seconds(product: Callable[[Linear, Tensor], Tensor]) -> float:
+        start = time.perf_counter()
+        for linear, row in zip(sample, rows, strict=True):
+            product(linear, row)
+        return time.perf_counter() - start
+
+    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_product)) for _ in range(4)], strict=True)
+    return bool(min(plain) < _WORTH_A_COPY * min(packed))

@@ -1,0 +1,19 @@
+"""What the runner needs of a model."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from kvrelay.workers.batch import Batch
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kv_cache import KVShape
+
+
+class Model(Protocol):
+    kernels: Kernels
+    kv_shape: KVShape
+    vocab_size: int
+    capturable: bool  # Whether a CUDA graph can hold its forward pass.
+
+    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+        """Writes the batch's KV to the pool, and returns logits of shape [len(batch.logit_rows), vocab]."""

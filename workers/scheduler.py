@@ -1,0 +1,154 @@
+"""Decides what each step computes.
+
+There are no phases. A sequence has computed some of its tokens, and one budget a step closes the
+gap. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
+"""
+
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+
+from kvrelay.core.hashing import BlockHasher
+from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.sequence import Chunk, Sequence, Step
+
+_by_order = attrgetter("order")
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, hasher: BlockHasher, max_num_seqs: int, max_step_tokens: int) -> None:
+        self.pool = pool
+        self.block_size = hasher.block_size
+        self.waiting: list[Sequence] = []  # Oldest first, as is `running`.
+        self.running: list[Sequence] = []
+        self.importing: set[Sequence] = set()  # These hold blocks that another worker's KV will fill.
+        self.computed_tokens = 0
+        self.preemptions = 0
+        self._hasher = hasher
+        self._max_step_tokens = max_step_tokens
+        self._max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
+        self._orders = count()
+        self._in_step: set[Sequence] = set()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.order = next(self._orders)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Ends a sequence. If the current step writes to its blocks, they are freed when that ends."""
+        if sequence in self.importing:
+            self.importing.remove(sequence)
+        elif sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+        if sequence in self._in_step:
+            self._in_step.remove(sequence)
+        else:
+            self._free(sequence)
+
+    def schedule(self) -> Step:
+        """Plans the next step. A step that is not empty must be passed to `update` before the next."""
+        step: Step = []
+        preemptions = self.preemptions
+        self._grow_running()
+        spare = self._max_step_tokens - len(self.running)
+        for sequence in self.running:
+            step.append(self._chunk(sequence, spare + 1))
+            spare -= step[-1].end - step[-1].start - 1
+        # Admitting right after a preemption would only preempt again.
+        while spare and self.preemptions == preemptions and (admitted := self._admit(remote=False)):
+            admitted.cached_tokens = min(admitted.cached_tokens, admitted.num_computed)
+            insort(self.running, admitted, key=_by_order)
+            step.append(self._chunk(admitted, spare))
+            spare -= step[-1].end - step[-1].start
+        step.sort(key=lambda chunk: chunk.end - chunk.start > 1)
+        self._in_step = {chunk.sequence for chunk in step}
+        return step
+
+    def update(self, step: Step) -> Step:
+        """Records that `step` has run, and returns its chunks whose sequences are still wanted."""
+        live = []
+        for chunk in step:
+            self.computed_tokens += chunk.end - chunk.start
+            if chunk.sequence in self._in_step:
+                self._advance(chunk.sequence, chunk.end)
+                live.append(chunk)
+            else:
+                self._free(chunk.sequence)
+        self._in_step = set()
+        return live
+
+    def reserve_import(self) -> Sequence | None:
+        """Takes blocks for the oldest waiting sequence, if another worker is to compute its prompt."""
+        if sequence := self._admit(remote=True):
+            self.importing.add(sequence)
+        return sequence
+
+    def finish_import(self, sequence: Sequence) -> None:
+        """The KV of all but its last token has arrived, and can be trusted."""
+        self.importing.remove(sequence)
+        sequence.source = None
+        self._advance(sequence, len(sequence.tokens) - 1)
+        insort(self.running, sequence, key=_by_order)
+
+    def abandon_import(self, sequence: Sequence) -> None:
+        """Computes the prompt here instead, in other blocks, as a read may still land in the old ones."""
+        self.importing.remove(sequence)
+        sequence.source = None
+        self._requeue(sequence)
+
+    def _grow_running(self) -> None:
+        """Gives each running sequence room for its newest token, at the expense of the newest sequences."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if len(sequence.tokens) <= len(sequence.blocks) * self.block_size:
+                index += 1
+            elif blocks := self.pool.allocate(1):
+                sequence.blocks += blocks
+            else:
+                self.preemptions += 1
+                self._requeue(self.running.pop())
+
+    def _admit(self, *, remote: bool) -> Sequence | None:
+        """Takes the oldest waiting sequence if it is of that kind and the tokens that it has now fit."""
+        if not self.waiting or len(self.running) + len(self.importing) >= self._max_num_seqs:
+            return None
+        sequence = self.waiting[0]
+        if remote != (sequence.source is not None):
+            return None
+        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+        # The last token is always computed, since its logits are needed.
+        last_block = (len(sequence.tokens) - 1) // self.block_size
+        prefix = self.pool.match(sequence.hashes[:last_block])
+        blocks = self.pool.allocate(last_block + 1 - len(prefix), prefix)
+        if blocks is None:
+            return None
+        sequence.blocks = blocks
+        sequence.num_published = len(prefix)
+        sequence.num_computed = len(prefix) * self.block_size
+        return self.waiting.pop(0)
+
+    @staticmethod
+    def _chunk(sequence: Sequence, budget: int) -> Chunk:
+        end = min(len(sequence.tokens), sequence.num_computed + budget)
+        return Chunk(sequence, sequence.num_computed, end, samples=end == len(sequence.tokens))
+
+    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+        sequence.num_computed = num_computed
+        num_full = num_computed // self.block_size
+        if num_full > sequence.num_published:
+            self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+            for index in range(sequence.num_published, num_full):
+                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+            sequence.num_published = num_full
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        insort(self.waiting, sequence, key=_by_order)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.num_computed = 0

@@ -1,0 +1,189 @@
+"""Brings a worker up, in stages, since workers that share a device must size their pools together."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.hashing import BlockHasher
+from kvrelay.core.wire import Limits, Token
+from kvrelay.kvtransfer.choice import open_transport
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers import memory, trials
+from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.cores import CoreShare
+from kvrelay.workers.engine import Engine
+from kvrelay.workers.graphs import DecodeGraphs
+from kvrelay.workers.kernels.checked import KernelMismatchError
+from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kv_cache import LAYOUT, allocate_pool
+from kvrelay.workers.loop import WorkerLoop
+from kvrelay.workers.models.loader import ModelLoader
+from kvrelay.workers.models.model import Model
+from kvrelay.workers.runner import Runner
+from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.sequence import Step
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Call `check_room`, `load`, `plan_pool` and `start` in turn. Each waits for the one before on all sharers."""
+
+    model: Model
+    runner: Runner
+    loop: WorkerLoop
+
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None = None) -> None:
+        self.device = _choose_device(config.device)
+        on_gpu = self.device.type == "cuda"
+        self.dtype_name = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+        self.transport: Transport | None = None
+        self._config = config
+        self._checkpoint = checkpoint
+        self._cores = None if on_gpu else cores
+        self._max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+        self._max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self._max_step_tokens)
+        self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code)
+        if (config.max_model_len or 0) > self._loader.max_model_len:
+            raise StartupError(
+                f"--max-model-len {config.max_model_len} is more than the {self._loader.max_model_len} "
+                f"tokens that {checkpoint.name} can be served with."
+            )
+        self._max_model_len = config.max_model_len or self._loader.max_model_len
+        # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
+        self._model_thread = ThreadPoolExecutor(1, "model")
+
+    def check_room(self, sharers: int) -> None:
+        needed, free = self._loader.num_parameters * self.dtype.itemsize, memory.free_bytes(self.device)
+        if needed * sharers > free:
+            raise StartupError(
+                f"Too little memory on {self.device}: the weights take {memory.gib(needed)} in "
+                f"{self.dtype_name} for each of {sharers} worker(s), and {memory.gib(free)} is free. "
+                "Try fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model."
+            )
+
+    def load(self) -> None:
+        self._on_model_thread(self._load)
+
+    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
+        """The number of blocks to allocate, and what the worker could then take."""
+        config = self._config
+        block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
+        room = memory.pool_bytes(
+            self.device, sharers, config.gpu_memory_utilization, explicit=config.kv_blocks is not None
+        )
+        blocks = config.kv_blocks or max(1, room // block_bytes)
+        if blocks * block_bytes > room:
+            advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
+            raise StartupError(
+                f"Too little memory on {self.device}: {blocks} KV block(s) take {memory.gib(blocks * block_bytes)}, "
+                f"and {memory.gib(room)} is left for each of {sharers} worker(s). {advice}."
+            )
+        # A request that is alone in the pool must fit, or it would be preempted for ever.
+        capacity = blocks * config.block_size
+        if (config.max_model_len or 0) > capacity:
+            raise StartupError(
+                f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
+                f"({blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
+            )
+        return blocks, Limits(min(self._max_model_len, capacity), self.model.vocab_size)
+
+    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+        """After this, `loop.run` serves."""
+        config = self._config
+        self._on_model_thread(lambda: self._prepare_runner(num_blocks))
+        pool = self.runner.pool
+        if config.disaggregated:
+            self.transport = open_transport(config.transfer, pool, host, secret, config.worker_timeout_s)
+        identity = Identity(self._fingerprint(), self.transport.endpoint if self.transport else b"", pool[0].nbytes)
+        hasher = BlockHasher(secret, config.block_size)
+        scheduler = Scheduler(BlockPool(num_blocks), hasher, self._max_num_seqs, self._max_step_tokens)
+        engine = Engine(scheduler, identity, config.worker_timeout_s, time.monotonic)
+        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self.transport, host, secret)
+
+    def close(self) -> None:
+        self._model_thread.shutdown()
+        if self.transport:
+            self.transport.close()
+
+    def _run_step(self, step: Step) -> list[Token | None]:
+        with self._cores.step() if self._cores else nullcontext():
+            return self.runner.run(step)
+
+    def _load(self) -> None:
+        self.model = self._loader.load(self.device, self.dtype, _choose_kernels(self.device))
+        if self.device.type == "cuda":
+            # torch keeps this step's working memory, so the pool is then sized from what is really left.
+            torch.cuda.empty_cache()
+            runner = Runner(self.model, self._allocate(1))
+            for tokens in (self._max_step_tokens, self._max_num_seqs):  # A prefill, then a decode.
+                runner.run(trials.largest_step(runner, self._max_num_seqs, tokens, self._max_model_len))
+
+    def _prepare_runner(self, num_blocks: int) -> None:
+        self.runner = Runner(self.model, self._allocate(num_blocks))
+        if self.device.type != "cuda":
+            return
+        try:
+            trials.check_kernels(self.runner, self._max_num_seqs, self._max_model_len)
+        except KernelMismatchError as error:
+            raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
+        if self.model.capturable:
+            self.runner.graphs = DecodeGraphs(self.model, self.runner.pool, self._max_num_seqs, self._max_model_len)
+
+    def _allocate(self, num_blocks: int) -> torch.Tensor:
+        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+
+    def _on_model_thread(self, work: Callable[[], T]) -> T:
+        def run() -> T:
+            with torch.inference_mode(), self._cores.step() if self._cores else nullcontext():
+                return work()
+
+        try:
+            return self._model_thread.submit(run).result()
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise StartupError(
+                f"Too little memory on {self.device} while the worker started. Try fewer workers, or a lower "
+                "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
+            ) from error
+
+    def _fingerprint(self) -> dict[str, str]:
+        checkpoint = self._checkpoint
+        return {
+            "model": checkpoint.name,
+            "revision": checkpoint.revision,
+            "config": hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16],
+            "load format": self._config.load_format,
+            "device": self.device.type,
+            "dtype": self.dtype_name,
+            "layout": f"{LAYOUT} {tuple(self.runner.pool.shape[1:])}",
+            "block size": str(self._config.block_size),
+            "transport": self.transport.name if self.transport else "",
+        }
+
+
+def _choose_device(choice: str) -> torch.device:
+    if choice != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if choice == "cuda":
+        raise StartupError(f"--device cuda cannot be used: torch {torch.__version__} finds no GPU.")
+    return torch.device("cpu")
+
+
+def _choose_kernels(device: torch.device) -> Kernels:
+    if device.type == "cpu":
+        return CpuKernels()
+    from kvrelay.workers.kernels.cuda import TritonKernels  # Triton exists only for Linux.
+
+    return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -1,0 +1,182 @@
+"""The routes, as a plain ASGI app."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvrelay.core import errors
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.wire import Limits
+from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.openai.chat import ChatBody
+from kvrelay.frontend.openai.completions import CompletionBody
+from kvrelay.frontend.openai.errors import error_body
+from kvrelay.frontend.openai.fields import GenerationBody
+from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
+from kvrelay.frontend.responses import GenerationResponse, JsonResponse
+from kvrelay.frontend.tokenizer import Tokenizer
+from kvrelay.router.links import Router
+from kvrelay.router.policy import WorkerView
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_INLINE_BYTES = 2048  # A larger body is parsed and tokenised off the event loop.
+
+
+class Frontend:
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, router: Router) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._router = router
+        self._planner = JobPlanner(tokenizer, checkpoint)
+        self._started = int(time.time())
+        keyed = self._with_key
+        self.app = Starlette(
+            routes=[
+                Route("/v1/chat/completions", keyed(partial(self._generate, ChatBody)), methods=["POST"]),
+                Route("/v1/completions", keyed(partial(self._generate, CompletionBody)), methods=["POST"]),
+                Route("/v1/models", keyed(self._models)),
+                Route("/v1/models/{name:path}", keyed(self._model)),
+                Route("/cluster", keyed(self._cluster)),
+                Route("/live", self._live),
+                Route("/health", self._health),
+            ],
+            exception_handlers=dict.fromkeys([errors.RequestError, HTTPException, Exception], _error_response),
+        )
+
+    async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
+        raw = await self._read_body(http)
+        prepare = partial(self._prepare, body_type, raw, self._limits())
+        body, request, jobs = prepare() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(prepare)
+        vocabulary = self._tokenizer.vocabulary
+        generation = Generation(request, jobs, self._router.dispatcher, vocabulary)
+        encoder = body.encoder(generation.id, self._config.model_name, vocabulary)
+        return GenerationResponse(generation, encoder, stream=body.stream)
+
+    def _prepare(
+        self, body_type: type[GenerationBody], raw: bytes, limits: Limits
+    ) -> tuple[GenerationBody, GenerationRequest, list[Job]]:
+        body = body_type.parse(raw)
+        if body.model:
+            self._check_model(body.model)
+        request = body.to_request()
+        return body, request, self._planner.plan(request, limits)
+
+    async def _models(self, _: Request) -> Response:
+        return JsonResponse({"object": "list", "data": [self._model_card()]})
+
+    async def _model(self, http: Request) -> Response:
+        self._check_model(http.path_params["name"])
+        return JsonResponse(self._model_card())
+
+    async def _live(self, _: Request) -> Response:
+        return JsonResponse({"status": "ok"})
+
+    async def _health(self, _: Request) -> Response:
+        self._limits()
+        if not self._router.dispatcher.live("decode"):
+            raise errors.UnavailableError("No decode worker is ready.")
+        return JsonResponse({"status": "ok"})
+
+    async def _cluster(self, _: Request) -> Response:
+        return JsonResponse(
+            {
+                "model": self._config.model_name,
+                "frontends": [msgspec.structs.asdict(member) for member in self._router.membership.frontends],
+                "workers": [self._describe(worker) for worker in self._router.dispatcher.workers.values()],
+            }
+        )
+
+    def _describe(self, worker: WorkerView) -> dict[str, Any]:
+        member, status, state = worker.member, worker.status, worker.member.state
+        if state == "ready" and not self._router.dispatcher.is_live(worker):
+            state = "lost" if status.total_blocks else "starting"
+        return {
+            "id": member.id,
+            "role": member.role,
+            "state": state,
+            "node": member.node,
+            "pid": member.pid,
+            "device": member.device,
+            "running": status.running,
+            "waiting": status.waiting,
+            "kv_blocks": {
+                "total": status.total_blocks,
+                "pinned": status.pinned_blocks,
+                "cached": status.cached_blocks,
+            },
+            "computed_tokens": status.computed_tokens,
+            "preemptions": status.preemptions,
+        }
+
+    def _model_card(self) -> dict[str, Any]:
+        limits = self._router.membership.limits
+        return {
+            "id": self._config.model_name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "kvrelay",
+            "max_model_len": limits.max_model_len if limits else None,
+        }
+
+    def _check_model(self, name: str) -> None:
+        if name != self._config.model_name:
+            raise errors.ModelNotFoundError(
+                f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}.",
+                param="model",
+            )
+
+    def _limits(self) -> Limits:
+        if (limits := self._router.membership.limits) is None:
+            raise errors.UnavailableError("The workers are still loading the model.")
+        return limits
+
+    async def _read_body(self, http: Request) -> bytes:
+        limit = self._config.max_request_bytes
+        too_large = errors.BodyTooLargeError(f"The request body is larger than the limit of {limit} bytes.")
+        if int(http.headers.get("content-length", 0)) > limit:
+            raise too_large
+        body = bytearray()
+        try:
+            async for piece in http.stream():
+                body += piece
+                if len(body) > limit:
+                    raise too_large
+        except ClientDisconnect:
+            raise errors.InvalidRequestError("The request body was cut off.") from None
+        return bytes(body)
+
+    def _with_key(self, endpoint: Endpoint) -> Endpoint:
+        key = self._config.api_key
+
+        async def checked(http: Request) -> Response:
+            scheme, _, token = http.headers.get("authorization", "").partition(" ")
+            offered = [token.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")]
+            if key and not any(hmac.compare_digest(text.encode("latin-1"), key.encode()) for text in offered):
+                raise errors.AuthenticationError("Send this server's key as `Authorization: Bearer` or `x-api-key`.")
+            return await endpoint(http)
+
+        return checked
+
+
+async def _error_response(http: Request, error: Exception) -> Response:
+    headers = None
+    if isinstance(error, errors.RequestError):
+        reported = error
+    elif isinstance(error, HTTPException):
+        reported = errors.InvalidRequestError(f"{error.detail}: {http.method} {http.url.path[:200]}")
+        reported.status, headers = error.status_code, error.headers
+    else:  # Starlette raises it again afterwards, which logs it.
+        reported = errors.RequestError("The server met an error of its own. Its log has the details.")
+    return JsonResponse(error_body(reported), reported.status, headers)

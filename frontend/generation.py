@@ -1,0 +1,136 @@
+"""Runs a request's choices on the cluster, and turns their tokens into events."""
+
+import asyncio
+import time
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator
+from functools import partial
+
+from kvrelay.core import wire
+from kvrelay.core.errors import RequestError
+from kvrelay.frontend.detokenizer import Detokenizer, Vocabulary
+from kvrelay.frontend.events import Delta, Finish, Timing, Usage
+from kvrelay.frontend.request import GenerationRequest, Job
+from kvrelay.frontend.stop_strings import StopMatcher
+from kvrelay.router.dispatch import Dispatcher, Flight
+
+
+class _Choice:
+    """Tokens in, text out: the detokeniser, then the stop strings."""
+
+    flight: Flight
+
+    def __init__(self, index: int, job: Job, request: GenerationRequest, vocabulary: Vocabulary) -> None:
+        self.index = index
+        self.job = job
+        self.num_tokens = 0
+        self.finished = False
+        self._detokenizer = Detokenizer(vocabulary, skip_special_tokens=request.skip_special_tokens)
+        self._stops = StopMatcher(request.stop)
+        self._first_token_at = 0.0
+
+    def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
+        self._first_token_at = self._first_token_at or time.monotonic()
+        params, delta = self.job.params, Delta(self.index, "", [])
+        for token in tokens:
+            self.num_tokens += 1
+            delta.tokens.append(token)
+            if token.id not in params.stop_token_ids:
+                text = self._detokenizer.push(token.id)
+                delta.text += self._stops.push(text, may_stop=self.num_tokens >= params.min_tokens)
+            if self._stops.stopped:
+                break
+        if reason and not self._stops.stopped:
+            delta.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        if reason := "stop" if self._stops.stopped else reason:
+            self.finished = True
+            delta.finish = Finish(reason, self._timing())
+        return delta
+
+    @property
+    def report(self) -> wire.Report:
+        assert self.flight.report is not None, "the first token brings a report"
+        return self.flight.report
+
+    def _timing(self) -> Timing:
+        report = self.report
+        since_first_token_ms = (time.monotonic() - self._first_token_at) * 1000
+        return Timing(
+            prefill_worker=report.prefill_worker,
+            decode_worker=self.flight.decode.member.id,
+            transport=report.transport,
+            transferred_tokens=report.transferred_tokens,
+            migrations=self.flight.request.attempt,
+            queue_ms=round(report.queue_ms, 1),
+            prefill_ms=round(report.prefill_ms, 1),
+            transfer_ms=round(report.transfer_ms, 1),
+            decode_ms=round(max(0.0, since_first_token_ms - report.transfer_ms), 1),
+        )
+
+
+class Generation:
+    """Creating one sends its jobs, or raises. `close` must follow, and cancels whatever still runs."""
+
+    def __init__(
+        self, request: GenerationRequest, jobs: list[Job], dispatcher: Dispatcher, vocabulary: Vocabulary
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        self._dispatcher = dispatcher
+        self._choices: list[_Choice] = []
+        self._deltas: deque[Delta] = deque()
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+        self._unfinished = len(jobs)
+        try:
+            for index, job in enumerate(jobs):
+                choice = _Choice(index, job, request, vocabulary)
+                sent = wire.Request(f"{self.id}-{index}", job.prompt, job.params, cache_salt=request.cache_salt)
+                choice.flight = dispatcher.submit(sent, partial(self._on_tokens, choice), self.fail)
+                self._choices.append(choice)
+        except RequestError:
+            self.close()
+            raise
+
+    @property
+    def num_choices(self) -> int:
+        return len(self._choices)
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish."""
+        while self._deltas or self._unfinished:
+            if self._deltas:
+                ready, self._deltas = list(self._deltas), deque()
+                yield ready
+            elif self._error:
+                raise self._error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        prompts: dict[int, list[_Choice]] = {}
+        for choice in self._choices:
+            prompts.setdefault(choice.job.prompt_index, []).append(choice)
+        return Usage(
+            prompt_tokens=sum(len(choices[0].job.prompt) for choices in prompts.values()),
+            cached_tokens=sum(min(choice.report.cached_tokens for choice in choices) for choices in prompts.values()),
+            completion_tokens=sum(choice.num_tokens for choice in self._choices),
+        )
+
+    def fail(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self.close()
+        self._changed.set()
+
+    def close(self) -> None:
+        for choice in self._choices:
+            self._dispatcher.cancel(choice.flight)
+
+    def _on_tokens(self, choice: _Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
+        self._deltas.append(choice.push(tokens, reason))
+        if choice.finished:
+            self._unfinished -= 1
+            self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
+        self._changed.set()

@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completions: a parser and an encoder each."""

@@ -1,0 +1,107 @@
+"""What chat and text completions share when they write a reply."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+
+from kvrelay.core.errors import RequestError
+from kvrelay.frontend.detokenizer import Vocabulary
+from kvrelay.frontend.events import Delta, Usage
+from kvrelay.frontend.openai.errors import error_body
+from kvrelay.frontend.openai.fields import GenerationBody
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class OpenAIEncoder(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: GenerationBody, reply_id: str, model: str, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._with_usage = body.stream_options.include_usage
+        self._with_token_ids = body.return_token_ids
+        self._head = {
+            "id": self.id_prefix + reply_id,
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        # The part of every chunk that never changes, without its closing brace.
+        self._chunk_start = b"data: " + msgspec.json.encode(self._head)[:-1] + b","
+
+    @abstractmethod
+    def _content(self, text: str, *, whole: bool) -> dict[str, Any]:
+        """The fields of a choice that hold its text."""
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> dict[str, Any]: ...
+
+    def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]:
+        assert choices[0].finish is not None
+        return self._head | {
+            "choices": [self._choice(choice, whole=True) for choice in choices],
+            "usage": _usage(usage),
+            "kvrelay": choices[0].finish.timing,
+        }
+
+    def stream_start(self, num_choices: int) -> bytes:
+        return b""
+
+    def stream_delta(self, delta: Delta) -> bytes:
+        if delta.finish:
+            return self._chunk(choices=[self._choice(delta)], kvrelay=delta.finish.timing)
+        if delta.text or self._with_token_ids or _has_logprobs(delta):
+            return self._chunk(choices=[self._choice(delta)])
+        return b""
+
+    def stream_end(self, usage: Usage) -> bytes:
+        return (self._chunk(choices=[], usage=_usage(usage)) if self._with_usage else b"") + b"data: [DONE]\n\n"
+
+    def stream_error(self, error: RequestError) -> bytes:
+        """No [DONE] follows, so that the stream cannot pass for a complete one."""
+        return b"data: " + msgspec.json.encode(error_body(error)) + b"\n\n"
+
+    def _choice(self, delta: Delta, *, whole: bool = False) -> dict[str, Any]:
+        choice = {
+            "index": delta.index,
+            **self._content(delta.text, whole=whole),
+            "logprobs": self._logprobs(delta) if _has_logprobs(delta) else None,
+            "finish_reason": delta.finish.reason if delta.finish else None,
+        }
+        if self._with_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+        return choice
+
+    def _chunk(self, **fields: Any) -> bytes:
+        if self._with_usage:
+            fields.setdefault("usage", None)
+        return self._chunk_start + msgspec.json.encode(fields)[1:] + b"\n\n"
+
+    def _token_text(self, token_id: int) -> str:
+        data = self._vocabulary.bytes_of(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # Part of a character, written as OpenAI writes it.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def finite(logprob: float | None) -> float:
+    assert logprob is not None
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def _has_logprobs(delta: Delta) -> bool:
+    return bool(delta.tokens) and delta.tokens[0].logprob is not None
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,83 @@
+"""Sends a generation to an HTTP client, and cancels it if the client leaves."""
+
+import asyncio
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvrelay.core.errors import RequestError
+from kvrelay.frontend.events import Delta, Usage, fold
+from kvrelay.frontend.generation import Generation
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx holds the tokens back.
+]
+
+
+class Encoder(Protocol):
+    """One API's way of writing a generation's events. The `stream_` methods return server-sent events."""
+
+    def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]: ...
+
+    def stream_start(self, num_choices: int) -> bytes: ...
+
+    def stream_delta(self, delta: Delta) -> bytes: ...
+
+    def stream_end(self, usage: Usage) -> bytes: ...
+
+    def stream_error(self, error: RequestError) -> bytes: ...
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class GenerationResponse(Response):
+    def __init__(self, generation: Generation, encoder: Encoder, *, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._encoder = encoder
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            if self._stream:
+                await self._send_stream(send)
+            else:
+                deltas = [delta async for ready in self._generation.deltas() for delta in ready]
+                reply = self._encoder.whole(fold(deltas), self._generation.usage())
+                await JsonResponse(reply)(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._generation.close()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generation.fail(RequestError("The client disconnected."))
+
+    async def _send_stream(self, send: Send) -> None:
+        async def write(data: bytes) -> None:
+            if data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        encoder = self._encoder
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        # Sent with the first token, because clients time the first chunk as the first token.
+        opening = encoder.stream_start(self._generation.num_choices)
+        try:
+            async for ready in self._generation.deltas():
+                await write(opening + b"".join(map(encoder.stream_delta, ready)))
+                opening = b""
+            ending = encoder.stream_end(self._generation.usage())
+        except RequestError as error:
+            ending = encoder.stream_error(error)
+        await send({"type": "http.response.body", "body": ending})

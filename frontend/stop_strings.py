@@ -1,0 +1,41 @@
+"""Ends a text at its first stop string. How the text is cut into pieces never changes the result."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        """Returns the text that is now known to precede any stop string.
+
+        Without `may_stop`, a stop string that ends inside `text` is let through.
+        """
+        if not self._stops:
+            return text
+        old = len(self._held)
+        text = self._held + text
+        # The match that ends first wins, as it would if the text came a character at a time.
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+        matches = [(start + len(stop), start) for start, stop in found if start >= 0]
+        if matches and may_stop:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that could grow into `stop` begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

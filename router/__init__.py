@@ -1,0 +1,1 @@
+"""Chooses workers for a request, and follows it across them."""

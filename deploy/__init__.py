@@ -1,0 +1,1 @@
+"""Runs the cluster on Ray. No other package imports Ray."""

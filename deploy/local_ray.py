@@ -1,0 +1,74 @@
+"""A private Ray on this machine, which listens only on loopback, contacts nobody, and leaves nothing behind."""
+
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+# Ray reads these when it is imported, and its processes inherit them.
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` makes Ray upload the working directory.
+    "RAY_AUTH_MODE": "token",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker because some other program grew.
+    # The model's files are on disk before Ray starts.
+    "HF_HUB_OFFLINE": "1",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@contextmanager
+def local_ray() -> Iterator[Path]:
+    """Yields a scratch folder that lasts as long as the cluster."""
+    assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
+    # A token in the environment keeps Ray from writing one into the user's home.
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private.node import Node
+
+    scratch = Path(tempfile.mkdtemp(prefix="kvrelay-", dir=_short_temp_dir()))
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        # Even with no dashboard and no usage statistics, Ray's API server asks the cloud metadata
+        # address what machine this is. Nothing here needs that server, or the autoscaler's monitor.
+        with mock.patch.object(Node, "start_api_server"), mock.patch.object(Node, "start_monitor"):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=100 * 2**20,
+                logging_level=logging.ERROR,
+                _temp_dir=str(scratch),
+            )
+        yield scratch
+    finally:
+        ours = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(ours, timeout=0.5)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _short_temp_dir() -> str:
+    """Ray puts Unix sockets about 85 characters below it, and their paths may have only 103."""
+    folder = tempfile.gettempdir()
+    return folder if len(folder) <= 15 else "/tmp"

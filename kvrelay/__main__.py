@@ -1,0 +1,6 @@
+"""`python -m kvrelay`."""
+
+from kvrelay.cli.app import main
+
+if __name__ == "__main__":
+    main()

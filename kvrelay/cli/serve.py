@@ -1,0 +1,120 @@
+"""`kvrelay serve`: progress, the banner, and a clean end."""
+
+import ipaddress
+import json
+import shlex
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.deploy.cluster import Cluster, local_cluster
+from kvrelay.deploy.plan import ClusterSummary, prepare
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Progress:
+    """A line for each stage, and on a terminal a spinner beside the current one."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._spinner = console.status("")
+        self._stage = ""
+
+    def show(self, stage: str) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            if self._console.is_terminal:
+                self._spinner.update(Text(stage))
+                self._spinner.start()
+            else:
+                self._console.print(f"{stage} ...")
+
+    def stop(self) -> None:
+        self._spinner.stop()
+
+
+def run_cluster(config: ServeConfig) -> int:
+    """Returns the exit status."""
+    started = time.monotonic()
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    progress = _Progress(console)
+    _on_stop_signals(signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        try:
+            console.print(f"Fetching {config.model} ...")
+            plan = prepare(config)
+            progress.show("Starting Ray")
+            cluster = stack.enter_context(local_cluster(plan))
+            _on_stop_signals(signal.default_int_handler)  # Ray has put in a handler of its own.
+            summary = cluster.start(progress.show)
+            progress.stop()
+            return _serve(cluster, console, banner(plan.config, summary, time.monotonic() - started))
+        finally:
+            _on_stop_signals(signal.SIG_IGN)  # Nothing may interrupt the clean-up.
+            progress.stop()
+    return 130
+
+
+def _serve(cluster: Cluster, console: Console, greeting: str) -> int:
+    status = 0
+    with suppress(KeyboardInterrupt):
+        print(greeting, flush=True)
+        console.print(f"error: {cluster.wait()}")
+        status = 1
+    with suppress(KeyboardInterrupt):
+        if status == 0:
+            console.print("Finishing the open requests. Press Ctrl-C again to stop at once.")
+        cluster.drain()
+    return status
+
+
+def _on_stop_signals(handler: "signal._HANDLER") -> None:
+    for number in _STOP_SIGNALS:
+        # Under nohup, a hang-up stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
+    if summary.has_chat_template:
+        route, question = (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
+        )
+        body = json.dumps({"model": config.model_name, **question, "max_tokens": min(64, summary.max_model_len // 4)})
+    else:
+        route, body = (
+            "completions",
+            json.dumps({"model": config.model_name, "prompt": "The sky is blue because"}),
+        )
+    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if config.api_key else ""
+    chosen = " (chosen by --transfer auto)" if config.transfer == "auto" else ""
+    lines = [
+        "",
+        f"kvrelay is ready at {url}  ({seconds:.1f} s)",
+        "",
+        f"  model      {config.model_name}, {summary.dtype} on {summary.device}, up to {summary.max_model_len} tokens",
+        f"  pools      {config.prefill} prefill + {config.decode} decode, "
+        f"{summary.kv_blocks} KV blocks of {config.block_size} tokens each; {config.frontends} frontend(s)",
+        f"  transport  {summary.transport + chosen if summary.transport else 'none: decode workers compute prompts'}",
+    ]
+    if not summary.has_chat_template:
+        lines.append("  note       This model has no chat template, so only /v1/completions works.")
+    if not config.api_key and not _is_loopback(config.host):
+        lines.append(f"  WARNING    Anyone who can reach {config.host} can use this server. Set --api-key.")
+    curl = f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    return "\n".join([*lines, "", f"  {curl}", ""])
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

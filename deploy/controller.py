@@ -86,7 +86,9 @@ class Controller:
         await _gather(worker.check_room.remote(count) for worker, count in zip(workers, sharers, strict=True))
 
         self._stage = f"Loading the weights on {len(workers)} worker(s)"
-        await _gather(worker.load.remote() for worker in workers)
+        # CPU workers take turns, each with every core, since loading times two weight layouts to pick the faster.
+        for group in [[worker] for worker in workers] if placements[0].device == "cpu" else [workers]:
+            await _gather(worker.load.remote() for worker in group)
         self._stage = "Preparing the KV pools"
         pools = await _gather(worker.plan_pool.remote(count) for worker, count in zip(workers, sharers, strict=True))
         started = await _gather(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True))

@@ -26,6 +26,10 @@ class CoreShare:
         self._index = index
         self._num_cores = num_cores
 
+    def take_all(self) -> None:
+        """For start-up, when workers take turns."""
+        torch.set_num_threads(self._num_cores)
+
     @contextmanager
     def step(self) -> Iterator[None]:
         self._busy_until[self._index] = math.inf

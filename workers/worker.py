@@ -147,7 +147,9 @@ class Worker:
 
     def _on_model_thread(self, work: Callable[[], T]) -> T:
         def run() -> T:
-            with torch.inference_mode(), self._cores.step() if self._cores else nullcontext():
+            with torch.inference_mode():
+                if self._cores:
+                    self._cores.take_all()
                 return work()
 
         try:

@@ -5,6 +5,7 @@ is shifted by that layer's offset.
 """
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,12 +25,21 @@ class _DecodeGroup:
 
     rows: Tensor  # [sequences]
     key_rows: Tensor  # [sequences * kv_heads * length]
-    value_rows: Tensor  # [sequences * heads, length]
+    value_rows: Tensor  # [sequences * heads * length]
+    value_starts: Tensor  # [sequences * heads]
     padding: Tensor  # [sequences * kv_heads, 1, length]: 0, or -inf past the end
     keys: Tensor  # Room for the gathered keys.
 
 
 class CpuKernels(Kernels):
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        if x.dtype != torch.float32:
+            return super().add_norm(x, residual, weight, eps)
+        total = x if residual is None else residual.add_(x)
+        length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
+        scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[1]).rsqrt_()
+        return (total * scale).mul_(weight), total
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
@@ -83,6 +93,11 @@ class CpuKernels(Kernels):
         return out
 
 
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value)  # An operator would otherwise wrap the number anew at each call.
+
+
 def _table(pool: Tensor, layer: int) -> Tensor:
     return pool.view(-1, pool.shape[5])[layer * 2 * pool.shape[4] :]
 
@@ -129,8 +144,9 @@ def _plan_group(pool: Tensor, batch: Batch, spans: list[Span], length: int, head
     positions = torch.minimum(unclamped, seq_lens - 1)
     keys = _key_rows(pool, batch.block_ids[first_blocks + positions // block_size], positions % block_size)
     padding = torch.where(unclamped < seq_lens, 0.0, -torch.inf).repeat_interleave(kv_heads, 0)[:, None]
-    values = (keys + block_size).repeat_interleave(heads // kv_heads, 1).view(-1, length)
-    return _DecodeGroup(rows.flatten(), keys.flatten(), values, padding, pool.new_empty(keys.numel(), dim))
+    values = (keys + block_size).repeat_interleave(heads // kv_heads, 1).flatten()
+    starts = torch.arange(0, len(values), length)
+    return _DecodeGroup(rows.flatten(), keys.flatten(), values, starts, padding, pool.new_empty(keys.numel(), dim))
 
 
 def _attend_group(query: Tensor, table: Tensor, group: _DecodeGroup, spec: AttentionSpec) -> Tensor:
@@ -145,5 +161,5 @@ def _attend_group(query: Tensor, table: Tensor, group: _DecodeGroup, spec: Atten
     sinks = None if spec.sinks is None else spec.sinks[:, None]
     weights = reference.softmax_with_sinks(scores.view(sequences, heads, length), sinks)
     # A weighted embedding bag sums the values where they lie, which saves gathering them.
-    weights = weights.reshape(-1, length).to(table.dtype)
-    return functional.embedding_bag(group.value_rows, table, mode="sum", per_sample_weights=weights).view_as(query)
+    flat = weights.flatten().to(table.dtype)
+    return torch.embedding_bag(table, group.value_rows, group.value_starts, per_sample_weights=flat)[0].view_as(query)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,8 +85,6 @@ class GenericLoader:
                 raise NotPageableError("transformers has no causal language model of that type")
             with torch.device("meta"):
                 outline = AutoModelForCausalLM.from_config(config, **self._options)
-            if outline._is_stateful:
-                raise NotPageableError("it keeps recurrent state, which a KV pool cannot hold")
         self.num_parameters: int = outline.num_parameters()
 
     def load(self, device: torch.device, dtype: torch.dtype, kernels: Kernels, *, dummy: bool) -> GenericModel:
@@ -93,8 +92,16 @@ class GenericLoader:
             module = (self._random(device, dtype) if dummy else self._stored(dtype)).to(device).eval()
             generator = torch.Generator().manual_seed(0)
             tokens = torch.randint(module.config.get_text_config().vocab_size, (2, 10), generator=generator)
-            stock = module(input_ids=tokens.to(device), use_cache=False).logits
+            run = partial(module, input_ids=tokens.to(device), use_cache=False)
+            stock = run().logits
+            # Exact, since the comparison below can miss a weak dependence on the row's index.
+            spread = 2 * torch.arange(10, device=device).expand(2, -1)
+            ignores_positions = torch.equal(
+                stock, run(position_ids=spread, attention_mask=torch.ones_like(spread)).logits
+            )
             model = GenericModel(module, kernels)
+            if ignores_positions:
+                raise NotPageableError("it ignores position_ids, so it cannot tell where a token of a batch stands")
             _check_against_stock(model, tokens.tolist(), stock[..., : model.vocab_size], dtype)
         return model
 

@@ -7,7 +7,15 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 
 _PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
-_RECURRENT_KEYS = ("state_size", "mamba_d_state", "ssm_state_size", "linear_conv_kernel_dim", "lru_width")
+_RECURRENT_KEYS = (
+    "state_size",
+    "mamba_d_state",
+    "ssm_state_size",
+    "linear_conv_kernel_dim",
+    "lru_width",
+    "rescale_every",
+    "mlstm_round_up_to_multiple_of",
+)
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 

@@ -1,0 +1,53 @@
+"""Runs `kvrelay serve` as a user would, in a process of its own."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    startup_s: float
+
+    def processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cores_used(self, seconds: float) -> float:
+        """The CPU time of all its processes over that period, as a share of one core."""
+        processes = self.processes()
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(seconds)
+        return float(sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+
+
+@contextmanager
+def serve(model: str, *flags: str, env: Mapping[str, str] | None = None, timeout_s: float = 240) -> Iterator[Server]:
+    """Starts a cluster on a free port, and waits for its banner."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as output:
+        log, started = Path(output.name), time.monotonic()
+        command = [sys.executable, "-m", "kvrelay", "serve", model, "--port", "0", *flags]
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+        try:
+            while not (ready := re.search(r"is ready at (\S+) ", log.read_text())):
+                if process.poll() is not None or time.monotonic() - started > timeout_s:
+                    raise RuntimeError(f"kvrelay serve did not become ready:\n{log.read_text()}")
+                time.sleep(0.05)
+            yield Server(ready[1], process, log, time.monotonic() - started)
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()

@@ -1,0 +1,70 @@
+import os
+
+# Triton reads this when it is imported. The GPU itself is checked by `make gpu-check`.
+os.environ["TRITON_INTERPRET"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from kvrelay.core import hub
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.rig")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    checkpoint = hub.fetch_checkpoint(SMOLLM)
+    hub.fetch_weights(checkpoint)
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def stock_smollm(smollm):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(smollm.path, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm):
+    from kvrelay.frontend.tokenizer import Tokenizer
+
+    return Tokenizer(smollm.path)
+
+
+@pytest.fixture(scope="session")
+def stock_greedy(stock_smollm):
+    """transformers' own greedy continuation of a prompt."""
+    import torch
+
+    known = {}
+
+    def generate(prompt, max_tokens, **options):
+        key = (tuple(prompt), max_tokens, *options.items())
+        if key not in known:
+            ids = torch.tensor([prompt])
+            output = stock_smollm.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False, **options
+            )
+            known[key] = output[0, len(prompt) :].tolist()
+        return known[key]
+
+    return generate
+
+
+@pytest.fixture(scope="session")
+def prompts(tokenizer):
+    """Different texts, with lengths on both sides of a 16-token block's edges."""
+    text = (
+        "The lighthouse keeper counted the ships that passed the northern cape each night, and wrote their names "
+        "in a ledger that nobody read. In winter the supply boat came once a month, bringing flour, lamp oil and "
+        "letters from his sister, who taught mathematics in the capital and did not understand why he stayed. He "
+        "had tried to explain it once, but the reasons looked small on paper, and he had used the page to light"
+    )
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return [ids[start : start + length] for start, length in enumerate([1, 15, 16, 17, 32, 49])]

@@ -1,0 +1,36 @@
+import pytest
+
+from kvrelay.core.config import load_config
+from kvrelay.core.errors import StartupError
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("model: m\nport: 1\nprefill: 1\nblock-size: 8\nmax_num_seqs: 3\n")
+    config = load_config({"port": "3", "prefill": None}, {"KVRELAY_PORT": "2", "KVRELAY_PREFILL": "0"}, file)
+    assert (config.port, config.prefill, config.block_size, config.max_num_seqs) == (3, 0, 8, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_loads(encoding, tmp_path):
+    (file := tmp_path / "c.yaml").write_bytes("model: 模型\r\nport: 9\r\n".encode(encoding))
+    assert (load_config({}, {}, file).model, load_config({}, {}, file).port) == ("模型", 9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environ", "text", "words"),
+    [
+        ({"decode": "0"}, {}, "", "'0' for --decode"),
+        ({"router": "fastest"}, {}, "", "--router.*least-loaded"),
+        ({"drain_timeout_s": "nan"}, {}, "", "--drain-timeout-s"),
+        ({}, {"KVRELAY_PORT": "tcp://x"}, "", "KVRELAY_PORT"),
+        ({}, {}, "prefil: 2", "Unknown key 'prefil'.*Did you mean 'prefill'"),
+        ({}, {}, "prefill: no", "'prefill' in .*not a switch"),
+        ({}, {}, "- a", "key: value"),
+        ({}, {}, "a: [", "not valid YAML"),
+        ({"model": None}, {}, "", "No model"),
+    ],
+)
+def test_an_error_names_the_setting_and_its_source(flags, environ, text, words, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(StartupError, match=words):
+        load_config({"model": "m"} | flags, environ, file)

@@ -1,0 +1,117 @@
+"""Starting, failing to start, losing a worker and stopping, with a tiny random model."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from kvrelay.benchmarks.random_model import LLAMA_8B, write_checkpoint
+from kvrelay.benchmarks.server import serve
+from tests.clients import client, wait_for, wait_until_idle, workers
+
+DUMMY = ["--load-format", "dummy", "--device", "cpu"]
+SAMPLED = {"model": "", "prompt": "Hello there", "seed": 1, "extra_body": {"return_token_ids": True}}
+
+
+def survivors(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(alive, processes))
+
+
+def refusal(*arguments):
+    """The last line of a `kvrelay serve` that must fail cleanly."""
+    command = [sys.executable, "-m", "kvrelay", "serve", *arguments]
+    process = psutil.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    children = set()
+    wait_for(lambda: process.poll() is not None or children.update(process.children(recursive=True)), 120)
+    output = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in output and output.count("error:") == 1, output
+    assert not survivors(children)
+    return output.splitlines()[-1]
+
+
+def test_an_unknown_model_is_one_clear_message():
+    assert "Cannot get the model 'nobody/nothing'" in refusal("nobody/nothing", "--port", "0")
+
+
+def test_a_busy_port_is_one_clear_message(tiny_model):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as busy:
+        port = str(busy.getsockname()[1])
+        assert f"Port {port} on 127.0.0.1 is in use" in refusal(tiny_model, *DUMMY, "--port", port, "--frontends", "2")
+
+
+def test_missing_weights_are_one_clear_message(tiny_model):
+    assert "model.safetensors is missing" in refusal(tiny_model, "--port", "0")
+
+
+def test_too_little_memory_is_one_clear_message(tmp_path):
+    giant = write_checkpoint(tmp_path, LLAMA_8B | {"vocab_size": 512, "num_hidden_layers": 10_000})
+    assert "Too little memory on cpu" in refusal(str(giant), *DUMMY, "--port", "0", "--prefill", "0")
+
+
+def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_model):
+    flags = ["--prefill", "2", "--decode", "2", "--frontends", "2", "--transfer", "tcp", "--api-key", "k"]
+    with serve(tiny_model, *DUMMY, *flags, "--max-request-bytes", "10000") as server:
+        api, key = client(server, "k"), {"x-api-key": "k"}
+        with pytest.raises(openai.AuthenticationError):
+            client(server, "wrong").models.list()
+        assert [httpx.get(server.url + path).status_code for path in ("/health", "/cluster")] == [200, 401]
+        assert httpx.post(f"{server.url}/v1/completions", content=iter([b" " * 10001]), headers=key).status_code == 413
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            api.chat.completions.create(model="", messages=[{"role": "user", "content": "Hi"}])
+
+        with ThreadPoolExecutor(16) as threads:
+            replies = list(threads.map(lambda _: api.completions.create(**SAMPLED, max_tokens=20), range(32)))
+        assert len({reply.choices[0].text for reply in replies}) == 1
+        seen = {reply.kvrelay[field] for reply in replies for field in ("prefill_worker", "decode_worker", "transport")}
+        assert seen == {"w0", "w1", "w2", "w3", "tcp"}
+
+        undisturbed = api.completions.create(**SAMPLED, max_tokens=1500).choices[0].token_ids
+        wait_until_idle(server, **key)
+        stream = api.completions.create(**SAMPLED, max_tokens=1500, stream=True)
+        busy = wait_for(lambda: [w for w in workers(server, **key) if w["role"] == "decode" and w["running"]])[0]
+        os.kill(busy["pid"], signal.SIGKILL)
+        chunks = list(stream)
+        assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == undisturbed
+        assert chunks[-1].kvrelay["migrations"] == 1
+
+        # With the other one gone too, nothing can serve, and the command says so.
+        processes = server.processes()
+        os.kill(next(w["pid"] for w in wait_until_idle(server, **key) if w["role"] == "decode"), signal.SIGKILL)
+        assert server.process.wait(30) == 1
+        assert "No decode worker is left" in server.log.read_text() and not survivors(processes)
+
+
+def test_sigterm_lets_short_requests_finish_ends_long_ones_with_an_error_and_leaves_no_process(tiny_model):
+    with serve(tiny_model, *DUMMY, "--prefill", "0", "--drain-timeout-s", "5") as server:
+        processes, body = server.processes(), {"prompt": "a", "stream": True}
+
+        def read(max_tokens):
+            response = httpx.post(f"{server.url}/v1/completions", json=body | {"max_tokens": max_tokens}, timeout=60)
+            return response.text.split("\n\n")[-3:-1]
+
+        with ThreadPoolExecutor(2) as threads:
+            short, long = threads.submit(read, 300), threads.submit(read, 100_000)
+            wait_for(lambda: workers(server)[0]["running"] == 2)
+            server.process.terminate()
+        last = json.loads(short.result()[0].removeprefix("data: "))
+        assert short.result()[1] == "data: [DONE]" and last["choices"][0]["finish_reason"] == "length"
+        assert (last["kvrelay"]["prefill_worker"], last["kvrelay"]["transport"]) == (None, None)
+        assert "shut down before the reply was finished" in long.result()[1]
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log.read_text() and not survivors(processes)

@@ -1,0 +1,153 @@
+"""The contract that every transport keeps, against a peer in another process."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import socket
+import sys
+import time
+
+import msgspec
+import psutil
+import pytest
+import torch
+
+from kvrelay.core.errors import StartupError
+from kvrelay.kvtransfer.choice import open_transport
+from kvrelay.kvtransfer.handoff import Read
+
+SHAPE = (32, 2, 4, 2, 16, 64)
+NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
+
+# The peer's code, as text, because a spawned process cannot import this file.
+PEER = f"""
+import time, torch
+from kvrelay.kvtransfer.choice import open_transport
+pool = torch.randn({SHAPE}, generator=torch.Generator().manual_seed(0)).bfloat16()
+transport = open_transport(name, pool, "127.0.0.1", b"secret", 10)
+pipe.send(transport.endpoint)
+time.sleep(300)
+"""
+REMOTE = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+
+class Link:
+    def __init__(self, name):
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        self.peer = context.Process(target=exec, args=(PEER, {"name": name, "pipe": theirs}), daemon=True)
+        self.peer.start()
+        self.pool = torch.zeros(40, *SHAPE[1:], dtype=torch.bfloat16)
+        self.transport = open_transport(name, self.pool, "127.0.0.1", b"secret", 1)
+        assert ours.poll(60)
+        self.endpoint = ours.recv()
+
+    def start(self, remote, local, endpoint=None):
+        ended = queue.SimpleQueue()
+        self.transport.read(Read(0, endpoint or self.endpoint, remote, local), ended.put)
+        return ended
+
+    def read(self, *args):
+        return self.start(*args).get(timeout=20)
+
+    def close(self):
+        self.peer.kill()
+        self.peer.join()
+        self.transport.close()
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def shared_link(request):
+    link = Link(request.param)
+    yield link
+    link.close()
+
+
+@pytest.fixture
+def link(shared_link):
+    shared_link.pool.zero_()
+    return shared_link
+
+
+def test_scattered_blocks_arrive_and_no_others_change(link):
+    remote, local = [31, 4, 5, 6, 0, 17], [2, 10, 11, 12, 39, 0]
+    assert link.read(remote, local) is None
+    expected = torch.zeros_like(link.pool)
+    expected[local] = REMOTE[remote]
+    assert torch.equal(link.pool, expected)
+
+
+def test_many_open_reads_each_end_once(link):
+    reads = [link.start([block], [31 - block]) for block in range(32)]
+    assert [ended.get(timeout=20) for ended in reads] == [None] * 32
+    assert torch.equal(link.pool[:32], REMOTE.flip(0))
+    assert all(ended.empty() for ended in reads)
+
+
+@pytest.mark.parametrize(("remote", "local"), [([32], [0]), ([-1], [0]), ([0], [40])])
+def test_a_block_outside_a_pool_fails_that_read_alone(link, remote, local):
+    assert "outside the pool" in link.read(remote, local)
+    assert link.read([1], [1]) is None
+
+
+def test_a_malformed_endpoint_fails_the_read(link):
+    assert link.read([0], [0], b"nonsense")
+    assert not link.pool.any()
+
+
+def test_blocks_of_another_size_are_refused(link):
+    endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(link.endpoint) | {"block_bytes": 64})
+    assert "another size" in link.read([0], [0], endpoint)
+
+
+def test_an_idle_transport_spins_no_core_and_listens_only_on_loopback(link):
+    assert link.read([0], [0]) is None
+    peer = psutil.Process(link.peer.pid)
+    before = sum(peer.cpu_times()[:2])
+    time.sleep(1)
+    assert sum(peer.cpu_times()[:2]) - before < 0.3
+    assert {connection.laddr.ip for connection in peer.net_connections()} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer_is_an_error(name):
+    link = Link(name)
+    try:
+        assert link.read([0], [0]) is None
+        os.kill(link.peer.pid, signal.SIGSTOP)
+        frozen = link.start([1, 2], [1, 2])  # Returns although the peer cannot answer.
+        time.sleep(1.5)
+        os.kill(link.peer.pid, signal.SIGCONT)
+        assert frozen.get(timeout=20) or torch.equal(link.pool[1:3], REMOTE[1:3])
+        link.pool.zero_()
+        assert link.read([3], [3]) is None
+        assert not link.pool[:3].any()
+
+        link.peer.kill()
+        link.peer.join()
+        assert link.read([4], [4])
+        assert link.read([4], [4])
+    finally:
+        link.close()
+
+
+def test_tcp_serves_nothing_without_the_secret():
+    server = open_transport("tcp", REMOTE, "127.0.0.1", b"secret", 5)
+    pool, ended = torch.zeros_like(REMOTE), queue.SimpleQueue()
+    client = open_transport("tcp", pool, "127.0.0.1", b"another", 5)
+    client.read(Read(0, server.endpoint, [0], [0]), ended.put)
+    assert ended.get(timeout=20) and not pool.any()
+    client.close()
+    server.close()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", msgspec.msgpack.decode(server.endpoint)["port"]))
+
+
+def test_without_nixl_auto_says_that_it_chose_tcp_and_naming_nixl_is_an_error(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    transport = open_transport("auto", REMOTE, "127.0.0.1", b"secret", 5)
+    transport.close()
+    assert transport.name == "tcp" and "NIXL cannot be used" in caplog.text
+    with pytest.raises(StartupError, match="--transfer nixl cannot be used"):
+        open_transport("nixl", REMOTE, "127.0.0.1", b"secret", 5)

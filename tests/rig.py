@@ -1,0 +1,175 @@
+"""Real engines joined in memory, in virtual time. Tests decide when each message, read and step happens."""
+
+import queue
+import zlib
+from collections import defaultdict, deque
+
+from kvrelay.core import wire
+from kvrelay.core.hashing import BlockHasher
+from kvrelay.kvtransfer.choice import open_transport
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.engine import Engine
+from kvrelay.workers.scheduler import Scheduler
+
+TIMEOUT_S = 10
+
+
+def _digest(values):
+    return zlib.crc32(repr(list(values)).encode())
+
+
+def toy_output(prompt, count):
+    """What `ToyRunner` must generate."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(_digest(_digest(tokens[: end + 1]) for end in range(len(tokens))) % 1000)
+    return tokens[len(prompt) :]
+
+
+class ToyRunner:
+    """A slot holds a digest of its prefix, and the next token is a digest of the slots. Any wrong KV shows."""
+
+    def __init__(self, num_blocks, block_size):
+        self.block_size = block_size
+        self.pool = [[None] * block_size for _ in range(num_blocks)]
+
+    def run(self, step):
+        tokens = []
+        for chunk in step:
+            sequence = chunk.sequence
+            slots = [(sequence.blocks[at // self.block_size], at % self.block_size) for at in range(chunk.end)]
+            for at, (block, offset) in list(enumerate(slots))[chunk.start :]:
+                self.pool[block][offset] = _digest(sequence.tokens[: at + 1])
+            if chunk.samples:
+                tokens.append(wire.Token(_digest(self.pool[block][offset] for block, offset in slots) % 1000))
+        return tokens
+
+
+class Node:
+    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint):
+        self.name, self.runner = name, runner
+        self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
+        self.pool = BlockPool(len(runner.pool))
+        self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
+        endpoint = self.transport.endpoint if transport else name.encode()
+        identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
+        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now)
+        self.open_step = None
+        self.steps = []  # Each as (start, end) pairs.
+
+    def begin_step(self):
+        self.engine.start_imports()
+        self.open_step = self.open_step or self.engine.start_step()
+        self.engine.start_imports()
+
+    def end_step(self):
+        if step := self.open_step:
+            self.open_step = None
+            self.steps.append([(chunk.start, chunk.end) for chunk in step])
+            self.engine.finish_step(step, self.runner.run(step))
+        return bool(step)
+
+    def step(self):
+        self.begin_step()
+        return self.end_step()
+
+
+class Rig:
+    def __init__(self):
+        self.now = 0.0
+        self.nodes = {}
+        self.messages = deque()  # (sender, receiver, message), not yet delivered.
+        self.reads = deque()  # (reader, read), not yet carried out.
+        self.tokens = defaultdict(list)
+        self.reports, self.finishes = {}, {}
+
+    def add(
+        self, name, runner=None, *, blocks=64, block_size=4, step_tokens=16, seqs=8, transport=None, fingerprint=None
+    ):
+        runner = runner or ToyRunner(blocks, block_size)
+        self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {})
+        return self.nodes[name]
+
+    def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", **params):
+        request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
+        self.tokens[name] = list(output)
+        self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via)))
+
+    def cancel(self, name, to="decode"):
+        self.nodes[to].engine.receive(b"frontend", wire.Cancel((name, 0)))
+
+    def collect(self):
+        """Empties the engines' outboxes. Everything passes through the real codec."""
+        for name, node in self.nodes.items():
+            outbox = node.engine.outbox
+            for output in wire.decode(wire.encode(wire.Outputs(outbox.outputs.pop(b"frontend", [])))).outputs:
+                request = output.key[0]
+                assert request not in self.finishes and output.position == len(self.tokens[request])
+                self.tokens[request] += [token.id for token in output.tokens]
+                self.reports[request] = output.report or self.reports.get(request)
+                if output.finish:
+                    self.finishes[request] = output.finish
+            sent = [(to.decode(), m) for to, m in outbox.replies] + [(peer.id, m) for peer, m in outbox.to_peers]
+            self.messages += [(name, receiver, wire.decode(wire.encode(message))) for receiver, message in sent]
+            self.reads += [(node, read) for read in outbox.reads]
+            for emptied in (outbox.replies, outbox.to_peers, outbox.reads):
+                emptied.clear()
+
+    def deliver(self, sender, receiver, message):
+        engine = self.nodes[receiver].engine
+        if isinstance(message, wire.ToExporter):
+            engine.receive(sender.encode(), message)
+        else:
+            engine.receive_from_peer(wire.Peer(sender, sender), message)
+
+    def deliver_all(self, drop=()):
+        self.collect()
+        delivered = bool(self.messages)
+        while self.messages:
+            if not isinstance((envelope := self.messages.popleft())[2], drop):
+                self.deliver(*envelope)
+            self.collect()
+        return delivered
+
+    def carry_out(self, node, read, error=None):
+        if node.transport:
+            ended = queue.SimpleQueue()
+            node.transport.read(read, ended.put)
+            error = ended.get(timeout=30)
+        else:
+            source = self.nodes[read.endpoint.decode()].runner.pool
+            for remote, local in zip(read.remote, read.local, strict=True):
+                node.runner.pool[local] = ["torn"] * len(source[remote]) if error else list(source[remote])
+        node.engine.read_ended(read.id, error)
+
+    def run(self, *, reads=True, drop=(), until=lambda: False):
+        """Runs until nothing more happens without time passing."""
+        for _ in range(10_000):
+            busy = False
+            for node in self.nodes.values():
+                busy |= node.step() | self.deliver_all(drop)
+                if until():
+                    return
+            while reads and self.reads:
+                self.carry_out(*self.reads.popleft())
+                busy = True
+            if not busy:
+                return
+        raise AssertionError("the engines never settled")
+
+    def wait(self, seconds):
+        self.now += seconds
+        for node in self.nodes.values():
+            node.engine.tick()
+
+    def assert_idle(self):
+        for node in self.nodes.values():
+            node.pool.check()
+            status = node.engine.status()
+            assert (status.running, status.waiting, status.pinned_blocks) == (0, 0, 0)
+
+    def close(self):
+        for node in self.nodes.values():
+            if node.transport:
+                node.transport.close()

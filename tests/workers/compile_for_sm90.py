@@ -1,0 +1,37 @@
+"""Compiles, with no GPU, exactly the kernel variants that the launchers ask for. Prints the kernels' names."""
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from kvrelay.benchmarks.kernel_cases import CASES, run_case
+from kvrelay.workers.kernels.cuda import TritonKernels
+
+SMALLEST_SHARED_MEMORY = 99 * 1024
+
+
+class AbsentH100:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(self, *args, warmup, **kwargs):
+    kernel = launch(self, *args, warmup=True, **kwargs)
+    assert kernel.asm["cubin"] and ".target sm_90" in kernel.asm["ptx"]
+    assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY, (kernel.name, kernel.metadata.shared)
+    compiled.add(kernel.name)
+
+
+compiled = set()
+driver.set_active(AbsentH100())
+launch, JITFunction.run = JITFunction.run, compile_only
+for case in CASES.values():
+    run_case(TritonKernels(1), case, torch.device("cpu"), torch.bfloat16)
+run_case(TritonKernels(1), CASES["odd sizes"], torch.device("cpu"), torch.float32)
+print(*sorted(compiled))

@@ -1,0 +1,100 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvrelay.benchmarks.kernel_cases import CASES, check_case
+from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.workers import trials
+from kvrelay.workers.batch import pack
+from kvrelay.workers.kernels import cpu
+from kvrelay.workers.kernels.checked import KernelMismatchError
+from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kv_cache import allocate_pool
+from kvrelay.workers.models.loader import ModelLoader
+from kvrelay.workers.runner import Runner
+from kvrelay.workers.sequence import Chunk
+
+CPU = torch.device("cpu")
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+
+
+def triton_kernels(multiprocessors):
+    from kvrelay.workers.kernels.cuda import TritonKernels
+
+    return TritonKernels(multiprocessors)
+
+
+def tiny_runner(folder, kernels):
+    loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, TINY_LLAMA)), dummy=True)
+    model = loader.load(CPU, torch.float32, kernels)
+    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", CASES)
+def test_cpu_kernels_match_the_reference(name, dtype):
+    check_case(CpuKernels(), CASES[name], CPU, dtype)
+
+
+def test_cpu_decodes_of_unlike_lengths_are_attended_in_separate_groups(monkeypatch):
+    monkeypatch.setattr(cpu, "_MAX_GROUP_PADDING", 40)
+    check_case(CpuKernels(), CASES["grouped heads"], CPU, torch.float32)
+
+
+# The interpreter has no bfloat16. With one multiprocessor, three sequences are not split and one is.
+@needs_triton
+@pytest.mark.parametrize(("dtype", "multiprocessors"), [(torch.float16, 1), (torch.float32, 4)])
+@pytest.mark.parametrize("name", CASES)
+def test_triton_kernels_match_the_reference_in_the_interpreter(name, dtype, multiprocessors):
+    check_case(triton_kernels(multiprocessors), CASES[name], CPU, dtype)
+
+
+@needs_triton
+def test_triton_kernels_compile_for_sm_90(tmp_path):
+    script = Path(__file__).with_name("compile_for_sm90.py")
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    kernels = ["add_noise", "add_norm", "decode", "merge", "prefill", "rope_store", "silu_mul"]
+    assert result.stdout.split() == [f"{name}_kernel" for name in kernels]
+
+
+@needs_triton
+def test_a_batch_captured_as_padding_computes_the_step_that_is_later_copied_into_its_buffer(tmp_path):
+    """What a CUDA graph relies on: nothing that the host saw at capture may matter at replay."""
+    runner = tiny_runner(tmp_path, triton_kernels(4))
+    sequences = trials.made_up_sequences([5, 33, 17], runner)
+    runner.run([Chunk(s, 0, len(s.tokens) - 1, False) for s in sequences])
+    step = [Chunk(s, len(s.tokens) - 1, len(s.tokens), True) for s in sequences]
+    before, buffer = runner.pool.clone(), torch.zeros(200, dtype=torch.int32)
+    expected = runner.logits(step)
+
+    captured = pack([], 16, pad_to=4).view(buffer)
+    data = torch.from_numpy(pack(step, 16, pad_to=4).data)
+    buffer[: len(data)] = data
+    logits = runner.model.forward(captured, before)
+    torch.testing.assert_close(logits[:3], expected)
+    torch.testing.assert_close(before, runner.pool)  # The padding row wrote nowhere.
+    assert logits.isfinite().all()
+
+
+@needs_triton
+def test_the_start_up_check_passes_on_the_triton_kernels(tmp_path):
+    runner = tiny_runner(tmp_path, kernels := triton_kernels(1))
+    trials.check_kernels(runner, max_num_seqs=3, max_model_len=24)
+    assert runner.model.kernels is kernels and runner.pool[-1].any()
+
+
+def test_the_start_up_check_catches_a_wrong_kernel(tmp_path):
+    class Forgetful(CpuKernels):
+        def attend(self, query, pool, layer, batch, spec):
+            return super().attend(query, pool, layer, batch, replace(spec, window=64))
+
+    with pytest.raises(KernelMismatchError, match="attention"):
+        trials.check_kernels(tiny_runner(tmp_path, Forgetful()), max_num_seqs=3, max_model_len=4096)

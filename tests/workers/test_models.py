@@ -1,0 +1,176 @@
+"""Tiny random models, through the real loader, against transformers' own logits."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kv_cache import allocate_pool
+from kvrelay.workers.models.loader import ModelLoader
+from kvrelay.workers.models.native import NativeDecoder
+from kvrelay.workers.runner import Runner
+from kvrelay.workers.sequence import Chunk
+from kvrelay.workers.trials import made_up_sequences
+
+CPU = torch.device("cpu")
+SIZES = {
+    "vocab_size": 120, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+NATIVE = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
+    "llama 3 rope": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32),
+    ),
+    "linear rope": ("llama", rope("linear", factor=2.0)),
+    "dynamic rope": ("llama", rope("dynamic", factor=2.0)),
+    "mistral": ("mistral", {"sliding_window": 9}),
+    "qwen2": ("qwen2", WINDOWS),
+    "qwen3 with yarn": ("qwen3", {"head_dim": 16, **rope("yarn", factor=4.0, original_max_position_embeddings=64)}),
+    "smollm3": ("smollm3", {}),
+    "smollm3 with windows": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+}
+GENERIC = {
+    "qwen3 moe": ("qwen3_moe", EXPERTS),
+    "gemma 3": (
+        "gemma3_text",
+        {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    ),
+    "gemma 2 soft caps": (
+        "gemma2",
+        {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
+    ),
+    "gpt-oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt-2": ("gpt2", {}),
+    "a window that only the mask holds": ("qwen2_moe", EXPERTS | WINDOWS | {"shared_expert_intermediate_size": 16}),
+    "llama with another activation": ("llama", {"hidden_act": "gelu"}),
+}
+
+
+def save_random(folder, model_type, options, **saving):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SIZES | options)
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in stock.named_parameters():  # Biases, norms and sinks start out too tame to matter.
+        parameter.data.normal_(1.0 if "norm" in name or "sinks" in name else 0.0, 0.2)
+    stock.save_pretrained(folder, **saving)
+    return stock
+
+
+@torch.inference_mode()
+def load(folder, dtype=torch.float32, **options):
+    return ModelLoader(Checkpoint.from_folder(folder), **options).load(CPU, dtype, CpuKernels())
+
+
+def paged_logits(model, dtype=torch.float32):
+    """Two sequences through chunked, mixed and decode steps. Yields (tokens so far, logits)."""
+    runner = Runner(model, allocate_pool(model.kv_shape, 32, 4, dtype, CPU))
+    a, b = made_up_sequences([41, 15], runner)
+    steps = [[(a, 0, 13), (b, 0, 12)], [(b, 12, 13), (a, 13, 39)], [(a, 39, 40), (b, 13, 14)], [(a, 40, 41)]]
+    runner.logits([Chunk(a, 0, 2, False)])  # A step that samples nothing.
+    for step in steps:
+        logits = runner.logits([Chunk(*chunk, True) for chunk in step])
+        yield from ((sequence.tokens[:end], row) for (sequence, _, end), row in zip(step, logits, strict=True))
+
+
+@pytest.mark.parametrize("name", NATIVE | GENERIC)
+def test_logits_match_stock_transformers(name, tmp_path):
+    stock = save_random(tmp_path, *(NATIVE | GENERIC)[name], max_shard_size="100KB")
+    model = load(tmp_path)
+    assert isinstance(model, NativeDecoder) == (name in NATIVE)
+    for tokens, logits in paged_logits(model):
+        torch.testing.assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma 3"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_close(name, dtype, tmp_path):
+    stock = save_random(tmp_path, *(NATIVE | GENERIC)[name])
+    for tokens, logits in paged_logits(load(tmp_path, dtype), dtype):
+        expected = stock(torch.tensor([tokens])).logits[0, -1]
+        assert (logits - expected).norm() < 0.15 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt-2"])
+def test_dummy_weights_need_no_file_and_are_the_same_every_time(name, tmp_path):
+    save_random(tmp_path, *(NATIVE | GENERIC)[name])
+    (tmp_path / "model.safetensors").unlink()
+    first, second = (next(paged_logits(load(tmp_path, dummy=True)))[1] for _ in range(2))
+    torch.testing.assert_close(first, second)
+    assert first.std() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "mamba", "state_size": 16}, "mamba.*recurrent"),
+        ({"model_type": "rwkv", "rescale_every": 6}, "rwkv.*recurrent"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "deepseek_v3.*latent-attention"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM is not a causal"),
+        ({"model_type": "no_such_thing"}, "does not know the model type 'no_such_thing'"),
+        ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "--trust-remote-code"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_from_its_config(config, words, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UnsupportedModelError, match=words):
+        ModelLoader(Checkpoint.from_folder(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "words"),
+    [
+        ("plbart", {"decoder_attention_heads": 4, "decoder_ffn_dim": 16, "decoder_layers": 2}, "ignores position_ids"),
+        ("bloom", {}, "replace the attention function"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "neither plainly causal"),
+    ],
+)
+def test_what_only_shows_in_a_forward_pass_is_refused_too(model_type, options, words, tmp_path):
+    save_random(tmp_path, model_type, options)
+    with pytest.raises(UnsupportedModelError, match=f"{model_type}.*{words}"):
+        load(tmp_path)
+
+
+def test_state_outside_attention_is_refused(tmp_path, monkeypatch):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+    save_random(tmp_path, "gpt2", {})
+    forward = GPT2MLP.forward
+    monkeypatch.setattr(GPT2MLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    with pytest.raises(UnsupportedModelError, match="something besides its KV"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_a_missing_tensor_is_named(model_type, tmp_path):
+    save_random(tmp_path, model_type, EXPERTS)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UnsupportedModelError, match=r"lack model\.norm\.weight"):
+        load(tmp_path)
+
+
+def test_longrope_is_served_only_where_its_frequencies_stay_fixed(tmp_path):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6}
+    save_random(tmp_path, "llama", rope("longrope", original_max_position_embeddings=64, factor=4.0, **factors))
+    assert ModelLoader(Checkpoint.from_folder(tmp_path)).max_model_len == 64

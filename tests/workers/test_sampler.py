@@ -1,0 +1,117 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.generation import logits_process as stock
+
+from kvrelay.core.wire import Request, SamplingParams
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.sampler import sample
+from kvrelay.workers.sequence import Sequence
+
+LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
+
+
+def sequence(prompt=(0,), output=(), **params):
+    return Sequence(Request("r", list(prompt), SamplingParams(100, **params), list(output)), b"", 0)
+
+
+def choose(logits, *sequences):
+    return sample(logits.expand(len(sequences), -1), list(sequences), Kernels()).tokens()
+
+
+def assert_drawn_from(tokens, expected):
+    counts = torch.bincount(torch.tensor([token.id for token in tokens]), minlength=len(expected))
+    assert torch.equal(counts > 0, expected > 0)
+    means = expected[expected > 0] * len(tokens)
+    assert ((counts[expected > 0] - means) ** 2 / means).sum() < 25  # Chi-squared, 7 degrees, p = 0.001.
+
+
+@pytest.mark.parametrize(
+    ("params", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 3}, [stock.TopKLogitsWarper(3)]),
+        ({"top_p": 0.8}, [stock.TopPLogitsWarper(0.8)]),
+        ({"top_p": 0.0}, [stock.TopKLogitsWarper(1)]),
+        ({"min_p": 0.3}, [stock.MinPLogitsWarper(0.3)]),
+        (
+            {"top_k": 5, "top_p": 0.85, "min_p": 0.1},
+            [stock.TopKLogitsWarper(5), stock.TopPLogitsWarper(0.85), stock.MinPLogitsWarper(0.1)],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_defines(params, warpers):
+    expected = stock.LogitsProcessorList(warpers)(None, LOGITS[None] / 1.3).softmax(-1)[0]
+    assert_drawn_from(choose(LOGITS, *(sequence(seed=s, temperature=1.3, **params) for s in range(6000))), expected)
+
+
+def test_one_seed_draws_independently_at_each_position():
+    tokens = choose(LOGITS, *(sequence([0] * length, temperature=1, seed=7) for length in range(1, 3000)))
+    assert_drawn_from(tokens, LOGITS.softmax(-1))
+
+
+def test_a_large_flat_tail_gets_its_share():
+    logits = torch.full((50_001,), -torch.tensor(50_000.0).log().item())
+    logits[0] = 0
+    tokens = choose(logits, *(sequence(seed=seed, temperature=1) for seed in range(400)))
+    assert 160 < sum(token.id == 0 for token in tokens) < 240
+
+
+PARAMS = st.fixed_dictionaries(
+    {
+        "seed": st.integers(0, 2**64 - 1),
+        "temperature": st.sampled_from([0, 1e-30, 1e-5, 0.7, 100]),
+        "top_k": st.sampled_from([0, 1, 5, 1000]),
+        "top_p": st.sampled_from([0, 1e-9, 0.5, 1]),
+        "min_p": st.sampled_from([0, 1e-300, 0.2, 1]),
+        "repetition_penalty": st.sampled_from([0.01, 1, 100]),
+        "frequency_penalty": st.sampled_from([-2, 0, 2]),
+        "logit_bias": st.sampled_from([{}, {3: 100}, {1: -100}]),
+        "logprobs": st.sampled_from([None, 0, 20]),
+    }
+)
+
+
+@given(st.lists(PARAMS, min_size=2, max_size=5))
+def test_neighbours_do_not_matter_even_at_extreme_settings(settings):
+    logits = torch.randn(64, generator=torch.Generator().manual_seed(0))
+    sequences = [sequence([1, 2], [3, 3], **params) for params in settings]
+    together = choose(logits, *sequences)
+    assert None not in together
+    assert together == [choose(logits, alone)[0] for alone in sequences]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"prompt": [0], "repetition_penalty": 1.4}, 1),  # 2 / 1.4 < 1.5
+        ({"prompt": [0], "repetition_penalty": 1.3}, 0),
+        ({"prompt": [0], "presence_penalty": 2}, 0),  # The prompt does not count.
+        ({"output": [0, 0], "presence_penalty": 0.3}, 0),  # Once, however often it came.
+        ({"output": [0], "presence_penalty": 0.6}, 1),
+        ({"output": [0, 0], "frequency_penalty": 0.3}, 1),
+        ({"logit_bias": {6: 5.5}}, 6),
+        ({"output": [5], "min_tokens": 2, "stop_token_ids": frozenset({0, 1})}, 2),
+        ({"output": [5, 5], "min_tokens": 2, "stop_token_ids": frozenset({0, 1})}, 0),
+    ],
+)
+def test_penalties_bias_and_min_tokens(arguments, expected):
+    assert choose(LOGITS, sequence(**arguments))[0].id == expected
+
+
+def test_the_repetition_penalty_lowers_a_negative_logit_too():
+    assert choose(torch.tensor([-1.0, -1.2]), sequence([0], repetition_penalty=1.3))[0].id == 1
+
+
+def test_logprobs_are_the_models_own():
+    [token] = choose(LOGITS, sequence(logprobs=2, logit_bias={4: 50}, temperature=0.5))
+    table = LOGITS.log_softmax(-1).tolist()
+    assert (token.id, token.logprob, token.top_logprobs) == (4, table[4], ((0, table[0]), (1, table[1])))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_with_nan_gives_no_token_and_spares_the_others(temperature):
+    logits = torch.stack([LOGITS.index_fill(0, torch.tensor(3), torch.nan), LOGITS])
+    bad, good = choose(logits, *[sequence(temperature=temperature, top_k=1, logprobs=1)] * 2)
+    assert bad is None and good.id == 0

@@ -1,0 +1,109 @@
+from tests.rig import Rig, toy_output
+
+
+def one_worker(**options):
+    rig = Rig()
+    return rig, rig.add("decode", **options)
+
+
+def test_a_long_prompt_is_chunked_and_a_decode_advances_in_every_step():
+    rig, node = one_worker(step_tokens=8)
+    rig.submit("short", [1, 2], 5)
+    node.step()
+    rig.submit("long", range(17), 1)
+    rig.run()
+    assert node.steps[1:4] == [[(2, 3), (0, 7)], [(3, 4), (7, 14)], [(4, 5), (14, 17)]]
+    assert rig.tokens == {"short": toy_output([1, 2], 5), "long": toy_output(range(17), 1)}
+
+
+def test_blocks_are_not_reserved_for_max_tokens():
+    rig, node = one_worker()
+    rig.submit("a", range(5), 200)
+    node.step()
+    assert node.pool.num_pinned == 2
+
+
+def test_a_repeated_prompt_computes_only_its_last_block():
+    rig, node = one_worker()
+    for name in "ab":
+        rig.submit(name, range(12), 1)
+        rig.run()
+    assert node.steps == [[(0, 12)], [(8, 12)]]
+    assert (rig.reports["a"].cached_tokens, rig.reports["b"].cached_tokens) == (0, 8)
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    rig, _ = one_worker()
+    rig.submit("first", range(6), 7)
+    rig.run()
+    rig.submit("second", prompt := [*range(6), *rig.tokens["first"], 9], 2)
+    rig.run()
+    assert rig.reports["second"].cached_tokens == 12
+    assert rig.tokens["second"] == toy_output(prompt, 2)
+
+
+def test_a_salt_keeps_caches_apart():
+    rig, _ = one_worker()
+    for name, salt in [("a", "x"), ("b", "y"), ("c", "x")]:
+        rig.submit(name, range(9), 1, salt=salt)
+        rig.run()
+    assert [rig.reports[name].cached_tokens for name in "abc"] == [0, 0, 8]
+
+
+def test_a_dry_pool_preempts_the_newest_request_and_all_finish_right():
+    rig, node = one_worker(blocks=6)
+    for index in range(3):
+        rig.submit(str(index), [index] * 7, 12)
+    rig.run(until=lambda: node.scheduler.preemptions)
+    assert [sequence.request.id for sequence in node.scheduler.running] == ["0", "1"][: len(node.scheduler.running)]
+    assert node.scheduler.waiting[-1].request.id == "2"
+    rig.run()
+    assert rig.tokens == {str(index): toy_output([index] * 7, 12) for index in range(3)}
+    rig.assert_idle()
+
+
+def test_no_more_than_max_num_seqs_run_at_once():
+    rig, node = one_worker(seqs=2)
+    for index in range(5):
+        rig.submit(str(index), [index], 3)
+    rig.run()
+    assert max(map(len, node.steps)) == 2 and len(rig.finishes) == 5
+
+
+def test_blocks_that_a_step_is_writing_stay_pinned_after_a_cancel():
+    rig, node = one_worker()
+    rig.submit("a", range(6), 5)
+    node.begin_step()
+    rig.cancel("a")
+    assert node.pool.num_pinned == 2
+    node.end_step()
+    rig.collect()
+    assert rig.tokens["a"] == []
+    rig.assert_idle()
+
+
+def test_a_stop_token_ends_the_request():
+    rig, _ = one_worker()
+    expected = toy_output([1, 2], 3)
+    rig.submit("a", [1, 2], 10, stop_token_ids=frozenset(expected[-1:]))
+    rig.run()
+    assert (rig.tokens["a"], rig.finishes["a"]) == (expected, "stop")
+
+
+def test_a_request_continues_from_the_output_that_it_brings():
+    rig, _ = one_worker()
+    expected = toy_output(range(5), 9)
+    rig.submit("a", range(5), 9, output=expected[:4])
+    rig.run()
+    assert (rig.tokens["a"], rig.finishes["a"]) == (expected, "length")
+
+
+def test_scores_that_are_not_finite_fail_only_their_request():
+    rig, node = one_worker()
+    rig.submit("bad", [1], 3)
+    rig.submit("good", [2], 3)
+    step = node.engine.start_step()
+    node.engine.finish_step(step, [None, node.runner.run(step)[1]])
+    rig.run()
+    assert rig.finishes == {"bad": "error", "good": "length"}
+    rig.assert_idle()

@@ -2,15 +2,21 @@
 
     python -m kvrelay.benchmarks.throughput MODEL
 
-It also reports each cluster's start-up time and idle CPU. The systems run one after another on the
-same random prompts, and no prompt is sent to a cluster twice.
+It also reports each cluster's start-up time and idle CPU. In each round the systems take turns on the
+same fresh random prompts, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
 import os
 import random
-import statistics
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rich.console import Console
@@ -20,37 +26,30 @@ from kvrelay.benchmarks.load import random_prompts, run_burst
 from kvrelay.benchmarks.server import serve
 from kvrelay.core import hub
 
-Workload = dict[int, list[list[list[int]]]]  # By stream count: each repeat's prompts.
+Rate = Callable[[list[list[int]], int], float]  # Prompts and output length, to output tokens a second.
 
+_BASELINE = "transformers generate"
 _CLUSTERS = {"kvrelay, 1 prefill + 1 decode": [], "kvrelay, aggregated": ["--prefill", "0"]}
-_WARM_UP = [[1, 2, 3, 4]]
 
 
-def measure_kvrelay(model: str, flags: list[str], workload: Workload, output_tokens: int) -> tuple[list[float], str]:
-    with serve(model, "--device", "cpu", "--dtype", "float32", *flags) as server:
-        run_burst(server.url, _WARM_UP, 4)
-        rates = [
-            statistics.median(run_burst(server.url, prompts, output_tokens).tokens_per_s for prompts in repeats)
-            for repeats in workload.values()
-        ]
-        return rates, f"ready in {server.startup_s:.1f} s, idles at {server.cores_used(10):.1%} of a core"
+def kvrelay_rate(url: str, prompts: list[list[int]], output_tokens: int) -> float:
+    return run_burst(url, prompts, output_tokens).tokens_per_s
 
 
-def measure_transformers(folder: str, workload: Workload, output_tokens: int) -> list[float]:
+def load_transformers(folder: Path) -> Rate:
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.generation_config = GenerationConfig(do_sample=False)  # Greedy, with no stop token.
 
-    def rate(prompts: list[list[int]], tokens: int) -> float:
+    def rate(prompts: list[list[int]], output_tokens: int) -> float:
         ids, started = torch.tensor(prompts), time.perf_counter()
         with torch.inference_mode():
-            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens)
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=output_tokens)
         return float(output[:, ids.shape[1] :].numel() / (time.perf_counter() - started))
 
-    rate(_WARM_UP, 4)
-    return [statistics.median(rate(prompts, output_tokens) for prompts in repeats) for repeats in workload.values()]
+    return rate
 
 
 def main() -> None:
@@ -59,28 +58,36 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--input-tokens", type=int, default=256)
     parser.add_argument("--output-tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=3, help="The median is reported.")
+    parser.add_argument("--repeats", type=int, default=3, help="Rounds. Medians are reported.")
     args = parser.parse_args()
 
     checkpoint = hub.fetch_checkpoint(args.model)
     hub.fetch_weights(checkpoint)
     rng, vocab_size = random.Random(0), checkpoint.text_config["vocab_size"]
-    workload = {
-        streams: [random_prompts(rng, streams, args.input_tokens, vocab_size) for _ in range(args.repeats)]
-        for streams in args.streams
-    }
     console = Console(markup=False, highlight=False)
-    ours = {}
-    for name, flags in _CLUSTERS.items():
-        ours[name], note = measure_kvrelay(args.model, flags, workload, args.output_tokens)
-        console.print(f"{name}: {note}")
-    baseline = measure_transformers(str(checkpoint.path), workload, args.output_tokens)
+    systems: dict[str, Rate] = {}
+    with ExitStack() as stack:
+        for name, flags in _CLUSTERS.items():
+            server = stack.enter_context(serve(args.model, "--device", "cpu", "--dtype", "float32", *flags))
+            console.print(f"{name}: ready in {server.startup_s:.1f} s, idles at {server.cores_used(10):.1%} of a core")
+            systems[name] = partial(kvrelay_rate, server.url)
+        systems = {_BASELINE: load_transformers(checkpoint.path)} | systems
+        for rate in systems.values():
+            rate([[1, 2, 3, 4]], 4)  # A warm-up.
+        rates = defaultdict(list)
+        for streams, _ in product(args.streams, range(args.repeats)):
+            prompts = random_prompts(rng, streams, args.input_tokens, vocab_size)
+            for name, rate in systems.items():
+                rates[name, streams].append(rate(prompts, args.output_tokens))
+
+    def cell(name: str, streams: int) -> str:
+        ratios = [ours / base for ours, base in zip(rates[name, streams], rates[_BASELINE, streams], strict=True)]
+        return f"{median(rates[name, streams]):.1f} ({median(ratios):.2f}x)"
 
     console.print(f"{args.model}, float32, {os.cpu_count()} cores, {args.input_tokens} in, {args.output_tokens} out")
-    table = Table("Output tokens/s", *(f"{streams} stream(s)" for streams in workload))
-    table.add_row("transformers generate", *(f"{rate:.1f}" for rate in baseline))
-    for name, rates in ours.items():
-        table.add_row(name, *(f"{rate:.1f} ({rate / base:.2f}x)" for rate, base in zip(rates, baseline, strict=True)))
+    table = Table("Output tokens/s", *(f"{streams} stream(s)" for streams in args.streams))
+    for name in systems:
+        table.add_row(name, *(cell(name, streams) for streams in args.streams))
     console.print(table)
 
 

@@ -74,8 +74,8 @@ class Kernels:
         ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
         bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
         # The draws that win are the smallest, where float32 is finest. Rounding must not reach 1.
-        uniform = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-        return torch.sub(scores, torch.log(-torch.log1p(-uniform)))
+        uniform: Tensor = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+        return scores - torch.log(-torch.log1p(-uniform))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

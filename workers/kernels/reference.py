@@ -54,7 +54,7 @@ class Kernels:
         each float32 [tokens, 1, dim], with the first half of sin negated.
         """
         kv_heads, block_size = pool.shape[1], pool.shape[4]
-        query, key, value = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        query, key, value = torch.split(qkv, [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms:
             query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
         if rotation:

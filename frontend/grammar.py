@@ -1,0 +1,274 @@
+"""Compiles a constraint to llguidance's Lark, and refuses one that a worker could not follow.
+
+llguidance's lexer is greedy and never goes back, so two lexemes in a row do not match every text
+that their concatenation does. All the text between one JSON value (or client's grammar) and the
+next is therefore a single lexeme. The rules only say which value may follow which, and are
+left-recursive, which is the cheap direction for an Earley parser.
+"""
+
+import hashlib
+import json
+import re
+import threading
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any, assert_never
+
+from llguidance import LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.grammars import GrammarError, Recent, spellings_of, start_matcher, text_tokenizer
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
+
+MAX_GRAMMAR_BYTES = 512 * 1024
+MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF. GBNF is converted in Python, which holds the GIL.
+
+_MAX_STEPS = 200_000
+_CACHED_GRAMMARS = 64
+_JSON_OPTIONS = {
+    "whitespace_pattern": r"\x20|\n[\x20\t]{0,32}",  # Matched at most once between two JSON tokens.
+    "json_allow_general_unicode_escapes": True,
+}
+_ANY = "/(?s:.*)/"
+_START = ""
+
+# The ways to reach a place in the constraint. Each is a rule that matches up to the end of a value
+# (or `_START`), and the terminals that have followed it.
+_Text = tuple[str, ...]
+_Ways = dict[str, _Text]
+
+
+def to_grammar(constraint: Constraint) -> str:
+    """Raises `GrammarError` for what it can see without llguidance's compiler."""
+    try:
+        grammar = _Writer().write(constraint)
+    except RecursionError:
+        raise GrammarError("it is nested too deeply") from None
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise _too_large(MAX_GRAMMAR_BYTES)
+    return grammar
+
+
+class GrammarChecker:
+    """Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._text_tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._checked = Recent(_CACHED_GRAMMARS, self._check)
+
+    def compile(self, constraint: Constraint, param: str) -> str:
+        """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
+        try:
+            return self._checked.get(to_grammar(constraint))
+        except GrammarError as error:
+            raise InvalidRequestError(f"Cannot enforce {param}: {str(error).rstrip('.')}.", param=param) from None
+
+    def _check(self, grammar: str) -> str:
+        with self._lock:
+            if self._text_tokenizer is None:
+                self._text_tokenizer = text_tokenizer(spellings_of(self._tokenizer))
+        start_matcher(self._text_tokenizer, grammar)
+        return grammar
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # Of terminals and finished rules, by their bodies.
+        self._values: list[tuple[_Ways, str]] = []  # Rule `v{n}` is one of these ways, then this value.
+        self._loops: dict[str, _Ways] = {}  # The ways into a loop's body, known only after the body.
+        self._subgrammars: dict[str, str] = {}
+        self._steps = 0
+
+    def write(self, constraint: Constraint) -> str:
+        start = self._body(self._follow({_START: ()}, constraint))
+        values = [f"v{n}: ({self._body(ways)}) {value}" for n, (ways, value) in enumerate(self._values)]
+        # Forcing would allow only one tokenisation of fixed text, and would call into Python for it.
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *values]
+        lines += [f"{name}: {body}" for body, name in self._names.items()]
+        nested = [{"name": name, "lark_grammar": source} for name, source in self._subgrammars.items()]
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *nested]})
+
+    def _follow(self, ways: _Ways, constraint: Constraint) -> _Ways:
+        """The ways to reach the end of `constraint`, given those to reach its start."""
+        self._spend(len(ways))
+        match constraint:
+            case str():
+                return _then(ways, self._terminal(_literal(constraint))) if constraint else ways
+            case Regex(pattern):
+                return _then(ways, self._terminal(_regex(pattern))) if pattern else ways
+            case Until(marker, forbidden):
+                end = _literal(marker)
+                first = f"({self._text_without(forbidden)} {end}) & ~({_ANY} {end} /(?s:.+)/)"
+                return _then(ways, self._terminal(first))
+            case Triggered(trigger, then):
+                triggered = self._follow(ways, Series(Until(trigger), then))
+                return self._either([_then(ways, self._text_without([trigger])), triggered])
+            case Json(schema):
+                return self._value(ways, self._rule(_json(schema)))
+            case Grammar(source):
+                # A grammar of its own, under a name that its text cannot hold, so it can refer to nothing else.
+                name = "g" + hashlib.sha256(source.encode(errors="replace")).hexdigest()[:32]
+                self._subgrammars[name] = self._subgrammars.get(name) or _lark(source)
+                return self._value(ways, self._rule(f"@{name}"))
+            case Series():
+                for part in constraint.parts:
+                    ways = self._follow(ways, part)
+                return ways
+            case OneOf():
+                if not constraint.parts:
+                    raise GrammarError("it allows no text at all")
+                return self._either([self._follow(ways, part) for part in constraint.parts])
+            case Repeat():
+                return self._repeat(ways, constraint)
+            case _:
+                assert_never(constraint)
+
+    def _repeat(self, ways: _Ways, repeat: Repeat) -> _Ways:
+        part, least, most = repeat.part, repeat.least, repeat.most
+        if most is not None and most < least:
+            raise GrammarError("it allows no text at all")
+        if most == 0:
+            return ways
+        if _is_text(part):
+            text = self._follow({_START: ()}, part)[_START]
+            count = f"{{{least},{'' if most is None else most}}}"
+            return _then(ways, self._terminal(f"({' '.join(text)}){count}")) if text else ways
+        for _ in range(least if most is not None else least - 1):
+            ways = self._follow(ways, part)
+        if most is not None:
+            ends = [ways]
+            for _ in range(most - least):
+                ends.append(self._follow(ends[-1], part))
+            return self._either(ends)
+
+        loop = f"loop{len(self._loops)}"
+        self._loops[loop] = {}
+        after = dict(self._follow({loop: ()}, part))
+        text_round = after.pop(loop, None)  # A round that holds no value.
+        into = self._either([ways, after])
+        if text_round:
+            into = _then(into, self._terminal(f"({' '.join(text_round)})*"))
+        self._loops[loop] = into
+        if not least:
+            return into
+        return after if text_round is None else self._either([after, _then(into, *text_round)])
+
+    def _value(self, ways: _Ways, value: str) -> _Ways:
+        self._values.append((ways, value))
+        return {f"v{len(self._values) - 1}": ()}
+
+    def _either(self, choices: Iterable[_Ways]) -> _Ways:
+        texts: dict[str, dict[_Text, None]] = {}
+        for ways in choices:
+            self._spend(len(ways))
+            for rule, text in ways.items():
+                texts.setdefault(rule, {})[text] = None
+        # Rules that the same text follows become one, or n tools in a loop would take n * n lexemes.
+        merged: _Ways = {}
+        rules: dict[_Text, list[str]] = {}
+        for rule, options in texts.items():
+            text = self._one_text(list(options))
+            if rule == _START or rule in self._loops:
+                merged[rule] = text
+            else:
+                rules.setdefault(text, []).append(rule)
+        return merged | {self._rule(" | ".join(same)) if same[1:] else same[0]: text for text, same in rules.items()}
+
+    def _one_text(self, options: list[_Text]) -> _Text:
+        if len(options) == 1:
+            return options[0]
+        shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*options, strict=False))))
+        rest = " | ".join(" ".join(option[shared:]) or '""' for option in options)
+        return *options[0][:shared], self._terminal(rest)
+
+    def _body(self, ways: _Ways) -> str:
+        options = [f"{rule} {self._terminal(' '.join(text)) if text else ''}" for rule, text in self._unloop(ways)]
+        return " | ".join(option.strip() or '""' for option in options)
+
+    def _unloop(self, ways: _Ways) -> list[tuple[str, _Text]]:
+        found: list[tuple[str, _Text]] = []
+        for rule, text in ways.items():
+            before = self._unloop(self._loops[rule]) if rule in self._loops else [(rule, ())]
+            self._spend(len(before))
+            found += [(origin, earlier + text) for origin, earlier in before]
+        return found
+
+    def _text_without(self, forbidden: Iterable[str]) -> str:
+        words = " | ".join(map(_literal, forbidden))
+        return self._terminal(f"{_ANY} & ~({_ANY} ({words}) {_ANY})" if words else _ANY)
+
+    def _terminal(self, body: str) -> str:
+        return self._names.setdefault(f"({body})", f"T{len(self._names)}")
+
+    def _rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"r{len(self._names)}")
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise GrammarError("it has too many parts")
+
+
+def _then(ways: _Ways, *terminals: str) -> _Ways:
+    return {rule: text + terminals for rule, text in ways.items()}
+
+
+def _is_text(constraint: Constraint) -> bool:
+    match constraint:
+        case Series() | OneOf():
+            return all(map(_is_text, constraint.parts))
+        case Repeat(part) | Triggered(_, part):
+            return _is_text(part)
+        case _:
+            return not isinstance(constraint, Json | Grammar)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(_unicode(text), ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _regex(pattern: str) -> str:
+    if len(pattern) > MAX_GRAMMAR_BYTES:
+        raise _too_large(MAX_GRAMMAR_BYTES)
+    escaped = regex_to_lark(_unicode(pattern), "dw")  # ASCII for \d and \w, as in a JSON schema's patterns.
+    dangling = (len(pattern) - len(pattern.rstrip("\\"))) % 2
+    if dangling or not re.fullmatch(r"(?:\\.|[^/\\\n])++", escaped):  # It must end at our closing slash.
+        raise GrammarError("the regex has a backslash that escapes nothing")
+    return f"/{escaped}/"
+
+
+def _json(schema: dict[str, Any]) -> str:
+    try:
+        # llguidance reads its options only at the top of a schema, so these replace any of the client's.
+        text = json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        raise GrammarError("the schema holds a number that is not finite") from None
+    return f"%json {text}"
+
+
+def _lark(source: str) -> str:
+    if len(_unicode(source).encode()) > MAX_CLIENT_GRAMMAR_BYTES:
+        raise _too_large(MAX_CLIENT_GRAMMAR_BYTES)
+    try:
+        return any_to_lark(source)
+    except RecursionError:
+        raise
+    except Exception as error:  # The converter raises bare exceptions.
+        cause = " ".join(str(error).split())[:200]
+        raise GrammarError(f"it is neither Lark with a `start` rule nor valid GBNF: {cause}") from None
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise GrammarError("it holds a lone surrogate") from None
+    return text
+
+
+def _too_large(limit: int) -> GrammarError:
+    return GrammarError(f"it is larger than {limit // 1024} KiB")

@@ -1,0 +1,96 @@
+"""What frontends and workers must agree on about grammars: the vocabulary, the limits and the errors.
+
+Grammars match text. A special token is just its text, so a marker matches as one token or spelt out.
+"""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from kvrelay.core.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text. No UTF-8 holds this byte.
+_MAX_CAUSE_CHARS = 300
+_CAUSES = {"NoExtension": "no text can complete it", "recursion limit exceeded": "it is nested too deeply"}
+
+
+class GrammarError(Exception):
+    """A grammar cannot be compiled, or cannot be followed any further. The message is for the client."""
+
+
+def text_tokenizer(spellings: Sequence[bytes]) -> LLTokenizer:
+    """An empty spelling is never allowed. Stop tokens differ by request, so the end is one more id, of no model."""
+    return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
+
+
+def spellings_of(tokenizer: Tokenizer) -> list[bytes]:
+    return [tokenizer.vocabulary.bytes_of(token_id) for token_id in range(tokenizer.size)]
+
+
+def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiles `grammar` and tries its first step. Both release the GIL, and llguidance's limits bound them."""
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()
+    if trial.is_error():
+        raise GrammarError(cause_of(trial))
+    return matcher
+
+
+def cause_of(matcher: LLMatcher) -> str:
+    """llguidance's error, without its listing of the grammar."""
+    error = matcher.get_error().replace("<non-verbose/>", "")
+    if known := next((words for sign, words in _CAUSES.items() if sign in error), None):
+        return known
+    lines = [line.strip() for line in error.splitlines()]
+    cause = " ".join(line for line in lines if line and not re.match(r"(\d+ *)?\|", line))
+    cause = re.sub(r"^(at \d+\(\d+\): )+", "", cause)
+    return cause if len(cause) <= _MAX_CAUSE_CHARS else cause[:_MAX_CAUSE_CHARS] + "..."
+
+
+class Recent(Generic[T]):
+    """The values made for the last few grammars. Safe to share between threads."""
+
+    def __init__(self, size: int, make: Callable[[str], T]) -> None:
+        self._size = size
+        self._make = make
+        self._values: OrderedDict[str, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def peek(self, grammar: str) -> T | None:
+        with self._lock:
+            if grammar in self._values:
+                self._values.move_to_end(grammar)
+            return self._values.get(grammar)
+
+    def get(self, grammar: str) -> T:
+        if (value := self.peek(grammar)) is None:
+            value = self._make(grammar)  # Outside the lock, so that a slow grammar holds up no other.
+            with self._lock:
+                self._values[grammar] = value
+                if len(self._values) > self._size:
+                    self._values.popitem(last=False)
+        return value
+
+
+class _Spellings:
+    """A vocabulary in the shape that llguidance reads."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        self.tokens = [b"" if data.startswith(_SPECIAL) else data for data in spellings] + [_SPECIAL + b"<end>"]
+        self.eos_token_id = len(spellings)
+        self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        # llguidance tokenises only to force tokens, which our grammars turn off. A tokenizer's own
+        # `encode` would be wrong in the middle of a text, where it may add a space.
+        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]

@@ -1,6 +1,6 @@
 """The worker's and the frontend's actors: thin shells, through which no token and no request passes.
 
-Each imports its part when it starts, so that the controller and the frontends never load torch.
+Each imports its part when it starts, so that only a worker of the torch engine loads torch.
 """
 
 import asyncio
@@ -9,36 +9,36 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ray
 
 from kvrelay.core.wire import FrontendMember, Limits, Membership
 from kvrelay.deploy.plan import ClusterPlan
 
+if TYPE_CHECKING:
+    from kvrelay.workers.stages import Stages
+
 
 @dataclass(frozen=True, slots=True)
 class Placement:
     node: str
     pid: int
-    device: str  # "cpu", or "cuda:N" as the machine numbers it.
+    device: str  # "cpu", "sim", or "cuda:N" as the machine numbers it.
     dtype: str
 
 
 class WorkerActor:
-    """Its methods are `Worker`'s stages."""
+    """Its methods are a worker's `Stages`."""
 
     def create(self, plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> Placement:
         _log_as(f"w{index}")
         gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
-        from kvrelay.workers.cores import CoreShare
-        from kvrelay.workers.worker import Worker
-
-        cores = CoreShare(scratch / "cores", index, len(plan.roles), num_cores)
-        self._worker = Worker(plan.config, plan.checkpoint, cores)
+        self._worker = _create_worker(plan, index, scratch, num_cores)
         self._secret = plan.secret
         self._node = ray.util.get_node_ip_address()
         _settle()
-        device = self._worker.device.type
+        device = self._worker.device_name
         if device == "cuda":
             device = f"cuda:{next(iter(ray.get_gpu_ids()), 0)}"
         return Placement(self._node, os.getpid(), device, self._worker.dtype_name)
@@ -65,15 +65,15 @@ class WorkerActor:
 
 
 class FrontendActor:
-    async def start(self, plan: ClusterPlan, index: int) -> tuple[FrontendMember, bool]:
-        """Also returns whether the model has a chat template."""
+    async def start(self, plan: ClusterPlan, index: int) -> tuple[FrontendMember, dict[str, str | None]]:
+        """Also returns what was chosen for the model."""
         _log_as(f"f{index}")
         from kvrelay.frontend.server import FrontendServer
 
         self._server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
         _settle()
         member = FrontendMember(f"f{index}", ray.util.get_node_ip_address(), os.getpid())
-        return member, self._server.tokenizer.has_chat_template
+        return member, self._server.family
 
     async def set_membership(self, membership: Membership) -> None:
         self._server.set_membership(membership)
@@ -86,6 +86,18 @@ class FrontendActor:
 
     async def drain(self) -> None:
         await self._server.drain()
+
+
+def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> "Stages":
+    if plan.config.engine == "sim":
+        from kvrelay.workers.sim.worker import SimWorker
+
+        return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+    from kvrelay.workers.cores import CoreShare
+    from kvrelay.workers.worker import Worker
+
+    cores = CoreShare(scratch / "cores", index, len(plan.roles), num_cores)
+    return Worker(plan.config, plan.checkpoint, cores, plan.tokenizer_folder)
 
 
 def _log_as(name: str) -> None:

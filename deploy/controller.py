@@ -106,12 +106,13 @@ class Controller:
             transport=transports.pop(),
             kv_blocks=min(size for size, _ in pools),
             max_model_len=membership.limits.max_model_len,
-            has_chat_template=opened[0][1],
+            family=opened[0][1],
         )
 
     def _gpu_share(self) -> float:
         """A GPU each if there are enough. Otherwise workers share them as evenly as they can."""
-        gpus = 0 if self._plan.config.device == "cpu" else ray.cluster_resources().get("GPU", 0)
+        config = self._plan.config
+        gpus = 0 if config.device == "cpu" or config.engine == "sim" else ray.cluster_resources().get("GPU", 0)
         return math.floor(1e4 / math.ceil(len(self._plan.roles) / gpus)) / 1e4 if gpus else 0
 
     def _lose(self, name: str, error: BaseException | None) -> None:

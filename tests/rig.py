@@ -47,8 +47,8 @@ class ToyRunner:
 
 
 class Node:
-    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint):
-        self.name, self.runner = name, runner
+    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, guides):
+        self.name, self.runner, self.guides = name, runner, guides
         self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
         self.pool = BlockPool(len(runner.pool))
         self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
@@ -70,9 +70,19 @@ class Node:
             self.engine.finish_step(step, self.runner.run(step))
         return bool(step)
 
+    def make_guides(self):
+        """A node with no `guides` leaves its grammars compiling."""
+        outbox = self.engine.outbox
+        made = bool(self.guides and outbox.guides_wanted)
+        while self.guides and outbox.guides_wanted:
+            sequence = outbox.guides_wanted.popleft()
+            self.engine.guide_made(sequence, self.guides.make(sequence.request))
+        return made
+
     def step(self):
+        made = self.make_guides()
         self.begin_step()
-        return self.end_step()
+        return self.end_step() or made
 
 
 class Rig:
@@ -82,13 +92,23 @@ class Rig:
         self.messages = deque()  # (sender, receiver, message), not yet delivered.
         self.reads = deque()  # (reader, read), not yet carried out.
         self.tokens = defaultdict(list)
-        self.reports, self.finishes = {}, {}
+        self.reports, self.finishes, self.errors = {}, {}, {}
 
     def add(
-        self, name, runner=None, *, blocks=64, block_size=4, step_tokens=16, seqs=8, transport=None, fingerprint=None
+        self,
+        name,
+        runner=None,
+        *,
+        blocks=64,
+        block_size=4,
+        step_tokens=16,
+        seqs=8,
+        transport=None,
+        fingerprint=None,
+        guides=None,
     ):
         runner = runner or ToyRunner(blocks, block_size)
-        self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {})
+        self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, guides)
         return self.nodes[name]
 
     def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", **params):
@@ -110,6 +130,8 @@ class Rig:
                 self.reports[request] = output.report or self.reports.get(request)
                 if output.finish:
                     self.finishes[request] = output.finish
+                if output.error:
+                    self.errors[request] = output.error
             sent = [(to.decode(), m) for to, m in outbox.replies] + [(peer.id, m) for peer, m in outbox.to_peers]
             self.messages += [(name, receiver, wire.decode(wire.encode(message))) for receiver, message in sent]
             self.reads += [(node, read) for read in outbox.reads]

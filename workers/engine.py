@@ -5,7 +5,7 @@ from a peer is computed here and handed back.
 """
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,11 +15,11 @@ from kvrelay.kvtransfer.exports import Exporter
 from kvrelay.kvtransfer.handoff import Identity, Outbox
 from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Chunk, Sequence, Step
+from kvrelay.workers.sequence import Choice, Chunk, Ending, Guide, Sequence, Step
 
 logger = logging.getLogger(__name__)
 
-_NOT_FINITE = "The model's scores for the next token were not finite numbers."
+_NOT_FINITE = Ending("error", "The model's scores for the next token were not finite numbers.")
 
 
 @dataclass(slots=True)
@@ -34,6 +34,8 @@ class _Stream:
 @dataclass(slots=True)
 class EngineOutbox(Outbox):
     outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
+    guides_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `guide_made`.
+    guides_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
 
 class Engine:
@@ -46,6 +48,7 @@ class Engine:
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._streams: dict[RequestKey, _Stream] = {}
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
+        self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
         """Handles a message from a frontend, or from a worker that wants a prompt computed."""
@@ -53,14 +56,14 @@ class Engine:
             case wire.Submit(request, prefill) if request.key not in self._streams:
                 sequence = Sequence(request, sender, self._clock(), source=prefill)
                 self._streams[request.key] = _Stream(sequence)
-                self.scheduler.add(sequence)
+                self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
             case wire.Hello():
                 self._exporter.greet(sender, message)
             case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
                 self._prefills[request.key] = Sequence(request, sender, self._clock())
-                self.scheduler.add(self._prefills[request.key])
+                self._take(self._prefills[request.key])
             case wire.Renew(key):
                 self._exporter.renew(key)
             case wire.Confirm(key, lease):
@@ -77,6 +80,18 @@ class Engine:
     def read_ended(self, read_id: int, error: str | None) -> None:
         self._importer.read_ended(read_id, error)
         self._follow_imports()
+
+    def guide_made(self, sequence: Sequence, guide: Guide | Ending) -> None:
+        if sequence not in self._compiling:
+            return
+        if not isinstance(guide, Ending):
+            self._compiling.remove(sequence)
+            sequence.guide = guide
+            self._queue(sequence)
+        elif self._is_prefill(sequence):
+            self._refuse_prefill(sequence, guide)
+        else:
+            self._finish(sequence, guide)
 
     def tick(self) -> None:
         """Sends heartbeats and applies timeouts. Call it several times per timeout."""
@@ -102,24 +117,23 @@ class Engine:
                 chunk.sequence.started_at = now
         return step
 
-    def finish_step(self, step: Step, tokens: list[Token | None]) -> None:
-        """`tokens` has an entry for each chunk that samples. None means that no token could be chosen."""
-        sampled = dict(zip((chunk.sequence for chunk in step if chunk.samples), tokens, strict=True))
+    def finish_step(self, step: Step, choices: list[Choice]) -> None:
+        """`choices` has an entry for each chunk that samples."""
+        chosen = dict(zip((chunk.sequence for chunk in step if chunk.samples), choices, strict=True))
         for chunk in self.scheduler.update(step):
-            sequence, token = chunk.sequence, sampled.get(chunk.sequence)
-            if self._prefills.get(sequence.request.key) is sequence:
-                self._export(chunk, token)
-            elif token is not None:
-                self._emit(sequence, token, self._report_local_prompt(sequence))
+            sequence, choice = chunk.sequence, chosen.get(chunk.sequence) or _NOT_FINITE
+            if self._is_prefill(sequence):
+                self._export(chunk, choice)
+            elif isinstance(choice, Token):
+                self._emit(sequence, choice, self._report_local_prompt(sequence))
             elif chunk.samples:
-                self._send(sequence, [], finish="error", error=_NOT_FINITE)
-                self._end(sequence)
+                self._finish(sequence, choice, self._report_local_prompt(sequence))
 
     def status(self) -> wire.Status:
         scheduler, pool = self.scheduler, self.scheduler.pool
         return wire.Status(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(scheduler.importing),
+            waiting=len(scheduler.waiting) + len(scheduler.importing) + len(self._compiling),
             total_blocks=pool.num_blocks,
             pinned_blocks=pool.num_pinned,
             cached_blocks=pool.num_cached,
@@ -127,17 +141,36 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
-    def _export(self, chunk: Chunk, token: Token | None) -> None:
+    def _take(self, sequence: Sequence) -> None:
+        if sequence.request.params.grammar is None:
+            self._queue(sequence)
+        else:
+            self._compiling.add(sequence)
+            self.outbox.guides_wanted.append(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        if sequence.exhausted:
+            sequence.source = None  # A hand-off must bring a token.
+        self.scheduler.add(sequence)
+
+    def _is_prefill(self, sequence: Sequence) -> bool:
+        return self._prefills.get(sequence.request.key) is sequence
+
+    def _export(self, chunk: Chunk, choice: Token | Ending) -> None:
         sequence, key = chunk.sequence, chunk.sequence.request.key
         if not chunk.samples:
             self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
-            return
-        if token is None:
-            self._exporter.revoke(key, _NOT_FINITE)
+        elif isinstance(choice, Ending):
+            self._refuse_prefill(sequence, choice)
         else:
-            first = wire.FirstToken(token, sequence.cached_tokens, self._ms_since(sequence.started_at))
+            first = wire.FirstToken(choice, sequence.cached_tokens, self._ms_since(sequence.started_at))
             self._exporter.offer(key, sequence.blocks, first)
-        self._end_prefill(key)
+            self._end_prefill(key)
+
+    def _refuse_prefill(self, sequence: Sequence, ending: Ending) -> None:
+        """The decode worker then computes the prompt itself, and tells the frontend how it ends."""
+        self._exporter.revoke(sequence.request.key, ending.error or "it has no token to generate")
+        self._end_prefill(sequence.request.key)
 
     def _follow_imports(self) -> None:
         while self._importer.events:
@@ -179,10 +212,19 @@ class Engine:
         return stream.report
 
     def _emit(self, sequence: Sequence, token: Token, report: Report | None) -> None:
-        finish = sequence.append(token.id)
-        self._send(sequence, [token], finish=finish, report=report)
-        if finish:
+        ending = sequence.append(token.id)
+        if ending and ending.error:
+            sequence.tokens.pop()
+            self._finish(sequence, ending, report)
+            return
+        self._send(sequence, [token], finish=ending.finish if ending else None, report=report)
+        if ending:
             self._end(sequence)
+
+    def _finish(self, sequence: Sequence, ending: Ending, report: Report | None = None) -> None:
+        """Ends a stream with no further token."""
+        self._send(sequence, [], finish=ending.finish, report=report, error=ending.error)
+        self._end(sequence)
 
     def _send(
         self,
@@ -199,10 +241,17 @@ class Engine:
     def _end(self, sequence: Sequence) -> None:
         del self._streams[sequence.request.key]
         self._importer.cancel(sequence.request.key)
-        self.scheduler.remove(sequence)
+        self._drop(sequence)
 
     def _end_prefill(self, key: RequestKey) -> None:
         if sequence := self._prefills.pop(key, None):
+            self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        if sequence in self._compiling:
+            self._compiling.remove(sequence)
+            self.outbox.guides_unwanted.append(sequence)
+        else:
             self.scheduler.remove(sequence)
 
     def _ms_since(self, moment: float | None) -> float:

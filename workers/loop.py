@@ -1,7 +1,7 @@
 """Connects an engine to its sockets, its transport and its model.
 
-One thread owns the engine and every socket. Steps run on a second thread and reads on the
-transport's, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
+One thread owns the engine and every socket. Steps run on a second thread, and reads and grammars on
+others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
 """
 
 import socket
@@ -17,9 +17,10 @@ import zmq
 from kvrelay.core import sockets, wire
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
-from kvrelay.workers.sequence import Step
+from kvrelay.workers.guides import GuideMaker, MatcherGuide
+from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
 
-RunStep = Callable[[Step], list[wire.Token | None]]
+RunStep = Callable[[Step], list[Choice]]
 
 _STATUS_INTERVAL_S = 0.1  # While the status changes.
 _TICK_INTERVAL_S = 0.25
@@ -32,6 +33,7 @@ class WorkerLoop:
         engine: Engine,
         run_step: RunStep,
         model_thread: Executor,
+        guides: GuideMaker,
         transport: Transport | None,
         host: str,
         secret: bytes,
@@ -39,6 +41,8 @@ class WorkerLoop:
         self._engine = engine
         self._run_step = run_step
         self._model_thread = model_thread
+        self._guides = guides
+        self._guides_in_making: dict[Sequence, Future[MatcherGuide | Ending]] = {}
         self._transport = transport
         self._secret = secret
 
@@ -129,7 +133,7 @@ class WorkerLoop:
             future = self._model_thread.submit(self._run_step, step)
             future.add_done_callback(partial(self._call_soon, self._finish_step, step))
 
-    def _finish_step(self, step: Step, future: Future[list[wire.Token | None]]) -> None:
+    def _finish_step(self, step: Step, future: Future[list[Choice]]) -> None:
         self._stepping = False
         self._engine.finish_step(step, future.result())
 
@@ -147,6 +151,18 @@ class WorkerLoop:
             read = outbox.reads.popleft()
             assert self._transport is not None
             self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
+        while outbox.guides_wanted:
+            sequence = outbox.guides_wanted.popleft()
+            self._guides_in_making[sequence] = future = self._guides.submit(sequence.request)
+            future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+        while outbox.guides_unwanted:
+            if unwanted := self._guides_in_making.get(outbox.guides_unwanted.popleft()):
+                unwanted.cancel()
+
+    def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
+        del self._guides_in_making[sequence]
+        if not future.cancelled():
+            self._engine.guide_made(sequence, future.result())
 
     def _reply(self, receiver: bytes, message: wire.Message) -> None:
         self._server.send_multipart([receiver, wire.encode(message)])

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from kvrelay.core.wire import Token
 from kvrelay.workers.batch import pack
 from kvrelay.workers.graphs import DecodeGraphs
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.sampler import Sampled, sample
-from kvrelay.workers.sequence import Step
+from kvrelay.workers.sequence import Choice, Step
 
 
 class Runner:
@@ -17,7 +16,7 @@ class Runner:
         self.pool = pool
         self.graphs = graphs
 
-    def run(self, step: Step) -> list[Token | None]:
+    def run(self, step: Step) -> list[Choice]:
         sampled = self.launch(step)
         if self.pool.is_cuda:
             # The step's only wait. A step that samples nothing needs it too: its blocks are offered next.

@@ -18,9 +18,10 @@ from torch import Tensor
 from kvrelay.core.wire import SamplingParams, Token
 from kvrelay.workers.batch import to_device
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.sequence import Choice, Ending, Sequence
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+_BITS = np.array([1 << bit for bit in range(8)], np.uint8)
 
 
 @dataclass(slots=True)
@@ -30,23 +31,26 @@ class Sampled:
     params: list[SamplingParams]
     ids: Tensor  # -1 where the scores were not finite.
     logprobs: tuple[Tensor, ...]  # For the rows that asked: the chosen token's, the best ones', and their ids.
+    endings: dict[int, Ending]  # By row, where a grammar allows no token.
 
-    def tokens(self) -> list[Token | None]:
+    def tokens(self) -> list[Choice]:
         reports = zip(*(tensor.tolist() for tensor in self.logprobs), strict=True)
-        tokens: list[Token | None] = []
+        tokens: list[Choice] = []
         for params, token_id in zip(self.params, self.ids.tolist(), strict=True):
             token = Token(token_id)
             if params.logprobs is not None:
                 token.logprob, best, best_ids = next(reports)
                 token.top_logprobs = tuple(zip(best_ids, best, strict=True))[: params.logprobs]
             tokens.append(token if token_id >= 0 else None)
+        for row, ending in self.endings.items():
+            tokens[row] = ending
         return tokens
 
 
 def sample(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> Sampled:
     """`logits` has a row for each sequence. Nothing here waits for the device."""
     params = [sequence.request.params for sequence in sequences]
-    scores = _adjust(logits, sequences)
+    scores, endings = _constrain(_adjust(logits, sequences), sequences)
     best, ids = scores.max(-1)
     if rows := [row for row, p in enumerate(params) if p.temperature >= _GREEDY_BELOW]:
         index = to_device(np.array(rows), logits.device)
@@ -55,13 +59,13 @@ def sample(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> Sampl
 
     logprobs: tuple[Tensor, ...] = ()
     if rows := [row for row, p in enumerate(params) if p.logprobs is not None]:
-        # The model's own probabilities, before bias, penalties and temperature.
+        # The model's own probabilities, before grammar, bias, penalties and temperature.
         index = to_device(np.array(rows), logits.device)
         table = logits.index_select(0, index).float().log_softmax(-1)
         count = min(max(params[row].logprobs or 0 for row in rows), table.shape[1])
         logprobs = table.gather(1, ids.index_select(0, index)[:, None])[:, 0], *table.topk(count)
     ids = ids.masked_fill(~best.isfinite(), -1)
-    return Sampled(params, _to_host(ids), tuple(map(_to_host, logprobs)))
+    return Sampled(params, _to_host(ids), tuple(map(_to_host, logprobs)), endings)
 
 
 def _to_host(tensor: Tensor) -> Tensor:
@@ -99,6 +103,25 @@ def _adjust(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     if added:
         flat.index_add_(0, *joined(added))
     return flat.view_as(logits)
+
+
+def _constrain(scores: Tensor, sequences: list[Sequence]) -> tuple[Tensor, dict[int, Ending]]:
+    """Rules out what the grammars forbid. The host works out the masks while the device runs the forward pass."""
+    masks: dict[int, npt.NDArray[np.uint8]] = {}
+    endings: dict[int, Ending] = {}
+    for row, sequence in enumerate(sequences):
+        if sequence.guide is None:
+            continue
+        if isinstance(mask := sequence.guide.mask(), Ending):
+            endings[row] = mask
+        else:
+            masks[row] = mask
+    if not masks:
+        return scores, endings
+    packed = np.full((len(sequences), -(-scores.shape[1] // 8)), 0xFF, np.uint8)
+    packed[list(masks)] = list(masks.values())
+    bits = to_device(packed, scores.device)[:, :, None] & to_device(_BITS, scores.device)  # [rows, bytes, 8]
+    return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf), endings
 
 
 def _draw(scores: Tensor, sequences: list[Sequence], kernels: Kernels) -> Tensor:

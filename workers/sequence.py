@@ -1,9 +1,44 @@
 """A request inside one worker, and the record of one engine step."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
 
 from kvrelay.core.hashing import BlockHash
-from kvrelay.core.wire import FinishReason, Peer, Request
+from kvrelay.core.wire import FinishReason, Peer, Request, Token
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    finish: FinishReason
+    error: str | None = None
+
+
+STOP = Ending("stop")
+LENGTH = Ending("length")
+
+# What a step gives a sequence: its next token, an end in its place, or None if its scores were not finite.
+Choice = Token | Ending | None
+
+
+class Guide(Protocol):
+    """A request's place in its grammar."""
+
+    @property
+    def accepting(self) -> bool:
+        """The text so far is a whole match."""
+
+    @property
+    def complete(self) -> bool:
+        """It is a whole match, and nothing can follow. `mask` also finds the cases that this misses."""
+
+    def mask(self) -> npt.NDArray[np.uint8] | Ending:
+        """A bit for each token of the model, lowest first, set if it may come next. An end if no text can."""
+
+    def advance(self, token: int) -> Ending | None:
+        """Takes a token as text, or returns the error."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +58,7 @@ class Sequence:
     order: int = 0  # Of arrival. The oldest is served first and preempted last.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     started_at: float | None = None  # When its first step began.
+    guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output
@@ -32,12 +68,31 @@ class Sequence:
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
+    def append(self, token: int) -> Ending | None:
+        """Returns the request's end, if this is it. With an error, the token must not reach the client."""
         params = self.request.params
+        self.tokens.append(token)
         if token in params.stop_token_ids:
-            return "stop"
-        return "length" if self.num_output >= params.max_tokens else None
+            return STOP
+        if self.guide and (failure := self.guide.advance(token)):
+            return failure
+        if self.exhausted:
+            return self.conclude()
+        return LENGTH if self.num_output >= params.max_tokens else None
+
+    @property
+    def exhausted(self) -> bool:
+        """Its script or its grammar leaves nothing more to generate."""
+        # A script goes on past a complete grammar, so that what it holds beyond is refused and not dropped.
+        if (script := self.request.params.sim_output) is not None:
+            return self.num_output >= len(script)
+        return self.guide is not None and self.guide.complete
+
+    def conclude(self) -> Ending:
+        """How it ends once it is exhausted."""
+        if self.guide is None or self.guide.accepting:
+            return STOP
+        return Ending("error", "The grammar forbids the output to end where sim_output does.")
 
 
 @dataclass(slots=True)

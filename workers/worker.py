@@ -1,11 +1,9 @@
 """Brings a worker up, in stages, since workers that share a device must size their pools together."""
 
-import hashlib
-import json
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -13,16 +11,16 @@ import torch
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.hashing import BlockHasher
-from kvrelay.core.wire import Limits, Token
+from kvrelay.core.grammars import spellings_of
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.wire import Limits
 from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
-from kvrelay.workers import memory, trials
-from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers import memory, stages, trials
 from kvrelay.workers.cores import CoreShare
-from kvrelay.workers.engine import Engine
 from kvrelay.workers.graphs import DecodeGraphs
+from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kernels.reference import Kernels
@@ -31,37 +29,40 @@ from kvrelay.workers.loop import WorkerLoop
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Step
+from kvrelay.workers.sequence import Choice, Step
 
 T = TypeVar("T")
 
 
 class Worker:
-    """Call `check_room`, `load`, `plan_pool` and `start` in turn. Each waits for the one before on all sharers."""
+    """The `Stages` of the torch engine."""
 
     model: Model
     runner: Runner
     loop: WorkerLoop
 
-    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None = None) -> None:
+    def __init__(
+        self,
+        config: ServeConfig,
+        checkpoint: Checkpoint,
+        cores: CoreShare | None = None,
+        tokenizer_folder: Path | None = None,
+    ) -> None:
         self.device = _choose_device(config.device)
+        self.device_name: str = self.device.type
         on_gpu = self.device.type == "cuda"
-        self.dtype_name = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+        self.dtype_name: str = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self.transport: Transport | None = None
         self._config = config
         self._checkpoint = checkpoint
+        self._tokenizer_folder = tokenizer_folder or checkpoint.path
+        self._guides: GuideMaker | None = None
         self._cores = None if on_gpu else cores
         self._max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
         self._max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self._max_step_tokens)
         self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code)
-        if (config.max_model_len or 0) > self._loader.max_model_len:
-            raise StartupError(
-                f"--max-model-len {config.max_model_len} is more than the {self._loader.max_model_len} "
-                f"tokens that {checkpoint.name} can be served with."
-            )
-        self._max_model_len = config.max_model_len or self._loader.max_model_len
+        self._max_model_len = stages.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
         # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
         self._model_thread = ThreadPoolExecutor(1, "model")
 
@@ -78,7 +79,6 @@ class Worker:
         self._on_model_thread(self._load)
 
     def plan_pool(self, sharers: int) -> tuple[int, Limits]:
-        """The number of blocks to allocate, and what the worker could then take."""
         config = self._config
         block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
         room = memory.pool_bytes(
@@ -91,34 +91,29 @@ class Worker:
                 f"Too little memory on {self.device}: {blocks} KV block(s) take {memory.gib(blocks * block_bytes)}, "
                 f"and {memory.gib(room)} is left for each of {sharers} worker(s). {advice}."
             )
-        # A request that is alone in the pool must fit, or it would be preempted for ever.
-        capacity = blocks * config.block_size
-        if (config.max_model_len or 0) > capacity:
-            raise StartupError(
-                f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
-                f"({blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
-            )
-        return blocks, Limits(min(self._max_model_len, capacity), self.model.vocab_size)
+        return blocks, stages.pool_limits(config, blocks, self._max_model_len, self.model.vocab_size)
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
-        """After this, `loop.run` serves."""
         config = self._config
         self._on_model_thread(lambda: self._prepare_runner(num_blocks))
         pool = self.runner.pool
         if config.disaggregated:
             self.transport = open_transport(config.transfer, pool, host, secret, config.worker_timeout_s)
-        identity = Identity(self._fingerprint(), self.transport.endpoint if self.transport else b"", pool[0].nbytes)
-        hasher = BlockHasher(secret, config.block_size)
-        scheduler = Scheduler(BlockPool(num_blocks), hasher, self._max_num_seqs, self._max_step_tokens)
-        engine = Engine(scheduler, identity, config.worker_timeout_s, time.monotonic)
-        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self.transport, host, secret)
+        fingerprint = stages.fingerprint(config, self._checkpoint, self)
+        fingerprint["layout"] = f"{LAYOUT} {tuple(pool.shape[1:])}"
+        identity = Identity(fingerprint, self.transport.endpoint if self.transport else b"", pool[0].nbytes)
+        engine = stages.build_engine(config, identity, secret, num_blocks, self._max_num_seqs, self._max_step_tokens)
+        self._guides = GuideMaker(self._read_spellings, self.model.vocab_size)
+        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self._guides, self.transport, host, secret)
 
     def close(self) -> None:
         self._model_thread.shutdown()
+        if self._guides:
+            self._guides.close()
         if self.transport:
             self.transport.close()
 
-    def _run_step(self, step: Step) -> list[Token | None]:
+    def _run_step(self, step: Step) -> list[Choice]:
         with self._cores.step() if self._cores else nullcontext():
             return self.runner.run(step)
 
@@ -160,19 +155,8 @@ class Worker:
                 "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
             ) from error
 
-    def _fingerprint(self) -> dict[str, str]:
-        checkpoint = self._checkpoint
-        return {
-            "model": checkpoint.name,
-            "revision": checkpoint.revision,
-            "config": hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16],
-            "load format": self._config.load_format,
-            "device": self.device.type,
-            "dtype": self.dtype_name,
-            "layout": f"{LAYOUT} {tuple(self.runner.pool.shape[1:])}",
-            "block size": str(self._config.block_size),
-            "transport": self.transport.name if self.transport else "",
-        }
+    def _read_spellings(self) -> list[bytes]:
+        return spellings_of(Tokenizer(self._tokenizer_folder, self._config.trust_remote_code))
 
 
 def _choose_device(choice: str) -> torch.device:

@@ -12,6 +12,7 @@ from kvrelay.core.hashing import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
+from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.loop import WorkerLoop
 from kvrelay.workers.scheduler import Scheduler
 from tests.rig import ToyRunner, toy_output
@@ -24,11 +25,26 @@ def gate():
 
 
 @pytest.fixture
-def connect(gate):
+def vocabulary_read():
+    return threading.Event()
+
+
+@pytest.fixture
+def guides(vocabulary_read):
+    maker = GuideMaker(lambda: vocabulary_read.wait() and [b"a"] * 1000, 1000)
+    yield maker
+    vocabulary_read.set()
+    maker.close()
+
+
+@pytest.fixture
+def connect(gate, guides):
     runner = ToyRunner(8, 4)
     engine = Engine(Scheduler(BlockPool(8), BlockHasher(b"s", 4), 4, 16), Identity({}, b"", 1), 10, time.monotonic)
     with ThreadPoolExecutor(1) as model_thread, zmq.Context() as context:
-        loop = WorkerLoop(engine, lambda step: gate.wait() and runner.run(step), model_thread, None, "127.0.0.1", b"s")
+        loop = WorkerLoop(
+            engine, lambda step: gate.wait() and runner.run(step), model_thread, guides, None, "127.0.0.1", b"s"
+        )
         (thread := threading.Thread(target=loop.run)).start()
         links = []
 
@@ -45,8 +61,8 @@ def connect(gate):
             link.close()
 
 
-def submit(link, name, prompt, max_tokens):
-    link.send(wire.encode(wire.Submit(wire.Request(name, prompt, wire.SamplingParams(max_tokens)))))
+def submit(link, name, prompt, max_tokens, **params):
+    link.send(wire.encode(wire.Submit(wire.Request(name, prompt, wire.SamplingParams(max_tokens, **params)))))
 
 
 def receive(link, kind, wanted=lambda message: True):
@@ -81,6 +97,21 @@ def test_the_worker_answers_while_a_step_is_running(connect, gate):
     receive(link, wire.Status, lambda status: status.running == 1)
     submit(link, "b", [2], 5)
     receive(link, wire.Status, lambda status: status.waiting == 1)
+
+
+def test_grammars_that_are_compiling_hold_up_nobody_and_can_be_cancelled(connect, vocabulary_read):
+    link = connect()
+    for name in "abcdef":
+        submit(link, name, [1], 1, grammar='start: "a"')
+    submit(link, "plain", [2], 1)
+    assert [output.key[0] for output in receive(link, wire.Outputs).outputs] == ["plain"]
+    for name in "abcdf":  # Some have a thread by now, and some are queued.
+        link.send(wire.encode(wire.Cancel((name, 0))))
+    link.send(wire.encode(wire.Subscribe()))
+    receive(link, wire.Status, lambda status: status.waiting == 1)
+    vocabulary_read.set()
+    assert [(output.key[0], output.finish) for output in receive(link, wire.Outputs).outputs] == [("e", "stop")]
+    receive(link, wire.Status, lambda status: (status.waiting, status.running, status.pinned_blocks) == (0, 0, 0))
 
 
 def test_a_subscriber_gets_a_snapshot_and_then_numbered_events(connect):

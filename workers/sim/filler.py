@@ -1,0 +1,95 @@
+"""What the simulated engine says when it has no script. It depends only on the request and its output so far."""
+
+import json
+import re
+import zlib
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.workers.guides import MatcherGuide
+from kvrelay.workers.sequence import Ending, Sequence
+
+_TEXT = " the tide comes in and goes out while ships wait at anchor for a fair wind"
+_FREE_TOKENS = 8  # Under a grammar, the words that come before it heads for an end.
+_CLOSERS = b'}]",'
+_MAX_EXITS = 64
+_MAX_EXIT_BYTES = 64
+
+
+class Filler:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._bytes_of = tokenizer.vocabulary.bytes_of
+        self._words = [token for token in tokenizer.encode_plain([_TEXT])[0] if self._is_printable(token)]
+
+    def word(self, sequence: Sequence) -> int | Ending:
+        stop_ids = sequence.request.params.stop_token_ids
+        words = self._words if stop_ids.isdisjoint(self._words) else [t for t in self._words if t not in stop_ids]
+        if words:
+            return words[sequence.num_output % len(words)]
+        others = (token for token in range(self._tokenizer.size) if token not in stop_ids and self._is_printable(token))
+        return next(others, Ending("error", "The simulated engine has no printable token that is not a stop token."))
+
+    def guided(self, sequence: Sequence, guide: MatcherGuide) -> int | Ending:
+        """A token that the grammar allows, on a short way to its end."""
+        if isinstance(mask := guide.mask(), Ending):
+            return mask
+        allowed = np.unpackbits(mask, bitorder="little")
+        params, position = sequence.request.params, sequence.num_output
+        stops = [token for token in params.stop_token_ids if token < len(allowed) and allowed[token]]
+        allowed[stops] = 0
+        in_prose = self._in_prose(guide)
+        early = position < max(params.min_tokens, _FREE_TOKENS if in_prose else 0)
+        if stops and not early:
+            return min(stops)
+        if in_prose:
+            if not early and not guide.accepting and (token := self._leave_prose(sequence, guide)) is not None:
+                return token
+            if isinstance(word := self.word(sequence), int) and allowed[word]:
+                return word
+        singles = {byte: token for byte, token in self._byte_tokens.items() if allowed[token]}
+        if closers := [singles[byte] for byte in _CLOSERS if byte in singles]:
+            return closers[0]
+        # A fixed choice could go round one of the grammar's loops for ever.
+        options = [token for byte, token in singles.items() if 0x20 < byte < 0x7F] or np.flatnonzero(allowed).tolist()
+        return int(options[zlib.crc32(str(position).encode()) % len(options)])
+
+    def _in_prose(self, guide: MatcherGuide) -> bool:
+        return guide.allows(self._words[:4])
+
+    def _leave_prose(self, sequence: Sequence, guide: MatcherGuide) -> int | None:
+        """The next byte of a quote or a marker that ends the free text."""
+        recent = sequence.tokens[len(sequence.tokens) - min(sequence.num_output, _MAX_EXIT_BYTES) :]
+        written = b"".join(map(self._bytes_of, recent))
+        rests = [
+            text[max(n for n in range(len(text)) if written.endswith(text[:n])) :]
+            for text in _exits(sequence.request.params.grammar or "")
+        ]
+        for rest in sorted(rests, key=len):
+            tokens = [self._byte_tokens[byte] for byte in rest if byte in self._byte_tokens]
+            if len(tokens) == len(rest) and guide.allows(tokens):
+                trial = guide.fork()
+                if not any(map(trial.advance, tokens)) and (trial.accepting or not self._in_prose(trial)):
+                    return tokens[0]
+        return None
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        spellings = ((self._bytes_of(token), token) for token in range(self._tokenizer.size))
+        return {data[0]: token for data, token in spellings if len(data) == 1}
+
+    def _is_printable(self, token: int) -> bool:
+        return token not in self._tokenizer.vocabulary.added and bool(re.fullmatch(rb"[ -~]+", self._bytes_of(token)))
+
+
+@lru_cache(16)
+def _exits(grammar: str) -> list[bytes]:
+    """Texts that may end free text: a quote, a newline, and the literals in the grammar's Lark."""
+    lark = "\n".join(part.get("lark_grammar", "") for part in json.loads(grammar)["grammars"])
+    found = dict.fromkeys([b'"', b"\n"])
+    for literal in re.findall(r'"(?:\\["\\nrt]|[^"\\\x00-\x1f])*"', re.sub(r"%(json|llguidance).*", "", lark)):
+        if 0 < len(text := json.loads(literal).encode()) <= _MAX_EXIT_BYTES:
+            found[text] = None
+    return list(found)[:_MAX_EXITS]

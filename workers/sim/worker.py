@@ -1,0 +1,92 @@
+"""Brings a simulated worker up, through the same stages as a real one."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.grammars import spellings_of
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.wire import Limits
+from kvrelay.kvtransfer.handoff import Identity, Read
+from kvrelay.kvtransfer.transport import ReadEnded, Transport
+from kvrelay.workers import stages
+from kvrelay.workers.guides import GuideMaker
+from kvrelay.workers.loop import WorkerLoop
+from kvrelay.workers.sequence import Choice, Step
+from kvrelay.workers.sim.runner import SimRunner
+from kvrelay.workers.sim.timing import step_seconds
+
+_DEFAULT_MODEL_LEN = 32768
+_DEFAULT_POOL_TOKENS = 2**19
+
+
+class SimTransport:
+    """There is no KV, so a read ends at once."""
+
+    name = "sim"
+    endpoint = b"sim"
+
+    def read(self, read: Read, ended: ReadEnded) -> None:
+        ended(None)
+
+    def close(self) -> None:
+        """No read is ever open."""
+
+
+class SimWorker:
+    """The `Stages` of the simulated engine. Its step limits default to a GPU's."""
+
+    device_name = "sim"
+    dtype_name = "no weights"
+    loop: WorkerLoop
+
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path) -> None:
+        self.transport: Transport | None = SimTransport() if config.disaggregated else None
+        self._config = config
+        self._checkpoint = checkpoint
+        most = _count(checkpoint, "max_position_embeddings") or config.max_model_len or _DEFAULT_MODEL_LEN
+        self._max_model_len = stages.choose_max_model_len(config, checkpoint, most)
+        tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
+        self._vocab_size = max(_count(checkpoint, "vocab_size"), tokenizer.size)
+        self._runner = SimRunner(tokenizer)
+        self._guides = GuideMaker(partial(spellings_of, tokenizer), self._vocab_size)
+        self._model_thread = ThreadPoolExecutor(1, "model")
+
+    def check_room(self, sharers: int) -> None:
+        """There are no weights to make room for."""
+
+    def load(self) -> None:
+        """There are no weights to load."""
+
+    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
+        config = self._config
+        blocks = config.kv_blocks or -(-max(_DEFAULT_POOL_TOKENS, self._max_model_len) // config.block_size)
+        return blocks, stages.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
+
+    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+        config = self._config
+        identity = Identity(stages.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
+        max_num_seqs, max_step_tokens = config.max_num_seqs or 256, config.max_num_batched_tokens or 8192
+        engine = stages.build_engine(config, identity, secret, num_blocks, max_num_seqs, max_step_tokens)
+        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self._guides, self.transport, host, secret)
+
+    def close(self) -> None:
+        self._model_thread.shutdown()
+        self._guides.close()
+
+    def _run_step(self, step: Step) -> list[Choice]:
+        config = self._config
+        ends_at = time.monotonic() + step_seconds(step, config.sim_token_ms, config.sim_prefill_tokens_per_s)
+        choices = self._runner.run(step)
+        if (left := ends_at - time.monotonic()) > 0:
+            time.sleep(left)
+        return choices
+
+
+def _count(checkpoint: Checkpoint, key: str) -> int:
+    """0 if the config has no usable value. It may describe any architecture, or be absent."""
+    value = checkpoint.text_config.get(key)
+    return value if isinstance(value, int) and value > 1 else 0

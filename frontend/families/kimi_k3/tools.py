@@ -1,0 +1,95 @@
+"""Kimi K3's tools channel."""
+
+import re
+from collections.abc import Sequence
+
+from kvrelay.frontend.constraints import Constraint, Regex, Series
+from kvrelay.frontend.parsing.calls import CallParser
+from kvrelay.frontend.parsing.json_calls import (
+    json_arguments,
+    read_arguments,
+)
+from kvrelay.frontend.parsing.raw_values import LITERAL, TEXT, Expected
+from kvrelay.frontend.parsing.scanner import Reading
+from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
+from kvrelay.frontend.parsing.tape import MalformedError, Tape
+from kvrelay.frontend.parsing.tools import Tool
+
+_OPEN, _CLOSE, _SEP = "<|open|>", "<|close|>", "<|sep|>"
+_MESSAGE_END = f"{_CLOSE}message{_SEP}"
+_JSON_END = f"{_CLOSE}json{_SEP}"
+_ATTRIBUTE = re.compile(r"[A-Za-z_]*")
+
+
+def escape_attribute(value: str) -> str:
+    return value.replace("&", "&amp;").replace('"', "&quot;")
+
+
+def _read_attributes(tape: Tape) -> Reading[dict[str, str]]:
+    """Reads the rest of an opening tag."""
+    attributes = {}
+    while not (yield from tape.skip(_SEP)):
+        key = yield from tape.word(_ATTRIBUTE)
+        yield from tape.expect('="')
+        value, end = yield from tape.collect('"', _SEP)
+        if end != '"':
+            raise MalformedError
+        attributes[key] = value.replace("&quot;", '"').replace("&amp;", "&")
+    return attributes
+
+
+class KimiK3Calls(TaggedFormat):
+    name = "kimi_k3"
+    template_markers = (_OPEN, _SEP, "tool-declare")
+    model_types = ("kimi_k3",)
+    markers = (_OPEN, _CLOSE, _SEP)
+    section = (f"{_OPEN}tools{_SEP}", f"{_CLOSE}tools{_SEP}")
+    opener = f"{_OPEN}call"
+    key_opener = f"{_OPEN}argument"
+    value_closer = f"{_CLOSE}argument{_SEP}"
+    call_closers = (f"{_CLOSE}call{_SEP}",)
+
+    def openers(self, reply: CallParser) -> tuple[str, ...]:
+        return *super().openers(reply), _MESSAGE_END
+
+    def read_calls(self, reply: CallParser, marker: str) -> Reading[None]:
+        if marker != _MESSAGE_END:
+            yield from super().read_calls(reply, marker)
+
+    def read_name(self, reply: CallParser) -> Reading[None]:
+        if not (name := (yield from _read_attributes(reply.tape)).get("tool")):
+            raise MalformedError
+        reply.start(name)
+
+    def read_arguments(self, reply: CallParser) -> Reading[None]:
+        if (yield from reply.tape.skip(f"{_OPEN}json")):
+            yield from _read_attributes(reply.tape)
+            reply.tape.settle()
+            yield from read_arguments(reply.tape, reply.arguments, _JSON_END)
+            yield from reply.close(_JSON_END, *self.call_closers)
+        else:
+            yield from super().read_arguments(reply)
+
+    def read_key(self, reply: CallParser) -> Reading[tuple[str, Expected]]:
+        attributes = yield from _read_attributes(reply.tape)
+        if "key" not in attributes:
+            raise MalformedError
+        return attributes["key"], TEXT if attributes.get("type", "string") == "string" else LITERAL
+
+    def call(self, tool: Tool) -> Constraint:
+        return Series(
+            f' tool="{escape_attribute(tool.name)}" index="',
+            Regex("[1-9][0-9]{0,3}"),
+            f'"{_SEP}{_OPEN}json type="object"{_SEP}',
+            json_arguments(tool),
+            _JSON_END + self.call_closers[0],
+        )
+
+    def after_trigger(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
+        return Series(super().after_trigger(tools, parallel=parallel), _MESSAGE_END)
+
+    def call_id(self, name: str, number: int) -> str:
+        return f"{name}:{number}"
+
+
+K3_TOOLS = KimiK3Calls()

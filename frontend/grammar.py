@@ -8,24 +8,27 @@ left-recursive, which is the cheap direction for an Earley parser.
 
 import hashlib
 import json
+import pickle
 import re
-import threading
 from collections.abc import Iterable
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any, assert_never
 
-from llguidance import LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.grammars import GrammarError, Recent, spellings_of, start_matcher, text_tokenizer
+from kvrelay.core.grammars import GrammarError, Recent, spellings_of
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
+from kvrelay.frontend.grammar_trials import Trials
 
 MAX_GRAMMAR_BYTES = 512 * 1024
-MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF. GBNF is converted in Python, which holds the GIL.
+MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF.
 
 _MAX_STEPS = 200_000
+_MAX_WAYS_ROUND_A_LOOP = 8
 _CACHED_GRAMMARS = 64
 _JSON_OPTIONS = {
     "whitespace_pattern": r"\x20|\n[\x20\t]{0,32}",  # Matched at most once between two JSON tokens.
@@ -52,27 +55,24 @@ def to_grammar(constraint: Constraint) -> str:
 
 
 class GrammarChecker:
-    """Safe to share between threads."""
+    """Safe to share between threads. Nothing is read or started before the first grammar."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._text_tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self._checked = Recent(_CACHED_GRAMMARS, self._check)
+        self._verdicts = Recent(_CACHED_GRAMMARS, Trials(cache(partial(spellings_of, tokenizer))).run)
 
     def compile(self, constraint: Constraint, param: str) -> str:
         """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
-        try:
-            return self._checked.get(to_grammar(constraint))
-        except GrammarError as error:
-            raise InvalidRequestError(f"Cannot enforce {param}: {str(error).rstrip('.')}.", param=param) from None
+        verdict = self._judge(constraint)
+        if isinstance(verdict, GrammarError):
+            raise InvalidRequestError(f"Cannot enforce {param}: {str(verdict).rstrip('.')}.", param=param)
+        return verdict
 
-    def _check(self, grammar: str) -> str:
-        with self._lock:
-            if self._text_tokenizer is None:
-                self._text_tokenizer = text_tokenizer(spellings_of(self._tokenizer))
-        start_matcher(self._text_tokenizer, grammar)
-        return grammar
+    def _judge(self, constraint: Constraint) -> str | GrammarError:
+        try:
+            pickled = pickle.dumps(constraint)
+        except RecursionError:
+            return GrammarError("it is nested too deeply")
+        return self._verdicts.get(pickled) if len(pickled) <= 2 * MAX_GRAMMAR_BYTES else _too_large(MAX_GRAMMAR_BYTES)
 
 
 class _Writer:
@@ -148,6 +148,10 @@ class _Writer:
         loop = f"loop{len(self._loops)}"
         self._loops[loop] = {}
         after = dict(self._follow({loop: ()}, part))
+        if len(after) > _MAX_WAYS_ROUND_A_LOOP:
+            # Every ending joined to every beginning would be too many lexemes, so a round ends its own. This
+            # admits no wrong text. It only settles on the longer round, where one could end or go on.
+            after = self._value(after, "")
         text_round = after.pop(loop, None)  # A round that holds no value.
         into = self._either([ways, after])
         if text_round:

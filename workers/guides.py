@@ -76,7 +76,7 @@ class GuideMaker:
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._compiled = Recent(_CACHED_GRAMMARS, lambda grammar: start_matcher(self._text_tokenizer(), grammar))
+        self._compiled = Recent(_CACHED_GRAMMARS, self._compile)
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         # A grammar that is already compiled never queues behind those that are not.
         self._replay_thread = ThreadPoolExecutor(1, "replay")
@@ -106,6 +106,9 @@ class GuideMaker:
     def close(self) -> None:
         for threads in (self._threads, self._replay_thread):
             threads.shutdown(cancel_futures=True)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return start_matcher(self._text_tokenizer(), grammar)
 
     def _text_tokenizer(self) -> LLTokenizer:
         with self._lock:

@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvrelay.core.tokenizer import Tokenizer
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -35,7 +36,7 @@ def spellings_of(tokenizer: Tokenizer) -> list[bytes]:
 
 
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Compiles `grammar` and tries its first step. Both release the GIL, and llguidance's limits bound them."""
+    """Compiles `grammar` and tries its first step. Both release the GIL."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     trial = matcher.deep_copy()
     trial.compute_bitmask()
@@ -50,27 +51,28 @@ def cause_of(matcher: LLMatcher) -> str:
     if known := next((words for sign, words in _CAUSES.items() if sign in error), None):
         return known
     lines = [line.strip() for line in error.splitlines()]
-    cause = " ".join(line for line in lines if line and not re.match(r"(\d+ *)?\|", line))
-    cause = re.sub(r"^(at \d+\(\d+\): )+", "", cause)
-    return cause if len(cause) <= _MAX_CAUSE_CHARS else cause[:_MAX_CAUSE_CHARS] + "..."
+    cause = " ".join(line for line in lines if line and not re.match(r"(\d+ *)?\||\^+$", line))
+    cause = re.sub(r"^((at )?(\d+\(\d+\)|EOF): )+|; following special tokens.*", "", cause)
+    half = _MAX_CAUSE_CHARS // 2  # The reason may come before a long quotation, or after it.
+    return cause if len(cause) <= _MAX_CAUSE_CHARS else f"{cause[:half]} ... {cause[-half:]}"
 
 
-class Recent(Generic[T]):
+class Recent(Generic[K, T]):
     """The values made for the last few grammars. Safe to share between threads."""
 
-    def __init__(self, size: int, make: Callable[[str], T]) -> None:
+    def __init__(self, size: int, make: Callable[[K], T]) -> None:
         self._size = size
         self._make = make
-        self._values: OrderedDict[str, T] = OrderedDict()
+        self._values: OrderedDict[K, T] = OrderedDict()
         self._lock = threading.Lock()
 
-    def peek(self, grammar: str) -> T | None:
+    def peek(self, grammar: K) -> T | None:
         with self._lock:
             if grammar in self._values:
                 self._values.move_to_end(grammar)
             return self._values.get(grammar)
 
-    def get(self, grammar: str) -> T:
+    def get(self, grammar: K) -> T:
         if (value := self.peek(grammar)) is None:
             value = self._make(grammar)  # Outside the lock, so that a slow grammar holds up no other.
             with self._lock:

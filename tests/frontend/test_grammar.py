@@ -5,9 +5,12 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import spellings_of, start_matcher, text_tokenizer
+from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until, optional
 from kvrelay.frontend.grammar import GrammarChecker, to_grammar
 from tests.grammars import accepts, sample
@@ -109,6 +112,17 @@ def test_many_tools_in_a_loop_make_a_grammar_of_linear_size(checker):
     assert not accepts(constraint, 'Hi<calls><call>f1:{"a1": "x"}</call>')
 
 
+def test_many_tools_with_optional_parameters_of_both_kinds_fit(checker):
+    def call(n):
+        values = [Until("</p>") if m % 3 else Series(NUMBER, "</p>") for m in range(12)]
+        return Series(f"<f={n}>", *(optional(Series(f"<p={n}.{m}>", v)) for m, v in enumerate(values)), "</f>")
+
+    constraint = Series(Until("</t>"), Repeat(OneOf(*map(call, range(40))), 1), "</calls>")
+    checker.compile(constraint, "tools")
+    assert accepts(constraint, "hm</t><f=3><p=3.1></f></p><p=3.3>1</p></f><f=9></f><f=3><p=3.0>2</p></f></calls>")
+    assert not accepts(constraint, "hm</t><f=3><p=3.3>x</p></f></calls>")
+
+
 def test_a_marker_matches_its_special_token_and_its_spelling(checker, tokenizer):
     grammar = checker.compile(Series("<|im_start|>", OBJECT), "response_format")
     start = start_matcher(text_tokenizer(spellings_of(tokenizer)), grammar)
@@ -120,11 +134,43 @@ def test_a_marker_matches_its_special_token_and_its_spelling(checker, tokenizer)
         assert matcher.is_accepting()
 
 
+def test_a_sentencepiece_vocabulary_is_matched_by_its_text(tmp_path):
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "▁a"]
+    backend = Backend(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    backend.save(str(tmp_path / "tokenizer.json"))
+    matcher = start_matcher(text_tokenizer(spellings_of(Tokenizer(tmp_path))), to_grammar("a aé"))
+    for token, allowed in [("a", {"a", "<0x61>"}), ("▁a", {"▁", "▁a", "<0x20>"}), ("<0xC3>", {"<0xC3>"})]:
+        assert {pieces[n] for n, bias in enumerate(matcher.compute_logit_bias()) if bias} == allowed
+        assert matcher.consume_token(pieces.index(token))
+
+
 def _nested(depth):
     schema = {"type": "integer"}
     for _ in range(depth):
         schema = {"type": "array", "items": schema}
     return Json(schema)
+
+
+def _chain(length):
+    links = {f"a{n}": {"type": "array", "items": {"$ref": f"#/$defs/a{n + 1}"}} for n in range(length)}
+    return Json({"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {}}})
+
+
+def test_schemas_of_any_sensible_depth_compile(checker):
+    for constraint in (_nested(60), _chain(60)):
+        assert checker.compile(constraint, "response_format") == to_grammar(constraint)
+
+
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_served(tokenizer, monkeypatch):
+    monkeypatch.setattr("kvrelay.frontend.grammar_trials.MAX_COMPILE_CPU_S", 0.3)
+    checker = GrammarChecker(tokenizer)
+    with pytest.raises(InvalidRequestError, match="too long"):
+        checker.compile(Regex("a?" * 100_000), "regex")
+    assert checker.compile(OBJECT, "response_format") == to_grammar(OBJECT)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +186,8 @@ def _nested(depth):
         (Json({"const": "x" * 600_000}), "larger than 512 KiB"),
         (_nested(200), "too deeply"),
         (_nested(5000), "too deeply"),
+        (_chain(7000), "too deeply"),
+        (Grammar("start: a0\n" + "".join(f"a{n}:a{n + 1}\n" for n in range(5000)) + 'a5000:"x"'), "too deeply"),
         (Regex("(a"), "unclosed group"),
         (Regex("a(?=b)"), "look-around"),
         (Series(Regex("a\\"), Regex("b")), "backslash"),
@@ -148,7 +196,7 @@ def _nested(depth):
         (Grammar("start: missing"), "missing"),
         (Series(OBJECT, Grammar("start: r0")), "r0"),
         (Grammar("what is this"), "neither Lark"),
-        (Repeat(OBJECT, 10**9), "too many parts"),
+        (Repeat(Series(OBJECT, *[""] * 99), 10**9), "too many parts"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_with_its_cause(checker, constraint, cause):

@@ -1,10 +1,15 @@
 """SmolLM2 in float32, through the real engine and the real transports, against transformers' own tokens."""
 
+import json
 import sys
 
 import pytest
 import torch
 
+from kvrelay.core.grammars import spellings_of
+from kvrelay.frontend.constraints import Json
+from kvrelay.frontend.grammar import to_grammar
+from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
@@ -21,15 +26,20 @@ def model(smollm):
     return ModelLoader(smollm).load(CPU, torch.float32, CpuKernels())
 
 
+@pytest.fixture(scope="module")
+def guides(model, tokenizer):
+    return GuideMaker(lambda: spellings_of(tokenizer), model.vocab_size)
+
+
 @pytest.fixture
-def cluster(model):
+def cluster(model, guides):
     rigs = []
 
     def build(transport, blocks=64):
         rigs.append(rig := Rig())
         for name in ["prefill", "decode"] if transport else ["decode"]:
             runner = Runner(model, allocate_pool(model.kv_shape, blocks, 16, torch.float32, CPU))
-            rig.add(name, runner, block_size=16, step_tokens=24, transport=transport)
+            rig.add(name, runner, block_size=16, step_tokens=24, transport=transport, guides=guides)
         return rig, {"via": "prefill"} if transport else {}
 
     yield build
@@ -78,6 +88,27 @@ def test_seeded_sampling_is_the_same_aggregated_disaggregated_and_preempted(clus
     assert rig.nodes["decode"].scheduler.preemptions
     assert runs[0] == runs[1] == runs[2]
     assert len({tuple(tokens) for tokens in runs[0]}) == 3
+
+
+def test_a_schema_holds_with_the_same_tokens_aggregated_disaggregated_and_preempted(cluster, prompts, tokenizer):
+    fields = {"ship": {"type": "string", "maxLength": 3}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    params = {"grammar": to_grammar(Json(schema)), "top_k": 5, **STOP}
+    runs = []
+    for transport, blocks in [(None, 64), ("tcp", 64), ("tcp", 3)]:
+        rig, route = cluster(transport, blocks)
+        for seed in range(2):
+            rig.submit(str(seed), prompts[1][:13], 19, seed=seed, temperature=float(seed), **route, **params)
+        rig.run()
+        rig.assert_idle()
+        assert set(rig.finishes.values()) == {"stop"}
+        assert all(report.transport == transport for report in rig.reports.values())
+        runs.append(list(rig.tokens.values()))
+    assert rig.nodes["decode"].scheduler.preemptions
+    assert runs[0] == runs[1] == runs[2]
+    for tokens in runs[0]:
+        reply = json.loads(b"".join(map(tokenizer.vocabulary.bytes_of, tokens)))
+        assert list(reply) == ["ship"] and len(reply["ship"]) <= 3
 
 
 def test_the_repetition_penalty_is_transformers(cluster, prompts, stock_greedy):

@@ -5,9 +5,12 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process as stock
 
 from kvrelay.core.wire import Request, SamplingParams
+from kvrelay.frontend.constraints import Regex
+from kvrelay.frontend.grammar import to_grammar
+from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.sampler import sample
-from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.sequence import STOP, Sequence
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
 
@@ -115,3 +118,41 @@ def test_a_row_with_nan_gives_no_token_and_spares_the_others(temperature):
     logits = torch.stack([LOGITS.index_fill(0, torch.tensor(3), torch.nan), LOGITS])
     bad, good = choose(logits, *[sequence(temperature=temperature, top_k=1, logprobs=1)] * 2)
     assert bad is None and good.id == 0
+
+
+# The model has two more tokens than the tokenizer, and token 5 is special.
+GUIDES = GuideMaker(lambda: [b"a", b"b", b"c", b"d", b"e", b"<end>"], len(LOGITS))
+
+
+def guided(pattern, output=(), **params):
+    made = sequence(output=output, grammar=to_grammar(Regex(pattern)), **params)
+    made.guide = GUIDES.make(made.request)
+    return made
+
+
+def test_a_grammar_applies_before_top_k_and_to_its_own_row_only():
+    sequences = [guided("[c-e]", temperature=1, top_k=2, seed=seed) for seed in range(500)]
+    *drawn, greedy, free = choose(LOGITS, *sequences, guided("[de]", logit_bias={0: 100}), sequence())
+    assert_drawn_from(
+        drawn, LOGITS.masked_fill(~torch.isin(torch.arange(8), torch.tensor([2, 3])), -torch.inf).softmax(0)
+    )
+    assert (greedy.id, free.id) == (3, 0)
+
+
+def test_logprobs_under_a_grammar_are_the_models_own():
+    (token,) = choose(LOGITS, guided("e", logprobs=1))
+    assert token.logprob == pytest.approx(LOGITS.log_softmax(0)[4].item()) and token.top_logprobs[0][0] == 0
+
+
+@pytest.mark.parametrize("stop", [5, 7])
+def test_a_stop_token_comes_only_where_the_grammar_accepts_and_never_as_text(stop):
+    eager = {"stop_token_ids": frozenset({stop}), "logit_bias": {stop: 50, 6: 100}}
+    tokens = choose(
+        LOGITS, guided(".*b", **eager), guided(".*b", [1], **eager), guided(".*b", [1], min_tokens=5, **eager)
+    )
+    assert [token.id for token in tokens] == [0, stop, 0]
+
+
+def test_a_row_with_no_text_left_ends_and_its_neighbours_go_on():
+    done, stuck, free = choose(LOGITS, guided("az?", [0], min_tokens=5), guided("az", [0]), sequence())
+    assert (done, stuck.finish, free.id) == (STOP, "error", 0)

@@ -1,0 +1,110 @@
+"""Tries clients' grammars in processes of their own. Run as a module, this is such a process.
+
+llguidance's limits do not cover everything: a long chain of references overflows its stack, which
+kills the process, and some small inputs keep it busy for minutes. What passes here is safe for a
+worker, whose threads have more stack. Only this module's two ends read the pickles in the pipes.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
+from kvrelay.frontend.constraints import Constraint
+
+MAX_COMPILE_CPU_S = 5.0
+
+_MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
+_STACK_BYTES = 2**20
+_DEATHS = {
+    -signal.SIGPROF: "it takes too long to compile",
+    -signal.SIGSEGV: "it is nested too deeply",
+    -signal.SIGBUS: "it is nested too deeply",
+    -signal.SIGABRT: "it is too complex to compile",
+}
+
+
+class Trials:
+    """Safe to share between threads. The processes end when their input closes, so also when their parent dies."""
+
+    def __init__(self, read_spellings: Callable[[], list[bytes]]) -> None:
+        self._read_spellings = read_spellings
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._slots = threading.Semaphore(_MAX_PROCESSES)
+        weakref.finalize(self, _end_all, self._idle)
+
+    def run(self, pickled_constraint: bytes) -> str | GrammarError:
+        """The grammar, or why there is none."""
+        with self._slots:
+            try:
+                return self._ask(pickled_constraint)
+            except ChildProcessError:  # Something else killed it, perhaps while it was idle.
+                return self._ask(pickled_constraint, fresh=True)
+
+    def _ask(self, pickled_constraint: bytes, *, fresh: bool = False) -> str | GrammarError:
+        process, greeting = None, b""
+        with suppress(IndexError):
+            process = None if fresh else self._idle.pop()
+        if process is None:
+            process, greeting = _start(), pickle.dumps((self._read_spellings(), MAX_COMPILE_CPU_S))
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(greeting + pickled_constraint)
+            process.stdin.flush()
+            answer: str | GrammarError = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            _end_all([process])
+            if cause := _DEATHS.get(process.returncode):
+                return GrammarError(cause)
+            raise ChildProcessError(f"The grammar compiler ended with status {process.returncode}.") from None
+        self._idle.append(process)
+        return answer
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # Ctrl-C drains the server, and must not reach it.
+    )
+
+
+def _end_all(processes: list["subprocess.Popen[bytes]"]) -> None:
+    for process in processes:
+        with suppress(OSError), process:  # Closes the pipes, and waits.
+            pass
+
+
+def _serve(compile_constraint: Callable[[Constraint], str]) -> None:
+    with suppress(EOFError, BrokenPipeError):
+        spellings, cpu_s = pickle.load(sys.stdin.buffer)
+        tokenizer = text_tokenizer(spellings)
+        while True:
+            constraint = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, cpu_s)  # Its signal kills.
+            answer: str | GrammarError
+            try:
+                start_matcher(tokenizer, answer := compile_constraint(constraint))
+            except GrammarError as error:
+                answer = error
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    from kvrelay.frontend.grammar import to_grammar
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    (thread := threading.Thread(target=_serve, args=[to_grammar])).start()
+    thread.join()

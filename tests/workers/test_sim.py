@@ -127,6 +127,12 @@ def test_a_complete_grammar_stops_whatever_else_was_asked(rig, via, text_of, con
     assert rig.finishes["a"] == "stop" and accepts(constraint, text_of(rig.tokens["a"]))
 
 
+def test_filler_closes_a_short_string_at_once(rig, text_of):
+    rig.submit("a", PROMPT, 9, grammar=to_grammar(Json({"type": "string", "maxLength": 12})), **STOP)
+    rig.run()
+    assert text_of(rig.tokens["a"]) == '""'
+
+
 def test_a_grammar_that_completes_at_the_limit_is_not_cut_off(rig, via):
     rig.submit("a", PROMPT, 2, via=via, grammar=to_grammar(OBJECT), **STOP)
     rig.run()

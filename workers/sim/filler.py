@@ -50,7 +50,8 @@ class Filler:
             if isinstance(word := self.word(sequence), int) and allowed[word]:
                 return word
         singles = {byte: token for byte, token in self._byte_tokens.items() if allowed[token]}
-        if closers := [singles[byte] for byte in _CLOSERS if byte in singles]:
+        in_string = all(byte in singles for byte in _CLOSERS)  # One too short or too strict for prose.
+        if closers := [singles[byte] for byte in (b'"' if in_string else _CLOSERS) if byte in singles]:
             return closers[0]
         # A fixed choice could go round one of the grammar's loops for ever.
         options = [token for byte, token in singles.items() if 0x20 < byte < 0x7F] or np.flatnonzero(allowed).tolist()

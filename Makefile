@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test lint bench gpu-check
+.PHONY: serve install test test-slow lint bench gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -14,6 +14,9 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest tests/slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

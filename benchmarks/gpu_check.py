@@ -16,12 +16,14 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from kvrelay.benchmarks.load import random_prompts, run_burst
 from kvrelay.benchmarks.random_model import LLAMA_8B, TINY_LLAMA, write_checkpoint
@@ -37,6 +39,7 @@ class Setup:
     bursts: list[tuple[int, int, int]]  # Streams, tokens in, tokens out.
 
 
+_TOTAL_S, _EACH_S = 460, 200
 _GPU = Setup("cuda", "bfloat16", LLAMA_8B, 4096, [(1, 256, 256), (64, 1024, 128), (256, 1024, 128)])
 _REHEARSAL = Setup("cpu", "float16", TINY_LLAMA, 256, [(4, 32, 8)])
 
@@ -102,15 +105,18 @@ def check_handoff(setup: Setup, folder: Path) -> str:
         for report in reports:
             assert (report["transport"], report["transferred_tokens"]) == ("nixl", setup.handoff_tokens), report
         error = _logprob_error(server.url, prompts[0][::-1])
-        assert error < 0.25, f"logprobs from transferred and from computed KV differ by {error:.3f}"
+        assert error < 0.1, f"logprobs from transferred and from computed KV differ by {error:.3f}"
         workers = httpx.get(f"{server.url}/cluster", trust_env=False).json()["workers"]
         assert not any(worker["kv_blocks"]["pinned"] for worker in workers), workers
     config = setup.config
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     size = setup.handoff_tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim * 2 * 2
     milliseconds = sorted(report["transfer_ms"] for report in reports[1:])[1]  # The first one also connects.
+    rate = size / milliseconds / 1e6
+    # Not a speed target. UCX's silent fallback through the host runs at about 0.5 GB/s.
+    assert rate > 10 or setup.device != "cuda", f"{rate:.1f} GB/s: the hand-off is not a copy on the device"
     return (
-        f"{size / 2**20:.1f} MiB in {milliseconds} ms with its confirmation, {size / milliseconds / 1e6:.1f} GB/s "
+        f"{size / 2**20:.1f} MiB in {milliseconds} ms with its confirmation, {rate:.1f} GB/s "
         f"(a copy within one device); logprobs within {error:.3f} of the prefill worker's"
     )
 
@@ -150,15 +156,21 @@ def _one_card() -> dict[str, str]:
     return os.environ | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
-def _run(name: str, check: Callable[[], str]) -> bool:
-    """Each check gets a process, so that it finds the GPU empty and a fault in one spares the others."""
+def _run(name: str, check: Callable[[], str], seconds: float) -> bool:
+    """Each check gets a process, so that it finds the GPU empty and a fault or a hang in one spares the others."""
     started = time.monotonic()
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            verdict, detail = "ok", process.submit(check).result()
-    except Exception as error:
-        traceback.print_exception(error)
-        verdict, detail = "FAILED", repr(error)[:300]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        process = psutil.Process(pool.submit(os.getpid).result())
+        try:
+            verdict, detail = "ok", pool.submit(check).result(seconds)
+        except TimeoutError:
+            verdict, detail = "FAILED", f"it did not end within {seconds:.0f} s"
+            for hung in [*process.children(recursive=True), process]:
+                with suppress(psutil.Error):
+                    hung.kill()
+        except Exception as error:
+            traceback.print_exception(error)
+            verdict, detail = "FAILED", repr(error)[:300]
     print(f"{verdict:6} {name} ({time.monotonic() - started:.0f} s): {detail}", flush=True)
     return verdict == "ok"
 
@@ -180,7 +192,10 @@ def main() -> None:
             sys.exit("error: torch finds no GPU. Use --rehearse to try the script on the CPU.")
     with tempfile.TemporaryDirectory() as name:
         write_checkpoint(Path(name, "model"), setup.config)
-        passed = [_run(check, partial(checks[check], setup, Path(name))) for check in args.only]
+        deadline, passed = time.monotonic() + _TOTAL_S, []
+        for check in args.only:
+            seconds = min(_EACH_S, deadline - time.monotonic())
+            passed.append(_run(check, partial(checks[check], setup, Path(name)), seconds))
     sys.exit(0 if all(passed) else 1)
 
 

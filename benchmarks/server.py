@@ -38,13 +38,16 @@ def serve(model: str, *flags: str, env: Mapping[str, str] | None = None, timeout
     with tempfile.NamedTemporaryFile(suffix=".log") as output:
         log, started = Path(output.name), time.monotonic()
         command = [sys.executable, "-m", "kvrelay", "serve", model, "--port", "0", *flags]
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env, process_group=0)
         try:
             while not (ready := re.search(r"is ready at (\S+) ", log.read_text())):
                 if process.poll() is not None or time.monotonic() - started > timeout_s:
-                    raise RuntimeError(f"kvrelay serve did not become ready:\n{log.read_text()}")
+                    raise RuntimeError("kvrelay serve did not become ready.")
                 time.sleep(0.05)
             yield Server(ready[1], process, log, time.monotonic() - started)
+        except Exception as error:
+            error.add_note(f"The server's log:\n{log.read_text()[-8000:]}")
+            raise
         finally:
             process.terminate()
             try:

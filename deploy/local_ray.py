@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` makes Ray upload the working directory.
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any busy program starves the workers and the frontend.
     "RAY_DEDUP_LOGS": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
@@ -41,15 +43,24 @@ def local_ray() -> Iterator[Path]:
     assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
     # A token in the environment keeps Ray from writing one into the user's home.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    # With OpenMP's default spin, one other busy program slows a CPU worker about five times.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     import ray
     from ray._private.node import Node
+    from ray._private.services import ConsolePopen
 
     scratch = Path(tempfile.mkdtemp(prefix="kvrelay-", dir=_short_temp_dir()))
     others = set(psutil.Process().children(recursive=True))
     try:
+        # In our process group, a SIGTERM or hang-up meant for us would kill Ray in the middle of the drain.
+        own_group = partialmethod(ConsolePopen.__init__, process_group=0)
         # Even with no dashboard and no usage statistics, Ray's API server asks the cloud metadata
         # address what machine this is. Nothing here needs that server, or the autoscaler's monitor.
-        with mock.patch.object(Node, "start_api_server"), mock.patch.object(Node, "start_monitor"):
+        with (
+            mock.patch.object(Node, "start_api_server"),
+            mock.patch.object(Node, "start_monitor"),
+            mock.patch.object(ConsolePopen, "__init__", own_group),
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,

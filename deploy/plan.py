@@ -7,9 +7,10 @@ from pathlib import Path
 from kvrelay.core import hub
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import bind
+from kvrelay.core.tokenizer import check_tokenizer
 from kvrelay.core.wire import Role
+from kvrelay.frontend.family import check_names
 from kvrelay.workers.models.support import check_supported
 
 
@@ -33,20 +34,20 @@ class ClusterSummary:
     transport: str | None
     kv_blocks: int  # In the smallest pool.
     max_model_len: int
-    has_chat_template: bool
+    family: dict[str, str | None]  # What was chosen for the model: its template, parsers and extension.
 
 
 def prepare(config: ServeConfig) -> ClusterPlan:
     """Does all that can fail without a cluster, the cheapest first, and downloads the model."""
     with bind(config.host, config.port) as listener:
         config = config.model_copy(update={"port": listener.getsockname()[1]})
-    checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=config.trust_remote_code)
-    check_supported(checkpoint)
-    tokenizer_folder = hub.fetch_tokenizer(config.tokenizer) if config.tokenizer else checkpoint.path
-    if not (tokenizer_folder / "tokenizer.json").is_file():
-        raise StartupError(
-            f"{config.tokenizer or config.model} has no tokenizer.json. Name a model that has one with --tokenizer."
-        )
-    if config.load_format != "dummy":
+    check_names(config)
+    real, trusted = config.engine != "sim", config.trust_remote_code
+    checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=trusted, needs_config=real)
+    if real:
+        check_supported(checkpoint)
+    tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
+    check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
+    if real and config.load_format != "dummy":
         hub.fetch_weights(checkpoint)
     return ClusterPlan(config, checkpoint, tokenizer_folder)

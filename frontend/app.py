@@ -17,7 +17,9 @@ from starlette.routing import Route
 from kvrelay.core import errors
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
+from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.openai.completions import CompletionBody
@@ -25,7 +27,6 @@ from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.openai.fields import GenerationBody
 from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
 from kvrelay.frontend.responses import GenerationResponse, JsonResponse
-from kvrelay.frontend.tokenizer import Tokenizer
 from kvrelay.router.links import Router
 from kvrelay.router.policy import WorkerView
 
@@ -39,7 +40,8 @@ class Frontend:
         self._config = config
         self._tokenizer = tokenizer
         self._router = router
-        self._planner = JobPlanner(tokenizer, checkpoint)
+        self.family = ModelFamily(config, checkpoint, tokenizer)
+        self._planner = JobPlanner(config, checkpoint, tokenizer, self.family)
         self._started = int(time.time())
         keyed = self._with_key
         self.app = Starlette(
@@ -57,21 +59,23 @@ class Frontend:
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         raw = await self._read_body(http)
-        prepare = partial(self._prepare, body_type, raw, self._limits())
-        body, request, jobs = prepare() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(prepare)
-        vocabulary = self._tokenizer.vocabulary
-        generation = Generation(request, jobs, self._router.dispatcher, vocabulary)
-        encoder = body.encoder(generation.id, self._config.model_name, vocabulary)
-        return GenerationResponse(generation, encoder, stream=body.stream)
-
-    def _prepare(
-        self, body_type: type[GenerationBody], raw: bytes, limits: Limits
-    ) -> tuple[GenerationBody, GenerationRequest, list[Job]]:
-        body = body_type.parse(raw)
+        limits, small = self._limits(), len(raw) <= _INLINE_BYTES
+        body = body_type.parse(raw) if small else await asyncio.to_thread(body_type.parse, raw)
         if body.model:
             self._check_model(body.model)
+        plan = partial(self._plan, body, limits)
+        request, jobs = plan() if small and body.is_quick_to_plan else await asyncio.to_thread(plan)
+
+        config, vocabulary = self._config, self._tokenizer.vocabulary
+        generation = Generation(request, jobs, self._router.dispatcher, vocabulary)
+        encoder = body.encoder(request, generation.id, config.model_name, vocabulary)
+        kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
+        keep_alive_s = config.sse_keep_alive_ms / 1000 if kept_alive else 0
+        return GenerationResponse(generation, encoder, stream=body.stream, keep_alive_s=keep_alive_s)
+
+    def _plan(self, body: GenerationBody, limits: Limits) -> tuple[GenerationRequest, list[Job]]:
         request = body.to_request()
-        return body, request, self._planner.plan(request, limits)
+        return request, self._planner.plan(request, limits)
 
     async def _models(self, _: Request) -> Response:
         return JsonResponse({"object": "list", "data": [self._model_card()]})

@@ -2,8 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from kvrelay.core.wire import FinishReason, Token
+from kvrelay.frontend.parsing.reasoning import Thought
+from kvrelay.frontend.parsing.tools import Text
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """More of a tool call. Its first part has the id and the name."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+Part = Thought | Text | Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,18 +39,38 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    reason: FinishReason
+    reason: FinishReason | Literal["tool_calls"]
     timing: Timing
 
 
 @dataclass(slots=True)
 class Delta:
-    """More of one choice. Its text may lag behind its tokens."""
+    """More of one choice. Its parts may lag behind its tokens."""
 
     index: int
-    text: str
+    parts: list[Part]
     tokens: list[Token]
     finish: Finish | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Thought))
+
+    @property
+    def calls(self) -> list[Call]:
+        """With each call's parts joined."""
+        by_index: dict[int, list[Call]] = {}
+        for part in self.parts:
+            if isinstance(part, Call):
+                by_index.setdefault(part.index, []).append(part)
+        return [
+            Call(index, "".join(part.arguments for part in parts), parts[0].id, parts[0].name)
+            for index, parts in by_index.items()
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +78,15 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
 
 
 def fold(deltas: Iterable[Delta]) -> list[Delta]:
     """One delta for each choice, in order."""
-    by_choice: dict[int, list[Delta]] = {}
+    choices: dict[int, Delta] = {}
     for delta in deltas:
-        by_choice.setdefault(delta.index, []).append(delta)
-    return [
-        Delta(index, "".join(d.text for d in parts), [t for d in parts for t in d.tokens], parts[-1].finish)
-        for index, parts in sorted(by_choice.items())
-    ]
+        choice = choices.setdefault(delta.index, Delta(delta.index, [], []))
+        choice.parts += delta.parts
+        choice.tokens += delta.tokens
+        choice.finish = delta.finish
+    return [choices[index] for index in sorted(choices)]

@@ -1,6 +1,7 @@
 """Runs a request's choices on the cluster, and turns their tokens into events."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections import deque
@@ -9,15 +10,19 @@ from functools import partial
 
 from kvrelay.core import wire
 from kvrelay.core.errors import RequestError
-from kvrelay.frontend.detokenizer import Detokenizer, Vocabulary
+from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.detokenizer import Detokenizer
 from kvrelay.frontend.events import Delta, Finish, Timing, Usage
+from kvrelay.frontend.reply import ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.frontend.stop_strings import StopMatcher
 from kvrelay.router.dispatch import Dispatcher, Flight
 
+logger = logging.getLogger(__name__)
+
 
 class _Choice:
-    """Tokens in, text out: the detokeniser, then the stop strings."""
+    """Tokens in, events out: the detokeniser, the stop strings, then the reply's parsers."""
 
     flight: Flight
 
@@ -25,27 +30,32 @@ class _Choice:
         self.index = index
         self.job = job
         self.num_tokens = 0
+        self.num_reasoning_tokens = 0
         self.finished = False
-        self._detokenizer = Detokenizer(vocabulary, skip_special_tokens=request.skip_special_tokens)
+        self._detokenizer = Detokenizer(vocabulary, job.rules.skipped_ids)
+        self._parser = ReplyParser(job.rules)
         self._stops = StopMatcher(request.stop)
         self._first_token_at = 0.0
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         self._first_token_at = self._first_token_at or time.monotonic()
-        params, delta = self.job.params, Delta(self.index, "", [])
+        params, parser, delta = self.job.params, self._parser, Delta(self.index, [], [])
         for token in tokens:
             self.num_tokens += 1
             delta.tokens.append(token)
             if token.id not in params.stop_token_ids:
-                text = self._detokenizer.push(token.id)
-                delta.text += self._stops.push(text, may_stop=self.num_tokens >= params.min_tokens)
+                text, was_reasoning = self._detokenizer.push(token.id), parser.is_reasoning
+                delta.parts += parser.push(self._stops.push(text, may_stop=self.num_tokens >= params.min_tokens))
+                self.num_reasoning_tokens += was_reasoning or parser.is_reasoning
             if self._stops.stopped:
                 break
+        rest = ""
         if reason and not self._stops.stopped:
-            delta.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+            rest = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
         if reason := "stop" if self._stops.stopped else reason:
             self.finished = True
-            delta.finish = Finish(reason, self._timing())
+            delta.parts += parser.push(rest, last=True)
+            delta.finish = Finish("tool_calls" if reason == "stop" and parser.num_calls else reason, self._timing())
         return delta
 
     @property
@@ -113,10 +123,14 @@ class Generation:
         prompts: dict[int, list[_Choice]] = {}
         for choice in self._choices:
             prompts.setdefault(choice.job.prompt_index, []).append(choice)
+        counted = {index: len(c[0].job.prompt) - c[0].job.rules.hidden_prompt_tokens for index, c in prompts.items()}
         return Usage(
-            prompt_tokens=sum(len(choices[0].job.prompt) for choices in prompts.values()),
-            cached_tokens=sum(min(choice.report.cached_tokens for choice in choices) for choices in prompts.values()),
+            prompt_tokens=sum(counted.values()),
+            cached_tokens=sum(
+                min(counted[index], *(c.report.cached_tokens for c in prompts[index])) for index in prompts
+            ),
             completion_tokens=sum(choice.num_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
 
     def fail(self, error: RequestError) -> None:
@@ -129,7 +143,12 @@ class Generation:
             self._dispatcher.cancel(choice.flight)
 
     def _on_tokens(self, choice: _Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
-        self._deltas.append(choice.push(tokens, reason))
+        try:
+            self._deltas.append(choice.push(tokens, reason))
+        except Exception:  # A parser's bug, perhaps a plug-in's. The other streams of this worker must go on.
+            logger.exception("Reading the reply %s failed.", self.id)
+            self.fail(RequestError("The server failed to read the model's output. Its log has the details."))
+            return
         if choice.finished:
             self._unfinished -= 1
             self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.

@@ -1,43 +1,42 @@
 """The one request that every API is parsed into, and the checks that it passes before it is scheduled."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
 from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
+from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits, SamplingParams
-from kvrelay.frontend.tokenizer import Tokenizer
+from kvrelay.frontend.chat_planner import ChatPlanner
+from kvrelay.frontend.chat_request import ChatRequest, Options
+from kvrelay.frontend.constraints import Constraint
+from kvrelay.frontend.family import ModelFamily
+from kvrelay.frontend.grammar import GrammarChecker
+from kvrelay.frontend.reply import ReplyRules
 
 MAX_CHOICES = 128
 
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: list[dict[str, str]]
-    template_kwargs: dict[str, Any]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-
-
-Prompt = Chat | str | list[int]
+Prompt = ChatRequest | str | list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompts: list[Prompt]
-    sampling: dict[str, Any]  # The fields of `SamplingParams` that the client set, but for those below.
+    options: Options
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # Unlike `max_tokens`, it gives way to the context length.
-    n: int = 1
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    return_token_ids: bool = False
     cache_salt: str = ""
+    sim_output: str | None = None
     # The API's names for two fields, for its error messages.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
@@ -45,64 +44,91 @@ class GenerationRequest:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """One choice: what a worker is asked for."""
+    """One choice: what a worker is asked for, and how its reply is read."""
 
     prompt_index: int
     prompt: list[int]
     params: SamplingParams
+    rules: ReplyRules
 
 
 class JobPlanner:
     """Tokenises a request, fills in the checkpoint's defaults, and refuses what no worker could run."""
 
-    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, family: ModelFamily) -> None:
         self._tokenizer = tokenizer
+        self._chats = ChatPlanner(config, family, tokenizer)
+        self._grammars = GrammarChecker(tokenizer)
+        self._simulated = config.engine == "sim"
         self._defaults: dict[str, Any] = {"temperature": 1.0} | checkpoint.sampling_defaults
-        self._eos_ids = [i for i in {*checkpoint.stop_token_ids, tokenizer.eos_token_id} if i is not None]
+        named = [i for i, text in tokenizer.vocabulary.added.items() if text in family.extension.stop_tokens]
+        self._eos_ids = [i for i in {*checkpoint.stop_token_ids, tokenizer.eos_token_id, *named} if i is not None]
 
     def plan(self, request: GenerationRequest, limits: Limits) -> list[Job]:
-        if len(request.prompts) * request.n > MAX_CHOICES:
+        options = request.options
+        if len(request.prompts) * options.n > MAX_CHOICES:
             raise InvalidRequestError(
-                f"{len(request.prompts)} prompt(s) times n={request.n} is more than {MAX_CHOICES} choices.",
-                param="n",
+                f"{len(request.prompts)} prompt(s) times n={options.n} is more than {MAX_CHOICES} choices.", param="n"
             )
-        _check_ids(request.stop_token_ids, limits, "stop_token_ids")
-        _check_ids(list(request.sampling.get("logit_bias", ())), limits, "logit_bias")
-        eos_ids = [] if request.ignore_eos else [i for i in self._eos_ids if 0 <= i < limits.vocab_size]
-        sampling = self._defaults | request.sampling
-        sampling["top_k"] = min(max(sampling.get("top_k", 0), 0), limits.vocab_size)
-        shared = SamplingParams(0, stop_token_ids=frozenset(eos_ids + request.stop_token_ids), **sampling)
-
         jobs = []
         for index, prompt in enumerate(request.prompts):
-            ids = self._tokenize(prompt, request.prompt_field, limits)
-            max_tokens = _output_limit(len(ids), request, limits.max_model_len)
-            if shared.min_tokens > max_tokens:
-                raise InvalidRequestError(
-                    f"min_tokens is {shared.min_tokens}, and at most {max_tokens} tokens can be generated.",
-                    param="min_tokens",
-                )
+            ids, constraint, rules = self._prepare(prompt, request, limits)
+            params = self._params(request, constraint, len(ids), limits)
             # Every choice has a seed, so that any worker would continue it in the same way.
             seed = secrets.randbits(64) if request.seed is None else request.seed
-            seeds = [(seed + choice) % 2**64 for choice in range(request.n)]
-            jobs += [Job(index, ids, replace(shared, max_tokens=max_tokens, seed=own)) for own in seeds]
+            seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
+            jobs += [Job(index, ids, own, rules) for own in seeded]
         return jobs
 
-    def _tokenize(self, prompt: Prompt, param: str, limits: Limits) -> list[int]:
-        from_template = isinstance(prompt, Chat)  # A template writes its own special tokens.
-        if isinstance(prompt, Chat):
-            prompt = self._tokenizer.render_chat(
-                prompt.messages,
-                prompt.template_kwargs,
-                add_generation_prompt=prompt.add_generation_prompt,
-                continue_final_message=prompt.continue_final_message,
+    def _prepare(
+        self, prompt: Prompt, request: GenerationRequest, limits: Limits
+    ) -> tuple[list[int], Constraint | None, ReplyRules]:
+        is_chat = isinstance(prompt, ChatRequest)
+        if isinstance(prompt, ChatRequest):
+            chat = self._chats.plan(prompt)
+            prompt, constraint, rules = chat.prompt.token_ids or chat.prompt.text, chat.constraint, chat.rules
+        elif output := request.options.output_format:
+            constraint, rules = output.constraint(), ReplyRules()
+        else:
+            constraint, rules = None, ReplyRules(self._tokenizer.vocabulary.special_ids)
+        if not request.skip_special_tokens:
+            rules = replace(rules, skipped_ids=frozenset())
+        # A template writes its own special tokens.
+        return self._tokenize(prompt, request.prompt_field, limits, add_special_tokens=not is_chat), constraint, rules
+
+    def _params(
+        self, request: GenerationRequest, constraint: Constraint | None, prompt_tokens: int, limits: Limits
+    ) -> SamplingParams:
+        sampling, output = self._defaults | request.options.sampling, request.options.output_format
+        _check_ids(request.stop_token_ids, limits, "stop_token_ids")
+        _check_ids(list(sampling.get("logit_bias", ())), limits, "logit_bias")
+        sampling["top_k"] = min(max(sampling.get("top_k", 0), 0), limits.vocab_size)
+        eos_ids = [] if request.ignore_eos else [i for i in self._eos_ids if 0 <= i < limits.vocab_size]
+        params = SamplingParams(
+            _output_limit(prompt_tokens, request, limits.max_model_len),
+            stop_token_ids=frozenset(eos_ids + request.stop_token_ids),
+            **sampling,
+        )
+        if params.min_tokens > params.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens is {params.min_tokens}, and at most {params.max_tokens} tokens can be generated.",
+                param="min_tokens",
             )
+        if constraint is not None:
+            params.grammar = self._grammars.compile(constraint, output.param if output else "tools")
+        if request.sim_output is not None:
+            if not self._simulated:
+                raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")
+            params.sim_output = (self._tokenizer.encode(request.sim_output) + eos_ids[:1])[: params.max_tokens + 1]
+        return params
+
+    def _tokenize(self, prompt: str | list[int], param: str, limits: Limits, *, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             # Tokenising megabytes only to refuse them would take seconds.
             fewest = len(prompt) // self._tokenizer.max_token_chars
             if len(prompt) > 2**20 and fewest > limits.max_model_len:
                 raise _prompt_too_long(f"at least {fewest}", limits.max_model_len, param)
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=not from_template)
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param=param)
         if len(prompt) >= limits.max_model_len:
@@ -122,7 +148,7 @@ def _prompt_too_long(tokens: str, max_model_len: int, param: str) -> ContextLeng
 def _output_limit(prompt_tokens: int, request: GenerationRequest, max_model_len: int) -> int:
     room = max_model_len - prompt_tokens
     if request.max_tokens is None:
-        wanted = max(request.default_max_tokens or room, request.sampling.get("min_tokens", 0))
+        wanted = max(request.default_max_tokens or room, request.options.sampling.get("min_tokens", 0))
         return int(min(room, wanted))
     if request.max_tokens > room:
         name = request.max_tokens_field

@@ -1,6 +1,7 @@
 """Sends a generation to an HTTP client, and cancels it if the client leaves."""
 
 import asyncio
+import time
 from typing import Any, Protocol
 
 import msgspec
@@ -27,6 +28,8 @@ class Encoder(Protocol):
 
     def stream_delta(self, delta: Delta) -> bytes: ...
 
+    def stream_keep_alive(self) -> bytes: ...
+
     def stream_end(self, usage: Usage) -> bytes: ...
 
     def stream_error(self, error: RequestError) -> bytes: ...
@@ -40,11 +43,14 @@ class JsonResponse(Response):
 
 
 class GenerationResponse(Response):
-    def __init__(self, generation: Generation, encoder: Encoder, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, encoder: Encoder, *, stream: bool, keep_alive_s: float) -> None:
+        """A stream that has been silent for `keep_alive_s` gets a keep-alive, unless that is 0."""
         super().__init__()
         self._generation = generation
         self._encoder = encoder
         self._stream = stream
+        self._keep_alive_s = keep_alive_s
+        self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
@@ -65,19 +71,32 @@ class GenerationResponse(Response):
         self._generation.fail(RequestError("The client disconnected."))
 
     async def _send_stream(self, send: Send) -> None:
-        async def write(data: bytes) -> None:
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-
         encoder = self._encoder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        keeper = asyncio.create_task(self._keep_alive(send)) if self._keep_alive_s else None
         # Sent with the first token, because clients time the first chunk as the first token.
         opening = encoder.stream_start(self._generation.num_choices)
         try:
             async for ready in self._generation.deltas():
-                await write(opening + b"".join(map(encoder.stream_delta, ready)))
+                await self._write(send, opening + b"".join(map(encoder.stream_delta, ready)))
                 opening = b""
             ending = encoder.stream_end(self._generation.usage())
         except RequestError as error:
             ending = encoder.stream_error(error)
+        finally:
+            if keeper:
+                keeper.cancel()
         await send({"type": "http.response.body", "body": ending})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Goes by observed silence, whatever its cause: a queue, a prefill, a migration, or held output."""
+        while True:
+            if (wait := self._written_at + self._keep_alive_s - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._write(send, self._encoder.stream_keep_alive())
+
+    async def _write(self, send: Send, data: bytes) -> None:
+        if data:
+            self._written_at = time.monotonic()
+            await send({"type": "http.response.body", "body": data, "more_body": True})

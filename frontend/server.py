@@ -11,9 +11,9 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.ports import bind
+from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Membership
 from kvrelay.frontend.app import Frontend
-from kvrelay.frontend.tokenizer import Tokenizer
 from kvrelay.router.links import Router
 
 
@@ -25,13 +25,15 @@ class _Uvicorn(uvicorn.Server):
 
 class FrontendServer:
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path, secret: bytes) -> None:
-        self.tokenizer = Tokenizer(tokenizer_folder)
+        tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
         listener = bind(config.host, config.port, shared=config.frontends > 1)
         self.port: int = listener.getsockname()[1]
         self._drain_timeout_s = config.drain_timeout_s
         self._router = Router(secret, config.worker_timeout_s, disaggregate=config.disaggregated)
+        frontend = Frontend(config, checkpoint, tokenizer, self._router)
+        self.family = frontend.family.summary
         settings = uvicorn.Config(
-            Frontend(config, checkpoint, self.tokenizer, self._router).app,
+            frontend.app,
             http="httptools",
             ws="none",
             lifespan="off",

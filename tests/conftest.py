@@ -32,7 +32,7 @@ def stock_smollm(smollm):
 
 @pytest.fixture(scope="session")
 def tokenizer(smollm):
-    from kvrelay.frontend.tokenizer import Tokenizer
+    from kvrelay.core.tokenizer import Tokenizer
 
     return Tokenizer(smollm.path)
 

@@ -1,80 +1,100 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, PlainValidator
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.detokenizer import Vocabulary
-from kvrelay.frontend.events import Delta
+from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.chat_request import ChatRequest
+from kvrelay.frontend.events import Call, Delta
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
-from kvrelay.frontend.openai.fields import MAX_LOGPROBS, Fields, GenerationBody
-from kvrelay.frontend.request import Chat, GenerationRequest
+from kvrelay.frontend.openai.fields import MAX_LOGPROBS, GenerationBody
+from kvrelay.frontend.openai.messages import Message, ToolDefinition
+from kvrelay.frontend.parsing.reasoning import Thought
+from kvrelay.frontend.request import GenerationRequest
 
 
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
-            raise ValueError(f"only parts of type 'text' are supported, not {str(kind)[:50]!r}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string under 'text'")
-    return "\n".join(part["text"] for part in content)
+def _tool_choice(value: Any) -> tuple[str, str]:
+    """The kind of choice, and the tool's name for a named one."""
+    match value:
+        case "none" | "auto" | "required":
+            return value, ""
+        case {"type": "function", "function": {"name": str(name)}}:
+            return "named", name
+    raise ValueError("it must be 'none', 'auto', 'required', or {'type': 'function', 'function': {'name': ...}}")
 
 
-class Message(Fields):
-    neutral = {"tool_calls": ([],)}
-    ignored = frozenset({"annotations"})
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_join_parts)]
-    name: str | None = None
+def _thinking(value: Any) -> bool | dict[str, Any]:
+    if not isinstance(value, bool | dict):
+        raise ValueError("it must be a boolean or an object")
+    return value if isinstance(value, bool) else {key: item for key, item in value.items() if item is not None}
 
 
 class ChatBody(GenerationBody):
-    neutral = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "store": (False,),
-    }
+    neutral = {"modalities": (["text"],), "store": (False,)}
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+
+    tools: list[ToolDefinition] = Field(default=[], max_length=1024, fail_fast=True)
+    tool_choice: Annotated[tuple[Any, str], PlainValidator(_tool_choice)] = (None, "")
+    parallel_tool_calls: bool = True
+
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking: Annotated[bool | dict[str, Any] | None, PlainValidator(_thinking)] = None
+    separate_reasoning: bool = True
+
+    chat_template: str | None = Field(default=None, max_length=2**18)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
+    @property
+    def is_quick_to_plan(self) -> bool:
+        return super().is_quick_to_plan and not (
+            self.tools or self.chat_template or any(m.tools for m in self.messages)
+        )
+
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if self.continue_final_message and self.add_generation_prompt:
+        kwargs = dict(self.chat_template_kwargs)
+        continues = bool(kwargs.pop("continue_final_message", self.continue_final_message))
+        opens_turn = kwargs.pop("add_generation_prompt", self.add_generation_prompt)
+        if continues and opens_turn:
             raise InvalidRequestError(
-                "continue_final_message and add_generation_prompt cannot both be true.",
-                param="add_generation_prompt",
+                "continue_final_message and add_generation_prompt cannot both be true.", param="add_generation_prompt"
             )
-        chat = Chat(
-            [message.model_dump(exclude_none=True) for message in self.messages],
-            self.chat_template_kwargs,
-            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
-            continue_final_message=self.continue_final_message,
-        )
-        return self._request(
-            [chat],
+        request = self._request(
+            [],
             self.top_logprobs if self.logprobs else None,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             max_tokens_field="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
             prompt_field="messages",
         )
+        chat = ChatRequest(
+            [message.to_dict() for message in self.messages],
+            request.options,
+            tools=cast("list[dict[str, Any]]", list(self.tools)),
+            tool_choice=self.tool_choice[0],
+            named_tool=self.tool_choice[1],
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=kwargs,
+            template=self.chat_template,
+            add_generation_prompt=opens_turn is not False and not continues,
+            continue_final_message=continues,
+            reasoning_effort=self.reasoning_effort,
+            thinking=self.thinking,
+            separate_reasoning=self.separate_reasoning,
+        )
+        return replace(request, prompts=[chat])
 
-    def encoder(self, reply_id: str, model: str, vocabulary: Vocabulary) -> "ChatEncoder":
-        return ChatEncoder(self, reply_id, model, vocabulary)
+    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> "ChatEncoder":
+        return ChatEncoder(request, reply_id, model, vocabulary)
 
 
 class ChatEncoder(OpenAIEncoder):
@@ -86,10 +106,24 @@ class ChatEncoder(OpenAIEncoder):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk(choices=[{"index": index, **opening}]) for index in range(num_choices))
 
-    def _content(self, text: str, *, whole: bool) -> dict[str, Any]:
+    def stream_delta(self, delta: Delta) -> bytes:
+        thoughts = [part for part in delta.parts if isinstance(part, Thought)]
+        if len(thoughts) in (0, len(delta.parts)):
+            return super().stream_delta(delta)
+        # Reasoning gets a chunk of its own, as many clients read only one field of a delta.
+        rest = replace(delta, parts=[part for part in delta.parts if not isinstance(part, Thought)])
+        return super().stream_delta(Delta(delta.index, [*thoughts], [])) + super().stream_delta(rest)
+
+    def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
+        text, reasoning, calls = delta.text, delta.reasoning, delta.calls
+        fields: dict[str, Any] = {"content": text} if text else {}
         if whole:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text} if text else {}}
+            fields = {"role": "assistant", "content": text or (None if reasoning or calls else ""), "refusal": None}
+        if reasoning or whole:
+            fields["reasoning_content"] = fields["reasoning"] = reasoning or None
+        if calls:
+            fields["tool_calls"] = [_call(call) if whole else {"index": call.index} | _call(call) for call in calls]
+        return {"message" if whole else "delta": fields}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         content = [
@@ -101,3 +135,9 @@ class ChatEncoder(OpenAIEncoder):
     def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         data = self._vocabulary.bytes_of(token_id)
         return {"token": self._token_text(token_id), "logprob": finite(logprob), "bytes": list(data)}
+
+
+def _call(call: Call) -> dict[str, Any]:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

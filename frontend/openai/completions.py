@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from kvrelay.frontend.detokenizer import Vocabulary
+from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.events import Delta
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, GenerationBody
@@ -39,21 +39,24 @@ class CompletionBody(GenerationBody):
             default_max_tokens=_DEFAULT_MAX_TOKENS,
         )
 
-    def encoder(self, reply_id: str, model: str, vocabulary: Vocabulary) -> "CompletionEncoder":
-        return CompletionEncoder(self, reply_id, model, vocabulary)
+    def encoder(
+        self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary
+    ) -> "CompletionEncoder":
+        return CompletionEncoder(request, reply_id, model, vocabulary)
 
 
 class CompletionEncoder(OpenAIEncoder):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: GenerationBody, reply_id: str, model: str, vocabulary: Vocabulary) -> None:
-        super().__init__(body, reply_id, model, vocabulary)
+    def __init__(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(request, reply_id, model, vocabulary)
         self._characters: Counter[int] = Counter()  # So far, by choice.
-        self._skipped = vocabulary.special_ids if body.skip_special_tokens else set()
+        skips = request.skip_special_tokens and request.options.output_format is None
+        self._skipped = vocabulary.special_ids if skips else set()
 
-    def _content(self, text: str, *, whole: bool) -> dict[str, Any]:
-        return {"text": text}
+    def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
+        return {"text": delta.text}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         offsets = []

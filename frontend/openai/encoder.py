@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from kvrelay.core.errors import RequestError
-from kvrelay.frontend.detokenizer import Vocabulary
+from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.events import Delta, Usage
 from kvrelay.frontend.openai.errors import error_body
-from kvrelay.frontend.openai.fields import GenerationBody
+from kvrelay.frontend.request import GenerationRequest
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
@@ -20,13 +20,13 @@ class OpenAIEncoder(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: GenerationBody, reply_id: str, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._with_usage = body.stream_options.include_usage
-        self._with_token_ids = body.return_token_ids
+        self._with_usage = bool(request.options.include_usage)
+        self._with_token_ids = request.return_token_ids
         self._head = {
             "id": self.id_prefix + reply_id,
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if request.options.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
         }
@@ -34,7 +34,7 @@ class OpenAIEncoder(ABC):
         self._chunk_start = b"data: " + msgspec.json.encode(self._head)[:-1] + b","
 
     @abstractmethod
-    def _content(self, text: str, *, whole: bool) -> dict[str, Any]:
+    def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
         """The fields of a choice that hold its text."""
 
     @abstractmethod
@@ -54,9 +54,12 @@ class OpenAIEncoder(ABC):
     def stream_delta(self, delta: Delta) -> bytes:
         if delta.finish:
             return self._chunk(choices=[self._choice(delta)], kvrelay=delta.finish.timing)
-        if delta.text or self._with_token_ids or _has_logprobs(delta):
+        if delta.parts or self._with_token_ids or _has_logprobs(delta):
             return self._chunk(choices=[self._choice(delta)])
         return b""
+
+    def stream_keep_alive(self) -> bytes:
+        return b":\n\n"
 
     def stream_end(self, usage: Usage) -> bytes:
         return (self._chunk(choices=[], usage=_usage(usage)) if self._with_usage else b"") + b"data: [DONE]\n\n"
@@ -68,7 +71,7 @@ class OpenAIEncoder(ABC):
     def _choice(self, delta: Delta, *, whole: bool = False) -> dict[str, Any]:
         choice = {
             "index": delta.index,
-            **self._content(delta.text, whole=whole),
+            **self._content(delta, whole=whole),
             "logprobs": self._logprobs(delta) if _has_logprobs(delta) else None,
             "finish_reason": delta.finish.reason if delta.finish else None,
         }
@@ -104,4 +107,5 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

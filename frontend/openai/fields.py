@@ -8,7 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import from_json
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.detokenizer import Vocabulary
+from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.chat_request import Options
+from kvrelay.frontend.openai.output_format import parse_output_format
 from kvrelay.frontend.request import MAX_CHOICES, GenerationRequest, Prompt
 from kvrelay.frontend.responses import Encoder
 
@@ -55,7 +57,7 @@ class GenerationBody(Fields):
 
     model: str = ""
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions | None = None
     max_tokens: int | None = Field(default=None, ge=1)
     min_tokens: int | None = Field(default=None, ge=0)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -78,6 +80,14 @@ class GenerationBody(Fields):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     cache_salt: str = Field(default="", max_length=1024)
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    sim_output: str | None = None
+
+    @property
+    def is_quick_to_plan(self) -> bool:
+        """Whether a small body means little work. A small schema can take long to compile."""
+        return not (self.response_format or self.structured_outputs)
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -96,20 +106,28 @@ class GenerationBody(Fields):
     def to_request(self) -> GenerationRequest: ...
 
     @abstractmethod
-    def encoder(self, reply_id: str, model: str, vocabulary: Vocabulary) -> Encoder: ...
+    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> Encoder: ...
 
     def _request(self, prompts: list[Prompt], logprobs: int | None, **particular: Any) -> GenerationRequest:
         sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        options = Options(
+            sampling | {"logprobs": logprobs},
+            self.n,
+            parse_output_format(self.response_format, self.structured_outputs),
+            self.stream,
+            self.stream_options.include_usage if self.stream_options else None,
+        )
         return GenerationRequest(
             prompts,
-            sampling | {"logprobs": logprobs},
-            n=self.n,
+            options,
             seed=self.seed,
             stop=[stop for stop in self.stop if stop],
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
+            return_token_ids=self.return_token_ids,
             cache_salt=self.cache_salt,
+            sim_output=self.sim_output,
             **particular,
         )
 

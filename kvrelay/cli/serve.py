@@ -83,7 +83,7 @@ def _on_stop_signals(handler: "signal._HANDLER") -> None:
 def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
-    if summary.has_chat_template:
+    if summary.family["template"]:
         route, question = (
             "chat/completions",
             {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
@@ -105,7 +105,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
         f"{summary.kv_blocks} KV blocks of {config.block_size} tokens each; {config.frontends} frontend(s)",
         f"  transport  {summary.transport + chosen if summary.transport else 'none: decode workers compute prompts'}",
     ]
-    if not summary.has_chat_template:
+    lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
+    if not summary.family["template"]:
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
     if not config.api_key and not _is_loopback(config.host):
         lines.append(f"  WARNING    Anyone who can reach {config.host} can use this server. Set --api-key.")

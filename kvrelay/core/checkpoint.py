@@ -10,7 +10,13 @@ from kvrelay.core.errors import StartupError
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,13 +28,15 @@ class Checkpoint:
     generation_config: dict[str, Any]
 
     @classmethod
-    def from_folder(cls, path: Path, name: str | None = None, revision: str = "") -> "Checkpoint":
-        name = name or str(path)
-        if not (path / "config.json").is_file():
+    def from_folder(
+        cls, path: Path, name: str | None = None, revision: str = "", *, needs_config: bool = True
+    ) -> "Checkpoint":
+        name, config = name or str(path), path / "config.json"
+        if needs_config and not config.is_file():
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
         generation = path / "generation_config.json"
         generation_config = read_json(generation) if generation.is_file() else {}
-        return cls(name, path, revision, read_json(path / "config.json"), generation_config)
+        return cls(name, path, revision, read_json(config) if config.is_file() else {}, generation_config)
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -40,14 +48,20 @@ class Checkpoint:
         ids: set[int] = set()
         for source in (self.generation_config, self.config, self.text_config):
             value = source.get("eos_token_id")
-            ids.update([value] if isinstance(value, int) else value or ())
+            ids.update(i for i in (value if isinstance(value, list) else [value]) if type(i) is int)
         return frozenset(ids)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The publisher's values for the sampling fields that a request leaves out."""
         config = self.generation_config
-        defaults = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
+        defaults: dict[str, Any] = {}
+        for key, (lowest, highest) in _SAMPLING_RANGES.items():
+            if (value := config.get(key)) is None:
+                continue
+            if not (isinstance(value, int | float) and lowest <= value <= highest):
+                raise StartupError(f"generation_config.json of {self.name} has an impossible {key}: {value!r}.")
+            defaults[key] = int(value) if key == "top_k" else float(value)
         if config.get("do_sample") is False:
             defaults["temperature"] = 0.0
         return defaults

@@ -65,6 +65,31 @@ class ServeConfig(BaseModel):
         default="auto", description="How KV blocks move. auto: nixl where it works, else tcp."
     )
 
+    chat_template: str | None = Field(
+        default=None, min_length=1, description="A Jinja file, Jinja text, a named template, or none."
+    )
+    allow_request_chat_template: bool = Field(default=False, description="Let a request bring its own template.")
+    allow_unused_chat_template_kwargs: bool = Field(
+        default=False, description="Warn about a kwarg that nothing reads, and do not refuse it."
+    )
+    reasoning_parser: str | None = Field(default=None, description="A name, or none. Default: from the checkpoint.")
+    tool_call_parser: str | None = Field(default=None, description="A name, or none. Default: from the checkpoint.")
+    serving_extension: str | None = Field(default=None, description="A name, or none. Default: from the checkpoint.")
+    default_thinking: Literal["model", "enabled", "disabled"] = Field(
+        default="model", description="Reasoning for requests that do not say."
+    )
+    kimi_param_policy: bool = Field(
+        default=False, description="Hold Kimi K3 requests to its publisher's sampling rules."
+    )
+    sse_keep_alive_ms: int = Field(default=15000, ge=0, description="Silence before a keep-alive. 0 sends none.")
+    sse_keep_alive_scope: Literal["all", "held"] = Field(
+        default="all", description="Which streams get keep-alives. held: only those that may hold all output back."
+    )
+
+    engine: Literal["torch", "sim"] = Field(default="torch", description="sim: a timing model in place of the network.")
+    sim_token_ms: float = Field(default=10, ge=0, description="The simulated time of a decode step. 0: no delay.")
+    sim_prefill_tokens_per_s: float = Field(default=40000, gt=0, description="The simulated prefill rate.")
+
     max_request_bytes: int = Field(default=32 * 2**20, ge=1, description="The largest request body.")
     worker_timeout_s: float = Field(
         default=10, ge=1, description="Silence after which a worker or a hand-off is given up."

@@ -16,24 +16,29 @@ _TOKENIZER_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
     "additional_chat_templates/*.jinja",
 ]
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"]  # With what tokenizers in Python read.
 _CONFIG_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json"]
 
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def fetch_checkpoint(name: str, revision: str | None = None, *, with_code: bool = False) -> Checkpoint:
+def fetch_checkpoint(
+    name: str, revision: str | None = None, *, with_code: bool = False, needs_config: bool = True
+) -> Checkpoint:
     """Fetches all but the weights, so that a model can be refused before they are downloaded."""
     if folder := _local_folder(name):
         if revision:
             raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
-        return Checkpoint.from_folder(folder, name)
-    path = _download(name, revision, _CONFIG_FILES + _TOKENIZER_FILES + (["*.py"] if with_code else []))
-    return Checkpoint.from_folder(path, name, revision=path.name)
+        return Checkpoint.from_folder(folder, name, needs_config=needs_config)
+    path = _download(name, revision, _CONFIG_FILES + _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
+    return Checkpoint.from_folder(path, name, revision=path.name, needs_config=needs_config)
 
 
 def fetch_weights(checkpoint: Checkpoint) -> None:
@@ -48,13 +53,16 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         )
 
 
-def fetch_tokenizer(name: str) -> Path:
-    return _local_folder(name) or _download(name, None, _TOKENIZER_FILES)
+def fetch_tokenizer(name: str, *, with_code: bool = False) -> Path:
+    return _local_folder(name) or _download(name, None, _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
 
 
 def _local_folder(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path.resolve() if path.is_dir() else None
+    try:
+        path = Path(name).expanduser()
+        return path.resolve() if path.is_dir() else None
+    except (OSError, RuntimeError):  # Too long a name, or an unknown user's home.
+        return None
 
 
 def _download(name: str, revision: str | None, files: list[str], *, progress: bool = False) -> Path:

@@ -34,6 +34,8 @@ class SamplingParams(Record):
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # How many alternatives to report beside the chosen token.
+    grammar: str | None = None  # For llguidance. The output's text must match it, and then a stop token may come.
+    sim_output: list[int] | None = None  # What the simulated engine is to generate.
 
 
 class Request(Record):

@@ -108,7 +108,7 @@ def test_sigterm_lets_short_requests_finish_ends_long_ones_with_an_error_and_lea
         with ThreadPoolExecutor(2) as threads:
             short, long = threads.submit(read, 300), threads.submit(read, 100_000)
             wait_for(lambda: workers(server)[0]["running"] == 2)
-            server.process.terminate()
+            os.killpg(server.process.pid, signal.SIGTERM)  # As `kill %1` and `timeout` do.
         last = json.loads(short.result()[0].removeprefix("data: "))
         assert short.result()[1] == "data: [DONE]" and last["choices"][0]["finish_reason"] == "length"
         assert (last["kvrelay"]["prefill_worker"], last["kvrelay"]["transport"]) == (None, None)

@@ -3,11 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from kvrelay.frontend.detokenizer import Detokenizer, Vocabulary
+from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.detokenizer import Detokenizer
 
 
-def stream(vocabulary, ids, **options):
-    detokenizer = Detokenizer(vocabulary, **options)
+def vocabulary_of(backend):
+    return Vocabulary(backend.id_to_token, backend.decoder.decode, {}, set())
+
+
+def stream(vocabulary, ids, skip_special_tokens=True):
+    detokenizer = Detokenizer(vocabulary, vocabulary.special_ids if skip_special_tokens else set())
     return [*map(detokenizer.push, ids), detokenizer.flush()]
 
 
@@ -22,7 +27,7 @@ def sentencepiece():
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    return Vocabulary(backend)
+    return vocabulary_of(backend)
 
 
 @given(st.lists(st.one_of(st.integers(0, 400), st.integers(0, 49_200))), st.booleans())
@@ -58,4 +63,4 @@ def test_bytes_that_never_form_a_character_do_not_pile_up(sentencepiece):
 def test_other_decoders(decoder, pieces, text):
     backend = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(pieces)}))
     backend.decoder = decoder
-    assert "".join(stream(Vocabulary(backend), [0, 1])) == text
+    assert "".join(stream(vocabulary_of(backend), [0, 1])) == text

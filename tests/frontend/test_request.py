@@ -5,8 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import InvalidRequestError, StartupError
 from kvrelay.core.wire import Limits
+from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.openai.completions import CompletionBody
 from kvrelay.frontend.request import JobPlanner
@@ -18,7 +21,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def plan(smollm, tokenizer):
     def plan(body, **generation_config):
         parsed = (ChatBody if "messages" in body else CompletionBody).parse(json.dumps(body).encode())
-        planner = JobPlanner(tokenizer, replace(smollm, generation_config=generation_config))
+        config, checkpoint = ServeConfig(model="m"), replace(smollm, generation_config=generation_config)
+        planner = JobPlanner(config, checkpoint, tokenizer, ModelFamily(config, checkpoint, tokenizer))
         return planner.plan(parsed.to_request(), Limits(max_model_len=100, vocab_size=49152))
 
     return plan
@@ -30,6 +34,13 @@ def test_the_checkpoints_defaults_apply_until_the_request_overrides_them(plan):
     assert (params.temperature, params.top_k, params.top_p, params.stop_token_ids) == (0.6, 20, 1, {2, 7, 8, 9})
     assert plan({"prompt": "a"}, do_sample=False, temperature=0.6)[0].params.temperature == 0
     assert plan({"prompt": "a"})[0].params.temperature == 1
+
+
+def test_defaults_are_given_the_types_that_workers_decode_and_impossible_ones_stop_start_up(plan):
+    params = plan({"prompt": "a"}, top_k=50.0, temperature=True, eos_token_id="</s>")[0].params
+    assert wire.decode(wire.encode(wire.Submit(wire.Request("r", [1], params)))).request.params.top_k == 50
+    with pytest.raises(StartupError, match="impossible top_p"):
+        plan({"prompt": "a"}, top_p="0.9")
 
 
 def test_ignore_eos_keeps_the_requests_own_stop_tokens(plan):
@@ -83,6 +94,14 @@ def test_the_chat_prompt_is_the_templates(plan, tokenizer):
         ({"prompt": "a", "max_tokens": 2, "min_tokens": 3}, "min_tokens", "at most 2"),
         ({"prompt": ["a", "b"], "n": 65}, "n", "128"),
         ({"prompt": "a", "echo": True}, "echo", "not supported"),
+        ({"prompt": "a", "sim_output": "b"}, "sim_output", "--engine sim"),
+        ({"prompt": "a", "response_format": {"type": "structural_tag"}}, "response_format", "not supported"),
+        ({"prompt": "a", "response_format": {"type": "json_schema"}}, "response_format", "needs an object"),
+        ({"prompt": "a", "response_format": {"type": "regex", "regex": "("}}, "response_format", "regex"),
+        ({"prompt": "a", "structured_outputs": {"json": {"type": "vector"}}}, "structured_outputs", "vector"),
+        ({"prompt": "a", "structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"messages": HELLO, "tool_choice": "any"}, "tool_choice", "'required'"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": ["hi"]}, "messages[0]", "object"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role", "'user'"),

@@ -1,0 +1,93 @@
+"""A conversation as every chat API hands it over, and as serving extensions see and change it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.constraints import Constraint, Grammar, Json, Regex
+
+# In OpenAI's shape, with unset fields left out. `content` is a string, a list of text parts, or absent.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    kind: Literal["json_object", "json_schema", "regex", "grammar"]
+    schema: dict[str, Any] | None = None  # For `json_schema`.
+    source: str = ""  # For `regex` and `grammar`.
+    wrapper: dict[str, Any] | None = None  # The `json_schema` object, if the client sent one.
+    param: str = "response_format"  # The field that it came from.
+
+    @property
+    def is_json(self) -> bool:
+        return self.kind in ("json_object", "json_schema")
+
+    def constraint(self) -> Constraint:
+        if self.is_json:
+            return Json({"type": "object"} if self.schema is None else self.schema)
+        return Regex(self.source) if self.kind == "regex" else Grammar(self.source)
+
+
+@dataclass(slots=True)
+class Options:
+    """The settings of any request that an extension may read or change."""
+
+    sampling: dict[str, Any] = field(default_factory=dict)  # The fields of `SamplingParams` that the client set.
+    n: int = 1
+    output_format: OutputFormat | None = None
+    stream: bool = False
+    include_usage: bool | None = None  # None: the client sent no stream options.
+
+
+@dataclass(slots=True)
+class ChatRequest:
+    messages: list[Message]
+    options: Options = field(default_factory=Options)
+
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required", "named"] | None = None  # None: the client sent none.
+    named_tool: str = ""
+    parallel_tool_calls: bool = True
+
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    reasoning_effort: str | None = None
+    thinking: bool | dict[str, Any] | None = None
+    separate_reasoning: bool = True
+
+
+def text_of(message: Message, separator: str = "\n") -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else separator.join(part["text"] for part in content)
+
+
+def decode_arguments(messages: list[Message], *, lenient: bool) -> list[Message]:
+    """A copy in which each call's arguments are an object, as templates expect. `lenient` keeps other text as it is."""
+
+    def decoded(call: dict[str, Any], param: str) -> dict[str, Any]:
+        sent = arguments = call["function"].get("arguments")
+        if isinstance(sent, str):
+            try:
+                arguments = from_json(sent, allow_inf_nan=False) if sent.strip() else None
+            except ValueError:
+                arguments = sent
+        if not isinstance(arguments, dict | None):
+            if not (lenient and isinstance(sent, str)):
+                name = call["function"]["name"][:100]
+                raise InvalidRequestError(f"{param}, of a call to {name!r}, is not a JSON object.", param=param)
+            arguments = sent
+        return call | {"function": call["function"] | {"arguments": arguments or {}}}
+
+    copies = [dict(message) for message in messages]
+    for at, message in enumerate(copies):
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                decoded(call, f"messages[{at}].tool_calls[{index}].function.arguments")
+                for index, call in enumerate(calls)
+            ]
+    return copies

@@ -1,0 +1,111 @@
+"""A checkpoint's tokenizer.
+
+It runs the checkpoint's own tokenizer.json. `AutoTokenizer` would import torch, and for some
+families it rebuilds the pipeline and splits text differently from the publisher's.
+"""
+
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kvrelay.core.checkpoint import read_json
+from kvrelay.core.errors import StartupError
+from kvrelay.core.vocabulary import Vocabulary
+
+
+def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
+    """Refuses, without loading anything, a folder that `Tokenizer` could not load."""
+    if (folder / "tokenizer.json").is_file() or (trust_remote_code and _class_in_code(folder)):
+        return
+    if _class_in_code(folder):
+        raise StartupError(f"The tokenizer of {name} is Python code, which runs only with --trust-remote-code.")
+    raise StartupError(f"{name} has no tokenizer.json. Name a model that has one with --tokenizer.")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        check_tokenizer(folder, str(folder), trust_remote_code)
+        self.folder = folder
+        reference = _class_in_code(folder) if trust_remote_code else None
+        try:
+            self.wrapped: Any = _load(folder, reference)  # transformers' object.
+        except Exception as error:  # `tokenizers` raises bare exceptions, and a checkpoint's code anything.
+            raise StartupError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        self._backend = None if reference else self.wrapped.backend_tokenizer
+        self._lock = threading.Lock()  # For a tokenizer in Python, which promises nothing about threads.
+        ids: dict[str, int] = self.wrapped.get_vocab()
+        self.size = max(ids.values()) + 1
+        self.max_token_chars = max(map(len, ids))
+        self.eos_token_id: int | None = self.wrapped.eos_token_id
+
+        added = self.wrapped.added_tokens_decoder
+        special_ids = {i for i, token in added.items() if token.special} | set(self.wrapped.all_special_ids)
+        if self._backend:
+            self._backend.no_truncation()  # A saved setting would silently cut prompts.
+            self._backend.no_padding()
+            token_of, decoder = self._backend.id_to_token, self._backend.decoder
+            join = decoder.decode if decoder else " ".join
+        else:
+            token_of, join = {i: token for token, i in ids.items()}.get, self.wrapped.convert_tokens_to_string
+        self.vocabulary = Vocabulary(token_of, join, {i: token.content for i, token in added.items()}, special_ids)
+
+    @property
+    def special_tokens(self) -> dict[str, Any]:
+        """`bos_token` and its like, which templates read."""
+        return dict(self.wrapped.special_tokens_map)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """A special token's text becomes that token."""
+        if self._backend:  # The batch form releases the GIL and skips the offsets.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        with self._lock:
+            return list(self.wrapped(text, add_special_tokens=add_special_tokens)["input_ids"])
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """No text becomes a special token, so a marker that a user typed cannot become structure."""
+        if self._backend:
+            return [encoding.ids for encoding in self._plain_backend.encode_batch_fast(texts, add_special_tokens=False)]
+        with self._lock:
+            return [self._encode_plain_in_code(text) for text in texts]
+
+    def _encode_plain_in_code(self, text: str) -> list[int]:
+        # Such a tokenizer may match special tokens whatever it is told, so their text is cut in two.
+        ids = list(self.wrapped(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
+        for token in (self.vocabulary.added[i] for i in ids if i in self.vocabulary.added):
+            if len(token) > 1 and token in text:
+                head, *rest = text.split(token)
+                pieces = [head, *(token[1:] + piece for piece in rest)]
+                pieces[:-1] = [piece + token[0] for piece in pieces[:-1]]
+                return [i for piece in pieces for i in self._encode_plain_in_code(piece)]
+        return ids
+
+    @cached_property
+    def _plain_backend(self) -> Any:
+        """The same pipeline with no added tokens. Some checkpoints do not mark their markers as special."""
+        assert self._backend is not None
+        plain = type(self._backend)(self._backend.model)
+        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        return plain
+
+
+def _class_in_code(folder: Path) -> str | None:
+    """The tokenizer class that the checkpoint ships, as `module.Class`."""
+    file = folder / "tokenizer_config.json"
+    auto_map = read_json(file).get("auto_map") if file.is_file() else None
+    classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    return classes if isinstance(classes, str) else next((name for name in reversed(classes or ()) if name), None)
+
+
+def _load(folder: Path, reference: str | None) -> Any:
+    # Imported here, as it takes a second that a failing command should not wait for.
+    if reference is None:
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    shipped: Any = get_class_from_dynamic_module(reference, folder)
+    return shipped.from_pretrained(folder, trust_remote_code=True)

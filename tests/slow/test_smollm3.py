@@ -1,0 +1,31 @@
+"""SmolLM3-3B, disaggregated. It downloads 6 GB, and needs about 16 GB of memory."""
+
+import json
+
+import pytest
+
+from kvrelay.benchmarks.server import serve
+from tests.checkpoints import TIDE
+from tests.clients import client
+
+
+@pytest.mark.timeout(3600)
+def test_it_reasons_calls_a_tool_and_uses_the_result():
+    with serve("HuggingFaceTB/SmolLM3-3B", "--dtype", "bfloat16", "--kv-blocks", "256", timeout_s=1200) as server:
+        assert "hermes" in server.log.read_text()
+        api = client(server).with_options(timeout=1800)
+        messages = [{"role": "user", "content": "When is high water in Brest? Look it up for 1 day."}]
+        first = api.chat.completions.create(model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=600)
+        message = first.choices[0].message
+        print(first.model_dump_json(indent=1))
+        assert message.reasoning_content.strip() and "<" not in (message.content or "")
+        assert first.choices[0].finish_reason == "tool_calls" and first.kvrelay["transferred_tokens"]
+        [call] = message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("get_tide", {"port": "Brest", "days": 1})
+
+        messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "High water: 06:42."}]
+        second = api.chat.completions.create(
+            model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=80, reasoning_effort="none"
+        )
+        print(second.model_dump_json(indent=1))
+        assert "6:42" in second.choices[0].message.content

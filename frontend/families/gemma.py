@@ -1,9 +1,9 @@
 """Gemma 4."""
 
-from kvrelay.frontend.constraints import Constraint, Series
-from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints
+from kvrelay.frontend.constraints import Constraint, Grammar, Series
+from kvrelay.frontend.parsing.argument_constraints import NUMBER, ArgumentConstraints, takes_anything
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
-from kvrelay.frontend.parsing.literals import BARE_KEY, Dialect, read_literal
+from kvrelay.frontend.parsing.literals import BARE_KEY, Dialect, quote, read_literal
 from kvrelay.frontend.parsing.raw_constraints import raw_string
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
@@ -44,6 +44,17 @@ GEMMA4 = ReasoningParser(
 _QUOTE = '<|"|>'
 _CALL_END = "<tool_call|>"
 _DIALECT = Dialect(quotes=(_QUOTE,), escapes=False, bare_keys=True)
+# A constraint is a finite tree, so a value that may nest to any depth takes a grammar.
+ANY_VALUE = Grammar(
+    f"""
+    start: value
+    value: {quote(_QUOTE)} text | /{NUMBER}/ | "true" | "false" | "null" | array | object
+    array: "[" (value ("," value)*)? "]"
+    object: "{{" (member ("," member)*)? "}}"
+    member: /[A-Za-z0-9_][A-Za-z0-9_.-]*/ ":" value
+    text[lazy]: /(?s:.*)/ {quote(_QUOTE)}
+    """
+)
 
 
 class Gemma4Calls(CallFormat):
@@ -66,15 +77,18 @@ class Gemma4Calls(CallFormat):
     def call(self, tool: Tool) -> Constraint:
         rules = ArgumentConstraints(tool, self.name, BARE_KEY)
 
+        def nested(schema: object) -> Constraint | None:
+            return ANY_VALUE if takes_anything(rules.schema.branches(schema)) else rules.nested(schema, value)
+
         def member(key: Constraint, schema: object) -> Constraint | None:
-            part = rules.nested(schema, value)
+            part = nested(schema)
             return None if part is None else Series(key, ":", part)
 
         def value(branch: Branch) -> Constraint | None:
             if branch["type"] == "string":
                 start, body, end = _QUOTE, raw_string(rules, branch, _QUOTE), ""
             elif branch["type"] == "array":
-                start, body, end = "[", rules.items(branch, lambda schema: rules.nested(schema, value), ","), "]"
+                start, body, end = "[", rules.items(branch, nested, ","), "]"
             elif branch["type"] == "object":
                 start, body, end = "{", rules.members(branch, member, ",", sort=True), "}"
             else:

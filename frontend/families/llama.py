@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from kvrelay.frontend.constraints import Constraint, OneOf, Regex, Repeat, Series, optional
+from kvrelay.frontend.constraints import Constraint, OneOf, Regex, Series, optional
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, keywords_of
-from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser, loosened, one_or_more
+from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser, any_call, loosened, one_or_more
 from kvrelay.frontend.parsing.json_calls import (
     envelope,
     read_envelope,
@@ -37,7 +37,7 @@ class Llama3(CallFormat):
                 return
 
     def after_trigger(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-        call = OneOf(*(envelope(tool, "parameters") for tool in tools))
+        call = any_call(envelope(tool, "parameters") for tool in tools)
         return one_or_more(call, Series(";", optional(" ")), parallel=parallel)
 
     def calls(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
@@ -93,8 +93,7 @@ class Pythonic(CallFormat):
         reply.arguments("{}" if lead == "{" else "}")
 
     def calls(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-        calls = self._list(tools, parallel=parallel)
-        return OneOf(calls, Series(_PYTHON_START, calls, _PYTHON_END))
+        return Series(optional(_PYTHON_START), self._list(tools, parallel=parallel), optional(_PYTHON_END))
 
     def text_or_calls(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
         """With no marker to trigger on, a reply is either calls or text in which no call begins."""
@@ -103,9 +102,8 @@ class Pythonic(CallFormat):
         return optional(OneOf(self.calls(loosened(tools), parallel=parallel), text))
 
     def _list(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-        bodies = [(tool.name, self._arguments(tool)) for tool in tools]
-        first, later = (OneOf(*(Series(f"{lead}{name}(", body, ")") for name, body in bodies)) for lead in ("[", ", "))
-        return Series(first, Repeat(later) if parallel else "", "]")
+        call = any_call(Series(tool.name + "(", self._arguments(tool), ")") for tool in tools)
+        return Series("[", one_or_more(call, ", ", parallel=parallel), "]")
 
     def _arguments(self, tool: Tool) -> Constraint:
         rules = ArgumentConstraints(tool, self.name, NAME)

@@ -3,15 +3,20 @@
 import re
 from dataclasses import dataclass, field
 
-from kvrelay.frontend.constraints import Constraint, Series, Until
-from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of, keywords_of, takes_any_keys
+from kvrelay.frontend.constraints import Constraint, Regex, Series, Until
+from kvrelay.frontend.parsing.argument_constraints import (
+    ArgumentConstraints,
+    any_of,
+    takes_any_keys,
+    takes_anything,
+)
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import quote
 from kvrelay.frontend.parsing.raw_constraints import raw_choice
 from kvrelay.frontend.parsing.raw_values import Ending, Expected, read_raw_value
 from kvrelay.frontend.parsing.reasoning import Gate, ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import TYPES, Branch, required_of
+from kvrelay.frontend.parsing.schemas import Branch, required_of
 from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
 from kvrelay.frontend.parsing.tape import MalformedError
 from kvrelay.frontend.parsing.tools import Tool
@@ -67,6 +72,7 @@ _PREFIX = "]<]minimax[>["
 _OPEN, _CLOSE = _PREFIX + "<", _PREFIX + "</"
 _TAG = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^/<>\n][^<>\n]*")
+_LEAF = Regex(r"(?:[^\]]|\]+[^\]<])*\]*")  # Text in which `_PREFIX` cannot begin.
 _CONTAINERS = ("array", "object")
 
 
@@ -178,8 +184,8 @@ def _element(rules: ArgumentConstraints, key: Constraint, schema: object) -> Con
         return None
 
     body: Constraint | None
-    if {branch["type"] for branch in branches if not keywords_of(branch)} >= set(TYPES):
-        body = Until(closer, forbidden=(_PREFIX,))  # Any leaf is valid, whatever type it is read as.
+    if takes_anything(branches):
+        body = Series(_LEAF, closer)  # Any leaf is valid, whatever type it is read as.
     elif any(map(_has_free_keys, branches)):
         rules.cannot_enforce("additionalProperties")
         body = Until(closer)

@@ -1,6 +1,6 @@
 """Qwen2.5, Qwen3, Qwen3.5 and Qwen3-Coder, and the models that borrowed their markup."""
 
-from kvrelay.frontend.constraints import Constraint, Series
+from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.parsing.calls import CallFormat, CallParser
 from kvrelay.frontend.parsing.json_calls import (
     envelope,
@@ -55,7 +55,7 @@ class Hermes(CallFormat):
         yield from reply.close("</tool_call>")
 
     def call(self, tool: Tool) -> Constraint:
-        return Series("\n", envelope(tool), "\n</tool_call>")
+        return envelope(tool, before="\n", after="\n</tool_call>")
 
 
 class Qwen3Coder(TaggedFormat):

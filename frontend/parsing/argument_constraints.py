@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.constraints import Constraint, Json, OneOf, Regex, Repeat, Series, optional
+from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, optional
 from kvrelay.frontend.parsing.json_calls import json_arguments
 from kvrelay.frontend.parsing.schema_rewrites import standalone
-from kvrelay.frontend.parsing.schemas import Branch, Schema, properties_of, required_of
+from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of
 from kvrelay.frontend.parsing.tools import Tool
 
 Member = Callable[[Constraint, object], Constraint | None]  # From a key and its value's schema.
@@ -31,13 +31,17 @@ _KEYWORDS = {
     ),
 }
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
+NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"
 _SCALARS: dict[str, Constraint] = {
     "integer": Regex(_INTEGER),
-    "number": Regex(_INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"),
+    "number": Regex(NUMBER),
     "boolean": OneOf("true", "false"),
     "null": "null",
 }
 _ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]*")
+# Matches nothing, but ends a lexeme. Without one after each member, the grammar needs a lexeme for every
+# run of optional members, and its size is quadratic in their number.
+BREAK = Grammar('start: ""')
 _MAX_REENTRIES = 3  # How often a recursive schema may occur inside itself.
 _MAX_DEPTH = 24
 _MAX_VALUES = 5_000
@@ -53,6 +57,10 @@ def takes_any_keys(branch: Branch) -> bool:
     """Whether an object is a map. Empty `properties` alone is how clients declare that there are no keys."""
     others = branch.get("additionalProperties", "properties" not in branch)
     return others is not False and not properties_of(branch) and not required_of(branch)
+
+
+def takes_anything(branches: Sequence[Branch]) -> bool:
+    return {branch["type"] for branch in branches if not keywords_of(branch)} >= set(TYPES)
 
 
 def any_of(parts: Sequence[Constraint | None]) -> Constraint | None:
@@ -136,13 +144,13 @@ class ArgumentConstraints:
             if not (key and key == key.strip() and self._key.fullmatch(key)):
                 self.cannot_enforce(f"properties.{key}")
             elif (part := member(key, schemas[key])) is not None:
-                parts.append((part, key in required))
+                parts.append((Series(part, BREAK), key in required))
             elif key in required:
                 return None
         if not separator or not parts:
-            return Series(*(part if is_required else optional(part) for part, is_required in parts))
+            return Series(BREAK, *(part if is_required else optional(part) for part, is_required in parts))
         some = _at_least_one(parts, separator)
-        return some if any(is_required for _, is_required in parts) else optional(some)
+        return Series(BREAK, some if any(is_required for _, is_required in parts) else optional(some))
 
     def items(
         self, branch: Branch, item: Callable[[object], Constraint | None], separator: str = ""

@@ -1,7 +1,7 @@
 """What all tool-call formats share: content around the calls, sections of calls, and recovery from bad output."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kvrelay.frontend.constraints import Constraint, OneOf, Repeat, Series, Triggered
@@ -132,8 +132,20 @@ class CallFormat(ToolFormat):
         return self.section[0] if self.section else self.opener
 
     def after_trigger(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-        calls = one_or_more(OneOf(*map(self.call, tools)), self.between + self.opener, parallel=parallel)
+        call = any_call(map(self.call, tools))
+        if self.section and parallel and self.padding == self.between:  # One copy of the calls is half the grammar.
+            return Series(Repeat(Series(self.padding + self.opener, call), 1), self.padding + self.section[1])
+        calls = one_or_more(call, self.between + self.opener, parallel=parallel)
         return Series(self.padding + self.opener, calls, self.padding + self.section[1]) if self.section else calls
+
+
+def any_call(calls: Iterable[Constraint]) -> Constraint:
+    """Calls that differ only in their first part, the name, share the rest, which keeps the grammar small."""
+    groups: dict[str, tuple[list[Constraint], Constraint]] = {}
+    for call in calls:
+        head, *rest = call.parts if isinstance(call, Series) and call.parts else (call,)
+        groups.setdefault(repr(rest), ([], Series(*rest)))[0].append(head)
+    return OneOf(*(Series(OneOf(*heads), rest) for heads, rest in groups.values()))
 
 
 def one_or_more(call: Constraint, separator: Constraint, *, parallel: bool) -> Constraint:

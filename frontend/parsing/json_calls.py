@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from kvrelay.frontend.constraints import Constraint, Json, OneOf, Series
-from kvrelay.frontend.parsing.calls import CallParser, one_or_more
+from kvrelay.frontend.constraints import Constraint, Json, Series
+from kvrelay.frontend.parsing.calls import CallParser, any_call, one_or_more
 from kvrelay.frontend.parsing.literals import JSON, Emit, quote, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.schema_rewrites import relaxed
@@ -107,9 +107,9 @@ def json_arguments(tool: Tool) -> Json:
     return Json((tool.parameters if tool.strict else relaxed(tool.parameters)) | {"type": "object"})
 
 
-def envelope(tool: Tool, key: str = "arguments") -> Constraint:
-    return Series(f'{{"name": {quote(tool.name)}, "{key}": ', json_arguments(tool), "}")
+def envelope(tool: Tool, key: str = "arguments", *, before: str = "", after: str = "") -> Constraint:
+    return Series(f'{before}{{"name": {quote(tool.name)}, "{key}": ', json_arguments(tool), "}" + after)
 
 
 def envelopes(tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-    return Series("[", one_or_more(OneOf(*map(envelope, tools)), ", ", parallel=parallel), "]")
+    return Series("[", one_or_more(any_call(map(envelope, tools)), ", ", parallel=parallel), "]")

@@ -79,7 +79,7 @@ def raw_choice(rules: ArgumentConstraints, branches: list[Branch], closer: str, 
     others = [branch for branch in branches if branch["type"] != "string"]
     parts = [raw_string(rules, branch, closer, frame) for branch in strings]
     # Text that looks like one of these would be read as one, without having been held to its schema.
-    guarded = [branch for branch in others if keywords_of(branch) or branch["type"] in ("array", "object")]
+    guarded = [branch for branch in others if keywords_of(branch)]
     if Until(closer) in parts:
         if not guarded:
             return Until(closer)

@@ -1,10 +1,14 @@
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.constraints import OneOf, Repeat, Series, Triggered
+from kvrelay.frontend.families.gemma import ANY_VALUE
 from kvrelay.frontend.parsing.tools import Tool
+from tests import grammars
 from tests.families.tool_examples import (
     FORMATS,
     HARMONY,
@@ -16,7 +20,7 @@ from tests.families.tool_examples import (
     object_of,
     parse,
 )
-from tests.grammars import accepts, sample
+from tests.grammars import accepts
 
 STRICT = [Tool(tool.name, tool.parameters, strict=True) for tool in TOOLS]
 NODE = object_of(["n"], n=INTEGER, children={"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 2})
@@ -45,6 +49,23 @@ SCHEMAS = {
 }
 VARIED = [Tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
 RAW_STRINGS = ["qwen3_coder", "glm45", "glm47", "minimax-m2", "minimax-m3", "gemma4"]
+
+
+def sample(constraint, rng):
+    def walkable(part):
+        """A random walk never finds the end of a Gemma string, so it is given values to pick from."""
+        match part:
+            case Series() | OneOf():
+                return type(part)(*map(walkable, part.parts))
+            case Repeat():
+                return replace(part, part=walkable(part.part))
+            case Triggered():
+                return replace(part, then=walkable(part.then))
+        return OneOf("1.5", "null", '[{a:[[{b:<|"|>x,}<|"|>}]],c:true}]') if part == ANY_VALUE else part
+
+    text = grammars.sample(walkable(constraint), rng)
+    assert accepts(constraint, text)
+    return text
 
 
 @pytest.mark.parametrize("example", USUAL, ids=lambda example: example.format)
@@ -135,3 +156,11 @@ def test_a_tool_that_is_not_strict_is_not_refused_for_what_no_grammar_enforces(n
     tool = Tool("f", object_of(**{"not": tags, "format": {"type": "object", "propertyNames": STRING}}))
     output = sample(FORMATS[name].calls([tool], parallel=False), random.Random(0))
     assert set(parse(name, output, [tool]).calls[0][1]) == {"not", "format"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "deepseekv4", "minimax-m3", "gemma4", "pythonic"])
+def test_many_tools_with_many_optional_parameters_compile(name):
+    kinds = [STRING, {"type": "integer", "minimum": 0}, {"type": "array", "items": STRING}, {}]
+    tools = [Tool(f"f{n}", object_of([], **{f"p{n}_{k}": kinds[k % 4] for k in range(12)})) for n in range(8)]
+    output = sample(FORMATS[name].calls(tools[-1:], parallel=False), random.Random(0))
+    assert accepts(FORMATS[name].calls(tools, parallel=True), output)

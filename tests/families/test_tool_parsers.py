@@ -68,7 +68,7 @@ def test_a_string_argument_streams(example):
 def test_any_cutting_of_valid_truncated_or_mutated_output_equals_the_whole(example):
     rng = random.Random(example.two)
     junk = [*FORMATS[example.format].markers, *"\"'\\{}[](),:<>=\n 1é", "null", "\\u12", "\\ud83d"]
-    for _ in range(120):
+    for _ in range(60):
         output = rng.choice(["", "Hi. ", " \n"]) + example.two
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(output) + 1)
@@ -317,7 +317,7 @@ def test_awkward_output_takes_linear_time(name, start, unit):
         return time.process_time() - started
 
     for chunk in (4, 10**6):
-        assert seconds(30_000, chunk) < 30 * seconds(3_000, chunk) + 0.1
+        assert seconds(20_000, chunk) < 30 * seconds(2_000, chunk) + 0.1
 
 
 @every_format

@@ -42,6 +42,10 @@ class Controller:
             return await self._start()
         except StartupError as error:
             return error
+        except RayTaskError as error:  # Not foreseen, such as a driver's or a compiler's failure.
+            cause = " ".join(str(error.cause).split())[-600:]
+            place = next((line.strip() for line in reversed(error.traceback_str.splitlines()) if 'File "' in line), "")
+            return StartupError(f"{self._stage} failed: {type(error.cause).__name__}: {cause} ({place})")
         except RayActorError:
             return StartupError(
                 f"A process died while the cluster started ({self._stage.lower()}). "

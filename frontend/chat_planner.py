@@ -35,7 +35,7 @@ class ChatPlanner:
         self._skipped_ids = lru_cache(self._specials_outside)
 
     def plan(self, request: ChatRequest) -> ChatPlan:
-        family, extension, parser = self._family, self._family.extension, self._family.reasoning
+        extension, parser = self._family.extension, self._family.reasoning
         sent_kwargs = set(request.template_kwargs)  # Those that the server derives are exempt from the guard.
         extension.preprocess(request, self._config)
         tools, tool_format = self._callable_tools(request)

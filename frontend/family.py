@@ -61,8 +61,8 @@ class ModelFamily:
         extensions = dict.fromkeys(e.name for e in (self.extension, self.placer) if e is not GENERIC)
         self.summary: dict[str, str | None] = {
             "template": (self.templates.choose() or template).origin if template else in_code,
-            "reasoning": self.reasoning and f"{self.reasoning.name} ({why_reasoning})",
-            "tools": self.tool_format and f"{self.tool_format.name} ({why_tools})",
+            "reasoning": f"{self.reasoning.name} ({why_reasoning})" if self.reasoning else None,
+            "tools": f"{self.tool_format.name} ({why_tools})" if self.tool_format else None,
             "extension": ", ".join(extensions) or None,
         }
 

@@ -116,9 +116,9 @@ def _level(parser: ReasoningParser, effort: str | None, decision: Decision | Non
     level = effort
     if decision != "adaptive" and (effort is None or (effort in _OFF_LEVELS) != (decision == "disabled")):
         level = decision
-    if level in parser.efforts:
-        return parser.efforts[level]
-    if level is None or level == "enabled" or (level == "disabled" and (parser.gate or parser.mode != "always")):
+    if level is None or level in parser.efforts:
+        return parser.efforts.get(level or "")
+    if level == "enabled" or (level == "disabled" and (parser.gate or parser.mode != "always")):
         return None
     if level == "disabled":
         raise InvalidRequestError("This model's reasoning cannot be turned off.", param="thinking")

@@ -4,6 +4,7 @@ One thread owns the engine and every socket. Steps run on a second thread, and r
 others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
 """
 
+import logging
 import socket
 import time
 from collections import deque
@@ -19,6 +20,8 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
 from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
+
+logger = logging.getLogger(__name__)
 
 RunStep = Callable[[Step], list[Choice]]
 
@@ -97,7 +100,9 @@ class WorkerLoop:
                 match message := wire.decode(frames[-1]):
                     case wire.Subscribe():
                         self._subscribe(frames[0], message)
-                    case _ if message is not None:
+                    case None:
+                        logger.warning("Dropped a malformed message of %d bytes.", len(frames[-1]))
+                    case _:
                         self._engine.receive(frames[0], message)
         for peer, link in self._peers.items():
             for frames in _drain(link) if link in ready else ():

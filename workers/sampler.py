@@ -2,7 +2,7 @@
 
 Sampling is counter-based: it takes the largest of score plus Gumbel noise, and the noise is a hash
 of (seed, position, token id). A request therefore draws the same tokens on any worker and beside
-any neighbours. Penalties are rebuilt from the sequence's tokens, so nothing here has state.
+any neighbours. Penalties follow from the sequence's tokens, so no state moves between workers.
 """
 
 import math
@@ -79,10 +79,10 @@ def _adjust(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     for row, sequence in enumerate(sequences):
         p, base = sequence.request.params, row * logits.shape[1]
         if p.repetition_penalty != 1:
-            seen = np.unique(sequence.tokens)
+            seen, _ = sequence.all_seen.read(sequence.tokens)
             scaled.append((base + seen, np.full(len(seen), p.repetition_penalty)))
         if (p.presence_penalty or p.frequency_penalty) and sequence.num_output:
-            seen, counts = np.unique(sequence.tokens[-sequence.num_output :], return_counts=True)
+            seen, counts = sequence.output_seen.read(sequence.tokens, len(sequence.request.prompt))
             added.append((base + seen, -p.presence_penalty - p.frequency_penalty * counts))
         if p.logit_bias:
             added.append((base + np.array(list(p.logit_bias)), np.array(list(p.logit_bias.values()))))

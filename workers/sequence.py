@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from kvrelay.core.hashing import BlockHash
 from kvrelay.core.wire import FinishReason, Peer, Request, Token
+from kvrelay.workers.tally import Tally
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,8 @@ class Sequence:
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     started_at: float | None = None  # When its first step began.
     guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
+    all_seen: Tally = field(default_factory=Tally)  # For the repetition penalty.
+    output_seen: Tally = field(default_factory=Tally)  # For the other two.
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output

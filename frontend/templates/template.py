@@ -96,7 +96,8 @@ class ChatTemplate:
             text = self._try([{"role": "user", "content": "x"}, _probe_call(empty, as_text)])
             if "ARGUMENT" in text and "None" not in text:
                 working.setdefault(as_text, []).append(empty)
-        return next(((empties, as_text) for as_text, empties in working.items()), ([""], False))
+        as_text = next(iter(working), False)
+        return working.get(as_text, [""]), as_text
 
     def _call_turn(self) -> Message:
         return _probe_call(self._call_shapes[0][0], self._call_shapes[1])

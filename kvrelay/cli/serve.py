@@ -95,7 +95,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
             json.dumps({"model": config.model_name, "prompt": "The sky is blue because"}),
         )
     key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if config.api_key else ""
-    chosen = " (chosen by --transfer auto)" if config.transfer == "auto" else ""
+    chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.engine != "sim" else ""
     lines = [
         "",
         f"kvrelay is ready at {url}  ({seconds:.1f} s)",

@@ -160,7 +160,8 @@ def placed(name, on, inside, content=OBJECT, kind="json"):
 )
 def test_the_constraint_applies_to_exactly_what_the_splitter_calls_content(name, inside, before, after):
     constraint = placed(name, True, inside)
-    assert accepts(constraint, reply := before + '{"a": 1}' + after)
+    reply = before + '{"a": 1}' + after
+    assert accepts(constraint, reply)
     assert not accepts(constraint, before + "prose" + after) and not accepts(constraint, before)
     reasoning, content = split(PARSERS[name], [reply], inside, constrained=True)
     assert (reasoning, content.strip()) == ("plan", '{"a": 1}')

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import torch
 from kvrelay.benchmarks.kernel_cases import CASES, check_case
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.workers import graphs as graph_module
 from kvrelay.workers import trials
-from kvrelay.workers.batch import pack
 from kvrelay.workers.kernels import cpu
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
@@ -66,22 +67,33 @@ def test_triton_kernels_compile_for_sm_90(tmp_path):
 
 
 @needs_triton
-def test_a_batch_captured_as_padding_computes_the_step_that_is_later_copied_into_its_buffer(tmp_path):
-    """What a CUDA graph relies on: nothing that the host saw at capture may matter at replay."""
+def test_a_graph_captured_on_padding_computes_the_step_that_is_later_copied_into_its_buffer(tmp_path, monkeypatch):
+    """Nothing that the host saw at capture may matter at replay. The stand-in graph reruns the captured batch."""
     runner = tiny_runner(tmp_path, triton_kernels(4))
-    sequences = trials.made_up_sequences([5, 33, 17], runner)
+    forward, batches = runner.model.forward, []
+
+    class Graph:
+        def replay(self):
+            graphs._logits[: len(self.batch.spans)] = forward(self.batch, runner.pool)
+
+    @contextmanager
+    def capture(graph, **options):
+        yield
+        graph.batch = batches[-1]
+
+    monkeypatch.setattr(runner.model, "forward", lambda batch, pool: batches.append(batch) or forward(batch, pool))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(graph_module, "graph_sizes", lambda most: [most])
+    for name, stand_in in [("CUDAGraph", Graph), ("graph", capture), ("graph_pool_handle", lambda: None)]:
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    graphs = graph_module.DecodeGraphs(runner.model, runner.pool, max_num_seqs=4, max_model_len=48)
+
+    sequences = trials.made_up_sequences([5, 48, 17], runner)
     runner.run([Chunk(s, 0, len(s.tokens) - 1, False) for s in sequences])
     step = [Chunk(s, len(s.tokens) - 1, len(s.tokens), True) for s in sequences]
-    before, buffer = runner.pool.clone(), torch.zeros(200, dtype=torch.int32)
-    expected = runner.logits(step)
-
-    captured = pack([], 16, pad_to=4).view(buffer)
-    data = torch.from_numpy(pack(step, 16, pad_to=4).data)
-    buffer[: len(data)] = data
-    logits = runner.model.forward(captured, before)
-    torch.testing.assert_close(logits[:3], expected)
-    torch.testing.assert_close(before, runner.pool)  # The padding row wrote nowhere.
-    assert logits.isfinite().all()
+    assert graphs.covers(step)
+    torch.testing.assert_close(graphs.logits(step), runner.logits(step))
+    assert not runner.pool[0].any(), "the padding row wrote to the pool"
 
 
 @needs_triton

@@ -126,6 +126,7 @@ def test_dummy_weights_need_no_file_and_are_the_same_every_time(name, tmp_path):
         ({"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM is not a causal"),
+        ({"model_type": "llama", "rope_scaling": {"type": "ntk"}}, "llama.*ntk"),
         ({"model_type": "no_such_thing"}, "does not know the model type 'no_such_thing'"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "--trust-remote-code"),
     ],

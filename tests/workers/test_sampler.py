@@ -103,6 +103,16 @@ def test_penalties_bias_and_min_tokens(arguments, expected):
     assert choose(LOGITS, sequence(**arguments))[0].id == expected
 
 
+def test_penalties_kept_up_step_by_step_equal_those_rebuilt_from_the_output():
+    params = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+    running = sequence([0, 7], **params)
+    for _ in range(25):
+        [token] = choose(LOGITS, running)
+        assert [token] == choose(LOGITS, sequence([0, 7], running.tokens[2:], **params))
+        running.append(token.id)
+    assert len(set(running.tokens)) > 4
+
+
 def test_the_repetition_penalty_lowers_a_negative_logit_too():
     assert choose(torch.tensor([-1.0, -1.2]), sequence([0], repetition_penalty=1.3))[0].id == 1
 

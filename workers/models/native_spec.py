@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
 
 @dataclass(frozen=True, slots=True)
 class Traits:
@@ -56,6 +58,7 @@ def native_spec(config: Any) -> NativeSpec | None:
         family is None
         or config.hidden_act != "silu"
         or config.rope_parameters.get("partial_rotary_factor", 1) != 1
+        or config.rope_parameters["rope_type"] not in ("default", *ROPE_INIT_FUNCTIONS)
         or not getattr(config, "is_causal", True)
     ):
         return None

@@ -1,0 +1,26 @@
+"""Which tokens a sequence holds, kept up as it grows, so that penalties cost no pass over it at each step."""
+
+from array import array
+
+import numpy as np
+import numpy.typing as npt
+
+
+class Tally:
+    """Only a cache: a worker that takes a request over starts an empty one."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._ids = array("q")
+        self._counts = array("q")
+        self._num_read = 0
+
+    def read(self, tokens: list[int], start: int = 0) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+        """The distinct ids of `tokens[start:]`, and their counts. `tokens` may only have grown since last time."""
+        for token in tokens[start + self._num_read :]:
+            if (place := self._places.setdefault(token, len(self._ids))) == len(self._ids):
+                self._ids.append(token)
+                self._counts.append(0)
+            self._counts[place] += 1
+        self._num_read = len(tokens) - start
+        return np.array(self._ids), np.array(self._counts)

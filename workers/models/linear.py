@@ -17,6 +17,8 @@ from torch.nn import functional
 from kvrelay.workers import memory
 
 _TYPICAL_ROWS = 16
+# Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.
+_WIDEN_ABOVE_ROWS = 24
 _SAMPLE_BYTES = 256 * 2**20  # More than the caches hold, as in a real step.
 _WORTH_A_COPY = 0.9  # Plain weights are kept beside the packed ones if they take this share of the time.
 
@@ -33,7 +35,7 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[0] <= self._plain_rows:
             return functional.linear(x, self.plain, self._bias)
-        return self.packed_product(x)
+        return self._widened_product(x) if self._packed is None else self.packed_product(x)
 
     def pack(self) -> None:
         if self._packed is None:
@@ -43,13 +45,25 @@ class Linear:
     def drop_plain(self) -> None:
         self.plain, self._plain_rows = self.plain.new_empty(0), -1
 
+    def widen_many_rows(self) -> None:
+        self._plain_rows = _WIDEN_ABOVE_ROWS
+
+    def _widened_product(self, x: Tensor) -> Tensor:
+        """In float32, a slice of the weight at a time, so that no second copy of it is held."""
+        wide = x.float()
+        out = torch.cat([functional.linear(wide, part.float()) for part in self.plain.split(1024)], dim=1)
+        return (out if self._bias is None else out + self._bias).to(x.dtype)
+
     def packed_product(self, x: Tensor) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
         return out
 
 
 def pack_weights(linears: list[Linear]) -> None:
-    if not _can_pack(linears[0].plain):
+    first = linears[0].plain
+    if not _can_pack(first):
+        for linear in linears if first.is_cpu and first.itemsize == 2 else ():
+            linear.widen_many_rows()
         return
     totals = list(accumulate(linear.plain.nbytes for linear in linears))
     sample = linears[: bisect_left(totals, _SAMPLE_BYTES) + 1]

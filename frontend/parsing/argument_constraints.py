@@ -7,6 +7,7 @@ never more. None stands for a part that no value can meet.
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from json import dumps
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, optional
@@ -106,8 +107,10 @@ class ArgumentConstraints:
     def json(self, node: object) -> Constraint:
         """`node` written as JSON. A plain scalar is spelled out, since text costs a grammar far less than a value."""
         branches = self.schema.branches(node)
-        if branches and all(branch["type"] in _SCALARS and not keywords_of(branch) for branch in branches):
-            return OneOf(*(_SCALARS[branch["type"]] for branch in branches))
+        if branches and all(
+            branch["type"] in _SCALARS and keywords_of(branch) in ([], ["const"]) for branch in branches
+        ):
+            return OneOf(*(dumps(b["const"]) if "const" in b else _SCALARS[b["type"]] for b in branches))
         return Json(standalone(node, self.schema.root) if isinstance(node, dict) else {})
 
     def arguments(self, member: Member, separator: str = "", *, sort: bool = False) -> Constraint:

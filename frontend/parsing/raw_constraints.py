@@ -56,7 +56,8 @@ def raw_string(rules: ArgumentConstraints, branch: Branch, closer: str, frame: s
     if "const" in branch:
         rules.enforces(branch, "const")
         if closer not in branch["const"]:
-            return str(branch["const"]) + frame + closer
+            # Split as a literal is: llguidance fails on alternatives that spell one text in two ways, such as `null`.
+            return Series(branch["const"], frame + closer)
         rules.cannot_enforce("enum")
         return None
     pattern, keywords = _string_pattern(rules, branch, closer)

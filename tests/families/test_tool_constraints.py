@@ -31,7 +31,7 @@ SCHEMAS = {
         a={"type": "string", "minLength": 2, "maxLength": 5},
         b={"type": "integer", "minimum": 3, "maximum": 9},
         c={"type": "boolean"},
-        d={"enum": ["1", "null", 2, None]},
+        d={"anyOf": [{"type": "null"}, {"enum": ["1", "null", 2, None, True, ""]}]},
         e={"type": ["string", "null"]},
     ),
     "strings": object_of(

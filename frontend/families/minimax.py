@@ -50,6 +50,7 @@ M3 = ReasoningParser(
     end="</mm:think>",
     gate=Gate("thinking_mode", lambda mode: mode != "disabled"),
     starts_inside="never",  # By default the model decides each turn, so only the prompt can open reasoning.
+    may_reason_when_off=True,  # M3.1 Flash's template opens a block whatever the mode.
     model_types=("minimax_m3", "minimax_m3_vl"),
     template_markers=("<mm:think>",),
 )

@@ -1,5 +1,7 @@
 """Qwen2.5, Qwen3, Qwen3.5 and Qwen3-Coder, and the models that borrowed their markup."""
 
+from typing import Any
+
 from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.parsing.calls import CallFormat, CallParser
 from kvrelay.frontend.parsing.json_calls import (
@@ -37,6 +39,7 @@ QWEN3_THINKING = ReasoningParser(
     starts_inside="always",
     model_types=_MODEL_TYPES,
     applies=_always_thinks,
+    template_markers=("</think>",),  # The weakest claim, for any other model that borrowed the tags.
 )
 
 
@@ -56,6 +59,9 @@ class Hermes(CallFormat):
 
     def call(self, tool: Tool) -> Constraint:
         return envelope(tool, before="\n", after="\n</tool_call>")
+
+    def write_call(self, name: str, arguments: Any) -> str:
+        return f"<tool_call>\n{super().write_call(name, arguments)}\n</tool_call>"
 
 
 class Qwen3Coder(TaggedFormat):

@@ -11,7 +11,9 @@ from kvrelay.frontend.constraints import Json, Regex, Series
 from kvrelay.frontend.extensions import Placement, ServingExtension
 from kvrelay.frontend.family import check_names
 from kvrelay.frontend.parsing.reasoning import ReasoningState
+from kvrelay.frontend.parsing.tools import Text
 from kvrelay.frontend.registry import GENERIC, Registry, load_registry
+from kvrelay.frontend.reply import ReplyParser
 from tests.checkpoints import TURNS, Planned, make_checkpoint
 from tests.families.test_reasoning import PARSERS, split
 from tests.grammars import accepts
@@ -46,12 +48,18 @@ def install(tmp_path, monkeypatch):
         ("m", "kimi_k25", "<think>", "kimi_k25"),
         ("m", "minimax_m3_vl", TURNS, "minimax-m3"),
         ("m", "llama", TURNS, None),
+        ("m", "unheard_of", "</think>", "qwen3-thinking"),
         ("m", "unheard_of", "<mm:think>", "minimax-m3"),
     ],
 )
 def test_the_reasoning_parser_is_chosen_from_the_checkpoint(folder, model_type, template, parser, tmp_path):
     chosen = Planned(make_checkpoint(tmp_path / folder, model_type, template)).family.reasoning
     assert (chosen and chosen.name) == parser
+
+
+def test_a_guessed_parser_does_not_swallow_an_answer_that_has_no_markers(tmp_path):
+    rules = Planned(make_checkpoint(tmp_path, "unheard_of", "{# </think> #}" + TURNS)).plan()[1].rules
+    assert ReplyParser(rules).push("answer", last=True) == [Text("answer")]
 
 
 def test_flags_override_the_choice_and_the_summary_says_why(tmp_path):

@@ -24,8 +24,7 @@ def test_it_reasons_calls_a_tool_and_uses_the_result():
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_tide", {"port": "Brest", "days": 1})
 
         messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "High water: 06:42."}]
-        second = api.chat.completions.create(
-            model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=80, reasoning_effort="none"
-        )
+        second = api.chat.completions.create(model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=500)
         print(second.model_dump_json(indent=1))
-        assert "6:42" in second.choices[0].message.content
+        answer = second.choices[0].message.content
+        assert "6:42" in answer and "Brest" in answer and "{" not in answer

@@ -59,7 +59,7 @@ async def _stream(client: httpx.AsyncClient, prompt: list[int], output_tokens: i
         text = (await response.aread()).decode()
     if not text.endswith("data: [DONE]\n\n"):
         raise RuntimeError(f"A request failed with status {response.status_code}: {text[-500:]}")
-    *chunks, last = (json.loads(event.removeprefix("data: ")) for event in text.split("\n\n")[:-2])
+    *chunks, last = (json.loads(event[6:]) for event in text.split("\n\n") if event.startswith("data: {"))
     token_ids = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
     if len(token_ids) != output_tokens:
         raise RuntimeError(f"A reply has {len(token_ids)} tokens, not {output_tokens}.")

@@ -20,7 +20,7 @@ _TYPICAL_ROWS = 16
 # Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.
 _WIDEN_ABOVE_ROWS = 24
 _SAMPLE_BYTES = 256 * 2**20  # More than the caches hold, as in a real step.
-_WORTH_A_COPY = 0.9  # Plain weights are kept beside the packed ones if they take this share of the time.
+_WORTH_A_COPY = 0.8  # Plain weights are kept beside the packed ones if they take this share of the time.
 
 
 class Linear:
@@ -94,5 +94,5 @@ def _plain_wins_on_one_row(sample: list[Linear]) -> bool:
             product(linear, row)
         return time.perf_counter() - start
 
-    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_product)) for _ in range(4)], strict=True)
+    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_product)) for _ in range(6)], strict=True)
     return bool(min(plain) < _WORTH_A_COPY * min(packed))

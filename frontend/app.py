@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -42,6 +43,8 @@ class Frontend:
         self._router = router
         self.family = ModelFamily(config, checkpoint, tokenizer)
         self._planner = JobPlanner(config, checkpoint, tokenizer, self.family)
+        # Requests that may wait for a grammar must not take the threads that long prompts need.
+        self._slow_planners = ThreadPoolExecutor(32, "plan")
         self._started = int(time.time())
         keyed = self._with_key
         self.app = Starlette(
@@ -64,7 +67,11 @@ class Frontend:
         if body.model:
             self._check_model(body.model)
         plan = partial(self._plan, body, limits)
-        request, jobs = plan() if small and body.is_quick_to_plan else await asyncio.to_thread(plan)
+        if small and body.is_quick_to_plan and self._tokenizer.is_fast:
+            request, jobs = plan()
+        else:
+            threads = None if body.is_quick_to_plan else self._slow_planners
+            request, jobs = await asyncio.get_running_loop().run_in_executor(threads, plan)
 
         config, vocabulary = self._config, self._tokenizer.vocabulary
         generation = Generation(request, jobs, self._router.dispatcher, vocabulary)

@@ -48,17 +48,28 @@ class ChatPlanner:
             state = thinking.resolve(parser, kwargs, prompt.text, prefix)
         constraint = self._constrain(request, tools, tool_format, state)
 
+        exact = request.options.output_format is not None or request.tool_choice in ("required", "named")
+        if exact and request.continue_final_message and text_of(request.messages[-1]):
+            raise InvalidRequestError(
+                "A message cannot be continued under a response format or a forced call, whose grammar starts afresh.",
+                param="continue_final_message",
+            )
+
         splitting = parser if request.separate_reasoning else None
         splitter = None
-        if splitting and (state.on or splitting.splitter.always_runs):
-            exact = request.options.output_format is not None or request.tool_choice in ("required", "named")
-            splitter = partial(splitting.splitter, splitting, state, constrained=exact)
+        if splitting and (state.on or splitting.splitter.always_runs or not exact):
+            # With reasoning off, only a marker that begins the reply counts, as it does before constrained content.
+            leading_only = exact or not (state.on or splitting.splitter.always_runs)
+            splitter = partial(
+                splitting.splitter, splitting, state, constrained=leading_only, with_tools=bool(tool_format)
+            )
         markers = (parser.markers if parser else ()) + (tool_format.markers if tool_format else ())
         rules = ReplyRules(
-            # Under a constraint the client must get the very text that the grammar saw.
-            skipped_ids=self._skipped_ids(markers) if constraint is None else frozenset(),
+            # The client must get the very text that the grammar saw.
+            skipped_ids=frozenset() if exact else self._skipped_ids(markers),
             splitter=splitter,
             tool_parser=partial(tool_format.parser, tools) if tool_format else None,
+            text_or_calls_only=exact,
             call_id=lambda name, index: (tool_format or PLAIN_JSON).call_id(name, earlier_calls + index),
             forces_content=thinking.forces_content(kwargs),
             may_hold_output=thinking.may_hold_output(splitting, state, kwargs),

@@ -55,7 +55,9 @@ class _Choice:
         if reason := "stop" if self._stops.stopped else reason:
             self.finished = True
             delta.parts += parser.push(rest, last=True)
-            delta.finish = Finish("tool_calls" if reason == "stop" and parser.num_calls else reason, self._timing())
+            delta.finish = Finish(
+                "tool_calls" if reason == "stop" and parser.ends_with_whole_calls else reason, self._timing()
+            )
         return delta
 
     @property

@@ -1,5 +1,6 @@
 """A reply's text to its parts: reasoning, then tool calls, then the hold for `force_nonempty_content`."""
 
+import json
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ class ReplyRules:
     skipped_ids: Set[int] = frozenset()  # Special tokens that add no text.
     splitter: Callable[[], Splitter] | None = None
     tool_parser: Callable[[], StreamParser[ToolEvent]] | None = None
+    text_or_calls_only: bool = False  # Content that does not begin with a call is data, and holds none.
     call_id: Callable[[str, int], str] = lambda name, index: ""
     forces_content: bool = False
     may_hold_output: bool = False
@@ -27,6 +29,8 @@ class ReplyParser:
         self.num_calls = 0
         self._splitter = rules.splitter() if rules.splitter else None
         self._tools = rules.tool_parser() if rules.tool_parser else None
+        self._undecided: list[str] | None = [] if rules.text_or_calls_only else None  # The content so far.
+        self._arguments: list[str] = []  # The latest call's.
         self._call_id = rules.call_id
         self._hold = _Hold() if rules.forces_content and self._splitter else None
 
@@ -34,25 +38,47 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._splitter is not None and self._splitter.inside
 
+    @property
+    def ends_with_whole_calls(self) -> bool:
+        """Whether it made calls, and the last was not cut off. A client would try to run one that was."""
+        try:
+            return self.num_calls > 0 and isinstance(json.loads("".join(self._arguments)), dict)
+        except (ValueError, RecursionError):
+            return False
+
     def push(self, text: str, *, last: bool = False) -> list[Part]:
         pieces: list[Thought | Text] = [Text(text)] if text else []
         if self._splitter:
             pieces = self._splitter.push(text) + (self._splitter.finish() if last else [])
         parts: list[Part] = []
         for piece in pieces:
-            parts += self._named(self._tools.push(piece.text)) if self._tools and isinstance(piece, Text) else [piece]
+            if self._tools and isinstance(piece, Text):
+                parts += self._named(self._tools.push(piece.text), piece.text)
+            else:
+                parts.append(piece)
         if self._tools and last:
-            parts += self._named(self._tools.finish())
+            parts += self._named(self._tools.finish(), "")
         return self._hold.push(parts, last) if self._hold else parts
 
-    def _named(self, events: list[ToolEvent]) -> list[Part]:
+    def _named(self, events: list[ToolEvent], text: str) -> list[Part]:
+        if self._undecided is not None:
+            self._undecided.append(text)
+            if events:
+                content, self._undecided = "".join(self._undecided), None
+                if isinstance(events[0], Text):
+                    self._tools = None
+                    return [Text(content)]
         parts: list[Part] = []
         for event in events:
             if isinstance(event, CallStart):
                 parts.append(Call(self.num_calls, "", self._call_id(event.name, self.num_calls), event.name))
                 self.num_calls += 1
+                self._arguments.clear()
+            elif isinstance(event, Text):
+                parts.append(event)
             else:
-                parts.append(event if isinstance(event, Text) else Call(self.num_calls - 1, event.text))
+                parts.append(Call(self.num_calls - 1, event.text))
+                self._arguments.append(event.text)
         return parts
 
 

@@ -99,7 +99,7 @@ class JobPlanner:
     def _params(
         self, request: GenerationRequest, constraint: Constraint | None, prompt_tokens: int, limits: Limits
     ) -> SamplingParams:
-        sampling, output = self._defaults | request.options.sampling, request.options.output_format
+        sampling = self._defaults | request.options.sampling
         _check_ids(request.stop_token_ids, limits, "stop_token_ids")
         _check_ids(list(sampling.get("logit_bias", ())), limits, "logit_bias")
         sampling["top_k"] = min(max(sampling.get("top_k", 0), 0), limits.vocab_size)
@@ -115,7 +115,7 @@ class JobPlanner:
                 param="min_tokens",
             )
         if constraint is not None:
-            params.grammar = self._grammars.compile(constraint, output.param if output else "tools")
+            params.grammar = self._grammars.compile(constraint, _constraint_field(request))
         if request.sim_output is not None:
             if not self._simulated:
                 raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")
@@ -135,6 +135,12 @@ class JobPlanner:
             raise _prompt_too_long(str(len(prompt)), limits.max_model_len, param)
         _check_ids(prompt, limits, param)
         return prompt
+
+
+def _constraint_field(request: GenerationRequest) -> str:
+    output = request.options.output_format
+    has_tools = any(isinstance(prompt, ChatRequest) and prompt.tools for prompt in request.prompts)
+    return "tools" if output is None else f"{output.param} or tools" if has_tools else output.param
 
 
 def _prompt_too_long(tokens: str, max_model_len: int, param: str) -> ContextLengthError:

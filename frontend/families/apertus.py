@@ -10,6 +10,8 @@ class _ApertusSplitter(Splitter):
     """A reply may reason several times, and a block of calls only pauses the reasoning around it."""
 
     def read(self) -> Reading[None]:
+        if self.constrained:  # The grammar allows one block, and what follows it is data.
+            yield from super().read()
         start, end = self.parser.start, self.parser.end
         while marker := (yield from self.scanner.until(start, end, _TOOLS, emit=self.emit)):
             resumes = marker == start or (marker == _TOOLS and self.inside)

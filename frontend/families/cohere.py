@@ -21,6 +21,8 @@ class _CohereSplitter(Splitter):
             if marker == _ACTION:
                 self.emit(marker)
                 self.emit((yield from self.scanner.until(_END_ACTION, emit=self.emit)) or "")
+            elif marker == _TEXT and self.constrained:
+                yield from self.read_data(_END_TEXT)
             elif marker == _TEXT:
                 yield from self.scanner.until(_END_TEXT, emit=self.emit)
 

@@ -36,6 +36,7 @@ GEMMA4 = ReasoningParser(
     end="<channel|>",
     splitter=_GemmaSplitter,
     mode="explicit_enable_thinking",
+    starts_inside="never",  # The model writes the opener, and goes without one to a call or after a result.
     model_types=("gemma4", "gemma4_text"),
     template_markers=("<|channel>thought", "<channel|>"),
 )

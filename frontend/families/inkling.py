@@ -26,6 +26,8 @@ class _InklingSplitter(Splitter):
             self.inside, in_call = marker == _THINKING, marker in _CALLS
             if marker in _CALLS:  # A call keeps its framing, for a tool parser.
                 self.emit(framing + marker)
+            elif marker == _TEXT and self.constrained:
+                yield from self.read_data(_CLOSE)
 
 
 INKLING = ReasoningParser(

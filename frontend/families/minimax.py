@@ -26,8 +26,8 @@ class _AppendThink(Splitter):
     """Splits nothing. It puts back the opener that the prompt holds, for clients that parse the tags."""
 
     def read(self) -> Reading[None]:
-        self.inside = False
-        self.emit(self.parser.start)
+        opener, self.inside = self.parser.start if self.inside else "", False
+        self.emit(opener)
         yield from self.scanner.until(emit=self.emit)
 
 

@@ -28,6 +28,7 @@ MISTRAL = ReasoningParser(
     end="[/THINK]",
     splitter=_MistralSplitter,
     mode="mistral",
+    starts_inside="never",  # The model writes the opener, and may go straight to a call.
     may_reason_when_off=True,
     gate=Gate("reasoning_effort", lambda effort: effort not in (None, "none")),
     efforts={"none": "none", "disabled": "none", "high": "high", "enabled": "high"},

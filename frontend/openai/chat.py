@@ -63,8 +63,12 @@ class ChatBody(GenerationBody):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         kwargs = dict(self.chat_template_kwargs)
-        continues = bool(kwargs.pop("continue_final_message", self.continue_final_message))
+        continues = kwargs.pop("continue_final_message", self.continue_final_message)
         opens_turn = kwargs.pop("add_generation_prompt", self.add_generation_prompt)
+        if not (isinstance(continues, bool) and isinstance(opens_turn, bool | None)):
+            raise InvalidRequestError(
+                "continue_final_message and add_generation_prompt must be booleans.", param="chat_template_kwargs"
+            )
         if continues and opens_turn:
             raise InvalidRequestError(
                 "continue_final_message and add_generation_prompt cannot both be true.", param="add_generation_prompt"

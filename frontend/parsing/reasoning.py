@@ -48,11 +48,14 @@ class Splitter(StreamParser[Thought | Text]):
     # A format with structure around its content needs its splitter even when reasoning is off.
     always_runs = False
 
-    def __init__(self, parser: "ReasoningParser", state: ReasoningState, *, constrained: bool = False) -> None:
+    def __init__(
+        self, parser: "ReasoningParser", state: ReasoningState, *, constrained: bool = False, with_tools: bool = True
+    ) -> None:
         super().__init__()
         self.parser = parser
         self.inside = state.inside
         self.constrained = constrained
+        self.with_tools = with_tools  # Whether a tool parser reads the content.
 
     def read(self) -> Reading[None]:
         scanner, parser = self.scanner, self.parser
@@ -75,6 +78,13 @@ class Splitter(StreamParser[Thought | Text]):
         self.inside = marker is None
         if marker in self.parser.also_ends:
             self.emit(marker)  # The tool parser needs it.
+
+    def read_data(self, *endings: str) -> Reading[None]:
+        """The rest is constrained content. Only at its very end is one of `endings` a marker."""
+        self.inside = False
+        while marker := (yield from self.scanner.until(*endings, emit=self.emit)):
+            if (yield from self.scanner.peek()):
+                self.emit(marker)
 
     def emit(self, text: str) -> None:
         if text:

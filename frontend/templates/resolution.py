@@ -37,7 +37,7 @@ class Templates:
         if requested:
             try:
                 return self._from_request(self._own_sources.get(requested, requested))
-            except (TemplateSyntaxError, RecursionError) as error:
+            except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
                 raise InvalidRequestError(f"chat_template is not valid Jinja: {error}", param="chat_template") from None
         default = self._named.get("default")
         if with_tools:

@@ -40,6 +40,7 @@ class ChatTemplate:
         variables = request.template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
         try:
             text = self._run(list(map(self._fit, messages)), tools, variables)
+            text.encode()  # It can write a lone surrogate, which no tokenizer takes.
         except Exception as error:  # A template is a program, and the request is its input.
             raise InvalidRequestError(f"The chat template refused the request: {error}", param="messages") from error
         if not tag:
@@ -48,6 +49,11 @@ class ChatTemplate:
         if not found:
             raise InvalidRequestError("The chat template leaves out the last message.", param="continue_final_message")
         return before if after.startswith(" ") else before.rstrip()  # It trims messages, so ours is trimmed too.
+
+    def opens_with(self, marker: str) -> bool:
+        """Whether its generation prompt ends with `marker` when thinking is on."""
+        on = {"add_generation_prompt": True, "thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
+        return self._try([{"role": "user", "content": "x"}], on).rstrip().endswith(marker.rstrip())
 
     def _run(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
@@ -86,7 +92,9 @@ class ChatTemplate:
                     return True
             return False
 
-        return {role: (renders(role, "PROBE"), renders(role, [{"type": "text", "text": "PROBE"}])) for role in _ROLES}
+        # The probe is the second part, since some templates read only the first.
+        parts = [{"type": "text", "text": text} for text in ("x", "PROBE")]
+        return {role: (renders(role, "PROBE"), renders(role, parts)) for role in _ROLES}
 
     @cached_property
     def _call_shapes(self) -> tuple[list[str | None], bool]:
@@ -102,9 +110,9 @@ class ChatTemplate:
     def _call_turn(self) -> Message:
         return _probe_call(self._call_shapes[0][0], self._call_shapes[1])
 
-    def _try(self, messages: list[Message]) -> str:
+    def _try(self, messages: list[Message], variables: dict[str, Any] | None = None) -> str:
         try:
-            return self._run(messages, [], {"add_generation_prompt": False})
+            return self._run(messages, [], variables or {"add_generation_prompt": False})
         except Exception:
             return ""
 

@@ -35,6 +35,7 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises bare exceptions, and a checkpoint's code anything.
             raise StartupError(f"Cannot load the tokenizer in {folder}: {error}") from error
         self._backend = None if reference else self.wrapped.backend_tokenizer
+        self.is_fast = self._backend is not None
         self._lock = threading.Lock()  # For a tokenizer in Python, which promises nothing about threads.
         ids: dict[str, int] = self.wrapped.get_vocab()
         self.size = max(ids.values()) + 1

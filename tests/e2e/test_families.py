@@ -105,7 +105,8 @@ def test_reasoning_is_split_off_and_counted(serve):
     )
     assert chat(server, "<think>plan</think>done", max_tokens=3).parts == ("pl", None)
     assert chat(server, "<think>plan</think>done", separate_reasoning=False).parts == (None, "<think>plan</think>done")
-    assert chat(server, "done", reasoning_effort="none").parts == (None, "done")
+    assert chat(server, "use <think>", reasoning_effort="none").parts == (None, "use <think>")
+    assert chat(server, "<think>plan</think>done", reasoning_effort="none").parts == ("plan", "done")
     assert chat(server, "plan</think>", chat_template_kwargs={"force_nonempty_content": True}).parts == (None, "plan")
 
 
@@ -117,6 +118,7 @@ def test_tool_calls(serve):
 
     cut = chat(server, f"</think>{CALL}", tools=[TIDE], max_tokens=50)
     assert (cut.finish, cut.calls) == ("length", [("get_tide", '{"port": "Bre')])
+    assert chat(server, f"</think>{CALL}", tools=[TIDE], stop="est").finish == "stop"
     assert "oops" in chat(server, "</think><tool_call>oops</tool_call>", tools=[TIDE]).parts[1]
     assert chat(server, f"</think>{CALL}", tools=[TIDE], tool_choice="none").calls == []
 
@@ -154,6 +156,11 @@ def test_with_a_schema_and_tools_the_model_may_answer_or_call(serve):
     both = {"tools": [TIDE], "response_format": AS_TIDE}
     assert arguments(chat(server, f"plan</think>{CALL}", **both)) == [("get_tide", BREST)]
     assert json.loads(chat(server, f"plan</think>{json.dumps(BREST)}", **both).parts[1]) == BREST
+    quoting = BREST | {"port": "<tool_call>{'name': 'get_tide', 'arguments': {}}</tool_call>"}
+    reply = chat(server, f"plan</think>{json.dumps(quoting)}", **both)
+    assert (json.loads(reply.parts[1]), reply.calls) == (quoting, [])
+    with pytest.raises(openai.BadRequestError, match="cannot be continued"):
+        chat(server, messages=[{"role": "assistant", "content": "{"}], continue_final_message=True, **both)
 
 
 def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(serve):
@@ -191,6 +198,7 @@ def test_gpt_oss_channels(serve):
         "{}",
     )
     call = f"commentary to=functions.get_tide <|constrain|>json<|message|>{json.dumps(BREST)}<|call|>"
+    assert chat(server, analysis + call).parts == ("plan", json.dumps(BREST))
     reply = chat(server, analysis + call, tools=[TIDE], tool_choice="required")
     assert (reply.parts, arguments(reply), reply.finish) == (("plan", None), [("get_tide", BREST)], "tool_calls")
 

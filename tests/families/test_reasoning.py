@@ -121,6 +121,14 @@ def test_under_a_constraint_a_marker_in_the_content_is_data():
     assert split(PARSERS["qwen3"], ['{"a": "<think>"}'], False, constrained=True) == ("", '{"a": "<think>"}')
 
 
+@pytest.mark.parametrize("name", sorted(PARSERS.keys() - {"minimax-append-think"}))
+def test_constrained_content_may_hold_any_of_the_familys_markers(name):
+    parser = PARSERS[name]
+    data = f'"{"".join(parser.markers)}"'
+    reply = whole_reply(parser).removesuffix("<|return|>").removesuffix("<|content_model_end_sampling|>")
+    assert split(parser, list(reply.replace("done", data)), True, constrained=True) == ("plan", data)
+
+
 def test_hunyuans_markers_take_the_vocabularys_suffix():
     parser = PARSERS["hunyuan"].adapt(PARSERS["hunyuan"], ModelFacts("m", None, None, ("<a>", "<think:opensource>")))
     assert split(parser, ["a<tool_calls:opensource>"], True) == ("a", "<tool_calls:opensource>")

@@ -57,8 +57,12 @@ def test_the_reasoning_parser_is_chosen_from_the_checkpoint(folder, model_type, 
     assert (chosen and chosen.name) == parser
 
 
-def test_a_guessed_parser_does_not_swallow_an_answer_that_has_no_markers(tmp_path):
-    rules = Planned(make_checkpoint(tmp_path, "unheard_of", "{# </think> #}" + TURNS)).plan()[1].rules
+@pytest.mark.parametrize(
+    ("model_type", "ending"),
+    [("unheard_of", "{# </think> #}"), ("glm4_moe", ""), ("qwen3", "{% if enable_thinking %}<think>{% endif %}")],
+)
+def test_an_answer_with_no_markers_is_not_swallowed_where_the_template_shows_no_reasoning(model_type, ending, tmp_path):
+    rules = Planned(make_checkpoint(tmp_path, model_type, TURNS + ending)).plan()[1].rules
     assert ReplyParser(rules).push("answer", last=True) == [Text("answer")]
 
 

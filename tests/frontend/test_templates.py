@@ -69,6 +69,9 @@ def test_a_requests_own_template_needs_permission(model):
     with pytest.raises(InvalidRequestError, match="--allow-request-chat-template"):
         model().plan(chat_template="R")
     assert model(allow_request_chat_template=True).prompt(chat_template="R") == "R"
+    for broken in ("{% break %}", '{{ "\\ud800" }}'):
+        with pytest.raises(InvalidRequestError):
+            model(allow_request_chat_template=True).plan(chat_template=broken)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,8 @@ def test_the_environment_is_transformers(model):
 def test_content_is_given_in_the_shape_that_the_template_reads(model):
     only_parts = "{% for m in messages %}{% for p in m.content %}({{ p.text }}){% endfor %}{% endfor %}"
     assert [model(only_parts).prompt(messages=messages) for messages in (PARTS, HI)] == ["(a)(b)", "(Hi)"]
-    assert model(TURNS).prompt(messages=PARTS) == "[user]a\nb"
+    first_part = "{% for m in messages %}{{ m.content if m.content is string else m.content[0].text }}{% endfor %}"
+    assert [model(template).prompt(messages=PARTS) for template in (TURNS, first_part)] == ["[user]a\nb", "a\nb"]
 
 
 def test_developer_becomes_system_unless_the_template_knows_it(model):
@@ -266,7 +270,7 @@ def test_a_public_template_takes_what_clients_send_and_its_markers_suffice_to_sp
     assert (inferred is None) == (PUBLIC[name][1] is None)
     if inferred and inferred.start == "<think>":
         parser = ReplyParser(planned.plan(thinking=True)[1].rules)
-        delta = Delta(0, parser.push("plan</think>done", last=True), [])
+        delta = Delta(0, parser.push("<think>plan</think>done", last=True), [])
         assert (delta.reasoning, delta.text) == ("plan", "done")
 
 
@@ -279,3 +283,19 @@ def test_gpt_oss_history_keeps_parallel_calls_and_their_reasoning(tmp_path):
     prompt = public("openai-gpt-oss-120b", tmp_path, "gpt_oss").prompt(messages=messages, tools=tools)
     marks = ["my plan", "to=functions.first", "first result", "to=functions.second", "second result"]
     assert sorted(marks, key=prompt.index) == marks
+
+
+@needs_templates
+@pytest.mark.parametrize(
+    "name", ["deepseek-ai-DeepSeek-V3.1", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"]
+)
+def test_with_thinking_on_a_direct_answer_to_a_tools_result_is_content(name, tmp_path):
+    body = {"messages": conversation("{}")[:4], "tools": [TIDE], "thinking": True}
+    parser = ReplyParser(public(name, tmp_path, PUBLIC[name][0]).plan(**body)[1].rules)
+    assert Delta(0, parser.push("At six.", last=True), []).text == "At six."
+
+
+@needs_templates
+def test_gpt_oss_keeps_every_instruction(tmp_path):
+    messages = [{"role": "system", "content": "First."}, *HI, {"role": "developer", "content": "Second."}]
+    assert "First.\n\nSecond." in public("openai-gpt-oss-120b", tmp_path, "gpt_oss").prompt(messages=messages)

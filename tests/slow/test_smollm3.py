@@ -23,7 +23,9 @@ def test_it_reasons_calls_a_tool_and_uses_the_result():
         [call] = message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_tide", {"port": "Brest", "days": 1})
 
-        messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "High water: 06:42."}]
+        # The template passes a result on as it is, so the tags that the model knows are the client's to add.
+        result = '<tool_response>\n{"port": "Brest", "high_water": "06:42"}\n</tool_response>'
+        messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": result}]
         second = api.chat.completions.create(model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=500)
         print(second.model_dump_json(indent=1))
         answer = second.choices[0].message.content

@@ -8,6 +8,8 @@ from kvrelay.frontend.constraints import Constraint, Series, Until, optional
 from kvrelay.frontend.extensions import Placement, ServingExtension
 from kvrelay.frontend.families.gpt_oss.reasoning import HARMONY
 
+_INSTRUCTORS = ("system", "developer")
+
 
 class _GptOss(ServingExtension):
     name = "gpt_oss"
@@ -16,7 +18,11 @@ class _GptOss(ServingExtension):
     stop_tokens = ("<|return|>", "<|call|>")
 
     def preprocess(self, request: ChatRequest, config: ServeConfig) -> None:
-        request.messages = _one_call_a_turn([_with_thinking(message) for message in request.messages])
+        # The template reads instructions only from the first message, and drops any others.
+        instructions = [text_of(m) for m in request.messages if m["role"] in _INSTRUCTORS and "tools" not in m]
+        turns = [_with_thinking(m) for m in request.messages if m["role"] not in _INSTRUCTORS or "tools" in m]
+        first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+        request.messages = first + _one_call_a_turn(turns)
 
     def dump_tools(self, request: ChatRequest) -> list[dict[str, Any]]:
         """The template cannot do without a description."""

@@ -34,14 +34,15 @@ class _HarmonySplitter(Splitter):
     def _read_body(self, header: str) -> Reading[str | None]:
         """Returns the marker that ended it."""
         recipient = match[1] if (match := _RECIPIENT.search(header)) else ""
-        if recipient.startswith("functions."):
+        is_call = recipient.startswith("functions.")
+        if is_call and self.with_tools:
             self.emit(f"<|start|>assistant<|channel|>commentary to={recipient}<|message|>")
             # A lone end token could be text inside a string argument, so the tool parser decides on that.
             marker = yield from self.scanner.until("<|call|>", "<|end|><|start|>", emit=self.emit)
             self.emit("<|call|>" if marker else "")
             return "<|start|>" if marker == "<|end|><|start|>" else marker
         # Any other recipient is a built-in tool, which is part of the model's reasoning.
-        self.inside = bool(recipient) or "<|channel|>analysis" in header
+        self.inside = not is_call and (bool(recipient) or "<|channel|>analysis" in header)
         is_data = self.constrained and not self.inside
         return (yield from self.scanner.until(*(() if is_data else (*_OPENERS, *_ENDS)), emit=self.emit))
 

@@ -17,7 +17,13 @@ class _ChannelSplitter(Splitter):
     always_runs = True
 
     def read(self) -> Reading[None]:
-        while marker := (yield from self.scanner.until(*_MARKERS, *_FRAGMENTS, emit=self.emit)):
+        marker = None if self.inside else RESPONSE  # With thinking off, the prompt has opened that channel.
+        while True:
+            # Constrained content is data, unless it is empty and calls follow.
+            if marker == RESPONSE and self.constrained and not (yield from self.scanner.accept(END_RESPONSE)):
+                yield from self.read_data(END_RESPONSE, END_RESPONSE + END_MESSAGE)
+            if not (marker := (yield from self.scanner.until(*_MARKERS, *_FRAGMENTS, emit=self.emit))):
+                return
             if marker in _FRAGMENTS:
                 if (yield from self.scanner.peek()):  # At the very end, it is a marker that was cut off.
                     self.emit(marker)

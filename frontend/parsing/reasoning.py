@@ -78,6 +78,10 @@ class Splitter(StreamParser[Thought | Text]):
         self.inside = marker is None
         if marker in self.parser.also_ends:
             self.emit(marker)  # The tool parser needs it.
+        while marker == self.parser.end and not self.constrained:  # Models sometimes close the block twice.
+            space = yield from self.scanner.spaces()
+            if (marker := (yield from self.scanner.accept(self.parser.end))) is None:
+                self.emit(space)
 
     def read_data(self, *endings: str) -> Reading[None]:
         """The rest is constrained content. Only at its very end is one of `endings` a marker."""

@@ -86,6 +86,7 @@ def test_any_cutting_of_any_output_gives_the_result_of_the_whole(name):
         ("qwen3", False, "no markers", "", "no markers"),
         ("qwen3", False, "so <think>a</think>b", "a", "so b"),
         ("qwen3", True, "\n<think>\na\n</think>\n\nb</think>", "\na\n", "\n\nb</think>"),
+        ("qwen3", True, "a</think>\n</think>\nb", "a", "\nb"),
         ("qwen3", True, "cut off </thi", "cut off </thi", ""),
         ("qwen3", True, "a<tool_call>x</think>", "a", "<tool_call>x</think>"),
         ("deepseek-r1", True, "a<tool_call>x</think>b", "a<tool_call>x", "b"),

@@ -29,4 +29,4 @@ def test_it_reasons_calls_a_tool_and_uses_the_result():
         second = api.chat.completions.create(model="", messages=messages, tools=[TIDE], temperature=0, max_tokens=500)
         print(second.model_dump_json(indent=1))
         answer = second.choices[0].message.content
-        assert "6:42" in answer and "Brest" in answer and "{" not in answer
+        assert "6:42" in answer and "Brest" in answer and not set("{<") & set(answer)

@@ -1,7 +1,7 @@
+import cProfile
 import json
 import random
 import re
-import time
 
 import pytest
 
@@ -309,15 +309,15 @@ def test_nesting_has_no_limit(name):
         ("glm47", "<tool_call>get_tide<arg_key>port</arg_key><arg_value></arg_value>", "\n"),
     ],
 )
-def test_awkward_output_takes_linear_time(name, start, unit):
-    def seconds(size, chunk):
+def test_awkward_output_takes_a_linear_number_of_calls(name, start, unit):
+    def calls(size, chunk):
         output = start + unit * (size // len(unit))
-        started = time.process_time()
-        parse(name, output, cuts=range(0, len(output), chunk))
-        return time.process_time() - started
+        with cProfile.Profile() as profile:
+            parse(name, output, cuts=range(0, len(output), chunk))
+        return sum(entry.callcount for entry in profile.getstats())
 
     for chunk in (4, 10**6):
-        assert seconds(20_000, chunk) < 30 * seconds(2_000, chunk) + 0.1
+        assert calls(20_000, chunk) < 12 * calls(2_000, chunk)
 
 
 @every_format
@@ -327,7 +327,8 @@ def test_the_benchmark_times_a_real_call(name):
 
 
 def test_the_benchmark_fails_a_superlinear_parser(monkeypatch, capsys):
-    assert benchmark.main(["--kb", "20", "--only", "hermes"]) == 0
+    monkeypatch.setattr(benchmark, "microseconds_per_kb", lambda case, size: 1)
+    assert benchmark.main(["--only", "hermes"]) == 0
     monkeypatch.setattr(benchmark, "microseconds_per_kb", lambda case, size: size)
     assert benchmark.main(["--only", "hermes"]) == 1
     assert "Superlinear: tools hermes" in capsys.readouterr().out

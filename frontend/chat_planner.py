@@ -48,7 +48,7 @@ class ChatPlanner:
             state = thinking.resolve(parser, kwargs, prompt.text, prefix)
         constraint = self._constrain(request, tools, tool_format, state)
 
-        exact = request.options.output_format is not None or request.tool_choice in ("required", "named")
+        exact = request.options.output_format is not None or request.forces_call
         if exact and request.continue_final_message and text_of(request.messages[-1]):
             raise InvalidRequestError(
                 "A message cannot be continued under a response format or a forced call, whose grammar starts afresh.",
@@ -93,7 +93,7 @@ class ChatPlanner:
                 )
         if not tools or request.tool_choice == "none":
             return [], None
-        if request.tool_choice in ("required", "named"):
+        if request.forces_call:
             return tools, self._family.tool_format or PLAIN_JSON
         if self._family.tool_format is None and self._config.tool_call_parser is None:
             raise InvalidRequestError(
@@ -144,7 +144,7 @@ class ChatPlanner:
         formatted = None if output is None else placed(output.constraint(), "json" if output.is_json else "exact")
         if tool_format is None:
             return formatted
-        forced = request.tool_choice in ("required", "named")
+        forced = request.forces_call
         if forced or formatted is not None:
             content = tool_format.calls(tools, parallel=parallel and request.tool_choice != "named")
             calls = placed(content, "json" if tool_format is PLAIN_JSON else "calls")

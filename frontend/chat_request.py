@@ -60,6 +60,10 @@ class ChatRequest:
     thinking: bool | dict[str, Any] | None = None
     separate_reasoning: bool = True
 
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice in ("required", "named")
+
 
 def text_of(message: Message, separator: str = "\n") -> str:
     content = message.get("content") or ""

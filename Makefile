@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test test-slow lint bench gpu-check
+.PHONY: serve install test test-slow test-clients fuzz lint bench gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -17,6 +17,15 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)
+
+# Third-party clients get an environment of their own, as they bring many packages and their own pins.
+test-clients: $(INSTALLED)
+	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install -q -r tests/third_party/requirements.txt
+	.venv-clients/bin/pytest tests/third_party $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/pytest tests/slow/test_fuzz.py -s $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

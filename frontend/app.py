@@ -20,14 +20,16 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
+from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
+from kvrelay.frontend.bodies import GenerationBody
+from kvrelay.frontend.delivery import GenerationResponse, JsonResponse
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.openai.completions import CompletionBody
 from kvrelay.frontend.openai.errors import error_body
-from kvrelay.frontend.openai.fields import GenerationBody
+from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
-from kvrelay.frontend.responses import GenerationResponse, JsonResponse
 from kvrelay.router.links import Router
 from kvrelay.router.policy import WorkerView
 
@@ -51,6 +53,9 @@ class Frontend:
             routes=[
                 Route("/v1/chat/completions", keyed(partial(self._generate, ChatBody)), methods=["POST"]),
                 Route("/v1/completions", keyed(partial(self._generate, CompletionBody)), methods=["POST"]),
+                Route("/v1/responses", keyed(partial(self._generate, ResponsesBody)), methods=["POST"]),
+                Route("/v1/messages", keyed(partial(self._generate, MessagesBody)), methods=["POST"]),
+                Route("/v1/messages/count_tokens", keyed(self._count_tokens), methods=["POST"]),
                 Route("/v1/models", keyed(self._models)),
                 Route("/v1/models/{name:path}", keyed(self._model)),
                 Route("/cluster", keyed(self._cluster)),
@@ -79,6 +84,11 @@ class Frontend:
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
         keep_alive_s = config.sse_keep_alive_ms / 1000 if kept_alive else 0
         return GenerationResponse(generation, encoder, stream=body.stream, keep_alive_s=keep_alive_s)
+
+    async def _count_tokens(self, http: Request) -> Response:
+        body = await asyncio.to_thread(CountTokensBody.parse, await self._read_body(http))
+        ids, hidden = await asyncio.to_thread(lambda: self._planner.prompt_ids(body.to_request()))
+        return JsonResponse({"input_tokens": len(ids) - hidden})
 
     def _plan(self, body: GenerationBody, limits: Limits) -> tuple[GenerationRequest, list[Job]]:
         request = body.to_request()

@@ -41,6 +41,7 @@ class Timing:
 class Finish:
     reason: FinishReason | Literal["tool_calls"]
     timing: Timing
+    stop_string: str | None = None  # The one that ended it.
 
 
 @dataclass(slots=True)

@@ -55,18 +55,17 @@ class _Choice:
         if reason := "stop" if self._stops.stopped else reason:
             self.finished = True
             delta.parts += parser.push(rest, last=True)
-            delta.finish = Finish(
-                "tool_calls" if reason == "stop" and parser.ends_with_whole_calls else reason, self._timing()
-            )
+            called = reason == "stop" and parser.ends_with_whole_calls
+            delta.finish = Finish("tool_calls" if called else reason, self._timing(), self._stops.stopped)
         return delta
 
     @property
-    def report(self) -> wire.Report:
-        assert self.flight.report is not None, "the first token brings a report"
-        return self.flight.report
+    def cached_tokens(self) -> int:
+        return self.flight.report.cached_tokens if self.flight.report else 0
 
     def _timing(self) -> Timing:
-        report = self.report
+        report = self.flight.report
+        assert report is not None, "the first token brings a report"
         since_first_token_ms = (time.monotonic() - self._first_token_at) * 1000
         return Timing(
             prefill_worker=report.prefill_worker,
@@ -121,16 +120,14 @@ class Generation:
                 await self._changed.wait()
 
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices it has."""
+        """So far. A prompt counts once, however many choices it has."""
         prompts: dict[int, list[_Choice]] = {}
         for choice in self._choices:
             prompts.setdefault(choice.job.prompt_index, []).append(choice)
         counted = {index: len(c[0].job.prompt) - c[0].job.rules.hidden_prompt_tokens for index, c in prompts.items()}
         return Usage(
             prompt_tokens=sum(counted.values()),
-            cached_tokens=sum(
-                min(counted[index], *(c.report.cached_tokens for c in prompts[index])) for index in prompts
-            ),
+            cached_tokens=sum(min(counted[index], *(c.cached_tokens for c in prompts[index])) for index in prompts),
             completion_tokens=sum(choice.num_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )

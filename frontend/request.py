@@ -80,6 +80,14 @@ class JobPlanner:
             jobs += [Job(index, ids, own, rules) for own in seeded]
         return jobs
 
+    def prompt_ids(self, request: GenerationRequest) -> tuple[list[int], int]:
+        """The first prompt's tokens, however many, and how many of them usage leaves out."""
+        prompt = request.prompts[0]
+        if not isinstance(prompt, ChatRequest):
+            return self._tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, 0
+        chat = self._chats.plan(prompt)
+        return chat.prompt.token_ids or self._tokenizer.encode(chat.prompt.text), chat.rules.hidden_prompt_tokens
+
     def _prepare(
         self, prompt: Prompt, request: GenerationRequest, limits: Limits
     ) -> tuple[list[int], Constraint | None, ReplyRules]:

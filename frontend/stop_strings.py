@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # The stop string that was met.
         self._stops = stops
         self._held = ""
 
@@ -22,8 +22,9 @@ class StopMatcher:
         found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
         matches = [(start + len(stop), start) for start, stop in found if start >= 0]
         if matches and may_stop:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
         safe = min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

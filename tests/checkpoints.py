@@ -35,6 +35,8 @@ TIDE = {
 K3_TOKENS = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
 HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|return|>"]
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+QWEN = TURNS + "{{ tools | tojson }}<tool_call></tool_call>{% if enable_thinking is false %}<think></think>{% endif %}"
+CALL = '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>'
 
 
 def make_checkpoint(folder, model_type=None, template=None, specials=(), files=None):

@@ -8,9 +8,9 @@ from pydantic import Field, PlainValidator
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.chat_request import ChatRequest
-from kvrelay.frontend.events import Call, Delta
+from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
-from kvrelay.frontend.openai.fields import MAX_LOGPROBS, GenerationBody
+from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.openai.messages import Message, ToolDefinition
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.request import GenerationRequest
@@ -32,7 +32,7 @@ def _thinking(value: Any) -> bool | dict[str, Any]:
     return value if isinstance(value, bool) else {key: item for key, item in value.items() if item is not None}
 
 
-class ChatBody(GenerationBody):
+class ChatBody(OpenAIBody):
     neutral = {"modalities": (["text"],), "store": (False,)}
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
@@ -106,7 +106,7 @@ class ChatEncoder(OpenAIEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def stream_start(self, num_choices: int) -> bytes:
+    def stream_start(self, num_choices: int, usage: Usage) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk(choices=[{"index": index, **opening}]) for index in range(num_choices))
 

@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.events import Delta
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
-from kvrelay.frontend.openai.fields import MAX_LOGPROBS, GenerationBody
+from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.request import GenerationRequest
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
@@ -25,7 +25,7 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
     raise ValueError("it must be a string, a list of token ids, or a list of either")
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(OpenAIBody):
     neutral = {"echo": (False,), "best_of": (1,), "suffix": ("",)}
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_as_prompts)]

@@ -48,7 +48,7 @@ class OpenAIEncoder(ABC):
             "kvrelay": choices[0].finish.timing,
         }
 
-    def stream_start(self, num_choices: int) -> bytes:
+    def stream_start(self, num_choices: int, usage: Usage) -> bytes:
         return b""
 
     def stream_delta(self, delta: Delta) -> bytes:

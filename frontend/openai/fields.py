@@ -1,18 +1,13 @@
 """The request fields that chat and text completions share. A field works, or is refused by name."""
 
-from abc import abstractmethod
-from codecs import BOM_UTF8
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field
 
-from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.bodies import Fields, GenerationBody
 from kvrelay.frontend.chat_request import Options
 from kvrelay.frontend.openai.output_format import parse_output_format
 from kvrelay.frontend.request import MAX_CHOICES, GenerationRequest, Prompt
-from kvrelay.frontend.responses import Encoder
 
 MAX_LOGPROBS = 20
 
@@ -20,26 +15,6 @@ _SAMPLING_FIELDS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "logit_bias", "min_tokens",
 )  # fmt: skip
-
-
-class Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    # Fields that are not supported, with the values at which they ask for nothing.
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    # Fields that have no bearing on the reply.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {
-            name: value
-            for name, value in data.items()
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
-        }
 
 
 def _as_list(value: Any) -> Any:
@@ -52,11 +27,9 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class GenerationBody(Fields):
+class OpenAIBody(GenerationBody):
     ignored = frozenset({"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"})
 
-    model: str = ""
-    stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = Field(default=None, ge=1)
     min_tokens: int | None = Field(default=None, ge=0)
@@ -86,27 +59,7 @@ class GenerationBody(Fields):
 
     @property
     def is_quick_to_plan(self) -> bool:
-        """Whether a small body means little work. A small schema can take long to compile."""
         return not (self.response_format or self.structured_outputs)
-
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            data = from_json(raw.removeprefix(BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
-        if not isinstance(data, dict):
-            raise InvalidRequestError("The request body must be a JSON object.")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise _describe(error) from None
-
-    @abstractmethod
-    def to_request(self) -> GenerationRequest: ...
-
-    @abstractmethod
-    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> Encoder: ...
 
     def _request(self, prompts: list[Prompt], logprobs: int | None, **particular: Any) -> GenerationRequest:
         sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
@@ -130,17 +83,3 @@ class GenerationBody(Fields):
             sim_output=self.sim_output,
             **particular,
         )
-
-
-def _describe(error: ValidationError) -> InvalidRequestError:
-    problem = error.errors(include_input=False, include_url=False)[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in problem["loc"] if step != "[key]")
-    param = "".join(steps).removeprefix(".")
-    match problem["type"]:
-        case "extra_forbidden":
-            return InvalidRequestError(f"{param} is not supported.", param=param)
-        case "missing":
-            return InvalidRequestError(f"{param} is required.", param=param)
-        case "model_type":
-            return InvalidRequestError(f"{param} must be an object.", param=param)
-    return InvalidRequestError(f"{param}: {problem['msg'].removeprefix('Value error, ')}.", param=param)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, WrapValidator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from kvrelay.frontend.openai.fields import Fields
+from kvrelay.frontend.bodies import Fields
 
 
 def _text_content(content: Any) -> str | list[dict[str, str]]:

@@ -1,6 +1,7 @@
 """The settings of `kvrelay serve`. Each field is a flag, a variable and a key of the config file."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +26,10 @@ class ServeConfig(BaseModel):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
     api_key: str | None = Field(default=None, min_length=1, repr=False, description="The key that clients must send.")
+    allowed_origins: str | None = Field(
+        default=None, description="Web origins that may call the API (CORS), with commas between them, or *."
+    )
+    enable_log_requests: bool = Field(default=False, description="Log each request's body, prompt included.")
 
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -103,6 +108,21 @@ class ServeConfig(BaseModel):
         if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
             raise ValueError("this setting is not a switch")
         return value
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _join_origins(cls, value: object) -> str | None:
+        """Also takes a list, as YAML or, like vLLM, as JSON."""
+        if isinstance(value, str):
+            value = [part.strip("[]\"' ") for part in value.split(",")] if value[:1] == "[" else value.split(",")
+        if value is None:
+            return None
+        origins = [
+            str(origin).strip().rstrip("/").lower() for origin in (value if isinstance(value, list) else [value])
+        ]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[!-.0-~]+", origin) for origin in origins):
+            raise ValueError("an origin is * or looks like https://app.example:8443")
+        return ",".join(origins) or None
 
     @property
     def model_name(self) -> str:

@@ -20,6 +20,7 @@ class RequestError(Exception):
 
     status = 500
     code: str | None = None
+    retry_after_s: int | None = None  # For the Retry-After header.
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
         super().__init__(message)
@@ -46,6 +47,14 @@ class ModelNotFoundError(RequestError):
 
 class BodyTooLargeError(RequestError):
     status = 413
+
+
+class OverloadedError(RequestError):
+    """The queues are full."""
+
+    status = 429
+    code = "rate_limit_exceeded"
+    retry_after_s = 1
 
 
 class UnavailableError(RequestError):

@@ -1,73 +1,26 @@
-"""Families over real HTTP and real sockets, on the simulated engine, through the official SDK.
+"""Families over real HTTP and real sockets, on the simulated engine, through the official SDK."""
 
-Ray only places processes, so these clusters run in threads and start in a moment.
-"""
-
-import asyncio
 import json
 import socket
 import socketserver
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
-from kvrelay.core import wire
-from kvrelay.core.config import ServeConfig
-from kvrelay.deploy.plan import prepare
 from kvrelay.frontend import family
 from kvrelay.frontend.extensions import ServingExtension
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, Splitter
 from kvrelay.frontend.registry import load_registry
-from kvrelay.frontend.server import FrontendServer
-from kvrelay.workers.sim.worker import SimWorker
-from tests.checkpoints import HARMONY_TOKENS, HI, K3_TOKENS, TIDE, TURNS, make_checkpoint
+from tests.checkpoints import CALL, HARMONY_TOKENS, HI, K3_TOKENS, QWEN, TIDE, TURNS
 from tests.clients import client
 
-QWEN = TURNS + "{{ tools | tojson }}<tool_call></tool_call>{% if enable_thinking is false %}<think></think>{% endif %}"
-CALL = '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Brest", "days": 2}}\n</tool_call>'
 BREST = {"port": "Brest", "days": 2}
 NAMED = {"type": "function", "function": {"name": "get_tide"}}
 AS_TIDE = {"type": "json_schema", "json_schema": {"name": "tide", "schema": TIDE["function"]["parameters"]}}
-
-
-@pytest.fixture
-def serve(tmp_path):
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-
-    def on_loop(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
-
-    def serve(model_type, template, specials=(), files=None, **flags):
-        folder = make_checkpoint(tmp_path, model_type, template, specials, files)
-        plan = prepare(ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags))
-        members = []
-        for index, role in enumerate(plan.roles):
-            worker = SimWorker(plan.config, plan.checkpoint, folder)
-            blocks, limits = worker.plan_pool(1)
-            worker.start(blocks, "127.0.0.1", plan.secret)
-            (thread := threading.Thread(target=worker.loop.run)).start()
-            for undo in (worker.close, thread.join, worker.loop.stop):
-                stack.callback(undo)
-            members.append(wire.Member(f"w{index}", role, "ready", address=worker.loop.address))
-
-        async def start():
-            server = FrontendServer(plan.config, plan.checkpoint, folder, plan.secret)
-            server.set_membership(wire.Membership(members, [], limits))
-            await server.wait_until_connected()
-            return server
-
-        server = on_loop(start())
-        stack.callback(lambda: on_loop(server.drain()))
-        return SimpleNamespace(url=f"http://127.0.0.1:{server.port}", port=server.port)
-
-    with ExitStack() as stack:
-        yield serve
-    loop.call_soon_threadsafe(loop.stop)
 
 
 def chat(server, output=None, **body):

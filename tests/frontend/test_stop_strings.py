@@ -16,7 +16,7 @@ def test_any_cutting_stops_where_reading_a_character_at_a_time_would(pieces, sto
     matcher, sent = StopMatcher(stops), ""
     for piece in pieces:
         sent += "" if matcher.stopped else matcher.push(piece)
-    assert (sent + matcher.flush(), matcher.stopped) == expected("".join(pieces), stops)
+    assert (sent + matcher.flush(), bool(matcher.stopped)) == expected("".join(pieces), stops)
 
 
 def test_only_what_could_become_a_stop_string_is_held():

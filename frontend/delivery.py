@@ -24,7 +24,8 @@ class Encoder(Protocol):
 
     def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]: ...
 
-    def stream_start(self, num_choices: int) -> bytes: ...
+    def stream_start(self, num_choices: int, usage: Usage) -> bytes:
+        """Called when the first tokens are in, so keep-alives or an error may come before it."""
 
     def stream_delta(self, delta: Delta) -> bytes: ...
 
@@ -74,13 +75,14 @@ class GenerationResponse(Response):
         encoder = self._encoder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keeper = asyncio.create_task(self._keep_alive(send)) if self._keep_alive_s else None
-        # Sent with the first token, because clients time the first chunk as the first token.
-        opening = encoder.stream_start(self._generation.num_choices)
+        generation, opened = self._generation, False
         try:
-            async for ready in self._generation.deltas():
+            async for ready in generation.deltas():
+                # The opening goes with the first token, because clients time the first chunk as the first token.
+                opening = b"" if opened else encoder.stream_start(generation.num_choices, generation.usage())
+                opened = True
                 await self._write(send, opening + b"".join(map(encoder.stream_delta, ready)))
-                opening = b""
-            ending = encoder.stream_end(self._generation.usage())
+            ending = encoder.stream_end(generation.usage())
         except RequestError as error:
             ending = encoder.stream_error(error)
         finally:

@@ -1,0 +1,46 @@
+"""A cluster on the simulated engine, in threads: real HTTP and real sockets, and no Ray, so it starts in a moment."""
+
+import asyncio
+import threading
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.deploy.plan import prepare
+from kvrelay.frontend.server import FrontendServer
+from kvrelay.workers.sim.worker import SimWorker
+
+
+@contextmanager
+def sim_cluster(folder, **flags):
+    """Yields its `url` and `port`. `flags` are fields of `ServeConfig`."""
+    plan = prepare(ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags))
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def on_loop(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(60)
+
+    with ExitStack() as stack:
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+        members = []
+        for index, role in enumerate(plan.roles):
+            worker = SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+            blocks, limits = worker.plan_pool(1)
+            worker.start(blocks, "127.0.0.1", plan.secret)
+            (thread := threading.Thread(target=worker.loop.run)).start()
+            for undo in (worker.close, thread.join, worker.loop.stop):
+                stack.callback(undo)
+            members.append(wire.Member(f"w{index}", role, "ready", address=worker.loop.address))
+
+        async def start():
+            server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
+            server.set_membership(wire.Membership(members, [], limits))
+            await server.wait_until_connected()
+            return server
+
+        for _ in range(plan.config.frontends):
+            server = on_loop(start())
+            stack.callback(lambda server=server: on_loop(server.drain()))
+        yield SimpleNamespace(url=f"http://127.0.0.1:{server.port}", port=server.port)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -22,6 +21,7 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
 from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.bodies import GenerationBody
+from kvrelay.frontend.cluster_routes import ClusterRoutes
 from kvrelay.frontend.delivery import GenerationResponse, JsonResponse
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.generation import Generation
@@ -31,7 +31,6 @@ from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
 from kvrelay.router.links import Router
-from kvrelay.router.policy import WorkerView
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -48,6 +47,7 @@ class Frontend:
         # Requests that may wait for a grammar must not take the threads that long prompts need.
         self._slow_planners = ThreadPoolExecutor(32, "plan")
         self._started = int(time.time())
+        self._cluster = ClusterRoutes(config, router)
         keyed = self._with_key
         self.app = Starlette(
             routes=[
@@ -58,16 +58,15 @@ class Frontend:
                 Route("/v1/messages/count_tokens", keyed(self._count_tokens), methods=["POST"]),
                 Route("/v1/models", keyed(self._models)),
                 Route("/v1/models/{name:path}", keyed(self._model)),
-                Route("/cluster", keyed(self._cluster)),
-                Route("/live", self._live),
-                Route("/health", self._health),
+                *(Route(route.path, keyed(route.endpoint)) for route in self._cluster.keyed_routes),
+                *self._cluster.open_routes,
             ],
             exception_handlers=dict.fromkeys([errors.RequestError, HTTPException, Exception], _error_response),
         )
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         raw = await self._read_body(http)
-        limits, small = self._limits(), len(raw) <= _INLINE_BYTES
+        limits, small = self._cluster.limits(), len(raw) <= _INLINE_BYTES
         body = body_type.parse(raw) if small else await asyncio.to_thread(body_type.parse, raw)
         if body.model:
             self._check_model(body.model)
@@ -101,46 +100,6 @@ class Frontend:
         self._check_model(http.path_params["name"])
         return JsonResponse(self._model_card())
 
-    async def _live(self, _: Request) -> Response:
-        return JsonResponse({"status": "ok"})
-
-    async def _health(self, _: Request) -> Response:
-        self._limits()
-        if not self._router.dispatcher.live("decode"):
-            raise errors.UnavailableError("No decode worker is ready.")
-        return JsonResponse({"status": "ok"})
-
-    async def _cluster(self, _: Request) -> Response:
-        return JsonResponse(
-            {
-                "model": self._config.model_name,
-                "frontends": [msgspec.structs.asdict(member) for member in self._router.membership.frontends],
-                "workers": [self._describe(worker) for worker in self._router.dispatcher.workers.values()],
-            }
-        )
-
-    def _describe(self, worker: WorkerView) -> dict[str, Any]:
-        member, status, state = worker.member, worker.status, worker.member.state
-        if state == "ready" and not self._router.dispatcher.is_live(worker):
-            state = "lost" if status.total_blocks else "starting"
-        return {
-            "id": member.id,
-            "role": member.role,
-            "state": state,
-            "node": member.node,
-            "pid": member.pid,
-            "device": member.device,
-            "running": status.running,
-            "waiting": status.waiting,
-            "kv_blocks": {
-                "total": status.total_blocks,
-                "pinned": status.pinned_blocks,
-                "cached": status.cached_blocks,
-            },
-            "computed_tokens": status.computed_tokens,
-            "preemptions": status.preemptions,
-        }
-
     def _model_card(self) -> dict[str, Any]:
         limits = self._router.membership.limits
         return {
@@ -157,11 +116,6 @@ class Frontend:
                 f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}.",
                 param="model",
             )
-
-    def _limits(self) -> Limits:
-        if (limits := self._router.membership.limits) is None:
-            raise errors.UnavailableError("The workers are still loading the model.")
-        return limits
 
     async def _read_body(self, http: Request) -> bytes:
         limit = self._config.max_request_bytes

@@ -1,0 +1,73 @@
+"""The routes that report on the cluster: the probes and its state."""
+
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import UnavailableError
+from kvrelay.core.wire import Limits
+from kvrelay.frontend.delivery import JsonResponse
+from kvrelay.router.links import Router
+from kvrelay.router.policy import WorkerView
+
+
+class ClusterRoutes:
+    """A handler's docstring is its description in /openapi.json."""
+
+    def __init__(self, config: ServeConfig, router: Router) -> None:
+        self._config = config
+        self._router = router
+        self.open_routes = [Route("/live", self._live), Route("/health", self._health)]  # These need no key.
+        self.keyed_routes = [Route("/cluster", self._cluster)]
+
+    def limits(self) -> Limits:
+        if (limits := self._router.membership.limits) is None:
+            raise UnavailableError("The workers are still loading the model.")
+        return limits
+
+    async def _live(self, _: Request) -> Response:
+        """Answers while the frontend runs."""
+        return JsonResponse({"status": "ok"})
+
+    async def _health(self, _: Request) -> Response:
+        """200 if the cluster can generate a token, else 503 with the reason."""
+        self.limits()
+        if not self._router.dispatcher.live("decode"):
+            raise UnavailableError("No decode worker is ready.")
+        return JsonResponse({"status": "ok"})
+
+    async def _cluster(self, _: Request) -> Response:
+        """The frontends and workers."""
+        return JsonResponse(
+            {
+                "model": self._config.model_name,
+                "frontends": [msgspec.structs.asdict(member) for member in self._router.membership.frontends],
+                "workers": [self._describe(worker) for worker in self._router.dispatcher.workers.values()],
+            }
+        )
+
+    def _describe(self, worker: WorkerView) -> dict[str, Any]:
+        member, status, state = worker.member, worker.status, worker.member.state
+        if state == "ready" and not self._router.dispatcher.is_live(worker):
+            state = "lost" if status.total_blocks else "starting"
+        return {
+            "id": member.id,
+            "role": member.role,
+            "state": state,
+            "node": member.node,
+            "pid": member.pid,
+            "device": member.device,
+            "running": status.running,
+            "waiting": status.waiting,
+            "kv_blocks": {
+                "total": status.total_blocks,
+                "pinned": status.pinned_blocks,
+                "cached": status.cached_blocks,
+            },
+            "computed_tokens": status.computed_tokens,
+            "preemptions": status.preemptions,
+        }

@@ -1,0 +1,60 @@
+"""Command-line flags made from the fields of a settings model, so that there is one list of them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from kvrelay.core.config import flag_name
+from kvrelay.core.errors import StartupError
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) -> Callable[[_Command], _Command]:
+    """Gives a command's `**flags` one flag for each of those fields, or for all. A flag that is left out is None."""
+
+    def decorate(command: _Command) -> _Command:
+        own = inspect.signature(command).parameters.values()
+        parameters = [
+            *(_flag(name, settings.model_fields[name]) for name in names or settings.model_fields),
+            *(p.replace(kind=p.KEYWORD_ONLY) for p in own if p.kind is not p.VAR_KEYWORD),
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the command with a `StartupError`'s message, and no traceback."""
+    try:
+        yield
+    except StartupError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _parameter(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text here. The settings model checks them, in the same way whatever their source."""
+    if field.is_required():
+        return _parameter(name, Annotated[str | None, typer.Argument(help=field.description, show_default=False)])
+    flag = "--" + name.replace("_", "-")
+    if field.annotation is bool:
+        switch = f"{flag}/{flag_name('no_' + name)}"
+        return _parameter(name, Annotated[bool | None, typer.Option(switch, help=field.description)])
+    kinds = get_args(field.annotation) or (field.annotation,)
+    shape = "|".join(kinds) if get_origin(field.annotation) is Literal else "N" if {int, float} & {*kinds} else "TEXT"
+    default = "" if field.default is None else f" Default: {field.default}."
+    option = typer.Option(flag, metavar=shape, help=f"{field.description}{default}", show_default=False)
+    return _parameter(name, Annotated[str | None, option])

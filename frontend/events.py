@@ -44,6 +44,12 @@ class Finish:
     stop_string: str | None = None  # The one that ended it.
 
 
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    tokens: list[Token]  # Empty unless log probabilities were asked for. The first has none.
+
+
 @dataclass(slots=True)
 class Delta:
     """More of one choice. Its parts may lag behind its tokens."""
@@ -52,6 +58,7 @@ class Delta:
     parts: list[Part]
     tokens: list[Token]
     finish: Finish | None = None
+    echo: Echo | None = None  # The prompt, on a choice's first delta, if it was asked for.
 
     @property
     def text(self) -> str:
@@ -86,7 +93,7 @@ def fold(deltas: Iterable[Delta]) -> list[Delta]:
     """One delta for each choice, in order."""
     choices: dict[int, Delta] = {}
     for delta in deltas:
-        choice = choices.setdefault(delta.index, Delta(delta.index, [], []))
+        choice = choices.setdefault(delta.index, Delta(delta.index, [], [], echo=delta.echo))
         choice.parts += delta.parts
         choice.tokens += delta.tokens
         choice.finish = delta.finish

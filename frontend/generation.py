@@ -12,7 +12,7 @@ from kvrelay.core import wire
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.detokenizer import Detokenizer
-from kvrelay.frontend.events import Delta, Finish, Timing, Usage
+from kvrelay.frontend.events import Delta, Echo, Finish, Timing, Usage
 from kvrelay.frontend.reply import ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.frontend.stop_strings import StopMatcher
@@ -35,11 +35,15 @@ class _Choice:
         self._detokenizer = Detokenizer(vocabulary, job.rules.skipped_ids)
         self._parser = ReplyParser(job.rules)
         self._stops = StopMatcher(request.stop)
+        self._wants_no_tokens = request.max_tokens == 0
         self._first_token_at = 0.0
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
-        self._first_token_at = self._first_token_at or time.monotonic()
         params, parser, delta = self.job.params, self._parser, Delta(self.index, [], [])
+        if not self._first_token_at:
+            self._first_token_at, delta.echo = time.monotonic(), self._echo()
+        if self._wants_no_tokens:
+            tokens, reason = [], "length"
         for token in tokens:
             self.num_tokens += 1
             delta.tokens.append(token)
@@ -62,6 +66,12 @@ class _Choice:
     @property
     def cached_tokens(self) -> int:
         return self.flight.report.cached_tokens if self.flight.report else 0
+
+    def _echo(self) -> Echo | None:
+        job, scores = self.job, self.flight.prompt_scores
+        if job.echoed is None:
+            return None
+        return Echo(job.echoed, [] if scores is None else [wire.Token(job.prompt[0]), *scores])
 
     def _timing(self) -> Timing:
         report = self.flight.report

@@ -19,6 +19,7 @@ from kvrelay.frontend.grammar import GrammarChecker
 from kvrelay.frontend.reply import ReplyRules
 
 MAX_CHOICES = 128
+_MAX_HELD_LOGPROBS = 2**23  # In a reply that is built whole. Each takes about 100 bytes.
 
 Prompt = ChatRequest | str | list[int]
 
@@ -27,7 +28,7 @@ Prompt = ChatRequest | str | list[int]
 class GenerationRequest:
     prompts: list[Prompt]
     options: Options
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # May be 0, to score or echo a prompt alone.
     default_max_tokens: int | None = None  # Unlike `max_tokens`, it gives way to the context length.
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
@@ -35,6 +36,7 @@ class GenerationRequest:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    echo: bool = False
     cache_salt: str = ""
     sim_output: str | None = None
     # The API's names for two fields, for its error messages.
@@ -50,6 +52,7 @@ class Job:
     prompt: list[int]
     params: SamplingParams
     rules: ReplyRules
+    echoed: str | None = None  # The prompt's text, if the reply begins with it.
 
 
 class JobPlanner:
@@ -77,7 +80,9 @@ class JobPlanner:
             # Every choice has a seed, so that any worker would continue it in the same way.
             seed = secrets.randbits(64) if request.seed is None else request.seed
             seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
-            jobs += [Job(index, ids, own, rules) for own in seeded]
+            echoed = self._text_of(prompt, ids) if request.echo else None
+            jobs += [Job(index, ids, own, rules, echoed) for own in seeded]
+        _check_logprobs(request, jobs)
         return jobs
 
     def prompt_ids(self, request: GenerationRequest) -> tuple[list[int], int]:
@@ -87,6 +92,11 @@ class JobPlanner:
             return self._tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, 0
         chat = self._chats.plan(prompt)
         return chat.prompt.token_ids or self._tokenizer.encode(chat.prompt.text), chat.rules.hidden_prompt_tokens
+
+    def _text_of(self, prompt: Prompt, ids: list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return b"".join(map(self._tokenizer.vocabulary.bytes_of, ids)).decode(errors="replace")
 
     def _prepare(
         self, prompt: Prompt, request: GenerationRequest, limits: Limits
@@ -117,11 +127,13 @@ class JobPlanner:
             stop_token_ids=frozenset(eos_ids + request.stop_token_ids),
             **sampling,
         )
+        params.score_prompt = request.echo and params.logprobs is not None
         if params.min_tokens > params.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens is {params.min_tokens}, and at most {params.max_tokens} tokens can be generated.",
                 param="min_tokens",
             )
+        params.max_tokens = max(params.max_tokens, 1)  # A worker's request ends with a token. It is dropped later.
         if constraint is not None:
             params.grammar = self._grammars.compile(constraint, _constraint_field(request))
         if request.sim_output is not None:
@@ -173,6 +185,18 @@ def _output_limit(prompt_tokens: int, request: GenerationRequest, max_model_len:
             param=name,
         )
     return request.max_tokens
+
+
+def _check_logprobs(request: GenerationRequest, jobs: list[Job]) -> None:
+    if (alternatives := jobs[0].params.logprobs) is None:
+        return
+    tokens = sum(len(job.prompt) * request.echo + job.params.max_tokens * (not request.options.stream) for job in jobs)
+    if (count := tokens * (alternatives + 1)) > _MAX_HELD_LOGPROBS:
+        raise InvalidRequestError(
+            f"The reply could hold {count} log probabilities, and the limit is {_MAX_HELD_LOGPROBS}. "
+            f"Ask for fewer alternatives or choices, or lower {request.max_tokens_field}.",
+            param="logprobs",
+        )
 
 
 def _check_ids(ids: list[int], limits: Limits, param: str) -> None:

@@ -24,6 +24,7 @@ class Flight:
     prefill: WorkerView | None = None  # Until the first token.
     output: list[int] = field(default_factory=list)
     report: wire.Report | None = None  # Known from the first token on.
+    prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
 
 
 class Dispatcher:
@@ -105,6 +106,7 @@ class Dispatcher:
         tokens = output.tokens[len(flight.output) - output.position :]
         flight.output += [token.id for token in tokens]
         flight.report = output.report or flight.report
+        flight.prompt_scores = flight.prompt_scores or output.prompt_scores
         self._release_prefill(flight)
         if output.finish:
             self._land(flight)

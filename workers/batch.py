@@ -35,7 +35,7 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: block * block_size + offset
-    logit_rows: Tensor  # The tokens whose logits are wanted.
+    logit_rows: Tensor  # The tokens whose logits are wanted, in order.
     seq_lens: Tensor  # [sequences]
     row_starts: Tensor  # [sequences + 1]
     block_starts: Tensor  # [sequences]
@@ -77,12 +77,17 @@ def pack(step: Step, block_size: int, pad_to: int = 0) -> PackedStep:
     tokens: list[int] = []
     positions: list[int] = []
     block_ids: list[int] = []
+    scored_rows: list[int] = []
     logit_rows, spans = [], []
     for chunk in step:
         spans.append(Span(len(tokens), chunk.end - chunk.start, chunk.end, len(block_ids)))
         tokens += chunk.sequence.tokens[chunk.start : chunk.end]
         positions += range(chunk.start, chunk.end)
         block_ids += chunk.sequence.blocks[: -(-chunk.end // block_size)]
+        if chunk.scored:
+            scored_rows += range(
+                len(tokens) - chunk.end + chunk.scored.start, len(tokens) - chunk.end + chunk.scored.stop
+            )
         if chunk.samples:
             logit_rows.append(len(tokens) - 1)
 
@@ -97,7 +102,7 @@ def pack(step: Step, block_size: int, pad_to: int = 0) -> PackedStep:
         tokens + [0] * len(padding),
         positions + [0] * len(padding),
         np.append(slots, [NO_SLOT] * len(padding)),
-        [*logit_rows, *padding],
+        [*sorted(logit_rows + scored_rows), *padding],
         [span.seq_len for span in spans],
         [0, *accumulate(span.num_rows for span in spans)],
         [span.first_block for span in spans],

@@ -163,7 +163,9 @@ class Engine:
         elif isinstance(choice, Ending):
             self._refuse_prefill(sequence, choice)
         else:
-            first = wire.FirstToken(choice, sequence.cached_tokens, self._ms_since(sequence.started_at))
+            first = wire.FirstToken(
+                choice, sequence.cached_tokens, self._ms_since(sequence.started_at), sequence.prompt_scores
+            )
             self._exporter.offer(key, sequence.blocks, first)
             self._end_prefill(key)
 
@@ -180,7 +182,7 @@ class Engine:
             sequence = stream.sequence
             match event:
                 case FirstTokenArrived(_, first, peer):
-                    sequence.cached_tokens = first.cached_tokens
+                    sequence.cached_tokens, sequence.prompt_scores = first.cached_tokens, first.prompt_scores
                     report = self._open_report(stream, first.prefill_ms)
                     report.prefill_worker, report.transport = peer.id, self._transport
                     self._emit(sequence, first.token, report)
@@ -236,6 +238,8 @@ class Engine:
         error: str | None = None,
     ) -> None:
         output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, finish, report, error)
+        if output.position == 0 and sequence.request.params.score_prompt:
+            output.prompt_scores = sequence.prompt_scores
         self.outbox.outputs[sequence.owner].append(output)
 
     def _end(self, sequence: Sequence) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from kvrelay.workers.batch import pack
 from kvrelay.workers.graphs import DecodeGraphs
 from kvrelay.workers.models.model import Model
+from kvrelay.workers.prompt_scores import score_prompts
 from kvrelay.workers.sampler import Sampled, sample
 from kvrelay.workers.sequence import Choice, Step
 
@@ -26,6 +27,8 @@ class Runner:
     @torch.inference_mode()
     def launch(self, step: Step) -> Sampled | None:
         logits = self.logits(step)
+        if any(chunk.scored for chunk in step):
+            logits = score_prompts(logits, step)
         sequences = [chunk.sequence for chunk in step if chunk.samples]
         return sample(logits, sequences, self.model.kernels) if sequences else None
 

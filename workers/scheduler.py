@@ -5,7 +5,7 @@ gap. That covers chunked prefill, decoding, prefix hits, imported KV and recompu
 """
 
 from bisect import insort
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 
 from kvrelay.core.hashing import BlockHasher
@@ -13,6 +13,7 @@ from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.sequence import Chunk, Sequence, Step
 
 _by_order = attrgetter("order")
+_MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
 
 
 class Scheduler:
@@ -26,9 +27,10 @@ class Scheduler:
         self.preemptions = 0
         self._hasher = hasher
         self._max_step_tokens = max_step_tokens
-        self._max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
+        self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
         self._orders = count()
         self._in_step: set[Sequence] = set()
+        self._spare_scored = 0
 
     def add(self, sequence: Sequence) -> None:
         sequence.order = next(self._orders)
@@ -52,7 +54,7 @@ class Scheduler:
         step: Step = []
         preemptions = self.preemptions
         self._grow_running()
-        spare = self._max_step_tokens - len(self.running)
+        spare, self._spare_scored = self._max_step_tokens - len(self.running), _MAX_SCORED
         for sequence in self.running:
             step.append(self._chunk(sequence, spare + 1))
             spare -= step[-1].end - step[-1].start - 1
@@ -73,6 +75,7 @@ class Scheduler:
             self.computed_tokens += chunk.end - chunk.start
             if chunk.sequence in self._in_step:
                 self._advance(chunk.sequence, chunk.end)
+                chunk.sequence.prompt_scores += chunk.scores
                 live.append(chunk)
             else:
                 self._free(chunk.sequence)
@@ -112,28 +115,64 @@ class Scheduler:
                 self._requeue(self.running.pop())
 
     def _admit(self, *, remote: bool) -> Sequence | None:
-        """Takes the oldest waiting sequence if it is of that kind and the tokens that it has now fit."""
-        if not self.waiting or len(self.running) + len(self.importing) >= self._max_num_seqs:
-            return None
-        sequence = self.waiting[0]
-        if remote != (sequence.source is not None):
-            return None
-        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-        # The last token is always computed, since its logits are needed.
-        last_block = (len(sequence.tokens) - 1) // self.block_size
-        prefix = self.pool.match(sequence.hashes[:last_block])
-        blocks = self.pool.allocate(last_block + 1 - len(prefix), prefix)
-        if blocks is None:
-            return None
-        sequence.blocks = blocks
-        sequence.num_published = len(prefix)
-        sequence.num_computed = len(prefix) * self.block_size
-        return self.waiting.pop(0)
+        """Takes the oldest waiting sequence if it is of that kind and the tokens that it has now fit.
 
-    @staticmethod
-    def _chunk(sequence: Sequence, budget: int) -> Chunk:
-        end = min(len(sequence.tokens), sequence.num_computed + budget)
-        return Chunk(sequence, sequence.num_computed, end, samples=end == len(sequence.tokens))
+        One that waits for a leader is passed over.
+        """
+        if len(self.running) + len(self.importing) >= self.max_num_seqs:
+            return None
+        for sequence in self.waiting:
+            if sequence.leader and sequence.leader[0].blocks and sequence.leader[0].num_published <= sequence.leader[1]:
+                continue
+            if remote != (sequence.source is not None):
+                return None
+            prefix = self._match(sequence)
+            if self._find_leader(sequence, len(prefix)):
+                continue
+            blocks = self.pool.allocate(-(-len(sequence.tokens) // self.block_size) - len(prefix), prefix)
+            if blocks is None:
+                return None
+            sequence.blocks, sequence.leader = blocks, None
+            sequence.num_published = len(prefix)
+            sequence.num_computed = len(prefix) * self.block_size
+            self.waiting.remove(sequence)
+            return sequence
+        return None
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that it can use. A position whose logits are wanted must be computed."""
+        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+        first_needed = (
+            sequence.unscored.start if sequence.unscored and not sequence.source else len(sequence.tokens) - 1
+        )
+        return self.pool.match(sequence.hashes[: first_needed // self.block_size])
+
+    def _find_leader(self, sequence: Sequence, num_matched: int) -> bool:
+        """Looks for a sequence that is about to cache half or more of the blocks that this one lacks.
+
+        This is how the choices of one request, or a burst with one system prompt, share a prefill.
+        """
+        num_full = (len(sequence.tokens) - 1) // self.block_size
+        if num_matched == num_full or sequence.unscored:
+            return False
+        middle = (num_matched + num_full) // 2
+        # An import that ends with its first token caches nothing, so followers must not queue behind each in turn.
+        for other in self.running if sequence.leader else chain(self.running, self.importing):
+            if other.num_published <= middle < len(other.hashes) and other.hashes[middle] == sequence.hashes[middle]:
+                sequence.leader = other, middle
+                return True
+        return False
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        start = sequence.num_computed
+        end = min(len(sequence.tokens), start + budget)
+        if not sequence.request.params.score_prompt:
+            return Chunk(sequence, start, end, samples=end == len(sequence.tokens))
+        if unscored := sequence.unscored:
+            end = min(end, unscored.start + max(1, self._spare_scored))
+        scored = range(unscored.start, min(end, unscored.stop))
+        self._spare_scored -= len(scored)
+        return Chunk(sequence, start, end, end == len(sequence.tokens), scored)
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         sequence.num_computed = num_computed

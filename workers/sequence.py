@@ -62,6 +62,9 @@ class Sequence:
     guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
     all_seen: Tally = field(default_factory=Tally)  # For the repetition penalty.
     output_seen: Tally = field(default_factory=Tally)  # For the other two.
+    prompt_scores: list[Token] = field(default_factory=list)  # Entry i is of prompt token i + 1.
+    # A sequence that is about to cache most of this one's prompt, and a block of it to wait for.
+    leader: "tuple[Sequence, int] | None" = None
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output
@@ -70,6 +73,13 @@ class Sequence:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted for the prompt's log probabilities."""
+        if not self.request.params.score_prompt or self.num_output:
+            return range(0)
+        return range(len(self.prompt_scores), len(self.request.prompt) - 1)
 
     def append(self, token: int) -> Ending | None:
         """Returns the request's end, if this is it. With an error, the token must not reach the client."""
@@ -106,6 +116,8 @@ class Chunk:
     start: int
     end: int
     samples: bool
+    scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
+    scores: tuple[Token, ...] = ()  # One for each of those, once the step has run.
 
 
 # One-token chunks come first. The sequences in a step do not change until its result is back,

@@ -6,12 +6,15 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.frontend.events import Delta
+from kvrelay.core.wire import Token
+from kvrelay.frontend.events import Delta, Echo
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.request import GenerationRequest
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
+
+_Prompt = str | list[int]
 
 
 def _as_prompts(value: Any) -> list[str | list[int]]:
@@ -26,9 +29,13 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(OpenAIBody):
-    neutral = {"echo": (False,), "best_of": (1,), "suffix": ("",)}
+    neutral = {"best_of": (1,), "suffix": ("",)}
 
-    prompt: Annotated[list[str | list[int]], PlainValidator(_as_prompts)]
+    prompt: Annotated[
+        list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt])
+    ]
+    max_tokens: int | None = Field(default=None, ge=0)
+    echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
     def to_request(self) -> GenerationRequest:
@@ -37,6 +44,7 @@ class CompletionBody(OpenAIBody):
             self.logprobs,
             max_tokens=self.max_tokens,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
+            echo=self.echo,
         )
 
     def encoder(
@@ -56,21 +64,40 @@ class CompletionEncoder(OpenAIEncoder):
         self._skipped = vocabulary.special_ids if skips else set()
 
     def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
-        return {"text": delta.text}
+        return {"text": delta.echo.text + delta.text if delta.echo else delta.text}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        offsets = []
+        tokens, offsets = delta.tokens, []
+        if delta.echo:
+            tokens, offsets = delta.echo.tokens + tokens, self._offsets_in(delta.echo)
+            self._characters[delta.index] = len(delta.echo.text)
         for token in delta.tokens:
             offsets.append(self._characters[delta.index])
-            if token.id not in self._skipped:  # In UTF-8, a character has one byte that is not 10xxxxxx.
-                self._characters[delta.index] += sum(b & 0xC0 != 0x80 for b in self._vocabulary.bytes_of(token.id))
+            if token.id not in self._skipped:
+                self._characters[delta.index] += self._count_characters(token)
         return {
-            "tokens": [self._token_text(token.id) for token in delta.tokens],
-            "token_logprobs": [finite(token.logprob) for token in delta.tokens],
-            # As at OpenAI, the chosen token is always among the alternatives.
-            "top_logprobs": [
-                {self._token_text(i): finite(logprob) for i, logprob in [*t.top_logprobs, (t.id, t.logprob)]}
-                for t in delta.tokens
-            ],
+            "tokens": [self._token_text(token.id) for token in tokens],
+            "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in tokens],
+            "top_logprobs": [None if token.logprob is None else self._alternatives(token) for token in tokens],
             "text_offset": offsets,
         }
+
+    def _alternatives(self, token: Token) -> dict[str, float]:
+        """As at OpenAI, the chosen token is always among them. Of two ids with one text, the likelier stands."""
+        by_text: dict[str, float] = {}
+        for token_id, logprob in [*token.top_logprobs, (token.id, token.logprob)]:
+            by_text.setdefault(self._token_text(token_id), finite(logprob))
+        return by_text
+
+    def _offsets_in(self, echo: Echo) -> list[int]:
+        offsets, at = [], 0
+        for token in echo.tokens:
+            offsets.append(min(at, len(echo.text)))
+            # The text lacks a special token that the tokenizer put in.
+            if token.id not in self._vocabulary.special_ids or echo.text.startswith(self._token_text(token.id), at):
+                at += self._count_characters(token)
+        return offsets
+
+    def _count_characters(self, token: Token) -> int:
+        """In UTF-8, a character has one byte that is not 10xxxxxx."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.bytes_of(token.id))

@@ -54,7 +54,7 @@ class OpenAIEncoder(ABC):
     def stream_delta(self, delta: Delta) -> bytes:
         if delta.finish:
             return self._chunk(choices=[self._choice(delta)], kvrelay=delta.finish.timing)
-        if delta.parts or self._with_token_ids or _has_logprobs(delta):
+        if delta.parts or delta.echo or self._with_token_ids or _has_logprobs(delta):
             return self._chunk(choices=[self._choice(delta)])
         return b""
 
@@ -98,7 +98,7 @@ def finite(logprob: float | None) -> float:
 
 
 def _has_logprobs(delta: Delta) -> bool:
-    return bool(delta.tokens) and delta.tokens[0].logprob is not None
+    return bool((delta.tokens and delta.tokens[0].logprob is not None) or (delta.echo and delta.echo.tokens))
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

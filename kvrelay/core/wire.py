@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 Role = Literal["prefill", "decode"]
 FinishReason = Literal["stop", "length", "error"]
@@ -36,6 +36,7 @@ class SamplingParams(Record):
     logprobs: int | None = None  # How many alternatives to report beside the chosen token.
     grammar: str | None = None  # For llguidance. The output's text must match it, and then a stop token may come.
     sim_output: list[int] | None = None  # What the simulated engine is to generate.
+    score_prompt: bool = False  # Also report the prompt's tokens, with `logprobs` alternatives each.
 
 
 class Request(Record):
@@ -138,6 +139,7 @@ class Output(Record):
     finish: FinishReason | None = None
     report: Report | None = None  # Sent when it has changed.
     error: str | None = None
+    prompt_scores: list[Token] | None = None  # From the prompt's second token on. They come with the first output.
 
 
 class Outputs(Tagged):
@@ -208,6 +210,7 @@ class FirstToken(Record):
     token: Token
     cached_tokens: int
     prefill_ms: float
+    prompt_scores: list[Token] = []
 
 
 class Offer(Tagged):

@@ -1,4 +1,4 @@
-"""`kvrelay serve` with its defaults and real weights, through the official SDK."""
+"""`kvrelay serve` with real weights, through the official SDK."""
 
 import json
 import os
@@ -34,7 +34,8 @@ def server(smollm, proxy):
     address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     env |= {"http_proxy": address, "https_proxy": address, "no_proxy": "127.0.0.1"}
-    with serve(str(smollm.path), "--served-model-name", SMOLLM, "--device", "cpu", env=env) as server:
+    flags = ["--served-model-name", SMOLLM, "--device", "cpu", "--disagg", "always"]
+    with serve(str(smollm.path), *flags, env=env) as server:
         yield server
 
 
@@ -93,6 +94,31 @@ def test_logprobs_equal_transformers(api, prompts, stock_smollm):
     assert [
         reply.text[at:].startswith(t) for at, t in zip(reply.logprobs.text_offset, reply.logprobs.tokens, strict=True)
     ] == [True] * 3
+
+
+def test_echo_scores_the_prompt_as_transformers_does_also_after_a_prefix_hit(api, prompts, stock_smollm):
+    prompt = prompts[5][::-1] * 6  # Longer than one step scores.
+    table = stock_smollm(torch.tensor([prompt])).logits[0].log_softmax(-1)
+    expected = table[range(len(prompt) - 1), prompt[1:]].tolist()
+    request = {"model": SMOLLM, "prompt": prompt, "echo": True, "logprobs": 1, "temperature": 0}
+    first = api.completions.create(**request, max_tokens=2)
+    [chunk] = api.completions.create(**request, max_tokens=0, stream=True)
+    for reply, generated in [(first, 2), (chunk, 0)]:
+        logprobs = reply.choices[0].logprobs
+        assert (reply.kvrelay["prefill_worker"], len(logprobs.tokens)) == ("w0", len(prompt) + generated)
+        assert logprobs.token_logprobs[: len(prompt)] == pytest.approx([None, *expected], abs=2e-3)
+        best = [max(top.values()) for top in logprobs.top_logprobs[1 : len(prompt)]]
+        assert best == pytest.approx(table[:-1].amax(-1).tolist(), abs=2e-3)
+        assert reply.choices[0].text == "".join(logprobs.tokens)
+        assert logprobs.text_offset == [len("".join(logprobs.tokens[:at])) for at in range(len(logprobs.tokens))]
+
+
+def test_echo_of_a_batch_with_no_tokens_generated(api):
+    reply = api.completions.create(model=SMOLLM, prompt=["a", "né <|im_end|>"], echo=True, max_tokens=0)
+    assert [(c.text, c.logprobs, c.finish_reason) for c in reply.choices] == [
+        (text, None, "length") for text in ("a", "né <|im_end|>")
+    ]
+    assert reply.usage.completion_tokens == 0
 
 
 def test_stop_strings_stop_tokens_min_tokens_and_ignore_eos(api):

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.rig import Rig, toy_output
 
 
@@ -106,4 +108,31 @@ def test_scores_that_are_not_finite_fail_only_their_request():
     node.engine.finish_step(step, [None, node.runner.run(step)[1]])
     rig.run()
     assert rig.finishes == {"bad": "error", "good": "length"}
+    rig.assert_idle()
+
+
+@pytest.mark.parametrize("via", [None, "prefill"])
+def test_copies_of_a_prompt_share_its_prefill(via):
+    rig, _ = one_worker()
+    rig.add("prefill")
+    rig.submit("leader", range(42), 3, via=via)
+    for name in "abc":
+        rig.submit(name, range(42), 3)
+    rig.run()
+    assert list(rig.tokens.values()) == [toy_output(range(42), 3)] * 4
+    assert sum(node.scheduler.computed_tokens for node in rig.nodes.values()) == 42 + 3 * 2 + 4 * 2
+    rig.assert_idle()
+
+
+def test_followers_hold_up_nobody_and_outlive_their_leader():
+    rig, node = one_worker()
+    rig.add("prefill")
+    rig.submit("leader", range(42), 3, via="prefill")
+    rig.submit("follower", range(42), 3)
+    rig.submit("other", [7, 7], 3)
+    rig.run(reads=False)
+    assert set(rig.finishes) == {"other"} and len(node.scheduler.waiting) == 1
+    rig.cancel("leader")
+    rig.run()
+    assert rig.tokens["follower"] == toy_output(range(42), 3)
     rig.assert_idle()

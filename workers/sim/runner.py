@@ -15,6 +15,10 @@ class SimRunner:
         self._filler = Filler(tokenizer)
 
     def run(self, step: Step) -> list[Choice]:
+        for chunk in step:
+            if chunk.scored:
+                ids = chunk.sequence.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
+                chunk.scores = tuple(_certain(token, chunk.sequence) for token in ids)
         return [self._choose(chunk.sequence) for chunk in step if chunk.samples]
 
     def _choose(self, sequence: Sequence) -> Choice:
@@ -24,11 +28,7 @@ class SimRunner:
             token = self._scripted(sequence, params.sim_output, guide)
         else:
             token = self._filler.guided(sequence, guide) if guide else self._filler.word(sequence)
-        if isinstance(token, Ending):
-            return token
-        if params.logprobs is None:
-            return Token(token)
-        return Token(token, 0.0, ((token, 0.0),) if params.logprobs else ())
+        return token if isinstance(token, Ending) else _certain(token, sequence)
 
     def _scripted(self, sequence: Sequence, script: list[int], guide: MatcherGuide | None) -> int | Ending:
         position = sequence.num_output
@@ -53,3 +53,8 @@ class SimRunner:
 
     def _text(self, tokens: list[int]) -> str:
         return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace")
+
+
+def _certain(token: int, sequence: Sequence) -> Token:
+    logprobs = sequence.request.params.logprobs
+    return Token(token) if logprobs is None else Token(token, 0.0, ((token, 0.0),) if logprobs else ())

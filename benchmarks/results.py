@@ -81,7 +81,8 @@ class Distribution:
         ordered = sorted(value for value in values if value is not None)
         if not ordered:
             return None
-        return cls(fmean(ordered), *(percentile(ordered, share) for share in (0.5, 0.9, 0.99)), ordered[-1])
+        p50, p90, p99 = (percentile(ordered, share) for share in (0.5, 0.9, 0.99))
+        return cls(fmean(ordered), p50, p90, p99, ordered[-1])
 
 
 @dataclass(frozen=True, slots=True)

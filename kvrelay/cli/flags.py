@@ -1,18 +1,21 @@
 """Command-line flags made from the fields of a settings model, so that there is one list of them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from kvrelay.core.config import flag_name
+from kvrelay.cli.terminal import printable
+from kvrelay.core.config import variable_name
 from kvrelay.core.errors import StartupError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+_Settings = TypeVar("_Settings", bound=BaseModel)
 
 
 def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) -> Callable[[_Command], _Command]:
@@ -31,14 +34,34 @@ def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) ->
     return decorate
 
 
+def client_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:
+    """Checks the flags of a command that talks to a server. Only the key may also come from a variable."""
+    given = {"api_key": os.environ.get(variable_name("api_key"))}
+    given |= {name: value for name, value in flags.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(value, str) and any("\ud800" <= character <= "\udfff" for character in value):
+            raise StartupError(f"Bad value for {_spelling(name)}: it is not valid UTF-8.")
+    try:
+        return settings(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        # The value is not quoted, as it may hold a secret.
+        subject = f"Bad value for {_spelling(str(problem['loc'][0]))}: " if problem["loc"] else ""
+        raise StartupError(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Ends the command with a `StartupError`'s message, and no traceback."""
     try:
         yield
     except StartupError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(printable(f"error: {error}"), err=True)
         raise typer.Exit(1) from None
+
+
+def _spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _parameter(name: str, annotation: Any) -> inspect.Parameter:
@@ -49,9 +72,9 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text here. The settings model checks them, in the same way whatever their source."""
     if field.is_required():
         return _parameter(name, Annotated[str | None, typer.Argument(help=field.description, show_default=False)])
-    flag = "--" + name.replace("_", "-")
+    flag = _spelling(name)
     if field.annotation is bool:
-        switch = f"{flag}/{flag_name('no_' + name)}"
+        switch = f"{flag}/{_spelling('no_' + name)}"
         return _parameter(name, Annotated[bool | None, typer.Option(switch, help=field.description)])
     kinds = get_args(field.annotation) or (field.annotation,)
     shape = "|".join(kinds) if get_origin(field.annotation) is Literal else "N" if {int, float} & {*kinds} else "TEXT"

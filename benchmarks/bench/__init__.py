@@ -1,0 +1,1 @@
+"""`kvrelay bench`: workloads, the load generator, saved runs and reports."""

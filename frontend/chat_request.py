@@ -8,8 +8,13 @@ from pydantic_core import from_json
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import Constraint, Grammar, Json, Regex
 
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+INSTRUCTORS = ("system", "developer")
+
 # In OpenAI's shape, with unset fields left out. `content` is a string, a list of text parts, or absent.
 Message = dict[str, Any]
+ChoiceKind = Literal["none", "auto", "required", "named"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +52,7 @@ class ChatRequest:
     options: Options = field(default_factory=Options)
 
     tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required", "named"] | None = None  # None: the client sent none.
+    tool_choice: ChoiceKind | None = None  # None: the client sent none.
     named_tool: str = ""
     parallel_tool_calls: bool = True
 
@@ -59,6 +64,8 @@ class ChatRequest:
     reasoning_effort: str | None = None
     thinking: bool | dict[str, Any] | None = None
     separate_reasoning: bool = True
+    # The controls are written for another model. One that this model lacks becomes its nearest, and not a 400.
+    nearest_thinking: bool = False
 
     @property
     def forces_call(self) -> bool:

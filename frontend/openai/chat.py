@@ -7,23 +7,14 @@ from pydantic import Field, PlainValidator
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.frontend.chat_request import ChatRequest
+from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.openai.messages import Message, ToolDefinition
+from kvrelay.frontend.openai.tool_choice import ToolChoice, choose_tools
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.request import GenerationRequest
-
-
-def _tool_choice(value: Any) -> tuple[str, str]:
-    """The kind of choice, and the tool's name for a named one."""
-    match value:
-        case "none" | "auto" | "required":
-            return value, ""
-        case {"type": "function", "function": {"name": str(name)}}:
-            return "named", name
-    raise ValueError("it must be 'none', 'auto', 'required', or {'type': 'function', 'function': {'name': ...}}")
 
 
 def _thinking(value: Any) -> bool | dict[str, Any]:
@@ -33,19 +24,24 @@ def _thinking(value: Any) -> bool | dict[str, Any]:
 
 
 class ChatBody(OpenAIBody):
-    neutral = {"modalities": (["text"],), "store": (False,)}
+    neutral = {"modalities": (["text"],), "verbosity": ("medium",), "functions": ([],)}
+    ignored = OpenAIBody.ignored | {
+        "store", "prediction", "prompt_cache_retention", "prompt_cache_options", "cache_control", "context_management",
+    }  # fmt: skip
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
-    tools: list[ToolDefinition] = Field(default=[], max_length=1024, fail_fast=True)
-    tool_choice: Annotated[tuple[Any, str], PlainValidator(_tool_choice)] = (None, "")
+    tools: list[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
 
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    thinking: Annotated[bool | dict[str, Any] | None, PlainValidator(_thinking)] = None
+    thinking: Annotated[
+        bool | dict[str, Any] | None, PlainValidator(_thinking, json_schema_input_type=bool | dict[str, Any] | None)
+    ] = None
     separate_reasoning: bool = True
 
     chat_template: str | None = Field(default=None, max_length=2**18)
@@ -80,12 +76,13 @@ class ChatBody(OpenAIBody):
             max_tokens_field="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
             prompt_field="messages",
         )
+        tools, choice, named_tool = choose_tools(cast("list[dict[str, Any]]", self.tools), self.tool_choice)
         chat = ChatRequest(
             [message.to_dict() for message in self.messages],
             request.options,
-            tools=cast("list[dict[str, Any]]", list(self.tools)),
-            tool_choice=self.tool_choice[0],
-            named_tool=self.tool_choice[1],
+            tools=tools,
+            tool_choice=choice,
+            named_tool=named_tool,
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=kwargs,
             template=self.chat_template,

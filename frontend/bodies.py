@@ -1,20 +1,33 @@
 """What the request bodies of every API share. A field works, is known not to matter, or is refused by name."""
 
 from abc import abstractmethod
-from codecs import BOM_UTF8
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.delivery import Encoder
+from kvrelay.frontend.json_input import load_object
 from kvrelay.frontend.request import GenerationRequest
+
+_MAX_FIELDS = 256  # Each unknown one is an error, and a great many errors take long to list.
+_MAX_REASON_CHARS = 500
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Only the first error is reported, and collecting one for each of a million items holds the GIL for seconds."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [schema["schema"]] if schema.get("type") == "default" else list(schema.values())
+    for inner in schema if isinstance(schema, list) else ():
+        _stop_at_first_error(inner)
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     # Fields that are not supported, with the values at which they ask for nothing.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
@@ -26,24 +39,44 @@ class Fields(BaseModel):
     def _drop_idle_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"it has more than {_MAX_FIELDS} fields")
         return {
             name: value
             for name, value in data.items()
             if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
         }
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        _stop_at_first_error(schema := handler(source))
+        return schema
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).setdefault("properties", {})
+        for name, values in cls.neutral.items():
+            properties.setdefault(name, {"enum": list(values), "description": "Other values are not supported."})
+        for name in sorted(cls.ignored):
+            properties[name] = {"description": "Ignored."}
+        return schema
+
 
 class Body(Fields):
     model: str = ""
 
+    @property
+    def is_quick_to_plan(self) -> bool:
+        """Whether a small body means little work. A small schema can take long to compile."""
+        return True
+
     @classmethod
     def parse(cls, raw: bytes) -> Self:
-        try:
-            data = from_json(raw.removeprefix(BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise InvalidRequestError(f"The request body is not valid JSON: {error}.") from None
-        if not isinstance(data, dict):
-            raise InvalidRequestError("The request body must be a JSON object.")
+        return cls.from_object(load_object(raw))
+
+    @classmethod
+    def from_object(cls, data: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -52,11 +85,6 @@ class Body(Fields):
 
 class PromptBody(Body):
     """A body that holds a prompt or a conversation."""
-
-    @property
-    def is_quick_to_plan(self) -> bool:
-        """Whether a small body means little work. A small schema can take long to compile."""
-        return True
 
     @abstractmethod
     def to_request(self) -> GenerationRequest: ...
@@ -80,4 +108,5 @@ def _describe(error: ValidationError) -> InvalidRequestError:
             return InvalidRequestError(f"{param} is required.", param=param)
         case "model_type":
             return InvalidRequestError(f"{param} must be an object.", param=param)
-    return InvalidRequestError(f"{param}: {problem['msg'].removeprefix('Value error, ')}.", param=param)
+    reason = problem["msg"].removeprefix("Value error, ")[:_MAX_REASON_CHARS]  # It may quote the input.
+    return InvalidRequestError(f"{param or 'The request body'}: {reason}.", param=param or None)

@@ -13,15 +13,16 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
 from kvrelay.frontend.constraints import Constraint
 
 MAX_COMPILE_CPU_S = 5.0
 
-_MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
+MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
 _STACK_BYTES = 2**20
 _DEATHS = {
     -signal.SIGPROF: "it takes too long to compile",
@@ -29,6 +30,30 @@ _DEATHS = {
     -signal.SIGBUS: "it is nested too deeply",
     -signal.SIGABRT: "it is too complex to compile",
 }
+_may_wait = ContextVar("may_wait", default=True)
+
+
+class TrialPendingError(Exception):
+    """A grammar has not been tried yet. Call `trial` on a thread that may wait, and then start again."""
+
+    def __init__(self, trial: Callable[[], object]) -> None:
+        self.trial = trial
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Inside, a grammar that has not been tried raises `TrialPendingError`."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+def wait_for_trial(trial: Callable[[], str | GrammarError]) -> str | GrammarError:
+    if not _may_wait.get():
+        raise TrialPendingError(trial)
+    return trial()
 
 
 class Trials:
@@ -37,7 +62,7 @@ class Trials:
     def __init__(self, read_spellings: Callable[[], list[bytes]]) -> None:
         self._read_spellings = read_spellings
         self._idle: list[subprocess.Popen[bytes]] = []
-        self._slots = threading.Semaphore(_MAX_PROCESSES)
+        self._slots = threading.Semaphore(MAX_PROCESSES)
         weakref.finalize(self, _end_all, self._idle)
 
     def run(self, pickled_constraint: bytes) -> str | GrammarError:

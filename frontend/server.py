@@ -14,6 +14,7 @@ from kvrelay.core.ports import bind
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Membership
 from kvrelay.frontend.app import Frontend
+from kvrelay.frontend.connections import BoundedHttp
 from kvrelay.router.links import Router
 
 
@@ -34,7 +35,7 @@ class FrontendServer:
         self.family = frontend.family.summary
         settings = uvicorn.Config(
             frontend.app,
-            http="httptools",
+            http=BoundedHttp,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -8,6 +8,8 @@ class StopMatcher:
         self.stopped: str | None = None  # The stop string that was met.
         self._stops = stops
         self._held = ""
+        # Where each stop string could begin in the held text. It only moves forward, so the work stays linear.
+        self._starts = [0] * len(stops)
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now known to precede any stop string.
@@ -25,18 +27,19 @@ class StopMatcher:
             end, start = min(matches)
             self.stopped, self._held = text[start:end], ""
             return text[:start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        starts = [_start_of_partial(text, stop, start) for stop, start in zip(self._stops, self._starts, strict=True)]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def _start_of_partial(text: str, stop: str, earliest: int) -> int:
     """Where the longest tail of `text` that could grow into `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -10,8 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.checkpoint import read_json
-from kvrelay.core.errors import StartupError
+from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.vocabulary import Vocabulary
+
+MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
+
+_UNCHECKED_CHARS = 2**20
+_PIECE_CHARS = 2**16
+
+
+class TooManyTokensError(ContextLengthError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The prompt has more than {limit} tokens. Shorten it.")
 
 
 def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
@@ -51,6 +61,7 @@ class Tokenizer:
             join = decoder.decode if decoder else " ".join
         else:
             token_of, join = {i: token for token, i in ids.items()}.get, self.wrapped.convert_tokens_to_string
+        self._token_of = token_of
         self.vocabulary = Vocabulary(token_of, join, {i: token.content for i, token in added.items()}, special_ids)
 
     @property
@@ -58,8 +69,34 @@ class Tokenizer:
         """`bos_token` and its like, which templates read."""
         return dict(self.wrapped.special_tokens_map)
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """A special token's text becomes that token."""
+    def encode(self, text: str, *, add_special_tokens: bool = False, limit: int = MAX_TOKENS) -> list[int]:
+        """A special token's text becomes that token. Gives up on a long text that is sure to pass `limit`."""
+        self._check_length([text], limit)
+        return self._encode(text, add_special_tokens)
+
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens included."""
+        if self._backend:
+            return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+        with self._lock:
+            return str(self.wrapped.decode(ids, skip_special_tokens=False))
+
+    def spell(self, ids: list[int]) -> list[str]:
+        """Each token as the vocabulary writes it."""
+        return [self._token_of(i) or "" for i in ids]
+
+    def _check_length(self, texts: list[str], limit: int) -> None:
+        """Tokenising takes over 100 bytes of memory for each of text, so a long text is first counted in pieces."""
+        if (chars := sum(map(len, texts))) <= _UNCHECKED_CHARS:
+            return
+        whole, fewest = "".join(texts), 0
+        for start in range(0, chars, _PIECE_CHARS):
+            # A cut may turn one token into as many as it has characters.
+            fewest += len(self._encode(whole[start : start + _PIECE_CHARS], False)) - self.max_token_chars
+            if fewest + (chars - start - _PIECE_CHARS) // self.max_token_chars > limit:
+                raise TooManyTokensError(limit)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._backend:  # The batch form releases the GIL and skips the offsets.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         with self._lock:
@@ -67,6 +104,7 @@ class Tokenizer:
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """No text becomes a special token, so a marker that a user typed cannot become structure."""
+        self._check_length(texts, MAX_TOKENS)
         if self._backend:
             return [encoding.ids for encoding in self._plain_backend.encode_batch_fast(texts, add_special_tokens=False)]
         with self._lock:

@@ -1,0 +1,74 @@
+"""A request's bytes to JSON values, within limits that are checked before anything is built.
+
+Two bytes of JSON can become eighty of Python objects, and the parser holds the GIL until it is done.
+"""
+
+import json
+from typing import Any
+
+from pydantic_core import from_json
+
+from kvrelay.core.errors import InvalidRequestError
+
+MAX_VALUES = 2**21  # Room for prompts given as token ids.
+MAX_STRUCTURES = 2**18  # Objects, arrays and keys, which cost far more than numbers do.
+MAX_DIGITS = 1000
+MAX_NESTING = 200  # The parser's own.
+
+_PIECE_BYTES = 2**16  # Other threads run between pieces.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
+_SURROGATE = "a \\u escape is cut short, or is half of a surrogate pair (was a string cut inside an emoji?),"
+_CAUSES = {
+    "recursion limit exceeded": f"it is nested more than {MAX_NESTING} levels deep",
+    "lone leading surrogate in hex escape": _SURROGATE,
+    "unexpected end of hex escape": _SURROGATE,
+    "invalid unicode code point": "a string is not UTF-8 text",
+}
+
+
+def load_object(raw: bytes) -> dict[str, Any]:
+    raw = as_utf8(raw)
+    _check_size(raw)
+    try:
+        data = from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        cause, at, place = str(error).partition(" at line ")
+        cause = _CAUSES.get(cause, cause) + at + place if raw else "it is empty"
+        raise InvalidRequestError(f"The request body is not valid JSON: {cause}.") from None
+    if not isinstance(data, dict):
+        raise InvalidRequestError("The request body must be a JSON object.")
+    return data
+
+
+def as_utf8(raw: bytes) -> bytes:
+    """From UTF-8, 16 or 32, with a byte order mark or without."""
+    if (encoding := json.detect_encoding(raw)) == "utf-8":
+        return raw
+    try:
+        return raw.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            f"The request body begins as {error.encoding} text, and is not that at byte {error.start}. Send UTF-8."
+        ) from None
+
+
+def _check_size(raw: bytes) -> None:
+    """Counts the punctuation outside strings. It need be right only as far as the JSON is valid."""
+    values = structures = in_string = 0
+    escape = tail = b""
+    for start in range(0, len(raw), _PIECE_BYTES):
+        piece = (escape + raw[start : start + _PIECE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(parts[in_string::2]).translate(_DIGITS_AS_ZEROS)
+        in_string = (in_string + len(parts) - 1) % 2
+
+        values += outside.count(b",")
+        structures += outside.count(b"{") + outside.count(b"[") + outside.count(b":")
+        if structures > MAX_STRUCTURES:
+            raise InvalidRequestError(f"The request body has more than {MAX_STRUCTURES} objects, arrays and keys.")
+        if values >= MAX_VALUES:
+            raise InvalidRequestError(f"The request body has more than {MAX_VALUES} values.")
+        if _LONG_NUMBER in (tail := tail[-MAX_DIGITS:] + outside):
+            raise InvalidRequestError(f"The request body has a number of more than {MAX_DIGITS} digits.")

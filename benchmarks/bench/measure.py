@@ -54,11 +54,11 @@ async def _watch(is_over: Callable[[], bool], on_tick: Callable[[], None]) -> Ge
     lags: list[float] = []
     while not (lags and is_over()):
         due = time.perf_counter() + _TICK_S
-        await asyncio.sleep(_TICK_S)
+        on_tick()
+        await asyncio.sleep(max(0.0, due - time.perf_counter()))
         late = max(0.0, time.perf_counter() - due)
         # A stall also delays the ticks that would have fallen in it.
         lags += [1000 * (late - missed * _TICK_S) for missed in range(int(late / _TICK_S) + 1)]
-        on_tick()
     cpu_share = (time.process_time() - cpu_before) / (time.perf_counter() - started)
     return GeneratorLoad(round(cpu_share, 3), round(percentile(sorted(lags), 0.99), 3))
 

@@ -15,6 +15,7 @@ _WORDS = """
     show side sign site size song star stay step stop talk team test
 """
 _WORD_OF_BYTE = (_WORDS.split() * 2)[:256]
+_DISTINCT_WORDS = 3  # A prompt keeps this many of its own, even if the template leaves no room for them.
 
 
 def random_words(name: str, count: int) -> str:
@@ -30,15 +31,15 @@ class Writer:
 
     def message(self, turn: Turn, *, first: bool) -> str:
         """A first message leaves room for the template, so that the whole prompt has the length that was asked for."""
-        passages = (*turn.shared, turn.own)
-        tokens = turn.input_tokens - (self.template_tokens if first else 0)
-        left, start = max(1, round(tokens / self.tokens_per_word)), 0
-        texts: list[str] = []
-        for passage in passages:
+        left = self._words(turn.input_tokens - (self.template_tokens if first else 0))
+        start, texts = 0, []
+        for passage in turn.shared:
             # Rounding the positions, not the lengths, keeps the errors from adding up over many passages.
-            end = start + passage.tokens
-            words = round(end / self.tokens_per_word) - round(start / self.tokens_per_word)
-            if count := min(left, words if texts else max(words, 1)):
-                texts.append(random_words(f"{self.salt} {passage.name}", count))
-            left, start = left - count, end
-        return " ".join(texts)
+            count = min(self._words(start + passage.tokens) - self._words(start), left)
+            texts.append(random_words(f"{self.salt} {passage.name}", count))
+            start, left = start + passage.tokens, left - count
+        own = max(left, min(self._words(turn.own.tokens), _DISTINCT_WORDS), 0 if any(texts) else 1)
+        return " ".join(filter(None, [*texts, random_words(f"{self.salt} {turn.own.name}", own)]))
+
+    def _words(self, tokens: int) -> int:
+        return max(0, round(tokens / self.tokens_per_word))

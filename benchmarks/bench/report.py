@@ -27,7 +27,7 @@ h2 { margin: 1.6em 0 .5em; font-size: 1.2em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .9em; border-bottom: 1px solid #e3e3e3; text-align: right; max-width: 22em }
 th:first-child, th.run { text-align: left }
-tbody th { font-weight: normal }
+tbody th { font-weight: normal; white-space: nowrap }
 .differs { background: #fff6dd }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .4em }
 .remark { background: #fff6dd; border-left: 4px solid #e69f00; padding: .4em .8em; margin: .4em 0 }
@@ -41,7 +41,7 @@ figcaption { font-weight: 600 }
 <thead><tr><th></th>{% for run in runs %}<th>{{ name(loop.index0) }}</th>{% endfor %}</tr></thead>
 <tbody>
 {% for title, cells in rows.items() %}
-<tr{% if mark and cells | unique | list | length > 1 %} class="differs"{% endif %}><th>{{ title }}</th>
+<tr{% if mark and cells | unique(true) | list | length > 1 %} class="differs"{% endif %}><th>{{ title }}</th>
 {% for cell in cells %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}
 </tbody>

@@ -37,11 +37,11 @@ class BenchSettings(ClientSettings):
         default=256, ge=1, le=_MAX_TOKENS, description="New tokens in a prompt, after any prefix or history."
     )
     output_tokens: int = Field(default=64, ge=1, le=_MAX_TOKENS, description="Tokens in a reply.")
-    prefix_tokens: int = Field(
-        default=0,
+    prefix_tokens: int | None = Field(
+        default=None,
         ge=0,
         le=_MAX_TOKENS,
-        description=f"Tokens in a shared prefix. With shared-prefix, the default is {_DEFAULT_PREFIX_TOKENS}.",
+        description=f"Tokens in a shared prefix. Default: {_DEFAULT_PREFIX_TOKENS}, and none with multi-turn.",
     )
     prefixes: int = Field(default=1, ge=1, description="Different shared prefixes.")
     turns: int = Field(default=4, ge=1, description="Turns in a conversation.")

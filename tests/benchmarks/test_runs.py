@@ -1,0 +1,58 @@
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from kvrelay.benchmarks.bench.runs import encode_run, read_run
+from kvrelay.benchmarks.results import summarize
+from tests.cli.scripted import kvrelay
+
+VERSION_1 = Path(__file__).with_name("run_v1.json")  # Users have such files. Never change it.
+
+
+def variant(path, **changes):
+    path.write_text(json.dumps(json.loads(VERSION_1.read_text()) | changes), encoding="utf-16")
+    return path
+
+
+def test_a_version_1_file_opens_and_its_fields_keep_their_meaning(tmp_path):
+    run = read_run(VERSION_1)
+    assert (run.label, run.summary.completed, run.targets.ttft_ms) == ("two turns", 4, 200)
+    assert summarize(run.requests, run.targets) == run.summary
+    (again := tmp_path / "again.json").write_bytes(encode_run(run))
+    assert read_run(again) == run
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2, "summary": []}, "is in version 2 of the format, and this kvrelay reads only version 1"),
+        ({"format": None}, "is not a run that `kvrelay bench` saved"),
+        ({"requests": [{"scheduled_ms": "soon"}]}, "is damaged: .*scheduled_ms"),
+        ({"label": float("nan")}, "is not valid JSON"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(tmp_path, changes, message):
+    result = kvrelay("bench", "compare", VERSION_1, variant(tmp_path / "bad.json", **changes))
+    assert result.exit_code == 1 and re.search(f"bad.json {message}", result.stderr)
+
+
+def test_the_report_plots_every_run_fetches_nothing_and_keeps_labels_as_text(tmp_path):
+    hostile = "</title><script>\x1b[2J[red]{{ 7 * 7 }}"
+    failed = [{"scheduled_ms": 0, "end_ms": 1, "error": hostile}]
+    odd = variant(
+        tmp_path / "odd.json", label=hostile, model=hostile, settings={hostile: hostile}, warnings=[], requests=failed
+    )
+    result = kvrelay("bench", "compare", VERSION_1, VERSION_1, odd, "--html", page := tmp_path / "report.html")
+    assert "two turns #2" in result.stdout and "\\x1b[2J[red]" in result.stdout and "\x1b" not in result.output
+
+    elements, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: elements.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(page.read_text())
+    assert hostile in texts and f" 1 failed: {hostile}" in texts
+    assert not any(tag == "script" or {"src", "href"} & attributes.keys() for tag, attributes in elements)
+    curves = [attributes["stroke"] for tag, attributes in elements if tag == "path" and "stroke-width" in attributes]
+    assert len(curves) == 2 * [tag for tag, _ in elements].count("svg") == 12 and len(set(curves)) == 2

@@ -8,8 +8,8 @@ from typing import Any
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend import thinking
-from kvrelay.frontend.chat_request import ChatRequest, Message, decode_arguments, text_of
+from kvrelay.frontend import history, thinking
+from kvrelay.frontend.chat_request import ChatRequest, decode_arguments, text_of
 from kvrelay.frontend.constraints import Constraint, OneOf
 from kvrelay.frontend.extensions import ContentKind, Placement, Rendered
 from kvrelay.frontend.family import ModelFamily
@@ -18,6 +18,9 @@ from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
 from kvrelay.frontend.reply import ReplyRules
 from kvrelay.frontend.templates.kwargs import check_kwargs
+from kvrelay.frontend.templates.results import with_calls_as_text, with_result_as_text
+from kvrelay.frontend.templates.template import ChatTemplate
+from kvrelay.frontend.tool_prompt import with_tool_prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +40,11 @@ class ChatPlanner:
     def plan(self, request: ChatRequest) -> ChatPlan:
         extension, parser = self._family.extension, self._family.reasoning
         sent_kwargs = set(request.template_kwargs)  # Those that the server derives are exempt from the guard.
+        history.check_size(request.messages)
         extension.preprocess(request, self._config)
         tools, tool_format = self._callable_tools(request)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
-        prompt = self._render(request, sent_kwargs)
+        prompt = self._render(request, sent_kwargs, tool_format)
 
         kwargs, state = request.template_kwargs, ReasoningState(on=False, inside=False)
         if parser:
@@ -95,15 +99,9 @@ class ChatPlanner:
             return [], None
         if request.forces_call:
             return tools, self._family.tool_format or PLAIN_JSON
-        if self._family.tool_format is None and self._config.tool_call_parser is None:
-            raise InvalidRequestError(
-                "No tool-call format is known for this model, so it cannot choose to call tools. Set tool_choice to "
-                "'required' or to one tool, or start the server with --tool-call-parser.",
-                param="tools",
-            )
-        return tools, self._family.tool_format
+        return tools, self._family.tool_format or self._family.taught_format
 
-    def _render(self, request: ChatRequest, sent_kwargs: set[str]) -> Rendered:
+    def _render(self, request: ChatRequest, sent_kwargs: set[str], tool_format: ToolFormat | None) -> Rendered:
         config, extension, parser = self._config, self._family.extension, self._family.reasoning
         if request.template and not config.allow_request_chat_template:
             raise InvalidRequestError(
@@ -112,6 +110,8 @@ class ChatPlanner:
             )
         tools = extension.dump_tools(request)
         template = self._family.templates.choose(request.template, with_tools=bool(tools))
+        if self._family.taught_format:  # The template will be given no tools.
+            template = self._family.templates.choose(request.template) or template
         if template is None and not extension.renders:
             raise InvalidRequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
@@ -123,14 +123,28 @@ class ChatPlanner:
         check_kwargs(sent_kwargs, checkable, only_warn=config.allow_unused_chat_template_kwargs)
         if not extension.resolves_thinking:
             thinking.write_switches(request, parser, read, config.default_thinking)
-        request.messages = decode_arguments(request.messages, lenient=extension.keeps_unparsed_arguments)
+        # Errors name messages by their place in the request, so nothing has moved before this.
+        messages = decode_arguments(request.messages, lenient=extension.keeps_unparsed_arguments)
+        request.messages = history.with_results_beside_calls(history.without_billing_line(messages))
+        if not request.messages:
+            raise InvalidRequestError("The conversation is empty.", param="messages")
         if template is None:
             return extension.render(request, tools, self._tokenizer)
-        if "tool_calls" not in template.source:
-            request.messages = [
-                _with_calls_as_text(m, self._family.tool_format or PLAIN_JSON) for m in request.messages
-            ]
-        return Rendered(template.render(request, tools))
+        return Rendered(self._fill(template, request, tools, tool_format))
+
+    def _fill(
+        self, template: ChatTemplate, request: ChatRequest, tools: list[dict[str, Any]], tool_format: ToolFormat | None
+    ) -> str:
+        """Tools, calls and results go in as text where the template has no place for them in the format in use."""
+        taught = self._family.taught_format
+        if taught or "tool_calls" not in template.source:
+            written_in = self._family.tool_format or taught or PLAIN_JSON
+            request.messages = [with_calls_as_text(message, written_in) for message in request.messages]
+        if taught:
+            request.messages = list(map(with_result_as_text, request.messages))
+        if tools and (taught or "tools" not in template.variables):
+            request.messages, tools = with_tool_prompt(request.messages, tools, tool_format), []
+        return template.render(request, tools)
 
     def _constrain(
         self, request: ChatRequest, tools: list[Tool], tool_format: ToolFormat | None, state: ReasoningState
@@ -158,13 +172,6 @@ class ChatPlanner:
         vocabulary = self._tokenizer.vocabulary
         texts = {i: vocabulary.bytes_of(i).decode(errors="replace") for i in vocabulary.special_ids}
         return frozenset(i for i, text in texts.items() if not any(text in marker for marker in markers))
-
-
-def _with_calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
-    if not (calls := message.pop("tool_calls", None)):
-        return message
-    written = [tool_format.write_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-    return message | {"content": "\n".join(filter(None, [text_of(message), *written]))}
 
 
 def _as_tools(definitions: Iterable[dict[str, Any]]) -> list[Tool]:

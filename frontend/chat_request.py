@@ -10,6 +10,7 @@ from kvrelay.frontend.constraints import Constraint, Grammar, Json, Regex
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+TOOL_NAME = r"^[A-Za-z0-9_.-]+$"
 INSTRUCTORS = ("system", "developer")
 
 # In OpenAI's shape, with unset fields left out. `content` is a string, a list of text parts, or absent.

@@ -16,6 +16,8 @@ from kvrelay.frontend.templates.template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
+_TAUGHT_FORMAT = "hermes"  # The one that models have seen most of.
+
 P = TypeVar("P", ReasoningParser, ToolFormat)
 
 
@@ -49,6 +51,9 @@ class ModelFamily:
         if self.reasoning and template and _prompt_alone_opens(self.reasoning, template, config):
             self.reasoning = replace(self.reasoning, starts_inside="never")
         self.tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
+        # A model with no known format is taught one, by the prompt.
+        unknown = self.tool_format is None and config.tool_call_parser is None
+        self.taught_format = registry.tool_formats.get(_TAUGHT_FORMAT) if unknown else None
 
         if config.serving_extension is None:
             self.extension = registry.extension_for_model(facts.model_type)
@@ -60,15 +65,15 @@ class ModelFamily:
         else:
             self.extension = self.placer = GENERIC
 
-        if self.tool_format and template and "tools" not in template.variables:
-            logger.warning("The chat template does not show tools to the model. Describe them in the system message.")
-
+        tools = f"{self.tool_format.name} ({why_tools})" if self.tool_format else None
+        if self.taught_format and template:
+            tools = f"{self.taught_format.name} (none is known, so the system prompt teaches it)"
         in_code = f"the {self.extension.name} extension's, in code" if self.extension.renders else None
         extensions = dict.fromkeys(e.name for e in (self.extension, self.placer) if e is not GENERIC)
         self.summary: dict[str, str | None] = {
             "template": (self.templates.choose() or template).origin if template else in_code,
             "reasoning": f"{self.reasoning.name} ({why_reasoning})" if self.reasoning else None,
-            "tools": f"{self.tool_format.name} ({why_tools})" if self.tool_format else None,
+            "tools": tools,
             "extension": ", ".join(extensions) or None,
         }
 

@@ -24,6 +24,7 @@ MODES: dict[str, Gate] = {
 }
 _DECISIONS: dict[str, Decision] = {"enabled": "enabled", "disabled": "disabled", "adaptive": "adaptive"}
 _OFF_LEVELS = ("none", "no_think")
+_LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def is_on(
@@ -78,7 +79,7 @@ def write_switches(
         values |= dict.fromkeys(("thinking", "enable_thinking", *(parser.switches if parser else ())), switch)
         values["thinking_mode"] = decision
     if parser and parser.efforts and (asked or decision in parser.efforts):
-        values["reasoning_effort"] = _level(parser, effort, decision)
+        values["reasoning_effort"] = _level(parser, effort, decision, nearest=request.nearest_thinking)
 
     switch_read = parser and (parser.gate or MODES.get(parser.mode))
     for name in values.keys() & (template_reads | ({switch_read.kwarg} if switch_read else set())):
@@ -111,7 +112,7 @@ def _decide(request: ChatRequest, effort: str | None) -> Decision | None:
     return None if effort is None else "disabled" if effort in _OFF_LEVELS else "enabled"
 
 
-def _level(parser: ReasoningParser, effort: str | None, decision: Decision | None) -> str | None:
+def _level(parser: ReasoningParser, effort: str | None, decision: Decision | None, *, nearest: bool) -> str | None:
     """The level for a family that reads it. A switch beats a level that contradicts it."""
     level = effort
     if decision != "adaptive" and (effort is None or (effort in _OFF_LEVELS) != (decision == "disabled")):
@@ -120,6 +121,10 @@ def _level(parser: ReasoningParser, effort: str | None, decision: Decision | Non
         return parser.efforts.get(level or "")
     if level == "enabled" or (level == "disabled" and (parser.gate or parser.mode != "always")):
         return None
+    if nearest and (level == "disabled" or level in _LEVELS):
+        wanted = 0 if level == "disabled" else _LEVELS.index(level)
+        if taken := [at for at, name in enumerate(_LEVELS) if name in parser.efforts]:
+            return parser.efforts[_LEVELS[min(reversed(taken), key=lambda at: abs(at - wanted))]]
     if level == "disabled":
         raise InvalidRequestError("This model's reasoning cannot be turned off.", param="thinking")
     known = ", ".join(name for name in parser.efforts if name not in _DECISIONS)

@@ -1,6 +1,8 @@
 """DeepSeek R1, V3, V3.1, V3.2 and V4."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import Constraint, OneOf, Series, optional
@@ -73,6 +75,13 @@ class DeepSeekV31(CallFormat):
     def call(self, tool: Tool) -> Constraint:
         return Series(tool.name + _SEPARATOR, json_arguments(tool), _CALL_END)
 
+    def write_call(self, name: str, arguments: Any) -> str:
+        body = self._write_body(name, json.dumps(arguments, ensure_ascii=False))
+        return f"{self.section[0]}{self.opener}{body}{_CALL_END}{self.section[1]}"
+
+    def _write_body(self, name: str, arguments: str) -> str:
+        return name + _SEPARATOR + arguments
+
 
 class DeepSeekV3(DeepSeekV31):
     name = "deepseekv3"
@@ -95,6 +104,9 @@ class DeepSeekV3(DeepSeekV31):
     def call(self, tool: Tool) -> Constraint:
         head = f"function{_SEPARATOR}{tool.name}\n{_FENCE}json\n"
         return Series(head, json_arguments(tool), f"\n{_FENCE}{_CALL_END}")
+
+    def _write_body(self, name: str, arguments: str) -> str:
+        return f"function{_SEPARATOR}{name}\n{_FENCE}json\n{arguments}\n{_FENCE}"
 
 
 class Dsml(TaggedFormat):

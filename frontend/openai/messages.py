@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from kvrelay.frontend.bodies import Fields
+from kvrelay.frontend.chat_request import TOOL_NAME
 
 # The beginnings of the types of tools that a provider runs itself.
 _HOSTED_TOOLS = (
@@ -109,7 +110,7 @@ class Message(_Replayed):
 class _Function(Fields):
     ignored = _TOOL_HINTS
 
-    name: str = Field(max_length=256, pattern=r"^[A-Za-z0-9_.-]+$")
+    name: str = Field(max_length=256, pattern=TOOL_NAME)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None

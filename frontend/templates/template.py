@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -11,7 +11,9 @@ from jinja2 import nodes
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
-from kvrelay.frontend.templates.sandbox import ENVIRONMENT
+from kvrelay.frontend.templates import probes
+from kvrelay.frontend.templates.sandbox import ENVIRONMENT, budgeted_range
+from kvrelay.frontend.templates.turns import fit_turns
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -29,14 +31,16 @@ class ChatTemplate:
         self._names_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
         self._compiled = ENVIRONMENT.from_string(source)
         self._special_tokens = special_tokens
+        self._shows = cache(self._shows_sample)
 
     def render(self, request: ChatRequest, tools: list[dict[str, Any]]) -> str:
         knows_developer = self._names_developer and any(self._content_shapes["developer"])
-        messages = request.messages if knows_developer else _without_developer(request.messages)
+        messages = request.messages
         # To continue the last message, the prompt is cut where a tag at its end comes out.
         tag = f"END{secrets.token_hex(8)} " if request.continue_final_message else ""
         if tag:
             messages = [*messages[:-1], messages[-1] | {"content": text_of(messages[-1]) + tag}]
+        messages = fit_turns(messages, partial(self._shows, bool(tools)), knows_developer=knows_developer)
         variables = request.template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
         try:
             text = self._run(list(map(self._fit, messages)), tools, variables)
@@ -57,7 +61,7 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
-        return self._compiled.render(given)
+        return self._compiled.render(given | {"range": budgeted_range()})
 
     def _fit(self, message: Message) -> Message:
         """Leaves a message as the client sent it if the template can read that, and converts it if not."""
@@ -75,6 +79,13 @@ class ChatTemplate:
         return message | {"content": [{"type": "text", "text": text}] if takes_parts and not takes_string else text}
 
     # What a template expects is found by trying it. Reading its source misses macros, and that roles differ.
+
+    def _shows_sample(self, with_tools: bool, shape: str) -> bool:
+        messages, marks = probes.sample(shape)
+        tools = [probes.TOOL] if with_tools else []
+        text = self._try(list(map(self._fit, messages)), {"add_generation_prompt": True}, tools)
+        places = [text.find(mark) for mark in marks]
+        return -1 not in places and places == sorted(places)
 
     @cached_property
     def _content_shapes(self) -> dict[str, tuple[bool, bool]]:
@@ -110,9 +121,14 @@ class ChatTemplate:
     def _call_turn(self) -> Message:
         return _probe_call(self._call_shapes[0][0], self._call_shapes[1])
 
-    def _try(self, messages: list[Message], variables: dict[str, Any] | None = None) -> str:
+    def _try(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> str:
         try:
-            return self._run(messages, [], variables or {"add_generation_prompt": False})
+            return self._run(messages, tools or [], variables or {"add_generation_prompt": False})
         except Exception:
             return ""
 
@@ -126,18 +142,3 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": text}}
-
-
-def _without_developer(messages: list[Message]) -> list[Message]:
-    """Renames the role, and merges neighbouring system messages, as many templates read only the first."""
-    if all(message["role"] != "developer" for message in messages):
-        return messages
-    merged: list[Message] = []
-    for message in messages:
-        if message["role"] not in ("system", "developer"):
-            merged.append(message)
-        elif merged and merged[-1]["role"] == "system":
-            merged[-1] = merged[-1] | {"content": f"{text_of(merged[-1])}\n\n{text_of(message)}"}
-        else:
-            merged.append(message | {"role": "system"})
-    return merged

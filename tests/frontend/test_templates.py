@@ -154,10 +154,16 @@ def test_a_kwarg_that_nothing_reads_is_refused_or_warned_of_once(model, caplog):
         lenient.plan(chat_template_kwargs={"messages": []})
 
 
-def test_tools_need_a_format_unless_a_call_is_forced(model):
+def test_a_model_with_no_tool_format_is_taught_one(model):
     planned = model(tool_call_parser=None)
-    with pytest.raises(InvalidRequestError, match="No tool-call format"):
-        planned.plan(tools=[TIDE])
+    assert planned.family.summary["tools"].startswith("hermes (none is known")
+    system, turns = planned.prompt(messages=conversation('{"days": 2}'), tools=[TIDE]).split("[user]", 1)
+    assert system.startswith("[system]Be brief.\n\n# Tools") and json.dumps(TIDE["function"]) in system
+    assert system.endswith('{"name": "tool_name", "arguments": {"argument_name": "value"}}\n</tool_call>')
+    assert '{"days": 2}}\n</tool_call>[user]<tool_response>\nsix\n</tool_response>[assistant]' in turns
+    assert planned.prompt(tools=[TIDE], tool_choice="none") == "[user]Hi"
+    forced = planned.prompt(tools=[TIDE], tool_choice="required")
+    assert "High water." in forced and "<tool_call>" not in forced  # Its grammar is plain JSON.
     assert planned.plan(tools=[TIDE], tool_choice="required")[1].params.grammar
     assert planned.plan(tools=[TIDE], tool_choice="none")[1].rules.tool_parser is None
 
@@ -211,6 +217,7 @@ PUBLIC = {
     "openai-gpt-oss-120b": ("gpt_oss", "gpt-oss", "gpt-oss"),
     "stepfun-ai-Step-3.5-Flash": ("step3p5", "step3p5", "qwen3_coder"),
 }
+WITHOUT_TOOLS = ["deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"]
 
 
 def public(name, tmp_path, model_type):
@@ -247,6 +254,8 @@ def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers
             (HI, HI, {}),
             (conversation(json.dumps(arguments)), conversation(arguments), {"tools": [TIDE]}),
         ]:
+            if more and name in WITHOUT_TOOLS:
+                more = {}
             expected = stock.apply_chat_template(given, tokenize=False, add_generation_prompt=True, **more, **kwargs)
             assert planned.prompt(messages=sent, chat_template_kwargs=kwargs, **more) == expected
     prefixed = [*HI, {"role": "assistant", "content": "Well, "}]
@@ -296,6 +305,7 @@ def test_with_thinking_on_a_direct_answer_to_a_tools_result_is_content(name, tmp
 
 
 @needs_templates
-def test_gpt_oss_keeps_every_instruction(tmp_path):
-    messages = [{"role": "system", "content": "First."}, *HI, {"role": "developer", "content": "Second."}]
-    assert "First.\n\nSecond." in public("openai-gpt-oss-120b", tmp_path, "gpt_oss").prompt(messages=messages)
+@pytest.mark.parametrize("name", WITHOUT_TOOLS)
+def test_tools_that_a_template_never_shows_are_described_with_the_familys_own_call(name, tmp_path):
+    prompt = public(name, tmp_path, PUBLIC[name][0]).prompt(tools=[TIDE])
+    assert "High water." in prompt and "<｜tool▁calls▁begin｜>" in prompt and "<tool_call>" not in prompt

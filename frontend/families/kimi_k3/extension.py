@@ -122,6 +122,8 @@ def _thinking_kwargs(request: ChatRequest, default: str) -> dict[str, Any]:
     if (thinking := request.thinking) is not None:
         fields = {"type": "enabled"} | thinking if isinstance(thinking, dict) else {"type": thinking_type(thinking)}
         kind = thinking_type(fields, also_allowed={"keep", "effort"})
+        if kind == "adaptive" and request.nearest_thinking:
+            kind = "enabled"
         if kind == "adaptive" or fields.get("keep", "all") != "all" or fields.get("effort", "max") not in EFFORTS:
             raise InvalidRequestError(
                 "For this model, thinking takes a type of enabled or disabled, an effort of low, high or max, "

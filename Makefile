@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test test-slow test-clients fuzz lint bench gpu-check
+.PHONY: serve install test test-slow test-clients fuzz simulate chaos lint bench gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -26,6 +26,12 @@ test-clients: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	$(BIN)/pytest tests/slow/test_fuzz.py -s $(ARGS)
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulation --seeds 10000 $(ARGS)
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.chaos $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

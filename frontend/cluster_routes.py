@@ -11,8 +11,8 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.wire import Limits
 from kvrelay.frontend.delivery import JsonResponse
+from kvrelay.router.fleet import WorkerView
 from kvrelay.router.links import Router
-from kvrelay.router.policy import WorkerView
 
 
 class ClusterRoutes:
@@ -36,8 +36,7 @@ class ClusterRoutes:
     async def _health(self, _: Request) -> Response:
         """200 if the cluster can generate a token, else 503 with the reason."""
         self.limits()
-        if not self._router.dispatcher.live("decode"):
-            raise UnavailableError("No decode worker is ready.")
+        self._router.dispatcher.check_ready()
         return JsonResponse({"status": "ok"})
 
     async def _cluster(self, _: Request) -> Response:
@@ -46,14 +45,16 @@ class ClusterRoutes:
             {
                 "model": self._config.model_name,
                 "frontends": [msgspec.structs.asdict(member) for member in self._router.membership.frontends],
-                "workers": [self._describe(worker) for worker in self._router.dispatcher.workers.values()],
+                "workers": [self._describe(worker) for worker in self._router.dispatcher.fleet.workers.values()],
             }
         )
 
     def _describe(self, worker: WorkerView) -> dict[str, Any]:
         member, status, state = worker.member, worker.status, worker.member.state
-        if state == "ready" and not self._router.dispatcher.is_live(worker):
-            state = "lost" if status.total_blocks else "starting"
+        if state in ("ready", "draining") and not worker.live:
+            state = "starting" if worker.is_starting else "lost"
+        elif state == "ready" and status.draining:
+            state = "draining"
         return {
             "id": member.id,
             "role": member.role,

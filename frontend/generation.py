@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -19,6 +18,10 @@ from kvrelay.frontend.stop_strings import StopMatcher
 from kvrelay.router.dispatch import Dispatcher, Flight
 
 logger = logging.getLogger(__name__)
+
+# A client that falls this far behind has its request paused, and one that then reads nothing for this long loses it.
+_MAX_UNSENT_TOKENS = 1024
+_MAX_PAUSE_S = 300
 
 
 class _Choice:
@@ -79,10 +82,10 @@ class _Choice:
         since_first_token_ms = (time.monotonic() - self._first_token_at) * 1000
         return Timing(
             prefill_worker=report.prefill_worker,
-            decode_worker=self.flight.decode.member.id,
+            decode_worker=self.flight.decode_worker,
             transport=report.transport,
             transferred_tokens=report.transferred_tokens,
-            migrations=self.flight.request.attempt,
+            migrations=self.flight.migrations,
             queue_ms=round(report.queue_ms, 1),
             prefill_ms=round(report.prefill_ms, 1),
             transfer_ms=round(report.transfer_ms, 1),
@@ -99,19 +102,21 @@ class Generation:
         self.id = uuid.uuid4().hex
         self._dispatcher = dispatcher
         self._choices: list[_Choice] = []
-        self._deltas: deque[Delta] = deque()
+        self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._unfinished = len(jobs)
-        try:
-            for index, job in enumerate(jobs):
-                choice = _Choice(index, job, request, vocabulary)
-                sent = wire.Request(f"{self.id}-{index}", job.prompt, job.params, cache_salt=request.cache_salt)
-                choice.flight = dispatcher.submit(sent, partial(self._on_tokens, choice), self.fail)
-                self._choices.append(choice)
-        except RequestError:
-            self.close()
-            raise
+        self._unsent_tokens = 0
+        self._pause: asyncio.TimerHandle | None = None
+        dispatcher.check_room()
+        leaders: dict[int, Flight] = {}  # By prompt.
+        for index, job in enumerate(jobs):
+            choice = _Choice(index, job, request, vocabulary)
+            sent = wire.Request(f"{self.id}-{index}", job.prompt, job.params, cache_salt=request.cache_salt)
+            on_tokens = partial(self._on_tokens, choice)
+            choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, leaders.get(job.prompt_index))
+            leaders.setdefault(job.prompt_index, choice.flight)
+            self._choices.append(choice)
 
     @property
     def num_choices(self) -> int:
@@ -121,7 +126,9 @@ class Generation:
         """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish."""
         while self._deltas or self._unfinished:
             if self._deltas:
-                ready, self._deltas = list(self._deltas), deque()
+                ready, self._deltas, self._unsent_tokens = self._deltas, [], 0
+                if self._pause:
+                    self._resume()
                 yield ready
             elif self._error:
                 raise self._error
@@ -148,6 +155,8 @@ class Generation:
         self._changed.set()
 
     def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
         for choice in self._choices:
             self._dispatcher.cancel(choice.flight)
 
@@ -161,4 +170,17 @@ class Generation:
         if choice.finished:
             self._unfinished -= 1
             self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
+        self._unsent_tokens += len(tokens)
+        if self._unsent_tokens > _MAX_UNSENT_TOKENS and not self._pause:
+            gave_up = RequestError(f"The client read nothing for {_MAX_PAUSE_S} s.")
+            self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
+            for other in self._choices:
+                self._dispatcher.pause(other.flight)
         self._changed.set()
+
+    def _resume(self) -> None:
+        assert self._pause is not None
+        self._pause.cancel()
+        self._pause = None
+        for choice in self._choices:
+            self._dispatcher.resume(choice.flight)

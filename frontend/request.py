@@ -9,6 +9,7 @@ import msgspec
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
+from kvrelay.core.hashing import BlockHash
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits, SamplingParams
 from kvrelay.frontend.chat_planner import ChatPlanner
@@ -53,6 +54,7 @@ class Job:
     params: SamplingParams
     rules: ReplyRules
     echoed: str | None = None  # The prompt's text, if the reply begins with it.
+    names: list[BlockHash] = field(default_factory=list)  # Of the prompt's blocks, once known. Its choices share it.
 
 
 class JobPlanner:
@@ -81,7 +83,8 @@ class JobPlanner:
             seed = secrets.randbits(64) if request.seed is None else request.seed
             seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
             echoed = self._text_of(prompt, ids) if request.echo else None
-            jobs += [Job(index, ids, own, rules, echoed) for own in seeded]
+            names: list[BlockHash] = []
+            jobs += [Job(index, ids, own, rules, echoed, names) for own in seeded]
         _check_logprobs(request, jobs)
         return jobs
 

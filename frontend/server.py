@@ -30,7 +30,7 @@ class FrontendServer:
         listener = bind(config.host, config.port, shared=config.frontends > 1)
         self.port: int = listener.getsockname()[1]
         self._drain_timeout_s = config.drain_timeout_s
-        self._router = Router(secret, config.worker_timeout_s, disaggregate=config.disaggregated)
+        self._router = Router(config, secret)
         frontend = Frontend(config, checkpoint, tokenizer, self._router)
         self.family = frontend.family.summary
         settings = uvicorn.Config(
@@ -52,9 +52,9 @@ class FrontendServer:
 
     async def wait_until_connected(self) -> None:
         """Returns when the port is open and every ready worker has been heard from."""
-        dispatcher = self._router.dispatcher
+        fleet = self._router.dispatcher.fleet
         while not self._uvicorn.started or not all(  # noqa: ASYNC110
-            dispatcher.is_live(worker) for worker in dispatcher.workers.values() if worker.member.state == "ready"
+            worker.live for worker in fleet.workers.values() if worker.member.state == "ready"
         ):
             await asyncio.sleep(0.01)
 

@@ -35,6 +35,18 @@ class Exporter:
         self._mismatches: dict[bytes, str | None] = {}  # By greeted peer. None: it is compatible.
         self._lease_ids = count(secrets.randbits(62))  # Not reused by a restarted worker either.
 
+    @property
+    def has_leases(self) -> bool:
+        return bool(self._leases)
+
+    def forget(self, reader: bytes) -> list[RequestKey]:
+        """Ends its leases, and returns their keys. Should it live after all, it will get no confirmation."""
+        self._mismatches.pop(reader, None)
+        keys = [key for key, lease in self._leases.items() if lease.reader == reader]
+        for key in keys:
+            self.close(key)
+        return keys
+
     def greet(self, reader: bytes, hello: wire.Hello) -> None:
         identity = self._identity
         self._mismatches[reader] = identity.mismatch(hello.version, hello.fingerprint)

@@ -62,3 +62,4 @@ class Outbox:
     replies: deque[tuple[bytes, wire.ToImporter]] = field(default_factory=deque)
     to_peers: deque[tuple[wire.Peer, wire.ToExporter]] = field(default_factory=deque)
     reads: deque[Read] = field(default_factory=deque)
+    lost_endpoints: deque[bytes] = field(default_factory=deque)  # For the transport to let go of.

@@ -74,6 +74,14 @@ class Importer:
         if pull := self._imports.pop(key, None):
             self._outbox.to_peers.append((pull.peer, wire.Release(key)))
 
+    def forget(self, peer: Peer) -> None:
+        self._greeted.discard(peer)
+        if (endpoint := self._endpoints.pop(peer, None)) is not None:
+            self._outbox.lost_endpoints.append(endpoint)
+        for key in [key for key, pull in self._imports.items() if pull.peer == peer]:
+            del self._imports[key]
+            self.events.append(Failed(key, f"the connection to {peer.id} broke"))
+
     def receive(self, peer: Peer, message: wire.Message) -> None:
         match message:
             case wire.Welcome(version, fingerprint, endpoint):
@@ -83,7 +91,8 @@ class Importer:
                     self._endpoints[peer] = endpoint
             case wire.Holding(keys):
                 for key in keys:
-                    self._heard(peer, key)
+                    if not self._heard(peer, key):  # The first release may have been lost.
+                        self._outbox.to_peers.append((peer, wire.Release(key)))
             case wire.Offer(key) if pull := self._heard(peer, key):
                 self._accept(pull, message)
             case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:

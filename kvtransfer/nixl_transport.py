@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,6 +34,12 @@ class _Region(msgspec.Struct):
     address: int
     device: int
     block_bytes: int
+    num_blocks: int
+
+
+class _Peer(NamedTuple):
+    name: str
+    descriptors: int
     num_blocks: int
 
 
@@ -66,15 +72,18 @@ class NixlTransport:
         region = _Region(self._agent.getLocalMD(), memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
         self.endpoint = msgspec.msgpack.encode(region)
         self._local = self._describe(_bindings.NIXL_INIT_AGENT, region)
-        self._peers: dict[bytes, tuple[int, int]] = {}  # By endpoint: a descriptor list, and its length.
+        self._peers: dict[bytes, _Peer] = {}  # By endpoint.
 
         # The agent has no lock, so from here on only this thread touches it.
-        self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | bytes | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         self._thread.start()
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         self._queue.put((read, ended))
+
+    def forget(self, endpoint: bytes) -> None:
+        self._queue.put(endpoint)
 
     def close(self) -> None:
         self._queue.put(None)
@@ -84,23 +93,30 @@ class NixlTransport:
         if self._pool.is_cuda:
             torch.cuda.set_device(self._pool.device)  # UCX needs the device's context on this thread.
         open_reads: dict[int, ReadEnded] = {}
+        sources: dict[int, bytes] = {}  # Their endpoints.
+        forgotten: set[bytes] = set()
         posted_at = 0.0
         while True:
             pause = min(max((time.monotonic() - posted_at) / 20, _POLL_S[0]), _POLL_S[1])
             with suppress(queue.Empty):
                 if (job := self._queue.get(timeout=pause if open_reads else None)) is None:
                     break
-                if (handle := self._post(*job)) is not None:
-                    open_reads[handle], posted_at = job[1], time.monotonic()
+                if isinstance(job, bytes):
+                    forgotten.add(job)
+                elif (handle := self._post(*job)) is not None:
+                    open_reads[handle], sources[handle], posted_at = job[1], job[0].endpoint, time.monotonic()
             for handle, ended in list(open_reads.items()):
                 if self._has_ended(handle, ended):
-                    del open_reads[handle]
+                    del open_reads[handle], sources[handle]
+            for endpoint in forgotten.difference(sources.values()):
+                forgotten.remove(endpoint)
+                self._disconnect(endpoint)
         self._shut_down(open_reads)
 
     def _post(self, read: Read, ended: ReadEnded) -> int | None:
         handle = None
         try:
-            remote, num_blocks = self._peers.get(read.endpoint) or self._connect(read.endpoint)
+            _, remote, num_blocks = self._peers.get(read.endpoint) or self._connect(read.endpoint)
             check_blocks(read.remote, num_blocks)
             check_blocks(read.local, len(self._pool))
             ours, theirs = np.array(read.local, np.int32), np.array(read.remote, np.int32)
@@ -129,13 +145,20 @@ class NixlTransport:
                 self._agent.releaseXferReq(handle)
         ended(None if error is None else f"NIXL read failed: {type(error).__name__}: {error}")
 
-    def _connect(self, endpoint: bytes) -> tuple[int, int]:
+    def _connect(self, endpoint: bytes) -> _Peer:
         region = msgspec.msgpack.decode(endpoint, type=_Region)
         if region.block_bytes != self._pool[0].nbytes:
             raise ValueError("the peer's blocks have another size")
         name = self._agent.loadRemoteMD(region.agent).decode()
-        self._peers[endpoint] = self._describe(name, region), region.num_blocks
+        self._peers[endpoint] = _Peer(name, self._describe(name, region), region.num_blocks)
         return self._peers[endpoint]
+
+    def _disconnect(self, endpoint: bytes) -> None:
+        """On a GPU, a dead peer's pool stays allocated for as long as anyone has it mapped."""
+        if peer := self._peers.pop(endpoint, None):
+            self._agent.releasedDlistH(peer.descriptors)
+            with suppress(Exception):  # NIXL has done so itself if a read met the peer's death.
+                self._agent.invalidateRemoteMD(peer.name)
 
     def _describe(self, agent: str, region: _Region) -> Any:
         """One descriptor for each block, prepared once, so that a read names blocks by index."""
@@ -149,8 +172,8 @@ class NixlTransport:
         for handle in open_reads:
             with suppress(Exception):
                 self._agent.releaseXferReq(handle)
-        for descriptors, _ in self._peers.values():
-            self._agent.releasedDlistH(descriptors)
+        for peer in self._peers.values():
+            self._agent.releasedDlistH(peer.descriptors)
         self._agent.releasedDlistH(self._local)
         self._agent.deregisterMem(self._registration, [])
         del self._agent  # Destroying the agent closes its connections. Only then has every read ended.

@@ -42,7 +42,7 @@ class TcpTransport:
         self._served: set[socket.socket] = set()
         # By endpoint. A peer has a thread of its own, so that a frozen one holds up no other.
         self._readers: dict[bytes, ThreadPoolExecutor] = {}
-        self._connections: dict[bytes, socket.socket] = {}
+        self._connections: dict[tuple[bytes, int], socket.socket] = {}  # And by thread, as a forgotten one may linger.
         self._closed = False
         address = _Address(host, self._listener.getsockname()[1], pool[0].nbytes, len(pool))
         self.endpoint = msgspec.msgpack.encode(address)
@@ -52,6 +52,11 @@ class TcpTransport:
         if read.endpoint not in self._readers:
             self._readers[read.endpoint] = ThreadPoolExecutor(1, "tcp-read")
         self._readers[read.endpoint].submit(lambda: ended(self._pull(read)))
+
+    def forget(self, endpoint: bytes) -> None:
+        if reader := self._readers.pop(endpoint, None):
+            reader.submit(self._hang_up, endpoint)  # Behind its open reads.
+            reader.shutdown(wait=False)
 
     def close(self) -> None:
         self._closed = True
@@ -70,22 +75,26 @@ class TcpTransport:
                 raise ValueError("the peer's blocks have another size")
             check_blocks(read.remote, address.num_blocks)
             check_blocks(read.local, len(self._blocks))
-            connection = self._connections.get(read.endpoint) or self._connect(read.endpoint, address)
+            known = self._connections.get((read.endpoint, threading.get_ident()))
+            connection = known or self._connect(read.endpoint, address)
             connection.sendall(struct.pack(f"<I{len(read.remote)}I", len(read.remote), *read.remote))
             for block in read.local:
                 self._receive_block(connection, self._blocks[block])
         except Exception as error:  # Whatever went wrong, the read must be reported as ended.
             # The stream's position is unknown now. Closing it also ensures that nothing more arrives.
-            if broken := self._connections.pop(read.endpoint, None):
-                broken.close()
+            self._hang_up(read.endpoint)
             return f"TCP read failed: {error}"
         return None
+
+    def _hang_up(self, endpoint: bytes) -> None:
+        if connection := self._connections.pop((endpoint, threading.get_ident()), None):
+            connection.close()
 
     def _connect(self, endpoint: bytes, address: _Address) -> socket.socket:
         if self._closed:
             raise ConnectionError("the transport was closed")
         connection = socket.create_connection((address.host, address.port), self._timeout_s)
-        self._connections[endpoint] = connection
+        self._connections[endpoint, threading.get_ident()] = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(self._answer(_receive(connection, _CHALLENGE_BYTES)))
         return connection

@@ -20,6 +20,9 @@ class Transport(Protocol):
         Nothing is written to the target blocks after that call. Before it, anything may be.
         """
 
+    def forget(self, endpoint: bytes) -> None:
+        """Lets go of a peer's connection and mappings, once the reads from it have ended. A later read reconnects."""
+
     def close(self) -> None:
         """Stops serving the pool, and ends the open reads."""
 

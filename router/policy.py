@@ -1,32 +1,138 @@
-"""Which workers get a request."""
+"""Which workers get a request: the plan that is predicted to cost the least time, to it and to everyone else."""
 
 import random
-from dataclasses import dataclass, field
-from math import inf
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Literal, NamedTuple
 
-from kvrelay.core.wire import Member, Status
+from kvrelay.core.hashing import BlockHash
+from kvrelay.router.fleet import Fleet, WorkerView
 
+Mode = Literal["kv", "least-loaded", "round-robin", "random"]
+Disagg = Literal["auto", "always", "never"]
 
-@dataclass(slots=True)
-class WorkerView:
-    """What one router knows of a worker. All of it is soft state, which the worker's next status refreshes."""
+# Each weight multiplies a time that the workers measure, so none depends on the model or the hardware.
+_COMPUTE = 3.0  # A computed token delays its own request, and those that will queue behind it.
+_STORE = 1.0  # A token that its decode worker lacks pushes another out of that cache.
+_STALL = 0.5  # For each stream that stands still while its worker computes a prompt.
+_CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
+_HAND_OFF = 0.5  # Decode steps, for the messages of a hand-off and the wait to join a step.
 
-    member: Member
-    status: Status = field(default_factory=Status)
-    heard_at: float = -inf
-    booked: int = 0  # This router's requests, counted when they are sent, because bursts outrun statuses.
-    others: int = 0  # Other routers' requests, as of the last status.
-
-    @property
-    def load(self) -> int:
-        return self.booked + self.others
-
-    def update(self, status: Status) -> None:
-        self.status = status
-        self.others = max(0, status.running + status.waiting - self.booked)
+_POPULARITY_HALF_LIFE_S = 10.0
+_POPULAR_PREFIXES = 4096
 
 
-def least_loaded(workers: list[WorkerView], rng: random.Random) -> WorkerView | None:
-    """Ties break at random, or several routers would all pick the same worker."""
-    lowest = min((worker.load for worker in workers), default=None)
-    return None if lowest is None else rng.choice([worker for worker in workers if worker.load == lowest])
+class Plan(NamedTuple):
+    decode: WorkerView
+    prefill: WorkerView | None
+    depths: list[int]  # By slot, the prompt's blocks that the worker has.
+
+
+class Policy:
+    def __init__(
+        self, fleet: Fleet, mode: Mode, disagg: Disagg, block_size: int, clock: Callable[[], float], rng: random.Random
+    ) -> None:
+        self._fleet = fleet
+        self._mode = mode
+        self._disagg = disagg
+        self._block_size = block_size
+        self._clock = clock
+        self._rng = rng
+        self._turns = count(), count()
+        self._holding_s = 1.0  # How long a request keeps its place on a decode worker.
+        self._popularity: OrderedDict[BlockHash, tuple[float, float]] = OrderedDict()  # A count, and its time.
+
+    def note_holding_time(self, seconds: float) -> None:
+        self._holding_s += (seconds - self._holding_s) / 32
+
+    def choose(self, names: Sequence[BlockHash], num_tokens: int, beside: Plan | None = None) -> Plan | None:
+        """None if no worker takes requests. `beside` is the plan of another choice for the same prompt."""
+        fleet = self._fleet
+        decoders = fleet.open["decode"] or fleet.open["prefill"]
+        prefillers = fleet.open["prefill"] if fleet.open["decode"] and self._disagg != "never" else []
+        if not decoders:
+            return None
+        if beside:
+            prefill = beside.prefill if self._disagg == "always" else None
+            return Plan(beside.decode, prefill, [(num_tokens - 1) // self._block_size] * len(beside.depths))
+        if self._mode != "kv":
+            decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
+
+        depths = fleet.index.match(names[: (num_tokens - 1) // self._block_size])
+        deepest = max(depths)
+        # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
+        popularity = self._popularity_of(names[deepest - 1]) if deepest else 0.0
+        lacking = _Lacking(num_tokens - deepest * self._block_size, deepest, self._block_size / (1 + popularity))
+        decode, prefill = self._cheapest(decoders, prefillers, depths, lacking, -(-num_tokens // self._block_size))
+        if deepest and any(worker.requests < decode.requests for worker in decoders):
+            self._popularity[names[deepest - 1]] = popularity + 1, self._clock()
+            self._popularity.move_to_end(names[deepest - 1])
+            if len(self._popularity) > _POPULAR_PREFIXES:
+                self._popularity.popitem(last=False)
+        return Plan(decode, prefill, depths)
+
+    def _cheapest(
+        self,
+        decoders: list[WorkerView],
+        prefillers: list[WorkerView],
+        depths: list[int],
+        lacking: "_Lacking",
+        blocks: int,
+    ) -> tuple[WorkerView, WorkerView | None]:
+        """Costs are in seconds. These loops run for every worker and every request, so they make no calls."""
+        step_s, (new_tokens, deepest, tokens_per_block) = self._fleet.step_s, lacking
+        crowding_s = _CROWDING * step_s
+        remote_costs = [
+            (w.backlog_tokens + _COMPUTE * (new_tokens + (deepest - depths[w.slot]) * tokens_per_block)) * w.token_s
+            + w.requests * crowding_s
+            for w in prefillers
+        ]
+        remote_s = min(remote_costs, default=0.0) + _HAND_OFF * step_s
+        may_stay = not prefillers or self._disagg == "auto"
+        costs, stays = [], []
+        for worker in decoders:
+            tokens = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
+            work_s, requests = tokens * worker.token_s, worker.requests
+            # The request counts as a stream too: an idle decode worker is about to have some.
+            here = worker.backlog_tokens * worker.token_s + work_s * (_COMPUTE + _STALL * (requests + 1))
+            there = remote_s + tokens * worker.link_s
+            stay = may_stay and (here <= there or not prefillers)
+            cost = (here if stay else there) + _STORE * work_s + requests * crowding_s
+            if blocks > worker.free_blocks or requests >= worker.status.max_running:
+                cost += self._wait_for_room(worker, blocks)
+            costs.append(cost)
+            stays.append(stay)
+        best = self._lowest(costs)
+        return decoders[best], None if stays[best] else prefillers[self._lowest(remote_costs)]
+
+    def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
+        """A worker turns over all of its blocks and places in about one holding time."""
+        status = worker.status
+        short = (blocks - worker.free_blocks) / status.total_blocks, (worker.requests + 1) / status.max_running - 1
+        return self._holding_s * max(short)
+
+    def _popularity_of(self, name: BlockHash) -> float:
+        """Lately, how many requests for this prefix went to a worker although another had fewer."""
+        times, at = self._popularity.get(name, (0.0, self._clock()))
+        return float(times * 0.5 ** ((self._clock() - at) / _POPULARITY_HALF_LIFE_S))
+
+    def _by_baseline(self, workers: list[WorkerView], pool: int) -> list[WorkerView]:
+        if not workers:
+            return []
+        if self._mode == "round-robin":
+            return [workers[next(self._turns[pool]) % len(workers)]]
+        return [workers[self._lowest([0 if self._mode == "random" else worker.requests for worker in workers])]]
+
+    def _lowest(self, costs: Sequence[float]) -> int:
+        """Ties break at random, or several routers would all pick the same worker."""
+        lowest = min(costs)
+        return self._rng.choice([index for index, cost in enumerate(costs) if cost == lowest])
+
+
+class _Lacking(NamedTuple):
+    """A worker with `depth` blocks is charged `new_tokens + (deepest - depth) * tokens_per_block` tokens."""
+
+    new_tokens: int  # Those that no worker has.
+    deepest: int
+    tokens_per_block: float

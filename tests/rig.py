@@ -135,7 +135,7 @@ class Rig:
             sent = [(to.decode(), m) for to, m in outbox.replies] + [(peer.id, m) for peer, m in outbox.to_peers]
             self.messages += [(name, receiver, wire.decode(wire.encode(message))) for receiver, message in sent]
             self.reads += [(node, read) for read in outbox.reads]
-            for emptied in (outbox.replies, outbox.to_peers, outbox.reads):
+            for emptied in (outbox.replies, outbox.to_peers, outbox.reads, outbox.arrived):
                 emptied.clear()
 
     def deliver(self, sender, receiver, message):

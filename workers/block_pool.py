@@ -19,7 +19,7 @@ class BlockPool:
         self._name_of: dict[int, BlockHash] = {}
         self._block_of: dict[BlockHash, int] = {}
         self._changes: dict[BlockHash, bool] = {}  # True: stored. False: removed.
-        self._event_number = 0
+        self.event_number = 0
 
     @property
     def num_free(self) -> int:
@@ -81,9 +81,9 @@ class BlockPool:
         if not self._changes:
             return None
         changes, self._changes = self._changes, {}
-        self._event_number += 1
+        self.event_number += 1
         return CacheEvents(
-            self._event_number,
+            self.event_number,
             stored=[name for name, stored in changes.items() if stored],
             removed=[name for name, stored in changes.items() if not stored],
         )
@@ -91,7 +91,7 @@ class BlockPool:
     def snapshot(self) -> CacheEvents:
         """Every name as of the last `take_events`, so that the next events apply on top of it."""
         names = self._block_of.keys() ^ self._changes.keys()
-        return CacheEvents(self._event_number, stored=list(names), removed=[], snapshot=True)
+        return CacheEvents(self.event_number, stored=list(names), removed=[], snapshot=True)
 
     def check(self) -> None:
         """Asserts that the books balance."""

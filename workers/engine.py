@@ -6,7 +6,8 @@ from a peer is computed here and handed back.
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 
 from kvrelay.core import wire
@@ -14,6 +15,7 @@ from kvrelay.core.wire import FinishReason, Output, Report, RequestKey, Token
 from kvrelay.kvtransfer.exports import Exporter
 from kvrelay.kvtransfer.handoff import Identity, Outbox
 from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.workers.meter import Speeds
 from kvrelay.workers.scheduler import Scheduler
 from kvrelay.workers.sequence import Choice, Chunk, Ending, Guide, Sequence, Step
 
@@ -34,6 +36,7 @@ class _Stream:
 @dataclass(slots=True)
 class EngineOutbox(Outbox):
     outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
+    arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
     guides_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `guide_made`.
     guides_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
@@ -42,7 +45,11 @@ class Engine:
     def __init__(self, scheduler: Scheduler, identity: Identity, timeout_s: float, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
         self.outbox = EngineOutbox()
-        self._clock = clock
+        self.clock = clock
+        self.timeout_s = timeout_s
+        self.milestones = 0  # Counts the changes that routers should hear of at once.
+        self._speeds = Speeds(clock)
+        self._step_began_at = 0.0
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
@@ -50,11 +57,19 @@ class Engine:
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
 
+    @property
+    def is_idle(self) -> bool:
+        """It has no request, and no peer is reading its blocks."""
+        return not (self._streams or self._prefills or self._exporter.has_leases)
+
+    def streams(self) -> Iterator[Sequence]:
+        return (stream.sequence for stream in self._streams.values())
+
     def receive(self, sender: bytes, message: wire.Message) -> None:
         """Handles a message from a frontend, or from a worker that wants a prompt computed."""
         match message:
             case wire.Submit(request, prefill) if request.key not in self._streams:
-                sequence = Sequence(request, sender, self._clock(), source=prefill)
+                sequence = Sequence(request, sender, self.clock(), source=prefill)
                 self._streams[request.key] = _Stream(sequence)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
@@ -62,7 +77,7 @@ class Engine:
             case wire.Hello():
                 self._exporter.greet(sender, message)
             case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
-                self._prefills[request.key] = Sequence(request, sender, self._clock())
+                self._prefills[request.key] = Sequence(request, sender, self.clock())
                 self._take(self._prefills[request.key])
             case wire.Renew(key):
                 self._exporter.renew(key)
@@ -75,6 +90,18 @@ class Engine:
     def receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
         """Handles a message from a worker that computes prompts for this one."""
         self._importer.receive(peer, message)
+        self._follow_imports()
+
+    def forget(self, connection: bytes) -> None:
+        """Drops whatever was being done for the frontend or the decode worker at its other end."""
+        for sequence in [sequence for sequence in self.streams() if sequence.owner == connection]:
+            self._end(sequence)
+        for key in self._exporter.forget(connection):
+            self._end_prefill(key)
+
+    def peer_lost(self, peer: wire.Peer) -> None:
+        """The prompts that it was computing for this worker are computed here instead."""
+        self._importer.forget(peer)
         self._follow_imports()
 
     def read_ended(self, read_id: int, error: str | None) -> None:
@@ -111,26 +138,40 @@ class Engine:
             if sequence.started_at is not None and not sequence.blocks:
                 self._exporter.revoke(key, "the prefill worker preempted it")
                 self._end_prefill(key)
-        now = self._clock()
+        now = self._step_began_at = self.clock()
         for chunk in step:
             if chunk.sequence.started_at is None:
                 chunk.sequence.started_at = now
         return step
 
-    def finish_step(self, step: Step, choices: list[Choice]) -> None:
-        """`choices` has an entry for each chunk that samples."""
+    def finish_step(self, step: Step, choices: list[Choice], repeats: int = 1) -> None:
+        """`choices` has an entry for each chunk that samples.
+
+        A simulation may let a decode step stand for `repeats` like steps, if no request would end in them.
+        """
+        decodes = sum(c.end - c.start == 1 and c.sequence.num_output > 0 for c in step)
+        prompt_tokens = sum(chunk.end - chunk.start for chunk in step) - decodes
+        self._speeds.add_steps(repeats, self.clock() - self._step_began_at, prompt_tokens, decodes=decodes > 0)
+        self.milestones += prompt_tokens > 0
         chosen = dict(zip((chunk.sequence for chunk in step if chunk.samples), choices, strict=True))
-        for chunk in self.scheduler.update(step):
+        live = self.scheduler.update(step)
+        for chunk in live:
             sequence, choice = chunk.sequence, chosen.get(chunk.sequence) or _NOT_FINITE
             if self._is_prefill(sequence):
                 self._export(chunk, choice)
             elif isinstance(choice, Token):
                 self._emit(sequence, choice, self._report_local_prompt(sequence))
+                if repeats > 1:
+                    sequence.tokens += [choice.id] * (repeats - 1)
+                    self._send(sequence, [choice] * (repeats - 1))
             elif chunk.samples:
                 self._finish(sequence, choice, self._report_local_prompt(sequence))
+        if repeats > 1:
+            self.scheduler.skip_ahead([chunk.sequence for chunk in live])
 
     def status(self) -> wire.Status:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds
+        backlog_tokens, wanted_blocks = scheduler.backlog()
         return wire.Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.importing) + len(self._compiling),
@@ -139,9 +180,18 @@ class Engine:
             cached_blocks=pool.num_cached,
             computed_tokens=scheduler.computed_tokens,
             preemptions=scheduler.preemptions,
+            max_running=scheduler.max_num_seqs,
+            wanted_blocks=wanted_blocks,
+            backlog_tokens=backlog_tokens,
+            prefill=speeds.prefill.sample(),
+            decode=speeds.decode.sample(),
+            link=speeds.link.sample(),
+            event_number=pool.event_number,
         )
 
     def _take(self, sequence: Sequence) -> None:
+        self.milestones += 1
+        self.outbox.arrived.append(sequence.request.id)
         if sequence.request.params.grammar is None:
             self._queue(sequence)
         else:
@@ -190,6 +240,8 @@ class Engine:
                     assert stream.report is not None
                     stream.report.transferred_tokens = len(sequence.tokens) - 1 - sequence.num_computed
                     stream.report.transfer_ms = self._ms_since(stream.first_token_at)
+                    self._speeds.link.add(stream.report.transferred_tokens, stream.report.transfer_ms / 1000)
+                    self.milestones += 1
                     self.scheduler.finish_import(sequence)
                     self._send(sequence, [], report=stream.report)
                 case Failed(key, reason):
@@ -209,7 +261,7 @@ class Engine:
 
     def _open_report(self, stream: _Stream, prefill_ms: float) -> Report:
         queue_ms = max(0.0, self._ms_since(stream.sequence.arrived_at) - prefill_ms)
-        stream.first_token_at = self._clock()
+        stream.first_token_at = self.clock()
         stream.report = Report(stream.sequence.cached_tokens, queue_ms, prefill_ms)
         return stream.report
 
@@ -237,7 +289,9 @@ class Engine:
         report: Report | None = None,
         error: str | None = None,
     ) -> None:
-        output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, finish, report, error)
+        output = Output(
+            sequence.request.key, sequence.num_output - len(tokens), tokens, finish, report and copy(report), error
+        )
         if output.position == 0 and sequence.request.params.score_prompt:
             output.prompt_scores = sequence.prompt_scores
         self.outbox.outputs[sequence.owner].append(output)
@@ -252,6 +306,7 @@ class Engine:
             self._drop(sequence)
 
     def _drop(self, sequence: Sequence) -> None:
+        self.milestones += 1
         if sequence in self._compiling:
             self._compiling.remove(sequence)
             self.outbox.guides_unwanted.append(sequence)
@@ -260,4 +315,4 @@ class Engine:
 
     def _ms_since(self, moment: float | None) -> float:
         assert moment is not None
-        return (self._clock() - moment) * 1000
+        return (self.clock() - moment) * 1000

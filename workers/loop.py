@@ -8,16 +8,19 @@ import logging
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
+from math import inf
+from typing import NamedTuple
 
 import zmq
 
 from kvrelay.core import sockets, wire
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
+from kvrelay.workers.feed import Feed
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
 from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
 
@@ -25,9 +28,17 @@ logger = logging.getLogger(__name__)
 
 RunStep = Callable[[Step], list[Choice]]
 
-_STATUS_INTERVAL_S = 0.1  # While the status changes.
-_TICK_INTERVAL_S = 0.25
-_MAX_MESSAGES_PER_TURN = 256  # A flood on one socket must not keep the next step from starting.
+_LAST_WORDS_MS = 1000  # How long a drained worker may take to get its last messages out.
+_MAX_READING_S = 0.005  # In one turn. A flood on one socket must not keep the next step from starting.
+
+
+class StuckStepError(RuntimeError):
+    """The model's thread is still in the step, so only the end of the process frees the device."""
+
+
+class _PeerLink(NamedTuple):
+    socket: zmq.Socket[bytes]
+    monitor: zmq.Socket[bytes]
 
 
 class WorkerLoop:
@@ -40,8 +51,11 @@ class WorkerLoop:
         transport: Transport | None,
         host: str,
         secret: bytes,
+        step_timeout_s: float = inf,
     ) -> None:
         self._engine = engine
+        self._feed = Feed(engine)
+        self._step_timeout_s = step_timeout_s
         self._run_step = run_step
         self._model_thread = model_thread
         self._guides = guides
@@ -51,9 +65,9 @@ class WorkerLoop:
 
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._server = self._context.socket(zmq.ROUTER)
+        self._server.router_mandatory = True  # A message to a closed connection then raises.
         self.address = sockets.listen(self._server, host, secret)
-        self._peers: dict[wire.Peer, zmq.Socket[bytes]] = {}
-        self._subscribers: dict[bytes, wire.Subscribe] = {}
+        self._peers: dict[wire.Peer, _PeerLink] = {}
 
         self._calls: deque[Callable[[], None]] = deque()  # From other threads.
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -62,100 +76,94 @@ class WorkerLoop:
         self._poller.register(self._server, zmq.POLLIN)
         self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
 
-        self._stepping = False
-        self._stopped = False
-        self._sent_status = wire.Status()
-        self._next_status = self._next_tick = 0.0
+        self._step_deadline: float | None = None  # While a step runs.
+        self._stop_at = inf
 
     def run(self) -> None:
-        """Serves until `stop`. A step that raises ends the loop, since the device's state is then unknown."""
+        """Serves until `stop` or the end of a drain.
+
+        A step that raises or never ends raises here, since the device's state is then unknown.
+        """
         try:
-            while not self._stopped:
+            while time.monotonic() < self._stop_at and not self._feed.is_drained:
                 self._receive()
-                self._keep_time()
                 self._engine.start_imports()
-                if not self._stepping:
+                if self._step_deadline is None:
                     self._start_step()
                     self._engine.start_imports()  # The step may have taken a local prompt off the queue's head.
+                elif time.monotonic() > self._step_deadline:
+                    raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
                 self._send()
         finally:
-            self._context.destroy(linger=0)
+            for link in self._peers.values():
+                sockets.close_monitored(*link)
+            self._context.destroy(linger=_LAST_WORDS_MS if self._feed.is_drained else 0)
             self._wake_reader.close()
             self._wake_writer.close()
 
     def stop(self) -> None:
-        self._stopped = True
+        self._stop_at = -inf
         self._wake()
 
+    def drain(self, timeout_s: float) -> None:
+        """Ends `run` once its requests are done and no peer reads its blocks. At the timeout, the rest migrate.
+
+        Safe from any thread, and from a signal handler.
+        """
+        self._stop_at = min(self._stop_at, time.monotonic() + timeout_s)
+        self._call_soon(self._feed.drain)
+
     def _receive(self) -> None:
-        changed = self._engine.status() != self._sent_status
-        deadline = min(self._next_tick, self._next_status) if changed else self._next_tick
-        ready = dict(self._poller.poll(max(0, int((deadline - time.monotonic()) * 1000) + 1)))
+        ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))
         if self._wake_reader.fileno() in ready:
             self._wake_reader.recv(4096)
         while self._calls:
             self._calls.popleft()()
-        if self._server in ready:
-            for frames in _drain(self._server):
-                match message := wire.decode(frames[-1]):
-                    case wire.Subscribe():
-                        self._subscribe(frames[0], message)
-                    case None:
-                        logger.warning("Dropped a malformed message of %d bytes.", len(frames[-1]))
-                    case _:
-                        self._engine.receive(frames[0], message)
-        for peer, link in self._peers.items():
-            for frames in _drain(link) if link in ready else ():
+        for frames in _drain(self._server) if self._server in ready else ():
+            if (message := wire.decode(frames[-1])) is None:
+                logger.warning("Dropped a malformed message of %d bytes.", len(frames[-1]))
+            else:
+                self._feed.receive(frames[0], message)
+        for peer, link in list(self._peers.items()):
+            broke = link.monitor in ready
+            for frames in _drain(link.socket) if broke or link.socket in ready else ():
                 if (message := wire.decode(frames[-1])) is not None:
                     self._engine.receive_from_peer(peer, message)
-
-    def _subscribe(self, sender: bytes, subscription: wire.Subscribe) -> None:
-        self._subscribers[sender] = subscription
-        self._reply(sender, self._engine.status())
-        if subscription.cache_events:
-            self._reply(sender, self._engine.scheduler.pool.snapshot())
-
-    def _keep_time(self) -> None:
-        now = time.monotonic()
-        ticked = now >= self._next_tick
-        if ticked:
-            self._next_tick = now + _TICK_INTERVAL_S
-            self._engine.tick()
-        # The status at each tick is the worker's heartbeat. Going idle is reported at once.
-        status = self._engine.status()
-        if ticked or (status != self._sent_status and (now >= self._next_status or not status.pinned_blocks)):
-            self._next_status = now + _STATUS_INTERVAL_S
-            self._sent_status = status
-            events = self._engine.scheduler.pool.take_events()
-            for subscriber, subscription in self._subscribers.items():
-                self._reply(subscriber, self._sent_status)
-                if events and subscription.cache_events:
-                    self._reply(subscriber, events)
+            if broke:
+                self._drop_link(peer)
 
     def _start_step(self) -> None:
         if step := self._engine.start_step():
-            self._stepping = True
+            self._step_deadline = time.monotonic() + self._step_timeout_s
             future = self._model_thread.submit(self._run_step, step)
             future.add_done_callback(partial(self._call_soon, self._finish_step, step))
 
     def _finish_step(self, step: Step, future: Future[list[Choice]]) -> None:
-        self._stepping = False
+        self._step_deadline = None
         self._engine.finish_step(step, future.result())
 
     def _send(self) -> None:
         outbox = self._engine.outbox
-        for frontend, outputs in outbox.outputs.items():
-            self._reply(frontend, wire.Outputs(outputs))
-        outbox.outputs.clear()
-        while outbox.replies:
-            self._reply(*outbox.replies.popleft())
+        gone = set()
+        for receiver, message in self._feed.flush():
+            try:
+                self._server.send_multipart([receiver, wire.encode(message)])
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                gone.add(receiver)
+        for receiver in gone:
+            self._feed.forget(receiver)
         while outbox.to_peers:
-            peer, message = outbox.to_peers.popleft()
-            self._link_to(peer).send(wire.encode(message))
+            peer, request = outbox.to_peers.popleft()
+            self._link_to(peer).send(wire.encode(request))
         while outbox.reads:
             read = outbox.reads.popleft()
             assert self._transport is not None
             self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
+        while outbox.lost_endpoints:
+            assert self._transport is not None
+            self._transport.forget(outbox.lost_endpoints.popleft())
         while outbox.guides_wanted:
             sequence = outbox.guides_wanted.popleft()
             self._guides_in_making[sequence] = future = self._guides.submit(sequence.request)
@@ -169,15 +177,24 @@ class WorkerLoop:
         if not future.cancelled():
             self._engine.guide_made(sequence, future.result())
 
-    def _reply(self, receiver: bytes, message: wire.Message) -> None:
-        self._server.send_multipart([receiver, wire.encode(message)])
-
     def _link_to(self, peer: wire.Peer) -> zmq.Socket[bytes]:
         if peer not in self._peers:
-            self._peers[peer] = link = self._context.socket(zmq.DEALER)
+            link = self._context.socket(zmq.DEALER)
+            # ZeroMQ's own pings close the connection to a peer whose machine has vanished.
+            link.heartbeat_ivl, link.heartbeat_timeout = 1000, int(min(self._engine.timeout_s, 3600) * 1000)
+            monitor = sockets.monitor(link, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
             sockets.connect(link, peer.address, self._secret)
-            self._poller.register(link, zmq.POLLIN)
-        return self._peers[peer]
+            self._peers[peer] = _PeerLink(link, monitor)
+            for watched in (link, monitor):
+                self._poller.register(watched, zmq.POLLIN)
+        return self._peers[peer].socket
+
+    def _drop_link(self, peer: wire.Peer) -> None:
+        link = self._peers.pop(peer)
+        for watched in link:
+            self._poller.unregister(watched)
+        sockets.close_monitored(*link)
+        self._engine.peer_lost(peer)
 
     def _call_soon(self, function: Callable[..., None], *args: object) -> None:
         """Has the loop's thread make the call. Safe from any thread."""
@@ -189,9 +206,11 @@ class WorkerLoop:
             self._wake_writer.send(b"\0")
 
 
-def _drain(link: zmq.Socket[bytes]) -> list[list[bytes]]:
-    messages: list[list[bytes]] = []
-    with suppress(zmq.Again):
-        while len(messages) < _MAX_MESSAGES_PER_TURN:
-            messages.append(link.recv_multipart(zmq.NOBLOCK))
-    return messages
+def _drain(link: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    deadline = time.monotonic() + _MAX_READING_S
+    while time.monotonic() < deadline:
+        try:
+            frames = link.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return
+        yield frames

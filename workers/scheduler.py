@@ -34,6 +34,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.order = next(self._orders)
+        request = sequence.request
+        sequence.hashes = self._hasher.unpack(request.names, request.prompt, request.cache_salt)
+        sequence.expected_hit = len(self._match(sequence)) * self.block_size
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -81,6 +84,20 @@ class Scheduler:
                 self._free(chunk.sequence)
         self._in_step = set()
         return live
+
+    def skip_ahead(self, sequences: list[Sequence]) -> None:
+        """For simulations, between steps: takes all but the last token of these running sequences as computed."""
+        self._grow_running()
+        for sequence in sequences:
+            if sequence.blocks:
+                self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
+                self._advance(sequence, len(sequence.tokens) - 1)
+
+    def backlog(self) -> tuple[int, int]:
+        """The prompt tokens that it has yet to compute, and the blocks that the waiting sequences need."""
+        tokens = sum(len(sequence.tokens) - 1 - sequence.num_computed for sequence in self.running)
+        tokens += sum(len(s.tokens) - s.expected_hit for s in self.waiting if not (s.source or s.leader))
+        return tokens, sum(len(s.tokens) // self.block_size + 1 for s in self.waiting)
 
     def reserve_import(self) -> Sequence | None:
         """Takes blocks for the oldest waiting sequence, if another worker is to compute its prompt."""

@@ -58,6 +58,7 @@ class Sequence:
     hashes: list[BlockHash] = field(default_factory=list)
     order: int = 0  # Of arrival. The oldest is served first and preempted last.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
+    expected_hit: int = 0  # Its tokens that were in the cache when it came.
     started_at: float | None = None  # When its first step began.
     guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
     all_seen: Tally = field(default_factory=Tally)  # For the repetition penalty.

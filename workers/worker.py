@@ -104,7 +104,16 @@ class Worker:
         identity = Identity(fingerprint, self.transport.endpoint if self.transport else b"", pool[0].nbytes)
         engine = stages.build_engine(config, identity, secret, num_blocks, self._max_num_seqs, self._max_step_tokens)
         self._guides = GuideMaker(self._read_spellings, self.model.vocab_size)
-        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self._guides, self.transport, host, secret)
+        self.loop = WorkerLoop(
+            engine,
+            self._run_step,
+            self._model_thread,
+            self._guides,
+            self.transport,
+            host,
+            secret,
+            config.step_timeout_s,
+        )
 
     def close(self) -> None:
         self._model_thread.shutdown()

@@ -64,8 +64,12 @@ class ServeConfig(BaseModel):
         default=None, ge=1, description="Most tokens in a step. Default: 8192 on CUDA, 512 on CPU."
     )
 
-    router: Literal["least-loaded"] = Field(default="least-loaded", description="How workers are chosen.")
-    disagg: Literal["always", "never"] = Field(default="always", description="Whether prompts go to the prefill pool.")
+    router: Literal["kv", "least-loaded", "round-robin", "random"] = Field(
+        default="kv", description="How workers are chosen. kv: by cached prefixes and predicted time."
+    )
+    disagg: Literal["auto", "always", "never"] = Field(
+        default="auto", description="Whether prompts go to the prefill pool. auto: when that is predicted to pay."
+    )
     transfer: Literal["auto", "nixl", "tcp"] = Field(
         default="auto", description="How KV blocks move. auto: nixl where it works, else tcp."
     )
@@ -96,8 +100,15 @@ class ServeConfig(BaseModel):
     sim_prefill_tokens_per_s: float = Field(default=40000, gt=0, description="The simulated prefill rate.")
 
     max_request_bytes: int = Field(default=32 * 2**20, ge=1, description="The largest request body.")
+    max_queued_requests: int = Field(
+        default=1024, ge=1, description="Requests of one frontend that may wait for a first token. More get a 429."
+    )
     worker_timeout_s: float = Field(
         default=10, ge=1, description="Silence after which a worker or a hand-off is given up."
+    )
+    step_timeout_s: float = Field(default=300, gt=0, description="A worker whose step takes longer is restarted.")
+    migration_timeout_s: float = Field(
+        default=60, ge=0, description="How long a request with no worker left waits for one that is starting."
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 

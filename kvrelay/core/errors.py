@@ -61,3 +61,4 @@ class UnavailableError(RequestError):
     """No worker can take the request now."""
 
     status = 503
+    retry_after_s = 1

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 BlockHash = bytes
+_NAME_BYTES = 16
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
@@ -19,15 +20,28 @@ def derive_key(secret: bytes, purpose: str) -> bytes:
 class BlockHasher:
     def __init__(self, secret: bytes, block_size: int) -> None:
         self.block_size = block_size
-        self._keyed = blake2b(key=derive_key(secret, "block names"), digest_size=16)
+        self._keyed = blake2b(key=derive_key(secret, "block names"), digest_size=_NAME_BYTES)
 
     def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
         """Appends to `hashes` the names of the full blocks of `tokens` that it lacks."""
-        size = self.block_size
-        for start in range(len(hashes) * size, len(tokens) - size + 1, size):
-            # The leading byte keeps a chosen salt from posing as a parent and its tokens.
-            parent = hashes[-1] if hashes else self._digest(b"\0" + salt.encode())
-            hashes.append(self._digest(b"\1" + parent + array("I", tokens[start : start + size]).tobytes()))
+        first, width = len(hashes) * self.block_size, self.block_size * array("I").itemsize
+        if len(tokens) - first < self.block_size:
+            return
+        data = array("I", tokens[first:] if first else tokens).tobytes()
+        # The leading byte keeps a chosen salt from posing as a parent and its tokens.
+        name, fresh_state = hashes[-1] if hashes else self._digest(b"\0" + salt.encode()), self._keyed.copy
+        for start in range(0, len(data) - width + 1, width):
+            state = fresh_state()
+            state.update(b"\1" + name + data[start : start + width])
+            hashes.append(name := state.digest())
+
+    def unpack(self, joined: bytes, tokens: Sequence[int], salt: str) -> list[BlockHash]:
+        """The names in `joined`, or none if they were made with another key or block size."""
+        first: list[BlockHash] = []
+        self.extend(first, tokens[: self.block_size], salt)
+        if first != [joined[:_NAME_BYTES]]:
+            return []
+        return [joined[at : at + _NAME_BYTES] for at in range(0, len(joined), _NAME_BYTES)]
 
     def _digest(self, data: bytes) -> BlockHash:
         state = self._keyed.copy()

@@ -4,12 +4,15 @@ The CURVE key pair is derived from the secret. A handshake cannot begin without 
 key, which never crosses the wire, so that key serves as the credential.
 """
 
-from typing import Any
+import uuid
+from typing import Any, TypeVar
 
 import zmq
 from zmq.utils import z85
 
 from kvrelay.core.hashing import derive_key
+
+_Socket = TypeVar("_Socket", bound=zmq.Socket[Any])
 
 
 def listen(socket: zmq.Socket[Any], host: str, secret: bytes) -> str:
@@ -26,6 +29,17 @@ def connect(socket: zmq.Socket[Any], address: str, secret: bytes) -> None:
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_serverkey = _key_pair(secret)[1]
     socket.connect(address)
+
+
+def monitor(socket: _Socket, events: int) -> _Socket:
+    """A socket that gets a message at each of those events. End both with `close_monitored`."""
+    return socket.get_monitor_socket(events, f"inproc://monitor-{uuid.uuid4().hex}")
+
+
+def close_monitored(socket: _Socket, watcher: _Socket) -> None:
+    socket.disable_monitor()  # First, or ZeroMQ's thread may block on an event that nobody can take.
+    watcher.close(linger=0)
+    socket.close()
 
 
 def _key_pair(secret: bytes) -> tuple[bytes, bytes]:

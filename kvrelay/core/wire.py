@@ -48,6 +48,7 @@ class Request(Record):
     output: list[int] = []
     attempt: int = 0
     cache_salt: str = ""
+    names: bytes = b""  # Of the prompt's blocks, end to end. The router has them anyway, and workers need not hash.
 
     @property
     def key(self) -> "RequestKey":
@@ -115,9 +116,10 @@ class Membership(Record):
 
 
 class Subscribe(Tagged):
-    """Asks for `Status` messages. With `cache_events`, also for a snapshot and every later change."""
+    """Asks for `Status` messages. Repeated, it is a frontend's heartbeat, without which its requests are dropped."""
 
-    cache_events: bool = False
+    cache_events: bool = False  # Also for a snapshot of the prefix cache, and every later change.
+    snapshot: bool = False  # For another snapshot.
 
 
 class Submit(Tagged):
@@ -148,7 +150,22 @@ class Outputs(Tagged):
     outputs: list[Output]
 
 
+class Progress(Tagged):
+    """Every request that the worker has of this frontend, with its output's length. This shows up any lost message."""
+
+    lengths: list[tuple[RequestKey, int]]
+
+
+class Sample(msgspec.Struct, array_like=True, frozen=True):
+    """Recent work, and the time that it took. Both fade with age."""
+
+    count: float = 0.0
+    seconds: float = 0.0
+
+
 class Status(Tagged):
+    """Also the worker's heartbeat. The engine's loop sends it, during a step too."""
+
     running: int = 0
     waiting: int = 0
     total_blocks: int = 0
@@ -156,6 +173,15 @@ class Status(Tagged):
     cached_blocks: int = 0
     computed_tokens: int = 0  # Tokens that went through the model since the worker started.
     preemptions: int = 0
+    max_running: int = 1
+    wanted_blocks: int = 0  # By requests that have none yet.
+    backlog_tokens: int = 0  # Prompt tokens that it has yet to compute.
+    prefill: Sample = Sample()  # Of prompt tokens.
+    decode: Sample = Sample()  # Of decode steps.
+    link: Sample = Sample()  # Of imported tokens.
+    event_number: int = 0  # Of the last `CacheEvents`.
+    arrived: list[str] = []  # The ids of the requests that came since the last status.
+    draining: bool = False
 
 
 class CacheEvents(Tagged):
@@ -241,9 +267,14 @@ class Holding(Tagged):
 
 ToExporter = Hello | Prefill | Renew | Confirm | Release
 ToImporter = Welcome | Offer | Confirmed | Revoked | Holding
-Message = Subscribe | Submit | Cancel | Outputs | Status | CacheEvents | ToExporter | ToImporter
+Message = Subscribe | Submit | Cancel | Outputs | Progress | Status | CacheEvents | ToExporter | ToImporter
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def heartbeat_s(timeout_s: float) -> float:
+    """How often `Subscribe` and `Progress` are sent."""
+    return min(1.0, timeout_s / 5)
 
 
 def encode(message: Message) -> bytes:

@@ -49,7 +49,7 @@ def arguments(reply):
 
 
 def test_reasoning_is_split_off_and_counted(serve):
-    server = serve("qwen3", QWEN, ["<think>", "</think>", "<pad>"])
+    server = serve("qwen3", QWEN, ["<think>", "</think>", "<pad>"], disagg="always")
     reply = chat(server, "<think>plan</think>do<pad>ne", n=2)
     assert (reply.parts, reply.finish, reply.whole.kvrelay["transport"]) == (("plan", "done"), "stop", "sim")
     assert (reply.whole.usage.completion_tokens, reply.whole.usage.completion_tokens_details.reasoning_tokens) == (

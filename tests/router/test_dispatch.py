@@ -1,70 +1,23 @@
-import random
-from collections import Counter
-
 import pytest
 
 from kvrelay.core import wire
-from kvrelay.core.errors import UnavailableError
-from kvrelay.router.dispatch import Dispatcher
-
-
-class Harness:
-    def __init__(self, prefill=1, decode=2, disaggregate=True):
-        self.now, self.sent, self.tokens, self.errors = 0.0, [], [], []
-        self.dispatcher = Dispatcher(
-            lambda *sent: self.sent.append(sent), lambda: self.now, 10, disaggregate=disaggregate, rng=random.Random(0)
-        )
-        self.members = [wire.Member(f"p{i}", "prefill", "ready") for i in range(prefill)]
-        self.members += [wire.Member(f"d{i}", "decode", "ready") for i in range(decode)]
-        self.dispatcher.set_members(self.members)
-        for member in self.members:
-            self.dispatcher.receive(member.id, wire.Status())
-
-    def submit(self, name="r"):
-        request = wire.Request(name, [1], wire.SamplingParams(9))
-        return self.dispatcher.submit(request, lambda new, _: self.tokens.extend(t.id for t in new), self.errors.append)
-
-    def output(self, worker, attempt, position, ids, finish=None):
-        output = wire.Output(("r", attempt), position, [wire.Token(i) for i in ids], finish)
-        self.dispatcher.receive(worker, wire.Outputs([output]))
-
-    def lose(self, worker):
-        next(member for member in self.members if member.id == worker).state = "lost"
-        self.dispatcher.set_members(self.members)
-
-
-def test_a_burst_spreads_evenly_before_any_status_arrives():
-    harness = Harness(prefill=2, decode=3)
-    for index in range(12):
-        harness.submit(str(index))
-    assert Counter(worker for worker, _ in harness.sent) == {"d0": 4, "d1": 4, "d2": 4}
-    assert Counter(submit.prefill.id for _, submit in harness.sent) == {"p0": 6, "p1": 6}
-
-
-def test_other_frontends_load_counts():
-    harness = Harness()
-    harness.dispatcher.receive("d0", wire.Status(running=2, waiting=1))
-    assert [harness.submit(str(index)).decode.member.id for index in range(3)] == ["d1"] * 3
-
-
-@pytest.mark.parametrize("options", [{"disaggregate": False}, {"prefill": 0}])
-def test_without_a_prefill_worker_decode_computes_the_prompt(options):
-    harness = Harness(**options)
-    harness.submit()
-    assert harness.sent[0][1].prefill is None
+from kvrelay.core.errors import OverloadedError, UnavailableError
+from tests.router.harness import Harness
 
 
 def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_dropped():
     harness = Harness()
-    first = harness.submit().decode.member.id
-    harness.output(first, 0, 0, [5, 6])
-    harness.lose(first)
+    flight = harness.submit(prompt=range(40))
+    harness.output(first := flight.decode_worker, 0, 0, [5, 6], report=wire.Report(0, 0, 0))
+    harness.set_state(first, "lost")
     second, submit = harness.sent[-1]
     assert second != first and (submit.request.output, submit.request.attempt) == ([5, 6], 1)
     harness.output(first, 0, 2, [99])
-    harness.output(second, 1, 1, [6, 7], "length")
-    assert harness.tokens == [5, 6, 7]
-    assert not any(worker.booked for worker in harness.dispatcher.workers.values())
+    harness.output(second, 1, 1, [6, 7], "length", wire.Report(32, 0, 0))
+    assert (harness.tokens, flight.migrations, flight.report.cached_tokens) == ([5, 6, 7], 1, 0)
+    fleet = harness.dispatcher.fleet
+    assert not any(worker.requests or worker.backlog_tokens for worker in fleet.workers.values())
+    assert len(fleet.index) == 0
 
 
 def test_a_gap_in_the_tokens_is_never_passed_on_and_the_tries_are_bounded():
@@ -75,11 +28,86 @@ def test_a_gap_in_the_tokens_is_never_passed_on_and_the_tries_are_bounded():
     assert harness.tokens == [] and "last of 3 tries" in str(harness.errors[0])
 
 
-def test_when_the_last_decode_worker_falls_silent_requests_get_an_error():
+@pytest.mark.parametrize(("progress", "tries"), [(1, 3), (20, 8)])
+def test_a_request_that_gets_on_between_losses_has_more_tries(progress, tries):
+    harness = Harness(prefill=0, decode=10)
+    flight = harness.submit()
+    while not harness.errors:
+        harness.output(flight.decode_worker, flight.request.attempt, len(flight.output), [1] * progress)
+        harness.dispatcher.disconnected(flight.decode_worker)
+    assert f"last of {tries} tries" in str(harness.errors[0])
+
+
+def test_a_drain_takes_no_new_requests_and_costs_no_try():
+    harness = Harness(prefill=0, decode=12)
+    flight = harness.submit()
+    for index in range(10):
+        harness.status(worker := flight.decode_worker, draining=True)
+        assert flight.decode_worker == worker != harness.submit(str(index)).decode_worker
+        harness.dispatcher.disconnected(worker)
+    assert (flight.migrations, harness.errors) == (10, [])
+
+
+def test_either_pool_serves_alone():
+    harness = Harness(decode=1)
+    harness.set_state("d0", "lost")
+    assert harness.route([1]) == ("p0", None)
+    harness = Harness(decode=1)
+    flight = harness.submit()
+    harness.set_state("p0", "lost")
+    assert (harness.sent[-1][0], harness.sent[-1][1].prefill, flight.migrations) == ("d0", None, 1)
+
+
+def test_with_no_worker_left_requests_get_an_error():
     harness = Harness(decode=1)
     harness.submit()
-    harness.now = 11
-    harness.dispatcher.tick()
-    assert [error.status for error in harness.errors] == [503]
+    harness.wait(11)
     with pytest.raises(UnavailableError):
         harness.submit("next")
+    harness.wait(10)
+    assert [error.status for error in harness.errors] == [503]
+
+
+@pytest.mark.parametrize("restart_s", [59, 60])
+def test_a_request_waits_a_while_for_a_worker_that_is_restarting(restart_s):
+    harness = Harness(prefill=0, decode=1)
+    flight = harness.submit()
+    harness.set_state("d0", "starting")
+    harness.wait(restart_s)
+    harness.set_state("d0", "ready", address="new")
+    harness.wait(0, heard=["d0"])
+    assert (flight.plan is not None, len(harness.errors)) == ((True, 0) if restart_s < 60 else (False, 1))
+
+
+def test_a_workers_list_of_requests_shows_up_lost_messages():
+    harness = Harness(prefill=0, decode=1)
+    flight = harness.submit()
+    for _ in range(3):  # A long queue is no loss.
+        harness.dispatcher.receive("d0", wire.Progress([(("r", 0), 0), (("cancelled", 0), 7)]))
+        harness.wait(9, heard=["d0"])
+    assert (flight.migrations, harness.sent[-1]) == (0, ("d0", wire.Cancel(("cancelled", 0))))
+    harness.wait(2, heard=["d0"])
+    assert flight.migrations == 1
+    harness.dispatcher.receive("d0", wire.Progress([(("r", 1), 1)]))
+    assert flight.migrations == 2
+
+
+def test_the_queue_is_bounded_and_has_room_again_at_a_first_token():
+    harness = Harness(max_queued_requests=2)
+    flight, _ = harness.submit(), harness.submit("other")
+    with pytest.raises(OverloadedError):
+        harness.dispatcher.check_room()
+    harness.output(flight.decode_worker, 0, 0, [5], report=wire.Report(0, 0, 0))
+    harness.dispatcher.check_room()
+
+
+def test_a_paused_request_holds_no_worker_and_resumes_where_it_was():
+    harness = Harness(decode=1)
+    flight = harness.submit()
+    harness.output("d0", 0, 0, [5])
+    harness.dispatcher.pause(flight)
+    harness.output("d0", 0, 1, [6])
+    harness.wait(100, heard=["d0"])
+    assert harness.sent[-1] == ("d0", wire.Cancel(("r", 0)))
+    harness.dispatcher.resume(flight)
+    assert (harness.sent[-1][1].request.output, harness.tokens, flight.migrations) == ([5], [5], 0)

@@ -248,7 +248,7 @@ request = wire.Request("a", [5] * 40, wire.SamplingParams(9, grammar=sys.argv[2]
 link.send(wire.encode(wire.Submit(request, wire.Peer("w0", workers[0].loop.address))))
 outputs = []
 while not (outputs and outputs[-1].finish):
-    outputs += wire.decode(link.recv()).outputs
+    outputs += getattr(wire.decode(link.recv()), "outputs", [])
 report = [output.report for output in outputs if output.report][-1]
 print(outputs[-1].finish, report.transport, report.transferred_tokens, "torch" in sys.modules)
 """

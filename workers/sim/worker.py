@@ -32,12 +32,15 @@ class SimTransport:
     def read(self, read: Read, ended: ReadEnded) -> None:
         ended(None)
 
+    def forget(self, endpoint: bytes) -> None:
+        """Nothing is connected."""
+
     def close(self) -> None:
         """No read is ever open."""
 
 
 class SimWorker:
-    """The `Stages` of the simulated engine. Its step limits default to a GPU's."""
+    """The `Stages` of the simulated engine."""
 
     device_name = "sim"
     dtype_name = "no weights"
@@ -63,15 +66,23 @@ class SimWorker:
 
     def plan_pool(self, sharers: int) -> tuple[int, Limits]:
         config = self._config
-        blocks = config.kv_blocks or -(-max(_DEFAULT_POOL_TOKENS, self._max_model_len) // config.block_size)
+        blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
         return blocks, stages.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
         config = self._config
         identity = Identity(stages.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
-        max_num_seqs, max_step_tokens = config.max_num_seqs or 256, config.max_num_batched_tokens or 8192
-        engine = stages.build_engine(config, identity, secret, num_blocks, max_num_seqs, max_step_tokens)
-        self.loop = WorkerLoop(engine, self._run_step, self._model_thread, self._guides, self.transport, host, secret)
+        engine = stages.build_engine(config, identity, secret, num_blocks, *step_limits(config))
+        self.loop = WorkerLoop(
+            engine,
+            self._run_step,
+            self._model_thread,
+            self._guides,
+            self.transport,
+            host,
+            secret,
+            config.step_timeout_s,
+        )
 
     def close(self) -> None:
         self._model_thread.shutdown()
@@ -84,6 +95,15 @@ class SimWorker:
         if (left := ends_at - time.monotonic()) > 0:
             time.sleep(left)
         return choices
+
+
+def default_blocks(config: ServeConfig, max_model_len: int) -> int:
+    return -(-max(_DEFAULT_POOL_TOKENS, max_model_len) // config.block_size)
+
+
+def step_limits(config: ServeConfig) -> tuple[int, int]:
+    """The most requests and the most tokens in a step. They default to a GPU's."""
+    return config.max_num_seqs or 256, config.max_num_batched_tokens or 8192
 
 
 def _count(checkpoint: Checkpoint, key: str) -> int:

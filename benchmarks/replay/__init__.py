@@ -1,0 +1,1 @@
+"""Trace replay: the real router, scheduler and block pool in virtual time."""

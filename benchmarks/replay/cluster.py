@@ -1,0 +1,153 @@
+"""A router and its workers, joined by a queue of timed events in place of sockets, threads and devices."""
+
+import heapq
+import math
+import random
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from kvrelay.benchmarks.replay.timing import Timing
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.hashing import BlockHasher
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.engine import Engine
+from kvrelay.workers.feed import Feed
+from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.sequence import Choice, Step
+from kvrelay.workers.sim.worker import step_limits
+
+_MESSAGE_S = 0.00025
+_TICK_S = 0.25
+_MAX_REPEATS = 64  # A step's time grows with its contexts, so it cannot stand for any number.
+_ROUTER = b"router"
+_FILLER = wire.Token(0)
+
+
+class VirtualCluster:
+    def __init__(self, config: ServeConfig, num_blocks: int, timing: Timing, *, fast_forward: bool = True) -> None:
+        self.now = 0.0
+        # Nothing fails here, and an overloaded worker must not pass for a lost one.
+        self.config = config = config.model_copy(update={"worker_timeout_s": 1e9})
+        self.timing = timing
+        self.fast_forward = fast_forward
+        self.hasher = BlockHasher(b"replay", config.block_size)
+        self.dispatcher = Dispatcher(config, self.hasher, self._to_worker, self.clock, random.Random(0))
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        roles: list[wire.Role] = ["prefill"] * config.prefill
+        roles += ["decode"] * config.decode
+        self.workers = {f"w{index}": _Worker(self, f"w{index}", num_blocks) for index in range(len(roles))}
+        self.dispatcher.set_members(
+            [wire.Member(name, role, "ready", address=name) for name, role in zip(self.workers, roles, strict=True)]
+        )
+        self.run(until=lambda: all(worker.live for worker in self.dispatcher.fleet.workers.values()))
+        self._tick()
+
+    def clock(self) -> float:
+        return self.now
+
+    def at(self, moment: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (moment, next(self._order), action))
+
+    def post(self, deliver: Callable[[], None]) -> None:
+        self.at(self.now + _MESSAGE_S, deliver)
+
+    def run(self, until: Callable[[], bool]) -> None:
+        while not until():
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+    def _to_worker(self, name: str, message: wire.Message) -> None:
+        self.post(partial(self.workers[name].receive, _ROUTER, message))
+
+    def _tick(self) -> None:
+        self.dispatcher.tick()
+        idle = not self.dispatcher.flights and self._events
+        self.at(max(self.now + _TICK_S, self._events[0][0] if idle else 0), self._tick)
+
+
+class _Worker:
+    """What `WorkerLoop` does for an engine.
+
+    With nothing else to do, one decode step stands for a run of them. Any message cuts the run short at the end of
+    the step that would then be running, so no request waits longer than it would have.
+    """
+
+    def __init__(self, cluster: VirtualCluster, name: str, num_blocks: int) -> None:
+        self._cluster = cluster
+        self._name = name
+        scheduler = Scheduler(BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config))
+        identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
+        self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock)
+        self._feed = Feed(self.engine)
+        self._step: Step = []
+        self._began_at = self._step_s = 0.0
+        self._repeats = 0
+        self._link_free_at = 0.0
+
+    def receive(self, sender: bytes, message: wire.Message) -> None:
+        self._feed.receive(sender, message)
+        self._turn(interrupts=not isinstance(message, wire.Subscribe))
+
+    def _receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
+        self.engine.receive_from_peer(peer, message)
+        self._turn(interrupts=not isinstance(message, wire.Holding))
+
+    def _read_ended(self, read_id: int) -> None:
+        self.engine.read_ended(read_id, None)
+        self._turn(interrupts=True)
+
+    def _turn(self, *, interrupts: bool) -> None:
+        engine, cluster = self.engine, self._cluster
+        engine.start_imports()
+        if not self._step:
+            self._start_step()
+            engine.start_imports()
+        elif interrupts and self._repeats > 1:
+            done = math.floor((cluster.now - self._began_at) / self._step_s) if self._step_s else 0
+            if done + 1 < self._repeats:
+                self._plan_end(done + 1)
+        for receiver, message in self._feed.flush():
+            if receiver == _ROUTER:
+                cluster.post(partial(cluster.dispatcher.receive, self._name, message))
+            else:
+                us = wire.Peer(self._name, self._name)
+                cluster.post(partial(cluster.workers[receiver.decode()]._receive_from_peer, us, message))
+        while engine.outbox.to_peers:
+            peer, request = engine.outbox.to_peers.popleft()
+            cluster.post(partial(cluster.workers[peer.id].receive, self._name.encode(), request))
+        while engine.outbox.reads:
+            read = engine.outbox.reads.popleft()
+            seconds = cluster.timing.transfer_seconds(len(read.local) * engine.scheduler.block_size)
+            self._link_free_at = max(self._link_free_at, cluster.now) + seconds
+            cluster.at(self._link_free_at, partial(self._read_ended, read.id))
+
+    def _start_step(self) -> None:
+        if step := self.engine.start_step():
+            self._step, self._began_at, self._step_s = step, self._cluster.now, self._cluster.timing.step_seconds(step)
+            self._plan_end(self._count_repeats(step) if self._cluster.fast_forward else 1)
+
+    def _count_repeats(self, step: Step) -> int:
+        """How many steps would be like this one, with no request ending or running out of blocks."""
+        scheduler = self.engine.scheduler
+        # The second token's time is reported, so its step runs alone.
+        if any(chunk.end - chunk.start > 1 or not chunk.samples or chunk.sequence.num_output < 2 for chunk in step):
+            return 1
+        left = min(chunk.sequence.request.params.max_tokens - chunk.sequence.num_output for chunk in step)
+        room = scheduler.pool.num_free // len(step) * scheduler.block_size
+        return max(1, min(left - 1, room, _MAX_REPEATS))
+
+    def _plan_end(self, repeats: int) -> None:
+        self._repeats = repeats
+        self._cluster.at(self._began_at + repeats * self._step_s, partial(self._end_step, self._step, repeats))
+
+    def _end_step(self, step: Step, repeats: int) -> None:
+        if step is self._step and repeats == self._repeats:  # Otherwise the run was cut short.
+            self._step = []
+            choices: list[Choice] = [_FILLER for chunk in step if chunk.samples]
+            self.engine.finish_step(step, choices, repeats)
+            self._turn(interrupts=False)

@@ -1,0 +1,86 @@
+"""Sends a trace's requests through a virtual cluster, each at its own time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from kvrelay.benchmarks.replay.cluster import VirtualCluster
+from kvrelay.benchmarks.replay.timing import Timing
+from kvrelay.benchmarks.results import RequestResult
+from kvrelay.benchmarks.traces import TRACE_BLOCK_TOKENS, TraceRequest
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import RequestError
+from kvrelay.core.wire import Limits
+from kvrelay.router.dispatch import Flight
+from kvrelay.workers.sim.worker import default_blocks
+from kvrelay.workers.stages import pool_limits
+
+
+@dataclass(slots=True)
+class Replayed:
+    results: list[RequestResult]  # In the order in which they ended.
+    remote_prefills: int = 0
+    preemptions: int = 0
+
+
+def replay(
+    trace: Sequence[TraceRequest], config: ServeConfig, timing: Timing, *, fast_forward: bool = True
+) -> Replayed:
+    """With no `max_model_len`, the limit is the pool, which by default holds the longest request."""
+    longest = config.max_model_len or max(request.input_length + request.output_length for request in trace)
+    blocks = config.kv_blocks or default_blocks(config, longest)
+    cluster = VirtualCluster(config, blocks, timing, fast_forward=fast_forward)
+    run = _Run(cluster, pool_limits(config, blocks, longest, 2**32))
+    start_s = cluster.now - trace[0].timestamp_ms / 1000
+    for index, request in enumerate(trace):
+        cluster.at(max(cluster.now, start_s + request.timestamp_ms / 1000), partial(run.send, str(index), request))
+    cluster.run(until=lambda: len(run.replayed.results) == len(trace))
+    run.replayed.preemptions = sum(worker.engine.scheduler.preemptions for worker in cluster.workers.values())
+    return run.replayed
+
+
+class _Run:
+    def __init__(self, cluster: VirtualCluster, limits: Limits) -> None:
+        self.replayed = Replayed([])
+        self._cluster = cluster
+        self._limits = limits
+        self._fresh = count(1)  # Outputs are all token 0.
+        self._token_of: defaultdict[int, int] = defaultdict(self._fresh.__next__)  # By hash id.
+
+    def send(self, name: str, request: TraceRequest) -> None:
+        cluster, results = self._cluster, self.replayed.results
+        sent_ms, arrivals_ms = cluster.now * 1000, list[float]()
+
+        def on_tokens(_: list[wire.Token], finish: wire.FinishReason | None) -> None:
+            now_ms = cluster.now * 1000
+            if len(arrivals_ms) < 2:
+                arrivals_ms.append(now_ms)
+            if finish:
+                assert flight.report is not None
+                self.replayed.remote_prefills += flight.report.prefill_worker is not None
+                first_ms, second_ms, *_rest = *arrivals_ms, None
+                counts = request.input_length, len(flight.output), flight.report.cached_tokens
+                results.append(RequestResult(sent_ms, now_ms, first_ms, second_ms, now_ms, *counts))
+
+        def on_error(error: RequestError) -> None:
+            results.append(RequestResult(sent_ms, cluster.now * 1000, error=str(error)))
+
+        try:
+            if request.input_length + request.output_length > (most := self._limits.max_model_len):
+                raise RequestError(f"Longer than the {most} tokens that --max-model-len and --kv-blocks allow.")
+            cluster.dispatcher.check_room()
+        except RequestError as error:
+            on_error(error)
+            return
+        sent = wire.Request(name, self._prompt(request), wire.SamplingParams(request.output_length))
+        flight: Flight = cluster.dispatcher.submit(sent, on_tokens, on_error)
+
+    def _prompt(self, request: TraceRequest) -> list[int]:
+        tokens: list[int] = []
+        for hash_id in request.hash_ids:
+            tokens += [self._token_of[hash_id]] * min(TRACE_BLOCK_TOKENS, request.input_length - len(tokens))
+        tokens += [next(self._fresh)] * (request.input_length - len(tokens))
+        return tokens

@@ -1,0 +1,179 @@
+"""What one router knows of the workers: who is alive, how busy and how fast they are, and what they have cached.
+
+All of it is soft state that the workers' messages rebuild, so routers agree without talking to each other.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from kvrelay.core import wire
+from kvrelay.core.hashing import BlockHash
+from kvrelay.router.index import PrefixIndex
+
+# A worker's own rate counts for as much as the fleet's once it has this many recent tokens behind it.
+_EVIDENCE_TOKENS = 1024
+_SAME_RATE = 1.3  # Rates within this factor differ by noise, which must not outweigh a cached prefix.
+
+
+@dataclass(slots=True, eq=False)
+class WorkerView:
+    member: wire.Member
+    slot: int
+    status: wire.Status = field(default_factory=wire.Status)
+    live: bool = False
+    heard_at: float = -inf
+    event_number: int | None = None  # Of the last cache event that was applied. None: a snapshot is needed.
+    unreported: "dict[str, Booking]" = field(default_factory=dict)  # By request id: those that `status` lacks.
+    # Its last status, plus `unreported`.
+    requests: int = 0
+    backlog_tokens: int = 0
+    free_blocks: int = 0
+    # Seconds for a token: to compute it in a prompt, and to pull it.
+    token_s: float = 0.0
+    link_s: float = 0.0
+
+    @property
+    def is_starting(self) -> bool:
+        """For this router it is, until it has heard from it."""
+        return self.member.state == "starting" or (self.member.state == "ready" and not self.status.total_blocks)
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    """What a request will add to a worker. It counts at once, because bursts outrun the workers' reports."""
+
+    worker: WorkerView
+    request_id: str
+    tokens: int
+    blocks: int
+    names: Sequence[BlockHash]
+
+
+class Fleet:
+    def __init__(self, send: Callable[[str, wire.Message], None], clock: Callable[[], float], timeout_s: float) -> None:
+        self.workers: dict[str, WorkerView] = {}
+        self.index = PrefixIndex()
+        self.open: dict[wire.Role, list[WorkerView]] = {"prefill": [], "decode": []}  # Those that take requests.
+        # Over all workers. These first guesses last only until one has run a step.
+        self.token_s = 1e-4
+        self.step_s = 0.01
+        self._send = send
+        self._clock = clock
+        self._timeout_s = timeout_s
+        self._next_greeting = 0.0
+
+    def set_members(self, members: list[wire.Member]) -> list[WorkerView]:
+        """Returns the workers that are no more. Pass each to `discard` once its requests have moved."""
+        gone, self.workers = self.workers, {}
+        for member in members:
+            # A restarted worker keeps its id, and nothing else.
+            known = gone.get(member.id)
+            if known and (known.member.address, known.member.pid) == (member.address, member.pid):
+                worker = gone.pop(member.id)
+            else:
+                worker = WorkerView(member, self.index.add_slot(), token_s=self.token_s)
+            worker.member, self.workers[member.id] = member, worker
+        for worker in gone.values():
+            worker.live = False
+        self._judge()
+        self._greet(worker for worker in self.workers.values() if not worker.live)
+        return list(gone.values())
+
+    def discard(self, worker: WorkerView) -> None:
+        self.index.remove_slot(worker.slot)
+
+    def receive(self, worker: WorkerView, message: wire.Message) -> None:
+        worker.heard_at = self._clock()
+        if isinstance(message, wire.Status):
+            changed = not worker.live or worker.status.draining != message.draining
+            self._take_status(worker, message)
+            if changed:
+                self._judge()
+        elif isinstance(message, wire.CacheEvents):
+            self._take_events(worker, message)
+
+    def disconnected(self, worker: WorkerView) -> None:
+        worker.heard_at = -inf
+        self._judge()
+
+    def tick(self) -> None:
+        self._judge()
+        statuses = [worker.status for worker in self.workers.values() if worker.live]
+        self.token_s = _pooled([status.prefill for status in statuses]) or self.token_s
+        self.step_s = _pooled([status.decode for status in statuses]) or self.step_s
+        for worker in self.workers.values():
+            own = worker.status.prefill
+            token_s = (own.seconds + _EVIDENCE_TOKENS * self.token_s) / (own.count + _EVIDENCE_TOKENS)
+            worker.token_s = self.token_s if 1 / _SAME_RATE < token_s / self.token_s < _SAME_RATE else token_s
+            worker.link_s = worker.status.link.seconds / (worker.status.link.count + _EVIDENCE_TOKENS)
+        if self._clock() >= self._next_greeting:
+            self._next_greeting = self._clock() + wire.heartbeat_s(self._timeout_s)
+            self._greet(self.workers.values())
+
+    def book(self, booking: Booking) -> Booking:
+        booking.worker.unreported[booking.request_id] = booking
+        self._count(booking, 1)
+        self.index.book(booking.worker.slot, booking.names)
+        return booking
+
+    def unbook(self, booking: Booking) -> None:
+        if booking.worker.unreported.pop(booking.request_id, None):
+            self._count(booking, -1)
+        self.index.unbook(booking.worker.slot, booking.names)
+
+    @staticmethod
+    def _count(booking: Booking, sign: int) -> None:
+        worker = booking.worker
+        worker.requests += sign
+        worker.backlog_tokens += sign * booking.tokens
+        worker.free_blocks -= sign * booking.blocks
+
+    def _take_status(self, worker: WorkerView, status: wire.Status) -> None:
+        worker.status = status
+        worker.requests = status.running + status.waiting
+        worker.backlog_tokens = status.backlog_tokens
+        worker.free_blocks = status.total_blocks - status.pinned_blocks - status.wanted_blocks
+        for request_id in status.arrived:
+            worker.unreported.pop(request_id, None)
+        for booking in worker.unreported.values():
+            self._count(booking, 1)
+        if worker.event_number is not None and status.event_number > worker.event_number:
+            self._resynchronise(worker)
+
+    def _take_events(self, worker: WorkerView, events: wire.CacheEvents) -> None:
+        if worker.event_number is not None and events.number <= worker.event_number:
+            return
+        if events.snapshot:
+            self.index.replace(worker.slot, events.stored)
+            worker.event_number = events.number
+        elif worker.event_number == events.number - 1:
+            self.index.update(worker.slot, events.stored, events.removed)
+            worker.event_number = events.number
+        elif worker.event_number is not None:
+            self._resynchronise(worker)
+
+    def _resynchronise(self, worker: WorkerView) -> None:
+        worker.event_number = None
+        self._greet([worker])
+
+    def _greet(self, workers: Iterable[WorkerView]) -> None:
+        for worker in workers:
+            if worker.member.state in ("ready", "draining"):
+                self._send(worker.member.id, wire.Subscribe(cache_events=True, snapshot=worker.event_number is None))
+
+    def _judge(self) -> None:
+        oldest = self._clock() - self._timeout_s
+        self.open = {"prefill": [], "decode": []}
+        for worker in self.workers.values():
+            member, status = worker.member, worker.status
+            worker.live = (
+                member.state in ("ready", "draining") and worker.heard_at >= oldest and status.total_blocks > 0
+            )
+            if worker.live and member.state == "ready" and not status.draining:
+                self.open[member.role].append(worker)
+
+
+def _pooled(samples: list[wire.Sample]) -> float | None:
+    count = sum(sample.count for sample in samples)
+    return sum(sample.seconds for sample in samples) / count if count > 1e-9 else None

@@ -1,0 +1,42 @@
+"""A worker's own speeds, from which routers predict."""
+
+from collections.abc import Callable
+
+from kvrelay.core.wire import Sample
+
+_HALF_LIFE_S = 30.0  # Old evidence fades, so that a worker or a link that was slow is tried again.
+
+
+class Meter:
+    """Recent work, and the time that it took."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._count = self._seconds = 0.0
+        self._faded_at = clock()
+
+    @property
+    def seconds_each(self) -> float:
+        return self._seconds / self._count if self._count else 0.0
+
+    def add(self, count: float, seconds: float) -> None:
+        now = self._clock()
+        kept = 0.5 ** ((now - self._faded_at) / _HALF_LIFE_S)
+        self._count, self._seconds, self._faded_at = self._count * kept + count, self._seconds * kept + seconds, now
+
+    def sample(self) -> Sample:
+        self.add(0, 0)
+        return Sample(self._count, self._seconds)
+
+
+class Speeds:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.prefill = Meter(clock)  # Prompt tokens.
+        self.decode = Meter(clock)  # Steps that only decode.
+        self.link = Meter(clock)  # Imported tokens, and the part of their transfer that their prefill did not hide.
+
+    def add_steps(self, count: int, seconds: float, prompt_tokens: int, *, decodes: bool) -> None:
+        if not prompt_tokens:
+            self.decode.add(count, seconds)
+        else:  # The streams would have taken a step anyway.
+            self.prefill.add(prompt_tokens, max(seconds - decodes * self.decode.seconds_each, seconds / 16))

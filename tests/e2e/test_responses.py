@@ -350,6 +350,8 @@ REFUSALS = [
     ({"stop": ["x"] * 65}, "stop", "64"),
     ({"presence_penalty": 3}, "presence_penalty", "2"),
     ({"input": [{"role": "user"}] * 30_001}, "input", "30000"),
+    ({"metadata": {"turn": 1}}, "metadata.turn", "string"),
+    ({"tools": [PATCH | {"format": {"type": "grammar"}}]}, "tools[0].format", "definition"),
     ({"n": 2}, "n", "not supported"),
     ({"thinking": 3}, "thinking", "boolean"),
     ({"reasoning": {"effort": "some"}}, "reasoning.effort", "medium"),

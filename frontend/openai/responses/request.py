@@ -101,7 +101,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"  # Nothing is ever cut. The reply says so.
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
     prompt_cache_options: CacheOptions | None = None
 
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)

@@ -5,9 +5,9 @@ A custom tool is a function of one string. A namespace is a prefix of its tools'
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias, cast
+from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.bodies import Fields
@@ -49,6 +49,12 @@ class CustomFormat(Fields):
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
 
+    @model_validator(mode="after")
+    def _check_grammar(self) -> Self:
+        if not (self.type == "grammar") == bool(self.syntax) == bool(self.definition):
+            raise ValueError("a syntax and a definition are needed with the type 'grammar', and only with it")
+        return self
+
 
 class CustomTool(_Named):
     type: Literal["custom"]
@@ -57,7 +63,7 @@ class CustomTool(_Named):
     def as_function(self) -> dict[str, Any]:
         about = "The tool's whole input, as plain text."
         if self.format and self.format.definition:
-            about += f" It must match this {self.format.syntax or 'lark'} grammar:\n{self.format.definition}"
+            about += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
         parameters = {
             "type": "object",
             "properties": {CUSTOM_ARGUMENT: {"type": "string", "description": about}},

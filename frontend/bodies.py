@@ -26,6 +26,11 @@ def _stop_at_first_error(schema: Any) -> None:
         _stop_at_first_error(inner)
 
 
+def _is_whole(value: Any) -> bool:
+    """JSON has one kind of number, and some languages write 12 as 12.0."""
+    return type(value) is float and value.is_integer() and abs(value) <= 2**53
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -42,7 +47,7 @@ class Fields(BaseModel):
         if len(data) > _MAX_FIELDS:
             raise ValueError(f"it has more than {_MAX_FIELDS} fields")
         return {
-            name: value
+            name: int(value) if _is_whole(value) else value
             for name, value in data.items()
             if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
         }

@@ -11,11 +11,12 @@ from pydantic_core import from_json
 from kvrelay.core.errors import InvalidRequestError
 
 MAX_VALUES = 2**21  # Room for prompts given as token ids.
-MAX_STRUCTURES = 2**18  # Objects, arrays and keys, which cost far more than numbers do.
+MAX_STRUCTURES = 2**19  # Objects, arrays and strings, which cost far more than numbers do.
 MAX_DIGITS = 1000
 MAX_NESTING = 200  # The parser's own.
 
 _PIECE_BYTES = 2**16  # Other threads run between pieces.
+_OPENINGS = (b"[", b"{", rb"\u005", rb"\u007")  # The last two begin their escaped forms.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
 _SURROGATE = "a \\u escape is cut short, or is half of a surrogate pair (was a string cut inside an emoji?),"
@@ -23,6 +24,7 @@ _CAUSES = {
     "recursion limit exceeded": f"it is nested more than {MAX_NESTING} levels deep",
     "lone leading surrogate in hex escape": _SURROGATE,
     "unexpected end of hex escape": _SURROGATE,
+    "expected value": "a value is missing or is not JSON (there is no NaN, Infinity, comment or single quote)",
     "invalid unicode code point": "a string is not UTF-8 text",
 }
 
@@ -34,7 +36,7 @@ def load_object(raw: bytes) -> dict[str, Any]:
         data = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
         cause, at, place = str(error).partition(" at line ")
-        cause = _CAUSES.get(cause, cause) + at + place if raw else "it is empty"
+        cause = _CAUSES.get(cause, cause) + at + place if raw.strip() else "it is empty"
         raise InvalidRequestError(f"The request body is not valid JSON: {cause}.") from None
     if not isinstance(data, dict):
         raise InvalidRequestError("The request body must be a JSON object.")
@@ -54,21 +56,26 @@ def as_utf8(raw: bytes) -> bytes:
 
 
 def _check_size(raw: bytes) -> None:
-    """Counts the punctuation outside strings. It need be right only as far as the JSON is valid."""
-    values = structures = in_string = 0
+    """Counts punctuation. That inside strings counts too, as some hold JSON that is parsed later."""
+    commas = openings = quotes = in_string = 0
     escape = tail = b""
     for start in range(0, len(raw), _PIECE_BYTES):
-        piece = (escape + raw[start : start + _PIECE_BYTES]).replace(b"\\\\", b"")
+        piece = raw[start : start + _PIECE_BYTES]
+        commas += piece.count(b",")
+        openings += sum(map(piece.count, _OPENINGS))
+        quotes += piece.count(b'"')
+        if openings + quotes // 2 > MAX_STRUCTURES:
+            raise InvalidRequestError(
+                f"The request body has more than {MAX_STRUCTURES} objects, arrays and strings, with those in its text."
+            )
+        if commas >= MAX_VALUES:
+            raise InvalidRequestError(f"The request body has more than {MAX_VALUES} values, with commas in its text.")
+
+        # Digits in a string are only text.
+        piece = (escape + piece).replace(b"\\\\", b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.replace(b'\\"', b"").split(b'"')
-        outside = b"".join(parts[in_string::2]).translate(_DIGITS_AS_ZEROS)
+        tail = tail[-MAX_DIGITS:] + b"".join(parts[in_string::2]).translate(_DIGITS_AS_ZEROS)
         in_string = (in_string + len(parts) - 1) % 2
-
-        values += outside.count(b",")
-        structures += outside.count(b"{") + outside.count(b"[") + outside.count(b":")
-        if structures > MAX_STRUCTURES:
-            raise InvalidRequestError(f"The request body has more than {MAX_STRUCTURES} objects, arrays and keys.")
-        if values >= MAX_VALUES:
-            raise InvalidRequestError(f"The request body has more than {MAX_VALUES} values.")
-        if _LONG_NUMBER in (tail := tail[-MAX_DIGITS:] + outside):
+        if _LONG_NUMBER in tail:
             raise InvalidRequestError(f"The request body has a number of more than {MAX_DIGITS} digits.")

@@ -15,13 +15,16 @@ from kvrelay.core.vocabulary import Vocabulary
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 
-_UNCHECKED_CHARS = 2**20
+_UNCHECKED_BYTES = 2**20
+# Runs of spaces are few tokens, and as slow as any text. Prose and code have about four characters to a token.
+_MAX_CHARS_PER_TOKEN = 8
+_ALLOWED_CHARS = 2**22  # Whatever the limit.
 _PIECE_CHARS = 2**16
 
 
 class TooManyTokensError(ContextLengthError):
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"The prompt has more than {limit} tokens. Shorten it.")
+    def __init__(self, limit: int, unit: str = "tokens") -> None:
+        super().__init__(f"The prompt is too long: it has more than {limit} {unit}. Shorten it.")
 
 
 def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
@@ -87,9 +90,11 @@ class Tokenizer:
 
     def _check_length(self, texts: list[str], limit: int) -> None:
         """Tokenising takes over 100 bytes of memory for each of text, so a long text is first counted in pieces."""
-        if (chars := sum(map(len, texts))) <= _UNCHECKED_CHARS:
-            return
+        if (chars := sum(map(len, texts))) > (most := max(limit * _MAX_CHARS_PER_TOKEN, _ALLOWED_CHARS)):
+            raise TooManyTokensError(most, "characters")
         whole, fewest = "".join(texts), 0
+        if len(whole.encode(errors="replace")) <= _UNCHECKED_BYTES:
+            return
         for start in range(0, chars, _PIECE_CHARS):
             # A cut may turn one token into as many as it has characters.
             fewest += len(self._encode(whole[start : start + _PIECE_CHARS], False)) - self.max_token_chars

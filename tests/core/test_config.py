@@ -16,6 +16,18 @@ def test_a_file_saved_on_windows_loads(encoding, tmp_path):
     assert (load_config({}, {}, file).model, load_config({}, {}, file).port) == ("模型", 9)
 
 
+def test_a_file_in_a_legacy_code_page_is_refused_with_the_cause(tmp_path):
+    (file := tmp_path / "c.yaml").write_bytes("model: modèle".encode("cp1252"))
+    with pytest.raises(StartupError, match=r"c\.yaml.*(?i:utf-8|invalid continuation byte)"):
+        load_config({}, {}, file)
+
+
+@pytest.mark.parametrize("given", ["https://A.example/, http://b:81", '["https://a.example", "http://b:81"]'])
+def test_origins_come_with_commas_or_as_a_list(given):
+    config = load_config({"model": "m", "allowed_origins": given}, {})
+    assert config.allowed_origins == "https://a.example,http://b:81"
+
+
 @pytest.mark.parametrize(
     ("flags", "environ", "text", "words"),
     [
@@ -25,6 +37,7 @@ def test_a_file_saved_on_windows_loads(encoding, tmp_path):
         ({}, {"KVRELAY_PORT": "tcp://x"}, "", "KVRELAY_PORT"),
         ({}, {}, "prefil: 2", "Unknown key 'prefil'.*Did you mean 'prefill'"),
         ({}, {}, "prefill: no", "'prefill' in .*not a switch"),
+        ({"allowed_origins": "app.example"}, {}, "", "--allowed-origins.*https://"),
         ({}, {}, "- a", "key: value"),
         ({}, {}, "a: [", "not valid YAML"),
         ({"model": None}, {}, "", "No model"),

@@ -6,7 +6,7 @@ import tracemalloc
 
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.core.errors import InvalidRequestError
@@ -45,6 +45,11 @@ def test_a_body_saved_on_windows_reads_the_same(http, encoding):
     assert response.json()["choices"][0]["text"] == WORDS
 
 
+def test_a_whole_number_may_have_a_point(http):
+    assert http.post(TEXT, content=b'{"prompt": "a", "max_tokens": 3.0}').json()["usage"]["completion_tokens"] == 3
+    assert http.post(TEXT, content=b'{"prompt": "a", "max_tokens": 3.5}').json()["error"]["param"] == "max_tokens"
+
+
 def test_the_last_of_a_repeated_key_counts(http):
     assert http.post("/tokenize", content=b'{"prompt": "a", "prompt": "abc"}').json()["count"] == 3
 
@@ -60,7 +65,7 @@ def test_the_last_of_a_repeated_key_counts(http):
         (rb'{"prompt": "\ud83c"}', "surrogate"),
         (rb'{"prompt": "\udf0a a"}', "surrogate"),
         (b'{"prompt": "a\0"}', "control character"),
-        (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', "no NaN"),
         (b'{"prompt": "a", "temperature": 1e999}', "temperature"),
         (b'{"prompt": "a", "max_tokens": %s}' % (b"9" * 1000), "max_tokens"),
         (b'{"prompt": "a", "max_tokens": %s}' % (b"9" * 4300), "digits"),
@@ -143,22 +148,25 @@ def test_32_mib_of_small_values_is_refused_in_little_memory(item):
         tracemalloc.stop()
 
 
-def test_long_id_prompts_and_punctuation_in_strings_pass():
-    body = {"prompt": [7] * (MAX_VALUES - 2), "text": '\\"[{:,' * 2**19 + "1" * 2000}
-    assert load_object(json.dumps(body).encode()) == body
+def test_json_inside_a_string_is_bounded_too(http):
+    call = {"id": "a", "function": {"name": "f", "arguments": json.dumps({"a": [[]] * 2**19})}}
+    response = http.post(CHAT, json={"messages": [*HI, {"role": "assistant", "tool_calls": [call]}]})
+    assert response.status_code == 400 and "objects, arrays and strings" in response.text
 
 
-@given(st.lists(st.text('\\"[{:,a', max_size=6), max_size=6), st.integers(1, 8))
-def test_values_are_counted_exactly_wherever_the_body_is_cut(texts, piece_bytes):
-    raw = json.dumps({"a": [*texts, 0]}).encode()
+def test_the_longest_prompt_of_ids_is_read():
+    assert len(load_object(b'{"prompt": [' + b"7," * (MAX_VALUES - 1) + b"7]}")["prompt"]) == MAX_VALUES
+
+
+@settings(max_examples=30)
+@given(st.lists(st.text('\\"1', max_size=6), max_size=4), st.integers(1, 8))
+def test_digits_in_strings_are_told_from_numbers_wherever_the_body_is_cut(texts, piece_bytes):
+    texts = [*texts, "1" * 1001]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_input, "_PIECE_BYTES", piece_bytes)
-        patch.setattr(json_input, "MAX_STRUCTURES", 3)
-        patch.setattr(json_input, "MAX_VALUES", len(texts) + 1)
-        assert load_object(raw)["a"][:-1] == texts
-        patch.setattr(json_input, "MAX_VALUES", len(texts))
-        with pytest.raises(InvalidRequestError, match="values"):
-            load_object(raw)
+        assert load_object(json.dumps({"a": texts}).encode()) == {"a": texts}
+        with pytest.raises(InvalidRequestError, match="digits"):
+            load_object(json.dumps({"a": [*texts, 10**1000]}).encode())
 
 
 def test_validation_stops_at_the_first_bad_item():
@@ -172,3 +180,5 @@ def test_a_huge_text_is_given_up_after_its_first_pieces(tokenizer, monkeypatch):
     with pytest.raises(TooManyTokensError):
         tokenizer.encode("tide " * 2**19, limit=50_000)
     assert sum(seen) < 2**19
+    with pytest.raises(TooManyTokensError, match="characters"):
+        tokenizer.encode(" " * 2**24)

@@ -1,16 +1,13 @@
 """The Jinja environment that chat templates are written for: transformers', in an immutable sandbox."""
 
 import json
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
-
-_MAX_RANGE_STEPS = 2_000_000
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
 class _GenerationTag(Extension):
@@ -32,20 +29,6 @@ def _to_json(
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def budgeted_range() -> Callable[..., range]:
-    """`range` for one rendering. Some templates count through all messages for each message."""
-    steps = 0
-
-    def counted(*bounds: int) -> range:
-        nonlocal steps
-        steps += len(numbers := safe_range(*bounds))
-        if steps > _MAX_RANGE_STEPS:
-            raise TemplateError(f"it needs over {_MAX_RANGE_STEPS} loop steps. Send fewer messages.")
-        return numbers
-
-    return counted
 
 
 ENVIRONMENT = ImmutableSandboxedEnvironment(

@@ -11,8 +11,8 @@ from jinja2 import nodes
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
-from kvrelay.frontend.templates import probes
-from kvrelay.frontend.templates.sandbox import ENVIRONMENT, budgeted_range
+from kvrelay.frontend.templates import loops, probes
+from kvrelay.frontend.templates.sandbox import ENVIRONMENT
 from kvrelay.frontend.templates.turns import fit_turns
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -29,7 +29,8 @@ class ChatTemplate:
         # What it pulls in from elsewhere could read any variable.
         self.is_whole = not any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)))
         self._names_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
-        self._compiled = ENVIRONMENT.from_string(source)
+        loops.bound_loops(tree)
+        self._compiled = ENVIRONMENT.from_string(tree.set_environment(ENVIRONMENT))
         self._special_tokens = special_tokens
         self._shows = cache(self._shows_sample)
 
@@ -61,7 +62,7 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
-        return self._compiled.render(given | {"range": budgeted_range()})
+        return self._compiled.render(given | loops.budget())
 
     def _fit(self, message: Message) -> Message:
         """Leaves a message as the client sent it if the template can read that, and converts it if not."""

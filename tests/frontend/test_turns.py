@@ -5,6 +5,7 @@ import random
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.templates import loops
 from tests.checkpoints import HI, TIDE, TURNS, Planned, make_checkpoint, needs_templates
 from tests.frontend.test_templates import PUBLIC, public
 
@@ -113,9 +114,24 @@ def test_results_that_lack_ids_are_paired_by_order_in_the_same_way_each_time(tmp
     assert planned.prompt(messages=[*HI, calling("a", prefix=None), results[1]]) == "Hicall00000acall00000=A"
 
 
-def test_a_template_that_counts_through_every_message_for_each_is_stopped(tmp_path):
-    template = "{% for m in messages %}{{ range(loop.index) | length }}{{ m.content }}{% endfor %}"
-    planned = Planned(make_checkpoint(tmp_path, None, template))
-    assert planned.prompt(messages=HI * 1500).endswith("1500Hi")
+def test_a_template_that_has_used_up_its_time_is_a_400(tmp_path, monkeypatch):
+    planned = Planned(make_checkpoint(tmp_path, None, TURNS))
+    monkeypatch.setattr(loops, "CPU_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="Send fewer messages"):
-        planned.plan(messages=HI * 2500)
+        planned.plan()
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "left"),
+    [
+        ("{% if not ns.found %}{{ i }}{% set ns.found = i == 2 %}{% endif %}", "12", "456"),
+        ("{% if ns.found %}{% elif i == 2 %}{% set ns.found = true %}{% else %}{{ i }}{% endif %}", "1", "456"),
+        ("{% if ns.found %}{{ i }}{% else %}{% set ns.found = i == 4 %}{% endif %}", "56", ""),
+        ("{% if i.imag %}{% else %}{{ i }}{% endif %}", "123456", ""),
+        ("{% if not loop.first %}{{ i }}{% endif %}", "23456", ""),
+    ],
+)
+def test_a_loop_ends_early_only_when_the_rest_would_do_nothing(tmp_path, body, expected, left):
+    start = "{% set ns = namespace(found=false) %}{% set items = range(1, 7) | select %}{% for i in items %}"
+    template = start + body + "{% endfor %}|{{ items | join }}"
+    assert Planned(make_checkpoint(tmp_path, None, template)).prompt() == f"{expected}|{left}"

@@ -30,7 +30,8 @@ class ChatTemplate:
         self.is_whole = not any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)))
         self._names_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
         loops.bound_loops(tree)
-        self._compiled = ENVIRONMENT.from_string(tree.set_environment(ENVIRONMENT))
+        tree.set_environment(ENVIRONMENT)
+        self._compiled = ENVIRONMENT.from_string(tree)
         self._special_tokens = special_tokens
         self._shows = cache(self._shows_sample)
 

@@ -70,7 +70,7 @@ class Dispatcher:
         """Call it once for a client's request, so that its choices get in together or not at all."""
         self.check_ready()
         if len(self._queued) >= self._config.max_queued_requests:
-            raise OverloadedError(f"{len(self._queued)} requests are already waiting for their first token.")
+            raise OverloadedError("Too many requests are waiting for their first token. Try again.")
 
     def submit(
         self,

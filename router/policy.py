@@ -4,6 +4,7 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import count
+from math import inf
 from typing import Literal, NamedTuple
 
 from kvrelay.core.hashing import BlockHash
@@ -14,10 +15,12 @@ Disagg = Literal["auto", "always", "never"]
 
 # Each weight multiplies a time that the workers measure, so none depends on the model or the hardware.
 _COMPUTE = 3.0  # A computed token delays its own request, and those that will queue behind it.
+_QUEUE = 1.0  # For each request on its prefill worker: about as many will come and wait behind it.
 _STORE = 1.0  # A token that its decode worker lacks pushes another out of that cache.
-_STALL = 0.5  # For each stream that stands still while its worker computes a prompt.
+_STALL = 0.25  # For each stream that stands still while its worker computes a prompt.
 _CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
-_HAND_OFF = 0.5  # Decode steps, for the messages of a hand-off and the wait to join a step.
+_HAND_OFF = 0.25  # Decode steps, for the messages of a hand-off.
+_COMING_STREAMS = 2  # An idle decode worker is about to have some, so a long prompt should leave it free.
 
 _POPULARITY_HALF_LIFE_S = 10.0
 _POPULAR_PREFIXES = 4096
@@ -80,31 +83,38 @@ class Policy:
         lacking: "_Lacking",
         blocks: int,
     ) -> tuple[WorkerView, WorkerView | None]:
-        """Costs are in seconds. These loops run for every worker and every request, so they make no calls."""
+        """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
         step_s, (new_tokens, deepest, tokens_per_block) = self._fleet.step_s, lacking
         crowding_s = _CROWDING * step_s
-        remote_costs = [
-            (w.backlog_tokens + _COMPUTE * (new_tokens + (deepest - depths[w.slot]) * tokens_per_block)) * w.token_s
-            + w.requests * crowding_s
-            for w in prefillers
-        ]
-        remote_s = min(remote_costs, default=0.0) + _HAND_OFF * step_s
+        prefill, remote_s, remote_depth = None, inf, deepest
+        if prefillers:
+            costs = []
+            for worker in prefillers:
+                tokens = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
+                work = worker.backlog_tokens + tokens * (_COMPUTE + _QUEUE * worker.requests)
+                costs.append(work * worker.token_s + worker.requests * crowding_s)
+            prefill = prefillers[self._lowest(costs)]
+            remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, depths[prefill.slot]
+
         may_stay = not prefillers or self._disagg == "auto"
         costs, stays = [], []
         for worker in decoders:
-            tokens = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
-            work_s, requests = tokens * worker.token_s, worker.requests
-            # The request counts as a stream too: an idle decode worker is about to have some.
-            here = worker.backlog_tokens * worker.token_s + work_s * (_COMPUTE + _STALL * (requests + 1))
+            depth, requests = depths[worker.slot], worker.requests
+            tokens = new_tokens + (deepest - depth) * tokens_per_block
+            stall_s = work_s = tokens * worker.token_s
+            if depth > remote_depth:  # To spare streams a stall of under a step, nothing is worth computing twice.
+                stall_s = max(0, work_s - step_s)
+            here = worker.backlog_tokens * worker.token_s + _COMPUTE * work_s
+            here += _STALL * stall_s * (requests + _COMING_STREAMS)
             there = remote_s + tokens * worker.link_s
-            stay = may_stay and (here <= there or not prefillers)
+            stay = may_stay and here <= there
             cost = (here if stay else there) + _STORE * work_s + requests * crowding_s
             if blocks > worker.free_blocks or requests >= worker.status.max_running:
                 cost += self._wait_for_room(worker, blocks)
             costs.append(cost)
             stays.append(stay)
         best = self._lowest(costs)
-        return decoders[best], None if stays[best] else prefillers[self._lowest(remote_costs)]
+        return decoders[best], None if stays[best] else prefill
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
         """A worker turns over all of its blocks and places in about one holding time."""

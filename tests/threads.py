@@ -14,7 +14,7 @@ from kvrelay.workers.sim.worker import SimWorker
 
 @contextmanager
 def sim_cluster(folder, **flags):
-    """Yields its `url` and `port`. `flags` are fields of `ServeConfig`."""
+    """Yields its `url`, its `port` and `restart_frontends`. `flags` are fields of `ServeConfig`."""
     plan = prepare(ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags))
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -40,7 +40,15 @@ def sim_cluster(folder, **flags):
             await server.wait_until_connected()
             return server
 
-        for _ in range(plan.config.frontends):
-            server = on_loop(start())
-            stack.callback(lambda server=server: on_loop(server.drain()))
-        yield SimpleNamespace(url=f"http://127.0.0.1:{server.port}", port=server.port)
+        def stop_frontends():
+            while frontends:
+                on_loop(frontends.pop().drain())
+
+        def restart_frontends():
+            stop_frontends()
+            frontends.extend(on_loop(start()) for _ in range(plan.config.frontends))
+
+        frontends, port = [], plan.config.port
+        stack.callback(stop_frontends)
+        restart_frontends()
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, restart_frontends=restart_frontends)

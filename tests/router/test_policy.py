@@ -42,6 +42,14 @@ def test_a_follow_up_goes_where_its_conversation_is_though_that_worker_is_busier
     assert harness.route(LONG[:530]) == ("d2", None)
 
 
+def test_a_short_follow_up_is_not_sent_to_a_prefill_worker_that_lacks_the_last_reply():
+    harness = Harness(decode=1, disagg="auto")
+    harness.cache("p0", LONG[:256])
+    harness.cache("d0", LONG[:320])
+    harness.status("d0", running=30)
+    assert [harness.route(LONG[:320] + unique(0, length))[1] for length in (256, 4000)] == [None, "p0"]
+
+
 def test_a_prefix_counts_from_when_it_is_sent():
     harness = Harness(prefill=4, decode=4)
     assert harness.route(LONG + unique(0)) == harness.route(LONG + unique(1))

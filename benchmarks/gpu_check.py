@@ -98,7 +98,7 @@ def check_graphs(setup: Setup, folder: Path) -> str:
 
 def check_handoff(setup: Setup, folder: Path) -> str:
     # One step for the whole prompt, so that no read overlaps the prefill and transfer_ms covers them all.
-    flags = ["--transfer", "nixl", "--max-num-batched-tokens", str(setup.handoff_tokens)]
+    flags = ["--disagg", "always", "--transfer", "nixl", "--max-num-batched-tokens", str(setup.handoff_tokens)]
     with serve(str(folder / "model"), *_flags(setup), *flags, env=_one_card()) as server:
         prompts = random_prompts(random.Random(0), 4, setup.handoff_tokens, setup.config["vocab_size"])
         reports = [run_burst(server.url, [prompt], 8).replies[0].report for prompt in prompts]

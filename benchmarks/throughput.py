@@ -29,7 +29,11 @@ from kvrelay.core import hub
 Rate = Callable[[list[list[int]], int], float]  # Prompts and output length, to output tokens a second.
 
 _BASELINE = "transformers generate"
-_CLUSTERS = {"kvrelay, 1 prefill + 1 decode": [], "kvrelay, aggregated": ["--prefill", "0"]}
+_CLUSTERS = {
+    "kvrelay, 1 prefill + 1 decode": ["--disagg", "always"],
+    "kvrelay, the same with --disagg auto": [],
+    "kvrelay, aggregated": ["--prefill", "0"],
+}
 
 
 def kvrelay_rate(url: str, prompts: list[list[int]], output_tokens: int) -> float:

@@ -1,4 +1,4 @@
-"""A router and its workers, joined by a queue of timed events in place of sockets, threads and devices."""
+"""Routers and workers, joined by a queue of timed events in place of sockets, threads and devices."""
 
 import heapq
 import math
@@ -23,7 +23,6 @@ from kvrelay.workers.sim.worker import step_limits
 _MESSAGE_S = 0.00025
 _TICK_S = 0.25
 _MAX_REPEATS = 64  # A step's time grows with its contexts, so it cannot stand for any number.
-_ROUTER = b"router"
 _FILLER = wire.Token(0)
 
 
@@ -35,16 +34,21 @@ class VirtualCluster:
         self.timing = timing
         self.fast_forward = fast_forward
         self.hasher = BlockHasher(b"replay", config.block_size)
-        self.dispatcher = Dispatcher(config, self.hasher, self._to_worker, self.clock, random.Random(0))
+        self.routers = {
+            name: Dispatcher(config, self.hasher, partial(self._to_worker, name), self.clock, random.Random(name))
+            for name in (b"f%d" % index for index in range(config.frontends))
+        }
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         roles: list[wire.Role] = ["prefill"] * config.prefill
         roles += ["decode"] * config.decode
         self.workers = {f"w{index}": _Worker(self, f"w{index}", num_blocks) for index in range(len(roles))}
-        self.dispatcher.set_members(
-            [wire.Member(name, role, "ready", address=name) for name, role in zip(self.workers, roles, strict=True)]
-        )
-        self.run(until=lambda: all(worker.live for worker in self.dispatcher.fleet.workers.values()))
+        members = [
+            wire.Member(name, role, "ready", address=name) for name, role in zip(self.workers, roles, strict=True)
+        ]
+        for router in self.routers.values():
+            router.set_members(members)
+        self.run(until=lambda: not self._events)
         self._tick()
 
     def clock(self) -> float:
@@ -61,12 +65,13 @@ class VirtualCluster:
             self.now, _, action = heapq.heappop(self._events)
             action()
 
-    def _to_worker(self, name: str, message: wire.Message) -> None:
-        self.post(partial(self.workers[name].receive, _ROUTER, message))
+    def _to_worker(self, sender: bytes, name: str, message: wire.Message) -> None:
+        self.post(partial(self.workers[name].receive, sender, message))
 
     def _tick(self) -> None:
-        self.dispatcher.tick()
-        idle = not self.dispatcher.flights and self._events
+        for router in self.routers.values():
+            router.tick()
+        idle = self._events and not any(router.flights for router in self.routers.values())
         self.at(max(self.now + _TICK_S, self._events[0][0] if idle else 0), self._tick)
 
 
@@ -112,8 +117,8 @@ class _Worker:
             if done + 1 < self._repeats:
                 self._plan_end(done + 1)
         for receiver, message in self._feed.flush():
-            if receiver == _ROUTER:
-                cluster.post(partial(cluster.dispatcher.receive, self._name, message))
+            if router := cluster.routers.get(receiver):
+                cluster.post(partial(router.receive, self._name, message))
             else:
                 us = wire.Peer(self._name, self._name)
                 cluster.post(partial(cluster.workers[receiver.decode()]._receive_from_peer, us, message))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
 from kvrelay.benchmarks.replay.timing import Timing
@@ -18,6 +18,8 @@ from kvrelay.router.dispatch import Flight
 from kvrelay.workers.sim.worker import default_blocks
 from kvrelay.workers.stages import pool_limits
 
+_LONGEST_BY_DEFAULT = 2**21
+
 
 @dataclass(slots=True)
 class Replayed:
@@ -30,7 +32,7 @@ def replay(
     trace: Sequence[TraceRequest], config: ServeConfig, timing: Timing, *, fast_forward: bool = True
 ) -> Replayed:
     """With no `max_model_len`, the limit is the pool, which by default holds the longest request."""
-    longest = config.max_model_len or max(request.input_length + request.output_length for request in trace)
+    longest = config.max_model_len or min(max(r.input_length + r.output_length for r in trace), _LONGEST_BY_DEFAULT)
     blocks = config.kv_blocks or default_blocks(config, longest)
     cluster = VirtualCluster(config, blocks, timing, fast_forward=fast_forward)
     run = _Run(cluster, pool_limits(config, blocks, longest, 2**32))
@@ -47,11 +49,12 @@ class _Run:
         self.replayed = Replayed([])
         self._cluster = cluster
         self._limits = limits
+        self._routers = cycle(cluster.routers.values())
         self._fresh = count(1)  # Outputs are all token 0.
         self._token_of: defaultdict[int, int] = defaultdict(self._fresh.__next__)  # By hash id.
 
     def send(self, name: str, request: TraceRequest) -> None:
-        cluster, results = self._cluster, self.replayed.results
+        cluster, router, results = self._cluster, next(self._routers), self.replayed.results
         sent_ms, arrivals_ms = cluster.now * 1000, list[float]()
 
         def on_tokens(_: list[wire.Token], finish: wire.FinishReason | None) -> None:
@@ -71,12 +74,12 @@ class _Run:
         try:
             if request.input_length + request.output_length > (most := self._limits.max_model_len):
                 raise RequestError(f"Longer than the {most} tokens that --max-model-len and --kv-blocks allow.")
-            cluster.dispatcher.check_room()
+            router.check_room()
         except RequestError as error:
             on_error(error)
             return
         sent = wire.Request(name, self._prompt(request), wire.SamplingParams(request.output_length))
-        flight: Flight = cluster.dispatcher.submit(sent, on_tokens, on_error)
+        flight: Flight = router.submit(sent, on_tokens, on_error)
 
     def _prompt(self, request: TraceRequest) -> list[int]:
         tokens: list[int] = []

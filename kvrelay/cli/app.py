@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
+from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
 from kvrelay.cli.chat_settings import ChatSettings
-from kvrelay.cli.flags import client_settings, flags_from, plain_errors
+from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, load_config, variable_name
 from kvrelay.core.errors import StartupError
 
+_Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of serve's settings.")]
 _Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report with plots.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -26,9 +29,7 @@ def _kvrelay() -> None:
 
 @app.command()
 @flags_from(ServeConfig)
-def serve(
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of settings.")] = None, **flags: Any
-) -> None:
+def serve(config: _Config = None, **flags: Any) -> None:
     """Serve MODEL on this machine, until Ctrl-C.
 
     Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT.
@@ -81,6 +82,45 @@ def compare(
 
     with plain_errors():
         compare_runs(files, html)
+
+
+class _WithBareSweep(TyperCommand):
+    """typer has no flag whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--sweep" in args:
+            after = args.index("--sweep") + 1
+            if after == len(args) or not args[after].lstrip("-").isdigit():
+                args = [*args[:after], "0", *args[after:]]
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_WithBareSweep)
+@flags_from(ReplaySettings)
+@flags_from(ServeConfig, REPLAY_FLAGS)
+def replay(
+    config: _Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, in place of the table.")] = False,
+    **flags: Any,
+) -> None:
+    """Predict how a cluster would serve TRACE: the real router, scheduler and block pool, in virtual time."""
+    from kvrelay.cli.replay import run_replay
+
+    with plain_errors():
+        settings = checked_settings(ReplaySettings, {name: flags.pop(name) for name in ReplaySettings.model_fields})
+        raise typer.Exit(run_replay(settings, flags, config, as_json))
+
+
+@app.command()
+@flags_from(ServeConfig, PROFILE_FLAGS)
+def profile(
+    save: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("profile.json"), **flags: Any
+) -> None:
+    """Time one worker of MODEL on this machine, for `kvrelay replay --profile`."""
+    from kvrelay.cli.replay import run_profile
+
+    with plain_errors():
+        run_profile(load_config(flags, {}), save)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 import sys
 import time
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import uvloop
 from rich import box
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
@@ -23,6 +21,7 @@ from kvrelay.benchmarks.bench.runs import Run, encode_run, read_run
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation, plan_conversations
 from kvrelay.benchmarks.client.stream import ReplyError
+from kvrelay.cli.output import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal import one_line
 from kvrelay.core.errors import StartupError
 
@@ -34,7 +33,7 @@ class _Progress:
     """A bar on a terminal, and elsewhere a line now and then."""
 
     def __init__(self, total: int) -> None:
-        self._console = _console(stderr=True)
+        self._console = plain_console(stderr=True)
         self._total = total
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
         self._bar = Progress(*columns, console=self._console, auto_refresh=False, transient=True)
@@ -61,7 +60,7 @@ class _Progress:
 
 def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_json: bool) -> int:
     """Returns the exit status."""
-    _check_outputs([save, html], [settings.trace])
+    check_outputs([save, html], [settings.trace])
     conversations = plan_conversations(settings)
     gc.freeze()  # A full collection of the imports and the plan would stall the generator.
     try:
@@ -73,9 +72,9 @@ def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_
     # A closed pipe must not cost the files, nor a full disk the table.
     try:
         if save:
-            _write(save, encode_run(run))
+            write_output(save, encode_run(run))
         if html:
-            _write(html, render_report([run]).encode())
+            write_output(html, render_report([run]).encode())
     finally:
         if as_json:
             sys.stdout.buffer.write(encode_run(run))
@@ -86,10 +85,10 @@ def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_
 
 
 def compare_runs(paths: list[Path], html: Path | None) -> None:
-    _check_outputs([html], paths)
+    check_outputs([html], paths)
     runs = figures.with_distinct_labels([read_run(path) for path in paths])
     if html:
-        _write(html, render_report(runs).encode())
+        write_output(html, render_report(runs).encode())
     _print_tables(runs)
     _print_remarks(runs)
 
@@ -126,40 +125,10 @@ def _print_tables(runs: Sequence[Run]) -> None:
     for field, title in figures.LATENCIES.items():
         for index, run in enumerate(runs):
             latency.add_row("" if index else title, *[labels[index]] * several, *figures.latencies(run, field))
-    _console(stderr=False).print(totals, latency)
+    plain_console(stderr=False).print(totals, latency)
 
 
 def _print_remarks(runs: Sequence[Run]) -> None:
     for run in runs:
         for remark in figures.remarks(run):
             print(one_line(f"warning: {f'{run.label}: ' * (len(runs) > 1)}{remark}"), file=sys.stderr)
-
-
-def _console(*, stderr: bool) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000  # A file has no edge to wrap at.
-    return console
-
-
-def _check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    """Before the run, which may be long."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise StartupError(f"Cannot write {path}: this command already reads or writes that file.")
-        if path.is_dir():
-            raise StartupError(f"Cannot write {path}: it is a folder.")
-        if not path.parent.is_dir():
-            raise StartupError(f"Cannot write {path}: there is no folder {path.parent}.")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise StartupError(f"Cannot write {path}: permission denied.")
-        taken.add(path.resolve())
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
-    print(one_line(f"Wrote {path}"), file=sys.stderr)

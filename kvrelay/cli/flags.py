@@ -36,8 +36,14 @@ def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) ->
 
 def client_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:
     """Checks the flags of a command that talks to a server. Only the key may also come from a variable."""
-    given = {"api_key": os.environ.get(variable_name("api_key"))}
-    given |= {name: value for name, value in flags.items() if value is not None}
+    key = flags.get("api_key")
+    return checked_settings(
+        settings, {**flags, "api_key": os.environ.get(variable_name("api_key")) if key is None else key}
+    )
+
+
+def checked_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:
+    given = {name: value for name, value in flags.items() if value is not None}
     for name, value in given.items():
         if isinstance(value, str) and any("\ud800" <= character <= "\udfff" for character in value):
             raise StartupError(f"Bad value for {_spelling(name)}: it is not valid UTF-8.")
@@ -45,6 +51,8 @@ def client_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Set
         return settings(**given)
     except ValidationError as error:
         problem = error.errors()[0]
+        if problem["type"] == "missing":
+            raise StartupError(f"No {problem['loc'][0]} was given.") from None
         # The value is not quoted, as it may hold a secret.
         subject = f"Bad value for {_spelling(str(problem['loc'][0]))}: " if problem["loc"] else ""
         raise StartupError(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None

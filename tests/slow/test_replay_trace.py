@@ -1,0 +1,25 @@
+"""An hour of production chat traffic, from Moonshot AI's Mooncake."""
+
+from pathlib import Path
+
+import pytest
+
+from kvrelay.benchmarks.replay.sweep import evaluate
+from kvrelay.benchmarks.replay.timing import Rates
+from kvrelay.benchmarks.results import Targets
+from kvrelay.benchmarks.traces import read_trace
+from kvrelay.core.config import ServeConfig
+
+TRACE = Path(__file__).parents[3] / "shared/data/traces/conversation_trace.jsonl"
+
+
+@pytest.mark.skipif(not TRACE.is_file(), reason="the public trace is absent")
+@pytest.mark.timeout(900)
+def test_the_kv_router_comes_close_to_one_pooled_cache_and_delays_nobody():
+    trace, flags = read_trace(TRACE), {"prefill": 0, "decode": 8, "kv_blocks": 7168, "block_size": 64}
+    kv, baseline = (
+        evaluate(trace, Rates(8, 40_000), Targets(), ServeConfig(model="m", router=router, **flags)).summary
+        for router in ("kv", "least-loaded")
+    )
+    assert kv.completed == len(trace) and kv.cached_token_ratio >= 0.15
+    assert kv.ttft_ms.mean <= baseline.ttft_ms.mean and kv.ttft_ms.p99 <= baseline.ttft_ms.p99

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -12,6 +14,9 @@ from kvrelay.core.errors import RequestError
 from kvrelay.frontend.events import Delta, Usage, fold
 from kvrelay.frontend.generation import Generation
 
+T = TypeVar("T")
+
+_INLINE_LOGPROBS = 4096
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -60,8 +65,9 @@ class GenerationResponse(Response):
                 await self._send_stream(send)
             else:
                 deltas = [delta async for ready in self._generation.deltas() for delta in ready]
-                reply = self._encoder.whole(fold(deltas), self._generation.usage())
-                await JsonResponse(reply)(scope, receive, send)
+                usage = self._generation.usage()
+                reply = await _encoded(deltas, lambda: JsonResponse(self._encoder.whole(fold(deltas), usage)))
+                await reply(scope, receive, send)
         finally:
             watcher.cancel()
             self._generation.close()
@@ -81,7 +87,11 @@ class GenerationResponse(Response):
                 # The opening goes with the first token, because clients time the first chunk as the first token.
                 opening = b"" if opened else encoder.stream_start(generation.num_choices, generation.usage())
                 opened = True
-                await self._write(send, opening + b"".join(map(encoder.stream_delta, ready)))
+                if len(ready) == 1 and not ready[0].echo:  # The usual case, once for each token.
+                    data = encoder.stream_delta(ready[0])
+                else:
+                    data = await _encoded(ready, partial(b"".join, map(encoder.stream_delta, ready)))
+                await self._write(send, opening + data)
             ending = encoder.stream_end(generation.usage())
         except RequestError as error:
             ending = encoder.stream_error(error)
@@ -102,3 +112,10 @@ class GenerationResponse(Response):
         if data:
             self._written_at = time.monotonic()
             await send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+async def _encoded(deltas: list[Delta], encode: Callable[[], T]) -> T:
+    """Runs `encode` off the event loop if it has so many log probabilities to spell out that streams would stall."""
+    lists = [tokens for delta in deltas for tokens in (delta.tokens, delta.echo and delta.echo.tokens) if tokens]
+    count = sum(len(tokens) * (1 + len(tokens[-1].top_logprobs)) for tokens in lists if tokens[-1].logprob is not None)
+    return await asyncio.to_thread(encode) if count > _INLINE_LOGPROBS else encode()

@@ -85,11 +85,14 @@ class OpenAIEncoder(ABC):
         return self._chunk_start + msgspec.json.encode(fields)[1:] + b"\n\n"
 
     def _token_text(self, token_id: int) -> str:
-        data = self._vocabulary.bytes_of(token_id)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # Part of a character, written as OpenAI writes it.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return token_text(self._vocabulary.bytes_of(token_id))
+
+
+def token_text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:  # Part of a character, written as OpenAI writes it.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def finite(logprob: float | None) -> float:

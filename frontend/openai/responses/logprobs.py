@@ -5,7 +5,7 @@ from typing import Any
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.core.wire import Token
 from kvrelay.frontend.detokenizer import Detokenizer
-from kvrelay.frontend.openai.encoder import finite
+from kvrelay.frontend.openai.encoder import finite, token_text
 
 
 class TokenTape:
@@ -64,8 +64,4 @@ class TokenTape:
 
     def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         data = self._vocabulary.bytes_of(token_id)
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+        return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}

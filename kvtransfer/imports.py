@@ -96,8 +96,9 @@ class Importer:
             case wire.Offer(key) if pull := self._heard(peer, key):
                 self._accept(pull, message)
             case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:
-                del self._imports[key]
-                self.events.append(Imported(key))
+                if pull.all_offered and not pull.open_reads:  # Otherwise it answers no question of ours.
+                    del self._imports[key]
+                    self.events.append(Imported(key))
             case wire.Revoked(key, reason) if pull := self._heard(peer, key):
                 self._fail(pull, reason)
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +23,13 @@ class Server:
     def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
+
+    def controller(self) -> psutil.Process | None:
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if process.cmdline()[:1] and process.cmdline()[0].startswith("ray::Controller"):
+                    return process
+        return None
 
     def cores_used(self, seconds: float) -> float:
         """The CPU time of all its processes over that period, as a share of one core."""

@@ -1,23 +1,38 @@
 """The worker's and the frontend's actors: thin shells, through which no token and no request passes.
 
-Each imports its part when it starts, so that only a worker of the torch engine loads torch.
+Each imports its part when it starts, so that only a worker of the torch engine loads torch. Ray builds an
+actor on the main thread, which can take signals, and runs its methods on others.
 """
 
 import asyncio
 import gc
 import logging
 import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import ray
+import uvloop
 
-from kvrelay.core.wire import FrontendMember, Limits, Membership
+from kvrelay.core.wire import Limits, Membership
 from kvrelay.deploy.plan import ClusterPlan
 
 if TYPE_CHECKING:
     from kvrelay.workers.stages import Stages
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Phase = Literal["running", "draining", "drained", "failed"]
+
+# The controller kills an actor that has ended, which Ray takes quietly. If no controller does, it exits by itself.
+_LINGER_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,20 +43,66 @@ class Placement:
     dtype: str
 
 
-class WorkerActor:
+class _Shell:
+    def __init__(self, name: str) -> None:
+        log_as(name)
+        self._phase: Phase = "running"
+        self._phase_changed = threading.Condition()
+        self._begin_drain: Callable[[], object] | None = None  # Set once it serves.
+        signal.signal(signal.SIGTERM, self._terminate)
+
+    def locate(self) -> tuple[str, int]:
+        return ray.util.get_node_ip_address(), os.getpid()
+
+    def pulse(self, known: Phase, wait_s: float) -> Phase:
+        """Returns after that time, or as soon as the phase is another. Its failure tells of a death at once."""
+        with self._phase_changed:
+            self._phase_changed.wait_for(lambda: self._phase != known, wait_s)
+            return self._phase
+
+    def _terminate(self, *_: object) -> None:
+        if self._begin_drain is None:
+            os._exit(0)
+        if self._phase == "running":
+            self._enter("draining")
+            self._begin_drain()
+
+    def _serve(self, work: Callable[[], object], begin_drain: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException:
+                logger.exception("It has failed, and will be restarted.")
+                self._enter("failed")
+            else:
+                if self._phase == "running":  # The whole cluster is stopping.
+                    return
+                self._enter("drained")
+            time.sleep(_LINGER_S)
+            os._exit(self._phase == "failed")  # A thread that is stuck in a step would hold up any gentler exit.
+
+        self._begin_drain = begin_drain
+        _settle()
+        threading.Thread(target=run, name="serve", daemon=True).start()
+
+    def _enter(self, phase: Phase) -> None:
+        with self._phase_changed:
+            self._phase = phase
+            self._phase_changed.notify_all()
+
+
+class WorkerActor(_Shell):
     """Its methods are a worker's `Stages`."""
 
     def create(self, plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> Placement:
-        _log_as(f"w{index}")
         gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
         self._worker = _create_worker(plan, index, scratch, num_cores)
-        self._secret = plan.secret
-        self._node = ray.util.get_node_ip_address()
+        self._plan = plan
         _settle()
         device = self._worker.device_name
         if device == "cuda":
             device = f"cuda:{next(iter(ray.get_gpu_ids()), 0)}"
-        return Placement(self._node, os.getpid(), device, self._worker.dtype_name)
+        return Placement(*self.locate(), device, self._worker.dtype_name)
 
     def check_room(self, sharers: int) -> None:
         self._worker.check_room(sharers)
@@ -53,39 +114,51 @@ class WorkerActor:
         return self._worker.plan_pool(sharers)
 
     def start(self, num_blocks: int) -> tuple[str, str | None]:
-        """Returns its address and its transport's name."""
+        """Begins to serve. Returns its address and its transport's name."""
         worker = self._worker
-        worker.start(num_blocks, self._node, self._secret)
-        _settle()
+        worker.start(num_blocks, ray.util.get_node_ip_address(), self._plan.secret)
+        self._serve(worker.loop.run, partial(worker.loop.drain, self._plan.config.drain_timeout_s))
         return worker.loop.address, worker.transport.name if worker.transport else None
 
-    def run(self) -> None:
-        """Ends only if the worker fails."""
-        self._worker.loop.run()
 
-
-class FrontendActor:
-    async def start(self, plan: ClusterPlan, index: int) -> tuple[FrontendMember, dict[str, str | None]]:
-        """Also returns what was chosen for the model."""
-        _log_as(f"f{index}")
+class FrontendActor(_Shell):
+    def start(self, plan: ClusterPlan, membership: Membership) -> dict[str, str | None]:
+        """Begins to serve. Returns what was chosen for the model."""
         from kvrelay.frontend.server import FrontendServer
 
-        self._server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
-        _settle()
-        member = FrontendMember(f"f{index}", ray.util.get_node_ip_address(), os.getpid())
-        return member, self._server.family
+        async def open_server() -> FrontendServer:
+            return FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret, membership)
 
-    async def set_membership(self, membership: Membership) -> None:
-        self._server.set_membership(membership)
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
+        self._server = server = self._on_loop(open_server())
+        self._serve(
+            lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
+            lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
+        )
+        return server.family
 
-    async def wait_until_connected(self) -> None:
-        await self._server.wait_until_connected()
+    def pulse(self, known: Phase, wait_s: float) -> Phase:
+        """Once it serves, the answer also shows that the event loop turns."""
+        phase = super().pulse(known, wait_s)
+        if self._begin_drain:
+            self._on_loop(asyncio.sleep(0))
+        return phase
 
-    async def run(self) -> None:
-        await asyncio.shield(self._server.serving)
+    def set_membership(self, membership: Membership) -> None:
+        self._loop.call_soon_threadsafe(self._server.set_membership, membership)
 
-    async def drain(self) -> None:
-        await self._server.drain()
+    def wait_until_connected(self) -> None:
+        self._on_loop(self._server.wait_until_connected())
+
+    def finish_requests(self) -> None:
+        self._on_loop(self._server.finish_requests())
+
+    def drain(self) -> None:
+        self._on_loop(self._server.drain())
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
 def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> "Stages":
@@ -100,7 +173,7 @@ def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int)
     return Worker(plan.config, plan.checkpoint, cores, plan.tokenizer_folder)
 
 
-def _log_as(name: str) -> None:
+def log_as(name: str) -> None:
     logging.basicConfig(format=f"%(levelname)s {name}: %(message)s")
 
 

@@ -4,12 +4,15 @@ import logging
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -23,6 +26,7 @@ _ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # At Ray's 15, any busy program starves the workers and the frontend.
     "RAY_DEDUP_LOGS": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_kill_worker_timeout_milliseconds": "200",  # From `ray.kill` to SIGKILL. A frozen actor needs that.
     # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -36,10 +40,21 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
+# If we are killed, Ray's own processes and actors die, but the agents in the raylet's group stay, as does the folder.
+_SWEEPER = 'read _; kill -s KILL -- "-$1" 2>/dev/null; sleep 1; rm -rf -- "$2"'
+
+
+@dataclass(frozen=True, slots=True)
+class LocalRay:
+    scratch: Path  # A folder that lasts as long as the cluster.
+    vital: dict[str, "subprocess.Popen[bytes]"]
+
+    def dead_process(self) -> str | None:
+        return next((name for name, process in self.vital.items() if process.poll() is not None), None)
+
 
 @contextmanager
-def local_ray() -> Iterator[Path]:
-    """Yields a scratch folder that lasts as long as the cluster."""
+def local_ray() -> Iterator[LocalRay]:
     assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
     # A token in the environment keeps Ray from writing one into the user's home.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -51,6 +66,7 @@ def local_ray() -> Iterator[Path]:
 
     scratch = Path(tempfile.mkdtemp(prefix="kvrelay-", dir=_short_temp_dir()))
     others = set(psutil.Process().children(recursive=True))
+    sweeper = None
     try:
         # In our process group, a SIGTERM or hang-up meant for us would kill Ray in the middle of the drain.
         own_group = partialmethod(ConsolePopen.__init__, process_group=0)
@@ -68,9 +84,18 @@ def local_ray() -> Iterator[Path]:
                 logging_level=logging.ERROR,
                 _temp_dir=str(scratch),
             )
-        yield scratch
+        node: Any = ray._private.worker._global_node
+        vital = {name: node.all_processes[name][0].process for name in ("raylet", "gcs_server")}
+        sweeper = subprocess.Popen(  # Its input closes when we die.
+            ["sh", "-c", _SWEEPER, "kvrelay-sweeper", str(vital["raylet"].pid), scratch],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        yield LocalRay(scratch, vital)
     finally:
         ours = set(psutil.Process().children(recursive=True)) - others
+        if sweeper:
+            sweeper.kill()
         ray.shutdown()
         for process in ours:
             with suppress(psutil.Error):

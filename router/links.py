@@ -11,6 +11,7 @@ import zmq.asyncio
 from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
+from kvrelay.core.screening import is_sound
 from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -58,11 +59,20 @@ class Router:
 
     async def _listen(self, worker_id: str, socket: zmq.asyncio.Socket) -> None:
         while True:
-            if (message := wire.decode(await socket.recv())) is None:
-                logger.warning("Dropped a malformed message from worker %s.", worker_id)
-            else:
-                self.dispatcher.receive(worker_id, message)
+            frame = await socket.recv()
+            try:
+                self._receive(worker_id, frame)
+            except Exception:  # Or this router would never hear the worker again.
+                logger.exception("A message from worker %s could not be handled.", worker_id)
             await asyncio.sleep(0)  # `recv` does not yield while messages wait, and streams must get their turn.
+
+    def _receive(self, worker_id: str, frame: bytes) -> None:
+        if (message := wire.decode(frame)) is None:
+            logger.warning("Dropped a malformed message from worker %s.", worker_id)
+        elif isinstance(message, wire.Status) and not is_sound(message):
+            logger.warning("Dropped a status from worker %s, as its counts make no sense.", worker_id)
+        else:
+            self.dispatcher.receive(worker_id, message)
 
     async def _watch(self, worker_id: str, socket: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
         """A killed worker's connection closes at once, so its streams need wait for no timeout and no controller."""

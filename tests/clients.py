@@ -1,9 +1,12 @@
 """Talking to a running server."""
 
+import json
 import time
+from itertools import islice
 
 import httpx
 import openai
+import psutil
 
 
 def client(server, api_key="none"):
@@ -12,6 +15,68 @@ def client(server, api_key="none"):
 
 def workers(server, **headers):
     return httpx.get(f"{server.url}/cluster", headers=headers).json()["workers"]
+
+
+def member(server, name, **headers):
+    """Its entry in /cluster, or nothing while no frontend answers."""
+    try:
+        cluster = httpx.get(f"{server.url}/cluster", headers=headers, timeout=1).json()
+    except httpx.TransportError:
+        return {}
+    return [entry for entry in cluster["workers"] + cluster["frontends"] if entry["id"] == name][-1]
+
+
+def wait_for_restart(server, old, seconds=120, **headers):
+    """Returns the entry of the member's next process."""
+
+    def successor():
+        new = member(server, old["id"], **headers)
+        return new and new["state"] == "ready" and new["pid"] != old["pid"] and new
+
+    return wait_for(successor, seconds)
+
+
+def survivors(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(alive, processes))
+
+
+class Stream:
+    """A streamed completion whose headers have come. Closing it is a client's disconnect."""
+
+    def __init__(self, server, **body):
+        self._client = httpx.Client(timeout=120, verify=False)
+        request = self._client.build_request(
+            "POST", f"{server.url}/v1/completions", json={"prompt": "Hi", "stream": True} | body
+        )
+        self.response = self._client.send(request, stream=True)
+        self._events = (line[6:] for line in self.response.iter_lines() if line.startswith("data: "))
+        self.chunks = []
+        self.done = False
+
+    def read(self, count=None):
+        """That many chunks, or the rest."""
+        for event in islice(self._events, count):
+            if event == "[DONE]":
+                self.done = True
+            else:
+                self.chunks.append(json.loads(event))
+        if count is None:
+            self.close()
+        return self
+
+    @property
+    def text(self):
+        return "".join(choice["text"] for chunk in self.chunks for choice in chunk.get("choices", ()))
+
+    def close(self):
+        self.response.close()
+        self._client.close()
 
 
 def wait_for(condition, seconds=20):

@@ -2,7 +2,7 @@
 
 Workers that each spin on every core starve one another, and a fixed split wastes the cores of an
 idle one. So each worker posts in a shared file whether it is busy, and takes an equal share among
-those that are.
+those that are. A worker that dies in a step leaves its post behind, so each post names its process.
 """
 
 import math
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
 _LINGER_S = 0.02  # A worker between two steps still counts as busy.
@@ -21,20 +22,19 @@ _LINGER_S = 0.02  # A worker between two steps still counts as busy.
 class CoreShare:
     def __init__(self, file: Path, index: int, num_workers: int, num_cores: int) -> None:
         with file.open("a+b") as handle:
-            os.ftruncate(handle.fileno(), 8 * num_workers)
-            self._busy_until = memoryview(mmap.mmap(handle.fileno(), 0)).cast("d")
+            os.ftruncate(handle.fileno(), 16 * num_workers)
+            posts = memoryview(mmap.mmap(handle.fileno(), 0)).cast("d")
+        self._busy_until, self._pids = posts[::2], posts[1::2]
+        self._busy_until[index], self._pids[index] = 0.0, os.getpid()
         self._index = index
         self._num_cores = num_cores
-
-    def take_all(self) -> None:
-        """For start-up, when workers take turns."""
-        torch.set_num_threads(self._num_cores)
 
     @contextmanager
     def step(self) -> Iterator[None]:
         self._busy_until[self._index] = math.inf
         now = time.monotonic()
-        threads = max(1, self._num_cores // sum(until > now for until in self._busy_until))
+        posts = zip(self._busy_until, self._pids, strict=True)
+        threads = max(1, self._num_cores // sum(until > now and psutil.pid_exists(int(pid)) for until, pid in posts))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         try:

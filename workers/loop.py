@@ -18,6 +18,7 @@ from typing import NamedTuple
 import zmq
 
 from kvrelay.core import sockets, wire
+from kvrelay.core.screening import fault_in
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.feed import Feed
@@ -51,6 +52,7 @@ class WorkerLoop:
         transport: Transport | None,
         host: str,
         secret: bytes,
+        limits: wire.Limits,
         step_timeout_s: float = inf,
     ) -> None:
         self._engine = engine
@@ -62,6 +64,7 @@ class WorkerLoop:
         self._guides_in_making: dict[Sequence, Future[MatcherGuide | Ending]] = {}
         self._transport = transport
         self._secret = secret
+        self._limits = limits
 
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._server = self._context.socket(zmq.ROUTER)
@@ -120,17 +123,36 @@ class WorkerLoop:
         while self._calls:
             self._calls.popleft()()
         for frames in _drain(self._server) if self._server in ready else ():
-            if (message := wire.decode(frames[-1])) is None:
-                logger.warning("Dropped a malformed message of %d bytes.", len(frames[-1]))
-            else:
+            if (message := self._screen(frames[-1], frames[0])) is not None:
                 self._feed.receive(frames[0], message)
         for peer, link in list(self._peers.items()):
             broke = link.monitor in ready
             for frames in _drain(link.socket) if broke or link.socket in ready else ():
-                if (message := wire.decode(frames[-1])) is not None:
+                if (message := self._screen(frames[-1])) is not None:
                     self._engine.receive_from_peer(peer, message)
             if broke:
                 self._drop_link(peer)
+
+    def _screen(self, frame: bytes, sender: bytes = b"") -> wire.Message | None:
+        """The message, if the engine may see it. Whoever waits on a request that makes no sense is told so."""
+        message = None
+        with suppress(RecursionError):  # msgspec follows nesting in the fields that it skips.
+            message = wire.decode(frame)
+        if message is None:
+            logger.warning("Dropped a malformed message of %d bytes.", len(frame))
+            return None
+        if (fault := fault_in(message, self._limits, self._engine.scheduler.block_size)) is None:
+            if isinstance(message, wire.Submit) and self._transport is None:
+                message.prefill = None
+            return message
+        reason = f"The worker could make no sense of the message's {fault}."
+        logger.warning("Dropped a %s. %s", type(message).__name__, reason)
+        if sender and isinstance(message, wire.Submit):
+            refusal = wire.Output(message.request.key, len(message.request.output), [], "error", error=reason)
+            self._engine.outbox.outputs[sender].append(refusal)
+        elif sender and isinstance(message, wire.Prefill):
+            self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
+        return None
 
     def _start_step(self) -> None:
         if step := self._engine.start_step():

@@ -59,8 +59,8 @@ class Worker:
         self._tokenizer_folder = tokenizer_folder or checkpoint.path
         self._guides: GuideMaker | None = None
         self._cores = None if on_gpu else cores
-        self._max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
-        self._max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self._max_step_tokens)
+        self.max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+        self.max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self.max_step_tokens)
         self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code)
         self._max_model_len = stages.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
         # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
@@ -102,7 +102,7 @@ class Worker:
         fingerprint = stages.fingerprint(config, self._checkpoint, self)
         fingerprint["layout"] = f"{LAYOUT} {tuple(pool.shape[1:])}"
         identity = Identity(fingerprint, self.transport.endpoint if self.transport else b"", pool[0].nbytes)
-        engine = stages.build_engine(config, identity, secret, num_blocks, self._max_num_seqs, self._max_step_tokens)
+        engine = stages.build_engine(config, identity, secret, num_blocks, self.max_num_seqs, self.max_step_tokens)
         self._guides = GuideMaker(self._read_spellings, self.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
@@ -112,6 +112,7 @@ class Worker:
             self.transport,
             host,
             secret,
+            stages.pool_limits(config, num_blocks, self._max_model_len, self.model.vocab_size),
             config.step_timeout_s,
         )
 
@@ -132,28 +133,26 @@ class Worker:
             # torch keeps this step's working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
             runner = Runner(self.model, self._allocate(1))
-            for tokens in (self._max_step_tokens, self._max_num_seqs):  # A prefill, then a decode.
-                runner.run(trials.largest_step(runner, self._max_num_seqs, tokens, self._max_model_len))
+            for tokens in (self.max_step_tokens, self.max_num_seqs):  # A prefill, then a decode.
+                runner.run(trials.largest_step(runner, self.max_num_seqs, tokens, self._max_model_len))
 
     def _prepare_runner(self, num_blocks: int) -> None:
         self.runner = Runner(self.model, self._allocate(num_blocks))
         if self.device.type != "cuda":
             return
         try:
-            trials.check_kernels(self.runner, self._max_num_seqs, self._max_model_len)
+            trials.check_kernels(self.runner, self.max_num_seqs, self._max_model_len)
         except KernelMismatchError as error:
             raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
         if self.model.capturable:
-            self.runner.graphs = DecodeGraphs(self.model, self.runner.pool, self._max_num_seqs, self._max_model_len)
+            self.runner.graphs = DecodeGraphs(self.model, self.runner.pool, self.max_num_seqs, self._max_model_len)
 
     def _allocate(self, num_blocks: int) -> torch.Tensor:
         return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
 
     def _on_model_thread(self, work: Callable[[], T]) -> T:
         def run() -> T:
-            with torch.inference_mode():
-                if self._cores:
-                    self._cores.take_all()
+            with torch.inference_mode(), self._cores.step() if self._cores else nullcontext():
                 return work()
 
         try:

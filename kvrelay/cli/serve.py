@@ -49,7 +49,7 @@ def run_cluster(config: ServeConfig) -> int:
             console.print(f"Fetching {config.model} ...")
             plan = prepare(config)
             progress.show("Starting Ray")
-            cluster = stack.enter_context(local_cluster(plan))
+            cluster = stack.enter_context(local_cluster(plan, console.print))
             _on_stop_signals(signal.default_int_handler)  # Ray has put in a handler of its own.
             summary = cluster.start(progress.show)
             progress.stop()
@@ -61,16 +61,14 @@ def run_cluster(config: ServeConfig) -> int:
 
 
 def _serve(cluster: Cluster, console: Console, greeting: str) -> int:
-    status = 0
     with suppress(KeyboardInterrupt):
         print(greeting, flush=True)
         console.print(f"error: {cluster.wait()}")
-        status = 1
+        return 1
     with suppress(KeyboardInterrupt):
-        if status == 0:
-            console.print("Finishing the open requests. Press Ctrl-C again to stop at once.")
+        console.print("Finishing the open requests. Press Ctrl-C again to stop at once.")
         cluster.drain()
-    return status
+    return 0
 
 
 def _on_stop_signals(handler: "signal._HANDLER") -> None:

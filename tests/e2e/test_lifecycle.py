@@ -1,6 +1,5 @@
 """Starting, failing to start, losing a worker and stopping, with a tiny random model."""
 
-import json
 import os
 import signal
 import socket
@@ -15,20 +14,10 @@ import pytest
 
 from kvrelay.benchmarks.random_model import LLAMA_8B, write_checkpoint
 from kvrelay.benchmarks.server import serve
-from tests.clients import client, wait_for, wait_until_idle, workers
+from tests.clients import Stream, client, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
 DUMMY = ["--load-format", "dummy", "--device", "cpu"]
 SAMPLED = {"model": "", "prompt": "Hello there", "seed": 1, "extra_body": {"return_token_ids": True}}
-
-
-def survivors(processes):
-    def alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(alive, processes))
 
 
 def refusal(*arguments):
@@ -66,7 +55,7 @@ def test_too_little_memory_is_one_clear_message(tmp_path):
 
 def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_model):
     flags = ["--prefill", "2", "--decode", "2", "--frontends", "2", "--transfer", "tcp", "--api-key", "k"]
-    with serve(tiny_model, *DUMMY, *flags, "--max-request-bytes", "10000") as server:
+    with serve(tiny_model, *DUMMY, *flags, "--disagg", "always", "--max-request-bytes", "10000") as server:
         api, key = client(server, "k"), {"x-api-key": "k"}
         with pytest.raises(openai.AuthenticationError):
             client(server, "wrong").models.list()
@@ -90,28 +79,30 @@ def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_m
         assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == undisturbed
         assert chunks[-1].kvrelay["migrations"] == 1
 
-        # With the other one gone too, nothing can serve, and the command says so.
+        # Its successor has the same pool, and computes the same tokens.
+        again = wait_for_restart(server, busy, **key)
+        assert (again["restarts"], again["kv_blocks"]["total"]) == (1, busy["kv_blocks"]["total"])
+
+        def reply_of_successor():
+            reply = api.completions.create(**SAMPLED, max_tokens=20)
+            return reply.kvrelay["decode_worker"] == busy["id"] and reply
+
+        assert wait_for(reply_of_successor).choices[0].token_ids == undisturbed[:20]
+
+
+def test_sigterm_fails_readiness_lets_admitted_requests_finish_and_leaves_no_process(tiny_model):
+    flags = ["--engine", "sim", "--prefill", "0", "--max-num-seqs", "1", "--drain-timeout-s", "3600"]
+    with serve(tiny_model, *flags) as server:
         processes = server.processes()
-        os.kill(next(w["pid"] for w in wait_until_idle(server, **key) if w["role"] == "decode"), signal.SIGKILL)
-        assert server.process.wait(30) == 1
-        assert "No decode worker is left" in server.log.read_text() and not survivors(processes)
+        endless = Stream(server, max_tokens=100_000).read(1)
+        queued = Stream(server, sim_output="All of it.")  # It cannot start before the other leaves.
+        os.killpg(server.process.pid, signal.SIGTERM)  # As `kill %1` and `timeout` do.
 
-
-def test_sigterm_lets_short_requests_finish_ends_long_ones_with_an_error_and_leaves_no_process(tiny_model):
-    with serve(tiny_model, *DUMMY, "--prefill", "0", "--drain-timeout-s", "5") as server:
-        processes, body = server.processes(), {"prompt": "a", "stream": True}
-
-        def read(max_tokens):
-            response = httpx.post(f"{server.url}/v1/completions", json=body | {"max_tokens": max_tokens}, timeout=60)
-            return response.text.split("\n\n")[-3:-1]
-
-        with ThreadPoolExecutor(2) as threads:
-            short, long = threads.submit(read, 300), threads.submit(read, 100_000)
-            wait_for(lambda: workers(server)[0]["running"] == 2)
-            os.killpg(server.process.pid, signal.SIGTERM)  # As `kill %1` and `timeout` do.
-        last = json.loads(short.result()[0].removeprefix("data: "))
-        assert short.result()[1] == "data: [DONE]" and last["choices"][0]["finish_reason"] == "length"
-        assert (last["kvrelay"]["prefill_worker"], last["kvrelay"]["transport"]) == (None, None)
-        assert "shut down before the reply was finished" in long.result()[1]
-        assert server.process.wait(30) == 0
+        wait_for(lambda: httpx.get(f"{server.url}/health").status_code == 503)
+        assert httpx.get(f"{server.url}/live").status_code == 200
+        refused = httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hi"})
+        assert refused.status_code == 503 and "shutting down" in refused.text
+        endless.close()
+        assert queued.read().text == "All of it." and queued.done
+        assert server.process.wait(60) == 0
         assert "Traceback" not in server.log.read_text() and not survivors(processes)

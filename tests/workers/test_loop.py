@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import zmq
@@ -13,9 +14,12 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.loop import WorkerLoop
+from kvrelay.workers.loop import StuckStepError, WorkerLoop
 from kvrelay.workers.scheduler import Scheduler
 from tests.rig import ToyRunner, toy_output
+
+NESTED = b"\x93\xa6Cancel\x92\xa1a\x00" + b"\x91" * 100_000 + b"\x00"
+NAN = float("nan")
 
 
 @pytest.fixture
@@ -37,28 +41,55 @@ def guides(vocabulary_read):
     maker.close()
 
 
+class InstantTransport:
+    def __init__(self):
+        self.forgotten = []
+        self.forget = self.forgotten.append
+
+    def read(self, read, ended):
+        ended(None)
+
+
 @pytest.fixture
-def connect(gate, guides):
+def transport():
+    return InstantTransport()
+
+
+@pytest.fixture
+def make_loop(gate, guides, transport):
     runner = ToyRunner(8, 4)
-    engine = Engine(Scheduler(BlockPool(8), BlockHasher(b"s", 4), 4, 16), Identity({}, b"", 1), 10, time.monotonic)
-    with ThreadPoolExecutor(1) as model_thread, zmq.Context() as context:
-        loop = WorkerLoop(
-            engine, lambda step: gate.wait() and runner.run(step), model_thread, guides, None, "127.0.0.1", b"s"
-        )
-        (thread := threading.Thread(target=loop.run)).start()
-        links = []
+    engine = Engine(Scheduler(BlockPool(8), BlockHasher(b"s", 4), 4, 16), Identity({}, b"", 1), 600, time.monotonic)
 
-        def connect(secret=b"s"):
-            links.append(link := context.socket(zmq.DEALER))
-            sockets.connect(link, loop.address, secret)
-            return link
+    def run_step(step):
+        gate.wait()
+        return runner.run(step)
 
-        yield connect
+    with ThreadPoolExecutor(1) as model_thread:
+        limits = wire.Limits(32, 1000)
+        yield partial(WorkerLoop, engine, run_step, model_thread, guides, transport, "127.0.0.1", b"s", limits)
         gate.set()
+
+
+@pytest.fixture
+def new_socket():
+    context, sockets_made = zmq.Context(), []
+    yield lambda kind: sockets_made.append(context.socket(kind)) or sockets_made[-1]
+    context.destroy(linger=0)
+
+
+@pytest.fixture
+def connect(make_loop, new_socket):
+    loop = make_loop()
+
+    def connect(secret=b"s"):
+        sockets.connect(link := new_socket(zmq.DEALER), loop.address, secret)
+        return link
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(loop.run)
+        yield connect
         loop.stop()
-        thread.join()
-        for link in links:
-            link.close()
+        running.result()
 
 
 def submit(link, name, prompt, max_tokens, **params):
@@ -75,7 +106,7 @@ def receive(link, kind, wanted=lambda message: True):
 
 def test_a_malformed_frame_harms_nothing(connect):
     link = connect()
-    for junk in (b"", b"\xc1", wire.encode(wire.Status())[:-1], wire.encode(wire.Status())):
+    for junk in (b"", b"\xc1", wire.encode(wire.Status())[:-1], wire.encode(wire.Status()), NESTED):
         link.send(junk)
     submit(link, "a", [1, 2], 1)
     assert [receive(link, wire.Outputs).outputs[0].tokens[0].id] == toy_output([1, 2], 1)
@@ -121,3 +152,131 @@ def test_a_subscriber_gets_a_snapshot_and_then_numbered_events(connect):
     submit(link, "a", prompt := list(range(9)), 1)
     BlockHasher(b"s", 4).extend(names := [], prompt)
     assert receive(link, wire.CacheEvents) == wire.CacheEvents(1, names, [])
+
+
+def request(prompt=(1, 2), max_tokens=2, output=(), names=b"", **params):
+    return wire.Request("bad", list(prompt), wire.SamplingParams(max_tokens, **params), list(output), names=names)
+
+
+def assert_serves_and_is_idle(link):
+    submit(link, "good", [1, 2], 1)
+    assert [receive(link, wire.Outputs).outputs[0].tokens[0].id] == toy_output([1, 2], 1)
+    link.send(wire.encode(wire.Subscribe()))
+    receive(link, wire.Status, lambda status: (status.waiting, status.running, status.pinned_blocks) == (0, 0, 0))
+
+
+NONSENSE = [
+    request(prompt=[]),
+    request(prompt=[1] * 33),  # It would wait for ever at the head of the queue.
+    request(prompt=[1, 2, 3, -1]),
+    request(prompt=[1000]),
+    request(prompt=[2**40] * 4),
+    request(output=[1000]),
+    request(output=[1, 2]),
+    request(max_tokens=0),
+    request(max_tokens=31),
+    request(names=b"x" * 16),
+    request(prompt=[1] * 4, names=b"x" * 5),
+    request(logit_bias={1000: 1}),
+    request(logit_bias={1: NAN}),
+    request(stop_token_ids=frozenset([-1])),
+    request(sim_output=[1000]),
+    request(temperature=NAN),
+    request(min_p=-1),
+    request(top_k=-2),
+    request(logprobs=-1),
+    request(repetition_penalty=0),
+    request(score_prompt=True),
+]
+
+
+def test_a_request_that_makes_no_sense_is_refused_and_harms_no_other(connect):
+    link = connect()
+    link.send(wire.encode(wire.Hello(wire.WIRE_VERSION, {})))
+    for bad in NONSENSE:
+        link.send(wire.encode(wire.Submit(bad)))
+        assert "no sense" in receive(link, wire.Outputs).outputs[0].error, bad
+        link.send(wire.encode(wire.Prefill(bad, 0)))
+        assert "no sense" in receive(link, wire.Revoked).reason, bad
+    for address in ("", "nonsense", "tcp://127.0.0.1", "tcp://127.0.0.1:99999", "tcp://\0:1", "inproc://x"):
+        link.send(wire.encode(wire.Submit(request(), wire.Peer("w9", address))))
+        assert "address" in receive(link, wire.Outputs).outputs[0].error
+    for first_block in (-1, 1):
+        link.send(wire.encode(wire.Prefill(request(), first_block)))
+        assert "first block" in receive(link, wire.Revoked).reason
+    assert_serves_and_is_idle(link)
+
+
+def test_messages_out_of_place_harm_nothing(connect):
+    link, key = connect(), ("nobody", -1)
+    for message in (
+        *(kind(key) for kind in (wire.Cancel, wire.Renew, wire.Release)),
+        *(kind(key, 1) for kind in (wire.Confirm, wire.Confirmed)),
+        wire.Prefill(request(), 0),  # With no hello.
+        wire.Hello(-1, {"a": "b"}),
+        wire.Offer(key, 1, 0, [5]),
+        wire.Outputs([wire.Output(key, 0, [])]),
+        wire.Holding([key]),
+    ):
+        link.send_multipart([b"", b"extra", wire.encode(message)])
+    assert_serves_and_is_idle(link)
+
+
+@pytest.fixture
+def hand_off(connect, new_socket):
+    """A frontend's link with a request on it, and the test's own socket as the prefill worker that was asked."""
+    link, peer = connect(), new_socket(zmq.ROUTER)
+    address = sockets.listen(peer, "127.0.0.1", b"s")
+    link.send(wire.encode(wire.Submit(request([1] * 9, 1), wire.Peer("w0", address))))
+    assert peer.poll(20_000)
+    decoder = peer.recv_multipart()[0]
+
+    def answer(*messages):
+        for message in messages:
+            peer.send_multipart([decoder, message if isinstance(message, bytes) else wire.encode(message)])
+
+    answer(wire.Welcome(wire.WIRE_VERSION, {}, b"its pool"))
+    return link, peer, answer
+
+
+def test_nonsense_from_a_prefill_worker_harms_nothing(hand_off):
+    link, _, answer = hand_off
+    key = ("bad", 0)
+    answer(b"", b"\xc1", NESTED, wire.Submit(request(prompt=[])), wire.Status(), wire.Confirmed(key, 7))
+    answer(wire.Offer(key, 7, 0, [0, 1, 2], wire.FirstToken(wire.Token(-5), 0, 0)))
+    answer(wire.Offer(key, 7, 0, [0]), wire.Confirmed(key, 7))  # Before the last offer.
+    answer(wire.Offer(key, 7, -3, [0] * 99))
+    assert [receive(link, wire.Outputs).outputs[0].tokens[0].id] == toy_output([1] * 9, 1)
+    assert_serves_and_is_idle(link)
+
+
+def test_when_a_prefill_worker_dies_its_prompt_is_computed_here_and_its_pool_is_let_go(hand_off, transport):
+    link, peer, answer = hand_off
+    answer(wire.Holding([("other", 0)]))
+    while peer.poll(20_000) and not isinstance(wire.decode(peer.recv_multipart()[1]), wire.Release):
+        pass  # By that answer, it has read the welcome.
+    peer.close()
+    assert [receive(link, wire.Outputs).outputs[0].tokens[0].id] == toy_output([1] * 9, 1)
+    assert transport.forgotten == [b"its pool"]
+
+
+def test_the_requests_of_a_frontend_that_dies_are_cancelled(connect, gate):
+    gate.clear()
+    doomed, watcher = connect(), connect()
+    for link in (doomed, watcher):
+        link.send(wire.encode(wire.Subscribe()))
+    submit(doomed, "a", [1], 30)
+    receive(watcher, wire.Status, lambda status: status.running == 1)
+    doomed.close()
+    receive(watcher, wire.Status, lambda status: status.running == 0)
+    gate.set()
+    assert receive(watcher, wire.Status, lambda status: status.pinned_blocks == 0).computed_tokens == 1
+
+
+def test_a_step_that_never_ends_ends_the_loop(make_loop, new_socket, gate):
+    gate.clear()
+    loop = make_loop(step_timeout_s=0.05)
+    sockets.connect(link := new_socket(zmq.DEALER), loop.address, b"s")
+    submit(link, "a", [1], 5)
+    with pytest.raises(StuckStepError, match="--step-timeout-s"):
+        loop.run()

@@ -81,6 +81,7 @@ class SimWorker:
             self.transport,
             host,
             secret,
+            stages.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
             config.step_timeout_s,
         )
 

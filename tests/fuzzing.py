@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import httpx
@@ -10,9 +11,15 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
-_LIMIT_FIELDS = {"/v1/chat/completions": "max_tokens", "/v1/responses": "max_output_tokens"}
-_STREAMED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-_BLENDS = 2
+_LIMIT_FIELDS = {  # Of the routes that generate.
+    "/v1/chat/completions": "max_tokens",
+    "/v1/completions": "max_tokens",
+    "/v1/responses": "max_output_tokens",
+    "/v1/messages": "max_tokens",
+}
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens")
+_AT_ONCE = 16
+_BLENDS = 5
 _AWKWARD = [None, True, -1, 0, 0.5, 2**31, 2**64, 1e308, 5e-324, "", "\0", "</s>", "#", [], [[]], [None], {}, {"": {}}]
 
 
@@ -32,20 +39,24 @@ def fuzz(url, valid, invalid=0, seed_value=0):
     """Draws that many cases for each operation, within its schema and outside it. The second kind is slow to draw.
 
     A body with thirty random fields nearly always has one that is refused, which hides what the others would do.
-    So a few of each body's fields are also sent inside one of the operation's examples, and the last such blend
-    is sent again with an awkward value somewhere in it.
+    So a few of each body's fields are also sent inside one of the operation's examples, and most such blends
+    are sent again with an awkward value somewhere in it.
     """
     findings, rng = Findings(), random.Random(seed_value)
-    with httpx.Client(base_url=url, timeout=120) as http:
+    with httpx.Client(base_url=url, timeout=120) as http, ThreadPoolExecutor(_AT_ONCE) as pool:
         schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
         for operation in (result.ok() for result in schema.get_all_operations()):
             content = operation.definition.raw.get("requestBody", {}).get("content", {}).get("application/json", {})
             examples = [example["value"] for example in content.get("examples", {}).values()]
             modes = {GenerationMode.POSITIVE: valid, GenerationMode.NEGATIVE: invalid}
+            sent = []
             for mode, count in modes.items() if examples else [(GenerationMode.POSITIVE, valid // 10 + 1)]:
                 for case in _draw(operation.as_strategy(generation_mode=mode), count, seed_value):
                     for body in _bodies(case, examples, rng):
-                        _send(http, operation, case, body, findings)
+                        reply = pool.submit(http.request, case.method, case.formatted_path, content=body)
+                        sent.append((case, body, reply))
+            for case, body, reply in sent:
+                _record(operation, case, body, reply, findings)
     return findings
 
 
@@ -69,13 +80,20 @@ def _bodies(case, examples, rng):
         return [None]
     if not isinstance(body := case.body, dict):
         return [body if isinstance(body, bytes) else json.dumps(body, default=str).encode()]
-    # With no limit, a random model writes until the context is full.
-    bodies = [{name: 8} | body if (name := _LIMIT_FIELDS.get(case.path)) else body]
+    bodies = [body]
     for _ in range(_BLENDS):
         fields = rng.sample(sorted(body), min(len(body), rng.randint(1, 3)))
-        streamed = {"stream": True} if case.path in _STREAMED and rng.random() < 0.3 else {}
+        streamed = {"stream": True} if case.path in _LIMIT_FIELDS and rng.random() < 0.3 else {}
         bodies.append(rng.choice(examples) | streamed | {name: body[name] for name in fields})
-    return [json.dumps(body, default=str).encode() for body in [*bodies, _spoil(bodies[-1], rng)]]
+    bodies += [_spoil(blend, rng) for blend in bodies[2:]]
+    return [json.dumps(_brief(body, case.path), default=str).encode() for body in bodies]
+
+
+def _brief(body, path):
+    """A random model writes until its limit, so a limit that is missing or only long becomes a short one."""
+    if path in _LIMIT_FIELDS and body.get(_LIMIT_FIELDS[path]) is None:
+        body = body | {_LIMIT_FIELDS[path]: 4}
+    return body | {name: 4 for name in _LENGTH_FIELDS if type(body.get(name)) is int and 4 < body[name] < 1024}
 
 
 def _spoil(value, rng, depth=0):
@@ -86,9 +104,9 @@ def _spoil(value, rng, depth=0):
     return copy
 
 
-def _send(http, operation, case, body, findings):
+def _record(operation, case, body, reply, findings):
     try:
-        response = http.request(case.method, case.formatted_path, content=body)
+        response = reply.result()
     except httpx.TransportError as error:
         fault = repr(error)
     else:

@@ -68,14 +68,23 @@ def test_the_strongest_bias_decides_even_for_a_padding_token(server, temperature
     assert tokens(server, temperature=temperature, logit_bias=bias, repetition_penalty=0.01) == [[511] * 8]
 
 
-def test_a_request_that_forbids_every_token_ends(server):
-    body = {"prompt": "a", "min_tokens": 4, "max_tokens": 4, "stop_token_ids": list(range(512))}
-    assert httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).status_code in (200, 400)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"min_tokens": 4, "stop_token_ids": list(range(512))},
+        {"min_tokens": 4, "structured_outputs": {"regex": "a"}},
+        {"stop_token_ids": list(range(256)), "structured_outputs": {"regex": "ab"}},
+    ],
+    ids=["stop tokens", "a short grammar", "a grammar of stop tokens"],
+)
+def test_a_request_that_leaves_no_token_is_not_a_server_error(server, fields):
+    response = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 4} | fields, timeout=120)
+    assert response.status_code in (200, 400), response.text
 
 
 @pytest.mark.timeout(3600)
 def test_5000_generated_requests_meet_no_server_error(server):
-    findings = fuzz(server.url, valid=160, invalid=50, seed_value=int(os.environ.get("FUZZ_SEED", 0)))
+    findings = fuzz(server.url, valid=70, invalid=15, seed_value=int(os.environ.get("FUZZ_SEED", 0)))
     print(f"\n{findings}")
     assert not findings.faults, "\n".join(findings.faults[:20]) + server.log.read_text()[-8000:]
     assert findings.sent.total() >= 5000

@@ -160,7 +160,8 @@ class Dispatcher:
             if flight.report:  # Finding its own earlier work in a cache is no hit.
                 report.cached_tokens = min(report.cached_tokens, flight.report.cached_tokens)
             flight.report = report
-            flight.prompt_scores = flight.prompt_scores or output.prompt_scores
+            if flight.prompt_scores is None:
+                flight.prompt_scores = output.prompt_scores
             self._queued.discard(flight)
         # The first token of a hand-off comes before its KV. A worker reports its cache before its outputs.
         if flight.bookings and not (report and report.prefill_worker and tokens):

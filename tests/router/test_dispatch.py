@@ -111,3 +111,12 @@ def test_a_paused_request_holds_no_worker_and_resumes_where_it_was():
     assert harness.sent[-1] == ("d0", wire.Cancel(("r", 0)))
     harness.dispatcher.resume(flight)
     assert (harness.sent[-1][1].request.output, harness.tokens, flight.migrations) == ([5], [5], 0)
+
+
+def test_a_one_token_prompt_keeps_its_empty_scores_through_later_reports():
+    harness = Harness(decode=1)
+    flight = harness.submit()
+    first = wire.Output(("r", 0), 0, [wire.Token(5)], report=wire.Report(0, 0, 0), prompt_scores=[])
+    harness.dispatcher.receive("d0", wire.Outputs([first]))
+    harness.output("d0", 0, 1, [], report=wire.Report(0, 0, 0))
+    assert flight.prompt_scores == []

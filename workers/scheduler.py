@@ -22,7 +22,7 @@ class Scheduler:
         self.block_size = hasher.block_size
         self.waiting: list[Sequence] = []  # Oldest first, as is `running`.
         self.running: list[Sequence] = []
-        self.importing: set[Sequence] = set()  # These hold blocks that another worker's KV will fill.
+        self.importing: list[Sequence] = []  # These hold blocks that another worker's KV will fill.
         self.computed_tokens = 0
         self.preemptions = 0
         self._hasher = hasher
@@ -102,7 +102,7 @@ class Scheduler:
     def reserve_import(self) -> Sequence | None:
         """Takes blocks for the oldest waiting sequence, if another worker is to compute its prompt."""
         if sequence := self._admit(remote=True):
-            self.importing.add(sequence)
+            self.importing.append(sequence)
         return sequence
 
     def finish_import(self, sequence: Sequence) -> None:

@@ -136,3 +136,14 @@ def test_followers_hold_up_nobody_and_outlive_their_leader():
     rig.run()
     assert rig.tokens["follower"] == toy_output(range(42), 3)
     rig.assert_idle()
+
+
+def test_a_follower_waits_for_the_oldest_of_the_imports_that_could_lead_it():
+    rig, node = one_worker()
+    rig.add("prefill")
+    for name in "abcdef":  # A prompt that is to be scored follows nobody.
+        rig.submit(name, range(9), 3, via="prefill", score_prompt=True)
+    rig.submit("follower", range(9), 3)
+    node.begin_step()
+    assert [sequence.request.id for sequence in node.scheduler.importing] == list("abcdef")
+    assert node.scheduler.waiting[0].leader[0].request.id == "a"

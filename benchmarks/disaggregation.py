@@ -2,7 +2,7 @@
 
     python -m kvrelay.benchmarks.disaggregation
 
-Arrivals are Poisson, at a rate that no layout serves entirely on target. Lengths are log-normal.
+Arrivals are Poisson, at a rate near what the devices can serve. Lengths are log-normal.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from kvrelay.benchmarks.results import Targets
 from kvrelay.benchmarks.traces import TraceRequest
 from kvrelay.core.config import ServeConfig
 
-_DEVICES = 8
 _TIMING = Rates(token_ms=8, prefill_tokens_per_s=40_000)
 
 
@@ -35,9 +34,10 @@ class Mix:
         return requests
 
 
-MIXES = {
-    "prefill-heavy": Mix(8000, 200, 30, Targets(ttft_ms=1000, itl_ms=20)),
-    "short chat": Mix(200, 200, 700, Targets(ttft_ms=200, itl_ms=15)),
+# A mix, with the devices that serve it and the number of its requests.
+_CASES = {
+    "prefill-heavy": (Mix(8000, 200, 30, Targets(ttft_ms=1000, itl_ms=20)), 8, 2000),
+    "short chat": (Mix(200, 100, 360, Targets(ttft_ms=200, itl_ms=15)), 4, 6000),
 }
 
 
@@ -47,17 +47,18 @@ def _length(rng: random.Random, mean: int, sigma: float = 0.6) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=3000)
+    parser.add_argument("--only", choices=_CASES)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    for name, mix in MIXES.items():
-        trace = mix.trace(args.requests, args.seed)
+    for name in [args.only] if args.only else _CASES:
+        mix, devices, requests = _CASES[name]
+        trace = mix.trace(requests, args.seed)
         print(f"{name}: goodput in requests/s, and the share on target")
         for disagg in ("auto", "always"):
             config = ServeConfig(model="replay", disagg=disagg, block_size=64, kv_blocks=7168)
             cells = (
                 f"{split.prefill}:{split.decode} {split.summary.goodput_per_s:.2f} ({split.summary.good_ratio:.1%})"
-                for split in ranked(list(sweep(trace, _TIMING, mix.targets, config, _DEVICES)))
+                for split in ranked(list(sweep(trace, _TIMING, mix.targets, config, devices)))
             )
             print(f"  {disagg:6}", ", ".join(cells), flush=True)
 

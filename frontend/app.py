@@ -88,10 +88,13 @@ class Frontend:
     def _plan(self, body: GenerationBody, limits: Limits) -> tuple[GenerationBody, GenerationRequest, list[Job]]:
         request = body.to_request()
         try:
-            return body, request, self._planner.plan(request, limits)
-        except TooManyTokensError as error:
-            error.param = request.prompt_field
+            jobs = self._planner.plan(request, limits)
+        except InvalidRequestError as error:
+            error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
             raise
+        for job in jobs:  # Here, since this is off the event loop when the prompts are long.
+            self._router.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
+        return body, request, jobs
 
     async def _count_tokens(self, http: Request) -> Response:
         def count(body: CountTokensBody, _: Limits) -> Response:

@@ -98,6 +98,10 @@ class PromptBody(Body):
 class GenerationBody(PromptBody):
     stream: bool = False
 
+    def own_name(self, param: str | None) -> str | None:
+        """This API's name for a field that the shared planner has refused under chat's."""
+        return param
+
     @abstractmethod
     def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> Encoder: ...
 

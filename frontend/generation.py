@@ -9,6 +9,7 @@ from functools import partial
 
 from kvrelay.core import wire
 from kvrelay.core.errors import RequestError
+from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.detokenizer import Detokenizer
 from kvrelay.frontend.events import Delta, Echo, Finish, Timing, Usage
@@ -163,8 +164,8 @@ class Generation:
     def _on_tokens(self, choice: _Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
         try:
             self._deltas.append(choice.push(tokens, reason))
-        except Exception:  # A parser's bug, perhaps a plug-in's. The other streams of this worker must go on.
-            logger.exception("Reading the reply %s failed.", self.id)
+        except Exception as bug:  # A parser's, perhaps a plug-in's. The other streams of this worker must go on.
+            logger.error("Reading the reply %s failed.\n%s", self.id, without_messages(bug))
             self.fail(RequestError("The server failed to read the model's output. Its log has the details."))
             return
         if choice.finished:

@@ -10,7 +10,7 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
 from kvrelay.core.hashing import BlockHash
-from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError
 from kvrelay.core.wire import Limits, SamplingParams
 from kvrelay.frontend.chat_planner import ChatPlanner
 from kvrelay.frontend.chat_request import ChatRequest, Options
@@ -136,6 +136,8 @@ class JobPlanner:
                 f"min_tokens is {params.min_tokens}, and at most {params.max_tokens} tokens can be generated.",
                 param="min_tokens",
             )
+        if params.min_tokens and len(params.stop_token_ids) >= limits.vocab_size:
+            raise InvalidRequestError("stop_token_ids leaves no token to meet min_tokens with.", param="stop_token_ids")
         params.max_tokens = max(params.max_tokens, 1)  # A worker's request ends with a token. It is dropped later.
         if constraint is not None:
             params.grammar = self._grammars.compile(constraint, _constraint_field(request))
@@ -147,11 +149,12 @@ class JobPlanner:
 
     def _tokenize(self, prompt: str | list[int], param: str, limits: Limits, *, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            # Tokenising megabytes only to refuse them would take seconds.
-            fewest = len(prompt) // self._tokenizer.max_token_chars
-            if len(prompt) > 2**20 and fewest > limits.max_model_len:
-                raise _prompt_too_long(f"at least {fewest}", limits.max_model_len, param)
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            most = limits.max_model_len
+            try:
+                prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=most)
+            except TooManyTokensError as error:
+                error.param = param
+                raise (_prompt_too_long(f"at least {most}", most, param) if error.unit == "tokens" else error) from None
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param=param)
         if len(prompt) >= limits.max_model_len:

@@ -12,6 +12,7 @@ from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
 from kvrelay.core.screening import is_sound
+from kvrelay.core.tracebacks import without_messages
 from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -62,8 +63,8 @@ class Router:
             frame = await socket.recv()
             try:
                 self._receive(worker_id, frame)
-            except Exception:  # Or this router would never hear the worker again.
-                logger.exception("A message from worker %s could not be handled.", worker_id)
+            except Exception as bug:  # Or this router would never hear the worker again.
+                logger.error("A message from worker %s could not be handled.\n%s", worker_id, without_messages(bug))
             await asyncio.sleep(0)  # `recv` does not yield while messages wait, and streams must get their turn.
 
     def _receive(self, worker_id: str, frame: bytes) -> None:

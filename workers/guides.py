@@ -10,6 +10,7 @@ import numpy.typing as npt
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.core.grammars import GrammarError, Recent, cause_of, start_matcher, text_tokenizer
+from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.wire import Request
 from kvrelay.workers.sequence import STOP, Ending
 
@@ -45,11 +46,13 @@ class MatcherGuide:
         mask[:whole] = bits[:whole]
         if rest:
             mask[whole] = bits[whole] & ((1 << rest) - 1)
+        if not (mask.any() or self.accepting):
+            return _failure("no token could continue the text")
         stop_ids = [token for token in self._stop_ids if token < self._vocab_size]
         for token in stop_ids:
             mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
-        if not mask.any():
-            return STOP if self.accepting else _failure("no token but a stop token could continue the text")
+        if not mask.any():  # The text is whole, or it would go on with a token that the request stops at.
+            return STOP
         for token in stop_ids if self.accepting else ():
             mask[token >> 3] |= 1 << (token & 7)
         return mask
@@ -93,8 +96,8 @@ class GuideMaker:
             matcher = self._compiled.get(params.grammar).deep_copy()
         except GrammarError as error:
             return _failure(str(error))
-        except Exception:  # A checkpoint's tokenizer may raise anything, and other requests do not need it.
-            logger.exception("The grammar of %s could not be prepared.", request.id)
+        except Exception as bug:  # A checkpoint's tokenizer may raise anything, and other requests do not need it.
+            logger.error("The grammar of %s could not be prepared.\n%s", request.id, without_messages(bug))
             return _failure("the worker could not prepare it, and its log says why")
         num_text_tokens = min(self._text_tokenizer().eos_token, self._vocab_size)
         guide = MatcherGuide(matcher, num_text_tokens, self._vocab_size, params.stop_token_ids)

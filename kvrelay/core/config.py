@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kvrelay.core.errors import StartupError
 
@@ -112,14 +112,6 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans(cls, value: object, info: ValidationInfo) -> object:
-        # YAML reads `no` and `on` as booleans, which would pass for 0 and 1.
-        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
-            raise ValueError("this setting is not a switch")
-        return value
-
     @field_validator("allowed_origins", mode="before")
     @classmethod
     def _join_origins(cls, value: object) -> str | None:
@@ -174,19 +166,30 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path
 def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
     """Each setting's value, and the words that tell the user where it came from."""
     try:
-        content = yaml.safe_load(file.read_bytes())
+        content = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise StartupError(f"Cannot read the config file {file}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
+    if not isinstance(content, yaml.MappingNode | None):
         raise StartupError(f"{file} must hold `key: value` lines.")
-    settings = {}
-    for key, value in (content or {}).items():
-        field = str(key).replace("-", "_")
+    settings: dict[str, tuple[Any, str]] = {}
+    for key_node, value_node in content.value if content else ():
+        key = _as_text(key_node)
+        if (field := str(key).replace("-", "_")) in settings:
+            raise StartupError(f"The key {key!r} is in {file} twice.")
         if field not in ServeConfig.model_fields:
             close = difflib.get_close_matches(field, ServeConfig.model_fields, n=1)
             hint = f" Did you mean {close[0].replace('_', '-')!r}?" if close else ""
             raise StartupError(f"Unknown key {key!r} in {file}.{hint}")
-        settings[field] = value, f"{key!r} in {file}"
+        settings[field] = _as_text(value_node), f"{key!r} in {file}"
     return settings
+
+
+def _as_text(node: yaml.Node, *, nested: bool = False) -> Any:
+    """A value as it was typed, as a flag's is. YAML would read the key 0123 as 83, and the revision 1.10 as 1.1."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode) and not nested:
+        return [_as_text(item, nested=True) for item in node.value]
+    return {}  # No setting takes a deeper value, and its check says so.

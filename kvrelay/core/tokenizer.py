@@ -25,6 +25,7 @@ _PIECE_CHARS = 2**16
 class TooManyTokensError(ContextLengthError):
     def __init__(self, limit: int, unit: str = "tokens") -> None:
         super().__init__(f"The prompt is too long: it has more than {limit} {unit}. Shorten it.")
+        self.unit = unit
 
 
 def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:

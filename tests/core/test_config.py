@@ -16,6 +16,19 @@ def test_a_file_saved_on_windows_loads(encoding, tmp_path):
     assert (load_config({}, {}, file).model, load_config({}, {}, file).port) == ("模型", 9)
 
 
+def test_a_files_values_mean_what_they_would_as_flags(tmp_path):
+    text = "model: no\napi-key: 0123\nrevision: 1.10\nport: 0800\nkv-blocks:\ntrust-remote-code: yes\n"
+    (file := tmp_path / "c.yaml").write_text(text + "allowed-origins: [http://a, http://b]")
+    assert load_config({}, {}, file).model_dump(exclude_defaults=True) == {
+        "model": "no",
+        "api_key": "0123",
+        "revision": "1.10",
+        "port": 800,
+        "trust_remote_code": True,
+        "allowed_origins": "http://a,http://b",
+    }
+
+
 def test_a_file_in_a_legacy_code_page_is_refused_with_the_cause(tmp_path):
     (file := tmp_path / "c.yaml").write_bytes("model: modèle".encode("cp1252"))
     with pytest.raises(StartupError, match=r"c\.yaml.*(?i:utf-8|invalid continuation byte)"):
@@ -36,7 +49,9 @@ def test_origins_come_with_commas_or_as_a_list(given):
         ({"drain_timeout_s": "nan"}, {}, "", "--drain-timeout-s"),
         ({}, {"KVRELAY_PORT": "tcp://x"}, "", "KVRELAY_PORT"),
         ({}, {}, "prefil: 2", "Unknown key 'prefil'.*Did you mean 'prefill'"),
-        ({}, {}, "prefill: no", "'prefill' in .*not a switch"),
+        ({}, {}, "prefill: no", "'no' for 'prefill' in .*integer"),
+        ({}, {}, "port: {a: 1}", "'port' in .*integer"),
+        ({}, {}, "kv-blocks: 1\nkv_blocks: 2", "'kv_blocks' is in .* twice"),
         ({"allowed_origins": "app.example"}, {}, "", "--allowed-origins.*https://"),
         ({}, {}, "- a", "key: value"),
         ({}, {}, "a: [", "not valid YAML"),

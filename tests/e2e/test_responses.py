@@ -21,7 +21,7 @@ from kvrelay.frontend.openai.responses.encoder import ResponsesEncoder
 from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
-from tests.checkpoints import CALL, QWEN, make_checkpoint
+from tests.checkpoints import CALL, QWEN, TURNS, make_checkpoint
 from tests.checkpoints import TIDE as CHAT_TIDE
 from tests.clients import client
 from tests.threads import sim_cluster
@@ -375,6 +375,12 @@ def test_a_refusal_names_the_field_and_the_cause(server, body, param, cause):
         reply = server.http.post("/v1/responses", json={"input": "Hi", "stream": stream} | body)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
         assert cause in reply.json()["error"]["message"]
+
+
+def test_a_templates_refusal_names_the_input(serve):
+    server = serve(None, TURNS + "{{ raise_exception('Not that.') if messages[0].content == 'that' else '' }}")
+    error = httpx.post(f"{server.url}/v1/responses", json={"input": "that"}).json()["error"]
+    assert error["param"] == "input" and "Not that." in error["message"]
 
 
 def test_the_docs_list_every_field_and_the_schema_can_be_made():

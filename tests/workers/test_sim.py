@@ -171,16 +171,17 @@ def test_a_migrated_request_goes_on_from_its_place_in_the_grammar(rig, via):
     assert rig.tokens["moved"] == rig.tokens["whole"] and rig.finishes["astray"] == "error"
 
 
-@pytest.mark.parametrize(
-    ("grammar", "stop", "cause"),
-    [("start: missing", EOS, "missing"), (to_grammar("ab~"), 110, "no token but a stop token")],
-)
-def test_a_grammar_that_fails_ends_its_request_alone(rig, via, tokenizer, grammar, stop, cause):
-    assert tokenizer.encode("~") == [110]
-    rig.submit("a", PROMPT, 20, via=via, grammar=grammar, stop_token_ids=frozenset({stop}))
+def test_a_grammar_that_fails_ends_its_request_alone(rig, via):
+    rig.submit("a", PROMPT, 20, via=via, grammar="start: missing", stop_token_ids=frozenset({EOS}))
     rig.submit("neighbour", PROMPT, 20, via=via)
     rig.run()
-    assert rig.finishes == {"a": "error", "neighbour": "length"} and cause in rig.errors["a"]
+    assert rig.finishes == {"a": "error", "neighbour": "length"} and "missing" in rig.errors["a"]
+
+
+def test_a_grammar_that_leads_to_one_of_the_requests_stop_tokens_stops_there(rig, via, tokenizer):
+    rig.submit("a", PROMPT, 20, via=via, grammar=to_grammar("ab~"), stop_token_ids=frozenset(tokenizer.encode("~")))
+    rig.run()
+    assert (tokenizer.decode(rig.tokens["a"]), rig.finishes["a"]) == ("ab", "stop")
 
 
 def test_a_cancel_while_the_prefill_worker_compiles_frees_both_workers(rig, guides):

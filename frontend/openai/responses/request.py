@@ -137,6 +137,9 @@ class ResponsesBody(GenerationBody, SamplingFields):
         request.options.output_format = self.text.format.output_format()
         return replace(request, prompt_field="input", max_tokens_field="max_output_tokens")
 
+    def own_name(self, param: str | None) -> str | None:
+        return "input" if param and param.startswith("messages") else "top_logprobs" if param == "logprobs" else param
+
     def encoder(
         self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> ResponsesEncoder:

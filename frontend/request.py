@@ -154,7 +154,9 @@ class JobPlanner:
                 prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=most)
             except TooManyTokensError as error:
                 error.param = param
-                raise (_prompt_too_long(f"at least {most}", most, param) if error.unit == "tokens" else error) from None
+                if error.unit == "tokens" or len(prompt) >= most * self._tokenizer.max_token_chars:
+                    raise _prompt_too_long(f"at least {most}", most, param) from None
+                raise
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param=param)
         if len(prompt) >= limits.max_model_len:

@@ -47,7 +47,7 @@ _REHEARSAL = Setup("cpu", "float16", TINY_LLAMA, 256, [(4, 32, 8)])
 def check_kernels(setup: Setup, _: Path) -> str:
     import torch
 
-    from kvrelay.benchmarks.kernel_cases import CASES, check_case
+    from kvrelay.workers.kernels.cases import CASES, check_case
     from kvrelay.workers.kernels.cuda import TritonKernels
 
     on_gpu = setup.device == "cuda"

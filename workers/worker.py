@@ -22,7 +22,7 @@ from kvrelay.workers.cores import CoreShare
 from kvrelay.workers.graphs import DecodeGraphs
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.checked import KernelMismatchError
-from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kv_cache import LAYOUT, allocate_pool
 from kvrelay.workers.loop import WorkerLoop
@@ -128,7 +128,7 @@ class Worker:
             return self.runner.run(step)
 
     def _load(self) -> None:
-        self.model = self._loader.load(self.device, self.dtype, _choose_kernels(self.device))
+        self.model = self._loader.load(self.device, self.dtype, _choose_kernels(self.device, self.dtype))
         if self.device.type == "cuda":
             # torch keeps this step's working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
@@ -175,9 +175,9 @@ def _choose_device(choice: str) -> torch.device:
     return torch.device("cpu")
 
 
-def _choose_kernels(device: torch.device) -> Kernels:
+def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
-        return CpuKernels()
+        return fastest_cpu_kernels(dtype)
     from kvrelay.workers.kernels.cuda import TritonKernels  # Triton exists only for Linux.
 
     return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)

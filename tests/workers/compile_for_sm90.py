@@ -4,7 +4,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from kvrelay.benchmarks.kernel_cases import CASES, run_case
+from kvrelay.workers.kernels.cases import CASES, run_case
 from kvrelay.workers.kernels.cuda import TritonKernels
 
 SMALLEST_SHARED_MEMORY = 99 * 1024

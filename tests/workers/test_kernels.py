@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvrelay.benchmarks.kernel_cases import CASES, check_case
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.workers import graphs as graph_module
 from kvrelay.workers import trials
 from kvrelay.workers.kernels import cpu
+from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kv_cache import allocate_pool

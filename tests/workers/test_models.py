@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
@@ -73,8 +74,10 @@ def save_random(folder, model_type, options, **saving):
 
 
 @torch.inference_mode()
-def load(folder, dtype=torch.float32, **options):
-    return ModelLoader(Checkpoint.from_folder(folder), **options).load(CPU, dtype, CpuKernels())
+def load(folder, dtype=torch.float32, kernels=None, **options):
+    return ModelLoader(Checkpoint.from_folder(folder), **options).load(
+        CPU, dtype, kernels or fastest_cpu_kernels(dtype)
+    )
 
 
 def paged_logits(model, dtype=torch.float32):
@@ -93,7 +96,7 @@ def test_logits_match_stock_transformers(name, tmp_path):
     stock = save_random(tmp_path, *(NATIVE | GENERIC)[name], max_shard_size="100KB")
     model = load(tmp_path)
     assert isinstance(model, NativeDecoder) == (name in NATIVE)
-    for tokens, logits in paged_logits(model):
+    for tokens, logits in [*paged_logits(model), *paged_logits(load(tmp_path, kernels=CpuKernels()))]:
         torch.testing.assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
 
 

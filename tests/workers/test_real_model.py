@@ -10,7 +10,7 @@ from kvrelay.core.grammars import spellings_of
 from kvrelay.frontend.constraints import Json
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
@@ -23,7 +23,7 @@ STOP = {"stop_token_ids": frozenset({2})}
 
 @pytest.fixture(scope="module")
 def model(smollm):
-    return ModelLoader(smollm).load(CPU, torch.float32, CpuKernels())
+    return ModelLoader(smollm).load(CPU, torch.float32, fastest_cpu_kernels(torch.float32))
 
 
 @pytest.fixture(scope="module")

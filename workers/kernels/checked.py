@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvrelay.workers.batch import NO_SLOT, Batch
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels, Product
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -19,6 +20,11 @@ class CheckedKernels(Kernels):
 
     def __init__(self, fast: Kernels) -> None:
         self._fast = fast
+
+    def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
+        if (fast := self._fast.own_product(weight, bias)) is None:
+            return None
+        return lambda x: _compare("the matrix product", fast(x), functional.linear(x, weight, bias))
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, total = super().add_norm(x, residual, weight, eps)

@@ -1,5 +1,6 @@
 """Each operation in its plainest form. The fast paths subclass this, and are checked against it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.batch import NO_SLOT, Batch, Span
+
+Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 
 # MurmurHash3's finaliser constants, as signed 32-bit integers.
 MIX_1, MIX_2 = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
@@ -30,6 +33,10 @@ class HeadNorms:
 
 
 class Kernels:
+    def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
+        """`functional.linear` on a copy of the weight in this path's own layout. None leaves products to torch."""
+        return None
+
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Returns RMSNorm(x + residual) and x + residual. It may overwrite `residual`."""
         total = x if residual is None else x + residual

@@ -1,7 +1,8 @@
 """Matrix products, with CPU weights packed once where that is faster.
 
-oneDNN's packed layout wins by up to three times on a few rows. On one row the product is bound by
-memory, and which layout wins depends on the processor, so that is measured.
+Kernels that have a product of their own take the weights. Otherwise oneDNN's packed layout wins by up to
+three times on a few rows. On one row the product is bound by memory, and which layout wins depends on
+the processor, so that is measured.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers import memory
+from kvrelay.workers.kernels.reference import Kernels, Product
 
 _TYPICAL_ROWS = 16
 # Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.
@@ -24,18 +26,27 @@ _WORTH_A_COPY = 0.8  # Plain weights are kept beside the packed ones if they tak
 
 
 class Linear:
-    __slots__ = ("_bias", "_packed", "_plain_rows", "plain")
+    __slots__ = ("_bias", "_own", "_packed", "_plain_rows", "plain")
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.plain = weight
         self._bias = bias
+        self._own: Product | None = None
         self._packed: Tensor | None = None
         self._plain_rows = math.inf  # The plain weight serves inputs of up to this many rows.
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._own:
+            return self._own(x)
         if x.shape[0] <= self._plain_rows:
             return functional.linear(x, self.plain, self._bias)
         return self._widened_product(x) if self._packed is None else self.packed_product(x)
+
+    def hand_to(self, kernels: Kernels) -> bool:
+        self._own = kernels.own_product(self.plain, self._bias)
+        if self._own:
+            self.drop_plain()
+        return self._own is not None
 
     def pack(self) -> None:
         if self._packed is None:
@@ -59,7 +70,9 @@ class Linear:
         return out
 
 
-def pack_weights(linears: list[Linear]) -> None:
+def pack_weights(linears: list[Linear], kernels: Kernels) -> None:
+    if all(linear.hand_to(kernels) for linear in linears):
+        return
     first = linears[0].plain
     if not _can_pack(first):
         for linear in linears if first.is_cpu and first.itemsize == 2 else ():

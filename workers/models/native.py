@@ -43,7 +43,7 @@ class NativeDecoder:
         tied = config.tie_word_embeddings and not weights.has("lm_head.weight")
         self._head = Linear(self._embeddings if tied else weights.get("lm_head.weight", *self._embeddings.shape))
         products = [linear for at in self._layers for linear in (at.qkv, at.out, at.gate_up, at.down)]
-        pack_weights([*products, self._head])
+        pack_weights([*products, self._head], kernels)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, eps, head_dim = self.kernels, self._eps, self.kv_shape.head_dim

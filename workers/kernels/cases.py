@@ -78,5 +78,9 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     for residual in (None, randn(3, hidden)):
         kernels.add_norm(randn(3, hidden), residual, randn(hidden), 1e-5)
     kernels.silu_mul(randn(3, 2 * (1024 + hidden)))
+    for bias in (None, randn(75)):
+        if product := kernels.own_product(randn(75, hidden), bias):
+            for rows in (1, 8, 111):
+                product(randn(rows, hidden))
     keys = torch.randint(-(2**31), 2**31, (2, 2), dtype=torch.int32, generator=generator)
     kernels.add_noise(randn(2, 5000).float(), keys.to(device))

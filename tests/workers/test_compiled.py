@@ -1,0 +1,156 @@
+"""The C kernels, their build, and what happens where they cannot be had."""
+
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.workers.kernels.cases import CASES, Case, check_case
+from kvrelay.workers.kernels.checked import CheckedKernels
+from kvrelay.workers.kernels.compiled import CompiledKernels, fastest_cpu_kernels
+from kvrelay.workers.kernels.compiler import BuildError, load_library
+from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kv_cache import allocate_pool
+from kvrelay.workers.models.loader import ModelLoader
+from kvrelay.workers.runner import Runner
+from kvrelay.workers.sequence import Chunk
+from kvrelay.workers.trials import made_up_sequences
+
+CPU = torch.device("cpu")
+needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC")
+choose = fastest_cpu_kernels.__wrapped__  # Without its memory of the first answer.
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CompiledKernels()
+
+
+@pytest.fixture
+def runner(kernels, tmp_path):
+    loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(tmp_path, TINY_LLAMA)), dummy=True)
+    model = loader.load(CPU, torch.float32, kernels)
+    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU))
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (path := tmp_path / "answer.c").write_text("int answer(void) { return 1; }")
+    return path
+
+
+@needs_gcc
+def test_float32_gets_the_compiled_kernels_and_other_types_do_not():
+    assert type(fastest_cpu_kernels(torch.float32)) is CompiledKernels
+    assert type(fastest_cpu_kernels(torch.bfloat16)) is CpuKernels
+
+
+@needs_gcc
+@pytest.mark.parametrize("name", CASES)
+def test_they_match_the_reference(kernels, name):
+    check_case(kernels, CASES[name], CPU, torch.float32)
+
+
+@needs_gcc
+@settings(max_examples=20)
+@given(
+    st.integers(1, 3), st.sampled_from([1, 2, 7, 19]), st.sampled_from([2, 14, 22, 80]),
+    st.sampled_from([1, 3, 16, 40, 256]), st.sampled_from([0, 1, 16, 100]), st.booleans(),
+)  # fmt: skip
+def test_they_match_the_reference_at_any_geometry(kernels, kv_heads, group, dim, block_size, window, sinks):
+    check_case(kernels, Case(kv_heads * group, kv_heads, dim, block_size, window, sinks=sinks), CPU, torch.float32)
+
+
+@needs_gcc
+def test_a_product_of_any_size_matches_torch(kernels):
+    torch.manual_seed(0)
+    for rows in [*range(1, 21), 96, 97, 200]:
+        weight, bias = torch.randn(rows + 14, 33), torch.randn(rows + 14)
+        CheckedKernels(kernels).own_product(weight, bias if rows % 2 else None)(torch.randn(rows, 33))
+
+
+@needs_gcc
+def test_the_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
+    gate = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])])
+    gate_up = torch.cat([gate, torch.ones_like(gate)])[None]
+    expected = Kernels().silu_mul(gate_up.double()).float()
+    torch.testing.assert_close(kernels.silu_mul(gate_up), expected, rtol=1e-6, atol=1e-8, equal_nan=True)
+
+
+@needs_gcc
+def test_neighbours_change_no_bit_of_a_sequence_even_if_their_keys_are_nan(runner):
+    ours, other = made_up_sequences([50, 90], runner)
+    alone = runner.logits([Chunk(ours, 0, 50, True)])
+    runner.logits([Chunk(other, 0, 89, False)])
+    runner.pool[other.blocks[0], :, :, 0] = torch.nan
+    spoilt, beside = runner.logits([Chunk(other, 89, 90, True), Chunk(ours, 0, 50, True)])
+    assert spoilt.isnan().all() and torch.equal(beside, alone[0])
+
+
+@needs_gcc
+def test_they_run_on_torchs_threads(source):
+    source.write_text("int threads(void) { int n = 0;\n#pragma omp parallel reduction(+ : n)\nn++; return n; }")
+    library, before = load_library(source), torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            assert library.threads() == threads
+    finally:
+        torch.set_num_threads(before)
+
+
+@needs_gcc
+def test_workers_that_build_at_once_leave_one_file_which_serves_until_the_source_changes(source, tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        assert [library.answer() for library in pool.map(load_library, [source] * 3)] == [1, 1, 1]
+    [built] = (tmp_path / "kvrelay").iterdir()
+    inode = built.stat().st_ino
+    assert load_library(source).answer() == 1 and built.stat().st_ino == inode
+    source.write_text("int answer(void) { return 2; }")
+    assert load_library(source).answer() == 2
+
+
+@needs_gcc
+def test_a_damaged_build_is_replaced(source, tmp_path):
+    load_library(source)
+    [built] = (tmp_path / "kvrelay").iterdir()
+    built.unlink()
+    built.write_text("not a library")
+    assert load_library(source).answer() == 1 and built.read_bytes().startswith(b"\x7fELF")
+
+
+@needs_gcc
+def test_a_cache_that_others_can_write_to_is_not_used(source, tmp_path):
+    (cache := tmp_path / "kvrelay").mkdir()
+    cache.chmod(0o777)
+    assert load_library(source).answer() == 1 and not list(cache.iterdir())
+
+
+@needs_gcc
+def test_a_failed_build_quotes_the_compiler(source):
+    source.write_text("#error out of luck")
+    with pytest.raises(BuildError, match="out of luck"):
+        load_library(source)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'"])
+def test_without_a_working_compiler_torch_serves_and_one_line_says_so(compiler, source, monkeypatch, caplog):
+    monkeypatch.setenv("CC", compiler)
+    assert type(choose(torch.float32)) is CpuKernels
+    [message] = caplog.messages
+    assert "GCC" in message and "\n" not in message
+
+
+@needs_gcc
+def test_kernels_that_fail_their_self_check_are_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(CompiledKernels, "silu_mul", lambda _, gate_up: Kernels().silu_mul(gate_up) * 1.01)
+    assert type(choose(torch.float32)) is CpuKernels
+    assert "the activation differs" in caplog.text

@@ -79,7 +79,7 @@ def test_greedy_tokens_under_preemption(cluster, transport, prompts, stock_greed
 def test_seeded_sampling_is_the_same_aggregated_disaggregated_and_preempted(cluster, prompts):
     sampling = {"temperature": 1.0, "top_p": 0.95, "top_k": 200, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
     runs = []
-    for transport, blocks in [(None, 64), (TRANSPORTS[-1], 64), ("tcp", 5)]:
+    for transport, blocks in [(None, 64), (TRANSPORTS[-1], 64), ("tcp", 4)]:
         rig, route = cluster(transport, blocks)
         for seed in range(3):
             rig.submit(str(seed), prompts[3], 17, seed=seed, **route, **sampling)

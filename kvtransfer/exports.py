@@ -33,7 +33,7 @@ class Exporter:
         self._clock = clock
         self._leases: dict[RequestKey, _Lease] = {}
         self._mismatches: dict[bytes, str | None] = {}  # By greeted peer. None: it is compatible.
-        self._lease_ids = count(secrets.randbits(62))  # Not reused by a restarted worker either.
+        self._lease_ids = count(secrets.randbits(62))  # They rise, and a restarted worker reuses none.
 
     @property
     def has_leases(self) -> bool:

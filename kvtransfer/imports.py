@@ -36,6 +36,7 @@ class _Import:
     blocks: list[int]
     next_block: int  # The first one that has not been offered.
     heard_at: float
+    spent_lease: int  # A peer's lease ids rise, so one up to this belongs to an earlier hand-off.
     lease: int | None = None
     open_reads: int = 0
     all_offered: bool = False
@@ -61,13 +62,15 @@ class Importer:
         self._read_ids = count()
         self._endpoints: dict[Peer, bytes] = {}  # Of the peers whose fingerprints match ours.
         self._greeted: set[Peer] = set()
+        self._spent_leases: dict[Peer, int] = {}  # The highest that each peer may have confirmed.
 
     def start(self, peer: Peer, request: wire.Request, blocks: list[int], first_block: int) -> None:
         """Asks `peer` to compute the request's tokens, and fills `blocks[first_block:]` with their KV."""
         if peer not in self._greeted:
             self._greeted.add(peer)
             self._outbox.to_peers.append((peer, wire.Hello(wire.WIRE_VERSION, self._identity.fingerprint)))
-        self._imports[request.key] = _Import(request.key, peer, blocks, first_block, self._clock())
+        spent_lease = self._spent_leases.get(peer, -1)
+        self._imports[request.key] = _Import(request.key, peer, blocks, first_block, self._clock(), spent_lease)
         self._outbox.to_peers.append((peer, wire.Prefill(request, first_block)))
 
     def cancel(self, key: RequestKey) -> None:
@@ -76,6 +79,7 @@ class Importer:
 
     def forget(self, peer: Peer) -> None:
         self._greeted.discard(peer)
+        self._spent_leases.pop(peer, None)
         if (endpoint := self._endpoints.pop(peer, None)) is not None:
             self._outbox.lost_endpoints.append(endpoint)
         for key in [key for key, pull in self._imports.items() if pull.peer == peer]:
@@ -114,6 +118,7 @@ class Importer:
             assert pull.lease is not None
             message = wire.Renew(pull.key) if pull.open_reads else wire.Confirm(pull.key, pull.lease)
             self._outbox.to_peers.append((pull.peer, message))
+            self._spent_leases[pull.peer] = max(pull.lease, self._spent_leases.get(pull.peer, -1))
 
     def tick(self) -> None:
         now = self._clock()
@@ -133,7 +138,8 @@ class Importer:
         # The block that holds the prompt's last token comes with the last offer, and only with it.
         ends_right = end == len(pull.blocks) if offer.first_token else end < len(pull.blocks)
         in_order = start == pull.next_block < end and pull.lease in (None, offer.lease)
-        if not (ends_right and in_order and pull.peer in self._endpoints):
+        is_fresh = offer.lease > pull.spent_lease
+        if not (ends_right and in_order and is_fresh and pull.peer in self._endpoints):
             self._fail(pull, f"a message from {pull.peer.id} was lost or repeated")
             return
         pull.lease, pull.next_block = offer.lease, end

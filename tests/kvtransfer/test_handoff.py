@@ -189,3 +189,28 @@ def test_under_random_delays_losses_and_cancels_no_token_is_wrong_and_nothing_le
     for name, (prompt, count) in requests.items():
         assert rig.tokens[name] == toy_output(prompt, len(rig.tokens[name]) if name in cancelled else count)
     rig.assert_idle()
+
+
+def test_a_repeat_of_a_whole_hand_off_does_not_pass_for_a_new_one():
+    rig, prefill, _ = pair({"step_tokens": 64})
+    deliver, history = rig.deliver, []
+    rig.deliver = lambda *envelope: (history.append(envelope), deliver(*envelope))
+    rig.submit("a", PROMPT, 2, via="prefill")
+    rig.run()
+    offer, confirmed = (it for it in history if isinstance(it[2], wire.Offer | wire.Confirmed))
+    for block in offer[2].blocks:
+        prefill.runner.pool[block] = ["reused"] * 4
+
+    rig.submit("fills the pool", range(500, 754), 2)
+    rig.run()
+    del rig.finishes["a"]
+    rig.submit("a", PROMPT, 2, via="prefill")
+    rig.nodes["decode"].begin_step()
+    deliver(*offer)
+    rig.collect()
+    while rig.reads:
+        rig.carry_out(*rig.reads.popleft())
+    deliver(*confirmed)
+    rig.run()
+    assert rig.tokens["a"] == toy_output(PROMPT, 2)
+    rig.assert_idle()

@@ -1,0 +1,100 @@
+"""Looks inside the workers and the routers, to say who holds what."""
+
+from itertools import chain
+
+
+def phase(cluster, flight):
+    """Where a request is, in truth."""
+    if flight.plan is None:
+        return "with no worker"
+    engine, key = cluster.workers[flight.plan.decode.member.address].engine, flight.request.key
+    if (stream := engine._streams.get(key)) is None:
+        return "on the wire"
+    if pull := engine._importer._imports.get(key):
+        return "transferring" if pull.open_reads else "confirming" if pull.all_offered else "prefilling remotely"
+    sequence = stream.sequence
+    if sequence in engine._compiling:
+        return "compiling"
+    if not sequence.blocks:
+        return "queued"
+    return "decoding" if sequence.num_output and sequence.num_computed == len(sequence.tokens) - 1 else "prefilling"
+
+
+def is_full(worker):
+    """Its oldest waiting request lacks blocks."""
+    scheduler = worker.engine.scheduler
+    return bool(scheduler.waiting) and len(scheduler.waiting[0].tokens) > worker.pool.num_free * scheduler.block_size
+
+
+def remains(worker, request_id, cancelled_by):
+    """What a worker still has of a request, but for open reads and a step that had begun by `cancelled_by`."""
+    engine, scheduler = worker.engine, worker.engine.scheduler
+    sequences = [*scheduler.waiting, *scheduler.running, *scheduler.importing, *engine._compiling]
+    stepping = [chunk.sequence for chunk in worker.step]
+    keys = {
+        "a stream": engine._streams,
+        "a prefill": engine._prefills,
+        "a lease": engine._exporter._leases,
+        "an import": engine._importer._imports,
+        "a sequence": [sequence.request.key for sequence in sequences],
+        "a later step": [sequence.request.key for sequence in stepping if worker.step_began_at > cancelled_by],
+    }
+    found = [what for what, held in keys.items() if any(key[0] == request_id for key in held)]
+    holders = chain(sequences, stepping, engine._exporter._leases.values())
+    owned = {*chain(*(holder.blocks for holder in holders), *(read.local for read in worker.reads.values()))}
+    if orphans := worker.pool.pinned - owned:
+        found.append(f"blocks {sorted(orphans)}, which nothing holds")
+    return found
+
+
+def imbalances(cluster):
+    """All that should not be there, once there are no requests and no faults."""
+    workers = {worker.address: worker for worker in cluster.live_workers()}
+    if sorted(worker.seat for worker in workers.values()) != sorted(cluster.scenario.roles):
+        yield f"the workers are {list(workers)}"
+    for worker in workers.values():
+        yield from _leftovers(worker.name, _of_worker(worker, cluster))
+    for frontend in cluster.frontends.values():
+        yield from _leftovers(frontend.name, _of_router(frontend.dispatcher, workers))
+
+
+def _leftovers(name, books):
+    return (f"{name} has {what}" for what, left in books.items() if left)
+
+
+def _of_worker(worker, cluster):
+    engine, scheduler, connections = worker.engine, worker.engine.scheduler, cluster.network.connections
+    worker.pool.check()
+    return {
+        "pinned blocks": worker.pool.num_pinned,
+        "streams": engine._streams,
+        "prefills": engine._prefills,
+        "grammars in the making": engine._compiling,
+        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or worker.step,
+        "leases": engine._exporter._leases,
+        "imports": engine._importer._imports,
+        "reads": engine._importer._reads,
+        "a dead frontend": worker.feed._frontends.keys() - connections.keys(),
+        "a dead peer's mappings": any(not cluster.workers[p.address].alive for p in engine._importer._endpoints),
+    }
+
+
+def _of_router(dispatcher, workers):
+    fleet, index = dispatcher.fleet, dispatcher.fleet.index
+    views = fleet.workers.values()
+    if {view.member.address for view in chain(*fleet.open.values())} != workers.keys():
+        return {"a wrong list of workers": True}
+    holders = {}
+    for view in views:
+        for name in workers[view.member.address].pool.names:
+            holders[name] = holders.get(name, 0) | 1 << view.slot
+    return {
+        "flights": dispatcher.flights or dispatcher._queued,
+        "bookings": any(index._booked) or any(view.unreported for view in views),
+        "a load that is not there": any(
+            view.requests or view.backlog_tokens or view.free_blocks != view.status.total_blocks for view in views
+        ),
+        "an index that differs from the caches": index._holders != holders,
+        "an index that awaits a snapshot": any(view.event_number is None for view in views),
+        "slots of dead workers": len(index._stored) - len(index._free_slots) != len(views),
+    }

@@ -1,0 +1,158 @@
+"""A toy model whose KV can be checked, toy grammars, and what an undisturbed request must produce.
+
+A slot of KV is a digest of the salt and of every token up to it, so each position has one right value.
+Python's `hash` of integers is the same in every process.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from kvrelay.core import wire
+from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.sequence import STOP, Ending
+from tests.simulation.world import ViolationError
+
+VOCABULARY = 48
+GRAMMARS = ("ends", "runs dry", "gives up", "does not compile")
+_GAVE_UP = Ending("error", "The grammar gave up.")
+_DID_NOT_COMPILE = Ending("error", "The grammar did not compile.")
+
+
+def _root(salt):
+    return int.from_bytes(salt.encode(), "big")
+
+
+def _draw(slot, params, state):
+    return hash((slot, params.seed, state)) % VOCABULARY
+
+
+def _score(slot, token):
+    return wire.Token(token, -float(slot % 1000))
+
+
+class ToyGuide:
+    """`kind:length`. Its state bends every token, so a guide that missed one, or took one twice, shows."""
+
+    def __init__(self, grammar):
+        self._kind, _, length = grammar.partition(":")
+        self._left = int(length)
+        self.state = 1
+
+    @property
+    def accepting(self):
+        return self._left == 0
+
+    @property
+    def complete(self):
+        return self._kind == "ends" and self.accepting
+
+    def mask(self):
+        return STOP if self.accepting and self._kind != "gives up" else None
+
+    def advance(self, token):
+        if self._left == 0:
+            return _GAVE_UP
+        self._left, self.state = self._left - 1, hash((self.state, token))
+        return None
+
+
+def make_guide(request):
+    if request.params.grammar.startswith("does not compile"):
+        return _DID_NOT_COMPILE
+    guide = ToyGuide(request.params.grammar)
+    for token in request.output:
+        guide.advance(token)
+    return guide
+
+
+@dataclass(slots=True)
+class Truth:
+    tokens: list[int]
+    ending: Ending
+    slots: list[int]  # Of the prompt and the output.
+    scores: list[wire.Token]
+
+
+def undisturbed(request):
+    """Generates with no engine, no blocks and no cache."""
+    params, slots = request.params, [_root(request.cache_salt)]
+    for token in request.prompt:
+        slots.append(hash((slots[-1], token)))
+    scores = list(map(_score, slots[1:], request.prompt[1:]))
+    kind, _, length = (params.grammar or ":-1").partition(":")
+    tokens, state = [], 1 if kind else 0
+    ending = _DID_NOT_COMPILE if kind == "does not compile" else None
+    while ending is None:
+        token, is_whole = _draw(slots[-1], params, state), len(tokens) == int(length)
+        if is_whole and kind != "gives up":
+            ending = STOP
+        elif is_whole and token not in params.stop_token_ids:
+            ending = _GAVE_UP
+        else:
+            tokens.append(token)
+            slots.append(hash((slots[-1], token)))
+            state = hash((state, token)) if kind else 0
+            if token in params.stop_token_ids or (kind == "ends" and len(tokens) == int(length)):
+                ending = STOP
+            elif len(tokens) == params.max_tokens:
+                ending = Ending("length")
+    return Truth(tokens, ending, slots[1:], scores)
+
+
+class CheckedPool(BlockPool):
+    """The real books, with the memory that they describe. A block that has a name must hold what the name says."""
+
+    def __init__(self, num_blocks, block_size, truths, contents):
+        super().__init__(num_blocks)
+        self.memory = [[None] * block_size for _ in range(num_blocks)]
+        self._block_size = block_size
+        self._truths = truths  # By request id.
+        self._contents = contents  # By block name.
+
+    @property
+    def names(self):
+        return set(self._block_of)
+
+    @property
+    def pinned(self):
+        return {block for block, holders in enumerate(self._holders) if holders}
+
+    def publish(self, block, name):
+        super().publish(block, name)
+        self._check_name(block)
+
+    def overwrite(self, block, slots):
+        self.memory[block] = list(slots)
+        self._check_name(block)
+
+    def compute(self, chunk):
+        sequence, size = chunk.sequence, self._block_size
+        context = self._context(sequence, chunk.start)
+        slot = context[-1] if context else _root(sequence.request.cache_salt)
+        for at in range(chunk.start, chunk.end):
+            self.memory[sequence.blocks[at // size]][at % size] = slot = hash((slot, sequence.tokens[at]))
+        for block in sequence.blocks[chunk.start // size : (chunk.end - 1) // size + 1]:
+            self._check_name(block)
+
+    def conclude(self, step):
+        """Reads the KV once more, as a later layer would, and returns the step's choices."""
+        choices = []
+        for chunk in step:
+            sequence, guide = chunk.sequence, chunk.sequence.guide
+            slots = self._context(sequence, chunk.end)
+            if chunk.scored:
+                chunk.scores = tuple(_score(slots[at], sequence.tokens[at + 1]) for at in chunk.scored)
+            if chunk.samples:
+                token = wire.Token(_draw(slots[-1], sequence.request.params, guide.state if guide else 0))
+                choices.append((guide and guide.mask()) or token)
+        return choices
+
+    def _context(self, sequence, length):
+        slots = list(chain.from_iterable(map(self.memory.__getitem__, sequence.blocks)))[:length]
+        if slots != self._truths[sequence.request.id].slots[:length]:
+            raise ViolationError(f"wrong KV: a step of {sequence.request.key} read it from blocks {sequence.blocks}")
+        return slots
+
+    def _check_name(self, block):
+        if (name := self._name_of.get(block)) and self.memory[block] != self._contents.get(name):
+            raise ViolationError(f"wrong KV: block {block} is in a prefix cache, and is not what its name says")

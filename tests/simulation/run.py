@@ -1,0 +1,115 @@
+"""One seed's run: clients and faults, then calm, in which the books must balance and a last request must succeed."""
+
+import logging
+from collections import Counter
+
+from tests.simulation import books
+from tests.simulation.client import Client
+from tests.simulation.controller import Controller
+from tests.simulation.faults import Faults
+from tests.simulation.network import Network
+from tests.simulation.scenario import Scenario
+from tests.simulation.world import ViolationError, World
+
+_LOOK_EVERY_S = 0.1
+_HANG_S = 15  # With no fault in force and no token for anyone.
+_LONGEST_RUN_S = 300
+_CANCEL_S = 1.0
+
+
+class Cluster:
+    def __init__(self, seed, trace):
+        self.world = world = World(seed, trace)
+        self.scenario = Scenario(world.rng)
+        self.network = Network(world, self.scenario.latency_s)
+        self.workers = {}  # By address, the dead too.
+        self.frontends = {}  # By seat.
+        self.controller = Controller(self)
+        self.faults = Faults(self)
+        self.progress_at = 0.0
+        self._clients = {}  # By the id of the first request.
+        self._kills = Counter()
+        self._cancels_watched = 0
+
+    def run(self):
+        world, scenario = self.world, self.scenario
+        world.log("scenario", scenario)
+        self.controller.start()
+        for order in scenario.orders:
+            world.after(order.at, self._arrive, order)
+        world.advance(max(self.faults.ends_at, *(order.at for order in scenario.orders)) + _LOOK_EVERY_S)
+        self._settle()
+        world.counts["seeds with no fault"] += not world.faults
+
+        world.faults.clear()  # From here on, nothing excuses an error.
+        self._arrive(scenario.order(world.now))
+        self._settle()
+
+    def live_workers(self):
+        return list(self.network.listeners.values())
+
+    def poisoned(self, worker, request):
+        """A try can cost a prefill worker, and then the decode worker that steps in for it."""
+        self.world.fault("poison", worker.seat, detail=request.key)
+        self._kills[request.id] += 1
+        kinds = Counter(fault.kind for fault in self.world.faults)
+        tries = 3 if kinds.keys() <= {"poison", "outage"} else 8
+        free_tries = kinds["drain"] + self._clients[request.id].pauses
+        if self._kills[request.id] > 2 * (tries + free_tries):
+            raise ViolationError(f"poison: {request.id} has killed {self._kills[request.id]} workers")
+        worker.die()
+
+    def watch_cancel(self, request_id, faults):
+        self._cancels_watched += 1
+        self.world.after(_LOOK_EVERY_S, self._check_cancel, request_id, faults, self.world.now)
+
+    def _check_cancel(self, request_id, faults, cancelled_at):
+        world = self.world
+        if not faults():
+            heard_by = cancelled_at + 2 * self.scenario.latency_s + 0.002
+            left = {w.name: found for w in self.live_workers() if (found := books.remains(w, request_id, heard_by))}
+            if not left:
+                world.counts["a cancel freed both pools in time"] += 1
+            elif world.now + _LOOK_EVERY_S <= cancelled_at + _CANCEL_S:
+                world.after(_LOOK_EVERY_S, self._check_cancel, request_id, faults, cancelled_at)
+                return
+            else:
+                raise ViolationError(f"slow cancel: a second later, {request_id} has left {left}")
+        self._cancels_watched -= 1
+
+    def _arrive(self, order):
+        self.progress_at = self.world.now
+        if frontends := [frontend for frontend in self.frontends.values() if frontend.alive]:
+            self._clients[order.requests[0].id] = Client(self, self.world.rng.choice(frontends), order)
+
+    def _settle(self):
+        world, scenario = self.world, self.scenario
+        # A request that nobody wants is found by a timeout, and then its lease by another. A step may be long.
+        patience_s = 2 * scenario.echo_s + 1.3 * scenario.config.worker_timeout_s
+        while True:
+            calm_at = world.calm_at
+            quiet_s = world.now - max(calm_at, self.progress_at)
+            waiting = [c.id for f in self.frontends.values() for it in f.clients for c in it.choices if not c.ended]
+            if world.now > _LONGEST_RUN_S or (waiting and quiet_s > _HANG_S):
+                raise ViolationError(f"hang: {waiting or 'the cluster'} never came to an end")
+            if not waiting and not self._cancels_watched and world.now > calm_at + 2 * scenario.latency_s:
+                if next(books.imbalances(self), None) is None:
+                    return
+                if quiet_s > patience_s:
+                    raise ViolationError(f"books: {'; '.join(books.imbalances(self))}")
+            world.advance(_LOOK_EVERY_S)
+
+
+def simulate(seed, trace=None):
+    """Returns how often each path was reached. Raises if a promise is broken, or if the product does."""
+    logger = logging.getLogger("kvrelay.workers.engine")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        cluster = Cluster(seed, trace)
+        cluster.run()
+    except Exception as error:
+        error.add_note(f"Replay it with: python -m tests.simulation --seed {seed}")
+        raise
+    finally:
+        logger.disabled = was_disabled
+    return +cluster.world.counts

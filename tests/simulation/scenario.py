@@ -1,0 +1,131 @@
+"""What a seed draws before its run begins: a cluster and a workload."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.hashing import BlockHasher
+from tests.simulation.model import GRAMMARS, VOCABULARY, undisturbed
+
+START_S = 0.1  # By now the routers have heard from the workers.
+
+
+@dataclass(slots=True)
+class Order:
+    """What one client sends, and what it does afterwards."""
+
+    at: float
+    requests: list[wire.Request]  # Its choices.
+    cancel_after_s: float | None = None
+    stop_string_at: int | None = None  # The frontend ends a choice once it has this many tokens.
+    pauses: list[tuple[float, float]] = field(default_factory=list)  # When, and for how long.
+    backs_up_at: int | None = None  # It is paused as this token is handed to it.
+
+
+class Scenario:
+    def __init__(self, rng):
+        self._rng = rng
+        pick = rng.choice
+        # Wrong KV takes several things at once: a lease that is over, a read that goes on, and blocks that are reused.
+        self.is_about_leases = leases = rng.random() < 0.2
+        self.config = config = ServeConfig(
+            model="toy",
+            prefill=1 if leases else pick([0, 1, 1, 1, 1, 2]),
+            decode=pick([1, 1, 2, 2, 3]),
+            frontends=pick([1, 1, 2, 2, 3]),
+            block_size=pick([1, 2, 4, 4, 8]),
+            max_num_seqs=pick([1, 2, 4, 8, 8]),
+            max_num_batched_tokens=pick([3, 8, 16, 64]),
+            router=pick(["kv", "kv", "kv", "least-loaded", "round-robin", "random"]),
+            disagg="always" if leases else pick(["always", "always", "always", "auto", "auto", "never"]),
+            max_queued_requests=pick([2, 6, 1024, 1024]),
+            worker_timeout_s=pick([1, 1, 1, 1, 2]),
+            migration_timeout_s=pick([0, 1, 60, 60]),
+        )
+        self.max_model_len = pick([16, 24, 40])
+        fewest = -(-self.max_model_len // config.block_size)
+        self.roles = {f"p{index}": "prefill" for index in range(config.prefill)}
+        self.roles |= {f"d{index}": "decode" for index in range(config.decode)}
+        self.num_blocks = {seat: int(fewest * pick([1, 1, 1.5, 2, 6])) for seat in self.roles}
+        if leases:
+            self.num_blocks["p0"] = fewest
+        self.blocks_in_a_read = pick([1, 2, 64])
+        self.reads_need_source = rng.random() < 0.5  # As with TCP. RDMA reads a frozen process too.
+        self.latency_s = pick([0.0005, 0.003, 0.02])
+        self.step_s = pick([0.003, 0.015, 0.04])
+        self.copy_s = pick([0.0005, 0.004, 0.015])  # Of a block.
+        self.long_steps = pick([0, 0, 0, 0, 0, 1])  # Longer than the timeout, which is no fault.
+        # Clients come within this, and faults begin.
+        self.span_s = config.worker_timeout_s * (2.5 if leases else pick([0.3, 1.5, 2.5]))
+        # How long after its end a fault may still be felt.
+        self.echo_s = config.worker_timeout_s + 0.5
+
+        self.hasher = BlockHasher(b"simulation", config.block_size)
+        self.truths = {}  # By request id.
+        self.contents = {}  # By block name.
+        self.poison = {}  # By request id, the position from which computing it kills a worker.
+        self._stems = [self._tokens(self.max_model_len) for _ in range(pick([1, 2, 5]))]
+        self._impatience = pick([0, 0.1, 0.4])
+        bursts = [START_S + rng.uniform(0, self.span_s) for _ in range(30 if leases else pick([1, 3, 12]))]
+        self.orders = [
+            self._impatient(self.order(pick(bursts) + rng.uniform(0, 0.05)))
+            for _ in range(14 if leases else pick([5, 9, 14]))
+        ]
+
+    def __str__(self):
+        own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        settings = self.config.model_dump(exclude_unset=True) | own | {"blocks": self.num_blocks, "poison": self.poison}
+        return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
+
+    def order(self, at):
+        rng = self._rng
+        length = rng.randint(1, self.max_model_len - 1)
+        shared = rng.choice([0, length, rng.randint(0, length)])
+        prompt = rng.choice(self._stems)[:shared] + self._tokens(length - shared)
+        options = {
+            "max_tokens": rng.randint(1, min(self.max_model_len - length, rng.choice([3, 10, 24]))),
+            "stop_token_ids": frozenset(self._tokens(rng.choice([0, 0, 3]))),
+            "logprobs": 0,
+            "score_prompt": rng.random() < 0.15,
+        }
+        if rng.random() < 0.2:
+            options["grammar"] = f"{rng.choices(GRAMMARS, [4, 4, 2, 1])[0]}:{rng.randint(0, 8)}"
+        salt, name = rng.choice(["", "", "", "a", "b"]), f"r{len(self.truths)}"
+        requests = [
+            wire.Request(f"{name}-{index}", prompt, wire.SamplingParams(seed=rng.randrange(3), **options), [], 0, salt)
+            for index in range(rng.choice([1, 1, 1, 1, 2, 3]))
+        ]
+        for request in requests:
+            self._learn(request)
+        return Order(at, requests)
+
+    def add_poison(self):
+        request = self._rng.choice(self.orders).requests[0]
+        if tokens := self.truths[request.id].tokens:
+            self.poison[request.id] = self._rng.randrange(len(request.prompt) + len(tokens) - 1)
+
+    def _impatient(self, order):
+        rng = self._rng
+
+        def moment():
+            return rng.expovariate(1 / (self.step_s + self.latency_s)) * rng.choice([1, 4, 12])
+
+        if rng.random() < self._impatience:
+            order.cancel_after_s = moment()
+        if rng.random() < self._impatience / 2:
+            order.stop_string_at = rng.randint(1, 4)
+        if rng.random() < self._impatience:
+            order.pauses = [(moment(), rng.choice([0, moment()])) for _ in range(rng.randint(1, 3))]
+        if rng.random() < self._impatience / 2:
+            order.backs_up_at = rng.randint(1, 4)
+        return order
+
+    def _learn(self, request):
+        truth = self.truths[request.id] = undisturbed(request)
+        names, size = [], self.config.block_size
+        self.hasher.extend(names, request.prompt + truth.tokens, request.cache_salt)
+        for index, name in enumerate(names):
+            self.contents[name] = truth.slots[index * size : (index + 1) * size]
+
+    def _tokens(self, count):
+        return self._rng.choices(range(VOCABULARY), k=count)

@@ -1,0 +1,95 @@
+"""With a safeguard taken out, some seed must fail, and for the reason that the safeguard is there."""
+
+import random
+
+import pytest
+
+from kvrelay.core import wire
+from kvrelay.kvtransfer.imports import Importer
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.fleet import Fleet
+from kvrelay.workers.engine import Engine
+from tests.simulation.run import simulate
+from tests.simulation.scenario import Scenario
+from tests.simulation.world import ViolationError
+
+
+def no_lease_confirmation(patch):
+    read_ended = Importer.read_ended
+
+    def trusting(self, read_id, error):
+        read_ended(self, read_id, error)
+        if self._outbox.to_peers and isinstance(self._outbox.to_peers[-1][1], wire.Confirm):
+            peer, confirm = self._outbox.to_peers[-1]
+            self.receive(peer, wire.Confirmed(confirm.key, confirm.lease))
+
+    patch.setattr(Importer, "read_ended", trusting)
+
+
+def no_hold_on_timed_out_blocks(patch):
+    """Only a hand-off that fails lets go early. A cancelled one still waits for its reads."""
+    fail = Importer._fail
+
+    def letting_go(self, pull, reason):
+        for read_id, (owner, blocks) in self._reads.items():
+            if owner is pull:
+                self._pool.release(blocks)
+                self._reads[read_id] = owner, []
+        fail(self, pull, reason)
+
+    patch.setattr(Importer, "_fail", letting_go)
+
+
+def no_release_of_a_lease(patch):
+    receive = Engine.receive
+    patch.setattr(Engine, "receive", lambda self, by, it: isinstance(it, wire.Release) or receive(self, by, it))
+
+
+def no_check_for_lost_tokens(patch):
+    patch.setattr(Dispatcher, "_follows", lambda *_: True)
+
+
+def no_new_snapshot(patch):
+    patch.setattr(Fleet, "_resynchronise", lambda *_: None)
+
+
+def no_bound_on_tries(patch):
+    migrate = Dispatcher._migrate
+    patch.setattr(Dispatcher, "_migrate", lambda self, flight, cause, **_: migrate(self, flight, cause, blame=False))
+
+
+def no_timeout_on_a_hand_off(patch):
+    patch.setattr(Importer, "tick", lambda _: None)
+
+
+def first_seed_that_fails(seeds, symptom):
+    for seed in seeds:
+        try:
+            simulate(seed)
+        except ViolationError as error:
+            if str(error).startswith(symptom):
+                return seed
+    return None
+
+
+@pytest.mark.parametrize(
+    ("mutate", "symptom"),
+    [
+        (no_lease_confirmation, "wrong KV"),
+        (no_hold_on_timed_out_blocks, "wrong KV"),
+        (no_release_of_a_lease, "slow cancel"),
+        (no_check_for_lost_tokens, "wrong tokens"),
+        (no_new_snapshot, "books"),
+        (no_bound_on_tries, "poison"),
+        (no_timeout_on_a_hand_off, "hang"),
+    ],
+)
+def test_the_simulation_fails_with(mutate, symptom):
+    seeds = range(2000)
+    if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
+        seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
+    with pytest.MonkeyPatch.context() as patch:
+        mutate(patch)
+        seed = first_seed_that_fails(seeds, symptom)
+    assert seed is not None
+    simulate(seed)  # With the safeguard back, it passes.

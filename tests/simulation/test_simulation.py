@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tests.simulation.run import simulate
+
+PHASES = ["on the wire", "compiling", "queued", "prefilling", "prefilling remotely", "transferring", "confirming"]
+PHASES += ["decoding", "with no worker"]
+PATHS = {
+    "": [
+        "a cancel freed both pools in time",
+        "a read ends after it was given up",
+        "a request waits for a worker",
+        "a step outlasts the timeout",
+        "a worker ran on after it was declared lost",
+        "an index needs a new snapshot",
+        "preemption",
+        "prefix hit",
+        "seeds with no fault",
+        "steps while a request waits for its leader",
+        "steps with both sides full",
+        "tokens of an attempt that was given up",
+    ],
+    "cancel: ": PHASES,
+    "pause: ": PHASES,
+    "drain: ": ["finished", "timed out"],
+    "restart: ": ["worker", "frontend"],
+    "end: ": [
+        *("finished", "cancelled", "died with its frontend", "failed by its grammar", "no worker could take over"),
+        *("out of tries", "stopped as poison", "refused with 429", "refused with 503"),
+    ],
+    "fault: ": [
+        *("lost message", "late message", "repeated message", "late read", "failed read"),
+        *("broken frontend connection", "broken worker connection", "worker crash", "frontend crash"),
+        *(f"{length} {who} freeze" for length in ("short", "long") for who in ("worker", "frontend", "controller")),
+    ],
+    "hand-off: ": [
+        *("confirmed", "confirmation refused", "lease expired", "connection broke", "peer silent", "read failed"),
+        *("offers out of order", "not greeted", "no token to bring"),
+    ],
+    "migrated and finished: ": ["in mid-stream", "with a grammar", "with scores", "on a prefill worker"],
+}
+
+
+def trace_of(seed):
+    lines = []
+    simulate(seed, lines.append)
+    return lines
+
+
+def test_every_promise_holds_under_faults_that_reach_every_path():
+    counts = sum(map(simulate, range(300)), Counter())
+    assert [group + path for group, paths in PATHS.items() for path in paths if not counts[group + path]] == []
+
+
+def test_a_seed_gives_the_same_run_again_whether_or_not_it_is_traced():
+    for seed in range(12):
+        first, second = [], []
+        assert simulate(seed, first.append) == simulate(seed, second.append) == simulate(seed)
+        assert first == second
+
+
+def test_a_seed_gives_the_same_run_in_another_process():
+    seeds = range(12, 24)
+    script = f"from tests.simulation.run import simulate\nfor seed in {seeds}: simulate(seed, print)"
+    environment = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, env=environment, text=True)
+    assert printed.splitlines() == [line for seed in seeds for line in trace_of(seed)]

@@ -1,0 +1,246 @@
+"""What `workers/loop.py` does for an engine, with a model and a transport that take virtual time."""
+
+from collections import deque
+from functools import partial
+from math import inf
+from unittest import mock
+
+from kvrelay.core import wire
+from kvrelay.core.screening import fault_in
+from kvrelay.kvtransfer import exports, imports
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.workers.engine import Engine
+from kvrelay.workers.feed import Feed
+from kvrelay.workers.scheduler import Scheduler
+from tests.simulation import books
+from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
+from tests.simulation.network import Link, describe
+from tests.simulation.world import Process, ViolationError
+
+# By words of its reason: how a hand-off failed, and whether that takes a fault.
+_FAILURES = {
+    "preempted": ("preempted", False),
+    "no token": ("no token to bring", False),
+    "expired": ("lease expired", True),
+    "ended before": ("confirmation refused", True),
+    "silent": ("peer silent", True),
+    "broke": ("connection broke", True),
+    "lost or repeated": ("offers out of order", True),
+    "fingerprints": ("not greeted", True),
+    "read failed": ("read failed", True),
+}
+
+
+class Worker(Process):
+    def __init__(self, cluster, seat, name):
+        super().__init__(cluster.world, seat, name)
+        self._cluster = cluster
+        self._scenario = scenario = cluster.scenario
+        config = scenario.config
+        self.pool = CheckedPool(scenario.num_blocks[seat], config.block_size, scenario.truths, scenario.contents)
+        scheduler = Scheduler(self.pool, scenario.hasher, config.max_num_seqs, config.max_num_batched_tokens)
+        block_bytes = imports._MAX_READ_BYTES // scenario.blocks_in_a_read
+        identity = Identity({"transport": "toy"}, self.address.encode(), block_bytes)
+        with mock.patch.object(exports.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
+            self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
+        self.engine._importer.events = _Watched(self._note_import)
+        self.feed = Feed(self.engine)
+        self.step = []
+        self.step_began_at = 0.0
+        self.reads = {}  # By id, those whose end the engine has not been told of.
+        self._links = {}
+        self._calls, self._requests, self._replies = [], [], []
+        self._is_woken = False
+        self._alarm_at = None
+        self._stop_at = inf
+        self._preemptions = 0
+        cluster.network.listeners[self.address] = self
+        self._wake()
+
+    def drain(self, timeout_s):
+        self._stop_at = min(self._stop_at, self.world.now + timeout_s)
+        self._call_soon(self.feed.drain)
+
+    def die(self, *, linger=False):
+        if self.alive:
+            self.alive = False
+            self.world.log(self.name, "is gone")
+            self._cluster.network.hang_up(self, linger=linger)
+            self._cluster.controller.worker_died(self)
+
+    def take_request(self, identity, frame):
+        self._requests.append((identity, wire.decode(frame)))
+        self._wake()
+
+    def _take_reply(self, peer, message=None):
+        """No message: the link broke."""
+        self._replies.append((peer, self._links[peer], message))
+        self._wake()
+
+    def _call_soon(self, action, *args):
+        self._calls.append((action, args))
+        self._wake()
+
+    def _wake(self):
+        if not self._is_woken:  # Whatever comes meanwhile is handled in the same turn.
+            self._is_woken = True
+            self.after(0.0005 * self.world.rng.random(), self._turn)
+
+    def _ring(self, alarm_at):
+        if alarm_at == self._alarm_at:
+            self._wake()
+
+    def _turn(self):
+        self._is_woken = False
+        engine, now = self.engine, self.world.now
+        self._receive()
+        engine.start_imports()
+        if not self.step:
+            self._start_step()
+            engine.start_imports()
+        self._send()
+        if (drained := self.feed.is_drained) or now >= self._stop_at:
+            self.world.reach("drain: finished" if drained else "drain: timed out", self.name)
+            self.die(linger=drained)
+        elif self.feed.due_at != self._alarm_at:
+            self._alarm_at = self.feed.due_at
+            self.after(max(0.0, self._alarm_at - now) + 0.001, self._ring, self._alarm_at)
+
+    def _receive(self):
+        calls, requests, replies = self._calls, self._requests, self._replies
+        self._calls, self._requests, self._replies = [], [], []
+        for action, args in calls:
+            action(*args)
+        for identity, message in requests:
+            if self.world.trace and (text := describe(message)):
+                self.world.log(self.name, f"<- {identity.decode()} {text}")
+            self.feed.receive(identity, self._screen(message))
+        for peer, link, message in replies:
+            if self._links.get(peer) is not link:
+                continue
+            if self.world.trace:
+                self.world.log(self.name, f"<- {peer.id} {describe(message) if message else 'hung up'}")
+            if message:
+                self.engine.receive_from_peer(peer, self._screen(message))
+            else:
+                self._links.pop(peer).close()
+                self.engine.peer_lost(peer)
+
+    def _screen(self, message):
+        limits = wire.Limits(self._scenario.max_model_len, VOCABULARY)
+        if fault := fault_in(message, limits, self.engine.scheduler.block_size):
+            raise ViolationError(f"no cause: {self.name} would drop {describe(message)} for its {fault}")
+        return message
+
+    def _send(self):
+        network, outbox, rng = self._cluster.network, self.engine.outbox, self.world.rng
+        gone = [receiver for receiver, message in self.feed.flush() if not network.reply(receiver, message)]
+        for receiver in dict.fromkeys(gone):
+            self.feed.forget(receiver)
+        while outbox.to_peers:
+            peer, message = outbox.to_peers.popleft()
+            if peer not in self._links:
+                take = partial(self._take_reply, peer)
+                self._links[peer] = Link(network, self, peer.address, take, take, reports_refusal=True)
+            self._links[peer].send(message)
+        while outbox.reads:
+            self._start_read(outbox.reads.popleft())
+        outbox.lost_endpoints.clear()
+        while outbox.guides_wanted:  # It is always too late to call one off.
+            sequence = outbox.guides_wanted.popleft()
+            delay = rng.uniform(0, 3 * self._scenario.step_s)
+            self.after(delay, self._call_soon, self.engine.guide_made, sequence, make_guide(sequence.request))
+        outbox.guides_unwanted.clear()
+
+    def _start_step(self):
+        world, scenario, scheduler = self.world, self._scenario, self.engine.scheduler
+        self.step, self.step_began_at = self.engine.start_step(), world.now
+        if scheduler.preemptions > self._preemptions:
+            self._preemptions = scheduler.preemptions
+            world.reach("preemption", self.name)
+        if not self.step:
+            return
+        if self.seat[0] == "p" and books.is_full(self):
+            full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
+            world.counts["steps with both sides full"] += "d" in full
+        world.counts["steps while a request waits for its leader"] += any(it.leader for it in scheduler.waiting)
+        seconds = scenario.step_s * world.rng.uniform(0.3, 1.7)
+        if scenario.long_steps and world.rng.random() < 0.03:
+            scenario.long_steps -= 1
+            seconds = 1.3 * self.engine.timeout_s
+            world.reach("a step outlasts the timeout", self.name)
+        if world.trace:
+            chunks = (f"{c.sequence.request.key} {c.start}:{c.end} in {c.sequence.blocks}" for c in self.step)
+            world.log(self.name, f"step {'; '.join(chunks)}")
+        writes_in = seconds * world.rng.random()
+        self.after(writes_in, self._compute, seconds - writes_in)
+
+    def _compute(self, seconds_left):
+        for chunk in self.step:
+            if chunk.end > self._scenario.poison.get(chunk.sequence.request.id, inf):
+                self._cluster.poisoned(self, chunk.sequence.request)
+                return
+            self.pool.compute(chunk)
+        self.after(seconds_left, self._conclude)
+
+    def _conclude(self):
+        self._call_soon(self._finish_step, self.pool.conclude(self.step))
+
+    def _finish_step(self, choices):
+        step, self.step = self.step, []
+        self.engine.finish_step(step, choices)
+
+    def _start_read(self, read):
+        self.world.log(self.name, f"read {read.id} of {read.endpoint.decode()} {read.remote} into {read.local}")
+        self.reads[read.id] = read
+        pairs = list(zip(read.remote, read.local, strict=True))
+        self.world.rng.shuffle(pairs)
+        self._plan_copy(read, self._cluster.workers[read.endpoint.decode()], pairs)
+
+    def _plan_copy(self, read, source, pairs):
+        # The world's timer and not the process's: a device goes on copying into a frozen process.
+        stall_s, fails = self._cluster.faults.meddle_with_copy(self)
+        delay = stall_s + self._scenario.copy_s * self.world.rng.random()
+        self.world.after(delay, self._copy, read, source, pairs, fails)
+
+    def _copy(self, read, source, pairs, fails):
+        if not self.alive:
+            return
+        if source.alive and source.frozen and self._scenario.reads_need_source:
+            self.world.after(0.05, self._copy, read, source, pairs, fails)
+            return
+        remote, local = pairs.pop()
+        fails = fails or not source.alive
+        self.world.log(self.name, f"read {read.id} {'tears' if fails else 'fills'} block {local}")
+        self.pool.overwrite(local, ["torn"] * len(self.pool.memory[local]) if fails else source.pool.memory[remote])
+        if pairs and not fails:
+            self._plan_copy(read, source, pairs)
+        else:
+            self.do(self._call_soon, self._end_read, read, "the read failed" if fails else None)
+
+    def _end_read(self, read, error):
+        del self.reads[read.id]
+        importer = self.engine._importer
+        pull, _ = importer._reads[read.id]
+        if importer._imports.get(pull.key) is not pull:
+            self.world.reach("a read ends after it was given up", self.name, read.id)
+        self.engine.read_ended(read.id, error)
+
+    def _note_import(self, event):
+        if isinstance(event, imports.Imported):
+            self.world.reach("hand-off: confirmed", self.name, event.key)
+        elif isinstance(event, imports.Failed):
+            path, takes_a_fault = next(value for words, value in _FAILURES.items() if words in event.reason)
+            self.world.reach(f"hand-off: {path}", self.name, event.key)
+            if takes_a_fault and not self.world.is_disturbed:  # A lost greeting shows only at the next hand-off.
+                raise ViolationError(f"no cause: the hand-off of {event.key} failed, as {event.reason}")
+
+
+class _Watched(deque):
+    def __init__(self, watch):
+        super().__init__()
+        self._watch = watch
+
+    def append(self, event):
+        self._watch(event)
+        super().append(event)

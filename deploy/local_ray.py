@@ -79,6 +79,7 @@ def local_ray() -> Iterator[LocalRay]:
         ):
             ray.init(
                 address="local",
+                namespace="kvrelay",
                 include_dashboard=False,
                 object_store_memory=100 * 2**20,
                 logging_level=logging.ERROR,

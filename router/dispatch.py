@@ -175,7 +175,6 @@ class Dispatcher:
             flight.on_tokens(tokens, output.finish)
 
     def _rescue(self) -> None:
-        now, config = self._clock(), self._config
         for flight in list(self.flights.values()):
             if flight.paused or flight.request.id not in self.flights:  # Another's error may have cancelled it.
                 continue
@@ -185,7 +184,8 @@ class Dispatcher:
                 self._migrate(flight, f"Worker {plan.decode.member.id} was lost", blame=not _drained(plan.decode))
             elif plan.prefill and flight.bookings and not plan.prefill.live:
                 self._migrate(flight, f"Worker {plan.prefill.member.id} was lost", blame=not _drained(plan.prefill))
-            elif now - flight.heard_at > config.worker_timeout_s:
+            # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
+            elif plan.decode.heard_at - flight.heard_at > self._config.worker_timeout_s:
                 self._migrate(flight, f"Worker {flight.decode_worker} does not have the request")
 
     def _migrate(self, flight: Flight, cause: str, *, blame: bool = True) -> None:

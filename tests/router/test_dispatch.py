@@ -120,3 +120,13 @@ def test_a_one_token_prompt_keeps_its_empty_scores_through_later_reports():
     harness.dispatcher.receive("d0", wire.Outputs([first]))
     harness.output("d0", 0, 1, [], report=wire.Report(0, 0, 0))
     assert flight.prompt_scores == []
+
+
+def test_a_frozen_worker_costs_a_request_one_try():
+    harness = Harness(prefill=0, decode=1)
+    flight = harness.submit()
+    harness.wait(0.9, heard=["d0"])
+    harness.wait(9.5)
+    assert flight.migrations == 0
+    harness.wait(1)
+    assert flight.migrations == 1

@@ -75,6 +75,7 @@ def _of_worker(worker, cluster):
         "imports": engine._importer._imports,
         "reads": engine._importer._reads,
         "a dead frontend": worker.feed._frontends.keys() - connections.keys(),
+        "forgotten a live frontend": len(worker.feed._frontends) < len(cluster.frontends),
         "a dead peer's mappings": any(not cluster.workers[p.address].alive for p in engine._importer._endpoints),
     }
 

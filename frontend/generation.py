@@ -16,7 +16,8 @@ from kvrelay.frontend.events import Delta, Echo, Finish, Timing, Usage
 from kvrelay.frontend.reply import ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.frontend.stop_strings import StopMatcher
-from kvrelay.router.dispatch import Dispatcher, Flight
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.flight import Flight
 
 logger = logging.getLogger(__name__)
 
@@ -111,11 +112,13 @@ class Generation:
         self._pause: asyncio.TimerHandle | None = None
         dispatcher.check_room()
         leaders: dict[int, Flight] = {}  # By prompt.
+        group: list[Flight] | None = [] if len(jobs) > 1 else None
         for index, job in enumerate(jobs):
             choice = _Choice(index, job, request, vocabulary)
             sent = wire.Request(f"{self.id}-{index}", job.prompt, job.params, cache_salt=request.cache_salt)
             on_tokens = partial(self._on_tokens, choice)
-            choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, leaders.get(job.prompt_index))
+            beside = leaders.get(job.prompt_index)
+            choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, beside, group)
             leaders.setdefault(job.prompt_index, choice.flight)
             self._choices.append(choice)
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -11,34 +10,18 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import OverloadedError, RequestError, UnavailableError
 from kvrelay.core.hashing import BlockHash, BlockHasher
 from kvrelay.router.fleet import Booking, Fleet, WorkerView
-from kvrelay.router.policy import Plan, Policy
+from kvrelay.router.flight import Flight
+from kvrelay.router.policy import Policy
 
 # The request itself may be what kills its workers. One that gets on between two losses is probably innocent.
 _MAX_LOSSES_IN_A_ROW = 3
 _MAX_LOSSES = 8
 _PROGRESS_TOKENS = 16
 
-
-@dataclass(slots=True, eq=False)
-class Flight:
-    """A request that has been accepted. Its owner is told of each change, and reads the rest from here."""
-
-    request: wire.Request  # As last sent.
-    on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None]
-    on_error: Callable[[RequestError], None]
-    names: list[BlockHash]  # Of its prompt's blocks.
-    output: list[int]
-    report: wire.Report | None = None  # Known from the first token on.
-    prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
-    decode_worker: str = ""  # The latest.
-    migrations: int = 0
-
-    plan: Plan | None = None  # None while no worker has it.
-    bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
-    paused: bool = False
-    sent_at: float = 0.0
-    heard_at: float = 0.0  # With no plan, when it lost its last.
-    losses: list[int] = field(default_factory=list)  # The length of its output at each.
+# How much prompt one client's request may have waiting, for each worker. Others get their turns in between.
+_SHARE_S = 0.5
+_MAX_SHARE_TOKENS = 2**15
+_COPY_COST = 1 / 8  # A further choice's prompt is only sent, not computed.
 
 
 class Dispatcher:
@@ -79,15 +62,25 @@ class Dispatcher:
         on_error: Callable[[RequestError], None],
         names: list[BlockHash] | None = None,
         beside: Flight | None = None,
+        group: list[Flight] | None = None,
     ) -> Flight:
-        """`names` spares the hashing. `beside` has just been sent with the same prompt, and will share its prefill."""
+        """`names` spares the hashing. `beside` has the same prompt, and will share its prefill.
+
+        It is added to `group`, whose flights are sent a few at a time.
+        """
         self.check_ready()
         flight = Flight(request, on_tokens, on_error, [] if names is None else names, list(request.output))
         self.hasher.extend(flight.names, request.prompt, request.cache_salt)
-        request.names = b"".join(flight.names)
+        request.names = beside.request.names if beside else b"".join(flight.names)
+        flight.beside = beside
         self.flights[request.id] = flight
         self._queued.add(flight)
-        self._launch(flight, beside.plan if beside else None)
+        if group is None:
+            self._launch(flight)
+        else:
+            flight.group, flight.held = group, True
+            group.append(flight)
+            self._release(group)
         return flight
 
     def cancel(self, flight: Flight) -> None:
@@ -104,6 +97,8 @@ class Dispatcher:
     def resume(self, flight: Flight) -> None:
         if flight.paused and flight.request.id in self.flights:
             flight.paused, flight.heard_at = False, self._clock()
+            if flight.report is None:
+                self._queued.add(flight)
             self._relaunch(flight)
 
     def fail_all(self, error: RequestError) -> None:
@@ -173,6 +168,20 @@ class Dispatcher:
             flight.on_error(RequestError(output.error))
         elif tokens or output.finish:
             flight.on_tokens(tokens, output.finish)
+        if report:
+            self._release(flight.group)
+
+    def _release(self, group: list[Flight]) -> None:
+        fleet, waiting = self.fleet, 0.0
+        share = min(_SHARE_S / max(fleet.token_s, 1e-9), _MAX_SHARE_TOKENS) * sum(map(len, fleet.open.values()))
+        for flight in filter(self._queued.__contains__, group):
+            tokens = len(flight.request.prompt) * (_COPY_COST if flight.beside else 1)
+            if flight.held:
+                if waiting and waiting + tokens > share:
+                    return
+                flight.held, flight.heard_at = False, self._clock()
+                self._relaunch(flight)
+            waiting += tokens
 
     def _rescue(self) -> None:
         for flight in list(self.flights.values()):
@@ -201,20 +210,25 @@ class Dispatcher:
 
     def _relaunch(self, flight: Flight) -> None:
         """With no worker to go to, it waits for one that is starting."""
+        if flight.held:
+            self._release(flight.group)
+            return
         if any(self.fleet.open.values()):
-            flight.request = replace(flight.request, output=list(flight.output), attempt=flight.request.attempt + 1)
+            if flight.last_plan:
+                flight.request = replace(flight.request, output=list(flight.output), attempt=flight.request.attempt + 1)
             self._launch(flight)
             return
         config = self._config
         coming = any(worker.is_starting for worker in self.fleet.workers.values())
         patience_s = config.migration_timeout_s if coming else min(config.migration_timeout_s, config.worker_timeout_s)
         if self._clock() - flight.heard_at >= patience_s:
-            self._fail(flight, UnavailableError(f"Worker {flight.decode_worker} was lost, and none could take over."))
+            self._fail(flight, UnavailableError("A worker was lost, and none could take over."))
 
-    def _launch(self, flight: Flight, beside: Plan | None = None) -> None:
+    def _launch(self, flight: Flight) -> None:
         request, size = flight.request, self.hasher.block_size
         num_tokens = len(request.prompt) + len(request.output)
-        flight.plan = plan = self.policy.choose(flight.names, num_tokens, beside)
+        beside = flight.beside.last_plan if flight.beside and not flight.last_plan else None
+        flight.plan = flight.last_plan = plan = self.policy.choose(flight.names, num_tokens, beside)
         assert plan is not None, "some worker is open"
         flight.decode_worker = plan.decode.member.id
         flight.sent_at = flight.heard_at = self._clock()

@@ -56,7 +56,7 @@ class Policy:
         prefillers = fleet.open["prefill"] if fleet.open["decode"] and self._disagg != "never" else []
         if not decoders:
             return None
-        if beside:
+        if beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
             prefill = beside.prefill if self._disagg == "always" else None
             return Plan(beside.decode, prefill, [(num_tokens - 1) // self._block_size] * len(beside.depths))
         if self._mode != "kv":

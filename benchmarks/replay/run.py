@@ -14,7 +14,7 @@ from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import RequestError
 from kvrelay.core.wire import Limits
-from kvrelay.router.dispatch import Flight
+from kvrelay.router.flight import Flight
 from kvrelay.workers.sim.worker import default_blocks
 from kvrelay.workers.stages import pool_limits
 

@@ -80,6 +80,8 @@ def _configure(settings: ReplaySettings, flags: Mapping[str, Any], file: Path | 
     if settings.sweep and (pool := next((name for name in ("prefill", "decode") if flags[name] is not None), None)):
         raise StartupError(f"--sweep {settings.sweep} tries every split, so {flag_name(pool)} does not apply.")
     if settings.profile is None:
+        if not config.sim_token_ms and flags["sim_prefill_tokens_per_s"] is not None:
+            raise StartupError("--sim-token-ms 0 means no delay at all, so --sim-prefill-tokens-per-s does not apply.")
         return config, Rates(config.sim_token_ms, config.sim_prefill_tokens_per_s)
     if rate := next((name for name in SIM_FLAGS if flags[name] is not None), None):
         raise StartupError(f"--profile and {flag_name(rate)} each set the timing. Give one of them.")

@@ -103,6 +103,7 @@ def test_requests_that_the_cluster_would_refuse_are_counted_with_their_cause(tmp
         ((0, 1, 1), ("--kv-blocks", "1", "--max-model-len", "99"), "does not fit"),
         ((0, 1, 1), ("--sweep", "4", "--decode", "2"), "--decode does not apply"),
         ((0, 1, 1), ("--profile", str(PROFILE_V1), "--sim-token-ms", "1"), "--sim-token-ms"),
+        ((0, 1, 1), ("--sim-token-ms", "0", "--sim-prefill-tokens-per-s", "9"), "does not apply"),
         ((0, 1, 1), ("--profile", __file__), "not valid JSON"),
     ],
 )

@@ -1,0 +1,36 @@
+"""The router's record of a request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrelay.core import wire
+from kvrelay.core.errors import RequestError
+from kvrelay.core.hashing import BlockHash
+from kvrelay.router.fleet import Booking
+from kvrelay.router.policy import Plan
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """A request that has been accepted. Its owner is told of each change, and reads the rest from here."""
+
+    request: wire.Request  # As last sent.
+    on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None]
+    on_error: Callable[[RequestError], None]
+    names: list[BlockHash]  # Of its prompt's blocks.
+    output: list[int]
+    report: wire.Report | None = None  # Known from the first token on.
+    prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
+    decode_worker: str = ""  # The latest.
+    migrations: int = 0
+
+    plan: Plan | None = None  # None while no worker has it.
+    bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
+    last_plan: Plan | None = None
+    beside: "Flight | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
+    group: "list[Flight]" = field(default_factory=list)  # All the choices of its client's request, if several.
+    held: bool = False  # Not sent yet, as its group has enough waiting on the workers.
+    paused: bool = False
+    sent_at: float = 0.0
+    heard_at: float = 0.0  # With no plan, when it lost its last.
+    losses: list[int] = field(default_factory=list)  # The length of its output at each.

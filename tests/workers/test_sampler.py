@@ -9,7 +9,7 @@ from kvrelay.frontend.constraints import Regex
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.sampler import sample
+from kvrelay.workers.sampler import _lowest_in_top_p, sample
 from kvrelay.workers.sequence import STOP, Sequence
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
@@ -47,6 +47,26 @@ def assert_drawn_from(tokens, expected):
 def test_draws_follow_the_distribution_that_transformers_defines(params, warpers):
     expected = stock.LogitsProcessorList(warpers)(None, LOGITS[None] / 1.3).softmax(-1)[0]
     assert_drawn_from(choose(LOGITS, *(sequence(seed=s, temperature=1.3, **params) for s in range(6000))), expected)
+
+
+@pytest.mark.parametrize("spread", [1e-6, 0.1, 3, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])  # The second makes many ties.
+def test_top_p_keeps_the_tokens_that_a_sort_would(spread, dtype):
+    top_ps = [0, 1e-9, 0.013, 0.31, 0.5, 0.9, 0.95, 0.9999]
+    scores = (torch.randn(len(top_ps), 20_011, generator=torch.Generator().manual_seed(0)) * spread).to(dtype).float()
+    scores[::2, ::3] = -torch.inf
+    scores -= scores.amax(-1, keepdim=True)
+    ranked = scores.sort(descending=True).values
+    probs = ranked.double().softmax(-1)
+    kept = (probs.cumsum(-1) - probs < torch.tensor(top_ps, dtype=torch.float64)[:, None]).sum(-1, keepdim=True)
+    lowest = _lowest_in_top_p(scores, [SamplingParams(1, top_p=top_p) for top_p in top_ps])
+    assert torch.equal(lowest, ranked.gather(1, (kept - 1).clamp(min=0)))
+
+
+def test_top_p_alone_draws_the_same_tokens_as_with_a_top_k_that_removes_nothing_likely():
+    logits = torch.randn(3000, generator=torch.Generator().manual_seed(0)).index_fill(0, torch.tensor(0), -100) * 2
+    alone, ranked = ([sequence(seed=s, temperature=0.8, top_p=0.7, top_k=k) for s in range(100)] for k in (0, 2999))
+    assert choose(logits, *alone) == choose(logits, *ranked)
 
 
 def test_one_seed_draws_independently_at_each_position():
@@ -123,10 +143,10 @@ def test_logprobs_are_the_models_own():
     assert (token.id, token.logprob, token.top_logprobs) == (4, table[4], ((0, table[0]), (1, table[1])))
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_row_with_nan_gives_no_token_and_spares_the_others(temperature):
+@pytest.mark.parametrize("params", [{}, {"temperature": 1, "top_k": 1}, {"temperature": 1, "top_p": 0.1}])
+def test_a_row_with_nan_gives_no_token_and_spares_the_others(params):
     logits = torch.stack([LOGITS.index_fill(0, torch.tensor(3), torch.nan), LOGITS])
-    bad, good = choose(logits, *[sequence(temperature=temperature, top_k=1, logprobs=1)] * 2)
+    bad, good = choose(logits, *[sequence(logprobs=1, **{"temperature": 0} | params)] * 2)
     assert bad is None and good.id == 0
 
 

@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test test-slow test-clients fuzz simulate chaos lint bench gpu-check
+.PHONY: serve install test test-slow test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -41,6 +41,12 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.throughput $(MODEL) $(ARGS)
+
+bench-interference: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.interference $(MODEL) $(ARGS)
+
+gpu-bench: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.gpu_speed $(ARGS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.gpu_check $(ARGS)

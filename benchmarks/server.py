@@ -31,6 +31,16 @@ class Server:
                     return process
         return None
 
+    def peak_bytes(self) -> int:
+        """Its processes' peak resident sizes, added up, so shared pages count in each. Only Linux keeps the peak."""
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.Error, OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text() if psutil.LINUX else ""
+                peak = re.search(r"VmHWM:\s*(\d+) kB", status)
+                total += int(peak[1]) * 1024 if peak else process.memory_info().rss
+        return total
+
     def cores_used(self, seconds: float) -> float:
         """The CPU time of all its processes over that period, as a share of one core."""
         processes = self.processes()

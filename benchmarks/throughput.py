@@ -1,20 +1,17 @@
-"""Output tokens a second through the HTTP endpoint, beside transformers' batched `generate`, on the CPU.
+"""Output tokens a second through the HTTP endpoint on the CPU, beside the floor and `transformers serve`.
 
     python -m kvrelay.benchmarks.throughput MODEL
 
-It also reports each cluster's start-up time and idle CPU. In each round the systems take turns on the
-same fresh random prompts, so that a machine whose speed drifts treats them alike.
+The floor is the model's matrix products alone by torch's fastest call, plus reading its KV once. In each round
+the systems take turns on the same fresh random prompts, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
 import os
-import random
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,77 +19,107 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.benchmarks.load import random_prompts, run_burst
-from kvrelay.benchmarks.server import serve
+from kvrelay.benchmarks.bars import bar_chart
+from kvrelay.benchmarks.bench.prompts import random_words
+from kvrelay.benchmarks.floor import Floor
+from kvrelay.benchmarks.load import Burst, Workload, run_burst
+from kvrelay.benchmarks.server import Server, serve
+from kvrelay.benchmarks.transformers_server import FULL_LENGTH, serve_transformers
 from kvrelay.core import hub
+from kvrelay.core.tokenizer import Tokenizer
 
-Rate = Callable[[list[list[int]], int], float]  # Prompts and output length, to output tokens a second.
+Run = Callable[[Workload, list[str]], Burst]
+Rates = dict[tuple[str, Workload], list[float]]  # For a system and a workload, each round's tokens a second.
 
-_BASELINE = "transformers generate"
-_CLUSTERS = {
-    "kvrelay, 1 prefill + 1 decode": ["--disagg", "always"],
-    "kvrelay, the same with --disagg auto": [],
-    "kvrelay, aggregated": ["--prefill", "0"],
-}
+_FLOOR, _PEER = "floor (products and KV reads)", "transformers serve"
+_IDLE_S = 3
 
-
-def kvrelay_rate(url: str, prompts: list[list[int]], output_tokens: int) -> float:
-    return run_burst(url, prompts, output_tokens).tokens_per_s
+console = Console(markup=False, highlight=False, width=120)
 
 
-def load_transformers(folder: Path) -> Rate:
-    import torch
-    from transformers import AutoModelForCausalLM, GenerationConfig
-
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    model.generation_config = GenerationConfig(do_sample=False)  # Greedy, with no stop token.
-
-    def rate(prompts: list[list[int]], output_tokens: int) -> float:
-        ids, started = torch.tensor(prompts), time.perf_counter()
-        with torch.inference_mode():
-            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=output_tokens)
-        return float(output[:, ids.shape[1] :].numel() / (time.perf_counter() - started))
-
-    return rate
+def _prompts(name: str, work: Workload, tokenizer: Tokenizer) -> list[str]:
+    """Text, as the peer takes no ids. Each word is one token, and every reply's usage is checked for that."""
+    words = work.input_tokens - len(tokenizer.encode("", add_special_tokens=True))
+    return [" " + random_words(f"{name} {work} {index}", words) for index in range(work.streams)]
 
 
-def main() -> None:
+def _measure(
+    runs: dict[str, Run], config: dict[str, Any], tokenizer: Tokenizer, workloads: list[Workload], rounds: int
+) -> Rates:
+    for run in runs.values():
+        run(warm_up := Workload(2, 32, 4), _prompts("warm-up", warm_up, tokenizer))
+    floor, rates = Floor(config, "cpu", "float32"), defaultdict(list)
+    for number in range(1, rounds + 1):
+        bandwidth = floor.bandwidth()
+        console.print(f"Round {number}: load {os.getloadavg()[0]:.1f}, memory read at {bandwidth / 1e9:.1f} GB/s")
+        for work in workloads:
+            parts = floor.parts(work, bandwidth)
+            prompts = _prompts(f"round {number}", work, tokenizer)
+            seconds = {name: run(work, prompts).seconds for name, run in runs.items()}
+            console.print(
+                f"  {work}: {''.join(f'{name} {taken:.2f} s; ' for name, taken in seconds.items())}"
+                f"floor {parts.total:.2f} s ({parts.prompt_products:.2f} prompts + {parts.decode_products:.2f} "
+                f"decodes + {parts.kv_reads:.2f} KV)",
+                soft_wrap=True,
+            )
+            for name, taken in (seconds | {_FLOOR: parts.total}).items():
+                rates[name, work].append(work.rate(taken))
+    return rates
+
+
+def _cell(rates: Rates, name: str, work: Workload) -> str:
+    shares = [ours / floor for ours, floor in zip(rates[name, work], rates[_FLOOR, work], strict=True)]
+    return f"{median(rates[name, work]):.1f}" + ("" if name == _FLOOR else f" ({median(shares):.0%})")
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
+    parser.add_argument("model", help="A Llama-like model's hub name or folder.")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--input-tokens", type=int, default=256)
     parser.add_argument("--output-tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=3, help="Rounds. Medians are reported.")
+    parser.add_argument("--rounds", type=int, default=3, help="Medians are reported.")
+    parser.add_argument("--transformers", type=Path, metavar="VENV", help="An environment with transformers[serving].")
+    parser.add_argument("--disaggregated", action="store_true", help="Also measure 1 prefill + 1 decode worker.")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     args = parser.parse_args()
+    if min(*args.streams, args.input_tokens, args.output_tokens, args.rounds) < 1:
+        parser.error("every count must be at least 1")
+    if args.transformers and not (args.transformers / "bin" / "transformers").exists():
+        parser.error(f"--transformers: {args.transformers} has no bin/transformers")
+    return args
 
+
+def main() -> None:
+    args = _arguments()
     checkpoint = hub.fetch_checkpoint(args.model)
     hub.fetch_weights(checkpoint)
-    rng, vocab_size = random.Random(0), checkpoint.text_config["vocab_size"]
-    console = Console(markup=False, highlight=False)
-    systems: dict[str, Rate] = {}
+    workloads = [Workload(streams, args.input_tokens, args.output_tokens) for streams in args.streams]
+    layouts = {"kvrelay": ["--prefill", "0"]} | ({"kvrelay, 1 prefill + 1 decode": []} if args.disaggregated else {})
+    servers: dict[str, Server] = {}
+    runs: dict[str, Run] = {}
     with ExitStack() as stack:
-        for name, flags in _CLUSTERS.items():
-            server = stack.enter_context(serve(args.model, "--device", "cpu", "--dtype", "float32", *flags))
-            console.print(f"{name}: ready in {server.startup_s:.1f} s, idles at {server.cores_used(10):.1%} of a core")
-            systems[name] = partial(kvrelay_rate, server.url)
-        systems = {_BASELINE: load_transformers(checkpoint.path)} | systems
-        for rate in systems.values():
-            rate([[1, 2, 3, 4]], 4)  # A warm-up.
-        rates = defaultdict(list)
-        for streams, _ in product(args.streams, range(args.repeats)):
-            prompts = random_prompts(rng, streams, args.input_tokens, vocab_size)
-            for name, rate in systems.items():
-                rates[name, streams].append(rate(prompts, args.output_tokens))
+        for name, flags in layouts.items():
+            servers[name] = stack.enter_context(serve(args.model, "--device", "cpu", "--dtype", "float32", *flags))
+            runs[name] = partial(run_burst, servers[name].url)
+        if args.transformers:
+            room = max(args.streams), args.input_tokens + args.output_tokens
+            servers[_PEER] = stack.enter_context(serve_transformers(args.transformers, checkpoint.path, *room))
+            runs[_PEER] = partial(run_burst, servers[_PEER].url, fields=FULL_LENGTH)
+        rates = _measure(runs, checkpoint.text_config, Tokenizer(checkpoint.path), workloads, args.rounds)
 
-    def cell(name: str, streams: int) -> str:
-        ratios = [ours / base for ours, base in zip(rates[name, streams], rates[_BASELINE, streams], strict=True)]
-        return f"{median(rates[name, streams]):.1f} ({median(ratios):.2f}x)"
-
-    console.print(f"{args.model}, float32, {os.cpu_count()} cores, {args.input_tokens} in, {args.output_tokens} out")
-    table = Table("Output tokens/s", *(f"{streams} stream(s)" for streams in args.streams))
-    for name in systems:
-        table.add_row(name, *(cell(name, streams) for streams in args.streams))
-    console.print(table)
+        table = Table("Tokens/s (of the floor's)", *map(str, workloads), "Ready in", "Peak memory", "Idle CPU")
+        for name, server in servers.items():
+            costs = f"{server.startup_s:.1f} s", f"{server.peak_bytes() / 2**30:.2f} GiB"
+            table.add_row(
+                name, *(_cell(rates, name, w) for w in workloads), *costs, f"{server.cores_used(_IDLE_S):.0%}"
+            )
+        table.add_row(_FLOOR, *(_cell(rates, _FLOOR, work) for work in workloads))
+    title = f"Output tokens/s: {Path(args.model).name}, float32, {os.cpu_count()} CPU cores"
+    console.print(title, table)
+    if args.plot:
+        panels = {str(w): {name: median(rates[name, w]) for name in [*servers, _FLOOR]} for w in workloads}
+        args.plot.write_text(bar_chart(title, panels))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """CUDA graphs for steps that only decode, where launching a few hundred kernels would cost more than running them."""
 
+import time
 from bisect import bisect_left
 
 import torch
@@ -29,9 +30,11 @@ class DecodeGraphs:
         self._inputs = torch.zeros(room, dtype=torch.int32, device=pool.device)
         self._logits = pool.new_empty(largest, model.vocab_size)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        started = time.monotonic()
         memory = torch.cuda.graph_pool_handle()
         for size in reversed(self._sizes):  # The largest first, so that the others fit in its memory.
             self._capture(size, memory)
+        self.capture_s = time.monotonic() - started
 
     def covers(self, step: Step) -> bool:
         return len(step) <= self._sizes[-1] and all(c.samples and c.end - c.start == 1 for c in step)

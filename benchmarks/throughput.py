@@ -95,7 +95,9 @@ def main() -> None:
     checkpoint = hub.fetch_checkpoint(args.model)
     hub.fetch_weights(checkpoint)
     workloads = [Workload(streams, args.input_tokens, args.output_tokens) for streams in args.streams]
-    layouts = {"kvrelay": ["--prefill", "0"]} | ({"kvrelay, 1 prefill + 1 decode": []} if args.disaggregated else {})
+    layouts = {"kvrelay": ["--prefill", "0"]}
+    if args.disaggregated:
+        layouts["kvrelay, 1 prefill + 1 decode"] = []
     servers: dict[str, Server] = {}
     runs: dict[str, Run] = {}
     with ExitStack() as stack:

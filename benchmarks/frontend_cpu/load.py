@@ -1,0 +1,133 @@
+"""The one client that every frontend gets, and the prompts that it sends."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import aiohttp
+import psutil
+
+from kvrelay.benchmarks.frontend_cpu.systems import MODEL_NAME, System
+from kvrelay.core.tokenizer import Tokenizer
+
+_PATH = "/v1/chat/completions"
+
+
+class Prose:
+    """Random sentences of a vocabulary's whole words, which are as unevenly common as in real text (Zipf's law)."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spellings = map(tokenizer.vocabulary.bytes_of, range(tokenizer.size))
+        words = [data.decode() for data in spellings if data[:1] == b" " and data[1:].isalpha()]
+        self._words = [",", ".", *words]
+        self._weights = list(accumulate(1 / rank for rank in range(3, len(self._words) + 3)))
+        self._rng = random.Random()  # Unseeded, so that no server has seen a text before.
+
+    def write(self, tokens: int) -> str:
+        return "".join(self._rng.choices(self._words, cum_weights=self._weights, k=tokens))
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    name: str
+    token_ms: int  # The workers' pace. 0 is flat out.
+    streams: int
+    requests: int  # Of each stream, one after another.
+    input_tokens: int
+    output_tokens: int
+    turn_tokens: int = 0  # With this, a stream is one conversation, and each request adds a turn of that size.
+
+    def bodies(self, prose: Prose) -> list[list[bytes]]:
+        """By stream."""
+        streams: list[list[bytes]] = [[] for _ in range(self.streams)]
+        for bodies in streams:
+            messages: list[dict[str, str]] = []
+            for _ in range(self.requests):
+                if self.turn_tokens and messages:
+                    turns = [(role, prose.write(self.turn_tokens // 2)) for role in ("assistant", "user")]
+                    messages += [{"role": role, "content": text} for role, text in turns]
+                else:
+                    messages = [{"role": "user", "content": prose.write(self.input_tokens)}]
+                bodies.append(_body(messages, self.output_tokens))
+        return streams
+
+
+@dataclass(slots=True)
+class Tally:
+    requests: int = 0
+    prompt_tokens: int = 0
+    tokens: int = 0
+    chunks: int = 0
+    cpu_s: float = 0.0
+    wall_s: float = 0.0
+
+
+def _body(messages: list[dict[str, str]], tokens: int) -> bytes:
+    fixed = {"model": MODEL_NAME, "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+    return json.dumps(fixed | {"messages": messages, "max_tokens": tokens}).encode()
+
+
+@asynccontextmanager
+async def _client(system: System) -> AsyncIterator[aiohttp.ClientSession]:
+    connector, headers = aiohttp.TCPConnector(limit=0), {"content-type": "application/json"}
+    async with aiohttp.ClientSession(system.url, connector=connector, headers=headers, raise_for_status=True) as client:
+        yield client
+
+
+async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens: int) -> Tally:
+    """The frontend's CPU time is that of all its threads, in user and kernel mode."""
+    replies: list[bytes] = []
+
+    async def follow(client: aiohttp.ClientSession, bodies: Sequence[bytes]) -> None:
+        for body in bodies:
+            async with client.post(_PATH, data=body) as response:
+                replies.append(await response.read())
+
+    async with _client(system) as client:
+        cpu_before, started = _cpu_s(system.frontend), time.perf_counter()
+        await asyncio.gather(*(follow(client, bodies) for bodies in streams))
+        tally = Tally(cpu_s=_cpu_s(system.frontend) - cpu_before, wall_s=time.perf_counter() - started)
+    for reply in replies:
+        *chunks, last, done = (line for line in reply.split(b"\n") if line.startswith(b"data:"))
+        usage = json.loads(last[5:]).get("usage") or {}
+        if done != b"data: [DONE]" or usage.get("completion_tokens") != output_tokens:
+            raise RuntimeError(f"{system.name} did not send {output_tokens} tokens. It ended with {reply[-600:]!r}.")
+        tally.requests += 1
+        tally.prompt_tokens += usage["prompt_tokens"]
+        tally.tokens += output_tokens
+        tally.chunks += sum(b'"content":"' in chunk and b'"content":""' not in chunk for chunk in chunks)
+    return tally
+
+
+async def resident_bytes(system: System, streams: int, write: Callable[[], str]) -> int:
+    """The frontend's largest resident size over two seconds in which that many streams all get tokens."""
+
+    async def follow(client: aiohttp.ClientSession, flowing: asyncio.Event) -> None:
+        async with client.post(_PATH, data=_body([{"role": "user", "content": write()}], 4096)) as response:
+            async for data in response.content.iter_any():
+                if b'"content"' in data:
+                    flowing.set()
+        raise RuntimeError(f"{system.name} ended a stream before all {streams} were open.")
+
+    sizes, tasks = [], list[asyncio.Task[Any]]()
+    async with _client(system) as client, asyncio.TaskGroup() as group:
+        events = [asyncio.Event() for _ in range(streams)]
+        tasks += [group.create_task(follow(client, event)) for event in events]
+        for event in events:
+            await event.wait()
+        for _ in range(20):
+            sizes.append(system.frontend.memory_info().rss)
+            await asyncio.sleep(0.1)
+        for task in tasks:
+            task.cancel()
+    return int(max(sizes))
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))

@@ -114,8 +114,7 @@ class JobPlanner:
             constraint, rules = None, ReplyRules(self._tokenizer.vocabulary.special_ids)
         if not request.skip_special_tokens:
             rules = replace(rules, skipped_ids=frozenset())
-        # A template writes its own special tokens.
-        return self._tokenize(prompt, request.prompt_field, limits, add_special_tokens=not is_chat), constraint, rules
+        return self._tokenize(prompt, request, limits, is_chat=is_chat), constraint, rules
 
     def _params(
         self, request: GenerationRequest, constraint: Constraint | None, prompt_tokens: int, limits: Limits
@@ -147,11 +146,17 @@ class JobPlanner:
             params.sim_output = (self._tokenizer.encode(request.sim_output) + eos_ids[:1])[: params.max_tokens + 1]
         return params
 
-    def _tokenize(self, prompt: str | list[int], param: str, limits: Limits, *, add_special_tokens: bool) -> list[int]:
+    def _tokenize(
+        self, prompt: str | list[int], request: GenerationRequest, limits: Limits, *, is_chat: bool
+    ) -> list[int]:
+        param = request.prompt_field
         if isinstance(prompt, str):
             most = limits.max_model_len
             try:
-                prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=most)
+                if is_chat:  # A template writes its own special tokens.
+                    prompt = self._tokenizer.encode_chat(prompt, request.cache_salt, most)
+                else:
+                    prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=most)
             except TooManyTokensError as error:
                 error.param = param
                 if error.unit == "tokens" or len(prompt) >= most * self._tokenizer.max_token_chars:

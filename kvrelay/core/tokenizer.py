@@ -11,6 +11,7 @@ from typing import Any
 
 from kvrelay.core.checkpoint import read_json
 from kvrelay.core.errors import ContextLengthError, StartupError
+from kvrelay.core.token_cache import TokenCache, safe_markers
 from kvrelay.core.vocabulary import Vocabulary
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
@@ -67,6 +68,10 @@ class Tokenizer:
             token_of, join = {i: token for token, i in ids.items()}.get, self.wrapped.convert_tokens_to_string
         self._token_of = token_of
         self.vocabulary = Vocabulary(token_of, join, {i: token.content for i, token in added.items()}, special_ids)
+        markers: frozenset[str] = frozenset()
+        if self._backend and not self._backend.encode_special_tokens:
+            markers = safe_markers(self._backend.get_added_tokens_decoder().values())
+        self._chats = TokenCache(self._encode_pieces, markers)
 
     @property
     def special_tokens(self) -> dict[str, Any]:
@@ -77,6 +82,11 @@ class Tokenizer:
         """A special token's text becomes that token. Gives up on a long text that is sure to pass `limit`."""
         self._check_length([text], limit)
         return self._encode(text, add_special_tokens)
+
+    def encode_chat(self, text: str, cache_salt: str, limit: int = MAX_TOKENS) -> list[int]:
+        """As `encode`, but quicker for a text that begins like an earlier one with the same salt."""
+        self._check_length([text], limit)
+        return self._chats.encode(text, cache_salt)
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens included."""
@@ -107,6 +117,11 @@ class Tokenizer:
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         with self._lock:
             return list(self.wrapped(text, add_special_tokens=add_special_tokens)["input_ids"])
+
+    def _encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        if self._backend:
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self._encode(text, False) for text in texts]
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """No text becomes a special token, so a marker that a user typed cannot become structure."""

@@ -5,9 +5,11 @@ from http import HTTPStatus
 
 import httptools
 import msgspec
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.delivery import BODY_WRITER
 from kvrelay.frontend.edge import new_request_id
 from kvrelay.frontend.openai.errors import error_body
 
@@ -21,6 +23,20 @@ class _RefusalError(Exception):
 
 
 _HEAD_TOO_LARGE = 431, f"The request's URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes."
+
+
+class _ChunkWriter:
+    """The `BodyWriter` of a response with no stated length, which HTTP/1.1 sends in chunks."""
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+        self._transport = transport
+        self._flow = flow
+
+    def is_ready(self) -> bool:
+        return not (self._flow.write_paused or self._transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class BoundedHttp(HttpToolsProtocol):
@@ -56,6 +72,8 @@ class BoundedHttp(HttpToolsProtocol):
         self._loose_bytes = 0
         if not self.parser.should_upgrade():
             self._unset_keepalive_if_required()
+            if self.parser.get_http_version() == "1.1":
+                self.scope["extensions"] = {BODY_WRITER: _ChunkWriter(self.transport, self.flow)}  # type: ignore[dict-item]
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

@@ -16,6 +16,8 @@ from kvrelay.frontend.generation import Generation
 
 T = TypeVar("T")
 
+BODY_WRITER = "kvrelay.body_writer"  # Its key among the ASGI scope's extensions.
+
 _INLINE_LOGPROBS = 4096
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -41,6 +43,15 @@ class Encoder(Protocol):
     def stream_error(self, error: RequestError) -> bytes: ...
 
 
+class BodyWriter(Protocol):
+    """A host may offer this, as a way to send more of a streamed body with no `await`."""
+
+    def is_ready(self) -> bool:
+        """False if the client lags or has left."""
+
+    def write(self, data: bytes) -> None: ...
+
+
 class JsonResponse(Response):
     media_type = "application/json"
 
@@ -57,12 +68,13 @@ class GenerationResponse(Response):
         self._stream = stream
         self._keep_alive_s = keep_alive_s
         self._written_at = time.monotonic()
+        self._opened = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             if self._stream:
-                await self._send_stream(send)
+                await self._send_stream(send, scope.get("extensions", {}).get(BODY_WRITER))
             else:
                 deltas = [delta async for ready in self._generation.deltas() for delta in ready]
                 usage = self._generation.usage()
@@ -77,16 +89,16 @@ class GenerationResponse(Response):
             pass
         self._generation.fail(RequestError("The client disconnected."))
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, send: Send, writer: BodyWriter | None) -> None:
         encoder = self._encoder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keeper = asyncio.create_task(self._keep_alive(send)) if self._keep_alive_s else None
-        generation, opened = self._generation, False
+        generation = self._generation
         try:
-            async for ready in generation.deltas():
+            async for ready in generation.deltas(partial(self._write_at_once, writer) if writer else None):
                 # The opening goes with the first token, because clients time the first chunk as the first token.
-                opening = b"" if opened else encoder.stream_start(generation.num_choices, generation.usage())
-                opened = True
+                opening = b"" if self._opened else encoder.stream_start(generation.num_choices, generation.usage())
+                self._opened = True
                 if len(ready) == 1 and not ready[0].echo:  # The usual case, once for each token.
                     data = encoder.stream_delta(ready[0])
                 else:
@@ -99,6 +111,14 @@ class GenerationResponse(Response):
             if keeper:
                 keeper.cancel()
         await send({"type": "http.response.body", "body": ending})
+
+    def _write_at_once(self, writer: BodyWriter, delta: Delta) -> bool:
+        if not self._opened or delta.echo or not writer.is_ready():
+            return False
+        if data := self._encoder.stream_delta(delta):
+            self._written_at = time.monotonic()
+            writer.write(data)
+        return True
 
     async def _keep_alive(self, send: Send) -> None:
         """Goes by observed silence, whatever its cause: a queue, a prefill, a migration, or held output."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from kvrelay.core import wire
@@ -107,6 +107,7 @@ class Generation:
         self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
+        self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
         self._unfinished = len(jobs)
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
@@ -126,8 +127,11 @@ class Generation:
     def num_choices(self) -> int:
         return len(self._choices)
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish."""
+    async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
+        """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish.
+
+        While the reader waits here, `take` is offered each delta in its turn. One that it accepts costs no wake-up.
+        """
         while self._deltas or self._unfinished:
             if self._deltas:
                 ready, self._deltas, self._unsent_tokens = self._deltas, [], 0
@@ -138,7 +142,9 @@ class Generation:
                 raise self._error
             else:
                 self._changed.clear()
+                self._take = take
                 await self._changed.wait()
+                self._take = None
 
     def usage(self) -> Usage:
         """So far. A prompt counts once, however many choices it has."""
@@ -166,11 +172,15 @@ class Generation:
 
     def _on_tokens(self, choice: _Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
         try:
-            self._deltas.append(choice.push(tokens, reason))
+            delta = choice.push(tokens, reason)
+            if self._take and not choice.finished and self._take(delta):
+                return
         except Exception as bug:  # A parser's, perhaps a plug-in's. The other streams of this worker must go on.
             logger.error("Reading the reply %s failed.\n%s", self.id, without_messages(bug))
             self.fail(RequestError("The server failed to read the model's output. Its log has the details."))
             return
+        self._deltas.append(delta)
+        self._take = None
         if choice.finished:
             self._unfinished -= 1
             self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.

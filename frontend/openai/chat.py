@@ -107,13 +107,13 @@ class ChatEncoder(OpenAIEncoder):
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk(choices=[{"index": index, **opening}]) for index in range(num_choices))
 
-    def stream_delta(self, delta: Delta) -> bytes:
+    def stream_in_full(self, delta: Delta) -> bytes:
         thoughts = [part for part in delta.parts if isinstance(part, Thought)]
         if len(thoughts) in (0, len(delta.parts)):
-            return super().stream_delta(delta)
+            return super().stream_in_full(delta)
         # Reasoning gets a chunk of its own, as many clients read only one field of a delta.
         rest = replace(delta, parts=[part for part in delta.parts if not isinstance(part, Thought)])
-        return super().stream_delta(Delta(delta.index, [*thoughts], [])) + super().stream_delta(rest)
+        return super().stream_in_full(Delta(delta.index, [*thoughts], [])) + super().stream_in_full(rest)
 
     def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
         text, reasoning, calls = delta.text, delta.reasoning, delta.calls

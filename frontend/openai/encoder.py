@@ -8,7 +8,7 @@ import msgspec
 
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.frontend.events import Delta, Usage
+from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.request import GenerationRequest
 
@@ -32,6 +32,7 @@ class OpenAIEncoder(ABC):
         }
         # The part of every chunk that never changes, without its closing brace.
         self._chunk_start = b"data: " + msgspec.json.encode(self._head)[:-1] + b","
+        self._moulds: dict[tuple[int, type], list[bytes]] = {}  # By choice and kind of part: a chunk, less its text.
 
     @abstractmethod
     def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
@@ -52,6 +53,18 @@ class OpenAIEncoder(ABC):
         return b""
 
     def stream_delta(self, delta: Delta) -> bytes:
+        """Most deltas are one piece of text, and their chunks differ in nothing else."""
+        if len(delta.parts) != 1 or delta.finish or delta.echo or self._with_token_ids or _has_logprobs(delta):
+            return self.stream_in_full(delta)
+        if isinstance(part := delta.parts[0], Call) or not part.text:
+            return self.stream_in_full(delta)
+        if (mould := self._moulds.get(key := (delta.index, type(part)))) is None:
+            mark = f"text of {self._head['id']}"
+            chunk = self.stream_in_full(Delta(delta.index, [type(part)(mark)], []))
+            mould = self._moulds[key] = chunk.split(msgspec.json.encode(mark))
+        return msgspec.json.encode(part.text).join(mould)
+
+    def stream_in_full(self, delta: Delta) -> bytes:
         if delta.finish:
             return self._chunk(choices=[self._choice(delta)], kvrelay=delta.finish.timing)
         if delta.parts or delta.echo or self._with_token_ids or _has_logprobs(delta):

@@ -31,12 +31,22 @@ class _ChunkWriter:
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport = transport
         self._flow = flow
+        self._pieces: list[bytes] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
 
     def is_ready(self) -> bool:
         return not (self._flow.write_paused or self._transport.is_closing())
 
     def write(self, data: bytes) -> None:
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        """One system call takes all that this turn of the loop brings. A task that is woken later runs after it."""
+        if not self._pieces:
+            self._call_soon(self._flush)
+        self._pieces.append(data)
+
+    def _flush(self) -> None:
+        data, self._pieces = b"".join(self._pieces), []
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class BoundedHttp(HttpToolsProtocol):

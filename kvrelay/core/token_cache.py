@@ -39,7 +39,7 @@ class TokenCache:
 
     def __init__(
         self,
-        encode: Callable[[list[str]], list[list[int]]],
+        encode: Callable[[list[str], str], list[list[int]]],
         markers: frozenset[str],
         budget_bytes: int = 2**25,
         piece_chars: int = 512,
@@ -62,7 +62,7 @@ class TokenCache:
                 if (known := self._known.get(name)) is None:
                     break
                 found.append(known)
-        fresh = self._encode(pieces[len(found) :])
+        fresh = self._encode(pieces[len(found) :], salt)
         self._keep(names, [*found, *(array("I", ids) for ids in fresh[:-1])])
         whole: list[int] = []
         for ids in (*found, *fresh):

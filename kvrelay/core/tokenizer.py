@@ -13,6 +13,7 @@ from kvrelay.core.checkpoint import read_json
 from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.token_cache import TokenCache, safe_markers
 from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.core.word_cache import WordCache, splits_into_words
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 
@@ -71,6 +72,8 @@ class Tokenizer:
         markers: frozenset[str] = frozenset()
         if self._backend and not self._backend.encode_special_tokens:
             markers = safe_markers(self._backend.get_added_tokens_decoder().values())
+        by_word = self._backend and splits_into_words(self._backend)
+        self._words = WordCache(self._encode_each, self.vocabulary.bytes_of) if by_word else None
         self._chats = TokenCache(self._encode_pieces, markers)
 
     @property
@@ -118,7 +121,11 @@ class Tokenizer:
         with self._lock:
             return list(self.wrapped(text, add_special_tokens=add_special_tokens)["input_ids"])
 
-    def _encode_pieces(self, texts: list[str]) -> list[list[int]]:
+    def _encode_pieces(self, texts: list[str], salt: str) -> list[list[int]]:
+        """A salted text shares no words with others, so that no one's timing tells of it."""
+        return list(map(self._words.encode, texts)) if self._words and not salt else self._encode_each(texts)
+
+    def _encode_each(self, texts: list[str]) -> list[list[int]]:
         if self._backend:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self._encode(text, False) for text in texts]

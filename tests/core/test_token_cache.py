@@ -37,7 +37,7 @@ class Counted:
         self.backend, self.markers = backend, safe_markers(backend.get_added_tokens_decoder().values())
         self.cache = TokenCache(self.encode, self.markers, **settings)
 
-    def encode(self, texts):
+    def encode(self, texts, salt):
         self.read = "".join(texts)
         return [encoding.ids for encoding in self.backend.encode_batch(texts, add_special_tokens=False)]
 
@@ -110,7 +110,7 @@ def test_a_checkpoint_that_splits_its_special_tokens_is_not_cut_at_them(tmp_path
 
 def test_a_request_has_its_earlier_turns_tokenised_once_for_each_cache_salt(tmp_path, monkeypatch):
     tokenised, encode = [], Tokenizer._encode_pieces
-    monkeypatch.setattr(Tokenizer, "_encode_pieces", lambda self, texts: tokenised.append(texts) or encode(self, texts))
+    monkeypatch.setattr(Tokenizer, "_encode_pieces", lambda *call: tokenised.append(call[1]) or encode(*call))
     planned = Planned(make_checkpoint(tmp_path, "llama", TURNS.replace("[", "<s>[")))
     messages = [{"role": "user", "content": "tide " * 200}, {"role": "assistant", "content": "Yes."}, *HI]
     prompts = {planned.prompt(messages=messages, cache_salt=salt) for salt in ("ours", "ours", "theirs")}

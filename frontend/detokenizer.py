@@ -16,10 +16,16 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, skipped_ids: Set[int] = frozenset()) -> None:
         self._vocabulary = vocabulary
         self._skipped = skipped_ids
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
 
     def push(self, token_id: int) -> str:
-        return "" if token_id in self._skipped else self._utf8.decode(self._vocabulary.bytes_of(token_id))
+        if token_id in self._skipped:
+            return ""
+        data = self._held + self._vocabulary.bytes_of(token_id)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")

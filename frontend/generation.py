@@ -13,6 +13,7 @@ from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.detokenizer import Detokenizer
 from kvrelay.frontend.events import Delta, Echo, Finish, Timing, Usage
+from kvrelay.frontend.parsing.tools import Text
 from kvrelay.frontend.reply import ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.frontend.stop_strings import StopMatcher
@@ -42,8 +43,16 @@ class _Choice:
         self._stops = StopMatcher(request.stop)
         self._wants_no_tokens = request.max_tokens == 0
         self._first_token_at = 0.0
+        self._is_plain = not (request.stop or job.rules.splitter or job.rules.tool_parser)
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
+        if self._is_plain and self.num_tokens and not reason and len(tokens) == 1:  # No later stage would change it.
+            self.num_tokens += 1
+            text = "" if (token := tokens[0].id) in self.job.params.stop_token_ids else self._detokenizer.push(token)
+            return Delta(self.index, [Text(text)] if text else [], tokens)
+        return self._push_through_stages(tokens, reason)
+
+    def _push_through_stages(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         params, parser, delta = self.job.params, self._parser, Delta(self.index, [], [])
         if not self._first_token_at:
             self._first_token_at, delta.echo = time.monotonic(), self._echo()

@@ -47,8 +47,6 @@ class ReplyParser:
             return False
 
     def push(self, text: str, *, last: bool = False) -> list[Part]:
-        if not (self._splitter or self._tools):
-            return [Text(text)] if text else []
         pieces: list[Thought | Text] = [Text(text)] if text else []
         if self._splitter:
             pieces = self._splitter.push(text) + (self._splitter.finish() if last else [])

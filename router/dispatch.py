@@ -147,10 +147,13 @@ class Dispatcher:
         return True
 
     def _accept(self, flight: Flight, output: wire.Output) -> None:
-        if not self._follows(flight, output.position):
-            return
-        tokens = output.tokens[len(flight.output) - output.position :]
-        flight.output += [token.id for token in tokens]
+        tokens = output.tokens
+        if output.position != len(flight.output):
+            if not self._follows(flight, output.position):
+                return
+            tokens = tokens[len(flight.output) - output.position :]
+        for token in tokens:
+            flight.output.append(token.id)
         if report := output.report:
             if flight.report:  # Finding its own earlier work in a cache is no hit.
                 report.cached_tokens = min(report.cached_tokens, flight.report.cached_tokens)

@@ -3,29 +3,90 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from math import inf
 
 import zmq
-import zmq.asyncio
 
 from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
 from kvrelay.core.screening import is_sound
-from kvrelay.core.tracebacks import without_messages
 from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
 
+_READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 _TICK_INTERVAL_S = 0.2
+_MAX_READING_S = 0.002  # From one worker in one turn of the loop, since streams must get their turn too.
 
 
-@dataclass(slots=True)
 class _Link:
-    address: str
-    socket: zmq.asyncio.Socket
-    monitor: zmq.asyncio.Socket
-    tasks: list[asyncio.Task[None]]
+    """Reads many messages a turn. At one a turn, as with `zmq.asyncio`, a busy loop falls ever further behind.
+
+    ZeroMQ's descriptor signals only a change, and any call on the socket may use that signal up. So every
+    use ends either with an empty socket or with another read arranged.
+    """
+
+    def __init__(
+        self,
+        socket: zmq.Socket[bytes],
+        address: str,
+        secret: bytes,
+        on_frame: Callable[[bytes], None],
+        on_break: Callable[[], None],
+    ) -> None:
+        self.address = address
+        self.behind_since = inf  # When it last had more messages than time, unless it has caught up.
+        self._socket = socket
+        self._on_frame = on_frame
+        self._on_break = on_break
+        self._broke = False
+        self._loop = asyncio.get_running_loop()
+        self._monitor = sockets.monitor(socket, zmq.EVENT_DISCONNECTED)
+        sockets.connect(socket, address, secret)
+        self._loop.add_reader(socket.fileno(), self._read)
+        self._loop.add_reader(self._monitor.fileno(), self._watch)
+        self._next_read: asyncio.Handle | None = None
+        self._watch()
+        self._read_soon()
+
+    def send(self, frame: bytes) -> None:
+        self._socket.send(frame, zmq.NOBLOCK)  # Its queue has no limit.
+        self._read_soon()
+
+    def close(self) -> None:
+        if self._next_read:
+            self._next_read.cancel()
+        for socket in (self._socket, self._monitor):
+            self._loop.remove_reader(socket.fileno())
+        sockets.close_monitored(self._socket, self._monitor)
+
+    def _read_soon(self) -> None:
+        self._next_read = self._next_read or self._loop.call_soon(self._read)
+
+    def _read(self) -> None:
+        if self._next_read:
+            self._next_read.cancel()
+        self._next_read, began = None, time.monotonic()
+        while _has_message(self._socket):
+            if time.monotonic() - began > _MAX_READING_S:
+                self.behind_since = min(self.behind_since, began)
+                self._read_soon()
+                return
+            self._on_frame(self._socket.recv())
+        self.behind_since = inf
+        # Its last words come first: they may end streams, and would pass for a sign of life afterwards.
+        if self._broke:
+            self._broke = False
+            self._on_break()
+
+    def _watch(self) -> None:
+        """A killed worker's connection closes at once, so its streams need wait for no timeout and no controller."""
+        while _has_message(self._monitor):
+            self._monitor.recv_multipart()
+            self._broke = True
+            self._read_soon()
 
 
 class Router:
@@ -34,7 +95,7 @@ class Router:
         self.membership = wire.Membership()
         self._secret = secret
         self._timeout_s = config.worker_timeout_s
-        self._context = zmq.asyncio.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 
@@ -43,67 +104,56 @@ class Router:
         wanted = {member.id: member.address for member in membership.workers if member.state in ("ready", "draining")}
         for worker_id, link in list(self._links.items()):
             if wanted.get(worker_id) != link.address:
-                self._disconnect(worker_id)
+                self._links.pop(worker_id).close()
         for worker_id in wanted.keys() - self._links.keys():
             self._connect(worker_id, wanted[worker_id])
         self.dispatcher.set_members(membership.workers)
 
     def close(self) -> None:
         self._timer.cancel()
-        for worker_id in list(self._links):
-            self._disconnect(worker_id)
+        while self._links:
+            self._links.popitem()[1].close()
         self._context.term()
 
-    def _send(self, worker_id: str, message: wire.Message) -> None:
-        if worker_id in self._links:
-            self._links[worker_id].socket.send(wire.encode(message), zmq.NOBLOCK)  # Its queue has no limit.
+    def _connect(self, worker_id: str, address: str) -> None:
+        self._links[worker_id] = _Link(
+            self._context.socket(zmq.DEALER),
+            address,
+            self._secret,
+            lambda frame: self._receive(worker_id, frame),
+            lambda: self.dispatcher.disconnected(worker_id),
+        )
 
-    async def _listen(self, worker_id: str, socket: zmq.asyncio.Socket) -> None:
-        while True:
-            frame = await socket.recv()
-            try:
-                self._receive(worker_id, frame)
-            except Exception as bug:  # Or this router would never hear the worker again.
-                logger.error("A message from worker %s could not be handled.\n%s", worker_id, without_messages(bug))
-            await asyncio.sleep(0)  # `recv` does not yield while messages wait, and streams must get their turn.
+    def _send(self, worker_id: str, message: wire.Message) -> None:
+        if link := self._links.get(worker_id):
+            link.send(wire.encode(message))
 
     def _receive(self, worker_id: str, frame: bytes) -> None:
-        if (message := wire.decode(frame)) is None:
-            logger.warning("Dropped a malformed message from worker %s.", worker_id)
-        elif isinstance(message, wire.Status) and not is_sound(message):
-            logger.warning("Dropped a status from worker %s, as its counts make no sense.", worker_id)
-        else:
-            self.dispatcher.receive(worker_id, message)
-
-    async def _watch(self, worker_id: str, socket: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
-        """A killed worker's connection closes at once, so its streams need wait for no timeout and no controller."""
-        while True:
-            await monitor.recv_multipart()
-            # Its last words come first: they may end streams, and would pass for a sign of life afterwards.
-            while await socket.poll(0):  # noqa: ASYNC110
-                await asyncio.sleep(0)
-            await asyncio.sleep(0.001)
-            self.dispatcher.disconnected(worker_id)
+        try:
+            if (message := wire.decode(frame)) is None:
+                logger.warning("Dropped a malformed message from worker %s.", worker_id)
+            elif isinstance(message, wire.Status) and not is_sound(message):
+                logger.warning("Dropped a status from worker %s, as its counts make no sense.", worker_id)
+            else:
+                self.dispatcher.receive(worker_id, message)
+        except Exception:  # The messages behind it must still be read.
+            logger.exception("A message from worker %s could not be handled.", worker_id)
 
     def _schedule_tick(self) -> None:
         due_at = time.monotonic() + _TICK_INTERVAL_S
         self._timer = asyncio.get_running_loop().call_later(_TICK_INTERVAL_S, self._tick, due_at)
 
     def _tick(self, due_at: float) -> None:
+        """After a stall or a backlog of our own, the workers' messages must be read before their silence is judged."""
         self._schedule_tick()
-        # After a stall of our own, the workers' messages must be read before their silence is judged.
-        if time.monotonic() - due_at < self._timeout_s / 4:
+        lately = time.monotonic() - self._timeout_s / 4
+        if due_at <= lately:
+            return
+        if all(link.behind_since > lately for link in self._links.values()):
             self.dispatcher.tick()
+        else:
+            self.dispatcher.fleet.tick()  # Our own heartbeats must go on.
 
-    def _connect(self, worker_id: str, address: str) -> None:
-        socket = self._context.socket(zmq.DEALER)
-        monitor = sockets.monitor(socket, zmq.EVENT_DISCONNECTED)
-        sockets.connect(socket, address, self._secret)
-        work = self._listen(worker_id, socket), self._watch(worker_id, socket, monitor)
-        self._links[worker_id] = _Link(address, socket, monitor, [asyncio.create_task(job) for job in work])
 
-    def _disconnect(self, worker_id: str) -> None:
-        link = self._links.pop(worker_id)
-        for task in link.tasks:
-            task.cancel()
-        sockets.close_monitored(link.socket, link.monitor)
+def _has_message(socket: zmq.Socket[bytes]) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & _READABLE)

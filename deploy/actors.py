@@ -21,6 +21,7 @@ import ray
 import uvloop
 
 from kvrelay.core.wire import Limits, Membership
+from kvrelay.deploy.health import beat
 from kvrelay.deploy.plan import ClusterPlan
 
 if TYPE_CHECKING:
@@ -122,28 +123,23 @@ class WorkerActor(_Shell):
 
 
 class FrontendActor(_Shell):
-    def start(self, plan: ClusterPlan, membership: Membership) -> dict[str, str | None]:
-        """Begins to serve. Returns what was chosen for the model."""
+    def start(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
+        """Begins to serve. Returns the address of its heartbeats, and what was chosen for the model."""
         from kvrelay.frontend.server import FrontendServer
 
-        async def open_server() -> FrontendServer:
-            return FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret, membership)
+        async def open_server() -> tuple[FrontendServer, str]:
+            server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret, membership)
+            return server, beat(ray.util.get_node_ip_address(), plan.secret)
 
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-        self._server = server = self._on_loop(open_server())
+        server, address = self._on_loop(open_server())
+        self._server = server
         self._serve(
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
             lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
         )
-        return server.family
-
-    def pulse(self, known: Phase, wait_s: float) -> Phase:
-        """Once it serves, the answer also shows that the event loop turns."""
-        phase = super().pulse(known, wait_s)
-        if self._begin_drain:
-            self._on_loop(asyncio.sleep(0))
-        return phase
+        return address, server.family
 
     def set_membership(self, membership: Membership) -> None:
         self._loop.call_soon_threadsafe(self._server.set_membership, membership)

@@ -45,7 +45,7 @@ async def raise_after(silence: Silence, what: str) -> None:
 
 async def listen_to_engine(address: str, secret: bytes, silence: Silence) -> None:
     """Ends the silence at each status. The engine's loop sends those, during a long step too."""
-    with zmq.Context.instance().socket(zmq.DEALER) as link:
+    with _socket(zmq.DEALER) as link:
         sockets.connect(link, address, secret)
         while True:
             link.send(wire.encode(wire.Subscribe()))
@@ -53,6 +53,32 @@ async def listen_to_engine(address: str, secret: bytes, silence: Silence) -> Non
             while link.poll(0):
                 if isinstance(wire.decode(link.recv()), wire.Status):
                     silence.end()
+
+
+def beat(host: str, secret: bytes) -> str:
+    """Has the running event loop send heartbeats, and returns their address.
+
+    A Ray call would not do: its threads can wait seconds for the GIL while a loop that is merely busy holds it.
+    """
+    loop, socket = asyncio.get_running_loop(), _socket(zmq.PUB)
+
+    def send() -> None:
+        socket.send(b"")
+        loop.call_later(POLL_S, send)
+
+    loop.call_soon(send)
+    return sockets.listen(socket, host, secret)
+
+
+async def listen_to_beats(address: str, secret: bytes, silence: Silence) -> None:
+    with _socket(zmq.SUB) as link:
+        link.subscribe(b"")
+        sockets.connect(link, address, secret)
+        while True:
+            await asyncio.sleep(POLL_S)
+            while link.poll(0):
+                link.recv()
+                silence.end()
 
 
 async def race(*jobs: Coroutine[Any, Any, None]) -> None:
@@ -65,3 +91,8 @@ async def race(*jobs: Coroutine[Any, Any, None]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _socket(kind: int) -> zmq.Socket[bytes]:
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+    return context.socket(kind)

@@ -17,6 +17,8 @@ from unittest import mock
 
 import psutil
 
+from kvrelay.core.errors import StartupError
+
 # Ray reads these when it is imported, and its processes inherit them.
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
@@ -77,14 +79,17 @@ def local_ray() -> Iterator[LocalRay]:
             mock.patch.object(Node, "start_monitor"),
             mock.patch.object(ConsolePopen, "__init__", own_group),
         ):
-            ray.init(
-                address="local",
-                namespace="kvrelay",
-                include_dashboard=False,
-                object_store_memory=100 * 2**20,
-                logging_level=logging.ERROR,
-                _temp_dir=str(scratch),
-            )
+            try:
+                ray.init(
+                    address="local",
+                    namespace="kvrelay",
+                    include_dashboard=False,
+                    object_store_memory=100 * 2**20,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(scratch),
+                )
+            except Exception as error:  # Ray raises the base class, as when a busy machine makes it time out.
+                raise StartupError(f"Ray could not start: {' '.join(str(error).split())}") from error
         node: Any = ray._private.worker._global_node
         vital = {name: node.all_processes[name][0].process for name in ("raylet", "gcs_server")}
         sweeper = subprocess.Popen(  # Its input closes when we die.

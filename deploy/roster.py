@@ -19,6 +19,7 @@ class FrontendEntry(FrontendMember):
 
     state: Literal["starting", "ready", "draining", "lost"] = "starting"
     restarts: int = 0
+    address: str = ""  # Of its heartbeats.
 
 
 Entry = WorkerEntry | FrontendEntry

@@ -62,7 +62,8 @@ class Startup:
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
         entry.node, entry.pid = await actor.locate.remote()
-        family: dict[str, str | None] = await actor.start.remote(self._launcher.plan, self.roster.membership)
+        family: dict[str, str | None]
+        entry.address, family = await actor.start.remote(self._launcher.plan, self.roster.membership)
         entry.state = "ready"
         return family
 

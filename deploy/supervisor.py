@@ -6,9 +6,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kvrelay.core import wire
 from kvrelay.deploy.actors import Phase
-from kvrelay.deploy.health import STARTING_TIMEOUT_S, LostError, Silence, listen_to_engine, race, raise_after
+from kvrelay.deploy.health import (
+    STARTING_TIMEOUT_S,
+    LostError,
+    Silence,
+    listen_to_beats,
+    listen_to_engine,
+    race,
+    raise_after,
+)
 from kvrelay.deploy.launcher import Launcher, describe
 from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry, is_serving
 
@@ -18,7 +25,7 @@ logger.setLevel(logging.INFO)
 _FIRST_BACK_OFF_S = 0.5
 _MAX_BACK_OFF_S = 30.0
 _STABLE_S = 10.0  # A member that has served this long is restarted at once.
-_WORKER_PULSE_S = 10.0  # Its health is judged by other means, and each call costs milliseconds.
+_PULSE_S = 10.0  # The longest that a dead controller's call keeps one of an actor's threads.
 
 
 class Supervisor:
@@ -116,7 +123,7 @@ class Supervisor:
         entry.node, entry.pid = await actor.locate.remote()
         self._publish()
         if isinstance(entry, FrontendEntry):
-            await actor.start.remote(self._launcher.plan, self._roster.membership)
+            entry.address, _ = await actor.start.remote(self._launcher.plan, self._roster.membership)
             return
         await self._launcher.create_worker(actor, entry, self._roster)
         await actor.check_room.remote(1)  # Those that share its device have taken their room already.
@@ -127,27 +134,17 @@ class Supervisor:
         """Returns when it has drained, and raises when it is lost."""
         if actor is None:
             raise LostError("its process died")
-        timeout_s = self._config.worker_timeout_s
-        silence = Silence(timeout_s)
+        silence, secret = Silence(self._config.worker_timeout_s), self._launcher.plan.secret
         if isinstance(entry, WorkerEntry):
-            await race(
-                self._follow(actor, entry, _WORKER_PULSE_S),
-                listen_to_engine(entry.address, self._launcher.plan.secret, silence),
-                raise_after(silence, "its engine made no progress"),
-            )
+            jobs = [listen_to_engine(entry.address, secret, silence)]
         else:
-            await race(
-                self._follow(actor, entry, wire.heartbeat_s(timeout_s), silence),
-                self._inform(actor),
-                raise_after(silence, "its event loop made no progress"),
-            )
+            jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor)]
+        await race(self._follow(actor, entry), raise_after(silence, "it made no progress"), *jobs)
 
-    async def _follow(self, actor: Any, entry: Entry, pulse_s: float, silence: Silence | None = None) -> None:
+    async def _follow(self, actor: Any, entry: Entry) -> None:
         phase: Phase = "running"
         while phase != "drained":
-            phase = await actor.pulse.remote(phase, pulse_s)
-            if silence:
-                silence.end()
+            phase = await actor.pulse.remote(phase, _PULSE_S)
             if phase == "failed":
                 raise LostError("it failed, and its log says why")
             if phase != "running" and entry.state == "ready":

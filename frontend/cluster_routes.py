@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
-from kvrelay.core.wire import Limits
+from kvrelay.core.wire import FrontendMember, Limits
 from kvrelay.frontend.delivery import JsonResponse
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.links import Router
@@ -44,7 +44,7 @@ class ClusterRoutes:
         return JsonResponse(
             {
                 "model": self._config.model_name,
-                "frontends": [msgspec.structs.asdict(member) for member in self._router.membership.frontends],
+                "frontends": [_describe_frontend(member) for member in self._router.membership.frontends],
                 "workers": [self._describe(worker) for worker in self._router.dispatcher.fleet.workers.values()],
             }
         )
@@ -73,3 +73,7 @@ class ClusterRoutes:
             "computed_tokens": status.computed_tokens,
             "preemptions": status.preemptions,
         }
+
+
+def _describe_frontend(member: FrontendMember) -> dict[str, Any]:
+    return {name: value for name, value in msgspec.structs.asdict(member).items() if name != "address"}

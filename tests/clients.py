@@ -13,14 +13,19 @@ def client(server, api_key="none"):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=api_key, max_retries=0, timeout=120)
 
 
+def _cluster(server, headers, timeout_s):
+    # Tests poll this, and loading the certificates would cost each call tens of milliseconds.
+    return httpx.get(f"{server.url}/cluster", headers=headers, timeout=timeout_s, verify=False).json()
+
+
 def workers(server, **headers):
-    return httpx.get(f"{server.url}/cluster", headers=headers).json()["workers"]
+    return _cluster(server, headers, 60)["workers"]
 
 
 def member(server, name, **headers):
     """Its entry in /cluster, or nothing while no frontend answers."""
     try:
-        cluster = httpx.get(f"{server.url}/cluster", headers=headers, timeout=1).json()
+        cluster = _cluster(server, headers, 2)
     except httpx.TransportError:
         return {}
     return [entry for entry in cluster["workers"] + cluster["frontends"] if entry["id"] == name][-1]

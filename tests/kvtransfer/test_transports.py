@@ -1,6 +1,7 @@
 """The contract that every transport keeps, against a peer in another process."""
 
 import multiprocessing
+import operator
 import os
 import queue
 import signal
@@ -16,6 +17,7 @@ import torch
 from kvrelay.core.errors import StartupError
 from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import Read
+from tests.clients import wait_for
 
 SHAPE = (32, 2, 4, 2, 16, 64)
 NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
@@ -55,6 +57,12 @@ class Link:
         self.peer.kill()
         self.peer.join()
         self.transport.close()
+
+
+def held():
+    """Our sockets, and our mappings of shared memory."""
+    us = psutil.Process()
+    return len(us.net_connections("all")), sum("s" in area.perms for area in us.memory_maps(grouped=False))
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -101,6 +109,26 @@ def test_blocks_of_another_size_are_refused(link):
     assert "another size" in link.read([0], [0], endpoint)
 
 
+def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconnects(link):
+    transport = link.transport
+    transport.forget(b"never seen")
+    assert link.read([9], [9]) is None
+    sockets, _ = held()
+    agent_name = transport._peers[link.endpoint].name if transport.name == "nixl" else None
+    reads = [link.start([block], [block]) for block in range(4)]
+    transport.forget(link.endpoint)
+    assert [ended.get(timeout=20) for ended in reads] == [None] * 4
+    if agent_name:  # UCX keeps the socket for as long as the peer lives, so NIXL itself is asked.
+        for _ in range(2):  # Each takes a turn of the transport's thread, so the disconnection is over after two.
+            assert link.read([0], [0], b"nonsense")
+        with pytest.raises(Exception, match="NOT_FOUND"):
+            transport._agent.invalidateRemoteMD(agent_name)
+    else:
+        wait_for(lambda: held()[0] == sockets - 1)
+    assert link.read([5], [5]) is None
+    assert torch.equal(link.pool[[0, 1, 2, 3, 5]], REMOTE[[0, 1, 2, 3, 5]])
+
+
 def test_an_idle_transport_spins_no_core_and_listens_only_on_loopback(link):
     assert link.read([0], [0]) is None
     peer = psutil.Process(link.peer.pid)
@@ -114,7 +142,9 @@ def test_an_idle_transport_spins_no_core_and_listens_only_on_loopback(link):
 def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer_is_an_error(name):
     link = Link(name)
     try:
+        alone = held()
         assert link.read([0], [0]) is None
+        assert held() != alone
         os.kill(link.peer.pid, signal.SIGSTOP)
         frozen = link.start([1, 2], [1, 2])  # Returns although the peer cannot answer.
         time.sleep(1.5)
@@ -128,6 +158,8 @@ def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer
         link.peer.join()
         assert link.read([4], [4])
         assert link.read([4], [4])
+        link.transport.forget(link.endpoint)
+        wait_for(lambda: all(map(operator.le, held(), alone)))
     finally:
         link.close()
 

@@ -1,0 +1,152 @@
+"""`make chaos`: checks every reply of a real cluster of simulated workers, under overload and under random faults."""
+
+import argparse
+import asyncio
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import uvloop
+
+from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
+from kvrelay.benchmarks.chaos.report import Report, Tally
+from kvrelay.benchmarks.random_model import write_checkpoint
+from kvrelay.benchmarks.server import Server, serve
+
+_WORKER_TIMEOUT_S = 5
+# Small pools, so that both sides fill, and a capacity of which one client process can offer ten times.
+_FLAGS = (
+    "--engine sim --prefill 2 --decode 3 --frontends 2 --disagg always --kv-blocks 96 --max-num-seqs 8 "
+    "--max-num-batched-tokens 128 --sim-token-ms 10 --sim-prefill-tokens-per-s 8000 --max-queued-requests 48 "
+    f"--worker-timeout-s {_WORKER_TIMEOUT_S} --drain-timeout-s 10"
+)
+_VICTIMS = ["w1", "w3", "w4", "f1", "controller"]  # The others are spared, so that their memory has a history.
+_CLIENTS = 40
+_LEAVING = 0.1
+_HANG_S = 60
+_BURST_S = 5
+_SAMPLES = 5
+
+
+class _Run:
+    def __init__(self, server: Server, seed: int) -> None:
+        self.report = Report()
+        self._server = server
+        self._port = int(server.url.rpartition(":")[2])
+        self._rng = random.Random(seed)
+        self._saboteur = Saboteur(server, _VICTIMS, _WORKER_TIMEOUT_S, random.Random(seed))
+
+    async def overload(self) -> None:
+        report, began = self.report, time.monotonic()
+        await self._keep_busy(report.calm, count := 10 * _CLIENTS, leaving=0)
+        report.capacity = count / (time.monotonic() - began)
+        before_ms = await self._first_token_ms()
+
+        rate, began, sent = 10 * report.capacity, time.monotonic(), 0
+        async with asyncio.TaskGroup() as calls:
+            while (elapsed := time.monotonic() - began) < _BURST_S:
+                for _ in range(due := int(elapsed * rate) - sent):
+                    calls.create_task(self._send(report.burst, Call.random(self._rng)))
+                sent += due
+                await asyncio.sleep(0.005)
+        report.offered, report.backlog_s = sent / elapsed, time.monotonic() - began - elapsed
+        report.first_token_ms = before_ms, await self._first_token_ms()
+
+    async def storm(self, requests: int, fault_interval_s: float) -> None:
+        spared = await self._spared()
+        sabotage = asyncio.create_task(self._saboteur.run(fault_interval_s))
+
+        def sampling() -> Iterator[int]:
+            for sent in range(1, requests + 1):
+                if sent * _SAMPLES % requests < _SAMPLES:
+                    print(f"{sent} sent: {self.report.stormy.lines()[0]}", flush=True)
+                    for name, process in spared.items():
+                        self.report.memory_mib.setdefault(name, []).append(process.memory_info().rss / 2**20)
+                yield sent
+
+        await self._keep_busy(self.report.stormy, sampling(), _LEAVING)
+        sabotage.cancel()
+        await self._saboteur.finish(_HANG_S)
+        self.report.faults = self._saboteur.done
+
+    async def settle(self) -> None:
+        """Blocks get a moment, far less than a lease, so that expiry hides no leak. Restarts get a long one."""
+        await asyncio.sleep(1)
+        members = await read_members(self._server.url)
+        self.report.pinned = sum(member["kv_blocks"]["pinned"] for member in members if "kv_blocks" in member)
+        deadline = time.monotonic() + 2 * _HANG_S
+        while (unsettled := _unsettled(await read_members(self._server.url))) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+        self.report.unsettled = unsettled
+
+    async def _keep_busy(self, tally: Tally, turns: Iterator[int] | int, leaving: float) -> None:
+        shared = iter(range(turns)) if isinstance(turns, int) else turns
+
+        async def client() -> None:
+            for _ in shared:
+                call = Call.random(self._rng)
+                if self._rng.random() < leaving:
+                    call.leave_after_s = self._rng.uniform(0, 1.5)
+                while await self._send(tally, call) == "cut":  # As an SDK would.
+                    call = Call(call.prompt, call.script)
+
+        await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+
+    async def _send(self, tally: Tally, call: Call) -> str:
+        return tally.add(await call.send(self._port, _HANG_S), self._saboteur.outages)
+
+    async def _first_token_ms(self) -> float:
+        calls = [Call(self._rng.randbytes(50).hex(), "ok") for _ in range(20)]
+        for call in calls:
+            await self._send(self.report.calm, call)
+        return 1000 * statistics.median((call.reply.first_at or call.ended_at) - call.began_at for call in calls)
+
+    async def _spared(self) -> dict[str, psutil.Process]:
+        members = await read_members(self._server.url)
+        spared = {member["id"]: psutil.Process(member["pid"]) for member in members if member["id"] not in _VICTIMS}
+        return spared | {"the command": psutil.Process(self._server.process.pid)}
+
+
+def _unsettled(members: list[dict[str, Any]]) -> list[str]:
+    return [it["id"] for it in members if it["state"] != "ready" or it.get("running") or it.get("waiting")]
+
+
+async def _run(server: Server, options: argparse.Namespace) -> Report:
+    run = _Run(server, options.seed)
+    await run.overload()
+    await run.storm(options.requests, options.fault_interval_s)
+    await run.settle()
+    return run.report
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000, help="under faults; the burst's come on top")
+    parser.add_argument("--fault-interval-s", type=float, default=3, help="the mean time between faults")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=Path, help="where to keep the cluster's log")
+    options = parser.parse_args()
+    if options.requests < _SAMPLES or not options.fault_interval_s > 0:
+        parser.error(f"--requests must be at least {_SAMPLES}, and --fault-interval-s above 0")
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), {"vocab_size": 256})
+        with serve(folder, *_FLAGS.split()) as server:
+            try:
+                report = uvloop.run(_run(server, options))
+            finally:
+                if options.log:
+                    options.log.write_text(server.log.read_text())
+    report.exit_status = server.process.returncode
+    print(report.text())
+    return 1 if report.failures() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

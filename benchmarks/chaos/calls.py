@@ -1,0 +1,115 @@
+"""One scripted request on a connection of its own, and what became of it. It uses little CPU, so it can overload."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+import httptools
+import msgspec
+
+from kvrelay.benchmarks.client.stream import Reply, ReplyError, server_message
+
+# left: the client went away on purpose. error: the server said so. broken: the connection ended with no word.
+Verdict = Literal["right", "left", "error", "broken", "wrong", "hung"]
+
+_LETTERS = "abcdefghijklmnopqrstuvwxyz      é字"
+_PREFIXES = [f"System prompt {index}. " * 6 for index in range(8)]
+
+
+@dataclass(slots=True)
+class Call:
+    """The model's tokens are bytes, so the usage that is due is known too."""
+
+    prompt: str
+    script: str
+    leave_after_s: float | None = None
+
+    verdict: Verdict = "broken"
+    detail: str = ""
+    reply: Reply = field(default_factory=Reply)
+    status: int | None = None
+    local_port: int = 0
+    began_at: float = 0.0
+    ended_at: float = 0.0
+
+    @classmethod
+    def random(cls, rng: random.Random) -> "Call":
+        prefix = rng.choice(_PREFIXES) if rng.random() < 0.5 else ""
+        prompt = prefix + rng.randbytes(rng.randint(4, 100)).hex()
+        return cls(prompt, "".join(rng.choices(_LETTERS, k=rng.randint(8, 64))))
+
+    async def send(self, port: int, hang_s: float) -> "Call":
+        self.began_at = time.monotonic()
+        response = _Response(self)
+        try:
+            async with asyncio.timeout(hang_s if self.leave_after_s is None else self.leave_after_s):
+                await self._exchange(port, response)
+            self.verdict, self.detail = self._judge(response)
+        except TimeoutError:
+            self.verdict = "hung" if self.leave_after_s is None else "left"
+        except (OSError, httptools.HttpParserError) as error:
+            self.verdict, self.detail = "broken", type(error).__name__
+        if not self.script.startswith(self.reply.text):
+            self.verdict, self.detail = "wrong", f"{self.reply.text!r} for {self.script!r}"
+        self.ended_at = time.monotonic()
+        return self
+
+    async def _exchange(self, port: int, response: "_Response") -> None:
+        fields = {"prompt": self.prompt, "sim_output": self.script, "max_tokens": 256}
+        body = msgspec.json.encode(fields | {"stream": True, "stream_options": {"include_usage": True}})
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        try:
+            self.local_port = writer.get_extra_info("sockname")[1]
+            writer.write(
+                b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+            )
+            parser = httptools.HttpResponseParser(response)
+            while not response.complete and (data := await reader.read(2**16)):
+                parser.feed_data(data)
+                self.status = parser.get_status_code() or None
+                response.pass_on()
+        finally:
+            writer.close()
+
+    def _judge(self, response: "_Response") -> tuple[Verdict, str]:
+        reply = self.reply
+        if response.error:
+            return "error", response.error
+        if not response.complete:
+            return "broken", "closed early"
+        if self.status == 429 and not response.has_retry_after:
+            return "wrong", "429 with no Retry-After"
+        if self.status != 200:
+            return "error", f"{self.status} {server_message(response.body)}"
+        got = reply.text, reply.finish_reason, reply.done, reply.usage.prompt_tokens, reply.usage.completion_tokens
+        due = self.script, "stop", True, len(self.prompt.encode()), len(self.script.encode())
+        return ("right", "") if got == due else ("wrong", f"{got} for {due}")
+
+
+class _Response:
+    """Takes httptools' callbacks."""
+
+    def __init__(self, call: Call) -> None:
+        self.body = b""
+        self.error = ""
+        self.complete = self.has_retry_after = False
+        self._call = call
+
+    def on_header(self, name: bytes, _: bytes) -> None:
+        self.has_retry_after |= name.lower() == b"retry-after"
+
+    def on_body(self, data: bytes) -> None:
+        self.body += data
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+    def pass_on(self) -> None:
+        if self._call.status == 200:
+            data, self.body = self.body, b""
+            try:
+                self._call.reply.feed(data, time.monotonic())
+            except ReplyError as error:
+                self.error = str(error)

@@ -1,0 +1,107 @@
+"""Kills, freezes, pauses and drains a cluster's processes at random, and remembers whom a frontend took with it."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+import httpx
+import psutil
+
+from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.server import Server
+
+# A freeze lasts until the process is killed for it. A pause ends at about the timeout, on either side.
+_WEIGHTS = {"kill": 5, "freeze": 2, "pause": 2, "drain": 1}
+
+
+@dataclass(slots=True)
+class Outage:
+    """The time from a frontend's fault to its death."""
+
+    began_at: float
+    client_ports: set[int] = field(default_factory=set)  # Of the connections that it had accepted.
+    ended_at: float = inf
+
+    def explains(self, call: Call) -> bool:
+        """A connection with no answer may have been in its backlog, where nobody can see it."""
+        overlaps = call.began_at <= self.ended_at and call.ended_at >= self.began_at
+        return overlaps and (call.status is None or call.local_port in self.client_ports)
+
+
+async def read_members(url: str) -> list[dict[str, Any]]:
+    """Tries again, since a frontend that is frozen may get the connection."""
+    for _ in range(60):
+        with suppress(httpx.TransportError):
+            async with httpx.AsyncClient(timeout=1, trust_env=False, verify=False) as client:
+                cluster = (await client.get(f"{url}/cluster")).json()
+                return [*cluster["workers"], *cluster["frontends"]]
+        await asyncio.sleep(0.1)
+    raise RuntimeError("No frontend answers.")
+
+
+class Saboteur:
+    def __init__(self, server: Server, victims: list[str], worker_timeout_s: float, rng: random.Random) -> None:
+        self.done: Counter[str] = Counter()
+        self.outages: list[Outage] = []
+        self._server = server
+        self._victims = victims
+        self._timeout_s = worker_timeout_s
+        self._rng = rng
+        self._open: dict[str, asyncio.Task[None]] = {}  # By victim.
+
+    async def run(self, mean_interval_s: float) -> None:
+        """Until it is cancelled. Faults overlap."""
+        while True:
+            await asyncio.sleep(self._rng.expovariate(1 / mean_interval_s))
+            name = self._rng.choice(self._victims)
+            fault = self._rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]
+            if name not in self._open or self._open[name].done():
+                self._open[name] = asyncio.create_task(self._strike(name, fault))
+
+    async def finish(self, timeout_s: float) -> None:
+        if self._open:
+            await asyncio.wait(self._open.values(), timeout=timeout_s)
+
+    async def _strike(self, name: str, fault: str) -> None:
+        with suppress(psutil.NoSuchProcess):
+            if process := await self._find(name):
+                kind = {"w": "worker", "f": "frontend"}.get(name[0], name)
+                self.done[f"{kind} {fault}"] += 1
+                outage = Outage(time.monotonic())
+                if kind == "frontend":
+                    self.outages.append(outage)
+                try:
+                    await self._apply(fault, process, outage)
+                finally:
+                    outage.ended_at = time.monotonic()
+
+    async def _apply(self, fault: str, process: psutil.Process, outage: Outage) -> None:
+        if fault == "drain":  # It must finish the streams that it has begun.
+            process.terminate()
+        else:
+            process.suspend()
+            while process.status() != psutil.STATUS_STOPPED:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+            if outage in self.outages:
+                outage.client_ports = {it.raddr.port for it in process.net_connections("tcp4") if it.raddr}
+        if fault == "kill":
+            process.kill()
+        elif fault == "pause":
+            await asyncio.sleep(self._timeout_s * self._rng.uniform(0.6, 1.2))
+            process.resume()
+            await asyncio.sleep(1)  # Its death may have been decided already.
+            return
+        while process.is_running():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+    async def _find(self, name: str) -> psutil.Process | None:
+        if name == "controller":
+            return self._server.controller()
+        members = await read_members(self._server.url)
+        pids = {member["pid"] for member in members if member["id"] == name and member["state"] == "ready"}
+        return next((process for process in self._server.processes() if process.pid in pids), None)

@@ -1,0 +1,93 @@
+"""What a chaos run found, and whether that is a pass."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.chaos.faults import Outage
+
+MAX_GROWTH_MIB = 4.0
+_MIN_ANSWERED = 0.99  # Some workers are always up, so errors must be rare.
+_MIN_OVERLOAD = 9.0
+_SHOWN_PROBLEMS = 10
+
+
+@dataclass(slots=True)
+class Tally:
+    verdicts: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+    migrated: int = 0
+
+    def add(self, call: Call, outages: list[Outage]) -> str:
+        """A broken connection is `cut` if its frontend's death explains it, and otherwise `lost`."""
+        verdict: str = call.verdict
+        if verdict == "broken":
+            verdict = "cut" if any(outage.explains(call) for outage in outages) else "lost"
+        self.verdicts[verdict] += 1
+        self.migrated += bool(call.reply.report and call.reply.report["migrations"])
+        if verdict == "error":
+            self.errors[re.sub(r"\bw\d+", "W", call.detail)] += 1
+        elif verdict in ("wrong", "hung", "lost"):
+            self.problems.append(f"{verdict}, status {call.status}, {len(call.reply.text)} characters: {call.detail}")
+        return verdict
+
+    def lines(self) -> list[str]:
+        names = ("right", "wrong", "hung", "lost", "error", "left", "cut")
+        counts = ", ".join(f"{self.verdicts[name]} {name}" for name in names)
+        errors = [f"  {count} x {error!r}" for error, count in self.errors.most_common()]
+        return [f"{counts}; {self.migrated} migrated", *errors, *(f"  {it}" for it in self.problems[:_SHOWN_PROBLEMS])]
+
+
+@dataclass(slots=True)
+class Report:
+    calm: Tally = field(default_factory=Tally)
+    burst: Tally = field(default_factory=Tally)
+    stormy: Tally = field(default_factory=Tally)
+    faults: Counter[str] = field(default_factory=Counter)
+    capacity: float = 0.0  # Requests a second, as is `offered`.
+    offered: float = 0.0
+    backlog_s: float = 0.0  # From the burst's last arrival to its last reply.
+    first_token_ms: tuple[float, float] = (0.0, 0.0)  # Medians, before the burst and right after.
+    memory_mib: dict[str, list[float]] = field(default_factory=dict)  # Of processes that are spared.
+    pinned: int = 0
+    unsettled: list[str] = field(default_factory=list)  # Members that are down or busy at the end.
+    exit_status: int | None = 0
+
+    def failures(self) -> list[str]:
+        verdicts = self.calm.verdicts + self.burst.verdicts + self.stormy.verdicts
+        stormy, (before_ms, after_ms) = self.stormy.verdicts, self.first_token_ms
+        growing = [name for name, sizes in self.memory_mib.items() if sizes[-1] - sizes[0] > MAX_GROWTH_MIB]
+        checks = {
+            **{f"{verdicts[name]} replies were {name}": verdicts[name] for name in ("wrong", "hung", "lost")},
+            "requests failed with no fault": self.calm.errors or any(it[:3] != "429" for it in self.burst.errors),
+            "too many requests failed": stormy["right"] < _MIN_ANSWERED * (stormy["right"] + stormy["error"]),
+            "no request migrated, so the faults tested nothing": not self.stormy.migrated,
+            "the burst fell short of ten times capacity": self.offered < _MIN_OVERLOAD * self.capacity,
+            "the burst was never refused": not self.burst.errors,
+            "latency stayed high after the burst": after_ms > 2 * before_ms + 10,
+            f"{self.pinned} blocks stayed pinned": self.pinned,
+            f"not ready and idle at the end: {', '.join(self.unsettled)}": self.unsettled,
+            f"memory grew in {', '.join(growing)}": growing,
+            f"kvrelay serve ended with status {self.exit_status}": self.exit_status != 0,
+        }
+        return [failure for failure, happened in checks.items() if happened]
+
+    def text(self) -> str:
+        sections = {
+            "Undisturbed": [*self.calm.lines(), f"capacity {self.capacity:.0f} requests/s"],
+            "Burst": [
+                *self.burst.lines(),
+                f"offered {self.offered:.0f} requests/s; the last reply came {self.backlog_s:.1f} s after the burst",
+                "median first token {:.1f} ms before, {:.1f} ms right after".format(*self.first_token_ms),
+            ],
+            "Faults": [", ".join(f"{count} x {fault}" for fault, count in sorted(self.faults.items()))],
+            "Under faults": self.stormy.lines(),
+            "Memory in MiB, after each fifth of the requests": [
+                f"{name:12}" + "".join(f"{size:8.1f}" for size in sizes) for name, sizes in self.memory_mib.items()
+            ],
+            "At the end": [f"{self.pinned} pinned blocks"],
+        }
+        lines = [line for title, body in sections.items() for line in (title, *(f"  {it}" for it in body))]
+        return "\n".join([*lines, *([f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"])])

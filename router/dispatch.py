@@ -194,9 +194,11 @@ class Dispatcher:
                 self._relaunch(flight)
             elif not plan.decode.live:
                 self._migrate(flight, f"Worker {plan.decode.member.id} was lost", blame=not _drained(plan.decode))
-            elif plan.prefill and flight.bookings and not plan.prefill.live and not _drained(plan.prefill):
-                # One that drained has probably just confirmed the hand-off. If not, the decode worker copes.
-                self._migrate(flight, f"Worker {plan.prefill.member.id} was lost")
+            elif plan.prefill and flight.bookings and not plan.prefill.live:
+                if _drained(plan.prefill):  # It has probably confirmed the hand-off. If not, the decode worker copes.
+                    self._unbook(flight)
+                else:
+                    self._migrate(flight, f"Worker {plan.prefill.member.id} was lost")
             # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
             elif plan.decode.heard_at - flight.heard_at > self._config.worker_timeout_s:
                 self._migrate(flight, f"Worker {flight.decode_worker} does not have the request")

@@ -107,6 +107,9 @@ class Fleet:
             token_s = (own.seconds + _EVIDENCE_TOKENS * self.token_s) / (own.count + _EVIDENCE_TOKENS)
             worker.token_s = self.token_s if 1 / _SAME_RATE < token_s / self.token_s < _SAME_RATE else token_s
             worker.link_s = worker.status.link.seconds / (worker.status.link.count + _EVIDENCE_TOKENS)
+        self.send_heartbeats()
+
+    def send_heartbeats(self) -> None:
         if self._clock() >= self._next_greeting:
             self._next_greeting = self._clock() + wire.heartbeat_s(self._timeout_s)
             self._greet(self.workers.values())

@@ -12,6 +12,7 @@ from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
 from kvrelay.core.screening import is_sound
+from kvrelay.core.tracebacks import without_messages
 from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -136,8 +137,8 @@ class Router:
                 logger.warning("Dropped a status from worker %s, as its counts make no sense.", worker_id)
             else:
                 self.dispatcher.receive(worker_id, message)
-        except Exception:  # The messages behind it must still be read.
-            logger.exception("A message from worker %s could not be handled.", worker_id)
+        except Exception as bug:  # The messages behind it must still be read.
+            logger.error("A message from worker %s could not be handled.\n%s", worker_id, without_messages(bug))
 
     def _schedule_tick(self) -> None:
         due_at = time.monotonic() + _TICK_INTERVAL_S
@@ -147,12 +148,10 @@ class Router:
         """After a stall or a backlog of our own, the workers' messages must be read before their silence is judged."""
         self._schedule_tick()
         lately = time.monotonic() - self._timeout_s / 4
-        if due_at <= lately:
-            return
-        if all(link.behind_since > lately for link in self._links.values()):
+        if due_at > lately and all(link.behind_since > lately for link in self._links.values()):
             self.dispatcher.tick()
         else:
-            self.dispatcher.fleet.tick()  # Our own heartbeats must go on.
+            self.dispatcher.fleet.send_heartbeats()
 
 
 def _has_message(socket: zmq.Socket[bytes]) -> bool:

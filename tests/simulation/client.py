@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvrelay.core.errors import OverloadedError, UnavailableError
-from kvrelay.router.dispatch import Flight
+from kvrelay.router.flight import Flight
 from tests.simulation import books
 from tests.simulation.model import Truth
 from tests.simulation.world import ViolationError
@@ -42,7 +42,7 @@ class Client:
     def check_not_stranded(self):
         now = self._world.now
         for choice in self.choices:
-            if choice.ended or self._is_paused or not choice.flight or choice.flight.plan:
+            if choice.ended or self._is_paused or not choice.flight or choice.flight.plan or choice.flight.held:
                 choice.stranded_at = None
             elif choice.stranded_at is None or choice.flight.sent_at > choice.stranded_at:
                 choice.stranded_at = now
@@ -54,9 +54,12 @@ class Client:
         order, frontend = self._order, self._frontend
         if not self._is_admitted():
             return
+        group = [] if len(self.choices) > 1 else None
         for choice, request in zip(self.choices, order.requests, strict=True):
             on_tokens, on_error = partial(self._on_tokens, choice), partial(self._on_error, choice)
-            choice.flight = self._dispatcher.submit(copy(request), on_tokens, on_error, None, self.choices[0].flight)
+            beside = self.choices[0].flight
+            choice.flight = self._dispatcher.submit(copy(request), on_tokens, on_error, None, beside, group)
+            self._world.counts["a choice is held back"] += choice.flight.held
             self._world.log(choice.id, f"is sent by {frontend.name} to {choice.flight.decode_worker}")
         if order.cancel_after_s is not None:
             frontend.after(order.cancel_after_s, self._close)

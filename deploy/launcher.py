@@ -29,8 +29,8 @@ class Launcher:
 
     def spawn(self, entry: Entry) -> Any:
         kind, gpus = (WorkerActor, self._gpu_share()) if isinstance(entry, WorkerEntry) else (FrontendActor, 0)
-        actor: Any = ray.remote(num_cpus=0, num_gpus=gpus, max_concurrency=_ACTOR_THREADS)(kind)
-        return actor.options(name=_name(entry), lifetime="detached").remote(entry.id)
+        actor: Any = ray.remote(num_cpus=0, num_gpus=gpus)(kind)
+        return actor.options(name=_name(entry), lifetime="detached", max_concurrency=_ACTOR_THREADS).remote(entry.id)
 
     def find(self, entry: Entry) -> Any:
         """None if it is dead."""

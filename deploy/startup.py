@@ -62,10 +62,9 @@ class Startup:
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
         entry.node, entry.pid = await actor.locate.remote()
-        family: dict[str, str | None]
         entry.address, family = await actor.start.remote(self._launcher.plan, self.roster.membership)
         entry.state = "ready"
-        return family
+        return dict(family)
 
     async def _start_workers(self, workers: list[Any], placements: list[Placement]) -> tuple[Limits, str | None]:
         on_device = Counter((p.node, p.device) for p in placements)

@@ -38,7 +38,8 @@ class Supervisor:
         self._changed = asyncio.Event()  # Set, and replaced by a new one, at each change.
         self._tasks: set[asyncio.Task[None]] = set()
         roster.save()
-        for entry in (*roster.workers, *roster.frontends):
+        entries: list[Entry] = [*roster.workers, *roster.frontends]
+        for entry in entries:
             self._adopt(entry)
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """A request's life across workers: sent, followed, paused, cancelled, or sent elsewhere when its worker is lost."""
 
 import random
+from array import array
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -69,7 +70,7 @@ class Dispatcher:
         It is added to `group`, whose flights are sent a few at a time.
         """
         self.check_ready()
-        flight = Flight(request, on_tokens, on_error, [] if names is None else names, list(request.output))
+        flight = Flight(request, on_tokens, on_error, [] if names is None else names, array("q", request.output))
         self.hasher.extend(flight.names, request.prompt, request.cache_salt)
         request.names = beside.request.names if beside else b"".join(flight.names)
         flight.beside = beside

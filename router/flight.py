@@ -1,5 +1,6 @@
 """The router's record of a request."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ class Flight:
     on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None]
     on_error: Callable[[RequestError], None]
     names: list[BlockHash]  # Of its prompt's blocks.
-    output: list[int]
+    output: "array[int]"  # A fifth of a list's size.
     report: wire.Report | None = None  # Known from the first token on.
     prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
     decode_worker: str = ""  # The latest.

@@ -14,16 +14,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 from rich.console import Console
 from rich.table import Table
 
 from kvrelay.benchmarks.frontend_cpu import load, systems
-from kvrelay.benchmarks.frontend_cpu.load import Prose, Tally, Workload
+from kvrelay.benchmarks.frontend_cpu.load import Excerpts, Prose, Tally, Workload
 from kvrelay.benchmarks.frontend_cpu.systems import System
 from kvrelay.core.hub import fetch_checkpoint
 from kvrelay.core.tokenizer import Tokenizer
+
+Write = Callable[[int], str]  # A fresh text of that many tokens.
 
 _PACE_MS = 25
 _OPEN_STREAMS = 1000
@@ -36,11 +39,11 @@ _WORKLOADS = [
 ]
 
 
-def _measure(running: list[System], workload: Workload, prose: Prose, rounds: int) -> dict[str, list[Tally]]:
+def _measure(running: list[System], workload: Workload, write: Write, rounds: int) -> dict[str, list[Tally]]:
     tallies: dict[str, list[Tally]] = {system.name: [] for system in running}
     warm_up = replace(workload, requests=min(workload.requests, 4), output_tokens=min(workload.output_tokens, 32))
     for number, work in enumerate([warm_up, *[workload] * rounds]):
-        bodies = work.bodies(prose)
+        bodies = work.bodies(write)
         for system in running[:: 1 if number % 2 else -1]:
             tallies[system.name].append(asyncio.run(load.run(system, bodies, work.output_tokens)))
     return {name: measured[1:] for name, measured in tallies.items()}
@@ -62,10 +65,10 @@ def _cells(workload: Workload, tallies: list[Tally]) -> list[str]:
     ]
 
 
-def _compare(running: list[System], workloads: list[Workload], prose: Prose, rounds: int) -> Table:
+def _compare(running: list[System], workloads: list[Workload], write: Write, rounds: int) -> Table:
     table = Table("Work", "Frontend", "CPU, median", "Range", "Tokens in", "Tokens a chunk", "Tokens/s out", "Load")
     for workload in workloads:
-        for name, tallies in _measure(running, workload, prose, rounds).items():
+        for name, tallies in _measure(running, workload, write, rounds).items():
             table.add_row(workload.name, name, *_cells(workload, tallies), f"{os.getloadavg()[0]:.1f}")
         table.add_section()
     return table
@@ -76,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Its weights are not read.")
     parser.add_argument("--dynamo", metavar="PYTHON", help="An interpreter that has ai-dynamo.")
+    parser.add_argument("--text", type=Path, help="A file of some 6 MB to take prompts from, and not random words.")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
@@ -83,7 +87,8 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
     model = fetch_checkpoint(args.model).path
-    prose = Prose(Tokenizer(model))
+    tokenizer = Tokenizer(model)
+    write = (Excerpts(tokenizer, args.text.read_text(errors="replace")) if args.text else Prose(tokenizer)).write
     console = Console(markup=False, highlight=False, width=130)
     console.print(f"{args.model}, {os.cpu_count()} cores, {args.rounds} rounds. Load is the machine's, over a minute.")
     for token_ms in (0, _PACE_MS):
@@ -96,9 +101,9 @@ def main() -> None:
             if args.dynamo:
                 running.append(stack.enter_context(systems.dynamo(args.dynamo, model, token_ms)))
             if workloads:
-                console.print(_compare(running, workloads, prose, args.rounds))
+                console.print(_compare(running, workloads, write, args.rounds))
             for system in running if with_memory else ():
-                size = asyncio.run(load.resident_bytes(system, _OPEN_STREAMS, partial(prose.write, 64)))
+                size = asyncio.run(load.resident_bytes(system, _OPEN_STREAMS, partial(write, 64)))
                 console.print(f"{system.name}: {size / 1e6:.0f} MB resident with {_OPEN_STREAMS} open streams")
 
 

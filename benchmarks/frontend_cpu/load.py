@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import aiohttp
@@ -33,6 +33,20 @@ class Prose:
         return "".join(self._rng.choices(self._words, cum_weights=self._weights, k=tokens))
 
 
+class Excerpts:
+    """One passage of a real text after another. None comes twice."""
+
+    def __init__(self, tokenizer: Tokenizer, text: str) -> None:
+        pieces = (text[start : start + 2**16] for start in range(0, len(text), 2**16))
+        self._ids = chain.from_iterable(map(tokenizer.encode, pieces))
+        self._decode = tokenizer.decode
+
+    def write(self, tokens: int) -> str:
+        if len(ids := list(islice(self._ids, tokens))) < tokens:
+            raise SystemExit("The text is too short for so many fresh prompts.")
+        return self._decode(ids)
+
+
 @dataclass(frozen=True, slots=True)
 class Workload:
     name: str
@@ -43,17 +57,17 @@ class Workload:
     output_tokens: int
     turn_tokens: int = 0  # With this, a stream is one conversation, and each request adds a turn of that size.
 
-    def bodies(self, prose: Prose) -> list[list[bytes]]:
+    def bodies(self, write: Callable[[int], str]) -> list[list[bytes]]:
         """By stream."""
         streams: list[list[bytes]] = [[] for _ in range(self.streams)]
         for bodies in streams:
             messages: list[dict[str, str]] = []
             for _ in range(self.requests):
                 if self.turn_tokens and messages:
-                    turns = [(role, prose.write(self.turn_tokens // 2)) for role in ("assistant", "user")]
+                    turns = [(role, write(self.turn_tokens // 2)) for role in ("assistant", "user")]
                     messages += [{"role": role, "content": text} for role, text in turns]
                 else:
-                    messages = [{"role": "user", "content": prose.write(self.input_tokens)}]
+                    messages = [{"role": "user", "content": write(self.input_tokens)}]
                 bodies.append(_body(messages, self.output_tokens))
         return streams
 

@@ -13,6 +13,7 @@ B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 _INLINE_BYTES = 2048
+_INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
 _LARGE_BYTES = 2**20
 
 
@@ -39,6 +40,7 @@ class Lanes:
     def __init__(self, budget: int, *, inline: bool) -> None:
         """Each lane holds `budget` bytes of bodies. Without `inline`, even a short text is slow to tokenise."""
         self._inline = inline
+        self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
         self._ordinary = _Lane("plan", 4, budget)
         self._large = _Lane("plan-large", 1, budget)  # Each may take seconds, and many times its size in memory.
         self._trials = _Lane("grammar", MAX_PROCESSES, budget)  # Only new grammars wait behind a slow one.
@@ -55,8 +57,11 @@ class Lanes:
                 return pending.trial
 
         size = len(raw)
-        if self._inline and size <= _INLINE_BYTES and (body := parse(raw)).is_quick_to_plan:
-            return work(body)
+        if self._inline and size <= _INLINE_BYTES:
+            await self._places.acquire()
+            asyncio.get_running_loop().call_soon(self._places.release)
+            if (body := parse(raw)).is_quick_to_plan:
+                return work(body)
         lane = self._large if size > _LARGE_BYTES else self._ordinary
         if isinstance(outcome := await lane.run(attempt, size), tuple):
             return outcome[0]

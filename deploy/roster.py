@@ -1,7 +1,5 @@
 """Who belongs to the cluster: the controller's whole state. Ray keeps a copy, from which its successor carries on."""
 
-from typing import Literal
-
 import msgspec
 import ray
 from ray.experimental import internal_kv
@@ -10,15 +8,12 @@ from kvrelay.core.wire import FrontendMember, Limits, Member, Membership
 
 
 class WorkerEntry(Member):
-    restarts: int = 0
     num_blocks: int = 0
 
 
 class FrontendEntry(FrontendMember):
     """One that drains is replaced at once, so for a while two entries have its id."""
 
-    state: Literal["starting", "ready", "draining", "lost"] = "starting"
-    restarts: int = 0
     address: str = ""  # Of its heartbeats.
 
 

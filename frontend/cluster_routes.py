@@ -61,7 +61,7 @@ class ClusterRoutes:
             "state": state,
             "node": member.node,
             "pid": member.pid,
-            "restarts": getattr(member, "restarts", 0),  # Only a controller's members have the count.
+            "restarts": member.restarts,
             "device": member.device,
             "running": status.running,
             "waiting": status.waiting,

@@ -7,6 +7,7 @@ import msgspec
 WIRE_VERSION = 2
 
 Role = Literal["prefill", "decode"]
+State = Literal["starting", "ready", "draining", "lost"]
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -84,17 +85,20 @@ class Peer(msgspec.Struct, array_like=True, frozen=True):
 class Member(Record):
     id: str
     role: Role
-    state: Literal["starting", "ready", "draining", "lost"] = "starting"
+    state: State = "starting"
     node: str = ""
     pid: int = 0
     device: str = ""
     address: str = ""
+    restarts: int = 0
 
 
 class FrontendMember(Record):
     id: str
     node: str
     pid: int
+    state: State = "starting"
+    restarts: int = 0
 
 
 class Limits(Record):
@@ -285,5 +289,5 @@ def decode(frame: bytes) -> Message | None:
     """The message in `frame`, or None if it is malformed."""
     try:
         return _decoder.decode(frame)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None

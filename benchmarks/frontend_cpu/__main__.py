@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import os
 import resource
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -30,6 +31,7 @@ Write = Callable[[int], str]  # A fresh text of that many tokens.
 
 _PACE_MS = 25
 _OPEN_STREAMS = 1000
+_OPEN_PACE_MS = 100  # At a pace that a small machine cannot follow, the backlog would be measured, not the streams.
 _WORKLOADS = [
     Workload("flat-out", 0, streams=64, requests=1, input_tokens=64, output_tokens=512),
     Workload("short", 0, streams=16, requests=24, input_tokens=64, output_tokens=2),
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped too.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
     model = fetch_checkpoint(args.model).path
@@ -91,9 +94,9 @@ def main() -> None:
     write = (Excerpts(tokenizer, args.text.read_text(errors="replace")) if args.text else Prose(tokenizer)).write
     console = Console(markup=False, highlight=False, width=130)
     console.print(f"{args.model}, {os.cpu_count()} cores, {args.rounds} rounds. Load is the machine's, over a minute.")
-    for token_ms in (0, _PACE_MS):
+    for token_ms in (0, _PACE_MS, _OPEN_PACE_MS):
         workloads = [it for it in _WORKLOADS if it.token_ms == token_ms and it.name in args.only]
-        with_memory = token_ms and "memory" in args.only
+        with_memory = token_ms == _OPEN_PACE_MS and "memory" in args.only
         if not (workloads or with_memory):
             continue
         with ExitStack() as stack:

@@ -17,6 +17,7 @@ from kvrelay.benchmarks.frontend_cpu.systems import MODEL_NAME, System
 from kvrelay.core.tokenizer import Tokenizer
 
 _PATH = "/v1/chat/completions"
+_OPENING_TIMEOUT_S = 120
 
 
 class Prose:
@@ -130,7 +131,7 @@ async def resident_bytes(system: System, streams: int, write: Callable[[], str])
         raise RuntimeError(f"{system.name} ended a stream before all {streams} were open.")
 
     sizes, tasks = [], list[asyncio.Task[Any]]()
-    async with _client(system) as client, asyncio.TaskGroup() as group:
+    async with asyncio.timeout(_OPENING_TIMEOUT_S), _client(system) as client, asyncio.TaskGroup() as group:
         events = [asyncio.Event() for _ in range(streams)]
         tasks += [group.create_task(follow(client, event)) for event in events]
         for event in events:

@@ -31,7 +31,7 @@ from kvrelay.core.tokenizer import Tokenizer
 Run = Callable[[Workload, list[str]], Burst]
 Rates = dict[tuple[str, Workload], list[float]]  # For a system and a workload, each round's tokens a second.
 
-_FLOOR, _PEER = "floor (products and KV reads)", "transformers serve"
+_FLOOR, _PEER = "floor (products + KV)", "transformers serve"
 _IDLE_S = 3
 
 console = Console(markup=False, highlight=False, width=120)

@@ -19,10 +19,9 @@ _MAX_LOSSES_IN_A_ROW = 3
 _MAX_LOSSES = 8
 _PROGRESS_TOKENS = 16
 
-# How much prompt one client's request may have waiting, for each worker. Others get their turns in between.
-_SHARE_S = 0.5
-_MAX_SHARE_TOKENS = 2**15
-_COPY_COST = 1 / 8  # A further choice's prompt is only sent, not computed.
+# What one client's request may have waiting for first tokens. Others get their turns in between.
+_SHARE_S = 0.5  # Of prompt work, for each worker.
+_SHARE_TOKENS = 2**18  # With the copies for further choices, which are only sent and read.
 
 
 class Dispatcher:
@@ -176,16 +175,16 @@ class Dispatcher:
             self._release(flight.group)
 
     def _release(self, group: list[Flight]) -> None:
-        fleet, waiting = self.fleet, 0.0
-        share = min(_SHARE_S / max(fleet.token_s, 1e-9), _MAX_SHARE_TOKENS) * sum(map(len, fleet.open.values()))
+        share_s, work_s, tokens = _SHARE_S * sum(map(len, self.fleet.open.values())), 0.0, 0
         for flight in filter(self._queued.__contains__, group):
-            tokens = len(flight.request.prompt) * (_COPY_COST if flight.beside else 1)
+            is_first, length = not tokens, len(flight.request.prompt)
+            tokens += length
+            work_s += 0 if flight.beside else length * self.fleet.token_s
             if flight.held:
-                if waiting and waiting + tokens > share:
+                if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not flight.beside)):
                     return
                 flight.held, flight.heard_at = False, self._clock()
                 self._relaunch(flight)
-            waiting += tokens
 
     def _rescue(self) -> None:
         for flight in list(self.flights.values()):

@@ -140,7 +140,7 @@ def first_token(harness, flight, finish=None):
 def test_a_batch_of_long_prompts_is_sent_a_second_of_work_at_a_time():
     harness, group = Harness(decode=1), []
     for index in range(12):
-        harness.submit(str(index), [index] * 8000, group=group)
+        harness.submit(str(index), [index] * 7900, group=group)
     harness.submit("another client's")
     assert [submit.request.id for _, submit in harness.sent] == [*"01234", "another client's"]
     for flight in group:
@@ -153,12 +153,12 @@ def test_held_choices_follow_their_leader_after_it_has_ended_and_survive_a_pause
     harness, group = Harness(prefill=0, decode=2, router="round-robin"), []
     leader = harness.submit("0", [1] * 50_000, group=group)
     followers = [harness.submit(str(index), [1] * 50_000, beside=leader, group=group) for index in range(1, 9)]
-    assert len(harness.sent) == 1
+    assert len(harness.sent) == 5
     first_token(harness, leader, "length")
     for action in (harness.dispatcher.pause, harness.dispatcher.resume):
         for flight in followers:
             action(flight)
-    assert [flight.plan is not None for flight in followers] == [True] * 6 + [False] * 2
+    assert [flight.plan is not None for flight in followers] == [True] * 5 + [False] * 3
     for flight in followers:
         first_token(harness, flight, "length")
     assert followers[-1].decode_worker == leader.decode_worker and not harness.dispatcher.flights

@@ -155,8 +155,9 @@ class Dispatcher:
         for token in tokens:
             flight.output.append(token.id)
         if report := output.report:
-            if flight.report:  # Finding its own earlier work in a cache is no hit.
-                report.cached_tokens = min(report.cached_tokens, flight.report.cached_tokens)
+            if flight.report or flight.request.attempt:  # Finding its own earlier work in a cache is no hit.
+                before = flight.report.cached_tokens if flight.report else flight.expected_hit
+                report.cached_tokens = min(report.cached_tokens, before)
             flight.report = report
             if flight.prompt_scores is None:
                 flight.prompt_scores = output.prompt_scores
@@ -237,6 +238,8 @@ class Dispatcher:
         flight.plan = flight.last_plan = plan = self.policy.choose(flight.names, num_tokens, beside)
         assert plan is not None, "some worker is open"
         flight.decode_worker = plan.decode.member.id
+        if not request.attempt:
+            flight.expected_hit = plan.depths[(plan.prefill or plan.decode).slot] * size
         flight.sent_at = flight.heard_at = self._clock()
         for worker in filter(None, (plan.decode, plan.prefill)):
             depth = plan.depths[worker.slot]

@@ -28,6 +28,7 @@ class Flight:
     plan: Plan | None = None  # None while no worker has it.
     bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
     last_plan: Plan | None = None
+    expected_hit: int = 0  # The prompt tokens that the index had on the worker that was first to compute it.
     beside: "Flight | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
     group: "list[Flight]" = field(default_factory=list)  # All the choices of its client's request, if several.
     held: bool = False  # Not sent yet, as its group has enough waiting on the workers.

@@ -20,6 +20,15 @@ def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_drop
     assert len(fleet.index) == 0
 
 
+def test_work_that_was_cached_before_a_move_in_mid_prompt_is_no_hit():
+    harness = Harness()
+    harness.cache("p0", range(16))
+    flight = harness.submit(prompt=range(99))
+    harness.dispatcher.disconnected(flight.decode_worker)
+    harness.output(flight.decode_worker, 1, 0, [5], report=wire.Report(64, 0, 0))
+    assert flight.report.cached_tokens == 16
+
+
 def test_a_gap_in_the_tokens_is_never_passed_on_and_the_tries_are_bounded():
     harness = Harness(decode=1)
     harness.submit()

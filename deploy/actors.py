@@ -123,8 +123,21 @@ class WorkerActor(_Shell):
 
 
 class FrontendActor(_Shell):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._starting = threading.Lock()
+        self._started: tuple[str, dict[str, str | None]] | None = None
+
     def start(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
-        """Begins to serve. Returns the address of its heartbeats, and what was chosen for the model."""
+        """Begins to serve. Returns the address of its heartbeats, and what was chosen for the model.
+
+        A new controller calls it again if the last one died before it had the answer.
+        """
+        with self._starting:
+            self._started = self._started or self._open(plan, membership)
+            return self._started
+
+    def _open(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
         from kvrelay.frontend.server import FrontendServer
 
         async def open_server() -> tuple[FrontendServer, str]:

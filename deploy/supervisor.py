@@ -70,7 +70,8 @@ class Supervisor:
         self._tasks.add(asyncio.create_task(self._keep(entry)))
 
     async def _keep(self, entry: Entry) -> None:
-        if entry.state == "starting":  # How far it got is known only to the controller that died.
+        # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
+        if entry.state == "starting" and not (isinstance(entry, FrontendEntry) and self._launcher.find(entry)):
             self._lose(entry)
         back_off_s = 0.0
         while self._is_wanted(entry) or is_serving(entry):
@@ -110,9 +111,10 @@ class Supervisor:
         self._publish()
 
     async def _restart(self, entry: Entry) -> Any:
-        entry.state, entry.pid, entry.restarts = "starting", 0, entry.restarts + 1
-        self._publish()  # First, so that no actor exists which the saved roster does not name.
-        actor = self._launcher.spawn(entry)
+        if entry.state != "starting" or (actor := self._launcher.find(entry)) is None:
+            entry.state, entry.pid, entry.restarts = "starting", 0, entry.restarts + 1
+            self._publish()  # First, so that no actor exists which the saved roster does not name.
+            actor = self._launcher.spawn(entry)
         silence = Silence(max(STARTING_TIMEOUT_S, self._config.worker_timeout_s))
         await race(self._start(actor, entry), _answers(actor, silence), raise_after(silence, "it did not answer"))
         entry.state = "ready"

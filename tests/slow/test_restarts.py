@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -102,6 +103,31 @@ def test_a_frontend_whose_port_was_taken_gets_it_back(server):
         controller.resume()
         wait_for(lambda: logged(server, "f0 failed to restart: Port"), 60)
     wait_for_restart(server, old)
+
+
+def test_a_frontend_whose_controller_died_during_its_start_keeps_its_streams(server):
+    def titles():
+        for process in server.processes():
+            with suppress(psutil.Error):
+                yield " ".join(process.cmdline())
+
+    def answers():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{server.url}/health").status_code == 200
+
+    old, controller, command = member(server, "f0"), server.controller(), psutil.Process(server.process.pid)
+    os.kill(old["pid"], signal.SIGKILL)
+    wait_for(lambda: any("FrontendActor.start" in title for title in titles()), 60)
+    command.suspend()  # So that the next controller comes only once there is a stream.
+    try:
+        controller.kill()
+        wait_for(answers, 60)
+        endless = Stream(server, max_tokens=30_000).read(2)
+    finally:
+        command.resume()
+    assert wait_for_restart(server, old)["restarts"] == old["restarts"] + 1
+    assert sum(worker["running"] for worker in workers(server)) == 1
+    endless.close()
 
 
 def test_a_frozen_controller_is_replaced_and_nobody_is_blamed_for_it(server):

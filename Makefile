@@ -12,8 +12,9 @@ serve: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# Two processes with a thread each, which is faster on two cores than one with two.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)

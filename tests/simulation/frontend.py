@@ -69,7 +69,7 @@ class Frontend(Process):
         self._schedule_tick()
         if self.world.now - due_at < self._cluster.scenario.config.worker_timeout_s / 4:
             self.dispatcher.tick()
-        else:
-            self.dispatcher.fleet.send_heartbeats()
             for client in self.clients:
                 client.check_not_stranded()
+        else:
+            self.dispatcher.fleet.send_heartbeats()

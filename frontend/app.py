@@ -77,6 +77,8 @@ class Frontend:
         self.app = Edge(config, self._routes, self._cluster.open_routes)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
+        self._cluster.limits()
+        self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
         body, request, jobs = await self._handle(http, body_type.parse, self._plan)
         config, vocabulary = self._config, self._tokenizer.vocabulary
         generation = Generation(request, jobs, self._router.dispatcher, vocabulary)

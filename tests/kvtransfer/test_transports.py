@@ -115,14 +115,19 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
     assert link.read([9], [9]) is None
     sockets, _ = held()
     agent_name = transport._peers[link.endpoint].name if transport.name == "nixl" else None
+
+    def nixl_knows():
+        nixl = transport._nixl
+        return transport._agent.checkRemoteMD(agent_name, nixl.nixlXferDList(nixl.DRAM_SEG)) == nixl.NIXL_SUCCESS
+
+    assert not agent_name or nixl_knows()
     reads = [link.start([block], [block]) for block in range(4)]
     transport.forget(link.endpoint)
     assert [ended.get(timeout=20) for ended in reads] == [None] * 4
     if agent_name:  # UCX keeps the socket for as long as the peer lives, so NIXL itself is asked.
         for _ in range(2):  # Each takes a turn of the transport's thread, so the disconnection is over after two.
             assert link.read([0], [0], b"nonsense")
-        with pytest.raises(Exception, match="NOT_FOUND"):
-            transport._agent.invalidateRemoteMD(agent_name)
+        assert not nixl_knows()
     else:
         wait_for(lambda: held()[0] == sockets - 1)
     assert link.read([5], [5]) is None

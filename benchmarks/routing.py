@@ -7,6 +7,7 @@ full, all hold one system prompt, and each prompt continues a conversation that 
 """
 
 import argparse
+import gc
 import random
 import time
 from collections import defaultdict
@@ -45,6 +46,7 @@ def main() -> None:
         hasher.extend(names, prompt[: len(prompt) // 2])
         held[members[index % len(members)].id].update(names)
 
+    gc.freeze()  # The collector's passes over the prompts are the benchmark's cost. Those over the index are ours.
     dispatcher.set_members(members)
     before = psutil.Process().memory_info().rss
     for member in members:
@@ -64,7 +66,7 @@ def main() -> None:
     spread = Distribution.of(times)
     assert spread is not None
     print(f"{len(members)} workers, {args.prompt_tokens} tokens in blocks of {args.block_size}")
-    print(f"decision: mean {spread.mean:.3f} ms, median {spread.p50:.3f}, p99 {spread.p99:.3f}")
+    print(f"decision: mean {spread.mean:.3f} ms, median {spread.p50:.3f}, p99 {spread.p99:.3f}, most {spread.max:.1f}")
     print(
         f"index: {size} names before and {len(dispatcher.fleet.index)} after, for {len(members) * args.kv_blocks} "
         f"blocks; {index_bytes / 2**20:.0f} MiB, {index_bytes / size:.0f} bytes a name"

@@ -4,15 +4,11 @@ A new field needs a default. Any other change, to these types or to those of `re
 and a conversion from the old one here.
 """
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvrelay.benchmarks.results import RequestResult, Summary, Targets
-from kvrelay.core.errors import StartupError
+from kvrelay.benchmarks.saved import SavedFormat
 
 FORMAT = "kvrelay-bench"
 VERSION = 1
@@ -37,26 +33,5 @@ class Run:
     requests: list[RequestResult]
 
 
-def encode_run(run: Run) -> bytes:
-    return msgspec.json.encode({"format": FORMAT, "version": VERSION} | msgspec.to_builtins(run)) + b"\n"
-
-
-def read_run(path: Path) -> Run:
-    try:
-        raw = path.read_bytes()
-        content = msgspec.json.decode(raw.decode(json.detect_encoding(raw)))
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise StartupError(f"{path} is not a run that `kvrelay bench` saved.")
-    if content.get("version") != VERSION:
-        raise StartupError(
-            f"{path} is in version {content.get('version')!r} of the format, and this kvrelay reads only "
-            f"version {VERSION}. A newer kvrelay may open it."
-        )
-    try:
-        return msgspec.convert(content, Run)
-    except (ValueError, StartupError) as error:
-        raise StartupError(f"{path} is damaged: {str(error).rstrip('.')}.") from None
+_FILE = SavedFormat(Run, FORMAT, VERSION, "a run that `kvrelay bench` saved")
+encode_run, read_run = _FILE.encode, _FILE.read

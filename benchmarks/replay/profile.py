@@ -1,14 +1,12 @@
 """A real worker's timings, as a replay's timing model, and their file. Later releases must open every version."""
 
-import json
 from bisect import bisect_left
 from itertools import pairwise
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from kvrelay.core.errors import StartupError
+from kvrelay.benchmarks.saved import SavedFormat
 from kvrelay.workers.sequence import Step
 
 FORMAT = "kvrelay-profile"
@@ -54,25 +52,8 @@ class Profile(msgspec.Struct, frozen=True):
         return tokens * self.transfer_s
 
 
-def encode_profile(profile: Profile) -> bytes:
-    return msgspec.json.encode({"format": FORMAT, "version": VERSION} | msgspec.to_builtins(profile)) + b"\n"
-
-
-def read_profile(path: Path) -> Profile:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"Cannot read the profile {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise StartupError(f"{path} is not a profile that `kvrelay profile` saved.")
-    if content.get("version") != VERSION:
-        raise StartupError(f"{path} is in version {content.get('version')!r} of the format. This reads {VERSION}.")
-    try:
-        return msgspec.convert(content, Profile)
-    except ValueError as error:
-        raise StartupError(f"{path} is damaged: {error}.") from None
+_FILE = SavedFormat(Profile, FORMAT, VERSION, "a profile that `kvrelay profile` saved")
+encode_profile, read_profile = _FILE.encode, _FILE.read
 
 
 def _at(curve: Curve, size: int) -> float:

@@ -59,7 +59,6 @@ class Client:
             on_tokens, on_error = partial(self._on_tokens, choice), partial(self._on_error, choice)
             beside = self.choices[0].flight
             choice.flight = self._dispatcher.submit(copy(request), on_tokens, on_error, None, beside, group)
-            self._world.counts["a choice is held back"] += choice.flight.held
             self._world.log(choice.id, f"is sent by {frontend.name} to {choice.flight.decode_worker}")
         if order.cancel_after_s is not None:
             frontend.after(order.cancel_after_s, self._close)

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import ray
 import uvloop
 
+from kvrelay.core.logs import log_as
 from kvrelay.core.wire import Limits, Membership
 from kvrelay.deploy.health import beat
 from kvrelay.deploy.plan import ClusterPlan
@@ -47,6 +48,7 @@ class Placement:
 class _Shell:
     def __init__(self, name: str) -> None:
         log_as(name)
+        self._name = name
         self._phase: Phase = "running"
         self._phase_changed = threading.Condition()
         self._begin_drain: Callable[[], object] | None = None  # Set once it serves.
@@ -138,10 +140,14 @@ class FrontendActor(_Shell):
             return self._started
 
     def _open(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
+        from kvrelay.frontend.replica import Replica
         from kvrelay.frontend.server import FrontendServer
 
         async def open_server() -> tuple[FrontendServer, str]:
-            server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret, membership)
+            node = ray.util.get_node_ip_address()
+            replica = Replica(self._name, node, plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
+            replica.set_membership(membership)
+            server = FrontendServer(replica)
             return server, beat(ray.util.get_node_ip_address(), plan.secret)
 
         self._loop = uvloop.new_event_loop()
@@ -152,16 +158,16 @@ class FrontendActor(_Shell):
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
             lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
         )
-        return address, server.family
+        return address, server.replica.family
 
     def set_membership(self, membership: Membership) -> None:
-        self._loop.call_soon_threadsafe(self._server.set_membership, membership)
+        self._loop.call_soon_threadsafe(self._server.replica.set_membership, membership)
 
     def wait_until_connected(self) -> None:
         self._on_loop(self._server.wait_until_connected())
 
     def finish_requests(self) -> None:
-        self._on_loop(self._server.finish_requests())
+        self._on_loop(self._server.replica.finish_requests())
 
     def drain(self) -> None:
         self._on_loop(self._server.drain())
@@ -180,10 +186,6 @@ def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int)
 
     cores = CoreShare(scratch / "cores", index, len(plan.roles), num_cores)
     return Worker(plan.config, plan.checkpoint, cores, plan.tokenizer_folder)
-
-
-def log_as(name: str) -> None:
-    logging.basicConfig(format=f"%(levelname)s {name}: %(message)s")
 
 
 def _settle() -> None:

@@ -6,7 +6,7 @@ It is on no request's path, and serving goes on without it.
 from pathlib import Path
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.actors import log_as
+from kvrelay.core.logs import log_as
 from kvrelay.deploy.launcher import Launcher
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 from kvrelay.deploy.roster import Roster

@@ -37,6 +37,8 @@ class ClusterRoutes:
         """200 if the cluster can generate a token, else 503 with the reason."""
         self.limits()
         self._router.dispatcher.check_ready()
+        if reason := self._router.membership.unfit:
+            raise UnavailableError(reason)
         return JsonResponse({"status": "ok"})
 
     async def _cluster(self, _: Request) -> Response:

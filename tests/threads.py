@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.deploy.plan import prepare
+from kvrelay.frontend.replica import Replica
 from kvrelay.frontend.server import FrontendServer
 from kvrelay.workers.sim.worker import SimWorker
 
@@ -35,10 +36,13 @@ def sim_cluster(folder, **flags):
             members.append(wire.Member(f"w{index}", role, "ready", address=worker.loop.address))
 
         async def start():
-            server = FrontendServer(plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
-            server.set_membership(wire.Membership(members, [], limits))
-            await server.wait_until_connected()
-            return server
+            parts = "127.0.0.1", plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret
+            replicas = [Replica(f"f{index}", *parts) for index in range(plan.config.frontends)]
+            seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
+            for replica in replicas:
+                replica.set_membership(wire.Membership(members, seats, limits))
+                frontends.append(FrontendServer(replica))
+                await frontends[-1].wait_until_connected()
 
         def stop_frontends():
             while frontends:
@@ -46,7 +50,7 @@ def sim_cluster(folder, **flags):
 
         def restart_frontends():
             stop_frontends()
-            frontends.extend(on_loop(start()) for _ in range(plan.config.frontends))
+            on_loop(start())
 
         frontends, port = [], plan.config.port
         stack.callback(stop_frontends)

@@ -49,6 +49,8 @@ class Engine:
         self.timeout_s = timeout_s
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self._speeds = Speeds(clock)
+        self._transfers = wire.Transfers()
+        self._token_bytes = identity.block_bytes / scheduler.block_size
         self._step_began_at = 0.0
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
@@ -187,6 +189,7 @@ class Engine:
             decode=speeds.decode.sample(),
             link=speeds.link.sample(),
             event_number=pool.event_number,
+            transfers=copy(self._transfers),
         )
 
     def _take(self, sequence: Sequence) -> None:
@@ -241,11 +244,16 @@ class Engine:
                     stream.report.transferred_tokens = len(sequence.tokens) - 1 - sequence.num_computed
                     stream.report.transfer_ms = self._ms_since(stream.first_token_at)
                     self._speeds.link.add(stream.report.transferred_tokens, stream.report.transfer_ms / 1000)
+                    self._transfers.done += 1
+                    self._transfers.bytes += int(stream.report.transferred_tokens * self._token_bytes)
+                    self._transfers.seconds += stream.report.transfer_ms / 1000
                     self.milestones += 1
                     self.scheduler.finish_import(sequence)
                     self._send(sequence, [], report=stream.report)
                 case Failed(key, reason):
-                    logger.warning("Hand-off of %s failed, so its prompt is computed here: %s", key[0], reason)
+                    about = {"request_id": key[0]}
+                    logger.warning("A hand-off failed, so its prompt is computed here: %s", reason, extra=about)
+                    self._transfers.failed += 1
                     stream.report = None
                     self.scheduler.abandon_import(sequence)
 

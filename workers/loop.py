@@ -116,6 +116,14 @@ class WorkerLoop:
         self._stop_at = min(self._stop_at, time.monotonic() + timeout_s)
         self._call_soon(self._feed.drain)
 
+    def fail(self, error: Exception) -> None:
+        """Makes `run` raise it, during a step too. Safe from any thread."""
+
+        def throw() -> None:
+            raise error
+
+        self._call_soon(throw)
+
     def _receive(self) -> None:
         ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))
         if self._wake_reader.fileno() in ready:

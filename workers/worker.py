@@ -97,7 +97,7 @@ class Worker:
         config = self._config
         self._on_model_thread(lambda: self._prepare_runner(num_blocks))
         pool = self.runner.pool
-        if config.disaggregated:
+        if config.may_hand_off:
             self.transport = open_transport(config.transfer, pool, host, secret, config.worker_timeout_s)
         fingerprint = stages.fingerprint(config, self._checkpoint, self)
         fingerprint["layout"] = f"{LAYOUT} {tuple(pool.shape[1:])}"

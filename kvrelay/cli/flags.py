@@ -84,8 +84,9 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     if field.annotation is bool:
         switch = f"{flag}/{_spelling('no_' + name)}"
         return _parameter(name, Annotated[bool | None, typer.Option(switch, help=field.description)])
-    kinds = get_args(field.annotation) or (field.annotation,)
-    shape = "|".join(kinds) if get_origin(field.annotation) is Literal else "N" if {int, float} & {*kinds} else "TEXT"
-    default = "" if field.default is None else f" Default: {field.default}."
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    shape = "|".join(choices) or ("N" if {int, float} & {*kinds} else "TEXT")
+    default = "" if field.default in (None, {}) else f" Default: {field.default}."
     option = typer.Option(flag, metavar=shape, help=f"{field.description}{default}", show_default=False)
     return _parameter(name, Annotated[str | None, option])

@@ -4,14 +4,18 @@ import difflib
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from kvrelay.core.errors import StartupError
+from kvrelay.core.wire import Role
 
 ENV_PREFIX = "KVRELAY_"
+
+_Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
+_PLANNER_ONLY = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
 
 
 class ServeConfig(BaseModel):
@@ -23,6 +27,47 @@ class ServeConfig(BaseModel):
     decode: int = Field(default=1, ge=1, description="Decode workers.")
     frontends: int = Field(default=1, ge=1, description="Frontend processes, which share the port.")
 
+    tensor_parallel_size: int = Field(default=1, ge=1, le=64, description="Devices in each worker.")
+    prefill_tensor_parallel_size: int | None = Field(
+        default=None, ge=1, le=64, description="Devices in each prefill worker, if not --tensor-parallel-size."
+    )
+    decode_tensor_parallel_size: int | None = Field(
+        default=None, ge=1, le=64, description="Devices in each decode worker, if not --tensor-parallel-size."
+    )
+
+    ray_address: str | None = Field(
+        default=None, min_length=1, description="An existing Ray cluster: HOST:PORT, or auto. Default: a private one."
+    )
+    ingress: Literal["direct", "serve"] | None = Field(
+        default=None, description="What hosts the frontends. Default: serve with --ray-address, else direct."
+    )
+    name: str = Field(
+        default="kvrelay", pattern="^[a-z0-9][a-z0-9-]{0,62}$", description="The cluster's name within Ray."
+    )
+    prefill_resources: dict[str, _Amount] = Field(
+        default={}, description="Ray resources for each device of a prefill worker: NAME=AMOUNT,..."
+    )
+    decode_resources: dict[str, _Amount] = Field(default={}, description="Likewise, for decode workers.")
+    prefill_labels: dict[str, str] = Field(
+        default={}, description="The Ray labels of the nodes that may hold prefill workers: KEY=VALUE,..."
+    )
+    decode_labels: dict[str, str] = Field(default={}, description="Likewise, for decode workers.")
+    placement_timeout_s: float = Field(
+        default=0, ge=0, description="How long to wait for nodes that are missing, as an autoscaler may add them."
+    )
+
+    planner: bool = Field(default=False, description="Resize the pools to meet the two latency targets.")
+    ttft_target_ms: float = Field(default=2000, gt=0, description="The target for the time to first token.")
+    itl_target_ms: float = Field(default=50, gt=0, description="The target for a request's mean inter-token latency.")
+    min_prefill: int = Field(default=0, ge=0, description="The fewest prefill workers that the planner leaves.")
+    min_decode: int = Field(default=1, ge=1, description="The fewest decode workers that the planner leaves.")
+    min_devices: int | None = Field(
+        default=None, ge=1, description="The fewest devices that the planner uses. Default: those at the start."
+    )
+    max_devices: int | None = Field(
+        default=None, ge=1, description="The most devices that the planner uses. Default: those at the start."
+    )
+
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
     api_key: str | None = Field(default=None, min_length=1, repr=False, description="The key that clients must send.")
@@ -30,6 +75,7 @@ class ServeConfig(BaseModel):
         default=None, description="Web origins that may call the API (CORS), with commas between them, or *."
     )
     enable_log_requests: bool = Field(default=False, description="Log each request's body, prompt included.")
+    log_format: Literal["text", "json"] = Field(default="text", description="json: one object a line.")
 
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -72,6 +118,12 @@ class ServeConfig(BaseModel):
     )
     transfer: Literal["auto", "nixl", "tcp"] = Field(
         default="auto", description="How KV blocks move. auto: nixl where it works, else tcp."
+    )
+    require_fast_transfer: bool = Field(
+        default=False, description="Fail readiness while KV blocks move over TCP, or at its speed."
+    )
+    fast_transfer_gb_per_s: float = Field(
+        default=2.5, gt=0, description="A link between GPUs that is slower than this is taken for TCP."
     )
 
     chat_template: str | None = Field(
@@ -127,13 +179,43 @@ class ServeConfig(BaseModel):
             raise ValueError("an origin is * or looks like https://app.example:8443")
         return ",".join(origins) or None
 
+    @field_validator("prefill_resources", "decode_resources", "prefill_labels", "decode_labels", mode="before")
+    @classmethod
+    def _split_pairs(cls, value: object) -> object:
+        """A comma inside brackets is part of its value, as in Ray's `in(a,b)`."""
+        if not isinstance(value, str):
+            return {} if value is None else value
+        pairs = [[half.strip() for half in part.split("=", 1)] for part in re.split(r",(?![^(]*\))", value)]
+        if not all(len(pair) == 2 and pair[0] for pair in pairs):
+            raise ValueError("it should look like KEY=VALUE,KEY=VALUE")
+        return dict(pairs)
+
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
     @property
-    def disaggregated(self) -> bool:
-        return self.prefill > 0 and self.disagg != "never"
+    def may_hand_off(self) -> bool:
+        """Also with no prefill worker, since the pools can be resized."""
+        return self.disagg != "never"
+
+    @property
+    def uses_serve(self) -> bool:
+        return self.ingress == "serve" or (self.ingress is None and self.ray_address is not None)
+
+    @property
+    def device_bounds(self) -> tuple[int, int]:
+        """The fewest and the most devices that the planner may use."""
+        at_start = self.count_devices(self.prefill, self.decode)
+        return self.min_devices or at_start, self.max_devices or at_start
+
+    def devices_of(self, role: Role) -> int:
+        """In one worker."""
+        own = self.prefill_tensor_parallel_size if role == "prefill" else self.decode_tensor_parallel_size
+        return own or self.tensor_parallel_size
+
+    def count_devices(self, prefill: int, decode: int) -> int:
+        return prefill * self.devices_of("prefill") + decode * self.devices_of("decode")
 
 
 def flag_name(field: str) -> str:
@@ -142,6 +224,26 @@ def flag_name(field: str) -> str:
 
 def variable_name(field: str) -> str:
     return ENV_PREFIX + field.upper()
+
+
+def check_planner(config: ServeConfig) -> None:
+    """For `serve`, where the planner's settings do nothing else."""
+    if not config.planner:
+        if idle := [field for field in _PLANNER_ONLY if field in config.model_fields_set]:
+            raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")
+        return
+    fewest, most = config.device_bounds
+    if not fewest <= (at_start := config.count_devices(config.prefill, config.decode)) <= most:
+        raise StartupError(
+            f"The pools start with {at_start} device(s), which is not between --min-devices {fewest} "
+            f"and --max-devices {most}."
+        )
+    for role, size, least in (
+        ("prefill", config.prefill, config.min_prefill),
+        ("decode", config.decode, config.min_decode),
+    ):
+        if size < least:
+            raise StartupError(f"--{role} {size} is less than --min-{role} {least}.")
 
 
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> ServeConfig:
@@ -192,4 +294,6 @@ def _as_text(node: yaml.Node, *, nested: bool = False) -> Any:
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode) and not nested:
         return [_as_text(item, nested=True) for item in node.value]
+    if isinstance(node, yaml.MappingNode) and not nested:
+        return {str(_as_text(key, nested=True)): _as_text(item, nested=True) for key, item in node.value}
     return {}  # No setting takes a deeper value, and its check says so.

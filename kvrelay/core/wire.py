@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -91,6 +91,9 @@ class Member(Record):
     device: str = ""
     address: str = ""
     restarts: int = 0
+    devices: int = 1  # Its tensor-parallel size.
+    next_role: Role | None = None  # It drains in order to take this role.
+    rank_pids: list[int] = []  # Of its ranks after the first.
 
 
 class FrontendMember(Record):
@@ -99,6 +102,7 @@ class FrontendMember(Record):
     pid: int
     state: State = "starting"
     restarts: int = 0
+    peer_address: str = ""  # Where the other frontends ask for its figures.
 
 
 class Limits(Record):
@@ -108,12 +112,25 @@ class Limits(Record):
     vocab_size: int
 
 
+class Link(Record):
+    """A measured read of one worker's pool by another."""
+
+    source: str
+    target: str
+    transport: str
+    gb_per_s: float
+    problem: str | None = None  # Why it is not a fast link.
+
+
 class Membership(Record):
     """What the controller publishes about the cluster."""
 
     workers: list[Member] = []
     frontends: list[FrontendMember] = []
     limits: Limits | None = None
+    links: list[Link] = []
+    warning: str | None = None  # For the operator: the cluster serves, and yet something is wrong.
+    unfit: str | None = None  # Why readiness fails, although the cluster can serve.
 
 
 # Frontend to worker.
@@ -167,6 +184,15 @@ class Sample(msgspec.Struct, array_like=True, frozen=True):
     seconds: float = 0.0
 
 
+class Transfers(Record):
+    """The hand-offs that a worker has been the target of, since it started."""
+
+    done: int = 0
+    failed: int = 0
+    bytes: int = 0
+    seconds: float = 0.0  # From the first token to the confirmation: what the prefill did not hide.
+
+
 class Status(Tagged):
     """Also the worker's heartbeat. The engine's loop sends it, during a step too."""
 
@@ -186,6 +212,7 @@ class Status(Tagged):
     event_number: int = 0  # Of the last `CacheEvents`.
     arrived: list[str] = []  # The ids of the requests that came since the last status.
     draining: bool = False
+    transfers: Transfers = msgspec.field(default_factory=Transfers)
 
 
 class CacheEvents(Tagged):

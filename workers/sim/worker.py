@@ -47,7 +47,7 @@ class SimWorker:
     loop: WorkerLoop
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path) -> None:
-        self.transport: Transport | None = SimTransport() if config.disaggregated else None
+        self.transport: Transport | None = SimTransport() if config.may_hand_off else None
         self._config = config
         self._checkpoint = checkpoint
         most = _count(checkpoint, "max_position_embeddings") or config.max_model_len or _DEFAULT_MODEL_LEN

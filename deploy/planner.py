@@ -1,0 +1,1 @@
+"""Chooses the pools' sizes from what the workers measure."""

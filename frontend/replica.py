@@ -1,0 +1,64 @@
+"""One frontend, whatever hosts it: its ASGI app, its router, and how it ends. Use it on one event loop."""
+
+import asyncio
+import time
+from math import inf
+from pathlib import Path
+
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import UnavailableError
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.wire import Membership
+from kvrelay.frontend.app import Frontend
+from kvrelay.router.links import Router
+
+
+class Replica:
+    def __init__(
+        self, name: str, node: str, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path, secret: bytes
+    ) -> None:
+        """`name` is its id in the membership, and `node` the address on which other frontends can reach it."""
+        tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
+        self.name = name
+        self.config = config
+        self.peer_address = ""
+        self._router = Router(config, secret)
+        frontend = Frontend(config, checkpoint, tokenizer, self._router)
+        self.app = frontend.app
+        self.family = frontend.family.summary
+        self._drain_deadline = inf
+        self._closed = False
+
+    def set_membership(self, membership: Membership) -> None:
+        if not self._closed:
+            self._router.set_membership(membership)
+
+    async def wait_until_connected(self, timeout_s: float = inf) -> None:
+        """Returns when every ready worker has been heard from, or after that time."""
+        deadline, fleet = time.monotonic() + timeout_s, self._router.dispatcher.fleet
+        while time.monotonic() < deadline:
+            if all(worker.live for worker in fleet.workers.values() if worker.member.state == "ready"):
+                return
+            await asyncio.sleep(0.01)
+
+    async def finish_requests(self) -> None:
+        """Fails /health and refuses new requests. Returns when the admitted ones have ended."""
+        dispatcher = self._router.dispatcher
+        dispatcher.closed = True
+        while dispatcher.flights and self.drain_left_s() > 0:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        self.give_up()
+
+    def drain_left_s(self) -> float:
+        """The timeout runs from the first call."""
+        self._drain_deadline = min(self._drain_deadline, time.monotonic() + self.config.drain_timeout_s)
+        return self._drain_deadline - time.monotonic()
+
+    def give_up(self) -> None:
+        self._router.dispatcher.closed = True
+        self._router.dispatcher.fail_all(UnavailableError("The server shut down before the reply was finished."))
+
+    def close(self) -> None:
+        self._closed = True
+        self._router.close()

@@ -52,6 +52,7 @@ class ServeConfig(BaseModel):
         default={}, description="The Ray labels of the nodes that may hold prefill workers: KEY=VALUE,..."
     )
     decode_labels: dict[str, str] = Field(default={}, description="Likewise, for decode workers.")
+    frontend_labels: dict[str, str] = Field(default={}, description="Likewise, for frontends.")
     placement_timeout_s: float = Field(
         default=0, ge=0, description="How long to wait for nodes that are missing, as an autoscaler may add them."
     )
@@ -179,7 +180,9 @@ class ServeConfig(BaseModel):
             raise ValueError("an origin is * or looks like https://app.example:8443")
         return ",".join(origins) or None
 
-    @field_validator("prefill_resources", "decode_resources", "prefill_labels", "decode_labels", mode="before")
+    @field_validator(
+        "prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels", mode="before"
+    )
     @classmethod
     def _split_pairs(cls, value: object) -> object:
         """A comma inside brackets is part of its value, as in Ray's `in(a,b)`."""

@@ -1,0 +1,1 @@
+"""What the frontends count, and how any one of them reports on the whole cluster."""

@@ -1,0 +1,106 @@
+"""The replies of GET /cluster and GET /status. `kvrelay status` reads them too."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvrelay.core.wire import Role, State
+
+Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
+
+
+class FrontendCard(Struct):
+    id: str
+    node: str
+    pid: int
+    state: State
+    restarts: int
+
+
+class KvBlocks(Struct):
+    total: int
+    pinned: int
+    cached: int
+
+
+class WorkerCard(Struct):
+    id: str
+    role: Role
+    state: State
+    next_role: Role | None
+    node: str
+    pid: int
+    rank_pids: list[int]
+    restarts: int
+    device: str
+    devices: int
+    running: int
+    waiting: int
+    kv_blocks: KvBlocks
+    computed_tokens: int
+    preemptions: int
+
+
+class LinkCard(Struct):
+    source: str
+    target: str
+    transport: str
+    gb_per_s: float
+    problem: str | None
+
+
+class ClusterView(Struct):
+    model: str
+    frontends: list[FrontendCard]
+    workers: list[WorkerCard]
+    links: list[LinkCard]
+    warning: str | None
+    unfit: str | None
+
+
+class RecentRequest(Struct):
+    """One that was admitted and has ended. The workers and the four times are its first choice's."""
+
+    id: str
+    api: str
+    outcome: Outcome
+    age_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    prefill_worker: str | None
+    decode_worker: str
+    migrations: int
+    queue_ms: float
+    prefill_ms: float
+    transfer_ms: float
+    decode_ms: float
+
+
+class Latency(Struct):
+    p50_ms: float
+    p99_ms: float
+
+
+class Traffic(Struct):
+    """Over some seconds. A latency or a share is None if there was nothing to measure."""
+
+    requests_per_s: float
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    cached_share: float | None
+    first_token: Latency | None
+    inter_token: Latency | None
+    outcomes: dict[Outcome, int]
+
+
+class StatusView(Struct):
+    cluster: ClusterView
+    problem: str | None  # Why the cluster is not ready.
+    silent_frontends: list[str]  # Their requests are missing from the figures below.
+    open_requests: int
+    queued_requests: int
+    last_minute: Traffic
+    history: list[Traffic]  # The oldest first.
+    history_step_s: int
+    recent: list[RecentRequest]  # The newest first.

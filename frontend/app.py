@@ -21,14 +21,17 @@ from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.bodies import Body, GenerationBody
 from kvrelay.frontend.cluster_routes import ClusterRoutes
 from kvrelay.frontend.delivery import GenerationResponse, JsonResponse
-from kvrelay.frontend.edge import REQUEST_ID, Edge
+from kvrelay.frontend.edge import VISIT, Edge
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.lanes import Lanes
+from kvrelay.frontend.monitoring.journal import Visit
+from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.openai.completions import CompletionBody
 from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.openapi import PostRoute, describe_api
+from kvrelay.frontend.page import page_routes
 from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
 from kvrelay.frontend.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from kvrelay.frontend.uploads import Uploads
@@ -46,7 +49,10 @@ _LEAST_BUDGET = 2**26  # However small that size is set.
 
 
 class Frontend:
-    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, router: Router) -> None:
+    def __init__(
+        self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, router: Router, monitor: Monitor
+    ) -> None:
+        self._journal = monitor.journal
         self._config = config
         self._tokenizer = tokenizer
         self._router = router
@@ -56,7 +62,7 @@ class Frontend:
         self._uploads = Uploads(config.max_request_bytes, budget)
         self._lanes = Lanes(budget, inline=tokenizer.is_fast)
         self._started = int(time.time())
-        self._cluster = ClusterRoutes(config, router)
+        self._cluster = ClusterRoutes(config, router, monitor)
 
         def generating(path: str, about: str, body_type: type[GenerationBody]) -> Route:
             return PostRoute(path, partial(self._generate, body_type), about, body_type)
@@ -74,14 +80,17 @@ class Frontend:
             Route("/openapi.json", self._openapi),
             *self._cluster.keyed_routes,
         ]
-        self.app = Edge(config, self._routes, self._cluster.open_routes)
+        self.app = Edge(config, self._routes, [*self._cluster.open_routes, *page_routes()], monitor.journal)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         self._cluster.limits()
         self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
         body, request, jobs = await self._handle(http, body_type.parse, self._plan)
         config, vocabulary = self._config, self._tokenizer.vocabulary
-        generation = Generation(request, jobs, self._router.dispatcher, vocabulary)
+        visit: Visit = http.scope[VISIT]
+        on_first_token = partial(self._journal.note_first_token, visit.arrived_at)
+        generation = Generation(visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token)
+        visit.generation = generation
         encoder = body.encoder(request, generation.id, config.model_name, vocabulary)
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
         keep_alive_s = config.sse_keep_alive_ms / 1000 if kept_alive else 0
@@ -122,7 +131,8 @@ class Frontend:
         raw = await self._uploads.read(http)
         if self._config.enable_log_requests:
             text = raw[:_LOGGED_BYTES].decode(errors="replace")
-            logger.info("%s POST %s, %d bytes: %r", http.scope[REQUEST_ID], http.scope["path"], len(raw), text)
+            about = {"request_id": (request_id := http.scope[VISIT].id)}
+            logger.info("%s POST %s, %d bytes: %r", request_id, http.scope["path"], len(raw), text, extra=about)
         limits = self._cluster.limits()
 
         def checked(body: B) -> T:

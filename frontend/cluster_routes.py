@@ -1,4 +1,6 @@
-"""The routes that report on the cluster: the probes and its state."""
+"""The routes that report on the cluster: the probes, its state and its metrics."""
+
+import asyncio
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,21 +11,31 @@ from kvrelay.core.errors import UnavailableError
 from kvrelay.core.wire import Limits
 from kvrelay.frontend.delivery import JsonResponse
 from kvrelay.frontend.monitoring.cluster_view import describe_cluster
+from kvrelay.frontend.monitoring.metrics import CONTENT_TYPE, Scrape
+from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.router.links import Router
+
+_LOADING = "The workers are still loading the model."
+_FRESH = {"cache-control": "no-store"}
 
 
 class ClusterRoutes:
     """A handler's docstring is its description in /openapi.json."""
 
-    def __init__(self, config: ServeConfig, router: Router) -> None:
+    def __init__(self, config: ServeConfig, router: Router, monitor: Monitor) -> None:
         self._config = config
         self._router = router
+        self._monitor = monitor
         self.open_routes = [Route("/live", self._live), Route("/health", self._health)]  # These need no key.
-        self.keyed_routes = [Route("/cluster", self._cluster)]
+        self.keyed_routes = [
+            Route("/cluster", self._cluster),
+            Route("/status", self._status),
+            Route("/metrics", self._metrics),
+        ]
 
     def limits(self) -> Limits:
         if (limits := self._router.membership.limits) is None:
-            raise UnavailableError("The workers are still loading the model.")
+            raise UnavailableError(_LOADING)
         return limits
 
     async def _live(self, _: Request) -> Response:
@@ -41,3 +53,25 @@ class ClusterRoutes:
     async def _cluster(self, _: Request) -> Response:
         """The frontends and workers."""
         return JsonResponse(describe_cluster(self._config.model_name, self._router))
+
+    async def _status(self, _: Request) -> Response:
+        """What the status page shows: the cluster, its last minutes of traffic, and its latest requests."""
+        census = await self._monitor.census()
+        cluster = describe_cluster(self._config.model_name, self._router)
+        return JsonResponse(self._monitor.status(census, cluster, self._problem()), headers=_FRESH)
+
+    async def _metrics(self, _: Request) -> Response:
+        """The whole cluster's metrics, for Prometheus."""
+        census = await self._monitor.census()
+        addresses = {member.id: member.address for member in self._router.membership.workers}
+        cluster = describe_cluster(self._config.model_name, self._router)
+        scrape = Scrape(census, cluster, addresses, ready=self._problem() is None)
+        return Response(await asyncio.to_thread(scrape.render), media_type=CONTENT_TYPE, headers=_FRESH)
+
+    def _problem(self) -> str | None:
+        """Why the cluster is not ready. That this one frontend is shutting down is no reason."""
+        if self._router.membership.limits is None:
+            return _LOADING
+        if not any(self._router.dispatcher.fleet.open.values()):
+            return "No worker is ready."
+        return self._router.membership.unfit

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.events import Delta, Usage, fold
-from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.generation import ClientGoneError, Generation
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class GenerationResponse(Response):
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._generation.fail(RequestError("The client disconnected."))
+        self._generation.fail(ClientGoneError("The client disconnected."))
 
     async def _send_stream(self, send: Send, writer: BodyWriter | None) -> None:
         encoder = self._encoder

@@ -1,10 +1,11 @@
-"""What every request passes through: its id, CORS, the key, and errors in the shape of the API that was called."""
+"""What every request passes through: its id, CORS, the key, errors in its API's shape, and the journal."""
 
 import hashlib
 import hmac
 import logging
 import re
 import secrets
+import time
 from collections.abc import Awaitable, Sequence
 
 from starlette.exceptions import HTTPException
@@ -17,11 +18,12 @@ from kvrelay.core.errors import AuthenticationError, InvalidRequestError, Reques
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.frontend.anthropic import errors as anthropic_errors
 from kvrelay.frontend.delivery import JsonResponse
+from kvrelay.frontend.monitoring.journal import Journal, Visit
 from kvrelay.frontend.openai import errors as openai_errors
 
 logger = logging.getLogger(__name__)
 
-REQUEST_ID = "kvrelay.request_id"  # Its key in the ASGI scope.
+VISIT = "kvrelay.visit"  # Its key in the ASGI scope.
 
 _ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
@@ -30,7 +32,10 @@ _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 class Edge:
     """The ASGI app. A request needs the key unless it is for one of `open_routes`."""
 
-    def __init__(self, config: ServeConfig, routes: Sequence[BaseRoute], open_routes: Sequence[BaseRoute]) -> None:
+    def __init__(
+        self, config: ServeConfig, routes: Sequence[BaseRoute], open_routes: Sequence[BaseRoute], journal: Journal
+    ) -> None:
+        self._journal = journal
         self._router = Router([*routes, *open_routes])
         self._open_routes = open_routes
         self._key_digest = _digest(config.api_key.encode()) if config.api_key else None
@@ -49,7 +54,8 @@ class Edge:
         if scope["type"] != "http":
             return await self._router(scope, receive, send)
         offered = _header(scope, b"x-request-id")
-        scope[REQUEST_ID] = request_id = offered.decode() if _PLAIN_ID.fullmatch(offered) else new_request_id()
+        request_id = offered.decode() if _PLAIN_ID.fullmatch(offered) else new_request_id()
+        scope[VISIT] = visit = Visit(request_id, time.monotonic())
         scope["app"] = self  # With this, the router raises its 404 and 405 instead of answering in plain text.
 
         def tagged(message: Message) -> Awaitable[None]:  # Every token passes here, so it is not a coroutine.
@@ -59,7 +65,11 @@ class Edge:
                 message["headers"] = [*message.get("headers", ()), *ids]
             return send(message)
 
-        return await self._inner(scope, receive, tagged)
+        try:
+            return await self._inner(scope, receive, tagged)
+        finally:
+            if scope["method"] == "POST":
+                self._journal.note_end(scope["path"], visit)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[str, str] = {}
@@ -75,11 +85,12 @@ class Edge:
             error.status = unrouted.status_code
             response = _error_response(scope, error, dict(unrouted.headers or {}))
         except Exception as bug:
+            about = {"request_id": (request_id := scope[VISIT].id)}
             if self._logs_requests:
-                logger.exception("Request %s failed.", scope[REQUEST_ID])
+                logger.exception("Request %s failed.", request_id, extra=about)
             else:
-                logger.error("Request %s failed.\n%s", scope[REQUEST_ID], without_messages(bug))
-            message = f"The server met an error of its own. Its log has the details, under {scope[REQUEST_ID]}."
+                logger.error("Request %s failed.\n%s", request_id, without_messages(bug), extra=about)
+            message = f"The server met an error of its own. Its log has the details, under {request_id}."
             response = _error_response(scope, RequestError(message), headers)
         if _ANSWERED not in scope:  # Otherwise the server sees an unfinished response, and drops the connection.
             await response(scope, receive, send)
@@ -105,10 +116,11 @@ def is_anthropic(path: str) -> bool:
 
 
 def _error_response(scope: Scope, error: RequestError, headers: dict[str, str]) -> JsonResponse:
+    scope[VISIT].error = error
     if error.retry_after_s is not None:
         headers["retry-after"] = str(error.retry_after_s)
     if is_anthropic(scope["path"]):
-        body = anthropic_errors.error_body(error) | {"request_id": scope[REQUEST_ID]}
+        body = anthropic_errors.error_body(error) | {"request_id": scope[VISIT].id}
     else:
         body = openai_errors.error_body(error)
     return JsonResponse(body, error.status, headers)

@@ -9,6 +9,7 @@ from functools import partial
 
 from kvrelay.core import wire
 from kvrelay.core.errors import RequestError
+from kvrelay.core.logs import choice_id
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.detokenizer import Detokenizer
@@ -27,6 +28,10 @@ _MAX_UNSENT_TOKENS = 1024
 _MAX_PAUSE_S = 300
 
 
+class ClientGoneError(RequestError):
+    """The client has left, or stopped reading."""
+
+
 class _Choice:
     """Tokens in, events out: the detokeniser, the stop strings, then the reply's parsers."""
 
@@ -38,10 +43,12 @@ class _Choice:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.finished = False
+        self._final_timing: Timing | None = None
         self._detokenizer = Detokenizer(vocabulary, job.rules.skipped_ids)
         self._parser = ReplyParser(job.rules)
         self._stops = StopMatcher(request.stop)
         self._wants_no_tokens = request.max_tokens == 0
+        self._created_at = time.monotonic()
         self._first_token_at = 0.0
         self._is_plain = not (request.stop or job.rules.splitter or job.rules.tool_parser)
 
@@ -74,7 +81,8 @@ class _Choice:
             self.finished = True
             delta.parts += parser.push(rest, last=True)
             called = reason == "stop" and parser.ends_with_whole_calls
-            delta.finish = Finish("tool_calls" if called else reason, self._timing(), self._stops.stopped)
+            self._final_timing = self.timing()
+            delta.finish = Finish("tool_calls" if called else reason, self._final_timing, self._stops.stopped)
         return delta
 
     @property
@@ -87,10 +95,13 @@ class _Choice:
             return None
         return Echo(job.echoed, [] if scores is None else [wire.Token(job.prompt[0]), *scores])
 
-    def _timing(self) -> Timing:
-        report = self.flight.report
-        assert report is not None, "the first token brings a report"
-        since_first_token_ms = (time.monotonic() - self._first_token_at) * 1000
+    def timing(self) -> Timing:
+        """Up to now, if it has not finished. Until the first token brings a report, all its time is queueing."""
+        if self._final_timing:
+            return self._final_timing
+        now = time.monotonic()
+        report = self.flight.report or wire.Report(0, queue_ms=(now - self._created_at) * 1000, prefill_ms=0.0)
+        since_first_token_ms = (now - (self._first_token_at or now)) * 1000
         return Timing(
             prefill_worker=report.prefill_worker,
             decode_worker=self.flight.decode_worker,
@@ -108,13 +119,21 @@ class Generation:
     """Creating one sends its jobs, or raises. `close` must follow, and cancels whatever still runs."""
 
     def __init__(
-        self, request: GenerationRequest, jobs: list[Job], dispatcher: Dispatcher, vocabulary: Vocabulary
+        self,
+        request_id: str,
+        request: GenerationRequest,
+        jobs: list[Job],
+        dispatcher: Dispatcher,
+        vocabulary: Vocabulary,
+        on_first_token: Callable[[], None],
     ) -> None:
         self.id = uuid.uuid4().hex
+        self.error: RequestError | None = None
+        self._request_id = request_id
+        self._on_first_token: Callable[[], None] | None = on_first_token
         self._dispatcher = dispatcher
         self._choices: list[_Choice] = []
         self._deltas: list[Delta] = []
-        self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
         self._unfinished = len(jobs)
@@ -125,7 +144,8 @@ class Generation:
         group: list[Flight] | None = [] if len(jobs) > 1 else None
         for index, job in enumerate(jobs):
             choice = _Choice(index, job, request, vocabulary)
-            sent = wire.Request(f"{self.id}-{index}", job.prompt, job.params, cache_salt=request.cache_salt)
+            name = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
+            sent = wire.Request(name, job.prompt, job.params, cache_salt=request.cache_salt)
             on_tokens = partial(self._on_tokens, choice)
             beside = leaders.get(job.prompt_index)
             choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, beside, group)
@@ -135,6 +155,18 @@ class Generation:
     @property
     def num_choices(self) -> int:
         return len(self._choices)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def migrations(self) -> int:
+        return sum(choice.flight.migrations for choice in self._choices)
+
+    def timing(self) -> Timing:
+        """The first choice's."""
+        return self._choices[0].timing()
 
     async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
         """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish.
@@ -147,8 +179,8 @@ class Generation:
                 if self._pause:
                     self._resume()
                 yield ready
-            elif self._error:
-                raise self._error
+            elif self.error:
+                raise self.error
             else:
                 self._changed.clear()
                 self._take = take
@@ -169,7 +201,7 @@ class Generation:
         )
 
     def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self.close()
         self._changed.set()
 
@@ -185,9 +217,13 @@ class Generation:
             if self._take and not choice.finished and self._take(delta):
                 return
         except Exception as bug:  # A parser's, perhaps a plug-in's. The other streams of this worker must go on.
-            logger.error("Reading the reply %s failed.\n%s", self.id, without_messages(bug))
+            about = {"request_id": self._request_id}
+            logger.error("Reading the reply %s failed.\n%s", self.id, without_messages(bug), extra=about)
             self.fail(RequestError("The server failed to read the model's output. Its log has the details."))
             return
+        if self._on_first_token:  # No delta is taken at once before the stream has opened.
+            self._on_first_token()
+            self._on_first_token = None
         self._deltas.append(delta)
         self._take = None
         if choice.finished:
@@ -195,7 +231,7 @@ class Generation:
             self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
         self._unsent_tokens += len(tokens)
         if self._unsent_tokens > _MAX_UNSENT_TOKENS and not self._pause:
-            gave_up = RequestError(f"The client read nothing for {_MAX_PAUSE_S} s.")
+            gave_up = ClientGoneError(f"The client read nothing for {_MAX_PAUSE_S} s.")
             self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
             for other in self._choices:
                 self._dispatcher.pause(other.flight)

@@ -11,6 +11,7 @@ from kvrelay.core.errors import UnavailableError
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Membership
 from kvrelay.frontend.app import Frontend
+from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.router.links import Router
 
 
@@ -22,9 +23,10 @@ class Replica:
         tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
         self.name = name
         self.config = config
-        self.peer_address = ""
         self._router = Router(config, secret)
-        frontend = Frontend(config, checkpoint, tokenizer, self._router)
+        self._monitor = Monitor(name, node, config, self._router, secret)
+        self.peer_address = self._monitor.address
+        frontend = Frontend(config, checkpoint, tokenizer, self._router, self._monitor)
         self.app = frontend.app
         self.family = frontend.family.summary
         self._drain_deadline = inf
@@ -61,4 +63,5 @@ class Replica:
 
     def close(self) -> None:
         self._closed = True
+        self._monitor.close()
         self._router.close()

@@ -10,6 +10,7 @@ from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import OverloadedError, RequestError, UnavailableError
 from kvrelay.core.hashing import BlockHash, BlockHasher
+from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet, WorkerView
 from kvrelay.router.flight import Flight
 from kvrelay.router.policy import Policy
@@ -38,10 +39,15 @@ class Dispatcher:
         self.hasher = hasher
         self.closed = False  # Set to refuse new requests.
         self.flights: dict[str, Flight] = {}
+        self.counts = RouterCounts()
         self._config = config
         self._send = send
         self._clock = clock
         self._queued: set[Flight] = set()  # Those with no token yet.
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._queued)
 
     def check_ready(self) -> None:
         if self.closed:
@@ -96,7 +102,7 @@ class Dispatcher:
 
     def resume(self, flight: Flight) -> None:
         if flight.paused and flight.request.id in self.flights:
-            flight.paused, flight.heard_at = False, self._clock()
+            flight.paused, flight.heard_at, flight.token_at = False, self._clock(), None
             if flight.report is None:
                 self._queued.add(flight)
             self._relaunch(flight)
@@ -122,12 +128,12 @@ class Dispatcher:
         self._rescue()
 
     def receive(self, worker_id: str, message: wire.Message) -> None:
-        self.fleet.receive(self.fleet.workers[worker_id], message)
+        self.fleet.receive(worker := self.fleet.workers[worker_id], message)
         match message:
             case wire.Outputs(outputs):
                 for output in outputs:
                     if flight := self._current(output.key):
-                        self._accept(flight, output)
+                        self._accept(flight, output, worker.heard_at)
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (flight := self._current(key)) is None:
@@ -146,18 +152,26 @@ class Dispatcher:
             return False
         return True
 
-    def _accept(self, flight: Flight, output: wire.Output) -> None:
+    def _accept(self, flight: Flight, output: wire.Output, now: float) -> None:
         tokens = output.tokens
         if output.position != len(flight.output):
             if not self._follows(flight, output.position):
                 return
             tokens = tokens[len(flight.output) - output.position :]
+        if tokens:
+            if flight.token_at is not None:
+                self.counts.inter_token.add(now - flight.token_at, len(tokens))
+            self.counts.output_tokens += len(tokens)
+            flight.token_at = now
         for token in tokens:
             flight.output.append(token.id)
         if report := output.report:
             if flight.report or flight.request.attempt:  # Finding its own earlier work in a cache is no hit.
                 before = flight.report.cached_tokens if flight.report else flight.expected_hit
                 report.cached_tokens = min(report.cached_tokens, before)
+            if not (flight.report or flight.beside):
+                self.counts.prompt_tokens += len(flight.request.prompt)
+                self.counts.cached_tokens += report.cached_tokens
             flight.report = report
             if flight.prompt_scores is None:
                 flight.prompt_scores = output.prompt_scores
@@ -207,6 +221,7 @@ class Dispatcher:
     def _migrate(self, flight: Flight, cause: str, *, blame: bool = True) -> None:
         self._recall(flight)
         flight.migrations += 1
+        self.counts.migrations += 1
         losses = flight.losses
         losses += [len(flight.output)] * blame
         stuck = len(losses) >= _MAX_LOSSES_IN_A_ROW and losses[-1] - losses[-_MAX_LOSSES_IN_A_ROW] < _PROGRESS_TOKENS
@@ -238,8 +253,10 @@ class Dispatcher:
         flight.plan = flight.last_plan = plan = self.policy.choose(flight.names, num_tokens, beside)
         assert plan is not None, "some worker is open"
         flight.decode_worker = plan.decode.member.id
+        hit = plan.depths[(plan.prefill or plan.decode).slot]
+        self.counts.add_decision(plan.prefill is not None, hit, max(plan.depths))
         if not request.attempt:
-            flight.expected_hit = plan.depths[(plan.prefill or plan.decode).slot] * size
+            flight.expected_hit = hit * size
         flight.sent_at = flight.heard_at = self._clock()
         for worker in filter(None, (plan.decode, plan.prefill)):
             depth = plan.depths[worker.slot]

@@ -25,6 +25,7 @@ class WorkerView:
     heard_at: float = -inf
     event_number: int | None = None  # Of the last cache event that was applied. None: a snapshot is needed.
     unreported: "dict[str, Booking]" = field(default_factory=dict)  # By request id: those that `status` lacks.
+    dispatches: int = 0  # The requests that this router has booked on it.
     # Its last status, plus `unreported`.
     requests: int = 0
     backlog_tokens: int = 0
@@ -116,6 +117,7 @@ class Fleet:
 
     def book(self, booking: Booking) -> Booking:
         booking.worker.unreported[booking.request_id] = booking
+        booking.worker.dispatches += 1
         self._count(booking, 1)
         self.index.book(booking.worker.slot, booking.names)
         return booking

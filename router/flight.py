@@ -34,5 +34,6 @@ class Flight:
     held: bool = False  # Not sent yet, as its group has enough waiting on the workers.
     paused: bool = False
     sent_at: float = 0.0
+    token_at: float | None = None  # When its last token came. A pause clears it, as that gap is the client's doing.
     heard_at: float = 0.0  # With no plan, when it lost its last.
     losses: list[int] = field(default_factory=list)  # The length of its output at each.

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from types import SimpleNamespace
 
 from kvrelay.core import wire
@@ -15,7 +16,7 @@ from kvrelay.workers.sim.worker import SimWorker
 
 @contextmanager
 def sim_cluster(folder, **flags):
-    """Yields its `url`, its `port` and `restart_frontends`. `flags` are fields of `ServeConfig`."""
+    """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`."""
     plan = prepare(ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags))
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -25,7 +26,7 @@ def sim_cluster(folder, **flags):
 
     with ExitStack() as stack:
         stack.callback(loop.call_soon_threadsafe, loop.stop)
-        members = []
+        members, workers = [], []
         for index, role in enumerate(plan.roles):
             worker = SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
             blocks, limits = worker.plan_pool(1)
@@ -33,16 +34,23 @@ def sim_cluster(folder, **flags):
             (thread := threading.Thread(target=worker.loop.run)).start()
             for undo in (worker.close, thread.join, worker.loop.stop):
                 stack.callback(undo)
-            members.append(wire.Member(f"w{index}", role, "ready", address=worker.loop.address))
+            workers.append(worker)
+            members.append(wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", worker.loop.address))
+        membership = wire.Membership(members, [], limits)
 
         async def start():
             parts = "127.0.0.1", plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret
             replicas = [Replica(f"f{index}", *parts) for index in range(plan.config.frontends)]
             seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
+            membership.frontends = seats
             for replica in replicas:
-                replica.set_membership(wire.Membership(members, seats, limits))
+                replica.set_membership(deepcopy(membership))
                 frontends.append(FrontendServer(replica))
                 await frontends[-1].wait_until_connected()
+
+        async def publish():
+            for frontend in frontends:
+                frontend.replica.set_membership(deepcopy(membership))
 
         def stop_frontends():
             while frontends:
@@ -55,4 +63,14 @@ def sim_cluster(folder, **flags):
         frontends, port = [], plan.config.port
         stack.callback(stop_frontends)
         restart_frontends()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, restart_frontends=restart_frontends)
+        yield SimpleNamespace(
+            url=f"http://127.0.0.1:{port}",
+            port=port,
+            restart_frontends=restart_frontends,
+            plan=plan,
+            workers=workers,
+            frontends=frontends,
+            on_loop=on_loop,
+            membership=membership,
+            publish=lambda: on_loop(publish()),  # After a change to `membership`.
+        )

@@ -11,6 +11,7 @@ from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
 from kvrelay.cli.chat_settings import ChatSettings
 from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors
+from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, load_config, variable_name
 from kvrelay.core.errors import StartupError
 
@@ -52,6 +53,19 @@ def chat(**flags: Any) -> None:
 
     with plain_errors():
         raise typer.Exit(run_chat(client_settings(ChatSettings, flags)))
+
+
+@app.command()
+@flags_from(StatusSettings, STATUS_FLAGS)
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print GET /status, in place of the tables.")] = False,
+    **flags: Any,
+) -> None:
+    """Show a running cluster's pools, traffic and recent requests. Exits with 1 unless it is ready."""
+    from kvrelay.cli.status import run_status
+
+    with plain_errors():
+        raise typer.Exit(run_status(client_settings(StatusSettings, flags), as_json))
 
 
 @_bench.callback(invoke_without_command=True)

@@ -1,0 +1,43 @@
+"""What one frontend tells another that must answer for the whole cluster."""
+
+from typing import NamedTuple
+
+from kvrelay.core.wire import Record
+from kvrelay.frontend.monitoring.history import Growth
+from kvrelay.frontend.monitoring.journal import RequestCounts
+from kvrelay.frontend.monitoring.views import RecentRequest
+from kvrelay.router.counts import RouterCounts
+
+
+class WorkerCounts(NamedTuple):
+    """All of them only grow, so the larger of two is the later."""
+
+    computed_tokens: int
+    preemptions: int
+    transfers_done: int
+    transfers_failed: int
+    transfer_bytes: int
+    transfer_seconds: float
+
+
+class Figures(Record):
+    frontend: str
+    run: str  # New in each process. A frontend that drains may have its successor's name.
+    started_at: float  # By its wall clock.
+    taken_at: float
+    requests: RequestCounts
+    routing: RouterCounts
+    dispatches: dict[str, int]  # By worker id.
+    open_requests: int
+    queued_requests: int
+    steps: list[tuple[int, Growth]]
+    recent: list[RecentRequest]
+    # Each frontend hears these at its own time. Whoever reports them takes the latest, or they could run backwards.
+    workers: dict[str, WorkerCounts]  # By address, which a restart changes.
+    restarts: dict[str, int]  # By a worker's or a frontend's id.
+
+
+class Census(NamedTuple):
+    began_at: float  # By the wall clock of the frontend that took it.
+    figures: list[Figures]  # One for each process that answered.
+    answered: dict[str, bool]  # By the id of each frontend that should be serving.

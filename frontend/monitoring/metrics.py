@@ -1,0 +1,176 @@
+"""GET /metrics: a census in Prometheus's format. No label's value comes from a request."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from kvrelay.core.wire import Role, State
+from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.journal import STAGES
+from kvrelay.frontend.monitoring.views import ClusterView, WorkerCard
+from kvrelay.router.counts import Histogram
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# A name that ends in _total is a counter, a `Histogram` is a histogram, and the rest are gauges.
+_HELP = {
+    "info": "Always 1. Its labels name the model and kvrelay's version.",
+    "ready": "1 if the cluster passes its readiness check.",
+    "warning": "1 if the cluster serves and yet something is wrong, such as slow KV transfer.",
+    "unfit": "1 if the cluster could serve, and is made to fail readiness.",
+    "workers": "Workers, by role and state.",
+    "link_bytes_per_second": "The measured speed at which the target reads the source's KV pool.",
+    "link_slow": "1 if that is not a fast link.",
+    "frontend_up": "1 if the frontend's figures are in this scrape.",
+    "frontend_restarts_total": "Restarts of the frontend by the controller.",
+    "frontend_start_time_seconds": "When the frontend's process began to count.",
+    "requests_total": "Generation requests that have ended, by API and outcome.",
+    "open_requests": "Choices that have been admitted and have not ended.",
+    "queued_requests": "Open choices that have no token yet.",
+    "prompt_tokens_total": "Prompt tokens, counted at the first output token.",
+    "cached_prompt_tokens_total": "Prompt tokens that no worker had to compute.",
+    "output_tokens_total": "Generated tokens, counted as they arrive.",
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Each gap between two tokens of a choice.",
+    "request_duration_seconds": "From arrival to the end, of the requests that ended well.",
+    "request_stage_seconds_total": "The time that those requests spent in each stage.",
+    "routing_decisions_total": "Choices of workers, by where the prompt is computed and what is cached there.",
+    "dispatches_total": "Choices that were routed to the worker, to prefill or to decode.",
+    "migrations_total": "Times that a choice was moved because a worker or a message was lost.",
+    "worker_info": "Always 1. Its labels say where the worker runs.",
+    "worker_up": "1 if the worker is ready or draining.",
+    "worker_restarts_total": "Restarts of the worker by the controller.",
+    "worker_devices": "The worker's tensor-parallel size.",
+    "worker_running_requests": "Requests in the worker's batch.",
+    "worker_waiting_requests": "Requests that wait for room on the worker, or for their KV.",
+    "worker_kv_blocks": "The worker's KV blocks: pinned, cached or empty.",
+    "worker_kv_usage_ratio": "The share of the worker's KV blocks that are pinned.",
+    "worker_computed_tokens_total": "Tokens that went through the worker's model.",
+    "worker_preemptions_total": "Requests that lost their blocks because the worker's pool ran dry.",
+    "transfers_total": "Hand-offs to the worker, done or failed.",
+    "transfer_bytes_total": "KV that the worker has pulled and had confirmed.",
+    "transfer_seconds_total": "From the first token to the confirmation, over the worker's finished hand-offs.",
+}
+
+_Sample = tuple[str, dict[str, str], float | Histogram]
+
+
+@dataclass(frozen=True, slots=True)
+class Scrape(Collector):
+    """Nothing in it changes, so it can be rendered off the event loop."""
+
+    census: Census
+    cluster: ClusterView
+    addresses: Mapping[str, str]  # By worker id.
+    ready: bool
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for name, labels, value in self._samples():
+            full_name = f"kvrelay_{name}"
+            if name not in families:
+                kind = "histogram" if isinstance(value, Histogram) else "counter" if name[-6:] == "_total" else "gauge"
+                families[name] = Metric(full_name.removesuffix("_total"), _HELP[name], kind)
+            add = families[name].add_sample
+            if isinstance(value, Histogram):
+                for bound, count in zip((*value.bounds, float("inf")), accumulate(value.counts), strict=True):
+                    add(f"{full_name}_bucket", labels | {"le": floatToGoString(bound)}, count)
+                add(f"{full_name}_count", labels, sum(value.counts))
+                add(f"{full_name}_sum", labels, value.sum)
+            else:
+                add(full_name, labels, value)
+        return families.values()
+
+    def _samples(self) -> Iterator[_Sample]:
+        everyone = self.census.figures
+        yield from _of_cluster(self.cluster, self.ready)
+        for name, answered in self.census.answered.items():
+            yield "frontend_up", {"frontend": name}, answered
+            yield "frontend_restarts_total", {"frontend": name}, max(it.restarts.get(name, 0) for it in everyone)
+        for figures in everyone:
+            yield from _of_frontend(figures)
+        for worker in self.cluster.workers:
+            address = self.addresses[worker.id]
+            yield "worker_restarts_total", {"worker": worker.id}, max(it.restarts.get(worker.id, 0) for it in everyone)
+            yield from _of_worker(worker)
+            if heard := [it.workers[address] for it in everyone if address in it.workers]:
+                yield from _counted_by_worker(worker.id, max(heard))
+
+
+def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
+    yield "info", {"model": cluster.model, "version": _version()}, 1
+    yield "ready", {}, ready
+    yield "warning", {}, bool(cluster.warning)
+    yield "unfit", {}, bool(cluster.unfit)
+    pools = Counter((worker.role, worker.state) for worker in cluster.workers)
+    for role in get_args(Role):
+        for state in get_args(State):
+            yield "workers", {"role": role, "state": state}, pools[role, state]
+    for link in {(link.source, link.target): link for link in cluster.links}.values():
+        labels = {"source": link.source, "target": link.target, "transport": link.transport}
+        yield "link_bytes_per_second", labels, link.gb_per_s * 1e9
+        yield "link_slow", labels, bool(link.problem)
+
+
+def _of_frontend(figures: Figures) -> Iterator[_Sample]:
+    own, requests, routing = {"frontend": figures.frontend, "run": figures.run}, figures.requests, figures.routing
+    yield "frontend_start_time_seconds", own, figures.started_at
+    for (api, outcome), count in requests.outcomes.items():
+        yield "requests_total", own | {"api": api, "outcome": outcome}, count
+    yield "open_requests", own, figures.open_requests
+    yield "queued_requests", own, figures.queued_requests
+    yield "prompt_tokens_total", own, routing.prompt_tokens
+    yield "cached_prompt_tokens_total", own, routing.cached_tokens
+    yield "output_tokens_total", own, routing.output_tokens
+    yield "time_to_first_token_seconds", own, requests.first_token
+    yield "inter_token_latency_seconds", own, routing.inter_token
+    yield "request_duration_seconds", own, requests.duration
+    for stage, ms in zip(STAGES, requests.stage_ms, strict=True):
+        yield "request_stage_seconds_total", own | {"stage": stage}, ms / 1000
+    for (prefill, prefix), count in routing.decisions.items():
+        yield "routing_decisions_total", own | {"prefill": prefill, "prefix": prefix}, count
+    for worker, count in figures.dispatches.items():
+        yield "dispatches_total", own | {"worker": worker}, count
+    yield "migrations_total", own, routing.migrations
+
+
+def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
+    labels, blocks = {"worker": worker.id, "role": worker.role}, worker.kv_blocks
+    serves = worker.state in ("ready", "draining")
+    yield "worker_info", labels | {"host": worker.node, "device": worker.device}, 1
+    yield "worker_up", labels, serves
+    yield "worker_devices", labels, worker.devices
+    if serves:
+        yield "worker_running_requests", labels, worker.running
+        yield "worker_waiting_requests", labels, worker.waiting
+        yield "worker_kv_blocks", labels | {"use": "pinned"}, blocks.pinned
+        yield "worker_kv_blocks", labels | {"use": "cached"}, blocks.cached
+        yield "worker_kv_blocks", labels | {"use": "empty"}, blocks.total - blocks.pinned - blocks.cached
+        yield "worker_kv_usage_ratio", labels, blocks.pinned / blocks.total
+
+
+def _counted_by_worker(worker: str, counts: WorkerCounts) -> Iterator[_Sample]:
+    """These have no role, as a series that a worker came back to would jump by all that it had done meanwhile."""
+    labels = {"worker": worker}
+    yield "worker_computed_tokens_total", labels, counts.computed_tokens
+    yield "worker_preemptions_total", labels, counts.preemptions
+    yield "transfers_total", labels | {"outcome": "done"}, counts.transfers_done
+    yield "transfers_total", labels | {"outcome": "failed"}, counts.transfers_failed
+    yield "transfer_bytes_total", labels, counts.transfer_bytes
+    yield "transfer_seconds_total", labels, counts.transfer_seconds
+
+
+@cache
+def _version() -> str:
+    return version("kvrelay")

@@ -1,0 +1,43 @@
+"""What a dispatcher counts, for the metrics. These are plain numbers, because every token passes here."""
+
+from bisect import bisect_left
+from typing import Literal, Self
+
+import msgspec
+
+from kvrelay.core.wire import Record
+
+Prefill = Literal["local", "remote"]  # Whether the decode worker computes the prompt, or a prefill worker.
+Prefix = Literal["longest", "shorter", "none"]  # What that worker has cached, against the best in the cluster.
+
+_INTER_TOKEN_MS = (1, 2.5, 5, 7.5, 10, 12.5, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000, 2500, 10_000)
+
+
+class Histogram(Record):
+    bounds: tuple[float, ...]  # In seconds, each the top of its bucket. One more bucket takes the rest.
+    counts: list[int]
+    sum: float = 0.0
+
+    @classmethod
+    def of_ms(cls, bounds_ms: tuple[float, ...]) -> Self:
+        return cls(tuple(bound / 1000 for bound in bounds_ms), [0] * (len(bounds_ms) + 1))
+
+    def add(self, seconds: float, parts: int = 1) -> None:
+        """As that many equal parts."""
+        self.counts[bisect_left(self.bounds, seconds / parts)] += parts
+        self.sum += seconds
+
+
+class RouterCounts(Record):
+    prompt_tokens: int = 0  # Counted at the first token, and once for all the choices of a prompt.
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    migrations: int = 0
+    decisions: dict[tuple[Prefill, Prefix], int] = msgspec.field(
+        default_factory=lambda: {(a, b): 0 for a in ("local", "remote") for b in ("longest", "shorter", "none")}
+    )
+    inter_token: Histogram = msgspec.field(default_factory=lambda: Histogram.of_ms(_INTER_TOKEN_MS))
+
+    def add_decision(self, remote: bool, depth: int, deepest: int) -> None:
+        prefix: Prefix = "none" if not deepest else "longest" if depth == deepest else "shorter"
+        self.decisions["remote" if remote else "local", prefix] += 1

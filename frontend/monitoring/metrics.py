@@ -10,7 +10,6 @@ from typing import get_args
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from kvrelay.core.wire import Role, State
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
@@ -84,8 +83,8 @@ class Scrape(Collector):
                 families[name] = Metric(full_name.removesuffix("_total"), _HELP[name], kind)
             add = families[name].add_sample
             if isinstance(value, Histogram):
-                for bound, count in zip((*value.bounds, float("inf")), accumulate(value.counts), strict=True):
-                    add(f"{full_name}_bucket", labels | {"le": floatToGoString(bound)}, count)
+                for bound, count in zip((*value.bounds, "+Inf"), accumulate(value.counts), strict=True):
+                    add(f"{full_name}_bucket", labels | {"le": str(bound)}, count)
                 add(f"{full_name}_count", labels, sum(value.counts))
                 add(f"{full_name}_sum", labels, value.sum)
             else:

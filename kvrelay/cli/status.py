@@ -74,10 +74,9 @@ def _fetch(settings: StatusSettings) -> StatusView:
 
 
 def _screen(status: StatusView) -> RenderableType:
-    parts = [Group(*_headlines(status)), _traffic(status), _workers(status.cluster.workers), Group(*_others(status))]
-    if status.recent:
-        parts.append(_recent(status.recent[:_NUM_RECENT]))
-    return Group(*[piece for part in parts for piece in ("", part)][1:])
+    recent = ("", _recent(status.recent[:_NUM_RECENT])) if status.recent else ()
+    workers = _workers(status.cluster.workers)
+    return Group(*_headlines(status), "", _traffic(status), "", workers, "", *_others(status), *recent)
 
 
 def _headlines(status: StatusView) -> Iterator[Text]:

@@ -1,0 +1,41 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t REGISTRY/kvrelay:0.1.0 .
+#
+# The CUDA libraries come with torch's wheels, and the driver from the node.
+FROM python:3.11-slim-bookworm
+
+# gcc, libc6-dev: Triton builds its launchers, and a CPU worker its kernels. The base has Python's headers.
+# wget: KubeRay's default probes, with the base's bash. ibverbs-providers: RDMA, for NCCL.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev wget ibverbs-providers libcap2-bin procps \
+    && rm -rf /var/lib/apt/lists/*
+
+# A capability that Kubernetes adds is lost on a user other than root. With RDMA, the chart starts Ray through this
+# copy of setpriv, which can pass on IPC_LOCK and nothing else, and only in a container that was given it.
+RUN cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
+    && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock
+
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# The dependencies are gigabytes, and have a layer that a change to the code leaves alone.
+COPY pyproject.toml constraints.txt /opt/kvrelay/
+RUN cd /opt/kvrelay \
+    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && pip install -c constraints.txt -r requirements.txt
+
+COPY . /opt/kvrelay/source
+RUN pip install --no-deps /opt/kvrelay/source && rm -rf /opt/kvrelay/source
+
+RUN useradd --uid 1000 --user-group --create-home kvrelay && install -d -o kvrelay -g kvrelay /cache
+USER 1000:1000
+WORKDIR /home/kvrelay
+
+# NVIDIA_VISIBLE_DEVICES is left unset, or a pod that asked for no GPU would see them all.
+# /usr/local/nvidia is where some clusters mount the driver.
+ENV HOME=/home/kvrelay \
+    HF_HOME=/cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+EXPOSE 8000
+CMD ["kvrelay", "--help"]

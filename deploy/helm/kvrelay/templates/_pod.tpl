@@ -1,0 +1,189 @@
+{{/* A group's pod template. Takes `root`, the group's `name`, and the `devices` in each of its pods. */}}
+{{- define "kvrelay.pod" -}}
+{{- $values := .root.Values -}}
+{{- $settings := include "kvrelay.settings" .root | fromJson -}}
+{{- $pod := include "kvrelay.podValues" . | fromJson -}}
+{{- $drain := get $settings "drain-timeout-s" | float64 | ceil | int -}}
+{{- $rdma := and .devices $values.rdma.resource -}}
+metadata:
+  labels:
+    {{- dict "app.kubernetes.io/component" .name | mergeOverwrite ($pod.labels | default dict) (include "kvrelay.selector" .root | fromYaml) | toYaml | nindent 4 }}
+  {{- with $pod.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  # Or a Service named kvrelay would set KVRELAY_PORT=tcp://..., which is read as a setting.
+  enableServiceLinks: false
+  # Only the autoscaler, beside the head, talks to Kubernetes.
+  automountServiceAccountToken: {{ eq .name "head" }}
+  terminationGracePeriodSeconds: {{ add $drain 20 }}
+  securityContext: {{- toYaml $pod.podSecurityContext | nindent 4 }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- with pick $pod "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" "serviceAccountName" }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+  containers:
+    - name: ray
+      image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      {{- if $rdma }}
+      # Kubernetes gives an added capability only to root. This copy of setpriv, from the image, hands it on.
+      command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, bash, -c]
+      args: ['ulimit -n 65536; eval "exec $KUBERAY_GEN_RAY_START_CMD"']
+      {{- end }}
+      {{- if eq .name "head" }}
+      ports:
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        - {name: serve, containerPort: 8000}
+      {{- else if eq .name "frontend" }}
+      ports:
+        - {name: serve, containerPort: 8000}
+      {{- end }}
+      env:
+        {{- range $name, $value := $pod.env }}
+        - name: {{ quote $name }}
+          {{- if kindIs "map" $value }}
+          valueFrom: {{- toYaml $value | nindent 12 }}
+          {{- else }}
+          value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+          {{- end }}
+        {{- end }}
+      {{- pick $pod "resources" "securityContext" "readinessProbe" "livenessProbe" "volumeMounts" | toYaml | nindent 6 }}
+  volumes:
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: {{ quote $pod.sharedMemory }}}
+    - name: model-cache
+      {{- if $values.modelCache.size }}
+      persistentVolumeClaim: {claimName: {{ .root.Release.Name }}-models}
+      {{- else }}
+      {{- $values.modelCache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
+      {{- end }}
+    {{- with $pod.volumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end -}}
+
+{{/* The chart's own choices for a group, then pods.all, then the group's entry. */}}
+{{- define "kvrelay.podValues" -}}
+{{- $pod := include "kvrelay.podDefaults" . | fromYaml -}}
+{{- range $layer := list .root.Values.pods.all (get .root.Values.pods .name) -}}
+  {{- range $key, $value := $layer | default dict | deepCopy -}}
+    {{- $old := get $pod $key -}}
+    {{- if and $old (kindIs "slice" $value) -}}
+      {{- $value = concat $old $value -}}
+    {{- else if and $old (eq $key "env") -}}
+      {{- /* A variable is replaced whole, as a reference cannot have two sources. */ -}}
+      {{- range $name, $one := $value }}{{ $_ := set $old $name $one }}{{ end -}}
+      {{- $value = $old -}}
+    {{- else if and $old (kindIs "map" $value) (not (hasSuffix "Probe" $key)) -}}
+      {{- $value = mergeOverwrite $old $value -}}
+    {{- end -}}
+    {{- $_ := set $pod $key $value -}}
+  {{- end -}}
+{{- end -}}
+{{- /* Memory is given once, as either, and is then both. A default request could exceed the user's limit. */ -}}
+{{- $requests := $pod.resources.requests -}}
+{{- $limits := $pod.resources.limits -}}
+{{- $memory := $limits.memory | default $requests.memory | default (printf "%dGi" (ternary (mul 24 .devices) 8 (gt (int .devices) 0))) -}}
+{{- $_ := merge $limits (dict "memory" $memory) -}}
+{{- $_ = merge $requests (dict "memory" $memory "cpu" ($limits.cpu | default (max 2 (mul 4 .devices)))) -}}
+{{- toJson $pod -}}
+{{- end -}}
+
+{{- define "kvrelay.podDefaults" -}}
+{{- $values := .root.Values -}}
+{{- $settings := include "kvrelay.settings" .root | fromJson -}}
+{{- $gpus := and .devices (eq (get $settings "device") "cuda") -}}
+{{- $rdma := and .devices $values.rdma.resource -}}
+annotations:
+  {{- if eq .name "head" }}
+  cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+  {{- end }}
+  {{- if $rdma }}
+  ray.io/overwrite-container-cmd: "true"
+  {{- end }}
+  {{- with get $settings "api-key" }}
+  {{- /* Pods read a Secret only when they start, so a new key has to replace them. The hash is slow to guess from. */}}
+  kvrelay/api-key: {{ derivePassword 1 "maximum" . $.root.Release.Name $.root.Release.Namespace | sha256sum | trunc 8 | quote }}
+  {{- end }}
+env:
+  RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+  RAY_SERVE_ENABLE_HA_PROXY: "1"
+  RAY_worker_niceness: "0"
+  RAY_USAGE_STATS_ENABLED: "0"
+  RAY_memory_monitor_refresh_ms: "0" # The pod's limit is the only one.
+  RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: {{ get $settings "drain-timeout-s" | float64 | ceil | add 10 | quote }}
+  RAY_LOG_TO_STDERR: "1" # Or the logs stay in files, out of kubectl's reach.
+  RAY_BACKEND_LOG_LEVEL: warning
+  HF_HOME: /cache
+  {{- if $values.secrets.apiKey.enabled }}
+  KVRELAY_API_KEY:
+    secretKeyRef: {{- include "kvrelay.apiKeyRef" .root | nindent 6 }}
+  {{- end }}
+  {{- if $values.secrets.hubToken.name }}
+  HF_TOKEN:
+    secretKeyRef: {{ toJson $values.secrets.hubToken }}
+  {{- end }}
+resources:
+  requests: {}
+  limits:
+    {{- $limits := dict }}
+    {{- if $gpus }}{{ $_ := set $limits $values.gpuResource .devices }}{{ end }}
+    {{- if $rdma }}{{ $_ := set $limits $values.rdma.resource $values.rdma.count }}{{ end }}
+    {{- toYaml $limits | nindent 4 }}
+sharedMemory: {{ max 1 (mul 2 .devices) }}Gi
+volumeMounts:
+  - {name: shared-memory, mountPath: /dev/shm}
+  - {name: model-cache, mountPath: /cache}
+{{- if $gpus }}
+tolerations:
+  - {key: {{ quote $values.gpuResource }}, operator: Exists, effect: NoSchedule}
+{{- end }}
+{{- if eq .name "frontend" }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "kvrelay.selector" .root | nindent 8 }}
+        app.kubernetes.io/component: frontend
+{{- end }}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: {{ not (empty $rdma) }}
+  capabilities:
+    drop: [ALL]
+    {{- if $rdma }}
+    add: [IPC_LOCK]
+    {{- end }}
+{{- /* KubeRay's own readiness probe wants a Serve proxy, which a worker pod never has. */}}
+readinessProbe:
+  {{- if eq .name "frontend" }}
+  httpGet: {path: /health, port: 8000}
+  {{- else }}
+  httpGet: {path: /api/healthz, port: 52365}
+  {{- end }}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 3
+{{- /* Only Ray's node. The controller restarts a worker far sooner than Kubernetes could. */}}
+livenessProbe:
+  httpGet: {path: /api/healthz, port: 52365}
+  initialDelaySeconds: 60
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 12
+{{- end -}}

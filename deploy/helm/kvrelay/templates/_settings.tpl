@@ -1,0 +1,118 @@
+{{/* Templates can return only text, so those that compute something return JSON. */}}
+
+{{/* The keys of serve's config file among the values, spelt with dashes, over the chart's defaults. */}}
+{{- define "kvrelay.settings" -}}
+{{- $given := dict -}}
+{{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "secrets" "service"
+      "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" -}}
+{{- range $key, $value := $rest -}}
+  {{- $name := replace "_" "-" $key -}}
+  {{- if hasKey $given $name -}}
+    {{- fail (printf "%s is given twice, with - and with _." $name) -}}
+  {{- end -}}
+  {{- if not (kindIs "invalid" $value) -}}
+    {{- $_ := set $given $name $value -}}
+  {{- end -}}
+{{- end -}}
+{{- $settings := dict "name" "kvrelay" "port" 8000 "prefill" 1 "decode" 1 "frontends" 2 "log-format" "json"
+      "placement-timeout-s" 1800 "drain-timeout-s" 30 -}}
+{{- range $name, $value := $given -}}
+  {{- $_ := set $settings $name $value -}}
+{{- end -}}
+{{- /* The controller starts before any GPU has joined, and must not conclude that there are none. */ -}}
+{{- if and (ne (get $settings "engine") "sim") (ne (get $settings "device") "cpu") -}}
+  {{- $_ := set $settings "device" "cuda" -}}
+{{- end -}}
+{{- toJson $settings -}}
+{{- end -}}
+
+{{/* Takes the settings. Gives the devices in one worker of each role, and in both pools at the start. */}}
+{{- define "kvrelay.devices" -}}
+{{- $size := get . "tensor-parallel-size" | default 1 -}}
+{{- $prefill := get . "prefill-tensor-parallel-size" | default $size -}}
+{{- $decode := get . "decode-tensor-parallel-size" | default $size -}}
+{{- dict "prefill" $prefill "decode" $decode "total" (add (mul .prefill $prefill) (mul .decode $decode)) | toJson -}}
+{{- end -}}
+
+{{/*
+The groups beside the head: the devices in each pod, the pods at the start, and the fewest that the planner leaves.
+`devices` must never depend on a pool's size, or resizing would change the pods and so start a second cluster.
+*/}}
+{{- define "kvrelay.groups" -}}
+{{- $settings := include "kvrelay.settings" . | fromJson -}}
+{{- $each := include "kvrelay.devices" $settings | fromJson -}}
+{{- $least := dict "prefill" $settings.prefill "decode" $settings.decode -}}
+{{- if $settings.planner -}}
+  {{- $least = dict "prefill" (get $settings "min-prefill" | default 0) "decode" (get $settings "min-decode" | default 1) -}}
+{{- end -}}
+{{- $pools := list -}}
+{{- if eq .Values.topology "shared" -}}
+  {{- $fewest := get $settings "min-devices" | default $each.total -}}
+  {{- $pools = append $pools (dict "name" "shared" "devices" (add $each.prefill $each.decode) "start" $each.total "fewest" $fewest) -}}
+{{- else -}}
+  {{- range $role := list "prefill" "decode" -}}
+    {{- $size := get $each $role -}}
+    {{- $pools = append $pools (dict "name" $role "devices" $size "start" (mul $size (get $settings $role)) "fewest" (mul $size (get $least $role))) -}}
+  {{- end -}}
+{{- end -}}
+{{- $groups := list (dict "name" "frontend" "devices" 0 "pods" $settings.frontends "fewest" $settings.frontends) -}}
+{{- range $pools -}}
+  {{- $devices := dig .name "devices" .devices $.Values.pods -}}
+  {{- $pods := divf .start $devices | ceil -}}
+  {{- $groups = append $groups (dict "name" .name "devices" $devices "pods" $pods "fewest" (divf .fewest $devices | ceil)) -}}
+{{- end -}}
+{{- toJson $groups -}}
+{{- end -}}
+
+{{/* What `serve deploy` takes. It is readable by whoever can read the RayService, so it holds no secret. */}}
+{{- define "kvrelay.serveConfig" -}}
+{{- $settings := include "kvrelay.settings" . | fromJson -}}
+{{- $args := omit $settings "host" "port" "api-key" -}}
+{{- $_ := set $args "frontend-labels" (dict "kvrelay/group" "frontend") -}}
+{{- range $role := list "prefill" "decode" -}}
+  {{- $group := ternary "shared" $role (eq $.Values.topology "shared") -}}
+  {{- $_ := set $args (print $role "-labels") (dict "kvrelay/group" $group) -}}
+  {{- if ne (get $settings "device") "cuda" -}}
+    {{- /* With no GPU to count, this is what keeps all the workers from landing in one pod. */ -}}
+    {{- $_ := set $args (print $role "-resources") (dict "kvrelay-device" 1) -}}
+  {{- end -}}
+{{- end -}}
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+logging_config:
+  encoding: {{ get $settings "log-format" | upper }}
+  enable_access_log: false
+applications:
+  - name: {{ $settings.name | quote }}
+    import_path: kvrelay.deploy.serve_app:build
+    route_prefix: /
+    args: {{- toYaml $args | nindent 6 }}
+    deployments:
+      - name: Frontend
+        max_replicas_per_node: 1
+{{- end -}}
+
+{{- define "kvrelay.selector" -}}
+app.kubernetes.io/part-of: kvrelay
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* Not for pods: KubeRay finds the head by its own app.kubernetes.io/name, and a version would replace the cluster. */}}
+{{- define "kvrelay.labels" -}}
+{{ include "kvrelay.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "kvrelay.ownSecret" -}}
+{{ .Release.Name }}-generated
+{{- end -}}
+
+{{- define "kvrelay.apiKeyRef" -}}
+{{- with .Values.secrets.apiKey -}}
+name: {{ .name | default (include "kvrelay.ownSecret" $) | quote }}
+key: {{ ternary .key "api-key" (not (empty .name)) | quote }}
+{{- end -}}
+{{- end -}}

@@ -1,0 +1,100 @@
+# Beside the sections below, the top level takes the keys of `kvrelay serve --config`, so that file is a values file:
+#
+#   prefill: 2
+#   decode: 2
+#   decode-tensor-parallel-size: 2
+#
+# Four defaults differ from serve's: device cuda, frontends 2, log-format json, placement-timeout-s 1800.
+
+# A hub name, or a folder that every pod has. Required.
+model: ""
+
+# Built from deploy/Dockerfile. None is published.
+image:
+  repository: kvrelay
+  tag: "" # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names of Secrets.
+
+# separate: prefill pods and decode pods. KV blocks cross the network, which needs RDMA to be fast.
+# shared: pods with several GPUs hold both roles. Within a pod, KV blocks cross by NVLink or PCIe.
+topology: separate
+
+gpuResource: nvidia.com/gpu
+
+rdma:
+  resource: "" # What the device plugin calls it, such as rdma/hca_shared_devices_a. It also turns on IPC_LOCK.
+  count: 1 # For each worker pod.
+
+# `all` applies to every pod, and then a group's own entry: maps are merged, and lists are joined. Each takes
+# labels, annotations, env, resources, sharedMemory, volumes, volumeMounts, nodeSelector, tolerations, affinity,
+# topologySpreadConstraints, priorityClassName, runtimeClassName, schedulerName, serviceAccountName,
+# podSecurityContext, securityContext, readinessProbe and livenessProbe.
+# The last three groups also take `devices`, the GPUs in each pod.
+pods:
+  all: {}
+  head: {}
+  frontend: {}
+  prefill: {} # Default devices: those of one worker.
+  decode: {}
+  shared: {} # Default devices: those of one worker of each role.
+
+# The hub's cache. Default: an emptyDir, so each new pod downloads the model.
+modelCache:
+  size: "" # Makes a ReadWriteMany claim of this size.
+  storageClassName: ""
+  volume: {} # Or any volume source, such as persistentVolumeClaim or hostPath.
+
+# Each `name` is an existing Secret in the release's namespace.
+secrets:
+  apiKey:
+    enabled: true # false: anyone who reaches the Service may use it.
+    name: "" # Default: the chart's own Secret, with `api-key` or a key that is made once.
+    key: api-key
+  hubToken:
+    name: ""
+    key: token
+  rayToken:
+    name: "" # KubeRay reads its key auth_token. Default: a token that is made once.
+
+# Its port is `port`, 8000 by default.
+service:
+  type: ClusterIP
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+
+# The release's pods reach each other. From outside them, only these two ways in are open.
+networkPolicy:
+  enabled: true
+  clients: [] # Peers that may reach the API, Prometheus among them. Default: all.
+  operator: # Peers that may reach Ray's API on the head.
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/component: kuberay-operator
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1 # In each group.
+  protectHead: false # true: a drain of the head's node waits until you delete the pod.
+
+monitoring:
+  scrape: false # A ScrapeConfig for the Prometheus operator.
+  interval: 15s
+  alerts: false # A PrometheusRule.
+  labels: {} # On those two, for Prometheus's selectors.
+  dashboard: false # A ConfigMap for Grafana's sidecar.
+  dashboardLabels:
+    grafana_dashboard: "1"
+
+ray:
+  version: 2.61.0 # The image's.
+  idleTimeoutSeconds: 300 # A pod that has held no worker for this long is removed.
+  suspend: false # true removes every pod.
+  gcsFaultTolerance: {} # KubeRay's gcsFaultToleranceOptions.

@@ -1,0 +1,23 @@
+# On the head of a Ray cluster:  serve deploy serve.yaml      See docs/ray-up.md.
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+logging_config:
+  enable_access_log: false
+applications:
+  - name: kvrelay
+    import_path: kvrelay.deploy.serve_app:build
+    route_prefix: /
+    # The keys of `kvrelay serve --config`, but for host and port. The API key comes from the nodes' environment.
+    args:
+      model: Qwen/Qwen3-32B
+      device: cuda
+      # 2 x 2 + 1 x 4 = 8 devices.
+      prefill: 2
+      prefill-tensor-parallel-size: 2
+      decode: 1
+      decode-tensor-parallel-size: 4
+      frontends: 2
+      frontend-labels: {kvrelay/group: frontend} # The head, in aws.yaml and hosts.yaml.
+      placement-timeout-s: 1800

@@ -153,7 +153,10 @@ class Engine:
         """
         decodes = sum(c.end - c.start == 1 and c.sequence.num_output > 0 for c in step)
         prompt_tokens = sum(chunk.end - chunk.start for chunk in step) - decodes
-        self._speeds.add_steps(repeats, self.clock() - self._step_began_at, prompt_tokens, decodes=decodes > 0)
+        recomputed = prompt_tokens and sum(c.end - c.start for c in step if c.sequence.num_output) - decodes
+        self._speeds.add_steps(repeats, self.clock() - self._step_began_at, decodes, prompt_tokens, recomputed)
+        if decodes:
+            self._speeds.work.room += repeats * self.scheduler.share_in_use()
         self.milestones += prompt_tokens > 0
         chosen = dict(zip((chunk.sequence for chunk in step if chunk.samples), choices, strict=True))
         live = self.scheduler.update(step)
@@ -190,6 +193,8 @@ class Engine:
             link=speeds.link.sample(),
             event_number=pool.event_number,
             transfers=copy(self._transfers),
+            work=copy(speeds.work),
+            shortest_step_s=speeds.shortest_step_s,
         )
 
     def _take(self, sequence: Sequence) -> None:
@@ -270,6 +275,9 @@ class Engine:
     def _open_report(self, stream: _Stream, prefill_ms: float) -> Report:
         queue_ms = max(0.0, self._ms_since(stream.sequence.arrived_at) - prefill_ms)
         stream.first_token_at = self.clock()
+        if not stream.sequence.num_output:  # It has not moved here, nor had a first token from a hand-off that failed.
+            self._speeds.work.first_tokens += 1
+            self._speeds.work.first_token_s += stream.first_token_at - stream.sequence.arrived_at
         stream.report = Report(stream.sequence.cached_tokens, queue_ms, prefill_ms)
         return stream.report
 

@@ -1,8 +1,8 @@
-"""A worker's own speeds, from which routers predict."""
+"""A worker's own speeds, from which routers predict, and its totals, from which the planner does."""
 
 from collections.abc import Callable
 
-from kvrelay.core.wire import Sample
+from kvrelay.core.wire import Sample, Work
 
 _HALF_LIFE_S = 30.0  # Old evidence fades, so that a worker or a link that was slow is tried again.
 
@@ -34,9 +34,22 @@ class Speeds:
         self.prefill = Meter(clock)  # Prompt tokens.
         self.decode = Meter(clock)  # Steps that only decode.
         self.link = Meter(clock)  # Imported tokens, and the part of their transfer that their prefill did not hide.
+        self.work = Work()
+        self.shortest_step_s = 0.0
 
-    def add_steps(self, count: int, seconds: float, prompt_tokens: int, *, decodes: bool) -> None:
+    def add_steps(self, count: int, seconds: float, decodes: int, prompt_tokens: int, recomputed: int) -> None:
+        """`recomputed` are those of the prompt tokens that belong to streams which were preempted or have moved."""
+        work, new_s = self.work, 0.0
         if not prompt_tokens:
             self.decode.add(count, seconds)
+            self.shortest_step_s = min(self.shortest_step_s or seconds, seconds / count)
         else:  # The streams would have taken a step anyway.
-            self.prefill.add(prompt_tokens, max(seconds - decodes * self.decode.seconds_each, seconds / 16))
+            prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
+            self.prefill.add(prompt_tokens, prompt_s)
+            new_s = prompt_s * (1 - recomputed / prompt_tokens)
+        work.prompt_s += new_s
+        work.step_s += seconds - new_s
+        if decodes:
+            work.steps += count
+            work.tokens += count * decodes
+            work.token_s += seconds * decodes

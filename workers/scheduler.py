@@ -99,6 +99,11 @@ class Scheduler:
         tokens += sum(len(s.tokens) - s.expected_hit for s in self.waiting if not (s.source or s.leader))
         return tokens, sum(len(s.tokens) // self.block_size + 1 for s in self.waiting)
 
+    def share_in_use(self) -> float:
+        """Of its places or its blocks, by the running sequences. An import's wait is the prefill pool's doing."""
+        blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_published for s in self.importing)
+        return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
+
     def reserve_import(self) -> Sequence | None:
         """Takes blocks for the oldest waiting sequence, if another worker is to compute its prompt."""
         if sequence := self._admit(remote=True):

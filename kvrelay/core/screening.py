@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection
 from math import isfinite
 
+from msgspec.structs import astuple
+
 from kvrelay.core import wire
 
 _ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*):(?P<port>[1-9][0-9]{0,4})")
@@ -59,4 +61,5 @@ def is_sound(status: wire.Status) -> bool:
     """A router divides by some of these, and ranks the workers by the others."""
     numbers: list[float] = [status.running, status.waiting, status.pinned_blocks, status.wanted_blocks]
     numbers += [value for it in (status.prefill, status.decode, status.link) for value in (it.count, it.seconds)]
+    numbers += [status.shortest_step_s, *astuple(status.work)]
     return min(status.total_blocks, status.max_running) > 0 and all(0 <= it < _MAX_NUMBER for it in numbers)

@@ -193,6 +193,19 @@ class Transfers(Record):
     seconds: float = 0.0  # From the first token to the confirmation: what the prefill did not hide.
 
 
+class Work(Record):
+    """What a worker has done since it started. The planner takes differences."""
+
+    first_tokens: int = 0  # Of its own streams, wherever their prompts were computed.
+    first_token_s: float = 0.0  # The time that those took to come.
+    tokens: int = 0  # The later ones.
+    token_s: float = 0.0  # The time that streams waited for those.
+    prompt_s: float = 0.0  # Spent on new prompts.
+    steps: int = 0  # Those that decoded.
+    step_s: float = 0.0  # Spent on streams: on those steps, and on computing a stream's KV again.
+    room: float = 0.0  # The sum over those steps of the share of its places or its blocks that was in use.
+
+
 class Status(Tagged):
     """Also the worker's heartbeat. The engine's loop sends it, during a step too."""
 
@@ -213,6 +226,8 @@ class Status(Tagged):
     arrived: list[str] = []  # The ids of the requests that came since the last status.
     draining: bool = False
     transfers: Transfers = msgspec.field(default_factory=Transfers)
+    work: Work = msgspec.field(default_factory=Work)
+    shortest_step_s: float = 0.0  # Of those that only decoded: what a step costs however few its streams. 0: none yet.
 
 
 class CacheEvents(Tagged):

@@ -4,10 +4,11 @@ import heapq
 import math
 import random
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from itertools import count
 
-from kvrelay.benchmarks.replay.timing import Timing
+from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
@@ -27,11 +28,11 @@ _FILLER = wire.Token(0)
 
 
 class VirtualCluster:
-    def __init__(self, config: ServeConfig, num_blocks: int, timing: Timing, *, fast_forward: bool = True) -> None:
+    def __init__(self, config: ServeConfig, num_blocks: int, hardware: Hardware, *, fast_forward: bool = True) -> None:
         self.now = 0.0
         # Nothing fails here, and an overloaded worker must not pass for a lost one.
         self.config = config = config.model_copy(update={"worker_timeout_s": 1e9})
-        self.timing = timing
+        self.hardware = hardware
         self.fast_forward = fast_forward
         self.hasher = BlockHasher(b"replay", config.block_size)
         self.routers = {
@@ -40,19 +41,33 @@ class VirtualCluster:
         }
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
-        roles: list[wire.Role] = ["prefill"] * config.prefill
-        roles += ["decode"] * config.decode
-        self.workers = {f"w{index}": _Worker(self, f"w{index}", num_blocks) for index in range(len(roles))}
-        members = [
-            wire.Member(name, role, "ready", address=name) for name, role in zip(self.workers, roles, strict=True)
-        ]
-        for router in self.routers.values():
-            router.set_members(members)
+        self._num_blocks = num_blocks
+        self.workers: dict[str, _Worker] = {}  # Also those that have left.
+        self.members: dict[str, wire.Member] = {}
+        for _ in range(config.prefill):
+            self.add_worker("prefill", "ready")
+        for _ in range(config.decode):
+            self.add_worker("decode", "ready")
+        self.publish()
         self.run(until=lambda: not self._events)
         self._tick()
 
     def clock(self) -> float:
         return self.now
+
+    def add_worker(self, role: wire.Role, state: wire.State) -> str:
+        name = f"w{len(self.workers)}"
+        blocks, timing = self._num_blocks, self.hardware.timing
+        if role == "prefill":
+            blocks, timing = self.hardware.prefill_blocks or blocks, self.hardware.prefill_timing or timing
+        self.workers[name] = _Worker(self, name, blocks, timing)
+        self.members[name] = wire.Member(name, role, state, address=name, devices=self.config.devices_of(role))
+        return name
+
+    def publish(self) -> None:
+        """Tells the routers of `members`."""
+        for router in self.routers.values():
+            router.set_members([copy(member) for member in self.members.values()])
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (moment, next(self._order), action))
@@ -68,6 +83,10 @@ class VirtualCluster:
     def _to_worker(self, sender: bytes, name: str, message: wire.Message) -> None:
         self.post(partial(self.workers[name].receive, sender, message))
 
+    def to_router(self, router: Dispatcher, sender: str, message: wire.Message) -> None:
+        if sender in self.members:
+            router.receive(sender, message)
+
     def _tick(self) -> None:
         for router in self.routers.values():
             router.tick()
@@ -82,8 +101,9 @@ class _Worker:
     the step that would then be running, so no request waits longer than it would have.
     """
 
-    def __init__(self, cluster: VirtualCluster, name: str, num_blocks: int) -> None:
+    def __init__(self, cluster: VirtualCluster, name: str, num_blocks: int, timing: Timing) -> None:
         self._cluster = cluster
+        self._timing = timing
         self._name = name
         scheduler = Scheduler(BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config))
         identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
@@ -97,6 +117,11 @@ class _Worker:
     def receive(self, sender: bytes, message: wire.Message) -> None:
         self._feed.receive(sender, message)
         self._turn(interrupts=not isinstance(message, wire.Subscribe))
+
+    def status(self) -> wire.Status:
+        """A run of steps is counted when it ends, so this cuts it short for the next status."""
+        self._turn(interrupts=True)
+        return self.engine.status()
 
     def _receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
         self.engine.receive_from_peer(peer, message)
@@ -118,7 +143,7 @@ class _Worker:
                 self._plan_end(done + 1)
         for receiver, message in self._feed.flush():
             if router := cluster.routers.get(receiver):
-                cluster.post(partial(router.receive, self._name, message))
+                cluster.post(partial(cluster.to_router, router, self._name, message))
             else:
                 us = wire.Peer(self._name, self._name)
                 cluster.post(partial(cluster.workers[receiver.decode()]._receive_from_peer, us, message))
@@ -127,13 +152,13 @@ class _Worker:
             cluster.post(partial(cluster.workers[peer.id].receive, self._name.encode(), request))
         while engine.outbox.reads:
             read = engine.outbox.reads.popleft()
-            seconds = cluster.timing.transfer_seconds(len(read.local) * engine.scheduler.block_size)
+            seconds = self._timing.transfer_seconds(len(read.local) * engine.scheduler.block_size)
             self._link_free_at = max(self._link_free_at, cluster.now) + seconds
             cluster.at(self._link_free_at, partial(self._read_ended, read.id))
 
     def _start_step(self) -> None:
         if step := self.engine.start_step():
-            self._step, self._began_at, self._step_s = step, self._cluster.now, self._cluster.timing.step_seconds(step)
+            self._step, self._began_at, self._step_s = step, self._cluster.now, self._timing.step_seconds(step)
             self._plan_end(self._count_repeats(step) if self._cluster.fast_forward else 1)
 
     def _count_repeats(self, step: Step) -> int:

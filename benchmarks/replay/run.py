@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, cycle
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
-from kvrelay.benchmarks.replay.timing import Timing
+from kvrelay.benchmarks.replay.controller import Change, VirtualController
+from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.benchmarks.results import RequestResult
 from kvrelay.benchmarks.traces import TRACE_BLOCK_TOKENS, TraceRequest
 from kvrelay.core import wire
@@ -26,20 +27,25 @@ class Replayed:
     results: list[RequestResult]  # In the order in which they ended.
     remote_prefills: int = 0
     preemptions: int = 0
+    changes: list[Change] = field(default_factory=list)  # The planner's.
+    device_seconds: float = 0.0
 
 
 def replay(
-    trace: Sequence[TraceRequest], config: ServeConfig, timing: Timing, *, fast_forward: bool = True
+    trace: Sequence[TraceRequest], config: ServeConfig, timing: Timing | Hardware, *, fast_forward: bool = True
 ) -> Replayed:
     """With no `max_model_len`, the limit is the pool, which by default holds the longest request."""
     longest = config.max_model_len or min(max(r.input_length + r.output_length for r in trace), _LONGEST_BY_DEFAULT)
     blocks = config.kv_blocks or default_blocks(config, longest)
-    cluster = VirtualCluster(config, blocks, timing, fast_forward=fast_forward)
-    run = _Run(cluster, pool_limits(config, blocks, longest, 2**32))
+    hardware = timing if isinstance(timing, Hardware) else Hardware(timing)
+    cluster = VirtualCluster(config, blocks, hardware, fast_forward=fast_forward)
+    run = _Run(cluster, pool_limits(config, min(blocks, hardware.prefill_blocks or blocks), longest, 2**32))
     start_s = cluster.now - trace[0].timestamp_ms / 1000
     for index, request in enumerate(trace):
         cluster.at(max(cluster.now, start_s + request.timestamp_ms / 1000), partial(run.send, str(index), request))
+    controller = VirtualController(cluster)
     cluster.run(until=lambda: len(run.replayed.results) == len(trace))
+    run.replayed.changes, run.replayed.device_seconds = controller.changes, controller.device_seconds()
     run.replayed.preemptions = sum(worker.engine.scheduler.preemptions for worker in cluster.workers.values())
     return run.replayed
 

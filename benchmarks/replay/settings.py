@@ -4,10 +4,16 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
+START_S = 120.0
+PLANNER_FLAGS = ["min_prefill", "min_decode", "min_devices", "max_devices", "drain_timeout_s"]
 SIM_FLAGS = ["sim_token_ms", "sim_prefill_tokens_per_s"]
 _POOL_FLAGS = ["max_model_len", "block_size", "kv_blocks", "max_num_seqs", "max_num_batched_tokens"]
 # The fields of `ServeConfig` that each command takes.
-REPLAY_FLAGS = ["prefill", "decode", "frontends", *_POOL_FLAGS, "router", "disagg", "max_queued_requests", *SIM_FLAGS]
+REPLAY_FLAGS = [
+    "prefill", "decode", "frontends", "tensor_parallel_size", "prefill_tensor_parallel_size",
+    "decode_tensor_parallel_size", *_POOL_FLAGS, "router", "disagg", "max_queued_requests", *SIM_FLAGS,
+    "ttft_target_ms", "itl_target_ms", "planner", *PLANNER_FLAGS,
+]  # fmt: skip
 PROFILE_FLAGS = [
     "model", "revision", "trust_remote_code", "load_format", "device", "dtype", *_POOL_FLAGS,
     "gpu_memory_utilization", "transfer",
@@ -19,10 +25,10 @@ class ReplaySettings(BaseModel):
 
     trace: Path = Field(description="A trace in Mooncake's format.")
     profile: Path | None = Field(default=None, description="Timings from `kvrelay profile`, in place of --sim-*.")
+    prefill_profile: Path | None = Field(default=None, description="Likewise, for prefill workers of another size.")
     speed: float = Field(default=1, ge=1e-6, description="Requests arrive this many times as fast.")
     requests: int | None = Field(default=None, ge=1, description="Replay only the first N.")
-    ttft_target_ms: float = Field(default=2000, gt=0, description="For goodput: the time to first token.")
-    itl_target_ms: float = Field(default=50, gt=0, description="For goodput: a request's mean inter-token latency.")
+    worker_start_s: float = Field(default=START_S, ge=0, description="How long a worker that is added takes to start.")
     sweep: int | None = Field(
-        default=None, ge=0, le=1024, description="Rank every split of N devices. With no N, of --prefill plus --decode."
+        default=None, ge=0, le=1024, description="Rank every split of N devices. With no N, those of the two pools."
     )

@@ -11,11 +11,14 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.benchmarks.replay.controller import Change
 from kvrelay.benchmarks.replay.run import replay
-from kvrelay.benchmarks.replay.timing import Timing
+from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.benchmarks.results import Summary, Targets, summarize
 from kvrelay.benchmarks.traces import TraceRequest
-from kvrelay.core.config import ServeConfig
+from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.resizing import Sizes
 
 _MAX_PROCESSES = 8  # Each holds a whole cluster's books.
 
@@ -28,10 +31,16 @@ class Outcome:
     remote_prefills: int
     preemptions: int
     failures: dict[str, int]  # Counts by cause.
+    devices: int  # At the start, as the sizes are.
+    device_seconds: float
+    planner: bool
+    changes: list[Change]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, *, with_devices: bool = False) -> dict[str, Any]:
         """Flat: a distribution such as `ttft_ms` becomes `ttft_mean_ms`, `ttft_p99_ms` and so on."""
         flat: dict[str, Any] = msgspec.to_builtins(self)
+        for name in () if with_devices else ("devices", "device_seconds", "planner", "changes"):
+            del flat[name]
         for name, value in flat.pop("summary").items():
             if name.endswith("_ms"):
                 statistics = ("mean", "p50", "p90", "p99", "max")
@@ -41,20 +50,63 @@ class Outcome:
         return flat
 
 
-def evaluate(trace: Sequence[TraceRequest], timing: Timing, targets: Targets, config: ServeConfig) -> Outcome:
+def evaluate(
+    trace: Sequence[TraceRequest], timing: Timing | Hardware, targets: Targets, config: ServeConfig
+) -> Outcome:
     replayed = replay(trace, config, timing)
     failures = Counter(result.error for result in replayed.results if result.error)
     summary = summarize(replayed.results, targets)
     return Outcome(
-        config.prefill, config.decode, summary, replayed.remote_prefills, replayed.preemptions, dict(failures)
+        config.prefill,
+        config.decode,
+        summary,
+        replayed.remote_prefills,
+        replayed.preemptions,
+        dict(failures),
+        config.count_devices(config.prefill, config.decode),
+        replayed.device_seconds,
+        config.planner,
+        replayed.changes,
     )
 
 
+def contenders(config: ServeConfig, devices: int | None = None) -> list[ServeConfig]:
+    """Aggregated serving and every split that has no room for another worker, and then the planner if it is on.
+
+    With no `devices` they are those of `config`, whose split the planner starts from. Otherwise it starts half-way.
+    """
+    total = devices or config.count_devices(config.prefill, config.decode)
+    splits = []
+    for prefill in range(total):
+        decode, left = divmod(total - config.count_devices(prefill, 0), config.devices_of("decode"))
+        if decode > 0 and (left < config.devices_of("prefill") or not prefill):
+            splits.append(Sizes(prefill, decode))
+    if not splits:
+        raise StartupError(
+            f"--sweep {total} is less than the {config.devices_of('decode')} devices of a decode worker."
+        )
+    configs = [config.model_copy(update=split._asdict() | {"planner": False}) for split in splits]
+    if config.planner:
+        if devices:
+            config = config.model_copy(update=_halfway(config, splits)._asdict())
+        check_planner(config)
+        configs.append(config)
+    return configs
+
+
+def _halfway(config: ServeConfig, splits: list[Sizes]) -> Sizes:
+    def merit(split: Sizes) -> tuple[bool, int, int]:
+        allowed = split.prefill >= config.min_prefill and split.decode >= config.min_decode
+        return allowed, config.count_devices(*split), -abs(config.count_devices(split.prefill, -split.decode))
+
+    return max(splits, key=merit)
+
+
 def sweep(
-    trace: Sequence[TraceRequest], timing: Timing, targets: Targets, config: ServeConfig, devices: int
+    trace: Sequence[TraceRequest], timing: Timing | Hardware, targets: Targets, config: ServeConfig, devices: int | None
 ) -> Iterator[Outcome]:
-    """Yields each split's outcome as it is done, aggregated included."""
-    splits = [config.model_copy(update={"prefill": count, "decode": devices - count}) for count in range(devices)]
+    """Yields the outcome of each of the `contenders` as it is done."""
+    splits = contenders(config, devices)
     processes = min(len(splits), os.cpu_count() or 1, _MAX_PROCESSES)
     deaf = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is for the parent, which then ends them.
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, deaf, maxtasksperchild=1) as pool:
@@ -64,8 +116,13 @@ def sweep(
 def ranked(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Best first. Among equals, the one whose requests end sooner."""
 
-    def merit(outcome: Outcome) -> tuple[float, float, int]:
+    def merit(outcome: Outcome) -> tuple[float, float, bool, int]:
         summary = outcome.summary
-        return -summary.goodput_per_s, summary.latency_ms.mean if summary.latency_ms else 0, outcome.prefill
+        return (
+            -summary.goodput_per_s,
+            summary.latency_ms.mean if summary.latency_ms else 0,
+            outcome.planner,
+            outcome.prefill,
+        )
 
     return sorted(outcomes, key=merit)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvrelay.benchmarks.replay.settings import START_S
 from kvrelay.workers.sequence import Step
 from kvrelay.workers.sim.timing import step_seconds
 
@@ -11,6 +12,17 @@ class Timing(Protocol):
     def step_seconds(self, step: Step) -> float: ...
 
     def transfer_seconds(self, tokens: int) -> float: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    """A timing is that of one whole worker. Nothing is scaled by the number of its devices."""
+
+    timing: Timing
+    start_s: float = START_S  # From when a new worker has its devices until it serves.
+    # If the prefill pool's workers are different:
+    prefill_timing: Timing | None = None
+    prefill_blocks: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

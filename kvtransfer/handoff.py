@@ -13,7 +13,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvrelay.core import wire
 
@@ -32,7 +32,7 @@ class Identity:
 
     fingerprint: dict[str, str]  # Everything that must be equal for one worker's KV to serve another.
     endpoint: bytes
-    block_bytes: int
+    block_bytes: int  # What all of its ranks together read for one block.
 
     def mismatch(self, version: int, fingerprint: dict[str, str]) -> str | None:
         ours = self.fingerprint | {"wire version": str(wire.WIRE_VERSION)}
@@ -45,6 +45,14 @@ class Identity:
         return f"the workers differ in {', '.join(differences)}" if differences else None
 
 
+class BlockPart(NamedTuple):
+    """A run of bytes within a block: where it starts in the peer's, and where in ours."""
+
+    remote_offset: int
+    local_offset: int
+    size: int
+
+
 @dataclass(frozen=True, slots=True)
 class Read:
     """Copy each block `remote[i]` of the pool at `endpoint` into our block `local[i]`."""
@@ -53,6 +61,7 @@ class Read:
     endpoint: bytes
     remote: list[int]
     local: list[int]
+    part: BlockPart | None = None  # Between two ranks: only this much of each block.
 
 
 @dataclass(slots=True)

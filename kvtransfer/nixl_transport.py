@@ -11,14 +11,14 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 
 from kvrelay.kvtransfer.handoff import Read
-from kvrelay.kvtransfer.transport import ReadEnded, check_blocks
+from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, part_to_read
 
 _PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
 # A read over TCP advances only while it is polled or the progress thread runs. One that stays open
@@ -37,10 +37,10 @@ class _Region(msgspec.Struct):
     num_blocks: int
 
 
-class _Peer(NamedTuple):
-    name: str
-    descriptors: int
-    num_blocks: int
+class _Pool(NamedTuple):
+    name: str  # Its agent's.
+    region: _Region
+    descriptors: dict[tuple[int, int], int]  # Prepared lists, by the offset and the size of their run in a block.
 
 
 class NixlTransport:
@@ -71,8 +71,9 @@ class NixlTransport:
         self._agent.registerMem(self._registration, [])
         region = _Region(self._agent.getLocalMD(), memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
         self.endpoint = msgspec.msgpack.encode(region)
-        self._local = self._describe(_bindings.NIXL_INIT_AGENT, region)
-        self._peers: dict[bytes, _Peer] = {}  # By endpoint.
+        self._local = _Pool(_bindings.NIXL_INIT_AGENT, region, {})
+        self._describe(self._local, 0, region.block_bytes)
+        self._peers: dict[bytes, _Pool] = {}  # By endpoint.
 
         # The agent has no lock, so from here on only this thread touches it.
         self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | bytes | None] = queue.SimpleQueue()
@@ -116,12 +117,15 @@ class NixlTransport:
     def _post(self, read: Read, ended: ReadEnded) -> int | None:
         handle = None
         try:
-            _, remote, num_blocks = self._peers.get(read.endpoint) or self._connect(read.endpoint)
-            check_blocks(read.remote, num_blocks)
+            peer = self._peers.get(read.endpoint) or self._connect(read.endpoint)
+            part = part_to_read(read, peer.region.block_bytes, self._local.region.block_bytes)
+            check_blocks(read.remote, peer.region.num_blocks)
             check_blocks(read.local, len(self._pool))
+            local = self._describe(self._local, part.local_offset, part.size)
+            remote = self._describe(peer, part.remote_offset, part.size)
             ours, theirs = np.array(read.local, np.int32), np.array(read.remote, np.int32)
             # NIXL merges neighbouring blocks into one descriptor.
-            handle = self._agent.makeXferReq(self._nixl.NIXL_READ, self._local, ours, remote, theirs)
+            handle = self._agent.makeXferReq(self._nixl.NIXL_READ, local, ours, remote, theirs)
             self._agent.postXferReq(handle)  # On one host this does the whole copy, without the GIL.
         except Exception as error:
             self._end(handle, ended, error)
@@ -145,36 +149,39 @@ class NixlTransport:
                 self._agent.releaseXferReq(handle)
         ended(None if error is None else f"NIXL read failed: {type(error).__name__}: {error}")
 
-    def _connect(self, endpoint: bytes) -> _Peer:
+    def _connect(self, endpoint: bytes) -> _Pool:
         region = msgspec.msgpack.decode(endpoint, type=_Region)
-        if region.block_bytes != self._pool[0].nbytes:
-            raise ValueError("the peer's blocks have another size")
-        name = self._agent.loadRemoteMD(region.agent).decode()
-        self._peers[endpoint] = _Peer(name, self._describe(name, region), region.num_blocks)
+        self._peers[endpoint] = _Pool(self._agent.loadRemoteMD(region.agent).decode(), region, {})
         return self._peers[endpoint]
 
     def _disconnect(self, endpoint: bytes) -> None:
         """On a GPU, a dead peer's pool stays allocated for as long as anyone has it mapped."""
         if peer := self._peers.pop(endpoint, None):
-            self._agent.releasedDlistH(peer.descriptors)
+            self._release(peer)
             with suppress(Exception):  # NIXL has done so itself if a read met the peer's death.
                 self._agent.invalidateRemoteMD(peer.name)
 
-    def _describe(self, agent: str, region: _Region) -> Any:
-        """One descriptor for each block, prepared once, so that a read names blocks by index."""
-        rows = np.empty((region.num_blocks, 3), np.uint64)
-        rows[:, 0] = region.address + np.arange(region.num_blocks, dtype=np.uint64) * region.block_bytes
-        rows[:, 1:] = region.block_bytes, region.device
-        descriptors = self._nixl.nixlXferDList(getattr(self._nixl, region.memory), rows)
-        return self._agent.prepXferDlist(agent, descriptors, [])
+    def _describe(self, pool: _Pool, offset: int, size: int) -> int:
+        """One descriptor for that run of each block, prepared once, so that a read names blocks by index."""
+        if (offset, size) not in pool.descriptors:
+            region = pool.region
+            rows = np.empty((region.num_blocks, 3), np.uint64)
+            rows[:, 0] = region.address + offset + np.arange(region.num_blocks, dtype=np.uint64) * region.block_bytes
+            rows[:, 1:] = size, region.device
+            descriptors = self._nixl.nixlXferDList(getattr(self._nixl, region.memory), rows)
+            pool.descriptors[offset, size] = self._agent.prepXferDlist(pool.name, descriptors, [])
+        return pool.descriptors[offset, size]
+
+    def _release(self, pool: _Pool) -> None:
+        for descriptors in pool.descriptors.values():
+            self._agent.releasedDlistH(descriptors)
 
     def _shut_down(self, open_reads: dict[int, ReadEnded]) -> None:
         for handle in open_reads:
             with suppress(Exception):
                 self._agent.releaseXferReq(handle)
-        for peer in self._peers.values():
-            self._agent.releasedDlistH(peer.descriptors)
-        self._agent.releasedDlistH(self._local)
+        for pool in [*self._peers.values(), self._local]:
+            self._release(pool)
         self._agent.deregisterMem(self._registration, [])
         del self._agent  # Destroying the agent closes its connections. Only then has every read ended.
         for ended in open_reads.values():

@@ -1,7 +1,7 @@
 """Reads a peer's pool over a plain TCP connection. It needs nothing but Python, and stages VRAM on the host.
 
 The server sends a random challenge, and the client answers with its keyed hash. Each request is
-then a count and that many block numbers, as 32-bit integers, and the reply is those blocks' bytes.
+then an offset, a size, a count and that many block numbers, and the reply is that run of each block's bytes.
 """
 
 import hmac
@@ -17,9 +17,10 @@ import torch
 
 from kvrelay.core.hashing import derive_key
 from kvrelay.kvtransfer.handoff import Read
-from kvrelay.kvtransfer.transport import ReadEnded, check_blocks
+from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, check_run, part_to_read
 
 _CHALLENGE_BYTES = 32
+_REQUEST = struct.Struct("<QQI")
 
 
 class _Address(msgspec.Struct):
@@ -71,15 +72,15 @@ class TcpTransport:
     def _pull(self, read: Read) -> str | None:
         try:
             address = msgspec.msgpack.decode(read.endpoint, type=_Address)
-            if address.block_bytes != self._blocks.shape[1]:
-                raise ValueError("the peer's blocks have another size")
+            theirs, ours, size = part_to_read(read, address.block_bytes, self._blocks.shape[1])
             check_blocks(read.remote, address.num_blocks)
             check_blocks(read.local, len(self._blocks))
             known = self._connections.get((read.endpoint, threading.get_ident()))
             connection = known or self._connect(read.endpoint, address)
-            connection.sendall(struct.pack(f"<I{len(read.remote)}I", len(read.remote), *read.remote))
+            count = len(read.remote)
+            connection.sendall(_REQUEST.pack(theirs, size, count) + struct.pack(f"<{count}I", *read.remote))
             for block in read.local:
-                self._receive_block(connection, self._blocks[block])
+                self._receive_block(connection, self._blocks[block, ours : ours + size])
         except Exception as error:  # Whatever went wrong, the read must be reported as ended.
             # The stream's position is unknown now. Closing it also ensures that nothing more arrives.
             self._hang_up(read.endpoint)
@@ -103,7 +104,7 @@ class TcpTransport:
         staged = torch.empty_like(block, device="cpu") if block.is_cuda else block
         _receive_into(connection, staged.numpy().data)
         if block.is_cuda:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), torch.inference_mode():  # The pool was made in that mode.
                 block.copy_(staged)
 
     def _accept(self) -> None:
@@ -127,13 +128,14 @@ class TcpTransport:
         self._served.discard(connection)
 
     def _send_blocks(self, connection: socket.socket) -> None:
-        (count,) = struct.unpack("<I", _receive(connection, 4))
+        offset, size, count = _REQUEST.unpack(_receive(connection, _REQUEST.size))
+        check_run(offset, size, self._blocks.shape[1])
         check_blocks([count - 1], len(self._blocks))
         blocks = list(struct.unpack(f"<{count}I", _receive(connection, 4 * count)))
         check_blocks(blocks, len(self._blocks))
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for block in blocks:
-                connection.sendall(self._blocks[block].cpu().numpy().data)
+                connection.sendall(self._blocks[block, offset : offset + size].cpu().numpy().data)
 
     def _answer(self, challenge: bytes) -> bytes:
         return hmac.digest(self._key, challenge, "sha256")

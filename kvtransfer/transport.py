@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.handoff import BlockPart, Read
 
 ReadEnded = Callable[[str | None], None]
 
@@ -25,6 +25,21 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Stops serving the pool, and ends the open reads."""
+
+
+def part_to_read(read: Read, remote_block_bytes: int, local_block_bytes: int) -> BlockPart:
+    if read.part is None:
+        if remote_block_bytes != local_block_bytes:
+            raise ValueError("the peer's blocks have another size")
+        return BlockPart(0, 0, local_block_bytes)
+    check_run(read.part.remote_offset, read.part.size, remote_block_bytes)
+    check_run(read.part.local_offset, read.part.size, local_block_bytes)
+    return read.part
+
+
+def check_run(offset: int, size: int, block_bytes: int) -> None:
+    if not 0 <= offset < offset + size <= block_bytes:
+        raise ValueError(f"a run of bytes lies outside the block of {block_bytes}")
 
 
 def check_blocks(blocks: list[int], num_blocks: int) -> None:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from kvrelay.workers.batch import pack
+from kvrelay.workers.batch import PackedStep, pack
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.sequence import Step
 
@@ -36,15 +36,17 @@ class DecodeGraphs:
             self._capture(size, memory)
         self.capture_s = time.monotonic() - started
 
-    def covers(self, step: Step) -> bool:
-        return len(step) <= self._sizes[-1] and all(c.samples and c.end - c.start == 1 for c in step)
+    def size_for(self, step: Step) -> int:
+        """The size that the step must be padded to, or 0 if no graph can run it."""
+        if len(step) <= self._sizes[-1] and all(c.samples and c.end - c.start == 1 for c in step):
+            return self._sizes[bisect_left(self._sizes, len(step))]
+        return 0
 
-    def logits(self, step: Step) -> Tensor:
-        """Valid until the next call."""
-        size = self._sizes[bisect_left(self._sizes, len(step))]
-        self._load(torch.from_numpy(pack(step, self._block_size, size).data))
-        self._graphs[size].replay()
-        return self._logits[: len(step)]
+    def replay(self, padded: PackedStep) -> Tensor:
+        """The step's logits are the first rows, and are valid until the next call."""
+        self._load(torch.from_numpy(padded.data))
+        self._graphs[len(padded.spans)].replay()
+        return self._logits
 
     def _load(self, data: Tensor) -> None:
         self._inputs[: len(data)].copy_(data.pin_memory(), non_blocking=True)

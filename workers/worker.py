@@ -1,12 +1,12 @@
-"""Brings a worker up, in stages, since workers that share a device must size their pools together."""
+"""Brings a worker up, in stages, since workers that share a device must size their pools together.
+
+A worker is one rank or several behind one scheduler. This is the first rank, and it leads the others.
+"""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
-
-import torch
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
@@ -14,30 +14,27 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
-from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.sharded import ShardedTransport
 from kvrelay.kvtransfer.transport import Transport
-from kvrelay.workers import memory, stages, trials
+from kvrelay.workers import stages
 from kvrelay.workers.cores import CoreShare
-from kvrelay.workers.graphs import DecodeGraphs
+from kvrelay.workers.group import messages
+from kvrelay.workers.group.leader import Leader
+from kvrelay.workers.group.mailbox import GroupBrokenError
+from kvrelay.workers.group.messages import Done
 from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.kernels.checked import KernelMismatchError
-from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
-from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.kv_cache import LAYOUT, allocate_pool
+from kvrelay.workers.kv_cache import LAYOUT
 from kvrelay.workers.loop import WorkerLoop
-from kvrelay.workers.models.loader import ModelLoader
-from kvrelay.workers.models.model import Model
+from kvrelay.workers.models.shard import Shard
+from kvrelay.workers.rank import Rank
 from kvrelay.workers.runner import Runner
 from kvrelay.workers.sequence import Choice, Step
 
-T = TypeVar("T")
-
 
 class Worker:
-    """The `Stages` of the torch engine."""
+    """The `Stages` of the torch engine. With a `size` above 1, call `open_group` first."""
 
-    model: Model
     runner: Runner
     loop: WorkerLoop
 
@@ -47,137 +44,122 @@ class Worker:
         checkpoint: Checkpoint,
         cores: CoreShare | None = None,
         tokenizer_folder: Path | None = None,
+        size: int = 1,
     ) -> None:
-        self.device = _choose_device(config.device)
-        self.device_name: str = self.device.type
-        on_gpu = self.device.type == "cuda"
-        self.dtype_name: str = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
-        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+        self.rank = Rank(config, checkpoint, cores, Shard(0, size))
+        self.device_name: str = self.rank.device.type
+        self.dtype_name = self.rank.dtype_name
         self.transport: Transport | None = None
         self._config = config
         self._checkpoint = checkpoint
         self._tokenizer_folder = tokenizer_folder or checkpoint.path
+        self._size = size
+        self._group: Leader | None = None
         self._guides: GuideMaker | None = None
-        self._cores = None if on_gpu else cores
-        self.max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
-        self.max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self.max_step_tokens)
-        self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code)
-        self._max_model_len = stages.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
-        # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
-        self._model_thread = ThreadPoolExecutor(1, "model")
+
+    def open_group(self, host: str, secret: bytes) -> str:
+        """Returns the address that each `Follower` is to be given."""
+        self._group = Leader(self._size, host, secret, self._config.worker_timeout_s)
+        return self._group.address
 
     def check_room(self, sharers: int) -> None:
-        needed, free = self._loader.num_parameters * self.dtype.itemsize, memory.free_bytes(self.device)
-        if needed * sharers > free:
-            raise StartupError(
-                f"Too little memory on {self.device}: the weights take {memory.gib(needed)} in "
-                f"{self.dtype_name} for each of {sharers} worker(s), and {memory.gib(free)} is free. "
-                "Try fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model."
-            )
+        ranks = self._on_every_rank(messages.CheckRoom(sharers), partial(self.rank.check_room, sharers))
+        if len({done.device for done in ranks}) > 1:
+            raise StartupError("Some of a worker's ranks have a GPU and some have none. Choose a --device.")
 
     def load(self) -> None:
-        self._on_model_thread(self._load)
+        def load() -> Done:
+            if self._group:
+                self.rank.join(self._group.store, self._group.host)
+            return self.rank.load()
+
+        self._on_every_rank(messages.Load(), load)
+        self._on_every_rank(messages.WarmUp(), self.rank.warm_up)
 
     def plan_pool(self, sharers: int) -> tuple[int, Limits]:
-        config = self._config
-        block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
-        room = memory.pool_bytes(
-            self.device, sharers, config.gpu_memory_utilization, explicit=config.kv_blocks is not None
-        )
-        blocks = config.kv_blocks or max(1, room // block_bytes)
-        if blocks * block_bytes > room:
-            advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
-            raise StartupError(
-                f"Too little memory on {self.device}: {blocks} KV block(s) take {memory.gib(blocks * block_bytes)}, "
-                f"and {memory.gib(room)} is left for each of {sharers} worker(s). {advice}."
-            )
-        return blocks, stages.pool_limits(config, blocks, self._max_model_len, self.model.vocab_size)
+        ranks = self._on_every_rank(messages.PlanPool(sharers), partial(self.rank.plan_pool, sharers))
+        blocks = min(done.num_blocks for done in ranks)
+        return blocks, self._limits(blocks)
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
-        config = self._config
-        self._on_model_thread(lambda: self._prepare_runner(num_blocks))
-        pool = self.runner.pool
-        if config.may_hand_off:
-            self.transport = open_transport(config.transfer, pool, host, secret, config.worker_timeout_s)
+        config, rank, group = self._config, self.rank, self._group
+        started = self._on_every_rank(messages.Start(num_blocks), partial(rank.start, num_blocks, host, secret))
+        self.runner = rank.runner
+        pool, kv_heads = self.runner.pool, rank.model.total_kv_heads
+        if len({done.transport for done in started}) > 1:
+            raise StartupError("NIXL works on some of a worker's ranks and not on others. Use --transfer tcp.")
+        if rank.transport:
+            others = [group.transport_of(done) for done in started[1:]] if group else []
+            heads = [Shard(index, self._size).kv_heads(kv_heads) for index in range(self._size)]
+            bounds = [(cut.start, cut.stop) for cut in heads]
+            self.transport = ShardedTransport([rank.transport, *others], bounds, pool[0, 0].nbytes)
         fingerprint = stages.fingerprint(config, self._checkpoint, self)
-        fingerprint["layout"] = f"{LAYOUT} {tuple(pool.shape[1:])}"
-        identity = Identity(fingerprint, self.transport.endpoint if self.transport else b"", pool[0].nbytes)
-        engine = stages.build_engine(config, identity, secret, num_blocks, self.max_num_seqs, self.max_step_tokens)
-        self._guides = GuideMaker(self._read_spellings, self.model.vocab_size)
+        fingerprint["layout"] = f"{LAYOUT} {(kv_heads, *pool.shape[2:])}"
+        identity = Identity(
+            fingerprint, self.transport.endpoint if self.transport else b"", self._size * pool[0].nbytes
+        )
+        engine = stages.build_engine(config, identity, secret, num_blocks, rank.max_num_seqs, rank.max_step_tokens)
+        self._guides = GuideMaker(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
-            self._run_step,
-            self._model_thread,
+            partial(self._run_group_step, group) if group else self._run_step,
+            rank.model_thread,
             self._guides,
             self.transport,
             host,
             secret,
-            stages.pool_limits(config, num_blocks, self._max_model_len, self.model.vocab_size),
+            self._limits(num_blocks),
             config.step_timeout_s,
         )
+        if group:
+            self.runner.announce = lambda packed, graphed: group.order(messages.Forward.of(packed, graphed))
+            group.broken.add_done_callback(lambda broken: self.loop.fail(broken.result()))
 
     def close(self) -> None:
-        self._model_thread.shutdown()
+        if self._group:
+            with suppress(GroupBrokenError):  # The step that is running needs the followers.
+                self._group.wait_for(self.rank.submit(lambda: None))
+            self._group.close()
+        self.rank.model_thread.shutdown(wait=self._group is None)
         if self._guides:
             self._guides.close()
-        if self.transport:
-            self.transport.close()
+        if transport := self.transport or self.rank.transport:
+            transport.close()
 
     def _run_step(self, step: Step) -> list[Choice]:
-        with self._cores.step() if self._cores else nullcontext():
+        with self.rank.busy():
             return self.runner.run(step)
 
-    def _load(self) -> None:
-        self.model = self._loader.load(self.device, self.dtype, _choose_kernels(self.device, self.dtype))
-        if self.device.type == "cuda":
-            # torch keeps this step's working memory, so the pool is then sized from what is really left.
-            torch.cuda.empty_cache()
-            runner = Runner(self.model, self._allocate(1))
-            for tokens in (self.max_step_tokens, self.max_num_seqs):  # A prefill, then a decode.
-                runner.run(trials.largest_step(runner, self.max_num_seqs, tokens, self._max_model_len))
-
-    def _prepare_runner(self, num_blocks: int) -> None:
-        self.runner = Runner(self.model, self._allocate(num_blocks))
-        if self.device.type != "cuda":
-            return
+    def _run_group_step(self, group: Leader, step: Step) -> list[Choice]:
         try:
-            trials.check_kernels(self.runner, self.max_num_seqs, self._max_model_len)
-        except KernelMismatchError as error:
-            raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
-        if self.model.capturable:
-            self.runner.graphs = DecodeGraphs(self.model, self.runner.pool, self.max_num_seqs, self._max_model_len)
+            choices = self._run_step(step)
+        except RuntimeError:
+            group.raise_if_broken()
+            raise
+        # Only now may the step's blocks be offered. And an NCCL collective that was aborted ends with no error.
+        group.collect()
+        return choices
 
-    def _allocate(self, num_blocks: int) -> torch.Tensor:
-        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
-
-    def _on_model_thread(self, work: Callable[[], T]) -> T:
-        def run() -> T:
-            with torch.inference_mode(), self._cores.step() if self._cores else nullcontext():
-                return work()
-
+    def _on_every_rank(self, order: messages.Order, own_part: Callable[[], Done]) -> list[Done]:
+        if (group := self._group) is None:
+            assert self._size == 1, "open_group comes first"
+            return [self.rank.submit(own_part).result()]
         try:
-            return self._model_thread.submit(run).result()
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise StartupError(
-                f"Too little memory on {self.device} while the worker started. Try fewer workers, or a lower "
-                "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
-            ) from error
+            group.wait_for_followers()
+            group.order(order)
+            group.wait_for(own := self.rank.submit(own_part))
+            if isinstance(own.exception(), RuntimeError):
+                group.raise_if_broken()
+            return [own.result(), *group.collect()]
+        except GroupBrokenError as error:
+            group.fail(error)
+            raise StartupError(str(error)) from error
+        except Exception as error:
+            group.fail(GroupBrokenError(f"Rank 0 of {self._size} failed: {error}"))
+            raise
+
+    def _limits(self, num_blocks: int) -> Limits:
+        return stages.pool_limits(self._config, num_blocks, self.rank.max_model_len, self.rank.model.vocab_size)
 
     def _read_spellings(self) -> list[bytes]:
         return spellings_of(Tokenizer(self._tokenizer_folder, self._config.trust_remote_code))
-
-
-def _choose_device(choice: str) -> torch.device:
-    if choice != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if choice == "cuda":
-        raise StartupError(f"--device cuda cannot be used: torch {torch.__version__} finds no GPU.")
-    return torch.device("cpu")
-
-
-def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    if device.type == "cpu":
-        return fastest_cpu_kernels(dtype)
-    from kvrelay.workers.kernels.cuda import TritonKernels  # Triton exists only for Linux.
-
-    return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)

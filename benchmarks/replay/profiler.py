@@ -44,12 +44,12 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         stack.callback(worker.loop.run)  # Once stopped, it only closes its sockets.
         stack.callback(worker.loop.stop)
 
-        runner, pool_tokens = worker.runner, num_blocks * config.block_size
+        rank, runner, pool_tokens = worker.rank, worker.runner, num_blocks * config.block_size
         context = min(_CONTEXT_TOKENS, limits.max_model_len // 2)
-        chunk = min(worker.max_step_tokens, context)
-        streams = min(_CONTEXT_STREAMS, worker.max_num_seqs, num_blocks // (context // config.block_size + 1))
-        prefills = sorted({chunk, *_sizes(min(worker.max_step_tokens, limits.max_model_len))})
-        decodes = sorted({streams, *_sizes(min(worker.max_num_seqs, num_blocks))})
+        chunk = min(rank.max_step_tokens, context)
+        streams = min(_CONTEXT_STREAMS, rank.max_num_seqs, num_blocks // (context // config.block_size + 1))
+        prefills = sorted({chunk, *_sizes(min(rank.max_step_tokens, limits.max_model_len))})
+        decodes = sorted({streams, *_sizes(min(rank.max_num_seqs, num_blocks))})
         # By streams, start and end.
         shapes = [(1, 0, size) for size in prefills] + [(size, 0, 1) for size in decodes]
         shapes += [(streams, context, context + 1), (1, context, context + chunk)]
@@ -65,11 +65,11 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
     seconds = {shape: median(times[shape] for times in rounds[1:]) for shape in shapes}
     return Profile(
         config.model_name,
-        torch.cuda.get_device_name(worker.device) if worker.device_name == "cuda" else worker.device_name,
+        torch.cuda.get_device_name(rank.device) if worker.device_name == "cuda" else worker.device_name,
         worker.dtype_name,
         pool_tokens,
-        worker.max_num_seqs,
-        worker.max_step_tokens,
+        rank.max_num_seqs,
+        rank.max_step_tokens,
         prefill_s=[(size, seconds[1, 0, size]) for size in prefills],
         decode_s=[(size, seconds[size, 0, 1]) for size in decodes],
         decode_context_s=max(0, seconds[streams, context, context + 1] - seconds[streams, 0, 1]) / streams / context,
@@ -92,7 +92,7 @@ def _step(runner: Runner, streams: int, start: int, end: int) -> Step:
 
 def _transfer(worker: Worker, config: ServeConfig, secret: bytes, stack: ExitStack) -> tuple[Callable[[], None], int]:
     """A read of the worker's pool by a second transport, and its size in tokens."""
-    source, pool = worker.transport, worker.runner.pool
+    source, pool = worker.rank.transport, worker.runner.pool
     assert source is not None
     blocks = list(range(max(1, min(len(pool), _TRANSFER_BYTES // pool[0].nbytes))))
     pool[: len(blocks)] = 0

@@ -12,6 +12,7 @@ from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.workers import graphs as graph_module
 from kvrelay.workers import trials
+from kvrelay.workers.group.messages import Forward
 from kvrelay.workers.kernels import cpu
 from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import KernelMismatchError
@@ -91,8 +92,14 @@ def test_a_graph_captured_on_padding_computes_the_step_that_is_later_copied_into
     sequences = trials.made_up_sequences([5, 48, 17], runner)
     runner.run([Chunk(s, 0, len(s.tokens) - 1, False) for s in sequences])
     step = [Chunk(s, len(s.tokens) - 1, len(s.tokens), True) for s in sequences]
-    assert graphs.covers(step)
-    torch.testing.assert_close(graphs.logits(step), runner.logits(step))
+    assert graphs.size_for(step) == 4
+    graphed, announced = Runner(runner.model, runner.pool, graphs), []
+    graphed.announce = lambda *step: announced.append(Forward.of(*step))
+    torch.testing.assert_close(graphed.logits(step), expected := runner.logits(step))
+    graphs._logits.zero_()
+    graphs._inputs.zero_()
+    graphed.follow(announced[0].unpack(), announced[0].graphed)  # As another rank would.
+    torch.testing.assert_close(graphs._logits[:3], expected)
     assert not runner.pool[0].any(), "the padding row wrote to the pool"
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
@@ -17,14 +16,10 @@ from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.runner import Runner
 from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
+from tests.workers.tiny_models import EXPERTS, save_random
 
 CPU = torch.device("cpu")
-SIZES = {
-    "vocab_size": 120, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
 WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def rope(kind, **parameters):
@@ -45,9 +40,15 @@ NATIVE = {
     "qwen3 with yarn": ("qwen3", {"head_dim": 16, **rope("yarn", factor=4.0, original_max_position_embeddings=64)}),
     "smollm3": ("smollm3", {}),
     "smollm3 with windows": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 16}),
+    "qwen3 moe with dense layers": (
+        "qwen3_moe",
+        EXPERTS | WINDOWS | {"decoder_sparse_step": 2, "mlp_only_layers": [1], "attention_bias": True},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 9}),
 }
 GENERIC = {
-    "qwen3 moe": ("qwen3_moe", EXPERTS),
+    "mixtral with another activation": ("mixtral", {"hidden_act": "gelu"}),
     "gemma 3": (
         "gemma3_text",
         {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2},
@@ -61,16 +62,6 @@ GENERIC = {
     "a window that only the mask holds": ("qwen2_moe", EXPERTS | WINDOWS | {"shared_expert_intermediate_size": 16}),
     "llama with another activation": ("llama", {"hidden_act": "gelu"}),
 }
-
-
-def save_random(folder, model_type, options, **saving):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SIZES | options)
-    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for name, parameter in stock.named_parameters():  # Biases, norms and sinks start out too tame to matter.
-        parameter.data.normal_(1.0 if "norm" in name or "sinks" in name else 0.0, 0.2)
-    stock.save_pretrained(folder, **saving)
-    return stock
 
 
 @torch.inference_mode()
@@ -98,6 +89,19 @@ def test_logits_match_stock_transformers(name, tmp_path):
     assert isinstance(model, NativeDecoder) == (name in NATIVE)
     for tokens, logits in [*paged_logits(model), *paged_logits(load(tmp_path, kernels=CpuKernels()))]:
         torch.testing.assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("qwen3 moe", "mlp.experts.3.up_proj.weight"), ("mixtral", "block_sparse_moe.experts.3.w3.weight")],
+)
+def test_experts_load_as_published_and_as_transformers_stacks_them(name, published, tmp_path):
+    logits = []
+    for original, key in ((True, published), (False, "mlp.experts.gate_up_proj")):
+        save_random(folder := tmp_path / key, *NATIVE[name], save_original_format=original)
+        assert f"model.layers.0.{key}" in load_file(folder / "model.safetensors")
+        logits.append(next(paged_logits(load(folder)))[1])
+    assert torch.equal(*logits)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma 3"])
@@ -164,7 +168,7 @@ def test_state_outside_attention_is_refused(tmp_path, monkeypatch):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_moe"])
 def test_a_missing_tensor_is_named(model_type, tmp_path):
     save_random(tmp_path, model_type, EXPERTS)
     weights = load_file(tmp_path / "model.safetensors")

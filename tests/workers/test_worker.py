@@ -14,14 +14,18 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 32 * 4
 
 @pytest.fixture
 def loaded(tmp_path):
+    workers = []
+
     def load(**flags):
         config = ServeConfig(**{"model": "tiny", "load_format": "dummy", "device": "cpu"} | flags)
         worker = Worker(config, Checkpoint.from_folder(write_checkpoint(tmp_path, TINY_LLAMA)))
+        workers.append(worker)
         worker.load()
-        worker.close()
         return worker
 
-    return load
+    yield load
+    for worker in workers:
+        worker.close()
 
 
 def test_the_pool_is_sized_from_free_memory_and_split_between_sharers(loaded, monkeypatch):

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.batch import NO_SLOT, Batch
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels, Product
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Product
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -34,6 +34,10 @@ class CheckedKernels(Kernels):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         expected = super().silu_mul(gate_up)
         return _compare("the activation", self._fast.silu_mul(gate_up), expected)
+
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
+        expected = super().mix_experts(x, experts, chosen, shares)
+        return _compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
 
     def rope_store(
         self,

@@ -12,8 +12,8 @@ import triton
 from torch import Tensor
 
 from kvrelay.workers.batch import Batch
-from kvrelay.workers.kernels import triton_attention, triton_fused
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.kernels import triton_attention, triton_fused, triton_moe
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 
 _MAX_SPLITS = 32
 _MIN_DOT = 16  # The shortest side that `tl.dot` takes.
@@ -38,6 +38,25 @@ class TritonKernels(Kernels):
         out = gate_up.new_empty(rows, width)
         triton_fused.silu_mul_kernel[rows, triton.cdiv(width, 1024)](gate_up, out, width, 1024)
         return out
+
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
+        assert all(tensor.is_contiguous() for tensor in (x, experts.gate_up, experts.down, chosen, shares))
+        (count, hidden, inner), num_pairs, per_token = experts.down.shape, chosen.numel(), chosen.shape[1]
+        pairs, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (num_pairs, count))
+        triton_moe.group_pairs_kernel[(count,)](chosen, pairs, counts, num_pairs, 1024)
+
+        tile_rows = _MIN_DOT if num_pairs <= _MIN_DOT * count else 64
+        most_tiles = min(num_pairs, num_pairs // tile_rows + count)  # Each expert's last tile may be nearly empty.
+        active, results = x.new_empty(num_pairs, inner), x.new_empty(num_pairs, hidden)
+        for source, weight, out, scale, pairs_per_row, tile_columns in (
+            (x, experts.gate_up, active, None, per_token, 64),
+            (active, experts.down, results, shares, 1, 128),
+        ):
+            triton_moe.expert_product_kernel[most_tiles, triton.cdiv(out.shape[1], tile_columns)](
+                source, weight, out, scale, pairs, counts, pairs_per_row, source.shape[1], out.shape[1], count,
+                triton.next_power_of_2(count), tile_rows, tile_columns, 128 // x.itemsize, num_stages=3,
+            )  # fmt: skip
+        return results.view(-1, per_token, hidden).sum(1)
 
     def rope_store(
         self,

@@ -32,6 +32,12 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True, slots=True)
+class Experts:
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+
+
 class Kernels:
     def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
         """`functional.linear` on a copy of the weight in this path's own layout. None leaves products to torch."""
@@ -45,6 +51,18 @@ class Kernels:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
+
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
+        """Runs each row through its `chosen` experts, and adds up the results weighted by `shares`.
+
+        Both are [rows, experts a row], int64 and float32.
+        """
+        results = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            gate, up = functional.linear(x[rows], experts.gate_up[expert]).chunk(2, dim=-1)
+            results[rows, places] = functional.linear(functional.silu(gate) * up, experts.down[expert])
+        return (results * shares[..., None]).to(x.dtype).sum(1)
 
     def rope_store(
         self,

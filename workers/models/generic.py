@@ -54,6 +54,7 @@ class GenericModel:
         self._calls = probe_attention(module)
         kv_heads, dim = max(c.kv_heads for c in self._calls), max(c.dim for c in self._calls)
         self.kv_shape = KVShape(len(self._calls), kv_heads, dim)
+        self.total_kv_heads = kv_heads
         self.vocab_size: int = module.config.get_text_config().vocab_size
         self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         module.set_attn_implementation(_PAGED)

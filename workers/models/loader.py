@@ -7,28 +7,38 @@ import transformers
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models import rope
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.models.native_spec import native_spec
-from kvrelay.workers.models.support import check_supported
+from kvrelay.workers.models.shard import WHOLE, Shard, size_obstacle
+from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights
 
 
 class ModelLoader:
-    """Knows a model's size and limits before its weights are read."""
+    """Knows a model's limits, and the size of one rank's shard, before its weights are read."""
 
-    def __init__(self, checkpoint: Checkpoint, dummy: bool = False, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dummy: bool = False, trust_remote_code: bool = False, shard: Shard = WHOLE
+    ) -> None:
         check_supported(checkpoint)
         self._checkpoint = checkpoint
         self._dummy = dummy
+        self._shard = shard
         config = _read_config(checkpoint, trust_remote_code)
         self.max_model_len = rope.max_positions(config.get_text_config())
-        own_code = trust_remote_code and "AutoModelForCausalLM" in checkpoint.config.get("auto_map", {})
-        self._spec = None if own_code else native_spec(config)
+        self._spec = None if runs_own_code(checkpoint, trust_remote_code) else native_spec(config)
+        if shard.size > 1:
+            reason: str | None = ONLY_NATIVE_SPLITS
+            if self._spec:
+                reason = size_obstacle(shard.size, config.num_attention_heads, config.num_key_value_heads)
+            if reason:
+                raise UnsupportedModelError(f"{checkpoint.name} with a tensor-parallel size of {shard.size}", reason)
         if self._spec:
-            self.num_parameters = self._spec.num_parameters
+            self.num_parameters = self._spec.count_parameters(shard)
         else:
             # Importing transformers' model classes takes seconds, which the native path is spared.
             from kvrelay.workers.models.generic import GenericLoader
@@ -36,11 +46,13 @@ class ModelLoader:
             self._generic = GenericLoader(checkpoint, config, trust_remote_code)
             self.num_parameters = self._generic.num_parameters
 
-    def load(self, device: torch.device, dtype: torch.dtype, kernels: Kernels) -> Model:
+    def load(
+        self, device: torch.device, dtype: torch.dtype, kernels: Kernels, ranks: Collectives | None = None
+    ) -> Model:
         if self._spec is None:
             return self._generic.load(device, dtype, kernels, dummy=self._dummy)
         weights = RandomWeights(device, dtype) if self._dummy else StoredWeights(self._checkpoint, device, dtype)
-        return NativeDecoder(self._spec, weights, kernels)
+        return NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
 
 
 def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

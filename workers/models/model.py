@@ -11,7 +11,8 @@ from kvrelay.workers.kv_cache import KVShape
 
 class Model(Protocol):
     kernels: Kernels
-    kv_shape: KVShape
+    kv_shape: KVShape  # Of this rank's heads.
+    total_kv_heads: int
     vocab_size: int
     capturable: bool  # Whether a CUDA graph can hold its forward pass.
 

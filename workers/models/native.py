@@ -1,17 +1,23 @@
-"""The fused decoder for Llama-like models: four matrix products and five kernels a layer."""
+"""The fused decoder for Llama-like models: four matrix products and five kernels a dense layer.
+
+Across several ranks, each computes its own heads and its cut of the MLP, and the ranks add up their results
+after each half of a layer. The embeddings and the head are cut by token id.
+"""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kvrelay.workers.batch import Batch
+from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
 from kvrelay.workers.kv_cache import KVShape
 from kvrelay.workers.models.linear import Linear, pack_weights
+from kvrelay.workers.models.mlp import DenseMlp, ExpertMlp
 from kvrelay.workers.models.native_spec import NativeSpec
 from kvrelay.workers.models.rope import Rope
-from kvrelay.workers.models.weights import Weights
+from kvrelay.workers.models.shard import Shard
+from kvrelay.workers.models.weights import Weights, load_linear
 
 
 @dataclass(slots=True)
@@ -23,35 +29,40 @@ class _Layer:
     attention: AttentionSpec
     out: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: DenseMlp | ExpertMlp
 
 
 class NativeDecoder:
     capturable = True
 
-    def __init__(self, spec: NativeSpec, weights: Weights, kernels: Kernels) -> None:
+    def __init__(
+        self, spec: NativeSpec, weights: Weights, kernels: Kernels, shard: Shard, ranks: Collectives | None
+    ) -> None:
+        assert (ranks is None) == (shard.size == 1)
         config = spec.config
         self.kernels = kernels
-        self.kv_shape = KVShape(len(spec.layers), config.num_key_value_heads, spec.head_dim)
+        self.total_kv_heads: int = config.num_key_value_heads
+        self.kv_shape = KVShape(len(spec.layers), shard.kv_heads(self.total_kv_heads).length, spec.head_dim)
         self.vocab_size: int = config.vocab_size
+        self._ranks = ranks
         self._eps: float = config.rms_norm_eps
         self._rope = Rope(config, spec.head_dim, weights.device)
-        self._embeddings = weights.get("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-        self._layers = [_load_layer(spec, index, weights) for index in range(len(spec.layers))]
+        self._vocab = vocab = shard.cut(config.vocab_size)
+        self._embeddings = weights.get("model.embed_tokens.weight", vocab, config.hidden_size)
+        self._layers = [_load_layer(spec, index, weights, shard) for index in range(len(spec.layers))]
         self._norm = weights.get("model.norm.weight", config.hidden_size)
         tied = config.tie_word_embeddings and not weights.has("lm_head.weight")
-        self._head = Linear(self._embeddings if tied else weights.get("lm_head.weight", *self._embeddings.shape))
-        products = [linear for at in self._layers for linear in (at.qkv, at.out, at.gate_up, at.down)]
+        self._head = Linear(self._embeddings if tied else weights.get("lm_head.weight", vocab, config.hidden_size))
+        products = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
         pack_weights([*products, self._head], kernels)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
-        kernels, eps, head_dim = self.kernels, self._eps, self.kv_shape.head_dim
+        kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
         rotation = self._rope.rotation(batch.positions)
-        x = self._embeddings.index_select(0, batch.token_ids)  # [tokens, hidden]
+        x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None
         for index, layer in enumerate(self._layers):
-            x, residual = kernels.add_norm(x, residual, layer.attention_norm, eps)
+            x, residual = kernels.add_norm(ranks.sum(x) if ranks else x, residual, layer.attention_norm, eps)
             qkv = layer.qkv(x).view(x.shape[0], -1, head_dim)
             query = kernels.rope_store(qkv, pool, index, batch, rotation if layer.rope else None, layer.head_norms)
             last = layer is self._layers[-1]
@@ -60,36 +71,41 @@ class NativeDecoder:
             x = kernels.attend(query, pool, index, batch, layer.attention).flatten(1)
             if last and len(batch.logit_rows) < len(x):  # All KV is stored, so the other rows are done.
                 x, residual = x.index_select(0, batch.logit_rows), residual.index_select(0, batch.logit_rows)
-            x, residual = kernels.add_norm(layer.out(x), residual, layer.mlp_norm, eps)
-            x = layer.down(kernels.silu_mul(layer.gate_up(x)))
-        return self._head(kernels.add_norm(x, residual, self._norm, eps)[0])
+            x = layer.out(x)
+            x, residual = kernels.add_norm(ranks.sum(x) if ranks else x, residual, layer.mlp_norm, eps)
+            x = layer.mlp.forward(x, kernels)
+        logits = self._head(kernels.add_norm(ranks.sum(x) if ranks else x, residual, self._norm, eps)[0])
+        return ranks.join_columns(logits, self.vocab_size) if ranks else logits
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        """Zeros for the tokens that another rank holds."""
+        if self._ranks is None:
+            return self._embeddings.index_select(0, token_ids)
+        rows = token_ids - self._vocab.start
+        held = rows.clamp(0, self._vocab.length - 1)
+        return self._embeddings.index_select(0, held).masked_fill_((held != rows)[:, None], 0)
 
 
-def _load_layer(spec: NativeSpec, index: int, weights: Weights) -> _Layer:
+def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) -> _Layer:
     config, traits, head_dim = spec.config, spec.layers[index], spec.head_dim
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-
-    def get(name: str, *shape: int) -> Tensor:
-        return weights.get(f"model.layers.{index}.{name}", *shape)
-
-    def merged(module: str, inputs: int, bias: bool, **outputs: int) -> Linear:
-        weight = torch.cat([get(f"{module}.{name}.weight", size, inputs) for name, size in outputs.items()])
-        biases = [get(f"{module}.{name}.bias", size) for name, size in outputs.items() if bias]
-        return Linear(weight, torch.cat(biases) if biases else None)
-
+    layer, hidden = f"model.layers.{index}", config.hidden_size
+    attention = f"{layer}.self_attn"
+    queries = shard.cut(config.num_attention_heads).times(head_dim)
+    keys = shard.kv_heads(config.num_key_value_heads).times(head_dim)
     head_norms = None
     if traits.head_norms:
-        query_norm, key_norm = (get(f"self_attn.{name}.weight", head_dim) for name in ("q_norm", "k_norm"))
+        query_norm, key_norm = (weights.get(f"{attention}.{name}.weight", head_dim) for name in ("q_norm", "k_norm"))
         head_norms = HeadNorms(query_norm, key_norm, config.rms_norm_eps)
     return _Layer(
-        attention_norm=get("input_layernorm.weight", hidden),
-        qkv=merged("self_attn", hidden, traits.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+        attention_norm=weights.get(f"{layer}.input_layernorm.weight", hidden),
+        qkv=load_linear(weights, attention, hidden, traits.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
         head_norms=head_norms,
         rope=traits.rope,
         attention=AttentionSpec(head_dim**-0.5, traits.window),
-        out=merged("self_attn", queries, traits.out_bias, o_proj=hidden),
-        mlp_norm=get("post_attention_layernorm.weight", hidden),
-        gate_up=merged("mlp", hidden, traits.mlp_bias, gate_proj=inner, up_proj=inner),
-        down=merged("mlp", inner, traits.mlp_bias, down_proj=hidden),
+        # The ranks' results are added up, so only one of them may add the bias.
+        out=load_linear(weights, attention, queries, traits.out_bias and shard.rank == 0, o_proj=hidden),
+        mlp_norm=weights.get(f"{layer}.post_attention_layernorm.weight", hidden),
+        mlp=ExpertMlp(weights, layer, hidden, traits.mixture, shard)
+        if traits.mixture
+        else DenseMlp(weights, layer, hidden, config.intermediate_size, traits.mlp_bias, shard),
     )

@@ -4,7 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from kvrelay.workers.models.shard import Shard
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """A layer's experts, and what the published checkpoints call them."""
+
+    count: int
+    per_token: int
+    width: int
+    normalised: bool  # The chosen experts' shares are scaled to add up to 1.
+    module: str = "mlp"
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,17 +27,34 @@ class Traits:
     head_norms: bool = False
     window: int = 0
     rope: bool = True
+    mixture: Mixture | None = None
 
 
 def _window(config: Any, layer: int) -> int:
     return (config.sliding_window or 0) if config.layer_types[layer] == "sliding_attention" else 0
 
 
-_FAMILIES: dict[str, Callable[[Any, int], Traits]] = {
+def _mixtral(c: Any, _: int) -> Traits:
+    sizes = c.num_local_experts, c.num_experts_per_tok, c.intermediate_size
+    return Traits(window=c.sliding_window or 0, mixture=Mixture(*sizes, True, "block_sparse_moe", ("w1", "w3", "w2")))
+
+
+def _qwen3_moe(c: Any, layer: int) -> Traits:
+    sparse = c.num_experts > 0 and layer not in c.mlp_only_layers and (layer + 1) % c.decoder_sparse_step == 0
+    mixture = Mixture(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob)
+    window = c.sliding_window or 0
+    return Traits(
+        c.attention_bias, c.attention_bias, head_norms=True, window=window, mixture=mixture if sparse else None
+    )
+
+
+FAMILIES: dict[str, Callable[[Any, int], Traits]] = {
     "llama": lambda c, _: Traits(c.attention_bias, c.attention_bias, c.mlp_bias),
     "mistral": lambda c, _: Traits(window=c.sliding_window or 0),
+    "mixtral": _mixtral,
     "qwen2": lambda c, layer: Traits(qkv_bias=True, window=_window(c, layer)),
     "qwen3": lambda c, layer: Traits(c.attention_bias, c.attention_bias, head_norms=True, window=_window(c, layer)),
+    "qwen3_moe": _qwen3_moe,
     "smollm3": lambda c, layer: Traits(
         c.attention_bias,
         c.attention_bias,
@@ -42,18 +71,23 @@ class NativeSpec:
     head_dim: int
     layers: list[Traits]
 
-    @property
-    def num_parameters(self) -> int:
-        """Of the matrices, which is nearly all."""
+    def count_parameters(self, shard: Shard) -> int:
+        """Of one rank's matrices, which is nearly all that it holds."""
         c = self.config
-        attention = 2 * (c.num_attention_heads + c.num_key_value_heads) * self.head_dim
-        embeddings = c.vocab_size * (1 if c.tie_word_embeddings else 2)
-        return int(c.hidden_size * (len(self.layers) * (attention + 3 * c.intermediate_size) + embeddings))
+        heads = shard.cut(c.num_attention_heads).length + shard.kv_heads(c.num_key_value_heads).length
+        rows = shard.cut(c.vocab_size).length * (1 if c.tie_word_embeddings else 2)
+        for mixture in (layer.mixture for layer in self.layers):
+            count, width = (mixture.count, mixture.width) if mixture else (1, c.intermediate_size)
+            rows += 2 * heads * self.head_dim + 3 * count * shard.cut(width).length
+        return int(c.hidden_size * rows)
 
 
 def native_spec(config: Any) -> NativeSpec | None:
     """None for a model that the native decoder does not compute exactly. It goes through transformers."""
-    family = _FAMILIES.get(config.model_type)
+    # Here, because it imports torch, and `FAMILIES` is also read before the cluster starts.
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    family = FAMILIES.get(config.model_type)
     if (
         family is None
         or config.hidden_act != "silu"

@@ -4,7 +4,14 @@ These give the quick, specific message. What they miss is caught when the model 
 """
 
 from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.models.native_spec import FAMILIES
+from kvrelay.workers.models.shard import size_obstacle
+
+ONLY_NATIVE_SPLITS = (
+    "it runs through transformers' model code, which is not split between devices. The only size that works is 1"
+)
 
 _PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 _RECURRENT_KEYS = (
@@ -23,6 +30,31 @@ def check_supported(checkpoint: Checkpoint) -> None:
     if reason := _obstacle(checkpoint):
         kind = checkpoint.config.get("model_type", "no model_type")
         raise UnsupportedModelError(f"{checkpoint.name} ({kind})", reason)
+
+
+def check_parallel(checkpoint: Checkpoint, config: ServeConfig) -> None:
+    """An empty pool's size is checked too, as the pool may be resized. A simulated worker has any size."""
+    for role in ("prefill", "decode") if config.engine != "sim" else ():
+        size, own = config.devices_of(role), f"{role}_tensor_parallel_size"
+        if size > 1 and (reason := _obstacle_to_splitting(checkpoint, size, config.trust_remote_code)):
+            flag = flag_name(own if getattr(config, own) else "tensor_parallel_size")
+            raise UnsupportedModelError(f"{checkpoint.name} with {flag} {size}", reason)
+
+
+def runs_own_code(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
+    return trust_remote_code and "AutoModelForCausalLM" in checkpoint.config.get("auto_map", {})
+
+
+def _obstacle_to_splitting(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> str | None:
+    config = checkpoint.config
+    is_native = str(config.get("model_type")) in FAMILIES and config.get("hidden_act", "silu") == "silu"
+    if not is_native or runs_own_code(checkpoint, trust_remote_code):
+        return ONLY_NATIVE_SPLITS
+    heads = config.get("num_attention_heads", 0)
+    kv_heads = config.get("num_key_value_heads", 0)
+    # A count that is left out has a default of the family's, which the worker knows.
+    given = all(type(count) is int and count > 0 for count in (heads, kv_heads))
+    return size_obstacle(size, heads, kv_heads) if given else None
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:

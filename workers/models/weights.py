@@ -9,59 +9,86 @@ from torch import Tensor
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.models.linear import Linear
+from kvrelay.workers.models.shard import Cut
 
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+Axis = int | Cut  # A length, all of which is wanted, or a part of one.
 
 
 class Weights(Protocol):
     device: torch.device
+    dtype: torch.dtype
 
     def has(self, name: str) -> bool: ...
 
-    def get(self, name: str, *shape: int) -> Tensor: ...
+    def get(self, name: str, *axes: Axis) -> Tensor: ...
 
 
 class StoredWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self._dtype = dtype
-        self._model = checkpoint.name
-        self._files: dict[str, Any] = {}
+        self.dtype = dtype
+        self._checkpoint = checkpoint
+        self._files: dict[str, str] = {}
         for file in checkpoint.weight_files():
-            try:
-                handle = safe_open(checkpoint.path / file, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise UnsupportedModelError(self._model, f"{file} cannot be read ({error})") from error
-            self._files |= dict.fromkeys(handle.keys(), handle)
+            self._files |= dict.fromkeys(self._open(file).keys(), file)
 
     def has(self, name: str) -> bool:
         return name in self._files
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def get(self, name: str, *axes: Axis) -> Tensor:
+        model = self._checkpoint.name
         if not self.has(name):
-            raise UnsupportedModelError(self._model, f"its weights lack {name}")
-        tensor: Tensor = self._files[name].get_tensor(name)
+            raise UnsupportedModelError(model, f"its weights lack {name}")
+        # A view of the mapped file, of which only the cut is touched. Each tensor maps the file anew, because
+        # every page that was touched counts as this process's memory for as long as its mapping lasts.
+        tensor: Tensor = self._open(self._files[name]).get_tensor(name)
         if tensor.dtype not in _UNQUANTISED:
-            raise UnsupportedModelError(self._model, f"{name} is quantised ({tensor.dtype})")
-        if tensor.shape != shape:
+            raise UnsupportedModelError(model, f"{name} is quantised ({tensor.dtype})")
+        if tensor.shape != (shape := _whole_shape(axes)):
             raise UnsupportedModelError(
-                self._model, f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
+                model, f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
             )
         # A copy, because a view of the file could be paged out, or change under us.
-        return tensor.to(self.device, self._dtype, copy=True)
+        return _cut(tensor, axes).to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _open(self, file: str) -> Any:
+        try:
+            return safe_open(self._checkpoint.path / file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UnsupportedModelError(self._checkpoint.name, f"{file} cannot be read ({error})") from error
 
 
 class RandomWeights:
-    """Seeded by each tensor's name, so that every worker makes the same ones."""
+    """Seeded by each tensor's name, and drawn whole, so that workers of every size make the same model."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self._dtype = dtype
+        self.dtype = dtype
 
     def has(self, name: str) -> bool:
         return False
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def get(self, name: str, *axes: Axis) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(shape, dtype=self._dtype, device=self.device)
-        return tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        tensor = torch.empty(_whole_shape(axes), dtype=self.dtype, device=self.device)
+        tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        part = _cut(tensor, axes)
+        return tensor if part.shape == tensor.shape else part.clone(memory_format=torch.contiguous_format)
+
+
+def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outputs: Axis) -> Linear:
+    """Merges the named projections of `module` into one product."""
+    weight = torch.cat([weights.get(f"{module}.{name}.weight", axis, inputs) for name, axis in outputs.items()])
+    biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
+    return Linear(weight, torch.cat(biases) if biases else None)
+
+
+def _whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(axis.total if isinstance(axis, Cut) else axis for axis in axes)
+
+
+def _cut(tensor: Tensor, axes: tuple[Axis, ...]) -> Tensor:
+    return tensor[tuple(slice(axis.start, axis.stop) if isinstance(axis, Cut) else slice(None) for axis in axes)]

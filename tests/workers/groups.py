@@ -1,0 +1,126 @@
+"""Workers of several ranks, with no Ray. Each first rank is in this process, and each other rank has its own."""
+
+import multiprocessing
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import torch
+import zmq
+
+from kvrelay.core import sockets, wire
+from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.workers.follower import Follower
+from kvrelay.workers.worker import Worker
+
+HOST, SECRET = "127.0.0.1", b"secret"
+FLAGS = {"model": "tiny", "device": "cpu", "kv_blocks": 64, "block_size": 4, "max_num_batched_tokens": 16}
+
+# Forks of one process that has imported torch start in a moment.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [__name__, "transformers.models.auto.configuration_auto", "transformers.modeling_rope_utils"]
+)
+
+
+def follow(*arguments, prepare=None):
+    torch.set_num_threads(1)
+    if prepare:
+        prepare()
+    try:
+        Follower(*arguments).run()
+    except Exception:
+        os._exit(1)  # Its model's thread may be stuck.
+
+
+class Group:
+    """`followers` changes the other ranks' settings, and `prepare` runs first in each of their processes."""
+
+    def __init__(self, model, size, followers=None, prepare=None, **flags):
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.from_folder(model)
+        config = ServeConfig(**FLAGS | flags)
+        self.worker = Worker(config, checkpoint, size=size)
+        self.processes, self.running = [], None
+        self._exits = ExitStack()
+        self._exits.callback(self.worker.close)
+        address = self.worker.open_group(HOST, SECRET) if size > 1 else None
+        for rank in range(1, size):
+            arguments = config.model_copy(update=followers), checkpoint, None, rank, size, address, HOST, SECRET
+            process = PROCESSES.Process(target=follow, args=arguments, kwargs={"prepare": prepare}, daemon=True)
+            process.start()
+            self.processes.append(process)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.close()
+        finally:
+            for process in self.processes:
+                process.kill()
+                process.join()
+
+    def close(self):
+        self._exits.close()
+
+    def serve(self):
+        worker = self.worker
+        worker.check_room(1)
+        worker.load()
+        worker.start(worker.plan_pool(1)[0], HOST, SECRET)
+        self.running = self._exits.enter_context(ThreadPoolExecutor(1)).submit(worker.loop.run)
+        self._exits.callback(worker.loop.stop)
+        self.link = self._exits.enter_context(self._exits.enter_context(zmq.Context()).socket(zmq.DEALER))
+        sockets.connect(self.link, worker.loop.address, SECRET)
+        return self
+
+    def exit_codes(self):
+        for process in self.processes:
+            process.join(60)
+        return [process.exitcode for process in self.processes]
+
+    def submit(self, prompt, max_tokens, via=None, **params):
+        name = uuid.uuid4().hex  # Also its salt, so that it finds nothing in a prefix cache.
+        request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), cache_salt=name)
+        self.link.send(wire.encode(wire.Submit(request, via and wire.Peer("prefill", via.worker.loop.address))))
+        return name
+
+    def receive(self, kind):
+        while True:
+            assert self.link.poll(60_000), self.running
+            if isinstance(message := wire.decode(self.link.recv()), kind):
+                return message
+
+    def outputs(self, prompts, max_tokens, via=None, **params):
+        """Runs the prompts together, and returns each one's messages. With `via`, all its KV must come from there."""
+        outputs = {self.submit(prompt, max_tokens, via, **params): [] for prompt in prompts}
+        while not all(parts and parts[-1].finish for parts in outputs.values()):
+            for output in self.receive(wire.Outputs).outputs:
+                assert output.error is None, output.error
+                outputs[output.key[0]].append(output)
+        for prompt, parts in zip(prompts, outputs.values(), strict=True) if via else ():
+            report = [part.report for part in parts if part.report][-1]
+            assert (report.transport, report.transferred_tokens) == (via.worker.transport.name, len(prompt))
+        return list(outputs.values())
+
+    def generate(self, *arguments, **params):
+        """Each prompt's tokens."""
+        return [[token for part in parts for token in part.tokens] for parts in self.outputs(*arguments, **params)]
+
+
+@contextmanager
+def serving(model, *sizes, **flags):
+    with ExitStack() as stack:
+        groups = [stack.enter_context(Group(model, size, **flags)) for size in sizes]
+        yield [group.serve() for group in groups]
+
+
+def assert_same(actual, expected):
+    """The same tokens, with the same log probabilities but for rounding."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [token.id for token in ours] == [token.id for token in theirs]
+        logprobs = ([token.logprob for token in tokens] for tokens in (ours, theirs))
+        torch.testing.assert_close(*logprobs, atol=1e-3, rtol=0)

@@ -1,0 +1,20 @@
+"""Tiny random checkpoints, saved by transformers itself."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SIZES = {
+    "vocab_size": 120, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def save_random(folder, model_type, options, **saving):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SIZES | options)
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in stock.named_parameters():  # Biases, norms and sinks start out too tame to matter.
+        parameter.data.normal_(1.0 if "norm" in name or "sinks" in name else 0.0, 0.2)
+    stock.save_pretrained(folder, **saving)
+    return stock

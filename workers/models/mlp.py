@@ -1,0 +1,58 @@
+"""A native layer's second half: one gated MLP, or a mixture of them. Each rank holds a cut of the inner axis."""
+
+import torch
+from torch import Tensor
+
+from kvrelay.workers.kernels.reference import Experts, Kernels
+from kvrelay.workers.models.linear import Linear
+from kvrelay.workers.models.native_spec import Mixture
+from kvrelay.workers.models.shard import Cut, Shard
+from kvrelay.workers.models.weights import Weights, load_linear
+
+
+class DenseMlp:
+    def __init__(self, weights: Weights, layer: str, hidden: int, width: int, bias: bool, shard: Shard) -> None:
+        inner, module = shard.cut(width), f"{layer}.mlp"
+        self._gate_up = load_linear(weights, module, hidden, bias, gate_proj=inner, up_proj=inner)
+        self._down = load_linear(weights, module, inner, bias and shard.rank == 0, down_proj=hidden)
+        self.linears = [self._gate_up, self._down]
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return self._down(kernels.silu_mul(self._gate_up(x)))
+
+
+class ExpertMlp:
+    """Every rank has a cut of every expert, so the ranks have equal work wherever the tokens are routed."""
+
+    def __init__(self, weights: Weights, layer: str, hidden: int, mixture: Mixture, shard: Shard) -> None:
+        # transformers can also save a model as it holds it: under `mlp`, with the experts stacked.
+        stacked = weights.has(f"{layer}.mlp.experts.gate_up_proj")
+        module = f"{layer}.{'mlp' if weights.has(f'{layer}.mlp.gate.weight') else mixture.module}"
+        load = _load_stacked if stacked else _load_each
+        self._mixture = mixture
+        self._router = Linear(weights.get(f"{module}.gate.weight", mixture.count, hidden))
+        self._experts = load(weights, f"{module}.experts", hidden, shard.cut(mixture.width), mixture)
+        self.linears = [self._router]
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        shares, chosen = self._router(x).softmax(-1, dtype=torch.float32).topk(self._mixture.per_token)
+        if self._mixture.normalised:
+            shares = shares / shares.sum(-1, keepdim=True)
+        return kernels.mix_experts(x, self._experts, chosen, shares)
+
+
+def _load_each(weights: Weights, module: str, hidden: int, inner: Cut, mixture: Mixture) -> Experts:
+    gate_up = torch.empty(mixture.count, 2, inner.length, hidden, dtype=weights.dtype, device=weights.device)
+    down = gate_up.new_empty(mixture.count, hidden, inner.length)
+    for expert in range(mixture.count):
+        gate_name, up_name, down_name = (f"{module}.{expert}.{name}.weight" for name in mixture.names)
+        gate_up[expert, 0] = weights.get(gate_name, inner, hidden)
+        gate_up[expert, 1] = weights.get(up_name, inner, hidden)
+        down[expert] = weights.get(down_name, hidden, inner)
+    return Experts(gate_up.flatten(1, 2), down)
+
+
+def _load_stacked(weights: Weights, module: str, hidden: int, inner: Cut, mixture: Mixture) -> Experts:
+    halves = (Cut(first + inner.start, first + inner.stop, 2 * inner.total) for first in (0, inner.total))
+    gate_up = torch.cat([weights.get(f"{module}.gate_up_proj", mixture.count, half, hidden) for half in halves], dim=1)
+    return Experts(gate_up, weights.get(f"{module}.down_proj", mixture.count, hidden, inner))

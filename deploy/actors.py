@@ -12,16 +12,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-import ray
 import uvloop
 
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import Limits, Membership
+from kvrelay.deploy import node
+from kvrelay.deploy.examination import examine
 from kvrelay.deploy.health import beat
 from kvrelay.deploy.plan import ClusterPlan
 
@@ -31,31 +30,25 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Opened = tuple[str, str, dict[str, str | None]]
 Phase = Literal["running", "draining", "drained", "failed"]
 
 # The controller kills an actor that has ended, which Ray takes quietly. If no controller does, it exits by itself.
 _LINGER_S = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    node: str
-    pid: int
-    device: str  # "cpu", "sim", or "cuda:N" as the machine numbers it.
-    dtype: str
+_PROBE_S = 60.0  # So that a read which never ends does not keep one of the threads.
 
 
 class _Shell:
-    def __init__(self, name: str) -> None:
-        log_as(name)
+    def __init__(self, name: str, log_format: str) -> None:
+        log_as(name, log_format)
         self._name = name
         self._phase: Phase = "running"
         self._phase_changed = threading.Condition()
         self._begin_drain: Callable[[], object] | None = None  # Set once it serves.
-        signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(signal.SIGTERM, lambda *_: self.leave())
 
     def locate(self) -> tuple[str, int]:
-        return ray.util.get_node_ip_address(), os.getpid()
+        return node.address(), os.getpid()
 
     def pulse(self, known: Phase, wait_s: float) -> Phase:
         """Returns after that time, or as soon as the phase is another. Its failure tells of a death at once."""
@@ -63,7 +56,8 @@ class _Shell:
             self._phase_changed.wait_for(lambda: self._phase != known, wait_s)
             return self._phase
 
-    def _terminate(self, *_: object) -> None:
+    def leave(self) -> None:
+        """Drains and ends, as on SIGTERM."""
         if self._begin_drain is None:
             os._exit(0)
         if self._phase == "running":
@@ -85,7 +79,7 @@ class _Shell:
             os._exit(self._phase == "failed")  # A thread that is stuck in a step would hold up any gentler exit.
 
         self._begin_drain = begin_drain
-        _settle()
+        freeze_heap()
         threading.Thread(target=run, name="serve", daemon=True).start()
 
     def _enter(self, phase: Phase) -> None:
@@ -97,15 +91,15 @@ class _Shell:
 class WorkerActor(_Shell):
     """Its methods are a worker's `Stages`."""
 
-    def create(self, plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> Placement:
+    def create(self, plan: ClusterPlan) -> node.Placement:
         gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
-        self._worker = _create_worker(plan, index, scratch, num_cores)
-        self._plan = plan
-        _settle()
+        self._plan = plan = node.settle_in(plan, with_weights=True)
+        self._worker = _create_worker(plan)
+        freeze_heap()
         device = self._worker.device_name
-        if device == "cuda":
-            device = f"cuda:{next(iter(ray.get_gpu_ids()), 0)}"
-        return Placement(*self.locate(), device, self._worker.dtype_name)
+        return node.Placement(
+            *self.locate(), f"cuda:{node.own_gpu() or 0}" if device == "cuda" else device, self._worker.dtype_name
+        )
 
     def check_room(self, sharers: int) -> None:
         self._worker.check_room(sharers)
@@ -119,19 +113,30 @@ class WorkerActor(_Shell):
     def start(self, num_blocks: int) -> tuple[str, str | None]:
         """Begins to serve. Returns its address and its transport's name."""
         worker = self._worker
-        worker.start(num_blocks, ray.util.get_node_ip_address(), self._plan.secret)
+        worker.start(num_blocks, node.address(), self._plan.secret)
         self._serve(worker.loop.run, partial(worker.loop.drain, self._plan.config.drain_timeout_s))
         return worker.loop.address, worker.transport.name if worker.transport else None
 
+    def endpoint(self) -> bytes:
+        assert self._worker.transport is not None
+        return self._worker.transport.endpoint
+
+    def probe(self, endpoint: bytes, peer_blocks: int) -> float | None:
+        """The bytes a second at which it reads that pool."""
+        return self._worker.loop.probe(endpoint, peer_blocks).result(_PROBE_S)
+
+    def examine(self) -> dict[str, str]:
+        return examine(self._worker)
+
 
 class FrontendActor(_Shell):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, log_format: str) -> None:
+        super().__init__(name, log_format)
         self._starting = threading.Lock()
-        self._started: tuple[str, dict[str, str | None]] | None = None
+        self._started: _Opened | None = None
 
-    def start(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
-        """Begins to serve. Returns the address of its heartbeats, and what was chosen for the model.
+    def start(self, plan: ClusterPlan, membership: Membership) -> _Opened:
+        """Begins to serve. Returns its heartbeats' address, its address for peers, and the model's family.
 
         A new controller calls it again if the last one died before it had the answer.
         """
@@ -139,16 +144,18 @@ class FrontendActor(_Shell):
             self._started = self._started or self._open(plan, membership)
             return self._started
 
-    def _open(self, plan: ClusterPlan, membership: Membership) -> tuple[str, dict[str, str | None]]:
+    def _open(self, plan: ClusterPlan, membership: Membership) -> _Opened:
+        plan = node.settle_in(plan, with_weights=False)
         from kvrelay.frontend.replica import Replica
         from kvrelay.frontend.server import FrontendServer
 
         async def open_server() -> tuple[FrontendServer, str]:
-            node = ray.util.get_node_ip_address()
-            replica = Replica(self._name, node, plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
+            replica = Replica(
+                self._name, node.address(), plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret
+            )
             replica.set_membership(membership)
             server = FrontendServer(replica)
-            return server, beat(ray.util.get_node_ip_address(), plan.secret)
+            return server, beat(node.address(), plan.secret)
 
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
@@ -158,7 +165,7 @@ class FrontendActor(_Shell):
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
             lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
         )
-        return address, server.replica.family
+        return address, server.replica.peer_address, server.replica.family
 
     def set_membership(self, membership: Membership) -> None:
         self._loop.call_soon_threadsafe(self._server.replica.set_membership, membership)
@@ -176,7 +183,7 @@ class FrontendActor(_Shell):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int) -> "Stages":
+def _create_worker(plan: ClusterPlan) -> "Stages":
     if plan.config.engine == "sim":
         from kvrelay.workers.sim.worker import SimWorker
 
@@ -184,11 +191,11 @@ def _create_worker(plan: ClusterPlan, index: int, scratch: Path, num_cores: int)
     from kvrelay.workers.cores import CoreShare
     from kvrelay.workers.worker import Worker
 
-    cores = CoreShare(scratch / "cores", index, len(plan.roles), num_cores)
+    cores = CoreShare.claim(node.scratch() / "cores", node.count_cores())
     return Worker(plan.config, plan.checkpoint, cores, plan.tokenizer_folder)
 
 
-def _settle() -> None:
+def freeze_heap() -> None:
     """Hides start-up's objects from the collector, whose full passes would otherwise pause every stream."""
     gc.freeze()
     gc.enable()

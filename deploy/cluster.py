@@ -1,88 +1,131 @@
-"""A running cluster, as the process that started it sees it. That process supervises the controller."""
+"""A running cluster, as its keeper sees it: `kvrelay serve`, or a deployment on Serve. It supervises the controller."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from kvrelay.core.errors import StartupError
+from kvrelay.deploy.connection import existing_ray
 from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
-from kvrelay.deploy.local_ray import LocalRay, local_ray
+from kvrelay.deploy.local_ray import local_ray
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 
 _CHECK_INTERVAL_S = 1.0
-_DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
+DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
 
 
-class RayLostError(Exception):
-    """Ray itself has died, and takes every actor with it."""
+class ClusterLostError(Exception):
+    """Ray itself has died and taken every actor with it, or the cluster has a new keeper."""
 
 
 class Cluster:
     """Every wait is in slices, so that a signal's handler gets to run."""
 
-    def __init__(self, plan: ClusterPlan, host: LocalRay, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: ClusterPlan, warn: Callable[[str], None], dead_process: Callable[[], str | None] = lambda: None
+    ) -> None:
         import ray  # Only now: see `local_ray`.
 
+        self.plan = plan
+        self.controller: Any = None
+        self.open_ingress: Callable[[], None] | None = None  # For frontends that the controller does not start.
         self._ray = ray
-        self._plan = plan
-        self._host = host
         self._warn = warn
+        self._dead_process = dead_process
+        self._is_released = False
+
+    def claim(self, *, by_force: bool = False) -> None:
+        """Becomes the keeper of the cluster with this name."""
+        if other := self._find_controller():
+            if not by_force:
+                raise StartupError(
+                    f"A cluster named {self.plan.config.name!r} runs here already. Stop it, or use another --name."
+                )
+            self._ray.kill(other)
         self._spawn_controller()
 
     def start(self, on_stage: Callable[[str], None]) -> ClusterSummary:
-        starting = self._controller.start.remote()
+        starting = self.controller.start.remote()
         try:
             while not self._is_done(starting):
-                on_stage(self._ask(self._controller.stage.remote()))
+                on_stage(self._ask(self.controller.stage.remote()) or "Measuring the links")
             outcome: ClusterSummary | StartupError = self._ask(starting)
         except LostError as error:
             raise StartupError(f"The controller was lost while the cluster started: {error}.") from None
-        except RayLostError as error:
+        except ClusterLostError as error:
             raise StartupError(str(error)) from None
         if isinstance(outcome, StartupError):
             raise outcome
+        if self.open_ingress:
+            on_stage("Starting the frontends on Ray Serve")
+            self.open_ingress()
         return outcome
 
     def wait(self) -> str:
-        """Returns, with the reason, only if Ray itself dies."""
+        """Returns, with the reason, only if the cluster is lost to this keeper."""
         try:
             while True:
                 self._supervise()
                 time.sleep(_CHECK_INTERVAL_S)
-        except RayLostError as error:
+        except ClusterLostError as error:
             return str(error)
 
     def drain(self) -> None:
-        config = self._plan.config
-        deadline = time.monotonic() + config.drain_timeout_s + config.worker_timeout_s + _DRAIN_MARGIN_S
-        with suppress(RayLostError):
-            draining = self._controller.drain.remote()
+        config = self.plan.config
+        deadline = time.monotonic() + config.drain_timeout_s + config.worker_timeout_s + DRAIN_MARGIN_S
+        with suppress(ClusterLostError):
+            draining = self.controller.drain.remote()
             while time.monotonic() < deadline:
                 done = self._is_done(draining)
                 if not self._supervise():
-                    draining = self._controller.drain.remote()
+                    draining = self.controller.drain.remote()
                 elif done:
                     return
+
+    def release(self) -> bool:
+        """Leaves the members running. False if they have another keeper by now."""
+        self._is_released = True
+        if self.controller is None:
+            return False
+        self._ray.kill(self.controller)
+        return self._find_controller() is None
 
     def _supervise(self) -> bool:
         """False if the controller had to be replaced."""
         try:
-            self._ask(self._controller.supervise.remote())
+            self._ask(self.controller.supervise.remote())
         except LostError as error:
             self._check_ray()
+            self._ray.kill(self.controller)
+            time.sleep(POLL_S)  # A new keeper kills the controller just before it starts its own.
+            self._check_ray()
+            try:
+                self._spawn_controller()
+            except StartupError:
+                raise ClusterLostError("Another keeper has taken the cluster over.") from None
             self._warn(f"The controller was lost: {error}. Serving goes on while it restarts.")
-            self._ray.kill(self._controller)
-            self._spawn_controller()
             return False
-        self._timeout_s = self._plan.config.worker_timeout_s
+        self._timeout_s = self.plan.config.worker_timeout_s
         return True
 
-    def _spawn_controller(self) -> None:
-        from kvrelay.deploy.controller import Controller
+    def _find_controller(self) -> Any:
+        from kvrelay.deploy.launcher import CONTROLLER, find_actor
 
-        self._controller: Any = self._ray.remote(num_cpus=0)(Controller).remote(self._plan, self._host.scratch)
-        self._timeout_s = max(STARTING_TIMEOUT_S, self._plan.config.worker_timeout_s)
+        return find_actor(self.plan.config.name, CONTROLLER)
+
+    def _spawn_controller(self) -> None:
+        """Ray ends it with its keeper, and its name keeps a second one from starting."""
+        from kvrelay.deploy.controller import Controller
+        from kvrelay.deploy.launcher import CONTROLLER, namespace, this_node
+
+        options = {"name": CONTROLLER, "namespace": namespace(self.plan.config.name), "label_selector": this_node()}
+        try:
+            self.controller = self._ray.remote(num_cpus=0)(Controller).options(**options).remote(self.plan)
+        except ValueError as error:
+            raise StartupError(f"The controller cannot start: {error}") from None
+        self._timeout_s = max(STARTING_TIMEOUT_S, self.plan.config.worker_timeout_s)
 
     def _ask(self, call: Any) -> Any:
         from kvrelay.deploy.launcher import describe
@@ -101,11 +144,40 @@ class Cluster:
         return bool(self._ray.wait([call], timeout=POLL_S)[0])
 
     def _check_ray(self) -> None:
-        if name := self._host.dead_process():
-            raise RayLostError(f"Ray's {name} died, and the cluster cannot go on without it.")
+        if name := self._dead_process():
+            raise ClusterLostError(f"Ray's {name} died, and the cluster cannot go on without it.")
+        if self._is_released:
+            raise ClusterLostError("This keeper has let the cluster go.")
 
 
 @contextmanager
-def local_cluster(plan: ClusterPlan, warn: Callable[[str], None]) -> Iterator[Cluster]:
-    with local_ray() as host:
-        yield Cluster(plan, host, warn)
+def open_cluster(plan: ClusterPlan, warn: Callable[[str], None]) -> Iterator[Cluster]:
+    """On a private Ray or on `--ray-address`. At the end, nothing of it is left there."""
+    config = plan.config
+    with ExitStack() as stack:
+        if config.ray_address is None:
+            cluster = Cluster(plan, warn, stack.enter_context(local_ray(config)).dead_process)
+        else:
+            stack.enter_context(existing_ray(config.ray_address, config.log_format))
+            cluster = Cluster(plan, warn)
+        if config.uses_serve:
+            from kvrelay.deploy.serve_ingress import ServeIngress
+
+            ingress = ServeIngress(config)
+            cluster.plan = replace(plan, config=ingress.config)
+        cluster.claim()
+
+        def clear_up() -> None:
+            from kvrelay.deploy.launcher import remove_members
+
+            if cluster.release():
+                remove_members(config.name)
+                if config.uses_serve:
+                    ingress.close()
+
+        if not plan.is_private:
+            stack.callback(clear_up)
+        if config.uses_serve:
+            ingress.start_serve()
+            cluster.open_ingress = ingress.deploy
+        yield cluster

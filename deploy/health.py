@@ -43,7 +43,7 @@ async def raise_after(silence: Silence, what: str) -> None:
     raise LostError(f"{what} for {silence.timeout_s:g} s")
 
 
-async def listen_to_engine(address: str, secret: bytes, silence: Silence) -> None:
+async def listen_to_engine(address: str, secret: bytes, silence: Silence, hear: Callable[[wire.Status], None]) -> None:
     """Ends the silence at each status. The engine's loop sends those, during a long step too."""
     with _socket(zmq.DEALER) as link:
         sockets.connect(link, address, secret)
@@ -51,8 +51,9 @@ async def listen_to_engine(address: str, secret: bytes, silence: Silence) -> Non
             link.send(wire.encode(wire.Subscribe()))
             await asyncio.sleep(POLL_S)
             while link.poll(0):
-                if isinstance(wire.decode(link.recv()), wire.Status):
+                if isinstance(status := wire.decode(link.recv()), wire.Status):
                     silence.end()
+                    hear(status)
 
 
 def beat(host: str, secret: bytes) -> str:

@@ -3,58 +3,95 @@
 They are detached, so that they outlive the controller, and named, so that its successor finds them.
 """
 
-import math
-import os
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.actors import FrontendActor, Placement, WorkerActor
+from kvrelay.deploy.actors import FrontendActor, WorkerActor
+from kvrelay.deploy.node import KEEP_GPUS_VISIBLE, Placement
+from kvrelay.deploy.placement import Places, release_all
 from kvrelay.deploy.plan import ClusterPlan
-from kvrelay.deploy.roster import Entry, Roster, WorkerEntry
+from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry
+
+CONTROLLER = "controller"
 
 _ACTOR_THREADS = 16  # For calls that wait, of which a dead controller may have left some behind.
 
 
 class Launcher:
-    def __init__(self, plan: ClusterPlan, scratch: Path) -> None:
+    def __init__(self, plan: ClusterPlan, roster: Roster) -> None:
         self.plan = plan
-        self._scratch = scratch
+        self.places = Places(plan.config, roster.gpu_share)
+        self._roster = roster
 
     def spawn(self, entry: Entry) -> Any:
-        kind, gpus = (WorkerActor, self._gpu_share()) if isinstance(entry, WorkerEntry) else (FrontendActor, 0)
-        actor: Any = ray.remote(num_cpus=0, num_gpus=gpus)(kind)
-        return actor.options(name=_name(entry), lifetime="detached", max_concurrency=_ACTOR_THREADS).remote(entry.id)
+        """A worker must have its place."""
+        if isinstance(entry, FrontendEntry):
+            labels = self.plan.config.frontend_labels or this_node()
+            return self._spawn(FrontendActor, entry, 0, num_cpus=0, label_selector=labels)
+        return self._spawn_rank(WorkerActor, entry, 0)
 
-    def find(self, entry: Entry) -> Any:
+    def find(self, entry: Entry, rank: int = 0) -> Any:
         """None if it is dead."""
-        with suppress(ValueError):
-            return ray.get_actor(_name(entry))
-        return None
+        return find_actor(self.plan.config.name, _name(entry, rank))
 
     def kill(self, entry: Entry) -> None:
-        """If the process does not answer, the Ray of its machine sends it SIGKILL."""
-        if actor := self.find(entry):
-            ray.kill(actor)
+        """If a process does not answer, the Ray of its machine sends it SIGKILL."""
+        for rank in range(entry.devices if isinstance(entry, WorkerEntry) else 1):
+            if actor := self.find(entry, rank):
+                ray.kill(actor)
 
-    async def create_worker(self, actor: Any, entry: WorkerEntry, roster: Roster) -> Placement:
-        plan = replace(self.plan, config=self.plan.config.model_copy(update=roster.settled))
-        index = roster.workers.index(entry)
-        placement: Placement = await actor.create.remote(plan, index, self._scratch, _count_cores())
-        entry.node, entry.pid, entry.device = placement.node, placement.pid, placement.device
-        return placement
+    async def create_worker(self, actor: Any, entry: WorkerEntry) -> list[Placement]:
+        """Returns where its ranks are."""
+        plan = replace(self.plan, config=self.plan.config.model_copy(update=self._roster.settled))
+        first: Placement = await actor.create.remote(plan)
+        entry.node, entry.pid, entry.device = first.node, first.pid, first.device
+        return [first]
 
-    def _gpu_share(self) -> float:
-        """A GPU each if there are enough. Otherwise workers share them as evenly as they can."""
+    def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
+        gpus = self.places.needs(entry.role).resources.get("GPU", 0)
+        strategy = PlacementGroupSchedulingStrategy(self.places.groups[entry.id], rank)
+        extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self.plan.is_private else {}
+        return self._spawn(kind, entry, rank, num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy, **extra)
+
+    def _spawn(self, kind: type, entry: Entry, rank: int, **options: Any) -> Any:
         config = self.plan.config
-        gpus = 0 if config.device == "cpu" or config.engine == "sim" else ray.cluster_resources().get("GPU", 0)
-        return math.floor(1e4 / math.ceil(len(self.plan.roles) / gpus)) / 1e4 if gpus else 0
+        options |= {"name": _name(entry, rank), "namespace": namespace(config.name), "lifetime": "detached"}
+        try:
+            actor = ray.remote(**options | {"max_concurrency": _ACTOR_THREADS})(kind)
+            return actor.remote(f"{entry.id}.{rank}" if rank else entry.id, config.log_format)
+        except ValueError as error:
+            raise StartupError(f"Ray cannot start {entry.id}: {error}") from None
+
+
+def namespace(cluster: str) -> str:
+    return f"kvrelay/{cluster}"
+
+
+def this_node() -> dict[str, str]:
+    """As a label selector."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def find_actor(cluster: str, name: str) -> Any:
+    with suppress(ValueError):
+        return ray.get_actor(name, namespace(cluster))
+    return None
+
+
+def remove_members(cluster: str) -> None:
+    """Leaves nothing of it in Ray but its controller. It needs no roster, so it also clears up after a failed start."""
+    Roster.delete(cluster)
+    named: Any = ray.util.list_named_actors(all_namespaces=True)
+    for name in (it["name"] for it in named if it["namespace"] == namespace(cluster)):
+        if name != CONTROLLER and (actor := find_actor(cluster, name)):
+            ray.kill(actor)
+    release_all(cluster)
 
 
 def describe(error: BaseException) -> str:
@@ -62,7 +99,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RayActorError):
         return "its process died"
     if not isinstance(error, RayTaskError):
-        return str(error) or type(error).__name__
+        return " ".join(str(error).split()) or type(error).__name__
     if isinstance(error.cause, StartupError):
         return str(error.cause)
     cause = " ".join(str(error.cause).split())[-600:]
@@ -70,11 +107,5 @@ def describe(error: BaseException) -> str:
     return f"{type(error.cause).__name__}: {cause} ({place})"
 
 
-def _name(entry: Entry) -> str:
-    return f"{entry.id}.{entry.restarts}"
-
-
-def _count_cores() -> int:
-    """Physical cores, within the container's quota (which Ray reads) and this process's affinity."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-    return int(max(1, min(psutil.cpu_count(logical=False) or 1, ray.cluster_resources().get("CPU", 1), allowed)))
+def _name(entry: Entry, rank: int) -> str:
+    return f"{entry.id}.{entry.restarts}.{rank}"

@@ -15,18 +15,23 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import msgspec
 import psutil
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
+from kvrelay.deploy.connection import prepare_driver
+
+_FOLDER_PREFIX = "kvrelay-"
+_ACCESS_FILE = "access.json"
 
 # Ray reads these when it is imported, and its processes inherit them.
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or `uv run` makes Ray upload the working directory.
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",  # At Ray's 15, any busy program starves the workers and the frontend.
-    "RAY_DEDUP_LOGS": "0",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # See `node.py`.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_kill_worker_timeout_milliseconds": "200",  # From `ray.kill` to SIGKILL. A frozen actor needs that.
     # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
@@ -36,10 +41,7 @@ _ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker because some other program grew.
-    # The model's files are on disk before Ray starts.
-    "HF_HUB_OFFLINE": "1",
-    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_OFFLINE": "1",  # The model's files are on disk before Ray starts.
 }
 
 # If we are killed, Ray's own processes and actors die, but the agents in the raylet's group stay, as does the folder.
@@ -48,25 +50,46 @@ _SWEEPER = 'read _; kill -s KILL -- "-$1" 2>/dev/null; sleep 1; rm -rf -- "$2"'
 
 @dataclass(frozen=True, slots=True)
 class LocalRay:
-    scratch: Path  # A folder that lasts as long as the cluster.
     vital: dict[str, "subprocess.Popen[bytes]"]
 
     def dead_process(self) -> str | None:
         return next((name for name, process in self.vital.items() if process.poll() is not None), None)
 
 
+class Access(msgspec.Struct):
+    """What lets this user's other commands join a private Ray. It lies in a folder that only the user can read."""
+
+    name: str
+    port: int
+    pid: int
+    address: str
+    token: str
+
+    def adopt_credentials(self) -> str:
+        """Call it before Ray is imported. Returns the address."""
+        os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=self.token)
+        return self.address
+
+
+def find_private_rays() -> Iterator[Access]:
+    for file in Path(_short_temp_dir()).glob(f"{_FOLDER_PREFIX}*/{_ACCESS_FILE}"):
+        with suppress(OSError, msgspec.DecodeError):
+            access = msgspec.json.decode(file.read_bytes(), type=Access)
+            if file.stat().st_uid == os.getuid() and psutil.pid_exists(access.pid):
+                yield access
+
+
 @contextmanager
-def local_ray() -> Iterator[LocalRay]:
+def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
     assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
     # A token in the environment keeps Ray from writing one into the user's home.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
-    # With OpenMP's default spin, one other busy program slows a CPU worker about five times.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    prepare_driver(config.log_format)
     import ray
     from ray._private.node import Node
     from ray._private.services import ConsolePopen
 
-    scratch = Path(tempfile.mkdtemp(prefix="kvrelay-", dir=_short_temp_dir()))
+    scratch = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_short_temp_dir()))
     others = set(psutil.Process().children(recursive=True))
     sweeper = None
     try:
@@ -82,7 +105,6 @@ def local_ray() -> Iterator[LocalRay]:
             try:
                 ray.init(
                     address="local",
-                    namespace="kvrelay",
                     include_dashboard=False,
                     object_store_memory=100 * 2**20,
                     logging_level=logging.ERROR,
@@ -97,7 +119,9 @@ def local_ray() -> Iterator[LocalRay]:
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
-        yield LocalRay(scratch, vital)
+        access = Access(config.name, config.port, os.getpid(), node.gcs_address, os.environ["RAY_AUTH_TOKEN"])
+        (scratch / _ACCESS_FILE).write_bytes(msgspec.json.encode(access))
+        yield LocalRay(vital)
     finally:
         ours = set(psutil.Process().children(recursive=True)) - others
         if sweeper:

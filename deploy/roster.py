@@ -1,14 +1,20 @@
 """Who belongs to the cluster: the controller's whole state. Ray keeps a copy, from which its successor carries on."""
 
+import asyncio
+import secrets
+from collections.abc import Callable
+
 import msgspec
-import ray
 from ray.experimental import internal_kv
 
-from kvrelay.core.wire import FrontendMember, Limits, Member, Membership
+from kvrelay.core.wire import FrontendMember, Limits, Link, Member, Membership, Role, Status
+from kvrelay.deploy.plan import ClusterSummary
 
 
 class WorkerEntry(Member):
     num_blocks: int = 0
+    is_new: bool = True  # It has never served.
+    leaving: bool = False
 
 
 class FrontendEntry(FrontendMember):
@@ -21,27 +27,86 @@ Entry = WorkerEntry | FrontendEntry
 
 
 class Roster(msgspec.Struct):
-    workers: list[WorkerEntry]
-    frontends: list[FrontendEntry]
+    name: str
+    identity: str  # Its plan's.
+    secret: bytes
+    configured: tuple[int, int]  # The pools' sizes in the settings. Those from a resizing hold until these change.
+    workers: list[WorkerEntry] = []
+    frontends: list[FrontendEntry] = []
+    replicas: dict[str, FrontendMember] = {}  # The frontends that Ray Serve runs.
+    hired: int = 0  # No two workers ever have the same id.
+    gpu_share: float = 0.0  # What each device of a worker takes.
     limits: Limits | None = None
     settled: dict[str, str] = {}  # What `auto` came to in each setting. A restarted worker must not choose again.
+    summary: ClusterSummary | None = None
+    links: list[Link] = []
+    warnings: dict[str, str] = {}  # By subject.
+    unfit: str | None = None
     closing: bool = False
 
     @property
     def membership(self) -> Membership:
-        return Membership(list(self.workers), list(self.frontends), self.limits)
+        frontends = [*self.frontends, *self.replicas.values()]
+        warning = " ".join(dict.fromkeys(self.warnings.values())) or None
+        return Membership(list(self.workers), frontends, self.limits, self.links, warning, self.unfit)
+
+    def hire(self, role: Role, devices: int) -> WorkerEntry:
+        self.workers.append(entry := WorkerEntry(f"w{self.hired}", role, devices=devices))
+        self.hired += 1
+        return entry
 
     def save(self) -> None:
-        internal_kv._internal_kv_put(_key(), msgspec.msgpack.encode(self), overwrite=True)
+        internal_kv._internal_kv_put(_key(self.name), msgspec.msgpack.encode(self), overwrite=True)
 
     @staticmethod
-    def load() -> "Roster":
-        return msgspec.msgpack.decode(internal_kv._internal_kv_get(_key()), type=Roster)
+    def load(name: str, identity: str) -> "Roster | None":
+        """None unless a cluster of that identity has started, and has not ended."""
+        try:
+            roster = msgspec.msgpack.decode(internal_kv._internal_kv_get(_key(name)) or b"", type=Roster)
+        except msgspec.DecodeError:  # There is none, or another version wrote it.
+            return None
+        return roster if roster.identity == identity else None
+
+    @staticmethod
+    def delete(name: str) -> None:
+        internal_kv._internal_kv_del(_key(name))
+
+
+class Board:
+    """The roster as the controller's tasks share it, with each worker's last status."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.statuses: dict[str, Status] = {}
+        self.failures: list[tuple[str, str]] = []  # Of the latest workers that could not join: the id and the reason.
+        self._changed = asyncio.Event()  # Set, and replaced by a new one, at each change.
+        self.publish()
+
+    def publish(self) -> None:
+        self.roster.save()
+        self.version = secrets.token_hex(8)  # Unlike a count, no later controller repeats it.
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def warn(self, subject: str, warning: str | None) -> bool:
+        """Sets or clears one, and says whether that is news."""
+        if is_news := self.roster.warnings.get(subject) != warning:
+            self.roster.warnings.pop(subject, None)
+            self.roster.warnings |= {subject: warning} if warning else {}
+            self.publish()
+        return is_news
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def changed_from(self, version: str) -> None:
+        await self.until(lambda: self.version != version)
 
 
 def is_serving(entry: Entry) -> bool:
     return entry.state in ("ready", "draining")
 
 
-def _key() -> bytes:
-    return f"kvrelay/{ray.get_runtime_context().namespace}/roster".encode()
+def _key(name: str) -> bytes:
+    return f"kvrelay/{name}/roster".encode()

@@ -1,80 +1,98 @@
 """A cluster's first start. Workers go through it in step, since those on one device size their pools together."""
 
+import asyncio
 from asyncio import gather
 from collections import Counter
 from typing import Any
 
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
+from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
-from kvrelay.deploy.actors import Placement
 from kvrelay.deploy.launcher import Launcher, describe
-from kvrelay.deploy.plan import ClusterSummary
-from kvrelay.deploy.roster import FrontendEntry, Roster, WorkerEntry
+from kvrelay.deploy.node import Placement
+from kvrelay.deploy.placement import choose_gpu_share
+from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
+from kvrelay.deploy.roster import FrontendEntry, Roster
+from kvrelay.frontend.family import ModelFamily
 
 
 class Startup:
-    def __init__(self, launcher: Launcher) -> None:
-        plan = launcher.plan
+    def __init__(self, plan: ClusterPlan) -> None:
+        config = plan.config
         self.stage = "Starting the workers"
-        self.roster = Roster(
-            [WorkerEntry(f"w{index}", role) for index, role in enumerate(plan.roles)],
-            [FrontendEntry(f"f{index}", "", 0) for index in range(plan.config.frontends)],
-        )
-        self._launcher = launcher
+        self.roster = Roster(config.name, plan.identity, plan.secret, (config.prefill, config.decode))
+        self.roster.gpu_share = choose_gpu_share(config)
+        for role in plan.roles:
+            self.roster.hire(role, config.devices_of(role))
+        if not config.uses_serve:
+            self.roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
+        self._launcher = Launcher(plan, self.roster)
 
-    async def run(self) -> ClusterSummary:
+    async def run(self) -> None:
+        """Fills the roster in."""
         try:
-            return await self._run()
-        except RayTaskError as error:
-            foreseen = isinstance(error.cause, StartupError)  # A driver's or a compiler's failure is not.
-            raise StartupError(describe(error) if foreseen else f"{self.stage} failed: {describe(error)}") from None
+            await self._run()
         except RayActorError:
             raise StartupError(
                 f"A process died while the cluster started ({self.stage.lower()}). "
                 "The usual cause is too little memory: try fewer workers or a smaller model."
             ) from None
+        except RayError as error:
+            # A driver's or a compiler's failure is not foreseen.
+            foreseen = isinstance(error, RayTaskError) and isinstance(error.cause, StartupError)
+            raise StartupError(describe(error) if foreseen else f"{self.stage} failed: {describe(error)}") from None
 
-    async def _run(self) -> ClusterSummary:
+    async def _run(self) -> None:
         launcher, roster = self._launcher, self.roster
-        workers = [launcher.spawn(entry) for entry in roster.workers]
+        await launcher.places.check_frontends()
         frontends = [launcher.spawn(entry) for entry in roster.frontends]
-        creating = (launcher.create_worker(*pair, roster) for pair in zip(workers, roster.workers, strict=True))
-        placements, families = await gather(
-            gather(*creating), gather(*map(self._open_frontend, frontends, roster.frontends))
-        )
+        await launcher.places.reserve(roster.workers, launcher.plan.config.placement_timeout_s, self._wait_for_nodes)
+        self.stage = "Starting the workers"
+        workers = [launcher.spawn(entry) for entry in roster.workers]
+        creating = map(launcher.create_worker, workers, roster.workers)
+        opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
+        placements, families = await gather(gather(*creating), gather(*opening))
         await self._publish(frontends)
         limits, transport = await self._start_workers(workers, placements)
-        device = placements[0].device.partition(":")[0]
+        first = placements[0][0]
+        device = first.device.partition(":")[0]
         roster.limits = limits
         if launcher.plan.config.engine != "sim":
             roster.settled = {"device": device} | ({"transfer": transport} if transport else {})
-        await self._publish(frontends)
-        return ClusterSummary(
-            device=device,
-            dtype=placements[0].dtype,
-            transport=transport,
-            kv_blocks=min(entry.num_blocks for entry in roster.workers),
-            max_model_len=limits.max_model_len,
-            family=families[0],
-        )
+        blocks = min(entry.num_blocks for entry in roster.workers)
+        roster.summary = ClusterSummary(device, first.dtype, transport, blocks, limits.max_model_len, families[0])
+
+    def _wait_for_nodes(self, shortage: str) -> None:
+        self.stage = f"Waiting for nodes. {shortage}"
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
         entry.node, entry.pid = await actor.locate.remote()
-        entry.address, family = await actor.start.remote(self._launcher.plan, self.roster.membership)
+        entry.address, entry.peer_address, family = await actor.start.remote(
+            self._launcher.plan, self.roster.membership
+        )
         entry.state = "ready"
         return dict(family)
 
-    async def _start_workers(self, workers: list[Any], placements: list[Placement]) -> tuple[Limits, str | None]:
-        on_device = Counter((p.node, p.device) for p in placements)
-        sharing = [(worker, on_device[p.node, p.device]) for worker, p in zip(workers, placements, strict=True)]
+    async def _try_family(self) -> dict[str, str | None]:
+        """What Serve's frontends will choose. A bad template fails here plainly, and there in Serve's logs."""
+        plan = self._launcher.plan
+        tokenizer = await asyncio.to_thread(Tokenizer, plan.tokenizer_folder, plan.config.trust_remote_code)
+        return (await asyncio.to_thread(ModelFamily, plan.config, plan.checkpoint, tokenizer)).summary
+
+    async def _start_workers(self, workers: list[Any], placements: list[list[Placement]]) -> tuple[Limits, str | None]:
+        on_device = Counter((rank.node, rank.device) for ranks in placements for rank in ranks)
+        firsts = [ranks[0] for ranks in placements]
+        sharing = [(worker, on_device[at.node, at.device]) for worker, at in zip(workers, firsts, strict=True)]
         await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
 
         self.stage = f"Loading the weights on {len(workers)} worker(s)"
-        # CPU workers take turns, each with every core, since loading times two weight layouts to pick the faster.
-        for group in [[worker] for worker in workers] if placements[0].device == "cpu" else [workers]:
-            await gather(*(worker.load.remote() for worker in group))
+        # A node's CPU workers take turns, each with every core, since loading times two layouts to pick the faster.
+        queues: dict[object, list[Any]] = {}
+        for worker, at in zip(workers, firsts, strict=True):
+            queues.setdefault(at.node if at.device == "cpu" else at, []).append(worker)
+        await gather(*map(_load_in_turn, queues.values()))
         self.stage = "Preparing the KV pools"
         pools = await gather(*(worker.plan_pool.remote(sharers) for worker, sharers in sharing))
         started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))
@@ -82,8 +100,13 @@ class Startup:
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
         for entry, (size, _), (address, _) in zip(self.roster.workers, pools, started, strict=True):
-            entry.num_blocks, entry.address, entry.state = size, address, "ready"
+            entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
         return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
 
     async def _publish(self, frontends: list[Any]) -> None:
         await gather(*(frontend.set_membership.remote(self.roster.membership) for frontend in frontends))
+
+
+async def _load_in_turn(workers: list[Any]) -> None:
+    for worker in workers:
+        await worker.load.remote()

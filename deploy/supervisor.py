@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
+from math import inf
 from typing import Any
 
+from kvrelay.core.errors import StartupError
 from kvrelay.deploy.actors import Phase
 from kvrelay.deploy.health import (
     STARTING_TIMEOUT_S,
@@ -17,7 +20,7 @@ from kvrelay.deploy.health import (
     raise_after,
 )
 from kvrelay.deploy.launcher import Launcher, describe
-from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry, is_serving
+from kvrelay.deploy.roster import Board, Entry, FrontendEntry, WorkerEntry, is_serving
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
@@ -26,24 +29,33 @@ _FIRST_BACK_OFF_S = 0.5
 _MAX_BACK_OFF_S = 30.0
 _STABLE_S = 10.0  # A member that has served this long is restarted at once.
 _PULSE_S = 10.0  # The longest that a dead controller's call keeps one of an actor's threads.
+_KEPT_FAILURES = 256
 
 
 class Supervisor:
     """Takes the members as the roster has them, so it adopts a dead controller's just as it does new ones."""
 
-    def __init__(self, launcher: Launcher, roster: Roster) -> None:
+    def __init__(self, launcher: Launcher, board: Board) -> None:
         self._launcher = launcher
         self._config = launcher.plan.config
-        self._roster = roster
-        self._changed = asyncio.Event()  # Set, and replaced by a new one, at each change.
+        self._board = board
+        self._roster = board.roster
         self._tasks: set[asyncio.Task[None]] = set()
-        roster.save()
-        entries: list[Entry] = [*roster.workers, *roster.frontends]
+        entries: list[Entry] = [*self._roster.workers, *self._roster.frontends]
         for entry in entries:
-            self._adopt(entry)
+            # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
+            if entry.state == "starting" and not (isinstance(entry, FrontendEntry) and launcher.find(entry)):
+                self._lose(entry)
+            self.adopt(entry)
+
+    def run(self, job: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(asyncio.create_task(job))
+
+    def adopt(self, entry: Entry) -> None:
+        self.run(self._keep(entry))
 
     def check(self) -> None:
-        """Raises if a member's task has crashed. A new controller is the remedy."""
+        """Raises if a task has crashed. A new controller is the remedy."""
         for task in [task for task in self._tasks if task.done()]:
             self._tasks.remove(task)
             task.result()
@@ -51,14 +63,17 @@ class Supervisor:
     async def drain(self) -> None:
         """Every port stays open, and refuses, until the last frontend has finished its requests."""
         self._roster.closing = True
-        self._publish()
+        self._board.publish()
         for entry in self._roster.frontends:
             if entry.state == "starting":
                 self._launcher.kill(entry)
         await self._on_frontends(lambda actor: actor.finish_requests.remote())
         await self._on_frontends(lambda actor: actor.drain.remote())
+        await self._board.until(lambda: not self._roster.replicas)
 
     async def wait_until_connected(self) -> None:
+        membership = self._roster.membership
+        await self._on_frontends(lambda actor: actor.set_membership.remote(membership))
         await self._on_frontends(lambda actor: actor.wait_until_connected.remote())
 
     async def _on_frontends(self, call: Callable[[Any], Any]) -> None:
@@ -66,72 +81,124 @@ class Supervisor:
         found = (self._launcher.find(entry) for entry in self._roster.frontends if is_serving(entry))
         await asyncio.gather(*(call(actor) for actor in found if actor), return_exceptions=True)
 
-    def _adopt(self, entry: Entry) -> None:
-        self._tasks.add(asyncio.create_task(self._keep(entry)))
-
     async def _keep(self, entry: Entry) -> None:
-        # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
-        if entry.state == "starting" and not (isinstance(entry, FrontendEntry) and self._launcher.find(entry)):
-            self._lose(entry)
         back_off_s = 0.0
         while self._is_wanted(entry) or is_serving(entry):
             ready_at, delay_s = None, 0.0
             try:
-                actor = self._launcher.find(entry) if is_serving(entry) else await self._restart(entry)
-                ready_at = time.monotonic()
-                await self._watch(actor, entry)
-                logger.info("%s has drained.", entry.id)
+                if not is_serving(entry):
+                    await race(self._restart(entry), self._until_dismissed(entry))
+                if is_serving(entry):
+                    ready_at = time.monotonic()
+                    await self._watch(self._launcher.find(entry), entry)
+                    logger.info("%s has drained.", entry.id)
             except Exception as error:
                 if ready_at is not None and time.monotonic() - ready_at >= _STABLE_S:
                     back_off_s = 0.0
                 delay_s, back_off_s = back_off_s, min(max(2 * back_off_s, _FIRST_BACK_OFF_S), _MAX_BACK_OFF_S)
-                event = "failed to restart" if ready_at is None else "was lost"
+                event, reason = "failed to restart" if ready_at is None else "was lost", describe(error).rstrip(".")
+                if isinstance(entry, WorkerEntry) and entry.is_new:
+                    event, entry.leaving = "could not join", True
+                    self._board.failures = [*self._board.failures[-_KEPT_FAILURES:], (entry.id, reason)]
                 plan = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
-                logger.error("%s %s: %s.%s", entry.id, event, describe(error).rstrip("."), plan)
+                logger.error("%s %s: %s.%s", entry.id, event, reason, plan)
             if not self._is_wanted(entry):
                 break
             self._lose(entry)
-            await asyncio.sleep(delay_s)
+            await race(asyncio.sleep(delay_s), self._until_dismissed(entry))
         self._remove(entry)
 
     def _is_wanted(self, entry: Entry) -> bool:
         """A frontend that drains has its successor already."""
-        return isinstance(entry, WorkerEntry) or not (self._roster.closing or entry.state == "draining")
+        if isinstance(entry, WorkerEntry):
+            return not entry.leaving
+        return not (self._roster.closing or entry.state == "draining")
+
+    async def _until_dismissed(self, entry: Entry) -> None:
+        await self._board.until(lambda: isinstance(entry, WorkerEntry) and entry.leaving)
 
     def _lose(self, entry: Entry) -> None:
         # Only its death ends the reads that peers have open on a worker, and takes a frontend off the port.
         self._launcher.kill(entry)
         entry.state = "lost"
-        self._publish()
+        if isinstance(entry, WorkerEntry):
+            entry.role, entry.next_role = entry.next_role or entry.role, None
+            self._board.statuses.pop(entry.id, None)
+        self._board.publish()
 
     def _remove(self, entry: Entry) -> None:
         if entry.state != "lost":  # A successor that never started has the name of the frontend that drains.
             self._launcher.kill(entry)
+        if isinstance(entry, WorkerEntry):
+            self._launcher.places.release(entry)
+            self._roster.workers.remove(entry)
+            self._roster.warnings.pop(entry.id, None)
+            self._board.statuses.pop(entry.id, None)
         self._roster.frontends = [other for other in self._roster.frontends if other is not entry]
-        self._publish()
+        self._board.publish()
 
-    async def _restart(self, entry: Entry) -> Any:
+    async def _restart(self, entry: Entry) -> None:
+        is_new, jobs = isinstance(entry, WorkerEntry) and entry.is_new, []
         if entry.state != "starting" or (actor := self._launcher.find(entry)) is None:
-            entry.state, entry.pid, entry.restarts = "starting", 0, entry.restarts + 1
-            self._publish()  # First, so that no actor exists which the saved roster does not name.
+            entry.state, entry.pid, entry.restarts = "starting", 0, entry.restarts + (not is_new)
+            self._board.publish()  # First, so that no actor exists which the saved roster does not name.
+            if isinstance(entry, WorkerEntry):
+                await self._place(entry)
             actor = self._launcher.spawn(entry)
+        if isinstance(entry, WorkerEntry):
+            jobs.append(self._launcher.places.watch(entry))
         silence = Silence(max(STARTING_TIMEOUT_S, self._config.worker_timeout_s))
-        await race(self._start(actor, entry), _answers(actor, silence), raise_after(silence, "it did not answer"))
+        await race(
+            self._start(actor, entry), _answers(actor, silence), raise_after(silence, "it did not answer"), *jobs
+        )
         entry.state = "ready"
-        self._publish()
-        logger.info("%s is ready again.", entry.id)
-        return actor
+        if isinstance(entry, WorkerEntry):
+            entry.is_new = False
+        self._board.publish()
+        logger.info("%s is ready%s.", entry.id, "" if is_new else " again")
+
+    async def _place(self, entry: WorkerEntry) -> None:
+        """One that has served before waits for as long as it takes."""
+
+        def report(shortage: str) -> None:
+            if self._board.warn(entry.id, shortage):
+                logger.warning("%s is waiting for a node. %s", entry.id, shortage)
+
+        def is_room_coming() -> bool:
+            return any(other.leaving for other in self._roster.workers)
+
+        patience_s = self._config.placement_timeout_s if entry.is_new else inf
+        await self._launcher.places.reserve([entry], patience_s, report, is_room_coming)
+        self._board.warn(entry.id, None)
 
     async def _start(self, actor: Any, entry: Entry) -> None:
+        last_place = entry.node, entry.device if isinstance(entry, WorkerEntry) else ""
         entry.node, entry.pid = await actor.locate.remote()
-        self._publish()
+        self._board.publish()
         if isinstance(entry, FrontendEntry):
-            entry.address, _ = await actor.start.remote(self._launcher.plan, self._roster.membership)
+            entry.address, entry.peer_address, _ = await actor.start.remote(
+                self._launcher.plan, self._roster.membership
+            )
             return
-        await self._launcher.create_worker(actor, entry, self._roster)
+        await self._launcher.create_worker(actor, entry)
+        if last_place != (entry.node, entry.device):
+            entry.num_blocks = 0
         await actor.check_room.remote(1)  # Those that share its device have taken their room already.
         await actor.load.remote()
+        entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry)
         entry.address, _ = await actor.start.remote(entry.num_blocks)
+
+    async def _size_pool(self, actor: Any, entry: WorkerEntry) -> int:
+        """No larger than its neighbours' pools: a CPU's are taken page by page, and so their room looks free."""
+        blocks, limits = await actor.plan_pool.remote(1)
+        assert self._roster.limits is not None
+        if limits.max_model_len < (promised := self._roster.limits.max_model_len):
+            raise StartupError(
+                f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
+                "Lower --max-model-len, or the pools' size with --kv-blocks"
+            )
+        here = [it for it in self._roster.workers if (it.node, it.device) == (entry.node, entry.device)]
+        return int(min([blocks, *(it.num_blocks for it in here if it.num_blocks)]))
 
     async def _watch(self, actor: Any, entry: Entry) -> None:
         """Returns when it has drained, and raises when it is lost."""
@@ -139,7 +206,8 @@ class Supervisor:
             raise LostError("its process died")
         silence, secret = Silence(self._config.worker_timeout_s), self._launcher.plan.secret
         if isinstance(entry, WorkerEntry):
-            jobs = [listen_to_engine(entry.address, secret, silence)]
+            hear = partial(self._board.statuses.__setitem__, entry.id)
+            jobs = [listen_to_engine(entry.address, secret, silence, hear), self._dismiss(actor, entry)]
         else:
             jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor)]
         await race(self._follow(actor, entry), raise_after(silence, "it made no progress"), *jobs)
@@ -153,6 +221,11 @@ class Supervisor:
             if phase != "running" and entry.state == "ready":
                 self._note_drain(entry)
 
+    async def _dismiss(self, actor: Any, entry: WorkerEntry) -> None:
+        await self._until_dismissed(entry)
+        await actor.leave.remote()
+        await asyncio.Future()  # `_follow` sees the end.
+
     def _note_drain(self, entry: Entry) -> None:
         logger.info("%s is draining.", entry.id)
         entry.state = "draining"
@@ -160,20 +233,15 @@ class Supervisor:
         if isinstance(entry, FrontendEntry):
             successor = FrontendEntry(entry.id, entry.node, 0, "lost", entry.restarts)
             self._roster.frontends.insert(self._roster.frontends.index(entry) + 1, successor)
-            self._adopt(successor)
-        self._publish()
+            self.adopt(successor)
+        self._board.publish()
 
     async def _inform(self, frontend: Any) -> None:
         """One call at a time, so that no update overtakes another, and a frozen frontend holds up only its own."""
         while True:
-            changed = self._changed
+            version = self._board.version
             await frontend.set_membership.remote(self._roster.membership)
-            await changed.wait()
-
-    def _publish(self) -> None:
-        self._roster.save()
-        self._changed.set()
-        self._changed = asyncio.Event()
+            await self._board.changed_from(version)
 
 
 async def _answers(actor: Any, silence: Silence) -> None:

@@ -1,6 +1,8 @@
 """Talking to a running server."""
 
 import json
+import subprocess
+import sys
 import time
 from itertools import islice
 
@@ -11,6 +13,13 @@ import psutil
 
 def client(server, api_key="none"):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=api_key, max_retries=0, timeout=120)
+
+
+def kvrelay(*arguments, status=0):
+    """Runs a command, which must end with that status and with no traceback."""
+    done = subprocess.run([sys.executable, "-m", "kvrelay", *arguments], capture_output=True, text=True, timeout=280)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done
 
 
 def _cluster(server, headers, timeout_s):

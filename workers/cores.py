@@ -5,6 +5,7 @@ idle one. So each worker posts in a shared file whether it is busy, and takes an
 those that are. A worker that dies in a step leaves its post behind, so each post names its process.
 """
 
+import fcntl
 import math
 import mmap
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_POSTS = 128  # Any further workers share one.
 _LINGER_S = 0.02  # A worker between two steps still counts as busy.
 
 
@@ -28,6 +30,15 @@ class CoreShare:
         self._busy_until[index], self._pids[index] = 0.0, os.getpid()
         self._index = index
         self._num_cores = num_cores
+
+    @classmethod
+    def claim(cls, file: Path, num_cores: int) -> "CoreShare":
+        """Takes the first post whose process is gone."""
+        with file.open("a+b") as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            pids = memoryview(file.read_bytes().ljust(16 * _POSTS, b"\0")).cast("d")[1::2]
+            free = (index for index, pid in enumerate(pids) if not (pid and psutil.pid_exists(int(pid))))
+            return cls(file, next(free, os.getpid() % _POSTS), _POSTS, num_cores)
 
     @contextmanager
     def step(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.feed import Feed
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
+from kvrelay.workers.probe import Probe
 from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
 
 logger = logging.getLogger(__name__)
@@ -123,6 +124,18 @@ class WorkerLoop:
             raise error
 
         self._call_soon(throw)
+
+    def probe(self, endpoint: bytes, peer_blocks: int) -> Future[float | None]:
+        """Measures the link from a peer's pool, in bytes a second. Safe from any thread."""
+        assert self._transport is not None
+        probe = Probe(
+            self._engine.scheduler.pool,
+            self._transport,
+            int(self._engine._token_bytes * self._engine.scheduler.block_size),
+            self._call_soon,
+        )
+        self._call_soon(probe.start, endpoint, peer_blocks)
+        return probe.result
 
     def _receive(self) -> None:
         ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))

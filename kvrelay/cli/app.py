@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
+from kvrelay.cli.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
 from kvrelay.cli.chat_settings import ChatSettings
 from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors
 from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
@@ -31,7 +32,7 @@ def _kvrelay() -> None:
 @app.command()
 @flags_from(ServeConfig)
 def serve(config: _Config = None, **flags: Any) -> None:
-    """Serve MODEL on this machine, until Ctrl-C.
+    """Serve MODEL on this machine or on --ray-address, until Ctrl-C.
 
     Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT.
     """
@@ -66,6 +67,36 @@ def status(
 
     with plain_errors():
         raise typer.Exit(run_status(client_settings(StatusSettings, flags), as_json))
+
+
+@app.command()
+@flags_from(ScaleSettings)
+def scale(**flags: Any) -> None:
+    """Resize a running cluster's pools, with no failed request. It takes Ray's credentials."""
+    from kvrelay.cli.scale import run_scale
+
+    with plain_errors():
+        run_scale(checked_settings(ScaleSettings, _with_cluster_variables(flags)))
+
+
+@app.command()
+@flags_from(ClusterChoice)
+@flags_from(ServeConfig, TRIAL_FLAGS)
+def doctor(**flags: Any) -> None:
+    """Check devices, versions and kernels, and measure the links between workers.
+
+    With no cluster running, it starts a trial one, which the flags after --port shape.
+    """
+    from kvrelay.cli.doctor import run_doctor
+
+    with plain_errors():
+        trial = {name: flags.pop(name) for name in TRIAL_FLAGS}
+        raise typer.Exit(run_doctor(checked_settings(ClusterChoice, _with_cluster_variables(flags)), trial))
+
+
+def _with_cluster_variables(flags: dict[str, Any]) -> dict[str, Any]:
+    variables = {name: os.environ.get(variable_name(name)) or None for name in ("ray_address", "name")}
+    return variables | {name: value for name, value in flags.items() if value is not None}
 
 
 @_bench.callback(invoke_without_command=True)

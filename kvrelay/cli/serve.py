@@ -1,6 +1,5 @@
 """`kvrelay serve`: progress, the banner, and a clean end."""
 
-import ipaddress
 import json
 import shlex
 import signal
@@ -8,52 +7,32 @@ import time
 from contextlib import ExitStack, suppress
 
 from rich.console import Console
-from rich.text import Text
 
+from kvrelay.cli.progress import Progress
 from kvrelay.core.config import ServeConfig
-from kvrelay.deploy.cluster import Cluster, local_cluster
+from kvrelay.core.ports import is_loopback
+from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.plan import ClusterSummary, prepare
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class _Progress:
-    """A line for each stage, and on a terminal a spinner beside the current one."""
-
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._spinner = console.status("")
-        self._stage = ""
-
-    def show(self, stage: str) -> None:
-        if stage != self._stage:
-            self._stage = stage
-            if self._console.is_terminal:
-                self._spinner.update(Text(stage))
-                self._spinner.start()
-            else:
-                self._console.print(f"{stage} ...")
-
-    def stop(self) -> None:
-        self._spinner.stop()
-
-
 def run_cluster(config: ServeConfig) -> int:
     """Returns the exit status."""
     started = time.monotonic()
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    progress = _Progress(console)
+    progress = Progress()
+    console = progress.console
     _on_stop_signals(signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
             console.print(f"Fetching {config.model} ...")
             plan = prepare(config)
-            progress.show("Starting Ray")
-            cluster = stack.enter_context(local_cluster(plan, console.print))
+            progress.show("Joining Ray" if config.ray_address else "Starting Ray")
+            cluster = stack.enter_context(open_cluster(plan, console.print))
             _on_stop_signals(signal.default_int_handler)  # Ray has put in a handler of its own.
             summary = cluster.start(progress.show)
             progress.stop()
-            return _serve(cluster, console, banner(plan.config, summary, time.monotonic() - started))
+            return _serve(cluster, console, banner(cluster.plan.config, summary, time.monotonic() - started))
         finally:
             _on_stop_signals(signal.SIG_IGN)  # Nothing may interrupt the clean-up.
             progress.stop()
@@ -94,26 +73,27 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
         )
     key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if config.api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.engine != "sim" else ""
+    transport = f"{summary.transport}{chosen}" if summary.transport and summary.prefill else None
+    speed = f", measured at {summary.gb_per_s:.2f} GB/s or more" if summary.gb_per_s else ""
+    sizes = config.devices_of("prefill"), config.devices_of("decode")
+    ranks = " of {} and {} devices".format(*sizes) if sizes != (1, 1) else ""
+    hosted = " on Ray Serve" if config.uses_serve else ""
     lines = [
         "",
         f"kvrelay is ready at {url}  ({seconds:.1f} s)",
         "",
         f"  model      {config.model_name}, {summary.dtype} on {summary.device}, up to {summary.max_model_len} tokens",
-        f"  pools      {config.prefill} prefill + {config.decode} decode, "
-        f"{summary.kv_blocks} KV blocks of {config.block_size} tokens each; {config.frontends} frontend(s)",
-        f"  transport  {summary.transport + chosen if summary.transport else 'none: decode workers compute prompts'}",
+        f"  pools      {summary.prefill} prefill + {summary.decode} decode{ranks}, "
+        f"{summary.kv_blocks} KV blocks of {config.block_size} tokens each; {config.frontends} frontend(s){hosted}",
+        f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
     if not summary.family["template"]:
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
-    if not config.api_key and not _is_loopback(config.host):
+    if not config.api_key and not is_loopback(config.host):
         lines.append(f"  WARNING    Anyone who can reach {config.host} can use this server. Set --api-key.")
+    if summary.warning:
+        unready = " /health fails until that is mended." if config.require_fast_transfer else ""
+        lines.append(f"  WARNING    {summary.warning}{unready}")
     curl = f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
     return "\n".join([*lines, "", f"  {curl}", ""])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

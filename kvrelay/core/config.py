@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +15,7 @@ from kvrelay.core.wire import Role
 ENV_PREFIX = "KVRELAY_"
 
 _Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
-_PLANNER_ONLY = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
+PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
 
 
 class ServeConfig(BaseModel):
@@ -232,7 +232,7 @@ def variable_name(field: str) -> str:
 def check_planner(config: ServeConfig) -> None:
     """For `serve`, where the planner's settings do nothing else."""
     if not config.planner:
-        if idle := [field for field in _PLANNER_ONLY if field in config.model_fields_set]:
+        if idle := [field for field in PLANNER_FIELDS if field in config.model_fields_set]:
             raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")
         return
     fewest, most = config.device_bounds
@@ -251,7 +251,15 @@ def check_planner(config: ServeConfig) -> None:
 
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> ServeConfig:
     """Merges the three sources: a flag beats a variable, which beats the file."""
-    given = _read_file(file) if file else {}
+    return _merge(flags, environ, _read_file(file) if file else {})
+
+
+def load_settings(settings: Mapping[str, Any], environ: Mapping[str, str], origin: str) -> ServeConfig:
+    """For a config file's keys that come by another way. A variable beats one."""
+    return _merge({}, environ, _by_field(settings.items(), origin))
+
+
+def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str, tuple[Any, str]]) -> ServeConfig:
     for field in ServeConfig.model_fields:
         if flags.get(field) is not None:
             given[field] = flags[field], flag_name(field)
@@ -269,7 +277,6 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path
 
 
 def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
-    """Each setting's value, and the words that tell the user where it came from."""
     try:
         content = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except OSError as error:
@@ -278,16 +285,20 @@ def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
         raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, yaml.MappingNode | None):
         raise StartupError(f"{file} must hold `key: value` lines.")
+    return _by_field(((_as_text(key), _as_text(value)) for key, value in content.value), file) if content else {}
+
+
+def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object) -> dict[str, tuple[Any, str]]:
+    """Each setting's value, and the words that tell the user where it came from."""
     settings: dict[str, tuple[Any, str]] = {}
-    for key_node, value_node in content.value if content else ():
-        key = _as_text(key_node)
+    for key, value in pairs:
         if (field := str(key).replace("-", "_")) in settings:
-            raise StartupError(f"The key {key!r} is in {file} twice.")
+            raise StartupError(f"The key {key!r} is in {origin} twice.")
         if field not in ServeConfig.model_fields:
             close = difflib.get_close_matches(field, ServeConfig.model_fields, n=1)
             hint = f" Did you mean {close[0].replace('_', '-')!r}?" if close else ""
-            raise StartupError(f"Unknown key {key!r} in {file}.{hint}")
-        settings[field] = _as_text(value_node), f"{key!r} in {file}"
+            raise StartupError(f"Unknown key {key!r} in {origin}.{hint}")
+        settings[field] = value, f"{key!r} in {origin}"
     return settings
 
 

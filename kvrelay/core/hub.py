@@ -53,8 +53,13 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
         )
 
 
-def fetch_tokenizer(name: str, *, with_code: bool = False) -> Path:
-    return _local_folder(name) or _download(name, None, _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
+def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
+    return _local_folder(name) or _download(name, revision, _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
+
+
+def commit_of(name: str, folder: Path) -> str | None:
+    """The hub's commit that `name` was fetched at. None if `name` is itself a folder."""
+    return folder.name if folder.parent.parent.name == "models--" + name.replace("/", "--") else None
 
 
 def _local_folder(name: str) -> Path | None:

@@ -1,6 +1,7 @@
 """The public port."""
 
 import errno
+import ipaddress
 import socket
 
 from kvrelay.core.errors import StartupError
@@ -15,3 +16,10 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
         raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

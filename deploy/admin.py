@@ -1,0 +1,48 @@
+"""Reaches a running cluster's controller. That takes Ray's credentials, which an API key does not give."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.connection import existing_ray
+from kvrelay.deploy.health import POLL_S
+from kvrelay.deploy.local_ray import find_private_rays
+
+
+@contextmanager
+def running_controller(ray_address: str | None, name: str, port: int | None) -> Iterator[Any]:
+    """None if there is no such cluster. With no address, it is one that this user runs on this machine."""
+    if ray_address is None:
+        found = [it for it in find_private_rays() if it.name == name and port in (None, it.port)]
+        if len(found) > 1:
+            ports = ", ".join(sorted(str(it.port) for it in found))
+            raise StartupError(f"Several clusters run on this machine. Choose one with --port: {ports}.")
+        if not found:
+            yield None
+            return
+        ray_address = found[0].adopt_credentials()
+    elif port is not None:
+        raise StartupError("--port chooses among this machine's own clusters. With --ray-address, use --name.")
+    with existing_ray(ray_address, with_logs=False):
+        from kvrelay.deploy.launcher import CONTROLLER, find_actor
+
+        yield find_actor(name, CONTROLLER)
+
+
+def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:
+    """Waits for a call to the controller, and raises the user's mistake if it returns one."""
+    import ray
+
+    try:
+        while not ray.wait([call], timeout=POLL_S)[0]:
+            if stage := ray.get(controller.stage.remote()):
+                on_stage(stage)
+        answer = ray.get(call)
+    except ray.exceptions.RayActorError:
+        raise StartupError(
+            "The controller was lost. Its successor finishes what was begun: see `kvrelay status`."
+        ) from None
+    if isinstance(answer, StartupError):
+        raise answer
+    return answer

@@ -1,0 +1,105 @@
+"""Resizes the running pools, for `kvrelay scale` and for the planner. The roster holds every step that is under way."""
+
+import asyncio
+import logging
+import time
+
+from msgspec.structs import replace
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.wire import Member, Role, Status
+from kvrelay.deploy.placement import Places
+from kvrelay.deploy.planner import Planner
+from kvrelay.deploy.resizing import ROLES, Sizes, choose_moves, pool_of
+from kvrelay.deploy.roster import Board, WorkerEntry, is_serving
+from kvrelay.deploy.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)
+
+_PLANNING_INTERVAL_S = 1.0
+
+
+class Pools:
+    def __init__(self, config: ServeConfig, board: Board, places: Places, supervisor: Supervisor) -> None:
+        self._config = config
+        self._board = board
+        self._roster = board.roster
+        self._places = places
+        self._supervisor = supervisor
+        supervisor.run(self._finish_switches())
+        if config.planner:
+            supervisor.run(self._follow_planner())
+
+    @property
+    def sizes(self) -> Sizes:
+        """Once the changes under way are done."""
+        pools = [pool_of(member) for member, _ in self._view()]
+        return Sizes(*map(pools.count, ROLES))
+
+    def under_way(self) -> list[str]:
+        steps = []
+        for entry in self._roster.workers:
+            if entry.leaving:
+                steps.append(f"{entry.id} drains and leaves.")
+            elif entry.next_role:
+                steps.append(f"{entry.id} drains for the {entry.next_role} pool.")
+            elif entry.is_new:
+                steps.append(self._roster.warnings.get(entry.id) or f"{entry.id} starts in the {entry.role} pool.")
+        return list(dict.fromkeys(steps))
+
+    def resize(self, target: Sizes) -> list[str]:
+        """Begins the change, and returns the ids of the new workers."""
+        moves = choose_moves(self._view(), target, self._places.may_switch)
+        for entry in self._roster.workers:
+            if entry.id in moves.leave:
+                entry.leaving, entry.next_role = True, None
+                entry.state = "draining" if is_serving(entry) else entry.state
+            elif role := moves.switch.get(entry.id):
+                self._begin_switch(entry, role)
+        joining = [self._roster.hire(role, self._config.devices_of(role)) for role in moves.join]
+        self._board.publish()
+        for entry in joining:
+            self._supervisor.adopt(entry)
+        return [entry.id for entry in joining]
+
+    def _begin_switch(self, entry: WorkerEntry, role: Role) -> None:
+        """Any worker can do either job, so the drain only spares its streams the other pool's long steps."""
+        if not is_serving(entry):
+            entry.role = role
+        elif role == entry.role:
+            entry.state, entry.next_role = "ready", None
+        else:
+            entry.state, entry.next_role = "draining", role
+
+    async def _finish_switches(self) -> None:
+        """At the drain timeout a worker changes role all the same, and its streams go on where they are."""
+        began: dict[str, float] = {}
+        while True:
+            now, switching = time.monotonic(), [entry for entry in self._roster.workers if entry.next_role]
+            began = {entry.id: began.get(entry.id, now) for entry in switching}
+            for entry in switching:
+                status = self._board.statuses.get(entry.id)
+                is_idle = status is not None and not (status.running or status.waiting)
+                if entry.next_role and (is_idle or now - began[entry.id] >= self._config.drain_timeout_s):
+                    logger.info("%s is now a %s worker.", entry.id, entry.next_role)
+                    entry.role, entry.next_role, entry.state = entry.next_role, None, "ready"
+                    self._board.publish()
+            await (asyncio.sleep(0.05) if switching else self._board.changed_from(self._board.version))
+
+    async def _follow_planner(self) -> None:
+        planner = Planner(self._config, time.monotonic)
+        while not self._roster.closing:
+            if (target := planner.observe(self._view())) and target != self.sizes:
+                logger.info("The planner goes from %d prefill + %d decode to %d + %d.", *self.sizes, *target)
+                self.resize(target)
+            await asyncio.sleep(_PLANNING_INTERVAL_S)
+
+    def _view(self) -> list[tuple[Member, Status]]:
+        """One that drains on SIGTERM will be started again, so it still counts in its pool."""
+        view: list[tuple[Member, Status]] = []
+        for entry in self._roster.workers:
+            is_restarting = entry.state == "draining" and not entry.next_role
+            state = "draining" if entry.leaving else "starting" if is_restarting else entry.state
+            view.append((replace(entry, state=state), self._board.statuses.get(entry.id) or Status()))
+        return view

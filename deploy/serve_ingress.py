@@ -1,0 +1,78 @@
+"""Puts the frontends of `kvrelay serve` on Ray Serve, and starts Serve on its fast path if it is not running."""
+
+import logging
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from kvrelay.core.config import ServeConfig, flag_name
+from kvrelay.core.errors import StartupError
+from kvrelay.core.ports import bind, is_loopback
+from kvrelay.deploy.serve_app import FAST_PATH, frontends
+
+_ENVIRONMENT = FAST_PATH | {
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # HAProxy tries another frontend when one refuses.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # Streams are cut this long after the frontends have changed.
+}
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+
+
+class ServeIngress:
+    def __init__(self, config: ServeConfig) -> None:
+        """`self.config` has the host and the port that Serve will use."""
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        self._is_ours = False
+        self.config = config
+        if running := _get_global_client(raise_if_no_controller_running=False):
+            self._take(host=running.http_config.host, port=running.http_config.port)
+            apps = serve.status().applications.keys() - {config.name}
+            if taken := [
+                name for name in apps if running.get_serve_details()["applications"][name]["route_prefix"] == "/"
+            ]:
+                raise StartupError(f"Ray Serve's application {taken[0]!r} has the route /. Use --ingress direct.")
+            return
+        self._is_ours = True
+        # Each node's HAProxy reaches the frontends at their node's address, and Serve binds them to its one host.
+        if not all(is_loopback(node["NodeManagerAddress"]) for node in ray.nodes()) and is_loopback(config.host):
+            self._take(host="0.0.0.0")
+        bind(self.config.host, self.config.port).close()
+
+    def start_serve(self) -> None:
+        if not self._is_ours:
+            return
+        try:
+            serve.start(
+                proxy_location="EveryNode",
+                http_options={"host": self.config.host, "port": self.config.port, "keep_alive_timeout_s": 75},
+                logging_config=_QUIET,
+                controller_options={"runtime_env": {"env_vars": _ENVIRONMENT}},
+            )
+        except Exception as error:
+            raise StartupError(f"Ray Serve could not start: {_last_line(error)}") from None
+
+    def deploy(self) -> None:
+        try:
+            serve.run(frontends(self.config).bind(self.config), name=self.config.name, route_prefix="/")
+        except Exception as error:
+            raise StartupError(f"The frontends could not start on Ray Serve: {_last_line(error)}") from None
+
+    def close(self) -> None:
+        if self._is_ours and serve.status().applications.keys() <= {self.config.name}:
+            serve.shutdown()
+        else:
+            serve.delete(self.config.name)
+
+    def _take(self, **settings: object) -> None:
+        for name, value in settings.items():
+            if name in self.config.model_fields_set and getattr(self.config, name) != value:
+                raise StartupError(
+                    f"{flag_name(name)} {getattr(self.config, name)} cannot be used: on this cluster, Ray Serve has "
+                    f"the {name} {value}. Leave the flag out, or use --ingress direct."
+                )
+        self.config = self.config.model_copy(update=settings)
+
+
+def _last_line(error: Exception) -> str:
+    """Serve's messages end with a traceback."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].removeprefix("kvrelay.core.errors.")

@@ -1,0 +1,150 @@
+"""`kvrelay doctor`: examines the running cluster, or else a trial one with a tiny random model."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from rich.table import Table
+from rich.text import Text
+
+from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.cli.admin_settings import ClusterChoice
+from kvrelay.cli.output import plain_console
+from kvrelay.cli.progress import Progress
+from kvrelay.cli.terminal import one_line
+from kvrelay.core.config import flag_name, load_config
+from kvrelay.core.errors import StartupError
+from kvrelay.core.wire import Member, Membership
+from kvrelay.deploy.admin import outcome, running_controller
+from kvrelay.deploy.cluster import open_cluster
+from kvrelay.deploy.examination import PACKAGES, SLOW_KERNELS
+from kvrelay.deploy.plan import prepare
+
+Facts = Mapping[str, dict[str, str] | str]  # By worker: what it says of itself, or why it does not.
+
+# Small weights, and blocks of 2 MiB in 16 bits, as an 8B model's are: a link's speed depends on their size.
+_TRIAL_MODEL = TINY_LLAMA | {
+    "num_hidden_layers": 32,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+_TRIAL = {
+    "load_format": "dummy",
+    "ingress": "direct",
+    "port": 0,
+    "kv_blocks": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+}
+_COLOURS = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+def run_doctor(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> int:
+    with Progress() as progress:
+        membership, facts = _examine_running(choice, trial_flags) or _examine_trial(choice, trial_flags, progress)
+    found = list(findings(membership, facts))
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for verdict, subject, text in found:
+        table.add_row(Text(verdict, _COLOURS[verdict]), Text(one_line(subject)), Text(one_line(text)))
+    console, failures = plain_console(stderr=False), sum(finding.verdict == "FAIL" for finding in found)
+    console.print(table)
+    console.print(f"{failures} check(s) failed." if failures else "No check failed.")
+    return int(failures > 0)
+
+
+def findings(membership: Membership, facts: Facts) -> Iterator[Finding]:
+    answers = {name: answer for name, answer in facts.items() if isinstance(answer, dict)}
+    for package in ["python", *PACKAGES]:
+        users: dict[str, list[str]] = {}
+        for name, answer in answers.items():
+            users.setdefault(answer.get(package, "not installed"), []).append(name)
+        if len(users) > 1:
+            yield Finding("FAIL", package, "; ".join(f"{it} on {', '.join(names)}" for it, names in users.items()))
+        elif users:
+            yield Finding("note" if "not installed" in users else "ok", package, *users)
+    for worker in membership.workers:
+        if worker.id in answers:
+            yield from _worker_findings(worker, answers[worker.id])
+        else:
+            yield Finding("FAIL", worker.id, f"Not examined: {facts.get(worker.id) or f'it is {worker.state}'}.")
+    if membership.warning and not any(link.problem for link in membership.links):
+        yield Finding("FAIL", "cluster", membership.warning)
+    yield from _link_findings(membership, answers)
+
+
+def _worker_findings(worker: Member, facts: dict[str, str]) -> Iterator[Finding]:
+    devices = f"{worker.devices} ranks from " if worker.devices > 1 else ""
+    visible = f"; sees GPUs {facts['visible gpus']}" if facts["visible gpus"] else ""
+    text = f"{worker.role} on {worker.node}: {devices}{worker.device} ({facts['hardware']}), {facts['dtype']}{visible}"
+    yield Finding("ok", worker.id, text)
+    if (kernels := facts.get("kernels")) == SLOW_KERNELS and facts["dtype"] == "float32":
+        yield Finding("note", worker.id, f"Kernels: {kernels}. With GCC on its node, it would build faster ones.")
+    elif kernels:
+        yield Finding("ok", worker.id, f"Kernels: {kernels}")
+    if int(facts["niceness"]) > 0:
+        yield Finding("note", worker.id, f"Its niceness is {facts['niceness']}. Start Ray with RAY_worker_niceness=0.")
+
+
+def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) -> Iterator[Finding]:
+    workers = {worker.id: worker for worker in membership.workers}
+    for link in membership.links:
+        source, target = workers[link.source], workers[link.target]
+        apart = source.node != target.node
+        subject = f"{link.source} to {link.target}"
+        text = f"{link.transport}, {link.gb_per_s:.2f} GB/s, {'between nodes' if apart else 'within a node'}"
+        if not link.problem:
+            yield Finding("ok", subject, text)
+            continue
+        matters = membership.unfit or target.device.startswith("cuda") or not link.gb_per_s
+        yield Finding("FAIL" if matters else "note", subject, f"{text}. The link {link.problem}.")
+        if matters and link.transport == "nixl" and (own := facts.get(link.target)):
+            yield Finding("note", subject, f"{_advice(own, apart=apart)} UCX has {own['ucx'] or 'no settings'}.")
+    if not membership.links:
+        yield Finding("note", "links", "None was measured. That takes a prefill and a decode worker that hand KV over.")
+
+
+def _advice(facts: dict[str, str], *, apart: bool) -> str:
+    if not apart:
+        return "CUDA IPC needs both workers in one container or PID namespace, and peer access between their GPUs."
+    if not facts["rdma"]:
+        return "The reader has no RDMA device in /dev/infiniband. Give it one, or put both roles on one node."
+    return f"The reader has {facts['rdma']}, and may lock {facts['memlock']}. RDMA needs IPC_LOCK and GPUDirect."
+
+
+def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> tuple[Membership, Facts] | None:
+    with running_controller(choice.ray_address, choice.name, choice.port) as controller:
+        if controller is None:
+            if choice.port:
+                raise StartupError(f"No cluster of this user's has the port {choice.port}.")
+            return None
+        if given := [name for name, value in trial_flags.items() if value is not None]:
+            raise StartupError(
+                f"{flag_name(given[0])} is for a trial, and {choice.name!r} is running. Use another --name."
+            )
+        return _examine(controller)
+
+
+def _examine_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Progress) -> tuple[Membership, Facts]:
+    progress.show(f"No cluster named {choice.name!r} is running, so a trial one starts")
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_checkpoint(Path(folder), _TRIAL_MODEL)
+        own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
+        plan = prepare(load_config({**flags, **_TRIAL, **own}, {}))
+        plan = replace(plan, shipped={file.name: file.read_bytes() for file in model.iterdir()})
+        with open_cluster(plan, progress.console.print) as cluster:
+            cluster.start(progress.show)
+            return _examine(cluster.controller)
+
+
+def _examine(controller: Any) -> tuple[Membership, Facts]:
+    membership, facts = outcome(controller, controller.examine.remote(), lambda _: None)
+    return membership, facts

@@ -1,0 +1,50 @@
+"""Times reads from a peer's pool into spare blocks, by the path that a hand-off takes."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.block_pool import BlockPool
+
+_BYTES = 64 * 2**20
+_READS = 4  # The first also connects, and a request's read may get ahead of another.
+
+
+class Probe:
+    """Runs on the thread that owns the pool. Its blocks are never named, so what lands in them is never used."""
+
+    def __init__(self, pool: BlockPool, transport: Transport, block_bytes: int, call_soon: Callable[..., None]) -> None:
+        self.result: Future[float | None] = Future()  # Bytes a second, or None if no block is spare.
+        self._pool = pool
+        self._transport = transport
+        self._block_bytes = block_bytes
+        self._call_soon = call_soon
+        self._seconds: list[float] = []
+
+    def start(self, endpoint: bytes, peer_blocks: int) -> None:
+        count = min(-(-_BYTES // self._block_bytes), peer_blocks, self._pool.num_free // 2)
+        if not (blocks := self._pool.allocate(count)):
+            self.result.set_result(None)
+            return
+        self._read = Read(-1, endpoint, list(range(count)), blocks)
+        self._post()
+
+    def _post(self) -> None:
+        self._transport.read(self._read, partial(self._note_end, time.perf_counter()))
+
+    def _note_end(self, began: float, error: str | None) -> None:
+        self._call_soon(self._go_on, time.perf_counter() - began, error)
+
+    def _go_on(self, seconds: float, error: str | None) -> None:
+        self._seconds.append(seconds)
+        if error is None and len(self._seconds) < _READS:
+            self._post()
+            return
+        self._pool.release(self._read.local)
+        if error is None:
+            self.result.set_result(len(self._read.local) * self._block_bytes / min(self._seconds))
+        else:
+            self.result.set_exception(ConnectionError(error))

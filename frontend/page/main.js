@@ -1,0 +1,72 @@
+// Polls GET /status, and asks for the key if the server wants one.
+
+import { byId, count, el, fill, plural } from "./dom.js";
+import { showPlots } from "./plots.js";
+import { showOthers, showPools } from "./pools.js";
+import "./prompt.js";
+import { showRequests } from "./requests.js";
+import { call, hasKey, setKey } from "./server.js";
+
+const INTERVAL_MS = 1000;
+const TIMEOUT_MS = 10_000;
+const main = document.querySelector("main");
+
+function showVerdict(words, mood, ...banners) {
+  byId("verdict").className = `pill ${mood}`;
+  fill(byId("verdict"), words);
+  fill(byId("banners"), ...banners);
+  document.title = mood === "good" ? "kvrelay" : `${words} · kvrelay`;
+}
+
+const banner = (mood, heading, text) => el("p", `banner ${mood}`, el("strong", "", heading), " ", text);
+
+function show(status) {
+  const { cluster, problem, silent_frontends: silent } = status;
+  const ailing = cluster.warning || silent.length || cluster.workers.some((worker) => worker.state === "lost");
+  showVerdict(
+    ...(problem ? ["Not ready", "bad"] : ailing ? ["Degraded", "warn"] : ["Ready", "good"]),
+    problem && banner("bad", "Not ready.", problem),
+    cluster.warning !== problem && cluster.warning && banner("warn", "Warning.", cluster.warning),
+    silent.length > 0 && banner("note", `No answer from ${silent.join(", ")}.`, "The figures lack those requests."),
+  );
+  fill(byId("model"), cluster.model);
+  fill(byId("load"), `${plural(status.open_requests, "open request")} · ${count(status.queued_requests)} queued`);
+  showPlots(status);
+  showPools(cluster);
+  showRequests(status);
+  showOthers(cluster);
+  main.hidden = false;
+  main.classList.remove("stale");
+}
+
+async function poll() {
+  try {
+    if (!document.hidden || main.hidden) {
+      show(await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json());
+    }
+  } catch (error) {
+    if (error.status === 401) return askForKey();
+    main.classList.add("stale");
+    const reason = error.status ? error.message : "The server does not answer.";
+    showVerdict("Unreachable", "bad", banner("bad", "No status.", `${reason} Trying again.`));
+  }
+  setTimeout(poll, INTERVAL_MS);
+}
+
+function askForKey() {
+  if (hasKey()) fill(byId("login-note"), el("span", "bad", "The server refused that key."));
+  showVerdict("Locked", "");
+  main.hidden = true;
+  byId("login").hidden = false;
+  byId("key").focus();
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey(byId("key").value.trim());
+  byId("login").reset();
+  byId("login").hidden = true;
+  poll();
+});
+
+poll();

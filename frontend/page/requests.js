@@ -1,0 +1,74 @@
+// The latest requests, each as a bar of its stages.
+
+import { ago, byId, count, duration, el, fill, percent, plural, roundUp, segment, titled } from "./dom.js";
+
+export const STAGES = ["queue", "prefill", "transfer", "decode"];
+const SHOWN = 12;
+
+const totalMs = (timing) => STAGES.reduce((sum, stage) => sum + timing[`${stage}_ms`], 0);
+export const path = (timing) => [timing.prefill_worker, timing.decode_worker].filter(Boolean).join(" → ");
+
+// Time runs by its square root. On an even scale, decode would leave the other stages too thin to see.
+const place = (ms, topMs) => Math.sqrt(ms / topMs);
+
+function bar(timing, topMs) {
+  let start = 0;
+  const pieces = STAGES.filter((stage) => timing[`${stage}_ms`] > 0).map((stage) => {
+    const from = place(start, topMs);
+    start += timing[`${stage}_ms`];
+    return segment(stage, place(start, topMs) - from);
+  });
+  const title = STAGES.map((stage) => `${stage} ${duration(timing[`${stage}_ms`])}`).join(", ");
+  return titled(title, el("div", "stages", ...pieces));
+}
+
+// A quarter of the length is a sixteenth of the time, and so on.
+function axis(topMs) {
+  const tick = (quarters) => el("span", "", duration(topMs * (quarters / 4) ** 2));
+  return titled("The scale is the square root of time.", el("div", "axis", ...[1, 2, 3, 4].map(tick)));
+}
+
+function row(request, topMs) {
+  const { outcome, migrations, prompt_tokens: prompt } = request;
+  const mood = outcome === "cancelled" ? "" : "bad";
+  const tokens = `${count(prompt)} → ${count(request.output_tokens)}`;
+  return el(
+    "div",
+    "request",
+    el("span", "quiet when", ago(request.age_s)),
+    titled(`${request.id} (${request.api})`, el("code", "quiet", request.id)),
+    el("span", "path", path(request)),
+    titled(`${percent(request.cached_tokens / (prompt || 1))} of the prompt was cached`, el("span", "number", tokens)),
+    el(
+      "div",
+      "lane",
+      bar(request, topMs),
+      el(
+        "span",
+        "notes",
+        migrations > 0 && el("span", "chip warn", plural(migrations, "migration")),
+        outcome !== "ok" && el("span", `chip ${mood}`, outcome),
+      ),
+    ),
+    el("span", "number", duration(totalMs(request))),
+  );
+}
+
+export function showRequests({ recent, last_minute: minute }) {
+  const ended = Object.entries(minute.outcomes).map(([outcome, number]) => `${count(number)} ${outcome}`);
+  fill(byId("outcomes"), ended.length > 0 && `${ended.join(", ")} in the last minute`);
+  const shown = recent.slice(0, SHOWN);
+  if (!shown.length) return fill(byId("recent"), el("p", "empty", "None yet. Try a prompt."));
+  const topMs = 16 * roundUp(Math.max(1, ...shown.map(totalMs)) / 16);
+  const heading = el(
+    "div",
+    "request heading",
+    el("span", "when", "Ended"),
+    el("code", "", "Request"),
+    el("span", "path", "Workers"),
+    el("span", "number", "Tokens"),
+    axis(topMs),
+    el("span", "number", "Total"),
+  );
+  fill(byId("recent"), heading, ...shown.map((request) => row(request, topMs)));
+}

@@ -40,4 +40,4 @@ class Figures(Record):
 class Census(NamedTuple):
     began_at: float  # By the wall clock of the frontend that took it.
     figures: list[Figures]  # One for each process that answered.
-    answered: dict[str, bool]  # By the id of each frontend that should be serving.
+    answered: dict[str, bool]  # By the id of each frontend in the membership.

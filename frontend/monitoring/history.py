@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
@@ -13,7 +14,6 @@ from kvrelay.frontend.monitoring.views import Latency, Traffic
 from kvrelay.router.counts import RouterCounts
 
 STEP_S = 2
-NUM_STEPS = 90
 
 
 class Growth(NamedTuple):
@@ -23,16 +23,22 @@ class Growth(NamedTuple):
     inter_token: list[int]
 
 
+def add_up(growths: Sequence[Growth]) -> Growth:
+    if len(growths) == 1:
+        return growths[0]
+    return Growth(*(list(map(sum, zip(*part, strict=True))) for part in zip(*growths, strict=True)))
+
+
 def step_at(wall_time: float) -> int:
     """Steps go by the wall clock, so that all frontends cut theirs together."""
     return int(wall_time // STEP_S)
 
 
 class History:
-    def __init__(self, requests: RequestCounts, routing: RouterCounts) -> None:
+    def __init__(self, requests: RequestCounts, routing: RouterCounts, num_steps: int) -> None:
         self._requests = requests
         self._routing = routing
-        self._steps: deque[tuple[int, Growth]] = deque(maxlen=NUM_STEPS)
+        self._steps: deque[tuple[int, Growth]] = deque(maxlen=num_steps)
         self._open_step = step_at(time.time())
         self._totals = self._read_totals()
         self._tick()
@@ -46,7 +52,7 @@ class History:
         """What any frontends' growths come to, if they took that long."""
         if not growths:
             return Traffic(0.0, 0.0, 0.0, None, None, None, {})
-        total = Growth(*(list(map(sum, zip(*part, strict=True))) for part in zip(*growths, strict=True)))
+        total = add_up(growths)
         prompt, cached, output = total.tokens
         return Traffic(
             requests_per_s=round(sum(total.outcomes) / seconds, 3),
@@ -92,7 +98,7 @@ def _latency(bounds: Sequence[float], counts: list[int]) -> Latency | None:
 
     def quantile_ms(share: float) -> float:
         rank = share * below[-1]
-        bucket = next(bucket for bucket in range(len(counts)) if below[bucket + 1] >= rank)
+        bucket = bisect_left(below, rank) - 1
         low, high = bounds[bucket - 1] if bucket else 0.0, bounds[min(bucket, len(bounds) - 1)]
         return round(1000 * (low + (high - low) * (rank - below[bucket]) / counts[bucket]), 2)
 

@@ -7,19 +7,21 @@ figure of its could be less than what the last scrape saw through another fronte
 import asyncio
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from math import inf
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import FrontendMember, Member, Status
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
-from kvrelay.frontend.monitoring.history import NUM_STEPS, STEP_S, Growth, History, step_at
+from kvrelay.frontend.monitoring.history import STEP_S, Growth, History, add_up, step_at
 from kvrelay.frontend.monitoring.journal import NUM_RECENT, Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
-from kvrelay.frontend.monitoring.views import ClusterView, StatusView
+from kvrelay.frontend.monitoring.views import ClusterView, StatusView, Traffic
 from kvrelay.router.links import Router
 
 _MINUTE_STEPS = 60 // STEP_S
+_POINTS = 90
+_POINT_STEPS = 3  # Behind each point of a plot. One alone has too few requests for a steady line.
 
 
 class Monitor:
@@ -30,7 +32,7 @@ class Monitor:
         self._started_at = time.time()
         self._router = router
         self._peers = Peers(node, secret, self._figures)
-        self._history = History(self.journal.counts, router.dispatcher.counts)
+        self._history = History(self.journal.counts, router.dispatcher.counts, _POINTS + _POINT_STEPS)
         self.address = self._peers.address
         self._turn = asyncio.Lock()
         self._latest = -inf, Census(0.0, [], {})  # With the time at which it began.
@@ -50,7 +52,12 @@ class Monitor:
             first = min(first, step_at(figures.started_at) - ahead)
             for step, growth in figures.steps:
                 by_step[step - ahead].append(growth)
-        minute = [growth for step in range(end - _MINUTE_STEPS, end) for growth in by_step[step]]
+        totals = {step: add_up(growths) for step, growths in by_step.items()}
+
+        def traffic(stop: int, steps: int) -> Traffic:
+            growths = [totals[step] for step in range(stop - steps, stop) if step in totals]
+            return self._history.traffic(growths, STEP_S * max(1, min(steps, stop - first)))
+
         recent = sorted((entry for figures in census.figures for entry in figures.recent), key=lambda it: it.age_s)
         return StatusView(
             cluster=cluster,
@@ -58,8 +65,8 @@ class Monitor:
             silent_frontends=[name for name, answered in census.answered.items() if not answered],
             open_requests=sum(figures.open_requests for figures in census.figures),
             queued_requests=sum(figures.queued_requests for figures in census.figures),
-            last_minute=self._history.traffic(minute, STEP_S * max(1, min(_MINUTE_STEPS, end - first))),
-            history=[self._history.traffic(by_step[step], STEP_S) for step in range(end - NUM_STEPS, end)],
+            last_minute=traffic(end, _MINUTE_STEPS),
+            history=[traffic(end - age, _POINT_STEPS) for age in reversed(range(_POINTS))],
             history_step_s=STEP_S,
             recent=recent[:NUM_RECENT],
         )
@@ -76,12 +83,10 @@ class Monitor:
         answers = dict(zip(addresses, await asyncio.gather(*map(self._peers.ask, addresses)), strict=True))
         answers[self.address] = self._peers.ask_self()  # Last, so that its view of the workers is the newest.
         by_run = {figures.run: figures for figures in answers.values() if figures}
-        answered = {self._name: True}
-        for member in members:
-            if member.state in ("ready", "draining") and (member.peer_address or member.id != self._name):
-                answered[member.id] = answered.get(member.id, True) and bool(answers.get(member.peer_address))
-        for member in members:
-            answered.setdefault(member.id, any(figures.frontend == member.id for figures in by_run.values()))
+        # By name, since a dead frontend's port may have passed to another. Two that serve may share a name.
+        heard = Counter(figures.frontend for figures in by_run.values())
+        serving = Counter(member.id for member in members if member.state in ("ready", "draining"))
+        answered = {name: heard[name] >= max(1, serving[name]) for name in [*(it.id for it in members), self._name]}
         return Census(began_at, sorted(by_run.values(), key=lambda it: (it.frontend, it.run)), answered)
 
     def _figures(self) -> Figures:

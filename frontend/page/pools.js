@@ -20,7 +20,7 @@ function load(worker) {
     "div",
     "kv-words",
     el("span", "", el("b", "", percent(pinned / total)), " KV in use"),
-    el("span", "", `${percent(cached / total)} cached`),
+    el("span", "", `${percent(cached / total)} prefix cache`),
   );
   return [
     titled(`${count(pinned)} pinned and ${count(cached)} cached, of ${count(total)} blocks`, el("div", "kv", words, bar)),

@@ -24,8 +24,9 @@ function bar(timing, topMs) {
 
 // A quarter of the length is a sixteenth of the time, and so on.
 function axis(topMs) {
-  const tick = (quarters) => el("span", "", duration(topMs * (quarters / 4) ** 2));
-  return titled("The scale is the square root of time.", el("div", "axis", ...[1, 2, 3, 4].map(tick)));
+  const ticks = [1, 2, 3, 4].map((quarters) => el("span", "", duration(topMs * (quarters / 4) ** 2)));
+  ticks[0].prepend(el("i", "", "√ scale"));
+  return titled("The scale is the square root of time.", el("div", "axis", ...ticks));
 }
 
 function row(request, topMs) {

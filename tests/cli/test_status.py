@@ -1,0 +1,55 @@
+"""`kvrelay status`."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay.cli.app import app
+from kvrelay.core import wire
+from tests.checkpoints import QWEN, make_checkpoint
+from tests.monitoring.scrapes import through
+from tests.threads import sim_cluster
+
+
+def status(url, *flags):
+    return CliRunner().invoke(app, ["status", "--url", url, *flags])
+
+
+def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path):
+    flags = {"api_key": "k", "disagg": "always", "frontends": 2, "served_model_name": "[bold]m\x1b[2J"}
+    with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), **flags) as cluster:
+        through(cluster, 1, "/v1/completions", {"prompt": "x" * 1234, "max_tokens": 7}, **{"x-api-key": "k"})
+        well = status(cluster.url, "--api-key", "k")
+        rows = [" ".join(line.split()) for line in well.stdout.splitlines()]
+        assert well.exit_code == 0 and rows[0].startswith(r"[bold]m\x1b[2J ready")
+        for words in ("w0 prefill ready 127.0.0.1 sim", "w1 decode ready", "f1 ready on", "ok w0 -> w1 1,234 7"):
+            assert any(words in row for row in rows), words
+
+        membership = cluster.membership
+        membership.warning, membership.unfit = "KV moves slowly.", "Fast transfer is required."
+        membership.links = [wire.Link("w0", "w1", "tcp", 0.4, "it is TCP")]
+        membership.workers[0].state = "lost"
+        cluster.publish()
+        ill = status(cluster.url, "--api-key", "k")
+        assert ill.stdout.splitlines()[1:3] == [f"NOT READY: {membership.unfit}", f"WARNING: {membership.warning}"]
+        assert ill.exit_code == 1 and "0.40 GB/s by tcp. SLOW: it is TCP" in ill.stdout
+        assert json.loads(status(cluster.url, "--api-key", "k", "--json").stdout)["problem"] == membership.unfit
+        assert "needs an API key" in status(cluster.url).stderr
+
+
+@pytest.mark.parametrize(
+    ("path", "flags", "words"),
+    [
+        ("/elsewhere", [], "gives no status that this kvrelay can read"),
+        ("", ["--watch"], "--watch needs a terminal"),
+        ("", ["--timeout-s", "0"], "Bad value for --timeout-s"),
+    ],
+)
+def test_a_mistake_is_one_line(cluster, path, flags, words):
+    result = status(cluster.url + path, *flags)
+    assert result.exit_code == 1 and words in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_server_that_is_down_is_named(dead_url):
+    assert f"Cannot connect to {dead_url}" in status(dead_url).stderr

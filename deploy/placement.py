@@ -13,8 +13,8 @@ from ray.util.placement_group import PlacementGroup
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.wire import Member, Role
-from kvrelay.deploy.needs import Needs, Node
 from kvrelay.deploy.health import LostError
+from kvrelay.deploy.needs import Needs, Node
 
 _GRACE_S = 3.0  # Ray takes a moment to see that resources have come free.
 _HINT = "If an autoscaler is to add nodes, give it time with --placement-timeout-s."

@@ -129,11 +129,11 @@ def test_a_model_alone_installs_and_upgrades_and_keeps_its_secrets(kubernetes, n
     before = kubernetes.get(namespace, "secret", "kvrelay-generated")["data"]
     assert len({before["auth_token"], before["api-key"]}) == 2
 
-    kubernetes.helm("upgrade", namespace, "--reuse-values", "--set", "decode=3")
+    kubernetes.helm("upgrade", namespace, "--reset-then-reuse-values", "--set", "decode=3")
     assert "decode: 3" in kubernetes.get(namespace, "rayservice", "kvrelay")["spec"]["serveConfigV2"]
     assert kubernetes.get(namespace, "secret", "kvrelay-generated")["data"] == before
 
-    kubernetes.helm("upgrade", namespace, "--reuse-values", "--set", "api-key=new,ray.suspend=true")
+    kubernetes.helm("upgrade", namespace, "--reset-then-reuse-values", "--set", "api-key=new,ray.suspend=true")
     assert kubernetes.get(namespace, "secret", "kvrelay-generated")["data"] == before | {"api-key": "bmV3"}
     assert kubernetes.get(namespace, "rayservice", "kvrelay")["spec"]["suspend"]
 
@@ -168,5 +168,5 @@ def test_a_bad_upgrade_is_refused_and_changes_nothing(kubernetes, namespace, val
     kubernetes.helm("install", namespace, "--set", "model=m")
     before = kubernetes.get(namespace, "rayservice", "kvrelay")["spec"]
     with pytest.raises(Refused, match=message):
-        kubernetes.helm("upgrade", namespace, "--reuse-values", "--set", values)
+        kubernetes.helm("upgrade", namespace, "--reset-then-reuse-values", "--set", values)
     assert kubernetes.get(namespace, "rayservice", "kvrelay")["spec"] == before

@@ -13,6 +13,7 @@ from kvrelay.frontend.delivery import JsonResponse
 from kvrelay.frontend.monitoring.cluster_view import describe_cluster
 from kvrelay.frontend.monitoring.metrics import CONTENT_TYPE, Scrape
 from kvrelay.frontend.monitoring.monitor import Monitor
+from kvrelay.frontend.monitoring.summary import Summary
 from kvrelay.router.links import Router
 
 _LOADING = "The workers are still loading the model."
@@ -26,6 +27,7 @@ class ClusterRoutes:
         self._config = config
         self._router = router
         self._monitor = monitor
+        self._summary = Summary()
         self.open_routes = [Route("/live", self._live), Route("/health", self._health)]  # These need no key.
         self.keyed_routes = [
             Route("/cluster", self._cluster),
@@ -58,7 +60,7 @@ class ClusterRoutes:
         """What the status page shows: the cluster, its last minutes of traffic, and its latest requests."""
         census = await self._monitor.census()
         cluster = describe_cluster(self._config.model_name, self._router)
-        return JsonResponse(self._monitor.status(census, cluster, self._problem()), headers=_FRESH)
+        return JsonResponse(self._summary.status(census, cluster, self._problem()), headers=_FRESH)
 
     async def _metrics(self, _: Request) -> Response:
         """The whole cluster's metrics, for Prometheus."""

@@ -22,10 +22,9 @@ class Histogram(Record):
     def of_ms(cls, bounds_ms: tuple[float, ...]) -> Self:
         return cls(tuple(bound / 1000 for bound in bounds_ms), [0] * (len(bounds_ms) + 1))
 
-    def add(self, seconds: float, parts: int = 1) -> None:
-        """As that many equal parts."""
-        self.counts[bisect_left(self.bounds, seconds / parts)] += parts
-        self.sum += seconds
+    def add(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += times
+        self.sum += seconds * times
 
 
 class RouterCounts(Record):
@@ -37,6 +36,12 @@ class RouterCounts(Record):
         default_factory=lambda: {(a, b): 0 for a in ("local", "remote") for b in ("longest", "shorter", "none")}
     )
     inter_token: Histogram = msgspec.field(default_factory=lambda: Histogram.of_ms(_INTER_TOKEN_MS))
+
+    def add_gaps(self, earlier: list[float | None], now: float) -> None:
+        """`earlier` has when each stream of a step last got a token. Nearly all got it in the same earlier step."""
+        for moment in set(earlier):
+            if moment is not None:
+                self.inter_token.add(now - moment, earlier.count(moment))
 
     def add_decision(self, remote: bool, depth: int, deepest: int) -> None:
         prefix: Prefix = "none" if not deepest else "longest" if depth == deepest else "shorter"

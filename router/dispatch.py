@@ -131,9 +131,14 @@ class Dispatcher:
         self.fleet.receive(worker := self.fleet.workers[worker_id], message)
         match message:
             case wire.Outputs(outputs):
+                earlier: list[float | None] = []
                 for output in outputs:
                     if flight := self._current(output.key):
-                        self._accept(flight, output, worker.heard_at)
+                        if output.tokens:
+                            earlier.append(flight.token_at)
+                            flight.token_at = worker.heard_at
+                        self._accept(flight, output)
+                self.counts.add_gaps(earlier, worker.heard_at)
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (flight := self._current(key)) is None:
@@ -152,17 +157,13 @@ class Dispatcher:
             return False
         return True
 
-    def _accept(self, flight: Flight, output: wire.Output, now: float) -> None:
+    def _accept(self, flight: Flight, output: wire.Output) -> None:
         tokens = output.tokens
         if output.position != len(flight.output):
             if not self._follows(flight, output.position):
                 return
             tokens = tokens[len(flight.output) - output.position :]
-        if tokens:
-            if flight.token_at is not None:
-                self.counts.inter_token.add(now - flight.token_at, len(tokens))
-            self.counts.output_tokens += len(tokens)
-            flight.token_at = now
+        self.counts.output_tokens += len(tokens)
         for token in tokens:
             flight.output.append(token.id)
         if report := output.report:

@@ -2,15 +2,11 @@
 
 import asyncio
 import time
-from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
-from itertools import accumulate
 from operator import sub
 from typing import NamedTuple
 
 from kvrelay.frontend.monitoring.journal import OUTCOMES, RequestCounts
-from kvrelay.frontend.monitoring.views import Latency, Traffic
 from kvrelay.router.counts import RouterCounts
 
 STEP_S = 2
@@ -21,12 +17,6 @@ class Growth(NamedTuple):
     outcomes: list[int]
     first_token: list[int]  # By bucket.
     inter_token: list[int]
-
-
-def add_up(growths: Sequence[Growth]) -> Growth:
-    if len(growths) == 1:
-        return growths[0]
-    return Growth(*(list(map(sum, zip(*part, strict=True))) for part in zip(*growths, strict=True)))
 
 
 def step_at(wall_time: float) -> int:
@@ -47,22 +37,6 @@ class History:
         """Those that have ended, and in which something happened."""
         self._advance()
         return list(self._steps)
-
-    def traffic(self, growths: Sequence[Growth], seconds: float) -> Traffic:
-        """What any frontends' growths come to, if they took that long."""
-        if not growths:
-            return Traffic(0.0, 0.0, 0.0, None, None, None, {})
-        total = add_up(growths)
-        prompt, cached, output = total.tokens
-        return Traffic(
-            requests_per_s=round(sum(total.outcomes) / seconds, 3),
-            prompt_tokens_per_s=round(prompt / seconds, 2),
-            output_tokens_per_s=round(output / seconds, 2),
-            cached_share=round(cached / prompt, 4) if prompt else None,
-            first_token=_latency(self._requests.first_token.bounds, total.first_token),
-            inter_token=_latency(self._routing.inter_token.bounds, total.inter_token),
-            outcomes={outcome: count for outcome, count in zip(OUTCOMES, total.outcomes, strict=True) if count},
-        )
 
     def close(self) -> None:
         self._timer.cancel()
@@ -90,16 +64,3 @@ class History:
             list(self._requests.first_token.counts),
             list(routing.inter_token.counts),
         )
-
-
-def _latency(bounds: Sequence[float], counts: list[int]) -> Latency | None:
-    """Estimated as Prometheus does it, with each bucket's values spread evenly."""
-    below = [0, *accumulate(counts)]
-
-    def quantile_ms(share: float) -> float:
-        rank = share * below[-1]
-        bucket = bisect_left(below, rank) - 1
-        low, high = bounds[bucket - 1] if bucket else 0.0, bounds[min(bucket, len(bounds) - 1)]
-        return round(1000 * (low + (high - low) * (rank - below[bucket]) / counts[bucket]), 2)
-
-    return Latency(quantile_ms(0.5), quantile_ms(0.99)) if below[-1] else None

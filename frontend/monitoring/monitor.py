@@ -7,21 +7,17 @@ figure of its could be less than what the last scrape saw through another fronte
 import asyncio
 import secrets
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from math import inf
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import FrontendMember, Member, Status
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
-from kvrelay.frontend.monitoring.history import STEP_S, Growth, History, add_up, step_at
-from kvrelay.frontend.monitoring.journal import NUM_RECENT, Journal
+from kvrelay.frontend.monitoring.history import History
+from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
-from kvrelay.frontend.monitoring.views import ClusterView, StatusView, Traffic
+from kvrelay.frontend.monitoring.summary import STEPS_NEEDED
 from kvrelay.router.links import Router
-
-_MINUTE_STEPS = 60 // STEP_S
-_POINTS = 90
-_POINT_STEPS = 3  # Behind each point of a plot. One alone has too few requests for a steady line.
 
 
 class Monitor:
@@ -32,7 +28,7 @@ class Monitor:
         self._started_at = time.time()
         self._router = router
         self._peers = Peers(node, secret, self._figures)
-        self._history = History(self.journal.counts, router.dispatcher.counts, _POINTS + _POINT_STEPS)
+        self._history = History(self.journal.counts, router.dispatcher.counts, STEPS_NEEDED)
         self.address = self._peers.address
         self._turn = asyncio.Lock()
         self._latest = -inf, Census(0.0, [], {})  # With the time at which it began.
@@ -44,32 +40,6 @@ class Monitor:
             if self._latest[0] <= asked_at:
                 self._latest = time.monotonic(), await self._take_census()
             return self._latest[1]
-
-    def status(self, census: Census, cluster: ClusterView, problem: str | None) -> StatusView:
-        end, by_step, first = step_at(census.began_at), defaultdict[int, list[Growth]](list), inf
-        for figures in census.figures:
-            ahead = int((figures.taken_at - census.began_at) / STEP_S)  # 0, unless its node's clock is off.
-            first = min(first, step_at(figures.started_at) - ahead)
-            for step, growth in figures.steps:
-                by_step[step - ahead].append(growth)
-        totals = {step: add_up(growths) for step, growths in by_step.items()}
-
-        def traffic(stop: int, steps: int) -> Traffic:
-            growths = [totals[step] for step in range(stop - steps, stop) if step in totals]
-            return self._history.traffic(growths, STEP_S * max(1, min(steps, stop - first)))
-
-        recent = sorted((entry for figures in census.figures for entry in figures.recent), key=lambda it: it.age_s)
-        return StatusView(
-            cluster=cluster,
-            problem=problem,
-            silent_frontends=[name for name, answered in census.answered.items() if not answered],
-            open_requests=sum(figures.open_requests for figures in census.figures),
-            queued_requests=sum(figures.queued_requests for figures in census.figures),
-            last_minute=traffic(end, _MINUTE_STEPS),
-            history=[traffic(end - age, _POINT_STEPS) for age in reversed(range(_POINTS))],
-            history_step_s=STEP_S,
-            recent=recent[:NUM_RECENT],
-        )
 
     def close(self) -> None:
         self._history.close()

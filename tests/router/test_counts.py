@@ -24,7 +24,7 @@ def test_every_gap_between_tokens_counts_but_the_one_that_a_slow_client_causes()
     harness.dispatcher.resume(flight)
     harness.output("d0", 1, 4, [5], report=REPORT)
     counts = harness.dispatcher.counts
-    assert gaps(harness) == {0.02: 1, 0.05: 2} and counts.inter_token.sum == pytest.approx(0.108)
+    assert gaps(harness) == {0.02: 1, 0.1: 1} and counts.inter_token.sum == pytest.approx(0.108)
     assert (counts.prompt_tokens, counts.cached_tokens, counts.output_tokens, counts.migrations) == (40, 16, 5, 0)
 
 

@@ -1,0 +1,91 @@
+"""GET /status: a census, added up into rates and percentiles."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from math import inf
+
+from kvrelay.frontend.monitoring.figures import Census, Figures
+from kvrelay.frontend.monitoring.history import STEP_S, Growth, step_at
+from kvrelay.frontend.monitoring.journal import NUM_RECENT, OUTCOMES
+from kvrelay.frontend.monitoring.views import ClusterView, Latency, StatusView, Traffic
+
+_MINUTE_STEPS = 60 // STEP_S
+_POINTS = 90
+_POINT_STEPS = 3  # Behind each point of a plot. One alone has too few requests for a steady line.
+STEPS_NEEDED = _POINTS + _POINT_STEPS
+
+_Part = tuple[str, int]  # A frontend's run, and one of its steps. Its growth never changes.
+
+
+class Summary:
+    """An open page asks each second, on the loop that streams tokens. So only the new points are worked out."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[float, tuple[_Part, ...]], Traffic] = {}
+
+    def status(self, census: Census, cluster: ClusterView, problem: str | None) -> StatusView:
+        last_minute, *history = self._spans(census)
+        recent = sorted((entry for figures in census.figures for entry in figures.recent), key=lambda it: it.age_s)
+        return StatusView(
+            cluster=cluster,
+            problem=problem,
+            silent_frontends=[name for name, answered in census.answered.items() if not answered],
+            open_requests=sum(figures.open_requests for figures in census.figures),
+            queued_requests=sum(figures.queued_requests for figures in census.figures),
+            last_minute=last_minute,
+            history=history,
+            history_step_s=STEP_S,
+            recent=recent[:NUM_RECENT],
+        )
+
+    def _spans(self, census: Census) -> list[Traffic]:
+        """The last minute, and then each point."""
+        growths: dict[_Part, Growth] = {}
+        by_step, first = defaultdict[int, list[_Part]](list), inf
+        for figures in census.figures:
+            ahead = int((figures.taken_at - census.began_at) / STEP_S)  # 0, unless its node's clock is off.
+            first = min(first, step_at(figures.started_at) - ahead)
+            for step, growth in figures.steps:
+                growths[part := (figures.run, step)] = growth
+                by_step[step - ahead].append(part)
+        end, known, spans = step_at(census.began_at), self._known, []
+        self._known = {}
+        for stop, steps in [(end, _MINUTE_STEPS), *((end - age, _POINT_STEPS) for age in reversed(range(_POINTS)))]:
+            parts = tuple(part for step in range(stop - steps, stop) for part in by_step[step])
+            seconds = STEP_S * max(1, min(steps, stop - first))
+            traffic = known.get((seconds, parts)) or _traffic([growths[it] for it in parts], seconds, census.figures[0])
+            self._known[seconds, parts] = traffic
+            spans.append(traffic)
+        return spans
+
+
+def _traffic(growths: Sequence[Growth], seconds: float, anyone: Figures) -> Traffic:
+    """All frontends have the same buckets as `anyone`."""
+    if not growths:
+        return Traffic(0.0, 0.0, 0.0, None, None, None, {})
+    total = Growth(*(list(map(sum, zip(*part, strict=True))) for part in zip(*growths, strict=True)))
+    prompt, cached, output = total.tokens
+    return Traffic(
+        requests_per_s=round(sum(total.outcomes) / seconds, 3),
+        prompt_tokens_per_s=round(prompt / seconds, 2),
+        output_tokens_per_s=round(output / seconds, 2),
+        cached_share=round(cached / prompt, 4) if prompt else None,
+        first_token=_latency(anyone.requests.first_token.bounds, total.first_token),
+        inter_token=_latency(anyone.routing.inter_token.bounds, total.inter_token),
+        outcomes={outcome: count for outcome, count in zip(OUTCOMES, total.outcomes, strict=True) if count},
+    )
+
+
+def _latency(bounds: Sequence[float], counts: list[int]) -> Latency | None:
+    """Estimated as Prometheus does it, with each bucket's values spread evenly."""
+    below = [0, *accumulate(counts)]
+
+    def quantile_ms(share: float) -> float:
+        rank = share * below[-1]
+        bucket = bisect_left(below, rank) - 1
+        low, high = bounds[bucket - 1] if bucket else 0.0, bounds[min(bucket, len(bounds) - 1)]
+        return round(1000 * (low + (high - low) * (rank - below[bucket]) / counts[bucket]), 2)
+
+    return Latency(quantile_ms(0.5), quantile_ms(0.99)) if below[-1] else None

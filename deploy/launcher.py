@@ -103,7 +103,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error.cause, StartupError):
         return str(error.cause)
     cause = " ".join(str(error.cause).split())[-600:]
-    place = next((line.strip() for line in reversed(error.traceback_str.splitlines()) if 'File "' in line), "")
+    place = next((line.strip() for line in reversed(str(error).splitlines()) if 'File "' in line), "")
     return f"{type(error.cause).__name__}: {cause} ({place})"
 
 

@@ -29,6 +29,9 @@ RUN useradd --uid 1000 --user-group --create-home kvrelay && install -d -o kvrel
 USER 1000:1000
 WORKDIR /home/kvrelay
 
+# Without this file, Ray's head asks the cloud metadata address what machine it is on, even with usage statistics off.
+RUN echo '{}' > ray_bootstrap_config.yaml
+
 # NVIDIA_VISIBLE_DEVICES is left unset, or a pod that asked for no GPU would see them all.
 # /usr/local/nvidia is where some clusters mount the driver.
 ENV HOME=/home/kvrelay \

@@ -131,6 +131,7 @@ class TestRendering:
         for name, group in full.groups.items():
             env, pod = full.env(name), group["template"]["spec"]
             assert env["RAY_SERVE_THROUGHPUT_OPTIMIZED"] == env["RAY_SERVE_ENABLE_HA_PROXY"] == "1"
+            assert (env["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"], env["RAY_worker_niceness"]) == ("3600", "0")
             assert 120.5 < int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < pod["terminationGracePeriodSeconds"]
             assert pod["enableServiceLinks"] is False
 
@@ -148,7 +149,6 @@ class TestRendering:
             container, is_worker = full.container(name), name in ("prefill", "decode")
             assert ("rdma/hca_shared_devices_a" in container["resources"]["limits"]) == is_worker
             assert (container["securityContext"]["capabilities"].get("add") == ["IPC_LOCK"]) == is_worker
-        assert f"/usr/local/bin/{full.container('decode')['command'][0]}" in (ROOT / "deploy/Dockerfile").read_text()
 
     def test_clients_reach_only_frontends_that_can_generate(self, default):
         service = default.specs("Service")["llm"]

@@ -56,6 +56,7 @@ def test_a_node_has_token_authentication_the_fast_path_and_the_secrets(tmp_path)
         "RAY_AUTH_MODE=token",
         "RAY_SERVE_THROUGHPUT_OPTIMIZED=1",
         "RAY_SERVE_ENABLE_HA_PROXY=1",
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600",
         "RAY_worker_niceness=0",
         "KVRELAY_API_KEY=sesame",
     }

@@ -33,8 +33,12 @@ spec:
       imagePullPolicy: {{ $values.image.pullPolicy }}
       {{- if $rdma }}
       # Kubernetes gives an added capability only to root. This copy of setpriv, from the image, hands it on.
-      command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, bash, -c]
-      args: ['ulimit -n 65536; eval "exec $KUBERAY_GEN_RAY_START_CMD"']
+      # The loader takes LD_LIBRARY_PATH from such a program, and on some clusters it is the only way to the driver.
+      command: [bash, -c]
+      args:
+        - >-
+          ulimit -n 65536; exec setpriv-ipc-lock --inh-caps=+ipc_lock --ambient-caps=+ipc_lock
+          env LD_LIBRARY_PATH="$LD_LIBRARY_PATH" bash -c "exec $KUBERAY_GEN_RAY_START_CMD"
       {{- end }}
       {{- if eq .name "head" }}
       ports:
@@ -115,6 +119,7 @@ annotations:
 env:
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
   RAY_SERVE_ENABLE_HA_PROXY: "1"
+  RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600" # Streams are cut this long after the frontends have changed.
   RAY_worker_niceness: "0"
   RAY_USAGE_STATS_ENABLED: "0"
   RAY_memory_monitor_refresh_ms: "0" # The pod's limit is the only one.

@@ -40,6 +40,7 @@ class Edge:
         self._open_routes = open_routes
         self._key_digest = _digest(config.api_key.encode()) if config.api_key else None
         self._logs_requests = config.enable_log_requests
+        self._id_headers = [b"request-id"] if config.uses_serve else [b"x-request-id", b"request-id"]  # Serve adds one.
         self._inner: ASGIApp = self._answer
         if config.allowed_origins:
             self._inner = CORSMiddleware(
@@ -61,7 +62,7 @@ class Edge:
         def tagged(message: Message) -> Awaitable[None]:  # Every token passes here, so it is not a coroutine.
             if message["type"] == "http.response.start":
                 scope[_ANSWERED] = True
-                ids = (b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())
+                ids = [(name, request_id.encode()) for name in self._id_headers]
                 message["headers"] = [*message.get("headers", ()), *ids]
             return send(message)
 

@@ -23,6 +23,7 @@ class Demand:
     prompts: float = 0.0  # Computing new prompts.
     streams: float = 0.0  # What the streams add to the shortest step.
     room: float = 0.0  # The places or blocks that the streams would hold, if every step were the shortest.
+    tokens_per_s: float = 0.0
     shortest_step_s: float = 0.0
     prompt_s: float = 0.0  # For one request.
     unserved: float = 0.0  # How much the queues grew, over the requests that were served.
@@ -80,6 +81,7 @@ class Gauge:
             prompts=max(0.0, work.prompt_s + last.backlog_s - first.backlog_s) / seconds,
             streams=max(0.0, work.step_s - work.steps * step_s) / seconds,
             room=work.room * step_s / seconds,
+            tokens_per_s=work.tokens / seconds,
             shortest_step_s=step_s,
             prompt_s=work.prompt_s / max(1, requests),
             unserved=max(0, last.queued - first.queued) / max(_FEWEST_REQUESTS, requests),

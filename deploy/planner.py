@@ -13,14 +13,13 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Member, Status
 from kvrelay.deploy.demand import LONGEST_WINDOW_S, Demand, Gauge
 from kvrelay.deploy.resizing import ROLES, Sizes, pool_of
+from kvrelay.deploy.strain import pressure_of, strain_of
 
-# A split's strain is the demand over the most that it could serve within the targets.
+# Strains.
 _TIGHT = 0.9  # Above this at the best split, devices are added.
 _EASY = 0.75  # Devices are added or removed to come to this.
-_GAIN = 0.9  # Another split must bring the strain down to this share.
+_GAIN = 0.92  # Another split must bring the strain down to this share.
 
-_USABLE_ROOM = 0.9  # The rest is for chance, and for the prompts that are being imported.
-_STALL = 1.25  # Prompts stall some streams more than others, and the target is for each.
 _MOST_CAUTION = 2.0
 _CAUTION_HALF_LIFE_S = 1800.0
 
@@ -74,7 +73,8 @@ class Planner:
 
     def _wish(self, demand: Demand, members: list[Member], sizes: Sizes) -> Sizes | None:
         now, config = self._observed_at, self._config
-        devices, pressure, strain = config.count_devices(*sizes), self._pressure(demand), self._strain(demand, sizes)
+        devices = config.count_devices(*sizes)
+        pressure, strain = pressure_of(demand, config), strain_of(demand, config, sizes)
         settled_for_s = now - self._changed[0] if all(member.state == "ready" for member in members) else 0
         if pressure > 1 and strain and settled_for_s > _REGRET_S:
             self._caution = max(self._caution, min(_MOST_CAUTION, 1 / strain))
@@ -90,29 +90,31 @@ class Planner:
         if pressure <= 0.5:
             return None
         best = self._best(demand, sizes, devices) or sizes
-        if needed > devices and self._strain(demand, best) * scale > _TIGHT:
+        if needed > devices and strain_of(demand, config, best) * scale > _TIGHT:
             return self._best(demand, sizes, needed)
-        if any(member.next_role for member in members):  # Until it has its role, the figures show a smaller cluster.
-            return None
         absent = [member for member in members if now - self._absent_since.get(member.id, now) >= _ABSENT_S]
+        moving = _count([member for member in members if member.next_role])
         if absent and keeps_workers(config):
-            return self._around(demand, sizes, _count(absent))
-        return self._step(demand, sizes, best) if self._strain(demand, best) < _GAIN * strain else None
+            return None if any(moving) else self._around(demand, sizes, _count(absent))
+        # While workers drain, the figures show a smaller cluster, which is no reason to turn back.
+        if strain_of(demand, config, best) >= _GAIN * strain or _opposed(_directions(sizes, best), moving):
+            return None
+        return self._step(demand, sizes, best, sum(moving))
 
-    def _step(self, demand: Demand, sizes: Sizes, best: Sizes) -> Sizes:
+    def _step(self, demand: Demand, sizes: Sizes, best: Sizes, moving: int) -> Sizes:
         """A decode worker may drain for long. Where it shares the prompts, only those that can be spared go at once."""
         config = self._config
         if config.disagg != "auto" or config.drain_timeout_s <= _QUICK_DRAIN_S or not keeps_workers(config):
             return best
-        spare = int(sum(sizes) - demand.prompts - demand.streams - demand.room)
-        decode = max(best.decode, sizes.decode - max(1, spare))
+        spare = int(sum(sizes) - moving - demand.prompts - demand.streams - demand.room)
+        decode = max(best.decode, sizes.decode - max(0 if moving else 1, spare))
         return Sizes(sum(best) - decode, decode)
 
     def _around(self, demand: Demand, sizes: Sizes, absent: Sizes) -> Sizes | None:
         """Splits the workers that serve. A pool gives up its absent ones first, so they go to the one that grows."""
-        serving = Sizes(sizes.prefill - absent.prefill, sizes.decode - absent.decode)
-        best = self._best(demand, serving, self._config.count_devices(*serving), fewest=0)
-        if best is None or self._strain(demand, best) >= _GAIN * self._strain(demand, serving):
+        config, serving = self._config, Sizes(sizes.prefill - absent.prefill, sizes.decode - absent.decode)
+        best = self._best(demand, serving, config.count_devices(*serving), fewest=0)
+        if best is None or strain_of(demand, config, best) >= _GAIN * strain_of(demand, self._config, serving):
             return None
         if best.prefill > serving.prefill:
             return Sizes(best.prefill + sum(absent), best.decode)
@@ -124,7 +126,7 @@ class Planner:
         if wish is None or wish == sizes:
             self._wished = None
             return None
-        directions = tuple((new > old) - (new < old) for new, old in zip(wish, sizes, strict=True))
+        directions = _directions(sizes, wish)
         if self._wished is None or _opposed(self._wished[1], directions):
             self._wished = now, directions
         if now - self._wished[0] < self._window_s / 4:
@@ -137,45 +139,15 @@ class Planner:
         self._changed, self._window_set_at, self._all_needed_at, self._most_needed = (now, directions), now, now, 0
         return wish
 
-    def _pressure(self, demand: Demand) -> float:
-        """How near the measured latency and queues are to missing a target, which many requests do at 1.
-
-        It leaves out what no worker could take away: a prompt's own time, and the shortest step.
-        """
-        waiting = (demand.ttft_s - demand.prompt_s) / (self._slack_s(demand) / 3)
-        slowing = (1 - demand.shortest_step_s / demand.itl_s) / self._step_budget(demand) if demand.itl_s else 0
-        return max(waiting, slowing**2, demand.fullness**3)
-
-    def _strain(self, demand: Demand, sizes: Sizes) -> float:
-        if not sizes.decode or (not sizes.prefill and self._config.disagg == "always" and self._config.prefill):
-            return inf
-        hands_off = sizes.prefill > 0 and self._config.may_hand_off
-        # A queue stays short while some workers are spare, and more of them the longer a prompt takes.
-        computing = sizes.prefill if hands_off else sizes.decode
-        spare = 3 * demand.prompt_s / self._slack_s(demand)
-        first_tokens = demand.prompts * (computing + spare) / computing**2
-        # Steps fill the time that other work leaves, so they come `shortest / (1 - the other work's share)` apart.
-        local = 0 if hands_off else demand.prompts
-        gaps = (demand.streams + _STALL * local) / self._step_budget(demand)
-        room = demand.room / _USABLE_ROOM + demand.streams + local
-        return max(first_tokens, max(gaps, room) / sizes.decode)
-
-    def _slack_s(self, demand: Demand) -> float:
-        """How long a prompt may queue. The floor here and below keeps a target that cannot be met from taking all."""
-        return max(self._config.ttft_target_ms / 1000 - demand.prompt_s, demand.prompt_s / 2, 1e-6)
-
-    def _step_budget(self, demand: Demand) -> float:
-        """The share of a decode worker's time that may go to other things than shortest steps."""
-        return max(0.1, 1 - demand.shortest_step_s * 1000 / self._config.itl_target_ms)
-
     def _devices_for(self, demand: Demand, sizes: Sizes, strain: float) -> int:
         """The fewest that bring the strain down to this, within the bounds and four times those of now."""
-        fewest, most = self._config.device_bounds
-        counts = range(fewest, min(most, 4 * self._config.count_devices(*sizes)) + 1)
+        config = self._config
+        fewest, most = config.device_bounds
+        counts = range(fewest, min(most, 4 * config.count_devices(*sizes)) + 1)
 
         def is_enough(devices: int) -> bool:
             best = self._best(demand, sizes, devices)
-            return best is not None and self._strain(demand, best) <= strain
+            return best is not None and strain_of(demand, config, best) <= strain
 
         return counts[bisect_left(counts, True, hi=len(counts) - 1, key=is_enough)]
 
@@ -189,7 +161,7 @@ class Planner:
         )
         return min(
             (split for split in splits if self._has_minimums(split) and config.count_devices(*split) >= fewest),
-            key=lambda it: (self._strain(demand, it), abs(it.prefill * sizes.decode - it.decode * sizes.prefill)),
+            key=lambda it: (strain_of(demand, config, it), abs(it.prefill * sizes.decode - it.decode * sizes.prefill)),
             default=None,
         )
 
@@ -200,6 +172,10 @@ class Planner:
 def _count(members: list[Member]) -> Sizes:
     pools = Counter(map(pool_of, members))
     return Sizes(*(pools[role] for role in ROLES))
+
+
+def _directions(before: Sizes, after: Sizes) -> tuple[int, ...]:
+    return tuple((new > old) - (new < old) for old, new in zip(before, after, strict=True))
 
 
 def _opposed(these: tuple[int, ...], those: tuple[int, ...]) -> bool:

@@ -23,6 +23,10 @@ from kvrelay.deploy.supervisor import Supervisor
 
 _EXAM_TIMEOUT_S = 30.0
 _STARTING = StartupError("The cluster is still starting. Try again when it is ready.")
+_PLANNED = StartupError(
+    "This cluster's planner sets the pools' sizes, and would undo the change. Serve it with other bounds "
+    "(--min-prefill, --min-decode, --min-devices, --max-devices), or without --planner."
+)
 
 
 class _Running:
@@ -92,7 +96,7 @@ class Controller:
             return _STARTING
         config, pools = self._plan.config, running.pools
         if config.planner:
-            return StartupError("This cluster's planner sets the pools' sizes. Change its bounds, or turn it off.")
+            return _PLANNED
         if running.board.roster.closing:
             return StartupError("The cluster is shutting down.")
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)

@@ -26,7 +26,7 @@ _CAUTION_HALF_LIFE_S = 1800.0
 _WINDOW_S = 10.0
 _RESTART_WINDOW_S = 40.0  # If a change of role is a restart.
 _REGRET_S = 120.0  # To undo a change sooner than this is to flap.
-_CALM_S = 300.0  # Before devices are given up, and before a lengthened window is halved.
+_CALM_S = 300.0  # Before devices are given up or asked for again, and before a lengthened window is halved.
 _QUICK_DRAIN_S = 5.0
 _ABSENT_S = 30.0  # A worker that has not served for this long is planned around.
 
@@ -46,6 +46,8 @@ class Planner:
         self._observed_at = self._window_set_at = self._all_needed_at = clock()
         self._most_needed = 0  # Devices, since `_all_needed_at`.
         self._caution = 1.0  # How much more the cluster has been seen to need than the strain says.
+        self._asked = 0  # Devices, at the last change.
+        self._refused_at = -inf  # When a new worker last failed to join.
         self._absent_since: dict[str, float] = {}
         self._wished: tuple[float, tuple[int, ...]] | None = None  # Since when, and each pool's direction.
         self._changed: tuple[float, tuple[int, ...]] = -inf, (0, 0)
@@ -66,6 +68,8 @@ class Planner:
         members = [member for member, _ in workers]
         sizes, demand = _count(members), self._gauge.demand(self._window_s)
         devices = self._config.count_devices(*sizes)
+        if devices < self._asked:  # A worker that has served stays in its pool while it restarts.
+            self._asked, self._refused_at = devices, now
         if not (fewest <= devices <= most and self._has_minimums(sizes)):
             demand = demand or Demand()
             return self._best(demand, sizes, min(max(devices, fewest), most)) or self._best(demand, sizes, most)
@@ -90,7 +94,8 @@ class Planner:
         if pressure <= 0.5:
             return None
         best = self._best(demand, sizes, devices) or sizes
-        if needed > devices and strain_of(demand, config, best) * scale > _TIGHT:
+        may_grow = now - self._refused_at >= _CALM_S
+        if may_grow and needed > devices and strain_of(demand, config, best) * scale > _TIGHT:
             return self._best(demand, sizes, needed)
         absent = [member for member in members if now - self._absent_since.get(member.id, now) >= _ABSENT_S]
         moving = _count([member for member in members if member.next_role])
@@ -137,6 +142,7 @@ class Planner:
             self._window_s, self._window_set_at = min(2 * self._window_s, LONGEST_WINDOW_S), now
             return None
         self._changed, self._window_set_at, self._all_needed_at, self._most_needed = (now, directions), now, now, 0
+        self._asked = self._config.count_devices(*wish)
         return wish
 
     def _devices_for(self, demand: Demand, sizes: Sizes, strain: float) -> int:

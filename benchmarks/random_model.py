@@ -36,6 +36,28 @@ TINY_LLAMA = LLAMA_8B | {
     "vocab_size": 512,
 }
 
+# These two are changes to a config above. The first gives it the layers of Qwen3-30B-A3B.
+MIXTURE_30B: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+TINY_MIXTURE = MIXTURE_30B | {
+    "hidden_size": 128,
+    "head_dim": 32,
+    "num_key_value_heads": 2,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+}
+
 
 def write_checkpoint(folder: Path, config: dict[str, Any]) -> Path:
     """Writes config.json, and a tokenizer with a token for each byte and a made-up word for each other id."""

@@ -58,29 +58,27 @@ class Follower:
 
     def _follow(self, rank: Rank) -> None:
         """This thread only passes messages on, so that a read never waits for a step."""
-        try:
-            while self._failure is None:
-                match message := self._mailbox.receive(_POLL_S):
-                    case None:
-                        pass
-                    case messages.Pull(read) if rank.transport:
-                        rank.transport.read(read, partial(self._pulled, read.id))
-                    case messages.Forget(endpoint) if rank.transport:
-                        rank.transport.forget(endpoint)
-                    case messages.Stored():
-                        self._store.take(message)
-                    case messages.Close():
-                        return
-                    case Lost():
-                        raise GroupBrokenError("The worker's first rank has ended the group, or is lost.")
-                    case _:
-                        assert isinstance(message, messages.Order)
-                        rank.submit(partial(self._carry_out, rank, message)).add_done_callback(self._answer)
-            raise self._failure
-        finally:
-            rank.model_thread.shutdown(wait=False)
-            if rank.transport:
-                rank.transport.close()
+        while self._failure is None:
+            match message := self._mailbox.receive(_POLL_S):
+                case None:
+                    pass
+                case messages.Pull(read) if rank.transport:
+                    rank.transport.read(read, partial(self._pulled, read.id))
+                case messages.Forget(endpoint) if rank.transport:
+                    rank.transport.forget(endpoint)
+                case messages.Stored():
+                    self._store.take(message)
+                case messages.Close():
+                    rank.model_thread.shutdown()
+                    if rank.transport:
+                        rank.transport.close()
+                    return
+                case Lost():
+                    raise GroupBrokenError("The worker's first rank has ended the group, or is lost.")
+                case _:
+                    assert isinstance(message, messages.Order)
+                    rank.submit(partial(self._carry_out, rank, message)).add_done_callback(self._answer)
+        raise self._failure
 
     def _carry_out(self, rank: Rank, order: messages.Order) -> Done:
         match order:

@@ -16,7 +16,7 @@ import torch
 
 from kvrelay.core.errors import StartupError
 from kvrelay.kvtransfer.choice import open_transport
-from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.handoff import BlockPart, Read
 from tests.clients import wait_for
 
 SHAPE = (32, 2, 4, 2, 16, 64)
@@ -45,9 +45,9 @@ class Link:
         assert ours.poll(60)
         self.endpoint = ours.recv()
 
-    def start(self, remote, local, endpoint=None):
+    def start(self, remote, local, endpoint=None, part=None):
         ended = queue.SimpleQueue()
-        self.transport.read(Read(0, endpoint or self.endpoint, remote, local), ended.put)
+        self.transport.read(Read(0, endpoint or self.endpoint, remote, local, part), ended.put)
         return ended
 
     def read(self, *args):
@@ -97,6 +97,12 @@ def test_many_open_reads_each_end_once(link):
 def test_a_block_outside_a_pool_fails_that_read_alone(link, remote, local):
     assert "outside the pool" in link.read(remote, local)
     assert link.read([1], [1]) is None
+
+
+@pytest.mark.parametrize("part", [(1, 0, REMOTE[0].nbytes), (0, REMOTE[0].nbytes, 2), (-2, 0, 2), (0, 0, 0)])
+def test_a_run_of_bytes_outside_a_block_fails_the_read(link, part):
+    assert "outside the block" in link.read([0], [0], None, BlockPart(*part))
+    assert not link.pool.any()
 
 
 def test_a_malformed_endpoint_fails_the_read(link):

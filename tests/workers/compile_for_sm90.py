@@ -4,7 +4,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from kvrelay.workers.kernels.cases import CASES, run_case
+from kvrelay.workers.kernels.cases import CASES, MixtureCase, run_case, run_mixture_case
 from kvrelay.workers.kernels.cuda import TritonKernels
 
 SMALLEST_SHARED_MEMORY = 99 * 1024
@@ -34,4 +34,6 @@ launch, JITFunction.run = JITFunction.run, compile_only
 for case in CASES.values():
     run_case(TritonKernels(1), case, torch.device("cpu"), torch.bfloat16)
 run_case(TritonKernels(1), CASES["odd sizes"], torch.device("cpu"), torch.float32)
+# Both heights of tile, and deep enough for every stage of the pipeline.
+run_mixture_case(TritonKernels(1), MixtureCase(5, 2, 512, 384, (1, 80)), torch.device("cpu"), torch.bfloat16)
 print(*sorted(compiled))

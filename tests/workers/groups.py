@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from kvrelay.core import sockets, wire
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.workers.follower import Follower
+from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.worker import Worker
 
 HOST, SECRET = "127.0.0.1", b"secret"
@@ -20,9 +22,7 @@ FLAGS = {"model": "tiny", "device": "cpu", "kv_blocks": 64, "block_size": 4, "ma
 
 # Forks of one process that has imported torch start in a moment.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [__name__, "transformers.models.auto.configuration_auto", "transformers.modeling_rope_utils"]
-)
+PROCESSES.set_forkserver_preload([__name__, "transformers.models.auto.configuration_auto", "transformers.activations"])
 
 
 def follow(*arguments, prepare=None):
@@ -33,6 +33,33 @@ def follow(*arguments, prepare=None):
         Follower(*arguments).run()
     except Exception:
         os._exit(1)  # Its model's thread may be stuck.
+
+
+def lead(config, checkpoint, pipe):
+    worker = Worker(config, checkpoint, size=2)
+    pipe.send(worker.open_group(HOST, SECRET))
+    worker.load()
+    pipe.send("loaded")
+    pipe.recv()
+
+
+def store_late():
+    """Makes the last layer's KV wait for longer than the shortest --worker-timeout-s."""
+    kernels = fastest_cpu_kernels(torch.float32)
+    store = kernels.rope_store
+
+    def late(qkv, pool, layer, *others):
+        time.sleep(2 * (layer == pool.shape[2] - 1))
+        return store(qkv, pool, layer, *others)
+
+    kernels.rope_store = late
+
+
+def fail_in_attention():
+    def fail(*_):
+        raise ArithmeticError("the device broke")
+
+    fastest_cpu_kernels(torch.float32).attend = fail
 
 
 class Group:

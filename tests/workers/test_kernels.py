@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.random_model import TINY_LLAMA, TINY_MIXTURE, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.workers import graphs as graph_module
 from kvrelay.workers import trials
 from kvrelay.workers.group.messages import Forward
 from kvrelay.workers.kernels import cpu
-from kvrelay.workers.kernels.cases import CASES, check_case
-from kvrelay.workers.kernels.checked import KernelMismatchError
+from kvrelay.workers.kernels.cases import CASES, MIXTURE_CASES, check_case, run_mixture_case
+from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
@@ -33,7 +33,9 @@ def triton_kernels(multiprocessors):
 
 
 def tiny_runner(folder, kernels):
-    loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, TINY_LLAMA)), dummy=True)
+    """One dense layer, and one mixture."""
+    config = TINY_LLAMA | TINY_MIXTURE | {"mlp_only_layers": [0]}
+    loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, config)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
     return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU))
 
@@ -58,13 +60,20 @@ def test_triton_kernels_match_the_reference_in_the_interpreter(name, dtype, mult
 
 
 @needs_triton
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", MIXTURE_CASES)
+def test_the_grouped_kernel_matches_the_reference_in_the_interpreter(name, dtype):
+    run_mixture_case(CheckedKernels(triton_kernels(1)), MIXTURE_CASES[name], CPU, dtype)
+
+
+@needs_triton
 def test_triton_kernels_compile_for_sm_90(tmp_path):
     script = Path(__file__).with_name("compile_for_sm90.py")
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = ["add_noise", "add_norm", "decode", "merge", "prefill", "rope_store", "silu_mul"]
-    assert result.stdout.split() == [f"{name}_kernel" for name in kernels]
+    kernels = "add_noise add_norm decode expert_product group_pairs merge prefill rope_store silu_mul"
+    assert result.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
 
 
 @needs_triton
@@ -117,3 +126,12 @@ def test_the_start_up_check_catches_a_wrong_kernel(tmp_path):
 
     with pytest.raises(KernelMismatchError, match="attention"):
         trials.check_kernels(tiny_runner(tmp_path, Forgetful()), max_num_seqs=3, max_model_len=4096)
+
+
+def test_the_start_up_check_catches_a_wrong_mixture(tmp_path):
+    class Misrouted(CpuKernels):
+        def mix_experts(self, x, experts, chosen, shares):
+            return super().mix_experts(x, experts, chosen.flip(1), shares)
+
+    with pytest.raises(KernelMismatchError, match="mixture of experts"):
+        trials.check_kernels(tiny_runner(tmp_path, Misrouted()), max_num_seqs=3, max_model_len=24)

@@ -53,6 +53,7 @@ def _nccl(store: GroupStore, shard: Shard, host: str) -> Any:
         if any(address.address == host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its diagnostics listen on a fixed port.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # For that, a thread of torch's would poll the store.
     backend: Any = distributed.ProcessGroupNCCL
     options = backend.Options()
     options._timeout = PATIENCE

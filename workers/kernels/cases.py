@@ -7,7 +7,7 @@ import torch
 from kvrelay.core.wire import Request, SamplingParams
 from kvrelay.workers.batch import pack
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.sequence import Chunk, Sequence
 
@@ -34,6 +34,22 @@ CASES = {
     "past 4 GiB and 2**31 elements": Case(skipped_elements=2**31),
 }
 
+
+@dataclass(frozen=True, slots=True)
+class MixtureCase:
+    experts: int
+    per_token: int
+    hidden: int
+    inner: int
+    rows: tuple[int, ...]
+    favoured: int = 0  # So many of the last experts are always chosen.
+
+
+MIXTURE_CASES = {
+    "odd experts": MixtureCase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 60)),
+    "crowded and idle experts": MixtureCase(experts=8, per_token=2, hidden=32, inner=16, rows=(17, 520), favoured=2),
+}
+
 # (sequence, start, end). Prefills, then a mixed step, then decodes.
 _STEPS = [
     [(0, 0, 1), (1, 0, 70), (2, 0, 32)],
@@ -47,6 +63,21 @@ _LONGEST = 232
 def check_case(fast: Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> None:
     """Raises `KernelMismatchError` if `fast` disagrees with the reference."""
     run_case(CheckedKernels(fast), case, device, dtype)
+
+
+def run_mixture_case(kernels: Kernels, case: MixtureCase, device: torch.device, dtype: torch.dtype) -> None:
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    gate_up, down = randn(case.experts, 2 * case.inner, case.hidden), randn(case.experts, case.hidden, case.inner)
+    experts = Experts(gate_up * case.hidden**-0.5, down * case.inner**-0.5)
+    for rows in case.rows:
+        scores = randn(rows, case.experts).float()
+        scores[:, case.experts - case.favoured :] += 20
+        shares, chosen = scores.softmax(-1).topk(case.per_token)
+        kernels.mix_experts(randn(rows, case.hidden), experts, chosen, shares)
 
 
 def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> None:

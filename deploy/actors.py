@@ -1,4 +1,4 @@
-"""The worker's and the frontend's actors: thin shells, through which no token and no request passes.
+"""The workers', their further ranks' and the frontends' actors: thin shells, through which no token or request passes.
 
 Each imports its part when it starts, so that only a worker of the torch engine loads torch. Ray builds an
 actor on the main thread, which can take signals, and runs its methods on others.
@@ -11,7 +11,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -23,8 +24,11 @@ from kvrelay.deploy import node
 from kvrelay.deploy.examination import examine
 from kvrelay.deploy.health import beat
 from kvrelay.deploy.plan import ClusterPlan
+from kvrelay.workers.group.errors import GroupBrokenError
+from kvrelay.workers.models.shard import Shard
 
 if TYPE_CHECKING:
+    from kvrelay.workers.cores import CoreShare
     from kvrelay.workers.stages import Stages
 
 logger = logging.getLogger(__name__)
@@ -68,6 +72,9 @@ class _Shell:
         def run() -> None:
             try:
                 work()
+            except GroupBrokenError as error:
+                logger.error("%s", error)
+                self._enter("failed")
             except BaseException:
                 logger.exception("It has failed, and will be restarted.")
                 self._enter("failed")
@@ -89,17 +96,27 @@ class _Shell:
 
 
 class WorkerActor(_Shell):
-    """Its methods are a worker's `Stages`."""
+    """A worker's first rank. Its methods are the worker's `Stages`, which it leads the other ranks through."""
 
-    def create(self, plan: ClusterPlan) -> node.Placement:
-        gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
-        self._plan = plan = node.settle_in(plan, with_weights=True)
-        self._worker = _create_worker(plan)
-        freeze_heap()
-        device = self._worker.device_name
-        return node.Placement(
-            *self.locate(), f"cuda:{node.own_gpu() or 0}" if device == "cuda" else device, self._worker.dtype_name
-        )
+    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+        with _importing():
+            self._plan = plan = node.settle_in(plan, with_weights=True)
+            self._worker = self._make(plan, shard.size, ranks_here)
+        return _placement(self._worker.device_name, self._worker.dtype_name)
+
+    def _make(self, plan: ClusterPlan, size: int, ranks_here: int) -> "Stages":
+        if plan.config.engine == "sim":
+            from kvrelay.workers.sim.worker import SimWorker
+
+            return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+        from kvrelay.workers.worker import Worker
+
+        worker = Worker(plan.config, plan.checkpoint, _claim_cores(ranks_here), plan.tokenizer_folder, size)
+        self._group_address = worker.open_group(node.address(), plan.secret) if size > 1 else ""
+        return worker
+
+    def group_address(self) -> str:
+        return self._group_address
 
     def check_room(self, sharers: int) -> None:
         self._worker.check_room(sharers)
@@ -127,6 +144,31 @@ class WorkerActor(_Shell):
 
     def examine(self) -> dict[str, str]:
         return examine(self._worker)
+
+
+class RankActor(_Shell):
+    """A rank after the first. Once it follows, its orders come over the group's own sockets."""
+
+    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+        with _importing():
+            self._plan = plan = node.settle_in(plan, with_weights=True)
+            from kvrelay.workers.follower import Follower
+
+            self._follower = Follower(plan.config, plan.checkpoint, _claim_cores(ranks_here), shard)
+        self._at = _placement(self._follower.device_name, self._follower.dtype_name)
+        return self._at
+
+    def follow(self, address: str) -> None:
+        def work() -> None:
+            with suppress(Exception):  # It has told the first rank why, or else that rank is the cause.
+                self._follower.run(address, node.address(), self._plan.secret)
+            self._enter("drained")  # However the group ended, the process must.
+
+        # It has nothing of its own to drain. The controller sees its phase, and drains the worker.
+        self._serve(work, lambda: None)
+
+    def examine(self) -> dict[str, str]:
+        return examine(self._follower) | {"node": self._at.node, "device": self._at.device}
 
 
 class FrontendActor(_Shell):
@@ -183,16 +225,22 @@ class FrontendActor(_Shell):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-def _create_worker(plan: ClusterPlan) -> "Stages":
-    if plan.config.engine == "sim":
-        from kvrelay.workers.sim.worker import SimWorker
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
+    yield
+    freeze_heap()
 
-        return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+
+def _claim_cores(ranks_here: int) -> "CoreShare":
     from kvrelay.workers.cores import CoreShare
-    from kvrelay.workers.worker import Worker
 
-    cores = CoreShare.claim(node.scratch() / "cores", node.count_cores())
-    return Worker(plan.config, plan.checkpoint, cores, plan.tokenizer_folder)
+    return CoreShare.claim(node.scratch() / "cores", node.count_cores(), ranks_here)
+
+
+def _placement(device: str, dtype: str) -> node.Placement:
+    device = f"cuda:{node.own_gpu() or 0}" if device == "cuda" else device
+    return node.Placement(node.address(), os.getpid(), device, dtype)
 
 
 def freeze_heap() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership
-from kvrelay.deploy.launcher import Launcher, describe, remove_members
+from kvrelay.deploy.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.links import Links
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 from kvrelay.deploy.pools import Pools
@@ -110,7 +110,7 @@ class Controller:
         return target if pools.sizes == target else StartupError(f"Another command has resized them since. {now}")
 
     async def examine(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
-        """With the links measured anew, and by worker, what it says of itself or why it does not."""
+        """With the links measured anew, and by rank, what it says of itself or why it does not."""
         if (running := self._running) is None:
             return _STARTING
 
@@ -121,7 +121,8 @@ class Controller:
                 return describe(error)
 
         await running.links.measure(again=True)
-        actors = {it.id: running.launcher.find(it) for it in running.board.roster.workers if it.state == "ready"}
+        ready = {it.id: running.launcher.find_ranks(it) for it in running.board.roster.workers if it.state == "ready"}
+        actors = {rank_name(name, rank): actor for name, ranks in ready.items() for rank, actor in enumerate(ranks)}
         answers = await asyncio.gather(*map(ask, actors.values()))
         return running.board.roster.membership, dict(zip(actors, answers, strict=True))
 

@@ -20,7 +20,7 @@ _KERNELS = {
 
 
 def examine(worker: Any) -> dict[str, str]:
-    """`worker` is its `Stages`."""
+    """`worker` is its `Stages`, or a `Follower`."""
     facts = {"python": platform.python_version(), "dtype": worker.dtype_name, "hardware": platform.machine()}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
@@ -32,7 +32,7 @@ def examine(worker: Any) -> dict[str, str]:
     facts["memlock"] = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked // 2**20} MiB"
     facts["visible gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     if worker.device_name != "sim":
-        kind = type(worker.model.kernels).__name__
+        kind = type(worker.rank.model.kernels).__name__
         facts["kernels"] = _KERNELS.get(kind, kind)
     if worker.device_name == "cuda":
         facts["hardware"] = _describe_gpu()

@@ -3,6 +3,7 @@
 They are detached, so that they outlive the controller, and named, so that its successor finds them.
 """
 
+from asyncio import gather
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,12 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.actors import FrontendActor, WorkerActor
+from kvrelay.deploy.actors import FrontendActor, RankActor, WorkerActor
 from kvrelay.deploy.node import KEEP_GPUS_VISIBLE, Placement
 from kvrelay.deploy.placement import Places, release_all
 from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry
+from kvrelay.workers.models.shard import Shard
 
 CONTROLLER = "controller"
 
@@ -29,29 +31,54 @@ class Launcher:
         self.places = Places(plan.config, roster.gpu_share)
         self._roster = roster
 
-    def spawn(self, entry: Entry) -> Any:
-        """A worker must have its place."""
+    def spawn(self, entry: Entry) -> list[Any]:
+        """Returns an actor for each rank. A worker must have its place."""
         if isinstance(entry, FrontendEntry):
             labels = self.plan.config.frontend_labels or this_node()
-            return self._spawn(FrontendActor, entry, 0, num_cpus=0, label_selector=labels)
-        return self._spawn_rank(WorkerActor, entry, 0)
+            return [self._spawn(FrontendActor, entry, 0, num_cpus=0, label_selector=labels)]
+        return [self._spawn_rank(RankActor if rank else WorkerActor, entry, rank) for rank in self.ranks_of(entry)]
+
+    def ranks_of(self, entry: Entry) -> range:
+        """A simulated worker holds all of its devices, and is one process."""
+        return range(entry.devices if isinstance(entry, WorkerEntry) and self.plan.config.engine != "sim" else 1)
 
     def find(self, entry: Entry, rank: int = 0) -> Any:
         """None if it is dead."""
         return find_actor(self.plan.config.name, _name(entry, rank))
 
+    def find_ranks(self, entry: Entry) -> list[Any]:
+        return [self.find(entry, rank) for rank in self.ranks_of(entry)]
+
     def kill(self, entry: Entry) -> None:
         """If a process does not answer, the Ray of its machine sends it SIGKILL."""
-        for rank in range(entry.devices if isinstance(entry, WorkerEntry) else 1):
-            if actor := self.find(entry, rank):
-                ray.kill(actor)
+        for actor in filter(None, self.find_ranks(entry)):
+            ray.kill(actor)
 
-    async def create_worker(self, actor: Any, entry: WorkerEntry) -> list[Placement]:
-        """Returns where its ranks are."""
+    async def locate(self, ranks: list[Any], entry: Entry) -> list[str]:
+        """Notes their processes, and returns their nodes."""
+        nodes, pids = zip(*await gather(*(actor.locate.remote() for actor in ranks)), strict=True)
+        entry.node, entry.pid = nodes[0], pids[0]
+        if isinstance(entry, WorkerEntry):
+            entry.rank_pids = list(pids[1:])
+        return list(nodes)
+
+    async def create_worker(self, ranks: list[Any], entry: WorkerEntry) -> list[Placement]:
+        """Returns where its ranks are. From then on the first speaks for all."""
         plan = replace(self.plan, config=self.plan.config.model_copy(update=self._roster.settled))
-        first: Placement = await actor.create.remote(plan)
-        entry.node, entry.pid, entry.device = first.node, first.pid, first.device
-        return [first]
+        nodes = await self.locate(ranks, entry)
+        placements: list[Placement] = await gather(
+            *(
+                actor.create.remote(plan, Shard(rank, len(ranks)), nodes.count(nodes[rank]))
+                for rank, actor in enumerate(ranks)
+            )
+        )
+        if followers := ranks[1:]:
+            address = await ranks[0].group_address.remote()
+            await gather(*(actor.follow.remote(address) for actor in followers))
+        entry.device = placements[0].device
+        if entry.places != (places := [(at.node, at.device) for at in placements]):
+            entry.places, entry.num_blocks = places, 0  # Other devices may have other room.
+        return placements
 
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
         gpus = self.places.needs(entry.role).resources.get("GPU", 0)
@@ -64,9 +91,13 @@ class Launcher:
         options |= {"name": _name(entry, rank), "namespace": namespace(config.name), "lifetime": "detached"}
         try:
             actor = ray.remote(**options | {"max_concurrency": _ACTOR_THREADS})(kind)
-            return actor.remote(f"{entry.id}.{rank}" if rank else entry.id, config.log_format)
+            return actor.remote(rank_name(entry.id, rank), config.log_format)
         except ValueError as error:
             raise StartupError(f"Ray cannot start {entry.id}: {error}") from None
+
+
+def rank_name(member: str, rank: int) -> str:
+    return f"{member}.{rank}" if rank else member
 
 
 def namespace(cluster: str) -> str:

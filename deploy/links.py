@@ -73,7 +73,8 @@ class Links:
             return Link(source.id, target.id, transport, 0, f"cannot be read ({reason})")
         if speed is None:
             return None
-        problem = judge(self._config, transport, speed / 1e9, on_gpu=target.device.startswith("cuda"))
+        lanes = min(source.devices, target.devices)  # So many slow links side by side would add up to a fast one.
+        problem = judge(self._config, transport, speed / lanes / 1e9, on_gpu=target.device.startswith("cuda"))
         return Link(source.id, target.id, transport, round(speed / 1e9, 3), problem)
 
 

@@ -14,7 +14,7 @@ from kvrelay.core.ports import bind
 from kvrelay.core.tokenizer import check_tokenizer
 from kvrelay.core.wire import WIRE_VERSION, Role
 from kvrelay.frontend.family import check_names
-from kvrelay.workers.models.support import check_supported
+from kvrelay.workers.models.support import check_parallel, check_supported
 
 # A running cluster can take new values of these.
 _LIVE_FIELDS = {"prefill", "decode", "planner", *PLANNER_FIELDS, "placement_timeout_s"}
@@ -101,6 +101,7 @@ def prepare(config: ServeConfig) -> ClusterPlan:
     checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=trusted, needs_config=real)
     if real:
         check_supported(checkpoint)
+        check_parallel(checkpoint, config)
     tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
     check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
     if private and _reads_weights(config):

@@ -13,6 +13,7 @@ from kvrelay.deploy.plan import ClusterSummary
 
 class WorkerEntry(Member):
     num_blocks: int = 0
+    places: list[tuple[str, str]] = []  # Each rank's node and device.
     is_new: bool = True  # It has never served.
     leaving: bool = False
 

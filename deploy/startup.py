@@ -47,15 +47,15 @@ class Startup:
     async def _run(self) -> None:
         launcher, roster = self._launcher, self.roster
         await launcher.places.check_frontends()
-        frontends = [launcher.spawn(entry) for entry in roster.frontends]
+        frontends = [launcher.spawn(entry)[0] for entry in roster.frontends]
         await launcher.places.reserve(roster.workers, launcher.plan.config.placement_timeout_s, self._wait_for_nodes)
         self.stage = "Starting the workers"
-        workers = [launcher.spawn(entry) for entry in roster.workers]
-        creating = map(launcher.create_worker, workers, roster.workers)
+        groups = [launcher.spawn(entry) for entry in roster.workers]
+        creating = map(launcher.create_worker, groups, roster.workers)
         opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
         placements, families = await gather(gather(*creating), gather(*opening))
         await self._publish(frontends)
-        limits, transport = await self._start_workers(workers, placements)
+        limits, transport = await self._start_workers([ranks[0] for ranks in groups], placements)
         first = placements[0][0]
         device = first.device.partition(":")[0]
         roster.limits = limits
@@ -68,7 +68,7 @@ class Startup:
         self.stage = f"Waiting for nodes. {shortage}"
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
-        entry.node, entry.pid = await actor.locate.remote()
+        await self._launcher.locate([actor], entry)
         entry.address, entry.peer_address, family = await actor.start.remote(
             self._launcher.plan, self.roster.membership
         )
@@ -84,7 +84,8 @@ class Startup:
     async def _start_workers(self, workers: list[Any], placements: list[list[Placement]]) -> tuple[Limits, str | None]:
         on_device = Counter((rank.node, rank.device) for ranks in placements for rank in ranks)
         firsts = [ranks[0] for ranks in placements]
-        sharing = [(worker, on_device[at.node, at.device]) for worker, at in zip(workers, firsts, strict=True)]
+        most_sharers = (max(on_device[at.node, at.device] for at in ranks) for ranks in placements)
+        sharing = list(zip(workers, most_sharers, strict=True))
         await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
 
         self.stage = f"Loading the weights on {len(workers)} worker(s)"

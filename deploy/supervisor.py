@@ -3,10 +3,13 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from functools import partial
 from math import inf
 from typing import Any
+
+from ray.exceptions import RayActorError
 
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.actors import Phase
@@ -90,7 +93,7 @@ class Supervisor:
                     await race(self._restart(entry), self._until_dismissed(entry))
                 if is_serving(entry):
                     ready_at = time.monotonic()
-                    await self._watch(self._launcher.find(entry), entry)
+                    await self._watch(self._launcher.find_ranks(entry), entry)
                     logger.info("%s has drained.", entry.id)
             except Exception as error:
                 if ready_at is not None and time.monotonic() - ready_at >= _STABLE_S:
@@ -139,17 +142,19 @@ class Supervisor:
 
     async def _restart(self, entry: Entry) -> None:
         is_new, jobs = isinstance(entry, WorkerEntry) and entry.is_new, []
-        if entry.state != "starting" or (actor := self._launcher.find(entry)) is None:
+        if entry.state != "starting" or not all(ranks := self._launcher.find_ranks(entry)):
             entry.state, entry.pid, entry.restarts = "starting", 0, entry.restarts + (not is_new)
+            if isinstance(entry, WorkerEntry):
+                entry.rank_pids = []
             self._board.publish()  # First, so that no actor exists which the saved roster does not name.
             if isinstance(entry, WorkerEntry):
                 await self._place(entry)
-            actor = self._launcher.spawn(entry)
+            ranks = self._launcher.spawn(entry)
         if isinstance(entry, WorkerEntry):
             jobs.append(self._launcher.places.watch(entry))
         silence = Silence(max(STARTING_TIMEOUT_S, self._config.worker_timeout_s))
         await race(
-            self._start(actor, entry), _answers(actor, silence), raise_after(silence, "it did not answer"), *jobs
+            self._start(ranks, entry), _answers(ranks, silence), raise_after(silence, "it did not answer"), *jobs
         )
         entry.state = "ready"
         if isinstance(entry, WorkerEntry):
@@ -171,26 +176,25 @@ class Supervisor:
         await self._launcher.places.reserve([entry], patience_s, report, is_room_coming)
         self._board.warn(entry.id, None)
 
-    async def _start(self, actor: Any, entry: Entry) -> None:
-        last_place = entry.node, entry.device if isinstance(entry, WorkerEntry) else ""
-        entry.node, entry.pid = await actor.locate.remote()
+    async def _start(self, ranks: list[Any], entry: Entry) -> None:
+        actor = ranks[0]
+        await self._launcher.locate(ranks, entry)
         self._board.publish()
         if isinstance(entry, FrontendEntry):
             entry.address, entry.peer_address, _ = await actor.start.remote(
                 self._launcher.plan, self._roster.membership
             )
             return
-        await self._launcher.create_worker(actor, entry)
-        if last_place != (entry.node, entry.device):
-            entry.num_blocks = 0
-        await actor.check_room.remote(1)  # Those that share its device have taken their room already.
+        await self._launcher.create_worker(ranks, entry)
+        sharers = max(Counter(entry.places).values())  # Other workers on its devices have taken their room already.
+        await actor.check_room.remote(sharers)
         await actor.load.remote()
-        entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry)
+        entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
         entry.address, _ = await actor.start.remote(entry.num_blocks)
 
-    async def _size_pool(self, actor: Any, entry: WorkerEntry) -> int:
+    async def _size_pool(self, actor: Any, entry: WorkerEntry, sharers: int) -> int:
         """No larger than its neighbours' pools: a CPU's are taken page by page, and so their room looks free."""
-        blocks, limits = await actor.plan_pool.remote(1)
+        blocks, limits = await actor.plan_pool.remote(sharers)
         assert self._roster.limits is not None
         if limits.max_model_len < (promised := self._roster.limits.max_model_len):
             raise StartupError(
@@ -200,14 +204,16 @@ class Supervisor:
         here = [it for it in self._roster.workers if (it.node, it.device) == (entry.node, entry.device)]
         return int(min([blocks, *(it.num_blocks for it in here if it.num_blocks)]))
 
-    async def _watch(self, actor: Any, entry: Entry) -> None:
-        """Returns when it has drained, and raises when it is lost."""
-        if actor is None:
-            raise LostError("its process died")
+    async def _watch(self, ranks: list[Any], entry: Entry) -> None:
+        """Returns when it has drained, and raises when it is lost. A worker's first rank notices a frozen other."""
+        if not all(ranks):
+            raise _died(ranks.index(None))
+        actor = ranks[0]
         silence, secret = Silence(self._config.worker_timeout_s), self._launcher.plan.secret
         if isinstance(entry, WorkerEntry):
             hear = partial(self._board.statuses.__setitem__, entry.id)
             jobs = [listen_to_engine(entry.address, secret, silence, hear), self._dismiss(actor, entry)]
+            jobs += [_follow_rank(ranks, rank) for rank in range(1, len(ranks))]
         else:
             jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor)]
         await race(self._follow(actor, entry), raise_after(silence, "it made no progress"), *jobs)
@@ -244,8 +250,24 @@ class Supervisor:
             await self._board.changed_from(version)
 
 
-async def _answers(actor: Any, silence: Silence) -> None:
+async def _follow_rank(ranks: list[Any], rank: int) -> None:
+    """Raises when it dies. If it is told to stop, as when its node shuts down, the whole worker drains."""
+    phase: Phase = "running"
     while True:
-        await actor.locate.remote()
+        try:
+            phase = await ranks[rank].pulse.remote(phase, _PULSE_S)
+        except RayActorError:
+            raise _died(rank) from None
+        if phase == "draining":
+            await ranks[0].leave.remote()
+
+
+def _died(rank: int) -> LostError:
+    return LostError(f"the process of its rank {rank} died" if rank else "its process died")
+
+
+async def _answers(ranks: list[Any], silence: Silence) -> None:
+    while True:
+        await asyncio.gather(*(actor.locate.remote() for actor in ranks))
         silence.end()
         await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""Shares one machine's cores between its CPU workers, step by step.
+"""Shares one machine's cores between its CPU workers' ranks, step by step.
 
 Workers that each spin on every core starve one another, and a fixed split wastes the cores of an
 idle one. So each worker posts in a shared file whether it is busy, and takes an equal share among
@@ -22,7 +22,8 @@ _LINGER_S = 0.02  # A worker between two steps still counts as busy.
 
 
 class CoreShare:
-    def __init__(self, file: Path, index: int, num_workers: int, num_cores: int) -> None:
+    def __init__(self, file: Path, index: int, num_workers: int, num_cores: int, ranks: int = 1) -> None:
+        """`ranks` counts its worker's ranks on this machine. All will be busy, though the first posts before them."""
         with file.open("a+b") as handle:
             os.ftruncate(handle.fileno(), 16 * num_workers)
             posts = memoryview(mmap.mmap(handle.fileno(), 0)).cast("d")
@@ -30,22 +31,24 @@ class CoreShare:
         self._busy_until[index], self._pids[index] = 0.0, os.getpid()
         self._index = index
         self._num_cores = num_cores
+        self._ranks = ranks
 
     @classmethod
-    def claim(cls, file: Path, num_cores: int) -> "CoreShare":
+    def claim(cls, file: Path, num_cores: int, ranks: int = 1) -> "CoreShare":
         """Takes the first post whose process is gone."""
         with file.open("a+b") as handle:
             fcntl.flock(handle, fcntl.LOCK_EX)
             pids = memoryview(file.read_bytes().ljust(16 * _POSTS, b"\0")).cast("d")[1::2]
             free = (index for index, pid in enumerate(pids) if not (pid and psutil.pid_exists(int(pid))))
-            return cls(file, next(free, os.getpid() % _POSTS), _POSTS, num_cores)
+            return cls(file, next(free, os.getpid() % _POSTS), _POSTS, num_cores, ranks)
 
     @contextmanager
     def step(self) -> Iterator[None]:
         self._busy_until[self._index] = math.inf
         now = time.monotonic()
         posts = zip(self._busy_until, self._pids, strict=True)
-        threads = max(1, self._num_cores // sum(until > now and psutil.pid_exists(int(pid)) for until, pid in posts))
+        busy = sum(until > now and psutil.pid_exists(int(pid)) for until, pid in posts)
+        threads = max(1, self._num_cores // max(busy, self._ranks))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         try:

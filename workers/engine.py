@@ -47,6 +47,7 @@ class Engine:
         self.outbox = EngineOutbox()
         self.clock = clock
         self.timeout_s = timeout_s
+        self.block_bytes = identity.block_bytes  # In all of the worker's ranks.
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self._speeds = Speeds(clock)
         self._transfers = wire.Transfers()

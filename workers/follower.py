@@ -1,5 +1,6 @@
 """A rank after the first. It holds a shard of the weights and of the KV pool, and does as the leader says."""
 
+import logging
 import time
 from concurrent.futures import Future
 from functools import partial
@@ -9,46 +10,39 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.workers.cores import CoreShare
 from kvrelay.workers.group import messages
-from kvrelay.workers.group.mailbox import GroupBrokenError, Lost, Mailbox
+from kvrelay.workers.group.errors import CAUSE_WAIT_S, GroupBrokenError
+from kvrelay.workers.group.mailbox import Lost, Mailbox
 from kvrelay.workers.group.messages import Done
 from kvrelay.workers.group.store import GroupStore
 from kvrelay.workers.models.shard import Shard
 from kvrelay.workers.rank import Rank
 
+logger = logging.getLogger(__name__)
+
 _POLL_S = 0.2  # How soon a failure of the model's thread is seen.
 
 
 class Follower:
-    def __init__(
-        self,
-        config: ServeConfig,
-        checkpoint: Checkpoint,
-        cores: CoreShare | None,
-        rank: int,
-        size: int,
-        address: str,
-        host: str,
-        secret: bytes,
-    ) -> None:
-        """`address` is what the leader's `open_group` returned, and `host` is where this rank listens."""
-        self._make_rank = partial(Rank, config, checkpoint, cores, Shard(rank, size))
-        self._index, self._size = rank, size
-        self._leader_address = address
-        self._host, self._secret = host, secret
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
+        self.rank = Rank(config, checkpoint, cores, shard)
+        self.device_name: str = self.rank.device.type
+        self.dtype_name = self.rank.dtype_name
+        self._index, self._size = shard.rank, shard.size
         self._timeout_s = config.worker_timeout_s
         self._failure: BaseException | None = None
 
-    def run(self) -> None:
-        """Returns when the leader closes the group.
+    def run(self, address: str, host: str, secret: bytes) -> None:
+        """Returns when the leader closes the group. `address` is from its `open_group`, and `host` is this rank's.
 
         If it raises, the model's thread may be stuck in a collective, and only the process's end frees the device.
         """
-        self._mailbox = mailbox = Mailbox(self._host, self._secret, self._timeout_s)
+        self._host, self._secret = host, secret
+        self._mailbox = mailbox = Mailbox(host, secret, self._timeout_s)
         self._store = GroupStore(mailbox.send)
         try:
-            mailbox.connect(0, self._leader_address)
+            mailbox.connect(0, address)
             mailbox.send(messages.Join(self._index, self._size, mailbox.address))
-            self._follow(self._make_rank())
+            self._follow(self.rank)
         except Exception as error:
             self._report(error)
             raise
@@ -108,8 +102,16 @@ class Follower:
 
     def _report(self, error: Exception) -> None:
         """Stays until the leader hangs up, so that it learns the reason before it sees this rank go."""
-        reason = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
+        reason = str(error)
+        if isinstance(error, GroupBrokenError):
+            self._wait_for_hang_up(CAUSE_WAIT_S)
+        elif not isinstance(error, StartupError):
+            logger.error("This rank has failed.", exc_info=error)
+            reason = f"{type(error).__name__}: {error}"
         self._mailbox.send(messages.Failed(self._index, reason))
-        deadline = time.monotonic() + self._timeout_s
+        self._wait_for_hang_up(self._timeout_s)
+
+    def _wait_for_hang_up(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         while self._mailbox.ranks and time.monotonic() < deadline:
             self._mailbox.receive(_POLL_S)

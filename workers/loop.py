@@ -128,12 +128,7 @@ class WorkerLoop:
     def probe(self, endpoint: bytes, peer_blocks: int) -> Future[float | None]:
         """Measures the link from a peer's pool, in bytes a second. Safe from any thread."""
         assert self._transport is not None
-        probe = Probe(
-            self._engine.scheduler.pool,
-            self._transport,
-            int(self._engine._token_bytes * self._engine.scheduler.block_size),
-            self._call_soon,
-        )
+        probe = Probe(self._engine.scheduler.pool, self._transport, self._engine.block_bytes, self._call_soon)
         self._call_soon(probe.start, endpoint, peer_blocks)
         return probe.result
 

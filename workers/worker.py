@@ -20,8 +20,8 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers import stages
 from kvrelay.workers.cores import CoreShare
 from kvrelay.workers.group import messages
+from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.group.leader import Leader
-from kvrelay.workers.group.mailbox import GroupBrokenError
 from kvrelay.workers.group.messages import Done
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kv_cache import LAYOUT

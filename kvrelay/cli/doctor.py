@@ -22,7 +22,7 @@ from kvrelay.deploy.cluster import open_cluster
 from kvrelay.deploy.examination import PACKAGES, SLOW_KERNELS
 from kvrelay.deploy.plan import prepare
 
-Facts = Mapping[str, dict[str, str] | str]  # By worker: what it says of itself, or why it does not.
+Facts = Mapping[str, dict[str, str] | str]  # By rank (w0, w0.1, ...): what it says of itself, or why it does not.
 
 # Small weights, and blocks of 2 MiB in 16 bits, as an 8B model's are: a link's speed depends on their size.
 _TRIAL_MODEL = TINY_LLAMA | {
@@ -72,26 +72,27 @@ def findings(membership: Membership, facts: Facts) -> Iterator[Finding]:
         elif users:
             yield Finding("note" if "not installed" in users else "ok", package, *users)
     for worker in membership.workers:
-        if worker.id in answers:
-            yield from _worker_findings(worker, answers[worker.id])
-        else:
-            yield Finding("FAIL", worker.id, f"Not examined: {facts.get(worker.id) or f'it is {worker.state}'}.")
+        for name in [it for it in facts if it.partition(".")[0] == worker.id] or [worker.id]:
+            if name in answers:
+                yield from _rank_findings(name, worker, answers[name])
+            else:
+                yield Finding("FAIL", name, f"Not examined: {facts.get(name) or f'it is {worker.state}'}.")
     if membership.warning and not any(link.problem for link in membership.links):
         yield Finding("FAIL", "cluster", membership.warning)
     yield from _link_findings(membership, answers)
 
 
-def _worker_findings(worker: Member, facts: dict[str, str]) -> Iterator[Finding]:
-    devices = f"{worker.devices} ranks from " if worker.devices > 1 else ""
+def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator[Finding]:
+    place = f"{facts.get('node', worker.node)}: {facts.get('device', worker.device)}"
     visible = f"; sees GPUs {facts['visible gpus']}" if facts["visible gpus"] else ""
-    text = f"{worker.role} on {worker.node}: {devices}{worker.device} ({facts['hardware']}), {facts['dtype']}{visible}"
-    yield Finding("ok", worker.id, text)
+    text = f"{worker.role} on {place} ({facts['hardware']}), {facts['dtype']}{visible}"
+    yield Finding("ok", name, text)
     if (kernels := facts.get("kernels")) == SLOW_KERNELS and facts["dtype"] == "float32":
-        yield Finding("note", worker.id, f"Kernels: {kernels}. With GCC on its node, it would build faster ones.")
+        yield Finding("note", name, f"Kernels: {kernels}. With GCC on its node, it would build faster ones.")
     elif kernels:
-        yield Finding("ok", worker.id, f"Kernels: {kernels}")
+        yield Finding("ok", name, f"Kernels: {kernels}")
     if int(facts["niceness"]) > 0:
-        yield Finding("note", worker.id, f"Its niceness is {facts['niceness']}. Start Ray with RAY_worker_niceness=0.")
+        yield Finding("note", name, f"Its niceness is {facts['niceness']}. Start Ray with RAY_worker_niceness=0.")
 
 
 def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) -> Iterator[Finding]:

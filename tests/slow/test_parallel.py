@@ -12,9 +12,10 @@ from kvrelay.core import wire
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.workers.group.mailbox import GroupBrokenError
+from kvrelay.workers.group.errors import GroupBrokenError
+from kvrelay.workers.models.shard import Shard
 from tests.workers import groups
-from tests.workers.groups import FLAGS, HOST, PROCESSES, SECRET, Group, assert_same, serving
+from tests.workers.groups import FLAGS, PROCESSES, Group, assert_same, serving
 from tests.workers.tiny_models import EXPERTS, save_random
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NIXL and /proc")
@@ -114,7 +115,7 @@ def test_a_follower_gives_up_on_a_lost_leader(dense, fault):
     settings = ServeConfig(**FLAGS, worker_timeout_s=1), Checkpoint.from_folder(dense)
     ours, theirs = PROCESSES.Pipe()
     (leader := PROCESSES.Process(target=groups.lead, args=(*settings, theirs), daemon=True)).start()
-    arguments = *settings, None, 1, 2, ours.recv(), HOST, SECRET
+    arguments = *settings, Shard(1, 2), ours.recv()
     (follower := PROCESSES.Process(target=groups.follow, args=arguments, daemon=True)).start()
     try:
         assert ours.recv() == "loaded"

@@ -15,6 +15,7 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.workers.follower import Follower
 from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
+from kvrelay.workers.models.shard import Shard
 from kvrelay.workers.worker import Worker
 
 HOST, SECRET = "127.0.0.1", b"secret"
@@ -25,12 +26,12 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__, "transformers.models.auto.configuration_auto", "transformers.activations"])
 
 
-def follow(*arguments, prepare=None):
+def follow(config, checkpoint, shard, address, prepare=None):
     torch.set_num_threads(1)
     if prepare:
         prepare()
     try:
-        Follower(*arguments).run()
+        Follower(config, checkpoint, None, shard).run(address, HOST, SECRET)
     except Exception:
         os._exit(1)  # Its model's thread may be stuck.
 
@@ -74,7 +75,7 @@ class Group:
         self._exits.callback(self.worker.close)
         address = self.worker.open_group(HOST, SECRET) if size > 1 else None
         for rank in range(1, size):
-            arguments = config.model_copy(update=followers), checkpoint, None, rank, size, address, HOST, SECRET
+            arguments = config.model_copy(update=followers), checkpoint, Shard(rank, size), address
             process = PROCESSES.Process(target=follow, args=arguments, kwargs={"prepare": prepare}, daemon=True)
             process.start()
             self.processes.append(process)

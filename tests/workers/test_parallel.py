@@ -14,7 +14,7 @@ from kvrelay.core import wire
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.workers.group.mailbox import GroupBrokenError
+from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.models.support import check_parallel
 from kvrelay.workers.worker import Worker
 from tests.workers.groups import Group, assert_same, serving
@@ -91,13 +91,9 @@ def test_the_smallest_ranks_pool_is_the_groups(dummy):
         assert group.worker.plan_pool(1) == (9, wire.Limits(36, 512))
 
 
-@pytest.mark.parametrize(
-    ("followers", "words"),
-    [({"max_model_len": 10**6}, "more than the 131072"), ({"load_format": "auto"}, "safetensors cannot be read")],
-)
-def test_a_followers_refusal_comes_out_of_the_leaders_stage(dummy, followers, words):
-    with Group(dummy, 2, followers=followers, load_format="dummy") as group:
-        with pytest.raises(StartupError, match=f"Rank 1 of 2 failed: .*{words}"):
+def test_a_followers_refusal_comes_out_of_the_leaders_stage(dummy):
+    with Group(dummy, 2, followers={"load_format": "auto"}, load_format="dummy") as group:
+        with pytest.raises(StartupError, match=r"Rank 1 of 2 failed: .*safetensors cannot be read"):
             group.serve()
         assert group.exit_codes() == [1]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.group.store import PATIENCE, GroupStore
 from kvrelay.workers.models.shard import Shard
 
@@ -27,7 +28,7 @@ class Collectives:
 
     def sum(self, x: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
-        self._backend.allreduce([x]).wait()
+        _finish(self._backend.allreduce([x]))
         return x
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
@@ -37,8 +38,15 @@ class Collectives:
         if x.shape[1] < max(widths):
             x = functional.pad(x, (0, max(widths) - x.shape[1]))
         parts = x.new_empty(size * len(x), x.shape[1])
-        self._backend._allgather_base(parts, x).wait()
+        _finish(self._backend._allgather_base(parts, x))
         return torch.cat([part[:, :width] for part, width in zip(parts.chunk(size), widths, strict=True)], dim=1)
+
+
+def _finish(work: Any) -> None:
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise GroupBrokenError(f"A collective failed: {error}") from error
 
 
 def _gloo(store: GroupStore, shard: Shard, host: str) -> Any:

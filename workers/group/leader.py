@@ -12,13 +12,13 @@ from typing import Any
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded
 from kvrelay.workers.group import messages
-from kvrelay.workers.group.mailbox import GroupBrokenError, Lost, Mailbox
+from kvrelay.workers.group.errors import CAUSE_WAIT_S, GroupBrokenError
+from kvrelay.workers.group.mailbox import Lost, Mailbox
 from kvrelay.workers.group.messages import Done, Message, Order
 from kvrelay.workers.group.store import GroupStore
 
-_JOIN_TIMEOUT_S = 600  # A follower may be on a node that has yet to import torch from a slow disk.
+_JOIN_TIMEOUT_S = 60  # A follower has made its imports before it is given the address.
 _POLL_S = 0.2  # How soon the thread sees that the group is over.
-_CAUSE_WAIT_S = 1.0
 
 
 class Leader:
@@ -56,7 +56,7 @@ class Leader:
 
     def raise_if_broken(self) -> None:
         """For when this rank's work has failed. A collective fails when another rank does, and says less about why."""
-        self._wait(lambda: False, _CAUSE_WAIT_S)
+        self._wait(lambda: False, CAUSE_WAIT_S)
 
     def transport_of(self, started: Done) -> "FollowerTransport":
         self._transports[started.rank] = FollowerTransport(self._mailbox, started)

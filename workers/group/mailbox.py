@@ -14,10 +14,6 @@ from kvrelay.workers.group import messages
 from kvrelay.workers.group.messages import Message
 
 
-class GroupBrokenError(RuntimeError):
-    """A rank has failed or is lost. The others cannot go on without it."""
-
-
 class Lost(NamedTuple):
     rank: int
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from kvrelay.workers.group.mailbox import GroupBrokenError
+from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.group.messages import Stored
 
 # How far one rank may be behind the others. A lost rank is noticed by its sockets, long before this.

@@ -1,0 +1,8 @@
+"""Apart from the rest, so that an actor can catch it without importing torch."""
+
+# A lost rank breaks the others' collectives too. Such an error waits this long for the first cause to come in.
+CAUSE_WAIT_S = 1.0
+
+
+class GroupBrokenError(RuntimeError):
+    """A rank has failed or is lost. The others cannot go on without it."""

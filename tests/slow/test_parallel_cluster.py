@@ -72,19 +72,21 @@ def test_smollm_on_three_ranks_and_one_gives_transformers_tokens(smollm, prompts
     assert server.process.returncode == 0 and not survivors(processes)
 
 
+@pytest.fixture(scope="class")
+def server(tiny):
+    with serve(tiny, *DUMMY, "--tensor-parallel-size", "2", "--worker-timeout-s", "5") as server:
+        yield server
+        processes, log = server.processes(), server.log.read_text()
+    assert "Traceback" not in log, log
+    assert server.process.returncode == 0 and not survivors(processes)
+
+
+@pytest.fixture(scope="class")
+def undisturbed(server):
+    return tokens(ask(server).read())
+
+
 class TestTwoRanksOnEachSide:
-    @pytest.fixture(scope="class")
-    def server(self, tiny):
-        with serve(tiny, *DUMMY, "--tensor-parallel-size", "2", "--worker-timeout-s", "5") as server:
-            yield server
-            processes, log = server.processes(), server.log.read_text()
-        assert "Traceback" not in log, log
-        assert server.process.returncode == 0 and not survivors(processes)
-
-    @pytest.fixture(scope="class")
-    def undisturbed(self, server):
-        return tokens(ask(server).read())
-
     def test_every_rank_listens_on_loopback_alone(self, server, undisturbed):
         for rank in (rank for worker in workers(server) for rank in ranks_of(worker)):
             assert {it.laddr.ip.removeprefix("::ffff:") for it in rank.net_connections()} == {"127.0.0.1"}

@@ -49,9 +49,9 @@ def own_gpu() -> str:
 
 
 def scratch() -> Path:
-    """A folder of this machine that lasts as long as its Ray."""
+    """A folder that lasts as long as this node's Ray. Containers may share Ray's folder, and not their process ids."""
     context = ray.get_runtime_context()
-    folder = Path(context.get_temp_dir(), context.get_session_name(), "kvrelay")
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "kvrelay", context.get_node_id()[:16])
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

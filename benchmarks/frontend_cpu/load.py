@@ -11,7 +11,6 @@ from itertools import accumulate, chain, islice
 from typing import Any
 
 import aiohttp
-import psutil
 
 from kvrelay.benchmarks.frontend_cpu.systems import MODEL_NAME, System
 from kvrelay.core.tokenizer import Tokenizer
@@ -105,9 +104,9 @@ async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens:
                 replies.append(await response.read())
 
     async with _client(system) as client:
-        cpu_before, started = _cpu_s(system.frontend), time.perf_counter()
+        cpu_before, started = _cpu_s(system), time.perf_counter()
         await asyncio.gather(*(follow(client, bodies) for bodies in streams))
-        tally = Tally(cpu_s=_cpu_s(system.frontend) - cpu_before, wall_s=time.perf_counter() - started)
+        tally = Tally(cpu_s=_cpu_s(system) - cpu_before, wall_s=time.perf_counter() - started)
     for reply in replies:
         *chunks, last, done = (line for line in reply.split(b"\n") if line.startswith(b"data:"))
         usage = json.loads(last[5:]).get("usage") or {}
@@ -137,12 +136,12 @@ async def resident_bytes(system: System, streams: int, write: Callable[[], str])
         for event in events:
             await event.wait()
         for _ in range(20):
-            sizes.append(system.frontend.memory_info().rss)
+            sizes.append(sum(process.memory_info().rss for process in system.processes))
             await asyncio.sleep(0.1)
         for task in tasks:
             task.cancel()
     return int(max(sizes))
 
 
-def _cpu_s(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
+def _cpu_s(system: System) -> float:
+    return float(sum(sum(process.cpu_times()[:2]) for process in system.processes))

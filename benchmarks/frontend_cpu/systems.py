@@ -21,6 +21,7 @@ MODEL_NAME = "model"
 _POOL_BLOCKS = 2**15  # In each worker.
 _MAX_RUNNING = 1024
 _START_TIMEOUT_S = 240
+_PROXY_SETTLING_S = 3  # HAProxy takes up a new frontend by starting a new process.
 _NO_DELAY = 1_000_000
 _QUIET = "warn"  # By default Dynamo logs several lines for each request, and kvrelay none. Two of them remain.
 _MOCKER_STEP_MS = 6.0  # What its timing model gives for a decode step while the pool is nearly empty.
@@ -30,19 +31,23 @@ _MOCKER_STEP_MS = 6.0  # What its timing model gives for a decode step while the
 class System:
     name: str
     url: str
-    frontend: psutil.Process
+    processes: list[psutil.Process]  # Those that a token passes through, after its worker.
 
 
 @contextmanager
-def kvrelay(model: Path, token_ms: int) -> Iterator[System]:
+def kvrelay(model: Path, token_ms: int, ingress: str = "direct") -> Iterator[System]:
     flags = (
         f"--served-model-name {MODEL_NAME} --engine sim --prefill 2 --decode 2 --router kv --disagg always "
         f"--block-size 16 --kv-blocks {_POOL_BLOCKS} --max-num-seqs {_MAX_RUNNING} --sim-token-ms {token_ms} "
-        f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000}"
+        f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000} --ingress {ingress}"
     )
     with serve(str(model), *flags.split()) as server:
         [frontend] = httpx.get(f"{server.url}/cluster", trust_env=False).json()["frontends"]
-        yield System("kvrelay", server.url, psutil.Process(frontend["pid"]))
+        processes = [psutil.Process(frontend["pid"])]
+        if ingress == "serve":
+            time.sleep(_PROXY_SETTLING_S)
+            processes += [it for it in server.processes() if "haproxy" in " ".join(it.cmdline()[:1]).lower()]
+        yield System("kvrelay on Serve" if ingress == "serve" else "kvrelay", server.url, processes)
 
 
 @contextmanager
@@ -71,7 +76,7 @@ def dynamo(python: str, model: Path, token_ms: int) -> Iterator[System]:
                 if time.monotonic() > deadline or any(process.poll() is not None for process in processes):
                     raise RuntimeError("Dynamo did not become ready.")
                 time.sleep(0.5)
-            yield System("Dynamo", url, psutil.Process(frontend.pid))
+            yield System("Dynamo", url, [psutil.Process(frontend.pid)])
         except Exception as error:
             error.add_note(f"Dynamo's log:\n{Path(log.name).read_text()[-4000:]}")
             raise

@@ -19,6 +19,7 @@ from kvrelay.deploy.strain import pressure_of, strain_of
 _TIGHT = 0.9  # Above this at the best split, devices are added.
 _EASY = 0.75  # Devices are added or removed to come to this.
 _GAIN = 0.92  # Another split must bring the strain down to this share.
+_GAIN_TO_TURN = 0.85  # Or to this, if it lies back the way that the last change came.
 
 _MOST_CAUTION = 2.0
 _CAUTION_HALF_LIFE_S = 1800.0
@@ -101,8 +102,10 @@ class Planner:
         moving = _count([member for member in members if member.next_role])
         if absent and keeps_workers(config):
             return None if any(moving) else self._around(demand, sizes, _count(absent))
+        directions = _directions(sizes, best)
+        gain = _GAIN_TO_TURN if _opposed(directions, self._changed[1]) else _GAIN
         # While workers drain, the figures show a smaller cluster, which is no reason to turn back.
-        if strain_of(demand, config, best) >= _GAIN * strain or _opposed(_directions(sizes, best), moving):
+        if strain_of(demand, config, best) >= gain * strain or _opposed(directions, moving):
             return None
         return self._step(demand, sizes, best, sum(moving))
 

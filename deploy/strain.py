@@ -31,12 +31,15 @@ def strain_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
         return max(_queueing(demand, config, decode), _decoding(demand, config, decode, demand.prompts))
     streams_alone = _decoding(demand, config, decode)
     strain = max(_queueing(demand, config, prefill), streams_alone)
+    if config.disagg != "auto":
+        return strain
     # What a full prefill pool cannot take stays on the decode workers, which helps if its queue is short by then.
+    # That is one more term and not a condition: noise would carry the strain back and forth over any step in it.
     streams = demand.tokens_per_s * min(demand.itl_s, config.itl_target_ms / 1000) / decode
-    if config.disagg == "auto" and demand.prompt_s * streams / _STREAMS_PER_QUEUED < _slack_s(demand, config) / 2:
-        shared = _decoding(demand, config, decode, demand.prompts, helpers=prefill * _USABLE)
-        strain = min(strain, max(_queueing(demand, config, prefill + decode), shared, streams_alone))
-    return strain
+    queued_s = demand.prompt_s * streams / _STREAMS_PER_QUEUED
+    overflow = 2 * queued_s / _slack_s(demand, config) * prefill / max(prefill, demand.prompts)  # For its share.
+    shared = _decoding(demand, config, decode, demand.prompts, helpers=prefill * _USABLE)
+    return min(strain, max(_queueing(demand, config, prefill + decode), shared, streams_alone, overflow))
 
 
 def _queueing(demand: Demand, config: ServeConfig, workers: int) -> float:

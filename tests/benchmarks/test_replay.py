@@ -105,6 +105,11 @@ def test_requests_that_the_cluster_would_refuse_are_counted_with_their_cause(tmp
         ((0, 1, 1), ("--profile", str(PROFILE_V1), "--sim-token-ms", "1"), "--sim-token-ms"),
         ((0, 1, 1), ("--sim-token-ms", "0", "--sim-prefill-tokens-per-s", "9"), "does not apply"),
         ((0, 1, 1), ("--profile", __file__), "not valid JSON"),
+        ((0, 1, 1), ("--max-devices", "4"), "--max-devices has no effect without --planner"),
+        ((0, 1, 1), ("--planner", "--min-devices", "3"), "not between --min-devices 3"),
+        ((0, 1, 1), ("--planner", "--sweep", "4", "--min-decode", "5"), "--min-decode 5"),
+        ((0, 1, 1), ("--sweep", "3", "--tensor-parallel-size", "4"), "less than the 4 devices"),
+        ((0, 1, 1), ("--prefill-profile", str(PROFILE_V1)), "needs --profile"),
     ],
 )
 def test_a_mistake_is_one_line_that_names_it(tmp_path, line, flags, words):
@@ -136,3 +141,27 @@ def test_a_real_workers_profile_can_be_replayed(tmp_path):
     figures = json.loads(command(tmp_path, [(0, 64, 2), (0, 400, 2)], "--profile", saved, "--json").stdout)
     assert figures["completed"] == 1
     assert figures["ttft_mean_ms"] == pytest.approx(dict(profile.prefill_s)[64] * 1000, abs=2)
+
+
+def test_a_sweep_counts_devices_and_not_workers(tmp_path):
+    flags = "--sweep", "8", "--prefill-tensor-parallel-size", "4", "--decode-tensor-parallel-size", "2", "--json"
+    result = command(tmp_path, [(0, 400, 4)], *flags)
+    splits = json.loads(result.stdout)["splits"]
+    assert sorted((it["prefill"], it["decode"], it["devices"]) for it in splits) == [(0, 4, 8), (1, 2, 8)]
+    assert "were timed alike" in result.stderr
+
+
+def test_a_prefill_profile_times_only_the_prefill_workers(tmp_path):
+    slow, content = tmp_path / "slow.json", json.loads(PROFILE_V1.read_text())
+    slow.write_text(json.dumps(content | {"prefill_s": [[1, 7.0], [4096, 7.0]], "decode_s": [[1, 7.0]]}))
+    flags = "--profile", str(PROFILE_V1), "--prefill-profile", str(slow), "--prefill-tensor-parallel-size", "2"
+    figures = json.loads(command(tmp_path, [(0, 64, 50)], *flags, "--disagg", "always", "--json").stdout)
+    assert figures["ttft_mean_ms"] == pytest.approx(7000, abs=5) and figures["itl_mean_ms"] < 60
+
+
+def test_a_replay_with_the_planner_lists_its_changes(tmp_path):
+    lines = [(at * 150, 8000, 2) for at in range(150)]
+    flags = "--planner", "--decode", "2", "--disagg", "always", "--block-size", "256"
+    assert "The planner had 1:2 at first, 2:1 at " in command(tmp_path, lines, *flags).stdout
+    [change] = json.loads(command(tmp_path, lines, *flags, "--json").stdout)["changes"]
+    assert (change["prefill"], change["decode"]) == (2, 1)

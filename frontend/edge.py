@@ -71,6 +71,8 @@ class Edge:
         finally:
             if scope["method"] == "POST":
                 self._journal.note_end(scope["path"], visit)
+            # An idle connection keeps its scope, and these hold the prompt, or the whole body in a traceback.
+            visit.generation = visit.error = None
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[str, str] = {}

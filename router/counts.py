@@ -37,8 +37,9 @@ class RouterCounts(Record):
     )
     inter_token: Histogram = msgspec.field(default_factory=lambda: Histogram.of_ms(_INTER_TOKEN_MS))
 
-    def add_gaps(self, earlier: list[float | None], now: float) -> None:
-        """`earlier` has when each stream of a step last got a token. Nearly all got it in the same earlier step."""
+    def add_tokens(self, earlier: list[float | None], now: float) -> None:
+        """`earlier` has when each one's predecessor came. In a step, nearly all have the same time."""
+        self.output_tokens += len(earlier)
         for moment in set(earlier):
             if moment is not None:
                 self.inter_token.add(now - moment, earlier.count(moment))

@@ -131,20 +131,29 @@ class Dispatcher:
         self.fleet.receive(worker := self.fleet.workers[worker_id], message)
         match message:
             case wire.Outputs(outputs):
-                earlier: list[float | None] = []
-                for output in outputs:
-                    if flight := self._current(output.key):
-                        if output.tokens:
-                            earlier.append(flight.token_at)
-                            flight.token_at = worker.heard_at
-                        self._accept(flight, output)
-                self.counts.add_gaps(earlier, worker.heard_at)
+                self._take_step(outputs, worker.heard_at)
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (flight := self._current(key)) is None:
                         self._send(worker_id, wire.Cancel(key))  # The first was lost, or the worker was frozen.
                     elif self._follows(flight, length):
                         flight.heard_at = self._clock()
+
+    def _take_step(self, outputs: list[wire.Output], now: float) -> None:
+        """Every token passes here. The usual one, the next of a stream that goes on, skips `_accept`."""
+        earlier: list[float | None] = []
+        for output in outputs:
+            if (flight := self._current(output.key)) is None:
+                continue
+            tokens, is_news = output.tokens, output.report or output.finish or output.error or flight.bookings
+            if is_news or len(tokens) != 1 or output.position != len(flight.output):
+                self._accept(flight, output, now)
+            else:
+                earlier.append(flight.token_at)
+                flight.token_at = now
+                flight.output.append(tokens[0].id)
+                flight.on_tokens(tokens, None)
+        self.counts.add_tokens(earlier, now)
 
     def _current(self, key: wire.RequestKey) -> Flight | None:
         """An attempt that has been given up has no say in its stream, whatever its worker does later."""
@@ -157,14 +166,15 @@ class Dispatcher:
             return False
         return True
 
-    def _accept(self, flight: Flight, output: wire.Output) -> None:
+    def _accept(self, flight: Flight, output: wire.Output, now: float) -> None:
         tokens = output.tokens
         if output.position != len(flight.output):
             if not self._follows(flight, output.position):
                 return
             tokens = tokens[len(flight.output) - output.position :]
-        self.counts.output_tokens += len(tokens)
         for token in tokens:
+            self.counts.add_tokens([flight.token_at], now)
+            flight.token_at = now
             flight.output.append(token.id)
         if report := output.report:
             if flight.report or flight.request.attempt:  # Finding its own earlier work in a cache is no hit.

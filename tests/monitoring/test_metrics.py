@@ -1,8 +1,10 @@
 """GET /metrics and GET /status, from whichever frontend answers."""
 
 import asyncio
+import gc
 import socket
 import time
+import weakref
 from types import SimpleNamespace
 
 import httpx
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 
 from kvrelay.core import wire
 from kvrelay.frontend.monitoring import history, monitor, peers
+from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.request import JobPlanner
 from tests.checkpoints import HI
 from tests.clients import Stream, wait_for
@@ -218,3 +221,17 @@ def test_a_frontend_whose_clock_is_off_still_adds_to_the_present(serve, wall_clo
     complete(cluster, 1)
     wall_clock.now += 2
     assert through(cluster, 0, "/status").json()["history"][-1]["output_tokens_per_s"] == 5 / 2
+
+
+def test_an_idle_connection_keeps_neither_a_prompt_nor_a_refused_body(serve, monkeypatch):
+    cluster, held, note_end = serve(prefill=0), [], Journal.note_end
+
+    def noting(journal, path, visit):
+        held.append(weakref.ref(visit.generation or visit.error))
+        note_end(journal, path, visit)
+
+    monkeypatch.setattr(Journal, "note_end", noting)
+    with httpx.Client(base_url=cluster.url) as served, httpx.Client(base_url=cluster.url) as refused:
+        assert served.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+        assert refused.post("/v1/completions", json={"prompt": {}}).status_code == 400
+        wait_for(lambda: gc.collect() >= 0 and [it() for it in held] == [None, None])

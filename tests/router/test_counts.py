@@ -24,8 +24,25 @@ def test_every_gap_between_tokens_counts_but_the_one_that_a_slow_client_causes()
     harness.dispatcher.resume(flight)
     harness.output("d0", 1, 4, [5], report=REPORT)
     counts = harness.dispatcher.counts
-    assert gaps(harness) == {0.02: 1, 0.1: 1} and counts.inter_token.sum == pytest.approx(0.108)
+    assert gaps(harness) == {0.001: 1, 0.02: 1, 0.1: 1} and counts.inter_token.sum == pytest.approx(0.108)
     assert (counts.prompt_tokens, counts.cached_tokens, counts.output_tokens, counts.migrations) == (40, 16, 5, 0)
+
+
+def test_each_stream_of_a_step_has_its_own_gap_and_a_repeated_token_has_none():
+    harness = Harness(prefill=0, decode=1)
+    for name in "abc":
+        harness.submit(name)
+
+    def step(seconds, **positions):
+        harness.now += seconds
+        outputs = [wire.Output((it, 0), n, [wire.Token(7)], None, None if n else REPORT) for it, n in positions.items()]
+        harness.dispatcher.receive("d0", wire.Outputs(outputs))
+
+    step(1, a=0, b=0, c=0)
+    step(0.018, a=1, b=1)
+    step(0.018, a=2, b=2, c=1)
+    step(0.5, a=2)
+    assert gaps(harness) == {0.02: 4, 0.04: 1} and harness.dispatcher.counts.output_tokens == len(harness.tokens) == 8
 
 
 def test_a_decision_says_whether_the_longest_cached_prefix_was_used():

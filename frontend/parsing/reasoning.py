@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from kvrelay.frontend.parsing.scanner import Reading, StreamParser
 from kvrelay.frontend.parsing.tools import Text
 
 
-@dataclass(frozen=True, slots=True)
-class Thought:
+class Thought(Struct, frozen=True, gc=False):
     """Reasoning."""
 
     text: str

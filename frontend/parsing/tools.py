@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.parsing.scanner import StreamParser
 
@@ -17,9 +19,8 @@ class Tool:
     strict: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
-    """Content for the client."""
+class Text(Struct, frozen=True, gc=False):
+    """Content for the client. Each token makes one, and a frozen dataclass takes five times as long to make."""
 
     text: str
 

@@ -45,9 +45,9 @@ async function ask(signal) {
     const follows = reply.scrollHeight - reply.scrollTop - reply.clientHeight < 24;
     if (delta?.reasoning) byId("reasoning").append(delta.reasoning);
     if (text || delta?.content) byId("text").append(text || delta.content);
-    if (follows) reply.scrollTop = reply.scrollHeight;
     timing = chunk.kvrelay ?? timing;
-    if (chunk.usage) showTiming(timing, chunk.usage);
+    if (chunk.usage) showTiming(timing, chunk.usage); // This takes room from the reply.
+    if (follows) reply.scrollTop = reply.scrollHeight;
   }
 }
 

@@ -25,8 +25,7 @@ function bar(timing, topMs) {
 // A quarter of the length is a sixteenth of the time, and so on.
 function axis(topMs) {
   const ticks = [1, 2, 3, 4].map((quarters) => el("span", "", duration(topMs * (quarters / 4) ** 2)));
-  ticks[0].prepend(el("i", "", "√ scale"));
-  return titled("The scale is the square root of time.", el("div", "axis", ...ticks));
+  return el("div", "axis", ...ticks);
 }
 
 function row(request, topMs) {

@@ -97,7 +97,7 @@ class GuideMaker:
         except GrammarError as error:
             return _failure(str(error))
         except Exception as bug:  # A checkpoint's tokenizer may raise anything, and other requests do not need it.
-            logger.error("The grammar of %s could not be prepared.\n%s", request.id, without_messages(bug))
+            logger.error("A grammar was not prepared.\n%s", without_messages(bug), extra={"request_id": request.id})
             return _failure("the worker could not prepare it, and its log says why")
         num_text_tokens = min(self._text_tokenizer().eos_token, self._vocab_size)
         guide = MatcherGuide(matcher, num_text_tokens, self._vocab_size, params.stop_token_ids)

@@ -88,6 +88,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
         f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
+    lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
     if not summary.family["template"]:
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
     if not config.api_key and not is_loopback(config.host):

@@ -44,7 +44,8 @@ def test_cancels_restarts_metrics_and_the_drain():
             wait_until_idle(server)
 
             victim, survivor = frontend_pids(server)
-            psutil.Process(victim).kill()
+            (process := psutil.Process(victim)).kill()
+            wait_for(lambda: not psutil.pid_exists(process.pid), 60)
             assert all(Stream(server, sim_output="Still here").read().text == "Still here" for _ in range(4))
             wait_for(lambda: len(pids := frontend_pids(server)) == 2 and survivor in pids and victim not in pids, 180)
 

@@ -37,7 +37,7 @@ def strain_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
     # That is one more term and not a condition: noise would carry the strain back and forth over any step in it.
     streams = demand.tokens_per_s * min(demand.itl_s, config.itl_target_ms / 1000) / decode
     queued_s = demand.prompt_s * streams / _STREAMS_PER_QUEUED
-    overflow = 2 * queued_s / _slack_s(demand, config) * prefill / max(prefill, demand.prompts)  # For its share.
+    overflow = 1.5 * queued_s / _slack_s(demand, config) * prefill / max(prefill, demand.prompts)  # For its share.
     shared = _decoding(demand, config, decode, demand.prompts, helpers=prefill * _USABLE)
     return min(strain, max(_queueing(demand, config, prefill + decode), shared, streams_alone, overflow))
 

@@ -52,7 +52,9 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=3,
     )
-    return frontends(config).bind(config, keeper.bind(config))  # Only by being bound does it join the application.
+    # Only by being bound does the keeper join the application.
+    application: serve.Application = frontends(config).bind(config, keeper.bind(config))
+    return application
 
 
 def frontends(config: ServeConfig) -> Any:

@@ -73,7 +73,8 @@ class Tokenizer:
         if self._backend and not self._backend.encode_special_tokens:
             markers = safe_markers(self._backend.get_added_tokens_decoder().values())
         by_word = self._backend and splits_into_words(self._backend)
-        self._words = WordCache(self._encode_each, self.vocabulary.bytes_of) if by_word else None
+        contents = self.vocabulary.added.values()
+        self._words = WordCache(self._encode_each, self.vocabulary.bytes_of, contents) if by_word else None
         self._chats = TokenCache(self._encode_pieces, markers)
 
     @property

@@ -4,16 +4,17 @@ import random
 
 import pytest
 import tokenizers
-from tokenizers import AddedToken, Regex, models, normalizers, trainers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
 
 from kvrelay.core import word_cache
 from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.core.word_cache import PATTERNS, WordCache, splits_into_words
 from tests.checkpoints import make_checkpoint
 
-BITS = [*"ab'.1潮é\u0301\n\r\t\x1c\x85\xa0\u2003", "'s", "12", "<s>", *" " * 8]
-ADDED = ["<s>", "a b", "  ", " a", "a ", "\n ", "\n\n", "ab", "潮 "]
+BITS = [*"ab'.1潮é\u0301\n\r\t\x1c\x85\xa0\u2003", "'s", "12", "<s>", *"<s>;\u037e", *" " * 8]
+ADDED = ["<s>", "a b", "  ", " a", "a ", "\n ", "\n\n", "ab", "潮 ", "a;", "a.b", "b\n", ".a.", "s>a"]
 
 
 def split_by(pattern):
@@ -31,7 +32,7 @@ def text_of(rng, length):
 def trained(splitter):
     """With merges across any cut that the splitter does not make."""
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = splitter
+    backend.pre_tokenizer, backend.decoder = splitter, decoders.ByteLevel()
     texts = [text_of(random.Random(seed), 300) for seed in range(20)]
     backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=600, show_progress=False))
     return backend
@@ -42,7 +43,9 @@ def cache_over(backend, read, **settings):
         read.extend(texts)
         return [backend.encode(text).ids for text in texts]
 
-    return WordCache(encode, lambda token: backend.id_to_token(token).replace("Ġ", " ").encode(), **settings)
+    added = {number: token.content for number, token in backend.get_added_tokens_decoder().items()}
+    vocabulary = Vocabulary(backend.id_to_token, backend.decoder.decode, added, set())
+    return WordCache(encode, vocabulary.bytes_of, added.values(), **settings)
 
 
 @pytest.mark.parametrize(("seed", "splitter"), list(enumerate(KNOWN + OTHERS)))
@@ -74,6 +77,14 @@ def test_a_word_is_tokenised_once_until_the_table_is_full():
     assert reads("a b b") == ["a", "b"]
     assert reads("a b ab 1") == ["1", "ab"]
     assert reads("a") == ["a"]
+
+
+def test_code_shares_its_names_and_signs_with_other_lines():
+    cache = cache_over(trained(KNOWN[0]), read := [])
+    cache.encode("a.b(ab) = b.a")
+    read.clear()
+    cache.encode("a.a(ab) = b.b")
+    assert read == []
 
 
 def test_a_salted_text_neither_finds_words_nor_leaves_any(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test test-slow test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check
+.PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -18,6 +18,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)
+
+# The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver and etcd.
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest $(foreach name,nodes serve_ingress helm chart_on_ray install,tests/slow/test_$(name).py) $(ARGS)
 
 # Third-party clients get an environment of their own, as they bring many packages and their own pins.
 test-clients: $(INSTALLED)

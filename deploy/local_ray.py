@@ -74,9 +74,10 @@ class Access(msgspec.Struct):
 def find_private_rays() -> Iterator[Access]:
     for file in Path(_short_temp_dir()).glob(f"{_FOLDER_PREFIX}*/{_ACCESS_FILE}"):
         with suppress(OSError, msgspec.DecodeError):
-            access = msgspec.json.decode(file.read_bytes(), type=Access)
-            if file.stat().st_uid == os.getuid() and psutil.pid_exists(access.pid):
-                yield access
+            if file.stat().st_uid == os.getuid():
+                access = msgspec.json.decode(file.read_bytes(), type=Access)
+                if psutil.pid_exists(access.pid):
+                    yield access
 
 
 @contextmanager
@@ -108,7 +109,7 @@ def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
                     include_dashboard=False,
                     object_store_memory=100 * 2**20,
                     logging_level=logging.ERROR,
-                    _temp_dir=str(scratch),
+                    _temp_dir=str(scratch / "r"),  # Ray opens its own folder to every user. Ours stays closed.
                 )
             except Exception as error:  # Ray raises the base class, as when a busy machine makes it time out.
                 raise StartupError(f"Ray could not start: {' '.join(str(error).split())}") from error

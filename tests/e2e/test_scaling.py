@@ -1,8 +1,10 @@
 """`kvrelay scale` on a real cluster of simulated workers."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 from kvrelay.benchmarks.server import serve
 from tests.clients import Stream, kvrelay, wait_for, wait_until_idle, workers
@@ -45,6 +47,10 @@ def test_workers_change_role_join_and_leave_under_load_and_no_request_fails(tiny
                 lambda: all(any(done[f"{it['role']}_worker"] == it["id"] for done in reports[since:]) for it in now), 60
             )
             return {worker["pid"] for worker in now}
+
+        raylet = next(process for process in server.processes() if process.name() == "raylet")
+        folder = Path(re.search(r"=(/\S*?/kvrelay-\w+)/\S*sockets", " ".join(raylet.cmdline()))[1])
+        assert (folder / "access.json").exists() and folder.stat().st_mode & 0o777 == 0o700  # It has Ray's token.
 
         pids = {worker["pid"] for worker in workers(server)}
         with steady_load(server) as reports:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import uvloop
 
 from kvrelay.core.logs import log_as
-from kvrelay.core.wire import Limits, Membership
+from kvrelay.core.wire import Limits, Membership, Peer
 from kvrelay.deploy import node
 from kvrelay.deploy.examination import examine
 from kvrelay.deploy.health import beat
@@ -138,9 +138,9 @@ class WorkerActor(_Shell):
         assert self._worker.transport is not None
         return self._worker.transport.endpoint
 
-    def probe(self, endpoint: bytes, peer_blocks: int) -> float | None:
+    def probe(self, peer: Peer, endpoint: bytes, peer_blocks: int) -> float | None:
         """The bytes a second at which it reads that pool."""
-        return self._worker.loop.probe(endpoint, peer_blocks).result(_PROBE_S)
+        return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
 
     def examine(self) -> dict[str, str]:
         return examine(self._worker)

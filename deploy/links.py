@@ -8,7 +8,7 @@ from itertools import cycle, islice, product
 from ray.exceptions import RayError
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.wire import Link
+from kvrelay.core.wire import Link, Peer
 from kvrelay.deploy.launcher import Launcher, describe
 from kvrelay.deploy.resizing import ROLES
 from kvrelay.deploy.roster import Board, WorkerEntry
@@ -64,7 +64,8 @@ class Links:
             return None
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                speed = await taker.probe.remote(await giver.endpoint.remote(), source.num_blocks)
+                endpoint = await giver.endpoint.remote()
+                speed = await taker.probe.remote(Peer(source.id, ends[0]), endpoint, source.num_blocks)
         except (RayError, TimeoutError) as error:
             await asyncio.sleep(1)  # For the supervisor to notice a death, which is no fault of the link.
             if (source.state, target.state, source.address, target.address) != ("ready", "ready", *ends):

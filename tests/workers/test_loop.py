@@ -16,6 +16,7 @@ from kvrelay.workers.engine import Engine
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.loop import StuckStepError, WorkerLoop
 from kvrelay.workers.scheduler import Scheduler
+from tests.clients import wait_for
 from tests.rig import ToyRunner, toy_output
 
 NESTED = b"\x93\xa6Cancel\x92\xa1a\x00" + b"\x91" * 100_000 + b"\x00"
@@ -258,6 +259,22 @@ def test_when_a_prefill_worker_dies_its_prompt_is_computed_here_and_its_pool_is_
     peer.close()
     assert [receive(link, wire.Outputs).outputs[0].tokens[0].id] == toy_output([1] * 9, 1)
     assert transport.forgotten == [b"its pool"]
+
+
+def test_a_pool_that_was_only_probed_is_let_go_when_its_worker_dies(make_loop, new_socket, transport):
+    loop, peer = make_loop(), new_socket(zmq.ROUTER)
+    address = sockets.listen(peer, "127.0.0.1", b"s")
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(loop.run)
+        try:
+            assert loop.probe(wire.Peer("w0", address), b"its pool", 8).result(20) > 0
+            assert not transport.forgotten
+            peer.close()
+            assert wait_for(lambda: transport.forgotten) == [b"its pool"]
+            sockets.connect(link := new_socket(zmq.DEALER), loop.address, b"s")
+            assert_serves_and_is_idle(link)
+        finally:
+            loop.stop()
 
 
 def test_the_requests_of_a_frontend_that_dies_are_cancelled(connect, gate):

@@ -35,7 +35,7 @@ class Links:
             try:
                 await asyncio.wait_for(self._board.changed_from(version), _RETRY_S)
             except TimeoutError:
-                self._known = {ends: link for ends, link in self._known.items() if not link.problem}
+                self._known = {ends: link for ends, link in self._known.items() if not may_mend(link)}
 
     async def measure(self, *, again: bool = False) -> None:
         roster = self._board.roster
@@ -96,6 +96,11 @@ def judge(config: ServeConfig, transport: str, gb_per_s: float, *, on_gpu: bool)
     if (on_gpu or "fast_transfer_gb_per_s" in config.model_fields_set) and gb_per_s < config.fast_transfer_gb_per_s:
         return f"is slower than {config.fast_transfer_gb_per_s:g} GB/s, so NIXL has probably fallen back to TCP"
     return None
+
+
+def may_mend(link: Link) -> bool:
+    """Whether it is worth measuring again, which costs cached blocks. The TCP transport stays what it is."""
+    return bool(link.problem) and not (link.transport == "tcp" and link.gb_per_s)
 
 
 def _warning(links: list[Link]) -> str | None:

@@ -97,7 +97,8 @@ def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator
 
 def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) -> Iterator[Finding]:
     workers = {worker.id: worker for worker in membership.workers}
-    for link in membership.links:
+    links = [link for link in membership.links if {link.source, link.target} <= workers.keys()]  # One may have left.
+    for link in links:
         source, target = workers[link.source], workers[link.target]
         apart = source.node != target.node
         subject = f"{link.source} to {link.target}"
@@ -109,7 +110,7 @@ def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) 
         yield Finding("FAIL" if matters else "note", subject, f"{text}. The link {link.problem}.")
         if matters and link.transport == "nixl" and (own := facts.get(link.target)):
             yield Finding("note", subject, f"{_advice(own, apart=apart)} UCX has {own['ucx'] or 'no settings'}.")
-    if not membership.links:
+    if not links:
         yield Finding("note", "links", "None was measured. That takes a prefill and a decode worker that hand KV over.")
 
 

@@ -3,7 +3,7 @@
 from kvrelay.cli.doctor import findings
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Link, Member, Membership
-from kvrelay.deploy.links import judge, pairs
+from kvrelay.deploy.links import judge, may_mend, pairs
 
 FACTS = {
     "python": "3.12.1", "torch": "2.11", "dtype": "bfloat16", "hardware": "H100", "niceness": "0", "ucx": "",
@@ -52,3 +52,13 @@ def test_the_doctor_fails_unequal_versions_and_a_worker_that_does_not_answer():
         ("torch", "2.11 on d0; 2.13 on d1"),
         ("d2", "Not examined: its process died."),
     ]
+
+
+def test_a_link_is_measured_again_only_if_that_could_clear_it():
+    assert may_mend(Link("p", "d", "nixl", 0.5, "is slow")) and may_mend(Link("p", "d", "tcp", 0, "cannot be read"))
+    assert not may_mend(Link("p", "d", "nixl", 20)) and not may_mend(Link("p", "d", "tcp", 1, "uses TCP"))
+
+
+def test_the_doctor_passes_over_the_link_of_a_worker_that_has_just_left():
+    cluster = Membership(members("decode", "a"), links=[Link("p0", "d0", "nixl", 20)])
+    assert list(findings(cluster, {"d0": FACTS}))[-1].text.startswith("None was measured")

@@ -125,7 +125,7 @@ env:
   RAY_memory_monitor_refresh_ms: "0" # The pod's limit is the only one.
   RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: {{ get $settings "drain-timeout-s" | float64 | ceil | add 10 | quote }}
   RAY_LOG_TO_STDERR: "1" # Or the logs stay in files, out of kubectl's reach.
-  RAY_BACKEND_LOG_LEVEL: warning
+  RAY_BACKEND_LOG_LEVEL: error # It warns of every look-up of an actor that is not there yet.
   RAY_LOGGER_LEVEL: warning
   HF_HOME: /cache
   {{- if $values.secrets.apiKey.enabled }}

@@ -1,0 +1,98 @@
+"""The chart's Serve config, environment, Ray flags and probes, on real Ray nodes that stand in for its pods."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import httpx
+import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from tests.deploy.chart import CHART, Release, needs_helm
+from tests.deploy.pods import run_pods
+from tests.nodes import needs_namespaces
+
+pytestmark = [needs_helm, needs_namespaces, pytest.mark.timeout(1200)]
+
+PROMPT = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
+
+
+def render(model, **settings):
+    env = {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    values = {"model": model.name, "device": "cpu", "frontends": 1, "kv-blocks": 256, "disagg": "always"}
+    values |= {"worker-timeout-s": 60, "enable-log-requests": True}
+    values |= {"pods": {"all": {"env": env, "resources": {"requests": {"cpu": 1}}}}}
+    return Release(values=values | settings)
+
+
+def client_of(pod):
+    headers = {"Authorization": f"Bearer {pod.env['KVRELAY_API_KEY']}"}
+    return httpx.Client(base_url=f"http://{pod.address}:8000", headers=headers, timeout=120, trust_env=False)
+
+
+def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(smollm, tmp_path):
+    with run_pods(render(smollm), tmp_path) as pods:
+        assert pods.wait(lambda: pods.head.get(8265, "/api/version")).status_code == 401  # It wants Ray's token.
+        pods.deploy(pods.release)
+        pods.wait(lambda: pods.wanted() == {"frontend": 1})
+        frontend = pods.start("frontend")
+        pods.wait(lambda: pods.wanted() == {"prefill": 1, "decode": 1})
+        prefill, decode = pods.start("prefill"), pods.start("decode")
+        pods.wait(lambda: all(pod.passes("readiness") for pod in (pods.head, frontend, prefill, decode)))
+
+        with client_of(frontend) as client:
+            reply = client.post("/v1/completions", json=PROMPT, headers={"x-request-id": "mine"}).json()
+            workers = client.get("/cluster").json()["workers"]
+            assert "kvrelay_ready 1" in client.get("/metrics").text
+        assert "Paris" in reply["choices"][0]["text"]
+        assert reply["kvrelay"]["transferred_tokens"]
+        assert {it["role"]: it["node"] for it in workers} == {"prefill": prefill.address, "decode": decode.address}
+        assert frontend.get(8000, "/metrics").status_code == 401
+        logged = pods.wait(lambda: [line for line in frontend.log.read_text().splitlines() if '"mine"' in line])
+        assert json.loads(logged[0])["request_id"] == "mine"
+        assert "hard-stop-after 3600s" in frontend.run("sh", "-c", "cat /tmp/haproxy-serve/*/haproxy.cfg")
+        assert int(decode.run("ps", "-o", "ni=", "-p", str(workers[1]["pid"]))) == os.nice(0)
+
+        # A larger pool. Serve wants a second frontend before it stops the first, and the workers stay.
+        pods.deploy(render(smollm, decode=2))
+        pods.wait(lambda: pods.wanted() == {"frontend": 1, "decode": 1})
+        with client_of(frontend) as client:
+            assert client.post("/v1/completions", json=PROMPT).is_success
+        frontend = pods.start("frontend")
+        pods.wait(lambda: frontend.passes("readiness"))
+        with client_of(frontend) as client:
+            *kept, new = client.get("/cluster").json()["workers"]
+        assert [(it["node"], it["pid"]) for it in kept] == [(it["node"], it["pid"]) for it in workers]
+        assert (new["role"], new["state"]) == ("decode", "starting")
+
+        # A slow link, where a fast one is required. No frontend's pod is ready, and each is alive.
+        pods.deploy(render(smollm, transfer="tcp", require_fast_transfer=True))
+
+        def all_refuse():
+            answers = list(filter(None, (pod.probe("readiness") for pod in pods.of("frontend"))))
+            return not any(it.is_success for it in answers) and any("TCP" in it.text for it in answers)
+
+        pods.wait(all_refuse)
+        assert all(pod.passes("liveness") for pod in pods.of("frontend"))
+
+
+@pytest.mark.skipif(not shutil.which("setcap"), reason="needs setcap")
+def test_with_rdma_ray_starts_as_a_plain_user_who_may_pin_memory_and_finds_the_driver():
+    container = Release("--set", "model=m,rdma.resource=rdma/hca").container("decode")
+    (step,) = re.findall(
+        r"^RUN (cp /usr/bin/setpriv.*?)\n\n", (CHART.parents[1] / "Dockerfile").read_text(), re.M | re.S
+    )
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users.
+        Path(folder).chmod(0o755)
+        subprocess.run(step.replace("/usr/local/bin", folder), shell=True, check=True)
+        env = {"PATH": f"{folder}:{os.environ['PATH']}", "LD_LIBRARY_PATH": "/driver"}
+        env["KUBERAY_GEN_RAY_START_CMD"] = "cat '/proc/self/status' /proc/self/environ"
+        runtime = ["setpriv", "--reuid=1000", "--regid=1000", "--clear-groups", "--bounding-set=-all,+ipc_lock"]
+        seen = subprocess.check_output([*runtime, *container["command"], *container["args"]], env=env, text=True)
+    assert f"CapEff:\t{1 << 14:016x}" in seen  # IPC_LOCK alone.
+    assert "Uid:\t1000\t1000" in seen
+    assert "LD_LIBRARY_PATH=/driver\0" in seen

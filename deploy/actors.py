@@ -124,8 +124,8 @@ class WorkerActor(_Shell):
     def load(self) -> None:
         self._worker.load()
 
-    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
-        return self._worker.plan_pool(sharers)
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        return self._worker.plan_pool(sharers, untouched)
 
     def start(self, num_blocks: int) -> tuple[str, str | None]:
         """Begins to serve. Returns its address and its transport's name."""

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from functools import partial
 from math import inf
 from typing import Any
@@ -44,6 +45,7 @@ class Supervisor:
         self._board = board
         self._roster = board.roster
         self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = defaultdict[tuple[str, str], asyncio.Lock](asyncio.Lock)  # By node and device.
         entries: list[Entry] = [*self._roster.workers, *self._roster.frontends]
         for entry in entries:
             # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
@@ -187,22 +189,25 @@ class Supervisor:
             return
         await self._launcher.create_worker(ranks, entry)
         sharers = max(Counter(entry.places).values())  # Other workers on its devices have taken their room already.
-        await actor.check_room.remote(sharers)
-        await actor.load.remote()
-        entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
-        entry.address, _ = await actor.start.remote(entry.num_blocks)
+        # Newcomers to a device take turns, or each would count on the same free memory.
+        async with nullcontext() if entry.num_blocks else self._turns[entry.node, entry.device]:
+            await actor.check_room.remote(sharers)
+            await actor.load.remote()
+            entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
+            entry.address, _ = await actor.start.remote(entry.num_blocks)
 
     async def _size_pool(self, actor: Any, entry: WorkerEntry, sharers: int) -> int:
-        """No larger than its neighbours' pools: a CPU's are taken page by page, and so their room looks free."""
-        blocks, limits = await actor.plan_pool.remote(sharers)
+        """No larger than its neighbours' pools, and out of the memory that they leave once they are full."""
+        here = [it for it in self._roster.workers if (it.node, it.device) == (entry.node, entry.device)]
+        in_use = sum(st.pinned_blocks + st.cached_blocks for it in here if (st := self._board.statuses.get(it.id)))
+        blocks, limits = await actor.plan_pool.remote(sharers, sum(it.num_blocks for it in here) - in_use)
         assert self._roster.limits is not None
         if limits.max_model_len < (promised := self._roster.limits.max_model_len):
             raise StartupError(
                 f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
                 "Lower --max-model-len, or the pools' size with --kv-blocks"
             )
-        here = [it for it in self._roster.workers if (it.node, it.device) == (entry.node, entry.device)]
-        return int(min([blocks, *(it.num_blocks for it in here if it.num_blocks)]))
+        return int(min(blocks, max(it.num_blocks for it in here) or blocks))
 
     async def _watch(self, ranks: list[Any], entry: Entry) -> None:
         """Returns when it has drained, and raises when it is lost. A worker's first rank notices a frozen other."""

@@ -85,8 +85,8 @@ class Follower:
                 return rank.load()
             case messages.WarmUp():
                 return rank.warm_up()
-            case messages.PlanPool(sharers):
-                return rank.plan_pool(sharers)
+            case messages.PlanPool(sharers, untouched):
+                return rank.plan_pool(sharers, untouched)
             case messages.Start(num_blocks):
                 return rank.start(num_blocks, self._host, self._secret)
         return Done(self._index)

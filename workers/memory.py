@@ -22,14 +22,15 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, *, explicit: bool) -> int:
+def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, promised: int = 0, *, explicit: bool) -> int:
     """One worker's share, measured when all `sharers` have their weights and none has its pool.
 
-    A size that the user gave (`explicit`) may take all that is free.
+    A size that the user gave (`explicit`) may take all that is free. A CPU's pools are taken page by page, so
+    `promised` bytes of what looks free belong to the workers that run already.
     """
     free = free_bytes(device)
     if device.type == "cpu":
-        return int(free * (1 if explicit else _CPU_POOL_SHARE)) // sharers
+        return int(max(0, free - promised) * (1 if explicit else _CPU_POOL_SHARE)) // sharers
     kept_free = 0 if explicit else int(torch.cuda.mem_get_info(device)[1] * (1 - gpu_utilization))
     return max(0, (free - kept_free) // sharers - _GPU_RESERVE_BYTES)
 

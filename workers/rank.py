@@ -97,11 +97,12 @@ class Rank:
                 runner.run(trials.largest_step(runner, self.max_num_seqs, tokens, self.max_model_len))
         return Done(self._shard.rank)
 
-    def plan_pool(self, sharers: int) -> Done:
+    def plan_pool(self, sharers: int, untouched: int = 0) -> Done:
         config = self._config
         block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
+        promised = untouched * block_bytes * self._shard.size
         room = memory.pool_bytes(
-            self.device, sharers, config.gpu_memory_utilization, explicit=config.kv_blocks is not None
+            self.device, sharers, config.gpu_memory_utilization, promised, explicit=config.kv_blocks is not None
         )
         blocks = config.kv_blocks or max(1, room // block_bytes)
         if blocks * block_bytes > room:

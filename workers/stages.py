@@ -30,8 +30,11 @@ class Stages(Protocol):
 
     def load(self) -> None: ...
 
-    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
-        """The number of blocks to allocate, and what the worker could then take."""
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        """The number of blocks to allocate, and what the worker could then take.
+
+        Its running neighbours have `untouched` blocks that they have not used yet. On a CPU, their room looks free.
+        """
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
         """After this, `loop.run` serves."""

@@ -76,8 +76,9 @@ class Worker:
         self._on_every_rank(messages.Load(), load)
         self._on_every_rank(messages.WarmUp(), self.rank.warm_up)
 
-    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
-        ranks = self._on_every_rank(messages.PlanPool(sharers), partial(self.rank.plan_pool, sharers))
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        order = messages.PlanPool(sharers, untouched)
+        ranks = self._on_every_rank(order, partial(self.rank.plan_pool, sharers, untouched))
         blocks = min(done.num_blocks for done in ranks)
         return blocks, self._limits(blocks)
 

@@ -35,6 +35,17 @@ def test_the_pool_is_sized_from_free_memory_and_split_between_sharers(loaded, mo
     assert worker.plan_pool(2)[1].max_model_len == 200 * 16
 
 
+def test_workers_that_join_one_by_one_never_promise_more_memory_than_there_is(loaded, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000 * BLOCK_BYTES)
+    worker, pools = loaded(), [200, 200]
+    for _ in range(6):
+        pools.append(worker.plan_pool(1, sum(pools))[0])
+    assert pools[2:4] == [240, 144] and sum(pools) < 1000
+    assert loaded(kv_blocks=300).plan_pool(1, 600)[0] == 300
+    with pytest.raises(StartupError, match="Lower --kv-blocks"):
+        loaded(kv_blocks=300).plan_pool(1, 900)
+
+
 def test_on_a_gpu_the_pools_fill_it_to_the_given_share(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (50 * 2**30, 80 * 2**30))
     assert memory.pool_bytes(torch.device("cuda"), 2, 0.75, explicit=False) == 14 * 2**30

@@ -24,6 +24,7 @@ class WarmUp(Tagged):
 
 class PlanPool(Tagged):
     sharers: int
+    untouched: int
 
 
 class Start(Tagged):

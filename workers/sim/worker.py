@@ -64,7 +64,7 @@ class SimWorker:
     def load(self) -> None:
         """There are no weights to load."""
 
-    def plan_pool(self, sharers: int) -> tuple[int, Limits]:
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         config = self._config
         blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
         return blocks, stages.pool_limits(config, blocks, self._max_model_len, self._vocab_size)

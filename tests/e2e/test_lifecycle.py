@@ -48,6 +48,10 @@ def test_missing_weights_are_one_clear_message(tiny_model):
     assert "model.safetensors is missing" in refusal(tiny_model, "--port", "0")
 
 
+def test_a_size_that_does_not_divide_the_heads_is_one_clear_message(tiny_model):
+    assert "The sizes that work are 1, 2, 4" in refusal(tiny_model, "--port", "0", "--tensor-parallel-size", "3")
+
+
 def test_too_little_memory_is_one_clear_message(tmp_path):
     giant = write_checkpoint(tmp_path, LLAMA_8B | {"vocab_size": 512, "num_hidden_layers": 10_000})
     assert "Too little memory on cpu" in refusal(str(giant), *DUMMY, "--port", "0", "--prefill", "0")
@@ -55,8 +59,10 @@ def test_too_little_memory_is_one_clear_message(tmp_path):
 
 def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_model):
     flags = ["--prefill", "2", "--decode", "2", "--frontends", "2", "--transfer", "tcp", "--api-key", "k"]
+    flags += ["--prefill-tensor-parallel-size", "2"]
     with serve(tiny_model, *DUMMY, *flags, "--disagg", "always", "--max-request-bytes", "10000") as server:
         api, key = client(server, "k"), {"x-api-key": "k"}
+        assert [len(worker["rank_pids"]) for worker in workers(server, **key)] == [1, 1, 0, 0]
         with pytest.raises(openai.AuthenticationError):
             client(server, "wrong").models.list()
         assert [httpx.get(server.url + path).status_code for path in ("/health", "/cluster")] == [200, 401]

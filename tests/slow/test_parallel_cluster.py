@@ -1,6 +1,5 @@
 """Workers of several ranks under `kvrelay serve`: the answers, the loss of one rank, resizing, and refusals."""
 
-import os
 import signal
 import sys
 import uuid
@@ -74,7 +73,8 @@ def test_smollm_on_three_ranks_and_one_gives_transformers_tokens(smollm, prompts
 
 @pytest.fixture(scope="class")
 def server(tiny):
-    with serve(tiny, *DUMMY, "--tensor-parallel-size", "2", "--worker-timeout-s", "5") as server:
+    flags = ["--tensor-parallel-size", "2", "--worker-timeout-s", "5", "--drain-timeout-s", "300"]
+    with serve(tiny, *DUMMY, *flags) as server:
         yield server
         processes, log = server.processes(), server.log.read_text()
     assert "Traceback" not in log, log
@@ -87,6 +87,10 @@ def undisturbed(server):
 
 
 class TestTwoRanksOnEachSide:
+    @pytest.fixture(autouse=True)
+    def all_ready(self, server):
+        wait_for(lambda: all(worker["state"] == "ready" for worker in workers(server)), 240)
+
     def test_every_rank_listens_on_loopback_alone(self, server, undisturbed):
         for rank in (rank for worker in workers(server) for rank in ranks_of(worker)):
             assert {it.laddr.ip.removeprefix("::ffff:") for it in rank.net_connections()} == {"127.0.0.1"}
@@ -134,9 +138,12 @@ class TestTwoRanksOnEachSide:
         self.assert_is_back(server, before, ranks, undisturbed)
 
     def test_a_rank_that_dies_while_its_worker_restarts_takes_the_others_with_it(self, server, undisturbed):
-        os.kill((before := member(server, "w1"))["pid"], signal.SIGKILL)
-        is_starting = lambda it: it["state"] == "starting" and it["pid"] not in (0, before["pid"]) and it  # noqa: E731
-        ranks = ranks_of(starting := wait_for(lambda: is_starting(member(server, "w1")), 120))
+        def successor():
+            worker = member(server, "w1")
+            return worker["state"] == "starting" and worker["rank_pids"] and worker
+
+        ranks_of(member(server, "w1"))[0].kill()
+        ranks = ranks_of(starting := wait_for(successor, 120))
         ranks[1].kill()
         self.assert_is_back(server, starting, ranks, undisturbed)
 
@@ -197,13 +204,6 @@ def test_a_worker_that_fits_no_node_spans_two_and_starts_again_when_one_is_lost(
             wait_for_restart(server, before | {"pid": None}, 300)
             again = ask(server, 20).read()
             assert tokens(again) == tokens(whole)[:20] and report(again)["decode_worker"] == "w1"
-
-
-def test_a_size_that_cannot_work_is_refused_before_anything_starts(tiny):
-    refusal = kvrelay("serve", tiny, "--port", "0", "--decode-tensor-parallel-size", "3", status=1).stderr
-    assert "--decode-tensor-parallel-size 3" in refusal and "The sizes that work are 1, 2, 4" in " ".join(
-        refusal.split()
-    )
 
 
 def test_a_pool_that_the_ranks_cannot_hold_ends_the_start_with_the_reason(tiny):

@@ -188,7 +188,7 @@ def test_a_role_change_between_unequal_pools_is_a_restart_that_fails_no_request(
 def test_a_worker_that_fits_no_node_spans_two_and_starts_again_when_one_is_lost(tiny):
     flags = ["--ray-address", ADDRESS, "--ingress", "direct", "--decode-tensor-parallel-size", "2"]
     flags += ["--prefill-labels", "pool=prefill", "--decode-labels", "pool=decode"]
-    with ray_nodes() as nodes:
+    with ray_nodes(UCX_TCP_BRIDGE_ENABLE="y") as nodes:  # The head's only interface is a bridge.
         nodes.add("--num-cpus=1", "--include-dashboard=false", "--labels=pool=prefill")
         pair = {nodes.add("--num-cpus=1", "--labels=pool=decode") for _ in range(2)}
         with serve(tiny, *DUMMY, *flags) as server:

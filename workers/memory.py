@@ -1,5 +1,6 @@
 """How much memory a worker may take."""
 
+import ctypes
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, promi
         return int(max(0, free - promised) * (1 if explicit else _CPU_POOL_SHARE)) // sharers
     kept_free = 0 if explicit else int(torch.cuda.mem_get_info(device)[1] * (1 - gpu_utilization))
     return max(0, (free - kept_free) // sharers - _GPU_RESERVE_BYTES)
+
+
+def give_back_freed() -> None:
+    """glibc keeps a freed weight, and yet cannot fit an aligned one of the same size in its place."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def gib(size: float) -> str:

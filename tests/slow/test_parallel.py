@@ -57,7 +57,8 @@ def memory_of(pid, field):
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
 def test_a_ranks_peak_memory_while_loading_is_about_its_shard(model_type, tmp_path):
-    sizes = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 12}
+    """The peak includes a cost that does not grow with the model: libraries, the kernels' self-check, one tensor."""
+    sizes = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
     experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
     save_random(tmp_path, model_type, sizes | experts | {"num_attention_heads": 16, "num_key_value_heads": 4})
     whole = (tmp_path / "model.safetensors").stat().st_size
@@ -73,8 +74,8 @@ def test_a_ranks_peak_memory_while_loading_is_about_its_shard(model_type, tmp_pa
 def test_a_slow_rank_is_not_lost_and_its_blocks_are_offered_only_once_written(dense):
     """The first chunk samples nothing, so no collective follows the last layer's store to hold the leader back."""
     with (
-        serving(dense, 1, worker_timeout_s=1) as (one,),
-        Group(dense, 2, prepare=groups.store_late, worker_timeout_s=1) as slow,
+        serving(dense, 1, worker_timeout_s=3) as (one,),
+        Group(dense, 2, prepare=groups.store_late, worker_timeout_s=3) as slow,
     ):
         prompt = PROMPTS[0][:20]
         assert_same(one.generate([prompt], 3, slow.serve(), logprobs=0), one.generate([prompt], 3, logprobs=0))

@@ -45,12 +45,12 @@ def lead(config, checkpoint, pipe):
 
 
 def store_late():
-    """Makes the last layer's KV wait for longer than the shortest --worker-timeout-s."""
+    """Makes the last layer's KV wait for longer than a --worker-timeout-s of 3."""
     kernels = fastest_cpu_kernels(torch.float32)
     store = kernels.rope_store
 
     def late(qkv, pool, layer, *others):
-        time.sleep(2 * (layer == pool.shape[2] - 1))
+        time.sleep(5 * (layer == pool.shape[2] - 1))
         return store(qkv, pool, layer, *others)
 
     kernels.rope_store = late
@@ -71,6 +71,7 @@ class Group:
         config = ServeConfig(**FLAGS | flags)
         self.worker = Worker(config, checkpoint, size=size)
         self.processes, self.running = [], None
+        self._beat_at = 0.0
         self._exits = ExitStack()
         self._exits.callback(self.worker.close)
         address = self.worker.open_group(HOST, SECRET) if size > 1 else None
@@ -117,10 +118,14 @@ class Group:
         return name
 
     def receive(self, kind):
-        while True:
-            assert self.link.poll(60_000), self.running
-            if isinstance(message := wire.decode(self.link.recv()), kind):
+        deadline = time.monotonic() + 60
+        while (now := time.monotonic()) < deadline:
+            if now >= self._beat_at:
+                self._beat_at = now + 0.2
+                self.link.send(wire.encode(wire.Subscribe()))  # Without heartbeats, a frontend's requests are dropped.
+            if self.link.poll(200) and isinstance(message := wire.decode(self.link.recv()), kind):
                 return message
+        raise TimeoutError(self.running)
 
     def outputs(self, prompts, max_tokens, via=None, **params):
         """Runs the prompts together, and returns each one's messages. With `via`, all its KV must come from there."""

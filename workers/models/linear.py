@@ -55,6 +55,7 @@ class Linear:
 
     def drop_plain(self) -> None:
         self.plain, self._plain_rows = self.plain.new_empty(0), -1
+        memory.give_back_freed()
 
     def widen_many_rows(self) -> None:
         self._plain_rows = _WIDEN_ABOVE_ROWS

@@ -13,6 +13,7 @@ from unittest import mock
 
 import psutil
 import pytest
+from huggingface_hub.constants import HF_HOME
 
 from tests.clients import wait_for
 
@@ -40,6 +41,7 @@ class Nodes:
         self._prefix = f"kvrelay-{secrets.token_hex(3)}-"
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="n", dir="/tmp")))
         self._processes = {}
+        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or a head asks the cloud's metadata address.
 
     def add(self, *flags):
         """Starts one with those flags of `ray start`, and returns its address."""
@@ -66,9 +68,10 @@ class Nodes:
         )
         start = [command("ray"), "start", "--block", "--node-ip-address", address, "--object-store-memory=100000000"]
         log = self._folder / f"{number}.log"
+        env = os.environ | {"HOME": str(self._folder), "HF_HOME": HF_HOME}
         with log.open("w") as output:
             process = psutil.Popen(
-                ["ip", "netns", "exec", space, *apart, *start, *role, *flags], stdout=output, stderr=output
+                ["ip", "netns", "exec", space, *apart, *start, *role, *flags], stdout=output, stderr=output, env=env
             )
         self._processes[address] = process
         self._stack.callback(_kill_tree, process)

@@ -14,7 +14,7 @@ from kvrelay.core.wire import FrontendMember, Membership
 from kvrelay.deploy.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.links import Links
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
-from kvrelay.deploy.pools import Pools
+from kvrelay.deploy.pools import Pools, lack_of_memory
 from kvrelay.deploy.replicas import News, Replicas
 from kvrelay.deploy.resizing import Sizes
 from kvrelay.deploy.roster import Board, Roster
@@ -100,6 +100,9 @@ class Controller:
         if running.board.roster.closing:
             return StartupError("The cluster is shutting down.")
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
+        added = sum(target) - sum(pools.sizes)
+        if self._plan.is_private and (lack := lack_of_memory(running.board.roster.workers, added)):
+            return StartupError(lack)
         joining = pools.resize(target)
         await running.board.until(lambda: not pools.under_way())
         await running.links.measure()

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.ram import free_ram, gib, own_bytes
 from kvrelay.core.wire import Member, Role, Status
 from kvrelay.deploy.placement import Places
 from kvrelay.deploy.planner import Planner
@@ -103,3 +105,15 @@ class Pools:
             state = "draining" if entry.leaving else "starting" if is_restarting else entry.state
             view.append((replace(entry, state=state), self._board.statuses.get(entry.id) or Status()))
         return view
+
+
+def lack_of_memory(workers: Sequence[WorkerEntry], added: int) -> str | None:
+    """For workers on this machine. On a private Ray nothing else bounds them, and the kernel might kill any."""
+    sizes = (sum(map(own_bytes, [it.pid, *it.rank_pids])) for it in workers if is_serving(it))
+    each, coming = min(filter(None, sizes), default=0), added + sum(it.is_new for it in workers)
+    if added <= 0 or coming * each <= (free := free_ram()):
+        return None
+    return (
+        f"Too little memory for {coming} more worker(s): each takes about {gib(each)}, "
+        f"and {gib(free)} is free on this machine. Nothing was changed."
+    )

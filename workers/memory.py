@@ -1,11 +1,10 @@
 """How much memory a worker may take."""
 
 import ctypes
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import torch
+
+from kvrelay.core.ram import free_ram
 
 _CPU_POOL_SHARE = 0.4  # Of the free RAM, for all the pools together. A laptop runs other programs.
 # For each worker's CUDA graphs, its transport's buffers, and kernels that are loaded later.
@@ -13,14 +12,7 @@ _GPU_RESERVE_BYTES = 2**30
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # No container limit: no such files, or the word "max".
-        group = Path("/sys/fs/cgroup")
-        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(stats["anon"]))
-    return free
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_ram()
 
 
 def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, promised: int = 0, *, explicit: bool) -> int:
@@ -40,7 +32,3 @@ def give_back_freed() -> None:
     """glibc keeps a freed weight, and yet cannot fit an aligned one of the same size in its place."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def gib(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB"

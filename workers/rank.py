@@ -10,6 +10,7 @@ import torch
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
+from kvrelay.core.ram import gib
 from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers import memory, stages, trials
@@ -74,8 +75,8 @@ class Rank:
         if needed * sharers > free:
             split = "a larger --tensor-parallel-size, " if self.device.type == "cuda" else ""
             raise StartupError(
-                f"Too little memory on {self.device}: the weights take {memory.gib(needed)} in "
-                f"{self.dtype_name} for each of {self._count(sharers)}, and {memory.gib(free)} is free. "
+                f"Too little memory on {self.device}: the weights take {gib(needed)} in "
+                f"{self.dtype_name} for each of {self._count(sharers)}, and {gib(free)} is free. "
                 f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model."
             )
         return Done(self._shard.rank, device=self.device.type)
@@ -108,8 +109,8 @@ class Rank:
         if blocks * block_bytes > room:
             advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
             raise StartupError(
-                f"Too little memory on {self.device}: {blocks} KV block(s) take {memory.gib(blocks * block_bytes)}, "
-                f"and {memory.gib(room)} is left for each of {self._count(sharers)}. {advice}."
+                f"Too little memory on {self.device}: {blocks} KV block(s) take {gib(blocks * block_bytes)}, "
+                f"and {gib(room)} is left for each of {self._count(sharers)}. {advice}."
             )
         return Done(self._shard.rank, num_blocks=blocks)
 

@@ -13,6 +13,7 @@ from kvrelay.deploy.local_ray import find_private_rays
 @contextmanager
 def running_controller(ray_address: str | None, name: str, port: int | None) -> Iterator[Any]:
     """None if there is no such cluster. With no address, it is one that this user runs on this machine."""
+    is_private = ray_address is None
     if ray_address is None:
         found = [it for it in find_private_rays() if it.name == name and port in (None, it.port)]
         if len(found) > 1:
@@ -26,8 +27,15 @@ def running_controller(ray_address: str | None, name: str, port: int | None) -> 
         raise StartupError("--port chooses among this machine's own clusters. With --ray-address, use --name.")
     with existing_ray(ray_address, with_logs=False):
         from kvrelay.deploy.launcher import CONTROLLER, find_actor
+        from kvrelay.deploy.roster import Roster
 
-        yield find_actor(name, CONTROLLER)
+        controller = find_actor(name, CONTROLLER)
+        if controller is None and (is_private or Roster.exists(name)):
+            raise StartupError(
+                f"The cluster {name!r} has no controller just now. If its `kvrelay serve` runs, try again. "
+                "If that was killed, run it again to adopt the workers."
+            )
+        yield controller
 
 
 def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:
@@ -41,7 +49,7 @@ def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:
         answer = ray.get(call)
     except ray.exceptions.RayActorError:
         raise StartupError(
-            "The controller was lost. Its successor finishes what was begun: see `kvrelay status`."
+            "The controller was lost. Unless the cluster has stopped, its successor carries on: see `kvrelay status`."
         ) from None
     if isinstance(answer, StartupError):
         raise answer

@@ -23,6 +23,7 @@ from kvrelay.deploy.supervisor import Supervisor
 
 _EXAM_TIMEOUT_S = 30.0
 _STARTING = StartupError("The cluster is still starting. Try again when it is ready.")
+_CLOSING = StartupError("The cluster is shutting down.")
 _PLANNED = StartupError(
     "This cluster's planner sets the pools' sizes, and would undo the change. Serve it with other bounds "
     "(--min-prefill, --min-decode, --min-devices, --max-devices), or without --planner."
@@ -98,13 +99,15 @@ class Controller:
         if config.planner:
             return _PLANNED
         if running.board.roster.closing:
-            return StartupError("The cluster is shutting down.")
+            return _CLOSING
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
         added = sum(target) - sum(pools.sizes)
         if self._plan.is_private and (lack := lack_of_memory(running.board.roster.workers, added)):
             return StartupError(lack)
         joining = pools.resize(target)
-        await running.board.until(lambda: not pools.under_way())
+        await running.board.until(lambda: running.board.roster.closing or not pools.under_way())
+        if running.board.roster.closing:
+            return _CLOSING
         await running.links.measure()
         await running.supervisor.wait_until_connected()
         now = "The pools have {} prefill + {} decode workers.".format(*pools.sizes)

@@ -69,6 +69,10 @@ class Roster(msgspec.Struct):
         return roster if roster.identity == identity else None
 
     @staticmethod
+    def exists(name: str) -> bool:
+        return bool(internal_kv._internal_kv_exists(_key(name)))
+
+    @staticmethod
     def delete(name: str) -> None:
         internal_kv._internal_kv_del(_key(name))
 

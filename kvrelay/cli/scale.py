@@ -15,6 +15,11 @@ def run_scale(settings: ScaleSettings) -> None:
             hint = "" if settings.ray_address else " For one on an existing Ray, add --ray-address."
             raise StartupError(f"No cluster named {settings.name!r} runs {where}.{hint}")
         began = time.monotonic()
-        prefill, decode = outcome(controller, controller.scale.remote(settings.prefill, settings.decode), progress.show)
+        resizing = controller.scale.remote(settings.prefill, settings.decode)
+        try:
+            prefill, decode = outcome(controller, resizing, progress.show)
+        except KeyboardInterrupt:
+            progress.console.print("The resizing goes on. See `kvrelay status`, or scale again to change it.")
+            raise
         seconds = time.monotonic() - began
     print(f"The pools have {prefill} prefill + {decode} decode workers  ({seconds:.1f} s)")

@@ -59,6 +59,7 @@ class Pools:
                 entry.state = "draining" if is_serving(entry) else entry.state
             elif role := moves.switch.get(entry.id):
                 self._begin_switch(entry, role)
+        self._keep_one_open()
         joining = [self._roster.hire(role, self._config.devices_of(role)) for role in moves.join]
         self._board.publish()
         for entry in joining:
@@ -74,18 +75,27 @@ class Pools:
         else:
             entry.state, entry.next_role = "draining", role
 
+    def _keep_one_open(self) -> bool:
+        """With no other worker ready, a drain would have every new request refused. Says whether it cut one short."""
+        switching = [entry for entry in self._roster.workers if entry.next_role]
+        if not switching or any(entry.state == "ready" for entry in self._roster.workers):
+            return False
+        _switch(switching[0])
+        return True
+
     async def _finish_switches(self) -> None:
         """At the drain timeout a worker changes role all the same, and its streams go on where they are."""
         began: dict[str, float] = {}
         while True:
+            if self._keep_one_open():
+                self._board.publish()
             now, switching = time.monotonic(), [entry for entry in self._roster.workers if entry.next_role]
             began = {entry.id: began.get(entry.id, now) for entry in switching}
             for entry in switching:
                 status = self._board.statuses.get(entry.id)
                 is_idle = status is not None and not (status.running or status.waiting)
-                if entry.next_role and (is_idle or now - began[entry.id] >= self._config.drain_timeout_s):
-                    logger.info("%s is now a %s worker.", entry.id, entry.next_role)
-                    entry.role, entry.next_role, entry.state = entry.next_role, None, "ready"
+                if is_idle or now - began[entry.id] >= self._config.drain_timeout_s:
+                    _switch(entry)
                     self._board.publish()
             await (asyncio.sleep(0.05) if switching else self._board.changed_from(self._board.version))
 
@@ -105,6 +115,12 @@ class Pools:
             state = "draining" if entry.leaving else "starting" if is_restarting else entry.state
             view.append((replace(entry, state=state), self._board.statuses.get(entry.id) or Status()))
         return view
+
+
+def _switch(entry: WorkerEntry) -> None:
+    assert entry.next_role is not None
+    logger.info("%s is now a %s worker.", entry.id, entry.next_role)
+    entry.role, entry.next_role, entry.state = entry.next_role, None, "ready"
 
 
 def lack_of_memory(workers: Sequence[WorkerEntry], added: int) -> str | None:

@@ -23,6 +23,13 @@ def test_a_lost_worker_leaves_before_an_idle_one():
     assert choose_moves(pool, Sizes(0, 1), always) == Moves(leave=["b"])
 
 
+def test_a_sound_worker_takes_the_place_of_one_that_is_down_and_does_not_leave():
+    pool = [worker("p", "prefill"), worker("d", "decode", state="starting", restarts=1)]
+    assert choose_moves(pool, Sizes(0, 1), always) == Moves(switch={"p": "decode"}, leave=["d"])
+    assert choose_moves(pool, Sizes(0, 1), lambda *_: False) == Moves(leave=["p"])
+    assert choose_moves(pool, Sizes(1, 1), always) == Moves()
+
+
 def test_a_worker_that_cannot_take_the_other_role_is_replaced():
     pool = [worker("a", "decode", 1), worker("b", "decode")]
     assert choose_moves(pool, Sizes(1, 1), lambda *_: False) == Moves(leave=["b"], join=["prefill"])
@@ -35,7 +42,8 @@ def test_a_change_under_way_is_called_back_before_another_worker_is_disturbed():
 
 
 ROLE = st.sampled_from(["prefill", "decode"])
-STATES = [("ready", None), ("starting", None), ("draining", None), ("draining", "prefill"), ("draining", "decode")]
+STATES = [(state, None) for state in ("ready", "starting", "lost", "draining")]
+STATES += [("draining", "prefill"), ("draining", "decode")]
 
 
 @settings(derandomize=True, deadline=None)
@@ -46,4 +54,5 @@ def test_the_moves_reach_the_target_and_no_pool_both_gains_and_loses(drawn, pref
     before = {member.id: pool_of(member) for member, _ in pool}
     after = [role for name, role in (before | moves.switch).items() if name not in moves.leave] + moves.join
     assert (after.count("prefill"), after.count("decode")) == (prefill, decode)
-    assert not {before[name] for name in [*moves.leave, *moves.switch]} & {*moves.join, *moves.switch.values()}
+    if not any(member.state == "lost" for member, _ in pool):
+        assert not {before[name] for name in [*moves.leave, *moves.switch]} & {*moves.join, *moves.switch.values()}

@@ -4,13 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, kvrelay, wait_for, wait_until_idle, workers
+from tests.clients import Stream, kvrelay, member, wait_for, wait_until_idle, workers
 
 FLAGS = "--engine sim --disagg always --decode 2 --router round-robin --drain-timeout-s 600"
 
@@ -102,6 +103,23 @@ def is_worker(process):
         return " ".join(process.cmdline()).startswith("ray::WorkerActor")
     except psutil.Error:
         return False
+
+
+def test_with_the_only_decode_worker_down_the_prefill_worker_takes_its_place_at_once(server, model):
+    kvrelay(*scale(server, 1, 1))
+    prefill, decode = sorted(workers(server), key=lambda it: it["role"], reverse=True)
+    tokenizer = Path(model, "tokenizer.json")
+    hidden = tokenizer.rename(tokenizer.with_name("hidden"))  # So that it cannot restart.
+    try:
+        os.kill(decode["pid"], signal.SIGKILL)
+        wait_for(lambda: member(server, decode["id"])["state"] != "ready")
+        endless = Stream(server, max_tokens=100_000).read(2)
+        kvrelay(*scale(server, 0, 1))
+    finally:
+        hidden.rename(tokenizer)
+    assert settles_at(server, 0, 1) and workers(server)[0]["pid"] == prefill["pid"]
+    assert Stream(server, max_tokens=3).read().done and not endless.read(50).done
+    endless.close()
 
 
 def test_the_command_ends_when_the_cluster_is_stopped(server, streams):

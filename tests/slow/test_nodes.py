@@ -89,5 +89,6 @@ def test_the_apis_key_does_not_resize_a_cluster_and_a_new_command_adopts_what_a_
             kvrelay("scale", *ON_CLUSTER, "--decode", "2")
             pids = [worker["pid"] for worker in workers(first, **key)]
             first.process.kill()
+            wait_for(lambda: "has no controller" in kvrelay("scale", *ON_CLUSTER, "--decode", "2", status=1).stderr, 90)
             with serve(MODEL, *flags) as second:
                 assert [worker["pid"] for worker in workers(second, **key)] == pids and len(pids) == 3

@@ -89,8 +89,9 @@ class Launcher:
     def _spawn(self, kind: type, entry: Entry, rank: int, **options: Any) -> Any:
         config = self.plan.config
         options |= {"name": _name(entry, rank), "namespace": namespace(config.name), "lifetime": "detached"}
+        options["max_concurrency"] = _ACTOR_THREADS
         try:
-            actor = ray.remote(**options | {"max_concurrency": _ACTOR_THREADS})(kind)
+            actor: Any = ray.remote(**options)(kind)
             return actor.remote(rank_name(entry.id, rank), config.log_format)
         except ValueError as error:
             raise StartupError(f"Ray cannot start {entry.id}: {error}") from None

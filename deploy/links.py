@@ -49,7 +49,9 @@ class Links:
                 if link := known.get(ends) or await self._probe(source, target, str(transport)):
                     self._known[ends] = link
             links = list(self._known.values())
-            warning = _warning(links) if self._config.require_fast_transfer or roster.summary.device == "cuda" else None
+            warning = warning_for(
+                links, speed_matters=self._config.require_fast_transfer or roster.summary.device == "cuda"
+            )
             unfit = warning if self._config.require_fast_transfer else None
             if (links, unfit) != (roster.links, roster.unfit):
                 roster.links, roster.unfit = links, unfit
@@ -103,8 +105,8 @@ def may_mend(link: Link) -> bool:
     return bool(link.problem) and not (link.transport == "tcp" and link.gb_per_s)
 
 
-def _warning(links: list[Link]) -> str | None:
-    if not (bad := [link for link in links if link.problem]):
+def warning_for(links: list[Link], *, speed_matters: bool) -> str | None:
+    if not (bad := [link for link in links if link.problem and (speed_matters or not link.gb_per_s)]):
         return None
     return (
         f"KV blocks move slowly on {len(bad)} of {len(links)} measured link(s). "

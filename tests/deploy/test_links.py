@@ -3,7 +3,7 @@
 from kvrelay.cli.doctor import findings
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Link, Member, Membership
-from kvrelay.deploy.links import judge, may_mend, pairs
+from kvrelay.deploy.links import judge, may_mend, pairs, warning_for
 
 FACTS = {
     "python": "3.12.1", "torch": "2.11", "dtype": "bfloat16", "hardware": "H100", "niceness": "0", "ucx": "",
@@ -35,6 +35,13 @@ def test_nixl_at_the_speed_of_tcp_is_a_fallback_only_between_gpus_or_under_a_giv
     assert judge(usual, "nixl", 0.5, on_gpu=False) is None
     assert "slower than 1 GB/s" in judge(strict, "nixl", 0.5, on_gpu=False)
     assert "TCP" in judge(usual, "tcp", 20, on_gpu=False)
+
+
+def test_a_link_that_cannot_be_read_is_a_warning_even_where_speed_does_not_matter():
+    slow, broken = Link("p0", "d0", "tcp", 1, "uses TCP"), Link("p0", "d1", "nixl", 0, "cannot be read")
+    assert warning_for([slow], speed_matters=False) is None
+    assert "1 of 2" in warning_for([slow, broken], speed_matters=False)
+    assert "2 of 2" in warning_for([slow, broken], speed_matters=True)
 
 
 def test_the_doctor_fails_a_slow_gpu_link_and_says_what_to_look_at():

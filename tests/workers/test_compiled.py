@@ -78,6 +78,15 @@ def test_a_product_of_any_size_matches_torch(kernels):
 
 
 @needs_gcc
+def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
+    torch.manual_seed(0)
+    for width in range(1, 240, 7):
+        product = kernels.own_product(torch.randn(width, 33), torch.randn(width) if width % 2 else None)
+        x = torch.randn(3, 33)
+        assert torch.equal(product(x[1:2]), product(x)[1:2])
+
+
+@needs_gcc
 def test_the_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
     gate = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])])
     gate_up = torch.cat([gate, torch.ones_like(gate)])[None]

@@ -1,7 +1,7 @@
 // The CPU's float32 kernels. compiled.py calls them, and reference.py says what each computes.
 //
-// One register tile, `multiply`, does the arithmetic of both the matrix products and attention. The rest is
-// plain loops for the compiler to vectorise. Every sum runs in an order that no other row or thread affects.
+// One register tile, `multiply`, does the arithmetic of attention and of products of several rows. The rest is
+// plain loops. Every sum runs in an order that no other row or thread affects.
 
 #include <math.h>
 #include <stdint.h>
@@ -78,9 +78,39 @@ INLINE void multiply_rows(i64 rows, int vectors, float out[][PANEL], const float
 
 int panel_width(void) { return PANEL; }
 
+// One row waits only for memory, which gives a core more when it reads in several places at once.
+static void product_of_row(float *out, const float *x, const float *weight, const float *bias, i64 depth, i64 width) {
+    enum { STREAMS = 3 };
+    i64 panels = (width + PANEL - 1) / PANEL, stride = (panels + STREAMS - 1) / STREAMS;
+#pragma omp parallel for schedule(static)
+    for (i64 first = 0; first < stride; first++) {
+        float rows[STREAMS][PANEL] = {0};
+        i64 columns[STREAMS];
+        vec sums[STREAMS][2];
+        UNROLLED for (int s = 0; s < STREAMS; s++) {
+            i64 panel = first + s * stride;
+            columns[s] = (panel < panels ? panel : first) * PANEL;  // A spare stream repeats the first.
+            if (bias) memcpy(rows[s], bias + columns[s], min(PANEL, width - columns[s]) * sizeof *out);
+            UNROLLED for (int v = 0; v < 2; v++) sums[s][v] = ((vec *)rows[s])[v];
+        }
+        for (i64 k = 0; k < depth; k++)
+            UNROLLED for (int s = 0; s < STREAMS; s++)
+                UNROLLED for (int v = 0; v < 2; v++)
+                    sums[s][v] += x[k] * ((const vec *)(weight + columns[s] * depth + k * PANEL))[v];
+        UNROLLED for (int s = 0; s < STREAMS; s++) {
+            UNROLLED for (int v = 0; v < 2; v++) ((vec *)rows[s])[v] = sums[s][v];
+            memcpy(out + columns[s], rows[s], min(PANEL, width - columns[s]) * sizeof *out);
+        }
+    }
+}
+
 // out = x @ weight.T + bias, with the weight as [panel, depth, PANEL], padded with zeros.
 void product(float *out, const float *x, const float *weight, const float *bias, i64 rows, i64 depth, i64 width) {
     enum { BAND = 16 * TILE_ROWS };  // Rows of x that stay in the cache while the weight passes by.
+    if (rows == 1) {
+        product_of_row(out, x, weight, bias, depth, width);
+        return;
+    }
 #pragma omp parallel
     for (i64 first = 0; first < rows; first += BAND) {
         i64 count = min(BAND, rows - first), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;

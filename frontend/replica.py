@@ -1,6 +1,7 @@
 """One frontend, whatever hosts it: its ASGI app, its router, and how it ends. Use it on one event loop."""
 
 import asyncio
+import logging
 import time
 from math import inf
 from pathlib import Path
@@ -13,6 +14,8 @@ from kvrelay.core.wire import Membership
 from kvrelay.frontend.app import Frontend
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.router.links import Router
+
+logger = logging.getLogger(__name__)
 
 
 class Replica:
@@ -36,13 +39,17 @@ class Replica:
         if not self._closed:
             self._router.set_membership(membership)
 
-    async def wait_until_connected(self, timeout_s: float = inf) -> None:
+    async def wait_until_connected(self, timeout_s: float, *, warn: bool = True) -> None:
         """Returns when every ready worker has been heard from, or after that time."""
         deadline, fleet = time.monotonic() + timeout_s, self._router.dispatcher.fleet
-        while time.monotonic() < deadline:
-            if all(worker.live for worker in fleet.workers.values() if worker.member.state == "ready"):
-                return
+        while True:
+            silent = [it.member for it in fleet.workers.values() if it.member.state == "ready" and not it.live]
+            if not silent or time.monotonic() >= deadline:
+                break
             await asyncio.sleep(0.01)
+        if silent and warn:
+            places = ", ".join(f"{member.id} at {member.address}" for member in silent)
+            logger.warning("No answer in %g s from %s. Is a firewall in the way?", timeout_s, places)
 
     async def finish_requests(self) -> None:
         """Fails /health and refuses new requests. Returns when the admitted ones have ended."""

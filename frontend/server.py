@@ -11,6 +11,7 @@ from kvrelay.core.ports import bind
 from kvrelay.frontend.connections import BoundedHttp
 from kvrelay.frontend.replica import Replica
 
+_GIVING_UP_S = 30.0
 _CONNECTING_S = 1.0
 _LAST_WORDS_S = 2.0  # After the drain timeout, for the errors to reach their clients.
 
@@ -41,10 +42,10 @@ class FrontendServer:
         self.serving = asyncio.create_task(self._serve(listener))
 
     async def wait_until_connected(self) -> None:
-        """Returns when the port is open and every ready worker has been heard from."""
+        """Returns when the port is open and every ready worker has been heard from, or given up on."""
         while not self._uvicorn.started:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        await self.replica.wait_until_connected()
+        await self.replica.wait_until_connected(_GIVING_UP_S)
 
     async def drain(self) -> None:
         """Closes the port and lets open requests finish. Those that outlast the timeout get an error."""
@@ -59,6 +60,6 @@ class FrontendServer:
 
     async def _serve(self, listener: socket.socket) -> None:
         """A frontend that joins a running cluster would refuse whatever came before it had heard from a worker."""
-        await self.replica.wait_until_connected(_CONNECTING_S)
+        await self.replica.wait_until_connected(_CONNECTING_S, warn=False)
         await self._uvicorn.serve([listener])
         self.replica.close()

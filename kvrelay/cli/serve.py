@@ -91,6 +91,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
     if not summary.family["template"]:
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
+    if config.disagg == "never" and summary.prefill:
+        lines.append("  note       With --disagg never, prefill workers are only spares. Use --prefill 0.")
     if not config.api_key and not is_loopback(config.host):
         lines.append(f"  WARNING    Anyone who can reach {config.host} can use this server. Set --api-key.")
     if summary.warning:

@@ -8,8 +8,12 @@ import httpx
 import pytest
 
 from kvrelay.core.logs import log_as
+from kvrelay.core.ports import bind
+from kvrelay.core.wire import Member
 from kvrelay.workers.sim.worker import SimTransport
+from tests.checkpoints import make_checkpoint
 from tests.monitoring.scrapes import Scrape, through
+from tests.threads import sim_cluster
 
 BODY = {"prompt": "x" * 40, "max_tokens": 3}
 
@@ -65,3 +69,12 @@ def test_json_stays_one_object_a_line_where_logging_was_set_up_before(lines, mon
     record = json.loads(line)
     assert line.isprintable() and record["message"] == 'two\n"lines" \x1b[2J'
     assert record["exception"] == "ValueError: why" and record["time"].endswith("+00:00")
+
+
+def test_a_frontend_names_the_worker_that_it_cannot_reach_and_stops_waiting(tmp_path, caplog):
+    with sim_cluster(make_checkpoint(tmp_path)) as cluster, bind("127.0.0.1", 0) as mute:
+        address = f"tcp://127.0.0.1:{mute.getsockname()[1]}"
+        cluster.membership.workers.append(Member("w9", "decode", "ready", address=address))
+        cluster.publish()
+        cluster.on_loop(cluster.frontends[0].replica.wait_until_connected(0.1))
+    assert f"No answer in 0.1 s from w9 at {address}." in caplog.text

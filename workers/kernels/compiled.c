@@ -114,7 +114,8 @@ void product(float *out, const float *x, const float *weight, const float *bias,
 #pragma omp parallel
     for (i64 first = 0; first < rows; first += BAND) {
         i64 count = min(BAND, rows - first), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
-#pragma omp for schedule(static) nowait
+        // Guided, so that a thread which another process has interrupted is left less to do.
+#pragma omp for schedule(guided, 3) nowait
         for (i64 column = 0; column < width; column += PANEL) {
             float sums[BAND][PANEL] __attribute__((aligned(64)));
             const float *panel = weight + column * depth;

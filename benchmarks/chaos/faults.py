@@ -17,6 +17,7 @@ from kvrelay.benchmarks.server import Server
 
 # A freeze lasts until the process is killed for it. A pause ends at about the timeout, on either side.
 _WEIGHTS = {"kill": 5, "freeze": 2, "pause": 2, "drain": 1}
+_SAME_MOMENT_S = 0.25
 
 
 @dataclass(slots=True)
@@ -26,11 +27,19 @@ class Outage:
     began_at: float
     client_ports: set[int] = field(default_factory=set)  # Of the connections that it had accepted.
     ended_at: float = inf
+    died_awake_at: float = inf  # After a pause, so it had accepted further connections.
 
     def explains(self, call: Call) -> bool:
         """A connection with no answer may have been in its backlog, where nobody can see it."""
         overlaps = call.began_at <= self.ended_at and call.ended_at >= self.began_at
-        return overlaps and (call.status is None or call.local_port in self.client_ports)
+        broke_with_it = abs(call.ended_at - self.died_awake_at) < _SAME_MOMENT_S
+        return broke_with_it or (overlaps and (call.status is None or call.local_port in self.client_ports))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 async def read_members(url: str) -> list[dict[str, Any]]:
@@ -94,7 +103,12 @@ class Saboteur:
         elif fault == "pause":
             await asyncio.sleep(self._timeout_s * self._rng.uniform(0.6, 1.2))
             process.resume()
-            await asyncio.sleep(1)  # Its death may have been decided already.
+            deadline = time.monotonic() + 1  # Its death may have been decided already.
+            while (now := time.monotonic()) < deadline:
+                if not _is_alive(process):
+                    outage.died_awake_at = now
+                    return
+                await asyncio.sleep(0.005)
             return
         while process.is_running():  # noqa: ASYNC110
             await asyncio.sleep(0.02)

@@ -73,6 +73,12 @@ def test_a_frontends_death_excuses_only_its_own_streams_at_that_time():
     assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
 
 
+def test_a_frontend_that_is_killed_just_after_a_pause_excuses_only_the_streams_that_broke_at_that_moment():
+    call = call_server(HEAD)
+    outages = [Outage(0, died_awake_at=call.ended_at + seconds) for seconds in (0.01, 1, -1)]
+    assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
+
+
 GOOD = Report(burst=Tally(errors=Counter(["429 Busy"])), stormy=Tally(Counter(right=9), migrated=1), offered=1)
 
 

@@ -247,6 +247,8 @@ class Dispatcher:
             self._release(flight.group)
             return
         if any(self.fleet.open.values()):
+            if self._awaits_signs_of_life(flight):
+                return
             if flight.last_plan:
                 flight.request = replace(flight.request, output=list(flight.output), attempt=flight.request.attempt + 1)
             self._launch(flight)
@@ -256,6 +258,17 @@ class Dispatcher:
         patience_s = config.migration_timeout_s if coming else min(config.migration_timeout_s, config.worker_timeout_s)
         if self._clock() - flight.heard_at >= patience_s:
             self._fail(flight, UnavailableError("A worker was lost, and none could take over."))
+
+    def _awaits_signs_of_life(self, flight: Flight) -> bool:
+        """Workers that die together are found dead one by one, and each would cost a try.
+
+        So after two losses with no token between them, it waits until every other worker has spoken or is lost too.
+        """
+        return (
+            flight.losses[-2:] == [len(flight.output)] * 2
+            and self._clock() - flight.heard_at < self._config.migration_timeout_s
+            and any(worker.heard_at < flight.heard_at for pool in self.fleet.open.values() for worker in pool)
+        )
 
     def _launch(self, flight: Flight) -> None:
         request, size = flight.request, self.hasher.block_size

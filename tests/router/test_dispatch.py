@@ -180,3 +180,18 @@ def test_cancelling_a_batch_sends_none_of_its_held_prompts():
     for flight in group:
         harness.dispatcher.cancel(flight)
     assert [type(message) for _, message in harness.sent] == [wire.Submit, wire.Cancel]
+
+
+@pytest.mark.parametrize("has_survivor", [True, False])
+def test_workers_that_die_together_do_not_use_up_a_requests_tries(has_survivor):
+    harness = Harness(prefill=0, decode=4 + has_survivor)
+    for index in range(4 + has_survivor):
+        harness.status(f"d{index}", running=index)  # The order in which the router will choose them.
+    flight = harness.submit()
+    harness.now += 0.1
+    for index in range(4):  # Each break is seen in its turn, while the others still pass for alive.
+        harness.dispatcher.disconnected(f"d{index}")
+    if not has_survivor:
+        harness.set_state("d0", "ready", address="new")
+    harness.wait(0.2, heard=[worker := "d4" if has_survivor else "d0"])
+    assert harness.errors == [] and flight.plan.decode.member.id == worker

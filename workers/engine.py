@@ -80,8 +80,7 @@ class Engine:
             case wire.Hello():
                 self._exporter.greet(sender, message)
             case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
-                self._prefills[request.key] = Sequence(request, sender, self.clock())
-                self._take(self._prefills[request.key])
+                self._take_prefill(Sequence(request, sender, self.clock()))
             case wire.Renew(key):
                 self._exporter.renew(key)
             case wire.Confirm(key, lease):
@@ -197,6 +196,14 @@ class Engine:
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,
         )
+
+    def _take_prefill(self, sequence: Sequence) -> None:
+        # After a change of roles, two workers could each fill their pool with room for what the other is to compute.
+        if self.scheduler.importing:
+            self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
+        else:
+            self._prefills[sequence.request.key] = sequence
+            self._take(sequence)
 
     def _take(self, sequence: Sequence) -> None:
         self.milestones += 1

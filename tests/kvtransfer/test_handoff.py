@@ -214,3 +214,16 @@ def test_a_repeat_of_a_whole_hand_off_does_not_pass_for_a_new_one():
     rig.run()
     assert rig.tokens["a"] == toy_output(PROMPT, 2)
     rig.assert_idle()
+
+
+def test_two_full_workers_that_have_swapped_roles_do_not_wait_on_each_other():
+    rig, _, _ = pair({"blocks": 8}, {"blocks": 8})
+    rig.submit("before", PROMPT, 3, to="decode", via="prefill")
+    rig.submit("after", PROMPT[::-1], 3, to="prefill", via="decode")
+    for node in rig.nodes.values():
+        node.begin_step()
+    for _ in range(6):
+        rig.run()
+        rig.wait(TIMEOUT_S / 2)
+    assert rig.tokens == {"before": toy_output(PROMPT, 3), "after": toy_output(PROMPT[::-1], 3)}
+    rig.assert_idle()

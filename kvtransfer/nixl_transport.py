@@ -74,6 +74,7 @@ class NixlTransport:
         self._local = _Pool(_bindings.NIXL_INIT_AGENT, region, {})
         self._describe(self._local, 0, region.block_bytes)
         self._peers: dict[bytes, _Pool] = {}  # By endpoint.
+        self._forgotten: set[bytes] = set()  # To be disconnected once their open reads have ended.
 
         # The agent has no lock, so from here on only this thread touches it.
         self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | bytes | None] = queue.SimpleQueue()
@@ -93,9 +94,7 @@ class NixlTransport:
     def _run(self) -> None:
         if self._pool.is_cuda:
             torch.cuda.set_device(self._pool.device)  # UCX needs the device's context on this thread.
-        open_reads: dict[int, ReadEnded] = {}
-        sources: dict[int, bytes] = {}  # Their endpoints.
-        forgotten: set[bytes] = set()
+        open_reads: dict[int, tuple[Read, ReadEnded]] = {}
         posted_at = 0.0
         while True:
             pause = min(max((time.monotonic() - posted_at) / 20, _POLL_S[0]), _POLL_S[1])
@@ -103,14 +102,14 @@ class NixlTransport:
                 if (job := self._queue.get(timeout=pause if open_reads else None)) is None:
                     break
                 if isinstance(job, bytes):
-                    forgotten.add(job)
+                    self._forgotten.add(job)
                 elif (handle := self._post(*job)) is not None:
-                    open_reads[handle], sources[handle], posted_at = job[1], job[0].endpoint, time.monotonic()
-            for handle, ended in list(open_reads.items()):
-                if self._has_ended(handle, ended):
-                    del open_reads[handle], sources[handle]
-            for endpoint in forgotten.difference(sources.values()):
-                forgotten.remove(endpoint)
+                    open_reads[handle], posted_at = job, time.monotonic()
+            for handle, (read, ended) in list(open_reads.items()):
+                if self._has_ended(handle, read, ended):
+                    del open_reads[handle]
+            for endpoint in self._forgotten.difference(read.endpoint for read, _ in open_reads.values()):
+                self._forgotten.remove(endpoint)
                 self._disconnect(endpoint)
         self._shut_down(open_reads)
 
@@ -128,22 +127,24 @@ class NixlTransport:
             handle = self._agent.makeXferReq(self._nixl.NIXL_READ, local, ours, remote, theirs)
             self._agent.postXferReq(handle)  # On one host this does the whole copy, without the GIL.
         except Exception as error:
-            self._end(handle, ended, error)
+            self._end(handle, read, ended, error)
             return None
         return int(handle)
 
-    def _has_ended(self, handle: int, ended: ReadEnded) -> bool:
+    def _has_ended(self, handle: int, read: Read, ended: ReadEnded) -> bool:
         # Releasing a handle does not stop its writes, so a read is never given up: it ends when NIXL says.
         try:
             if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
                 return False
         except Exception as error:
-            self._end(handle, ended, error)
+            self._end(handle, read, ended, error)
         else:
-            self._end(handle, ended, None)
+            self._end(handle, read, ended, None)
         return True
 
-    def _end(self, handle: int | None, ended: ReadEnded, error: Exception | None) -> None:
+    def _end(self, handle: int | None, read: Read, ended: ReadEnded, error: Exception | None) -> None:
+        if error is not None:  # NIXL never mends a broken connection, although the peer may live on.
+            self._forgotten.add(read.endpoint)
         if handle is not None:
             with suppress(Exception):  # It may have gone with its peer.
                 self._agent.releaseXferReq(handle)
@@ -176,7 +177,7 @@ class NixlTransport:
         for descriptors in pool.descriptors.values():
             self._agent.releasedDlistH(descriptors)
 
-    def _shut_down(self, open_reads: dict[int, ReadEnded]) -> None:
+    def _shut_down(self, open_reads: dict[int, tuple[Read, ReadEnded]]) -> None:
         for handle in open_reads:
             with suppress(Exception):
                 self._agent.releaseXferReq(handle)
@@ -184,5 +185,5 @@ class NixlTransport:
             self._release(pool)
         self._agent.deregisterMem(self._registration, [])
         del self._agent  # Destroying the agent closes its connections. Only then has every read ended.
-        for ended in open_reads.values():
+        for _, ended in open_reads.values():
             ended("the transport was closed")

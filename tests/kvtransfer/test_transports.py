@@ -140,6 +140,17 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
     assert torch.equal(link.pool[[0, 1, 2, 3, 5]], REMOTE[[0, 1, 2, 3, 5]])
 
 
+def test_a_connection_that_breaks_while_its_peer_lives_is_made_again(link):
+    assert link.read([0], [0]) is None
+    theirs = {connection.laddr for connection in psutil.Process(link.peer.pid).net_connections()}
+    for connection in psutil.Process().net_connections():
+        if connection.raddr in theirs:
+            with socket.socket(fileno=os.dup(connection.fd)) as ours:
+                ours.shutdown(socket.SHUT_RDWR)
+    wait_for(lambda: link.read([1], [1]))
+    assert link.read([2], [2]) is None and torch.equal(link.pool[2], REMOTE[2])
+
+
 def test_an_idle_transport_spins_no_core_and_listens_only_on_loopback(link):
     assert link.read([0], [0]) is None
     peer = psutil.Process(link.peer.pid)

@@ -9,8 +9,10 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from math import inf
 
 import msgspec
 import torch
@@ -30,6 +32,12 @@ class _Address(msgspec.Struct):
     num_blocks: int
 
 
+class _Reader(threading.local):
+    """Of the thread that reads from one peer."""
+
+    failed_at = -inf  # When its connection last broke or timed out.
+
+
 class TcpTransport:
     name = "tcp"
 
@@ -44,6 +52,7 @@ class TcpTransport:
         # By endpoint. A peer has a thread of its own, so that a frozen one holds up no other.
         self._readers: dict[bytes, ThreadPoolExecutor] = {}
         self._connections: dict[tuple[bytes, int], socket.socket] = {}  # And by thread, as a forgotten one may linger.
+        self._reader = _Reader()
         self._closed = False
         address = _Address(host, self._listener.getsockname()[1], pool[0].nbytes, len(pool))
         self.endpoint = msgspec.msgpack.encode(address)
@@ -52,7 +61,8 @@ class TcpTransport:
     def read(self, read: Read, ended: ReadEnded) -> None:
         if read.endpoint not in self._readers:
             self._readers[read.endpoint] = ThreadPoolExecutor(1, "tcp-read")
-        self._readers[read.endpoint].submit(lambda: ended(self._pull(read)))
+        queued_at = time.monotonic()
+        self._readers[read.endpoint].submit(lambda: ended(self._pull(read, queued_at)))
 
     def forget(self, endpoint: bytes) -> None:
         if reader := self._readers.pop(endpoint, None):
@@ -69,7 +79,10 @@ class TcpTransport:
         for connection in [self._listener, *self._connections.values()]:
             connection.close()
 
-    def _pull(self, read: Read) -> str | None:
+    def _pull(self, read: Read, queued_at: float) -> str | None:
+        # Or each read that is queued for a lost node would wait for a timeout in its turn, with its blocks pinned.
+        if queued_at < self._reader.failed_at:
+            return "TCP read failed: the connection was lost while it was queued"
         try:
             address = msgspec.msgpack.decode(read.endpoint, type=_Address)
             theirs, ours, size = part_to_read(read, address.block_bytes, self._blocks.shape[1])
@@ -84,6 +97,8 @@ class TcpTransport:
         except Exception as error:  # Whatever went wrong, the read must be reported as ended.
             # The stream's position is unknown now. Closing it also ensures that nothing more arrives.
             self._hang_up(read.endpoint)
+            if isinstance(error, OSError):
+                self._reader.failed_at = time.monotonic()
             return f"TCP read failed: {error}"
         return None
 

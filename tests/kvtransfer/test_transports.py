@@ -4,6 +4,7 @@ import multiprocessing
 import operator
 import os
 import queue
+import select
 import signal
 import socket
 import sys
@@ -196,6 +197,18 @@ def test_tcp_serves_nothing_without_the_secret():
     server.close()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", msgspec.msgpack.decode(server.endpoint)["port"]))
+
+
+def test_tcp_reads_from_a_silent_peer_wait_for_one_timeout_between_them():
+    client, ended = open_transport("tcp", torch.zeros_like(REMOTE), "127.0.0.1", b"secret", 0.5), queue.SimpleQueue()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(client.endpoint) | {"port": silent.getsockname()[1]})
+        for block in range(8):
+            client.read(Read(block, endpoint, [block], [block]), ended.put)
+        assert all(ended.get(timeout=20) for _ in range(8))
+        client.close()
+        silent.accept()[0].close()
+        assert not select.select([silent], [], [], 0)[0], "each read made a connection, and waited on it"
 
 
 def test_without_nixl_auto_says_that_it_chose_tcp_and_naming_nixl_is_an_error(monkeypatch, caplog):

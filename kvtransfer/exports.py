@@ -49,6 +49,8 @@ class Exporter:
 
     def greet(self, reader: bytes, hello: wire.Hello) -> None:
         identity = self._identity
+        if reader not in self._mismatches:  # Only a message that cannot be sent shows that an idle peer has gone.
+            self._outbox.replies.extend((known, wire.Holding([])) for known in self._mismatches)
         self._mismatches[reader] = identity.mismatch(hello.version, hello.fingerprint)
         self._outbox.replies.append((reader, wire.Welcome(wire.WIRE_VERSION, identity.fingerprint, identity.endpoint)))
 

@@ -290,6 +290,19 @@ def test_the_requests_of_a_frontend_that_dies_are_cancelled(connect, gate):
     assert receive(watcher, wire.Status, lambda status: status.pinned_blocks == 0).computed_tokens == 1
 
 
+def test_decode_workers_that_have_gone_do_not_pile_up(make_loop, connect):
+    greeted = make_loop.args[0]._exporter._mismatches
+
+    def come_and_go():
+        with connect() as link:
+            link.send(wire.encode(wire.Hello(wire.WIRE_VERSION, {})))
+            receive(link, wire.Welcome)
+
+    for _ in range(10):
+        come_and_go()
+    wait_for(lambda: come_and_go() or len(greeted) <= 2)
+
+
 def test_a_step_that_never_ends_ends_the_loop(make_loop, new_socket, gate):
     gate.clear()
     loop = make_loop(step_timeout_s=0.05)

@@ -53,7 +53,7 @@ class _Link:
         self._read_soon()
 
     def send(self, frame: bytes) -> None:
-        self._socket.send(frame, zmq.NOBLOCK)  # Its queue has no limit.
+        sockets.send(self._socket, frame)
         self._read_soon()
 
     def close(self) -> None:

@@ -201,7 +201,7 @@ class WorkerLoop:
             self._feed.forget(receiver)
         while outbox.to_peers:
             peer, request = outbox.to_peers.popleft()
-            self._link_to(peer).send(wire.encode(request))
+            sockets.send(self._link_to(peer), wire.encode(request))
         while outbox.reads:
             read = outbox.reads.popleft()
             assert self._transport is not None

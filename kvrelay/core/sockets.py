@@ -5,6 +5,7 @@ key, which never crosses the wire, so that key serves as the credential.
 """
 
 import uuid
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import zmq
@@ -29,6 +30,16 @@ def connect(socket: zmq.Socket[Any], address: str, secret: bytes) -> None:
     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_serverkey = _key_pair(secret)[1]
     socket.connect(address)
+
+
+def send(socket: zmq.Socket[Any], frame: bytes) -> None:
+    """For a socket from `connect`. Its queue has no limit, so this never waits.
+
+    ZeroMQ gives a connection up for good if another protocol answers, as it may on a dead peer's port. The frame is
+    then lost, as with any break, and the socket's monitor reports that break.
+    """
+    with suppress(zmq.Again):
+        socket.send(frame, zmq.NOBLOCK)
 
 
 def monitor(socket: _Socket, events: int) -> _Socket:

@@ -1,6 +1,7 @@
 """A router's real sockets, with the test as its worker."""
 
 import asyncio
+from contextlib import suppress
 
 import zmq
 import zmq.asyncio
@@ -50,3 +51,27 @@ def test_junk_and_nonsense_from_a_worker_harm_no_request():
 
     with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as worker:
         asyncio.run(asyncio.wait_for(run(worker), 30))
+
+
+def test_another_program_on_a_dead_workers_port_stops_no_heartbeat_to_the_others():
+    async def greet_in_another_protocol(reader, writer):
+        writer.write(bytes(64))
+        with suppress(ConnectionError):
+            await reader.read()
+        writer.close()
+
+    async def run(worker):
+        async with await asyncio.start_server(greet_in_another_protocol, "127.0.0.1", 0) as other:
+            router = Router(ServeConfig(model="m", worker_timeout_s=1), b"s")
+            taken = f"tcp://127.0.0.1:{other.sockets[0].getsockname()[1]}"
+            addresses = {"dead": taken, "alive": sockets.listen(worker, "127.0.0.1", b"s")}
+            members = [wire.Member(name, "decode", "ready", address=address) for name, address in addresses.items()]
+            router.set_membership(wire.Membership(members))
+            try:
+                for _ in range(4):
+                    assert isinstance(wire.decode((await worker.recv_multipart())[1]), wire.Subscribe)
+            finally:
+                router.close()
+
+    with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as worker:
+        asyncio.run(asyncio.wait_for(run(worker), 20))

@@ -60,7 +60,7 @@ class Importer:
         self._imports: dict[RequestKey, _Import] = {}
         self._reads: dict[int, tuple[_Import, list[int]]] = {}
         self._read_ids = count()
-        self._endpoints: dict[Peer, bytes] = {}  # Of the peers whose fingerprints match ours.
+        self._endpoints: dict[Peer, bytes] = {}  # Of the peers whose pools may be read.
         self._greeted: set[Peer] = set()
         self._spent_leases: dict[Peer, int] = {}  # The highest that each peer may have confirmed.
 
@@ -77,11 +77,13 @@ class Importer:
         if pull := self._imports.pop(key, None):
             self._outbox.to_peers.append((pull.peer, wire.Release(key)))
 
+    def note_endpoint(self, peer: Peer, endpoint: bytes) -> None:
+        self._endpoints[peer] = endpoint
+
     def forget(self, peer: Peer) -> None:
         self._greeted.discard(peer)
         self._spent_leases.pop(peer, None)
-        if (endpoint := self._endpoints.pop(peer, None)) is not None:
-            self._outbox.lost_endpoints.append(endpoint)
+        self._drop_endpoint(peer)
         for key in [key for key, pull in self._imports.items() if pull.peer == peer]:
             del self._imports[key]
             self.events.append(Failed(key, f"the connection to {peer.id} broke"))
@@ -90,9 +92,9 @@ class Importer:
         match message:
             case wire.Welcome(version, fingerprint, endpoint):
                 if self._identity.mismatch(version, fingerprint):
-                    self._endpoints.pop(peer, None)
+                    self._drop_endpoint(peer)
                 else:
-                    self._endpoints[peer] = endpoint
+                    self.note_endpoint(peer, endpoint)
             case wire.Holding(keys):
                 for key in keys:
                     if not self._heard(peer, key):  # The first release may have been lost.
@@ -125,6 +127,10 @@ class Importer:
         for pull in list(self._imports.values()):
             if now - pull.heard_at > self._timeout_s:
                 self._fail(pull, f"{pull.peer.id} was silent for {self._timeout_s:g} s")
+
+    def _drop_endpoint(self, peer: Peer) -> None:
+        if (endpoint := self._endpoints.pop(peer, None)) is not None:
+            self._outbox.lost_endpoints.append(endpoint)
 
     def _heard(self, peer: Peer, key: RequestKey) -> _Import | None:
         pull = self._imports.get(key)

@@ -51,7 +51,6 @@ class Engine:
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self._speeds = Speeds(clock)
         self._transfers = wire.Transfers()
-        self._token_bytes = identity.block_bytes / scheduler.block_size
         self._step_began_at = 0.0
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
@@ -100,6 +99,10 @@ class Engine:
             self._end(sequence)
         for key in self._exporter.forget(connection):
             self._end_prefill(key)
+
+    def peer_probed(self, peer: wire.Peer, endpoint: bytes) -> None:
+        """Its pool is read outside any hand-off, and must be let go all the same when it is lost."""
+        self._importer.note_endpoint(peer, endpoint)
 
     def peer_lost(self, peer: wire.Peer) -> None:
         """The prompts that it was computing for this worker are computed here instead."""
@@ -258,7 +261,8 @@ class Engine:
                     stream.report.transfer_ms = self._ms_since(stream.first_token_at)
                     self._speeds.link.add(stream.report.transferred_tokens, stream.report.transfer_ms / 1000)
                     self._transfers.done += 1
-                    self._transfers.bytes += int(stream.report.transferred_tokens * self._token_bytes)
+                    token_bytes = self.block_bytes / self.scheduler.block_size
+                    self._transfers.bytes += int(stream.report.transferred_tokens * token_bytes)
                     self._transfers.seconds += stream.report.transfer_ms / 1000
                     self.milestones += 1
                     self.scheduler.finish_import(sequence)

@@ -72,7 +72,6 @@ class WorkerLoop:
         self._server.router_mandatory = True  # A message to a closed connection then raises.
         self.address = sockets.listen(self._server, host, secret)
         self._peers: dict[wire.Peer, _PeerLink] = {}
-        self._probed: dict[wire.Peer, bytes] = {}  # Their endpoints, which the transport is to forget at their end.
 
         self._calls: deque[Callable[[], None]] = deque()  # From other threads.
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -133,7 +132,7 @@ class WorkerLoop:
 
         def start() -> None:
             self._link_to(peer)  # Its break tells of the peer's death, even if no hand-off ever uses it.
-            self._probed[peer] = endpoint
+            self._engine.peer_probed(peer, endpoint)
             probe.start(endpoint, peer_blocks)
 
         self._call_soon(start)
@@ -240,9 +239,6 @@ class WorkerLoop:
             self._poller.unregister(watched)
         sockets.close_monitored(*link)
         self._engine.peer_lost(peer)
-        lost = self._engine.outbox.lost_endpoints
-        if (endpoint := self._probed.pop(peer, None)) is not None and endpoint not in lost:
-            lost.append(endpoint)
 
     def _call_soon(self, function: Callable[..., None], *args: object) -> None:
         """Has the loop's thread make the call. Safe from any thread."""

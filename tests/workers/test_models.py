@@ -104,6 +104,16 @@ def test_experts_load_as_published_and_as_transformers_stacks_them(name, publish
     assert torch.equal(*logits)
 
 
+@pytest.mark.parametrize("kept", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_tied_embeddings_load_under_either_name(kept, tmp_path):
+    stock = save_random(tmp_path, *NATIVE["llama"])
+    weights = load_file(tmp_path / "model.safetensors")
+    weights[kept] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    tokens, logits = next(paged_logits(load(tmp_path)))
+    torch.testing.assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["qwen2", "gemma 3"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_close(name, dtype, tmp_path):

@@ -48,11 +48,11 @@ class NativeDecoder:
         self._eps: float = config.rms_norm_eps
         self._rope = Rope(config, spec.head_dim, weights.device)
         self._vocab = vocab = shard.cut(config.vocab_size)
-        self._embeddings = weights.get("model.embed_tokens.weight", vocab, config.hidden_size)
+        embeddings, head = _vocabulary_names(weights, config.tie_word_embeddings)
+        self._embeddings = weights.get(embeddings, vocab, config.hidden_size)
         self._layers = [_load_layer(spec, index, weights, shard) for index in range(len(spec.layers))]
         self._norm = weights.get("model.norm.weight", config.hidden_size)
-        tied = config.tie_word_embeddings and not weights.has("lm_head.weight")
-        self._head = Linear(self._embeddings if tied else weights.get("lm_head.weight", vocab, config.hidden_size))
+        self._head = Linear(self._embeddings if head == embeddings else weights.get(head, vocab, config.hidden_size))
         products = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
         pack_weights([*products, self._head], kernels)
 
@@ -84,6 +84,16 @@ class NativeDecoder:
         rows = token_ids - self._vocab.start
         held = rows.clamp(0, self._vocab.length - 1)
         return self._embeddings.index_select(0, held).masked_fill_((held != rows)[:, None], 0)
+
+
+def _vocabulary_names(weights: Weights, tied: bool) -> tuple[str, str]:
+    """Of the embeddings and of the head. A tied pair may be stored under either name, or under both."""
+    embeddings, head = "model.embed_tokens.weight", "lm_head.weight"
+    if tied and not weights.has(head):
+        return embeddings, embeddings
+    if tied and not weights.has(embeddings):
+        return head, head
+    return embeddings, head
 
 
 def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) -> _Layer:

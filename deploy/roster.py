@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 import msgspec
 from ray.experimental import internal_kv
@@ -16,6 +17,11 @@ class WorkerEntry(Member):
     places: list[tuple[str, str]] = []  # Each rank's node and device.
     is_new: bool = True  # It has never served.
     leaving: bool = False
+
+    def count_sharers(self, among: Iterable["WorkerEntry"]) -> int:
+        """The most ranks that those workers have on any one of this one's devices."""
+        ranks = Counter(place for worker in among for place in worker.places)
+        return max(ranks[place] for place in self.places)
 
 
 class FrontendEntry(FrontendMember):

@@ -2,7 +2,6 @@
 
 import asyncio
 from asyncio import gather
-from collections import Counter
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -82,10 +81,8 @@ class Startup:
         return (await asyncio.to_thread(ModelFamily, plan.config, plan.checkpoint, tokenizer)).summary
 
     async def _start_workers(self, workers: list[Any], placements: list[list[Placement]]) -> tuple[Limits, str | None]:
-        on_device = Counter((rank.node, rank.device) for ranks in placements for rank in ranks)
-        firsts = [ranks[0] for ranks in placements]
-        most_sharers = (max(on_device[at.node, at.device] for at in ranks) for ranks in placements)
-        sharing = list(zip(workers, most_sharers, strict=True))
+        entries, firsts = self.roster.workers, [ranks[0] for ranks in placements]
+        sharing = [(worker, entry.count_sharers(entries)) for worker, entry in zip(workers, entries, strict=True)]
         await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
 
         self.stage = f"Loading the weights on {len(workers)} worker(s)"
@@ -100,7 +97,7 @@ class Startup:
         transports = {transport for _, transport in started}
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
-        for entry, (size, _), (address, _) in zip(self.roster.workers, pools, started, strict=True):
+        for entry, (size, _), (address, _) in zip(entries, pools, started, strict=True):
             entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
         return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
@@ -188,7 +188,7 @@ class Supervisor:
             )
             return
         await self._launcher.create_worker(ranks, entry)
-        sharers = max(Counter(entry.places).values())  # Other workers on its devices have taken their room already.
+        sharers = entry.count_sharers([entry])  # Other workers on its devices have taken their room already.
         # Newcomers to a device take turns, or each would count on the same free memory.
         async with nullcontext() if entry.num_blocks else self._turns[entry.node, entry.device]:
             await actor.check_room.remote(sharers)

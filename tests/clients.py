@@ -8,7 +8,8 @@ from itertools import islice
 
 import httpx
 import openai
-import psutil
+
+from kvrelay.benchmarks.chaos.faults import is_alive
 
 
 def client(server, api_key="none"):
@@ -51,13 +52,7 @@ def wait_for_restart(server, old, seconds=120, **headers):
 
 
 def survivors(processes):
-    def alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(alive, processes))
+    return list(filter(is_alive, processes))
 
 
 class Stream:

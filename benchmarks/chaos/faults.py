@@ -36,9 +36,9 @@ class Outage:
         return broke_with_it or (overlaps and (call.status is None or call.local_port in self.client_ports))
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
@@ -105,7 +105,7 @@ class Saboteur:
             process.resume()
             deadline = time.monotonic() + 1  # Its death may have been decided already.
             while (now := time.monotonic()) < deadline:
-                if not _is_alive(process):
+                if not is_alive(process):
                     outage.died_awake_at = now
                     return
                 await asyncio.sleep(0.005)

@@ -16,7 +16,8 @@ from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatus
 from starlette.types import ASGIApp
 
-from kvrelay.core.config import ServeConfig, check_planner, flag_name, load_settings
+from kvrelay.core.config import ServeConfig, check_planner, flag_name
+from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership

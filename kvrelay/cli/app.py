@@ -13,7 +13,8 @@ from kvrelay.cli.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
 from kvrelay.cli.chat_settings import ChatSettings
 from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors
 from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
-from kvrelay.core.config import ENV_PREFIX, ServeConfig, load_config, variable_name
+from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
+from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of serve's settings.")]

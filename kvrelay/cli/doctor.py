@@ -14,7 +14,8 @@ from kvrelay.cli.admin_settings import ClusterChoice
 from kvrelay.cli.output import plain_console
 from kvrelay.cli.progress import Progress
 from kvrelay.cli.terminal import one_line
-from kvrelay.core.config import flag_name, load_config
+from kvrelay.core.config import flag_name
+from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.core.wire import Member, Membership
 from kvrelay.deploy.admin import outcome, running_controller

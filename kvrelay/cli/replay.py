@@ -19,7 +19,8 @@ from kvrelay.benchmarks.traces import read_trace
 from kvrelay.cli.output import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal import one_line
 from kvrelay.core import hub
-from kvrelay.core.config import ServeConfig, check_planner, flag_name, load_config
+from kvrelay.core.config import ServeConfig, check_planner, flag_name
+from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.planner import keeps_workers
 from kvrelay.workers.models.support import check_supported

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.core.config import load_config
+from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 
 

@@ -8,7 +8,8 @@ from base64 import b64decode
 import pytest
 import yaml
 
-from kvrelay.core.config import ServeConfig, check_planner, load_config
+from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.config_sources import load_config
 from tests.deploy import chart_schema
 from tests.deploy.chart import CHART, FULL, SHARED, Refused, Release, needs_helm
 

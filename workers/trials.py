@@ -40,7 +40,8 @@ def check_kernels(runner: Runner, max_num_seqs: int, max_model_len: int) -> None
             [Chunk(long, 0, cut, False), Chunk(short, 0, end - 2, False)],
             [Chunk(short, end - 2, end - 1, True), Chunk(long, cut, length - 1, False)],
             [Chunk(short, end - 1, end, True), Chunk(long, length - 1, length, True)],
-            [Chunk(short, end - 1, end, True)] * min(max_num_seqs, 96),
+            # A slot for each row: rows that shared one could differ in rounding, and either might be stored.
+            [Chunk(long, at, at + 1, True) for at in range(length)[-min(max_num_seqs, 96) :]],
         ]
     else:
         steps = [[Chunk(made_up_sequences([1], runner)[0], 0, 1, True)]]

@@ -119,6 +119,18 @@ def test_the_start_up_check_passes_on_the_triton_kernels(tmp_path):
     assert runner.model.kernels is kernels and runner.pool[-1].any()
 
 
+def test_no_step_of_the_start_up_check_writes_a_slot_twice(tmp_path):
+    steps = []
+
+    class Watched(CpuKernels):
+        def attend(self, query, pool, layer, batch, spec):
+            steps.append(batch.slots.tolist())
+            return super().attend(query, pool, layer, batch, spec)
+
+    trials.check_kernels(tiny_runner(tmp_path, Watched()), max_num_seqs=256, max_model_len=4096)
+    assert len(steps[-1]) == 96 and all(len(set(slots)) == len(slots) for slots in steps)
+
+
 def test_the_start_up_check_catches_a_wrong_kernel(tmp_path):
     class Forgetful(CpuKernels):
         def attend(self, query, pool, layer, batch, spec):

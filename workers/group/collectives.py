@@ -1,4 +1,4 @@
-"""Sums and gathers across a worker's ranks: NCCL on GPUs, gloo on the CPU.
+"""Sums across a worker's ranks: NCCL on GPUs, gloo on the CPU.
 
 The back ends are built directly. `init_process_group` keeps one group for the whole process, and has gloo
 listen wherever the machine's name resolves to.
@@ -32,14 +32,13 @@ class Collectives:
         return x
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
-        """[rows, this rank's cut of `total`] to [rows, total]."""
-        size = self._shard.size
-        widths = [Shard(rank, size).cut(total).length for rank in range(size)]
-        if x.shape[1] < max(widths):
-            x = functional.pad(x, (0, max(widths) - x.shape[1]))
-        parts = x.new_empty(size * len(x), x.shape[1])
-        _finish(self._backend._allgather_base(parts, x))
-        return torch.cat([part[:, :width] for part, width in zip(parts.chunk(size), widths, strict=True)], dim=1)
+        """[rows, this rank's cut of `total`] to [rows, total].
+
+        It is a sum with zeros, which is exact. NCCL's all-gather can swap the parts when the ranks are not in the
+        GPUs' order, and Ray promises no order: https://github.com/NVIDIA/nccl/issues/1906
+        """
+        cut = self._shard.cut(total)
+        return self.sum(functional.pad(x, (cut.start, total - cut.stop)))
 
 
 def _finish(work: Any) -> None:

@@ -22,6 +22,7 @@ from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, check_run, part_to_read
 
 _CHALLENGE_BYTES = 32
+_ACCEPT_AGAIN_S = 0.1
 _REQUEST = struct.Struct("<QQI")
 
 
@@ -123,15 +124,19 @@ class TcpTransport:
                 block.copy_(staged)
 
     def _accept(self) -> None:
-        with suppress(OSError):  # The listener was closed.
-            while True:
+        while not self._closed:
+            try:
                 connection, _ = self._listener.accept()
-                self._served.add(connection)
-                threading.Thread(target=self._serve, args=(connection,), name="tcp-serve", daemon=True).start()
+            except OSError:  # Closed, or out of file descriptors for now.
+                time.sleep(_ACCEPT_AGAIN_S)
+                continue
+            self._served.add(connection)
+            threading.Thread(target=self._serve, args=(connection,), name="tcp-serve", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError, ValueError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Or a lost node keeps this thread.
             connection.settimeout(self._timeout_s)
             challenge = secrets.token_bytes(_CHALLENGE_BYTES)
             connection.sendall(challenge)

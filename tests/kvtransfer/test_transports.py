@@ -1,5 +1,6 @@
 """The contract that every transport keeps, against a peer in another process."""
 
+import errno
 import multiprocessing
 import operator
 import os
@@ -8,6 +9,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 
 import msgspec
@@ -197,6 +199,25 @@ def test_tcp_serves_nothing_without_the_secret():
     server.close()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", msgspec.msgpack.decode(server.endpoint)["port"]))
+
+
+def test_tcp_accepts_again_after_running_out_of_file_descriptors(monkeypatch):
+    accept, errors = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")]
+
+    def fail_once(listener):
+        if errors and threading.current_thread().name == "tcp-accept":
+            raise errors.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", fail_once)
+    server = open_transport("tcp", REMOTE, "127.0.0.1", b"secret", 5)
+    wait_for(lambda: not errors)
+    pool, ended = torch.zeros_like(REMOTE), queue.SimpleQueue()
+    client = open_transport("tcp", pool, "127.0.0.1", b"secret", 5)
+    client.read(Read(0, server.endpoint, [0], [0]), ended.put)
+    assert ended.get(timeout=20) is None and torch.equal(pool[0], REMOTE[0])
+    client.close()
+    server.close()
 
 
 def test_tcp_reads_from_a_silent_peer_wait_for_one_timeout_between_them():

@@ -17,15 +17,17 @@ enum { LANES = 4 };
 enum {
     PANEL = 2 * LANES,  // A tile's columns.
     TILE_ROWS = 6,      // With two vectors each, their sums and the operands fill 16 registers.
+    FEW = 4,            // Up to so many queries would leave most lanes idle, if each had one.
     RUN = 16,           // Keys between two updates of the softmax.
     LINE = 16,          // Floats in a cache line.
     SHARED = 8192,      // Fewer floats than this are not worth waking other threads for.
 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t picks __attribute__((vector_size(4 * LANES)));
 typedef int64_t i64;
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 
@@ -42,10 +44,10 @@ INLINE float exponential(float x) {
 // Memory to fetch while a tile computes: `step` more floats of it at each turn of the loop.
 typedef struct { const float *at; i64 step; } Ahead;
 
-// out[row][:] += sum over k of x[row * row_stride + k * k_stride] * panel[k][:]
+// out[row][:] += sum over k of x[row * row_stride + k * k_stride] * panel[k * panel_stride + :]
 // `rows` and `vectors` must be constants where it is called, so that the sums stay in registers.
 INLINE void multiply(int rows, int vectors, float out[][PANEL], const float *x, i64 row_stride, i64 k_stride,
-                     const float panel[][PANEL], i64 depth, Ahead *ahead) {
+                     const float *panel, i64 panel_stride, i64 depth, Ahead *ahead) {
     vec sums[8][2];
     const float *next = ahead->at;
     i64 step = ahead->step;
@@ -55,7 +57,7 @@ INLINE void multiply(int rows, int vectors, float out[][PANEL], const float *x, 
         UNROLLED for (int line = 0; line < PANEL; line += LINE) __builtin_prefetch(next + line, 0, 2);
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] += x[r * row_stride + k * k_stride] * ((const vec *)panel[k])[v];
+                sums[r][v] += x[r * row_stride + k * k_stride] * ((const vec *)(panel + k * panel_stride))[v];
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) ((vec *)out[r])[v] = sums[r][v];
@@ -68,7 +70,7 @@ INLINE void multiply_rows(i64 rows, int vectors, float out[][PANEL], const float
     i64 r = 0;
 #define TILES(n, condition) \
     for (; rows - r >= n && (condition); r += n) \
-        multiply(n, vectors, out + r, x + r * row_stride, row_stride, k_stride, panel, depth, ahead)
+        multiply(n, vectors, out + r, x + r * row_stride, row_stride, k_stride, panel[0], PANEL, depth, ahead)
     TILES(8, vectors == 1);
     TILES(TILE_ROWS, rows - r != 8);
     TILES(4, 1);
@@ -205,10 +207,47 @@ typedef struct {
     float scale, softcap;
 } Attention;
 
+INLINE void transpose(vec rows[LANES]) {
+    picks lane;
+    UNROLLED for (int l = 0; l < LANES; l++) lane[l] = l;
+    UNROLLED for (int stage = 0; stage < __builtin_ctz(LANES); stage++) {
+        int far = LANES / 2 >> stage;  // Squares of this size change places across the diagonal.
+        picks upper = lane + (((lane & far) != 0) & (LANES - far));
+        UNROLLED for (int r = 0; r < LANES; r++)
+            if (!(r & far)) {
+                vec above = rows[r], below = rows[r + far];
+                rows[r] = __builtin_shuffle(above, below, upper);
+                rows[r + far] = __builtin_shuffle(above, below, upper + far);
+            }
+    }
+}
+
+// scores[key][query] for FEW queries, with a lane for each key.
+INLINE void score_few(float scores[][PANEL], const float *keys, i64 run, const float queries[][PANEL], i64 dim,
+                      const float *ahead) {
+    for (i64 first = 0; first < run; first += LANES) {
+        vec sums[FEW] = {0};
+        for (i64 d = 0; d < dim; d += LANES) {
+            vec square[LANES];
+            UNROLLED for (int l = 0; l < LANES; l++)
+                square[l] = *(const vec *)(keys + min(first + l, run - 1) * dim + d);
+            transpose(square);
+            UNROLLED for (int l = 0; l < LANES; l++) {
+                if (l * LANES % LINE == 0) __builtin_prefetch(ahead, 0, 2), ahead += LINE;
+                UNROLLED for (int q = 0; q < FEW; q++) sums[q] += queries[d + l][q] * square[l];
+            }
+        }
+        UNROLLED for (int l = 0; l < LANES; l++)
+            UNROLLED for (int q = 0; q < FEW; q++) scores[first + l][q] = sums[q][l];
+    }
+}
+
 // An online softmax for up to PANEL of a KV head's queries, numbered row * group + head, from `first` on.
 // Each query has a lane, so keys and values are read where they lie, and nothing is summed across lanes.
+// With no `vectors` there are FEW queries, and the two products run across keys and across a value. Each sum keeps
+// its order, so a token gets the same bits in a decode step as in a prompt.
 INLINE void attend_lanes(int vectors, const Paging *p, Attention a, i64 sequence, i64 kv_head, i64 first, i64 count) {
-    const int lanes = vectors * LANES;
+    const int lanes = vectors ? vectors * LANES : FEW;
     i64 dim = p->dim, size = p->block_size, offsets[PANEL];
     i64 first_row = p->row_starts[sequence], context = p->seq_lens[sequence] - p->row_starts[sequence + 1] + first_row;
     const int32_t *blocks = p->block_ids + p->block_starts[sequence];
@@ -230,11 +269,16 @@ INLINE void attend_lanes(int vectors, const Paging *p, Attention a, i64 sequence
         run = min(min(RUN - at % size % RUN, size - at % size), end - at);
         const float *keys = key_at(p, blocks[at / size], kv_head, a.layer, at % size);
         i64 next = min(at + run, end - 1);
-        Ahead next_keys = {key_at(p, blocks[next / size], kv_head, a.layer, next % size), vectors == 1 ? 8 : 6};
+        Ahead next_keys = {key_at(p, blocks[next / size], kv_head, a.layer, next % size),
+                           vectors == 2 ? 6 : vectors ? 8 : PANEL};
         Ahead next_values = {next_keys.at + size * dim, next_keys.step};
 
-        memset(scores, 0, sizeof scores);
-        multiply_rows(run, vectors, scores, keys, dim, 1, queries, dim, &next_keys);
+        if (vectors) {
+            memset(scores, 0, sizeof scores);
+            multiply_rows(run, vectors, scores, keys, dim, 1, queries, dim, &next_keys);
+        } else {
+            score_few(scores, keys, run, queries, dim, next_keys.at);
+        }
         for (int key = 0; key < run; key++) {
             float *score = scores[key];
             if (a.softcap)
@@ -257,19 +301,30 @@ INLINE void attend_lanes(int vectors, const Paging *p, Attention a, i64 sequence
         for (int key = 0; key < run; key++)
 #pragma omp simd
             for (int l = 0; l < lanes; l++) total[l] += scores[key][l] = exponential(scores[key][l] - top[l]);
-        for (i64 d = 0; d < dim; d++)
-            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)sums[d])[v] *= ((vec *)decay)[v];
-        multiply_rows(dim, vectors, sums, keys + size * dim, 1, dim, scores, run, &next_values);
+        const float *values = keys + size * dim;
+        if (vectors) {
+            for (i64 d = 0; d < dim; d++)
+                UNROLLED for (int v = 0; v < vectors; v++) ((vec *)sums[d])[v] *= ((vec *)decay)[v];
+            multiply_rows(dim, vectors, sums, values, 1, dim, scores, run, &next_values);
+        } else {
+            for (i64 d = 0; d < dim; d += PANEL) {  // sums[d + query] has PANEL numbers, from d on.
+                UNROLLED for (int q = 0; q < FEW; q++)
+                    UNROLLED for (int v = 0; v < 2; v++) ((vec *)sums[d + q])[v] *= decay[q];
+                multiply(FEW, 2, sums + d, scores[0], 1, PANEL, values + d, dim, run, &next_values);
+            }
+        }
     }
     for (int lane = 0; lane < count; lane++) {
         float share = 1 / total[lane];
-        for (i64 d = 0; d < dim; d++) a.out[offsets[lane] + d] = sums[d][lane] * share;
+        for (i64 d = 0; d < dim; d++)
+            a.out[offsets[lane] + d] = (vectors ? sums[d][lane] : sums[d - d % PANEL + lane][d % PANEL]) * share;
     }
 }
 
 void attend(float *out, const float *query, const Paging *p, i64 layer, i64 heads, float scale, i64 window,
             float softcap, const float *sinks) {
     Attention a = {out, query, sinks, layer, heads / p->kv_heads, window, scale, softcap};
+    i64 few = FEW < LANES && p->dim % PANEL == 0 ? FEW : 0;
 #pragma omp parallel
     for (i64 sequence = 0; sequence < p->sequences; sequence++) {
         i64 queries = (p->row_starts[sequence + 1] - p->row_starts[sequence]) * a.group;
@@ -277,7 +332,8 @@ void attend(float *out, const float *query, const Paging *p, i64 layer, i64 head
         for (i64 kv_head = 0; kv_head < p->kv_heads; kv_head++)
             for (i64 first = 0; first < queries; first += PANEL) {
                 i64 count = min(PANEL, queries - first);
-                if (count <= LANES) attend_lanes(1, p, a, sequence, kv_head, first, count);
+                if (count <= few) attend_lanes(0, p, a, sequence, kv_head, first, count);
+                else if (count <= LANES) attend_lanes(1, p, a, sequence, kv_head, first, count);
                 else attend_lanes(2, p, a, sequence, kv_head, first, count);
             }
     }

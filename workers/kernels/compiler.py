@@ -10,7 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 # No -ffast-math: NaN must reach the sampler, and it would change the whole process's rounding mode.
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-fPIC")
+_FLAGS = (
+    *("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-fPIC"),
+    # For AMD's processors GCC would leave a lone chain of multiply-adds unfused, and a row's bits depend on its tile.
+    "--param=avoid-fma-max-bits=0",
+)
 _TIMEOUT_S = 120
 
 

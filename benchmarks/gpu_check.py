@@ -24,7 +24,7 @@ def check_kernels(setup: Setup) -> str:
     import torch
 
     from kvrelay.workers.kernels.cases import CASES, check_case
-    from kvrelay.workers.kernels.cuda import TritonKernels
+    from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
     on_gpu = setup.on_gpu
     names = list(CASES) if on_gpu else ["odd sizes"]
@@ -40,9 +40,9 @@ def check_experts(setup: Setup) -> str:
     """The grouped kernel beside its reference, and then in a worker's self-check and graphs."""
     import torch
 
-    from kvrelay.workers.kernels.cases import MIXTURE_CASES, run_mixture_case
     from kvrelay.workers.kernels.checked import CheckedKernels
-    from kvrelay.workers.kernels.cuda import TritonKernels
+    from kvrelay.workers.kernels.cuda.kernels import TritonKernels
+    from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
 
     for case in MIXTURE_CASES.values():
         run_mixture_case(

@@ -30,7 +30,12 @@ class Span(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Views of one int32 buffer, so that a step reaches the device in one copy."""
+    """Views of one int32 buffer, so that a step reaches the device in one copy. One-row sequences come first.
+
+    A CUDA graph's batch has no `spans`, as it is filled anew for each replay, and it is padded. If every sequence
+    has one row, the padding is one-row sequences of length 0. Otherwise `num_decodes` is 0 whatever the step, the
+    padding sequences have no rows, and the padding tokens follow the last sequence's.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -43,6 +48,11 @@ class Batch:
     spans: list[Span]
     num_decodes: int  # The leading sequences that have one row each.
     plans: dict[Any, Any] = field(default_factory=dict)  # What kernels work out once and use in every layer.
+
+    @property
+    def wants_all_logits(self) -> bool:
+        """`logit_rows` is every token, in order."""
+        return self.num_decodes == len(self.logit_rows) == len(self.token_ids)
 
 
 @dataclass(slots=True)
@@ -120,3 +130,34 @@ def to_device(array: npt.NDArray[Any], device: torch.device) -> Tensor:
     """Copies through pinned memory, which unlike a plain copy does not make the host wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def lay_out(
+    sequences: list[tuple[int, int, list[int]]],
+    block_size: int,
+    device: torch.device,
+    graph: tuple[int, int] | None = None,
+) -> Batch:
+    """A batch for checks, from each sequence's (start, end, blocks). `graph` pads it to (tokens, sequences)."""
+    rows = [end - start for start, end, _ in sequences]
+    tokens, count = graph or (sum(rows), len(rows))
+    decodes_only = tokens == count and max(rows) == 1
+    row_starts = [0, *accumulate(rows + [int(decodes_only)] * (count - len(rows)))]
+    block_starts = [0, *accumulate(len(blocks) for *_, blocks in sequences)][:-1]
+    places = [(at, blocks) for start, end, blocks in sequences for at in range(start, end)]
+    columns = [
+        [0] * tokens,
+        [at for at, _ in places] + [0] * (tokens - len(places)),
+        [blocks[at // block_size] * block_size + at % block_size for at, blocks in places]
+        + [NO_SLOT] * (tokens - len(places)),
+        [end - 1 for end in row_starts[1:]],
+        [end for _, end, _ in sequences] + [0] * (count - len(rows)),
+        row_starts,
+        block_starts + [0] * (count - len(rows)),
+        [block for *_, blocks in sequences for block in blocks],
+    ]
+    a, b, c, d, e, f, g, h = (to_device(np.array(column, np.int32), device) for column in columns)
+    if graph:
+        return Batch(a, b, c, d, e, f, g, h, [], count if decodes_only else 0)
+    spans = list(map(Span, row_starts, rows, [end for _, end, _ in sequences], block_starts))
+    return Batch(a, b, c, d, e, f, g, h, spans, next((i for i, n in enumerate(rows) if n > 1), len(rows)))

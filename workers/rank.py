@@ -147,6 +147,6 @@ def _choose_device(choice: str) -> torch.device:
 def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
         return fastest_cpu_kernels(dtype)
-    from kvrelay.workers.kernels.cuda import TritonKernels  # Triton exists only for Linux.
+    from kvrelay.workers.kernels.cuda.kernels import TritonKernels  # Triton exists only for Linux.
 
     return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)

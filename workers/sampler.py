@@ -20,11 +20,7 @@ from kvrelay.workers.batch import to_device
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.sequence import Choice, Ending, Sequence
 
-_GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
-_CPU_SCORES_AT_ONCE = 2**17  # A draw makes many passes, which should stay in the cache.
 _BITS = np.array([1 << bit for bit in range(8)], np.uint8)
-_UNIT_MASS = 2.0**42  # The best token's. A million such tokens still sum within an int64.
-_DIGITS = [(20, 2048), (10, 1024), (0, 1024)]  # A float32's 31 bits below the sign: each digit's shift and range.
 
 
 @dataclass(slots=True)
@@ -54,13 +50,10 @@ def sample(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> Sampl
     """`logits` has a row for each sequence. Nothing here waits for the device."""
     params = [sequence.request.params for sequence in sequences]
     scores, endings = _constrain(_adjust(logits, sequences), sequences)
-    best, ids = scores.max(-1)
-    drawing = [row for row, p in enumerate(params) if p.temperature >= _GREEDY_BELOW]
-    at_once = max(1, _CPU_SCORES_AT_ONCE // logits.shape[1] if logits.is_cpu else len(drawing))
-    for rows in (drawing[start : start + at_once] for start in range(0, len(drawing), at_once)):
-        index = to_device(np.array(rows), logits.device)
-        below_best = scores.index_select(0, index).float() - best.index_select(0, index)[:, None]
-        ids.index_copy_(0, index, _draw(below_best, [sequences[row] for row in rows], kernels))
+    settings = [(p.temperature, p.top_k, p.top_p, math.log(p.min_p) if p.min_p else -math.inf) for p in params]
+    keys = b"".join(_noise_keys(s.request.params.seed, len(s.tokens)) for s in sequences)
+    arrays = np.array(settings, np.float32), np.frombuffer(keys, "<i4").reshape(-1, 2).copy()
+    ids = kernels.sample(scores, *(to_device(array, logits.device) for array in arrays))
 
     logprobs: tuple[Tensor, ...] = ()
     if rows := [row for row, p in enumerate(params) if p.logprobs is not None]:
@@ -68,8 +61,7 @@ def sample(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> Sampl
         index = to_device(np.array(rows), logits.device)
         table = logits.index_select(0, index).float().log_softmax(-1)
         count = min(max(params[row].logprobs or 0 for row in rows), table.shape[1])
-        logprobs = table.gather(1, ids.index_select(0, index)[:, None])[:, 0], *table.topk(count)
-    ids = ids.masked_fill(~best.isfinite(), -1)
+        logprobs = table.gather(1, ids.index_select(0, index).clamp(min=0).long()[:, None])[:, 0], *table.topk(count)
     return Sampled(params, _to_host(ids), tuple(map(_to_host, logprobs)), endings)
 
 
@@ -127,61 +119,6 @@ def _constrain(scores: Tensor, sequences: list[Sequence]) -> tuple[Tensor, dict[
     packed[list(masks)] = list(masks.values())
     bits = to_device(packed, scores.device)[:, :, None] & to_device(_BITS, scores.device)  # [rows, bytes, 8]
     return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf), endings
-
-
-def _draw(scores: Tensor, sequences: list[Sequence], kernels: Kernels) -> Tensor:
-    """Applies temperature, top-k, top-p and min-p, in that order, and draws. Each row's best score is 0."""
-    params = [sequence.request.params for sequence in sequences]
-    columns = [(p.temperature, math.log(p.min_p) if p.min_p else -math.inf) for p in params]
-    temperature, floor = to_device(np.array(columns, np.float32), scores.device).split(1, dim=1)
-    scores = scores / temperature
-    with_k = [row for row, p in enumerate(params) if 0 < p.top_k < scores.shape[1]]
-    with_p_only = [row for row, p in enumerate(params) if p.top_p < 1 and not 0 < p.top_k < scores.shape[1]]
-    for rows, lowest_kept in [(with_k, _lowest_in_top_k), (with_p_only, _lowest_in_top_p)]:
-        if rows:
-            index = to_device(np.array(rows), scores.device)
-            lowest = lowest_kept(scores.index_select(0, index), [params[row] for row in rows])
-            floor = torch.maximum(floor, torch.full_like(floor, -math.inf).index_copy_(0, index, lowest))
-    if with_k or with_p_only or any(p.min_p for p in params):
-        scores = scores.masked_fill(scores < floor, -math.inf)
-    keys = b"".join(_noise_keys(s.request.params.seed, len(s.tokens)) for s in sequences)
-    on_device = to_device(np.frombuffer(keys, "<i4").reshape(-1, 2).copy(), scores.device)
-    return kernels.add_noise(scores, on_device).argmax(-1)
-
-
-def _lowest_in_top_k(scores: Tensor, params: list[SamplingParams]) -> Tensor:
-    """[rows, 1]: the lowest score that top-k and top-p keep. Its ties stay too, so sort order cannot matter."""
-    limits = [(p.top_k, p.top_p if p.top_p < 1 else math.inf) for p in params]
-    top_k, top_p = to_device(np.array(limits, np.float32), scores.device).split(1, dim=1)
-    ranked = scores.topk(max(k for k, _ in limits)).values
-    within_k = torch.arange(ranked.shape[1], device=scores.device) < top_k
-    probs = ranked.masked_fill(~within_k, -math.inf).softmax(-1)
-    kept = within_k & (probs.cumsum(-1) - probs < top_p)
-    return ranked.gather(1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
-
-
-def _lowest_in_top_p(scores: Tensor, params: list[SamplingParams]) -> Tensor:
-    """The same with no top-k, by a radix selection in place of a sort.
-
-    No score is above 0, so the bits of their magnitudes rank them. Each pass sums the probability by one digit of
-    those bits, and keeps the digit in which the running sum reaches top-p. The sums are of integers, so the order
-    in which a GPU adds them cannot change the result.
-    """
-    keys = scores.abs().view(torch.int32).long()
-    mass = scores.exp().nan_to_num_(0).mul_(_UNIT_MASS).long()
-    top_p = to_device(np.array([[p.top_p] for p in params]), scores.device)
-    wanted = (mass.sum(-1, keepdim=True) * top_p).ceil().long().clamp(min=1)
-    found = torch.zeros_like(wanted)
-    for shift, digits in _DIGITS:
-        digit = (keys >> shift).bitwise_and_(digits - 1)
-        sums = mass.new_zeros(len(mass), digits).scatter_add_(1, digit, mass)
-        short = sums.cumsum(-1) < wanted
-        chosen = short.sum(-1, keepdim=True)
-        wanted -= (sums * short).sum(-1, keepdim=True)
-        found += chosen << shift
-        if shift:
-            mass *= digit == chosen
-    return -found.int().view(torch.float32)
 
 
 def _noise_keys(seed: int, position: int) -> bytes:

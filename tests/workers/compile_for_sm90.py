@@ -4,8 +4,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from kvrelay.workers.kernels.cases import CASES, MixtureCase, run_case, run_mixture_case
-from kvrelay.workers.kernels.cuda import TritonKernels
+from kvrelay.workers.kernels.cases import CASES, run_case
+from kvrelay.workers.kernels.cuda.kernels import TritonKernels
+from kvrelay.workers.kernels.mixture_cases import MixtureCase, run_mixture_case
 
 SMALLEST_SHARED_MEMORY = 99 * 1024
 

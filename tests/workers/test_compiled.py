@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
-from kvrelay.core.wire import Request, SamplingParams
-from kvrelay.workers.batch import pack
+from kvrelay.workers.batch import lay_out
 from kvrelay.workers.kernels.cases import CASES, Case, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.compiled import CompiledKernels, fastest_cpu_kernels
@@ -22,7 +21,7 @@ from kvrelay.workers.kernels.reference import AttentionSpec, Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Chunk, Sequence
+from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
 
 CPU = torch.device("cpu")
@@ -92,13 +91,11 @@ def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
 @pytest.mark.parametrize(("group", "dim", "block_size"), [(1, 128, 16), (3, 64, 16), (4, 32, 5), (7, 40, 32)])
 def test_a_token_attends_to_the_same_bits_in_a_decode_step_as_in_a_prompt(kernels, group, dim, block_size):
     torch.manual_seed(0)
-    sequence = Sequence(Request("", [0] * 50, SamplingParams(1)), b"", 0)
-    sequence.blocks = list(range(10))
     pool = allocate_pool(KVShape(1, 2, dim), 10, block_size, torch.float32, CPU).normal_()
     query, spec = torch.randn(50, 2 * group, dim), AttentionSpec(dim**-0.5, 0, 0.0, None)
 
     def attend(start, end):
-        batch = pack([Chunk(sequence, start, end, True)], block_size).to(CPU)
+        batch = lay_out([(start, end, list(range(10)))], block_size, CPU)
         return kernels.attend(query[start:end], pool, 0, batch, spec)
 
     assert torch.equal(torch.cat([attend(at, at + 1) for at in range(50)]), attend(0, 50))

@@ -14,9 +14,10 @@ from kvrelay.workers import graphs as graph_module
 from kvrelay.workers import trials
 from kvrelay.workers.group.messages import Forward
 from kvrelay.workers.kernels import cpu
-from kvrelay.workers.kernels.cases import CASES, MIXTURE_CASES, check_case, run_mixture_case
+from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
+from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
@@ -27,7 +28,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 
 
 def triton_kernels(multiprocessors):
-    from kvrelay.workers.kernels.cuda import TritonKernels
+    from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(multiprocessors)
 
@@ -72,7 +73,7 @@ def test_triton_kernels_compile_for_sm_90(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = "add_noise add_norm decode expert_product group_pairs merge prefill rope_store silu_mul"
+    kernels = "add_norm decode expert_product group_pairs merge prefill rope_store silu_mul"
     assert result.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
 
 

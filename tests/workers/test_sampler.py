@@ -9,7 +9,8 @@ from kvrelay.frontend.constraints import Regex
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.sampler import _lowest_in_top_p, sample
+from kvrelay.workers.kernels.sampling import _lowest_in_top_p
+from kvrelay.workers.sampler import sample
 from kvrelay.workers.sequence import STOP, Sequence
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
@@ -59,7 +60,7 @@ def test_top_p_keeps_the_tokens_that_a_sort_would(spread, dtype):
     ranked = scores.sort(descending=True).values
     probs = ranked.double().softmax(-1)
     kept = (probs.cumsum(-1) - probs < torch.tensor(top_ps, dtype=torch.float64)[:, None]).sum(-1, keepdim=True)
-    lowest = _lowest_in_top_p(scores, [SamplingParams(1, top_p=top_p) for top_p in top_ps])
+    lowest = _lowest_in_top_p(scores, torch.tensor(top_ps, dtype=torch.float64)[:, None])
     assert torch.equal(lowest, ranked.gather(1, (kept - 1).clamp(min=0)))
 
 

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.core.wire import Request, SamplingParams
-from kvrelay.workers.batch import pack
+from kvrelay.workers.batch import lay_out
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
-from kvrelay.workers.sequence import Chunk, Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,21 +33,6 @@ CASES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class MixtureCase:
-    experts: int
-    per_token: int
-    hidden: int
-    inner: int
-    rows: tuple[int, ...]
-    favoured: int = 0  # So many of the last experts are always chosen.
-
-
-MIXTURE_CASES = {
-    "odd experts": MixtureCase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 60)),
-    "crowded and idle experts": MixtureCase(experts=8, per_token=2, hidden=32, inner=16, rows=(17, 520), favoured=2),
-}
-
 # (sequence, start, end). Prefills, then a mixed step, then decodes.
 _STEPS = [
     [(0, 0, 1), (1, 0, 70), (2, 0, 32)],
@@ -65,21 +48,6 @@ def check_case(fast: Kernels, case: Case, device: torch.device, dtype: torch.dty
     run_case(CheckedKernels(fast), case, device, dtype)
 
 
-def run_mixture_case(kernels: Kernels, case: MixtureCase, device: torch.device, dtype: torch.dtype) -> None:
-    generator = torch.Generator().manual_seed(0)
-
-    def randn(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    gate_up, down = randn(case.experts, 2 * case.inner, case.hidden), randn(case.experts, case.hidden, case.inner)
-    experts = Experts(gate_up * case.hidden**-0.5, down * case.inner**-0.5)
-    for rows in case.rows:
-        scores = randn(rows, case.experts).float()
-        scores[:, case.experts - case.favoured :] += 20
-        shares, chosen = scores.softmax(-1).topk(case.per_token)
-        kernels.mix_experts(randn(rows, case.hidden), experts, chosen, shares)
-
-
 def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
 
@@ -91,15 +59,12 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     each = -(-_LONGEST // case.block_size)
     pool = allocate_pool(shape, first + 3 * each, case.block_size, dtype, device)
     pool[first:] = pool[0] = torch.nan  # Reading a slot that was never written must show.
-    sequences = [Sequence(Request("case", [0] * _LONGEST, SamplingParams(1)), b"", 0) for _ in range(3)]
-    for sequence, blocks in zip(sequences, torch.randperm(3 * each, generator=generator).split(each), strict=True):
-        sequence.blocks = (blocks + first).tolist()
+    tables = (torch.randperm(3 * each, generator=generator) + first).view(3, each).tolist()
 
     spec = AttentionSpec(case.dim**-0.5, case.window, case.softcap, randn(case.heads) + 2 if case.sinks else None)
     norms = HeadNorms(randn(case.dim), randn(case.dim), 1e-6) if case.head_norms else None
     for step in _STEPS:
-        chunks = [Chunk(sequences[index], start, end, True) for index, start, end in step]
-        batch = pack(chunks, case.block_size).to(device)
+        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device)
         angles = randn(len(batch.positions), 1, case.dim).float()
         qkv = randn(len(batch.positions), case.heads + 2 * case.kv_heads, case.dim)
         query = kernels.rope_store(qkv, pool, 1, batch, (angles.cos(), angles.sin()) if case.rope else None, norms)
@@ -113,5 +78,3 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
         if product := kernels.own_product(randn(75, hidden), bias):
             for rows in (1, 8, 111):
                 product(randn(rows, hidden))
-    keys = torch.randint(-(2**31), 2**31, (2, 2), dtype=torch.int32, generator=generator)
-    kernels.add_noise(randn(2, 5000).float(), keys.to(device))

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.batch import NO_SLOT, Batch
+from kvrelay.workers.kernels import sampling
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Product
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
@@ -35,6 +36,14 @@ class CheckedKernels(Kernels):
         expected = super().silu_mul(gate_up)
         return _compare("the activation", self._fast.silu_mul(gate_up), expected)
 
+    def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
+        chosen, shares = self._fast.route(logits, per_token, normalised)
+        expected, expected_shares = super().route(logits, per_token, normalised)
+        # Experts that tie may change places, so their logits are compared and not their numbers.
+        if not torch.equal(logits.gather(1, chosen), logits.gather(1, expected)):
+            raise KernelMismatchError("the router chooses other experts than its reference")
+        return chosen, _compare("the router", shares, expected_shares)
+
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
         expected = super().mix_experts(x, experts, chosen, shares)
         return _compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
@@ -61,10 +70,11 @@ class CheckedKernels(Kernels):
         expected = super().attend(query, pool, layer, batch, spec)
         return _compare("attention", self._fast.attend(query, pool, layer, batch, spec), expected)
 
-    def add_noise(self, scores: Tensor, keys: Tensor) -> Tensor:
-        zeros = torch.zeros_like(scores)  # Real scores may hold -inf.
-        _compare("the sampling noise", self._fast.add_noise(zeros, keys), super().add_noise(zeros, keys))
-        return self._fast.add_noise(scores, keys)
+    def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        ids = self._fast.sample(scores, settings, keys)
+        if fault := sampling.fault_in(ids, scores, settings, keys):
+            raise KernelMismatchError(f"the sampler differs from its reference: {fault}")
+        return ids
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> Tensor:

@@ -8,11 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.batch import NO_SLOT, Batch, Span
+from kvrelay.workers.kernels import sampling
 
 Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
-
-# MurmurHash3's finaliser constants, as signed 32-bit integers.
-MIX_1, MIX_2 = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +49,11 @@ class Kernels:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
+
+    def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest experts and their shares, as `mix_experts` takes them."""
+        shares, chosen = logits.softmax(-1, dtype=torch.float32).topk(per_token)
+        return chosen, shares / shares.sum(-1, keepdim=True) if normalised else shares
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
         """Runs each row through its `chosen` experts, and adds up the results weighted by `shares`.
@@ -94,13 +97,9 @@ class Kernels:
         """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV in the pool."""
         return torch.cat([attend_span(query, pool, layer, batch, span, spec) for span in batch.spans])
 
-    def add_noise(self, scores: Tensor, keys: Tensor) -> Tensor:
-        """Adds Gumbel noise that depends only on a row's two int32 keys and on the token id."""
-        ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
-        bits = _mix(_mix(ids ^ keys[:, :1]) + keys[:, 1:]) & 0x7FFFFFFF
-        # The draws that win are the smallest, where float32 is finest. Rounding must not reach 1.
-        uniform: Tensor = ((bits.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-        return scores - torch.log(-torch.log1p(-uniform))
+    def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        """A token id for each row. See `sampling.sample`."""
+        return sampling.sample(scores, settings, keys)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -136,10 +135,3 @@ def attend_span(query: Tensor, pool: Tensor, layer: int, batch: Batch, span: Spa
     scores = scores.masked_fill(~visible(span, positions, spec.window), -torch.inf)
     weights = softmax_with_sinks(scores, None if spec.sinks is None else spec.sinks[:, None, None])
     return torch.einsum("hqk,khd->qhd", weights, kv[:, :, 1]).to(query.dtype)
-
-
-def _mix(bits: Tensor) -> Tensor:
-    # The masks turn int32's arithmetic shifts into logical ones.
-    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * MIX_1
-    bits = (bits ^ ((bits >> 13) & 0x7FFFF)) * MIX_2
-    return bits ^ ((bits >> 16) & 0xFFFF)

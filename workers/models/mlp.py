@@ -35,9 +35,7 @@ class ExpertMlp:
         self.linears = [self._router]
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        shares, chosen = self._router(x).softmax(-1, dtype=torch.float32).topk(self._mixture.per_token)
-        if self._mixture.normalised:
-            shares = shares / shares.sum(-1, keepdim=True)
+        chosen, shares = kernels.route(self._router(x), self._mixture.per_token, self._mixture.normalised)
         return kernels.mix_experts(x, self._experts, chosen, shares)
 
 

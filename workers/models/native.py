@@ -69,7 +69,7 @@ class NativeDecoder:
             if last and len(batch.logit_rows) == 0:
                 return x.new_empty(0, self.vocab_size)
             x = kernels.attend(query, pool, index, batch, layer.attention).flatten(1)
-            if last and len(batch.logit_rows) < len(x):  # All KV is stored, so the other rows are done.
+            if last and not batch.wants_all_logits:  # All KV is stored, so the other rows are done.
                 x, residual = x.index_select(0, batch.logit_rows), residual.index_select(0, batch.logit_rows)
             x = layer.out(x)
             x, residual = kernels.add_norm(ranks.sum(x) if ranks else x, residual, layer.mlp_norm, eps)

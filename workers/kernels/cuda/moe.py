@@ -5,8 +5,38 @@ tiles of rows. The host never learns how long the runs are: it launches enough p
 and each finds its own tile, or ends at once.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from kvrelay.workers.kernels.reference import Experts, Kernels
+
+_MIN_DOT = 16  # The shortest side that `tl.dot` takes.
+
+
+def route(logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
+    return Kernels().route(logits, per_token, normalised)
+
+
+def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
+    assert all(tensor.is_contiguous() for tensor in (x, experts.gate_up, experts.down, chosen, shares))
+    (count, hidden, inner), num_pairs, per_token = experts.down.shape, chosen.numel(), chosen.shape[1]
+    pairs, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (num_pairs, count))
+    group_pairs_kernel[(count,)](chosen, pairs, counts, num_pairs, 1024)
+
+    tile_rows = _MIN_DOT if num_pairs <= _MIN_DOT * count else 64
+    most_tiles = min(num_pairs, num_pairs // tile_rows + count)  # Each expert's last tile may be nearly empty.
+    active, results = x.new_empty(num_pairs, inner), x.new_empty(num_pairs, hidden)
+    for source, weight, out, scale, pairs_per_row, tile_columns in (
+        (x, experts.gate_up, active, None, per_token, 64),
+        (active, experts.down, results, shares, 1, 128),
+    ):
+        expert_product_kernel[most_tiles, triton.cdiv(out.shape[1], tile_columns)](
+            source, weight, out, scale, pairs, counts, pairs_per_row, source.shape[1], out.shape[1], count,
+            triton.next_power_of_2(count), tile_rows, tile_columns, 128 // x.itemsize, num_stages=3,
+        )  # fmt: skip
+    return results.view(-1, per_token, hidden).sum(1)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from kvrelay.workers.batch import Batch
-from kvrelay.workers.kernels import triton_attention, triton_fused, triton_moe
+from kvrelay.workers.kernels.cuda import attention, fused, moe, sampling
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 
 _MAX_SPLITS = 32
@@ -27,7 +27,7 @@ class TritonKernels(Kernels):
         assert x.is_contiguous() and (residual is None or residual.is_contiguous())
         out = torch.empty_like(x)
         tile = triton.next_power_of_2(x.shape[1])
-        triton_fused.add_norm_kernel[(len(x),)](
+        fused.add_norm_kernel[(len(x),)](
             x, residual, weight, out, eps, x.shape[1], tile, num_warps=min(max(tile // 512, 1), 16)
         )
         return out, x if residual is None else residual
@@ -36,27 +36,14 @@ class TritonKernels(Kernels):
         assert gate_up.is_contiguous()
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
-        triton_fused.silu_mul_kernel[rows, triton.cdiv(width, 1024)](gate_up, out, width, 1024)
+        fused.silu_mul_kernel[rows, triton.cdiv(width, 1024)](gate_up, out, width, 1024)
         return out
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
-        assert all(tensor.is_contiguous() for tensor in (x, experts.gate_up, experts.down, chosen, shares))
-        (count, hidden, inner), num_pairs, per_token = experts.down.shape, chosen.numel(), chosen.shape[1]
-        pairs, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (num_pairs, count))
-        triton_moe.group_pairs_kernel[(count,)](chosen, pairs, counts, num_pairs, 1024)
+        return moe.mix_experts(x, experts, chosen, shares)
 
-        tile_rows = _MIN_DOT if num_pairs <= _MIN_DOT * count else 64
-        most_tiles = min(num_pairs, num_pairs // tile_rows + count)  # Each expert's last tile may be nearly empty.
-        active, results = x.new_empty(num_pairs, inner), x.new_empty(num_pairs, hidden)
-        for source, weight, out, scale, pairs_per_row, tile_columns in (
-            (x, experts.gate_up, active, None, per_token, 64),
-            (active, experts.down, results, shares, 1, 128),
-        ):
-            triton_moe.expert_product_kernel[most_tiles, triton.cdiv(out.shape[1], tile_columns)](
-                source, weight, out, scale, pairs, counts, pairs_per_row, source.shape[1], out.shape[1], count,
-                triton.next_power_of_2(count), tile_rows, tile_columns, 128 // x.itemsize, num_stages=3,
-            )  # fmt: skip
-        return results.view(-1, per_token, hidden).sum(1)
+    def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
+        return moe.route(logits, per_token, normalised)
 
     def rope_store(
         self,
@@ -70,7 +57,7 @@ class TritonKernels(Kernels):
         assert qkv.is_contiguous()
         tokens, all_heads, dim = qkv.shape
         query = qkv.new_empty(tokens, all_heads - 2 * pool.shape[1], dim)
-        triton_fused.rope_store_kernel[tokens, triton.cdiv(all_heads, 8)](
+        fused.rope_store_kernel[tokens, triton.cdiv(all_heads, 8)](
             qkv, query, pool[:, :, layer], batch.slots, *(rotation or (None, None)),
             *((norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)),
             TILE_HEADS=8, **_geometry(query, pool),
@@ -95,7 +82,7 @@ class TritonKernels(Kernels):
         if prefills := batch.spans[batch.num_decodes :]:
             tile_rows = max(_MIN_DOT, (64 if query.dtype == torch.float32 else 128) // shrink)
             num_tiles = triton.cdiv(max(span.num_rows for span in prefills), tile_rows)
-            triton_attention.prefill_kernel[heads, num_tiles, len(prefills)](
+            attention.prefill_kernel[heads, num_tiles, len(prefills)](
                 query, out, *inputs, batch.row_starts, batch.num_decodes,
                 TILE_ROWS=tile_rows, num_warps=8 if tile_rows == 128 else 4, **constants,
             )  # fmt: skip
@@ -105,22 +92,18 @@ class TritonKernels(Kernels):
             if splits > 1:
                 parts = query.new_empty((sequences, heads, splits, dim), dtype=torch.float32)
                 log_totals = parts.new_empty(sequences, heads, splits)
-            triton_attention.decode_kernel[sequences, kv_heads, splits](
+            attention.decode_kernel[sequences, kv_heads, splits](
                 query, parts, *inputs, log_totals,
                 TILE_ROWS=max(_MIN_DOT, triton.next_power_of_2(heads // kv_heads)), **constants,
             )  # fmt: skip
             if splits > 1:
-                triton_attention.merge_kernel[(sequences * heads,)](
+                attention.merge_kernel[(sequences * heads,)](
                     parts, log_totals, out, splits, dim, constants["TILE_DIM"], _MAX_SPLITS
                 )
         return out
 
-    def add_noise(self, scores: Tensor, keys: Tensor) -> Tensor:
-        assert scores.is_contiguous() and keys.is_contiguous()
-        rows, vocab = scores.shape
-        out = torch.empty_like(scores)
-        triton_fused.add_noise_kernel[rows, triton.cdiv(vocab, 2048)](scores, keys, out, vocab, 2048)
-        return out
+    def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        return sampling.sample(scores, settings, keys)
 
 
 def _geometry(query: Tensor, pool: Tensor) -> dict[str, Any]:

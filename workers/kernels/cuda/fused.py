@@ -3,11 +3,6 @@
 import triton
 import triton.language as tl
 
-from kvrelay.workers.kernels import reference
-
-_MIX_1 = tl.constexpr(reference.MIX_1)
-_MIX_2 = tl.constexpr(reference.MIX_2)
-
 
 @triton.jit
 def add_norm_kernel(
@@ -112,27 +107,3 @@ def rope_store_kernel(
     row = slot % BLOCK_SIZE + tl.where(is_value, BLOCK_SIZE, 0)
     offsets = slot // BLOCK_SIZE * BLOCK_STRIDE + kv_head * HEAD_STRIDE + row * DIM + dims
     tl.store(cache_ptr + offsets, out, mask=inside & (heads >= HEADS) & (slot >= 0))
-
-
-@triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    # Unsigned, because signed overflow is undefined for the compiler.
-    bits = (bits ^ (bits >> 16)) * tl.full((), _MIX_1, tl.int32).to(tl.uint32, bitcast=True)
-    bits = (bits ^ (bits >> 13)) * tl.full((), _MIX_2, tl.int32).to(tl.uint32, bitcast=True)
-    return bits ^ (bits >> 16)
-
-
-@triton.jit
-def add_noise_kernel(
-    scores_ptr: tl.tensor, keys_ptr: tl.tensor, out_ptr: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    first_key = tl.load(keys_ptr + row * 2).to(tl.uint32, bitcast=True)
-    second_key = tl.load(keys_ptr + row * 2 + 1).to(tl.uint32, bitcast=True)
-    bits = _mix(_mix(ids.to(tl.uint32) ^ first_key) + second_key) & 0x7FFFFFFF
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log1p(-u), by its series where 1 - u would lose u's digits.
-    exponential = tl.where(u < 0.03, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
-    scores = tl.load(scores_ptr + row * VOCAB + ids, mask=ids < VOCAB)
-    tl.store(out_ptr + row * VOCAB + ids, scores - tl.log(exponential), mask=ids < VOCAB)

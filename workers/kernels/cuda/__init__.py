@@ -1,0 +1,1 @@
+"""The GPU's fast path: Triton kernels and their launches."""

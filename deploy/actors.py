@@ -111,6 +111,7 @@ class WorkerActor(_Shell):
             return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
         from kvrelay.workers.worker import Worker
 
+        _require_given_gpu(plan)
         worker = Worker(plan.config, plan.checkpoint, _claim_cores(ranks_here), plan.tokenizer_folder, size)
         self._group_address = worker.open_group(node.address(), plan.secret) if size > 1 else ""
         return worker
@@ -154,6 +155,7 @@ class RankActor(_Shell):
             self._plan = plan = node.settle_in(plan, with_weights=True)
             from kvrelay.workers.follower import Follower
 
+            _require_given_gpu(plan)
             self._follower = Follower(plan.config, plan.checkpoint, _claim_cores(ranks_here), shard)
         self._at = _placement(self._follower.device_name, self._follower.dtype_name)
         return self._at
@@ -230,6 +232,14 @@ def _importing() -> Iterator[None]:
     gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
     yield
     freeze_heap()
+
+
+def _require_given_gpu(plan: ClusterPlan) -> None:
+    """With --device auto, the worker would otherwise hold the GPU and serve on the CPU."""
+    from kvrelay.workers.device import require_gpu
+
+    if plan.config.device != "cpu" and (gpu := node.own_gpu()):
+        require_gpu(f"Ray has given a worker GPU {gpu} of {node.address()}")
 
 
 def _claim_cores(ranks_here: int) -> "CoreShare":

@@ -42,7 +42,10 @@ def examine(worker: Any) -> dict[str, str]:
 def _describe_gpu() -> str:
     import torch
 
+    from kvrelay.workers.device import driver_version
+
     card, others = torch.cuda.get_device_properties(0), range(1, torch.cuda.device_count())
     reached = sum(torch.cuda.can_device_access_peer(0, other) for other in others)
     peers = f", peer access to {reached} of {len(others)} other GPU(s)" if others else ""
-    return f"{card.name}, {card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}{peers}"
+    software = f"CUDA {torch.version.cuda}, driver {driver_version() or 'unknown'}"
+    return f"{card.name}, {card.total_memory / 2**30:.0f} GiB, {software}{peers}"

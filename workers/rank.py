@@ -15,6 +15,7 @@ from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers import memory, stages, trials
 from kvrelay.workers.cores import CoreShare
+from kvrelay.workers.device import choose_device
 from kvrelay.workers.graphs import DecodeGraphs
 from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.group.messages import Done
@@ -38,7 +39,7 @@ class Rank:
     runner: Runner
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
-        self.device = _choose_device(config.device)
+        self.device = choose_device(config.device)
         on_gpu = self.device.type == "cuda"
         self.dtype_name: str = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
@@ -134,14 +135,6 @@ class Rank:
 
     def _count(self, sharers: int) -> str:
         return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"
-
-
-def _choose_device(choice: str) -> torch.device:
-    if choice != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if choice == "cuda":
-        raise StartupError(f"--device cuda cannot be used: torch {torch.__version__} finds no GPU.")
-    return torch.device("cpu")
 
 
 def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

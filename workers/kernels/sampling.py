@@ -17,6 +17,11 @@ _SCORES_AT_ONCE = 2**17  # A draw makes many passes, which should stay in the ca
 _UNIT_MASS = 2.0**42  # The best token's. A million such tokens still sum within an int64.
 _DIGITS = [(20, 2048), (10, 1024), (0, 1024)]  # A float32's 31 bits below the sign: each digit's shift and range.
 
+# What another order of float32 operations may change, with a margin of about five times.
+_MASS_ROUNDING = 2e-5  # Of a sum of probabilities.
+_SCORE_ROUNDING = 1e-6  # Of a score divided by the temperature.
+_NOISE_ROUNDING = 2e-5  # In score plus noise, which is within 25 of zero for any token that can win.
+
 
 def sample(scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     """Returns int32 [rows]: each row's token, or -1 where its best score is not finite or any is NaN.
@@ -32,23 +37,54 @@ def sample(scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
 
 
 def fault_in(ids: Tensor, scores: Tensor, settings: Tensor, keys: Tensor) -> str | None:
-    """Why `ids` cannot be what `sample` gives, if so."""
-    wrong = int((ids != sample(scores, settings, keys)).sum())
-    return f"{wrong} of {len(ids)} rows have another token" if wrong else None
+    """Why `ids` cannot be what `sample` gives, if so. A drawn token may differ only where rounding decides."""
+    expected = sample(scores, settings, keys)
+    if ids.shape != expected.shape or ids.dtype != expected.dtype:
+        return f"the ids are {ids.dtype} {list(ids.shape)}"
+    for row in (ids != expected).nonzero()[:, 0].tolist():
+        token, wanted, one = int(ids[row]), int(expected[row]), slice(row, row + 1)
+        drawn = settings[row, 0] >= GREEDY_BELOW and wanted >= 0 and 0 <= token < scores.shape[1]
+        if not (drawn and _nearly_wins(token, scores[one].float(), settings[one], keys[one])):
+            return f"row {row} of {len(ids)} has token {token} in place of {wanted}"
+    return None
+
+
+def _nearly_wins(token: int, scores: Tensor, settings: Tensor, keys: Tensor) -> bool:
+    """Whether some cut that rounding allows keeps the token, and no token that beats it clearly. There is one row."""
+    scores = scores - scores.max()
+    scaled = scores / settings[:, :1]
+    cuts = []
+    for sign in (1, -1):
+        moved = settings.clone()
+        moved[:, 2] *= 1 + sign * _MASS_ROUNDING * (settings[:, 2] < 1)
+        moved[:, 3] *= 1 + sign * _SCORE_ROUNDING
+        cuts.append(_lowest_kept(scaled, moved))
+    loose, strict = cuts
+    # The division can make a tie of scores that differ. At the cut, only the best of those is sure to stay.
+    at_cut = scores.masked_fill(scaled != strict, -math.inf).max()
+    rivals = ((scaled >= strict) & (scores >= at_cut)) | (scores >= scores[0, token])
+    noisy = _add_noise(scaled, keys)
+    return bool(scaled[0, token] >= loose and noisy[0, token] >= noisy[rivals].max() - _NOISE_ROUNDING)
 
 
 def _draw(scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     """Each row's best score is 0."""
-    temperature, top_k, top_p, floor = settings.split(1, dim=1)
-    scores, lowest = scores / temperature, torch.full_like(floor, -math.inf)
+    scores = scores / settings[:, :1]
+    if (lowest := _lowest_kept(scores, settings)).isfinite().any():
+        scores = scores.masked_fill(scores < lowest, -math.inf)
+    return _add_noise(scores, keys).argmax(-1)
+
+
+def _lowest_kept(scores: Tensor, settings: Tensor) -> Tensor:
+    """[rows, 1]: where the filters cut scores that are already divided by the temperature."""
+    _, top_k, top_p, floor = settings.split(1, dim=1)
+    lowest = torch.full_like(floor, -math.inf)
     with_k = ((top_k > 0) & (top_k < scores.shape[1]))[:, 0]
     if with_k.any():
         lowest[with_k] = _lowest_in_top_k(scores[with_k], top_k[with_k], top_p[with_k])
     if (with_p := (top_p[:, 0] < 1) & ~with_k).any():
         lowest[with_p] = _lowest_in_top_p(scores[with_p], top_p[with_p])
-    if (floor := torch.maximum(floor, lowest)).isfinite().any():
-        scores = scores.masked_fill(scores < floor, -math.inf)
-    return _add_noise(scores, keys).argmax(-1)
+    return torch.maximum(floor, lowest)
 
 
 def _lowest_in_top_k(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -29,10 +29,8 @@ def check_kernels(setup: Setup) -> str:
     on_gpu = setup.on_gpu
     names = list(CASES) if on_gpu else ["odd sizes"]
     for name in names:
-        for multiprocessors in (1, 132) if on_gpu else (1,):  # Decode without and with split keys.
-            check_case(
-                TritonKernels(multiprocessors), CASES[name], torch.device(setup.device), getattr(torch, setup.dtype)
-            )
+        device = torch.device(setup.device)
+        check_case(TritonKernels.for_device(device), CASES[name], device, getattr(torch, setup.dtype), graphs=True)
     return f"equal to the reference: {'; '.join(names)}"
 
 
@@ -46,7 +44,10 @@ def check_experts(setup: Setup) -> str:
 
     for case in MIXTURE_CASES.values():
         run_mixture_case(
-            CheckedKernels(TritonKernels(1)), case, torch.device(setup.device), getattr(torch, setup.dtype)
+            CheckedKernels(TritonKernels.for_device(torch.device(setup.device))),
+            case,
+            torch.device(setup.device),
+            getattr(torch, setup.dtype),
         )
     graphs = check_graphs(setup, MIXTURE_30B if setup.on_gpu else TINY_MIXTURE)
     return f"equal to the reference: {'; '.join(MIXTURE_CASES)}; {graphs}"

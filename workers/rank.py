@@ -142,4 +142,4 @@ def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         return fastest_cpu_kernels(dtype)
     from kvrelay.workers.kernels.cuda.kernels import TritonKernels  # Triton exists only for Linux.
 
-    return TritonKernels(torch.cuda.get_device_properties(device).multi_processor_count)
+    return TritonKernels.for_device(device)

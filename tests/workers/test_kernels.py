@@ -28,9 +28,10 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists
 
 
 def triton_kernels(multiprocessors):
+    from kvrelay.workers.kernels.cuda.card import Card
     from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
-    return TritonKernels(multiprocessors)
+    return TritonKernels(Card(multiprocessors))
 
 
 def tiny_runner(folder, kernels):
@@ -52,14 +53,6 @@ def test_cpu_decodes_of_unlike_lengths_are_attended_in_separate_groups(monkeypat
     check_case(CpuKernels(), CASES["grouped heads"], CPU, torch.float32)
 
 
-# The interpreter has no bfloat16. With one multiprocessor, three sequences are not split and one is.
-@needs_triton
-@pytest.mark.parametrize(("dtype", "multiprocessors"), [(torch.float16, 1), (torch.float32, 4)])
-@pytest.mark.parametrize("name", CASES)
-def test_triton_kernels_match_the_reference_in_the_interpreter(name, dtype, multiprocessors):
-    check_case(triton_kernels(multiprocessors), CASES[name], CPU, dtype)
-
-
 @needs_triton
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("name", MIXTURE_CASES)
@@ -73,7 +66,7 @@ def test_triton_kernels_compile_for_sm_90(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = "add_norm decode expert_product group_pairs merge prefill rope_store silu_mul"
+    kernels = "add_norm attend expert_product group_pairs merge plan rope_store rotation silu_mul"
     assert result.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
 
 

@@ -40,15 +40,20 @@ _STEPS = [
     [(1, 230, 231), (0, 2, 3), (2, 33, 34)],
     [(1, 231, 232)],
 ]
+# Steps over the same keys, each with the (tokens, sequences) of the graph that it is padded to.
+_GRAPH_STEPS = [
+    ([(0, 2, 3), (1, 231, 232)], (3, 3)),
+    ([(0, 2, 3), (2, 32, 34), (1, 213, 232)], (24, 5)),
+]
 _LONGEST = 232
 
 
-def check_case(fast: Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> None:
-    """Raises `KernelMismatchError` if `fast` disagrees with the reference."""
-    run_case(CheckedKernels(fast), case, device, dtype)
+def check_case(fast: Kernels, case: Case, device: torch.device, dtype: torch.dtype, *, graphs: bool = False) -> None:
+    """Raises `KernelMismatchError` if `fast` disagrees with the reference. `graphs` adds padded batches."""
+    run_case(CheckedKernels(fast), case, device, dtype, graphs=graphs)
 
 
-def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dtype) -> None:
+def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dtype, *, graphs: bool = False) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> torch.Tensor:
@@ -63,13 +68,14 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
 
     spec = AttentionSpec(case.dim**-0.5, case.window, case.softcap, randn(case.heads) + 2 if case.sinks else None)
     norms = HeadNorms(randn(case.dim), randn(case.dim), 1e-6) if case.head_norms else None
-    for step in _STEPS:
-        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device)
+    for step, graph in [*((step, None) for step in _STEPS), *(_GRAPH_STEPS if graphs else ())]:
+        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device, graph)
         angles = randn(len(batch.positions), 1, case.dim).float()
         qkv = randn(len(batch.positions), case.heads + 2 * case.kv_heads, case.dim)
         query = kernels.rope_store(qkv, pool, 1, batch, (angles.cos(), angles.sin()) if case.rope else None, norms)
         kernels.attend(query, pool, 1, batch, spec)
 
+    kernels.rotation(batch.positions, randn(case.dim).float(), 1.25)
     hidden = case.heads * case.dim
     for residual in (None, randn(3, hidden)):
         kernels.add_norm(randn(3, hidden), residual, randn(hidden), 1e-5)

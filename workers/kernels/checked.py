@@ -48,6 +48,11 @@ class CheckedKernels(Kernels):
         expected = super().mix_experts(x, experts, chosen, shares)
         return _compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        cos, sin = super().rotation(positions, frequencies, scale)
+        fast_cos, fast_sin = self._fast.rotation(positions, frequencies, scale)
+        return _compare("RoPE's cosine", fast_cos, cos), _compare("RoPE's sine", fast_sin, sin)
+
     def rope_store(
         self,
         qkv: Tensor,
@@ -78,6 +83,8 @@ class CheckedKernels(Kernels):
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor) -> Tensor:
+    if not len(expected):  # A batch of nothing but padding stores no KV.
+        return actual
     error = (actual.float() - expected.float()).flatten(1).abs().amax(1)
     worst = (error / expected.float().flatten(1).abs().amax(1).clamp(min=1e-4)).max().item()
     if not worst <= _TOLERANCE[expected.dtype]:

@@ -67,6 +67,11 @@ class Kernels:
             results[rows, places] = functional.linear(functional.silu(gate) * up, experts.down[expert])
         return (results * shares[..., None]).to(x.dtype).sum(1)
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The scaled cos and sin of each position times each frequency, as `rope_store` takes them."""
+        angles = positions[:, None, None] * frequencies
+        return angles.cos() * scale, angles.sin() * scale
+
     def rope_store(
         self,
         qkv: Tensor,
@@ -94,12 +99,25 @@ class Kernels:
         return query
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
-        """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV in the pool."""
-        return torch.cat([attend_span(query, pool, layer, batch, span, spec) for span in batch.spans])
+        """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV in the pool.
+
+        A padding token's result is zero.
+        """
+        out = torch.zeros_like(query)
+        for span in batch.spans or _read_spans(batch):
+            if span.num_rows and span.seq_len:
+                out[span.rows] = attend_span(query, pool, layer, batch, span, spec)
+        return out
 
     def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         """A token id for each row. See `sampling.sample`."""
         return sampling.sample(scores, settings, keys)
+
+
+def _read_spans(batch: Batch) -> list[Span]:
+    """Of a graph's batch, from the device."""
+    columns = batch.row_starts[:-1], batch.row_starts.diff(), batch.seq_lens, batch.block_starts
+    return list(map(Span, *(column.tolist() for column in columns)))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -58,7 +58,7 @@ class NativeDecoder:
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
-        rotation = self._rope.rotation(batch.positions)
+        rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None
         for index, layer in enumerate(self._layers):

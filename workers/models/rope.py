@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvrelay.workers.kernels.reference import Kernels
+
 _DEFAULT_MAX_POSITIONS = 2048
 
 
@@ -37,6 +39,5 @@ class Rope:
         # Negative angles for the first half negate its sines, as `Kernels.rope_store` wants them.
         self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
 
-    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None, None] * self._frequencies
-        return angles.cos() * self._scale, angles.sin() * self._scale
+    def rotation(self, positions: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        return kernels.rotation(positions, self._frequencies, self._scale)

@@ -1,0 +1,58 @@
+"""What the launches need to know of a GPU, and the attention tiles that suit each architecture."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+MIN_DOT = 16  # The shortest side that `tl.dot` takes.
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    multiprocessors: int
+    capability: tuple[int, int] = (8, 0)
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        """Off a GPU, where Triton's interpreter runs the kernels, a small card."""
+        if device.type != "cuda":
+            return cls(4)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, (properties.major, properties.minor))
+
+    @property
+    def overlap(self) -> dict[str, bool]:
+        """Launch options with which a kernel starts while the one before it ends (programmatic dependent launch)."""
+        return {"PDL": True, "launch_pdl": True} if self.capability == (9, 0) else {"PDL": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """How one attention launch cuts its work."""
+
+    rows: int  # Of a tile of queries. A row is one head of one token.
+    keys: int  # Read in each turn of the loop.
+    warps: int
+    stages: int  # Tiles of keys and values in shared memory. All but one are loading.
+    resident: int  # Programs that a multiprocessor holds at once.
+    min_keys: int  # A shorter range does not pay for its merge.
+    waves: int  # Splitting makes at most this many times as many programs as the card holds.
+
+
+# (narrow, wide) for 16-bit heads of 128. Only sm_90's are measured. The others are chosen to fit without a spill.
+_SMALL_MEMORY = Tiling(16, 32, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)
+_TILINGS = {
+    (8, 0): (Tiling(16, 64, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)),
+    (9, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 64, 8, 3, 1, 512, 4)),
+    (10, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 64, 8, 3, 1, 512, 4)),
+}
+
+
+def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
+    """For sequences with a few rows, and for the rest. Wider heads get smaller tiles, to fit the same memory."""
+    narrow, wide = _TILINGS.get(card.capability, _SMALL_MEMORY)
+    shrink = max(1, tile_dim * itemsize // 256)
+    narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
+    if itemsize == 4:  # Without tensor cores, both operands of a product are in registers.
+        return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=32, keys=MIN_DOT, stages=2)
+    return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))

@@ -1,89 +1,140 @@
 """Measures one GPU through the HTTP endpoint, beside the floor and transformers, offline, with random weights.
 
     python -m kvrelay.benchmarks.gpu_speed
+    python -m kvrelay.benchmarks.gpu_speed --only floor aggregated -- --no-async-scheduling
 
 The model has Llama-3.1-8B's shape, and the workloads need a card of 80 GB. `--rehearse` runs the same steps on
 the CPU with a tiny model, which tests this script and says nothing about a GPU.
 """
 
 import time
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 
-from kvrelay.benchmarks.gpu_steps import Setup, command
-from kvrelay.benchmarks.load import Reply, Workload
+from kvrelay.benchmarks.gpu import workloads
+from kvrelay.benchmarks.gpu.setup import Setup
+from kvrelay.benchmarks.gpu.steps import Parts, Step, Steps, command, parser_for
+from kvrelay.benchmarks.gpu.workloads import TURN_TOKENS, Figure, Floors, Sizes, first_token_s, second_token_s
+from kvrelay.benchmarks.load import Workload
 from kvrelay.benchmarks.server import Server
 
-Figures = dict[Workload | str, float]  # Seconds for a workload, and other figures by name.
-
 _TRANSFORMERS_BATCH = 128  # Its unchunked prefill of 256 prompts would not fit in 80 GB.
-_SECOND_TOKEN = "ms from the long prompt's first token to its second"
+_READS, _SECOND_TOKEN = "memory reads", "the long prompt's second token"
 
 
-def _workloads(setup: Setup) -> tuple[Workload, Workload, Workload]:
-    """One stream, many streams, and the long prompt's first token."""
-    first_token = Workload(1, setup.long_prompt_tokens, 1)
-    if setup.on_gpu:
-        return Workload(1, 256, 256), Workload(256, 1024, 128), first_token
-    return Workload(1, 16, 8), Workload(4, 32, 4), first_token
-
-
-def measure_floor(setup: Setup) -> Figures:
+def measure_floor(setup: Setup) -> Parts:
     from kvrelay.benchmarks.floor import Floor
 
-    floor = Floor(setup.config, setup.device, setup.dtype)
+    floor, sizes = Floor(setup.config, setup.device, setup.dtype), Sizes.of(setup)
     bandwidth = floor.bandwidth()
-    figures: Figures = {work: floor.parts(work, bandwidth).total for work in _workloads(setup)}
-    return figures | {"GB/s of memory reads": bandwidth / 1e9}
+
+    def burst(work: Workload) -> Figure:
+        parts = floor.parts(work, bandwidth)
+        terms = f"{parts.prompt_products:.3f} prompts + {parts.decode_products:.3f} decodes + {parts.kv_reads:.3f} KV"
+        return Figure(parts.total, f"{parts.total:.3f} s ({terms})")
+
+    def products(rows: int, sampled_rows: int) -> Figure:
+        return Figure(seconds := floor.step_seconds(rows, sampled_rows), f"{seconds * 1000:.2f} ms")
+
+    yield _READS, lambda: Figure(bandwidth, f"{bandwidth / 1e9:,.0f} GB/s")
+    for work in (sizes.one, sizes.many, sizes.first_token):
+        yield str(work), partial(burst, work)
+    for name, shape in _step_shapes(sizes).items():
+        yield name, partial(products, *shape)
 
 
-def measure_aggregated(setup: Setup) -> Figures:
-    one, many, first_token = _workloads(setup)
-    figures: Figures = {}
+def _step_shapes(sizes: Sizes) -> dict[str, tuple[int, int]]:
+    decodes = sizes.one.streams, sizes.short.streams + 1, sizes.many.streams
+    shapes = {f"a decode step's products, {rows} row(s)": (rows, rows) for rows in decodes}
+    return shapes | {f"the products of a {TURN_TOKENS}-token turn": (TURN_TOKENS, 1)}
+
+
+def _floors(steps: Steps) -> Floors:
+    found = {part: figure.value for (step, part), figure in steps.results.items() if step == "floor"}
+    sizes = Sizes.of(steps.setup)
+    return Floors(
+        {work: found[str(work)] for work in (sizes.one, sizes.many, sizes.first_token) if str(work) in found},
+        {shape: found[name] for name, shape in _step_shapes(sizes).items() if name in found},
+        steps.setup.kv_bytes_a_token / found[_READS] if _READS in found else 0,
+    )
+
+
+def measure_aggregated(setup: Setup, floors: Floors, rounds: int) -> Parts:
+    sizes = Sizes.of(setup)
     with setup.serve("--prefill", "0") as server:
+
+        def long_prompts(work: Workload) -> Figure:
+            replies = [burst.replies[0] for burst in setup.bursts(server, work, 6)[1:]]  # The first warms up.
+            if work.output_tokens > 1:
+                return Figure(seconds := median(map(second_token_s, replies)), f"{seconds * 1000:.1f} ms later")
+            seconds = median(map(first_token_s, replies))
+            return Figure(seconds, workloads.describe_burst(work, seconds, floors))
+
         setup.bursts(server, Workload(2, 32, 4), 1)  # A warm-up.
-        for work in (one, many):
-            figures[work] = median(burst.seconds for burst in setup.bursts(server, work, 3))
-        replies = _long_replies(setup, server)
-        figures[first_token] = median(reply.token_times()[0] - reply.sent_at for reply in replies)
-        return figures | {_SECOND_TOKEN: _second_token_ms(replies)} | _costs(setup, server)
+        for greedy in (sizes.one, sizes.many):
+            for work in (greedy, replace(greedy, top_p=True)):
+                yield str(work), partial(workloads.measure_burst, setup, server, work, floors, rounds)
+        yield f"the first token of {setup.long_prompt_tokens:,}", partial(long_prompts, sizes.first_token)
+        yield _SECOND_TOKEN, partial(long_prompts, replace(sizes.first_token, output_tokens=4))
+        yield (
+            f"{TURN_TOKENS} tokens on a cached prefix of {sizes.context_tokens:,}",
+            partial(workloads.measure_turn, setup, server, floors),
+        )
+        yield (
+            f"a stream of {sizes.context_tokens:,} among {sizes.short}",
+            partial(workloads.measure_long_among_short, setup, server, floors, rounds),
+        )
+        yield "costs", partial(_costs, setup, server)
 
 
-def measure_hand_off(setup: Setup) -> Figures:
+def measure_hand_off(setup: Setup, alone: Figure | None) -> Parts:
+    """`alone` is the second token's time with no hand-off."""
+
+    def hand_off() -> str:
+        replies = [burst.replies[0] for burst in setup.hand_offs(server, 5)]
+        size = setup.long_prompt_tokens * setup.kv_bytes_a_token
+        rate = size / median(reply.last("kvrelay")["transfer_ms"] for reply in replies) / 1e6
+        second = median(map(second_token_s, replies))
+        added = f", {(second - alone.value) * 1000:.1f} ms added before the second token" if alone else ""
+        return (
+            f"{rate:,.1f} GB/s for {size / 2**20:g} MiB with its confirmation, a copy within one device; "
+            f"{second * 1000:.1f} ms between the first two tokens{added}"
+        )
+
     with setup.serve_hand_off() as server:
-        replies = _long_replies(setup, server)
-        reports = [reply.last("kvrelay") for reply in replies]
-        for report in reports:
-            assert (report["transport"], report["transferred_tokens"]) == ("nixl", setup.long_prompt_tokens), report
-        size, milliseconds = setup.long_prompt_kv_bytes, median(report["transfer_ms"] for report in reports)
-        rate = f"GB/s for {size / 2**20:g} MiB with its confirmation, a copy within one device"
-        return _costs(setup, server) | {rate: size / milliseconds / 1e6, _SECOND_TOKEN: _second_token_ms(replies)}
+        yield f"{setup.long_prompt_tokens:,} tokens", hand_off
+        yield "costs", partial(_costs, setup, server)
 
 
-def measure_worker(setup: Setup) -> Figures:
+def measure_worker(setup: Setup) -> Parts:
     """What a served worker's pool would hide, as that takes whatever memory is left."""
     import torch
 
-    started = time.monotonic()
-    runner = setup.start_worker({}).runner
-    figures: Figures = {"s to start, without Ray": time.monotonic() - started}
-    if runner.graphs:
-        figures["s of that to capture graphs"] = runner.graphs.capture_s
-        figures["GiB at the peak, without the pool"] = (torch.cuda.max_memory_reserved() - runner.pool.nbytes) / 2**30
-    return figures
+    def start() -> str:
+        started = time.monotonic()
+        runner = setup.start_worker().runner
+        text = f"{time.monotonic() - started:.1f} s"
+        if runner.graphs:
+            peak = (torch.cuda.max_memory_reserved() - runner.pool.nbytes) / 2**30
+            text += f", {runner.graphs.capture_s:.1f} of them for graphs; {peak:.1f} GiB at the peak, without the pool"
+        return text
+
+    yield "a start without Ray", start
 
 
-def measure_transformers(setup: Setup) -> Figures:
+def measure_transformers(setup: Setup, floors: Floors) -> Parts:
     """Its batched `generate`, with no server in front."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-    config = AutoConfig.from_pretrained(setup.folder)
+    config, sizes = AutoConfig.from_pretrained(setup.folder), Sizes.of(setup)
     with torch.device(setup.device):
         model: Any = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, setup.dtype)).eval()
     model.generation_config = GenerationConfig(do_sample=False)  # Greedy, with no stop token.
 
+    @torch.inference_mode()
     def seconds(work: Workload) -> float:
         prompts, started = torch.randint(config.vocab_size, (work.streams, work.input_tokens)), time.perf_counter()
         for ids in prompts.to(setup.device).split(_TRANSFORMERS_BATCH):
@@ -91,55 +142,40 @@ def measure_transformers(setup: Setup) -> Figures:
             assert output.shape[1] == work.input_tokens + work.output_tokens
         return time.perf_counter() - started
 
-    with torch.inference_mode():
-        return {work: min(seconds(work), seconds(work)) for work in _workloads(setup)}  # The first also warms up.
+    def measure(work: Workload) -> str:
+        return workloads.describe_burst(work, min(seconds(work), seconds(work)), floors)  # The first also warms up.
+
+    for work in (sizes.one, sizes.many, sizes.first_token):
+        yield str(work), partial(measure, work)
 
 
-def _long_replies(setup: Setup, server: Server) -> list[Reply]:
-    bursts = setup.bursts(server, Workload(1, setup.long_prompt_tokens, 4), 6)
-    return [burst.replies[0] for burst in bursts[1:]]  # The first warms up, and connects the workers.
-
-
-def _second_token_ms(replies: list[Reply]) -> float:
-    return 1000 * median(times[1] - times[0] for times in map(Reply.token_times, replies))
-
-
-def _costs(setup: Setup, server: Server) -> Figures:
-    costs: Figures = {"s until ready": server.startup_s, "GiB of host memory at the peak": server.peak_bytes() / 2**30}
+def _costs(setup: Setup, server: Server) -> str:
+    text = f"ready in {server.startup_s:.1f} s, {server.peak_bytes() / 2**30:.1f} GiB of host memory at the peak"
     if setup.on_gpu:
         import torch
 
         free, total = torch.cuda.mem_get_info()
-        costs[f"GiB of the {torch.cuda.get_device_name()} in use at the end"] = (total - free) / 2**30
-    return costs
-
-
-def describe(key: Workload | str, value: float, floor: Figures) -> str:
-    if isinstance(key, str):
-        return f"{value:,.1f} {key}"
-    if key.output_tokens == 1:
-        beside = f", {value / floor[key]:.2f} times the floor" if floor else ""
-        return f"first token of {key.input_tokens:,}: {value * 1000:,.1f} ms{beside}"
-    return f"{key}: {key.rate(value):,.1f} tokens/s" + (f", {floor[key] / value:.0%} of the floor" if floor else "")
+        text += f", {(total - free) / 2**30:.1f} GiB of the {torch.cuda.get_device_name()} in use at the end"
+    return text
 
 
 def main() -> None:
-    measures: dict[str, Callable[[Setup], Figures]] = {
-        "floor": measure_floor,
-        "aggregated": measure_aggregated,
-        "hand-off": measure_hand_off,
-        "transformers": measure_transformers,
-        "worker": measure_worker,
-    }
-    results: dict[str, Figures] = {}
-    with command(__doc__, list(measures)) as (steps, picked):
-        for name in (name for name in measures if name in picked):
-            floor = results.get("floor", {})
-            results[name] = figures = steps.run(name, measures[name]) or {}
-            if name == "hand-off" and figures and (alone := results.get("aggregated")):
-                figures["ms added before the second token"] = figures[_SECOND_TOKEN] - alone[_SECOND_TOKEN]
-            for key, value in figures.items():
-                print(f"         {describe(key, value, floor)}", flush=True)
+    names = ["floor", "aggregated", "hand-off", "transformers", "worker"]
+    parser = parser_for(__doc__, names)
+    parser.add_argument("--rounds", type=int, default=3, help="Of each burst of streams. The median is reported.")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    with command(args) as steps:
+        for name in (name for name in names if name in args.only):
+            measures: dict[str, Step] = {
+                "floor": measure_floor,
+                "aggregated": partial(measure_aggregated, floors=_floors(steps), rounds=args.rounds),
+                "hand-off": partial(measure_hand_off, alone=steps.results.get(("aggregated", _SECOND_TOKEN))),
+                "transformers": partial(measure_transformers, floors=_floors(steps)),
+                "worker": measure_worker,
+            }
+            steps.run(name, measures[name])
 
 
 if __name__ == "__main__":

@@ -61,11 +61,13 @@ def test_kv_crosses_nodes_behind_serve_and_a_reply_outlives_a_node():
 
 
 def test_each_worker_gets_a_gpu_of_its_own_and_sees_its_peers():
-    """Ray is only told that there are GPUs, so the workers compute on the CPU."""
+    """Ray is only told that there are GPUs, so the workers must be told to compute on the CPU."""
     fetch_checkpoint(MODEL)
     with ray_nodes() as nodes:
         nodes.add("--num-cpus=2", "--num-gpus=2", "--include-dashboard=false")
-        report = kvrelay("doctor", *ON_CLUSTER).stdout
+        assert "Ray has given a worker GPU" in kvrelay("doctor", *ON_CLUSTER, status=1).stderr
+        on_cpu = ["--device", "cpu", "--prefill-resources", "GPU=1", "--decode-resources", "GPU=1"]
+        report = kvrelay("doctor", *ON_CLUSTER, *on_cpu).stdout
         assert "sees GPUs 0,1" in report and "sees GPUs 1,0" in report
 
         flags = [MODEL, *ON_CLUSTER, "--load-format", "dummy", "--ingress", "direct"]

@@ -1,0 +1,1 @@
+"""The parts of `gpu_check` and `gpu_speed`."""

@@ -1,0 +1,39 @@
+"""Each Triton kernel beside its reference."""
+
+from functools import partial
+
+import torch
+
+from kvrelay.benchmarks.gpu.setup import Setup
+from kvrelay.benchmarks.gpu.steps import Parts
+from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.kernels.checked import CheckedKernels
+from kvrelay.workers.kernels.cuda.kernels import TritonKernels
+from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
+from kvrelay.workers.kernels.sampling_cases import SAMPLING_CASES, run_sampling_case
+
+
+def check_kernels(setup: Setup) -> Parts:
+    kernels, device, dtype = _subject(setup)
+    for name in CASES if setup.on_gpu else ["odd sizes"]:
+        yield name, partial(check_case, kernels, CASES[name], device, dtype, graphs=True)
+
+
+def check_experts(setup: Setup) -> Parts:
+    kernels, device, dtype = _subject(setup)
+    for name, case in MIXTURE_CASES.items():
+        yield name, partial(run_mixture_case, CheckedKernels(kernels), case, device, dtype)
+
+
+def check_sampler(setup: Setup) -> Parts:
+    """Scores are 16-bit as the model gives them, and float32 after penalties."""
+    kernels, device, model_dtype = _subject(setup)
+    size = 256 if setup.on_gpu else 16, setup.config["vocab_size"]
+    for dtype in (model_dtype, torch.float32):
+        for name in SAMPLING_CASES if setup.on_gpu else ["flat"]:
+            yield f"{name}, {dtype}", partial(run_sampling_case, CheckedKernels(kernels), name, device, dtype, *size)
+
+
+def _subject(setup: Setup) -> tuple[TritonKernels, torch.device, torch.dtype]:
+    device = torch.device(setup.device)
+    return TritonKernels.for_device(device), device, getattr(torch, setup.dtype)

@@ -1,0 +1,92 @@
+"""The model with random weights that a step works on, and the ways to start it."""
+
+import os
+import random
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvrelay.benchmarks.load import Burst, Workload, random_prompts, run_burst
+from kvrelay.benchmarks.random_model import write_checkpoint
+from kvrelay.benchmarks.server import Server, serve
+
+if TYPE_CHECKING:
+    from kvrelay.workers.worker import Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    device: str
+    dtype: str
+    config: dict[str, Any]
+    folder: Path  # It holds the checkpoint, and room for others.
+    serve_flags: tuple[str, ...] = ()  # The user's, which come last and so win.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def long_prompt_tokens(self) -> int:
+        return 4096 if self.on_gpu else 256
+
+    @property
+    def kv_bytes_a_token(self) -> int:
+        """In a 16-bit format."""
+        c = self.config
+        head_dim = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
+        return int(c["num_hidden_layers"] * c["num_key_value_heads"] * head_dim * 2 * 2)
+
+    def changed(self, changes: dict[str, Any], dtype: str | None = None) -> "Setup":
+        """The same with another checkpoint."""
+        config = self.config | changes
+        folder = write_checkpoint(Path(tempfile.mkdtemp(dir=self.folder)), config)
+        return replace(self, config=config, folder=folder, dtype=dtype or self.dtype)
+
+    @contextmanager
+    def serve(self, *flags: str, cards: int = 1) -> Iterator[Server]:
+        """At the end it prints the server's log, if that has a complaint."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:cards]
+        model = f"--load-format dummy --device {self.device} --dtype {self.dtype}".split()
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+        with serve(str(self.folder), *model, *flags, *self.serve_flags, env=env) as server:
+            yield server
+            if complaint := re.search(r"^.*(Traceback|ERROR|WARNING)", log := server.log.read_text(), re.MULTILINE):
+                print(f"From the server's log:\n{log[complaint.start() :][:4000]}", file=sys.stderr, flush=True)
+
+    def serve_hand_off(self, *flags: str) -> AbstractContextManager[Server]:
+        """One step takes the whole long prompt, so no read overlaps the prefill and `transfer_ms` covers them all."""
+        tokens = str(self.long_prompt_tokens)
+        return self.serve("--disagg", "always", "--transfer", "nixl", "--max-num-batched-tokens", tokens, *flags)
+
+    def prompts(self, seed: str, count: int, length: int) -> list[list[int]]:
+        return random_prompts(random.Random(seed), count, length, self.config["vocab_size"])
+
+    def bursts(self, server: Server, work: Workload, count: int) -> list[Burst]:
+        """Each has fresh prompts."""
+        prompts = (self.prompts(f"{work} {number}", work.streams, work.input_tokens) for number in range(count))
+        return [run_burst(server.url, work, fresh) for fresh in prompts]
+
+    def hand_offs(self, server: Server, count: int) -> list[Burst]:
+        """Of the long prompt, after one that connects the workers. Raises unless NIXL moved all of each."""
+        bursts = self.bursts(server, Workload(1, self.long_prompt_tokens, 4), count + 1)
+        for report in (burst.replies[0].last("kvrelay") for burst in bursts):
+            assert (report["transport"], report["transferred_tokens"]) == ("nixl", self.long_prompt_tokens), report
+        return bursts[1:]
+
+    def start_worker(self, **flags: Any) -> "Worker":
+        """In this process, with a small pool."""
+        from kvrelay.core.checkpoint import Checkpoint
+        from kvrelay.core.config import ServeConfig
+        from kvrelay.workers.worker import Worker
+
+        flags |= {"model": "random", "device": self.device, "load_format": "dummy", "disagg": "never"}
+        worker = Worker(ServeConfig.model_validate(flags), Checkpoint.from_folder(self.folder))
+        worker.load()
+        worker.start(4096, "127.0.0.1", b"secret")
+        return worker

@@ -78,12 +78,13 @@ def _scale(x: tl.tensor, inverse_rms: tl.tensor, weight: tl.tensor) -> tl.tensor
     return (normed * weight.to(tl.float32)).to(weight.dtype).to(tl.float32)
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots_ptr"])
 def rope_store_kernel(
     qkv_ptr: tl.tensor,
     query_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    num_tokens: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
@@ -99,14 +100,14 @@ def rope_store_kernel(
     TILE_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program for a token and a tile of its heads, be they queries, keys or values."""
-    TILES: tl.constexpr = (HEADS + 2 * KV_HEADS + TILE_HEADS - 1) // TILE_HEADS
-    token = (tl.program_id(0) // TILES).to(tl.int64)
-    heads = (tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
-    is_head, is_query, is_value = heads < HEADS + 2 * KV_HEADS, heads < HEADS, heads >= HEADS + KV_HEADS
+    """One program for a run of heads, be they queries, keys or values, and of one token or several."""
+    rows = (tl.program_id(0) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    token, heads = (rows // (HEADS + 2 * KV_HEADS)).to(tl.int64), rows % (HEADS + 2 * KV_HEADS)
+    is_head = token < num_tokens
+    is_query, is_value = is_head & (heads < HEADS), heads >= HEADS + KV_HEADS
     wait_for_inputs(PDL)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
-    raw_low, raw_high = _load_halves(qkv_ptr + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM, is_head, DIM, TILE_DIM)
+    slot = tl.load(slots_ptr + token, mask=is_head, other=-1)
+    raw_low, raw_high = _load_halves(qkv_ptr + rows.to(tl.int64) * DIM, is_head, DIM, TILE_DIM)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_norm_ptr is not None:
         inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
@@ -121,9 +122,9 @@ def rope_store_kernel(
 
     kv_head = tl.where(is_value, heads - HEADS - KV_HEADS, heads - HEADS)
     row = slot % BLOCK_SIZE + tl.where(is_value, BLOCK_SIZE, 0)
-    in_pool = cache_ptr + slot // BLOCK_SIZE * BLOCK_STRIDE + kv_head * HEAD_STRIDE + row * DIM
+    in_pool = cache_ptr + (slot // BLOCK_SIZE).to(tl.int64) * BLOCK_STRIDE + kv_head * HEAD_STRIDE + row * DIM
     in_query = query_ptr + (token * HEADS + heads) * DIM
-    stored = is_head & ~is_query & (slot >= 0)
+    stored = (heads >= HEADS) & (slot >= 0)
     dims = tl.arange(0, TILE_DIM // 2)[None, :]
     low, high = tl.where(is_value, raw_low, low.to(raw_low.dtype)), tl.where(is_value, raw_high, high.to(raw_low.dtype))
     tl.store(in_query + dims, low, mask=is_query & (dims < DIM // 2))

@@ -17,7 +17,7 @@ from kvrelay.workers.kernels.cuda.attention_plan import plan_attention
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 
-_ROPE_HEADS = 16
+_ROPE_HEADS = 32
 _SILU_COLUMNS = 1024
 
 
@@ -72,8 +72,8 @@ class TritonKernels(Kernels):
         assert qkv.is_contiguous()
         tokens, all_heads, dim = qkv.shape
         query = qkv.new_empty(tokens, all_heads - 2 * pool.shape[1], dim)
-        fused.rope_store_kernel[(tokens * triton.cdiv(all_heads, _ROPE_HEADS),)](
-            qkv, query, pool[:, :, layer], batch.slots, *(rotation or (None, None)),
+        fused.rope_store_kernel[(triton.cdiv(tokens * all_heads, _ROPE_HEADS),)](
+            qkv, query, pool[:, :, layer], batch.slots, tokens, *(rotation or (None, None)),
             *((norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)),
             TILE_HEADS=_ROPE_HEADS, **_geometry(query, pool), **self._overlap,
         )  # fmt: skip

@@ -58,6 +58,7 @@ class NativeDecoder:
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
+        batch.plans.clear()  # A graph must capture the planning too, even of a batch that has run before.
         rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None

@@ -1,11 +1,11 @@
-"""Sums across a worker's ranks: NCCL on GPUs, gloo on the CPU.
+"""Sums and gathers across a worker's ranks: gloo on the CPU, and on GPUs NCCL or, for small sums, one kernel.
 
 The back ends are built directly. `init_process_group` keeps one group for the whole process, and has gloo
 listen wherever the machine's name resolves to.
 """
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -13,8 +13,12 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from kvrelay.workers.group.errors import GroupBrokenError
+from kvrelay.workers.group.peer_memory import PeerMemory
 from kvrelay.workers.group.store import PATIENCE, GroupStore
 from kvrelay.workers.models.shard import Shard
+
+if TYPE_CHECKING:
+    from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 
 
 class Collectives:
@@ -24,21 +28,37 @@ class Collectives:
         self._shard = shard
         self._store = store  # The back end does not keep a Python store alive.
         self._backend = (_nccl if device.type == "cuda" else _gloo)(store, shard, host)
-        self.sum(torch.zeros(1, device=device))  # NCCL connects at its first use.
+        self._one_shot: OneShotSum | None = None
+        # NCCL connects at the first use of each kind, which a graph could not hold.
+        self.join_columns(self.sum(torch.zeros(1, 1, device=device)), shard.size)
+        if device.type == "cuda" and shard.size > 1:
+            from kvrelay.workers.group.one_shot import open_one_shot  # Triton exists only for Linux.
+
+            self._one_shot = open_one_shot(store, shard, device, PeerMemory(device), self.sum)
 
     def sum(self, x: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
+        if self._one_shot and self._one_shot.takes(x):
+            return self._one_shot(x)
         _finish(self._backend.allreduce([x]))
         return x
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
-        """[rows, this rank's cut of `total`] to [rows, total].
+        """[rows, this rank's cut of `total`] to [rows, total] on the first rank, and to [rows, 0] on the others.
 
-        It is a sum with zeros, which is exact. NCCL's all-gather can swap the parts when the ranks are not in the
-        GPUs' order, and Ray promises no order: https://github.com/NVIDIA/nccl/issues/1906
+        NCCL's gather is a send from each rank, so the parts keep their places. Its all-gather can swap them when the
+        ranks are not in the GPUs' order, and Ray promises no order: https://github.com/NVIDIA/nccl/issues/1906
         """
-        cut = self._shard.cut(total)
-        return self.sum(functional.pad(x, (cut.start, total - cut.stop)))
+        size, widest = self._shard.size, -(-total // self._shard.size)
+        x = x.contiguous() if x.shape[1] == widest else functional.pad(x, (0, widest - x.shape[1]))
+        options = distributed.GatherOptions()
+        options.rootRank = 0
+        if self._shard.rank:
+            _finish(self._backend.gather([], [x], options))
+            return x.new_empty(len(x), 0)
+        parts = list(x.new_empty(size, *x.shape))
+        _finish(self._backend.gather([parts], [x], options))
+        return torch.cat([part[:, : Shard(rank, size).cut(total).length] for rank, part in enumerate(parts)], 1)
 
 
 def _finish(work: Any) -> None:

@@ -15,9 +15,8 @@ from kvrelay.workers import trials
 from kvrelay.workers.group.messages import Forward
 from kvrelay.workers.kernels import cpu
 from kvrelay.workers.kernels.cases import CASES, check_case
-from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
+from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu import CpuKernels
-from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
@@ -54,20 +53,13 @@ def test_cpu_decodes_of_unlike_lengths_are_attended_in_separate_groups(monkeypat
 
 
 @needs_triton
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("name", MIXTURE_CASES)
-def test_the_grouped_kernel_matches_the_reference_in_the_interpreter(name, dtype):
-    run_mixture_case(CheckedKernels(triton_kernels(1)), MIXTURE_CASES[name], CPU, dtype)
-
-
-@needs_triton
 def test_triton_kernels_compile_for_sm_90(tmp_path):
     script = Path(__file__).with_name("compile_for_sm90.py")
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = "add_norm attend expert_product group_pairs merge plan rope_store rotation silu_mul"
-    assert result.stdout.split() == [f"{name}_kernel" for name in kernels.split()]
+    kernels = "add_norm attend expert_down expert_product expert_up group_pairs merge plan rope_store rotation route"
+    assert result.stdout.split() == [f"{name}_kernel" for name in [*kernels.split(), "silu_mul"]]
 
 
 @needs_triton

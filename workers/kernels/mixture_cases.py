@@ -15,11 +15,12 @@ class MixtureCase:
     inner: int
     rows: tuple[int, ...]
     favoured: int = 0  # So many of the last experts are always chosen.
+    normalised: bool = True
 
 
 MIXTURE_CASES = {
-    "odd experts": MixtureCase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 60)),
-    "crowded and idle experts": MixtureCase(experts=8, per_token=2, hidden=32, inner=16, rows=(17, 520), favoured=2),
+    "odd experts": MixtureCase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 40), normalised=False),
+    "crowded and idle experts": MixtureCase(experts=4, per_token=2, hidden=32, inner=16, rows=(17, 1030), favoured=2),
 }
 
 
@@ -34,5 +35,5 @@ def run_mixture_case(kernels: Kernels, case: MixtureCase, device: torch.device, 
     for rows in case.rows:
         scores = randn(rows, case.experts).float()
         scores[:, case.experts - case.favoured :] += 20
-        shares, chosen = scores.softmax(-1).topk(case.per_token)
+        chosen, shares = kernels.route(scores.to(dtype), case.per_token, case.normalised)
         kernels.mix_experts(randn(rows, case.hidden), experts, chosen, shares)

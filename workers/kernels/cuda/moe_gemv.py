@@ -1,0 +1,127 @@
+"""A mixture of experts for a step of very few tokens, as matrix-vector products in two launches.
+
+Such a step only streams weights. Narrow programs spread them over every multiprocessor, the pairs need no grouping,
+and the second product also adds up a token's experts.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.workers.kernels.cuda.card import Card
+from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
+from kvrelay.workers.kernels.reference import Experts
+
+_UP = 4, 1024, 4, 1
+_DOWN = 2, 2048, 4, 1
+
+
+def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, card: Card) -> Tensor:
+    (_, hidden, inner), (rows, per_token) = experts.down.shape, chosen.shape
+    active, out = x.new_empty(rows * per_token, inner), x.new_empty(rows, hidden)
+    columns, depth, warps, stages = _UP
+    expert_up_kernel[rows * per_token, triton.cdiv(inner, columns)](
+        x,
+        experts.gate_up,
+        chosen,
+        active,
+        per_token,
+        hidden,
+        inner,
+        columns,
+        depth,
+        stages,
+        num_warps=warps,
+        **card.overlap,
+    )
+    columns, depth, warps, stages = _DOWN
+    places = triton.next_power_of_2(per_token)
+    expert_down_kernel[rows, triton.cdiv(hidden, columns)](
+        active,
+        experts.down,
+        chosen,
+        shares,
+        out,
+        per_token,
+        inner,
+        hidden,
+        places,
+        columns,
+        max(depth // places, 16),
+        stages,
+        num_warps=warps,
+        **card.overlap,
+    )
+    return out
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, narrow: tl.constexpr) -> tl.tensor:
+    """silu(gate) * up from float32 sums, rounded where the reference rounds."""
+    gate, up = gate.to(narrow).to(tl.float32), up.to(narrow).to(tl.float32)
+    return ((gate * tl.sigmoid(gate)).to(narrow).to(tl.float32) * up).to(narrow)
+
+
+@triton.jit
+def expert_up_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program for a pair and a few of its activations."""
+    wait_for_inputs(PDL)
+    pair = tl.program_id(0)
+    columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    gate_ptrs = weight_ptr + (tl.load(chosen_ptr + pair) * 2 * WIDTH + tl.minimum(columns, WIDTH - 1))[:, None] * DEPTH
+    gate = tl.zeros((TILE_COLUMNS, TILE_DEPTH), tl.float32)
+    up = tl.zeros((TILE_COLUMNS, TILE_DEPTH), tl.float32)
+    for start in tl.range(0, DEPTH, TILE_DEPTH, num_stages=STAGES):
+        depths = start + tl.arange(0, TILE_DEPTH)[None, :]
+        x = tl.load(x_ptr + pair // PER_TOKEN * DEPTH + depths, mask=depths < DEPTH, other=0.0).to(tl.float32)
+        gate += x * tl.load(gate_ptrs + depths, mask=depths < DEPTH, other=0.0).to(tl.float32)
+        up += x * tl.load(gate_ptrs + WIDTH * DEPTH + depths, mask=depths < DEPTH, other=0.0).to(tl.float32)
+    out = activate(tl.sum(gate, 1), tl.sum(up, 1), out_ptr.dtype.element_ty)
+    tl.store(out_ptr + pair * WIDTH + columns, out, mask=columns < WIDTH)
+
+
+@triton.jit
+def expert_down_kernel(
+    active_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program for a token and a few of its outputs, through all of its experts at once."""
+    wait_for_inputs(PDL)
+    row, places = tl.program_id(0), tl.arange(0, TILE_PAIRS)
+    pairs, real = row * PER_TOKEN + places, places < PER_TOKEN
+    columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    experts = tl.load(chosen_ptr + pairs, mask=real, other=0)
+    weight_ptrs = weight_ptr + (experts[None, :] * WIDTH + tl.minimum(columns, WIDTH - 1)[:, None])[:, :, None] * DEPTH
+    total = tl.zeros((TILE_COLUMNS, TILE_PAIRS, TILE_DEPTH), tl.float32)
+    for start in tl.range(0, DEPTH, TILE_DEPTH, num_stages=STAGES):
+        depths = start + tl.arange(0, TILE_DEPTH)[None, None, :]
+        inside = real[None, :, None] & (depths < DEPTH)
+        active = tl.load(active_ptr + pairs[None, :, None] * DEPTH + depths, mask=inside, other=0.0)
+        total += active.to(tl.float32) * tl.load(weight_ptrs + depths, mask=inside, other=0.0).to(tl.float32)
+    narrow = out_ptr.dtype.element_ty
+    shares = tl.load(shares_ptr + pairs, mask=real, other=0.0)
+    results = (tl.sum(total, 2).to(narrow).to(tl.float32) * shares[None, :]).to(narrow).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + columns, tl.sum(results, 1).to(narrow), mask=columns < WIDTH)

@@ -11,6 +11,8 @@ from kvrelay.workers.batch import NO_SLOT, Batch, Span
 from kvrelay.workers.kernels import sampling
 
 Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+# From the embeddings, the pool, the batch and the rotation, to the last MLP's output and the residual.
+Layers = Callable[[Tensor, Tensor, Batch, tuple[Tensor, Tensor]], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +38,25 @@ class Experts:
     down: Tensor  # [experts, hidden, inner]
 
 
+@dataclass(frozen=True, slots=True)
+class DenseLayer:
+    """A layer with one gated MLP, which `NativeDecoder.forward` says how to run."""
+
+    attention_norm: Tensor
+    head_norms: HeadNorms | None
+    rope: bool
+    attention: AttentionSpec
+    mlp_norm: Tensor
+    products: list[Product]  # qkv, out, gate_up, down
+
+
 class Kernels:
     def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
         """`functional.linear` on a copy of the weight in this path's own layout. None leaves products to torch."""
+        return None
+
+    def own_layers(self, layers: list[DenseLayer], eps: float) -> Layers | None:
+        """A model's first layers in one call, given this path's own products. None leaves them to the model."""
         return None
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,10 @@ class Linear:
             return functional.linear(x, self.plain, self._bias)
         return self._widened_product(x) if self._packed is None else self.packed_product(x)
 
+    @property
+    def product(self) -> Product:
+        return self._own or self
+
     def hand_to(self, kernels: Kernels) -> bool:
         self._own = kernels.own_product(self.plain, self._bias)
         if self._own:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.workers.batch import Batch
 from kvrelay.workers.group.collectives import Collectives
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels
 from kvrelay.workers.kv_cache import KVShape
 from kvrelay.workers.models.linear import Linear, pack_weights
 from kvrelay.workers.models.mlp import DenseMlp, ExpertMlp
@@ -30,6 +30,10 @@ class _Layer:
     out: Linear
     mlp_norm: Tensor
     mlp: DenseMlp | ExpertMlp
+
+    def as_dense(self) -> DenseLayer:
+        products = [linear.product for linear in (self.qkv, self.out, *self.mlp.linears)]
+        return DenseLayer(self.attention_norm, self.head_norms, self.rope, self.attention, self.mlp_norm, products)
 
 
 class NativeDecoder:
@@ -55,6 +59,9 @@ class NativeDecoder:
         self._head = Linear(self._embeddings if head == embeddings else weights.get(head, vocab, config.hidden_size))
         products = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
         pack_weights([*products, self._head], kernels)
+        early = self._layers[:-1]  # The last layer drops rows.
+        dense = early and not ranks and all(isinstance(layer.mlp, DenseMlp) for layer in early)
+        self._early_layers = kernels.own_layers([layer.as_dense() for layer in early], self._eps) if dense else None
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
@@ -62,7 +69,10 @@ class NativeDecoder:
         rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None
-        for index, layer in enumerate(self._layers):
+        first = 0
+        if self._early_layers:
+            (x, residual), first = self._early_layers(x, pool, batch, rotation), len(self._layers) - 1
+        for index, layer in enumerate(self._layers[first:], first):
             x, residual = kernels.add_norm(ranks.sum(x) if ranks else x, residual, layer.attention_norm, eps)
             qkv = layer.qkv(x).view(x.shape[0], -1, head_dim)
             query = kernels.rope_store(qkv, pool, index, batch, rotation if layer.rope else None, layer.head_norms)

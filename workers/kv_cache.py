@@ -4,12 +4,12 @@ Block-major, so that a block is one transfer descriptor, and so is one range of 
 """
 
 import math
-import mmap
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from kvrelay.workers.memory import map_pages
 
 LAYOUT = "block,kv_head,layer,kv,token,dim"
 
@@ -31,8 +31,4 @@ def allocate_pool(shape: KVShape, num_blocks: int, block_size: int, dtype: torch
     """Kernels never read a slot that its sequence has not written, so the contents do not matter."""
     if device.type == "cuda":
         return torch.empty(num_blocks, *shape.of_block(block_size), dtype=dtype, device=device)
-    # A mapping takes memory only as its blocks are used.
-    memory = mmap.mmap(-1, num_blocks * shape.block_bytes(block_size, dtype), flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has them. They spare attention page faults and TLB misses.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(num_blocks, *shape.of_block(block_size))
+    return map_pages(num_blocks * shape.block_bytes(block_size, dtype), dtype).view(-1, *shape.of_block(block_size))

@@ -1,8 +1,11 @@
-"""How much memory a worker may take."""
+"""How much memory a worker may take, and how it takes the CPU's."""
 
 import ctypes
+import mmap
+from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from kvrelay.core.ram import free_ram
 
@@ -26,6 +29,14 @@ def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, promi
         return int(max(0, free - promised) * (1 if explicit else _CPU_POOL_SHARE)) // sharers
     kept_free = 0 if explicit else int(torch.cuda.mem_get_info(device)[1] * (1 - gpu_utilization))
     return max(0, (free - kept_free) // sharers - _GPU_RESERVE_BYTES)
+
+
+def map_pages(size: int, dtype: torch.dtype) -> Tensor:
+    """`size` bytes of zeros, which take memory only as they are written."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them. They spare page faults and TLB misses.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)
 
 
 def give_back_freed() -> None:

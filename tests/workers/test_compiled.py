@@ -23,6 +23,7 @@ from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
 from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
+from tests.workers.tiny_models import save_random
 
 CPU = torch.device("cpu")
 needs_gcc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs GCC")
@@ -73,18 +74,20 @@ def test_they_match_the_reference_at_any_geometry(kernels, kv_heads, group, dim,
 @needs_gcc
 def test_a_product_of_any_size_matches_torch(kernels):
     torch.manual_seed(0)
-    for rows in [*range(1, 21), 96, 97, 200]:
-        weight, bias = torch.randn(rows + 14, 33), torch.randn(rows + 14)
-        CheckedKernels(kernels).own_product(weight, bias if rows % 2 else None)(torch.randn(rows, 33))
+    for rows in [*range(1, 21), 35, 36, 47, 48, 96, 97, 200]:
+        for width, depth in [(rows + 14, 33), (96, 64), (101, 1), (150, 70)]:
+            weight, bias = torch.randn(width, depth), torch.randn(width)
+            CheckedKernels(kernels).own_product(weight, bias if rows % 2 else None)(torch.randn(rows, depth))
 
 
 @needs_gcc
 def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
     torch.manual_seed(0)
-    for width in range(1, 240, 7):
+    for width in range(1, 500, 13):
         product = kernels.own_product(torch.randn(width, 33), torch.randn(width) if width % 2 else None)
-        x = torch.randn(3, 33)
-        assert torch.equal(product(x[1:2]), product(x)[1:2])
+        x = torch.randn(111, 33)
+        for rows in (1, 3, 15, 16, 50):
+            assert torch.equal(product(x[1 : 1 + rows]), product(x)[1 : 1 + rows])
 
 
 @needs_gcc
@@ -120,6 +123,53 @@ def test_neighbours_change_no_bit_of_a_sequence_even_if_their_keys_are_nan(runne
 
 
 @needs_gcc
+@pytest.mark.parametrize(
+    "family",
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+        ("qwen3", {"head_dim": 96, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
+    ],
+    ids=lambda family: family[0],
+)
+def test_layers_in_one_call_give_the_same_bits_as_one_by_one_on_any_number_of_threads(
+    kernels, family, tmp_path, monkeypatch
+):
+    save_random(tmp_path, *family)
+    loader, before = ModelLoader(Checkpoint.from_folder(tmp_path)), torch.get_num_threads()
+    steps = [[(0, 60, [0, 1, 2, 3])], [(60, 61, [0, 1, 2, 3]), (0, 20, [4, 5])], [(20, 21, [4, 5])]]
+
+    def logits(model, threads):
+        torch.manual_seed(0)
+        torch.set_num_threads(threads)
+        pool, batches = allocate_pool(model.kv_shape, 6, 16, torch.float32, CPU), [lay_out(s, 16, CPU) for s in steps]
+        for batch in batches:
+            batch.token_ids.random_(model.vocab_size)
+        return torch.cat([model.forward(batch, pool) for batch in batches])
+
+    together = loader.load(CPU, torch.float32, kernels)
+    assert together._early_layers
+    monkeypatch.setattr(CompiledKernels, "own_layers", Kernels.own_layers)
+    try:
+        expected = logits(loader.load(CPU, torch.float32, kernels), 1)
+        assert all(torch.equal(logits(together, threads), expected) for threads in (1, 2, 3))
+    finally:
+        torch.set_num_threads(before)
+
+
+@needs_gcc
+@pytest.mark.parametrize("width", [1, 7, 1024, 2500])
+def test_a_greedy_choice_takes_the_first_of_ties_and_refuses_what_is_not_finite(kernels, width):
+    torch.manual_seed(0)
+    scores = torch.randn(8, width)
+    scores[1] = scores[1].round().clamp(max=2)
+    scores[2, -1], scores[3, -1], scores[4, 0], scores[5, width // 2] = 9, torch.nan, torch.nan, torch.inf
+    scores[6] = scores[7, :-1] = -torch.inf
+    arguments = scores, torch.zeros(8, 4), torch.zeros(8, 2, dtype=torch.int32)
+    assert torch.equal(kernels.sample(*arguments), Kernels().sample(*arguments))
+
+
+@needs_gcc
 def test_they_run_on_torchs_threads(source):
     source.write_text("int threads(void) { int n = 0;\n#pragma omp parallel reduction(+ : n)\nn++; return n; }")
     library, before = load_library(source), torch.get_num_threads()
@@ -140,6 +190,14 @@ def test_workers_that_build_at_once_leave_one_file_which_serves_until_the_source
     assert load_library(source).answer() == 1 and built.stat().st_ino == inode
     source.write_text("int answer(void) { return 2; }")
     assert load_library(source).answer() == 2
+
+
+@needs_gcc
+def test_a_change_to_an_included_file_is_built_too(source):
+    source.write_text('#include "answer_part.c"')
+    for answer in (3, 4):
+        source.with_name("answer_part.c").write_text(f"int answer(void) {{ return {answer}; }}")
+        assert load_library(source).answer() == answer
 
 
 @needs_gcc

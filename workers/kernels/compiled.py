@@ -1,10 +1,11 @@
-"""The CPU's fastest path: calls the float32 kernels of compiled.c, one call an operation."""
+"""The CPU's fastest path: calls the float32 kernels of compiled.c."""
 
 import ctypes
 import logging
-from ctypes import c_float, c_int64, c_void_p
+from ctypes import byref, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,28 +13,58 @@ from torch.nn import functional
 
 from kvrelay.workers.batch import Batch
 from kvrelay.workers.kernels.cases import CASES, check_case
-from kvrelay.workers.kernels.checked import KernelMismatchError
+from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu import CpuKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels, Product
+from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Product
+from kvrelay.workers.kernels.sampling import GREEDY_BELOW
+from kvrelay.workers.memory import map_pages
 
 logger = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("compiled.c")
 _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
-    "product": "ppppiii",
+    "product": "pppi",
     "add_norm": "ppppiif",
     "silu_mul": "ppii",
-    "rope_store": "pppiippppf",
-    "attend": "pppiififp",
+    "rope_store": "pppiippp",
+    "attend": "pppiip",
+    "greedy": "ppii",
+    "dense_layers": "pppppipppf",
 }
 _INDICES = ("slots", "seq_lens", "row_starts", "block_starts", "block_ids")
+_MAPPING_BYTES = 2**26  # Small weights share a mapping, so that huge pages cover them too.
+
+
+def _fields(kind: type, *names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names]
 
 
 class _Paging(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "pool", *_INDICES) + _fields(
+        c_int64, "sequences", "kv_heads", "layers", "block_size", "dim"
+    )
+
+
+class _Linear(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "weight", "bias") + _fields(c_int64, "depth", "width")
+
+
+class _HeadNorms(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "query", "key") + _fields(c_float, "eps")
+
+
+class _Attention(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "sinks") + _fields(c_int64, "window") + _fields(c_float, "scale", "softcap")
+
+
+class _Layer(ctypes.Structure):
     _fields_ = [
-        *((name, c_void_p) for name in ("pool", *_INDICES)),
-        *((name, c_int64) for name in ("sequences", "kv_heads", "layers", "block_size", "dim")),
+        *_fields(c_void_p, "attention_norm", "mlp_norm"),
+        *_fields(_Linear, "qkv", "out", "gate_up", "down"),
+        ("head_norms", _HeadNorms),
+        ("attention", _Attention),
+        ("rope", c_int64),
     ]
 
 
@@ -47,6 +78,8 @@ def fastest_cpu_kernels(dtype: torch.dtype) -> Kernels:
         for case in CASES.values():
             if not case.skipped_elements:  # Not every system lets a process map that much.
                 check_case(kernels, case, torch.device("cpu"), dtype)
+        scores = torch.randn(3, 3001, generator=torch.Generator().manual_seed(0))
+        CheckedKernels(kernels).sample(scores, torch.zeros(3, 4), torch.zeros(3, 2, dtype=torch.int32))
         return kernels
     except BuildError as error:
         reason = f"could not be built, which takes GCC as `cc` or in $CC: {error}"
@@ -56,6 +89,20 @@ def fastest_cpu_kernels(dtype: torch.dtype) -> Kernels:
     return CpuKernels()
 
 
+class _Product:
+    def __init__(self, library: ctypes.CDLL, panels: Tensor, bias: Tensor, width: int) -> None:
+        self._c = library
+        self._tensors = panels, bias  # `linear` holds only their addresses.
+        self.linear = _Linear(_address(panels), _address(bias), panels.shape[1], width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, depth = x.shape
+        assert depth == self.linear.depth
+        out = x.new_empty(rows, self.linear.width)
+        self._c.product(out.data_ptr(), _address(x), byref(self.linear), rows)
+        return out
+
+
 class CompiledKernels(Kernels):
     def __init__(self) -> None:
         self._c = load_library(_SOURCE)
@@ -63,20 +110,37 @@ class CompiledKernels(Kernels):
             function = getattr(self._c, name)
             function.argtypes = [{"p": c_void_p, "i": c_int64, "f": c_float}[letter] for letter in letters]
             function.restype = None
+        self._room = torch.empty(0)  # What is left of the weights' latest mapping.
 
     def own_product(self, weight: Tensor, bias: Tensor | None) -> Product:
-        (width, depth), columns, product = weight.shape, self._c.panel_width(), self._c.product
-        padded = functional.pad(weight, (0, 0, 0, -width % columns)) if width % columns else weight
-        panels = padded.reshape(-1, columns, depth).mT.contiguous()
+        (width, depth), columns = weight.shape, self._c.panel_width()
+        whole, rest = divmod(width, columns)
+        panels = self._zeros((whole + bool(rest)) * depth * columns).view(-1, depth, columns)
+        panels[:whole] = weight[: width - rest].reshape(whole, columns, depth).mT
+        panels[whole:, :, :rest] = weight[width - rest :].T
+        padded_bias = functional.pad(weight.new_zeros(width) if bias is None else bias, (0, -width % columns))
+        return _Product(self._c, panels, padded_bias, width)
 
-        def multiply(x: Tensor) -> Tensor:
-            rows, x_depth = x.shape
-            assert x_depth == depth
-            out = x.new_empty(rows, width)
-            product(out.data_ptr(), _address(x), _address(panels), _address(bias), rows, depth, width)
-            return out
+    def _zeros(self, count: int) -> Tensor:
+        if count > len(self._room):
+            self._room = map_pages(max(4 * count, _MAPPING_BYTES), torch.float32)
+        taken, self._room = self._room[:count], self._room[-(-count // 16) * 16 :]  # Each begins a cache line.
+        return taken
 
-        return multiply
+    def own_layers(self, layers: list[DenseLayer], eps: float) -> Layers:
+        table = (_Layer * len(layers))(*map(_layer, layers))  # Only addresses. `run` keeps `layers` alive.
+        widest = max(max(at.qkv.depth, at.qkv.width, at.gate_up.width) for at in table)
+
+        def run(total: Tensor, pool: Tensor, batch: Batch, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            paging, x, room = _paging(pool, batch), torch.empty_like(total), total.new_empty(2, len(total), widest)
+            assert len(layers) <= paging.layers
+            self._c.dense_layers(
+                x.data_ptr(), _address(total), *map(_address, room), table, len(layers), byref(paging),
+                *map(_address, rotation), eps,
+            )  # fmt: skip
+            return x, total
+
+        return run
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         out = torch.empty_like(x)
@@ -104,18 +168,38 @@ class CompiledKernels(Kernels):
         query = qkv.new_empty(rows, heads, dim)
         cos, sin = rotation or (None, None)
         self._c.rope_store(
-            query.data_ptr(), _address(qkv), ctypes.byref(paging), layer, heads, _address(cos), _address(sin),
-            *((_address(norms.query), _address(norms.key), norms.eps) if norms else (None, None, 0.0)),
+            query.data_ptr(), _address(qkv), byref(paging), layer, heads, _address(cos), _address(sin),
+            byref(_head_norms(norms)),
         )  # fmt: skip
         return query
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
-        out = torch.empty_like(query)
-        self._c.attend(
-            out.data_ptr(), _address(query), ctypes.byref(_paging(pool, batch)), layer, query.shape[1],
-            spec.scale, spec.window, spec.softcap, _address(spec.sinks),
-        )  # fmt: skip
+        out, paging = torch.empty_like(query), _paging(pool, batch)
+        self._c.attend(out.data_ptr(), _address(query), byref(paging), layer, query.shape[1], byref(_attention(spec)))
         return out
+
+    def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        if scores.dtype != torch.float32 or (settings.numpy()[:, 0] >= GREEDY_BELOW).any():
+            return super().sample(scores, settings, keys)
+        scores, ids = scores.contiguous(), torch.empty(len(scores), dtype=torch.int32)
+        self._c.greedy(ids.data_ptr(), _address(scores), *scores.shape)
+        return ids
+
+
+def _head_norms(norms: HeadNorms | None) -> _HeadNorms:
+    return _HeadNorms(_address(norms.query), _address(norms.key), norms.eps) if norms else _HeadNorms()
+
+
+def _attention(spec: AttentionSpec) -> _Attention:
+    return _Attention(_address(spec.sinks), spec.window, spec.scale, spec.softcap)
+
+
+def _layer(layer: DenseLayer) -> _Layer:
+    qkv, out, gate_up, down = (product.linear for product in layer.products if isinstance(product, _Product))
+    return _Layer(
+        _address(layer.attention_norm), _address(layer.mlp_norm), qkv, out, gate_up, down,
+        _head_norms(layer.head_norms), _attention(layer.attention), layer.rope,
+    )  # fmt: skip
 
 
 def _address(tensor: Tensor | None) -> int | None:

@@ -25,12 +25,14 @@ class BuildError(Exception):
 def load_library(source: Path) -> ctypes.CDLL:
     """torch must be imported first: the library is linked to no OpenMP runtime, so that it can only get torch's.
 
-    With a runtime of its own, two sets of spinning threads would fight over the cores.
+    With a runtime of its own, two sets of spinning threads would fight over the cores. Files that `source`
+    includes must lie beside it and begin with its name, so that a change to them is seen.
     """
     try:
         # The predefined macros name the compiler's version, and every processor feature that it will use.
         macros = _compiler(*_FLAGS, "-dM", "-E", "-x", "c", os.devnull)
-        key = hashlib.sha256(repr((source.read_bytes(), _FLAGS, sorted(macros.splitlines()))).encode()).hexdigest()
+        parts = [part.read_bytes() for part in sorted(source.parent.glob(f"{source.stem}*.c"))]
+        key = hashlib.sha256(repr((parts, _FLAGS, sorted(macros.splitlines()))).encode()).hexdigest()
         name, cache = f"{source.stem}-{key[:32]}.so", _private_cache()
         if cache:
             with suppress(OSError):  # Not built yet, or damaged.

@@ -25,16 +25,16 @@ class CheckedKernels(Kernels):
     def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
         if (fast := self._fast.own_product(weight, bias)) is None:
             return None
-        return lambda x: _compare("the matrix product", fast(x), functional.linear(x, weight, bias))
+        return lambda x: compare("the matrix product", fast(x), functional.linear(x, weight, bias))
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, total = super().add_norm(x, residual, weight, eps)
         fast_normed, fast_total = self._fast.add_norm(x, residual, weight, eps)
-        return _compare("the norm", fast_normed, normed), _compare("the residual sum", fast_total, total)
+        return compare("the norm", fast_normed, normed), compare("the residual sum", fast_total, total)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         expected = super().silu_mul(gate_up)
-        return _compare("the activation", self._fast.silu_mul(gate_up), expected)
+        return compare("the activation", self._fast.silu_mul(gate_up), expected)
 
     def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
         chosen, shares = self._fast.route(logits, per_token, normalised)
@@ -42,16 +42,16 @@ class CheckedKernels(Kernels):
         # Experts that tie may change places, so their logits are compared and not their numbers.
         if not torch.equal(logits.gather(1, chosen), logits.gather(1, expected)):
             raise KernelMismatchError("the router chooses other experts than its reference")
-        return chosen, _compare("the router", shares, expected_shares)
+        return chosen, compare("the router", shares, expected_shares)
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
         expected = super().mix_experts(x, experts, chosen, shares)
-        return _compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
+        return compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         cos, sin = super().rotation(positions, frequencies, scale)
         fast_cos, fast_sin = self._fast.rotation(positions, frequencies, scale)
-        return _compare("RoPE's cosine", fast_cos, cos), _compare("RoPE's sine", fast_sin, sin)
+        return compare("RoPE's cosine", fast_cos, cos), compare("RoPE's sine", fast_sin, sin)
 
     def rope_store(
         self,
@@ -68,12 +68,12 @@ class CheckedKernels(Kernels):
         stored = pool[written]
         pool[written] = torch.nan  # So that a store that goes elsewhere shows.
         fast_query = self._fast.rope_store(qkv, pool, layer, batch, rotation, norms)
-        _compare("the KV store", pool[written], stored)
-        return _compare("RoPE", fast_query, query)
+        compare("the KV store", pool[written], stored)
+        return compare("RoPE", fast_query, query)
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
         expected = super().attend(query, pool, layer, batch, spec)
-        return _compare("attention", self._fast.attend(query, pool, layer, batch, spec), expected)
+        return compare("attention", self._fast.attend(query, pool, layer, batch, spec), expected)
 
     def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         ids = self._fast.sample(scores, settings, keys)
@@ -82,7 +82,7 @@ class CheckedKernels(Kernels):
         return ids
 
 
-def _compare(name: str, actual: Tensor, expected: Tensor) -> Tensor:
+def compare(name: str, actual: Tensor, expected: Tensor) -> Tensor:
     if not len(expected):  # A batch of nothing but padding stores no KV.
         return actual
     error = (actual.float() - expected.float()).flatten(1).abs().amax(1)

@@ -22,6 +22,10 @@ class AttentionSpec:
     softcap: float = 0.0
     sinks: Tensor | None = None  # [heads]: a logit that takes part in the softmax and has no value.
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.window and not self.softcap and self.sinks is None
+
 
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
@@ -58,6 +62,9 @@ class Kernels:
     def own_layers(self, layers: list[DenseLayer], eps: float) -> Layers | None:
         """A model's first layers in one call, given this path's own products. None leaves them to the model."""
         return None
+
+    def tune(self, pool: Tensor, heads: int, spec: AttentionSpec, max_step_tokens: int, max_model_len: int) -> None:
+        """Measures the ways that this path has to run such attention, for pools laid out like `pool`."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Returns RMSNorm(x + residual) and x + residual. It may overwrite `residual`."""

@@ -59,6 +59,10 @@ class GenericModel:
         self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         module.set_attn_implementation(_PAGED)
 
+    def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
+        if call := next((call for call in self._calls if call.spec.is_plain), None):
+            self.kernels.tune(pool, call.heads, call.spec, max_step_tokens, max_model_len)
+
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         rows = batch.logit_rows.long()
         previous = _current.set((self.kernels, batch, pool, enumerate(self._calls)))

@@ -32,6 +32,7 @@ class NotPageableError(Exception):
 class AttentionCall:
     """One call of the attention function. Each gets a layer of the pool."""
 
+    heads: int
     kv_heads: int
     dim: int
     spec: AttentionSpec
@@ -53,7 +54,7 @@ def probe_attention(module: Any) -> list[AttentionCall]:
         if window is None or query.shape[2] != _NUM_TOKENS or key.shape[2] != _NUM_TOKENS:
             raise NotPageableError("its attention is neither plainly causal nor a causal sliding window")
         spec = _spec(arguments, window, query.shape[3])
-        calls.append(AttentionCall(key.shape[1], max(key.shape[3], value.shape[3]), spec))
+        calls.append(AttentionCall(query.shape[1], key.shape[1], max(key.shape[3], value.shape[3]), spec))
         return query.new_zeros(1, _NUM_TOKENS, query.shape[1], value.shape[3]), None
 
     AttentionInterface.register(_PROBE, watch)

@@ -16,5 +16,12 @@ class Model(Protocol):
     vocab_size: int
     capturable: bool  # Whether a CUDA graph can hold its forward pass.
 
+    def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
+        """Lets the kernels measure their options. `pool` shows only the layout, so one block is enough.
+
+        It must run on the thread that will run the steps, as torch keeps cuDNN's plans for each thread. It keeps
+        some memory, so it comes before the pool is sized.
+        """
+
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         """Writes the batch's KV to the pool, and returns logits of shape [len(batch.logit_rows), vocab]."""

@@ -49,6 +49,7 @@ class NativeDecoder:
         self.kv_shape = KVShape(len(spec.layers), shard.kv_heads(self.total_kv_heads).length, spec.head_dim)
         self.vocab_size: int = config.vocab_size
         self._ranks = ranks
+        self._heads = shard.cut(config.num_attention_heads).length
         self._eps: float = config.rms_norm_eps
         self._rope = Rope(config, spec.head_dim, weights.device)
         self._vocab = vocab = shard.cut(config.vocab_size)
@@ -62,6 +63,10 @@ class NativeDecoder:
         early = self._layers[:-1]  # The last layer drops rows.
         dense = early and not ranks and all(isinstance(layer.mlp, DenseMlp) for layer in early)
         self._early_layers = kernels.own_layers([layer.as_dense() for layer in early], self._eps) if dense else None
+
+    def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
+        if spec := next((layer.attention for layer in self._layers if layer.attention.is_plain), None):
+            self.kernels.tune(pool, self._heads, spec, max_step_tokens, max_model_len)
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim

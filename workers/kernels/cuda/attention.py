@@ -51,7 +51,9 @@ def attend_kernel(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TO_LOG2: tl.constexpr = (SOFTCAP if SOFTCAP > 0 else SCALE) * _LOG2_E
     dims = tl.arange(0, TILE_DIM)[None, :]
-    wait_for_inputs(PDL)
+    EVICT: tl.constexpr = "evict_first" if X & 4 else ""
+    if not X & 8:
+        wait_for_inputs(PDL)
     for work in range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0)):
         item_ptr, kv_head = items_ptr + (1 + work // KV_HEADS) * ITEM, work % KV_HEADS
         first_token, num_tokens, seq_len = tl.load(item_ptr), tl.load(item_ptr + 1), tl.load(item_ptr + 2)
@@ -71,6 +73,8 @@ def attend_kernel(
         tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
         inside = (tokens < num_tokens)[:, None] & (dims < DIM)
         offsets = ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None] * DIM + dims
+        if X & 8:
+            wait_for_inputs(PDL)
         query = tl.load(query_ptr + offsets, mask=inside, other=0.0)
 
         out = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)  # The sum of weighted values.
@@ -90,7 +94,7 @@ def attend_kernel(
             in_block = (positions.to(tl.uint32) % BLOCK_SIZE).to(tl.int32) * DIM
             key_ptrs = head_ptr + (blocks.to(tl.int64) * BLOCK_STRIDE + in_block)[:, None] + dims
             present = (positions < end)[:, None] & (dims < DIM)
-            keys = tl.load(key_ptrs, mask=present, other=0.0)
+            keys = tl.load(key_ptrs, mask=present, other=0.0, eviction_policy=EVICT)
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if SOFTCAP > 0:
                 scores = 2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1  # tanh
@@ -108,7 +112,7 @@ def attend_kernel(
             decay = tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
             top = new_top
-            values = tl.load(key_ptrs + BLOCK_SIZE * DIM, mask=present, other=0.0)
+            values = tl.load(key_ptrs + BLOCK_SIZE * DIM, mask=present, other=0.0, eviction_policy=EVICT)
             out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # A part with no visible key, or a padding row.

@@ -7,6 +7,7 @@ proportion to its share of the step's work. The parts' results go to rows of `pa
 Sequences that fit a narrow tile have one list of items, and the rest another. Each list has the longest items first.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -40,14 +41,21 @@ class AttentionPlan:
 
 
 def plan_attention(
-    batch: Batch, query: Tensor, kv_heads: int, window: int, card: Card, tilings: tuple[Tiling, Tiling]
+    batch: Batch,
+    query: Tensor,
+    kv_heads: int,
+    window: int,
+    card: Card,
+    tilings: tuple[Tiling, Tiling],
+    left_out: Collection[int] = (),
 ) -> AttentionPlan:
+    """`left_out` are sequences, by index, that a library attends to."""
     tokens, heads, dim = query.shape
     group, sequences = heads // kv_heads, len(batch.seq_lens)
     narrow, wide = tilings
     few = max(1, narrow.rows // group)
     if batch.spans:
-        rows = [span.num_rows for span in batch.spans]
+        rows = [span.num_rows for index, span in enumerate(batch.spans) if index not in left_out]
         narrow_tiles = sum(-(-count * group // narrow.rows) for count in rows if count <= few)
         wide_tiles = sum(-(-count * group // wide.rows) for count in rows if count > few)
     else:  # Bounds that hold for every step that the graph may replay.
@@ -66,8 +74,11 @@ def plan_attention(
         settings += [tiling.rows, tiling.min_keys, wave, tiling.waves]
         partial_rows += -(-parts * tiling.rows // group) if tiles else 0
     merges = batch.seq_lens.new_empty(1 + tokens, MERGE.value)
+    seq_lens = batch.seq_lens.clone() if left_out else batch.seq_lens
+    for index in left_out:
+        seq_lens[index].fill_(-1)
     plan_kernel[(sequences,)](
-        batch.seq_lens, batch.row_starts, batch.block_starts, launches[0].items, launches[1].items, merges,
+        seq_lens, batch.row_starts, batch.block_starts, launches[0].items, launches[1].items, merges,
         tokens, window or 2**30, group, few, *settings,
     )  # fmt: skip
     partials = query.new_empty((partial_rows, heads, dim), dtype=torch.float32)
@@ -83,7 +94,9 @@ def _measure(
     window, group, few, narrow_rows, wide_rows = shape
     real = sequences < tl.num_programs(0)
     tokens = tl.load(row_starts_ptr + sequences + 1, real, 0) - tl.load(row_starts_ptr + sequences, real, 0)
-    keys = tl.minimum(tl.load(seq_lens_ptr + sequences, real, 0) - tokens // 2, window)
+    seq_lens = tl.load(seq_lens_ptr + sequences, real, 0)
+    tokens = tl.where(seq_lens < 0, 0, tokens)  # Left out.
+    keys = tl.minimum(seq_lens - tokens // 2, window)
     is_wide = tokens > few
     return is_wide, tokens, tl.cdiv(tokens * group, tl.where(is_wide, wide_rows, narrow_rows)), keys
 

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from kvrelay.workers.batch import Batch
-from kvrelay.workers.kernels.cuda import attention, fused, moe, sampling
+from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
 from kvrelay.workers.kernels.cuda.attention_plan import plan_attention
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
@@ -25,10 +25,15 @@ class TritonKernels(Kernels):
     def __init__(self, card: Card) -> None:
         self.card = card
         self._overlap = card.overlap
+        self._choice: library_choice.LibraryChoice | None = None
 
     @classmethod
     def for_device(cls, device: torch.device) -> "TritonKernels":
         return cls(Card.of(device))
+
+    def tune(self, pool: Tensor, heads: int, spec: AttentionSpec, max_step_tokens: int, max_model_len: int) -> None:
+        self._choice = None  # So that `attend` is our own while it is measured.
+        self._choice = library_choice.measure(self.attend, pool, heads, spec, max_step_tokens, max_model_len)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         assert x.is_contiguous() and (residual is None or residual.is_contiguous())
@@ -83,14 +88,25 @@ class TritonKernels(Kernels):
         assert query.is_contiguous()
         tokens, heads, dim = query.shape
         geometry = _geometry(query, pool)
-        if (plan := batch.plans.get(key := ("attention", heads, spec.window))) is None:
+        if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.plans:
+            chosen = self._choice.choose(batch, heads, spec) if self._choice else {}
             tiles = tilings(self.card, geometry["TILE_DIM"], query.itemsize)
-            plan = batch.plans[key] = plan_attention(batch, query, pool.shape[1], spec.window, self.card, tiles)
-        out = torch.empty_like(query)
+            batch.plans[key] = (
+                plan_attention(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen),
+                chosen,
+            )
+        plan, chosen = batch.plans[key]
+        out, cache = torch.empty_like(query), pool[:, :, layer]
+        for index, library in chosen.items():
+            assert self._choice
+            span = batch.spans[index]
+            out[span.rows] = libraries.attend_span(
+                library, query, cache, batch.block_ids, span, spec.scale, self._choice.room
+            )
         for launch in plan.launches:
             tiling = launch.tiling
             attention.attend_kernel[(launch.programs,)](
-                query, out, pool[:, :, layer], spec.sinks, batch.block_ids, launch.items, plan.partials,
+                query, out, cache, spec.sinks, batch.block_ids, launch.items, plan.partials,
                 plan.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys, TILE_ROWS=tiling.rows,
                 num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
             )  # fmt: skip

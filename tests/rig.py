@@ -11,6 +11,7 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.turn import Turn
 
 TIMEOUT_S = 10
 
@@ -47,6 +48,8 @@ class ToyRunner:
 
 
 class Node:
+    """An engine, and the `Ports` of its turn. Every message passes through the real codec."""
+
     def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, guides):
         self.name, self.runner, self.guides = name, runner, guides
         self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
@@ -55,31 +58,56 @@ class Node:
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now)
-        self.open_step = None
+        self.turn = Turn(self.engine, self)
         self.steps = []  # Each as (start, end) pairs.
+        self._rig = rig
+        self._guides_wanted = deque()
+
+    def launch(self, step):
+        """It runs in `end_step`."""
+
+    def reply(self, receiver, message):
+        if receiver != b"frontend":
+            self._rig.messages.append((self.name, receiver.decode(), wire.decode(wire.encode(message))))
+        elif isinstance(message, wire.Outputs):
+            for output in wire.decode(wire.encode(message)).outputs:
+                self._rig.take_output(output)
+        return True
+
+    def send(self, peer, message):
+        self.reply(peer.id.encode(), message)
+
+    def read(self, read):
+        self._rig.reads.append((self, read))
+
+    def forget(self, endpoint):
+        pass
+
+    def make_guide(self, sequence):
+        self._guides_wanted.append(sequence)
+
+    def drop_guide(self, sequence):
+        pass
 
     def begin_step(self):
-        self.engine.start_imports()
-        self.open_step = self.open_step or self.engine.start_step()
-        self.engine.start_imports()
+        self.turn.plan()
 
     def end_step(self):
-        if step := self.open_step:
-            self.open_step = None
+        if step := self.turn.step:
             self.steps.append([(chunk.start, chunk.end) for chunk in step])
-            self.engine.finish_step(step, self.runner.run(step))
+            self.turn.finish_step(self.runner.run(step))
         return bool(step)
 
     def make_guides(self):
         """A node with no `guides` leaves its grammars compiling."""
-        outbox = self.engine.outbox
-        made = bool(self.guides and outbox.guides_wanted)
-        while self.guides and outbox.guides_wanted:
-            sequence = outbox.guides_wanted.popleft()
+        made = bool(self.guides and self._guides_wanted)
+        while self.guides and self._guides_wanted:
+            sequence = self._guides_wanted.popleft()
             self.engine.guide_made(sequence, self.guides.make(sequence.request))
         return made
 
     def step(self):
+        self.turn.send()
         made = self.make_guides()
         self.begin_step()
         return self.end_step() or made
@@ -120,23 +148,19 @@ class Rig:
         self.nodes[to].engine.receive(b"frontend", wire.Cancel((name, 0)))
 
     def collect(self):
-        """Empties the engines' outboxes. Everything passes through the real codec."""
-        for name, node in self.nodes.items():
-            outbox = node.engine.outbox
-            for output in wire.decode(wire.encode(wire.Outputs(outbox.outputs.pop(b"frontend", [])))).outputs:
-                request = output.key[0]
-                assert request not in self.finishes and output.position == len(self.tokens[request])
-                self.tokens[request] += [token.id for token in output.tokens]
-                self.reports[request] = output.report or self.reports.get(request)
-                if output.finish:
-                    self.finishes[request] = output.finish
-                if output.error:
-                    self.errors[request] = output.error
-            sent = [(to.decode(), m) for to, m in outbox.replies] + [(peer.id, m) for peer, m in outbox.to_peers]
-            self.messages += [(name, receiver, wire.decode(wire.encode(message))) for receiver, message in sent]
-            self.reads += [(node, read) for read in outbox.reads]
-            for emptied in (outbox.replies, outbox.to_peers, outbox.reads, outbox.arrived):
-                emptied.clear()
+        """Empties the engines' outboxes."""
+        for node in self.nodes.values():
+            node.turn.send()
+
+    def take_output(self, output):
+        request = output.key[0]
+        assert request not in self.finishes and output.position == len(self.tokens[request])
+        self.tokens[request] += [token.id for token in output.tokens]
+        self.reports[request] = output.report or self.reports.get(request)
+        if output.finish:
+            self.finishes[request] = output.finish
+        if output.error:
+            self.errors[request] = output.error
 
     def deliver(self, sender, receiver, message):
         engine = self.nodes[receiver].engine

@@ -19,12 +19,13 @@ import zmq
 
 from kvrelay.core import sockets, wire
 from kvrelay.core.screening import fault_in
+from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
-from kvrelay.workers.feed import Feed
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
 from kvrelay.workers.probe import Probe
 from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
+from kvrelay.workers.turn import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class _PeerLink(NamedTuple):
 
 
 class WorkerLoop:
+    """Also the `Ports` of its turn."""
+
     def __init__(
         self,
         engine: Engine,
@@ -57,7 +60,8 @@ class WorkerLoop:
         step_timeout_s: float = inf,
     ) -> None:
         self._engine = engine
-        self._feed = Feed(engine)
+        self._turn = Turn(engine, self)
+        self._feed = self._turn.feed
         self._step_timeout_s = step_timeout_s
         self._run_step = run_step
         self._model_thread = model_thread
@@ -91,13 +95,9 @@ class WorkerLoop:
         try:
             while time.monotonic() < self._stop_at and not self._feed.is_drained:
                 self._receive()
-                self._engine.start_imports()
-                if self._step_deadline is None:
-                    self._start_step()
-                    self._engine.start_imports()  # The step may have taken a local prompt off the queue's head.
-                elif time.monotonic() > self._step_deadline:
+                if self._step_deadline is not None and time.monotonic() > self._step_deadline:
                     raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
-                self._send()
+                self._turn.take()
         finally:
             for link in self._peers.values():
                 sockets.close_monitored(*link)
@@ -138,6 +138,38 @@ class WorkerLoop:
         self._call_soon(start)
         return probe.result
 
+    def launch(self, step: Step) -> None:
+        self._step_deadline = time.monotonic() + self._step_timeout_s
+        self._model_thread.submit(self._run_step, step).add_done_callback(partial(self._call_soon, self._finish_step))
+
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        try:
+            self._server.send_multipart([receiver, wire.encode(message)])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None:
+        sockets.send(self._link_to(peer), wire.encode(message))
+
+    def read(self, read: Read) -> None:
+        assert self._transport is not None
+        self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
+
+    def forget(self, endpoint: bytes) -> None:
+        assert self._transport is not None
+        self._transport.forget(endpoint)
+
+    def make_guide(self, sequence: Sequence) -> None:
+        self._guides_in_making[sequence] = future = self._guides.submit(sequence.request)
+        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+
+    def drop_guide(self, sequence: Sequence) -> None:
+        if unwanted := self._guides_in_making.get(sequence):
+            unwanted.cancel()
+
     def _receive(self) -> None:
         ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))
         if self._wake_reader.fileno() in ready:
@@ -176,45 +208,9 @@ class WorkerLoop:
             self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
         return None
 
-    def _start_step(self) -> None:
-        if step := self._engine.start_step():
-            self._step_deadline = time.monotonic() + self._step_timeout_s
-            future = self._model_thread.submit(self._run_step, step)
-            future.add_done_callback(partial(self._call_soon, self._finish_step, step))
-
-    def _finish_step(self, step: Step, future: Future[list[Choice]]) -> None:
+    def _finish_step(self, future: Future[list[Choice]]) -> None:
         self._step_deadline = None
-        self._engine.finish_step(step, future.result())
-
-    def _send(self) -> None:
-        outbox = self._engine.outbox
-        gone = set()
-        for receiver, message in self._feed.flush():
-            try:
-                self._server.send_multipart([receiver, wire.encode(message)])
-            except zmq.ZMQError as error:
-                if error.errno != zmq.EHOSTUNREACH:
-                    raise
-                gone.add(receiver)
-        for receiver in gone:
-            self._feed.forget(receiver)
-        while outbox.to_peers:
-            peer, request = outbox.to_peers.popleft()
-            sockets.send(self._link_to(peer), wire.encode(request))
-        while outbox.reads:
-            read = outbox.reads.popleft()
-            assert self._transport is not None
-            self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
-        while outbox.lost_endpoints:
-            assert self._transport is not None
-            self._transport.forget(outbox.lost_endpoints.popleft())
-        while outbox.guides_wanted:
-            sequence = outbox.guides_wanted.popleft()
-            self._guides_in_making[sequence] = future = self._guides.submit(sequence.request)
-            future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
-        while outbox.guides_unwanted:
-            if unwanted := self._guides_in_making.get(outbox.guides_unwanted.popleft()):
-                unwanted.cancel()
+        self._turn.finish_step(future.result())
 
     def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
         del self._guides_in_making[sequence]

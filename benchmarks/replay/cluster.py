@@ -12,14 +12,14 @@ from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
-from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
-from kvrelay.workers.feed import Feed
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Choice, Step
+from kvrelay.workers.sequence import Choice, Sequence, Step
 from kvrelay.workers.sim.worker import step_limits
+from kvrelay.workers.turn import Turn
 
 _MESSAGE_S = 0.00025
 _TICK_S = 0.25
@@ -95,7 +95,7 @@ class VirtualCluster:
 
 
 class _Worker:
-    """What `WorkerLoop` does for an engine.
+    """An engine, and the `Ports` of its turn.
 
     With nothing else to do, one decode step stands for a run of them. Any message cuts the run short at the end of
     the step that would then be running, so no request waits longer than it would have.
@@ -108,58 +108,63 @@ class _Worker:
         scheduler = Scheduler(BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config))
         identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
         self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock)
-        self._feed = Feed(self.engine)
-        self._step: Step = []
+        self._turn = Turn(self.engine, self)
         self._began_at = self._step_s = 0.0
         self._repeats = 0
         self._link_free_at = 0.0
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
-        self._feed.receive(sender, message)
-        self._turn(interrupts=not isinstance(message, wire.Subscribe))
+        self._turn.feed.receive(sender, message)
+        self._take_turn(interrupts=not isinstance(message, wire.Subscribe))
 
     def status(self) -> wire.Status:
         """A run of steps is counted when it ends, so this cuts it short for the next status."""
-        self._turn(interrupts=True)
+        self._take_turn(interrupts=True)
         return self.engine.status()
 
     def _receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
         self.engine.receive_from_peer(peer, message)
-        self._turn(interrupts=not isinstance(message, wire.Holding))
+        self._take_turn(interrupts=not isinstance(message, wire.Holding))
 
     def _read_ended(self, read_id: int) -> None:
         self.engine.read_ended(read_id, None)
-        self._turn(interrupts=True)
+        self._take_turn(interrupts=True)
 
-    def _turn(self, *, interrupts: bool) -> None:
-        engine, cluster = self.engine, self._cluster
-        engine.start_imports()
-        if not self._step:
-            self._start_step()
-            engine.start_imports()
-        elif interrupts and self._repeats > 1:
-            done = math.floor((cluster.now - self._began_at) / self._step_s) if self._step_s else 0
+    def _take_turn(self, *, interrupts: bool) -> None:
+        if self._turn.step and interrupts and self._repeats > 1:
+            done = math.floor((self._cluster.now - self._began_at) / self._step_s) if self._step_s else 0
             if done + 1 < self._repeats:
                 self._plan_end(done + 1)
-        for receiver, message in self._feed.flush():
-            if router := cluster.routers.get(receiver):
-                cluster.post(partial(cluster.to_router, router, self._name, message))
-            else:
-                us = wire.Peer(self._name, self._name)
-                cluster.post(partial(cluster.workers[receiver.decode()]._receive_from_peer, us, message))
-        while engine.outbox.to_peers:
-            peer, request = engine.outbox.to_peers.popleft()
-            cluster.post(partial(cluster.workers[peer.id].receive, self._name.encode(), request))
-        while engine.outbox.reads:
-            read = engine.outbox.reads.popleft()
-            seconds = self._timing.transfer_seconds(len(read.local) * engine.scheduler.block_size)
-            self._link_free_at = max(self._link_free_at, cluster.now) + seconds
-            cluster.at(self._link_free_at, partial(self._read_ended, read.id))
+        self._turn.take()
 
-    def _start_step(self) -> None:
-        if step := self.engine.start_step():
-            self._step, self._began_at, self._step_s = step, self._cluster.now, self._timing.step_seconds(step)
-            self._plan_end(self._count_repeats(step) if self._cluster.fast_forward else 1)
+    def launch(self, step: Step) -> None:
+        self._began_at, self._step_s = self._cluster.now, self._timing.step_seconds(step)
+        self._plan_end(self._count_repeats(step) if self._cluster.fast_forward else 1)
+
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        cluster = self._cluster
+        if router := cluster.routers.get(receiver):
+            cluster.post(partial(cluster.to_router, router, self._name, message))
+        else:
+            us = wire.Peer(self._name, self._name)
+            cluster.post(partial(cluster.workers[receiver.decode()]._receive_from_peer, us, message))
+        return True
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None:
+        self._cluster.post(partial(self._cluster.workers[peer.id].receive, self._name.encode(), message))
+
+    def read(self, read: Read) -> None:
+        seconds = self._timing.transfer_seconds(len(read.local) * self.engine.scheduler.block_size)
+        self._link_free_at = max(self._link_free_at, self._cluster.now) + seconds
+        self._cluster.at(self._link_free_at, partial(self._read_ended, read.id))
+
+    def forget(self, endpoint: bytes) -> None:
+        """Nothing is connected."""
+
+    def make_guide(self, sequence: Sequence) -> None:
+        raise AssertionError("a trace has no grammars")
+
+    drop_guide = make_guide
 
     def _count_repeats(self, step: Step) -> int:
         """How many steps would be like this one, with no request ending or running out of blocks."""
@@ -173,11 +178,10 @@ class _Worker:
 
     def _plan_end(self, repeats: int) -> None:
         self._repeats = repeats
-        self._cluster.at(self._began_at + repeats * self._step_s, partial(self._end_step, self._step, repeats))
+        self._cluster.at(self._began_at + repeats * self._step_s, partial(self._end_step, self._turn.step, repeats))
 
     def _end_step(self, step: Step, repeats: int) -> None:
-        if step is self._step and repeats == self._repeats:  # Otherwise the run was cut short.
-            self._step = []
+        if step is self._turn.step and repeats == self._repeats:  # Otherwise the run was cut short.
             choices: list[Choice] = [_FILLER for chunk in step if chunk.samples]
-            self.engine.finish_step(step, choices, repeats)
-            self._turn(interrupts=False)
+            self._turn.finish_step(choices, repeats)
+            self._take_turn(interrupts=False)

@@ -30,7 +30,7 @@ def remains(worker, request_id, cancelled_by):
     """What a worker still has of a request, but for open reads and a step that had begun by `cancelled_by`."""
     engine, scheduler = worker.engine, worker.engine.scheduler
     sequences = [*scheduler.waiting, *scheduler.running, *scheduler.importing, *engine._compiling]
-    stepping = [chunk.sequence for chunk in worker.step]
+    stepping = [chunk.sequence for chunk in worker.turn.step]
     keys = {
         "a stream": engine._streams,
         "a prefill": engine._prefills,
@@ -70,7 +70,7 @@ def _of_worker(worker, cluster):
         "streams": engine._streams,
         "prefills": engine._prefills,
         "grammars in the making": engine._compiling,
-        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or worker.step,
+        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or worker.turn.step,
         "leases": engine._exporter._leases,
         "imports": engine._importer._imports,
         "reads": engine._importer._reads,

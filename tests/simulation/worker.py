@@ -1,4 +1,4 @@
-"""What `workers/loop.py` does for an engine, with a model and a transport that take virtual time."""
+"""An engine and the `Ports` of its turn, with a model and a transport that take virtual time."""
 
 from collections import deque
 from functools import partial
@@ -10,8 +10,8 @@ from kvrelay.core.screening import fault_in
 from kvrelay.kvtransfer import exports, imports
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine import Engine
-from kvrelay.workers.feed import Feed
 from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.turn import Turn
 from tests.simulation import books
 from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
 from tests.simulation.network import Link, describe
@@ -44,8 +44,8 @@ class Worker(Process):
         with mock.patch.object(exports.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
             self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
         self.engine._importer.events = _Watched(self._note_import)
-        self.feed = Feed(self.engine)
-        self.step = []
+        self.turn = Turn(self.engine, self)
+        self.feed = self.turn.feed
         self.step_began_at = 0.0
         self.reads = {}  # By id, those whose end the engine has not been told of.
         self._links = {}
@@ -92,13 +92,9 @@ class Worker(Process):
 
     def _turn(self):
         self._is_woken = False
-        engine, now = self.engine, self.world.now
+        now = self.world.now
         self._receive()
-        engine.start_imports()
-        if not self.step:
-            self._start_step()
-            engine.start_imports()
-        self._send()
+        self.turn.take()
         if (drained := self.feed.is_drained) or now >= self._stop_at:
             self.world.reach("drain: finished" if drained else "drain: timed out", self.name)
             self.die(linger=drained)
@@ -132,34 +128,31 @@ class Worker(Process):
             raise ViolationError(f"no cause: {self.name} would drop {describe(message)} for its {fault}")
         return message
 
-    def _send(self):
-        network, outbox, rng = self._cluster.network, self.engine.outbox, self.world.rng
-        gone = [receiver for receiver, message in self.feed.flush() if not network.reply(receiver, message)]
-        for receiver in dict.fromkeys(gone):
-            self.feed.forget(receiver)
-        while outbox.to_peers:
-            peer, message = outbox.to_peers.popleft()
-            if peer not in self._links:
-                take = partial(self._take_reply, peer)
-                self._links[peer] = Link(network, self, peer.address, take, take, reports_refusal=True)
-            self._links[peer].send(message)
-        while outbox.reads:
-            self._start_read(outbox.reads.popleft())
-        outbox.lost_endpoints.clear()
-        while outbox.guides_wanted:  # It is always too late to call one off.
-            sequence = outbox.guides_wanted.popleft()
-            delay = rng.uniform(0, 3 * self._scenario.step_s)
-            self.after(delay, self._call_soon, self.engine.guide_made, sequence, make_guide(sequence.request))
-        outbox.guides_unwanted.clear()
+    def reply(self, receiver, message):
+        return self._cluster.network.reply(receiver, message)
 
-    def _start_step(self):
+    def send(self, peer, message):
+        if peer not in self._links:
+            take = partial(self._take_reply, peer)
+            self._links[peer] = Link(self._cluster.network, self, peer.address, take, take, reports_refusal=True)
+        self._links[peer].send(message)
+
+    def forget(self, endpoint):
+        pass
+
+    def make_guide(self, sequence):
+        delay = self.world.rng.uniform(0, 3 * self._scenario.step_s)
+        self.after(delay, self._call_soon, self.engine.guide_made, sequence, make_guide(sequence.request))
+
+    def drop_guide(self, sequence):
+        """It is always too late."""
+
+    def launch(self, step):
         world, scenario, scheduler = self.world, self._scenario, self.engine.scheduler
-        self.step, self.step_began_at = self.engine.start_step(), world.now
+        self.step_began_at = world.now
         if scheduler.preemptions > self._preemptions:
             self._preemptions = scheduler.preemptions
             world.reach("preemption", self.name)
-        if not self.step:
-            return
         if self.seat[0] == "p" and books.is_full(self):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
             world.counts["steps with both sides full"] += "d" in full
@@ -170,13 +163,13 @@ class Worker(Process):
             seconds = 1.3 * self.engine.timeout_s
             world.reach("a step outlasts the timeout", self.name)
         if world.trace:
-            chunks = (f"{c.sequence.request.key} {c.start}:{c.end} in {c.sequence.blocks}" for c in self.step)
+            chunks = (f"{c.sequence.request.key} {c.start}:{c.end} in {c.sequence.blocks}" for c in self.turn.step)
             world.log(self.name, f"step {'; '.join(chunks)}")
         writes_in = seconds * world.rng.random()
         self.after(writes_in, self._compute, seconds - writes_in)
 
     def _compute(self, seconds_left):
-        for chunk in self.step:
+        for chunk in self.turn.step:
             if chunk.end > self._scenario.poison.get(chunk.sequence.request.id, inf):
                 self._cluster.poisoned(self, chunk.sequence.request)
                 return
@@ -184,13 +177,9 @@ class Worker(Process):
         self.after(seconds_left, self._conclude)
 
     def _conclude(self):
-        self._call_soon(self._finish_step, self.pool.conclude(self.step))
+        self._call_soon(self.turn.finish_step, self.pool.conclude(self.turn.step))
 
-    def _finish_step(self, choices):
-        step, self.step = self.step, []
-        self.engine.finish_step(step, choices)
-
-    def _start_read(self, read):
+    def read(self, read):
         self.world.log(self.name, f"read {read.id} of {read.endpoint.decode()} {read.remote} into {read.local}")
         self.reads[read.id] = read
         pairs = list(zip(read.remote, read.local, strict=True))

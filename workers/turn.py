@@ -1,0 +1,77 @@
+"""What a worker does after anything has happened to its engine: it plans, and sends what is waiting.
+
+Like the engine, it has no I/O. The socket loop, trace replay and the tests each give it their own `Ports`.
+"""
+
+from typing import Protocol
+
+from kvrelay.core import wire
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.workers.engine import Engine
+from kvrelay.workers.feed import Feed
+from kvrelay.workers.sequence import Choice, Sequence, Step
+
+
+class Ports(Protocol):
+    """A worker's ways out. Each call returns at once, and none calls the engine before it has returned."""
+
+    def launch(self, step: Step) -> None:
+        """Answer with `Turn.finish_step`."""
+
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        """Sends on the worker's own socket. False: the receiver is gone."""
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None: ...
+
+    def read(self, read: Read) -> None:
+        """Answer with `Engine.read_ended`."""
+
+    def forget(self, endpoint: bytes) -> None:
+        """The transport may let go of that pool."""
+
+    def make_guide(self, sequence: Sequence) -> None:
+        """Answer with `Engine.guide_made`."""
+
+    def drop_guide(self, sequence: Sequence) -> None:
+        """The answer to `make_guide` is no longer needed."""
+
+
+class Turn:
+    def __init__(self, engine: Engine, ports: Ports) -> None:
+        self.engine = engine
+        self.feed = Feed(engine)
+        self.step: Step = []  # The one that is running.
+        self._ports = ports
+
+    def take(self) -> None:
+        self.plan()
+        self.send()
+
+    def plan(self) -> None:
+        engine = self.engine
+        engine.start_imports()
+        if not self.step:
+            self.step = engine.start_step()
+            if self.step:
+                self._ports.launch(self.step)
+            engine.start_imports()  # The step may have taken a local prompt off the queue's head.
+
+    def finish_step(self, choices: list[Choice], repeats: int = 1) -> None:
+        step, self.step = self.step, []
+        self.engine.finish_step(step, choices, repeats)
+
+    def send(self) -> None:
+        outbox, ports = self.engine.outbox, self._ports
+        gone = [receiver for receiver, message in self.feed.flush() if not ports.reply(receiver, message)]
+        for receiver in dict.fromkeys(gone):
+            self.feed.forget(receiver)
+        while outbox.to_peers:
+            ports.send(*outbox.to_peers.popleft())
+        while outbox.reads:
+            ports.read(outbox.reads.popleft())
+        while outbox.lost_endpoints:
+            ports.forget(outbox.lost_endpoints.popleft())
+        while outbox.guides_wanted:
+            ports.make_guide(outbox.guides_wanted.popleft())
+        while outbox.guides_unwanted:
+            ports.drop_guide(outbox.guides_unwanted.popleft())

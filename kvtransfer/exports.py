@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
@@ -64,11 +64,11 @@ class Exporter:
         self._leases[key] = _Lease(next(self._lease_ids), reader, first_block)
         return True
 
-    def offer(self, key: RequestKey, finished: list[int], first_token: wire.FirstToken | None = None) -> None:
+    def offer(self, key: RequestKey, finished: Sequence[int], first_token: wire.FirstToken | None = None) -> None:
         """Extends the lease over `finished`, the request's blocks that will not be written again."""
         lease = self._leases[key]
         start = lease.first_block + len(lease.blocks)
-        blocks = finished[start:]
+        blocks = list(finished[start:])
         self._pool.retain(blocks)
         lease.blocks += blocks
         if first_token:

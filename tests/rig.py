@@ -3,6 +3,7 @@
 import queue
 import zlib
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 from kvrelay.core import wire
 from kvrelay.core.hashing import BlockHasher
@@ -11,6 +12,7 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.step import Outcome, StepResult
 from kvrelay.workers.turn import Turn
 
 TIMEOUT_S = 10
@@ -22,9 +24,11 @@ def _digest(values):
 
 def toy_output(prompt, count):
     """What `ToyRunner` must generate."""
-    tokens = list(prompt)
+    tokens, slots = list(prompt), []
     for _ in range(count):
-        tokens.append(_digest(_digest(tokens[: end + 1]) for end in range(len(tokens))) % 1000)
+        for token in tokens[len(slots) :]:
+            slots.append(_digest([*slots[-1:], token]))
+        tokens.append(_digest(slots) % 1000)
     return tokens[len(prompt) :]
 
 
@@ -34,17 +38,21 @@ class ToyRunner:
     def __init__(self, num_blocks, block_size):
         self.block_size = block_size
         self.pool = [[None] * block_size for _ in range(num_blocks)]
+        self._sampled = {}  # By row, in the last step.
 
-    def run(self, step):
-        tokens = []
+    def forward(self, step):
         for chunk in step:
-            sequence = chunk.sequence
-            slots = [(sequence.blocks[at // self.block_size], at % self.block_size) for at in range(chunk.end)]
-            for at, (block, offset) in list(enumerate(slots))[chunk.start :]:
-                self.pool[block][offset] = _digest(sequence.tokens[: at + 1])
-            if chunk.samples:
-                tokens.append(wire.Token(_digest(self.pool[block][offset] for block, offset in slots) % 1000))
-        return tokens
+            for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
+                slot = _digest([*self._slots(chunk, at)[-1:], token])
+                self.pool[chunk.blocks[at // self.block_size]][at % self.block_size] = slot
+
+    def sample(self, step, histories):
+        self._sampled = {c.row: _digest(self._slots(c, c.end)) % 1000 for c in step if c.samples}
+        outcomes = tuple(Outcome((wire.Token(self._sampled[c.row]),)) if c.samples else Outcome() for c in step)
+        return SimpleNamespace(wait=lambda: StepResult(outcomes))
+
+    def _slots(self, chunk, length):
+        return [slot for block in chunk.blocks for slot in self.pool[block]][:length]
 
 
 class Node:
@@ -58,13 +66,18 @@ class Node:
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now)
-        self.turn = Turn(self.engine, self)
+        self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
+        self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.
         self._rig = rig
         self._guides_wanted = deque()
 
-    def launch(self, step):
-        """It runs in `end_step`."""
+    def forward(self, step):
+        self.steps.append([(chunk.start, chunk.end) for chunk in step])
+        self.runner.forward(step)
+
+    def sample(self, step, histories):
+        self.pending.append(self.runner.sample(step, histories))
 
     def reply(self, receiver, message):
         if receiver != b"frontend":
@@ -93,10 +106,9 @@ class Node:
         self.turn.plan()
 
     def end_step(self):
-        if step := self.turn.step:
-            self.steps.append([(chunk.start, chunk.end) for chunk in step])
-            self.turn.finish_step(self.runner.run(step))
-        return bool(step)
+        if ended := bool(self.pending):
+            self.engine.finish_step(self.pending.popleft().wait())
+        return ended
 
     def make_guides(self):
         """A node with no `guides` leaves its grammars compiling."""
@@ -114,13 +126,14 @@ class Node:
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, overlap=True):
+        self.overlap = overlap
         self.now = 0.0
         self.nodes = {}
         self.messages = deque()  # (sender, receiver, message), not yet delivered.
         self.reads = deque()  # (reader, read), not yet carried out.
         self.tokens = defaultdict(list)
-        self.reports, self.finishes, self.errors = {}, {}, {}
+        self.reports, self.finishes, self.errors, self.prompt_scores = {}, {}, {}, {}
 
     def add(
         self,
@@ -157,6 +170,8 @@ class Rig:
         assert request not in self.finishes and output.position == len(self.tokens[request])
         self.tokens[request] += [token.id for token in output.tokens]
         self.reports[request] = output.report or self.reports.get(request)
+        if output.prompt_scores:
+            self.prompt_scores[request] = output.prompt_scores
         if output.finish:
             self.finishes[request] = output.finish
         if output.error:

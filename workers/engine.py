@@ -17,11 +17,10 @@ from kvrelay.kvtransfer.handoff import Identity, Outbox
 from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.workers.meter import Speeds
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Choice, Chunk, Ending, Guide, Sequence, Step
+from kvrelay.workers.sequence import NO_ROW, Sequence
+from kvrelay.workers.step import Chunk, Ending, Guide, Histories, Outcome, Step, StepResult
 
 logger = logging.getLogger(__name__)
-
-_NOT_FINITE = Ending("error", "The model's scores for the next token were not finite numbers.")
 
 
 @dataclass(slots=True)
@@ -49,9 +48,9 @@ class Engine:
         self.timeout_s = timeout_s
         self.block_bytes = identity.block_bytes  # In all of the worker's ranks.
         self.milestones = 0  # Counts the changes that routers should hear of at once.
+        self.step_began_at = 0.0  # Of the oldest step in flight.
         self._speeds = Speeds(clock)
         self._transfers = wire.Transfers()
-        self._step_began_at = 0.0
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
@@ -135,7 +134,7 @@ class Engine:
         """Reserves room for waiting prompts, and only then asks their prefill workers for them."""
         while sequence := self.scheduler.reserve_import():
             assert sequence.source is not None
-            self._importer.start(sequence.source, sequence.request, sequence.blocks, sequence.num_published)
+            self._importer.start(sequence.source, sequence.request, list(sequence.blocks), sequence.num_published)
 
     def start_step(self) -> Step:
         step = self.scheduler.schedule()
@@ -143,39 +142,40 @@ class Engine:
             if sequence.started_at is not None and not sequence.blocks:
                 self._exporter.revoke(key, "the prefill worker preempted it")
                 self._end_prefill(key)
-        now = self._step_began_at = self.clock()
-        for chunk in step:
-            if chunk.sequence.started_at is None:
-                chunk.sequence.started_at = now
+        if step and len(self.scheduler.in_flight) == 1:
+            self._note_step_began()
         return step
 
-    def finish_step(self, step: Step, choices: list[Choice], repeats: int = 1) -> None:
-        """`choices` has an entry for each chunk that samples.
+    def histories(self) -> Histories | None:
+        """For sampling the newest step. None while that depends on a token which the step before has yet to bring."""
+        histories = {}
+        for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
+            if chunk.samples and sequence.needs_history and sequence.row != NO_ROW:
+                if chunk.end > len(sequence.tokens):
+                    return None
+                histories[chunk.row] = sequence
+        return {row: sequence.history() for row, sequence in histories.items()}
 
-        A simulation may let a decode step stand for `repeats` like steps, if no request would end in them.
-        """
-        decodes = sum(c.end - c.start == 1 and c.sequence.num_output > 0 for c in step)
-        prompt_tokens = sum(chunk.end - chunk.start for chunk in step) - decodes
-        recomputed = prompt_tokens and sum(c.end - c.start for c in step if c.sequence.num_output) - decodes
-        self._speeds.add_steps(repeats, self.clock() - self._step_began_at, decodes, prompt_tokens, recomputed)
-        if decodes:
-            self._speeds.work.room += repeats * self.scheduler.share_in_use()
-        self.milestones += prompt_tokens > 0
-        chosen = dict(zip((chunk.sequence for chunk in step if chunk.samples), choices, strict=True))
-        live = self.scheduler.update(step)
-        for chunk in live:
-            sequence, choice = chunk.sequence, chosen.get(chunk.sequence) or _NOT_FINITE
-            if self._is_prefill(sequence):
-                self._export(chunk, choice)
-            elif isinstance(choice, Token):
-                self._emit(sequence, choice, self._report_local_prompt(sequence))
-                if repeats > 1:
-                    sequence.tokens += [choice.id] * (repeats - 1)
-                    self._send(sequence, [choice] * (repeats - 1))
+    def finish_step(self, result: StepResult) -> None:
+        """Takes the result of the oldest step in flight. What it has for a sequence that has ended is dropped."""
+        self._measure_step(result)
+        step, sequences = self.scheduler.update()
+        for chunk, sequence, outcome in zip(step, sequences, result.outcomes, strict=True):
+            if sequence.row == NO_ROW:
+                self.milestones += not sequence.blocks
+                continue
+            if outcome.scores:
+                sequence.prompt_scores += outcome.scores
+            if self._prefills and self._is_prefill(sequence):
+                self._export(sequence, chunk, outcome)
+            elif outcome.ending:
+                self._finish(sequence, outcome.ending, self._report_local_prompt(sequence))
             elif chunk.samples:
-                self._finish(sequence, choice, self._report_local_prompt(sequence))
-        if repeats > 1:
-            self.scheduler.skip_ahead([chunk.sequence for chunk in live])
+                self._emit(sequence, outcome.tokens, self._report_local_prompt(sequence))
+                if chunk.lookahead and sequence.row != NO_ROW:
+                    self.scheduler.settle_lookahead(sequence)
+        if self.scheduler.in_flight:
+            self._note_step_began()
 
     def status(self) -> wire.Status:
         scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds
@@ -200,11 +200,31 @@ class Engine:
             shortest_step_s=speeds.shortest_step_s,
         )
 
+    def _note_step_began(self) -> None:
+        now = self.step_began_at = self.clock()
+        for sequence in self.scheduler.in_flight[0].sequences:
+            if sequence.started_at is None:
+                sequence.started_at = now
+
+    def _measure_step(self, result: StepResult) -> None:
+        step, sequences = self.scheduler.in_flight[0]
+        prompts = [(c.end - c.start, s.num_output) for c, s in zip(step, sequences, strict=True) if not c.decodes]
+        decodes, prompt_tokens = len(step) - len(prompts), sum(count for count, _ in prompts)
+        recomputed = sum(count for count, num_output in prompts if num_output)
+        # Routers predict the time between tokens, so a step that gives each stream several counts as several.
+        rounds = max(1, *(len(outcome.tokens) for outcome in result.outcomes)) if step[0].lookahead else 1
+        seconds = self.clock() - self.step_began_at
+        self._speeds.add_steps(rounds, seconds, result.seconds, decodes, prompt_tokens, recomputed)
+        if decodes:
+            self._speeds.work.room += rounds * self.scheduler.share_in_use()
+        self.milestones += prompt_tokens > 0
+
     def _take_prefill(self, sequence: Sequence) -> None:
         # After a change of roles, two workers could each fill their pool with room for what the other is to compute.
         if self.scheduler.importing:
             self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
         else:
+            sequence.max_length = len(sequence.tokens) + 1
             self._prefills[sequence.request.key] = sequence
             self._take(sequence)
 
@@ -225,15 +245,15 @@ class Engine:
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
 
-    def _export(self, chunk: Chunk, choice: Token | Ending) -> None:
-        sequence, key = chunk.sequence, chunk.sequence.request.key
+    def _export(self, sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+        key = sequence.request.key
         if not chunk.samples:
             self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
-        elif isinstance(choice, Ending):
-            self._refuse_prefill(sequence, choice)
+        elif outcome.ending:
+            self._refuse_prefill(sequence, outcome.ending)
         else:
             first = wire.FirstToken(
-                choice, sequence.cached_tokens, self._ms_since(sequence.started_at), sequence.prompt_scores
+                outcome.tokens[0], sequence.cached_tokens, self._ms_since(sequence.started_at), sequence.prompt_scores
             )
             self._exporter.offer(key, sequence.blocks, first)
             self._end_prefill(key)
@@ -254,7 +274,7 @@ class Engine:
                     sequence.cached_tokens, sequence.prompt_scores = first.cached_tokens, first.prompt_scores
                     report = self._open_report(stream, first.prefill_ms)
                     report.prefill_worker, report.transport = peer.id, self._transport
-                    self._emit(sequence, first.token, report)
+                    self._emit(sequence, (first.token,), report)
                 case Imported():
                     assert stream.report is not None
                     stream.report.transferred_tokens = len(sequence.tokens) - 1 - sequence.num_computed
@@ -293,15 +313,19 @@ class Engine:
         stream.report = Report(stream.sequence.cached_tokens, queue_ms, prefill_ms)
         return stream.report
 
-    def _emit(self, sequence: Sequence, token: Token, report: Report | None) -> None:
-        ending = sequence.append(token.id)
-        if ending and ending.error:
-            sequence.tokens.pop()
-            self._finish(sequence, ending, report)
-            return
-        self._send(sequence, [token], finish=ending.finish if ending else None, report=report)
-        if ending:
-            self._end(sequence)
+    def _emit(self, sequence: Sequence, tokens: tuple[Token, ...], report: Report | None) -> None:
+        """Sends the tokens up to the one that ends the request, if any does."""
+        taken = []
+        for token in tokens:
+            if (ending := sequence.append(token.id)) and ending.error:
+                sequence.tokens.pop()
+            else:
+                taken.append(token)
+            if ending:
+                self._send(sequence, taken, finish=ending.finish, report=report, error=ending.error)
+                self._end(sequence)
+                return
+        self._send(sequence, taken, report=report)
 
     def _finish(self, sequence: Sequence, ending: Ending, report: Report | None = None) -> None:
         """Ends a stream with no further token."""

@@ -74,10 +74,12 @@ class Follower:
                     rank.submit(partial(self._carry_out, rank, message)).add_done_callback(self._answer)
         raise self._failure
 
-    def _carry_out(self, rank: Rank, order: messages.Order) -> Done:
+    def _carry_out(self, rank: Rank, order: messages.Order) -> Done | None:
+        if self._failure:  # A later step's sums must not pair up with the failed one's on the other ranks.
+            return None
         match order:
             case messages.Forward():
-                rank.runner.follow(order.unpack(), order.graphed)
+                rank.runner.follow(order.unpack())
             case messages.CheckRoom(sharers):
                 return rank.check_room(sharers)
             case messages.Load():
@@ -89,13 +91,13 @@ class Follower:
                 return rank.plan_pool(sharers, untouched)
             case messages.Start(num_blocks):
                 return rank.start(num_blocks, self._host, self._secret)
-        return Done(self._index)
+        return None
 
-    def _answer(self, work: Future[Done]) -> None:
-        if (failure := work.exception()) is None:
-            self._mailbox.send(work.result())
-        else:
-            self._failure = failure
+    def _answer(self, work: Future[Done | None]) -> None:
+        if failure := work.exception():
+            self._failure = self._failure or failure
+        elif done := work.result():
+            self._mailbox.send(done)
 
     def _pulled(self, read_id: int, error: str | None) -> None:
         self._mailbox.send(messages.Pulled(self._index, read_id, error))

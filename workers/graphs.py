@@ -1,61 +1,81 @@
-"""CUDA graphs for steps that only decode, where launching a few hundred kernels would cost more than running them."""
+"""CUDA graphs for small steps, where launching a few hundred kernels would cost more than running them.
+
+A graph holds a whole forward pass, as attention plans its work on the device. Sampling has graphs of its own, so that
+a grammar's mask or a penalty can come between the two.
+"""
 
 import time
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kvrelay.workers.batch import PackedStep, pack
-from kvrelay.workers.models.model import Model
-from kvrelay.workers.sequence import Step
+from kvrelay.workers.inputs import Capacity, Shape, StepInputs
+from kvrelay.workers.sampler import Sampler
+from kvrelay.workers.step import Step
+
+DECODE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
+MIXED_SIZES = [16, 32, 48, *range(64, 513, 32)]  # Beyond these, the products take longer than the host's launches.
 
 
-def graph_sizes(max_num_seqs: int) -> list[int]:
-    """The batch sizes to capture. A step is padded up to the next one, or runs eagerly above the last."""
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
-    return sorted({min(size, max_num_seqs) for size in sizes})
+class StepGraphs:
+    """A step is padded up to the next size, or runs eagerly above the last."""
 
-
-class DecodeGraphs:
-    def __init__(self, model: Model, pool: Tensor, max_num_seqs: int, max_model_len: int) -> None:
-        self._model = model
-        self._pool = pool
-        self._block_size = pool.shape[4]
-        self._sizes = graph_sizes(max_num_seqs)
-        largest = self._sizes[-1]
-        # Every graph reads its batch from one buffer, and leaves its logits in another.
-        table_room = largest * -(-max_model_len // self._block_size) + 4
-        room = len(pack([], self._block_size, largest).data) + table_room
-        self._inputs = torch.zeros(room, dtype=torch.int32, device=pool.device)
-        self._logits = pool.new_empty(largest, model.vocab_size)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+    def __init__(
+        self, forward: Callable[[Shape], Tensor], inputs: StepInputs, sampler: Sampler, capacity: Capacity
+    ) -> None:
         started = time.monotonic()
-        memory = torch.cuda.graph_pool_handle()
-        for size in reversed(self._sizes):  # The largest first, so that the others fit in its memory.
-            self._capture(size, memory)
+        rows = sorted({min(size, capacity.sequences) for size in DECODE_SIZES})
+        tokens = sorted({min(size, capacity.tokens) for size in MIXED_SIZES})
+        self._rows = rows
+        self._decodes = [Shape(size, size, size, size) for size in rows]
+        self._mixed = [Shape(size, min(size, rows[-1]), min(size, rows[-1]), 0) for size in tokens]
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._forwards: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._samplings: dict[int, torch.cuda.CUDAGraph] = {}
+
+        inputs.load(inputs.pack((), self._decodes[-1]))  # Padding reads and writes no block.
+        # Outside the graphs' shared memory, where another graph's work could overwrite it.
+        self._logits = forward(self._decodes[-1]).clone()
+        # The largest first, so that the others fit in its memory.
+        for shape in sorted(self._decodes + self._mixed, reverse=True):
+            inputs.load(inputs.pack((), shape))
+            self._forwards[shape] = self._capture(partial(self._keep_logits, forward, shape))
+        for size in reversed(rows) if self._logits.shape[1] else ():  # Only the first rank has logits.
+            self._samplings[size] = self._capture(partial(sampler.draw, self._logits[:size]))
         self.capture_s = time.monotonic() - started
 
-    def size_for(self, step: Step) -> int:
-        """The size that the step must be padded to, or 0 if no graph can run it."""
-        if len(step) <= self._sizes[-1] and all(c.samples and c.end - c.start == 1 for c in step):
-            return self._sizes[bisect_left(self._sizes, len(step))]
-        return 0
+    def shape_for(self, step: Step) -> Shape | None:
+        """What the step must be padded to, if a graph can run it."""
+        if len(step) > self._rows[-1] or any(chunk.scored for chunk in step):
+            return None
+        tokens = sum([chunk.end - chunk.start for chunk in step])
+        only_decodes = tokens == len(step) and all(chunk.samples for chunk in step)
+        return next((it for it in (self._decodes if only_decodes else self._mixed) if it.tokens >= tokens), None)
 
-    def replay(self, padded: PackedStep) -> Tensor:
+    def forward(self, shape: Shape) -> Tensor:
         """The step's logits are the first rows, and are valid until the next call."""
-        self._load(torch.from_numpy(padded.data))
-        self._graphs[len(padded.spans)].replay()
+        self._forwards[shape].replay()
         return self._logits
 
-    def _load(self, data: Tensor) -> None:
-        self._inputs[: len(data)].copy_(data.pin_memory(), non_blocking=True)
+    def draw(self, rows: int) -> None:
+        """`Sampler.draw` on at least so many rows of those logits."""
+        self._samplings[self._rows[bisect_left(self._rows, rows)]].replay()
 
-    def _capture(self, size: int, memory: "torch.cuda._POOL_HANDLE") -> None:
-        padding = pack([], self._block_size, size)  # Padding reads and writes no block.
-        self._load(torch.from_numpy(padding.data))
-        batch = padding.view(self._inputs)
-        self._model.forward(batch, self._pool)  # Compiling and cuBLAS's set-up cannot be captured.
-        self._graphs[size] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graphs[size], pool=memory, capture_error_mode="thread_local"):
-            self._logits[:size].copy_(self._model.forward(batch, self._pool))
+    def _keep_logits(self, forward: Callable[[Shape], Tensor], shape: Shape) -> None:
+        self._logits[: shape.logits].copy_(forward(shape))
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Not by `torch.cuda.graph`, which empties torch's cache and so gives up the room that the warm-up holds."""
+        work()  # Compiling and cuBLAS's set-up cannot be captured.
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=self._memory, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kvrelay.core.grammars import GrammarError, Recent, cause_of, start_matcher, text_tokenizer
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.wire import Request
-from kvrelay.workers.sequence import STOP, Ending
+from kvrelay.workers.step import STOP, Ending
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +21,14 @@ _THREADS = 4  # So that a slow grammar does not hold up the next one.
 
 
 class MatcherGuide:
-    """A `Guide` on llguidance. One thread uses it at a time, as it does the sequence."""
+    """A `Guide` on llguidance. The engine and the runner take turns with it."""
 
     def __init__(self, matcher: LLMatcher, num_text_tokens: int, vocab_size: int, stop_ids: frozenset[int]) -> None:
         self._matcher = matcher
         self._num_text_tokens = num_text_tokens
         self._vocab_size = vocab_size
         self._stop_ids = stop_ids
+        self.tokens: list[int] = []  # Those that it has taken.
 
     @property
     def accepting(self) -> bool:
@@ -60,6 +61,7 @@ class MatcherGuide:
     def advance(self, token: int) -> Ending | None:
         if token >= self._num_text_tokens:
             return _failure(f"token {token} has no text")
+        self.tokens.append(token)
         return None if self._matcher.consume_token(token) else _failure(cause_of(self._matcher))
 
     def allows(self, tokens: list[int]) -> bool:

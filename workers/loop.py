@@ -1,7 +1,7 @@
 """Connects an engine to its sockets, its transport and its model.
 
-One thread owns the engine and every socket. Steps run on a second thread, and reads and grammars on
-others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
+One thread owns the engine and every socket. A second launches steps and a third waits for their results. Reads and
+grammars have others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
 """
 
 import logging
@@ -9,11 +9,11 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -24,12 +24,11 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
 from kvrelay.workers.probe import Probe
-from kvrelay.workers.sequence import Choice, Ending, Sequence, Step
+from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.step import Ending, Histories, Step, StepRunner
 from kvrelay.workers.turn import Turn
 
 logger = logging.getLogger(__name__)
-
-RunStep = Callable[[Step], list[Choice]]
 
 _LAST_WORDS_MS = 1000  # How long a drained worker may take to get its last messages out.
 _MAX_READING_S = 0.005  # In one turn. A flood on one socket must not keep the next step from starting.
@@ -50,7 +49,7 @@ class WorkerLoop:
     def __init__(
         self,
         engine: Engine,
-        run_step: RunStep,
+        runner: StepRunner,
         model_thread: Executor,
         guides: GuideMaker,
         transport: Transport | None,
@@ -58,13 +57,15 @@ class WorkerLoop:
         secret: bytes,
         limits: wire.Limits,
         step_timeout_s: float = inf,
+        async_scheduling: bool = True,
     ) -> None:
         self._engine = engine
-        self._turn = Turn(engine, self)
+        self._turn = Turn(engine, self, async_scheduling=async_scheduling)
         self._feed = self._turn.feed
         self._step_timeout_s = step_timeout_s
-        self._run_step = run_step
+        self._runner = runner
         self._model_thread = model_thread
+        self._result_thread = ThreadPoolExecutor(1, "results")
         self._guides = guides
         self._guides_in_making: dict[Sequence, Future[MatcherGuide | Ending]] = {}
         self._transport = transport
@@ -84,7 +85,6 @@ class WorkerLoop:
         self._poller.register(self._server, zmq.POLLIN)
         self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
 
-        self._step_deadline: float | None = None  # While a step runs.
         self._stop_at = inf
 
     def run(self) -> None:
@@ -92,13 +92,15 @@ class WorkerLoop:
 
         A step that raises or never ends raises here, since the device's state is then unknown.
         """
+        engine = self._engine
         try:
             while time.monotonic() < self._stop_at and not self._feed.is_drained:
                 self._receive()
-                if self._step_deadline is not None and time.monotonic() > self._step_deadline:
+                if engine.scheduler.in_flight and engine.clock() - engine.step_began_at > self._step_timeout_s:
                     raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
                 self._turn.take()
         finally:
+            self._result_thread.shutdown(wait=False, cancel_futures=True)
             for link in self._peers.values():
                 sockets.close_monitored(*link)
             self._context.destroy(linger=_LAST_WORDS_MS if self._feed.is_drained else 0)
@@ -138,9 +140,14 @@ class WorkerLoop:
         self._call_soon(start)
         return probe.result
 
-    def launch(self, step: Step) -> None:
-        self._step_deadline = time.monotonic() + self._step_timeout_s
-        self._model_thread.submit(self._run_step, step).add_done_callback(partial(self._call_soon, self._finish_step))
+    def forward(self, step: Step) -> None:
+        self._model_thread.submit(self._runner.forward, step).add_done_callback(self._raise_if_failed)
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        launched = self._model_thread.submit(self._runner.sample, step, histories)
+        # One job, so that results cannot pass each other on their way to the loop.
+        ended = self._result_thread.submit(lambda: self._call_soon(self._engine.finish_step, launched.result().wait()))
+        ended.add_done_callback(self._raise_if_failed)
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
         try:
@@ -208,9 +215,9 @@ class WorkerLoop:
             self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
         return None
 
-    def _finish_step(self, future: Future[list[Choice]]) -> None:
-        self._step_deadline = None
-        self._turn.finish_step(future.result())
+    def _raise_if_failed(self, work: Future[Any]) -> None:
+        if not work.cancelled() and work.exception():
+            self._call_soon(work.result)
 
     def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
         del self._guides_in_making[sequence]

@@ -37,12 +37,18 @@ class Speeds:
         self.work = Work()
         self.shortest_step_s = 0.0
 
-    def add_steps(self, count: int, seconds: float, decodes: int, prompt_tokens: int, recomputed: int) -> None:
-        """`recomputed` are those of the prompt tokens that belong to streams which were preempted or have moved."""
+    def add_steps(
+        self, count: int, seconds: float, device_s: float, decodes: int, prompt_tokens: int, recomputed: int
+    ) -> None:
+        """`seconds` is the time since the step before ended, or since this one was launched if that was later.
+
+        `recomputed` are those of the prompt tokens that belong to streams which were preempted or have moved.
+        """
         work, new_s = self.work, 0.0
         if not prompt_tokens:
             self.decode.add(count, seconds)
-            self.shortest_step_s = min(self.shortest_step_s or seconds, seconds / count)
+            whole_s = max(seconds, device_s) / count  # A result that is taken late makes the next step look short.
+            self.shortest_step_s = min(self.shortest_step_s or whole_s, whole_s)
         else:  # The streams would have taken a step anyway.
             prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
             self.prefill.add(prompt_tokens, prompt_s)

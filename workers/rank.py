@@ -16,10 +16,10 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers import memory, stages, trials
 from kvrelay.workers.cores import CoreShare
 from kvrelay.workers.device import choose_device
-from kvrelay.workers.graphs import DecodeGraphs
 from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.group.messages import Done
 from kvrelay.workers.group.store import GroupStore
+from kvrelay.workers.inputs import Capacity
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.reference import Kernels
@@ -92,11 +92,11 @@ class Rank:
 
     def warm_up(self) -> Done:
         if self.device.type == "cuda":
-            # torch keeps this step's working memory, so the pool is then sized from what is really left.
+            runner = self._make_runner(1, self.max_step_tokens)
+            self.model.tune(runner.pool, self.max_step_tokens, self.max_model_len)
+            # torch keeps these steps' working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
-            runner = Runner(self.model, self._allocate(1))
-            for tokens in (self.max_step_tokens, self.max_num_seqs):  # A prefill, then a decode.
-                runner.run(trials.largest_step(runner, self.max_num_seqs, tokens, self.max_model_len))
+            trials.run_largest_steps(runner)
         return Done(self._shard.rank)
 
     def plan_pool(self, sharers: int, untouched: int = 0) -> Done:
@@ -117,21 +117,23 @@ class Rank:
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> Done:
         config = self._config
-        self.runner = runner = Runner(self.model, self._allocate(num_blocks))
+        self.runner = runner = self._make_runner(num_blocks, num_blocks * config.block_size)
         if self.device.type == "cuda":
             try:
-                trials.check_kernels(runner, self.max_num_seqs, self.max_model_len)
+                trials.check_kernels(runner)
             except KernelMismatchError as error:
                 raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
             if self.model.capturable:
-                runner.graphs = DecodeGraphs(self.model, runner.pool, self.max_num_seqs, self.max_model_len)
+                runner.capture_graphs()
         if not config.may_hand_off:
             return Done(self._shard.rank)
         self.transport = open_transport(config.transfer, runner.pool, host, secret, config.worker_timeout_s)
         return Done(self._shard.rank, transport=self.transport.name, endpoint=self.transport.endpoint)
 
-    def _allocate(self, num_blocks: int) -> torch.Tensor:
-        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+    def _make_runner(self, num_blocks: int, longest: int) -> Runner:
+        pool = allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+        capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest))
+        return Runner(self.model, pool, capacity, self._collectives)
 
     def _count(self, sharers: int) -> str:
         return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"

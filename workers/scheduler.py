@@ -2,18 +2,28 @@
 
 There are no phases. A sequence has computed some of its tokens, and one budget a step closes the
 gap. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
+
+A step may be planned while the one before it runs. It then counts on the tokens that the earlier one will sample.
 """
 
 from bisect import insort
+from collections import deque
+from collections.abc import Callable
 from itertools import chain, count
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvrelay.core.hashing import BlockHasher
 from kvrelay.workers.block_pool import BlockPool
-from kvrelay.workers.sequence import Chunk, Sequence, Step
+from kvrelay.workers.sequence import NO_ROW, Sequence
+from kvrelay.workers.step import MAX_SCORED, Chunk, Step
 
 _by_order = attrgetter("order")
-_MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
+
+
+class ScheduledStep(NamedTuple):
+    step: Step
+    sequences: list[Sequence]  # One for each chunk.
 
 
 class Scheduler:
@@ -23,13 +33,16 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # Oldest first, as is `running`.
         self.running: list[Sequence] = []
         self.importing: list[Sequence] = []  # These hold blocks that another worker's KV will fill.
+        self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
+        # Given a step's sequences if they only decode: how many tokens beyond one the runner may give each.
+        self.lookahead: Callable[[list[Sequence]], int] | None = None
         self.computed_tokens = 0
         self.preemptions = 0
         self._hasher = hasher
         self._max_step_tokens = max_step_tokens
         self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
         self._orders = count()
-        self._in_step: set[Sequence] = set()
+        self._free_rows = list(reversed(range(self.max_num_seqs)))
         self._spare_scored = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -40,58 +53,64 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence. If the current step writes to its blocks, they are freed when that ends."""
-        if sequence in self.importing:
+        """Ends a sequence. If steps in flight use its blocks, they are freed when the last of those ends."""
+        if sequence.row != NO_ROW:
+            self._stop_running(sequence)
+        elif sequence in self.importing:
             self.importing.remove(sequence)
-        elif sequence in self.running:
-            self.running.remove(sequence)
         else:
             self.waiting.remove(sequence)
-        if sequence in self._in_step:
-            self._in_step.remove(sequence)
-        else:
+        if sequence.num_scheduled == sequence.num_computed:
             self._free(sequence)
 
     def schedule(self) -> Step:
-        """Plans the next step. A step that is not empty must be passed to `update` before the next."""
-        step: Step = []
+        """Plans the next step, with at most one in flight. Unless it is empty, `update` must follow its end."""
+        assert len(self.in_flight) <= 1
         preemptions = self.preemptions
-        self._grow_running()
-        spare, self._spare_scored = self._max_step_tokens - len(self.running), _MAX_SCORED
-        for sequence in self.running:
-            step.append(self._chunk(sequence, spare + 1))
-            spare -= step[-1].end - step[-1].start - 1
+        # After a step with lookahead, the positions depend on how many tokens it returns.
+        if (self.in_flight and self.in_flight[0].step[0].lookahead) or not self._grow_running():
+            return ()
+        sequences = [sequence for sequence in self.running if sequence.num_scheduled < sequence.max_length - 1]
+        spare, self._spare_scored = self._max_step_tokens - len(sequences), MAX_SCORED
+        chunks = []
+        for sequence in sequences:
+            chunks.append(chunk := self._chunk(sequence, spare + 1))
+            spare -= chunk.end - chunk.start - 1
         # Admitting right after a preemption would only preempt again.
         while spare and self.preemptions == preemptions and (admitted := self._admit(remote=False)):
             admitted.cached_tokens = min(admitted.cached_tokens, admitted.num_computed)
-            insort(self.running, admitted, key=_by_order)
-            step.append(self._chunk(admitted, spare))
-            spare -= step[-1].end - step[-1].start
-        step.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        self._in_step = {chunk.sequence for chunk in step}
-        return step
+            self._start_running(admitted)
+            sequences.append(admitted)
+            chunks.append(chunk := self._chunk(admitted, spare))
+            spare -= chunk.end - chunk.start
+        if not chunks:
+            return ()
+        if self._max_step_tokens - spare > len(chunks):
+            order = sorted(range(len(chunks)), key=lambda index: chunks[index].end - chunks[index].start > 1)
+            chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
+        elif self.lookahead and not self.in_flight and all(chunk.decodes for chunk in chunks):
+            chunks = self._look_ahead(sequences, self.lookahead(sequences)) or chunks
+        self.in_flight.append(ScheduledStep(tuple(chunks), sequences))
+        return self.in_flight[-1].step
 
-    def update(self, step: Step) -> Step:
-        """Records that `step` has run, and returns its chunks whose sequences are still wanted."""
-        live = []
-        for chunk in step:
+    def update(self) -> ScheduledStep:
+        """Records that the oldest step in flight has run. A sequence that has no row is no longer wanted."""
+        scheduled = self.in_flight.popleft()
+        for chunk, sequence in zip(*scheduled, strict=True):
             self.computed_tokens += chunk.end - chunk.start
-            if chunk.sequence in self._in_step:
-                self._advance(chunk.sequence, chunk.end)
-                chunk.sequence.prompt_scores += chunk.scores
-                live.append(chunk)
-            else:
-                self._free(chunk.sequence)
-        self._in_step = set()
-        return live
+            if sequence.row != NO_ROW:
+                self._advance(sequence, chunk.end)
+            elif sequence.num_scheduled == chunk.end:
+                self._free(sequence)
+        return scheduled
 
-    def skip_ahead(self, sequences: list[Sequence]) -> None:
-        """For simulations, between steps: takes all but the last token of these running sequences as computed."""
-        self._grow_running()
-        for sequence in sequences:
-            if sequence.blocks:
-                self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
-                self._advance(sequence, len(sequence.tokens) - 1)
+    def settle_lookahead(self, sequence: Sequence) -> None:
+        """It has taken the tokens of a chunk with lookahead. The room that they did not use is given back."""
+        self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
+        self._advance(sequence, len(sequence.tokens) - 1)
+        used = -(-sequence.num_computed // self.block_size)
+        self.pool.release(sequence.blocks[used:])
+        sequence.blocks = sequence.blocks[:used]
 
     def backlog(self) -> tuple[int, int]:
         """The prompt tokens that it has yet to compute, and the blocks that the waiting sequences need."""
@@ -115,7 +134,7 @@ class Scheduler:
         self.importing.remove(sequence)
         sequence.source = None
         self._advance(sequence, len(sequence.tokens) - 1)
-        insort(self.running, sequence, key=_by_order)
+        self._start_running(sequence)
 
     def abandon_import(self, sequence: Sequence) -> None:
         """Computes the prompt here instead, in other blocks, as a read may still land in the old ones."""
@@ -123,18 +142,47 @@ class Scheduler:
         sequence.source = None
         self._requeue(sequence)
 
-    def _grow_running(self) -> None:
-        """Gives each running sequence room for its newest token, at the expense of the newest sequences."""
+    def _start_running(self, sequence: Sequence) -> None:
+        sequence.row = self._free_rows.pop()
+        insort(self.running, sequence, key=_by_order)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        """Its row is free at once, because a runner takes steps in order."""
+        self.running.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row = NO_ROW
+
+    def _grow_running(self) -> bool:
+        """Gives each running sequence room for its next position, at the expense of the newest sequences.
+
+        False: that must wait for the step in flight, which uses the victims' blocks and may free others.
+        """
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if len(sequence.tokens) <= len(sequence.blocks) * self.block_size:
+            position = sequence.num_scheduled
+            if position < len(sequence.blocks) * self.block_size or position >= sequence.max_length - 1:
                 index += 1
             elif blocks := self.pool.allocate(1):
-                sequence.blocks += blocks
+                sequence.blocks += (*blocks,)
+            elif self.in_flight:
+                return False
             else:
                 self.preemptions += 1
-                self._requeue(self.running.pop())
+                self._stop_running(victim := self.running[-1])
+                self._requeue(victim)
+        return True
+
+    def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
+        """Their chunks again, with room for as many more tokens as the limits and the free blocks allow."""
+        left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
+        if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
+            return None
+        for sequence in sequences:
+            blocks = self.pool.allocate(-(-(len(sequence.tokens) + ahead) // self.block_size) - len(sequence.blocks))
+            assert blocks is not None
+            sequence.blocks += (*blocks,)
+        return [s.chunk(s.num_computed, s.num_scheduled, True, lookahead=ahead) for s in sequences]
 
     def _admit(self, *, remote: bool) -> Sequence | None:
         """Takes the oldest waiting sequence if it is of that kind and the tokens that it has now fit.
@@ -154,9 +202,9 @@ class Scheduler:
             blocks = self.pool.allocate(-(-len(sequence.tokens) // self.block_size) - len(prefix), prefix)
             if blocks is None:
                 return None
-            sequence.blocks, sequence.leader = blocks, None
+            sequence.blocks, sequence.leader = tuple(blocks), None
             sequence.num_published = len(prefix)
-            sequence.num_computed = len(prefix) * self.block_size
+            sequence.num_computed = sequence.num_scheduled = len(prefix) * self.block_size
             self.waiting.remove(sequence)
             return sequence
         return None
@@ -186,18 +234,20 @@ class Scheduler:
         return False
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_computed
-        end = min(len(sequence.tokens), start + budget)
-        if not sequence.request.params.score_prompt:
-            return Chunk(sequence, start, end, samples=end == len(sequence.tokens))
-        if unscored := sequence.unscored:
-            end = min(end, unscored.start + max(1, self._spare_scored))
-        scored = range(unscored.start, min(end, unscored.stop))
-        self._spare_scored -= len(scored)
-        return Chunk(sequence, start, end, end == len(sequence.tokens), scored)
+        start = sequence.num_scheduled
+        length = max(len(sequence.tokens), start + 1)  # With the token that a step in flight will sample.
+        end, scored = min(length, start + budget), range(0)
+        if sequence.request.params.score_prompt and (unscored := sequence.unscored) and start < unscored.stop:
+            first = max(unscored.start, start)
+            end = min(end, first + max(1, self._spare_scored))
+            scored = range(first, min(end, unscored.stop))
+            self._spare_scored -= len(scored)
+        sequence.num_scheduled = end
+        return sequence.chunk(start, end, end == length, scored)
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         sequence.num_computed = num_computed
+        sequence.num_scheduled = max(sequence.num_scheduled, num_computed)
         num_full = num_computed // self.block_size
         if num_full > sequence.num_published:
             self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
@@ -211,5 +261,5 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.num_computed = 0
+        sequence.blocks = ()
+        sequence.num_computed = sequence.num_scheduled = 0

@@ -1,50 +1,21 @@
-"""A request inside one worker, and the record of one engine step."""
+"""A request inside one worker."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
-
-import numpy as np
-import numpy.typing as npt
 
 from kvrelay.core.hashing import BlockHash
-from kvrelay.core.wire import FinishReason, Peer, Request, Token
+from kvrelay.core.wire import Peer, Request, Token
+from kvrelay.workers.step import LENGTH, STOP, Chunk, Ending, Guide, History
 from kvrelay.workers.tally import Tally
 
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    finish: FinishReason
-    error: str | None = None
-
-
-STOP = Ending("stop")
-LENGTH = Ending("length")
-
-# What a step gives a sequence: its next token, an end in its place, or None if its scores were not finite.
-Choice = Token | Ending | None
-
-
-class Guide(Protocol):
-    """A request's place in its grammar."""
-
-    @property
-    def accepting(self) -> bool:
-        """The text so far is a whole match."""
-
-    @property
-    def complete(self) -> bool:
-        """It is a whole match, and nothing can follow. `mask` also finds the cases that this misses."""
-
-    def mask(self) -> npt.NDArray[np.uint8] | Ending:
-        """A bit for each token of the model, lowest first, set if it may come next. An end if no text can."""
-
-    def advance(self, token: int) -> Ending | None:
-        """Takes a token as text, or returns the error."""
+NO_ROW = -1
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Lengths carry the state: `num_computed <= len(tokens) <= len(blocks) * block_size` while it runs."""
+    """Lengths carry the state: `num_computed <= num_scheduled <= len(blocks) * block_size` while it runs.
+
+    A step in flight may be about to add to `tokens`, and the step after it may already have that position.
+    """
 
     request: Request
     owner: bytes  # The connection that its results go to.
@@ -53,8 +24,11 @@ class Sequence:
 
     tokens: list[int] = field(init=False)  # The prompt, then the output so far.
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
+    num_scheduled: int = 0  # Those, and the ones in steps that are in flight.
+    max_length: int = field(init=False)  # The most tokens that it can come to have on this worker.
+    row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
     num_published: int = 0  # Blocks that have been offered to the prefix cache.
-    blocks: list[int] = field(default_factory=list)
+    blocks: tuple[int, ...] = ()
     hashes: list[BlockHash] = field(default_factory=list)
     order: int = 0  # Of arrival. The oldest is served first and preempted last.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
@@ -70,6 +44,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output
         self.cached_tokens = len(self.request.prompt)
+        self.max_length = len(self.request.prompt) + self.request.params.max_tokens
 
     @property
     def num_output(self) -> int:
@@ -82,6 +57,25 @@ class Sequence:
             return range(0)
         return range(len(self.prompt_scores), len(self.request.prompt) - 1)
 
+    @property
+    def needs_history(self) -> bool:
+        """Its next token cannot be sampled before the host knows the last one."""
+        p = self.request.params
+        return bool(self.guide or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
+
+    def history(self) -> History:
+        p, start = self.request.params, len(self.request.prompt)
+        counted = (p.presence_penalty or p.frequency_penalty) and self.num_output
+        return History(
+            self.guide,
+            self.all_seen.read(self.tokens) if p.repetition_penalty != 1 else None,
+            self.output_seen.read(self.tokens, start) if counted else None,
+        )
+
+    def chunk(self, start: int, end: int, samples: bool, scored: range = range(0), lookahead: int = 0) -> Chunk:
+        tokens = tuple(self.tokens[start:end])
+        return Chunk(self.request, self.row, start, end, tokens, self.blocks, samples, scored, lookahead)
+
     def append(self, token: int) -> Ending | None:
         """Returns the request's end, if this is it. With an error, the token must not reach the client."""
         params = self.request.params
@@ -91,7 +85,7 @@ class Sequence:
         if self.guide and (failure := self.guide.advance(token)):
             return failure
         if self.exhausted:
-            return self.conclude()
+            return conclude(self.guide)
         return LENGTH if self.num_output >= params.max_tokens else None
 
     @property
@@ -102,25 +96,9 @@ class Sequence:
             return self.num_output >= len(script)
         return self.guide is not None and self.guide.complete
 
-    def conclude(self) -> Ending:
-        """How it ends once it is exhausted."""
-        if self.guide is None or self.guide.accepting:
-            return STOP
-        return Ending("error", "The grammar forbids the output to end where sim_output does.")
 
-
-@dataclass(slots=True)
-class Chunk:
-    """Compute `sequence.tokens[start:end]`, and choose the next token if that reaches the end."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    samples: bool
-    scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
-    scores: tuple[Token, ...] = ()  # One for each of those, once the step has run.
-
-
-# One-token chunks come first. The sequences in a step do not change until its result is back,
-# which lets another thread run it.
-Step = list[Chunk]
+def conclude(guide: Guide | None) -> Ending:
+    """How a sequence ends once it is exhausted."""
+    if guide is None or guide.accepting:
+        return STOP
+    return Ending("error", "The grammar forbids the output to end where sim_output does.")

@@ -9,14 +9,18 @@ from kvrelay.core import wire
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.feed import Feed
-from kvrelay.workers.sequence import Choice, Sequence, Step
+from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.step import Histories, Step
 
 
 class Ports(Protocol):
     """A worker's ways out. Each call returns at once, and none calls the engine before it has returned."""
 
-    def launch(self, step: Step) -> None:
-        """Answer with `Turn.finish_step`."""
+    def forward(self, step: Step) -> None:
+        """Has the runner compute the step, after all that it was given before."""
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        """Follows each `forward`. Answer with `Engine.finish_step`, in the order of the steps."""
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
         """Sends on the worker's own socket. False: the receiver is gone."""
@@ -37,11 +41,13 @@ class Ports(Protocol):
 
 
 class Turn:
-    def __init__(self, engine: Engine, ports: Ports) -> None:
+    def __init__(self, engine: Engine, ports: Ports, *, async_scheduling: bool) -> None:
         self.engine = engine
         self.feed = Feed(engine)
-        self.step: Step = []  # The one that is running.
         self._ports = ports
+        # No more than two, since a prompt that arrives waits for all that are in flight.
+        self._most_in_flight = 2 if async_scheduling else 1
+        self._unsampled: Step = ()  # The newest step, while its sampling waits for the one before.
 
     def take(self) -> None:
         self.plan()
@@ -50,15 +56,13 @@ class Turn:
     def plan(self) -> None:
         engine = self.engine
         engine.start_imports()
-        if not self.step:
-            self.step = engine.start_step()
-            if self.step:
-                self._ports.launch(self.step)
+        in_flight = engine.scheduler.in_flight
+        if self._unsampled and len(in_flight) == 1:
+            self._sample(self._unsampled)
+        while len(in_flight) < self._most_in_flight and (step := engine.start_step()):
+            self._ports.forward(step)
+            self._sample(step)
             engine.start_imports()  # The step may have taken a local prompt off the queue's head.
-
-    def finish_step(self, choices: list[Choice], repeats: int = 1) -> None:
-        step, self.step = self.step, []
-        self.engine.finish_step(step, choices, repeats)
 
     def send(self) -> None:
         outbox, ports = self.engine.outbox, self._ports
@@ -75,3 +79,9 @@ class Turn:
             ports.make_guide(outbox.guides_wanted.popleft())
         while outbox.guides_unwanted:
             ports.drop_guide(outbox.guides_unwanted.popleft())
+
+    def _sample(self, step: Step) -> None:
+        histories = self.engine.histories()
+        self._unsampled = step if histories is None else ()
+        if histories is not None:
+            self._ports.sample(step, histories)

@@ -3,8 +3,8 @@
 A worker is one rank or several behind one scheduler. This is the first rank, and it leads the others.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,11 +29,11 @@ from kvrelay.workers.loop import WorkerLoop
 from kvrelay.workers.models.shard import Shard
 from kvrelay.workers.rank import Rank
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Choice, Step
+from kvrelay.workers.step import Histories, PendingResult, Step
 
 
 class Worker:
-    """The `Stages` of the torch engine. With a `size` above 1, call `open_group` first."""
+    """The `Stages` of the torch engine, and its `StepRunner`. With a `size` above 1, call `open_group` first."""
 
     runner: Runner
     loop: WorkerLoop
@@ -103,7 +103,7 @@ class Worker:
         self._guides = GuideMaker(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
-            partial(self._run_group_step, group) if group else self._run_step,
+            self,
             rank.model_thread,
             self._guides,
             self.transport,
@@ -111,9 +111,10 @@ class Worker:
             secret,
             self._limits(num_blocks),
             config.step_timeout_s,
+            config.async_scheduling,
         )
         if group:
-            self.runner.announce = lambda packed, graphed: group.order(messages.Forward.of(packed, graphed))
+            self.runner.announce = lambda packed: group.order(messages.Forward.of(packed))
             group.broken.add_done_callback(lambda broken: self.loop.fail(broken.result()))
 
     def close(self) -> None:
@@ -127,19 +128,23 @@ class Worker:
         if transport := self.transport or self.rank.transport:
             transport.close()
 
-    def _run_step(self, step: Step) -> list[Choice]:
-        with self.rank.busy():
-            return self.runner.run(step)
+    def forward(self, step: Step) -> None:
+        with self._stepping():
+            self.runner.forward(step)
 
-    def _run_group_step(self, group: Leader, step: Step) -> list[Choice]:
+    def sample(self, step: Step, histories: Histories) -> PendingResult:
+        with self._stepping():
+            return self.runner.sample(step, histories)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
         try:
-            choices = self._run_step(step)
+            with self.rank.busy():
+                yield
         except RuntimeError:
-            group.raise_if_broken()
+            if self._group:
+                self._group.raise_if_broken()
             raise
-        # Only now may the step's blocks be offered. And an NCCL collective that was aborted ends with no error.
-        group.collect()
-        return choices
 
     def _on_every_rank(self, order: messages.Order, own_part: Callable[[], Done]) -> list[Done]:
         if (group := self._group) is None:

@@ -9,7 +9,6 @@ from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.benchmarks.random_model import MIXTURE_30B, TINY_MIXTURE
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
 
 
@@ -25,19 +24,20 @@ def check_graphs(setup: Setup, mixture: dict[str, Any] | None = None) -> Parts:
 
 
 def _compare(runner: Runner, count: int, mixture: bool) -> str:
-    eager, on_gpu = Runner(runner.model, runner.pool), runner.pool.is_cuda
-    sequences = made_up_sequences([2 + (37 * index + 300) % 400 for index in range(count)], runner)
-    prefill = sorted((Chunk(s, 0, len(s.tokens) - 1, True) for s in sequences), key=lambda chunk: chunk.end)
-    decode = [Chunk(s, len(s.tokens) - 1, len(s.tokens), True) for s in sequences]
+    eager, on_gpu = Runner(runner.model, runner.pool, runner.capacity), runner.pool.is_cuda
+    sequences = made_up_sequences([2 + (37 * index + 300) % 400 // (1 + count // 30) for index in range(count)], runner)
+    prefill = tuple(sorted((s.chunk(0, len(s.tokens) - 1, True) for s in sequences), key=lambda chunk: chunk.end))
+    decode = tuple(s.chunk(len(s.tokens) - 1, len(s.tokens), True) for s in sequences)
     if on_gpu:
         torch.cuda.set_sync_debug_mode("error")
     try:
         for step in (prefill, decode):
-            runner.launch(step)  # Raises if anything in it waits for the GPU.
+            runner.forward(step)
+            runner.sample(step, {})  # Raises if anything in it waits for the GPU.
     finally:
         if on_gpu:
             torch.cuda.set_sync_debug_mode("default")
-    graphed, expected = runner.logits(decode).float().clone(), eager.logits(decode).float()
+    graphed, expected = runner.forward(decode).float().clone(), eager.forward(decode).float()
     errors = (graphed - expected).norm(dim=1) / expected.norm(dim=1)
     error = (errors.median() if mixture else errors.max()).item()  # One rounding can pick another expert.
     assert error < 0.05, f"graph and eager logits differ by {error:.3f}"

@@ -17,13 +17,14 @@ from kvrelay.router.dispatch import Dispatcher
 from kvrelay.workers.block_pool import BlockPool
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Choice, Sequence, Step
+from kvrelay.workers.sequence import Sequence
 from kvrelay.workers.sim.worker import step_limits
+from kvrelay.workers.step import Histories, Outcome, Step, StepResult
 from kvrelay.workers.turn import Turn
 
 _MESSAGE_S = 0.00025
 _TICK_S = 0.25
-_MAX_REPEATS = 64  # A step's time grows with its contexts, so it cannot stand for any number.
+_LOOKAHEAD = 63  # A step's time grows with its contexts, so it cannot stand for any number.
 _FILLER = wire.Token(0)
 
 
@@ -97,8 +98,9 @@ class VirtualCluster:
 class _Worker:
     """An engine, and the `Ports` of its turn.
 
-    With nothing else to do, one decode step stands for a run of them. Any message cuts the run short at the end of
-    the step that would then be running, so no request waits longer than it would have.
+    Its host takes no time, so there is nothing to overlap, and it runs one step at a time. With nothing else to do,
+    one decode step stands for a run of them, and returns a token for each. Any message cuts the run short at the end
+    of the step that would then be running, so no request waits longer than it would have.
     """
 
     def __init__(self, cluster: VirtualCluster, name: str, num_blocks: int, timing: Timing) -> None:
@@ -108,9 +110,12 @@ class _Worker:
         scheduler = Scheduler(BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config))
         identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
         self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock)
-        self._turn = Turn(self.engine, self)
+        self._turn = Turn(self.engine, self, async_scheduling=False)
+        if cluster.fast_forward:
+            scheduler.lookahead = _lookahead
+        self._step: Step = ()
         self._began_at = self._step_s = 0.0
-        self._repeats = 0
+        self._run_length = 0
         self._link_free_at = 0.0
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
@@ -131,15 +136,17 @@ class _Worker:
         self._take_turn(interrupts=True)
 
     def _take_turn(self, *, interrupts: bool) -> None:
-        if self._turn.step and interrupts and self._repeats > 1:
+        if self._step and interrupts and self._run_length > 1:
             done = math.floor((self._cluster.now - self._began_at) / self._step_s) if self._step_s else 0
-            if done + 1 < self._repeats:
+            if done + 1 < self._run_length:
                 self._plan_end(done + 1)
         self._turn.take()
 
-    def launch(self, step: Step) -> None:
-        self._began_at, self._step_s = self._cluster.now, self._timing.step_seconds(step)
-        self._plan_end(self._count_repeats(step) if self._cluster.fast_forward else 1)
+    def forward(self, step: Step) -> None:
+        self._step, self._began_at, self._step_s = step, self._cluster.now, self._timing.step_seconds(step)
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        self._plan_end(1 + step[0].lookahead)
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
         cluster = self._cluster
@@ -166,22 +173,19 @@ class _Worker:
 
     drop_guide = make_guide
 
-    def _count_repeats(self, step: Step) -> int:
-        """How many steps would be like this one, with no request ending or running out of blocks."""
-        scheduler = self.engine.scheduler
-        # The second token's time is reported, so its step runs alone.
-        if any(chunk.end - chunk.start > 1 or not chunk.samples or chunk.sequence.num_output < 2 for chunk in step):
-            return 1
-        left = min(chunk.sequence.request.params.max_tokens - chunk.sequence.num_output for chunk in step)
-        room = scheduler.pool.num_free // len(step) * scheduler.block_size
-        return max(1, min(left - 1, room, _MAX_REPEATS))
+    def _plan_end(self, length: int) -> None:
+        self._run_length = length
+        self._cluster.at(self._began_at + length * self._step_s, partial(self._end_step, self._step, length))
 
-    def _plan_end(self, repeats: int) -> None:
-        self._repeats = repeats
-        self._cluster.at(self._began_at + repeats * self._step_s, partial(self._end_step, self._turn.step, repeats))
-
-    def _end_step(self, step: Step, repeats: int) -> None:
-        if step is self._turn.step and repeats == self._repeats:  # Otherwise the run was cut short.
-            choices: list[Choice] = [_FILLER for chunk in step if chunk.samples]
-            self._turn.finish_step(choices, repeats)
+    def _end_step(self, step: Step, length: int) -> None:
+        if step is self._step and length == self._run_length:  # Otherwise the run was cut short.
+            self._step, filler = (), Outcome((_FILLER,) * length)
+            self.engine.finish_step(StepResult(tuple(filler if chunk.samples else Outcome() for chunk in step)))
             self._take_turn(interrupts=False)
+
+
+def _lookahead(sequences: list[Sequence]) -> int:
+    """The second token's time is reported, so its step runs alone. So does the last, which frees its blocks."""
+    if any(sequence.num_output < 2 for sequence in sequences):
+        return 0
+    return min(_LOOKAHEAD, *(sequence.max_length - len(sequence.tokens) - 2 for sequence in sequences))

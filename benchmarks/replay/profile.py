@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from kvrelay.benchmarks.saved import SavedFormat
-from kvrelay.workers.sequence import Step
+from kvrelay.workers.step import Step
 
 FORMAT = "kvrelay-profile"
 VERSION = 1

@@ -18,7 +18,7 @@ from kvrelay.core.wire import SamplingParams
 from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Chunk, Step
+from kvrelay.workers.step import Step
 from kvrelay.workers.trials import made_up_sequences
 from kvrelay.workers.worker import Worker
 
@@ -86,8 +86,8 @@ def _step(runner: Runner, streams: int, start: int, end: int) -> Step:
     sequences = made_up_sequences([end] * streams, runner)
     for sequence in sequences:
         sequence.request.params = SamplingParams(1)
-        runner.pool[sequence.blocks] = 0  # Pages that were never written would all be read from one.
-    return [Chunk(sequence, start, end, samples=True) for sequence in sequences]
+        runner.pool[list(sequence.blocks)] = 0  # Pages that were never written would all be read from one.
+    return tuple(sequence.chunk(start, end, True) for sequence in sequences)
 
 
 def _transfer(worker: Worker, config: ServeConfig, secret: bytes, stack: ExitStack) -> tuple[Callable[[], None], int]:

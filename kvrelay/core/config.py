@@ -106,6 +106,7 @@ class ServeConfig(BaseModel):
     max_num_batched_tokens: int | None = Field(
         default=None, ge=1, description="Most tokens in a step. Default: 8192 on CUDA, 512 on CPU."
     )
+    async_scheduling: bool = Field(default=True, description="Plan and launch the next step while one runs.")
 
     router: Literal["kv", "least-loaded", "round-robin", "random"] = Field(
         default="kv", description="How workers are chosen. kv: by cached prefixes and predicted time."

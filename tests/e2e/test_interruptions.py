@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.worker import SimTransport, SimWorker
 from tests.clients import Stream, wait_for, wait_until_idle, workers
 from tests.threads import sim_cluster
@@ -21,13 +22,13 @@ ENDLESS = {"prompt": PROMPT, "max_tokens": 100_000}
 def start(tiny_model, monkeypatch):
     """A cluster with `steps` and `reads`, which stand still while they are cleared, and its workers' `loops`."""
     gates = SimpleNamespace(steps=threading.Event(), reads=threading.Event(), loops=[])
-    run_step, start_worker = SimWorker._run_step, SimWorker.start
+    forward, start_worker = SimRunner.forward, SimWorker.start
 
     def read(_, __, ended):
         threading.Thread(target=lambda: gates.reads.wait() and ended(None)).start()
 
     monkeypatch.setattr(SimTransport, "read", read)
-    monkeypatch.setattr(SimWorker, "_run_step", lambda *args: gates.steps.wait() and run_step(*args))
+    monkeypatch.setattr(SimRunner, "forward", lambda *args: gates.steps.wait() and forward(*args))
     monkeypatch.setattr(SimWorker, "start", lambda it, *args: start_worker(it, *args) or gates.loops.append(it.loop))
     with ExitStack() as stack:
 

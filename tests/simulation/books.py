@@ -27,17 +27,18 @@ def is_full(worker):
 
 
 def remains(worker, request_id, cancelled_by):
-    """What a worker still has of a request, but for open reads and a step that had begun by `cancelled_by`."""
+    """What a worker still has of a request, but for open reads and steps that were planned by `cancelled_by`."""
     engine, scheduler = worker.engine, worker.engine.scheduler
     sequences = [*scheduler.waiting, *scheduler.running, *scheduler.importing, *engine._compiling]
-    stepping = [chunk.sequence for chunk in worker.turn.step]
+    stepping = [sequence for step in scheduler.in_flight for sequence in step.sequences]
+    later = [it.step for it, at in zip(scheduler.in_flight, worker.planned_at, strict=True) if at > cancelled_by]
     keys = {
         "a stream": engine._streams,
         "a prefill": engine._prefills,
         "a lease": engine._exporter._leases,
         "an import": engine._importer._imports,
         "a sequence": [sequence.request.key for sequence in sequences],
-        "a later step": [sequence.request.key for sequence in stepping if worker.step_began_at > cancelled_by],
+        "a later step": [chunk.request.key for step in later for chunk in step],
     }
     found = [what for what, held in keys.items() if any(key[0] == request_id for key in held)]
     holders = chain(sequences, stepping, engine._exporter._leases.values())
@@ -70,7 +71,8 @@ def _of_worker(worker, cluster):
         "streams": engine._streams,
         "prefills": engine._prefills,
         "grammars in the making": engine._compiling,
-        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or worker.turn.step,
+        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or scheduler.in_flight,
+        "lost rows": len(scheduler._free_rows) != scheduler.max_num_seqs,
         "leases": engine._exporter._leases,
         "imports": engine._importer._imports,
         "reads": engine._importer._reads,

@@ -44,6 +44,29 @@ class Controller(Process):
         if self.world.rng.random() < 0.5:
             self.after(self._delay(), self._mark, worker, "draining")
 
+    def change_role(self, worker):
+        """As `kvrelay scale` does it: the worker drains at the routers' word alone, and is then listed anew."""
+        member, roles = self._members[worker.seat], self._cluster.scenario.roles
+        decoders = [it for it in self._members.values() if it.role == "decode" and not it.next_role]
+        if member.address != worker.address or member.state != "ready" or decoders == [member]:
+            return
+        member.next_role = roles[worker.seat] = "prefill" if member.role == "decode" else "decode"
+        change = self.world.fault("role change", worker.seat, inf)
+        self._mark(worker, "draining")
+        self.after(self._delay(), self._take_role, worker, member, change, self.world.rng.choice([0, 3, 20]))
+
+    def _take_role(self, worker, member, change, polls_left):
+        """When the polls run out, it takes the role with requests of the old one still on it."""
+        if worker.alive and not worker.engine.is_idle and polls_left:
+            self.after(0.05, self._take_role, worker, member, change, polls_left - 1)
+            return
+        member.role, member.next_role = member.next_role, None
+        if member.state == "draining" and worker not in self._outages:
+            member.state = "ready"
+            self.world.reach(f"role change: to {member.role}", worker.name)
+            self.world.counts["role change: with requests left"] += not worker.engine.is_idle
+        change.end = self._publish()
+
     def _open_outage(self, process):
         if process not in self._outages:
             self._outages[process] = self.world.fault("outage", process.seat, inf)

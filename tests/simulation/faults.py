@@ -44,7 +44,8 @@ class Faults:
             self._replay_s = rng.uniform(0.2, 1) * self._timeout_s
             self._mishaps, self._stall_rate = dict.fromkeys(_MESSAGES, (0.8, ["repeated"])), 0
             self._mishaps[wire.Revoked] = 0.9, ["lost", "late"]
-        blows = rng.choices([self._crash, self._freeze, self._freeze, self._disconnect, self._drain], k=2)
+        kinds = [self._crash, self._freeze, self._freeze, self._disconnect, self._drain, self._change_role]
+        blows = rng.choices(kinds, k=2)
         for _ in range(rng.choice([0, 1, 1, 2, 3, 6])):
             at = rng.choice(scenario.orders).at + rng.uniform(-0.05, 0.15)
             self._world.after(at, self._aim, rng.choice(blows))
@@ -120,6 +121,10 @@ class Faults:
         if process.alive and _kind(process) == "worker":
             self._world.fault("drain", process.seat)
             self._cluster.controller.drain(process, self._rng.choice([0, 0.1, 5]))
+
+    def _change_role(self, process):
+        if process.alive and _kind(process) == "worker":
+            self._cluster.controller.change_role(process)
 
     def _a_while(self):
         return self._timeout_s * self._rng.uniform(*self._rng.choice([(0.02, 0.7), (0.7, 1.3), (1.1, 2.2)]))

@@ -9,7 +9,7 @@ from itertools import chain
 
 from kvrelay.core import wire
 from kvrelay.workers.block_pool import BlockPool
-from kvrelay.workers.sequence import STOP, Ending
+from kvrelay.workers.step import STOP, Ending, Outcome, StepResult
 from tests.simulation.world import ViolationError
 
 VOCABULARY = 48
@@ -108,6 +108,7 @@ class CheckedPool(BlockPool):
         self._block_size = block_size
         self._truths = truths  # By request id.
         self._contents = contents  # By block name.
+        self._sampled = {}  # By row, in the last step.
 
     @property
     def names(self):
@@ -126,31 +127,35 @@ class CheckedPool(BlockPool):
         self._check_name(block)
 
     def compute(self, chunk):
-        sequence, size = chunk.sequence, self._block_size
-        context = self._context(sequence, chunk.start)
-        slot = context[-1] if context else _root(sequence.request.cache_salt)
-        for at in range(chunk.start, chunk.end):
-            self.memory[sequence.blocks[at // size]][at % size] = slot = hash((slot, sequence.tokens[at]))
-        for block in sequence.blocks[chunk.start // size : (chunk.end - 1) // size + 1]:
+        size = self._block_size
+        context = self._context(chunk, chunk.start)
+        slot = context[-1] if context else _root(chunk.request.cache_salt)
+        for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
+            self.memory[chunk.blocks[at // size]][at % size] = slot = hash((slot, token))
+        for block in chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]:
             self._check_name(block)
 
-    def conclude(self, step):
-        """Reads the KV once more, as a later layer would, and returns the step's choices."""
-        choices = []
+    def conclude(self, step, histories):
+        """Reads the KV once more, as a later layer would, and returns the step's result."""
+        outcomes, self._sampled = [], {}
         for chunk in step:
-            sequence, guide = chunk.sequence, chunk.sequence.guide
-            slots = self._context(sequence, chunk.end)
-            if chunk.scored:
-                chunk.scores = tuple(_score(slots[at], sequence.tokens[at + 1]) for at in chunk.scored)
-            if chunk.samples:
-                token = wire.Token(_draw(slots[-1], sequence.request.params, guide.state if guide else 0))
-                choices.append((guide and guide.mask()) or token)
-        return choices
+            guide = histories[chunk.row].guide if chunk.row in histories else None
+            # A step that was planned ahead may have one position past the request's end, which has no right KV.
+            is_past_end = not chunk.tokens and chunk.start == len(self._truths[chunk.request.id].slots)
+            slots = self._context(chunk, chunk.end - is_past_end)
+            scores = tuple(_score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
+            if not chunk.samples:
+                outcomes.append(Outcome(scores=scores))
+                continue
+            self._sampled[chunk.row] = token = _draw(slots[-1], chunk.request.params, guide.state if guide else 0)
+            ending = guide and guide.mask()
+            outcomes.append(Outcome(() if ending else (wire.Token(token),), ending, scores))
+        return StepResult(tuple(outcomes))
 
-    def _context(self, sequence, length):
-        slots = list(chain.from_iterable(map(self.memory.__getitem__, sequence.blocks)))[:length]
-        if slots != self._truths[sequence.request.id].slots[:length]:
-            raise ViolationError(f"wrong KV: a step of {sequence.request.key} read it from blocks {sequence.blocks}")
+    def _context(self, chunk, length):
+        slots = list(chain.from_iterable(map(self.memory.__getitem__, chunk.blocks)))[:length]
+        if slots != self._truths[chunk.request.id].slots[:length]:
+            raise ViolationError(f"wrong KV: a step of {chunk.request.key} read it from blocks {chunk.blocks}")
         return slots
 
     def _check_name(self, block):

@@ -54,7 +54,7 @@ class Cluster:
         self._kills[request.id] += 1
         kinds = Counter(fault.kind for fault in self.world.faults)
         tries = 3 if kinds.keys() <= {"poison", "outage"} else 8
-        free_tries = kinds["drain"] + self._clients[request.id].pauses
+        free_tries = kinds["drain"] + kinds["role change"] + self._clients[request.id].pauses
         if self._kills[request.id] > 2 * (tries + free_tries):
             raise ViolationError(f"poison: {request.id} has killed {self._kills[request.id]} workers")
         worker.die()

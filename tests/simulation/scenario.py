@@ -36,6 +36,7 @@ class Scenario:
             block_size=pick([1, 2, 4, 4, 8]),
             max_num_seqs=pick([1, 2, 4, 8, 8]),
             max_num_batched_tokens=pick([3, 8, 16, 64]),
+            async_scheduling=rng.random() < 0.85,
             router=pick(["kv", "kv", "kv", "least-loaded", "round-robin", "random"]),
             disagg="always" if leases else pick(["always", "always", "always", "auto", "auto", "never"]),
             max_queued_requests=pick([2, 6, 1024, 1024]),

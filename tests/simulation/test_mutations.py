@@ -9,6 +9,7 @@ from kvrelay.kvtransfer.imports import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.workers.engine import Engine
+from kvrelay.workers.scheduler import Scheduler
 from tests.simulation.run import simulate
 from tests.simulation.scenario import Scenario
 from tests.simulation.world import ViolationError
@@ -62,6 +63,18 @@ def no_timeout_on_a_hand_off(patch):
     patch.setattr(Importer, "tick", lambda _: None)
 
 
+def no_hold_on_blocks_in_flight(patch):
+    remove = Scheduler.remove
+    patch.setattr(Scheduler, "remove", lambda self, sequence: (remove(self, sequence), self._free(sequence)))
+
+
+def no_wait_for_the_last_token_before_a_mask(patch):
+    def stale(self):
+        return {it.row: it.history() for it in self.scheduler.in_flight[-1].sequences if it.guide}
+
+    patch.setattr(Engine, "histories", stale)
+
+
 def first_seed_that_fails(seeds, symptom):
     for seed in seeds:
         try:
@@ -77,6 +90,8 @@ def first_seed_that_fails(seeds, symptom):
     [
         (no_lease_confirmation, "wrong KV"),
         (no_hold_on_timed_out_blocks, "wrong KV"),
+        (no_hold_on_blocks_in_flight, "wrong KV"),
+        (no_wait_for_the_last_token_before_a_mask, "wrong"),
         (no_release_of_a_lease, "slow cancel"),
         (no_check_for_lost_tokens, "wrong tokens"),
         (no_new_snapshot, "books"),

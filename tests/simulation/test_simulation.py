@@ -11,6 +11,9 @@ PHASES += ["decoding", "with no worker"]
 PATHS = {
     "": [
         "a cancel freed both pools in time",
+        "a grammar's mask waits for the step before",
+        "a step ends after its request",
+        "two steps in flight",
         "a read ends after it was given up",
         "a request waits for a worker",
         "a step outlasts the timeout",
@@ -26,6 +29,7 @@ PATHS = {
     "cancel: ": PHASES,
     "pause: ": PHASES,
     "drain: ": ["finished", "timed out"],
+    "role change: ": ["to prefill", "to decode", "with requests left"],
     "restart: ": ["worker", "frontend"],
     "end: ": [
         *("finished", "cancelled", "died with its frontend", "failed by its grammar", "no worker could take over"),

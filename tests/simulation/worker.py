@@ -11,6 +11,7 @@ from kvrelay.kvtransfer import exports, imports
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.sequence import NO_ROW
 from kvrelay.workers.turn import Turn
 from tests.simulation import books
 from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
@@ -20,6 +21,7 @@ from tests.simulation.world import Process, ViolationError
 # By words of its reason: how a hand-off failed, and whether that takes a fault.
 _FAILURES = {
     "preempted": ("preempted", False),
+    "hand-offs of its own": ("the peer has changed roles", True),
     "no token": ("no token to bring", False),
     "expired": ("lease expired", True),
     "ended before": ("confirmation refused", True),
@@ -44,9 +46,10 @@ class Worker(Process):
         with mock.patch.object(exports.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
             self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
         self.engine._importer.events = _Watched(self._note_import)
-        self.turn = Turn(self.engine, self)
+        self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
         self.feed = self.turn.feed
-        self.step_began_at = 0.0
+        self.planned_at = deque()  # Of the steps in flight.
+        self._orders = deque()  # What the device has yet to finish, in order.
         self.reads = {}  # By id, those whose end the engine has not been told of.
         self._links = {}
         self._calls, self._requests, self._replies = [], [], []
@@ -147,9 +150,9 @@ class Worker(Process):
     def drop_guide(self, sequence):
         """It is always too late."""
 
-    def launch(self, step):
-        world, scenario, scheduler = self.world, self._scenario, self.engine.scheduler
-        self.step_began_at = world.now
+    def forward(self, step):
+        world, scheduler = self.world, self.engine.scheduler
+        self.planned_at.append(world.now)
         if scheduler.preemptions > self._preemptions:
             self._preemptions = scheduler.preemptions
             world.reach("preemption", self.name)
@@ -157,27 +160,52 @@ class Worker(Process):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
             world.counts["steps with both sides full"] += "d" in full
         world.counts["steps while a request waits for its leader"] += any(it.leader for it in scheduler.waiting)
-        seconds = scenario.step_s * world.rng.uniform(0.3, 1.7)
-        if scenario.long_steps and world.rng.random() < 0.03:
-            scenario.long_steps -= 1
-            seconds = 1.3 * self.engine.timeout_s
-            world.reach("a step outlasts the timeout", self.name)
+        world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
-            chunks = (f"{c.sequence.request.key} {c.start}:{c.end} in {c.sequence.blocks}" for c in self.turn.step)
-            world.log(self.name, f"step {'; '.join(chunks)}")
-        writes_in = seconds * world.rng.random()
-        self.after(writes_in, self._compute, seconds - writes_in)
+            world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.blocks}" for c in step))
+        self._order(self._draw_seconds(), self._compute, step)
 
-    def _compute(self, seconds_left):
-        for chunk in self.turn.step:
-            if chunk.end > self._scenario.poison.get(chunk.sequence.request.id, inf):
-                self._cluster.poisoned(self, chunk.sequence.request)
+    def sample(self, step, histories):
+        self.world.counts["a grammar's mask waits for the step before"] += any(
+            chunk.row in histories and not chunk.tokens for chunk in step
+        )
+        self._order(self._draw_seconds(), self._conclude, step, histories)
+
+    def _draw_seconds(self):
+        """For half of a step."""
+        world, scenario = self.world, self._scenario
+        if scenario.long_steps and world.rng.random() < 0.015:
+            scenario.long_steps -= 1
+            world.reach("a step outlasts the timeout", self.name)
+            return 1.3 * self.engine.timeout_s
+        return scenario.step_s * world.rng.random()
+
+    def _order(self, seconds, action, *args):
+        self._orders.append((seconds, action, args))
+        if len(self._orders) == 1:
+            self.after(seconds, self._carry_out)
+
+    def _carry_out(self):
+        _, action, args = self._orders.popleft()
+        action(*args)
+        if self._orders:
+            self.after(self._orders[0][0], self._carry_out)
+
+    def _compute(self, step):
+        for chunk in step:
+            if chunk.end > self._scenario.poison.get(chunk.request.id, inf):
+                self._cluster.poisoned(self, chunk.request)
                 return
             self.pool.compute(chunk)
-        self.after(seconds_left, self._conclude)
 
-    def _conclude(self):
-        self._call_soon(self.turn.finish_step, self.pool.conclude(self.turn.step))
+    def _conclude(self, step, histories):
+        self._call_soon(self._finish_step, self.pool.conclude(step, histories))
+
+    def _finish_step(self, result):
+        self.planned_at.popleft()
+        sequences = self.engine.scheduler.in_flight[0].sequences
+        self.world.counts["a step ends after its request"] += any(it.row == NO_ROW for it in sequences)
+        self.engine.finish_step(result)
 
     def read(self, read):
         self.world.log(self.name, f"read {read.id} of {read.endpoint.decode()} {read.remote} into {read.local}")

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.workers.batch import lay_out
+from kvrelay.workers.inputs import Capacity
 from kvrelay.workers.kernels.cases import CASES, Case, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.compiled import CompiledKernels, fastest_cpu_kernels
@@ -21,7 +22,6 @@ from kvrelay.workers.kernels.reference import AttentionSpec, Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
 from tests.workers.tiny_models import save_random
 
@@ -39,7 +39,7 @@ def kernels():
 def runner(kernels, tmp_path):
     loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(tmp_path, TINY_LLAMA)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
-    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU))
+    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))
 
 
 @pytest.fixture
@@ -115,10 +115,10 @@ def test_the_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
 @needs_gcc
 def test_neighbours_change_no_bit_of_a_sequence_even_if_their_keys_are_nan(runner):
     ours, other = made_up_sequences([50, 90], runner)
-    alone = runner.logits([Chunk(ours, 0, 50, True)])
-    runner.logits([Chunk(other, 0, 89, False)])
+    alone = runner.forward([ours.chunk(0, 50, True)])
+    runner.forward([other.chunk(0, 89, False)])
     runner.pool[other.blocks[0], :, :, 0] = torch.nan
-    spoilt, beside = runner.logits([Chunk(other, 89, 90, True), Chunk(ours, 0, 50, True)])
+    spoilt, beside = runner.forward([other.chunk(89, 90, True), ours.chunk(0, 50, True)])
     assert spoilt.isnan().all() and torch.equal(beside, alone[0])
 
 

@@ -61,13 +61,11 @@ def make_loop(gate, guides, transport):
     runner = ToyRunner(8, 4)
     engine = Engine(Scheduler(BlockPool(8), BlockHasher(b"s", 4), 4, 16), Identity({}, b"", 1), 600, time.monotonic)
 
-    def run_step(step):
-        gate.wait()
-        return runner.run(step)
-
+    forward = runner.forward
+    runner.forward = lambda step: gate.wait() and forward(step)
     with ThreadPoolExecutor(1) as model_thread:
         limits = wire.Limits(32, 1000)
-        yield partial(WorkerLoop, engine, run_step, model_thread, guides, transport, "127.0.0.1", b"s", limits)
+        yield partial(WorkerLoop, engine, runner, model_thread, guides, transport, "127.0.0.1", b"s", limits)
         gate.set()
 
 
@@ -287,7 +285,7 @@ def test_the_requests_of_a_frontend_that_dies_are_cancelled(connect, gate):
     doomed.close()
     receive(watcher, wire.Status, lambda status: status.running == 0)
     gate.set()
-    assert receive(watcher, wire.Status, lambda status: status.pinned_blocks == 0).computed_tokens == 1
+    assert receive(watcher, wire.Status, lambda status: status.pinned_blocks == 0).computed_tokens == 2
 
 
 def test_decode_workers_that_have_gone_do_not_pile_up(make_loop, connect):

@@ -8,13 +8,13 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.inputs import Capacity
 from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu import CpuKernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.runner import Runner
-from kvrelay.workers.sequence import Chunk
 from kvrelay.workers.trials import made_up_sequences
 from tests.workers.tiny_models import EXPERTS, save_random
 
@@ -73,12 +73,12 @@ def load(folder, dtype=torch.float32, kernels=None, **options):
 
 def paged_logits(model, dtype=torch.float32):
     """Two sequences through chunked, mixed and decode steps. Yields (tokens so far, logits)."""
-    runner = Runner(model, allocate_pool(model.kv_shape, 32, 4, dtype, CPU))
+    runner = Runner(model, allocate_pool(model.kv_shape, 32, 4, dtype, CPU), Capacity(8, 256, 256))
     a, b = made_up_sequences([41, 15], runner)
     steps = [[(a, 0, 13), (b, 0, 12)], [(b, 12, 13), (a, 13, 39)], [(a, 39, 40), (b, 13, 14)], [(a, 40, 41)]]
-    runner.logits([Chunk(a, 0, 2, False)])  # A step that samples nothing.
+    runner.forward([a.chunk(0, 2, False)])  # A step that samples nothing.
     for step in steps:
-        logits = runner.logits([Chunk(*chunk, True) for chunk in step])
+        logits = runner.forward([sequence.chunk(start, end, True) for sequence, start, end in step])
         yield from ((sequence.tokens[:end], row) for (sequence, _, end), row in zip(step, logits, strict=True))
 
 

@@ -59,6 +59,12 @@ def test_sampling_grammars_and_prompt_scores_are_those_of_a_single_rank(by_size)
     assert_same(ours, theirs)
 
 
+def test_two_ranks_give_the_same_tokens_with_one_step_at_a_time(mixed, by_size):
+    with serving(mixed, 2, async_scheduling=False) as (in_turn,):
+        for params in ({}, {"temperature": 0.9, "seed": 5, "top_p": 0.9, "frequency_penalty": 0.5}):
+            assert_same(*(group.generate(PROMPTS, 8, logprobs=0, **params) for group in (in_turn, by_size[2])))
+
+
 def test_a_rank_listens_only_on_its_host(by_size):
     connections = psutil.Process(by_size[4].processes[0].pid).net_connections()
     assert {connection.laddr.ip for connection in connections} == {"127.0.0.1"}

@@ -10,6 +10,7 @@ from kvrelay.core.grammars import spellings_of
 from kvrelay.frontend.constraints import Json
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
+from kvrelay.workers.inputs import Capacity
 from kvrelay.workers.kernels.compiled import fastest_cpu_kernels
 from kvrelay.workers.kv_cache import allocate_pool
 from kvrelay.workers.models.loader import ModelLoader
@@ -38,7 +39,7 @@ def cluster(model, guides):
     def build(transport, blocks=64):
         rigs.append(rig := Rig())
         for name in ["prefill", "decode"] if transport else ["decode"]:
-            runner = Runner(model, allocate_pool(model.kv_shape, blocks, 16, torch.float32, CPU))
+            runner = Runner(model, allocate_pool(model.kv_shape, blocks, 16, torch.float32, CPU), Capacity(8, 256, 256))
             rig.add(name, runner, block_size=16, step_tokens=24, transport=transport, guides=guides)
         return rig, {"via": "prefill"} if transport else {}
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from transformers.generation import logits_process as stock
 
 from kvrelay.core.wire import Request, SamplingParams
@@ -10,8 +11,9 @@ from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.sampling import _lowest_in_top_p
-from kvrelay.workers.sampler import sample
-from kvrelay.workers.sequence import STOP, Sequence
+from kvrelay.workers.sampler import NOT_FINITE, Sampler
+from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.step import STOP
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
 
@@ -21,7 +23,10 @@ def sequence(prompt=(0,), output=(), **params):
 
 
 def choose(logits, *sequences):
-    return sample(logits.expand(len(sequences), -1), list(sequences), Kernels()).tokens()
+    chunks = [replace(it.chunk(0, len(it.tokens), True), row=row) for row, it in enumerate(sequences)]
+    sampler = Sampler(Kernels(), torch.zeros(len(chunks), dtype=torch.int32))
+    sampled = sampler.sample(logits.expand(len(chunks), -1), chunks, dict(enumerate(it.history() for it in sequences)))
+    return [outcome.ending or outcome.tokens[0] for outcome in sampled.outcomes()]
 
 
 def assert_drawn_from(tokens, expected):
@@ -102,7 +107,7 @@ def test_neighbours_do_not_matter_even_at_extreme_settings(settings):
     logits = torch.randn(64, generator=torch.Generator().manual_seed(0))
     sequences = [sequence([1, 2], [3, 3], **params) for params in settings]
     together = choose(logits, *sequences)
-    assert None not in together
+    assert NOT_FINITE not in together
     assert together == [choose(logits, alone)[0] for alone in sequences]
 
 
@@ -148,7 +153,7 @@ def test_logprobs_are_the_models_own():
 def test_a_row_with_nan_gives_no_token_and_spares_the_others(params):
     logits = torch.stack([LOGITS.index_fill(0, torch.tensor(3), torch.nan), LOGITS])
     bad, good = choose(logits, *[sequence(logprobs=1, **{"temperature": 0} | params)] * 2)
-    assert bad is None and good.id == 0
+    assert bad == NOT_FINITE and good.id == 0
 
 
 # The model has two more tokens than the tokenizer, and token 5 is special.

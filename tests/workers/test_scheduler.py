@@ -1,5 +1,6 @@
 import pytest
 
+from kvrelay.workers.step import Ending, Outcome, StepResult
 from tests.rig import Rig, toy_output
 
 
@@ -10,12 +11,12 @@ def one_worker(**options):
 
 def test_a_long_prompt_is_chunked_and_a_decode_advances_in_every_step():
     rig, node = one_worker(step_tokens=8)
-    rig.submit("short", [1, 2], 5)
+    rig.submit("short", [1, 2], 6)
     node.step()
     rig.submit("long", range(17), 1)
     rig.run()
-    assert node.steps[1:4] == [[(2, 3), (0, 7)], [(3, 4), (7, 14)], [(4, 5), (14, 17)]]
-    assert rig.tokens == {"short": toy_output([1, 2], 5), "long": toy_output(range(17), 1)}
+    assert node.steps[2:5] == [[(3, 4), (0, 7)], [(4, 5), (7, 14)], [(5, 6), (14, 17)]]
+    assert rig.tokens == {"short": toy_output([1, 2], 6), "long": toy_output(range(17), 1)}
 
 
 def test_blocks_are_not_reserved_for_max_tokens():
@@ -77,8 +78,9 @@ def test_blocks_that_a_step_is_writing_stay_pinned_after_a_cancel():
     rig.submit("a", range(6), 5)
     node.begin_step()
     rig.cancel("a")
-    assert node.pool.num_pinned == 2
-    node.end_step()
+    for _ in range(2):  # Both steps in flight.
+        assert node.pool.num_pinned == 2
+        node.end_step()
     rig.collect()
     assert rig.tokens["a"] == []
     rig.assert_idle()
@@ -104,8 +106,9 @@ def test_scores_that_are_not_finite_fail_only_their_request():
     rig, node = one_worker()
     rig.submit("bad", [1], 3)
     rig.submit("good", [2], 3)
-    step = node.engine.start_step()
-    node.engine.finish_step(step, [None, node.runner.run(step)[1]])
+    node.begin_step()
+    good = node.pending.popleft().wait().outcomes[1]
+    node.engine.finish_step(StepResult((Outcome(ending=Ending("error", "Not finite.")), good)))
     rig.run()
     assert rig.finishes == {"bad": "error", "good": "length"}
     rig.assert_idle()

@@ -14,7 +14,7 @@ from kvrelay.core.wire import Limits, Request, SamplingParams, Token
 from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.sequence import Chunk, Sequence
+from kvrelay.workers.sequence import Sequence
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.timing import step_seconds
 from kvrelay.workers.sim.worker import SimWorker
@@ -47,7 +47,7 @@ def guides(tokenizer):
 
 @pytest.fixture(scope="module")
 def runner(tokenizer):
-    runner = SimRunner(tokenizer)
+    runner = SimRunner(tokenizer, lambda step: 0)
     runner.pool = [[]] * 64  # The rig copies between pools.
     return runner
 
@@ -57,9 +57,9 @@ def via(request):
     return request.param
 
 
-@pytest.fixture
-def rig(runner, guides):
-    rig = Rig()
+@pytest.fixture(params=[True, False], ids=["overlapped", "in turn"])
+def rig(runner, guides, request):
+    rig = Rig(request.param)
     for name in ("prefill", "decode"):
         rig.add(name, runner, guides=guides)
     yield rig
@@ -203,12 +203,19 @@ def _sequence(prompt_len, output=(), **params):
 
 
 def test_logprobs_are_given_when_asked(runner):
-    step = [Chunk(_sequence(1, sim_output=[7], logprobs=count), 0, 1, True) for count in (None, 0, 3)]
-    assert runner.run(step) == [Token(7), Token(7, 0.0), Token(7, 0.0, ((7, 0.0),))]
+    step = [_sequence(1, sim_output=[7], logprobs=count).chunk(0, 1, True) for count in (None, 0, 3)]
+    tokens = [outcome.tokens for outcome in runner.sample(step, {}).wait().outcomes]
+    assert tokens == [(Token(7),), (Token(7, 0.0),), (Token(7, 0.0, ((7, 0.0),)),)]
+
+
+def test_a_step_that_is_launched_early_begins_as_the_one_before_ends(tokenizer):
+    runner, step = SimRunner(tokenizer, lambda step: 1000), [_sequence(1).chunk(0, 1, True)]
+    first, second = (runner.forward(step) or runner.sample(step, {}).ends_at for _ in range(2))
+    assert second == first + 1000
 
 
 def test_a_step_costs_one_token_time_and_its_prompt_tokens():
-    decode, prefill = Chunk(_sequence(4, [1]), 4, 5, True), Chunk(_sequence(500), 100, 300, False)
+    decode, prefill = _sequence(4, [1]).chunk(4, 5, True), _sequence(500).chunk(100, 300, False)
     steps = [[decode], [decode, decode], [prefill], [decode, prefill]]
     assert [step_seconds(step, 10, 1000) for step in steps] == pytest.approx([0.01, 0.01, 0.2, 0.21])
     assert step_seconds([decode, prefill], 0, 1000) == 0

@@ -26,6 +26,7 @@ class Collectives:
 
     def __init__(self, store: GroupStore, shard: Shard, device: torch.device, host: str) -> None:
         self._shard = shard
+        self._device = device
         self._store = store  # The back end does not keep a Python store alive.
         self._backend = (_nccl if device.type == "cuda" else _gloo)(store, shard, host)
         self._one_shot: OneShotSum | None = None
@@ -42,6 +43,14 @@ class Collectives:
             return self._one_shot(x)
         _finish(self._backend.allreduce([x]))
         return x
+
+    def count_absent(self) -> Tensor:
+        """A step's last collective. Once it has given 0, every rank has done all of the step, and so written its KV.
+
+        An NCCL collective that was aborted ends with no error, and this shows it.
+        """
+        size = self._shard.size
+        return self.sum(torch.full((1,), -1 if self._shard.rank else size - 1, dtype=torch.int32, device=self._device))
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
         """[rows, this rank's cut of `total`] to [rows, total] on the first rank, and to [rows, 0] on the others.

@@ -41,7 +41,7 @@ class Leader:
             raise GroupBrokenError(f"Not all of the worker's {self._size} ranks started within {_JOIN_TIMEOUT_S} s.")
 
     def order(self, order: Order) -> None:
-        """Follow it with `collect`."""
+        """Follow it with `collect`, unless it is a step."""
         self._mailbox.send(order)
 
     def collect(self) -> list[Done]:

@@ -5,9 +5,10 @@ import numpy as np
 
 from kvrelay.core.wire import Tagged
 from kvrelay.kvtransfer.handoff import Read
-from kvrelay.workers.batch import PackedStep, Span
+from kvrelay.workers.batch import Span
+from kvrelay.workers.inputs import PackedStep, Shape
 
-# Leader to follower. Each of these is work for the model's thread, and is answered with `Done`.
+# Leader to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
 
 
 class CheckRoom(Tagged):
@@ -34,17 +35,20 @@ class Start(Tagged):
 class Forward(Tagged):
     """A step's batch. Sampling is the leader's, so nothing else about a request leaves it."""
 
+    shape: Shape
     data: bytes
-    sections: list[tuple[int, int | None]]
+    table_updates: bytes
     spans: list[Span]
-    graphed: bool
+    takes_sampled_ids: bool
 
     @classmethod
-    def of(cls, packed: PackedStep, graphed: bool) -> "Forward":
-        return cls(packed.data.tobytes(), [(part.start, part.stop) for part in packed.sections], packed.spans, graphed)
+    def of(cls, packed: PackedStep) -> "Forward":
+        shape, data, table_updates, spans, takes_sampled_ids = packed
+        return cls(shape, data.tobytes(), table_updates.tobytes(), spans, takes_sampled_ids)
 
     def unpack(self) -> PackedStep:
-        return PackedStep(np.frombuffer(self.data, np.int32).copy(), [slice(*s) for s in self.sections], self.spans)
+        data, updates = (np.frombuffer(part, np.int32).copy() for part in (self.data, self.table_updates))
+        return PackedStep(self.shape, data, updates.reshape(2, len(updates) // 2), self.spans, self.takes_sampled_ids)
 
 
 Order = CheckRoom | Load | WarmUp | PlanPool | Start | Forward
@@ -75,7 +79,7 @@ class Join(Tagged):
 
 
 class Done(Tagged):
-    """The rank has carried out the last order, and its device has finished the work."""
+    """The rank has carried out the last order."""
 
     rank: int
     device: str = ""  # For `CheckRoom`.

@@ -15,12 +15,10 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
-from kvrelay.core.wire import Request, SamplingParams
-from kvrelay.workers.batch import Batch, pack
+from kvrelay.workers.batch import Batch, lay_out
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
-from kvrelay.workers.sequence import Chunk, Sequence
 
 _PAGED = "kvrelay_paged"
 
@@ -148,13 +146,11 @@ def _check_against_stock(model: GenericModel, prompts: list[list[int]], stock: T
     That shows any state outside attention, and any position that is not taken from `position_ids`.
     """
     pool = allocate_pool(model.kv_shape, len(prompts), 16, dtype, stock.device)
-    sequences = [Sequence(Request("probe", prompt, SamplingParams(1)), b"", 0) for prompt in prompts]
-    for block, sequence in enumerate(sequences):
-        sequence.blocks = [block]
     errors = []
     for start, end in [(0, 4), *((end - 1, end) for end in range(5, len(prompts[0]) + 1))]:
-        step = [Chunk(sequence, start, end, True) for sequence in sequences]
-        logits = model.forward(pack(step, 16).to(stock.device), pool), stock[:, end - 1]
+        batch = lay_out([(start, end, [block]) for block in range(len(prompts))], 16, stock.device)
+        batch.token_ids.copy_(torch.tensor([token for prompt in prompts for token in prompt[start:end]]))
+        logits = model.forward(batch, pool), stock[:, end - 1]
         paged, expected = (part.float().clamp(min=-1e4) for part in logits)  # Some models ban ids with -inf.
         errors.append((paged - expected).std(-1) / expected.std(-1))
     # The median, because in 16 bits one rounding can send a token to another expert.

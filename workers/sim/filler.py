@@ -9,7 +9,7 @@ import numpy as np
 
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.workers.guides import MatcherGuide
-from kvrelay.workers.sequence import Ending, Sequence
+from kvrelay.workers.step import Chunk, Ending
 
 _TEXT = " the tide comes in and goes out while ships wait at anchor for a fair wind"
 _FREE_TOKENS = 8  # Under a grammar, the words that come before it heads for an end.
@@ -24,20 +24,20 @@ class Filler:
         self._bytes_of = tokenizer.vocabulary.bytes_of
         self._words = [token for token in tokenizer.encode_plain([_TEXT])[0] if self._is_printable(token)]
 
-    def word(self, sequence: Sequence) -> int | Ending:
-        stop_ids = sequence.request.params.stop_token_ids
+    def word(self, chunk: Chunk) -> int | Ending:
+        stop_ids = chunk.request.params.stop_token_ids
         words = self._words if stop_ids.isdisjoint(self._words) else [t for t in self._words if t not in stop_ids]
         if words:
-            return words[sequence.num_output % len(words)]
+            return words[chunk.num_output % len(words)]
         others = (token for token in range(self._tokenizer.size) if token not in stop_ids and self._is_printable(token))
         return next(others, Ending("error", "The simulated engine has no printable token that is not a stop token."))
 
-    def guided(self, sequence: Sequence, guide: MatcherGuide) -> int | Ending:
+    def guided(self, chunk: Chunk, guide: MatcherGuide) -> int | Ending:
         """A token that the grammar allows, on a short way to its end."""
         if isinstance(mask := guide.mask(), Ending):
             return mask
         allowed = np.unpackbits(mask, bitorder="little")
-        params, position = sequence.request.params, sequence.num_output
+        params, position = chunk.request.params, chunk.num_output
         stops = [token for token in params.stop_token_ids if token < len(allowed) and allowed[token]]
         allowed[stops] = 0
         in_prose = self._in_prose(guide)
@@ -45,9 +45,9 @@ class Filler:
         if stops and not early:
             return min(stops)
         if in_prose:
-            if not early and not guide.accepting and (token := self._leave_prose(sequence, guide)) is not None:
+            if not early and not guide.accepting and (token := self._leave_prose(chunk, guide)) is not None:
                 return token
-            if isinstance(word := self.word(sequence), int) and allowed[word]:
+            if isinstance(word := self.word(chunk), int) and allowed[word]:
                 return word
         singles = {byte: token for byte, token in self._byte_tokens.items() if allowed[token]}
         in_string = all(byte in singles for byte in _CLOSERS)  # One too short or too strict for prose.
@@ -60,13 +60,12 @@ class Filler:
     def _in_prose(self, guide: MatcherGuide) -> bool:
         return guide.allows(self._words[:4])
 
-    def _leave_prose(self, sequence: Sequence, guide: MatcherGuide) -> int | None:
+    def _leave_prose(self, chunk: Chunk, guide: MatcherGuide) -> int | None:
         """The next byte of a quote or a marker that ends the free text."""
-        recent = sequence.tokens[len(sequence.tokens) - min(sequence.num_output, _MAX_EXIT_BYTES) :]
-        written = b"".join(map(self._bytes_of, recent))
+        written = b"".join(map(self._bytes_of, guide.tokens[-_MAX_EXIT_BYTES:]))
         rests = [
             text[max(n for n in range(len(text)) if written.endswith(text[:n])) :]
-            for text in _exits(sequence.request.params.grammar or "")
+            for text in _exits(chunk.request.params.grammar or "")
         ]
         for rest in sorted(rests, key=len):
             tokens = [self._byte_tokens[byte] for byte in rest if byte in self._byte_tokens]

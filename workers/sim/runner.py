@@ -1,39 +1,64 @@
-"""Chooses a step's tokens without a model: from the request's script, or as filler."""
+"""Runs steps without a model. Tokens come from the request's script, or are filler."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Token
 from kvrelay.workers.guides import MatcherGuide
-from kvrelay.workers.sequence import STOP, Choice, Ending, Sequence, Step
+from kvrelay.workers.sequence import conclude
 from kvrelay.workers.sim.filler import Filler
+from kvrelay.workers.step import STOP, Chunk, Ending, Histories, Outcome, Step, StepResult
 
 _QUOTED_TOKENS = 12
 
 
+class SimulatedStep(NamedTuple):
+    result: StepResult
+    ends_at: float
+
+    def wait(self) -> StepResult:
+        if (left := self.ends_at - time.monotonic()) > 0:
+            time.sleep(left)
+        return self.result
+
+
 class SimRunner:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    """A `StepRunner`. Like a GPU, its device begins a step when it is launched or when the one before ends."""
+
+    def __init__(self, tokenizer: Tokenizer, step_seconds: Callable[[Step], float]) -> None:
         self._vocabulary = tokenizer.vocabulary
         self._filler = Filler(tokenizer)
+        self._step_seconds = step_seconds
+        self._seconds = self._busy_until = 0.0
 
-    def run(self, step: Step) -> list[Choice]:
-        for chunk in step:
-            if chunk.scored:
-                ids = chunk.sequence.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
-                chunk.scores = tuple(_certain(token, chunk.sequence) for token in ids)
-        return [self._choose(chunk.sequence) for chunk in step if chunk.samples]
+    def forward(self, step: Step) -> None:
+        self._seconds = self._step_seconds(step)
+        self._busy_until = max(self._busy_until, time.monotonic()) + self._seconds
 
-    def _choose(self, sequence: Sequence) -> Choice:
-        params, guide = sequence.request.params, sequence.guide
+    def sample(self, step: Step, histories: Histories) -> SimulatedStep:
+        outcomes = tuple(self._outcome(chunk, histories) for chunk in step)
+        return SimulatedStep(StepResult(outcomes, self._seconds), self._busy_until)
+
+    def _outcome(self, chunk: Chunk, histories: Histories) -> Outcome:
+        scores = tuple(_certain(chunk.request.prompt[at + 1], chunk) for at in chunk.scored) if chunk.scored else ()
+        if not chunk.samples:
+            return Outcome(scores=scores)
+        script, guide = chunk.request.params.sim_output, histories[chunk.row].guide if chunk.row in histories else None
         assert guide is None or isinstance(guide, MatcherGuide)
-        if params.sim_output is not None:
-            token = self._scripted(sequence, params.sim_output, guide)
+        if script is not None:
+            token = self._scripted(chunk, script, guide)
         else:
-            token = self._filler.guided(sequence, guide) if guide else self._filler.word(sequence)
-        return token if isinstance(token, Ending) else _certain(token, sequence)
+            token = self._filler.guided(chunk, guide) if guide else self._filler.word(chunk)
+        if isinstance(token, Ending):
+            return Outcome(ending=token, scores=scores)
+        return Outcome((_certain(token, chunk),), scores=scores)
 
-    def _scripted(self, sequence: Sequence, script: list[int], guide: MatcherGuide | None) -> int | Ending:
-        position = sequence.num_output
+    def _scripted(self, chunk: Chunk, script: list[int], guide: MatcherGuide | None) -> int | Ending:
+        position = chunk.num_output
         if position >= len(script):
-            return sequence.conclude()
+            return conclude(guide)
         token = script[position]
         if guide is None:
             return token
@@ -44,7 +69,7 @@ class SimRunner:
                 return mask
         elif token >> 3 < len(mask) and mask[token >> 3] >> (token & 7) & 1:
             return token
-        if guide.accepting and token in sequence.request.params.stop_token_ids:
+        if guide.accepting and token in chunk.request.params.stop_token_ids:
             return token
         if guide.accepting and position == len(script) - 1 and token in self._vocabulary.special_ids:
             return STOP  # The script's own stop token, in a request that ignores it.
@@ -55,6 +80,6 @@ class SimRunner:
         return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace")
 
 
-def _certain(token: int, sequence: Sequence) -> Token:
-    logprobs = sequence.request.params.logprobs
+def _certain(token: int, chunk: Chunk) -> Token:
+    logprobs = chunk.request.params.logprobs
     return Token(token) if logprobs is None else Token(token, 0.0, ((token, 0.0),) if logprobs else ())

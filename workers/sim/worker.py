@@ -1,6 +1,5 @@
 """Brings a simulated worker up, through the same stages as a real one."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,6 @@ from kvrelay.kvtransfer.transport import ReadEnded, Transport
 from kvrelay.workers import stages
 from kvrelay.workers.guides import GuideMaker
 from kvrelay.workers.loop import WorkerLoop
-from kvrelay.workers.sequence import Choice, Step
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.timing import step_seconds
 
@@ -54,7 +52,10 @@ class SimWorker:
         self._max_model_len = stages.choose_max_model_len(config, checkpoint, most)
         tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
         self._vocab_size = max(_count(checkpoint, "vocab_size"), tokenizer.size)
-        self._runner = SimRunner(tokenizer)
+        timing = partial(
+            step_seconds, token_ms=config.sim_token_ms, prefill_tokens_per_s=config.sim_prefill_tokens_per_s
+        )
+        self._runner = SimRunner(tokenizer, timing)
         self._guides = GuideMaker(partial(spellings_of, tokenizer), self._vocab_size)
         self._model_thread = ThreadPoolExecutor(1, "model")
 
@@ -75,7 +76,7 @@ class SimWorker:
         engine = stages.build_engine(config, identity, secret, num_blocks, *step_limits(config))
         self.loop = WorkerLoop(
             engine,
-            self._run_step,
+            self._runner,
             self._model_thread,
             self._guides,
             self.transport,
@@ -83,19 +84,12 @@ class SimWorker:
             secret,
             stages.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
             config.step_timeout_s,
+            config.async_scheduling,
         )
 
     def close(self) -> None:
         self._model_thread.shutdown()
         self._guides.close()
-
-    def _run_step(self, step: Step) -> list[Choice]:
-        config = self._config
-        ends_at = time.monotonic() + step_seconds(step, config.sim_token_ms, config.sim_prefill_tokens_per_s)
-        choices = self._runner.run(step)
-        if (left := ends_at - time.monotonic()) > 0:
-            time.sleep(left)
-        return choices
 
 
 def default_blocks(config: ServeConfig, max_model_len: int) -> int:

@@ -1,11 +1,12 @@
 // Part of compiled.c: out = x @ weight.T + bias.
 
 enum {
-    BAND = 96,      // Rows of x that stay in the second-level cache while the weight passes by.
-    FEW_TILES = 6,  // Fewer wait for memory more than for arithmetic.
-    SLICE = 32,     // Rows of a panel that stay in the first-level cache while those few tiles pass by.
-    LEAD = 8,       // Rows of a panel that many tiles fetch ahead from the second-level cache.
-    STREAMS = 3,    // Panels that one row reads at once.
+    BAND = 96,             // Rows of x that stay in the cache while the weight passes by.
+    FEW_TILES = 6,         // Fewer wait for memory more than for arithmetic.
+    THIN = 32,             // A slice: rows of a panel that stay in the first-level cache while few tiles pass by,
+    DEEP = 30720 / PANEL,  // or in the second-level cache while many do.
+    LEAD = 8,              // Rows of a panel that many tiles fetch ahead from that cache.
+    FAR = 512,             // Floats of a panel that one row fetches ahead from memory.
 };
 
 // `_Linear` in compiled.py mirrors it.
@@ -16,14 +17,15 @@ typedef struct {
 
 int panel_width(void) { return PANEL; }
 
-// One row times `streams` panels, each `apart` columns after the last.
+// One row times one panel, or two that lie `apart` columns apart.
 INLINE void row_times_panels(int streams, float *out, const float *x, Linear w, i64 column, i64 apart) {
-    vec sums[STREAMS][VECTORS];
+    vec sums[2][VECTORS];
     UNROLLED for (int s = 0; s < streams; s++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[s][v] = ((const vec *)(w.bias + column + s * apart))[v];
     for (i64 k = 0; k < w.depth; k++)
         UNROLLED for (int s = 0; s < streams; s++) {
             const float *row = w.weight + (column + s * apart) * w.depth + k * PANEL;
+            UNROLLED for (int at = 0; at < PANEL; at += LINE) __builtin_prefetch(row + FAR + at);
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[s][v] += x[k] * ((const vec *)row)[v];
         }
     UNROLLED for (int s = 0; s < streams; s++) {
@@ -31,16 +33,6 @@ INLINE void row_times_panels(int streams, float *out, const float *x, Linear w, 
         UNROLLED for (int v = 0; v < VECTORS; v++) ((vec *)row)[v] = sums[s][v];
         memcpy(out + column + s * apart, row, min(PANEL, w.width - column - s * apart) * sizeof *out);
     }
-}
-
-// One row waits only for memory, which gives a core more when it reads in several places at once.
-static void product_of_row(float *out, const float *x, Linear w) {
-    i64 panels = ceil_div(w.width, PANEL), thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    i64 first = panels * thread / threads, count = panels * (thread + 1) / threads - first, each = count / STREAMS;
-    for (i64 panel = first; panel < first + each; panel++)
-        row_times_panels(STREAMS, out, x, w, panel * PANEL, each * PANEL);
-    UNROLLED for (int rest = 1; rest < STREAMS; rest++)
-        if (count % STREAMS == rest) row_times_panels(rest, out, x, w, (first + each * STREAMS) * PANEL, PANEL);
 }
 
 // The tiles share the fetching of the next slice, so that memory and arithmetic overlap throughout.
@@ -52,7 +44,7 @@ INLINE void multiply_slice(int least_tiles, i64 rows, Tile t) {
 
 static void band_times_panel(float *out, const float *x, Linear w, i64 rows, i64 column) {
     float sums[BAND][PANEL] ALIGNED;
-    i64 columns = min(PANEL, w.width - column), tiles = rows / TILE_ROWS, slice = tiles < FEW_TILES ? SLICE : w.depth;
+    i64 columns = min(PANEL, w.width - column), tiles = rows / TILE_ROWS, slice = tiles < FEW_TILES ? THIN : DEEP;
     Tile t = {.out = sums[0], .out_stride = PANEL, .start = w.bias + column, .x = x, .row_stride = w.depth,
               .k_stride = 1, .panel = w.weight + column * w.depth, .panel_stride = PANEL};
     for (i64 left = w.depth; left > 0; left -= slice) {
@@ -67,15 +59,20 @@ static void band_times_panel(float *out, const float *x, Linear w, i64 rows, i64
         for (i64 r = 0; r < rows; r++) memcpy(out + r * w.width + column, sums[r], columns * sizeof *out);
 }
 
+// The loops are guided, so that a thread which another process has interrupted is left less to do.
 static void team_product(float *out, const float *x, Linear w, i64 rows) {
     if (rows == 1) {
-        product_of_row(out, x, w);
+        // One row waits only for memory, which gives a core more when it reads in two places at once.
+        i64 half = ceil_div(w.width, 2 * PANEL) * PANEL;
+#pragma omp for schedule(guided) nowait
+        for (i64 column = 0; column < half; column += PANEL)
+            if (column + half < w.width) row_times_panels(2, out, x, w, column, half);
+            else row_times_panels(1, out, x, w, column, 0);
     } else {
         // Bands of equal height, since a last one of a few rows would wait for a whole pass over the weight.
         i64 tiles = ceil_div(rows, TILE_ROWS), bands = ceil_div(rows, BAND);
         for (i64 band = 0; band < bands; band++) {
             i64 first = tiles * band / bands * TILE_ROWS, end = min(rows, tiles * (band + 1) / bands * TILE_ROWS);
-            // Guided, so that a thread which another process has interrupted is left less to do.
 #pragma omp for schedule(guided) nowait
             for (i64 column = 0; column < w.width; column += PANEL)
                 band_times_panel(out + first * w.width, x + first * w.depth, w, end - first, column);

@@ -1,7 +1,6 @@
 // Part of compiled.c: vectors, and the register tile that does the arithmetic of products and of attention.
 
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 

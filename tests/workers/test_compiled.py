@@ -81,6 +81,15 @@ def test_a_product_of_any_size_matches_torch(kernels):
 
 
 @needs_gcc
+def test_weights_that_share_a_mapping_may_be_handed_over_in_and_out_of_inference_mode():
+    kernels, weights = CompiledKernels(), torch.randn(2, 5, 7)
+    with torch.inference_mode():
+        first = kernels.own_product(weights[0], None)
+    second = kernels.own_product(weights[1], None)
+    assert torch.equal(torch.stack([first(torch.eye(7)), second(torch.eye(7))]), weights.mT)
+
+
+@needs_gcc
 def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
     torch.manual_seed(0)
     for width in range(1, 500, 13):

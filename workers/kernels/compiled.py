@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import threading
 from ctypes import byref, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -111,7 +112,9 @@ class CompiledKernels(Kernels):
             function.argtypes = [{"p": c_void_p, "i": c_int64, "f": c_float}[letter] for letter in letters]
             function.restype = None
         self._room = torch.empty(0)  # What is left of the weights' latest mapping.
+        self._room_lock = threading.Lock()
 
+    @torch.inference_mode()  # A mapping that was made in this mode can be written only in it.
     def own_product(self, weight: Tensor, bias: Tensor | None) -> Product:
         (width, depth), columns = weight.shape, self._c.panel_width()
         whole, rest = divmod(width, columns)
@@ -122,9 +125,10 @@ class CompiledKernels(Kernels):
         return _Product(self._c, panels, padded_bias, width)
 
     def _zeros(self, count: int) -> Tensor:
-        if count > len(self._room):
-            self._room = map_pages(max(4 * count, _MAPPING_BYTES), torch.float32)
-        taken, self._room = self._room[:count], self._room[-(-count // 16) * 16 :]  # Each begins a cache line.
+        with self._room_lock:
+            if count > len(self._room):
+                self._room = map_pages(max(4 * count, _MAPPING_BYTES), torch.float32)
+            taken, self._room = self._room[:count], self._room[-(-count // 16) * 16 :]  # Each begins a cache line.
         return taken
 
     def own_layers(self, layers: list[DenseLayer], eps: float) -> Layers:

@@ -63,7 +63,7 @@ def test_a_request_that_is_cancelled_in_the_queue_is_never_computed(start):
     assert wait_until_idle(server)[0]["computed_tokens"] == len(PROMPT)
 
 
-def test_a_cancel_while_prefilling_frees_the_decode_pool_at_once_and_the_prefill_pool_after_one_step(start):
+def test_a_cancel_while_prefilling_frees_the_decode_pool_at_once_and_the_prefill_pool_after_its_two_steps(start):
     server = start()
     server.steps.clear()
     stream = Stream(server, **ENDLESS)
@@ -71,7 +71,7 @@ def test_a_cancel_while_prefilling_frees_the_decode_pool_at_once_and_the_prefill
     stream.close()
     wait_until(server, running=(0, 0), waiting=(0, 0), pins=(True, False))
     server.steps.set()
-    assert [worker["computed_tokens"] for worker in wait_until_idle(server)] == [64, 0]
+    assert [worker["computed_tokens"] for worker in wait_until_idle(server)] == [128, 0]
 
 
 def test_a_cancel_while_transferring_holds_only_the_blocks_under_open_reads(start):

@@ -1,5 +1,7 @@
-"""A worker with four of the model's layers runs each step from a graph and eagerly."""
+"""A worker with four of the model's layers runs each step from its graphs and eagerly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,8 +10,30 @@ import torch
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.benchmarks.random_model import MIXTURE_30B, TINY_MIXTURE
+from kvrelay.core.wire import SamplingParams
 from kvrelay.workers.runner import Runner
+from kvrelay.workers.sampler import Sampler
 from kvrelay.workers.trials import made_up_sequences
+
+_Chunks = list[tuple[int, int]]  # Each sequence's cached tokens and new ones.
+
+
+def _decodes(count: int) -> _Chunks:
+    return [(1 + (37 * index + 300) % 400, 1) for index in range(count)]
+
+
+_STEPS: dict[str, _Chunks] = {
+    "3 decodes": _decodes(3),
+    "5 decodes and a prompt of 20": [*_decodes(5), (0, 20)],
+    "1 decode": _decodes(1),
+    "20 decodes": _decodes(20),
+    "96 decodes": _decodes(96),
+    "a decode of 8,000 among 40": [*_decodes(40), (8000, 1)],
+    "a prompt of 7": [(0, 7)],
+    "a prompt of 512": [(0, 512)],
+    "32 tokens on a prefix of 8,000": [(8000, 32)],
+    "80 decodes and 4 prompts": [*_decodes(80), (90, 2), (0, 3), (700, 130), (0, 200)],
+}
 
 
 def check_mixture_graphs(setup: Setup) -> Parts:
@@ -18,27 +42,57 @@ def check_mixture_graphs(setup: Setup) -> Parts:
 
 def check_graphs(setup: Setup, mixture: dict[str, Any] | None = None) -> Parts:
     runner = setup.changed({"num_hidden_layers": 4} | (mixture or {})).start_worker(max_num_seqs=96).runner
-    assert runner.graphs or not setup.on_gpu, "no graphs were captured"
-    for count in (1, 3, 20, 96) if setup.on_gpu else (3,):
-        yield f"{count} decode(s)", partial(_compare, runner, count, mixture is not None)
+    for name in list(_STEPS)[: None if setup.on_gpu else 2]:
+        yield name, partial(_compare, runner, _STEPS[name], mixture is not None)
+    yield "eager steps", partial(_run_eagerly, runner)
 
 
-def _compare(runner: Runner, count: int, mixture: bool) -> str:
-    eager, on_gpu = Runner(runner.model, runner.pool, runner.capacity), runner.pool.is_cuda
-    sequences = made_up_sequences([2 + (37 * index + 300) % 400 // (1 + count // 30) for index in range(count)], runner)
-    prefill = tuple(sorted((s.chunk(0, len(s.tokens) - 1, True) for s in sequences), key=lambda chunk: chunk.end))
-    decode = tuple(s.chunk(len(s.tokens) - 1, len(s.tokens), True) for s in sequences)
-    if on_gpu:
-        torch.cuda.set_sync_debug_mode("error")
+@torch.inference_mode()
+def _compare(runner: Runner, chunks: _Chunks, mixture: bool) -> str:
+    eager = Runner(runner.model, runner.pool, runner.capacity)
+    sequences = made_up_sequences([cached + new for cached, new in chunks], runner)
+    for sequence, (cached, _) in zip(sequences, chunks, strict=True):
+        sequence.request.params = SamplingParams(1, seed=sequence.row, temperature=0.6, top_p=0.9)
+        eager.run((sequence.chunk(0, max(1, cached), False),))
+    step = tuple(s.chunk(cached, len(s.tokens), True) for s, (cached, _) in zip(sequences, chunks, strict=True))
+    assert not runner.pool.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
+
+    with _waits_forbidden(runner):
+        graphed = runner.forward(step).clone()  # First, so that it cannot read KV that only the eager pass stored.
+        launched = runner.sample(step, {})
+    outcomes = list(launched.wait().outcomes)
+    sampler = Sampler(runner.model.kernels, torch.zeros(len(step), dtype=torch.int32, device=graphed.device))
+    sampled = sampler.sample(graphed, step, {})
+    expected = eager.forward(step).float()
+    errors = (graphed.float() - expected).norm(dim=1) / expected.norm(dim=1)
+    # In a mixture one rounding can pick another expert, which moves that row's logits far more.
+    worst, typical = errors.max().item(), errors.median().item()
+    limit = 0.7 if mixture else 0.05  # Unrelated logits differ by 1.4.
+    assert worst < limit and (typical < 0.05 or len(step) < 4), f"graph and eager logits differ by {errors.tolist()}"
+    assert outcomes == sampled.outcomes(), "the sampler's graph draws other tokens than its eager launches"
+    return f"logits within {worst:.4f} of eager, the same tokens, and no wait" if runner.graphs else "a CPU has none"
+
+
+def _run_eagerly(runner: Runner) -> str:
+    """Beyond the graphs' sizes, with penalties, log probabilities and a scored prompt."""
+    length = min(3000, runner.capacity.tokens - 1)
+    short, long = sequences = made_up_sequences([1, length], runner)
+    step = short.chunk(0, 1, True), long.chunk(0, length, True, range(100))
+    with _waits_forbidden(runner):
+        runner.forward(step)
+        launched = runner.sample(step, {sequence.row: sequence.history() for sequence in sequences})
+    outcomes = launched.wait().outcomes
+    assert [(len(outcome.tokens), len(outcome.scores)) for outcome in outcomes] == [(1, 0), (1, 100)], outcomes
+    return "no wait"
+
+
+@contextmanager
+def _waits_forbidden(runner: Runner) -> Iterator[None]:
+    if not runner.pool.is_cuda:
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        for step in (prefill, decode):
-            runner.forward(step)
-            runner.sample(step, {})  # Raises if anything in it waits for the GPU.
+        yield
     finally:
-        if on_gpu:
-            torch.cuda.set_sync_debug_mode("default")
-    graphed, expected = runner.forward(decode).float().clone(), eager.forward(decode).float()
-    errors = (graphed - expected).norm(dim=1) / expected.norm(dim=1)
-    error = (errors.median() if mixture else errors.max()).item()  # One rounding can pick another expert.
-    assert error < 0.05, f"graph and eager logits differ by {error:.3f}"
-    return f"logits within {error:.4f} of eager, and no host sync in a step" if on_gpu else "no graphs on a CPU"
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,4 +1,4 @@
-"""Sets up the one-shot sum, and decides with the other ranks whether to use it. It has never run across two cards."""
+"""Sets up the one-shot sum, and decides with the other ranks whether to use it. It has never run on a GPU."""
 
 import logging
 import os

@@ -1,7 +1,7 @@
 """GPU memory that the other ranks on this node can write, through the driver's IPC calls.
 
 torch's symmetric memory and its IPC tensors name a card by its index, and every rank sees its own card as index 0.
-This module has run only between processes that share one card.
+This module has never run on a GPU.
 """
 
 import ctypes

@@ -5,6 +5,8 @@ whole, so a reader that sees the number has the values, and no fence or flag is 
 
 Calls alternate between two halves of the inbox. A rank can start call n + 2 only when it has every peer's words of
 n + 1, which each sent after it had read n. Nothing unread is therefore overwritten.
+
+It has run only in Triton's interpreter, between processes that share host memory.
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 A pair is one token and one of its experts. The pairs are listed by expert, and each expert's run is cut into
 tiles of rows. The host never learns how long the runs are: it launches enough programs for the worst case,
-and each finds its own tile, or ends at once. A step of very few tokens goes to `moe_gemv` instead.
+and each finds its own tile, or ends at once. A step of one token goes to `moe_gemv` instead.
 """
 
 from typing import NamedTuple
@@ -24,16 +24,16 @@ class Tiles(NamedTuple):
     depth_bytes: int
     warps: int
     stages: int
-    band: int = 8
+    band: int = 8  # Row tiles that go through the columns together.
 
 
+# Chosen to fit each architecture with no spill. None has been timed.
 _SHORT = Tiles(16, 64, 256, 4, 3)
 _MEDIUM = Tiles(64, 128, 128, 4, 3)
 _TALL = Tiles(128, 128, 128, 8, 3)
-_TALL_ON_HOPPER = Tiles(128, 256, 128, 8, 3)
-_FLOAT32 = Tiles(16, 64, 128, 4, 2)  # Exact float32 products use no tensor cores, and larger tiles spill.
-_GROUPING = 2048, 8
-_GEMV_ROWS = 1
+_TALL_ON_HOPPER = Tiles(128, 256, 128, 8, 4)
+_FLOAT32 = Tiles(16, 64, 128, 4, 2)  # Exact float32 products use no tensor cores, so their operands are in registers.
+_GROUPED_AT_ONCE = 2048
 
 
 def route(logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> 
     if (tiles := tiles_for(len(x), per_token, count, x.dtype)) is None:
         return moe_gemv.mix_experts(x, experts, chosen, shares, _card())
     pairs, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (num_pairs, count))
-    group_pairs_kernel[(count,)](chosen, pairs, counts, num_pairs, _GROUPING[0], num_warps=_GROUPING[1])
+    group_pairs_kernel[(count,)](chosen, pairs, counts, num_pairs, _GROUPED_AT_ONCE, num_warps=8)
 
     most_tiles = min(num_pairs, num_pairs // tiles.rows + count)  # Each expert's last tile may be nearly empty.
     depth = tiles.depth_bytes // x.itemsize
@@ -87,7 +87,7 @@ def tiles_for(rows: int, per_token: int, count: int, dtype: torch.dtype) -> Tile
     compile each tier that any step can use.
     """
     each = rows * per_token / count
-    if rows <= _GEMV_ROWS:
+    if rows == 1:
         return None
     if dtype == torch.float32:
         return _FLOAT32

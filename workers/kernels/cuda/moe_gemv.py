@@ -1,4 +1,4 @@
-"""A mixture of experts for a step of very few tokens, as matrix-vector products in two launches.
+"""A mixture of experts for a step of one token, as matrix-vector products in two launches.
 
 Such a step only streams weights. Narrow programs spread them over every multiprocessor, the pairs need no grouping,
 and the second product also adds up a token's experts.
@@ -12,46 +12,24 @@ from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
 from kvrelay.workers.kernels.reference import Experts
 
-_UP = 4, 1024, 4, 1
-_DOWN = 2, 2048, 4, 1
+# The weight rows that a program takes, the values that it reads for each in one turn, and its warps. Not yet timed.
+_UP = 2, 1024, 4
+_DOWN = 2, 2048, 4
 
 
 def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, card: Card) -> Tensor:
     (_, hidden, inner), (rows, per_token) = experts.down.shape, chosen.shape
     active, out = x.new_empty(rows * per_token, inner), x.new_empty(rows, hidden)
-    columns, depth, warps, stages = _UP
+    columns, depth, warps = _UP
     expert_up_kernel[rows * per_token, triton.cdiv(inner, columns)](
-        x,
-        experts.gate_up,
-        chosen,
-        active,
-        per_token,
-        hidden,
-        inner,
-        columns,
-        depth,
-        stages,
-        num_warps=warps,
-        **card.overlap,
+        x, experts.gate_up, chosen, active, per_token, hidden, inner, columns, depth, num_warps=warps, **card.overlap
     )
-    columns, depth, warps, stages = _DOWN
+    columns, depth, warps = _DOWN
     places = triton.next_power_of_2(per_token)
     expert_down_kernel[rows, triton.cdiv(hidden, columns)](
-        active,
-        experts.down,
-        chosen,
-        shares,
-        out,
-        per_token,
-        inner,
-        hidden,
-        places,
-        columns,
-        max(depth // places, 16),
-        stages,
-        num_warps=warps,
-        **card.overlap,
-    )
+        active, experts.down, chosen, shares, out, per_token, inner, hidden, places, columns, depth // places,
+        num_warps=warps, **card.overlap,
+    )  # fmt: skip
     return out
 
 
@@ -73,7 +51,6 @@ def expert_up_kernel(
     WIDTH: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program for a pair and a few of its activations."""
@@ -83,7 +60,7 @@ def expert_up_kernel(
     gate_ptrs = weight_ptr + (tl.load(chosen_ptr + pair) * 2 * WIDTH + tl.minimum(columns, WIDTH - 1))[:, None] * DEPTH
     gate = tl.zeros((TILE_COLUMNS, TILE_DEPTH), tl.float32)
     up = tl.zeros((TILE_COLUMNS, TILE_DEPTH), tl.float32)
-    for start in tl.range(0, DEPTH, TILE_DEPTH, num_stages=STAGES):
+    for start in range(0, DEPTH, TILE_DEPTH):
         depths = start + tl.arange(0, TILE_DEPTH)[None, :]
         x = tl.load(x_ptr + pair // PER_TOKEN * DEPTH + depths, mask=depths < DEPTH, other=0.0).to(tl.float32)
         gate += x * tl.load(gate_ptrs + depths, mask=depths < DEPTH, other=0.0).to(tl.float32)
@@ -105,7 +82,6 @@ def expert_down_kernel(
     TILE_PAIRS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program for a token and a few of its outputs, through all of its experts at once."""
@@ -116,7 +92,7 @@ def expert_down_kernel(
     experts = tl.load(chosen_ptr + pairs, mask=real, other=0)
     weight_ptrs = weight_ptr + (experts[None, :] * WIDTH + tl.minimum(columns, WIDTH - 1)[:, None])[:, :, None] * DEPTH
     total = tl.zeros((TILE_COLUMNS, TILE_PAIRS, TILE_DEPTH), tl.float32)
-    for start in tl.range(0, DEPTH, TILE_DEPTH, num_stages=STAGES):
+    for start in range(0, DEPTH, TILE_DEPTH):
         depths = start + tl.arange(0, TILE_DEPTH)[None, None, :]
         inside = real[None, :, None] & (depths < DEPTH)
         active = tl.load(active_ptr + pairs[None, :, None] * DEPTH + depths, mask=inside, other=0.0)

@@ -28,7 +28,7 @@ _INF_BITS = tl.constexpr(0x7F800000)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _GROUP = tl.constexpr(128)
 
-# Groups that a program holds at once, and its warps.
+# Groups that a program holds at once, and its warps. Not yet timed.
 _SUMMARISED, _SUMMARY_WARPS = 16, 4
 _WEIGHED, _DRAWN, _CHOICE_WARPS = 128, 32, 16
 
@@ -51,7 +51,8 @@ def sample(scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     lists, ids = keys.new_empty(rows, padded), keys.new_empty(rows)
     shared = scores, settings, keys, summaries, scores.stride(0), vocab, padded
     summarise_kernel[rows, triton.cdiv(groups, _SUMMARISED)](*shared, _SUMMARISED, num_warps=_SUMMARY_WARPS)
-    choose_kernel[(rows,)](*shared, lists, ids, _WEIGHED, _DRAWN, num_warps=_CHOICE_WARPS)
+    # Its threads branch on sums, and a fused multiply-add could leave them with different last bits.
+    choose_kernel[(rows,)](*shared, lists, ids, _WEIGHED, _DRAWN, num_warps=_CHOICE_WARPS, enable_fp_fusion=False)
     return ids
 
 

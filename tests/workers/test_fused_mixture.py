@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from kvrelay.workers.graphs import graph_sizes
+from kvrelay.workers.graphs import MIXED_SIZES
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, MixtureCase, run_mixture_case
 from kvrelay.workers.kernels.reference import Kernels
@@ -62,4 +62,4 @@ def test_the_graphs_and_the_largest_step_take_every_tier_that_any_step_can(per_t
     def tiers(steps):
         return {moe.tiles_for(rows, per_token, experts, torch.bfloat16) for rows in steps}
 
-    assert tiers([*graph_sizes(min(largest, 512)), largest]) == tiers(range(1, largest + 1))
+    assert tiers([1, *(min(size, largest) for size in MIXED_SIZES), largest]) == tiers(range(1, largest + 1))

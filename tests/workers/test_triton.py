@@ -1,7 +1,6 @@
 """The GPU's kernels in Triton's interpreter, which has no bfloat16."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,27 +9,47 @@ pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 from kvrelay.workers.batch import lay_out
 from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.kernels.checked import CheckedKernels
+from kvrelay.workers.kernels.cuda import attention_plan
 from kvrelay.workers.kernels.cuda import kernels as launches
 from kvrelay.workers.kernels.cuda.attention_plan import plan_attention
-from kvrelay.workers.kernels.cuda.card import Card, tilings
+from kvrelay.workers.kernels.cuda.card import Card, Tiling, tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
+from kvrelay.workers.kernels.reference import AttentionSpec
 
 CPU = torch.device("cpu")
 H100 = Card(132, (9, 0))
 
 
-@pytest.mark.parametrize("name", CASES)
+# Long prefixes take the interpreter too long. The next test splits short ones instead.
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.cached])
 def test_the_kernels_match_the_reference(name):
     check_case(TritonKernels(Card(1)), CASES[name], CPU, torch.float16, graphs=True)
 
 
-@pytest.mark.parametrize("name", ["odd sizes", "window and sinks"])
-def test_attention_split_into_many_parts_matches_the_reference(name, monkeypatch):
-    def eager_to_split(*args):
-        return [replace(tiling, min_keys=8) for tiling in tilings(*args)]
+@pytest.mark.parametrize("spec", [AttentionSpec(0.2), AttentionSpec(0.2, 100, 3.0, torch.arange(6.0))])
+def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monkeypatch):
+    small = Tiling(16, 32, 4, 2, resident=1, min_keys=16, waves=1)
+    monkeypatch.setattr(launches, "tilings", lambda *_: (small, small))
+    monkeypatch.setattr(launches, "_MERGED_PARTS", 2)
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(50, 2, 1, 2, 5, 24, generator=generator)
+    blocks = torch.randperm(50, generator=generator).tolist()
+    batch = lay_out([(199, 200, blocks), (3, 5, blocks), (125, 131, blocks[::-1])], 5, CPU, (10, 4))
+    CheckedKernels(TritonKernels(Card(14))).attend(torch.randn(10, 6, 24, generator=generator), pool, 0, batch, spec)
+    ((plan, _),) = batch.plans.values()
+    assert [parts for _, _, parts, _ in records(plan.merges)] == [6, *[3] * 6, 0]
 
-    monkeypatch.setattr(launches, "tilings", eager_to_split)
-    check_case(TritonKernels(Card(10)), CASES[name], CPU, torch.float32, graphs=True)
+
+def test_the_plan_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
+    monkeypatch.setattr(attention_plan, "_CHUNK", attention_plan.tl.constexpr(2))
+    sequences = [(90, 1), (9_000, 1), (10, 3), (0, 200), (5_000, 40)]
+    in_chunks = plan_for(sequences, graph=(256, 5))
+    monkeypatch.undo()
+    at_once = plan_for(sequences, graph=(256, 5))
+    for a, b in zip(in_chunks.launches, at_once.launches, strict=True):
+        assert records(a.items) == records(b.items)
+    assert records(in_chunks.merges[:, :3]) == records(at_once.merges[:, :3])
 
 
 def plan_for(sequences, graph=None):

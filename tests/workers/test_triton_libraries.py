@@ -17,6 +17,7 @@ from kvrelay.workers.kernels.reference import AttentionSpec, Kernels
 CPU = torch.device("cpu")
 SPEC = AttentionSpec(0.25)
 STEP = 32
+spent = []  # The seconds of each library call since the clock started.
 
 
 def library(seconds, *, fixed_shapes=False, aligned_with_last_key=True):
@@ -31,9 +32,6 @@ def library(seconds, *, fixed_shapes=False, aligned_with_last_key=True):
         return functional.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True).transpose(0, 1)
 
     return Library("stand-in", "torch", attend, fixed_shapes), shapes
-
-
-spent = []
 
 
 def clock(work):

@@ -22,6 +22,7 @@ class Case:
     rope: bool = True
     head_norms: bool = False
     skipped_elements: int = 0  # Of the pool, before the blocks that are used.
+    cached: int = 0  # Tokens that each sequence has before its first step. A multiple of the block size.
 
 
 CASES = {
@@ -30,6 +31,7 @@ CASES = {
     "window and sinks": Case(window=21, sinks=True, rope=False),
     "soft cap and wide heads": Case(heads=2, dim=256, softcap=2.0),
     "past 4 GiB and 2**31 elements": Case(skipped_elements=2**31),
+    "long cached prefixes": Case(cached=2400),
 }
 
 
@@ -61,15 +63,19 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
 
     shape = KVShape(num_layers=2, num_kv_heads=case.kv_heads, head_dim=case.dim)
     first = -(-case.skipped_elements * dtype.itemsize // shape.block_bytes(case.block_size, dtype))
-    each = -(-_LONGEST // case.block_size)
+    each = -(-(case.cached + _LONGEST) // case.block_size)
     pool = allocate_pool(shape, first + 3 * each, case.block_size, dtype, device)
     pool[first:] = pool[0] = torch.nan  # Reading a slot that was never written must show.
     tables = (torch.randperm(3 * each, generator=generator) + first).view(3, each).tolist()
+    for table in tables if case.cached else ():
+        prefix = table[: case.cached // case.block_size]
+        pool[prefix] = randn(len(prefix), *pool.shape[1:])
 
     spec = AttentionSpec(case.dim**-0.5, case.window, case.softcap, randn(case.heads) + 2 if case.sinks else None)
     norms = HeadNorms(randn(case.dim), randn(case.dim), 1e-6) if case.head_norms else None
     for step, graph in [*((step, None) for step in _STEPS), *(_GRAPH_STEPS if graphs else ())]:
-        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device, graph)
+        sequences = [(case.cached + start, case.cached + end, tables[index]) for index, start, end in step]
+        batch = lay_out(sequences, case.block_size, device, graph)
         angles = randn(len(batch.positions), 1, case.dim).float()
         qkv = randn(len(batch.positions), case.heads + 2 * case.kv_heads, case.dim)
         query = kernels.rope_store(qkv, pool, 1, batch, (angles.cos(), angles.sin()) if case.rope else None, norms)

@@ -45,15 +45,12 @@ def attend_kernel(
     TILE_KEYS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     PDL: tl.constexpr,
-    X: tl.constexpr = 0,
 ) -> None:
     """A piece of work is an item and a KV head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TO_LOG2: tl.constexpr = (SOFTCAP if SOFTCAP > 0 else SCALE) * _LOG2_E
     dims = tl.arange(0, TILE_DIM)[None, :]
-    EVICT: tl.constexpr = "evict_first" if X & 4 else ""
-    if not X & 8:
-        wait_for_inputs(PDL)
+    wait_for_inputs(PDL)
     for work in range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0)):
         item_ptr, kv_head = items_ptr + (1 + work // KV_HEADS) * ITEM, work % KV_HEADS
         first_token, num_tokens, seq_len = tl.load(item_ptr), tl.load(item_ptr + 1), tl.load(item_ptr + 2)
@@ -73,8 +70,6 @@ def attend_kernel(
         tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
         inside = (tokens < num_tokens)[:, None] & (dims < DIM)
         offsets = ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None] * DIM + dims
-        if X & 8:
-            wait_for_inputs(PDL)
         query = tl.load(query_ptr + offsets, mask=inside, other=0.0)
 
         out = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)  # The sum of weighted values.
@@ -86,23 +81,18 @@ def attend_kernel(
         head_ptr = cache_ptr + kv_head * HEAD_STRIDE
         for key_tile in range(first_tile, end_tile):
             # The table is read a turn ahead. Read in the same turn, it would take half of the pipeline's stages.
-            if X & 1:
-                blocks = _load_blocks(table_ptr, key_tile, end, BLOCK_SIZE, TILE_KEYS)
-            else:
-                blocks, next_blocks = next_blocks, _load_blocks(table_ptr, key_tile + 1, end, BLOCK_SIZE, TILE_KEYS)
+            blocks, next_blocks = next_blocks, _load_blocks(table_ptr, key_tile + 1, end, BLOCK_SIZE, TILE_KEYS)
             positions = key_tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
             in_block = (positions.to(tl.uint32) % BLOCK_SIZE).to(tl.int32) * DIM
             key_ptrs = head_ptr + (blocks.to(tl.int64) * BLOCK_STRIDE + in_block)[:, None] + dims
             present = (positions < end)[:, None] & (dims < DIM)
-            keys = tl.load(key_ptrs, mask=present, other=0.0, eviction_policy=EVICT)
+            keys = tl.load(key_ptrs, mask=present, other=0.0)
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if SOFTCAP > 0:
                 scores = 2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1  # tanh
             at_an_edge = (key_tile + 1) * TILE_KEYS > first_position + 1
             if WINDOW > 0:
                 at_an_edge |= key_tile * TILE_KEYS < end - WINDOW
-            if X & 2:
-                at_an_edge = True
             if at_an_edge:
                 distance = (context + tokens)[:, None] - positions[None, :]
                 visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
@@ -112,7 +102,7 @@ def attend_kernel(
             decay = tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
             top = new_top
-            values = tl.load(key_ptrs + BLOCK_SIZE * DIM, mask=present, other=0.0, eviction_policy=EVICT)
+            values = tl.load(key_ptrs + BLOCK_SIZE * DIM, mask=present, other=0.0)
             out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # A part with no visible key, or a padding row.

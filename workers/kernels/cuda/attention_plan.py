@@ -72,7 +72,8 @@ def plan_attention(
         programs = resident if tiling is wide and not batch.spans else most * kv_heads
         launches.append(Launch(tiling, batch.seq_lens.new_empty(1 + most, ITEM.value), programs if tiles else 0))
         settings += [tiling.rows, tiling.min_keys, wave, tiling.waves]
-        partial_rows += -(-parts * tiling.rows // group) if tiles else 0
+        if tiles or batch.spans:  # Every eager step takes the same room, so that the warm-up has reserved it.
+            partial_rows += -(-parts * tiling.rows // group)
     merges = batch.seq_lens.new_empty(1 + tokens, MERGE.value)
     seq_lens = batch.seq_lens.clone() if left_out else batch.seq_lens
     for index in left_out:

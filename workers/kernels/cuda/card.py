@@ -39,8 +39,8 @@ class Tiling:
     waves: int  # Splitting makes at most this many times as many programs as the card holds.
 
 
-# (narrow, wide) for 16-bit heads of 128. Only sm_90's are measured. The others are chosen to fit without a spill.
-_SMALL_MEMORY = Tiling(16, 32, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)
+# (narrow, wide) for 16-bit heads of 128. They are chosen to fit without a spill, and none has been timed.
+_SMALL_MEMORY = Tiling(16, 32, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)  # 99 KiB, as on sm_89 and sm_120.
 _TILINGS = {
     (8, 0): (Tiling(16, 64, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)),
     (9, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 64, 8, 3, 1, 512, 4)),
@@ -54,5 +54,7 @@ def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
     shrink = max(1, tile_dim * itemsize // 256)
     narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
     if itemsize == 4:  # Without tensor cores, both operands of a product are in registers.
-        return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=32, keys=MIN_DOT, stages=2)
+        return replace(narrow, keys=MIN_DOT, stages=2), replace(
+            wide, rows=32 if shrink <= 2 else MIN_DOT, keys=MIN_DOT, warps=4, stages=2
+        )
     return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))

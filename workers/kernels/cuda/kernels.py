@@ -13,12 +13,15 @@ from torch import Tensor
 
 from kvrelay.workers.batch import Batch
 from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
-from kvrelay.workers.kernels.cuda.attention_plan import plan_attention
+from kvrelay.workers.kernels.cuda.attention_plan import AttentionPlan, plan_attention
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 
 _ROPE_HEADS = 32
 _SILU_COLUMNS = 1024
+_MERGED_PARTS = 32
+
+_Plan = tuple[AttentionPlan, dict[int, libraries.Library]]  # Our share, and the spans that libraries take.
 
 
 class TritonKernels(Kernels):
@@ -88,14 +91,7 @@ class TritonKernels(Kernels):
         assert query.is_contiguous()
         tokens, heads, dim = query.shape
         geometry = _geometry(query, pool)
-        if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.plans:
-            chosen = self._choice.choose(batch, heads, spec) if self._choice else {}
-            tiles = tilings(self.card, geometry["TILE_DIM"], query.itemsize)
-            batch.plans[key] = (
-                plan_attention(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen),
-                chosen,
-            )
-        plan, chosen = batch.plans[key]
+        plan, chosen = self._plan(query, pool, batch, spec)
         out, cache = torch.empty_like(query), pool[:, :, layer]
         for index, library in chosen.items():
             assert self._choice
@@ -111,12 +107,23 @@ class TritonKernels(Kernels):
                 num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
             )  # fmt: skip
         attention.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
-            plan.merges, plan.partials, plan.log_totals, out, heads, dim, geometry["TILE_DIM"], 32, **self._overlap
-        )
+            plan.merges, plan.partials, plan.log_totals, out, heads, dim, geometry["TILE_DIM"], _MERGED_PARTS,
+            **self._overlap,
+        )  # fmt: skip
         return out
 
     def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         return sampling.sample(scores, settings, keys)
+
+    def _plan(self, query: Tensor, pool: Tensor, batch: Batch, spec: AttentionSpec) -> _Plan:
+        heads = query.shape[1]
+        if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.plans:
+            chosen = self._choice.choose(batch, heads, spec) if self._choice else {}
+            tiles = tilings(self.card, triton.next_power_of_2(query.shape[2]), query.itemsize)
+            ours = plan_attention(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen)
+            batch.plans[key] = ours, chosen
+        plan: _Plan = batch.plans[key]
+        return plan
 
 
 def _geometry(query: Tensor, pool: Tensor) -> dict[str, Any]:

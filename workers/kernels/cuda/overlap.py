@@ -11,9 +11,6 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
 
     Every program must call it. Before that it may read only weights, and write nothing.
     """
-    if PDL == 2:
-        gdc_launch_dependents()
-        gdc_wait()
-    elif PDL:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -1,6 +1,7 @@
 """An engine and the `Ports` of its turn, with a model and a transport that take virtual time."""
 
 from collections import deque
+from copy import deepcopy
 from functools import partial
 from math import inf
 from unittest import mock
@@ -169,7 +170,7 @@ class Worker(Process):
         self.world.counts["a grammar's mask waits for the step before"] += any(
             chunk.row in histories and not chunk.tokens for chunk in step
         )
-        self._order(self._draw_seconds(), self._conclude, step, histories)
+        self._order(self._draw_seconds(), self._conclude, step, deepcopy(histories))  # They must be right by now.
 
     def _draw_seconds(self):
         """For half of a step."""

@@ -90,6 +90,33 @@ INLINE void transpose(vec rows[LANES]) {
     }
 }
 
+// columns[d][first + l] = query l * scale, for LANES queries.
+static void into_lanes(float columns[][PANEL], const float *query, const Queries *q, i64 first) {
+    i64 dim = q->paging->dim, d = 0;
+    const i64 *offsets = q->offsets + first;
+    for (vec square[LANES]; d + LANES <= dim; d += LANES) {
+        UNROLLED for (int l = 0; l < LANES; l++) square[l] = *(const vec *)(query + offsets[l] + d);
+        transpose(square);
+        UNROLLED for (int l = 0; l < LANES; l++) *(vec *)(columns[d + l] + first) = square[l] * q->scale;
+    }
+    for (; d < dim; d++)
+        for (int l = 0; l < LANES; l++) columns[d][first + l] = query[offsets[l] + d] * q->scale;
+}
+
+// The way back, divided by the softmax's totals. A spare lane writes the last query's result again.
+static void out_of_lanes(float *out, const float columns[][PANEL], const Queries *q, i64 first) {
+    i64 dim = q->paging->dim, d = 0;
+    const i64 *offsets = q->offsets + first;
+    vec shares = 1 / *(const vec *)(q->total + first);
+    for (vec square[LANES]; d + LANES <= dim; d += LANES) {
+        UNROLLED for (int l = 0; l < LANES; l++) square[l] = *(const vec *)(columns[d + l] + first) * shares;
+        transpose(square);
+        UNROLLED for (int l = 0; l < LANES; l++) *(vec *)(out + offsets[l] + d) = square[l];
+    }
+    for (; d < dim; d++)
+        for (int l = 0; l < LANES; l++) out[offsets[l] + d] = columns[d][first + l] * shares[l];
+}
+
 // A lane for each query, so nothing is summed across lanes.
 INLINE void attend_many(int vectors, float *out, const float *query, Queries *q) {
     const int lanes = vectors * LANES;
@@ -97,10 +124,8 @@ INLINE void attend_many(int vectors, float *out, const float *query, Queries *q)
     static const float zeros[PANEL];
     float queries[dim][PANEL] ALIGNED, sums[dim][PANEL] ALIGNED, scores[RUN][PANEL] ALIGNED;
     float top[PANEL] ALIGNED, decay[PANEL] ALIGNED;
-    for (int l = 0; l < lanes; l++) {
-        top[l] = q->top[l];
-        for (i64 d = 0; d < dim; d++) queries[d][l] = query[q->offsets[l] + d] * q->scale;
-    }
+    for (int first = 0; first < lanes; first += LANES) into_lanes(queries, query, q, first);
+    memcpy(top, q->top, sizeof top);
     memset(sums, 0, sizeof sums);
 
     for (Run run = run_at(q, q->start), next; run.length; run = next) {
@@ -135,10 +160,7 @@ INLINE void attend_many(int vectors, float *out, const float *query, Queries *q)
                        .depth = run.length};
         multiply_rows(dim, vectors, values, &(Ahead){next.values, TURN, .lines = 1});
     }
-    for (int l = 0; l < q->count; l++) {
-        float share = 1 / q->total[l];
-        for (i64 d = 0; d < dim; d++) out[q->offsets[l] + d] = sums[d][l] * share;
-    }
+    for (int first = 0; first < q->count; first += LANES) out_of_lanes(out, sums, q, first);
 }
 
 // scores[query][key], with a lane for each key. `queries` is [FEW, dim]. It fetches the first halves of the next
@@ -174,16 +196,17 @@ static void attend_few(float *out, const float *query, Queries *q) {
         score_few(scores, queries[0], run, next, dim);
         float top[FEW], decay[FEW];
         for (int i = 0; i < FEW; i++) {
-            float *score = scores[i], best = q->top[i];
+            float *score = scores[i];
             if (q->softcap)
 #pragma omp simd
                 for (int key = 0; key < RUN; key++) score[key] = capped(score[key], q->softcap);
 #pragma omp simd
             for (int key = 0; key < RUN; key++)
                 score[key] = masked(score[key], q->positions[i] - (run.at + key), q->window);
-            for (int key = 0; key < run.length; key++) best = score[key] > best ? score[key] : best;
-            top[i] = best;
         }
+        UNROLLED for (int i = 0; i < FEW; i++) top[i] = q->top[i];
+        for (int key = 0; key < run.length; key++)
+            UNROLLED for (int i = 0; i < FEW; i++) top[i] = scores[i][key] > top[i] ? scores[i][key] : top[i];
 #pragma omp simd
         for (int i = 0; i < FEW; i++) {
             decay[i] = exponential(q->top[i] - top[i]);

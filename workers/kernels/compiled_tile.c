@@ -6,6 +6,7 @@
 
 // A tile's sums, one row of its panel and one number of x fill the registers: 32 with AVX-512, else 16.
 #if defined(__AVX512F__)
+#pragma GCC target("prefer-vector-width=512")  // GCC would give plain loops 256 bits on Intel's processors.
 enum { LANES = 16, VECTORS = 3, TILE_ROWS = 8 };
 #elif defined(__AVX__)
 enum { LANES = 8, VECTORS = 2, TILE_ROWS = 6 };

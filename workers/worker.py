@@ -54,6 +54,7 @@ class Worker:
         self._checkpoint = checkpoint
         self._tokenizer_folder = tokenizer_folder or checkpoint.path
         self._size = size
+        self._step_failed = False
         self._group: Leader | None = None
         self._guides: GuideMaker | None = None
 
@@ -138,11 +139,14 @@ class Worker:
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
+        if self._step_failed:  # This step's sums must not pair up with the failed one's on the other ranks.
+            raise GroupBrokenError("An earlier step has failed.")
         try:
             with self.rank.busy():
                 yield
-        except RuntimeError:
-            if self._group:
+        except Exception as error:
+            self._step_failed = True
+            if self._group and isinstance(error, RuntimeError):
                 self._group.raise_if_broken()
             raise
 

@@ -91,6 +91,22 @@ def test_a_lost_rank_ends_the_loop_and_the_other_ranks(dummy, fault, busy):
         assert set(group.exit_codes()) == {1}
 
 
+def test_the_step_behind_one_that_fails_on_the_first_rank_does_not_run(dummy, monkeypatch):
+    with serving(dummy, 2, load_format="dummy", disagg="never", worker_timeout_s=1) as (group,):
+        batches, model = [], group.worker.runner.model
+
+        def fail(batch, pool):
+            batches.append(batch)
+            raise ArithmeticError("the device broke")
+
+        monkeypatch.setattr(model, "forward", fail)
+        group.submit([5, 6], 9)
+        with pytest.raises(ArithmeticError):
+            group.running.result(60)
+        group.worker.rank.submit(lambda: None).result(60)
+        assert len(batches) == 1
+
+
 def test_the_smallest_ranks_pool_is_the_groups(dummy):
     with Group(dummy, 2, followers={"kv_blocks": 9}, load_format="dummy") as group:
         group.worker.load()

@@ -106,6 +106,9 @@ class Rank:
         room = memory.pool_bytes(
             self.device, sharers, config.gpu_memory_utilization, promised, explicit=config.kv_blocks is not None
         )
+        if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
+            longest = min(self.max_model_len, room // block_bytes * config.block_size)
+            room = max(0, room - 4 * self.max_num_seqs * -(-longest // config.block_size))
         blocks = config.kv_blocks or max(1, room // block_bytes)
         if blocks * block_bytes > room:
             advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"

@@ -64,7 +64,7 @@ class StepInputs:
         """Lays a step out, padded to a graph's shape if there is one. Each result must be loaded, in order."""
         updates = self._update_tables(step)
         columns = [(chunk.row, chunk.start, chunk.end, chunk.samples, not chunk.tokens) for chunk in step]
-        rows, starts, ends, samples, unknown = np.array(columns, np.int32).reshape(-1, 5).T
+        rows, starts, ends, samples, unknown = np.fromiter(chain.from_iterable(columns), np.int32).reshape(-1, 5).T
         counts, first_blocks = ends - starts, rows * self._width
         after = counts.cumsum()
         firsts, total = after - counts, int(counts.sum())

@@ -107,7 +107,8 @@ class Scheduler:
     def settle_lookahead(self, sequence: Sequence) -> None:
         """It has taken the tokens of a chunk with lookahead. The room that they did not use is given back."""
         self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
-        self._advance(sequence, len(sequence.tokens) - 1)
+        sequence.num_scheduled = len(sequence.tokens) - 1
+        self._advance(sequence, sequence.num_scheduled)
         used = -(-sequence.num_computed // self.block_size)
         self.pool.release(sequence.blocks[used:])
         sequence.blocks = sequence.blocks[:used]
@@ -133,7 +134,8 @@ class Scheduler:
         """The KV of all but its last token has arrived, and can be trusted."""
         self.importing.remove(sequence)
         sequence.source = None
-        self._advance(sequence, len(sequence.tokens) - 1)
+        sequence.num_scheduled = len(sequence.tokens) - 1
+        self._advance(sequence, sequence.num_scheduled)
         self._start_running(sequence)
 
     def abandon_import(self, sequence: Sequence) -> None:
@@ -157,17 +159,14 @@ class Scheduler:
 
         False: that must wait for the step in flight, which uses the victims' blocks and may free others.
         """
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            position = sequence.num_scheduled
-            if position < len(sequence.blocks) * self.block_size or position >= sequence.max_length - 1:
-                index += 1
-            elif blocks := self.pool.allocate(1):
-                sequence.blocks += (*blocks,)
-            elif self.in_flight:
-                return False
-            else:
+        size = self.block_size
+        for sequence in [s for s in self.running if len(s.blocks) * size <= s.num_scheduled < s.max_length - 1]:
+            while sequence.row != NO_ROW:
+                if blocks := self.pool.allocate(1):
+                    sequence.blocks += (*blocks,)
+                    break
+                if self.in_flight:
+                    return False
                 self.preemptions += 1
                 self._stop_running(victim := self.running[-1])
                 self._requeue(victim)
@@ -234,10 +233,12 @@ class Scheduler:
         return False
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_scheduled
-        length = max(len(sequence.tokens), start + 1)  # With the token that a step in flight will sample.
+        start, length = sequence.num_scheduled, len(sequence.tokens)
+        if start >= length - 1:  # Its last token, or the one that a step in flight will sample.
+            sequence.num_scheduled = start + 1
+            return sequence.chunk(start, start + 1, True)
         end, scored = min(length, start + budget), range(0)
-        if sequence.request.params.score_prompt and (unscored := sequence.unscored) and start < unscored.stop:
+        if (unscored := sequence.unscored) and start < unscored.stop:
             first = max(unscored.start, start)
             end = min(end, first + max(1, self._spare_scored))
             scored = range(first, min(end, unscored.stop))
@@ -247,7 +248,6 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         sequence.num_computed = num_computed
-        sequence.num_scheduled = max(sequence.num_scheduled, num_computed)
         num_full = num_computed // self.block_size
         if num_full > sequence.num_published:
             self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)

@@ -43,7 +43,7 @@ class Guide(Protocol):
         """Takes a token as text, or returns the error."""
 
 
-class Chunk(msgspec.Struct, frozen=True):
+class Chunk(msgspec.Struct, frozen=True, gc=False):
     """Compute a sequence's positions from `start` to `end`."""
 
     request: Request
@@ -63,7 +63,7 @@ class Chunk(msgspec.Struct, frozen=True):
 
     @property
     def decodes(self) -> bool:
-        return self.samples and self.end - self.start == 1 and self.num_output > 0
+        return self.samples and self.end - 1 == self.start >= len(self.request.prompt)
 
 
 Step = tuple[Chunk, ...]  # One-token chunks come first.
@@ -80,7 +80,7 @@ class History(msgspec.Struct, frozen=True):
 Histories = Mapping[int, History]  # By row, for those that have a grammar or a penalty.
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class Outcome(msgspec.Struct, frozen=True, gc=False):
     """What a step gives one chunk."""
 
     tokens: tuple[Token, ...] = ()

@@ -1,4 +1,7 @@
-"""Programmatic dependent launch: a kernel starts while the one before it ends. See `Card.overlap`."""
+"""Programmatic dependent launch: a kernel starts while the one before it ends. See `Card.overlap`.
+
+It has not run on a GPU, so its gain is not measured.
+"""
 
 import triton
 import triton.language as tl

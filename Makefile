@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check
+.PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -55,6 +55,9 @@ gpu-bench: $(INSTALLED)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.gpu_check $(ARGS)
+
+gpu-dry-run: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.gpu_dry_run $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "kvrelay needs Python 3.11 or 3.12. Name one with PYTHON=..." >&2; exit 1; }

@@ -58,6 +58,16 @@ TINY_MIXTURE = MIXTURE_30B | {
     "moe_intermediate_size": 64,
 }
 
+# The whole of Qwen3-30B-A3B, with the context of its 2507 release.
+QWEN3_30B = {
+    **LLAMA_8B,
+    **MIXTURE_30B,
+    "num_hidden_layers": 48,
+    "vocab_size": 151936,
+    "max_position_embeddings": 262144,
+    "rope_scaling": None,
+}
+
 
 def write_checkpoint(folder: Path, config: dict[str, Any]) -> Path:
     """Writes config.json, and a tokenizer with a token for each byte and a made-up word for each other id."""

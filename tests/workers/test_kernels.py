@@ -1,8 +1,5 @@
-import os
-import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -47,16 +44,6 @@ def test_cpu_kernels_match_the_reference(name, dtype):
 def test_cpu_decodes_of_unlike_lengths_are_attended_in_separate_groups(monkeypatch):
     monkeypatch.setattr(cpu, "_MAX_GROUP_PADDING", 40)
     check_case(CpuKernels(), CASES["grouped heads"], CPU, torch.float32)
-
-
-@needs_triton
-def test_triton_kernels_compile_for_sm_90(tmp_path):
-    script = Path(__file__).with_name("compile_for_sm90.py")
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    kernels = "add_norm attend expert_down expert_product expert_up group_pairs merge plan rope_store rotation route"
-    assert result.stdout.split() == [f"{name}_kernel" for name in [*kernels.split(), "silu_mul"]]
 
 
 @needs_triton

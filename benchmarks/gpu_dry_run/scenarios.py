@@ -1,0 +1,55 @@
+"""The traffic of a dry run. Every step of a scenario is checked, and one is shown."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from llguidance import LLMatcher
+
+from kvrelay.benchmarks.load import TOP_P
+
+SPELLINGS = [b"a"]  # The grammar's vocabulary. The fake card's every token is 0.
+
+_PENALTIES = TOP_P | {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {7: 2.0}}
+_GRAMMAR = TOP_P | {"grammar": LLMatcher.grammar_from_regex("a*")}
+_EVERYTHING = _PENALTIES | _GRAMMAR | {"top_k": 50, "min_p": 0.01, "logprobs": 20}
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    """The prompts arrive once all the streams decode. The largest step that computes them is shown.
+
+    With no prompts, a decode step of all the streams is shown. The streams then end a few at a time.
+    """
+
+    name: str
+    streams: list[int] = field(default_factory=list)  # The lengths of their prompts.
+    prompts: list[int] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)  # Of `SamplingParams`, for every request.
+    scored: bool = False  # The prompts' own tokens get log probabilities.
+    follows_on: bool = False  # Each prompt begins with the first stream's, which is cached by then.
+
+
+# Its sampling is held to the sampler's budget.
+TOP_P_256 = Scenario("decode, 256 rows, top-p", [24] * 256, params=TOP_P)
+
+SCENARIOS = [
+    Scenario("decode, 1 row", [200]),
+    Scenario("decode, 1 row, top-p", [200], params=TOP_P),
+    Scenario("decode, 256 rows", [24] * 256),
+    TOP_P_256,
+    Scenario("decode, 256 rows, penalties", [24] * 256, params=_PENALTIES),
+    Scenario("decode, 256 rows, a grammar", [24] * 256, params=_GRAMMAR),
+    Scenario("decode, 256 rows, logprobs", [24] * 256, params={"logprobs": 20}),
+    Scenario("a prompt of 1", prompts=[1]),
+    Scenario("a prompt of 100", prompts=[100]),
+    Scenario("a prompt of 777", prompts=[777]),
+    Scenario("a prompt of 8,192", prompts=[8192]),
+    Scenario("a scored prompt of 600", prompts=[600], params={"logprobs": 20}, scored=True),
+    Scenario("256 scored prompts", prompts=[300] + [3] * 255, params={"logprobs": 20}, scored=True),
+    Scenario("64 decodes and a prompt of 300", [24] * 64, [300], TOP_P),
+    Scenario("7 decodes and 3 prompts of 700", [24] * 7, [700] * 3, TOP_P),
+    Scenario("255 decodes and 7,937, every option", [24] * 255, [7937], _EVERYTHING),
+    Scenario("255 decodes and a scored prompt", [24] * 255, [600], _EVERYTHING, scored=True),
+    Scenario("64,000 among 127 of 24", [64_000] + [24] * 127),
+    Scenario("32 on a cached 64,000", [64_000], [32], follows_on=True),
+]

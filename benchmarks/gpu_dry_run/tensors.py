@@ -1,0 +1,204 @@
+"""CUDA tensors with shapes and no data, on any build of torch.
+
+They are `meta` tensors that say that they are on `cuda:0`. Unlike under torch's `FakeTensorMode`, the host's tensors
+stay real, so code that fills pinned buffers through NumPy runs as it is. Whatever is read from the card is zeros.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo  # torch's shape rules import it at their first use, when it would meet the stand-ins.
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
+
+aten = torch.ops.aten
+_CUDA, _META = torch.device("cuda", 0), torch.device("meta")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LAUNCH_NOTHING = {
+    aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view,
+}  # fmt: skip
+_TAKE_INDEX_LISTS = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_INDEX_THEIR_FIRST = _TAKE_INDEX_LISTS | {
+    aten.embedding, aten.gather, aten.index_select, aten.index_add_, aten.index_copy_, aten.index_fill_,
+    aten.scatter_, aten.scatter_add_,
+}  # fmt: skip
+
+_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+class StoppedError(Exception):
+    """The ledger has the fault, and the code cannot go on without data."""
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return tensor.untyped_storage() in _pinned
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+class CudaAsMeta(TorchFunctionMode):
+    """The Python side: device names, pinned memory, and the copies that torch makes before any operator runs."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        tensor: Any = Tensor
+        self._stand_ins: dict[Any, Callable[..., Any]] = {
+            tensor.device.__get__: lambda x: _CUDA if x.is_meta else x.device,
+            tensor.is_cuda.__get__: lambda x: x.is_meta,
+            tensor.to: self._to,
+            tensor.cuda: lambda x, device=None, non_blocking=False: x.to(_META, non_blocking=non_blocking),
+            tensor.pin_memory: lambda x: x if is_pinned(x) else _pin(x.clone()),
+            tensor.is_pinned: is_pinned,
+            tensor.record_stream: lambda x, stream: None,
+            tensor.tolist: lambda x: x.cpu().tolist(),
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: _renamed(value) for name, value in kwargs.items()} if kwargs else {}
+        if stand_in := self._stand_ins.get(func):
+            return stand_in(*args, **kwargs)
+        if kwargs.pop("pin_memory", False):
+            return _pin(func(*args, **kwargs))
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            device = kwargs.get("device", args[0].device if func is Tensor.new_tensor else None)
+            if device == _META and not isinstance(args[-1], Tensor):
+                self._ledger.wait("Making a tensor from the host's values")
+        elif func in (Tensor.__getitem__, Tensor.__setitem__) and args[0].is_meta:
+            indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+            if any(isinstance(index, list | range | np.ndarray) for index in indices):
+                self._ledger.wait("An index from the host")
+        return func(*args, **kwargs)
+
+    def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return tensor.to(*map(_renamed, args), **kwargs)
+
+
+class FakeOperators(TorchDispatchMode):
+    """The operators' side: it works out each result's shape, and tells the ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._ledger = ledger
+        # torch works most shapes out in Python, slowly, and every layer repeats the first one's.
+        self._results: dict[Hashable, tuple[Any, ...] | None] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and its wrapper would slow every operator.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = list(tensors_in([*args, *kwargs.values()]))
+        if not (any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == _META or _moves(func)):
+            return func(*args, **kwargs)
+        if _is_composite(func):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func is aten._to_copy.default and (device := kwargs.get("device") or args[0].device) != args[0].device:
+            non_blocking = kwargs.get("non_blocking", False)
+            target = torch.empty_like(args[0], dtype=kwargs.get("dtype"), device=device)
+            return self._copy(_pin(target) if non_blocking and target.is_cpu else target, args[0], non_blocking)
+        if func is aten.copy_.default and args[0].is_meta != args[1].is_meta:
+            return self._copy(*args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags:
+            self._ledger.wait("Reading a value")
+            return torch.zeros(
+                (), dtype=args[0].dtype if func is aten._local_scalar_dense.default else torch.bool
+            ).item()
+        self._check(func, args, inputs)
+        result = self._result(func, args, kwargs)
+        outputs = [tensor for tensor in tensors_in([result]) if tensor.is_meta]
+        for tensor in outputs:
+            self._ledger.memory.allocation_of(tensor)
+        if func.overloadpacket not in _LAUNCH_NOTHING and any(tensor.numel() for tensor in outputs):
+            operands = {id(tensor): tensor for tensor in inputs + outputs if tensor.is_meta}
+            indexed = [operands.pop(id(args[0]))] if func.overloadpacket in _INDEX_THEIR_FIRST else []
+            self._ledger.launch(operands.values(), indexed)
+        return result
+
+    def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        on_card, on_host = (target, source) if target.is_meta else (source, target)
+        if not (non_blocking and is_pinned(on_host)):
+            self._ledger.wait("A copy with memory that is not pinned" if non_blocking else "A blocking copy")
+        source.expand_as(target)  # Raises unless the shapes agree.
+        self._ledger.launch([on_card], copy=True)
+        return target if target.is_meta else target.zero_()
+
+    def _check(self, func: Any, args: Any, inputs: list[Tensor]) -> None:
+        if func.overloadpacket in _LAUNCH_NOTHING:
+            return
+        on_host = [tensor for tensor in inputs if tensor.dim() and not tensor.is_meta]
+        sized_by_data = torch.Tag.dynamic_output_shape in func.tags
+        if func.overloadpacket in _TAKE_INDEX_LISTS and args[0].is_meta:
+            indices = list(tensors_in(args[1]))
+            sized_by_data = any(index.dtype == torch.bool for index in indices)
+            if any(not index.is_meta for index in indices):  # torch copies these itself.
+                self._ledger.wait("An index from the host")
+                on_host = [tensor for tensor in on_host if not any(tensor is index for index in indices)]
+        if on_host:
+            self._ledger.fault_here("devices", f"{func} has tensors on the GPU and on the host")
+            raise StoppedError
+        if sized_by_data:
+            self._ledger.fault_here("wait", f"{func} waits for the GPU, to learn its result's size")
+            raise StoppedError
+
+    def _result(self, func: Any, args: Any, kwargs: Any) -> Any:
+        key = func, _signature(args), _signature(list(kwargs.items()))
+        if key in self._results:
+            if (known := self._results[key]) is None:
+                return args[0]
+            return torch.empty_strided(known[0], known[1], dtype=known[2], device=_META)
+        result = func(*args, **kwargs)
+        if args and result is args[0] and torch.Tag.inplace_view not in func.tags:
+            self._results[key] = None
+        elif isinstance(result, Tensor) and result.is_meta and _allocates(func):
+            self._results[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _pin(tensor: Tensor) -> Tensor:
+    _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
+def _renamed(value: Any) -> Any:
+    is_cuda = isinstance(value, torch.device | str) and str(value).partition(":")[0] == "cuda"
+    return _META if is_cuda else value
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return None if isinstance(value, torch._C.Generator) else (type(value), value)
+
+
+def _moves(func: Any) -> bool:
+    return func.overloadpacket is aten.to
+
+
+def _allocates(func: Any) -> bool:
+    return not func._schema.is_mutable and func.overloadpacket is not aten._unsafe_view
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    """Under `inference_mode`, operators such as `linear` and `reshape` arrive before torch has broken them up."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE))

@@ -1,0 +1,97 @@
+"""Plays a scenario on a started worker. The real engine keeps two steps in flight, and the real runner launches."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
+from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
+from kvrelay.core import wire
+from kvrelay.core.config import ServeConfig
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.workers import stages
+from kvrelay.workers.guides import GuideMaker
+from kvrelay.workers.step import Histories, PendingResult, Step
+from kvrelay.workers.turn import Turn
+from kvrelay.workers.worker import Worker
+
+_OWNER = b"frontend"
+_LONG_ENOUGH = 8  # Tokens. No stream ends before the step that is shown.
+
+
+@dataclass(slots=True)
+class StepCost:
+    kv_tokens: int  # That attention reads.
+    forward: Cost = field(default_factory=Cost)
+    sampling: Cost = field(default_factory=Cost)
+    peak_bytes: int = 0  # Outside graphs, above what was in use when start-up ended.
+
+    @property
+    def operand_bytes(self) -> int:
+        return self.forward.operand_bytes + self.sampling.operand_bytes
+
+
+class Traffic:
+    """Also the `Ports` that `Turn.plan` uses."""
+
+    def __init__(self, config: ServeConfig, worker: Worker, ledger: Ledger, idle_bytes: int) -> None:
+        rank = worker.rank
+        self._worker = worker
+        self._vocab_size = rank.model.vocab_size
+        self._ledger = ledger
+        self._idle_bytes = idle_bytes
+        sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
+        self._engine = stages.build_engine(config, Identity({}, b"", 0), b"secret", *sizes)
+        self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
+        self._guides = GuideMaker(lambda: SPELLINGS, self._vocab_size)
+        self._steps: list[StepCost] = []
+        self._pending: deque[tuple[StepCost, PendingResult]] = deque()
+        self._tokens: dict[str, int] = {}  # That each request has been given.
+
+    def play(self, scenario: Scenario) -> tuple[StepCost, list[StepCost]]:
+        """The step to show, and all of them."""
+        rng = random.Random(0)
+        streams = [rng.choices(range(self._vocab_size), k=length) for length in scenario.streams]
+        prefix = streams[0] if scenario.follows_on else []
+        for index, prompt in enumerate(streams):
+            self._submit(prompt, 1 if scenario.follows_on else _LONG_ENOUGH + index // 50, scenario.params)
+        while not all(self._tokens.values()):
+            self._finish_step()
+        for length in scenario.prompts:
+            prompt = prefix + rng.choices(range(self._vocab_size), k=length)
+            self._submit(prompt, 2, scenario.params | {"score_prompt": scenario.scored})
+        steps = [self._finish_step()]
+        while not all(self._tokens.values()):
+            steps.append(self._finish_step())
+        while self._pending or not self._engine.is_idle:
+            self._finish_step()
+        return max(steps, key=lambda step: step.operand_bytes), self._steps
+
+    def forward(self, step: Step) -> None:
+        self._steps.append(cost := StepCost(sum(chunk.end for chunk in step)))
+        with self._ledger.measuring() as cost.forward:
+            self._worker.forward(step)
+        cost.peak_bytes = self._ledger.memory.peak - self._idle_bytes
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        cost = self._steps[-1]
+        with self._ledger.measuring() as cost.sampling:
+            self._pending.append((cost, self._worker.sample(step, histories)))
+        cost.peak_bytes = max(cost.peak_bytes, self._ledger.memory.peak - self._idle_bytes)
+
+    def _submit(self, prompt: list[int], max_tokens: int, params: dict[str, Any]) -> None:
+        request = wire.Request(str(len(self._tokens)), prompt, wire.SamplingParams(max_tokens, **params))
+        self._tokens[request.id] = 0
+        self._engine.receive(_OWNER, wire.Submit(request, None))
+        while wanted := self._engine.outbox.guides_wanted:
+            self._engine.guide_made(wanted.popleft(), self._guides.make(request))
+
+    def _finish_step(self) -> StepCost:
+        self._turn.plan()
+        cost, pending = self._pending.popleft()
+        self._engine.finish_step(pending.wait())
+        for output in self._engine.outbox.outputs.pop(_OWNER, []):
+            assert not output.error, output.error
+            self._tokens[output.key[0]] += len(output.tokens)
+        return cost

@@ -1,0 +1,47 @@
+"""The dry run catches each fault that is put into the real CUDA path."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+
+
+def run(*arguments):
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, "-m", *arguments], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("none", None, ""),
+        ("positions on the host", "devices", "rotation_kernel is given a tensor on the host"),
+        ("a check for NaN", "wait", "math.isnan(logits[0, 0])"),
+        ("a tile that is no power of two", "compile", "power of 2"),
+        ("too many stages", "fit", "bytes of shared memory, of 101,376"),
+        ("too few warps", "spill", "attend_kernel"),
+        ("a tile that depends on the rows", "late compile", "silu_mul_kernel"),
+        ("half a warm-up", "memory", "'a prompt of 8,192' peaks at"),
+        ("torch's own capture", "memory", "cache is emptied after the warm-up"),
+        ("no reserve for graphs", "memory", "more than was left"),
+        ("a new buffer after the capture", "graph", "freed after its capture"),
+        ("an unfused sampler", "sampler", "7 launches"),
+    ],
+)
+def test_a_fault_is_caught_and_nothing_else_is_blamed(fault, kind, words):
+    faults = json.loads(run("tests.slow.dry_run_faults", fault))
+    assert {found for found, _ in faults} == {kind} - {None}, faults
+    assert words in " ".join(text for _, text in faults)
+
+
+@pytest.mark.timeout(1800)
+def test_the_kernels_other_shapes_compile_and_fit_on_every_architecture():
+    every = ["80", "89", "90", "100", "120"]
+    output = run("kvrelay.benchmarks.gpu_dry_run", "--arch", "90", "--model", "Llama-3.1-8B", "--cases", *every)
+    assert output.count("other shapes") == 5 and "decode, 256 rows, top-p" in output

@@ -77,7 +77,8 @@ class Kernels:
 
     def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
         """Each row's likeliest experts and their shares, as `mix_experts` takes them."""
-        shares, chosen = logits.softmax(-1, dtype=torch.float32).topk(per_token)
+        chosen = logits.topk(per_token).indices  # Two logits that differ may round to one probability.
+        shares = logits.softmax(-1, dtype=torch.float32).gather(1, chosen)
         return chosen, shares / shares.sum(-1, keepdim=True) if normalised else shares
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:

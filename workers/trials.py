@@ -84,6 +84,6 @@ def run_largest_steps(runner: Runner) -> None:
         chunks, spare = [], MAX_SCORED
         for sequence, length in zip(sequences, lengths, strict=True):
             sequence.guide = _AnyText(runner.model.vocab_size)
-            chunks.append(sequence.chunk(0, length, True, range(min(length - 1, spare))))
+            chunks.append(sequence.chunk(0, length, True, range(min(length - 1, max(1, spare)))))
             spare -= len(chunks[-1].scored)
         runner.run(tuple(chunks), {sequence.row: sequence.history() for sequence in sequences})

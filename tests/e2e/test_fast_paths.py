@@ -14,6 +14,8 @@ SAID = 'Say "é"\\\n\x7f潮 🌊 now'
 THOUGHT = f"<think>{SAID}</think>{SAID}"
 CHAT = {"messages": HI, "sim_output": THOUGHT, "max_tokens": 300}
 VARYING = re.compile(r'[0-9a-f]{32}|"(\w+_ms|created|\w+_at|cache\w+|\w+put_tokens)":[0-9.]+|"(id|signature)":"[^"]*"')
+# `message_start` counts the tokens that have come by then, which is a matter of timing.
+COUNTED_SO_FAR = re.compile(r'("type":"message_start".*"thinking_tokens":)\d+')
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,7 @@ def http(tmp_path_factory):
 def test_a_stream_is_the_same_through_plain_asgi_with_each_chunk_encoded_in_full(http, monkeypatch, path, body):
     def events():
         text = http.post(path, json=body | {"stream": True}).raise_for_status().text
+        text = COUNTED_SO_FAR.sub(r"\1", text)
         return sorted(VARYING.sub("", text).split("\n\n"), key=lambda event: "n" in body and '"index":1' in event)
 
     written_at_once, write = [], connections._ChunkWriter.write

@@ -32,7 +32,7 @@ SCHEMAS = [
 
 
 def test_100_sampled_replies_are_all_valid(smollm):
-    with serve(str(smollm.path)) as server:
+    with serve(str(smollm.path), "--disagg", "always") as server:
         api = client(server)
 
         def ask(seed):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from functools import cache
 from typing import Any
 
 import zmq
@@ -94,6 +95,8 @@ async def race(*jobs: Coroutine[Any, Any, None]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+_context = cache(sockets.new_context)
+
+
 def _socket(kind: int) -> zmq.Socket[bytes]:
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-    return context.socket(kind)
+    return _context().socket(kind)

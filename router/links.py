@@ -96,7 +96,7 @@ class Router:
         self.membership = wire.Membership()
         self._secret = secret
         self._timeout_s = config.worker_timeout_s
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context = sockets.new_context()
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 

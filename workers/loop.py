@@ -72,7 +72,7 @@ class WorkerLoop:
         self._secret = secret
         self._limits = limits
 
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context = sockets.new_context()
         self._server = self._context.socket(zmq.ROUTER)
         self._server.router_mandatory = True  # A message to a closed connection then raises.
         self.address = sockets.listen(self._server, host, secret)

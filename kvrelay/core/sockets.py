@@ -12,8 +12,20 @@ import zmq
 from zmq.utils import z85
 
 from kvrelay.core.hashing import derive_key
+from kvrelay.core.open_files import raise_open_file_limit
 
 _Socket = TypeVar("_Socket", bound=zmq.Socket[Any])
+
+# A monitored peer takes three. ZeroMQ's default of 1,023 would end at the 342nd peer.
+_MAX_SOCKETS = 2**14
+
+
+def new_context() -> zmq.Context[zmq.Socket[bytes]]:
+    """With room for 5,000 peers. Each socket also takes a file descriptor, and each connection another."""
+    raise_open_file_limit()
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    return context
 
 
 def listen(socket: zmq.Socket[Any], host: str, secret: bytes) -> str:

@@ -10,7 +10,6 @@ from kvrelay.core import hub
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import bind
 from kvrelay.core.tokenizer import check_tokenizer
 from kvrelay.core.wire import WIRE_VERSION, Role
 from kvrelay.frontend.family import check_names
@@ -93,9 +92,6 @@ def prepare(config: ServeConfig) -> ClusterPlan:
     """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model."""
     check_planner(config)
     private = config.ray_address is None
-    if private or config.port == 0:
-        with bind(config.host, config.port) as listener:
-            config = config.model_copy(update={"port": listener.getsockname()[1]})
     check_names(config)
     real, trusted = config.engine != "sim", config.trust_remote_code
     checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=trusted, needs_config=real)

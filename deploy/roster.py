@@ -55,7 +55,7 @@ class Roster(msgspec.Struct):
     def membership(self) -> Membership:
         frontends = [*self.frontends, *self.replicas.values()]
         warning = " ".join(dict.fromkeys(self.warnings.values())) or None
-        return Membership(list(self.workers), frontends, self.limits, self.links, warning, self.unfit)
+        return Membership(list(self.workers), frontends, self.limits, self.links, warning, self.unfit, self.closing)
 
     def hire(self, role: Role, devices: int) -> WorkerEntry:
         self.workers.append(entry := WorkerEntry(f"w{self.hired}", role, devices=devices))

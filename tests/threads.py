@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.ports import check_port
 from kvrelay.deploy.plan import prepare
 from kvrelay.frontend.replica import Replica
 from kvrelay.frontend.server import FrontendServer
@@ -17,7 +18,8 @@ from kvrelay.workers.sim.worker import SimWorker
 @contextmanager
 def sim_cluster(folder, **flags):
     """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`."""
-    plan = prepare(ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags))
+    config = ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags)
+    plan = prepare(check_port(config))
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 

@@ -17,6 +17,7 @@ from kvrelay.cli.terminal import one_line
 from kvrelay.core.config import flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
+from kvrelay.core.ports import check_port
 from kvrelay.core.wire import Member, Membership
 from kvrelay.deploy.admin import outcome, running_controller
 from kvrelay.deploy.cluster import open_cluster
@@ -141,7 +142,7 @@ def _examine_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Pr
     with tempfile.TemporaryDirectory() as folder:
         model = write_checkpoint(Path(folder), _TRIAL_MODEL)
         own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
-        plan = prepare(load_config({**flags, **_TRIAL, **own}, {}))
+        plan = prepare(check_port(load_config({**flags, **_TRIAL, **own}, {})))
         plan = replace(plan, shipped={file.name: file.read_bytes() for file in model.iterdir()})
         with open_cluster(plan, progress.console.print) as cluster:
             cluster.start(progress.show)

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from kvrelay.cli.progress import Progress
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.ports import is_loopback
+from kvrelay.core.ports import check_port, is_loopback
 from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.plan import ClusterSummary, prepare
 
@@ -26,7 +26,7 @@ def run_cluster(config: ServeConfig) -> int:
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
             console.print(f"Fetching {config.model} ...")
-            plan = prepare(config)
+            plan = prepare(check_port(config))
             progress.show("Joining Ray" if config.ray_address else "Starting Ray")
             cluster = stack.enter_context(open_cluster(plan, console.print))
             _on_stop_signals(signal.default_int_handler)  # Ray has put in a handler of its own.

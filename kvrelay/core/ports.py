@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import socket
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 
 
@@ -16,6 +17,14 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
         raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+
+
+def check_port(config: ServeConfig) -> ServeConfig:
+    """With a free port in place of 0."""
+    if config.ray_address is not None and config.port:
+        return config
+    with bind(config.host, config.port) as listener:
+        return config.model_copy(update={"port": listener.getsockname()[1]})
 
 
 def is_loopback(host: str) -> bool:

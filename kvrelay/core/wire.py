@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 3
+WIRE_VERSION = 4
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -94,6 +94,7 @@ class Member(Record):
     devices: int = 1  # Its tensor-parallel size.
     next_role: Role | None = None  # It drains in order to take this role.
     rank_pids: list[int] = []  # Of its ranks after the first.
+    problem: str | None = None  # Why it was last lost, or last failed to start. None once it is ready again.
 
 
 class FrontendMember(Record):
@@ -103,6 +104,7 @@ class FrontendMember(Record):
     state: State = "starting"
     restarts: int = 0
     peer_address: str = ""  # Where the other frontends ask for its figures.
+    problem: str | None = None  # As a worker's.
 
 
 class Limits(Record):
@@ -131,6 +133,7 @@ class Membership(Record):
     links: list[Link] = []
     warning: str | None = None  # For the operator: the cluster serves, and yet something is wrong.
     unfit: str | None = None  # Why readiness fails, although the cluster can serve.
+    closing: bool = False  # The whole cluster is shutting down.
 
 
 # Frontend to worker.

@@ -1,6 +1,7 @@
 """uvicorn's HTTP protocol, with bounds on what a connection may send, or fail to send, before the app sees it."""
 
 import asyncio
+import time
 from http import HTTPStatus
 
 import httptools
@@ -13,6 +14,7 @@ from kvrelay.frontend.delivery import BODY_WRITER
 from kvrelay.frontend.edge import new_request_id
 from kvrelay.frontend.openai.errors import error_body
 
+FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
 MAX_HEAD_BYTES = 2**16
 _MAX_PIPELINED = 16
 
@@ -53,6 +55,7 @@ class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
     _loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
+    _first_byte_at = 0.0  # Of the head that is being read.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -72,6 +75,10 @@ class BoundedHttp(HttpToolsProtocol):
             if self._loose_bytes > MAX_HEAD_BYTES:
                 self._refuse(*_HEAD_TOO_LARGE)
 
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._first_byte_at = self._first_byte_at or time.monotonic()
+
     def on_headers_complete(self) -> None:
         if len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEAD_BYTES:
             raise _RefusalError(*_HEAD_TOO_LARGE)
@@ -82,6 +89,7 @@ class BoundedHttp(HttpToolsProtocol):
         self._loose_bytes = 0
         if not self.parser.should_upgrade():
             self._unset_keepalive_if_required()
+            self.scope[FIRST_BYTE_AT], self._first_byte_at = self._first_byte_at, 0.0  # type: ignore[literal-required]
             if self.parser.get_http_version() == "1.1":
                 self.scope["extensions"] = {BODY_WRITER: _ChunkWriter(self.transport, self.flow)}  # type: ignore[dict-item]
             super().on_headers_complete()

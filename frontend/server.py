@@ -36,8 +36,9 @@ class FrontendServer:
             timeout_keep_alive=75,  # Longer than clients' and load balancers', so that they close first.
         )
         self._uvicorn = _Uvicorn(settings)
-        # Last, because on a shared port it is given connections from here on.
-        listener = bind(config.host, config.port, shared=config.frontends > 1)
+        # Shared with the other frontends, and with `serve`, which holds the port from its first check on.
+        # Last, because it is given connections from here on.
+        listener = bind(config.host, config.port, shared=True)
         self.port: int = listener.getsockname()[1]
         self.serving = asyncio.create_task(self._serve(listener))
 

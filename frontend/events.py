@@ -24,13 +24,14 @@ Part = Thought | Text | Call
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """The `kvrelay` object of a reply. The four times add up to the choice's time in the cluster."""
+    """The `kvrelay` object of a reply. The five times add up to the whole, from the request's first byte."""
 
     prefill_worker: str | None
     decode_worker: str
     transport: str | None
     transferred_tokens: int
     migrations: int
+    frontend_ms: float
     queue_ms: float
     prefill_ms: float
     transfer_ms: float

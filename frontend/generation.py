@@ -37,7 +37,10 @@ class _Choice:
 
     flight: Flight
 
-    def __init__(self, index: int, job: Job, request: GenerationRequest, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, generation: "Generation", index: int, job: Job, request: GenerationRequest, vocabulary: Vocabulary
+    ) -> None:
+        self._generation = generation
         self.index = index
         self.job = job
         self.num_tokens = 0
@@ -48,8 +51,9 @@ class _Choice:
         self._parser = ReplyParser(job.rules)
         self._stops = StopMatcher(request.stop)
         self._wants_no_tokens = request.max_tokens == 0
-        self._created_at = time.monotonic()
+        self._submitted_at = time.monotonic()
         self._first_token_at = 0.0
+        self._prefill_ms = 0.0  # Of the first token. A later report is of a recomputation, which delays the decode.
         self._is_plain = not (request.stop or job.rules.splitter or job.rules.tool_parser)
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
@@ -63,6 +67,7 @@ class _Choice:
         params, parser, delta = self.job.params, self._parser, Delta(self.index, [], [])
         if not self._first_token_at:
             self._first_token_at, delta.echo = time.monotonic(), self._echo()
+            self._prefill_ms = self.flight.report.prefill_ms if self.flight.report else 0.0
         if self._wants_no_tokens:
             tokens, reason = [], "length"
         for token in tokens:
@@ -96,22 +101,28 @@ class _Choice:
         return Echo(job.echoed, [] if scores is None else [wire.Token(job.prompt[0]), *scores])
 
     def timing(self) -> Timing:
-        """Up to now, if it has not finished. Until the first token brings a report, all its time is queueing."""
+        """Up to now, if it has not finished. Until the first token comes, all the time since it was sent is queueing.
+
+        This process's clock gives the whole. The workers' figures only divide it, so the stages always add up.
+        """
         if self._final_timing:
             return self._final_timing
         now = time.monotonic()
-        report = self.flight.report or wire.Report(0, queue_ms=(now - self._created_at) * 1000, prefill_ms=0.0)
-        since_first_token_ms = (now - (self._first_token_at or now)) * 1000
+        report = self.flight.report or wire.Report(0, queue_ms=0.0, prefill_ms=0.0)
+        first_token_at = self._first_token_at or now
+        before_ms, after_ms = (first_token_at - self._submitted_at) * 1000, (now - first_token_at) * 1000
+        prefill_ms, transfer_ms = min(self._prefill_ms, before_ms), min(report.transfer_ms, after_ms)
         return Timing(
             prefill_worker=report.prefill_worker,
             decode_worker=self.flight.decode_worker,
             transport=report.transport,
             transferred_tokens=report.transferred_tokens,
             migrations=self.flight.migrations,
-            queue_ms=round(report.queue_ms, 1),
-            prefill_ms=round(report.prefill_ms, 1),
-            transfer_ms=round(report.transfer_ms, 1),
-            decode_ms=round(max(0.0, since_first_token_ms - report.transfer_ms), 1),
+            frontend_ms=round((self._submitted_at - self._generation.arrived_at) * 1000, 1),
+            queue_ms=round(before_ms - prefill_ms, 1),
+            prefill_ms=round(prefill_ms, 1),
+            transfer_ms=round(transfer_ms, 1),
+            decode_ms=round(after_ms - transfer_ms, 1),
         )
 
 
@@ -128,6 +139,7 @@ class Generation:
         on_first_token: Callable[[], None],
     ) -> None:
         self.id = uuid.uuid4().hex
+        self.arrived_at = time.monotonic()  # Its creator sets this back to when the request's first byte came.
         self.error: RequestError | None = None
         self._request_id = request_id
         self._on_first_token: Callable[[], None] | None = on_first_token
@@ -143,7 +155,7 @@ class Generation:
         leaders: dict[int, Flight] = {}  # By prompt.
         group: list[Flight] | None = [] if len(jobs) > 1 else None
         for index, job in enumerate(jobs):
-            choice = _Choice(index, job, request, vocabulary)
+            choice = _Choice(self, index, job, request, vocabulary)
             name = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(name, job.prompt, job.params, cache_salt=request.cache_salt)
             on_tokens = partial(self._on_tokens, choice)

@@ -11,6 +11,7 @@ from starlette.routing import Route
 
 from kvrelay.frontend.bodies import Body, GenerationBody
 from kvrelay.frontend.edge import is_anthropic
+from kvrelay.frontend.monitoring.views import STAGES
 
 Schema = dict[str, Any]
 
@@ -37,13 +38,22 @@ _INTEGER: Schema = {"type": "integer"}
 _OBJECT: Schema = {"type": "object"}
 _TEXT_OR_NULL: Schema = {"type": ["string", "null"]}
 _MODEL = _object(id=_TEXT, object={"const": "model"}, created=_INTEGER, max_model_len={"type": ["integer", "null"]})
-_CHOICES = _object(id=_TEXT, object=_TEXT, created=_INTEGER, model=_TEXT, choices=_list(_OBJECT), usage=_OBJECT)
+_REPORT = _object(
+    prefill_worker=_TEXT_OR_NULL,
+    decode_worker=_TEXT,
+    transport=_TEXT_OR_NULL,
+    transferred_tokens=_INTEGER,
+    migrations=_INTEGER,
+    **{f"{stage}_ms": {"type": "number", "minimum": 0} for stage in STAGES},
+) | {"description": "Where the request ran, and its time in each stage. The times add up to the whole."}
+_FIGURES: dict[str, Schema] = {"usage": _OBJECT, "kvrelay": {"$ref": "#/components/schemas/Report"}}
+_CHOICES = _object(id=_TEXT, object=_TEXT, created=_INTEGER, model=_TEXT, choices=_list(_OBJECT), **_FIGURES)
 
 _REPLIES: dict[str, Schema] = {
     "/v1/chat/completions": _CHOICES,
     "/v1/completions": _CHOICES,
-    "/v1/responses": _object(id=_TEXT, object={"const": "response"}, status=_TEXT, output=_list(_OBJECT)),
-    "/v1/messages": _object(id=_TEXT, type={"const": "message"}, content=_list(_OBJECT), usage=_OBJECT),
+    "/v1/responses": _object(id=_TEXT, object={"const": "response"}, status=_TEXT, output=_list(_OBJECT), **_FIGURES),
+    "/v1/messages": _object(id=_TEXT, type={"const": "message"}, content=_list(_OBJECT), **_FIGURES),
     "/v1/messages/count_tokens": _object(input_tokens=_INTEGER),
     "/tokenize": _object(
         count=_INTEGER,
@@ -148,7 +158,7 @@ def describe_api(routes: Sequence[Route], open_routes: Sequence[Route], model: s
         "paths": paths,
         "security": [{"bearer": []}, {"apiKey": []}],
         "components": {
-            "schemas": schemas["$defs"] | _ERROR_SHAPES,
+            "schemas": schemas["$defs"] | _ERROR_SHAPES | {"Report": _REPORT},
             "headers": {"RequestId": {"description": "The request's id in the log.", "schema": _TEXT}},
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer"},

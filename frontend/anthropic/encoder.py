@@ -88,7 +88,7 @@ class MessagesEncoder:
     def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]:
         self._finish = choices[0].finish
         content = _assemble(self._blocks.push(choices[0]))
-        return self._head | {"content": content, **self._stop(usage), "usage": _usage(usage)}
+        return self._head | {"content": content, **self._stop(usage), **self._figures(usage)}
 
     def stream_start(self, num_choices: int, usage: Usage) -> bytes:
         empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
@@ -102,11 +102,15 @@ class MessagesEncoder:
         return _frame({"type": "ping"})
 
     def stream_end(self, usage: Usage) -> bytes:
-        ending = {"type": "message_delta", "delta": self._stop(usage), "usage": _usage(usage)}
+        ending = {"type": "message_delta", "delta": self._stop(usage), **self._figures(usage)}
         return _frame(ending) + _frame({"type": "message_stop"})
 
     def stream_error(self, error: RequestError) -> bytes:
         return _frame(error_body(error))
+
+    def _figures(self, usage: Usage) -> dict[str, Any]:
+        assert self._finish is not None, "the last delta brings the finish"
+        return {"usage": _usage(usage), "kvrelay": self._finish.timing}
 
     def _stop(self, usage: Usage) -> dict[str, str | None]:
         assert self._finish is not None, "the last delta brings the finish"

@@ -11,14 +11,13 @@ import msgspec
 from kvrelay.core.errors import RequestError, UnavailableError
 from kvrelay.core.wire import Record
 from kvrelay.frontend.generation import ClientGoneError, Generation
-from kvrelay.frontend.monitoring.views import Outcome, RecentRequest
+from kvrelay.frontend.monitoring.views import STAGES, Outcome, RecentRequest
 from kvrelay.router.counts import Histogram
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # Of a request that went well, it speaks only if --enable-log-requests asks it to.
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-STAGES = ("queue", "prefill", "transfer", "decode")
 NUM_RECENT = 20
 
 _APIS = {
@@ -75,7 +74,7 @@ class Journal:
             self._recent.append((now, entry))
             if outcome == "ok":
                 counts.duration.add(now - visit.arrived_at)
-                for stage, ms in enumerate((entry.queue_ms, entry.prefill_ms, entry.transfer_ms, entry.decode_ms)):
+                for stage, ms in enumerate(entry.stage_ms):
                     counts.stage_ms[stage] += ms
         # Refusals come in floods, and are only counted.
         troubled = entry is not None and (entry.migrations > 0 or outcome in ("error", "unavailable"))
@@ -116,6 +115,7 @@ def _entry(request_id: str, api: str, outcome: Outcome, generation: Generation) 
         prefill_worker=timing.prefill_worker,
         decode_worker=timing.decode_worker,
         migrations=generation.migrations,
+        frontend_ms=timing.frontend_ms,
         queue_ms=timing.queue_ms,
         prefill_ms=timing.prefill_ms,
         transfer_ms=timing.transfer_ms,

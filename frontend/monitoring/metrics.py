@@ -13,8 +13,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay.core.wire import Role, State
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
-from kvrelay.frontend.monitoring.journal import STAGES
-from kvrelay.frontend.monitoring.views import ClusterView, WorkerCard
+from kvrelay.frontend.monitoring.views import STAGES, ClusterView, WorkerCard
 from kvrelay.router.counts import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

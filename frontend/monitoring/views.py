@@ -7,6 +7,7 @@ from msgspec import Struct
 from kvrelay.core.wire import Role, State
 
 Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
+STAGES = ("frontend", "queue", "prefill", "transfer", "decode")
 
 
 class FrontendCard(Struct):
@@ -59,7 +60,7 @@ class ClusterView(Struct):
 
 
 class RecentRequest(Struct):
-    """One that was admitted and has ended. The workers and the four times are its first choice's."""
+    """One that was admitted and has ended. The workers and the five times are its first choice's."""
 
     id: str
     api: str
@@ -71,10 +72,16 @@ class RecentRequest(Struct):
     prefill_worker: str | None
     decode_worker: str
     migrations: int
+    frontend_ms: float
     queue_ms: float
     prefill_ms: float
     transfer_ms: float
     decode_ms: float
+
+    @property
+    def stage_ms(self) -> tuple[float, ...]:
+        """In the order of `STAGES`."""
+        return self.frontend_ms, self.queue_ms, self.prefill_ms, self.transfer_ms, self.decode_ms
 
 
 class Latency(Struct):

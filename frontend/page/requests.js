@@ -2,7 +2,7 @@
 
 import { ago, byId, count, duration, el, fill, percent, plural, roundUp, segment, titled } from "./dom.js";
 
-export const STAGES = ["queue", "prefill", "transfer", "decode"];
+export const STAGES = ["frontend", "queue", "prefill", "transfer", "decode"];
 const SHOWN = 12;
 
 const totalMs = (timing) => STAGES.reduce((sum, stage) => sum + timing[`${stage}_ms`], 0);

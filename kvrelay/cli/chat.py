@@ -16,7 +16,7 @@ from kvrelay.cli.terminal import one_line, printable
 from kvrelay.core.errors import StartupError
 
 _PROMPT = "> "
-_STAGES = ("queue", "prefill", "transfer", "decode")
+_STAGES = ("frontend", "queue", "prefill", "transfer", "decode")
 
 
 class _Screen:

@@ -18,7 +18,7 @@ from kvrelay.cli.output import plain_console
 from kvrelay.cli.status_settings import StatusSettings
 from kvrelay.cli.terminal import one_line
 from kvrelay.core.errors import StartupError
-from kvrelay.frontend.monitoring.views import Latency, RecentRequest, StatusView, WorkerCard
+from kvrelay.frontend.monitoring.views import STAGES, Latency, RecentRequest, StatusView, WorkerCard
 
 _NUM_RECENT = 8
 _PLOT_WIDTH = 30
@@ -136,7 +136,7 @@ def _others(status: StatusView) -> Iterator[Text]:
 
 
 def _recent(requests: Sequence[RecentRequest]) -> Table:
-    table = _table(">Ago", "Outcome", "Path", ">In", ">Out", ">Queue", ">Prefill", ">Transfer", ">Decode")
+    table = _table(">Ago", "Outcome", "Path", ">In", ">Out", *(f">{stage.title()}" for stage in STAGES))
     for request in requests:
         table.add_row(
             f"{request.age_s:,.0f} s",
@@ -144,7 +144,7 @@ def _recent(requests: Sequence[RecentRequest]) -> Table:
             _text(" -> ".join(filter(None, (request.prefill_worker, request.decode_worker)))),
             f"{request.prompt_tokens:,}",
             f"{request.output_tokens:,}",
-            *map(_duration, (request.queue_ms, request.prefill_ms, request.transfer_ms, request.decode_ms)),
+            *map(_duration, request.stage_ms),
         )
     return table
 

@@ -22,7 +22,7 @@ def test_against_a_cluster_the_reply_is_apart_from_its_reasoning_and_timing(clus
     reasoning, measured, reported = result.stderr.splitlines()
     assert reasoning == "Hmm."
     assert measured.startswith("[first token ") and "cached" in measured
-    assert reported.startswith("[w0: queue ")
+    assert reported.startswith("[w0: frontend ")
 
 
 def test_each_piped_line_is_a_turn_that_carries_the_history(server):

@@ -42,10 +42,10 @@ def connected(cluster):
 
 
 def exactly(model):
-    """Fails on a field that the SDK's type does not have."""
+    """Fails on a field that the SDK's type does not have, other than the report."""
     for value in model if isinstance(model, list) else [model]:
         if isinstance(value, BaseModel):
-            assert not value.model_extra, value
+            assert (value.model_extra or {}).keys() <= {"kvrelay"}, value
             exactly([item for _, field in value for item in (field if isinstance(field, list) else [field])])
 
 

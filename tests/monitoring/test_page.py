@@ -94,7 +94,7 @@ def test_markup_in_a_reply_or_an_error_stays_text(serve, page):
     page.route("**/v1/**", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | more)))
     page.goto(cluster.url)
     send(page, 500)
-    expect(page.locator("#timing b")).to_have_count(4)
+    expect(page.locator("#timing b")).to_have_count(5)
     assert page.text_content("#reasoning") == page.text_content("#text") == MARKUP
 
     more.update(model=MARKUP)

@@ -1,6 +1,7 @@
 """The routes that report on the cluster: the probes, its state and its metrics."""
 
 import asyncio
+from collections.abc import Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,12 +12,12 @@ from kvrelay.core.errors import UnavailableError
 from kvrelay.core.wire import Limits
 from kvrelay.frontend.delivery import JsonResponse
 from kvrelay.frontend.monitoring.cluster_view import describe_cluster
+from kvrelay.frontend.monitoring.health import LOADING, Health, check_health
 from kvrelay.frontend.monitoring.metrics import CONTENT_TYPE, Scrape
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.summary import Summary
 from kvrelay.router.links import Router
 
-_LOADING = "The workers are still loading the model."
 _FRESH = {"cache-control": "no-store"}
 
 
@@ -37,7 +38,7 @@ class ClusterRoutes:
 
     def limits(self) -> Limits:
         if (limits := self._router.membership.limits) is None:
-            raise UnavailableError(_LOADING)
+            raise UnavailableError(LOADING)
         return limits
 
     async def _live(self, _: Request) -> Response:
@@ -46,10 +47,8 @@ class ClusterRoutes:
 
     async def _health(self, _: Request) -> Response:
         """200 if the cluster can generate a token, else 503 with the reason."""
-        self.limits()
-        self._router.dispatcher.check_ready()
-        if reason := self._router.membership.unfit:
-            raise UnavailableError(reason)
+        if problem := self._check().problem:
+            raise UnavailableError(problem)
         return JsonResponse({"status": "ok"})
 
     async def _cluster(self, _: Request) -> Response:
@@ -60,20 +59,15 @@ class ClusterRoutes:
         """What the status page shows: the cluster, its last minutes of traffic, and its latest requests."""
         census = await self._monitor.census()
         cluster = describe_cluster(self._config.model_name, self._router)
-        return JsonResponse(self._summary.status(census, cluster, self._problem()), headers=_FRESH)
+        return JsonResponse(self._summary.status(census, cluster, self._check(census.silent)), headers=_FRESH)
 
     async def _metrics(self, _: Request) -> Response:
         """The whole cluster's metrics, for Prometheus."""
         census = await self._monitor.census()
         addresses = {member.id: member.address for member in self._router.membership.workers}
         cluster = describe_cluster(self._config.model_name, self._router)
-        scrape = Scrape(census, cluster, addresses, ready=self._problem() is None)
+        scrape = Scrape(census, cluster, addresses, ready=self._check().problem is None)
         return Response(await asyncio.to_thread(scrape.render), media_type=CONTENT_TYPE, headers=_FRESH)
 
-    def _problem(self) -> str | None:
-        """Why the cluster is not ready. That this one frontend is shutting down is no reason."""
-        if self._router.membership.limits is None:
-            return _LOADING
-        if not any(self._router.dispatcher.fleet.open.values()):
-            return "No worker is ready."
-        return self._router.membership.unfit
+    def _check(self, silent_frontends: Sequence[str] = ()) -> Health:
+        return check_health(self._router, self._config.frontends, silent_frontends)

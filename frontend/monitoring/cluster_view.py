@@ -10,7 +10,9 @@ def describe_cluster(model: str, router: Router) -> ClusterView:
     membership = router.membership
     return ClusterView(
         model=model,
-        frontends=[FrontendCard(it.id, it.node, it.pid, it.state, it.restarts) for it in membership.frontends],
+        frontends=[
+            FrontendCard(it.id, it.node, it.pid, it.state, it.restarts, it.problem) for it in membership.frontends
+        ],
         workers=[_describe(worker) for worker in router.dispatcher.fleet.workers.values()],
         links=[LinkCard(it.source, it.target, it.transport, it.gb_per_s, it.problem) for it in membership.links],
         warning=membership.warning,
@@ -23,7 +25,7 @@ def _describe(worker: WorkerView) -> WorkerCard:
     return WorkerCard(
         id=member.id,
         role=member.role,
-        state=_state(worker),
+        state=worker_state(worker),
         next_role=member.next_role,
         node=member.node,
         pid=member.pid,
@@ -36,10 +38,11 @@ def _describe(worker: WorkerView) -> WorkerCard:
         kv_blocks=KvBlocks(status.total_blocks, status.pinned_blocks, status.cached_blocks),
         computed_tokens=status.computed_tokens,
         preemptions=status.preemptions,
+        problem=member.problem,
     )
 
 
-def _state(worker: WorkerView) -> State:
+def worker_state(worker: WorkerView) -> State:
     """A router may know better than the controller did."""
     state = worker.member.state
     if state in ("ready", "draining") and not worker.live:

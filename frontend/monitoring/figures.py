@@ -23,7 +23,9 @@ class WorkerCounts(NamedTuple):
 class Figures(Record):
     frontend: str
     run: str  # New in each process. A frontend that drains may have its successor's name.
-    started_at: float  # By its wall clock.
+    start_time: float  # By its wall clock, which may jump, so nothing is worked out from it.
+    # By its monotonic clock, as its steps are.
+    started_at: float
     taken_at: float
     requests: RequestCounts
     routing: RouterCounts
@@ -38,6 +40,10 @@ class Figures(Record):
 
 
 class Census(NamedTuple):
-    began_at: float  # By the wall clock of the frontend that took it.
+    began_at: float  # By the monotonic clock of the frontend that took it.
     figures: list[Figures]  # One for each process that answered.
     answered: dict[str, bool]  # By the id of each frontend in the membership.
+
+    @property
+    def silent(self) -> list[str]:
+        return [name for name, answered in self.answered.items() if not answered]

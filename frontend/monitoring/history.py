@@ -19,9 +19,9 @@ class Growth(NamedTuple):
     inter_token: list[int]
 
 
-def step_at(wall_time: float) -> int:
-    """Steps go by the wall clock, so that all frontends cut theirs together."""
-    return int(wall_time // STEP_S)
+def step_at(moment: float) -> int:
+    """Steps go by the monotonic clock, which never jumps. A machine's processes share it, and so cut together."""
+    return int(moment // STEP_S)
 
 
 class History:
@@ -29,7 +29,7 @@ class History:
         self._requests = requests
         self._routing = routing
         self._steps: deque[tuple[int, Growth]] = deque(maxlen=num_steps)
-        self._open_step = step_at(time.time())
+        self._open_step = step_at(time.monotonic())
         self._totals = self._read_totals()
         self._tick()
 
@@ -43,11 +43,11 @@ class History:
 
     def _tick(self) -> None:
         self._advance()
-        wait_s = STEP_S - time.time() % STEP_S + 0.002  # A timer may fire a millisecond early.
+        wait_s = STEP_S - time.monotonic() % STEP_S + 0.002  # A timer may fire a millisecond early.
         self._timer = asyncio.get_running_loop().call_later(wait_s, self._tick)
 
     def _advance(self) -> None:
-        if (step := step_at(time.time())) != self._open_step:
+        if (step := step_at(time.monotonic())) != self._open_step:
             before, self._totals = self._totals, self._read_totals()
             if self._totals != before:
                 growth = Growth(*(list(map(sub, new, old)) for new, old in zip(self._totals, before, strict=True)))

@@ -123,7 +123,7 @@ def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
 
 def _of_frontend(figures: Figures) -> Iterator[_Sample]:
     own, requests, routing = {"frontend": figures.frontend, "run": figures.run}, figures.requests, figures.routing
-    yield "frontend_start_time_seconds", own, figures.started_at
+    yield "frontend_start_time_seconds", own, figures.start_time
     for (api, outcome), count in requests.outcomes.items():
         yield "requests_total", own | {"api": api, "outcome": outcome}, count
     yield "open_requests", own, figures.open_requests

@@ -25,28 +25,28 @@ class Monitor:
         self.journal = Journal(logs_all=config.enable_log_requests)
         self._name = name
         self._run = secrets.token_hex(4)
-        self._started_at = time.time()
+        self._start_time, self._started_at = time.time(), time.monotonic()
         self._router = router
         self._peers = Peers(node, secret, self._figures)
         self._history = History(self.journal.counts, router.dispatcher.counts, STEPS_NEEDED)
         self.address = self._peers.address
         self._turn = asyncio.Lock()
-        self._latest = -inf, Census(0.0, [], {})  # With the time at which it began.
+        self._latest = Census(-inf, [], {})
 
     async def census(self) -> Census:
         """One that began after this call. Those who wait together share it, so a flood costs the others little."""
         asked_at = time.monotonic()
         async with self._turn:
-            if self._latest[0] <= asked_at:
-                self._latest = time.monotonic(), await self._take_census()
-            return self._latest[1]
+            if self._latest.began_at <= asked_at:
+                self._latest = await self._take_census()
+            return self._latest
 
     def close(self) -> None:
         self._history.close()
         self._peers.close()
 
     async def _take_census(self) -> Census:
-        began_at = time.time()
+        began_at = time.monotonic()
         members = self._router.membership.frontends
         # One that is starting may be on the port already.
         addresses = {it.peer_address for it in members if it.state != "lost"} - {"", self.address}
@@ -68,8 +68,9 @@ class Monitor:
         return Figures(
             frontend=self._name,
             run=self._run,
+            start_time=self._start_time,
             started_at=self._started_at,
-            taken_at=time.time(),
+            taken_at=time.monotonic(),
             requests=self.journal.counts,
             routing=dispatcher.counts,
             dispatches={worker.member.id: worker.dispatches for worker in workers},

@@ -7,6 +7,7 @@ from itertools import accumulate
 from math import inf
 
 from kvrelay.frontend.monitoring.figures import Census, Figures
+from kvrelay.frontend.monitoring.health import Health
 from kvrelay.frontend.monitoring.history import STEP_S, Growth, step_at
 from kvrelay.frontend.monitoring.journal import NUM_RECENT, OUTCOMES
 from kvrelay.frontend.monitoring.views import ClusterView, Latency, StatusView, Traffic
@@ -25,13 +26,15 @@ class Summary:
     def __init__(self) -> None:
         self._known: dict[tuple[float, tuple[_Part, ...]], Traffic] = {}
 
-    def status(self, census: Census, cluster: ClusterView, problem: str | None) -> StatusView:
+    def status(self, census: Census, cluster: ClusterView, health: Health) -> StatusView:
         last_minute, *history = self._spans(census)
         recent = sorted((entry for figures in census.figures for entry in figures.recent), key=lambda it: it.age_s)
         return StatusView(
             cluster=cluster,
-            problem=problem,
-            silent_frontends=[name for name, answered in census.answered.items() if not answered],
+            verdict=health.verdict,
+            problem=health.problem,
+            outage=health.outage,
+            silent_frontends=census.silent,
             open_requests=sum(figures.open_requests for figures in census.figures),
             queued_requests=sum(figures.queued_requests for figures in census.figures),
             last_minute=last_minute,
@@ -45,7 +48,9 @@ class Summary:
         growths: dict[_Part, Growth] = {}
         by_step, first = defaultdict[int, list[_Part]](list), inf
         for figures in census.figures:
-            ahead = int((figures.taken_at - census.began_at) / STEP_S)  # 0, unless its node's clock is off.
+            # Another machine's clock has another origin. Rounding down counts each of its steps in the one of ours
+            # in which it ended, so the latest point is never short of a step.
+            ahead = step_at(figures.taken_at - census.began_at)
             first = min(first, step_at(figures.started_at) - ahead)
             for step, growth in figures.steps:
                 growths[part := (figures.run, step)] = growth

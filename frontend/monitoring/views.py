@@ -7,6 +7,7 @@ from msgspec import Struct
 from kvrelay.core.wire import Role, State
 
 Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
+Verdict = Literal["loading", "ready", "degraded", "draining", "no_worker", "unfit"]
 STAGES = ("frontend", "queue", "prefill", "transfer", "decode")
 
 
@@ -16,6 +17,7 @@ class FrontendCard(Struct):
     pid: int
     state: State
     restarts: int
+    problem: str | None  # Why it was last lost, or last failed to start.
 
 
 class KvBlocks(Struct):
@@ -40,6 +42,7 @@ class WorkerCard(Struct):
     kv_blocks: KvBlocks
     computed_tokens: int
     preemptions: int
+    problem: str | None  # As a frontend's.
 
 
 class LinkCard(Struct):
@@ -103,7 +106,9 @@ class Traffic(Struct):
 
 class StatusView(Struct):
     cluster: ClusterView
-    problem: str | None  # Why the cluster is not ready.
+    verdict: Verdict
+    problem: str | None  # Why /health fails. None if the verdict is `ready` or `degraded`.
+    outage: str | None  # Which workers and frontends are down or restarting.
     silent_frontends: list[str]  # Their requests are missing from the figures below.
     open_requests: int
     queued_requests: int

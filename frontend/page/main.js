@@ -8,7 +8,17 @@ import { showRequests } from "./requests.js";
 import { call, hasKey, setKey } from "./server.js";
 
 const INTERVAL_MS = 1000;
+const STALE_MS = 3000; // /status itself may wait twice for a silent frontend, a second each time.
 const TIMEOUT_MS = 10_000;
+// The server decides on the verdict. These are its words and its colour.
+const VERDICTS = {
+  ready: ["Ready", "good"],
+  degraded: ["Degraded", "warn"],
+  loading: ["Loading", "bad"],
+  draining: ["Draining", "bad"],
+  no_worker: ["No worker", "bad"],
+  unfit: ["Unfit", "bad"],
+};
 const main = document.querySelector("main");
 
 function showVerdict(words, mood, ...banners) {
@@ -21,12 +31,12 @@ function showVerdict(words, mood, ...banners) {
 const banner = (mood, heading, text) => el("p", `banner ${mood}`, el("strong", "", heading), " ", text);
 
 function show(status) {
-  const { cluster, problem, silent_frontends: silent } = status;
-  const ailing = cluster.warning || silent.length || cluster.workers.some((worker) => worker.state === "lost");
+  const { cluster, verdict, problem, outage, silent_frontends: silent } = status;
   showVerdict(
-    ...(problem ? ["Not ready", "bad"] : ailing ? ["Degraded", "warn"] : ["Ready", "good"]),
+    ...VERDICTS[verdict],
     problem && banner("bad", "Not ready.", problem),
     cluster.warning !== problem && cluster.warning && banner("warn", "Warning.", cluster.warning),
+    outage && banner("warn", "Outage.", outage),
     silent.length > 0 && banner("note", `No answer from ${silent.join(", ")}.`, "The figures lack those requests."),
   );
   fill(byId("model"), cluster.model);
@@ -39,16 +49,25 @@ function show(status) {
   main.classList.remove("stale");
 }
 
+function showUnreachable(reason = "The server does not answer.") {
+  main.classList.add("stale");
+  showVerdict("Unreachable", "bad", banner("bad", "No status.", `${reason} Trying again.`));
+}
+
+// A verdict stays up only while the server keeps giving it.
 async function poll() {
+  if (document.hidden && !main.hidden) {
+    showVerdict("Paused", "");
+    return document.addEventListener("visibilitychange", poll, { once: true });
+  }
+  const late = setTimeout(showUnreachable, STALE_MS);
   try {
-    if (!document.hidden || main.hidden) {
-      show(await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json());
-    }
+    show(await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json());
   } catch (error) {
     if (error.status === 401) return askForKey();
-    main.classList.add("stale");
-    const reason = error.status ? error.message : "The server does not answer.";
-    showVerdict("Unreachable", "bad", banner("bad", "No status.", `${reason} Trying again.`));
+    showUnreachable(error.status ? error.message : undefined);
+  } finally {
+    clearTimeout(late);
   }
   setTimeout(poll, INTERVAL_MS);
 }

@@ -13,6 +13,8 @@ function chip(member) {
   return member.state !== "ready" && el("span", `chip ${MOODS[member.state]}`, words);
 }
 
+const problem = (member) => member.problem && el("span", "problem bad", member.problem);
+
 function load(worker) {
   const { total, pinned, cached } = worker.kv_blocks;
   const bar = el("div", "bar", segment("pinned", pinned / total), segment("cached", cached / total));
@@ -35,7 +37,8 @@ function row(worker) {
   const dot = titled(worker.state, el("span", `dot ${MOODS[worker.state]}`));
   const name = el("div", "name", dot, el("b", "", worker.id), chip(worker), restarts);
   const place = el("div", "quiet", [worker.node, device].filter(Boolean).join(" · "));
-  return el("div", "worker", el("div", "who", name, place), ...(serves(worker) ? load(worker) : []));
+  const who = el("div", "who", name, place, problem(worker));
+  return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 
 export function showPools({ workers, links }) {
@@ -59,7 +62,7 @@ export function showPools({ workers, links }) {
 export function showOthers({ frontends, links }) {
   const item = (mood, ...words) => el("span", "item", el("span", `dot ${mood}`), ...words);
   const line = (heading, items) => items.length > 0 && el("p", "", el("b", "", heading), ...items);
-  const frontend = (it) => item(MOODS[it.state], `${it.id} on ${it.node}`, chip(it));
+  const frontend = (it) => item(MOODS[it.state], `${it.id} on ${it.node}`, chip(it), problem(it));
   const link = (it) => {
     const words = `${it.source} → ${it.target} ${speed(it)} by ${it.transport}`;
     return it.problem ? item("bad", `${words}: ${it.problem}`) : item("good", words);

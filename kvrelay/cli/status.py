@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from threading import Timer
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -18,10 +19,12 @@ from kvrelay.cli.output import plain_console
 from kvrelay.cli.status_settings import StatusSettings
 from kvrelay.cli.terminal import one_line
 from kvrelay.core.errors import StartupError
-from kvrelay.frontend.monitoring.views import STAGES, Latency, RecentRequest, StatusView, WorkerCard
+from kvrelay.frontend.monitoring.views import STAGES, FrontendCard, Latency, RecentRequest, StatusView, WorkerCard
 
 _NUM_RECENT = 8
 _PLOT_WIDTH = 30
+_STALE_S = 3.0  # /status itself may wait twice for a silent frontend, a second each time.
+_VERDICT_STYLES = {"ready": "bold green", "degraded": "bold yellow"}
 _STATE_STYLES = {"ready": "green", "starting": "cyan", "draining": "yellow", "lost": "bold red"}
 
 
@@ -52,10 +55,16 @@ def _watch(settings: StatusSettings, console: Console) -> None:
     with suppress(KeyboardInterrupt), Live(_screen(_fetch(settings)), console=console, auto_refresh=False) as live:
         while True:
             time.sleep(1)
+            # A frozen server must not keep its last verdict on the screen for the whole timeout.
+            late = Timer(_STALE_S, live.update, [_text("The server does not answer.", "bold red")], {"refresh": True})
+            late.start()
             try:
-                live.update(_screen(_fetch(settings)), refresh=True)
+                screen = _screen(_fetch(settings))
             except StartupError as error:
-                live.update(_text(str(error), "bold red"), refresh=True)
+                screen = _text(str(error), "bold red")
+            finally:
+                late.cancel()
+            live.update(screen, refresh=True)
 
 
 def _fetch(settings: StatusSettings) -> StatusView:
@@ -81,13 +90,17 @@ def _screen(status: StatusView) -> RenderableType:
 
 def _headlines(status: StatusView) -> Iterator[Text]:
     cluster = status.cluster
-    verdict = _text("NOT READY", "bold red") if status.problem else _text("ready", "bold green")
+    verdict = _text(status.verdict.replace("_", " "), _VERDICT_STYLES.get(status.verdict, "bold red"))
     load = f"{status.open_requests:,} open request(s), {status.queued_requests:,} queued"
     yield Text.assemble(_text(cluster.model, "bold"), "  ", verdict, "  ", load)
     if status.problem:
         yield _text(f"NOT READY: {status.problem}", "bold white on red")
     if cluster.warning and cluster.warning != status.problem:
         yield _text(f"WARNING: {cluster.warning}", "bold black on yellow")
+    if status.outage:
+        yield _text(status.outage, "yellow")
+    members: list[WorkerCard | FrontendCard] = [*cluster.workers, *cluster.frontends]
+    yield from (_text(f"{it.id}: {it.problem}", "red") for it in members if it.problem)
     if status.silent_frontends:
         yield _text(f"No answer from {', '.join(status.silent_frontends)}, whose requests are left out.", "yellow")
 

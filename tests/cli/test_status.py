@@ -1,13 +1,18 @@
 """`kvrelay status`."""
 
+import io
 import json
 
 import pytest
+from rich.console import Console
 from typer.testing import CliRunner
 
+from kvrelay.cli import status as command
 from kvrelay.cli.app import app
+from kvrelay.cli.status_settings import StatusSettings
 from kvrelay.core import wire
 from tests.checkpoints import QWEN, make_checkpoint
+from tests.clients import wait_for
 from tests.monitoring.scrapes import through
 from tests.threads import sim_cluster
 
@@ -29,10 +34,16 @@ def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path
         membership = cluster.membership
         membership.warning, membership.unfit = "KV moves slowly.", "Fast transfer is required."
         membership.links = [wire.Link("w0", "w1", "tcp", 0.4, "it is TCP")]
-        membership.workers[0].state = "lost"
+        membership.workers[0].state, membership.workers[0].problem = "lost", "[red]a.bin\x1b[2J has changed"
+        membership.frontends[1].problem = "its process died"
         cluster.publish()
         ill = status(cluster.url, "--api-key", "k")
         assert ill.stdout.splitlines()[1:3] == [f"NOT READY: {membership.unfit}", f"WARNING: {membership.warning}"]
+        assert ill.stdout.splitlines()[3:6] == [
+            "Lost: w0.",
+            r"w0: [red]a.bin\x1b[2J has changed",
+            "f1: its process died",
+        ]
         assert ill.exit_code == 1 and "0.40 GB/s by tcp. SLOW: it is TCP" in ill.stdout
         assert json.loads(status(cluster.url, "--api-key", "k", "--json").stdout)["problem"] == membership.unfit
         assert "needs an API key" in status(cluster.url).stderr
@@ -49,6 +60,22 @@ def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path
 def test_a_mistake_is_one_line(cluster, path, flags, words):
     result = status(cluster.url + path, *flags)
     assert result.exit_code == 1 and words in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_watching_a_server_that_stands_still_takes_its_verdict_off_the_screen(cluster, monkeypatch):
+    console = Console(file=io.StringIO(), force_terminal=True)
+    answers = [command._fetch(settings := StatusSettings(url=cluster.url))]
+
+    def fetch(_):
+        if answers:
+            return answers.pop()
+        wait_for(lambda: "The server does not answer." in console.file.getvalue())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(command, "_fetch", fetch)
+    monkeypatch.setattr(command, "_STALE_S", 0.01)
+    command._watch(settings, console)
+    assert console.file.getvalue().rindex("does not answer") > console.file.getvalue().rindex("ready")
 
 
 def test_a_server_that_is_down_is_named(dead_url):

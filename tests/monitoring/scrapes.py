@@ -30,6 +30,23 @@ def complete(cluster, index=0, prompt="x" * 40, max_tokens=5, **body):
     return through(cluster, index, "/v1/completions", {"prompt": prompt, "max_tokens": max_tokens} | body)
 
 
+def each_verdict(cluster):
+    """Takes a cluster through every verdict, and yields each while it holds."""
+    membership = cluster.membership
+    yield "ready"
+    for verdict, changes in {
+        "degraded": [(membership.workers[-1], "state", "starting"), (membership.workers[-1], "restarts", 1)],
+        "unfit": [(membership, "unfit", "Fast transfer is required.")],
+        "no_worker": [(worker, "state", "lost") for worker in membership.workers],
+        "loading": [(membership, "limits", None)],
+        "draining": [(membership, "closing", True)],
+    }.items():
+        for change in changes:
+            setattr(*change)
+        cluster.publish()
+        yield verdict
+
+
 class Scrape:
     def __init__(self, cluster, index=0, **headers):
         self.text = through(cluster, index, "/metrics", **headers).raise_for_status().text

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import socket
-import time
 import weakref
 from types import SimpleNamespace
 
@@ -21,11 +20,12 @@ from tests.monitoring.scrapes import Scrape, complete, through
 
 
 @pytest.fixture
-def wall_clock(monkeypatch):
-    """The frontends' wall clock stands still, until a test sets `now`."""
-    clock = SimpleNamespace(now=1000.0)
+def clock(monkeypatch):
+    """The monitors' time stands still, until a test sets `now`. Their wall clock is `error_s` ahead of it."""
+    clock = SimpleNamespace(now=1000.0, error_s=0.0)
+    clocks = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: 1e9 + clock.now + clock.error_s)
     for module in (history, monitor):
-        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: clock.now, monotonic=time.monotonic))
+        monkeypatch.setattr(module, "time", clocks)
     return clock
 
 
@@ -186,12 +186,12 @@ def test_what_the_controller_says_reaches_the_metrics_and_the_state(serve):
     assert status.json()["problem"] == membership.unfit and "tcp://" not in state.text + status.text + scrape.text
 
 
-def test_the_status_has_every_frontends_traffic_and_none_of_its_text(serve, wall_clock):
+def test_the_status_has_every_frontends_traffic_and_none_of_its_text(serve, clock):
     cluster = serve(frontends=2, disagg="always")
-    wall_clock.now += 100
+    clock.now += 100
     through(cluster, 0, "/status")  # Both notice the new time.
     replies = [complete(cluster, index, "secret " * 10, sim_output="hush!") for index in (0, 1, 1)]
-    wall_clock.now += 2
+    clock.now += 2
     response = through(cluster, 0, "/status")
     status, minute = response.json(), response.json()["last_minute"]
     assert (minute["outcomes"], minute["output_tokens_per_s"]) == ({"ok": 3}, 15 / 60)
@@ -204,23 +204,42 @@ def test_the_status_has_every_frontends_traffic_and_none_of_its_text(serve, wall
         assert all(entry[name] == timing[name] for name in timing.keys() - {"transport", "transferred_tokens"})
     assert not any(word in response.text + Scrape(cluster).text for word in ("secret", "hush"))
 
-    wall_clock.now += 60
+    clock.now += 60
     assert through(cluster, 1, "/status").json()["last_minute"]["first_token"] is None
 
 
-def test_a_frontend_whose_clock_is_off_still_adds_to_the_present(serve, wall_clock, monkeypatch):
+@pytest.mark.parametrize("jump_s", [-3600, -20, 20, 3600])
+def test_setting_the_wall_clock_changes_no_figure(serve, clock, jump_s):
     cluster = serve(frontends=2, prefill=0)
-    skewed = cluster.frontends[1].replica._monitor
+    for second in range(0, 40, 2):
+        clock.error_s = jump_s * (second >= 20)
+        complete(cluster, second // 2 % 2)
+        clock.now += 2
+        status = through(cluster, 0, "/status").json()
+        assert status["last_minute"]["output_tokens_per_s"] == 5 / 2
+    assert [point["output_tokens_per_s"] for point in status["history"][-21:]] == [0] + [5 / 2] * 20
+    assert Scrape(cluster)("frontend_start_time_seconds", frontend="f0") == 1e9 + 1000
 
-    def an_hour_ahead():
-        figures = skewed._figures()
-        steps = [(step + 3600 // history.STEP_S, growth) for step, growth in figures.steps]
-        return replace(figures, taken_at=figures.taken_at + 3600, started_at=figures.started_at + 3600, steps=steps)
 
-    monkeypatch.setattr(skewed._peers, "_own_figures", an_hour_ahead)
+@pytest.mark.parametrize("offset_s", [-900.5, -0.5, 0.5, 86_401.5])
+def test_a_frontend_on_another_machine_adds_its_whole_share_to_the_present(serve, clock, monkeypatch, offset_s):
+    cluster = serve(frontends=2, prefill=0)
+    other, own_steps = cluster.frontends[1].replica._monitor, []
+
+    def by_its_own_clock():
+        figures, now = other._figures(), clock.now + offset_s
+        own_steps[:] = own_steps or [growth for _, growth in figures.steps]
+        # It has been serving a request in each step, for ten minutes.
+        steps = [(history.step_at(now) - age, growth) for age in range(1, 94) for growth in own_steps]
+        return replace(figures, taken_at=now, started_at=now - 600, steps=steps)
+
+    monkeypatch.setattr(other._peers, "_own_figures", by_its_own_clock)
     complete(cluster, 1)
-    wall_clock.now += 2
-    assert through(cluster, 0, "/status").json()["history"][-1]["output_tokens_per_s"] == 5 / 2
+    clock.now += 2
+    for _ in range(5):
+        status = through(cluster, 0, "/status").json()
+        assert {it["output_tokens_per_s"] for it in [status["last_minute"], *status["history"]]} == {5 / 2}
+        clock.now += 0.45
 
 
 def test_an_idle_connection_keeps_neither_a_prompt_nor_a_refused_body(serve, monkeypatch):

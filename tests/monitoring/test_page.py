@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from kvrelay.core import wire
 from tests.clients import wait_for
-from tests.monitoring.scrapes import Scrape, complete
+from tests.monitoring.scrapes import Scrape, complete, each_verdict
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
@@ -69,9 +69,12 @@ def test_it_shows_the_pools_the_traffic_and_what_is_wrong(serve, page):
     membership.warning, membership.links = MARKUP, [wire.Link("w0", "w1", "tcp", 0.4, MARKUP)]
     membership.workers[0].state, membership.workers[0].next_role = "draining", "decode"
     membership.workers[2].state, membership.workers[2].restarts = "lost", 2
+    membership.workers[2].problem = membership.frontends[1].problem = MARKUP
     membership.unfit = "Fast transfer is required."
     cluster.publish()
-    expect(page.locator(".banner")).to_have_text([f"Not ready. {membership.unfit}", f"Warning. {MARKUP}"])
+    banners = [f"Not ready. {membership.unfit}", f"Warning. {MARKUP}", "Outage. Lost: w2."]
+    expect(page.locator(".banner")).to_have_text(banners)
+    expect(page.locator(".problem")).to_have_text([MARKUP, MARKUP])
     expect(page.locator(".worker .chip")).to_have_text(["draining → decode", "lost", "2 restarts"])
     expect(page.locator("#relay.slow")).to_contain_text("0.4 GB/s")
     assert page.inner_text("#model") == MARKUP and not page.locator("body img, body script").count()
@@ -86,7 +89,35 @@ def test_it_shows_the_pools_the_traffic_and_what_is_wrong(serve, page):
     cluster.on_loop(cluster.frontends.pop().drain()), cluster.on_loop(cluster.frontends.pop().drain())
     expect(page.locator("#verdict")).to_have_text("Unreachable")
     cluster.restart_frontends()
-    expect(page.locator("#verdict")).to_have_text("Not ready")
+    expect(page.locator("#verdict")).to_have_text("Unfit")
+
+
+def test_its_verdict_is_the_servers(serve, page):
+    cluster = serve(frontends=2, decode=2)
+    page.clock.install()
+    page.goto(cluster.url)
+    for verdict in each_verdict(cluster):
+        page.clock.fast_forward(1000)
+        expect(page.locator("#verdict")).to_have_text(verdict.replace("_", " ").capitalize())
+        assert page.locator("#verdict.good").count() == (verdict == "ready")
+
+
+def test_it_keeps_no_verdict_that_it_cannot_renew(serve, page):
+    page.clock.install()
+    page.goto(serve(prefill=0).url)
+    expect(page.locator("#verdict")).to_have_text("Ready")
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true}), null")
+    expect(page).to_have_title("Paused · kvrelay")
+
+    held = []
+    page.route("**/status", lambda route: held.append(route))  # As a frozen server would.
+    page.evaluate("AbortSignal.timeout = () => undefined, delete document.hidden")
+    with page.expect_request("**/status"):
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    page.clock.fast_forward(3000)
+    expect(page.locator("#verdict")).to_have_text("Unreachable")
+    wait_for(lambda: page.title() and held)[0].continue_()
+    expect(page.locator("#verdict")).to_have_text("Ready")
 
 
 def test_markup_in_a_reply_or_an_error_stays_text(serve, page):

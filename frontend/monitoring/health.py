@@ -1,0 +1,57 @@
+"""The one verdict on the cluster. /health, /status, the metrics, the page and `kvrelay status` all show this one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.core.wire import FrontendMember, Member, State
+from kvrelay.frontend.monitoring.cluster_view import worker_state
+from kvrelay.frontend.monitoring.views import Verdict
+from kvrelay.router.links import Router
+
+LOADING = "The workers are still loading the model."
+_NUM_NAMED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    verdict: Verdict
+    problem: str | None = None  # Why readiness fails. /health needs no key, so this quotes no member's problem.
+    outage: str | None = None  # Which members should serve, and do not.
+
+
+def check_health(router: Router, num_frontends: int, silent_frontends: Sequence[str] = ()) -> Health:
+    """A silent frontend can only turn `ready` into `degraded`, so a probe need not wait to hear from the others."""
+    membership, dispatcher = router.membership, router.dispatcher
+    if membership.closing or dispatcher.closed:
+        return Health("draining", "The server is shutting down.")
+    if membership.limits is None:
+        return Health("loading", LOADING)
+    outage = _outage(router, num_frontends)
+    if not any(dispatcher.fleet.open.values()):
+        return Health("no_worker", "No worker is ready.", outage)
+    if membership.unfit:
+        return Health("unfit", membership.unfit, outage)
+    return Health("degraded" if outage or silent_frontends or membership.warning else "ready", None, outage)
+
+
+def _outage(router: Router, num_frontends: int) -> str | None:
+    """A worker that joins or leaves in a resize, or changes its role, is no outage."""
+    frontends = router.membership.frontends
+    states: list[tuple[Member | FrontendMember, State]] = [
+        *((it.member, worker_state(it)) for it in router.dispatcher.fleet.workers.values()),
+        *((it, it.state) for it in frontends),
+    ]
+    groups = {
+        "Lost": [it.id for it, state in states if state == "lost"],
+        "Restarting": [it.id for it, _ in states if it.state == "starting" and (it.restarts or it.problem)],
+        "Not heard from": [it.id for it, state in states if state == "starting" and it.state == "ready"],
+    }
+    sentences = [f"{title}: {_listed(names)}." for title, names in groups.items() if names]
+    if (present := len({it.id for it in frontends})) < num_frontends:  # A dead one of Ray Serve's is just removed.
+        sentences.append(f"Frontends running: {present} of {num_frontends}.")
+    return " ".join(sentences) or None
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NUM_NAMED
+    return ", ".join(names[:_NUM_NAMED]) + (f" and {more} more" if more > 0 else "")

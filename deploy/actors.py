@@ -10,7 +10,6 @@ import logging
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,11 +17,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import uvloop
 
+from kvrelay.core import background
+from kvrelay.core.digests import Stamp
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import Limits, Membership, Peer
 from kvrelay.deploy import node
 from kvrelay.deploy.examination import examine
 from kvrelay.deploy.health import beat
+from kvrelay.deploy.pinned_weights import WeightFiles, stamp_weights
 from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.models.shard import Shard
@@ -47,6 +49,7 @@ class _Shell:
         log_as(name, log_format)
         self._name = name
         self._phase: Phase = "running"
+        self._cause = ""  # Of its failure.
         self._phase_changed = threading.Condition()
         self._begin_drain: Callable[[], object] | None = None  # Set once it serves.
         signal.signal(signal.SIGTERM, lambda *_: self.leave())
@@ -59,6 +62,9 @@ class _Shell:
         with self._phase_changed:
             self._phase_changed.wait_for(lambda: self._phase != known, wait_s)
             return self._phase
+
+    def cause(self) -> str:
+        return self._cause
 
     def leave(self) -> None:
         """Drains and ends, as on SIGTERM."""
@@ -74,20 +80,27 @@ class _Shell:
                 work()
             except GroupBrokenError as error:
                 logger.error("%s", error)
-                self._enter("failed")
-            except BaseException:
+                self._fail(str(error))
+            except BaseException as error:
                 logger.exception("It has failed, and will be restarted.")
-                self._enter("failed")
+                self._fail(f"it failed with {type(error).__name__}, and its log says why")
             else:
-                if self._phase == "running":  # The whole cluster is stopping.
-                    return
-                self._enter("drained")
-            time.sleep(_LINGER_S)
-            os._exit(self._phase == "failed")  # A thread that is stuck in a step would hold up any gentler exit.
+                if self._phase != "running":  # Otherwise the whole cluster is stopping.
+                    self._end("drained")
 
         self._begin_drain = begin_drain
         freeze_heap()
+        background.failure.add_done_callback(lambda failure: self._fail(failure.result()))
         threading.Thread(target=run, name="serve", daemon=True).start()
+
+    def _fail(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self._end("failed")
+
+    def _end(self, phase: Phase) -> None:
+        self._enter(phase)
+        # A thread that is stuck in a step would hold up any gentler exit.
+        threading.Timer(_LINGER_S, os._exit, [phase == "failed"]).start()
 
     def _enter(self, phase: Phase) -> None:
         with self._phase_changed:
@@ -95,13 +108,33 @@ class _Shell:
             self._phase_changed.notify_all()
 
 
-class WorkerActor(_Shell):
+class _RankShell(_Shell):
+    """What every rank of a worker does with its node's files."""
+
+    _plan: ClusterPlan  # With the node's paths.
+
+    def node_id(self) -> str:
+        return node.node_id()
+
+    def hash_weights(self) -> WeightFiles:
+        return WeightFiles.read(self._renew_copies().checkpoint, self._plan.model_files.folder, node.address())
+
+    def stamp_weights(self) -> dict[str, Stamp | None]:
+        return stamp_weights(self._plan.checkpoint)
+
+    def _renew_copies(self) -> ClusterPlan:
+        """For a later read, since a cleaner of temporary files may have been there."""
+        return self._plan.copy_files(node.scratch(), node.address(), with_weights=True)
+
+
+class WorkerActor(_RankShell):
     """A worker's first rank. Its methods are the worker's `Stages`, which it leads the other ranks through."""
 
     def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
         with _importing():
             self._plan = plan = node.settle_in(plan, with_weights=True)
-            self._worker = self._make(plan, shard.size, ranks_here)
+            with node.naming_originals(plan):
+                self._worker = self._make(plan, shard.size, ranks_here)
         return _placement(self._worker.device_name, self._worker.dtype_name)
 
     def _make(self, plan: ClusterPlan, size: int, ranks_here: int) -> "Stages":
@@ -112,7 +145,8 @@ class WorkerActor(_Shell):
         from kvrelay.workers.worker import Worker
 
         _require_given_gpu(plan)
-        worker = Worker(plan.config, plan.checkpoint, _claim_cores(ranks_here), plan.tokenizer_folder, size)
+        cores = _claim_cores(ranks_here)
+        worker = Worker(plan.config, plan.checkpoint, cores, lambda: self._renew_copies().tokenizer_folder, size)
         self._group_address = worker.open_group(node.address(), plan.secret) if size > 1 else ""
         return worker
 
@@ -123,7 +157,8 @@ class WorkerActor(_Shell):
         self._worker.check_room(sharers)
 
     def load(self) -> None:
-        self._worker.load()
+        with node.naming_originals(self._plan):
+            self._worker.load()
 
     def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         return self._worker.plan_pool(sharers, untouched)
@@ -147,7 +182,7 @@ class WorkerActor(_Shell):
         return examine(self._worker)
 
 
-class RankActor(_Shell):
+class RankActor(_RankShell):
     """A rank after the first. Once it follows, its orders come over the group's own sockets."""
 
     def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
@@ -202,8 +237,9 @@ class FrontendActor(_Shell):
             return server, beat(node.address(), plan.secret)
 
         self._loop = uvloop.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="http", daemon=True).start()
-        server, address = self._on_loop(open_server())
+        background.start_thread("http", self._loop.run_forever)
+        with node.naming_originals(plan):
+            server, address = self._on_loop(open_server())
         self._server = server
         self._serve(
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),

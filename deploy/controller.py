@@ -5,23 +5,29 @@ The user's mistakes are returned and not raised, because Ray would wrap them in 
 """
 
 import asyncio
+import logging
 from dataclasses import replace
 from typing import Any
 
+from kvrelay.core.digests import stamp
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership
 from kvrelay.deploy.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.links import Links
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
-from kvrelay.deploy.pools import Pools, lack_of_memory
+from kvrelay.deploy.pools import Pools
 from kvrelay.deploy.replicas import News, Replicas
 from kvrelay.deploy.resizing import Sizes
 from kvrelay.deploy.roster import Board, Roster
 from kvrelay.deploy.startup import Startup
 from kvrelay.deploy.supervisor import Supervisor
 
+logger = logging.getLogger(__name__)
+
 _EXAM_TIMEOUT_S = 30.0
+_FILE_CHECK_S = 2.0
+_CHANGED = "{} has changed since the cluster started. It goes on with the original, until it is started again."
 _STARTING = StartupError("The cluster is still starting. Try again when it is ready.")
 _CLOSING = StartupError("The cluster is shutting down.")
 _PLANNED = StartupError(
@@ -44,9 +50,19 @@ class _Running:
         self.supervisor.run(self.links.follow())
         if config.uses_serve:
             self.supervisor.run(self.replicas.expire())
-        if roster.configured != (sizes := Sizes(config.prefill, config.decode)):
-            roster.configured = sizes
-            self.pools.resize(sizes)
+        self.supervisor.run(self._report_changed_files())
+
+    async def _report_changed_files(self) -> None:
+        """Whoever has edited one may expect that to have an effect."""
+        files = [pinned.folder / name for pinned in self.plan.pinned for name in pinned.digests]
+        checked = None
+        while True:
+            if (stamps := await asyncio.to_thread(lambda: list(map(stamp, files)))) != checked:
+                checked, changed = stamps, await asyncio.to_thread(self.plan.changed_files)
+                warning = _CHANGED.format(changed[0]) if changed else None
+                if self.board.warn("files", warning) and warning:
+                    logger.warning("%s", warning)
+            await asyncio.sleep(_FILE_CHECK_S)
 
 
 class Controller:
@@ -65,9 +81,10 @@ class Controller:
         return self._startup.stage if self._startup else "Starting the workers"
 
     async def start(self) -> ClusterSummary | StartupError:
-        """Adopts the workers that an earlier keeper left, if they have the same settings. Otherwise they go."""
-        name = self._plan.config.name
-        if (roster := Roster.load(name, self._plan.identity)) is None or roster.closing:
+        """Adopts the workers that an earlier keeper left, if their settings and files are the same."""
+        config = self._plan.config
+        name, roster = config.name, Roster.load(config.name, self._plan.identity)
+        if roster is None or roster.closing or not await Launcher(self._plan, roster).has_current_weights():
             remove_members(name)
             try:
                 self._startup = Startup(self._plan)
@@ -77,6 +94,10 @@ class Controller:
                 return error
             roster = self._startup.roster
         running = self._running = _Running(self._plan, roster)
+        if roster.configured != (configured := Sizes(config.prefill, config.decode)):
+            await running.pools.resize(configured)
+            roster.configured = configured
+            roster.save()
         await running.links.measure()
         await running.supervisor.wait_until_connected()
         assert roster.summary is not None
@@ -101,10 +122,9 @@ class Controller:
         if running.board.roster.closing:
             return _CLOSING
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
-        added = sum(target) - sum(pools.sizes)
-        if self._plan.is_private and (lack := lack_of_memory(running.board.roster.workers, added)):
+        if lack := pools.lack_of_memory(target):
             return StartupError(lack)
-        joining = pools.resize(target)
+        joining = await pools.resize(target)
         await running.board.until(lambda: running.board.roster.closing or not pools.under_way())
         if running.board.roster.closing:
             return _CLOSING

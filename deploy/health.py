@@ -44,6 +44,14 @@ async def raise_after(silence: Silence, what: str) -> None:
     raise LostError(f"{what} for {silence.timeout_s:g} s")
 
 
+async def watch_answers(actors: list[Any], silence: Silence) -> None:
+    """Ends the silence whenever all of those have answered a call."""
+    while True:
+        await asyncio.gather(*(actor.locate.remote() for actor in actors))
+        silence.end()
+        await asyncio.sleep(1)
+
+
 async def listen_to_engine(address: str, secret: bytes, silence: Silence, hear: Callable[[wire.Status], None]) -> None:
     """Ends the silence at each status. The engine's loop sends those, during a long step too."""
     with _socket(zmq.DEALER) as link:

@@ -4,20 +4,21 @@ They are detached, so that they outlive the controller, and named, so that its s
 """
 
 from asyncio import gather
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.actors import FrontendActor, RankActor, WorkerActor
-from kvrelay.deploy.node import KEEP_GPUS_VISIBLE, Placement
+from kvrelay.deploy.node import KEEP_GPUS_VISIBLE, Placement, node_id
+from kvrelay.deploy.pinned_weights import are_still_on_disk, loading_weights
 from kvrelay.deploy.placement import Places, release_all
 from kvrelay.deploy.plan import ClusterPlan
-from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry
+from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry, is_serving
 from kvrelay.workers.models.shard import Shard
 
 CONTROLLER = "controller"
@@ -80,6 +81,22 @@ class Launcher:
             entry.places, entry.num_blocks = places, 0  # Other devices may have other room.
         return placements
 
+    def loading(self, ranks: list[Any]) -> AbstractAsyncContextManager[None]:
+        """Raises unless what those actors load in it is the cluster's weights."""
+        return loading_weights(ranks, self._roster.weights) if self.plan.reads_weights else nullcontext()
+
+    async def has_current_weights(self) -> bool:
+        """Whether the running workers have what a new start would load. A hub's commit is in the plan's identity."""
+        if not self.plan.reads_weights or self.plan.checkpoint.revision:
+            return True
+        ranks = [
+            (node, actor)
+            for entry in filter(is_serving, self._roster.workers)
+            for (node, _), actor in zip(entry.places, self.find_ranks(entry), strict=True)
+            if actor
+        ]
+        return await are_still_on_disk(self._roster.weights, ranks, self.plan.config.worker_timeout_s)
+
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
         gpus = self.places.needs(entry.role).resources.get("GPU", 0)
         strategy = PlacementGroupSchedulingStrategy(self.places.groups[entry.id], rank)
@@ -107,7 +124,7 @@ def namespace(cluster: str) -> str:
 
 def this_node() -> dict[str, str]:
     """As a label selector."""
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return {"ray.io/node-id": node_id()}
 
 
 def find_actor(cluster: str, name: str) -> Any:
@@ -128,6 +145,8 @@ def remove_members(cluster: str) -> None:
 
 def describe(error: BaseException) -> str:
     """One line, in place of the traceback that Ray wraps an actor's error in."""
+    if isinstance(error, ActorUnschedulableError):
+        return f"Ray could not start its process: {' '.join(error.error_message.split())[:600]}"
     if isinstance(error, RayActorError):
         return "its process died"
     if not isinstance(error, RayTaskError):

@@ -2,12 +2,15 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import ray
 
+from kvrelay.core.errors import StartupError
 from kvrelay.deploy.plan import ClusterPlan
 
 # Ray otherwise hides all GPUs but an actor's own, and then CUDA IPC and NVLink cannot reach its peers' memory.
@@ -32,6 +35,10 @@ def address() -> str:
     return str(ray.util.get_node_ip_address())
 
 
+def node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
 def settle_in(plan: ClusterPlan, *, with_weights: bool) -> ClusterPlan:
     """Call it before torch or a tokenizer is imported. Returns the plan with this machine's paths."""
     for name, value in _DEFAULTS.items():
@@ -40,7 +47,19 @@ def settle_in(plan: ClusterPlan, *, with_weights: bool) -> ClusterPlan:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_resources()["GPU"]))))
         # First, since CUDA's current device is kept by thread, and every new thread starts with device 0.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([own, *visible.split(",")]))
-    return plan.on_node(address(), scratch(), with_weights=with_weights)
+    return plan.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
+
+
+@contextmanager
+def naming_originals(plan: ClusterPlan) -> Iterator[None]:
+    """Has an error name the user's own file, in place of the node's copy."""
+    try:
+        yield
+    except StartupError as error:
+        message = str(error)
+        for files in plan.pinned:
+            message = message.replace(str(files.copy_in(scratch())), str(files.folder))
+        raise StartupError(message) from error
 
 
 def own_gpu() -> str:
@@ -51,7 +70,7 @@ def own_gpu() -> str:
 def scratch() -> Path:
     """A folder that lasts as long as this node's Ray. Containers may share Ray's folder, and not their process ids."""
     context = ray.get_runtime_context()
-    folder = Path(context.get_temp_dir(), context.get_session_name(), "kvrelay", context.get_node_id()[:16])
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "kvrelay", node_id()[:16])
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -63,5 +82,5 @@ def count_cores() -> int:
 
 
 def _resources() -> dict[str, float]:
-    here = ray.get_runtime_context().get_node_id()
+    here = node_id()
     return next(dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)

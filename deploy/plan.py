@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,8 @@ from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
 from kvrelay.core.tokenizer import check_tokenizer
 from kvrelay.core.wire import WIRE_VERSION, Role
+from kvrelay.deploy.headroom import check_headroom
+from kvrelay.deploy.pinned_files import PinnedFiles
 from kvrelay.frontend.family import check_names
 from kvrelay.workers.models.support import check_parallel, check_supported
 
@@ -25,8 +28,10 @@ class ClusterPlan:
     config: ServeConfig
     checkpoint: Checkpoint
     tokenizer_folder: Path
+    model_files: PinnedFiles
+    tokenizer_files: PinnedFiles | None  # Of `--tokenizer`.
+    template_file: PinnedFiles | None  # Of `--chat-template`.
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
-    shipped: dict[str, bytes] = field(default_factory=dict, repr=False)  # A made-up model's files, which no node has.
 
     @property
     def roles(self) -> list[Role]:
@@ -39,34 +44,58 @@ class ClusterPlan:
         return self.config.ray_address is None
 
     @property
-    def identity(self) -> str:
-        """Equal for the plans that can take over each other's workers."""
-        return f"{settings_digest(self.config)} {self.checkpoint.revision} {self.tokenizer_folder.name}"
+    def reads_weights(self) -> bool:
+        return self.config.engine != "sim" and self.config.load_format != "dummy"
 
-    def on_node(self, node: str, scratch: Path, *, with_weights: bool) -> "ClusterPlan":
-        """With the paths of the machine that this runs on, which downloads the same commit if it must."""
+    @property
+    def pinned(self) -> list[PinnedFiles]:
+        return [files for files in (self.model_files, self.tokenizer_files, self.template_file) if files]
+
+    @property
+    def identity(self) -> str:
+        """Equal for the plans that can take over each other's workers, if the weights are equal too."""
+        return " ".join([settings_digest(self.config), self.checkpoint.revision, *(it.digest for it in self.pinned)])
+
+    def changed_files(self) -> list[Path]:
+        return [file for pinned in self.pinned for file in pinned.changed()]
+
+    def shipping(self) -> "ClusterPlan":
+        """For a made-up model, which no node has."""
+        return replace(self, model_files=PinnedFiles.shipping(self.model_files.folder, self.model_files.digests))
+
+    def fetch_files(self, *, with_weights: bool) -> "ClusterPlan":
+        """With the originals on the machine that this runs on, which downloads the same commit if it must."""
+        config, checkpoint, tokenizer = self.config, self.checkpoint, self.tokenizer_files
         if self.is_private:
             return self
-        config, checkpoint, trusted = self.config, self.checkpoint, self.config.trust_remote_code
-        if self.shipped:
-            folder = scratch / secrets.token_hex(8)
-            folder.mkdir()
-            for name, content in self.shipped.items():
-                (folder / name).write_bytes(content)
-            return replace(self, checkpoint=replace(checkpoint, path=folder), tokenizer_folder=folder)
         if checkpoint.revision:
             checkpoint = hub.fetch_checkpoint(
-                checkpoint.name, checkpoint.revision, with_code=trusted, needs_config=False
+                checkpoint.name, checkpoint.revision, with_code=config.trust_remote_code, needs_config=False
             )
-        tokenizer = self.tokenizer_folder if config.tokenizer else checkpoint.path
-        if config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer)):
-            tokenizer = hub.fetch_tokenizer(config.tokenizer, commit, with_code=trusted)
-        for folder in checkpoint.path, tokenizer:
-            if not folder.is_dir():
-                raise StartupError(f"The node {node} has no folder {folder}. Put it on every node, or use a hub name.")
-        if with_weights and _reads_weights(config):
-            hub.fetch_weights(checkpoint)
-        return replace(self, checkpoint=checkpoint, tokenizer_folder=tokenizer)
+            if with_weights and self.reads_weights:
+                hub.fetch_weights(checkpoint)
+        if tokenizer and config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer.folder)):
+            folder = hub.fetch_tokenizer(config.tokenizer, commit, with_code=config.trust_remote_code)
+            tokenizer = replace(tokenizer, folder=folder)
+        return replace(self, model_files=replace(self.model_files, folder=checkpoint.path), tokenizer_files=tokenizer)
+
+    def copy_files(self, scratch: Path, node: str, *, with_weights: bool) -> "ClusterPlan":
+        """With every path leading into the node's copies, where links stand for the weights."""
+        config, origin = self.config, self.model_files.folder
+        copy = self.model_files.copy_to(scratch, node)
+        checkpoint = Checkpoint.from_folder(copy, self.checkpoint.name, self.checkpoint.revision, needs_config=False)
+        if with_weights and self.reads_weights:
+            for name in checkpoint.weight_files():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    (copy / name).symlink_to(origin / name)
+        tokenizer_folder = self.tokenizer_files.copy_to(scratch, node) if self.tokenizer_files else copy
+        if template := self.template_file:
+            file = template.copy_to(scratch, node).joinpath(*template.digests)
+            config = config.model_copy(update={"chat_template": str(file)})
+        elif _template_path(config):
+            raise StartupError(f"--chat-template {config.chat_template} must be on the node that starts the cluster.")
+        return replace(self, config=config, checkpoint=checkpoint, tokenizer_folder=tokenizer_folder)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +120,8 @@ def settings_digest(config: ServeConfig) -> str:
 def prepare(config: ServeConfig) -> ClusterPlan:
     """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model."""
     check_planner(config)
-    private = config.ray_address is None
+    if config.ray_address is None:
+        check_headroom(config)
     check_names(config)
     real, trusted = config.engine != "sim", config.trust_remote_code
     checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=trusted, needs_config=real)
@@ -100,10 +130,28 @@ def prepare(config: ServeConfig) -> ClusterPlan:
         check_parallel(checkpoint, config)
     tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
     check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
-    if private and _reads_weights(config):
+
+    def pin(folder: Path, name: str, *, only_tokenizer: bool = False) -> PinnedFiles:
+        is_from_hub = hub.commit_of(name, folder) is not None
+        names = hub.small_files(folder, with_code=trusted, only_tokenizer=only_tokenizer, is_from_hub=is_from_hub)
+        return PinnedFiles.of(folder, names)
+
+    plan = ClusterPlan(
+        config,
+        checkpoint,
+        tokenizer_folder,
+        pin(checkpoint.path, config.model),
+        pin(tokenizer_folder, config.tokenizer, only_tokenizer=True) if config.tokenizer else None,
+        PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None,
+    )
+    if plan.is_private and plan.reads_weights:
         hub.fetch_weights(checkpoint)
-    return ClusterPlan(config, checkpoint, tokenizer_folder)
+    return plan
 
 
-def _reads_weights(config: ServeConfig) -> bool:
-    return config.engine != "sim" and config.load_format != "dummy"
+def _template_path(config: ServeConfig) -> Path | None:
+    """None unless `--chat-template` names a file. It may also be Jinja text, or a template's name."""
+    with suppress(OSError, RuntimeError):  # Too long a name, or an unknown user's home.
+        if (flag := config.chat_template) and flag != "none" and (path := Path(flag).expanduser()).is_file():
+            return path.absolute()
+    return None

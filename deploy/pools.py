@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Container
 
 from msgspec.structs import replace
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.ram import free_ram, gib, own_bytes
 from kvrelay.core.wire import Member, Role, Status
+from kvrelay.deploy.headroom import lack_of_memory
+from kvrelay.deploy.health import POLL_S
 from kvrelay.deploy.placement import Places
 from kvrelay.deploy.planner import Planner
 from kvrelay.deploy.resizing import ROLES, Sizes, choose_moves, pool_of
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
 
 _PLANNING_INTERVAL_S = 1.0
+_ROLL_CALL_S = 1.5
 
 
 class Pools:
@@ -50,9 +52,17 @@ class Pools:
                 steps.append(self._roster.warnings.get(entry.id) or f"{entry.id} starts in the {entry.role} pool.")
         return list(dict.fromkeys(steps))
 
-    def resize(self, target: Sizes) -> list[str]:
+    def lack_of_memory(self, target: Sizes) -> str | None:
+        workers = self._roster.workers
+        if self._config.ray_address or (added := sum(target) - sum(self.sizes)) <= 0:
+            return None
+        return lack_of_memory([it for it in workers if is_serving(it)], added + sum(it.is_new for it in workers))
+
+    async def resize(self, target: Sizes) -> list[str]:
         """Begins the change, and returns the ids of the new workers."""
-        moves = choose_moves(self._view(), target, self._places.may_switch)
+        shrinks = any(new < old for new, old in zip(target, self.sizes, strict=True))
+        silent = await self._find_silent() if shrinks else set()
+        moves = choose_moves(self._view(silent), target, self._places.may_switch)
         for entry in self._roster.workers:
             if entry.id in moves.leave:
                 entry.leaving, entry.next_role = True, None
@@ -65,6 +75,17 @@ class Pools:
         for entry in joining:
             self._supervisor.adopt(entry)
         return [entry.id for entry in joining]
+
+    async def _find_silent(self) -> set[str]:
+        """A frozen worker counts as ready until its timeout, and its last status may make it seem the best to keep."""
+        began = time.monotonic()
+        since = began + POLL_S  # A status that is read before then may be older than this call.
+        while True:
+            ready = (entry.id for entry in self._roster.workers if entry.state == "ready")
+            silent = {name for name in ready if self._board.heard_at.get(name, began) < since}
+            if not silent or time.monotonic() - began > _ROLL_CALL_S:
+                return silent
+            await asyncio.sleep(0.05)
 
     def _begin_switch(self, entry: WorkerEntry, role: Role) -> None:
         """Any worker can do either job, so the drain only spares its streams the other pool's long steps."""
@@ -103,16 +124,20 @@ class Pools:
         planner = Planner(self._config, time.monotonic)
         while not self._roster.closing:
             if (target := planner.observe(self._view())) and target != self.sizes:
-                logger.info("The planner goes from %d prefill + %d decode to %d + %d.", *self.sizes, *target)
-                self.resize(target)
+                if lack := self.lack_of_memory(target):
+                    logger.warning("The planner would go to %d prefill + %d decode. %s", *target, lack)
+                else:
+                    logger.info("The planner goes from %d prefill + %d decode to %d + %d.", *self.sizes, *target)
+                    await self.resize(target)
             await asyncio.sleep(_PLANNING_INTERVAL_S)
 
-    def _view(self) -> list[tuple[Member, Status]]:
+    def _view(self, silent: Container[str] = ()) -> list[tuple[Member, Status]]:
         """One that drains on SIGTERM will be started again, so it still counts in its pool."""
         view: list[tuple[Member, Status]] = []
         for entry in self._roster.workers:
             is_restarting = entry.state == "draining" and not entry.next_role
             state = "draining" if entry.leaving else "starting" if is_restarting else entry.state
+            state = "lost" if entry.id in silent else state
             view.append((replace(entry, state=state), self._board.statuses.get(entry.id) or Status()))
         return view
 
@@ -121,15 +146,3 @@ def _switch(entry: WorkerEntry) -> None:
     assert entry.next_role is not None
     logger.info("%s is now a %s worker.", entry.id, entry.next_role)
     entry.role, entry.next_role, entry.state = entry.next_role, None, "ready"
-
-
-def lack_of_memory(workers: Sequence[WorkerEntry], added: int) -> str | None:
-    """For workers on this machine. On a private Ray nothing else bounds them, and the kernel might kill any."""
-    sizes = (sum(map(own_bytes, [it.pid, *it.rank_pids])) for it in workers if is_serving(it))
-    each, coming = min(filter(None, sizes), default=0), added + sum(it.is_new for it in workers)
-    if added <= 0 or coming * each <= (free := free_ram()):
-        return None
-    return (
-        f"Too little memory for {coming} more worker(s): each takes about {gib(each)}, "
-        f"and {gib(free)} is free on this machine. Nothing was changed."
-    )

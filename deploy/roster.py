@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
@@ -45,6 +46,7 @@ class Roster(msgspec.Struct):
     gpu_share: float = 0.0  # What each device of a worker takes.
     limits: Limits | None = None
     settled: dict[str, str] = {}  # What `auto` came to in each setting. A restarted worker must not choose again.
+    weights: dict[str, str] = {}  # The digest of each file that the first workers loaded.
     summary: ClusterSummary | None = None
     links: list[Link] = []
     warnings: dict[str, str] = {}  # By subject.
@@ -89,6 +91,7 @@ class Board:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self.statuses: dict[str, Status] = {}
+        self.heard_at: dict[str, float] = {}  # When each of those came.
         self.failures: list[tuple[str, str]] = []  # Of the latest workers that could not join: the id and the reason.
         self._changed = asyncio.Event()  # Set, and replaced by a new one, at each change.
         self.publish()
@@ -98,6 +101,13 @@ class Board:
         self.version = secrets.token_hex(8)  # Unlike a count, no later controller repeats it.
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def hear(self, worker: str, status: Status) -> None:
+        self.statuses[worker], self.heard_at[worker] = status, time.monotonic()
+
+    def forget(self, worker: str) -> None:
+        self.statuses.pop(worker, None)
+        self.heard_at.pop(worker, None)
 
     def warn(self, subject: str, warning: str | None) -> bool:
         """Sets or clears one, and says whether that is news."""

@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatus
 from starlette.types import ASGIApp
 
+from kvrelay.core import background
 from kvrelay.core.config import ServeConfig, check_planner, flag_name
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
@@ -136,10 +137,12 @@ class Frontend:
         from kvrelay.frontend.replica import Replica
 
         self._secret = plan.secret
-        self._replica = Replica(name, node.address(), config, plan.checkpoint, plan.tokenizer_folder, plan.secret)
+        own = config.model_copy(update={"chat_template": plan.config.chat_template})
+        self._replica = Replica(name, node.address(), own, plan.checkpoint, plan.tokenizer_folder, plan.secret)
         self._member = FrontendMember(name, node.address(), os.getpid(), "ready", 0, self._replica.peer_address)
         self._informed = asyncio.Event()
-        self._following = asyncio.create_task(self._follow())
+        self._following = background.start_task("following the controller", self._follow())
+        self._following.add_done_callback(lambda _: self._informed.set())
         await self._informed.wait()
         await self.check_health()
         await self._replica.wait_until_connected(config.worker_timeout_s)
@@ -149,6 +152,7 @@ class Frontend:
         return self._replica.app
 
     async def check_health(self) -> None:
+        background.check()
         if self._fault:
             raise self._fault
 
@@ -166,7 +170,6 @@ class Frontend:
             answer = await self._call("follow", self._secret, self._member, news.version)
             if isinstance(answer, StartupError):
                 self._fault = answer
-                self._informed.set()
                 return
             if answer is None:
                 await asyncio.sleep(_RETRY_S)
@@ -175,7 +178,7 @@ class Frontend:
                 self._replica.set_membership(news.membership)
                 self._informed.set()
                 if news.closing and finishing is None:
-                    finishing = asyncio.create_task(self._replica.finish_requests())
+                    finishing = background.start_task("finishing requests", self._replica.finish_requests())
         await self._call("leave", self._member.id)
         self._fault = StartupError("Its cluster has shut down.")
 

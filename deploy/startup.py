@@ -54,7 +54,7 @@ class Startup:
         opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
         placements, families = await gather(gather(*creating), gather(*opening))
         await self._publish(frontends)
-        limits, transport = await self._start_workers([ranks[0] for ranks in groups], placements)
+        limits, transport = await self._start_workers(groups, placements)
         first = placements[0][0]
         device = first.device.partition(":")[0]
         roster.limits = limits
@@ -80,7 +80,10 @@ class Startup:
         tokenizer = await asyncio.to_thread(Tokenizer, plan.tokenizer_folder, plan.config.trust_remote_code)
         return (await asyncio.to_thread(ModelFamily, plan.config, plan.checkpoint, tokenizer)).summary
 
-    async def _start_workers(self, workers: list[Any], placements: list[list[Placement]]) -> tuple[Limits, str | None]:
+    async def _start_workers(
+        self, groups: list[list[Any]], placements: list[list[Placement]]
+    ) -> tuple[Limits, str | None]:
+        workers = [ranks[0] for ranks in groups]
         entries, firsts = self.roster.workers, [ranks[0] for ranks in placements]
         sharing = [(worker, entry.count_sharers(entries)) for worker, entry in zip(workers, entries, strict=True)]
         await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
@@ -90,7 +93,8 @@ class Startup:
         queues: dict[object, list[Any]] = {}
         for worker, at in zip(workers, firsts, strict=True):
             queues.setdefault(at.node if at.device == "cpu" else at, []).append(worker)
-        await gather(*map(_load_in_turn, queues.values()))
+        async with self._launcher.loading([actor for ranks in groups for actor in ranks]):
+            await gather(*map(_load_in_turn, queues.values()))
         self.stage = "Preparing the KV pools"
         pools = await gather(*(worker.plan_pool.remote(sharers) for worker, sharers in sharing))
         started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))

@@ -22,6 +22,7 @@ from kvrelay.deploy.health import (
     listen_to_engine,
     race,
     raise_after,
+    watch_answers,
 )
 from kvrelay.deploy.launcher import Launcher, describe
 from kvrelay.deploy.roster import Board, Entry, FrontendEntry, WorkerEntry, is_serving
@@ -34,6 +35,8 @@ _MAX_BACK_OFF_S = 30.0
 _STABLE_S = 10.0  # A member that has served this long is restarted at once.
 _PULSE_S = 10.0  # The longest that a dead controller's call keeps one of an actor's threads.
 _KEPT_FAILURES = 256
+_JOINING = "joining"  # A warning's subject.
+_WARNING_S = 120.0
 
 
 class Supervisor:
@@ -46,6 +49,7 @@ class Supervisor:
         self._roster = board.roster
         self._tasks: set[asyncio.Task[None]] = set()
         self._turns = defaultdict[tuple[str, str], asyncio.Lock](asyncio.Lock)  # By node and device.
+        board.warn(_JOINING, None)
         entries: list[Entry] = [*self._roster.workers, *self._roster.frontends]
         for entry in entries:
             # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
@@ -102,9 +106,11 @@ class Supervisor:
                     back_off_s = 0.0
                 delay_s, back_off_s = back_off_s, min(max(2 * back_off_s, _FIRST_BACK_OFF_S), _MAX_BACK_OFF_S)
                 event, reason = "failed to restart" if ready_at is None else "was lost", describe(error).rstrip(".")
+                entry.problem = f"It {event}: {reason}."
                 if isinstance(entry, WorkerEntry) and entry.is_new:
                     event, entry.leaving = "could not join", True
                     self._board.failures = [*self._board.failures[-_KEPT_FAILURES:], (entry.id, reason)]
+                    self.run(self._warn_for_a_while(f"{entry.id} {event}: {reason}."))
                 plan = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
                 logger.error("%s %s: %s.%s", entry.id, event, reason, plan)
             if not self._is_wanted(entry):
@@ -112,6 +118,13 @@ class Supervisor:
             self._lose(entry)
             await race(asyncio.sleep(delay_s), self._until_dismissed(entry))
         self._remove(entry)
+
+    async def _warn_for_a_while(self, warning: str) -> None:
+        """A new worker that cannot start leaves the roster, and takes its `problem` with it."""
+        self._board.warn(_JOINING, warning)
+        await asyncio.sleep(_WARNING_S)
+        if self._roster.warnings.get(_JOINING) == warning:
+            self._board.warn(_JOINING, None)
 
     def _is_wanted(self, entry: Entry) -> bool:
         """A frontend that drains has its successor already."""
@@ -128,7 +141,7 @@ class Supervisor:
         entry.state = "lost"
         if isinstance(entry, WorkerEntry):
             entry.role, entry.next_role = entry.next_role or entry.role, None
-            self._board.statuses.pop(entry.id, None)
+            self._board.forget(entry.id)
         self._board.publish()
 
     def _remove(self, entry: Entry) -> None:
@@ -138,7 +151,7 @@ class Supervisor:
             self._launcher.places.release(entry)
             self._roster.workers.remove(entry)
             self._roster.warnings.pop(entry.id, None)
-            self._board.statuses.pop(entry.id, None)
+            self._board.forget(entry.id)
         self._roster.frontends = [other for other in self._roster.frontends if other is not entry]
         self._board.publish()
 
@@ -155,10 +168,9 @@ class Supervisor:
         if isinstance(entry, WorkerEntry):
             jobs.append(self._launcher.places.watch(entry))
         silence = Silence(max(STARTING_TIMEOUT_S, self._config.worker_timeout_s))
-        await race(
-            self._start(ranks, entry), _answers(ranks, silence), raise_after(silence, "it did not answer"), *jobs
-        )
-        entry.state = "ready"
+        jobs += [watch_answers(ranks, silence), _give_up(entry, silence)]
+        await race(self._start(ranks, entry), *jobs)
+        entry.state, entry.problem = "ready", None
         if isinstance(entry, WorkerEntry):
             entry.is_new = False
         self._board.publish()
@@ -192,7 +204,8 @@ class Supervisor:
         # Newcomers to a device take turns, or each would count on the same free memory.
         async with nullcontext() if entry.num_blocks else self._turns[entry.node, entry.device]:
             await actor.check_room.remote(sharers)
-            await actor.load.remote()
+            async with self._launcher.loading(ranks):
+                await actor.load.remote()
             entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
             entry.address, _ = await actor.start.remote(entry.num_blocks)
 
@@ -216,7 +229,7 @@ class Supervisor:
         actor = ranks[0]
         silence, secret = Silence(self._config.worker_timeout_s), self._launcher.plan.secret
         if isinstance(entry, WorkerEntry):
-            hear = partial(self._board.statuses.__setitem__, entry.id)
+            hear = partial(self._board.hear, entry.id)
             jobs = [listen_to_engine(entry.address, secret, silence, hear), self._dismiss(actor, entry)]
             jobs += [_follow_rank(ranks, rank) for rank in range(1, len(ranks))]
         else:
@@ -228,7 +241,7 @@ class Supervisor:
         while phase != "drained":
             phase = await actor.pulse.remote(phase, _PULSE_S)
             if phase == "failed":
-                raise LostError("it failed, and its log says why")
+                raise LostError(await actor.cause.remote())
             if phase != "running" and entry.state == "ready":
                 self._note_drain(entry)
 
@@ -267,12 +280,17 @@ async def _follow_rank(ranks: list[Any], rank: int) -> None:
             await ranks[0].leave.remote()
 
 
+async def _give_up(entry: Entry, silence: Silence) -> None:
+    try:
+        await raise_after(silence, "it did not answer")
+    except LostError:
+        if entry.pid:
+            raise
+        raise LostError(
+            f"Ray did not start its process in {silence.timeout_s:g} s. "
+            "The usual cause is that the node's temporary folder is full or has been deleted"
+        ) from None
+
+
 def _died(rank: int) -> LostError:
     return LostError(f"the process of its rank {rank} died" if rank else "its process died")
-
-
-async def _answers(ranks: list[Any], silence: Silence) -> None:
-    while True:
-        await asyncio.gather(*(actor.locate.remote() for actor in ranks))
-        silence.end()
-        await asyncio.sleep(1)

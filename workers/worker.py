@@ -43,7 +43,7 @@ class Worker:
         config: ServeConfig,
         checkpoint: Checkpoint,
         cores: CoreShare | None = None,
-        tokenizer_folder: Path | None = None,
+        find_tokenizer: Callable[[], Path] | None = None,
         size: int = 1,
     ) -> None:
         self.rank = Rank(config, checkpoint, cores, Shard(0, size))
@@ -52,7 +52,7 @@ class Worker:
         self.transport: Transport | None = None
         self._config = config
         self._checkpoint = checkpoint
-        self._tokenizer_folder = tokenizer_folder or checkpoint.path
+        self._find_tokenizer = find_tokenizer or (lambda: checkpoint.path)  # Called at the first grammar.
         self._size = size
         self._step_failed = False
         self._group: Leader | None = None
@@ -172,4 +172,4 @@ class Worker:
         return stages.pool_limits(self._config, num_blocks, self.rank.max_model_len, self.rank.model.vocab_size)
 
     def _read_spellings(self) -> list[bytes]:
-        return spellings_of(Tokenizer(self._tokenizer_folder, self._config.trust_remote_code))
+        return spellings_of(Tokenizer(self._find_tokenizer(), self._config.trust_remote_code))

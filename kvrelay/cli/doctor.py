@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -140,11 +139,10 @@ def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> t
 def _examine_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Progress) -> tuple[Membership, Facts]:
     progress.show(f"No cluster named {choice.name!r} is running, so a trial one starts")
     with tempfile.TemporaryDirectory() as folder:
-        model = write_checkpoint(Path(folder), _TRIAL_MODEL)
+        write_checkpoint(Path(folder), _TRIAL_MODEL)
         own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
         plan = prepare(check_port(load_config({**flags, **_TRIAL, **own}, {})))
-        plan = replace(plan, shipped={file.name: file.read_bytes() for file in model.iterdir()})
-        with open_cluster(plan, progress.console.print) as cluster:
+        with open_cluster(plan.shipping(), progress.console.print) as cluster:
             cluster.start(progress.show)
             return _examine(cluster.controller)
 

@@ -22,6 +22,8 @@ _TOKENIZER_FILES = [
 ]
 _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"]  # With what tokenizers in Python read.
 _CONFIG_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+_NEVER_READ = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".md", ".log"}
+_SMALL_BYTES = 2**26
 
 
 class _NoBar(tqdm):
@@ -55,6 +57,18 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 
 def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
     return _local_folder(name) or _download(name, revision, _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
+
+
+def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_hub: bool) -> set[str]:
+    """What may be read from it, but for the weights. From the hub, only what every node fetches."""
+    patterns = _TOKENIZER_FILES + (_CODE_FILES if with_code else [])
+    if not (only_tokenizer and is_from_hub):  # transformers reads a tokenizer's config.json too, if there is one.
+        patterns += _CONFIG_FILES
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    if with_code and not is_from_hub:  # The checkpoint's own code may read any file beside it.
+        others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix not in _NEVER_READ)
+        files |= {file for file in others if file.stat().st_size <= _SMALL_BYTES}
+    return {str(file.relative_to(folder)) for file in files}
 
 
 def commit_of(name: str, folder: Path) -> str | None:

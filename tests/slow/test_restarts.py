@@ -1,9 +1,12 @@
 """Drains, failing restarts and a frozen controller, in a real cluster on the simulated engine."""
 
 import os
+import re
 import signal
 import socket
+import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -11,7 +14,7 @@ import pytest
 
 from kvrelay.benchmarks.random_model import write_checkpoint
 from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, member, survivors, wait_for, wait_for_restart, wait_until_idle, workers
+from tests.clients import Stream, kvrelay, member, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
 FLAGS = "--engine sim --disagg always --worker-timeout-s 4 --drain-timeout-s 120 --sim-prefill-tokens-per-s 1000"
 SCRIPT = " ".join(map(str, range(100)))
@@ -30,6 +33,11 @@ def server(model):
 
 def scripted(server, **body):
     return Stream(server, sim_output=SCRIPT, max_tokens=1000, **body)
+
+
+def private_folder(server):
+    raylet = next(process for process in server.processes() if process.name() == "raylet")
+    return Path(re.search(r"=(/\S*?/kvrelay-\w+)/\S*sockets", " ".join(raylet.cmdline()))[1])
 
 
 def logged(server, words):
@@ -83,15 +91,18 @@ def test_a_stream_waits_for_a_restart_when_every_worker_is_dead(server):
         wait_for_restart(server, worker)
 
 
-def test_a_restart_that_fails_is_logged_and_tried_again(server, model):
+def test_a_restart_that_fails_says_why_and_is_tried_again(server, model):
     old, tokenizer = member(server, "w0"), model / "tokenizer.json"
     hidden = tokenizer.rename(model / "hidden")
+    next(private_folder(server).glob("r/session_latest/kvrelay/*/*/tokenizer.json")).unlink()  # The node's copy.
     os.kill(old["pid"], signal.SIGKILL)
     wait_for(lambda: logged(server, "w0 failed to restart") >= 2, 120)
     assert member(server, "w0")["state"] in ("lost", "starting")
+    assert f"Cannot read {tokenizer}" in member(server, "w0")["problem"]
     assert scripted(server).read().text == SCRIPT
     hidden.rename(tokenizer)
-    assert wait_for_restart(server, old)["restarts"] >= old["restarts"] + 3
+    new = wait_for_restart(server, old)
+    assert new["restarts"] >= old["restarts"] + 3 and new["problem"] is None
 
 
 def test_a_frontend_whose_port_was_taken_gets_it_back(server):
@@ -154,6 +165,21 @@ def test_with_its_controller_dead_the_command_still_drains_and_ends_long_request
         server.process.send_signal(signal.SIGINT)
         assert "shut down before the reply was finished" in endless.read().chunks[-1]["error"]["message"]
         assert server.process.wait(60) == 0 and not survivors(processes)
+
+
+def test_scaling_down_gives_up_a_frozen_worker_although_it_seems_the_busiest(model):
+    with serve(
+        str(model), *["--engine", "sim", "--prefill", "0", "--decode", "3", "--worker-timeout-s", "20"]
+    ) as server:
+        stream = Stream(server, max_tokens=30_000).read(2)
+        frozen = wait_for(lambda: next((worker for worker in workers(server) if worker["running"]), None))
+        time.sleep(1)  # For the controller to hear of the stream too.
+        psutil.Process(frozen["pid"]).suspend()
+        healthy = {worker["pid"] for worker in workers(server)} - {frozen["pid"]}
+        kvrelay("scale", "--port", str(httpx.URL(server.url).port), "--decode", "1")
+        [left] = workers(server)
+        assert left["pid"] in healthy and left["restarts"] == 0
+        stream.close()
 
 
 @pytest.mark.parametrize("name", ["raylet", "gcs_server"])

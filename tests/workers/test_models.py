@@ -104,6 +104,16 @@ def test_experts_load_as_published_and_as_transformers_stacks_them(name, publish
     assert torch.equal(*logits)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt-2", "gemma 3"])
+def test_a_loaded_model_does_not_change_with_its_file(name, tmp_path):
+    save_random(tmp_path, *(NATIVE | GENERIC)[name])
+    model, file = load(tmp_path), tmp_path / "model.safetensors"
+    before = next(paged_logits(model))[1].clone()
+    with file.open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert torch.equal(next(paged_logits(model))[1], before)
+
+
 @pytest.mark.parametrize("kept", ["model.embed_tokens.weight", "lm_head.weight"])
 def test_tied_embeddings_load_under_either_name(kept, tmp_path):
     stock = save_random(tmp_path, *NATIVE["llama"])

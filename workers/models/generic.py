@@ -93,6 +93,8 @@ class GenericLoader:
     def load(self, device: torch.device, dtype: torch.dtype, kernels: Kernels, *, dummy: bool) -> GenericModel:
         with self._refusing():
             module = (self._random(device, dtype) if dummy else self._stored(dtype)).to(device).eval()
+            if device.type == "cpu" and not dummy:
+                _leave_the_files(module)
             generator = torch.Generator().manual_seed(0)
             tokens = torch.randint(module.config.get_text_config().vocab_size, (2, 10), generator=generator)
             run = partial(module, input_ids=tokens.to(device), use_cache=False)
@@ -138,6 +140,12 @@ class GenericLoader:
         except Exception as error:  # Hundreds of models, each with its own ways to fail.
             detail = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             raise UnsupportedModelError(name, f"it does not run with paged attention ({detail})") from error
+
+
+def _leave_the_files(module: torch.nn.Module) -> None:
+    """A weight that needed no conversion is a view of its mapped file, and would change with that file."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.clone()
 
 
 def _check_against_stock(model: GenericModel, prompts: list[list[int]], stock: Tensor, dtype: torch.dtype) -> None:

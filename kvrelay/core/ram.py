@@ -1,18 +1,22 @@
-"""This machine's memory, as far as its container may use it."""
+"""This machine's memory, as far as this process's control groups let it be used."""
 
+import os
+import re
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import psutil
 
+# Version 2's names, and then version 1's. A group has only one version's.
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
+_HELD_STATS = ("anon", "shmem"), ("total_rss", "total_shmem")  # Unlike cached files, these cannot be reclaimed.
 
-def free_ram() -> int:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # No container limit: no such files, or the word "max".
-        group = Path("/sys/fs/cgroup")
-        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(stats["anon"]))
-    return free
+
+def free_ram(proc: Path = Path("/proc/self")) -> int:
+    """The least that the machine, the process's own group or any group above it has left."""
+    rooms = (room for group in _memory_groups(proc) for room in _rooms(group))
+    return max(0, min([psutil.virtual_memory().available, *rooms]))
 
 
 def own_bytes(pid: int) -> int:
@@ -25,3 +29,42 @@ def own_bytes(pid: int) -> int:
 
 def gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
+
+
+def _memory_groups(proc: Path) -> Iterator[Path]:
+    """The folders of the process's group and its ancestors, as far up as they are mounted."""
+    paths = {}  # By the type of file system.
+    for line in _read(proc / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in _read(proc / "mountinfo").split("\n"):
+        mount, _, source = (part.split(" ") for part in line.partition(" - "))
+        if (own := paths.get(source[0])) is None or (source[0] == "cgroup" and "memory" not in source[-1].split(",")):
+            continue
+        # A container with no cgroup namespace sees the host's name for its group, and that group at the mount point.
+        root, point = PurePosixPath(_unescaped(mount[3])), Path(_unescaped(mount[4]))
+        if own.is_relative_to(root) and ".." not in (below := own.relative_to(root)).parts:
+            yield from (point / group for group in (below, *below.parents))
+        elif root.name == "..":  # Mounted from above the namespace, which hides the names in between.
+            yield point
+
+
+def _rooms(group: Path) -> list[int]:
+    """What is left under each of the group's limits."""
+    stats = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(group / "memory.stat"))}
+    held = max(sum(stats.get(name, 0) for name in names) for names in _HELD_STATS)
+    limits = [int(text) for name in _LIMIT_FILES if (text := _read(group / name).strip()).isdecimal()]  # Or "max".
+    if "hierarchical_memory_limit" in stats:  # Version 1 also gives the limit of ancestors that are not mounted.
+        limits.append(stats["hierarchical_memory_limit"])
+    return [limit - held for limit in limits]
+
+
+def _read(file: Path) -> str:
+    with suppress(OSError):
+        return os.fsdecode(file.read_bytes())
+    return ""
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)

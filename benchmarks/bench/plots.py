@@ -11,7 +11,7 @@ Points = Sequence[tuple[float, float]]
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _HEIGHT = 520, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 498, 12, 254
+_LEFT, _RIGHT, _TOP, _BOTTOM = 86, 486, 12, 254  # With room for a tick of 1,000,000.
 
 
 @dataclass(frozen=True, slots=True)

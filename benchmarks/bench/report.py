@@ -25,17 +25,22 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max
        padding: 0 1em; overflow-wrap: break-word }
 h2 { margin: 1.6em 0 .5em; font-size: 1.2em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
-th, td { padding: .25em .9em; border-bottom: 1px solid #e3e3e3; text-align: right; max-width: 22em }
+th, td { padding: .25em .9em; border-bottom: 1px solid #e3e3e3; text-align: right; max-width: 22em;
+         vertical-align: top }
 th:first-child, th.run { text-align: left }
-tbody th { font-weight: normal; white-space: nowrap }
+tbody th { font-weight: normal }
 .differs { background: #fff6dd }
-.key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .4em }
+.name { display: inline-flex; align-items: baseline; max-width: 100% }
+.name > :last-child { min-width: 0 }
+.key { flex: none; width: .8em; height: .8em; border-radius: 50%; margin-right: .4em }
 .remark { background: #fff6dd; border-left: 4px solid #e69f00; padding: .4em .8em; margin: .4em 0 }
-.legend > span { margin-right: 1.4em }
+.legend { display: flex; flex-wrap: wrap; gap: .2em 1.4em }
 figure { display: inline-block; width: 520px; max-width: 100%; margin: .6em 1em .6em 0 }
 figcaption { font-weight: 600 }
 </style>
-{% macro name(i) %}<span class="key" style="background: {{ colour(i) }}"></span>{{ runs[i].label }}{% endmacro %}
+{% macro name(i) %}
+<span class="name"><span class="key" style="background: {{ colour(i) }}"></span><span>{{ runs[i].label }}</span></span>
+{%- endmacro %}
 {% macro by_run(rows, mark) %}
 <table>
 <thead><tr><th></th>{% for run in runs %}<th>{{ name(loop.index0) }}</th>{% endfor %}</tr></thead>
@@ -64,7 +69,7 @@ figcaption { font-weight: 600 }
 </tbody>
 </table>
 <h2>Plots</h2>
-<p class="legend">{% for run in runs %}<span>{{ name(loop.index0) }}</span> {% endfor %}</p>
+<p class="legend">{% for run in runs %}{{ name(loop.index0) }}{% endfor %}</p>
 {% for title, svg in plots.items() %}<figure><figcaption>{{ title }}</figcaption>{{ svg }}</figure>{% endfor %}
 <h2>Settings</h2>
 {{ by_run(settings, true) }}

@@ -63,7 +63,7 @@ class Call:
         try:
             self.local_port = writer.get_extra_info("sockname")[1]
             writer.write(
-                b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+                b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
             )
             parser = httptools.HttpResponseParser(response)
             while not response.complete and (data := await reader.read(2**16)):

@@ -7,6 +7,7 @@ import pytest
 
 from kvrelay.benchmarks.bench.runs import encode_run, read_run
 from kvrelay.benchmarks.results import summarize
+from tests.browsers import chromium
 from tests.cli.scripted import kvrelay
 
 VERSION_1 = Path(__file__).with_name("run_v1.json")  # Users have such files. Never change it.
@@ -56,3 +57,28 @@ def test_the_report_plots_every_run_fetches_nothing_and_keeps_labels_as_text(tmp
     assert not any(tag == "script" or {"src", "href"} & attributes.keys() for tag, attributes in elements)
     curves = [attributes["stroke"] for tag, attributes in elements if tag == "path" and "stroke-width" in attributes]
     assert len(curves) == 2 * [tag for tag, _ in elements].count("svg") == 12 and len(set(curves)) == 2
+
+
+SPILLING = """() => [...document.querySelectorAll("th, td, .name, .remark, svg text")].filter((element) => {
+    const range = document.createRange();
+    range.selectNodeContents(element);
+    const text = range.getBoundingClientRect(), box = (element.closest("svg") ?? element).getBoundingClientRect();
+    return text.width > 0 && (text.left < box.left - 1 || text.right > box.right + 1);
+}).map((element) => element.textContent)"""
+
+
+def test_long_labels_and_large_figures_stay_in_their_places(tmp_path):
+    slow = [
+        {name: 3000 * value if name.endswith("_ms") else value for name, value in request.items()}
+        for request in json.loads(VERSION_1.read_text())["requests"]
+    ]
+    words = variant(tmp_path / "words.json", label="two prefill and six decode workers, " * 4, requests=slow)
+    word = variant(tmp_path / "word.json", label="no_space_" * 20, settings={"x" * 99: "y" * 99}, warnings=["Odd."])
+    kvrelay("bench", "compare", words, word, "--html", report := tmp_path / "report.html")
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(report.as_uri())
+        for width in (1200, 400):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate(SPILLING) == []
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -20,7 +20,7 @@ def through(cluster, index, path, body=None, **headers):
 
     async def send():
         transport = httpx.ASGITransport(cluster.frontends[index].replica.app)
-        async with httpx.AsyncClient(transport=transport, base_url="http://frontend", headers=headers) as http:
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers) as http:
             return await (http.get(path) if body is None else http.post(path, json=body))
 
     return cluster.on_loop(send())

@@ -1,18 +1,16 @@
 """The status page, in headless Chromium."""
 
 import json
-import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kvrelay.core import wire
+from tests.browsers import chromium
 from tests.clients import wait_for
 from tests.monitoring.scrapes import Scrape, complete, each_verdict
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;<b>bold</b> é🌊'
 
 expect.set_options(timeout=30_000)
@@ -20,10 +18,8 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not CHROMIUM:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE.split())
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`make chaos`: checks every reply of a real cluster of simulated workers, under overload and under random faults."""
+"""`make chaos`: checks every reply of real clusters under overload, faults, a greedy client and changed files."""
 
 import argparse
 import asyncio
@@ -8,18 +8,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 import uvloop
 
+from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
-from kvrelay.benchmarks.chaos.report import Report, Tally
+from kvrelay.benchmarks.chaos.report import Findings, Report, Tally
 from kvrelay.benchmarks.random_model import write_checkpoint
 from kvrelay.benchmarks.server import Server, serve
 
+_BYTES = {"vocab_size": 256}  # The config of a model whose tokens are bytes.
 _WORKER_TIMEOUT_S = 5
 # Small pools, so that both sides fill, and a capacity of which one client process can offer ten times.
 _FLAGS = (
@@ -118,34 +121,69 @@ def _unsettled(members: list[dict[str, Any]]) -> list[str]:
     return [it["id"] for it in members if it["state"] != "ready" or it.get("running") or it.get("waiting")]
 
 
-async def _run(server: Server, options: argparse.Namespace) -> Report:
+async def _run(server: Server, folder: Path, options: argparse.Namespace) -> Report:
     run = _Run(server, options.seed)
     await run.overload()
+    changed_files.spoil_tokenizer(folder)  # Whatever restarts from here on must still use the original.
     await run.storm(options.requests, options.fault_interval_s)
     await run.settle()
     return run.report
 
 
+def _faults(folder: Path, options: argparse.Namespace) -> Findings:
+    with _serve(write_checkpoint(folder, _BYTES), _FLAGS, options.log) as server:
+        report = uvloop.run(_run(server, folder, options))
+    report.exit_status = server.process.returncode
+    return report
+
+
+def _greed(folder: Path, options: argparse.Namespace) -> Findings:
+    with _serve(write_checkpoint(folder, _BYTES), greedy.FLAGS, options.log) as server:
+        return uvloop.run(greedy.run_greed(server, options.greed_s, options.seed))
+
+
+def _weights(folder: Path, options: argparse.Namespace) -> Findings:
+    weights = changed_files.write_model(folder)
+    with _serve(folder, changed_files.FLAGS, options.log) as server:
+        return changed_files.run_changed_weights(server, weights)
+
+
+@contextmanager
+def _serve(folder: Path, flags: str, log: Path | None) -> Iterator[Server]:
+    with serve(str(folder), *flags.split()) as server:
+        try:
+            yield server
+        finally:
+            if log:
+                with log.open("a") as kept:
+                    kept.write(server.log.read_text())
+
+
+_PARTS = {"faults": _faults, "greed": _greed, "weights": _weights}  # Each has a cluster and a model of its own.
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=_PARTS, help="run one part")
     parser.add_argument("--requests", type=int, default=10_000, help="under faults; the burst's come on top")
     parser.add_argument("--fault-interval-s", type=float, default=3, help="the mean time between faults")
+    parser.add_argument("--greed-s", type=float, default=8, help="how long each kind of greed lasts")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--log", type=Path, help="where to keep the cluster's log")
+    parser.add_argument("--log", type=Path, help="where to keep the clusters' logs")
     options = parser.parse_args()
-    if options.requests < _SAMPLES or not options.fault_interval_s > 0:
-        parser.error(f"--requests must be at least {_SAMPLES}, and --fault-interval-s above 0")
-    with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), {"vocab_size": 256})
-        with serve(folder, *_FLAGS.split()) as server:
-            try:
-                report = uvloop.run(_run(server, options))
-            finally:
-                if options.log:
-                    options.log.write_text(server.log.read_text())
-    report.exit_status = server.process.returncode
-    print(report.text())
-    return 1 if report.failures() else 0
+    if options.requests < _SAMPLES or not (options.fault_interval_s > 0 and options.greed_s > 0):
+        parser.error(f"--requests must be at least {_SAMPLES}, and --fault-interval-s and --greed-s above 0")
+    if options.log:
+        options.log.write_text("")
+    failures = []
+    for name in [options.only] if options.only else _PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            findings = _PARTS[name](Path(folder), options)
+        for title, lines in findings.sections().items():
+            print(title, *lines, sep="\n  ", flush=True)
+        failures += findings.failures()
+    print("\n".join(f"FAILED: {failure}" for failure in failures) or "PASSED")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import httptools
 import msgspec
@@ -18,6 +18,10 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyz      é字"
 _PREFIXES = [f"System prompt {index}. " * 6 for index in range(8)]
 
 
+def http_post(path: str, body: bytes) -> bytes:
+    return b"POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (path.encode(), len(body), body)
+
+
 @dataclass(slots=True)
 class Call:
     """The model's tokens are bytes, so the usage that is due is known too."""
@@ -25,6 +29,7 @@ class Call:
     prompt: str
     script: str
     leave_after_s: float | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # Further ones of its body.
 
     verdict: Verdict = "broken"
     detail: str = ""
@@ -57,14 +62,12 @@ class Call:
         return self
 
     async def _exchange(self, port: int, response: "_Response") -> None:
-        fields = {"prompt": self.prompt, "sim_output": self.script, "max_tokens": 256}
+        fields = {"prompt": self.prompt, "sim_output": self.script, "max_tokens": 256} | self.fields
         body = msgspec.json.encode(fields | {"stream": True, "stream_options": {"include_usage": True}})
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         try:
             self.local_port = writer.get_extra_info("sockname")[1]
-            writer.write(
-                b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
-            )
+            writer.write(http_post("/v1/completions", body))
             parser = httptools.HttpResponseParser(response)
             while not response.complete and (data := await reader.read(2**16)):
                 parser.feed_data(data)

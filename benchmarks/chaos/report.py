@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
@@ -11,6 +12,15 @@ MAX_GROWTH_MIB = 4.0
 _MIN_ANSWERED = 0.99  # Some workers are always up, so errors must be rare.
 _MIN_OVERLOAD = 9.0
 _SHOWN_PROBLEMS = 10
+
+
+class Findings(Protocol):
+    """Of one part of the run."""
+
+    def failures(self) -> list[str]: ...
+
+    def sections(self) -> dict[str, list[str]]:
+        """The lines to print, by title."""
 
 
 @dataclass(slots=True)
@@ -74,8 +84,8 @@ class Report:
         }
         return [failure for failure, happened in checks.items() if happened]
 
-    def text(self) -> str:
-        sections = {
+    def sections(self) -> dict[str, list[str]]:
+        return {
             "Undisturbed": [*self.calm.lines(), f"capacity {self.capacity:.0f} requests/s"],
             "Burst": [
                 *self.burst.lines(),
@@ -89,5 +99,3 @@ class Report:
             ],
             "At the end": [f"{self.pinned} pinned blocks"],
         }
-        lines = [line for title, body in sections.items() for line in (title, *(f"  {it}" for it in body))]
-        return "\n".join([*lines, *([f"FAILED: {failure}" for failure in self.failures()] or ["PASSED"])])

@@ -2,14 +2,19 @@
 
 import asyncio
 import json
+import random
 from collections import Counter
 from dataclasses import replace
 
+import httpx
 import pytest
 
+from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
 from kvrelay.benchmarks.chaos.report import Report, Tally
+from kvrelay.benchmarks.random_model import write_checkpoint
+from tests.threads import sim_cluster
 
 HEAD, END = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", b"0\r\n\r\n"
 
@@ -102,3 +107,52 @@ def test_each_bad_result_fails_the_run(change, words):
     assert GOOD.failures() == []
     [failure] = replace(GOOD, **change).failures()
     assert words in failure
+
+
+SERVED = greedy.Turn(greedy.GREEDS[1], Tally(Counter(right=9)), [0.5], Counter([200, 429]))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"others": Tally(Counter(right=9, error=1))}, "not every other reply"),
+        ({"reply_s": [0.5, 20]}, "waited"),
+        ({"growth_mib": 2000}, "memory grew"),
+        ({"statuses": Counter([200, 500])}, "5xx"),
+        ({"statuses": Counter([400])}, "tested nothing"),
+    ],
+)
+def test_each_bad_result_beside_a_greedy_client_fails_the_run(change, words):
+    assert SERVED.failures() == []
+    [failure] = greedy.GreedReport([SERVED, replace(SERVED, **change)]).failures()
+    assert failure.startswith("with 64 choices") and words in failure
+
+
+def test_a_turn_of_greed_serves_every_kind_of_client_and_ends_early_if_memory_grows(tmp_path):
+    greed = greedy.Greed("two", "/v1/completions", lambda: {"prompt": "a", "max_tokens": 1}, 2, admitted=True)
+    with sim_cluster(
+        write_checkpoint(tmp_path, {"vocab_size": 256}), prefill=0, sim_prefill_tokens_per_s=10**7
+    ) as cluster:
+        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 0, random.Random(0), lambda: 1))
+        assert (turn.others.verdicts, turn.statuses) == ({"right": 4}, {200: 2})
+        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 3600, random.Random(0), lambda: 2000))
+        assert any("memory grew" in failure for failure in turn.failures())
+
+
+def test_a_frontend_that_read_the_spoilt_tokenizer_would_give_wrong_replies(tmp_path):
+    with sim_cluster(write_checkpoint(tmp_path, {"vocab_size": 256}), prefill=0) as cluster:
+        changed_files.spoil_tokenizer(tmp_path)
+        cluster.restart_frontends()  # These read the folder itself, and no pinned copy.
+        assert asyncio.run(Call("p", "Some text").send(cluster.port, 60)).verdict == "wrong"
+
+
+def test_a_reply_that_differs_from_the_first_fails_the_run_with_changed_weights():
+    def reply(token):
+        return httpx.Response(200, json={"choices": [{"token_ids": [token]}], "kvrelay": {"transferred_tokens": 0}})
+
+    answers = iter([*map(reply, (1, 2, 3, 4, 1, 2, 9)), httpx.Response(503)])
+    transport = httpx.MockTransport(lambda _: next(answers))
+    client = changed_files._Client(httpx.Client(base_url="http://localhost", transport=transport))
+    assert not client.check_replies() and client.report.replies == {"right": 2, "wrong": 1, "error": 1}
+    assert len(client.report.failures()) == 4
+    assert changed_files.WeightsReport(Counter(right=9), "a has changed", rejoined=True).failures() == []

@@ -73,9 +73,11 @@ class Importer:
         self._imports[request.key] = _Import(request.key, peer, blocks, first_block, self._clock(), spent_lease)
         self._outbox.to_peers.append((peer, wire.Prefill(request, first_block)))
 
-    def cancel(self, key: RequestKey) -> None:
+    def cancel(self, key: RequestKey) -> bool:
+        """Says whether there was such an import."""
         if pull := self._imports.pop(key, None):
             self._outbox.to_peers.append((pull.peer, wire.Release(key)))
+        return pull is not None
 
     def note_endpoint(self, peer: Peer, endpoint: bytes) -> None:
         self._endpoints[peer] = endpoint

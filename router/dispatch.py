@@ -3,6 +3,7 @@
 import random
 from array import array
 from collections.abc import Callable
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -11,14 +12,10 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import OverloadedError, RequestError, UnavailableError
 from kvrelay.core.hashing import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
-from kvrelay.router.fleet import Booking, Fleet, WorkerView
-from kvrelay.router.flight import Flight
+from kvrelay.router.fleet import Booking, Fleet
+from kvrelay.router.flight import Flight, shared_workers
+from kvrelay.router.losses import Blame
 from kvrelay.router.policy import Policy
-
-# The request itself may be what kills its workers. One that gets on between two losses is probably innocent.
-_MAX_LOSSES_IN_A_ROW = 3
-_MAX_LOSSES = 8
-_PROGRESS_TOKENS = 16
 
 # What one client's request may have waiting for first tokens. Others get their turns in between.
 _SHARE_S = 0.5  # Of prompt work, for each worker.
@@ -75,7 +72,8 @@ class Dispatcher:
         It is added to `group`, whose flights are sent a few at a time.
         """
         self.check_ready()
-        flight = Flight(request, on_tokens, on_error, [] if names is None else names, array("q", request.output))
+        names, arrived_at = [] if names is None else names, group[0].arrived_at if group else self._clock()
+        flight = Flight(request, on_tokens, on_error, names, array("q", request.output), arrived_at, len(group or ()))
         self.hasher.extend(flight.names, request.prompt, request.cache_salt)
         request.names = beside.request.names if beside else b"".join(flight.names)
         flight.beside = beside
@@ -132,6 +130,8 @@ class Dispatcher:
         match message:
             case wire.Outputs(outputs):
                 self._take_step(outputs, worker.heard_at)
+            case wire.Isolated(key) if flight := self._current(key):
+                flight.losses.is_isolated = True
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (flight := self._current(key)) is None:
@@ -213,31 +213,35 @@ class Dispatcher:
                 self._relaunch(flight)
 
     def _rescue(self) -> None:
-        for flight in list(self.flights.values()):
-            if flight.paused or flight.request.id not in self.flights:  # Another's error may have cancelled it.
+        troubled = sorted(filter(self._is_in_trouble, self.flights.values()), key=attrgetter("choice", "arrived_at"))
+        shared = shared_workers(troubled)
+        for flight in troubled:
+            if flight.request.id not in self.flights or not self._is_in_trouble(flight):  # An earlier one's doing.
                 continue
             if (plan := flight.plan) is None:
                 self._relaunch(flight)
-            elif not plan.decode.live:
-                self._migrate(flight, f"Worker {plan.decode.member.id} was lost", blame=not _drained(plan.decode))
-            elif plan.prefill and flight.bookings and not plan.prefill.live:
-                if _drained(plan.prefill):  # It has probably confirmed the hand-off. If not, the decode worker copes.
-                    self._unbook(flight)
-                else:
-                    self._migrate(flight, f"Worker {plan.prefill.member.id} was lost")
-            # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
-            elif plan.decode.heard_at - flight.heard_at > self._config.worker_timeout_s:
+            elif (lost := flight.lost_worker) is None:
                 self._migrate(flight, f"Worker {flight.decode_worker} does not have the request")
+            elif not lost.is_draining:
+                blame = Blame.UNSEEN if flight.request.id in lost.unreported else Blame.SHARED
+                self._migrate(flight, f"Worker {lost.member.id} was lost", blame if lost in shared else Blame.ALONE)
+            elif lost is plan.decode:
+                self._migrate(flight, f"Worker {lost.member.id} was lost", Blame.NONE)
+            else:  # It has probably confirmed the hand-off. If not, the decode worker copes.
+                self._unbook(flight)
 
-    def _migrate(self, flight: Flight, cause: str, *, blame: bool = True) -> None:
+    def _is_in_trouble(self, flight: Flight) -> bool:
+        if (plan := flight.plan) is None:
+            return not flight.paused
+        # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
+        return bool(flight.lost_worker) or plan.decode.heard_at - flight.heard_at > self._config.worker_timeout_s
+
+    def _migrate(self, flight: Flight, cause: str, blame: Blame = Blame.MESSAGES) -> None:
         self._recall(flight)
         flight.migrations += 1
         self.counts.migrations += 1
-        losses = flight.losses
-        losses += [len(flight.output)] * blame
-        stuck = len(losses) >= _MAX_LOSSES_IN_A_ROW and losses[-1] - losses[-_MAX_LOSSES_IN_A_ROW] < _PROGRESS_TOKENS
-        if stuck or len(losses) >= _MAX_LOSSES:
-            self._fail(flight, UnavailableError(f"{cause}, on the last of {len(losses)} tries."))
+        if reason := flight.losses.add(len(flight.output), blame):
+            self._fail(flight, UnavailableError(f"{cause}, {reason}."))
         else:
             self._relaunch(flight)
 
@@ -265,7 +269,7 @@ class Dispatcher:
         So after two losses with no token between them, it waits until every other worker has spoken or is lost too.
         """
         return (
-            flight.losses[-2:] == [len(flight.output)] * 2
+            flight.losses.lengths[-2:] == [len(flight.output)] * 2
             and self._clock() - flight.heard_at < self._config.migration_timeout_s
             and any(worker.heard_at < flight.heard_at for pool in self.fleet.open.values() for worker in pool)
         )
@@ -274,7 +278,11 @@ class Dispatcher:
         request, size = flight.request, self.hasher.block_size
         num_tokens = len(request.prompt) + len(request.output)
         beside = flight.beside.last_plan if flight.beside and not flight.last_plan else None
-        flight.plan = flight.last_plan = plan = self.policy.choose(flight.names, num_tokens, beside)
+        group = flight.group[0].request.id if flight.group else ""
+        request.order = wire.Order(group, flight.choice, self._clock() - flight.arrived_at)
+        request.isolated_tokens = flight.losses.begin_attempt(len(flight.output))
+        plan = self.policy.choose(flight.names, num_tokens, beside, is_suspect=request.isolated_tokens > 0)
+        flight.plan = flight.last_plan = plan
         assert plan is not None, "some worker is open"
         flight.decode_worker = plan.decode.member.id
         hit = plan.depths[(plan.prefill or plan.decode).slot]
@@ -311,7 +319,3 @@ class Dispatcher:
     def _unbook(self, flight: Flight) -> None:
         while flight.bookings:
             self.fleet.unbook(flight.bookings.pop())
-
-
-def _drained(worker: WorkerView) -> bool:
-    return worker.status.draining or worker.member.state == "draining"

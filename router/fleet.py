@@ -39,6 +39,10 @@ class WorkerView:
         """For this router it is, until it has heard from it."""
         return self.member.state == "starting" or (self.member.state == "ready" and not self.status.total_blocks)
 
+    @property
+    def is_draining(self) -> bool:
+        return self.status.draining or self.member.state == "draining"
+
 
 @dataclass(slots=True, eq=False)
 class Booking:

@@ -1,13 +1,15 @@
 """The router's record of a request."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvrelay.core import wire
 from kvrelay.core.errors import RequestError
 from kvrelay.core.hashing import BlockHash
-from kvrelay.router.fleet import Booking
+from kvrelay.router.fleet import Booking, WorkerView
+from kvrelay.router.losses import Losses
 from kvrelay.router.policy import Plan
 
 
@@ -20,6 +22,8 @@ class Flight:
     on_error: Callable[[RequestError], None]
     names: list[BlockHash]  # Of its prompt's blocks.
     output: "array[int]"  # A fifth of a list's size.
+    arrived_at: float  # The same for all the choices of a client's request.
+    choice: int = 0  # Its index in `group`.
     report: wire.Report | None = None  # Known from the first token on.
     prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
     decode_worker: str = ""  # The latest.
@@ -36,4 +40,19 @@ class Flight:
     sent_at: float = 0.0
     token_at: float | None = None  # When its last token came. A pause clears it, as that gap is the client's doing.
     heard_at: float = 0.0  # With no plan, when it lost its last.
-    losses: list[int] = field(default_factory=list)  # The length of its output at each.
+    losses: Losses = field(default_factory=Losses)
+
+    @property
+    def lost_worker(self) -> WorkerView | None:
+        """A worker that it still needs, and that is gone."""
+        if (plan := self.plan) is None:
+            return None
+        if not plan.decode.live:
+            return plan.decode
+        return plan.prefill if plan.prefill and self.bookings and not plan.prefill.live else None
+
+
+def shared_workers(flights: list[Flight]) -> set[WorkerView]:
+    """The workers that these flights have lost, and that had more than one request, of any frontend."""
+    counts = Counter(flight.lost_worker for flight in flights)
+    return {worker for worker, count in counts.items() if worker and max(count, worker.requests) > 1}

@@ -21,6 +21,7 @@ _STALL = 0.25  # For each stream that stands still while its worker computes a p
 _CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
 _HAND_OFF = 0.25  # Decode steps, for the messages of a hand-off.
 _COMING_STREAMS = 2  # An idle decode worker is about to have some, so a long prompt should leave it free.
+_TOGETHER = 4  # Choices stay with their prompt until its worker has at least so many requests more than another.
 
 _POPULARITY_HALF_LIFE_S = 10.0
 _POPULAR_PREFIXES = 4096
@@ -49,16 +50,27 @@ class Policy:
     def note_holding_time(self, seconds: float) -> None:
         self._holding_s += (seconds - self._holding_s) / 32
 
-    def choose(self, names: Sequence[BlockHash], num_tokens: int, beside: Plan | None = None) -> Plan | None:
-        """None if no worker takes requests. `beside` is the plan of another choice for the same prompt."""
+    def choose(
+        self, names: Sequence[BlockHash], num_tokens: int, beside: Plan | None = None, *, is_suspect: bool = False
+    ) -> Plan | None:
+        """None if no worker takes requests. `beside` is the plan of another choice for the same prompt.
+
+        A request that is suspected of killing workers gets only one, and the one with the fewest others.
+        """
         fleet = self._fleet
         decoders = fleet.open["decode"] or fleet.open["prefill"]
         prefillers = fleet.open["prefill"] if fleet.open["decode"] and self._disagg != "never" else []
         if not decoders:
             return None
-        if beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
-            prefill = beside.prefill if self._disagg == "always" else None
-            return Plan(beside.decode, prefill, [(num_tokens - 1) // self._block_size] * len(beside.depths))
+        if is_suspect:
+            decoders, prefillers = [decoders[self._lowest([worker.requests for worker in decoders])]], []
+        elif beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
+            decode, has_prompt = self._for_further_choice(decoders, beside.decode, names, num_tokens)
+            if has_prompt:
+                prefill = beside.prefill if self._disagg == "always" else None
+                slots = max(len(beside.depths), decode.slot + 1)
+                return Plan(decode, prefill, [(num_tokens - 1) // self._block_size] * slots)
+            decoders = [decode]
         if self._mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
@@ -74,6 +86,26 @@ class Policy:
             if len(self._popularity) > _POPULAR_PREFIXES:
                 self._popularity.popitem(last=False)
         return Plan(decode, prefill, depths)
+
+    def _for_further_choice(
+        self, decoders: list[WorkerView], first: WorkerView, names: Sequence[BlockHash], num_tokens: int
+    ) -> tuple[WorkerView, bool]:
+        """Its decode worker, and whether that has the prompt or is getting it. `first` has the first choice."""
+        fewest = min(worker.requests for worker in decoders)
+        if first.requests == fewest or first.requests < min(fewest + _TOGETHER, first.status.max_running):
+            return first, True
+        full = (num_tokens - 1) // self._block_size
+        depths, crowding_s = self._fleet.index.match(names[:full]), _CROWDING * self._fleet.step_s
+
+        def has_prompt(worker: WorkerView) -> bool:
+            return worker is first or depths[worker.slot] == full > 0
+
+        def cost(worker: WorkerView) -> tuple[bool, float]:
+            work_s = (num_tokens - depths[worker.slot] * self._block_size) * worker.token_s
+            copy_s = 0.0 if has_prompt(worker) else max(_COMPUTE * work_s, _TOGETHER * crowding_s)
+            return worker.requests >= worker.status.max_running, worker.requests * crowding_s + copy_s
+
+        return (best := min(decoders, key=cost)), has_prompt(best)
 
     def _cheapest(
         self,

@@ -69,6 +69,7 @@ class Node:
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.
+        self.guides_behind = deque()  # For the test to answer.
         self._rig = rig
         self._guides_wanted = deque()
 
@@ -98,6 +99,9 @@ class Node:
 
     def make_guide(self, sequence):
         self._guides_wanted.append(sequence)
+
+    def advance_guide(self, sequence, token):
+        self.guides_behind.append((sequence, token))
 
     def drop_guide(self, sequence):
         pass
@@ -152,8 +156,10 @@ class Rig:
         self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, guides)
         return self.nodes[name]
 
-    def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", **params):
+    def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), **params):
+        """`order` is the group, the choice's index and the age."""
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
+        request.order = wire.Order(*order)
         self.tokens[name] = list(output)
         self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via)))
 

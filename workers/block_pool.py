@@ -33,6 +33,13 @@ class BlockPool:
     def num_cached(self) -> int:
         return len(self._cached)
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def num_unpinned(self, blocks: Iterable[int]) -> int:
+        """Of cached blocks: how many count as free until they are pinned."""
+        return sum(map(self._cached.__contains__, blocks))
+
     def match(self, hashes: Iterable[BlockHash]) -> list[int]:
         """The blocks of the longest known prefix. Pins nothing."""
         blocks = []
@@ -44,7 +51,7 @@ class BlockPool:
 
     def allocate(self, count: int, prefix: Sequence[int] = ()) -> list[int] | None:
         """Pins `prefix` and `count` more blocks and returns them all, or does nothing if they do not fit."""
-        if count + sum(block in self._cached for block in prefix) > self.num_free:
+        if count + self.num_unpinned(prefix) > self.num_free:
             return None
         self.retain(prefix)
         fresh = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]

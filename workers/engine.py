@@ -10,26 +10,22 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kvrelay.core import wire
-from kvrelay.core.wire import FinishReason, Output, Report, RequestKey, Token
+from kvrelay.core.wire import Output, Report, RequestKey, Token
 from kvrelay.kvtransfer.exports import Exporter
 from kvrelay.kvtransfer.handoff import Identity, Outbox
 from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.workers.grammar_waits import GrammarWaits
+from kvrelay.workers.isolation import Isolation
 from kvrelay.workers.meter import Speeds
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import NO_ROW, Sequence
+from kvrelay.workers.sequence import Sequence
 from kvrelay.workers.step import Chunk, Ending, Guide, Histories, Outcome, Step, StepResult
+from kvrelay.workers.stream import Stream
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class _Stream:
-    """A request that a frontend is waiting on."""
-
-    sequence: Sequence
-    report: Report | None = None  # Known from the first token on.
-    first_token_at: float = 0.0
 
 
 @dataclass(slots=True)
@@ -37,6 +33,8 @@ class EngineOutbox(Outbox):
     outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
     arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
     guides_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `guide_made`.
+    # Each is to take the token, if there is one, and work out its next mask. Answered with `guide_advanced`.
+    guides_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
     guides_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
 
@@ -54,9 +52,11 @@ class Engine:
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
-        self._streams: dict[RequestKey, _Stream] = {}
+        self._streams: dict[RequestKey, Stream] = {}
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
+        self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.guides_behind)
+        self.isolation = Isolation(scheduler, clock)
 
     @property
     def is_idle(self) -> bool:
@@ -71,7 +71,7 @@ class Engine:
         match message:
             case wire.Submit(request, prefill) if request.key not in self._streams:
                 sequence = Sequence(request, sender, self.clock(), source=prefill)
-                self._streams[request.key] = _Stream(sequence)
+                self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
@@ -122,7 +122,13 @@ class Engine:
         elif self._is_prefill(sequence):
             self._refuse_prefill(sequence, guide)
         else:
-            self._finish(sequence, guide)
+            self._finish(self._streams[sequence.request.key], guide)
+
+    def guide_advanced(self, sequence: Sequence) -> None:
+        if token := self._grammar_waits.token_of(sequence):
+            stream = self._streams[sequence.request.key]
+            self._emit(stream, (token,), stream.report_local_prompt())
+        self._grammar_waits.end(sequence)
 
     def tick(self) -> None:
         """Sends heartbeats and applies timeouts. Call it several times per timeout."""
@@ -132,16 +138,19 @@ class Engine:
 
     def start_imports(self) -> None:
         """Reserves room for waiting prompts, and only then asks their prefill workers for them."""
-        while sequence := self.scheduler.reserve_import():
+        scheduler, now = self.scheduler, self.clock()
+        reserved = scheduler.reserve_imports(now)
+        self._follow_preemptions()
+        for sequence in reserved:
             assert sequence.source is not None
-            self._importer.start(sequence.source, sequence.request, list(sequence.blocks), sequence.num_published)
+            request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
+            self._importer.start(sequence.source, request, list(sequence.blocks), sequence.num_published)
 
     def start_step(self) -> Step:
-        step = self.scheduler.schedule()
-        for key, sequence in list(self._prefills.items()):
-            if sequence.started_at is not None and not sequence.blocks:
-                self._exporter.revoke(key, "the prefill worker preempted it")
-                self._end_prefill(key)
+        if self.isolation.holds_steps():
+            return ()
+        step = self.scheduler.schedule(self.clock())
+        self._follow_preemptions()
         if step and len(self.scheduler.in_flight) == 1:
             self._note_step_began()
         return step
@@ -150,7 +159,7 @@ class Engine:
         """For sampling the newest step. None while that depends on a token which the step before has yet to bring."""
         histories = {}
         for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
-            if chunk.samples and sequence.needs_history and sequence.row != NO_ROW:
+            if chunk.samples and sequence.needs_history and not sequence.discards:
                 if chunk.end > len(sequence.tokens):
                     return None
                 histories[chunk.row] = sequence
@@ -158,23 +167,28 @@ class Engine:
 
     def finish_step(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight. What it has for a sequence that has ended is dropped."""
-        self._measure_step(result)
-        step, sequences = self.scheduler.update()
-        for chunk, sequence, outcome in zip(step, sequences, result.outcomes, strict=True):
-            if sequence.row == NO_ROW:
+        scheduler, waits = self.scheduler, self._grammar_waits
+        seconds = self.clock() - self.step_began_at
+        self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
+        if result.late_rows:
+            waits.begin_for_late_masks(result.late_rows)
+        for chunk, sequence, outcome in zip(*scheduler.update(), result.outcomes, strict=True):
+            if sequence.num_computed < chunk.end:
                 self.milestones += not sequence.blocks
                 continue
             if outcome.scores:
                 sequence.prompt_scores += outcome.scores
             if self._prefills and self._is_prefill(sequence):
                 self._export(sequence, chunk, outcome)
-            elif outcome.ending:
-                self._finish(sequence, outcome.ending, self._report_local_prompt(sequence))
             elif chunk.samples:
-                self._emit(sequence, outcome.tokens, self._report_local_prompt(sequence))
-                if chunk.lookahead and sequence.row != NO_ROW:
-                    self.scheduler.settle_lookahead(sequence)
-        if self.scheduler.in_flight:
+                stream = self._streams[sequence.request.key]
+                if outcome.ending:
+                    self._finish(stream, outcome.ending, stream.report_local_prompt())
+                elif not (sequence.guide and waits.begin_if_slow(sequence, outcome.tokens[0])):
+                    self._emit(stream, outcome.tokens, stream.report_local_prompt())
+                    if chunk.lookahead and not sequence.discards:
+                        scheduler.settle_lookahead(sequence)
+        if scheduler.in_flight:
             self._note_step_began()
 
     def status(self) -> wire.Status:
@@ -182,7 +196,7 @@ class Engine:
         backlog_tokens, wanted_blocks = scheduler.backlog()
         return wire.Status(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(scheduler.importing) + len(self._compiling),
+            waiting=scheduler.num_waiting + len(self._compiling) + len(self.isolation.waiting),
             total_blocks=pool.num_blocks,
             pinned_blocks=pool.num_pinned,
             cached_blocks=pool.num_cached,
@@ -206,25 +220,12 @@ class Engine:
             if sequence.started_at is None:
                 sequence.started_at = now
 
-    def _measure_step(self, result: StepResult) -> None:
-        step, sequences = self.scheduler.in_flight[0]
-        prompts = [(c.end - c.start, s.num_output) for c, s in zip(step, sequences, strict=True) if not c.decodes]
-        decodes, prompt_tokens = len(step) - len(prompts), sum(count for count, _ in prompts)
-        recomputed = sum(count for count, num_output in prompts if num_output)
-        # Routers predict the time between tokens, so a step that gives each stream several counts as several.
-        rounds = max(1, *(len(outcome.tokens) for outcome in result.outcomes)) if step[0].lookahead else 1
-        seconds = self.clock() - self.step_began_at
-        self._speeds.add_steps(rounds, seconds, result.seconds, decodes, prompt_tokens, recomputed)
-        if decodes:
-            self._speeds.work.room += rounds * self.scheduler.share_in_use()
-        self.milestones += prompt_tokens > 0
-
     def _take_prefill(self, sequence: Sequence) -> None:
         # After a change of roles, two workers could each fill their pool with room for what the other is to compute.
         if self.scheduler.importing:
             self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
         else:
-            sequence.max_length = len(sequence.tokens) + 1
+            sequence.max_length, sequence.limit = len(sequence.tokens) + 1, len(sequence.tokens)
             self._prefills[sequence.request.key] = sequence
             self._take(sequence)
 
@@ -238,9 +239,13 @@ class Engine:
             self.outbox.guides_wanted.append(sequence)
 
     def _queue(self, sequence: Sequence) -> None:
-        if sequence.exhausted:
-            sequence.source = None  # A hand-off must bring a token.
-        self.scheduler.add(sequence)
+        # A hand-off must bring a token, and its guide takes that token on this thread.
+        if sequence.exhausted or (sequence.num_output and self._grammar_waits.is_slow(sequence)):
+            sequence.source = None
+        if sequence.request.isolated_tokens > 0:
+            self.isolation.add(sequence)
+        else:
+            self.scheduler.add(sequence)
 
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
@@ -252,9 +257,8 @@ class Engine:
         elif outcome.ending:
             self._refuse_prefill(sequence, outcome.ending)
         else:
-            first = wire.FirstToken(
-                outcome.tokens[0], sequence.cached_tokens, self._ms_since(sequence.started_at), sequence.prompt_scores
-            )
+            prefill_ms = sequence.running_ms(self.clock())
+            first = wire.FirstToken(outcome.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
             self._exporter.offer(key, sequence.blocks, first)
             self._end_prefill(key)
 
@@ -262,6 +266,15 @@ class Engine:
         """The decode worker then computes the prompt itself, and tells the frontend how it ends."""
         self._exporter.revoke(sequence.request.key, ending.error or "it has no token to generate")
         self._end_prefill(sequence.request.key)
+
+    def _follow_preemptions(self) -> None:
+        while self.scheduler.preempted:
+            key = (sequence := self.scheduler.preempted.popleft()).request.key
+            if self._is_prefill(sequence):
+                self._exporter.revoke(key, "the prefill worker preempted it")
+                self._end_prefill(key)
+            elif self._importer.cancel(key):
+                self._streams[key].report = None
 
     def _follow_imports(self) -> None:
         while self._importer.events:
@@ -271,22 +284,17 @@ class Engine:
             sequence = stream.sequence
             match event:
                 case FirstTokenArrived(_, first, peer):
-                    sequence.cached_tokens, sequence.prompt_scores = first.cached_tokens, first.prompt_scores
-                    report = self._open_report(stream, first.prefill_ms)
-                    report.prefill_worker, report.transport = peer.id, self._transport
-                    self._emit(sequence, (first.token,), report)
+                    self._emit(stream, (first.token,), stream.report_remote_prompt(first, peer, self._transport))
                 case Imported():
-                    assert stream.report is not None
-                    stream.report.transferred_tokens = len(sequence.tokens) - 1 - sequence.num_computed
-                    stream.report.transfer_ms = self._ms_since(stream.first_token_at)
-                    self._speeds.link.add(stream.report.transferred_tokens, stream.report.transfer_ms / 1000)
+                    report = stream.report_transfer()
+                    tokens, seconds = report.transferred_tokens, report.transfer_ms / 1000
+                    self._speeds.link.add(tokens, seconds)
                     self._transfers.done += 1
-                    token_bytes = self.block_bytes / self.scheduler.block_size
-                    self._transfers.bytes += int(stream.report.transferred_tokens * token_bytes)
-                    self._transfers.seconds += stream.report.transfer_ms / 1000
+                    self._transfers.bytes += int(tokens * self.block_bytes / self.scheduler.block_size)
+                    self._transfers.seconds += seconds
                     self.milestones += 1
                     self.scheduler.finish_import(sequence)
-                    self._send(sequence, [], report=stream.report)
+                    self.outbox.outputs[sequence.owner].append(stream.output([], report))
                 case Failed(key, reason):
                     about = {"request_id": key[0]}
                     logger.warning("A hand-off failed, so its prompt is computed here: %s", reason, extra=about)
@@ -294,59 +302,15 @@ class Engine:
                     stream.report = None
                     self.scheduler.abandon_import(sequence)
 
-    def _report_local_prompt(self, sequence: Sequence) -> Report | None:
-        """The report to send with a token that was chosen here, if it has changed."""
-        stream = self._streams[sequence.request.key]
-        if stream.report is None:
-            return self._open_report(stream, self._ms_since(sequence.started_at))
-        if stream.report.cached_tokens == sequence.cached_tokens:
-            return None
-        stream.report.cached_tokens = sequence.cached_tokens  # A preemption cost it part of its hit.
-        return stream.report
+    def _emit(self, stream: Stream, tokens: tuple[Token, ...], report: Report | None) -> None:
+        self.outbox.outputs[stream.sequence.owner].append(output := stream.take(tokens, report))
+        if output.finish:
+            self._end(stream.sequence)
 
-    def _open_report(self, stream: _Stream, prefill_ms: float) -> Report:
-        queue_ms = max(0.0, self._ms_since(stream.sequence.arrived_at) - prefill_ms)
-        stream.first_token_at = self.clock()
-        if not stream.sequence.num_output:  # It has not moved here, nor had a first token from a hand-off that failed.
-            self._speeds.work.first_tokens += 1
-            self._speeds.work.first_token_s += stream.first_token_at - stream.sequence.arrived_at
-        stream.report = Report(stream.sequence.cached_tokens, queue_ms, prefill_ms)
-        return stream.report
-
-    def _emit(self, sequence: Sequence, tokens: tuple[Token, ...], report: Report | None) -> None:
-        """Sends the tokens up to the one that ends the request, if any does."""
-        taken = []
-        for token in tokens:
-            if (ending := sequence.append(token.id)) and ending.error:
-                sequence.tokens.pop()
-            else:
-                taken.append(token)
-            if ending:
-                self._send(sequence, taken, finish=ending.finish, report=report, error=ending.error)
-                self._end(sequence)
-                return
-        self._send(sequence, taken, report=report)
-
-    def _finish(self, sequence: Sequence, ending: Ending, report: Report | None = None) -> None:
+    def _finish(self, stream: Stream, ending: Ending, report: Report | None = None) -> None:
         """Ends a stream with no further token."""
-        self._send(sequence, [], finish=ending.finish, report=report, error=ending.error)
-        self._end(sequence)
-
-    def _send(
-        self,
-        sequence: Sequence,
-        tokens: list[Token],
-        *,
-        finish: FinishReason | None = None,
-        report: Report | None = None,
-        error: str | None = None,
-    ) -> None:
-        output = Output(
-            sequence.request.key, sequence.num_output - len(tokens), tokens, finish, report and copy(report), error
-        )
-        if output.position == 0 and sequence.request.params.score_prompt:
-            output.prompt_scores = sequence.prompt_scores
-        self.outbox.outputs[sequence.owner].append(output)
+        self.outbox.outputs[stream.sequence.owner].append(stream.output([], report, ending))
+        self._end(stream.sequence)
 
     def _end(self, sequence: Sequence) -> None:
         del self._streams[sequence.request.key]
@@ -359,12 +323,9 @@ class Engine:
 
     def _drop(self, sequence: Sequence) -> None:
         self.milestones += 1
-        if sequence in self._compiling:
-            self._compiling.remove(sequence)
+        if sequence in self._compiling or self._grammar_waits.end(sequence):
+            self._compiling.discard(sequence)
             self.outbox.guides_unwanted.append(sequence)
-        else:
+        self.isolation.discard(sequence)
+        if sequence.queue is not None:
             self.scheduler.remove(sequence)
-
-    def _ms_since(self, moment: float | None) -> float:
-        assert moment is not None
-        return (self.clock() - moment) * 1000

@@ -73,6 +73,11 @@ class Feed:
         outbox = engine.outbox
         messages += [(owner, wire.Outputs(outputs)) for owner, outputs in outbox.outputs.items()]
         messages += outbox.replies
+        if notices := engine.isolation.notices:
+            messages += notices
+            notices.clear()
+        if engine.isolation.quiet_until > now:
+            self.due_at = min(self.due_at, engine.isolation.quiet_until)
         outbox.outputs.clear()
         outbox.replies.clear()
         if now >= self._next_progress:

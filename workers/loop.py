@@ -16,6 +16,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 import zmq
+from msgspec.structs import replace
 
 from kvrelay.core import sockets, wire
 from kvrelay.core.screening import fault_in
@@ -25,7 +26,8 @@ from kvrelay.workers.engine import Engine
 from kvrelay.workers.guides import GuideMaker, MatcherGuide
 from kvrelay.workers.probe import Probe
 from kvrelay.workers.sequence import Sequence
-from kvrelay.workers.step import Ending, Histories, Step, StepRunner
+from kvrelay.workers.step import Ending, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.step_masks import StepMasks
 from kvrelay.workers.turn import Turn
 
 logger = logging.getLogger(__name__)
@@ -67,7 +69,7 @@ class WorkerLoop:
         self._model_thread = model_thread
         self._result_thread = ThreadPoolExecutor(1, "results")
         self._guides = guides
-        self._guides_in_making: dict[Sequence, Future[MatcherGuide | Ending]] = {}
+        self._guide_work: dict[Sequence, Future[MatcherGuide | Ending]] = {}
         self._transport = transport
         self._secret = secret
         self._limits = limits
@@ -144,10 +146,19 @@ class WorkerLoop:
         self._model_thread.submit(self._runner.forward, step).add_done_callback(self._raise_if_failed)
 
     def sample(self, step: Step, histories: Histories) -> None:
-        launched = self._model_thread.submit(self._runner.sample, step, histories)
-        # One job, so that results cannot pass each other on their way to the loop.
-        ended = self._result_thread.submit(lambda: self._call_soon(self._engine.finish_step, launched.result().wait()))
-        ended.add_done_callback(self._raise_if_failed)
+        masks = StepMasks(step, histories, self._guides.step_threads) if histories else None
+
+        def launch() -> tuple[PendingResult, frozenset[int]]:
+            late = masks.wait() if masks else frozenset()
+            ready = {row: it for row, it in histories.items() if row not in late} if late else histories
+            return self._runner.sample(step, ready), late
+
+        def finish() -> None:  # One job, so that results cannot pass each other on their way to the loop.
+            pending, late = launched.result()
+            self._call_soon(self._engine.finish_step, replace(pending.wait(), late_rows=late))
+
+        launched = self._model_thread.submit(launch)
+        self._result_thread.submit(finish).add_done_callback(self._raise_if_failed)
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
         try:
@@ -170,11 +181,15 @@ class WorkerLoop:
         self._transport.forget(endpoint)
 
     def make_guide(self, sequence: Sequence) -> None:
-        self._guides_in_making[sequence] = future = self._guides.submit(sequence.request)
+        self._guide_work[sequence] = future = self._guides.submit(sequence)
+        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+
+    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
+        self._guide_work[sequence] = future = self._guides.advance(sequence, token)
         future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
 
     def drop_guide(self, sequence: Sequence) -> None:
-        if unwanted := self._guides_in_making.get(sequence):
+        if unwanted := self._guide_work.get(sequence):
             unwanted.cancel()
 
     def _receive(self) -> None:
@@ -220,9 +235,13 @@ class WorkerLoop:
             self._call_soon(work.result)
 
     def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
-        del self._guides_in_making[sequence]
-        if not future.cancelled():
-            self._engine.guide_made(sequence, future.result())
+        del self._guide_work[sequence]
+        if future.cancelled():
+            return
+        if (guide := future.result()) is sequence.guide:
+            self._engine.guide_advanced(sequence)
+        else:
+            self._engine.guide_made(sequence, guide)
 
     def _link_to(self, peer: wire.Peer) -> zmq.Socket[bytes]:
         if peer not in self._peers:

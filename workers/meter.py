@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from kvrelay.core.wire import Sample, Work
+from kvrelay.workers.scheduler import ScheduledStep
+from kvrelay.workers.step import StepResult
 
 _HALF_LIFE_S = 30.0  # Old evidence fades, so that a worker or a link that was slow is tried again.
 
@@ -37,17 +39,21 @@ class Speeds:
         self.work = Work()
         self.shortest_step_s = 0.0
 
-    def add_steps(
-        self, count: int, seconds: float, device_s: float, decodes: int, prompt_tokens: int, recomputed: int
-    ) -> None:
-        """`seconds` is the time since the step before ended, or since this one was launched if that was later.
+    def add_step(self, scheduled: ScheduledStep, result: StepResult, seconds: float, share_in_use: float) -> bool:
+        """Returns whether it computed any of a prompt.
 
-        `recomputed` are those of the prompt tokens that belong to streams which were preempted or have moved.
+        `seconds` is the time since the step before ended, or since this one was launched if that was later.
         """
+        step, sequences = scheduled
+        prompts = [(c.end - c.start, s.num_output) for c, s in zip(step, sequences, strict=True) if not c.decodes]
+        decodes, prompt_tokens = len(step) - len(prompts), sum(tokens for tokens, _ in prompts)
+        recomputed = sum(tokens for tokens, num_output in prompts if num_output)  # After a preemption or a move.
+        # Routers predict the time between tokens, so a step that gives each stream several counts as several.
+        count = max(1, *(len(outcome.tokens) for outcome in result.outcomes)) if step[0].lookahead else 1
         work, new_s = self.work, 0.0
         if not prompt_tokens:
             self.decode.add(count, seconds)
-            whole_s = max(seconds, device_s) / count  # A result that is taken late makes the next step look short.
+            whole_s = max(seconds, result.seconds) / count  # A result that is taken late makes the next look short.
             self.shortest_step_s = min(self.shortest_step_s or whole_s, whole_s)
         else:  # The streams would have taken a step anyway.
             prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
@@ -59,3 +65,5 @@ class Speeds:
             work.steps += count
             work.tokens += count * decodes
             work.token_s += seconds * decodes
+            work.room += count * share_in_use
+        return prompt_tokens > 0

@@ -6,19 +6,17 @@ gap. That covers chunked prefill, decoding, prefix hits, imported KV and recompu
 A step may be planned while the one before it runs. It then counts on the tokens that the earlier one will sample.
 """
 
-from bisect import insort
 from collections import deque
 from collections.abc import Callable
-from itertools import chain, count
-from operator import attrgetter
+from itertools import chain
 from typing import NamedTuple
 
 from kvrelay.core.hashing import BlockHasher
+from kvrelay.workers.admission import Admission
 from kvrelay.workers.block_pool import BlockPool
+from kvrelay.workers.queues import ISOLATED, Queues, num_ahead
 from kvrelay.workers.sequence import NO_ROW, Sequence
 from kvrelay.workers.step import MAX_SCORED, Chunk, Step
-
-_by_order = attrgetter("order")
 
 
 class ScheduledStep(NamedTuple):
@@ -30,59 +28,72 @@ class Scheduler:
     def __init__(self, pool: BlockPool, hasher: BlockHasher, max_num_seqs: int, max_step_tokens: int) -> None:
         self.pool = pool
         self.block_size = hasher.block_size
-        self.waiting: list[Sequence] = []  # Oldest first, as is `running`.
-        self.running: list[Sequence] = []
-        self.importing: list[Sequence] = []  # These hold blocks that another worker's KV will fill.
+        self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
+        self.queues = queues = Queues(self.max_num_seqs, self.block_size)
+        self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
         # Given a step's sequences if they only decode: how many tokens beyond one the runner may give each.
         self.lookahead: Callable[[list[Sequence]], int] | None = None
         self.computed_tokens = 0
-        self.preemptions = 0
+        self._admission = Admission(pool, hasher, queues, self.in_flight)
+        self.preempted = self._admission.preempted
         self._hasher = hasher
         self._max_step_tokens = max_step_tokens
-        self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
-        self._orders = count()
-        self._free_rows = list(reversed(range(self.max_num_seqs)))
         self._spare_scored = 0
 
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
+
+    @property
+    def num_waiting(self) -> int:
+        """All the sequences that have no row."""
+        return sum(map(len, (self.waiting, self.queues.waiting_imports, self.importing, self.queues.suspended)))
+
     def add(self, sequence: Sequence) -> None:
-        sequence.order = next(self._orders)
-        request = sequence.request
-        sequence.hashes = self._hasher.unpack(request.names, request.prompt, request.cache_salt)
-        sequence.expected_hit = len(self._match(sequence)) * self.block_size
-        self.waiting.append(sequence)
+        self._admission.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. If steps in flight use its blocks, they are freed when the last of those ends."""
-        if sequence.row != NO_ROW:
-            self._stop_running(sequence)
-        elif sequence in self.importing:
-            self.importing.remove(sequence)
-        else:
-            self.waiting.remove(sequence)
+        self.queues.remove(sequence)
+        sequence.discards = True
         if sequence.num_scheduled == sequence.num_computed:
-            self._free(sequence)
+            self._admission.free(sequence)
 
-    def schedule(self) -> Step:
+    def hold(self, sequence: Sequence) -> None:
+        """It sits out the steps until its `limit` is raised. What those in flight compute for it is dropped."""
+        sequence.limit = 0
+        sequence.discards = sequence.num_scheduled > sequence.num_computed
+
+    def isolate(self, sequence: Sequence | None) -> None:
+        """Steps hold only this sequence from now on, and it may take any other's room. None ends that."""
+        if earlier := self._admission.isolated:
+            self.queues.end_isolation(earlier)
+        if sequence:
+            self.queues.set_index(sequence, ISOLATED)
+        self._admission.isolated = sequence
+
+    def reserve_imports(self, now: float) -> list[Sequence]:
+        """Takes blocks for the waiting sequences whose prompts other workers are to compute."""
+        admission, waiting = self._admission, self.queues.waiting_imports
+        admission.awaits_steps = False
+        if not waiting:
+            return []
+        admission.refresh(now)
+        return admission.admit(waiting, now, lambda _: True)
+
+    def schedule(self, now: float) -> Step:
         """Plans the next step, with at most one in flight. Unless it is empty, `update` must follow its end."""
         assert len(self.in_flight) <= 1
-        preemptions = self.preemptions
         # After a step with lookahead, the positions depend on how many tokens it returns.
-        if (self.in_flight and self.in_flight[0].step[0].lookahead) or not self._grow_running():
+        if self.in_flight and self.in_flight[0].step[0].lookahead:
             return ()
-        sequences = [sequence for sequence in self.running if sequence.num_scheduled < sequence.max_length - 1]
+        sequences = self._choose(now)
         spare, self._spare_scored = self._max_step_tokens - len(sequences), MAX_SCORED
         chunks = []
         for sequence in sequences:
             chunks.append(chunk := self._chunk(sequence, spare + 1))
             spare -= chunk.end - chunk.start - 1
-        # Admitting right after a preemption would only preempt again.
-        while spare and self.preemptions == preemptions and (admitted := self._admit(remote=False)):
-            admitted.cached_tokens = min(admitted.cached_tokens, admitted.num_computed)
-            self._start_running(admitted)
-            sequences.append(admitted)
-            chunks.append(chunk := self._chunk(admitted, spare))
-            spare -= chunk.end - chunk.start
         if not chunks:
             return ()
         if self._max_step_tokens - spare > len(chunks):
@@ -94,14 +105,17 @@ class Scheduler:
         return self.in_flight[-1].step
 
     def update(self) -> ScheduledStep:
-        """Records that the oldest step in flight has run. A sequence that has no row is no longer wanted."""
+        """Records that the oldest step in flight has run. A sequence that discards it does not advance."""
         scheduled = self.in_flight.popleft()
         for chunk, sequence in zip(*scheduled, strict=True):
             self.computed_tokens += chunk.end - chunk.start
-            if sequence.row != NO_ROW:
+            if not sequence.discards:
                 self._advance(sequence, chunk.end)
             elif sequence.num_scheduled == chunk.end:
-                self._free(sequence)
+                if sequence.queue is None:
+                    self._admission.free(sequence)
+                else:
+                    sequence.num_scheduled, sequence.discards = sequence.num_computed, False
         return scheduled
 
     def settle_lookahead(self, sequence: Sequence) -> None:
@@ -115,62 +129,61 @@ class Scheduler:
 
     def backlog(self) -> tuple[int, int]:
         """The prompt tokens that it has yet to compute, and the blocks that the waiting sequences need."""
-        tokens = sum(len(sequence.tokens) - 1 - sequence.num_computed for sequence in self.running)
-        tokens += sum(len(s.tokens) - s.expected_hit for s in self.waiting if not (s.source or s.leader))
-        return tokens, sum(len(s.tokens) // self.block_size + 1 for s in self.waiting)
+        queues = self.queues
+        left = [len(it.tokens) - 1 - it.num_computed for it in chain(self.running, queues.suspended)]
+        return sum(left) + left.count(-1) + queues.waiting_tokens, queues.waiting_blocks  # -1: it awaits its grammar.
 
     def share_in_use(self) -> float:
         """Of its places or its blocks, by the running sequences. An import's wait is the prefill pool's doing."""
         blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_published for s in self.importing)
         return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
 
-    def reserve_import(self) -> Sequence | None:
-        """Takes blocks for the oldest waiting sequence, if another worker is to compute its prompt."""
-        if sequence := self._admit(remote=True):
-            self.importing.append(sequence)
-        return sequence
-
     def finish_import(self, sequence: Sequence) -> None:
         """The KV of all but its last token has arrived, and can be trusted."""
-        self.importing.remove(sequence)
         sequence.source = None
         sequence.num_scheduled = len(sequence.tokens) - 1
         self._advance(sequence, sequence.num_scheduled)
-        self._start_running(sequence)
+        self.queues.move(sequence, self.running if self.queues.free_rows else self.queues.suspended)
 
     def abandon_import(self, sequence: Sequence) -> None:
         """Computes the prompt here instead, in other blocks, as a read may still land in the old ones."""
-        self.importing.remove(sequence)
-        sequence.source = None
-        self._requeue(sequence)
+        self._admission.requeue(sequence)
 
-    def _start_running(self, sequence: Sequence) -> None:
-        sequence.row = self._free_rows.pop()
-        insort(self.running, sequence, key=_by_order)
+    def _choose(self, now: float) -> list[Sequence]:
+        """The sequences of the next step, best first. Each has room for its next position."""
+        admission, size = self._admission, self.block_size
+        admission.awaits_steps &= bool(self.in_flight)
+        admission.refresh(now)
+        admission.resume()
+        admission.grow([it for it in self._runnable() if len(it.blocks) * size <= it.num_scheduled < it.limit])
+        if self.waiting and self.queues.has_place(self.waiting[0]):
+            admission.admit(self.waiting, now, self._budget())
+        if admission.awaits_steps:
+            return []
+        sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
+        return (
+            [it for it in sequences if it.num_scheduled < len(it.blocks) * size] if admission.releasing else sequences
+        )
 
-    def _stop_running(self, sequence: Sequence) -> None:
-        """Its row is free at once, because a runner takes steps in order."""
-        self.running.remove(sequence)
-        self._free_rows.append(sequence.row)
-        sequence.row = NO_ROW
+    def _runnable(self) -> list[Sequence]:
+        if (isolated := self._admission.isolated) is None:
+            return self.running
+        return [] if isolated.row == NO_ROW else [isolated]
 
-    def _grow_running(self) -> bool:
-        """Gives each running sequence room for its next position, at the expense of the newest sequences.
+    def _budget(self) -> Callable[[Sequence], bool]:
+        """Tells, for waiting sequences in their order, whether the better keys leave each a token of the next step."""
+        running, seen, taken = self.running, 0, 0
 
-        False: that must wait for the step in flight, which uses the victims' blocks and may free others.
-        """
-        size = self.block_size
-        for sequence in [s for s in self.running if len(s.blocks) * size <= s.num_scheduled < s.max_length - 1]:
-            while sequence.row != NO_ROW:
-                if blocks := self.pool.allocate(1):
-                    sequence.blocks += (*blocks,)
-                    break
-                if self.in_flight:
-                    return False
-                self.preemptions += 1
-                self._stop_running(victim := self.running[-1])
-                self._requeue(victim)
-        return True
+        def has_budget(sequence: Sequence) -> bool:
+            nonlocal seen, taken
+            ahead = num_ahead(running, sequence)
+            for it in running[seen:ahead]:
+                if (further := len(it.tokens) - it.num_scheduled - 1) > 0 and it.limit:
+                    taken += min(further, MAX_SCORED) if it.unscored else further
+            seen = ahead
+            return taken + min(len(running), self.max_num_seqs - 1) < self._max_step_tokens
+
+        return has_budget
 
     def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
         """Their chunks again, with room for as many more tokens as the limits and the free blocks allow."""
@@ -182,55 +195,6 @@ class Scheduler:
             assert blocks is not None
             sequence.blocks += (*blocks,)
         return [s.chunk(s.num_computed, s.num_scheduled, True, lookahead=ahead) for s in sequences]
-
-    def _admit(self, *, remote: bool) -> Sequence | None:
-        """Takes the oldest waiting sequence if it is of that kind and the tokens that it has now fit.
-
-        One that waits for a leader is passed over.
-        """
-        if len(self.running) + len(self.importing) >= self.max_num_seqs:
-            return None
-        for sequence in self.waiting:
-            if sequence.leader and sequence.leader[0].blocks and sequence.leader[0].num_published <= sequence.leader[1]:
-                continue
-            if remote != (sequence.source is not None):
-                return None
-            prefix = self._match(sequence)
-            if self._find_leader(sequence, len(prefix)):
-                continue
-            blocks = self.pool.allocate(-(-len(sequence.tokens) // self.block_size) - len(prefix), prefix)
-            if blocks is None:
-                return None
-            sequence.blocks, sequence.leader = tuple(blocks), None
-            sequence.num_published = len(prefix)
-            sequence.num_computed = sequence.num_scheduled = len(prefix) * self.block_size
-            self.waiting.remove(sequence)
-            return sequence
-        return None
-
-    def _match(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that it can use. A position whose logits are wanted must be computed."""
-        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-        first_needed = (
-            sequence.unscored.start if sequence.unscored and not sequence.source else len(sequence.tokens) - 1
-        )
-        return self.pool.match(sequence.hashes[: first_needed // self.block_size])
-
-    def _find_leader(self, sequence: Sequence, num_matched: int) -> bool:
-        """Looks for a sequence that is about to cache half or more of the blocks that this one lacks.
-
-        This is how the choices of one request, or a burst with one system prompt, share a prefill.
-        """
-        num_full = (len(sequence.tokens) - 1) // self.block_size
-        if num_matched == num_full or sequence.unscored:
-            return False
-        middle = (num_matched + num_full) // 2
-        # An import that ends with its first token caches nothing, so followers must not queue behind each in turn.
-        for other in self.running if sequence.leader else chain(self.running, self.importing):
-            if other.num_published <= middle < len(other.hashes) and other.hashes[middle] == sequence.hashes[middle]:
-                sequence.leader = other, middle
-                return True
-        return False
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
         start, length = sequence.num_scheduled, len(sequence.tokens)
@@ -254,12 +218,3 @@ class Scheduler:
             for index in range(sequence.num_published, num_full):
                 self.pool.publish(sequence.blocks[index], sequence.hashes[index])
             sequence.num_published = num_full
-
-    def _requeue(self, sequence: Sequence) -> None:
-        self._free(sequence)
-        insort(self.waiting, sequence, key=_by_order)
-
-    def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = ()
-        sequence.num_computed = sequence.num_scheduled = 0

@@ -1,6 +1,8 @@
 """A request inside one worker."""
 
 from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
 
 from kvrelay.core.hashing import BlockHash
 from kvrelay.core.wire import Peer, Request, Token
@@ -8,6 +10,17 @@ from kvrelay.workers.step import LENGTH, STOP, Chunk, Ending, Guide, History
 from kvrelay.workers.tally import Tally
 
 NO_ROW = -1
+
+
+class ServiceKey(NamedTuple):
+    """The order of service: the lowest is served first, and the highest gives way first.
+
+    Keys are only ever compared whole, so a coarser criterion, such as a priority class, is one more field at the top.
+    """
+
+    choice: int  # Its index within its client's request.
+    arrival: float  # At the frontend, on this worker's clock.
+    serial: int = 0  # Of its arrival in the scheduler, so that no two keys are equal.
 
 
 @dataclass(slots=True, eq=False)
@@ -26,11 +39,19 @@ class Sequence:
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
     num_scheduled: int = 0  # Those, and the ones in steps that are in flight.
     max_length: int = field(init=False)  # The most tokens that it can come to have on this worker.
+    # Steps are planned for it while `num_scheduled` is below this. 0 while it waits for its grammar.
+    limit: int = field(init=False)
+    discards: bool = False  # What the steps in flight compute for it is not wanted.
+    queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
     row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
     num_published: int = 0  # Blocks that have been offered to the prefix cache.
     blocks: tuple[int, ...] = ()
     hashes: list[BlockHash] = field(default_factory=list)
-    order: int = 0  # Of arrival. The oldest is served first and preempted last.
+    key: ServiceKey = field(init=False)
+    num_lacking: int = 0  # While it waits: its blocks that the cache did not have at the last look.
+    queued_at: int = 0  # This and the next are serial numbers, which show who passed whom.
+    admitted_at: int = 0
+    stalled_at: float = inf  # Since when only sequences that passed it have held the room that it needs.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     expected_hit: int = 0  # Its tokens that were in the cache when it came.
     started_at: float | None = None  # When its first step began.
@@ -45,6 +66,8 @@ class Sequence:
         self.tokens = self.request.prompt + self.request.output
         self.cached_tokens = len(self.request.prompt)
         self.max_length = len(self.request.prompt) + self.request.params.max_tokens
+        self.limit = self.max_length - 1
+        self.key = ServiceKey(self.request.order.choice, self.arrived_at - self.request.order.age_s)
 
     @property
     def num_output(self) -> int:
@@ -62,6 +85,10 @@ class Sequence:
         """Its next token cannot be sampled before the host knows the last one."""
         p = self.request.params
         return bool(self.guide or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
+
+    def running_ms(self, now: float) -> float:
+        assert self.started_at is not None
+        return (now - self.started_at) * 1000
 
     def history(self) -> History:
         p, start = self.request.params, len(self.request.prompt)

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from kvrelay.core.wire import FinishReason, Request, Token
 
 MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
+CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
 TokenCounts = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
 
@@ -27,6 +28,8 @@ LENGTH = Ending("length")
 
 class Guide(Protocol):
     """A request's place in its grammar."""
+
+    seconds: float  # What a token has lately cost it, mask included.
 
     @property
     def accepting(self) -> bool:
@@ -91,6 +94,7 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
 class StepResult(msgspec.Struct, frozen=True):
     outcomes: tuple[Outcome, ...]  # One for each chunk.
     seconds: float = 0.0  # On the device, where the runner measures that.
+    late_rows: frozenset[int] = frozenset()  # Their masks were not ready in time, so their outcomes mean nothing.
 
 
 class PendingResult(Protocol):

@@ -20,7 +20,7 @@ _CHECKED = Capacity(sequences=96, tokens=200, model_len=200)
 class _AnyText:
     """A `Guide` that allows every token."""
 
-    accepting, complete = True, False
+    accepting, complete, seconds = True, False, 0.0
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size

@@ -36,8 +36,14 @@ class Ports(Protocol):
     def make_guide(self, sequence: Sequence) -> None:
         """Answer with `Engine.guide_made`."""
 
+    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
+        """Has its guide take the token and work out the next mask, away from the steps.
+
+        Answer with `Engine.guide_advanced`.
+        """
+
     def drop_guide(self, sequence: Sequence) -> None:
-        """The answer to `make_guide` is no longer needed."""
+        """The answer to `make_guide` or `advance_guide` is no longer needed."""
 
 
 class Turn:
@@ -62,7 +68,7 @@ class Turn:
         while len(in_flight) < self._most_in_flight and (step := engine.start_step()):
             self._ports.forward(step)
             self._sample(step)
-            engine.start_imports()  # The step may have taken a local prompt off the queue's head.
+            engine.start_imports()  # Room may have been kept for a prompt that is now in the step.
 
     def send(self) -> None:
         outbox, ports = self.engine.outbox, self._ports
@@ -77,6 +83,8 @@ class Turn:
             ports.forget(outbox.lost_endpoints.popleft())
         while outbox.guides_wanted:
             ports.make_guide(outbox.guides_wanted.popleft())
+        while outbox.guides_behind:
+            ports.advance_guide(*outbox.guides_behind.popleft())
         while outbox.guides_unwanted:
             ports.drop_guide(outbox.guides_unwanted.popleft())
 

@@ -168,10 +168,10 @@ class _Worker:
     def forget(self, endpoint: bytes) -> None:
         """Nothing is connected."""
 
-    def make_guide(self, sequence: Sequence) -> None:
+    def make_guide(self, sequence: Sequence, token: int | None = None) -> None:
         raise AssertionError("a trace has no grammars")
 
-    drop_guide = make_guide
+    advance_guide = drop_guide = make_guide
 
     def _plan_end(self, length: int) -> None:
         self._run_length = length

@@ -48,6 +48,7 @@ def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: in
         and p.repetition_penalty > 0
         and 0 <= p.top_p <= 1
         and 0 <= p.min_p <= 1,
+        "order": request.order.choice >= 0 and 0 <= request.order.age_s < _MAX_NUMBER,
         "prompt scoring": p.logprobs is not None or not p.score_prompt,
     }
     return next((part for part, sound in checks.items() if not sound), None)

@@ -40,6 +40,15 @@ class SamplingParams(Record):
     score_prompt: bool = False  # Also report the prompt's tokens, with `logprobs` alternatives each.
 
 
+class Order(msgspec.Struct, array_like=True, frozen=True):
+    """What gives a request its place in every queue. It travels along, so a hand-off or a migration keeps the place."""
+
+    group: str = ""  # The same for all the choices of a client's request. Empty if it has only one.
+    choice: int = 0  # Its index among them.
+    # From its arrival at the frontend until this message. A duration, as machines' clocks cannot be compared.
+    age_s: float = 0.0
+
+
 class Request(Record):
     """All that a worker needs to produce the next token, so any worker can take a request over."""
 
@@ -50,6 +59,8 @@ class Request(Record):
     attempt: int = 0
     cache_salt: str = ""
     names: bytes = b""  # Of the prompt's blocks, end to end. The router has them anyway, and workers need not hash.
+    order: Order = Order()
+    isolated_tokens: int = 0  # It is suspected of killing workers, and is to generate so many with no other running.
 
     @property
     def key(self) -> "RequestKey":
@@ -172,6 +183,12 @@ class Outputs(Tagged):
     """One engine step's tokens for one frontend."""
 
     outputs: list[Output]
+
+
+class Isolated(Tagged):
+    """From now until its `isolated_tokens` are out, the worker computes only this request."""
+
+    key: RequestKey
 
 
 class Progress(Tagged):
@@ -316,7 +333,7 @@ class Holding(Tagged):
 
 ToExporter = Hello | Prefill | Renew | Confirm | Release
 ToImporter = Welcome | Offer | Confirmed | Revoked | Holding
-Message = Subscribe | Submit | Cancel | Outputs | Progress | Status | CacheEvents | ToExporter | ToImporter
+Message = Subscribe | Submit | Cancel | Outputs | Isolated | Progress | Status | CacheEvents | ToExporter | ToImporter
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

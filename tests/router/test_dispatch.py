@@ -195,3 +195,18 @@ def test_workers_that_die_together_do_not_use_up_a_requests_tries(has_survivor):
         harness.set_state("d0", "ready", address="new")
     harness.wait(0.2, heard=[worker := "d4" if has_survivor else "d0"])
     assert harness.errors == [] and flight.plan.decode.member.id == worker
+
+
+def test_requests_move_in_the_order_of_service_and_take_their_age_along():
+    harness, group = Harness(prefill=0, decode=1), []
+    for name in "ab":
+        harness.submit(name, group=group)
+        harness.now += 1
+    harness.submit("later")
+    harness.set_state("d0", "ready", address="new")
+    harness.wait(3, heard=["d0"])
+    assert [(submit.request.id, submit.request.order) for _, submit in harness.sent[-3:]] == [
+        ("a", wire.Order("a", 0, 5)),
+        ("later", wire.Order("", 0, 3)),
+        ("b", wire.Order("a", 1, 5)),
+    ]

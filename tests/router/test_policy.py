@@ -113,3 +113,14 @@ def test_a_requests_choices_stay_together(router):
     harness = Harness(prefill=2, decode=4, disagg="auto", router=router)
     leader = harness.submit(prompt=LONG)
     assert {harness.route(LONG, beside=leader) for _ in range(20)} == {(leader.decode_worker, None)}
+
+
+@pytest.mark.parametrize("router", ["kv", "round-robin"])
+@pytest.mark.parametrize(("length", "places", "most"), [(5, 256, 34), (40, 256, 34), (50_000, 40, 40)])
+def test_many_choices_spread_if_their_prompt_is_cheap_or_their_worker_is_full(router, length, places, most):
+    harness = Harness(prefill=0, decode=2, router=router)
+    for worker in ("d0", "d1"):
+        harness.status(worker, max_running=places, total_blocks=10**6)
+    leader = harness.submit(prompt=(prompt := [1] * length))
+    others = [harness.route(prompt, beside=leader, names=leader.names)[0] for _ in range(63)]
+    assert 32 <= 1 + others.count(leader.decode_worker) <= most

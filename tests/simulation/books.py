@@ -2,6 +2,8 @@
 
 from itertools import chain
 
+from kvrelay.workers.sequence import NO_ROW
+
 
 def phase(cluster, flight):
     """Where a request is, in truth."""
@@ -15,21 +17,32 @@ def phase(cluster, flight):
     sequence = stream.sequence
     if sequence in engine._compiling:
         return "compiling"
+    if sequence in engine._grammar_waits.tokens:
+        return "waiting for its grammar"
     if not sequence.blocks:
         return "queued"
+    if sequence.row == NO_ROW:
+        return "suspended"
     return "decoding" if sequence.num_output and sequence.num_computed == len(sequence.tokens) - 1 else "prefilling"
 
 
 def is_full(worker):
-    """Its oldest waiting request lacks blocks."""
+    """The first request of a queue lacks blocks."""
     scheduler = worker.engine.scheduler
-    return bool(scheduler.waiting) and len(scheduler.waiting[0].tokens) > worker.pool.num_free * scheduler.block_size
+    firsts = scheduler.waiting[:1] + scheduler.queues.waiting_imports[:1]
+    return any(len(first.tokens) > worker.pool.num_free * scheduler.block_size for first in firsts)
+
+
+def _sequences(engine):
+    it = engine.scheduler.queues
+    queued = chain(it.running, it.suspended, it.importing, it.waiting, it.waiting_imports)
+    return [*queued, *engine._compiling, *engine._grammar_waits.tokens, *engine.isolation.waiting]
 
 
 def remains(worker, request_id, cancelled_by):
     """What a worker still has of a request, but for open reads and steps that were planned by `cancelled_by`."""
     engine, scheduler = worker.engine, worker.engine.scheduler
-    sequences = [*scheduler.waiting, *scheduler.running, *scheduler.importing, *engine._compiling]
+    sequences = _sequences(engine)
     stepping = [sequence for step in scheduler.in_flight for sequence in step.sequences]
     later = [it.step for it, at in zip(scheduler.in_flight, worker.planned_at, strict=True) if at > cancelled_by]
     keys = {
@@ -70,9 +83,9 @@ def _of_worker(worker, cluster):
         "pinned blocks": worker.pool.num_pinned,
         "streams": engine._streams,
         "prefills": engine._prefills,
-        "grammars in the making": engine._compiling,
-        "sequences": scheduler.waiting or scheduler.running or scheduler.importing or scheduler.in_flight,
-        "lost rows": len(scheduler._free_rows) != scheduler.max_num_seqs,
+        "sequences": _sequences(engine) or scheduler.in_flight or scheduler.queues._groups,
+        "a backlog": any(scheduler.backlog()),
+        "lost rows": len(scheduler.queues.free_rows) != scheduler.max_num_seqs,
         "leases": engine._exporter._leases,
         "imports": engine._importer._imports,
         "reads": engine._importer._reads,

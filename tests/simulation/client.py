@@ -28,12 +28,16 @@ class Client:
     def __init__(self, cluster, frontend, order):
         self._cluster, self._frontend, self._order = cluster, frontend, order
         self._world, self._scenario, self._dispatcher = cluster.world, cluster.scenario, frontend.dispatcher
-        self._came_at = self._world.now
+        self.came_at = self.served_at = self._world.now
         self.choices = [_Choice(request.id, self._scenario.truths[request.id]) for request in order.requests]
         self.pauses = 0
         self._is_paused = False
         frontend.clients.append(self)
         frontend.do(self._submit)
+
+    @property
+    def is_open(self):
+        return not all(choice.ended for choice in self.choices)
 
     def lose_frontend(self):
         for choice in self._open_choices():
@@ -54,11 +58,12 @@ class Client:
         order, frontend = self._order, self._frontend
         if not self._is_admitted():
             return
-        group = [] if len(self.choices) > 1 else None
+        group, firsts = [] if len(self.choices) > 1 else None, {}
         for choice, request in zip(self.choices, order.requests, strict=True):
             on_tokens, on_error = partial(self._on_tokens, choice), partial(self._on_error, choice)
-            beside = self.choices[0].flight
+            beside = firsts.get(tuple(request.prompt))
             choice.flight = self._dispatcher.submit(copy(request), on_tokens, on_error, None, beside, group)
+            firsts.setdefault(tuple(request.prompt), choice.flight)
             self._world.log(choice.id, f"is sent by {frontend.name} to {choice.flight.decode_worker}")
         if order.cancel_after_s is not None:
             frontend.after(order.cancel_after_s, self._close)
@@ -94,7 +99,7 @@ class Client:
         if choice.tokens != truth.tokens[: len(choice.tokens)]:
             raise ViolationError(f"wrong tokens: {choice.id} got {choice.tokens}, and not {truth.tokens}")
         self._check_report(choice)
-        self._cluster.progress_at = self._world.now
+        self._cluster.progress_at = self.served_at = self._world.now
         if finish:
             self._check_whole(choice, finish, None)
             self._end(choice, "finished")
@@ -113,6 +118,9 @@ class Client:
             faults = [fault for fault in self._faults() if fault.kind not in _COUNTED_AS_OUTAGES]
             if len(faults) < _FEWEST_TRIES:
                 raise ViolationError(f"no cause: {choice.id} failed with '{error}' after only {faults}")
+            kinds = {fault.kind for fault in self._faults()}
+            if choice.id not in self._scenario.poison and kinds <= {"poison", "outage"}:
+                raise ViolationError(f"innocent: {choice.id} failed with '{error}', by another request's doing")
             self._end(choice, "stopped as poison" if choice.id in self._scenario.poison else "out of tries")
         else:
             self._check_no_worker_was_well(error)
@@ -138,7 +146,7 @@ class Client:
             raise ViolationError(f"no cause: {self.choices[0].id} got '{error}', and faults hit only {sorted(hit)}")
 
     def _faults(self):
-        return self._world.faults_since(self._came_at - self._scenario.echo_s)
+        return self._world.faults_since(self.came_at - self._scenario.echo_s)
 
     def _pause(self, seconds):
         if self._is_paused:
@@ -152,7 +160,7 @@ class Client:
 
     def _resume(self):
         self._is_paused = False
-        self._cluster.progress_at = self._world.now
+        self._cluster.progress_at = self.served_at = self._world.now
         for choice in self.choices:
             choice.stranded_at = None
             self._dispatcher.resume(choice.flight)

@@ -28,7 +28,8 @@ class Faults:
         if rng.random() < 0.15 and not scenario.is_about_leases:
             return
         if rng.random() < 0.12:
-            scenario.add_poison()
+            for _ in range(rng.choice([1, 1, 2, 3])):
+                scenario.add_poison()
             if rng.random() < 0.5:
                 return
         self.ends_at = START_S + scenario.span_s + rng.choice([0.2, self._timeout_s])

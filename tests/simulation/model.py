@@ -36,7 +36,13 @@ class ToyGuide:
     def __init__(self, grammar):
         self._kind, _, length = grammar.partition(":")
         self._left = int(length)
+        self._is_uneven = self._left % 2
         self.state = 1
+
+    @property
+    def seconds(self):
+        """Grammars of an odd length have stretches of slow masks."""
+        return self._is_uneven * (self.state % 3 > 0)
 
     @property
     def accepting(self):
@@ -109,6 +115,7 @@ class CheckedPool(BlockPool):
         self._truths = truths  # By request id.
         self._contents = contents  # By block name.
         self._sampled = {}  # By row, in the last step.
+        self._unguided = frozenset()  # Likewise, the rows whose masks were late.
 
     @property
     def names(self):
@@ -135,14 +142,17 @@ class CheckedPool(BlockPool):
         for block in chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]:
             self._check_name(block)
 
-    def conclude(self, step, histories):
+    def conclude(self, step, histories, late_rows):
         """Reads the KV once more, as a later layer would, and returns the step's result."""
+        histories = {row: history for row, history in histories.items() if row not in late_rows}
         outcomes, self._sampled = [], {}
         for chunk in step:
             guide = histories[chunk.row].guide if chunk.row in histories else None
             # A step that was planned ahead may have one position past the request's end, which has no right KV.
             is_past_end = not chunk.tokens and chunk.start == len(self._truths[chunk.request.id].slots)
-            slots = self._context(chunk, chunk.end - is_past_end)
+            # Nor has a token that was sampled without its mask, and whose chunk is dropped.
+            is_unguided = not chunk.tokens and chunk.row in self._unguided
+            slots = self._context(chunk, chunk.end - (is_past_end or is_unguided))
             scores = tuple(_score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
             if not chunk.samples:
                 outcomes.append(Outcome(scores=scores))
@@ -150,7 +160,8 @@ class CheckedPool(BlockPool):
             self._sampled[chunk.row] = token = _draw(slots[-1], chunk.request.params, guide.state if guide else 0)
             ending = guide and guide.mask()
             outcomes.append(Outcome(() if ending else (wire.Token(token),), ending, scores))
-        return StepResult(tuple(outcomes))
+        self._unguided = late_rows
+        return StepResult(tuple(outcomes), late_rows=late_rows)
 
     def _context(self, chunk, length):
         slots = list(chain.from_iterable(map(self.memory.__getitem__, chunk.blocks)))[:length]

@@ -1,20 +1,21 @@
 """One seed's run: clients and faults, then calm, in which the books must balance and a last request must succeed."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 
 from tests.simulation import books
 from tests.simulation.client import Client
 from tests.simulation.controller import Controller
 from tests.simulation.faults import Faults
 from tests.simulation.network import Network
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import START_S, Scenario
 from tests.simulation.world import ViolationError, World
 
 _LOOK_EVERY_S = 0.1
 _HANG_S = 15  # With no fault in force and no token for anyone.
 _LONGEST_RUN_S = 300
 _CANCEL_S = 1.0
+_STARVED_S = 8  # With no fault in force and no token for the oldest request. Each request comes to be that.
 
 
 class Cluster:
@@ -27,7 +28,9 @@ class Cluster:
         self.controller = Controller(self)
         self.faults = Faults(self)
         self.progress_at = 0.0
-        self._clients = {}  # By the id of the first request.
+        self._clients = {}  # By the id of each request.
+        self._open = deque()  # The clients in their order of arrival, from the oldest that has not ended.
+        self._oldest_since = 0.0
         self._kills = Counter()
         self._cancels_watched = 0
 
@@ -37,6 +40,8 @@ class Cluster:
         self.controller.start()
         for order in scenario.orders:
             world.after(order.at, self._arrive, order)
+        for _ in range(scenario.crowd):
+            world.after(START_S, self._crowd_in, None)
         world.advance(max(self.faults.ends_at, *(order.at for order in scenario.orders)) + _LOOK_EVERY_S)
         self._settle()
         world.counts["seeds with no fault"] += not world.faults
@@ -53,7 +58,7 @@ class Cluster:
         self.world.fault("poison", worker.seat, detail=request.key)
         self._kills[request.id] += 1
         kinds = Counter(fault.kind for fault in self.world.faults)
-        tries = 3 if kinds.keys() <= {"poison", "outage"} else 8
+        tries = 4 if kinds.keys() <= {"poison", "outage"} else 8
         free_tries = kinds["drain"] + kinds["role change"] + self._clients[request.id].pauses
         if self._kills[request.id] > 2 * (tries + free_tries):
             raise ViolationError(f"poison: {request.id} has killed {self._kills[request.id]} workers")
@@ -80,13 +85,39 @@ class Cluster:
     def _arrive(self, order):
         self.progress_at = self.world.now
         if frontends := [frontend for frontend in self.frontends.values() if frontend.alive]:
-            self._clients[order.requests[0].id] = Client(self, self.world.rng.choice(frontends), order)
+            self._open.append(client := Client(self, self.world.rng.choice(frontends), order))
+            self._clients |= {request.id: client for request in order.requests}
+            return client
+        return None
+
+    def _crowd_in(self, client):
+        """One of the crowd. It never leaves the cluster a quiet moment in which a starving request could get in."""
+        world, orders = self.world, self.scenario.orders
+        if not (client and client.is_open):
+            others = (self._clients.get(order.requests[0].id) for order in orders)
+            if world.now > max(order.at for order in orders) and not any(it and it.is_open for it in others):
+                return
+            client = self._arrive(self.scenario.small_order(world.now))
+            world.counts["a request of the crowd"] += 1
+        world.after(self.scenario.step_s if client and client.is_open else _LOOK_EVERY_S, self._crowd_in, client)
+
+    def _check_oldest_is_served(self):
+        world = self.world
+        while self._open and not self._open[0].is_open:
+            self._open.popleft()
+            self._oldest_since = world.now
+        if self._open:
+            oldest = self._open[0]
+            waited_s = world.now - max(self._oldest_since, oldest.served_at, world.calm_at + self.scenario.echo_s)
+            if waited_s > _STARVED_S and self.progress_at > world.now - 1:
+                raise ViolationError(f"starved: {oldest.choices[0].id} has had no token for {waited_s:.0f} s")
 
     def _settle(self):
         world, scenario = self.world, self.scenario
         # A request that nobody wants is found by a timeout, and then its lease by another. A step may be long.
         patience_s = 2 * scenario.echo_s + 1.3 * scenario.config.worker_timeout_s
         while True:
+            self._check_oldest_is_served()
             calm_at = world.calm_at
             quiet_s = world.now - max(calm_at, self.progress_at)
             waiting = [c.id for f in self.frontends.values() for it in f.clients for c in it.choices if not c.ended]

@@ -1,6 +1,7 @@
 """What a seed draws before its run begins: a cluster and a workload."""
 
 from dataclasses import dataclass, field
+from itertools import cycle
 
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
@@ -72,17 +73,23 @@ class Scenario:
             self._impatient(self.order(pick(bursts) + rng.uniform(0, 0.05)))
             for _ in range(14 if leases else pick([5, 9, 14]))
         ]
+        self.patience_s = pick([0.05, 0.3, 1])
+        if rng.random() < 0.25:  # A greedy client, with many choices or many prompts.
+            self.orders.append(self._impatient(self.order(pick(bursts), rng.randint(5, 12), pick([1, 1, 4]))))
+        # So many more clients send one small request after another, until all the others are done.
+        self.crowd = 0 if leases or rng.random() > 0.1 else config.decode * pick([2, 3, config.max_num_seqs + 1])
+        self.poison_spares_decode = rng.random() < 0.15
 
     def __str__(self):
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         settings = self.config.model_dump(exclude_unset=True) | own | {"blocks": self.num_blocks, "poison": self.poison}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
-    def order(self, at):
+    def order(self, at, num_choices=None, num_prompts=1):
         rng = self._rng
         length = rng.randint(1, self.max_model_len - 1)
         shared = rng.choice([0, length, rng.randint(0, length)])
-        prompt = rng.choice(self._stems)[:shared] + self._tokens(length - shared)
+        prompts = [rng.choice(self._stems)[:shared] + self._tokens(length - shared) for _ in range(num_prompts)]
         options = {
             "max_tokens": rng.randint(1, min(self.max_model_len - length, rng.choice([3, 10, 24]))),
             "stop_token_ids": frozenset(self._tokens(rng.choice([0, 0, 3]))),
@@ -94,14 +101,19 @@ class Scenario:
         salt, name = rng.choice(["", "", "", "a", "b"]), f"r{len(self.truths)}"
         requests = [
             wire.Request(f"{name}-{index}", prompt, wire.SamplingParams(seed=rng.randrange(3), **options), [], 0, salt)
-            for index in range(rng.choice([1, 1, 1, 1, 2, 3]))
+            for index, prompt in zip(range(num_choices or rng.choice([1, 1, 1, 1, 2, 3])), cycle(prompts))
         ]
         for request in requests:
             self._learn(request)
         return Order(at, requests)
 
+    def small_order(self, at):
+        params = wire.SamplingParams(self._rng.randint(4, 10))
+        self._learn(request := wire.Request(f"s{len(self.truths)}", self._tokens(self._rng.randint(1, 4)), params))
+        return Order(at, [request])
+
     def add_poison(self):
-        request = self._rng.choice(self.orders).requests[0]
+        request = self._rng.choice(self._rng.choice(self.orders).requests)
         if tokens := self.truths[request.id].tokens:
             self.poison[request.id] = self._rng.randrange(len(request.prompt) + len(tokens) - 1)
 

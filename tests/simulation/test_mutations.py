@@ -1,6 +1,7 @@
 """With a safeguard taken out, some seed must fail, and for the reason that the safeguard is there."""
 
 import random
+from math import inf
 
 import pytest
 
@@ -8,7 +9,10 @@ from kvrelay.core import wire
 from kvrelay.kvtransfer.imports import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
+from kvrelay.router.losses import Losses
+from kvrelay.workers.admission import Admission
 from kvrelay.workers.engine import Engine
+from kvrelay.workers.queues import Queues
 from kvrelay.workers.scheduler import Scheduler
 from tests.simulation.run import simulate
 from tests.simulation.scenario import Scenario
@@ -55,8 +59,20 @@ def no_new_snapshot(patch):
 
 
 def no_bound_on_tries(patch):
-    migrate = Dispatcher._migrate
-    patch.setattr(Dispatcher, "_migrate", lambda self, flight, cause, **_: migrate(self, flight, cause, blame=False))
+    patch.setattr(Losses, "add", lambda *_: None)
+
+
+def no_isolation_of_suspects(patch):
+    patch.setattr("kvrelay.router.dispatch.shared_workers", lambda _: set())
+
+
+def no_room_kept_for_a_large_prompt(patch):
+    patch.setattr(Admission, "_left_by", lambda *_: inf)
+    patch.setattr(Admission, "_choose_victims", lambda *_: [])
+
+
+def no_rise_of_later_choices(patch):
+    patch.setattr(Queues, "update_keys", lambda *_: None)
 
 
 def no_timeout_on_a_hand_off(patch):
@@ -65,7 +81,7 @@ def no_timeout_on_a_hand_off(patch):
 
 def no_hold_on_blocks_in_flight(patch):
     remove = Scheduler.remove
-    patch.setattr(Scheduler, "remove", lambda self, sequence: (remove(self, sequence), self._free(sequence)))
+    patch.setattr(Scheduler, "remove", lambda self, sequence: (remove(self, sequence), self._admission.free(sequence)))
 
 
 def no_wait_for_the_last_token_before_a_mask(patch):
@@ -96,6 +112,9 @@ def first_seed_that_fails(seeds, symptom):
         (no_check_for_lost_tokens, "wrong tokens"),
         (no_new_snapshot, "books"),
         (no_bound_on_tries, "poison"),
+        (no_isolation_of_suspects, "innocent"),
+        (no_room_kept_for_a_large_prompt, "starved"),
+        (no_rise_of_later_choices, "starved"),
         (no_timeout_on_a_hand_off, "hang"),
     ],
 )
@@ -103,6 +122,8 @@ def test_the_simulation_fails_with(mutate, symptom):
     seeds = range(2000)
     if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
         seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
+    elif symptom == "starved":
+        seeds = (seed for seed in seeds if Scenario(random.Random(seed)).crowd)
     with pytest.MonkeyPatch.context() as patch:
         mutate(patch)
         seed = first_seed_that_fails(seeds, symptom)

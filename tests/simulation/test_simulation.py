@@ -7,13 +7,19 @@ from pathlib import Path
 from tests.simulation.run import simulate
 
 PHASES = ["on the wire", "compiling", "queued", "prefilling", "prefilling remotely", "transferring", "confirming"]
-PHASES += ["decoding", "with no worker"]
+PHASES += ["decoding", "suspended", "waiting for its grammar", "with no worker"]
 PATHS = {
     "": [
         "a cancel freed both pools in time",
         "a grammar's mask waits for the step before",
         "a step ends after its request",
         "two steps in flight",
+        "a mask is late for its step",
+        "a slow grammar sits out",
+        "a request of the crowd",
+        "steps of a suspect alone",
+        "steps while a preempted import's reads go on",
+        "steps while a request is suspended",
         "a read ends after it was given up",
         "a request waits for a worker",
         "a step outlasts the timeout",

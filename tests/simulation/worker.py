@@ -12,7 +12,6 @@ from kvrelay.kvtransfer import exports, imports
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine import Engine
 from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import NO_ROW
 from kvrelay.workers.turn import Turn
 from tests.simulation import books
 from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
@@ -42,6 +41,7 @@ class Worker(Process):
         config = scenario.config
         self.pool = CheckedPool(scenario.num_blocks[seat], config.block_size, scenario.truths, scenario.contents)
         scheduler = Scheduler(self.pool, scenario.hasher, config.max_num_seqs, config.max_num_batched_tokens)
+        scheduler.queues.patience_s = scenario.patience_s
         block_bytes = imports._MAX_READ_BYTES // scenario.blocks_in_a_read
         identity = Identity({"transport": "toy"}, self.address.encode(), block_bytes)
         with mock.patch.object(exports.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
@@ -148,6 +148,11 @@ class Worker(Process):
         delay = self.world.rng.uniform(0, 3 * self._scenario.step_s)
         self.after(delay, self._call_soon, self.engine.guide_made, sequence, make_guide(sequence.request))
 
+    def advance_guide(self, sequence, token):
+        self.world.reach("a mask is late for its step" if token is None else "a slow grammar sits out", self.name)
+        delay = self.world.rng.uniform(0, 4 * self._scenario.step_s)
+        self.after(delay, self._call_soon, self.engine.guide_advanced, sequence)
+
     def drop_guide(self, sequence):
         """It is always too late."""
 
@@ -157,6 +162,9 @@ class Worker(Process):
         if scheduler.preemptions > self._preemptions:
             self._preemptions = scheduler.preemptions
             world.reach("preemption", self.name)
+        world.counts["steps while a request is suspended"] += bool(scheduler.queues.suspended)
+        world.counts["steps while a preempted import's reads go on"] += bool(scheduler._admission.releasing)
+        world.counts["steps of a suspect alone"] += scheduler._admission.isolated is not None
         if self.seat[0] == "p" and books.is_full(self):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
             world.counts["steps with both sides full"] += "d" in full
@@ -194,18 +202,20 @@ class Worker(Process):
 
     def _compute(self, step):
         for chunk in step:
-            if chunk.end > self._scenario.poison.get(chunk.request.id, inf):
+            is_immune = self._scenario.poison_spares_decode and self.seat[0] == "d"
+            if chunk.end > self._scenario.poison.get(chunk.request.id, inf) and not is_immune:
                 self._cluster.poisoned(self, chunk.request)
                 return
             self.pool.compute(chunk)
 
     def _conclude(self, step, histories):
-        self._call_soon(self._finish_step, self.pool.conclude(step, histories))
+        late_rows = frozenset(row for row in histories if self.world.rng.random() < 0.1)
+        self._call_soon(self._finish_step, self.pool.conclude(step, histories, late_rows))
 
     def _finish_step(self, result):
         self.planned_at.popleft()
         sequences = self.engine.scheduler.in_flight[0].sequences
-        self.world.counts["a step ends after its request"] += any(it.row == NO_ROW for it in sequences)
+        self.world.counts["a step ends after its request"] += any(it.queue is None for it in sequences)
         self.engine.finish_step(result)
 
     def read(self, read):

@@ -19,10 +19,14 @@ from kvrelay.core.wire import Limits
 from kvrelay.frontend import tokenizing
 from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.bodies import Body, GenerationBody
+from kvrelay.frontend.budget import HOLD, Budget, Hold
+from kvrelay.frontend.budgeted_route import BudgetedRoute
 from kvrelay.frontend.cluster_routes import ClusterRoutes
-from kvrelay.frontend.delivery import GenerationResponse, JsonResponse
+from kvrelay.frontend.connections import FIRST_BYTE_AT
+from kvrelay.frontend.delivery import GenerationResponse, JsonResponse, watching_client
 from kvrelay.frontend.edge import VISIT, Edge
 from kvrelay.frontend.family import ModelFamily
+from kvrelay.frontend.footprint import Footprint, footprint
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.lanes import Lanes
 from kvrelay.frontend.monitoring.journal import Visit
@@ -34,7 +38,7 @@ from kvrelay.frontend.openapi import PostRoute, describe_api
 from kvrelay.frontend.page import page_routes
 from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
 from kvrelay.frontend.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
-from kvrelay.frontend.uploads import Uploads
+from kvrelay.frontend.uploads import read_body
 from kvrelay.router.links import Router
 
 B = TypeVar("B", bound=Body)
@@ -44,7 +48,7 @@ logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
 
 _LOGGED_BYTES = 2**14
-_BODIES_AT_ONCE = 8  # Of the largest size, in each place where bodies wait.
+_BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
 _LEAST_BUDGET = 2**26  # However small that size is set.
 
 
@@ -58,9 +62,8 @@ class Frontend:
         self._router = router
         self.family = ModelFamily(config, checkpoint, tokenizer)
         self._planner = JobPlanner(config, checkpoint, tokenizer, self.family)
-        budget = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
-        self._uploads = Uploads(config.max_request_bytes, budget)
-        self._lanes = Lanes(budget, inline=tokenizer.is_fast)
+        self.budget = Budget(max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET))
+        self._lanes = Lanes(inline=tokenizer.is_fast)
         self._started = int(time.time())
         self._cluster = ClusterRoutes(config, router, monitor)
 
@@ -80,23 +83,36 @@ class Frontend:
             Route("/openapi.json", self._openapi),
             *self._cluster.keyed_routes,
         ]
+        for route in self._routes:
+            route.app = BudgetedRoute(route.app, self.budget)
         self.app = Edge(config, self._routes, [*self._cluster.open_routes, *page_routes()], monitor.journal)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         self._cluster.limits()
         self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
-        body, request, jobs = await self._handle(http, body_type.parse, self._plan)
+        body, request, jobs, size = await self._handle(http, body_type.parse, self._plan)
+        hold: Hold = http.scope[HOLD]
+        hold.resize(size.running)  # The body is let go of.
+        hold.size_if_stalled = size.paused
         config, vocabulary = self._config, self._tokenizer.vocabulary
         visit: Visit = http.scope[VISIT]
         on_first_token = partial(self._journal.note_first_token, visit.arrived_at)
         generation = Generation(visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token)
+        generation.arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
         visit.generation = generation
-        encoder = body.encoder(request, generation.id, config.model_name, vocabulary)
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
-        keep_alive_s = config.sse_keep_alive_ms / 1000 if kept_alive else 0
-        return GenerationResponse(generation, encoder, stream=body.stream, keep_alive_s=keep_alive_s)
+        return GenerationResponse(
+            generation,
+            body.encoder(request, generation.id, config.model_name, vocabulary),
+            self._lanes,
+            stream=body.stream,
+            keep_alive_s=config.sse_keep_alive_ms / 1000 if kept_alive else 0,
+            lists_tokens=request.return_token_ids or jobs[0].params.logprobs is not None,
+        )
 
-    def _plan(self, body: GenerationBody, limits: Limits) -> tuple[GenerationBody, GenerationRequest, list[Job]]:
+    def _plan(
+        self, body: GenerationBody, limits: Limits
+    ) -> tuple[GenerationBody, GenerationRequest, list[Job], Footprint]:
         request = body.to_request()
         try:
             jobs = self._planner.plan(request, limits)
@@ -105,7 +121,7 @@ class Frontend:
             raise
         for job in jobs:  # Here, since this is off the event loop when the prompts are long.
             self._router.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
-        return body, request, jobs
+        return body, request, jobs, footprint(request, jobs, body.repeated_bytes)
 
     async def _count_tokens(self, http: Request) -> Response:
         def count(body: CountTokensBody, _: Limits) -> Response:
@@ -128,7 +144,7 @@ class Frontend:
 
     async def _handle(self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], T]) -> T:
         """Reads and parses the body, and does `work` on it, off the event loop unless all that is quick."""
-        raw = await self._uploads.read(http)
+        raw = await read_body(http, self._config.max_request_bytes)
         if self._config.enable_log_requests:
             text = raw[:_LOGGED_BYTES].decode(errors="replace")
             about = {"request_id": (request_id := http.scope[VISIT].id)}
@@ -143,7 +159,7 @@ class Frontend:
             except RecursionError:
                 raise InvalidRequestError("A schema or another value in the request is nested too deeply.") from None
 
-        return await self._lanes.run(raw, parse, checked)
+        return await self._lanes.plan(raw, parse, checked, partial(watching_client, http.scope, http.receive))
 
     async def _models(self, _: Request) -> Response:
         """The one model, in a shape that OpenAI's and Anthropic's clients both read."""

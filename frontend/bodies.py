@@ -98,6 +98,11 @@ class PromptBody(Body):
 class GenerationBody(PromptBody):
     stream: bool = False
 
+    @property
+    def repeated_bytes(self) -> int:
+        """How much of the request its reply repeats, besides an echoed prompt."""
+        return 0
+
     def own_name(self, param: str | None) -> str | None:
         """This API's name for a field that the shared planner has refused under chat's."""
         return param

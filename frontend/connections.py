@@ -1,15 +1,24 @@
-"""uvicorn's HTTP protocol, with bounds on what a connection may send, or fail to send, before the app sees it."""
+"""uvicorn's HTTP protocol, with bounds on what a connection may send, or fail to send or read, outside the app."""
 
 import asyncio
+import socket
+import struct
 import time
+from collections import deque
+from contextlib import suppress
 from http import HTTPStatus
+from math import inf
+from typing import Any
 
 import httptools
 import msgspec
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
+from kvrelay.frontend.budget import Budget, Hold
+from kvrelay.frontend.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
+from kvrelay.frontend.connection_limit import ConnectionLimit
 from kvrelay.frontend.delivery import BODY_WRITER
 from kvrelay.frontend.edge import new_request_id
 from kvrelay.frontend.openai.errors import error_body
@@ -17,14 +26,21 @@ from kvrelay.frontend.openai.errors import error_body
 FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
 MAX_HEAD_BYTES = 2**16
 _MAX_PIPELINED = 16
+_HEADER_BYTES = 150  # In memory, besides its text.
+_UNCOUNTED_BYTES = 2**14  # A connection with less in its buffers needs no hold on the budget.
+_PROGRESS_BYTES = 1024  # Of a body. A connection that trickles less is as good as idle.
+_RESET = struct.pack("ii", 1, 0)  # For SO_LINGER.
 
 
-class _RefusalError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
+class _HeadTooLargeError(InvalidRequestError):
+    status = 431
+
+    def __init__(self) -> None:
+        super().__init__(f"The request's URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
 
 
-_HEAD_TOO_LARGE = 431, f"The request's URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes."
+class _NotAProxyError(InvalidRequestError):
+    status = 405
 
 
 class _ChunkWriter:
@@ -54,12 +70,26 @@ class _ChunkWriter:
 class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
-    _loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
-    _first_byte_at = 0.0  # Of the head that is being read.
+    def __init__(self, budget: Budget, limit: ConnectionLimit, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._budget = budget
+        self._limit = limit
+        self._hold: Hold | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
+        self._head_bytes = 0  # In memory, of the largest head so far.
+        self._first_byte_at = 0.0  # Of the head that is being read.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        self._start_keep_alive_timer()
+        self._limit.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._let_go()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._loose_bytes += len(data)
@@ -67,40 +97,134 @@ class BoundedHttp(HttpToolsProtocol):
             while data:
                 data = self._feed(data)
         except httptools.HttpParserError as error:
-            if isinstance(refusal := error.__context__, _RefusalError):
-                self._refuse(refusal.status, refusal.message)
-            else:
-                self._refuse(400, "The request is not valid HTTP/1.1.")
+            if not isinstance(refusal := error.__context__, RequestError):
+                refusal = InvalidRequestError("The request is not valid HTTP/1.1.")
+            self._refuse(refusal)
         else:
             if self._loose_bytes > MAX_HEAD_BYTES:
-                self._refuse(*_HEAD_TOO_LARGE)
+                self._refuse(_HeadTooLargeError())
+        self._count_buffers()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._first_byte_at = self._first_byte_at or time.monotonic()
 
     def on_headers_complete(self) -> None:
-        if len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEAD_BYTES:
-            raise _RefusalError(*_HEAD_TOO_LARGE)
+        if (size := len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)) > MAX_HEAD_BYTES:
+            raise _HeadTooLargeError
         if len(self.pipeline) >= _MAX_PIPELINED:
-            raise _RefusalError(400, f"More than {_MAX_PIPELINED} requests were sent ahead of their replies.")
+            raise InvalidRequestError(f"More than {_MAX_PIPELINED} requests were sent ahead of their replies.")
         if self.parser.get_method() == b"CONNECT":
-            raise _RefusalError(405, "This server is not a proxy.")
+            raise _NotAProxyError("This server is not a proxy.")
         self._loose_bytes = 0
+        self._head_bytes = max(self._head_bytes, size + _HEADER_BYTES * len(self.headers))
         if not self.parser.should_upgrade():
             self._unset_keepalive_if_required()
             self.scope[FIRST_BYTE_AT], self._first_byte_at = self._first_byte_at, 0.0  # type: ignore[literal-required]
+            extensions: dict[str, Any] = {ABORT: self.abort}
             if self.parser.get_http_version() == "1.1":
-                self.scope["extensions"] = {BODY_WRITER: _ChunkWriter(self.transport, self.flow)}  # type: ignore[dict-item]
+                extensions[BODY_WRITER] = _ChunkWriter(self.transport, self.flow)
+            self.scope["extensions"] = extensions
             super().on_headers_complete()
+            self._unanswered.append(self.cycle)
+            if 0 < len(self.pipeline) < _MAX_PIPELINED // 2:
+                self.flow.resume_reading()  # uvicorn has paused it, and only reading shows that a client has left.
+            self._note_state()
 
     def on_body(self, body: bytes) -> None:
         self._loose_bytes = 0
         super().on_body(body)
+        if len(body) >= _PROGRESS_BYTES:
+            self._note_state()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+            self._note_state()
+
+    def on_response_complete(self) -> None:
+        if self._unanswered:
+            self._unanswered.popleft()
+        super().on_response_complete()
+        if self.transport.is_closing():  # It stays open until the client has read the rest.
+            self._start_keep_alive_timer()
+        self._note_state()
+        if self._hold or self.transport.get_write_buffer_size() > _UNCOUNTED_BYTES:
+            self.loop.call_soon(self._count_buffers)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._note_state()
+        self.loop.call_soon(self._count_buffers)  # Not inside the write, since it may end the request that writes.
+        self._write_timer = self.loop.call_later(STREAM_WRITE_TIMEOUT_S, self.abort)  # For replies that have no hold.
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+        self._note_state()
+        self._count_buffers()
+
+    def timeout_keep_alive_handler(self) -> None:
+        self.abort()
+
+    def shed(self) -> None:
+        self._give_way(UnavailableError("The server has too many connections. Try again."))
+
+    def abort(self) -> None:
+        """Ends the connection without waiting for the client to read. The kernel drops its part of the reply too."""
+        self._let_go()
+        if self.parser is not None and self.transport.get_write_buffer_size():
+            with suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        self.transport.abort()
+
+    def _start_keep_alive_timer(self) -> None:
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def _note_state(self) -> None:
+        is_serving = self._unanswered and not self._unanswered[0].more_body
+        if self.flow.write_paused or (not self._unanswered and self.transport.get_write_buffer_size()):
+            self._limit.note_unread(self)
+        elif is_serving:
+            self._limit.note_busy(self)
+        else:
+            self._limit.note_idle(self)
+
+    def _count_buffers(self) -> None:
+        """Heads, requests that were sent ahead, and what the client has not read yet."""
+        if self.parser is None:
+            return
+        size = self._head_bytes * (1 + len(self.pipeline)) + self.transport.get_write_buffer_size()
+        if self._loose_bytes:
+            size += self._loose_bytes + _HEADER_BYTES * len(self.headers or ())
+        if self.pipeline:
+            size += sum(len(cycle.body) for cycle, _ in self.pipeline)
+        if size > _UNCOUNTED_BYTES or self._hold:
+            hold = self._hold = self._hold or self._budget.hold(self._give_way)
+            is_waiting = self.flow.write_paused or not self._unanswered
+            hold.waiting_since = min(hold.waiting_since, time.monotonic()) if is_waiting else inf
+            try:
+                hold.resize(size)
+            except OverloadedError as error:
+                hold.end(error)
+
+    def _give_way(self, error: RequestError) -> None:
+        if self.cycle is None or self._unanswered:  # Any other has had its replies, and expects nothing.
+            self._refuse(error)
+        self._let_go()
+        self.loop.call_soon(self.abort)  # After the refusal has been written.
+
+    def _let_go(self) -> None:
+        self._limit.remove(self)
+        if self._write_timer:
+            self._write_timer.cancel()
+        if self._hold:
+            self._hold.release()
+        while self._unanswered:  # uvicorn tells only the last request that was sent.
+            (cycle := self._unanswered.pop()).disconnected = True
+            cycle.message_event.set()
 
     def _feed(self, data: bytes) -> bytes:
         """Returns what must be fed again."""
@@ -115,14 +239,17 @@ class BoundedHttp(HttpToolsProtocol):
             return line + headers + b"\r\n" + data[upgrade.args[0] :]
         return b""
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _refuse(self, error: RequestError) -> None:
+        if self.transport.is_closing():
+            return
         if not (self.pipeline or (self.cycle and self.cycle.response_started and not self.cycle.response_complete)):
-            body = msgspec.json.encode(error_body(InvalidRequestError(message)))
-            request_id = new_request_id()
+            body, status, request_id = msgspec.json.encode(error_body(error)), error.status, new_request_id()
+            retry = f"retry-after: {error.retry_after_s}\r\n" if error.retry_after_s else ""
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
                 f"content-length: {len(body)}\r\nx-request-id: {request_id}\r\nrequest-id: {request_id}\r\n"
-                "connection: close\r\n\r\n"
+                f"{retry}connection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
+        self._start_keep_alive_timer()  # In case the client reads nothing.

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -11,14 +12,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.core.errors import RequestError
-from kvrelay.frontend.events import Delta, Usage, fold
+from kvrelay.frontend.budget import HOLD, Hold
+from kvrelay.frontend.events import Delta, Usage, compacted, fold
+from kvrelay.frontend.footprint import count_logprobs, size_of_finished
 from kvrelay.frontend.generation import ClientGoneError, Generation
+from kvrelay.frontend.lanes import Lanes
 
 T = TypeVar("T")
 
 BODY_WRITER = "kvrelay.body_writer"  # Its key among the ASGI scope's extensions.
 
 _INLINE_LOGPROBS = 4096
+_LARGE_LOGPROBS = 2**17
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -59,35 +64,69 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
+@contextmanager
+def watching_client(scope: Scope, receive: Receive) -> Iterator[None]:
+    """Inside, a client that disconnects ends its request. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope[HOLD].end(ClientGoneError("The client disconnected."))
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
 class GenerationResponse(Response):
-    def __init__(self, generation: Generation, encoder: Encoder, *, stream: bool, keep_alive_s: float) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        encoder: Encoder,
+        lanes: Lanes,
+        *,
+        stream: bool,
+        keep_alive_s: float,
+        lists_tokens: bool,
+    ) -> None:
         """A stream that has been silent for `keep_alive_s` gets a keep-alive, unless that is 0."""
         super().__init__()
         self._generation = generation
         self._encoder = encoder
+        self._lanes = lanes
         self._stream = stream
         self._keep_alive_s = keep_alive_s
+        self._lists_tokens = lists_tokens
         self._written_at = time.monotonic()
+        self._writing = asyncio.Lock()  # A large event goes out in pieces, and no keep-alive may come between them.
         self._opened = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_client(receive))
         try:
-            if self._stream:
-                await self._send_stream(send, scope.get("extensions", {}).get(BODY_WRITER))
-            else:
-                deltas = [delta async for ready in self._generation.deltas() for delta in ready]
-                usage = self._generation.usage()
-                reply = await _encoded(deltas, lambda: JsonResponse(self._encoder.whole(fold(deltas), usage)))
-                await reply(scope, receive, send)
+            with watching_client(scope, receive):
+                if self._stream:
+                    await self._send_stream(send, scope.get("extensions", {}).get(BODY_WRITER))
+                else:
+                    await (await self._whole(scope[HOLD]))(scope, receive, send)
         finally:
-            watcher.cancel()
             self._generation.close()
 
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.fail(ClientGoneError("The client disconnected."))
+    async def _whole(self, hold: Hold) -> Response:
+        generation = self._generation
+        choices: list[list[Delta]] = [[] for _ in range(generation.num_choices)]
+        async for ready in generation.deltas():
+            for delta in ready:
+                choices[delta.index].append(delta)
+                if delta.finish:
+                    [choice] = fold(choices[delta.index])
+                    if len(choices) > 1:  # It may wait long for the others.
+                        choice = compacted(choice, keep_tokens=self._lists_tokens)
+                    choices[delta.index] = [choice]
+                    hold.resize(hold.size + size_of_finished(choice))
+        folded, usage = [choice for [choice] in choices], generation.usage()
+        return await self._encoded(folded, lambda: JsonResponse(self._encoder.whole(folded, usage)))
 
     async def _send_stream(self, send: Send, writer: BodyWriter | None) -> None:
         encoder = self._encoder
@@ -96,21 +135,29 @@ class GenerationResponse(Response):
         generation = self._generation
         try:
             async for ready in generation.deltas(partial(self._write_at_once, writer) if writer else None):
-                # The opening goes with the first token, because clients time the first chunk as the first token.
-                opening = b"" if self._opened else encoder.stream_start(generation.num_choices, generation.usage())
-                self._opened = True
                 if len(ready) == 1 and not ready[0].echo:  # The usual case, once for each token.
-                    data = encoder.stream_delta(ready[0])
-                else:
-                    data = await _encoded(ready, partial(b"".join, map(encoder.stream_delta, ready)))
-                await self._write(send, opening + data)
+                    await self._write(send, self._opening() + encoder.stream_delta(ready[0]))
+                    continue
+                # Each echo is a copy of the prompt, so they are written one at a time.
+                for deltas in [[delta] for delta in ready] if any(delta.echo for delta in ready) else [ready]:
+                    encode = partial(b"".join, map(encoder.stream_delta, deltas))
+                    await self._write(send, self._opening() + await self._encoded(deltas, encode))
             ending = encoder.stream_end(generation.usage())
         except RequestError as error:
+            if error is not generation.error:  # The budget's. An error event can be as large as what it refused.
+                raise
             ending = encoder.stream_error(error)
         finally:
             if keeper:
                 keeper.cancel()
         await send({"type": "http.response.body", "body": ending})
+
+    def _opening(self) -> bytes:
+        """It goes with the first token, because clients time the first chunk as the first token."""
+        if self._opened:
+            return b""
+        self._opened = True
+        return self._encoder.stream_start(self._generation.num_choices, self._generation.usage())
 
     def _write_at_once(self, writer: BodyWriter, delta: Delta) -> bool:
         if not self._opened or delta.echo or not writer.is_ready():
@@ -130,12 +177,12 @@ class GenerationResponse(Response):
 
     async def _write(self, send: Send, data: bytes) -> None:
         if data:
+            async with self._writing:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
             self._written_at = time.monotonic()
-            await send({"type": "http.response.body", "body": data, "more_body": True})
 
-
-async def _encoded(deltas: list[Delta], encode: Callable[[], T]) -> T:
-    """Runs `encode` off the event loop if it has so many log probabilities to spell out that streams would stall."""
-    lists = [tokens for delta in deltas for tokens in (delta.tokens, delta.echo and delta.echo.tokens) if tokens]
-    count = sum(len(tokens) * (1 + len(tokens[-1].top_logprobs)) for tokens in lists if tokens[-1].logprob is not None)
-    return await asyncio.to_thread(encode) if count > _INLINE_LOGPROBS else encode()
+    async def _encoded(self, deltas: list[Delta], encode: Callable[[], T]) -> T:
+        """Runs `encode` off the event loop if it has so many log probabilities that streams would stall."""
+        if (count := sum(map(count_logprobs, deltas))) <= _INLINE_LOGPROBS:
+            return encode()
+        return await self._lanes.run(encode, is_large=count > _LARGE_LOGPROBS)

@@ -99,3 +99,9 @@ def fold(deltas: Iterable[Delta]) -> list[Delta]:
         choice.tokens += delta.tokens
         choice.finish = delta.finish
     return [choices[index] for index in sorted(choices)]
+
+
+def compacted(choice: Delta, *, keep_tokens: bool) -> Delta:
+    """A folded choice in little memory. Its parts are joined by kind, so their order is lost."""
+    parts: list[Part] = [Thought(choice.reasoning), Text(choice.text), *choice.calls]
+    return Delta(choice.index, parts, choice.tokens if keep_tokens else [], choice.finish, choice.echo)

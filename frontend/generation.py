@@ -24,7 +24,7 @@ from kvrelay.router.flight import Flight
 logger = logging.getLogger(__name__)
 
 # A client that falls this far behind has its request paused, and one that then reads nothing for this long loses it.
-_MAX_UNSENT_TOKENS = 1024
+MAX_UNSENT_TOKENS = 1024
 _MAX_PAUSE_S = 300
 
 
@@ -242,7 +242,7 @@ class Generation:
             self._unfinished -= 1
             self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
         self._unsent_tokens += len(tokens)
-        if self._unsent_tokens > _MAX_UNSENT_TOKENS and not self._pause:
+        if self._unsent_tokens > MAX_UNSENT_TOKENS and not self._pause:
             gave_up = ClientGoneError(f"The client read nothing for {_MAX_PAUSE_S} s.")
             self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
             for other in self._choices:

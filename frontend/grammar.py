@@ -22,7 +22,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import GrammarError, Recent, spellings_of
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
-from kvrelay.frontend.grammar_trials import Trials, wait_for_trial
+from kvrelay.frontend.grammar_trials import Trial, Trials, wait_for_trial
 
 MAX_GRAMMAR_BYTES = 512 * 1024
 MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF.
@@ -74,7 +74,7 @@ class GrammarChecker:
             return GrammarError("it is nested too deeply")
         if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
             return _too_large(MAX_GRAMMAR_BYTES)
-        return self._verdicts.peek(pickled) or wait_for_trial(partial(self._verdicts.get, pickled))
+        return self._verdicts.peek(pickled) or wait_for_trial(Trial(pickled, partial(self._verdicts.get, pickled)))
 
 
 class _Writer:

@@ -1,13 +1,14 @@
 """Tries clients' grammars in processes of their own. Run as a module, this is such a process.
 
 llguidance's limits do not cover everything: a long chain of references overflows its stack, which
-kills the process, and some small inputs keep it busy for minutes. What passes here is safe for a
-worker, whose threads have more stack. Only this module's two ends read the pickles in the pipes.
+kills the process, and some small inputs keep it busy for minutes or take gigabytes. What passes here
+is safe for a worker, whose threads have more stack. Only this module's two ends read the pickles in the pipes.
 """
 
 import os
 import pickle
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -16,27 +17,39 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 
+import psutil
+
+from kvrelay.core.cancellation import WorkCancelled, stop_if_cancelled
 from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
 from kvrelay.frontend.constraints import Constraint
 
 MAX_COMPILE_CPU_S = 5.0
+MAX_COMPILE_BYTES = 2**28  # Beyond what a process needs for the vocabulary. Only Linux enforces it.
 
 MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
 _STACK_BYTES = 2**20
+_POLL_MS = 50
 _DEATHS = {
     -signal.SIGPROF: "it takes too long to compile",
     -signal.SIGSEGV: "it is nested too deeply",
     -signal.SIGBUS: "it is nested too deeply",
-    -signal.SIGABRT: "it is too complex to compile",
+    -signal.SIGABRT: "it takes too much memory to compile",
 }
 _may_wait = ContextVar("may_wait", default=True)
 
 
-class TrialPendingError(Exception):
-    """A grammar has not been tried yet. Call `trial` on a thread that may wait, and then start again."""
+@dataclass(frozen=True, slots=True)
+class Trial:
+    pickled_constraint: bytes
+    run: Callable[[], str | GrammarError]
 
-    def __init__(self, trial: Callable[[], object]) -> None:
+
+class TrialPendingError(Exception):
+    """A grammar has not been tried yet. Run `trial` on a thread that may wait, and then start again."""
+
+    def __init__(self, trial: Trial) -> None:
         self.trial = trial
 
 
@@ -50,10 +63,10 @@ def without_waiting() -> Iterator[None]:
         _may_wait.reset(token)
 
 
-def wait_for_trial(trial: Callable[[], str | GrammarError]) -> str | GrammarError:
+def wait_for_trial(trial: Trial) -> str | GrammarError:
     if not _may_wait.get():
         raise TrialPendingError(trial)
-    return trial()
+    return trial.run()
 
 
 class Trials:
@@ -66,8 +79,9 @@ class Trials:
         weakref.finalize(self, _end_all, self._idle)
 
     def run(self, pickled_constraint: bytes) -> str | GrammarError:
-        """The grammar, or why there is none."""
+        """The grammar, or why there is none. Cancelling it kills its process."""
         with self._slots:
+            stop_if_cancelled()
             try:
                 return self._ask(pickled_constraint)
             except ChildProcessError:  # Something else killed it, perhaps while it was idle.
@@ -83,7 +97,14 @@ class Trials:
         try:
             process.stdin.write(greeting + pickled_constraint)
             process.stdin.flush()
+            (answered := select.poll()).register(process.stdout, select.POLLIN)
+            while not answered.poll(_POLL_MS):
+                stop_if_cancelled()
             answer: str | GrammarError = pickle.load(process.stdout)
+        except WorkCancelled:
+            process.kill()
+            _end_all([process])
+            raise
         except (OSError, EOFError, pickle.UnpicklingError):
             _end_all([process])
             if cause := _DEATHS.get(process.returncode):
@@ -98,7 +119,7 @@ def _start() -> "subprocess.Popen[bytes]":
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
         start_new_session=True,  # Ctrl-C drains the server, and must not reach it.
     )
 
@@ -109,10 +130,20 @@ def _end_all(processes: list["subprocess.Popen[bytes]"]) -> None:
             pass
 
 
+def _limit_memory() -> None:
+    if sys.platform == "linux":
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        wanted = psutil.Process().memory_info().data + MAX_COMPILE_BYTES
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted), hard)
+        )
+
+
 def _serve(compile_constraint: Callable[[Constraint], str]) -> None:
     with suppress(EOFError, BrokenPipeError):
         spellings, cpu_s = pickle.load(sys.stdin.buffer)
         tokenizer = text_tokenizer(spellings)
+        _limit_memory()
         while True:
             constraint = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, cpu_s)  # Its signal kills.
@@ -121,6 +152,8 @@ def _serve(compile_constraint: Callable[[Constraint], str]) -> None:
                 start_matcher(tokenizer, answer := compile_constraint(constraint))
             except GrammarError as error:
                 answer = error
+            except MemoryError:
+                os.abort()  # As llguidance does.
             signal.setitimer(signal.ITIMER_PROF, 0)
             pickle.dump(answer, sys.stdout.buffer)
             sys.stdout.buffer.flush()

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kvrelay.core.cancellation import stop_if_cancelled
 from kvrelay.core.errors import InvalidRequestError
 
 MAX_VALUES = 2**21  # Room for prompts given as token ids.
@@ -60,6 +61,7 @@ def _check_size(raw: bytes) -> None:
     commas = openings = quotes = in_string = 0
     escape = tail = b""
     for start in range(0, len(raw), _PIECE_BYTES):
+        stop_if_cancelled()
         piece = raw[start : start + _PIECE_BYTES]
         commas += piece.count(b",")
         openings += sum(map(piece.count, _OPENINGS))

@@ -1,69 +1,118 @@
-"""Where a body is parsed and planned: on the event loop if that is quick, or else on threads kept for its kind."""
+"""Where a request's CPU work runs: on the event loop if it is quick, or else on threads kept for its kind.
+
+Cancelling a caller drops its work if that is waiting, and stops it if it is running.
+"""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, TypeVar
 
-from kvrelay.core.errors import OverloadedError
-from kvrelay.frontend.bodies import Body
-from kvrelay.frontend.grammar_trials import MAX_PROCESSES, TrialPendingError, without_waiting
+from kvrelay.core.cancellation import Cancellation, WorkTooLarge
+from kvrelay.frontend.grammar_trials import MAX_PROCESSES, Trial, TrialPendingError, without_waiting
 
-B = TypeVar("B", bound=Body)
+
+class _Parsed(Protocol):
+    @property
+    def is_quick_to_plan(self) -> bool: ...
+
+
+B = TypeVar("B", bound=_Parsed)
 T = TypeVar("T")
 
 _INLINE_BYTES = 2048
 _INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
 _LARGE_BYTES = 2**20
+_LARGE_GRAMMAR_BYTES = 2**14
 
 
 class _Lane:
-    """Some threads, and a bound on the bodies that wait for them."""
-
-    def __init__(self, name: str, threads: int, budget: int) -> None:
+    def __init__(self, name: str, threads: int, *, takes_large: bool = True) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
-        self._room = budget
+        self._takes_large = takes_large
 
-    async def run(self, work: Callable[[], T], size: int) -> T:
-        if size > self._room:
-            raise OverloadedError("Too many requests of this size are waiting to be read. Try again.")
-        self._room -= size
+    async def run(self, work: Callable[[], T]) -> T:
+        # In a list, because the executor keeps what was cancelled until its turn comes, and this holds the body.
+        cancellation, waiting = Cancellation(self._takes_large), [work]
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, lambda: cancellation.run(waiting.pop())
+            )
         finally:
-            self._room += size
+            cancellation.is_requested = True
+            waiting.clear()
+
+
+@dataclass(slots=True)
+class _SharedTrial:
+    task: asyncio.Task[object]
+    waiters: int = 0
 
 
 class Lanes:
-    """Bodies wait as bytes, which are the smallest form that they have."""
+    """Bodies wait as bytes, which are the smallest form that they have. Their requests' holds bound the queues."""
 
-    def __init__(self, budget: int, *, inline: bool) -> None:
-        """Each lane holds `budget` bytes of bodies. Without `inline`, even a short text is slow to tokenise."""
+    def __init__(self, *, inline: bool) -> None:
+        """Without `inline`, even a short text is slow to tokenise."""
         self._inline = inline
         self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
-        self._ordinary = _Lane("plan", 4, budget)
-        self._large = _Lane("plan-large", 1, budget)  # Each may take seconds, and many times its size in memory.
-        self._trials = _Lane("grammar", MAX_PROCESSES, budget)  # Only new grammars wait behind a slow one.
+        self._ordinary = _Lane("plan", 4, takes_large=False)
+        self._large = _Lane("plan-large", 1)  # Each may take seconds, and many times its size in memory.
+        self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
+        self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
+        self._trials: dict[bytes, _SharedTrial] = {}
 
-    async def run(self, raw: bytes, parse: Callable[[bytes], B], work: Callable[[B], T]) -> T:
+    async def plan(
+        self,
+        raw: bytes,
+        parse: Callable[[bytes], B],
+        work: Callable[[B], T],
+        while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> T:
+        """`while_waiting` is entered only if the work leaves the event loop."""
+
         def whole() -> T:
             return work(parse(raw))
 
-        def attempt() -> tuple[T] | Callable[[], object]:
+        def attempt() -> tuple[T] | Trial:
             try:
                 with without_waiting():
                     return (whole(),)
             except TrialPendingError as pending:
                 return pending.trial
 
-        size = len(raw)
-        if self._inline and size <= _INLINE_BYTES:
+        if self._inline and len(raw) <= _INLINE_BYTES:
             await self._places.acquire()
             asyncio.get_running_loop().call_soon(self._places.release)
             if (body := parse(raw)).is_quick_to_plan:
                 return work(body)
-        lane = self._large if size > _LARGE_BYTES else self._ordinary
-        if isinstance(outcome := await lane.run(attempt, size), tuple):
-            return outcome[0]
-        await self._trials.run(outcome, size)
-        return await lane.run(whole, size)
+        run = partial(self.run, is_large=len(raw) > _LARGE_BYTES)
+        with while_waiting():
+            if isinstance(outcome := await run(attempt), tuple):
+                return outcome[0]
+            await self._share(outcome)
+            return await run(whole)
+
+    async def run(self, work: Callable[[], T], *, is_large: bool) -> T:
+        """Work that finds itself large is run again from its start."""
+        if not is_large:
+            with suppress(WorkTooLarge):
+                return await self._ordinary.run(work)
+        return await self._large.run(work)
+
+    async def _share(self, trial: Trial) -> None:
+        """Equal grammars are tried once, for as long as any request waits for them."""
+        key = trial.pickled_constraint
+        if (shared := self._trials.get(key)) is None:
+            lane = self._large_grammars if len(key) > _LARGE_GRAMMAR_BYTES else self._grammars
+            shared = self._trials[key] = _SharedTrial(asyncio.create_task(lane.run(trial.run)))
+        shared.waiters += 1
+        try:
+            await asyncio.shield(shared.task)
+        finally:
+            shared.waiters -= 1
+            if not shared.waiters:
+                self._trials.pop(key).task.cancel()

@@ -12,10 +12,13 @@ from kvrelay.core.errors import UnavailableError
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Membership
 from kvrelay.frontend.app import Frontend
+from kvrelay.frontend.connection_limit import ConnectionLimit
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.router.links import Router
 
 logger = logging.getLogger(__name__)
+
+_SHEDDING_S = 0.05  # For shed connections to give their files back.
 
 
 class Replica:
@@ -31,13 +34,26 @@ class Replica:
         self.peer_address = self._monitor.address
         frontend = Frontend(config, checkpoint, tokenizer, self._router, self._monitor)
         self.app = frontend.app
+        self.budget = frontend.budget
+        self.connection_limit = ConnectionLimit()  # For a host that shows us its connections.
         self.family = frontend.family.summary
         self._drain_deadline = inf
+        self._postponed: asyncio.TimerHandle | None = None
         self._closed = False
 
     def set_membership(self, membership: Membership) -> None:
-        if not self._closed:
+        if self._closed:
+            return
+        if self._postponed:
+            self._postponed.cancel()
+        if self.connection_limit.reserve_for(membership) or self._postponed:
+            self._postponed = asyncio.get_running_loop().call_later(_SHEDDING_S, self._take_postponed, membership)
+        else:
             self._router.set_membership(membership)
+
+    def _take_postponed(self, membership: Membership) -> None:
+        self._postponed = None
+        self.set_membership(membership)
 
     async def wait_until_connected(self, timeout_s: float, *, warn: bool = True) -> None:
         """Returns when every ready worker has been heard from, or after that time."""

@@ -21,6 +21,8 @@ from kvrelay.frontend.reply import ReplyRules
 
 MAX_CHOICES = 128
 _MAX_HELD_LOGPROBS = 2**23  # In a reply that is built whole. Each takes about 100 bytes.
+_MAX_BATCH_TOKENS = 2**22  # In all the prompts of a request that has several.
+_MAX_ECHOED_BYTES = 2**27
 
 Prompt = ChatRequest | str | list[int]
 
@@ -75,7 +77,7 @@ class JobPlanner:
             raise InvalidRequestError(
                 f"{len(request.prompts)} prompt(s) times n={options.n} is more than {MAX_CHOICES} choices.", param="n"
             )
-        jobs = []
+        jobs, tokens, echoed_bytes = [], 0, 0
         for index, prompt in enumerate(request.prompts):
             ids, constraint, rules = self._prepare(prompt, request, limits)
             params = self._params(request, constraint, len(ids), limits)
@@ -83,6 +85,9 @@ class JobPlanner:
             seed = secrets.randbits(64) if request.seed is None else request.seed
             seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
             echoed = self._text_of(prompt, ids) if request.echo else None
+            tokens += len(ids)
+            echoed_bytes += len(msgspec.json.encode(echoed)) * options.n if echoed else 0
+            _check_totals(tokens if index else 0, echoed_bytes)
             names: list[BlockHash] = []
             jobs += [Job(index, ids, own, rules, echoed, names) for own in seeded]
         _check_logprobs(request, jobs)
@@ -198,6 +203,17 @@ def _output_limit(prompt_tokens: int, request: GenerationRequest, max_model_len:
             param=name,
         )
     return request.max_tokens
+
+
+def _check_totals(batch_tokens: int, echoed_bytes: int) -> None:
+    if batch_tokens > _MAX_BATCH_TOKENS:
+        raise InvalidRequestError(
+            f"The prompts have more than {_MAX_BATCH_TOKENS} tokens in all. Send fewer at a time.", param="prompt"
+        )
+    if echoed_bytes > _MAX_ECHOED_BYTES:
+        raise InvalidRequestError(
+            f"The reply would echo more than {_MAX_ECHOED_BYTES} bytes. Ask for fewer choices.", param="echo"
+        )
 
 
 def _check_logprobs(request: GenerationRequest, jobs: list[Job]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
@@ -11,6 +12,8 @@ from kvrelay.core.ports import bind
 from kvrelay.frontend.connections import BoundedHttp
 from kvrelay.frontend.replica import Replica
 
+_ACCEPTED_IN_A_TURN = 8  # Of the event loop. Each takes a file before another connection can be shed for it.
+_BACKLOG = 2048
 _GIVING_UP_S = 30.0
 _CONNECTING_S = 1.0
 _LAST_WORDS_S = 2.0  # After the drain timeout, for the errors to reach their clients.
@@ -21,13 +24,20 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # The process belongs to whoever hosts us, and so do its signals.
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """asyncio takes one number as both the queue's length and what it accepts in a turn."""
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)
+
 
 class FrontendServer:
     def __init__(self, replica: Replica) -> None:
         self.replica, config = replica, replica.config
         settings = uvicorn.Config(
             replica.app,
-            http=BoundedHttp,
+            http=partial(BoundedHttp, replica.budget, replica.connection_limit),  # type: ignore[arg-type]
+            backlog=_ACCEPTED_IN_A_TURN,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -55,7 +65,7 @@ class FrontendServer:
         self.replica.give_up()
         await asyncio.wait([self.serving], timeout=_LAST_WORDS_S)
         for connection in list(self._uvicorn.server_state.connections):  # Their clients neither send nor read.
-            connection.transport.abort()
+            connection.abort()  # type: ignore[union-attr]
         self._uvicorn.force_exit = True
         await self.serving
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from kvrelay.core.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.core.wire import Limits
@@ -13,6 +14,8 @@ from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.request import JobPlanner
 
 MAX_TEXT_BYTES = 2**25  # Of /detokenize's answer. One token can stand for a hundred bytes.
+
+_LARGE_TEXT_BYTES = 2**21
 
 
 class TokenizeTextBody(Body):
@@ -60,6 +63,9 @@ def detokenize(body: DetokenizeBody, tokenizer: Tokenizer, limits: Limits) -> di
             f"tokens holds the token id {highest}, and the ids run from 0 to {size - 1}.", param="tokens"
         )
     known = [i for i in body.tokens if i < tokenizer.size]  # A model's padding stands for no text.
-    if sum(len(tokenizer.vocabulary.bytes_of(i)) for i in known) > MAX_TEXT_BYTES:
+    if (text_bytes := sum(len(tokenizer.vocabulary.bytes_of(i)) for i in known)) > MAX_TEXT_BYTES:
         raise InvalidRequestError(f"tokens stands for more than {MAX_TEXT_BYTES} bytes of text.", param="tokens")
+    if text_bytes > _LARGE_TEXT_BYTES:
+        declare_large()
+    stop_if_cancelled()
     return {"prompt": tokenizer.decode(known)}

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from kvrelay.core.cancellation import stop_if_cancelled
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.events import Call, Delta, Usage
@@ -43,11 +44,11 @@ class OpenAIEncoder(ABC):
 
     def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]:
         assert choices[0].finish is not None
-        return self._head | {
-            "choices": [self._choice(choice, whole=True) for choice in choices],
-            "usage": _usage(usage),
-            "kvrelay": choices[0].finish.timing,
-        }
+        written = []
+        for choice in choices:  # One at a time, as log probabilities take many times more memory before they are JSON.
+            stop_if_cancelled()
+            written.append(msgspec.Raw(msgspec.json.encode(self._choice(choice, whole=True))))
+        return self._head | {"choices": written, "usage": _usage(usage), "kvrelay": choices[0].finish.timing}
 
     def stream_start(self, num_choices: int, usage: Usage) -> bytes:
         return b""

@@ -5,6 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateError, nodes
 
+from kvrelay.core.cancellation import stop_if_cancelled
+
 CPU_SECONDS = 5.0
 _CHECK = "_kvrelay_check_time"
 
@@ -25,6 +27,7 @@ def budget() -> dict[str, Any]:
     deadline = time.thread_time() + CPU_SECONDS
 
     def check() -> None:
+        stop_if_cancelled()
         if time.thread_time() > deadline:
             raise TemplateError(f"it takes over {CPU_SECONDS:g} s of CPU. Send fewer messages.")
 

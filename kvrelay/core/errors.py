@@ -1,5 +1,7 @@
 """Errors whose message is written for the user. Anything else that is raised is a bug of ours."""
 
+_MAX_CHARS = 4096  # A refusal may quote its request, as a template's does, and must still be small.
+
 
 class StartupError(Exception):
     """The cluster cannot start as asked. The command prints the message, with no traceback."""
@@ -23,8 +25,8 @@ class RequestError(Exception):
     retry_after_s: int | None = None  # For the Retry-After header.
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(message[:_MAX_CHARS])
+        self.param = param and param[:_MAX_CHARS]
 
 
 class InvalidRequestError(RequestError):

@@ -51,7 +51,8 @@ class TokenCache:
         self._known: OrderedDict[bytes, array[int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def encode(self, text: str, salt: str) -> list[int]:
+    def encode(self, text: str, salt: str, check: Callable[[list[str], int], None] | None = None) -> list[int]:
+        """`check` may refuse the pieces that must be tokenised. It also gets the number of tokens before them."""
         pieces = self._cut(text)
         names, name = [], blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
         for piece in pieces[:-1]:  # The last is the one that a next turn makes longer.
@@ -62,6 +63,8 @@ class TokenCache:
                 if (known := self._known.get(name)) is None:
                     break
                 found.append(known)
+        if check:
+            check(pieces[len(found) :], sum(map(len, found)))
         fresh = self._encode(pieces[len(found) :], salt)
         self._keep(names, [*found, *(array("I", ids) for ids in fresh[:-1])])
         whole: list[int] = []

@@ -4,24 +4,33 @@ It runs the checkpoint's own tokenizer.json. `AutoTokenizer` would import torch,
 families it rebuilds the pipeline and splits text differently from the publisher's.
 """
 
+import random
 import threading
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from kvrelay.core.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.checkpoint import read_json
 from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.token_cache import TokenCache, safe_markers
 from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.core.word_cache import WordCache, splits_into_words
+from kvrelay.core.word_cache import WordCache, safe_cuts, slices, splits_into_words
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 
-_UNCHECKED_BYTES = 2**20
+_UNCHECKED_CHARS = 2**15
 # Runs of spaces are few tokens, and as slow as any text. Prose and code have about four characters to a token.
 _MAX_CHARS_PER_TOKEN = 8
 _ALLOWED_CHARS = 2**22  # Whatever the limit.
-_PIECE_CHARS = 2**16
+_PIECE_CHARS = 2**15
+_BATCH_CHARS = 2**16  # Between two batches the work can be cancelled.
+_LARGE_TOKENS = 2**18
+# A text's tokens are estimated from one window in each stretch of it.
+_WINDOW_CHARS = 128
+_STRETCH_CHARS = 4096
+_MAX_WINDOWS = 128
 
 
 class TooManyTokensError(ContextLengthError):
@@ -75,6 +84,7 @@ class Tokenizer:
         by_word = self._backend and splits_into_words(self._backend)
         contents = self.vocabulary.added.values()
         self._words = WordCache(self._encode_each, self.vocabulary.bytes_of, contents) if by_word else None
+        self._cuts = safe_cuts(self._backend) if by_word else None
         self._chats = TokenCache(self._encode_pieces, markers)
 
     @property
@@ -84,13 +94,21 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False, limit: int = MAX_TOKENS) -> list[int]:
         """A special token's text becomes that token. Gives up on a long text that is sure to pass `limit`."""
-        self._check_length([text], limit)
-        return self._encode(text, add_special_tokens)
+        _check_characters(len(text), limit)
+        self._check_tokens(limit, [text])
+        if len(text) <= _BATCH_CHARS or not (self._backend and self._cuts):
+            return self._encode(text, add_special_tokens)
+        first = next(slices(text, self._cuts))
+        [framed] = self._backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
+        ids: list[int] = framed.ids
+        end = len(bytes(framed.special_tokens_mask).rstrip(b"\1"))  # Before those that are added after a text.
+        ids[end:end] = self._encode_each([text[len(first) :]])[0]
+        return ids
 
     def encode_chat(self, text: str, cache_salt: str, limit: int = MAX_TOKENS) -> list[int]:
         """As `encode`, but quicker for a text that begins like an earlier one with the same salt."""
-        self._check_length([text], limit)
-        return self._chats.encode(text, cache_salt)
+        _check_characters(len(text), limit)
+        return self._chats.encode(text, cache_salt, partial(self._check_tokens, limit))
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens included."""
@@ -103,18 +121,38 @@ class Tokenizer:
         """Each token as the vocabulary writes it."""
         return [self._token_of(i) or "" for i in ids]
 
-    def _check_length(self, texts: list[str], limit: int) -> None:
-        """Tokenising takes over 100 bytes of memory for each of text, so a long text is first counted in pieces."""
-        if (chars := sum(map(len, texts))) > (most := max(limit * _MAX_CHARS_PER_TOKEN, _ALLOWED_CHARS)):
-            raise TooManyTokensError(most, "characters")
-        whole, fewest = "".join(texts), 0
-        if len(whole.encode(errors="replace")) <= _UNCHECKED_BYTES:
+    def _check_tokens(self, limit: int, texts: list[str], before: int = 0) -> None:
+        """Gives up on texts that are sure to pass `limit`, with `before` tokens before them, at little cost.
+
+        A token costs about 2 µs, and 300 bytes while its text is worked on. Digits are dearest, as each may be a token.
+        Counting is as slow as tokenising, so it is done only for a text that seems too long.
+        """
+        stop_if_cancelled()
+        # One that is a little too long gets its exact count, which tells its sender how much to cut.
+        most = min(limit + limit // 4, max(limit, MAX_TOKENS)) - before
+        if (chars := sum(map(len, texts))) <= _UNCHECKED_CHARS:
             return
-        for start in range(0, chars, _PIECE_CHARS):
+        whole = "".join(texts)
+        if chars * (1 if whole.isascii() else 4) <= min(most, _LARGE_TOKENS):  # Even at a token for each byte.
+            return
+        if chars // self.max_token_chars > most:
+            raise TooManyTokensError(limit)
+        if min(estimate := self._estimate_tokens(whole), most) > _LARGE_TOKENS:
+            declare_large()
+        fewest = 0
+        for start in range(0, chars if estimate > most else 0, _PIECE_CHARS):
+            stop_if_cancelled()
             # A cut may turn one token into as many as it has characters.
             fewest += len(self._encode(whole[start : start + _PIECE_CHARS], False)) - self.max_token_chars
-            if fewest + (chars - start - _PIECE_CHARS) // self.max_token_chars > limit:
+            if fewest + (chars - start - _PIECE_CHARS) // self.max_token_chars > most:
                 raise TooManyTokensError(limit)
+
+    def _estimate_tokens(self, text: str) -> int:
+        """The windows fall at random, so that no text can be written to look sparse."""
+        stretch = max(_STRETCH_CHARS, len(text) // _MAX_WINDOWS)
+        starts = (start + random.randrange(stretch) for start in range(0, len(text), stretch))
+        sample = "".join(text[start : start + _WINDOW_CHARS] for start in starts)
+        return len(self._encode(sample, False)) * len(text) // len(sample)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._backend:  # The batch form releases the GIL and skips the offsets.
@@ -127,13 +165,32 @@ class Tokenizer:
         return list(map(self._words.encode, texts)) if self._words and not salt else self._encode_each(texts)
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
+        if sum(map(len, texts)) <= _BATCH_CHARS:
+            return self._encode_batch(texts)
+        encoded: list[list[int]] = [[] for _ in texts]
+        parts = [(encoded[at], part) for at, text in enumerate(texts) for part in self._slices(text)]
+        start = chars = 0
+        for end, (_, part) in enumerate(parts, 1):
+            if (chars := chars + len(part)) >= _BATCH_CHARS or end == len(parts):
+                stop_if_cancelled()
+                batch = parts[start:end]
+                for (ids, _), more in zip(batch, self._encode_batch([part for _, part in batch]), strict=True):
+                    ids += more
+                start, chars = end, 0
+        return encoded
+
+    def _slices(self, text: str) -> Iterable[str]:
+        return slices(text, self._cuts) if self._cuts else [text]
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         if self._backend:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self._encode(text, False) for text in texts]
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """No text becomes a special token, so a marker that a user typed cannot become structure."""
-        self._check_length(texts, MAX_TOKENS)
+        _check_characters(sum(map(len, texts)), MAX_TOKENS)
+        self._check_tokens(MAX_TOKENS, texts)
         if self._backend:
             return [encoding.ids for encoding in self._plain_backend.encode_batch_fast(texts, add_special_tokens=False)]
         with self._lock:
@@ -157,6 +214,11 @@ class Tokenizer:
         plain = type(self._backend)(self._backend.model)
         plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         return plain
+
+
+def _check_characters(chars: int, limit: int) -> None:
+    if chars > (most := max(limit * _MAX_CHARS_PER_TOKEN, _ALLOWED_CHARS)):
+        raise TooManyTokensError(most, "characters")
 
 
 def _class_in_code(folder: Path) -> str | None:

@@ -6,9 +6,11 @@
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
+
+from kvrelay.core.cancellation import stop_if_cancelled
 
 # In ASCII, a text may be cut before a space that follows a visible character, and wherever letters and digits end.
 # No match of `PATTERNS` spans a cut, none looks behind, and they look ahead only from white space. So each finds the
@@ -51,6 +53,26 @@ def splits_into_words(backend: Any) -> bool:
     return False
 
 
+def safe_cuts(backend: Any) -> re.Pattern[str]:
+    """Where a long text may be cut, for a pipeline that `splits_into_words`."""
+    described = json.loads(backend.pre_tokenizer.__getstate__())
+    first = described.get("pretokenizers", [described])[0]
+    by_digit = first.get("individual_digits") or first.get("pattern") == {"Regex": PATTERNS[0]}
+    if by_digit and not any(re.search("[0-9]{2}", it.content) for it in backend.get_added_tokens_decoder().values()):
+        return re.compile(_SPACE_CUT.pattern + "|(?<=[0-9])[0-9]")
+    return _SPACE_CUT
+
+
+def slices(text: str, cuts: re.Pattern[str]) -> Iterator[str]:
+    """Parts that have the text's tokens between them. One is long only where the text has no cut."""
+    start = 0
+    for at in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+        if cut := cuts.search(text, at, at + _SLICE_CHARS):
+            yield text[start : cut.start()]
+            start = cut.start()
+    yield text[start:]
+
+
 class WordCache:
     """Safe to share between threads: a table only grows, and a full one is replaced."""
 
@@ -70,6 +92,7 @@ class WordCache:
     def encode(self, text: str) -> list[int]:
         ids, start = array("I"), 0
         while start < len(text):
+            stop_if_cancelled()
             if cut := _SPACE_CUT.search(text, start + _SLICE_CHARS, start + 2 * _SLICE_CHARS):
                 end = cut.start()
             elif (end := len(text)) > start + 2 * _SLICE_CHARS:  # No words to speak of, and searching holds the GIL.

@@ -7,8 +7,8 @@ from kvrelay.frontend.lanes import Lanes
 
 def test_a_burst_of_small_requests_is_planned_in_order_and_lets_the_event_loop_turn():
     async def run():
-        lanes, turn = Lanes(2**20, inline=True), 0
-        burst = asyncio.gather(*(lanes.run(b"{}", Body.parse, lambda _: turn) for _ in range(500)))
+        lanes, turn = Lanes(inline=True), 0
+        burst = asyncio.gather(*(lanes.plan(b"{}", Body.parse, lambda _: turn) for _ in range(500)))
         while not burst.done():
             turn += 1
             await asyncio.sleep(0)

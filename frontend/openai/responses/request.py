@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from pydantic import Field, PlainValidator, model_validator
 
 from kvrelay.core.errors import InvalidRequestError
@@ -123,6 +124,10 @@ class ResponsesBody(GenerationBody, SamplingFields):
         has_tools = self.tools or any(isinstance(item, ToolsItem) for item in self.input)
         return not has_tools and self.text.format.type == "text"
 
+    @property
+    def repeated_bytes(self) -> int:
+        return sum(len(value) for value in self._settings.values() if isinstance(value, msgspec.Raw))
+
     @cached_property
     def _toolset(self) -> Toolset:
         return Toolset(self.tools, (tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools))
@@ -144,7 +149,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
         self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> ResponsesEncoder:
         with_logprobs = request.options.sampling["logprobs"] is not None
-        settings = {"model": model} | self._settings()
+        settings = {"model": model} | self._settings
         return ResponsesEncoder(reply_id, settings, self._toolset.callees, vocabulary if with_logprobs else None)
 
     def _as_chat(self) -> ChatBody:
@@ -171,26 +176,32 @@ class ResponsesBody(GenerationBody, SamplingFields):
             raise InvalidRequestError("input is empty.", param="input")
         return messages
 
+    @cached_property
     def _settings(self) -> dict[str, Any]:
-        """What a response repeats of its request, as it took effect."""
+        """What a response repeats of its request, as it took effect. What may be large is kept in its smallest form."""
+        tools = [
+            tool.described() if isinstance(tool, Namespace) else tool.model_dump(exclude_none=True)
+            for tool in self.tools
+            if not isinstance(tool, HostedTool)
+        ]
         return {
-            "instructions": self.instructions,
-            "metadata": self.metadata,
+            "instructions": _as_json(self.instructions),
+            "metadata": _as_json(self.metadata),
             "max_output_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_logprobs": self.top_logprobs,
-            "text": {"format": self.text.format.described()},
+            "text": _as_json({"format": self.text.format.described()}),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "tools": [
-                tool.described() if isinstance(tool, Namespace) else tool.model_dump(exclude_none=True)
-                for tool in self.tools
-                if not isinstance(tool, HostedTool)
-            ],
-            "tool_choice": self.tool_choice.described() if self.tool_choice else "auto",
+            "tools": _as_json(tools),
+            "tool_choice": _as_json(self.tool_choice.described() if self.tool_choice else "auto"),
             "parallel_tool_calls": self.parallel_tool_calls,
             "truncation": "disabled",
             "previous_response_id": None,
             "background": False,
             "store": False,
         }
+
+
+def _as_json(value: Any) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))

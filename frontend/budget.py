@@ -1,0 +1,112 @@
+"""One bound on the memory that a frontend holds for its clients, and the deadlines for waiting on them.
+
+Each request has a hold from its headers to the last byte of its reply. When the holds pass the budget together, the
+heaviest is ended. A hold weighs its size, times the time that its client has kept it waiting. So a client that fills
+the budget loses its own requests, and first those that it does not read.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from math import inf
+
+from kvrelay.core.errors import OverloadedError, RequestError
+
+HOLD = "kvrelay.hold"  # A request's key in the ASGI scope.
+
+_SWEEP_S = 1.0
+_MOST_SHARE = 0.75  # What one hold counts at most, so that any request within its own limits can be served.
+_LARGE_BYTES = 2**20
+
+
+class Hold:
+    __slots__ = ("_budget", "_on_end", "deadline", "on_deadline", "size", "size_if_stalled", "waiting_since")
+
+    def __init__(self, budget: "Budget", on_end: Callable[[RequestError], None]) -> None:
+        self._budget = budget
+        self._on_end: Callable[[RequestError], None] | None = on_end
+        self.size = 0
+        self.size_if_stalled = 0  # What it counts at least, once it has waited for a second.
+        self.waiting_since = inf  # While it waits for its client to send or to read.
+        self.deadline = inf
+        self.on_deadline: Callable[[], RequestError] = _crowded_out
+
+    def resize(self, size: int) -> None:
+        """Raises `OverloadedError` if it is this hold that must give way. It then counts for nothing."""
+        if self._on_end:
+            self._budget.resize(self, size)
+
+    def go_on(self) -> None:
+        """It no longer waits for its client."""
+        self.waiting_since = self.deadline = inf
+
+    def end(self, error: RequestError) -> None:
+        """Tells its owner, who must let go of the memory. Does nothing once it is released."""
+        if on_end := self._on_end:
+            self.release()
+            on_end(error)
+
+    def release(self) -> None:
+        self._on_end = None
+        self._budget.forget(self)
+
+
+class Budget:
+    """Use it on one event loop."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held = 0
+        self._most = int(limit * _MOST_SHARE)
+        self._holds: set[Hold] = set()
+        self._sweeping: asyncio.TimerHandle | None = None
+
+    def hold(self, on_end: Callable[[RequestError], None]) -> Hold:
+        """`release` must follow."""
+        self._holds.add(hold := Hold(self, on_end))
+        self._sweeping = self._sweeping or asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
+        return hold
+
+    def resize(self, hold: Hold, size: int) -> None:
+        self._count(hold, size)
+        while self.held > self.limit:
+            if (heaviest := self._heaviest(hold)) is hold:
+                self._count(hold, 0)
+                raise _crowded_out()
+            heaviest.end(_crowded_out())
+
+    def forget(self, hold: Hold) -> None:
+        self._count(hold, 0)
+        self._holds.discard(hold)
+
+    def _count(self, hold: Hold, size: int) -> None:
+        size = min(size, self._most)
+        self.held += size - hold.size
+        hold.size = size
+
+    def _heaviest(self, growing: Hold) -> Hold:
+        """A large one that grows weighs double: it is better refused than that a reply of like size is cut."""
+        now = time.monotonic()
+
+        def weight(hold: Hold) -> float:
+            doubled = hold is growing and hold.size > _LARGE_BYTES
+            return hold.size * (1 + doubled + max(0, now - hold.waiting_since))
+
+        return max(self._holds, key=weight)
+
+    def _sweep(self) -> None:
+        """One timer serves every deadline, since a timer for each write would cost more than the write."""
+        self._sweeping = asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep) if self._holds else None
+        now = time.monotonic()
+        for hold in [hold for hold in self._holds if hold.waiting_since < now]:
+            if hold.deadline <= now:
+                hold.end(hold.on_deadline())
+            elif hold.size < hold.size_if_stalled and hold.waiting_since <= now - _SWEEP_S:
+                try:
+                    hold.resize(hold.size_if_stalled)
+                except OverloadedError as error:
+                    hold.end(error)
+
+
+def _crowded_out() -> OverloadedError:
+    return OverloadedError("The server holds too much for its clients, and this request was the largest. Try again.")

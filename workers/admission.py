@@ -4,7 +4,7 @@ A sequence that fits may pass one that does not. Once that one is overdue, the r
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Sized
 from itertools import chain, count, filterfalse, islice, takewhile
 from math import inf
 
@@ -17,6 +17,8 @@ from kvrelay.workers.sequence import NO_ROW, Sequence
 _MAX_PASSED = 256
 _MAX_TRIED = 16
 _LENT_SHARE = 1 / 16  # Of the pool: what may pass an overdue sequence while better keys hold its room anyway.
+_HEADROOM_TOKENS = 128  # For each running sequence to grow by.
+_HEADROOM_SHARE = 1 / 64  # Of the pool: the most for all of them.
 
 
 class Admission:
@@ -80,9 +82,9 @@ class Admission:
         queues, admitted = self._queues, list[Sequence]()
         other = queues.waiting_imports if queue is queues.waiting else queues.waiting
         first_other = next(filterfalse(self._is_held, other), None)
-        misfits: list[Sequence] = []
-        index, passed, too_many = 0, 0, inf
-        while index < len(queue) and passed < _MAX_PASSED and len(misfits) < _MAX_TRIED and not self.awaits_steps:
+        first_misfit, too_many = None, inf  # No later sequence gets so many blocks.
+        index = passed = tried = 0
+        while index < len(queue) and passed < _MAX_PASSED and tried < _MAX_TRIED and not self.awaits_steps:
             sequence, index = queue[index], index + 1
             if sequence.num_lacking >= too_many:
                 passed += 1
@@ -95,13 +97,15 @@ class Admission:
             if self._find_leader(sequence, len(prefix)):
                 continue
             needed = sequence.num_lacking + self._pool.num_unpinned(prefix)
-            ahead = [it for it in (first_other, *misfits[:1]) if it and it.key < sequence.key]
-            if all(needed <= self._left_by(it, now) for it in ahead) and self._allocate(sequence, prefix, needed, now):
+            ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
+            left = min((self._left_by(it, now) for it in ahead), default=inf)
+            # One that passes, or an import, would be the next victim. So it leaves the streams some room to grow.
+            headroom = self._headroom(sequence) if sequence.source or ahead else 0
+            if needed <= left and self._allocate(sequence, prefix, needed + headroom, now):
                 admitted.append(sequence)
                 index -= 1
             else:
-                misfits.append(sequence)
-                too_many = min(too_many, needed)
+                first_misfit, too_many, tried = first_misfit or sequence, min(too_many, needed, left + 1), tried + 1
         return admitted
 
     def requeue(self, sequence: Sequence) -> None:
@@ -128,10 +132,16 @@ class Admission:
         self.requeue(victim)
         self.releasing += filter(self._pool.holders, unread)
 
+    def _headroom(self, sequence: Sequence) -> int:
+        size, total = self._block_size, self._pool.num_blocks
+        wanted = len(self._queues.running) * -(-_HEADROOM_TOKENS // size)
+        return min(wanted, int(_HEADROOM_SHARE * total), total - -(-len(sequence.tokens) // size))
+
     def _left_by(self, first: Sequence, now: float) -> float:
         """How many blocks a sequence may take in passing `first`."""
         pool, prefix = self._pool, self._match(first)
-        if (spare := pool.num_free - first.num_lacking - pool.num_unpinned(prefix)) >= 0:
+        needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
+        if (spare := pool.num_free - needed) >= 0:
             return spare
         if not first.num_output and now - first.key.arrival < self._queues.patience_s:
             return inf
@@ -142,8 +152,9 @@ class Admission:
 
     def _allocate(self, sequence: Sequence, prefix: list[int], needed: int, now: float) -> bool:
         if (short := needed - self._pool.num_free - len(self.releasing)) > 0:
-            victims = self._choose_victims(sequence, set(prefix), short, now)
-            if victims and self._in_flight:
+            if not (victims := self._choose_victims(sequence, set(prefix), short, now)):
+                return False
+            if self._in_flight:
                 self.awaits_steps = True
                 return False
             for victim in victims:
@@ -162,9 +173,9 @@ class Admission:
         return True
 
     def _choose_victims(self, sequence: Sequence, prefix: set[int], short: int, now: float) -> list[Sequence]:
-        """Worse keys whose blocks would make it fit. None, if they all would not."""
+        """Worse keys whose blocks would make it fit, if there are enough."""
         behind = sorted(self._queues.holders_behind(sequence), key=by_key, reverse=True)
-        if victims := self._enough((it for it in behind if it.admitted_at < sequence.queued_at), prefix, short):
+        if victims := self._enough([it for it in behind if it.admitted_at < sequence.queued_at], prefix, short):
             return victims
         if sequence is self.isolated:  # No other sequence runs, so none would ever leave.
             return behind
@@ -173,19 +184,19 @@ class Admission:
         sequence.stalled_at = min(sequence.stalled_at, now) if victims else inf
         return victims if now - sequence.stalled_at >= self._queues.patience_s else []
 
-    def _enough(self, candidates: Iterable[Sequence], prefix: set[int], short: int) -> list[Sequence]:
+    def _enough(self, candidates: list[Sequence], prefix: set[int], short: int) -> list[Sequence]:
         def is_unshared(block: int) -> bool:
             return self._pool.holders(block) == 1 and block not in prefix
 
-        victims = []
-        for victim in candidates:
-            victims.append(victim)
+        if sum(len(it.blocks) for it in candidates) < short:
+            return []
+        for index, victim in enumerate(candidates):
             if victim.source:
                 short -= len(victim.blocks) - victim.num_published
             else:
                 short -= len(list(takewhile(is_unshared, reversed(victim.blocks))))
             if short <= 0:
-                return victims
+                return candidates[: index + 1]
         return []
 
     def _match(self, sequence: Sequence) -> list[int]:

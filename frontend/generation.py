@@ -151,7 +151,7 @@ class Generation:
         self._unfinished = len(jobs)
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
-        dispatcher.check_room()
+        dispatcher.check_room(len(jobs))
         leaders: dict[int, Flight] = {}  # By prompt.
         group: list[Flight] | None = [] if len(jobs) > 1 else None
         for index, job in enumerate(jobs):

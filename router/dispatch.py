@@ -52,10 +52,16 @@ class Dispatcher:
         if not any(self.fleet.open.values()):
             raise UnavailableError("No worker is ready.")
 
-    def check_room(self) -> None:
-        """Call it once for a client's request, so that its choices get in together or not at all."""
+    def check_room(self, choices: int = 1) -> None:
+        """Call it once for a client's request, so that its choices get in together or not at all.
+
+        A request with one choice counts only the first choices that wait, so a batch cannot keep it out.
+        """
         self.check_ready()
-        if len(self._queued) >= self._config.max_queued_requests:
+        count, most = len(self._queued), self._config.max_queued_requests
+        if choices == 1 and count >= most:
+            count -= sum(flight in self._queued for flight in self.flights.values() if flight.choice)
+        if count >= most:
             raise OverloadedError("Too many requests are waiting for their first token. Try again.")
 
     def submit(

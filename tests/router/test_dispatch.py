@@ -110,6 +110,18 @@ def test_the_queue_is_bounded_and_has_room_again_at_a_first_token():
     harness.dispatcher.check_room()
 
 
+def test_many_choices_fill_the_queue_only_for_other_requests_with_several():
+    harness, group = Harness(max_queued_requests=2), []
+    for index in range(128):
+        harness.submit(str(index), group=group)
+    with pytest.raises(OverloadedError):
+        harness.dispatcher.check_room(2)
+    harness.dispatcher.check_room()
+    harness.submit("small")
+    with pytest.raises(OverloadedError):
+        harness.dispatcher.check_room()
+
+
 def test_a_paused_request_holds_no_worker_and_resumes_where_it_was():
     harness = Harness(decode=1)
     flight = harness.submit()

@@ -73,9 +73,14 @@ class Client:
     def _is_admitted(self):
         bound = self._scenario.config.max_queued_requests
         # One that has been paused may or may not count.
-        queued = [it.pauses for it in self._frontend.clients for c in it._open_choices() if c.flight and not c.tokens]
+        queued = [
+            it.pauses
+            for it in self._frontend.clients
+            for c in it._open_choices()
+            if c.flight and not c.tokens and (len(self.choices) > 1 or c is it.choices[0])
+        ]
         try:
-            self._dispatcher.check_room()
+            self._dispatcher.check_room(len(self.choices))
         except OverloadedError:
             outcome = "refused with 429"
             if len(queued) < bound:

@@ -7,7 +7,6 @@ at zero and so spins a whole core when idle.
 import ipaddress
 import os
 import queue
-import threading
 import time
 import uuid
 from contextlib import suppress
@@ -17,7 +16,9 @@ import msgspec
 import numpy as np
 import torch
 
+from kvrelay.core.background import start_thread
 from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.local_ucx import PeerProcess, close_port
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, part_to_read
 
 _PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
@@ -35,12 +36,14 @@ class _Region(msgspec.Struct):
     device: int
     block_bytes: int
     num_blocks: int
+    pid: int | None = None  # Of its process, if that has no port.
 
 
 class _Pool(NamedTuple):
     name: str  # Its agent's.
     region: _Region
     descriptors: dict[tuple[int, int], int]  # Prepared lists, by the offset and the size of their run in a block.
+    process: PeerProcess | None = None
 
 
 class NixlTransport:
@@ -49,8 +52,7 @@ class NixlTransport:
     def __init__(self, pool: torch.Tensor, host: str) -> None:
         if pool.is_cuda:  # Without this, UCX reads another process's VRAM 500 times more slowly, and says nothing.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
-        if ipaddress.ip_address(host).is_loopback:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # UCX otherwise listens on every interface.
+        has_no_port = ipaddress.ip_address(host).is_loopback and close_port(on_gpu=pool.is_cuda)
         from nixl import _bindings  # Here, because the package exists only for Linux.
 
         self._nixl = _bindings
@@ -70,6 +72,7 @@ class NixlTransport:
         self._registration = _bindings.nixlRegDList(getattr(_bindings, memory), whole)
         self._agent.registerMem(self._registration, [])
         region = _Region(self._agent.getLocalMD(), memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
+        region.pid = os.getpid() if has_no_port else None
         self.endpoint = msgspec.msgpack.encode(region)
         self._local = _Pool(_bindings.NIXL_INIT_AGENT, region, {})
         self._describe(self._local, 0, region.block_bytes)
@@ -78,8 +81,7 @@ class NixlTransport:
 
         # The agent has no lock, so from here on only this thread touches it.
         self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | bytes | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("nixl", self._run)
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         self._queue.put((read, ended))
@@ -132,9 +134,12 @@ class NixlTransport:
         return int(handle)
 
     def _has_ended(self, handle: int, read: Read, ended: ReadEnded) -> bool:
-        # Releasing a handle does not stop its writes, so a read is never given up: it ends when NIXL says.
+        # Releasing a handle does not stop its writes, so a read is never given up: it ends when NIXL says,
+        # or when its peer is gone.
         try:
             if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
+                if (process := self._peers[read.endpoint].process) and process.is_gone():
+                    raise ConnectionError("the peer has died")
                 return False
         except Exception as error:
             self._end(handle, read, ended, error)
@@ -152,7 +157,8 @@ class NixlTransport:
 
     def _connect(self, endpoint: bytes) -> _Pool:
         region = msgspec.msgpack.decode(endpoint, type=_Region)
-        self._peers[endpoint] = _Pool(self._agent.loadRemoteMD(region.agent).decode(), region, {})
+        process = PeerProcess(region.pid) if region.pid else None
+        self._peers[endpoint] = _Pool(self._agent.loadRemoteMD(region.agent).decode(), region, {}, process)
         return self._peers[endpoint]
 
     def _disconnect(self, endpoint: bytes) -> None:

@@ -17,6 +17,7 @@ from math import inf
 import msgspec
 import torch
 
+from kvrelay.core.background import start_thread
 from kvrelay.core.hashing import derive_key
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, check_run, part_to_read
@@ -57,7 +58,7 @@ class TcpTransport:
         self._closed = False
         address = _Address(host, self._listener.getsockname()[1], pool[0].nbytes, len(pool))
         self.endpoint = msgspec.msgpack.encode(address)
-        threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
+        start_thread("tcp-accept", self._accept)
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         if read.endpoint not in self._readers:

@@ -144,6 +144,8 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
 
 
 def test_a_connection_that_breaks_while_its_peer_lives_is_made_again(link):
+    if link.transport.name == "nixl":
+        pytest.skip("it has no connection on one machine; tests/slow/test_nixl_failures.py gives it one")
     assert link.read([0], [0]) is None
     theirs = {connection.laddr for connection in psutil.Process(link.peer.pid).net_connections()}
     for connection in psutil.Process().net_connections():
@@ -154,13 +156,15 @@ def test_a_connection_that_breaks_while_its_peer_lives_is_made_again(link):
     assert link.read([2], [2]) is None and torch.equal(link.pool[2], REMOTE[2])
 
 
-def test_an_idle_transport_spins_no_core_and_listens_only_on_loopback(link):
+def test_an_idle_transport_spins_no_core_and_has_no_port_that_lacks_the_secret(link):
     assert link.read([0], [0]) is None
     peer = psutil.Process(link.peer.pid)
     before = sum(peer.cpu_times()[:2])
     time.sleep(1)
     assert sum(peer.cpu_times()[:2]) - before < 0.3
-    assert {connection.laddr.ip for connection in peer.net_connections()} == {"127.0.0.1"}
+    addresses = {connection.laddr.ip for connection in peer.net_connections()}
+    assert addresses == ({"127.0.0.1"} if link.transport.name == "tcp" else set())
+    assert not [area for area in peer.memory_maps() if area.path.startswith("/SYSV")]  # The group could attach it.
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -38,7 +38,9 @@ def serve(config: _Config = None, **flags: Any) -> None:
     Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT.
     """
     from kvrelay.cli.serve import run_cluster
+    from kvrelay.core.streams import make_output_lossy
 
+    make_output_lossy()
     known = {variable_name(field) for field in ServeConfig.model_fields}
     for name in sorted(os.environ):
         if name.startswith(ENV_PREFIX) and name not in known:

@@ -9,6 +9,8 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
+from kvrelay.core.streams import lossy
+
 _MARK = "#"  # No HTTP request's id has one.
 
 
@@ -20,7 +22,7 @@ def choice_id(request_id: str, unique: str, index: int) -> str:
 def log_as(name: str, log_format: str = "text") -> None:
     """Replaces the root logger's handlers, so it may be called again, and after Ray has set up its own."""
     # Ray Serve may have swapped `sys.stderr` for an object that wraps each line in a format of Serve's.
-    handler = logging.StreamHandler(sys.__stderr__)
+    handler = logging.StreamHandler(lossy(sys.__stderr__))
     handler.setFormatter(_Json(name) if log_format == "json" else _Text(name))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(log_format == "json")

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, CORS, the key, errors in its API's shape, and the journal."""
+"""What every request passes through: its id, CORS, who may enter, errors in its API's shape, and the journal."""
 
 import hashlib
 import hmac
@@ -15,9 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import AuthenticationError, InvalidRequestError, RequestError
+from kvrelay.core.ports import is_loopback
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.frontend.anthropic import errors as anthropic_errors
 from kvrelay.frontend.delivery import JsonResponse
+from kvrelay.frontend.local_only import ForbiddenError, LocalOnly
 from kvrelay.frontend.monitoring.journal import Journal, Visit
 from kvrelay.frontend.openai import errors as openai_errors
 
@@ -30,7 +32,7 @@ _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
 class Edge:
-    """The ASGI app. A request needs the key unless it is for one of `open_routes`."""
+    """The ASGI app. Anyone may use `open_routes`. The others need the key or, on loopback with none, a local client."""
 
     def __init__(
         self, config: ServeConfig, routes: Sequence[BaseRoute], open_routes: Sequence[BaseRoute], journal: Journal
@@ -39,6 +41,7 @@ class Edge:
         self._router = Router([*routes, *open_routes])
         self._open_routes = open_routes
         self._key_digest = _digest(config.api_key.encode()) if config.api_key else None
+        self._local_only = LocalOnly(config) if not config.api_key and is_loopback(config.host) else None
         self._logs_requests = config.enable_log_requests
         self._id_headers = [b"request-id"] if config.uses_serve else [b"x-request-id", b"request-id"]  # Serve adds one.
         self._inner: ASGIApp = self._answer
@@ -77,7 +80,10 @@ class Edge:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[str, str] = {}
         try:
-            if not self._may_enter(scope):
+            problem = self._local_only and self._local_only.problem(scope["headers"])
+            if problem and not self._is_open(scope):
+                raise ForbiddenError(problem)
+            if not (self._has_key(scope) or self._is_open(scope)):
                 headers["www-authenticate"] = "Bearer"
                 raise AuthenticationError("Send this server's key as `Authorization: Bearer` or `x-api-key`.")
             return await self._router(scope, receive, send)
@@ -99,14 +105,15 @@ class Edge:
             await response(scope, receive, send)
         return None
 
-    def _may_enter(self, scope: Scope) -> bool:
+    def _has_key(self, scope: Scope) -> bool:
         if self._key_digest is None:
             return True
         scheme, _, token = _header(scope, b"authorization").partition(b" ")
         offered = token.strip() if scheme.lower() == b"bearer" else b"", _header(scope, b"x-api-key")
         # Digests are compared, so that the time does not tell the key's length either.
-        if any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
-            return True
+        return any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered)
+
+    def _is_open(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] is not Match.NONE for route in self._open_routes)
 
 

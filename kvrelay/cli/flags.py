@@ -82,7 +82,7 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         return _parameter(name, Annotated[str | None, typer.Argument(help=field.description, show_default=False)])
     flag = _spelling(name)
     if field.annotation is bool:
-        switch = f"{flag}/{_spelling('no_' + name)}"
+        switch = flag if name.startswith("no_") else f"{flag}/{_spelling('no_' + name)}"
         return _parameter(name, Annotated[bool | None, typer.Option(switch, help=field.description)])
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]

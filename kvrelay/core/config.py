@@ -68,6 +68,10 @@ class ServeConfig(BaseModel):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
     api_key: str | None = Field(default=None, min_length=1, repr=False, description="The key that clients must send.")
+    no_api_key: bool = Field(default=False, description="Serve with no key where kvrelay would otherwise make one.")
+    allowed_hosts: str | None = Field(
+        default=None, description="Further Host values for a server on loopback with no key, with commas between them."
+    )
     allowed_origins: str | None = Field(
         default=None, description="Web origins that may call the API (CORS), with commas between them, or *."
     )
@@ -165,17 +169,18 @@ class ServeConfig(BaseModel):
     @field_validator("allowed_origins", mode="before")
     @classmethod
     def _join_origins(cls, value: object) -> str | None:
-        """Also takes a list, as YAML or, like vLLM, as JSON."""
-        if isinstance(value, str):
-            value = [part.strip("[]\"' ") for part in value.split(",")] if value[:1] == "[" else value.split(",")
-        if value is None:
-            return None
-        origins = [
-            str(origin).strip().rstrip("/").lower() for origin in (value if isinstance(value, list) else [value])
-        ]
+        origins = [origin.rstrip("/") for origin in _items(value)]
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[!-.0-~]+", origin) for origin in origins):
             raise ValueError("an origin is * or looks like https://app.example:8443")
         return ",".join(origins) or None
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _join_hosts(cls, value: object) -> str | None:
+        hosts = _items(value)
+        if not all(re.fullmatch(r"\*|([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?", host) for host in hosts):
+            raise ValueError("a host is * or looks like llm.example or llm.example:8443")
+        return ",".join(hosts) or None
 
     @field_validator(
         "prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels", mode="before"
@@ -216,6 +221,15 @@ class ServeConfig(BaseModel):
 
     def count_devices(self, prefill: int, decode: int) -> int:
         return prefill * self.devices_of("prefill") + decode * self.devices_of("decode")
+
+
+def _items(value: object) -> list[str]:
+    """From text with commas, or from a list, as YAML or, like vLLM, as JSON."""
+    if isinstance(value, str):
+        is_list = re.fullmatch(r"\[\s*([\"'].*|.*://.*)\]\s*", value, re.DOTALL)  # An IPv6 address has brackets too.
+        value = [part.strip("\"' \n") for part in (is_list[1] if is_list else value).split(",")]
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    return [str(item).strip().lower() for item in items]
 
 
 def flag_name(field: str) -> str:

@@ -31,12 +31,16 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
     if "model" not in given:
         raise StartupError("No model was given. Run `kvrelay serve MODEL` with a hub name or a folder.")
     try:
-        return ServeConfig(**{field: value for field, (value, _) in given.items()})
+        config = ServeConfig(**{field: value for field, (value, _) in given.items()})
     except ValidationError as error:
         problem = error.errors()[0]
         value, source = given[str(problem["loc"][0])]
         reason = problem["msg"].removeprefix("Value error, ")
         raise StartupError(f"Bad value {value!r} for {source}: {reason}.") from None
+    if config.api_key and config.no_api_key:
+        sources = f"{given['api_key'][1]} and {given['no_api_key'][1]}"
+        raise StartupError(f"Give --api-key or --no-api-key, not both. They come from {sources}.")
+    return config
 
 
 def _read_file(file: Path) -> dict[str, tuple[Any, str]]:

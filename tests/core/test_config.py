@@ -41,6 +41,11 @@ def test_origins_come_with_commas_or_as_a_list(given):
     assert config.allowed_origins == "https://a.example,http://b:81"
 
 
+@pytest.mark.parametrize("given", ["[::2], LLM.example:81", '["[::2]", "llm.example:81"]', ["[::2]", "llm.example:81"]])
+def test_hosts_come_with_commas_or_as_a_list(given):
+    assert load_config({"model": "m", "allowed_hosts": given}, {}).allowed_hosts == "[::2],llm.example:81"
+
+
 @pytest.mark.parametrize(
     ("flags", "environ", "text", "words"),
     [
@@ -53,6 +58,9 @@ def test_origins_come_with_commas_or_as_a_list(given):
         ({}, {}, "port: {a: 1}", "'port' in .*integer"),
         ({}, {}, "kv-blocks: 1\nkv_blocks: 2", "'kv_blocks' is in .* twice"),
         ({"allowed_origins": "app.example"}, {}, "", "--allowed-origins.*https://"),
+        ({"allowed_hosts": "https://llm.example"}, {}, "", "--allowed-hosts.*looks like llm.example"),
+        ({"no_api_key": True}, {"KVRELAY_API_KEY": "k"}, "", "not both.*KVRELAY_API_KEY and --no-api-key"),
+        ({"api_key": "k"}, {}, "no-api-key: true", "--api-key or --no-api-key, not both.*'no-api-key' in"),
         ({}, {}, "- a", "key: value"),
         ({}, {}, "a: [", "not valid YAML"),
         ({"model": None}, {}, "", "No model"),

@@ -92,7 +92,7 @@ def setting(field, schema):
         types.append("string")
     if "object" in types:  # The chart refuses these, with the reason.
         rule, types = {}, ["object", "string", "null"]
-    if field == "allowed_origins":
+    if field in ("allowed_origins", "allowed_hosts"):
         types.append("array")
     if field == "model":  # The chart asks for it in plainer words.
         del rule["minLength"]

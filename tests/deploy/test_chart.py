@@ -122,6 +122,14 @@ class TestRendering:
         assert b64decode(first.objects["Secret", source["name"]]["data"][source["key"]]) == b"sesame-1"
         assert first.cluster != second.cluster
 
+    @pytest.mark.parametrize("value", ["no-api-key=true", "secrets.apiKey.enabled=false"])
+    def test_with_no_key_neither_the_chart_nor_kvrelay_makes_one(self, value):
+        release = Release("--set", f"model=m,monitoring.scrape=true,allowed-hosts={{a.example,b}},{value}")
+        assert "KVRELAY_API_KEY" not in release.env("head")
+        assert "api-key" not in release.objects["Secret", "llm-generated"]["data"]
+        assert "authorization" not in release.specs("ScrapeConfig")["llm"]
+        assert (config_of(release).no_api_key, config_of(release).allowed_hosts) == (True, "a.example,b")
+
     def test_existing_secrets_replace_the_generated_one(self, full):
         assert "Secret" not in {kind for kind, _ in full.objects}
         assert full.cluster["authOptions"] == {"mode": "token", "secretName": "ray"}
@@ -212,6 +220,7 @@ class TestRendering:
             (r"pods.decode.resources.limits.nvidia\.com/gpu=2", "Use `devices`"),
             ("pods.all.env.KVRELAY_DECODE=3", "Give it as a value"),
             ("api-key=k,secrets.apiKey.name=keys", "not both"),
+            ("api-key=k,no-api-key=true", "Give no-api-key, or a key"),
             ("api-key=k,secrets.apiKey.enabled=false", "enabled is false"),
             ("modelCache.size=1Ti,modelCache.volume.hostPath.path=/m", "not both"),
             ("ingress.enabled=true", "ingress.host"),

@@ -41,7 +41,8 @@ def connect(server, data):
 
 
 def head(length, more=""):
-    return f"POST /tokenize HTTP/1.1\r\nhost: x\r\nx-api-key: clé\r\ncontent-length: {length}\r\n{more}\r\n".encode()
+    headers = f"host: localhost\r\nx-api-key: clé\r\ncontent-length: {length}\r\n{more}"
+    return f"POST /tokenize HTTP/1.1\r\n{headers}\r\n".encode()
 
 
 def test_only_the_probes_are_open(server, http):

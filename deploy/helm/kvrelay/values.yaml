@@ -48,7 +48,7 @@ modelCache:
 # Each `name` is an existing Secret in the release's namespace.
 secrets:
   apiKey:
-    enabled: true # false: anyone who reaches the Service may use it.
+    enabled: true # false, like no-api-key: anyone who reaches the Service may use it.
     name: "" # Default: the chart's own Secret, with `api-key` or a key that is made once.
     key: api-key
   hubToken:

@@ -29,6 +29,9 @@
 {{- if and (not $key.enabled) (or (get $settings "api-key") $key.name) -}}
   {{- fail "An API key is given, but secrets.apiKey.enabled is false." -}}
 {{- end -}}
+{{- if and (get $settings "no-api-key") (or (get $settings "api-key") $key.name) -}}
+  {{- fail "Give no-api-key, or a key in api-key or secrets.apiKey.name, not both." -}}
+{{- end -}}
 {{- if and .Values.modelCache.volume .Values.modelCache.size -}}
   {{- fail "Give modelCache.size or modelCache.volume, not both." -}}
 {{- end -}}

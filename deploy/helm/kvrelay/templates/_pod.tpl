@@ -128,7 +128,7 @@ env:
   RAY_BACKEND_LOG_LEVEL: error # It warns of every look-up of an actor that is not there yet.
   RAY_LOGGER_LEVEL: warning
   HF_HOME: /cache
-  {{- if $values.secrets.apiKey.enabled }}
+  {{- if not (get $settings "no-api-key") }}
   KVRELAY_API_KEY:
     secretKeyRef: {{- include "kvrelay.apiKeyRef" .root | nindent 6 }}
   {{- end }}

@@ -23,6 +23,10 @@
 {{- if and (ne (get $settings "engine") "sim") (ne (get $settings "device") "cpu") -}}
   {{- $_ := set $settings "device" "cuda" -}}
 {{- end -}}
+{{- /* Two ways to say one thing. Told neither, kvrelay would make a key of its own. */ -}}
+{{- if not .Values.secrets.apiKey.enabled -}}
+  {{- $_ := set $settings "no-api-key" true -}}
+{{- end -}}
 {{- toJson $settings -}}
 {{- end -}}
 

@@ -17,7 +17,7 @@ spec:
       labels:
         job: {{ $.Release.Name | quote }}
         namespace: {{ $.Release.Namespace | quote }}
-  {{- if $.Values.secrets.apiKey.enabled }}
+  {{- if not (get $settings "no-api-key") }}
   authorization:
     type: Bearer
     credentials: {{- include "kvrelay.apiKeyRef" $ | nindent 6 }}

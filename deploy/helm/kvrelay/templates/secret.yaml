@@ -1,7 +1,7 @@
 {{- $settings := include "kvrelay.settings" . | fromJson -}}
 {{- $name := include "kvrelay.ownSecret" . -}}
 {{- $ownToken := not .Values.secrets.rayToken.name -}}
-{{- $ownKey := and .Values.secrets.apiKey.enabled (not .Values.secrets.apiKey.name) -}}
+{{- $ownKey := not (or (get $settings "no-api-key") .Values.secrets.apiKey.name) -}}
 {{- /* Running pods hold the old values, so an upgrade keeps them. */ -}}
 {{- $old := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict -}}
 {{- if or $ownToken $ownKey }}

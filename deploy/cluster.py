@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.connection import existing_ray
 from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
-from kvrelay.deploy.local_ray import local_ray
+from kvrelay.deploy.local_ray import LocalRay, local_ray
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 
 _CHECK_INTERVAL_S = 1.0
@@ -17,24 +19,26 @@ DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller t
 
 
 class ClusterLostError(Exception):
-    """Ray itself has died and taken every actor with it, or the cluster has a new keeper."""
+    """Ray itself has died or can start no process, or the cluster has a new keeper."""
 
 
 class Cluster:
     """Every wait is in slices, so that a signal's handler gets to run."""
 
-    def __init__(
-        self, plan: ClusterPlan, warn: Callable[[str], None], dead_process: Callable[[], str | None] = lambda: None
-    ) -> None:
+    def __init__(self, plan: ClusterPlan, warn: Callable[[str], None], private_ray: LocalRay | None = None) -> None:
         import ray  # Only now: see `local_ray`.
 
         self.plan = plan
         self.controller: Any = None
         self.open_ingress: Callable[[], None] | None = None  # For frontends that the controller does not start.
+        self.key_file: Path | None = None  # Of a key that was made for it.
+        self.port_holders: list[Any] = []
         self._ray = ray
         self._warn = warn
-        self._dead_process = dead_process
+        self._private_ray = private_ray
         self._is_released = False
+        self._is_draining = False
+        self._has_controller = False  # One that has answered.
 
     def claim(self, *, by_force: bool = False) -> None:
         """Becomes the keeper of the cluster with this name."""
@@ -56,6 +60,7 @@ class Cluster:
             raise StartupError(f"The controller was lost while the cluster started: {error}.") from None
         except ClusterLostError as error:
             raise StartupError(str(error)) from None
+        self._has_controller = True
         if isinstance(outcome, StartupError):
             raise outcome
         if self.open_ingress:
@@ -64,7 +69,7 @@ class Cluster:
         return outcome
 
     def wait(self) -> str:
-        """Returns, with the reason, only if the cluster is lost to this keeper."""
+        """Returns, with the reason, only if the cluster is lost to this keeper or can restart nothing."""
         try:
             while True:
                 self._supervise()
@@ -73,16 +78,36 @@ class Cluster:
             return str(error)
 
     def drain(self) -> None:
+        """Returns at once if Ray has died, or the cluster has a new keeper."""
         config = self.plan.config
+        self._is_draining = True
         deadline = time.monotonic() + config.drain_timeout_s + config.worker_timeout_s + DRAIN_MARGIN_S
         with suppress(ClusterLostError):
+            self._check_ray()
             draining = self.controller.drain.remote()
             while time.monotonic() < deadline:
+                if not (self._has_controller or config.uses_serve):
+                    return self._drain_frontends(deadline)
                 done = self._is_done(draining)
                 if not self._supervise():
                     draining = self.controller.drain.remote()
                 elif done:
-                    return
+                    break
+        return None
+
+    def _drain_frontends(self, deadline: float) -> None:
+        """Does not wait for the new controller, since Ray may never start it."""
+        from kvrelay.deploy.launcher import Launcher
+        from kvrelay.deploy.roster import Roster, is_serving
+
+        if (roster := Roster.load(self.plan.config.name, self.plan.identity)) is None:
+            return
+        frontends = list(filter(None, map(Launcher(self.plan, roster).find, filter(is_serving, roster.frontends))))
+        for method in "finish_requests", "drain":
+            for call in [getattr(actor, method).remote() for actor in frontends]:
+                while not self._is_done(call):
+                    if time.monotonic() >= deadline:
+                        return
 
     def release(self) -> bool:
         """Leaves the members running. False if they have another keeper by now."""
@@ -97,6 +122,7 @@ class Cluster:
         try:
             self._ask(self.controller.supervise.remote())
         except LostError as error:
+            self._has_controller = False
             self._check_ray()
             self._ray.kill(self.controller)
             time.sleep(POLL_S)  # A new keeper kills the controller just before it starts its own.
@@ -104,10 +130,11 @@ class Cluster:
             try:
                 self._spawn_controller()
             except StartupError:
+                self._is_released = True
                 raise ClusterLostError("Another keeper has taken the cluster over.") from None
             self._warn(f"The controller was lost: {error}. Serving goes on while it restarts.")
             return False
-        self._timeout_s = self.plan.config.worker_timeout_s
+        self._timeout_s, self._has_controller = self.plan.config.worker_timeout_s, True
         return True
 
     def _find_controller(self) -> Any:
@@ -144,27 +171,34 @@ class Cluster:
         return bool(self._ray.wait([call], timeout=POLL_S)[0])
 
     def _check_ray(self) -> None:
-        if name := self._dead_process():
+        if self._private_ray and (name := self._private_ray.dead_process()):
             raise ClusterLostError(f"Ray's {name} died, and the cluster cannot go on without it.")
         if self._is_released:
             raise ClusterLostError("This keeper has let the cluster go.")
+        if self._private_ray and not self._is_draining and (why := self._private_ray.why_nothing_starts(self._warn)):
+            raise ClusterLostError(why)
 
 
 @contextmanager
-def open_cluster(plan: ClusterPlan, warn: Callable[[str], None]) -> Iterator[Cluster]:
-    """On a private Ray or on `--ray-address`. At the end, nothing of it is left there."""
+def open_cluster(
+    plan: ClusterPlan, warn: Callable[[str], None], interruptible: Callable[[Callable[[], Any]], Any]
+) -> Iterator[Cluster]:
+    """On a private Ray or on `--ray-address`. At the end, nothing of it is left there.
+
+    The steps that may take long, and that a KeyboardInterrupt leaves in no bad state, run through `interruptible`.
+    """
     config = plan.config
     with ExitStack() as stack:
         if config.ray_address is None:
-            cluster = Cluster(plan, warn, stack.enter_context(local_ray(config)).dead_process)
+            cluster = Cluster(plan, warn, stack.enter_context(local_ray(config)))
         else:
-            stack.enter_context(existing_ray(config.ray_address, config.log_format))
+            interruptible(partial(stack.enter_context, existing_ray(config.ray_address, config.log_format)))
             cluster = Cluster(plan, warn)
         if config.uses_serve:
             from kvrelay.deploy.serve_ingress import ServeIngress
 
-            ingress = ServeIngress(config)
-            cluster.plan = replace(plan, config=ingress.config)
+            ingress = interruptible(partial(ServeIngress, config))
+            cluster.plan, cluster.key_file = replace(plan, config=ingress.config), ingress.key_file
         cluster.claim()
 
         def clear_up() -> None:
@@ -178,6 +212,10 @@ def open_cluster(plan: ClusterPlan, warn: Callable[[str], None]) -> Iterator[Clu
         if not plan.is_private:
             stack.callback(clear_up)
         if config.uses_serve:
-            ingress.start_serve()
+            interruptible(ingress.start_serve)
             cluster.open_ingress = ingress.deploy
+        elif not plan.is_private:
+            from kvrelay.deploy.port_holders import hold_for_frontends
+
+            cluster.port_holders = interruptible(partial(hold_for_frontends, plan))
         yield cluster

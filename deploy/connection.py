@@ -5,6 +5,8 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+from unittest import mock
 
 from kvrelay.core.errors import StartupError
 
@@ -18,6 +20,20 @@ def prepare_driver(log_format: str) -> None:
         os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
 
 
+def init_ray(**options: Any) -> None:
+    """Leaves this process's signals alone.
+
+    Ray would put in two handlers for SIGTERM, and at its shutdown the default action, which would end our clean-up.
+    """
+    import ray
+
+    with (
+        mock.patch.object(ray._private.utils, "set_sigterm_handler"),
+        mock.patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        ray.init(logging_level=logging.ERROR, **options)
+
+
 @contextmanager
 def existing_ray(address: str, log_format: str = "text", *, with_logs: bool = True) -> Iterator[None]:
     if address != "auto":
@@ -26,7 +42,7 @@ def existing_ray(address: str, log_format: str = "text", *, with_logs: bool = Tr
     import ray
 
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=with_logs)
+        init_ray(address=address, log_to_driver=with_logs)
     except ray.exceptions.AuthenticationError:
         raise StartupError(
             f"The Ray at {address} wants its token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."

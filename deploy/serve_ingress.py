@@ -1,6 +1,7 @@
 """Puts the frontends of `kvrelay serve` on Ray Serve, and starts Serve on its fast path if it is not running."""
 
 import logging
+from pathlib import Path
 
 import ray
 from ray import serve
@@ -8,7 +9,9 @@ from ray.serve.context import _get_global_client
 
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import bind, is_loopback
+from kvrelay.core.ports import is_loopback
+from kvrelay.deploy.api_key import forget_key, make_key, needs_key
+from kvrelay.deploy.port_holders import hold_for_serve
 from kvrelay.deploy.serve_app import FAST_PATH, frontends
 
 _ENVIRONMENT = FAST_PATH | {
@@ -22,10 +25,18 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 class ServeIngress:
     def __init__(self, config: ServeConfig) -> None:
-        """`self.config` has the host and the port that Serve will use."""
+        """`self.config` has the host and the port that Serve will use, and a key if one has to be made."""
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         self._is_ours = False
         self.config = config
+        self.key_file: Path | None = None
+        self._find_address()
+        if "host" not in config.model_fields_set and needs_key(self.config):
+            key, self.key_file = make_key(config.name)
+            self.config = self.config.model_copy(update={"api_key": key})
+
+    def _find_address(self) -> None:
+        config = self.config
         if running := _get_global_client(raise_if_no_controller_running=False):
             self._take(host=running.http_config.host, port=running.http_config.port)
             apps = serve.status().applications.keys() - {config.name}
@@ -38,11 +49,12 @@ class ServeIngress:
         # Each node's HAProxy reaches the frontends at their node's address, and Serve binds them to its one host.
         if not all(is_loopback(node["NodeManagerAddress"]) for node in ray.nodes()) and is_loopback(config.host):
             self._take(host="0.0.0.0")
-        bind(self.config.host, self.config.port).close()
 
     def start_serve(self) -> None:
         if not self._is_ours:
             return
+        if self.config.ray_address is not None:
+            self._holders = hold_for_serve(self.config.host, self.config.port)
         try:
             serve.start(
                 proxy_location="EveryNode",
@@ -60,6 +72,9 @@ class ServeIngress:
             raise StartupError(f"The frontends could not start on Ray Serve: {_last_line(error)}") from None
 
     def close(self) -> None:
+        forget_key(self.config.name)
+        if not _get_global_client(raise_if_no_controller_running=False):
+            return
         if self._is_ours and serve.status().applications.keys() <= {self.config.name}:
             serve.shutdown()
         else:

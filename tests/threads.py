@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.ports import check_port
+from kvrelay.core.ports import held_port
 from kvrelay.deploy.plan import prepare
 from kvrelay.frontend.replica import Replica
 from kvrelay.frontend.server import FrontendServer
@@ -19,7 +19,6 @@ from kvrelay.workers.sim.worker import SimWorker
 def sim_cluster(folder, **flags):
     """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`."""
     config = ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags)
-    plan = prepare(check_port(config))
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
@@ -28,6 +27,7 @@ def sim_cluster(folder, **flags):
 
     with ExitStack() as stack:
         stack.callback(loop.call_soon_threadsafe, loop.stop)
+        plan = prepare(stack.enter_context(held_port(config)))
         members, workers = [], []
         for index, role in enumerate(plan.roles):
             worker = SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)

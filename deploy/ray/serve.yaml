@@ -9,7 +9,8 @@ applications:
   - name: kvrelay
     import_path: kvrelay.deploy.serve_app:build
     route_prefix: /
-    # The keys of `kvrelay serve --config`, but for host and port. The API key comes from the nodes' environment.
+    # The keys of `kvrelay serve --config`, but for host and port. The API key is the nodes' KVRELAY_API_KEY.
+    # Without that, kvrelay makes one, in ~/.config/kvrelay/kvrelay.key on the head.
     args:
       model: Qwen/Qwen3-32B
       device: cuda

@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,11 +14,12 @@ from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.cli.admin_settings import ClusterChoice
 from kvrelay.cli.output import plain_console
 from kvrelay.cli.progress import Progress
+from kvrelay.cli.signals import StopSignals
 from kvrelay.cli.terminal import one_line
 from kvrelay.core.config import flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import check_port
+from kvrelay.core.ports import held_port
 from kvrelay.core.wire import Member, Membership
 from kvrelay.deploy.admin import outcome, running_controller
 from kvrelay.deploy.cluster import open_cluster
@@ -138,13 +141,13 @@ def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> t
 
 def _examine_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Progress) -> tuple[Membership, Facts]:
     progress.show(f"No cluster named {choice.name!r} is running, so a trial one starts")
-    with tempfile.TemporaryDirectory() as folder:
+    with StopSignals() as signals, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         write_checkpoint(Path(folder), _TRIAL_MODEL)
         own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
-        plan = prepare(check_port(load_config({**flags, **_TRIAL, **own}, {})))
-        with open_cluster(plan.shipping(), progress.console.print) as cluster:
-            cluster.start(progress.show)
-            return _examine(cluster.controller)
+        plan = prepare(stack.enter_context(held_port(load_config({**flags, **_TRIAL, **own}, {})))).shipping()
+        cluster = stack.enter_context(open_cluster(plan, progress.console.print, signals.interruptible))
+        signals.interruptible(partial(cluster.start, progress.show))
+        return signals.interruptible(partial(_examine, cluster.controller))
 
 
 def _examine(controller: Any) -> tuple[Membership, Facts]:

@@ -2,62 +2,50 @@
 
 import json
 import shlex
-import signal
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
 from rich.console import Console
 
 from kvrelay.cli.progress import Progress
+from kvrelay.cli.signals import StopSignals
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.ports import check_port, is_loopback
+from kvrelay.core.ports import held_port, is_loopback
 from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.plan import ClusterSummary, prepare
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run_cluster(config: ServeConfig) -> int:
     """Returns the exit status."""
     started = time.monotonic()
-    progress = Progress()
-    console = progress.console
-    _on_stop_signals(signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        try:
-            console.print(f"Fetching {config.model} ...")
-            plan = prepare(check_port(config))
-            progress.show("Joining Ray" if config.ray_address else "Starting Ray")
-            cluster = stack.enter_context(open_cluster(plan, console.print))
-            _on_stop_signals(signal.default_int_handler)  # Ray has put in a handler of its own.
-            summary = cluster.start(progress.show)
-            progress.stop()
-            return _serve(cluster, console, banner(cluster.plan.config, summary, time.monotonic() - started))
-        finally:
-            _on_stop_signals(signal.SIG_IGN)  # Nothing may interrupt the clean-up.
-            progress.stop()
+    with StopSignals() as signals, suppress(KeyboardInterrupt), ExitStack() as stack, Progress() as progress:
+        console = progress.console
+        config = stack.enter_context(held_port(config))
+        console.print(f"Fetching {config.model} ...")
+        plan = signals.interruptible(partial(prepare, config))
+        progress.show("Joining Ray" if config.ray_address else "Starting Ray")
+        cluster = stack.enter_context(open_cluster(plan, console.print, signals.interruptible))
+        summary = signals.interruptible(partial(cluster.start, progress.show))
+        progress.stop()
+        print(banner(cluster.plan.config, summary, time.monotonic() - started, cluster.key_file), flush=True)
+        return _serve(cluster, console, signals)
     return 130
 
 
-def _serve(cluster: Cluster, console: Console, greeting: str) -> int:
+def _serve(cluster: Cluster, console: Console, signals: StopSignals) -> int:
+    try:
+        status, words = 1, f"error: {signals.interruptible(cluster.wait)}"
+    except KeyboardInterrupt:
+        status, words = 0, "Finishing the open requests. Press Ctrl-C again to stop at once."
+    console.print(words)
     with suppress(KeyboardInterrupt):
-        print(greeting, flush=True)
-        console.print(f"error: {cluster.wait()}")
-        return 1
-    with suppress(KeyboardInterrupt):
-        console.print("Finishing the open requests. Press Ctrl-C again to stop at once.")
-        cluster.drain()
-    return 0
+        signals.interruptible(cluster.drain, by_signal=2)
+    return status
 
 
-def _on_stop_signals(handler: "signal._HANDLER") -> None:
-    for number in _STOP_SIGNALS:
-        # Under nohup, a hang-up stays ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, handler)
-
-
-def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
+def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_file: Path | None = None) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
     if summary.family["template"]:
@@ -89,6 +77,12 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float) -> str:
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
+    if key_file:
+        lines += [
+            f"  API key    The API listens on {config.host}, so it needs the key in {key_file} (or --no-api-key).",
+            "             For curl, and for kvrelay status, chat and bench:",
+            f"             export KVRELAY_API_KEY=$(cat {shlex.quote(str(key_file))})",
+        ]
     if not summary.family["template"]:
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
     if config.disagg == "never" and summary.prefill:

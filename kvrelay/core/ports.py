@@ -1,34 +1,83 @@
-"""The public port."""
+"""The public port.
+
+Frontends share it by SO_REUSEPORT, which would let a second server's frontends in too. So a server first takes the
+port for itself alone, and holds it until it ends.
+"""
 
 import errno
 import ipaddress
 import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 
+# Only Linux is known to give no connection to a socket that shares a port and does not listen.
+CAN_HOLD = sys.platform == "linux"
+
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    """A listening socket. With `shared`, several frontends can each have one on the same port."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
-    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
-        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None
+    """A listening socket. With `shared`, several frontends can each have one on a port that is held for them."""
+    with _plain_errors(host, port):
+        return socket.create_server((host, port), family=_family(host), backlog=2048, reuse_port=shared)
 
 
-def check_port(config: ServeConfig) -> ServeConfig:
-    """With a free port in place of 0."""
+def hold(host: str, port: int, *, beside_ours: bool = False) -> socket.socket:
+    """A socket that gets no connection, and makes every later `hold` of its port fail.
+
+    `beside_ours` is for a port on which this server's own frontends listen already.
+    """
+    with _plain_errors(host, port), ExitStack() as on_error:
+        holder = on_error.enter_context(socket.socket(_family(host)))
+        if holder.family == socket.AF_INET6:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)  # As the frontends' sockets have it.
+        # SO_REUSEADDR gets past the last server's connections in TIME_WAIT.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port != 0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, beside_ours)
+        holder.bind((host, port))
+        # It also lets two servers bind at the same moment. Only one of them can listen.
+        takes_turn = port != 0 and not beside_ours and CAN_HOLD
+        if takes_turn:
+            holder.listen(0)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        if takes_turn:
+            holder.shutdown(socket.SHUT_RDWR)  # It stops listening, and stays bound.
+        on_error.pop_all()
+        return holder
+
+
+@contextmanager
+def held_port(config: ServeConfig) -> Iterator[ServeConfig]:
+    """Yields the settings with a free port in place of 0. On an existing Ray, `deploy/port_holders.py` holds it."""
     if config.ray_address is not None and config.port:
-        return config
-    with bind(config.host, config.port) as listener:
-        return config.model_copy(update={"port": listener.getsockname()[1]})
+        yield config
+        return
+    with hold(config.host, config.port) as holder:
+        config = config.model_copy(update={"port": holder.getsockname()[1]})
+        if config.ray_address is not None or not CAN_HOLD:
+            holder.close()
+        yield config
 
 
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+@contextmanager
+def _plain_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None

@@ -22,7 +22,9 @@ def test_kv_crosses_nodes_behind_serve_and_a_reply_outlives_a_node():
         giver = nodes.add("--num-cpus=1", "--labels=pool=prefill")
         taker = nodes.add("--num-cpus=1", "--labels=pool=decode")
         flags = "--prefill-labels pool=prefill --decode-labels pool=decode --frontend-labels pool=head --kv-blocks 256"
-        with serve(MODEL, *ON_CLUSTER, *flags.split(), "--disagg", "always", "--transfer", "nixl") as server:
+        with serve(
+            MODEL, *ON_CLUSTER, *flags.split(), "--disagg", "always", "--transfer", "nixl", "--no-api-key"
+        ) as server:
             prefill, decode = workers(server)
             assert (prefill["node"], decode["node"]) == (giver, taker)
             assert any("haproxy" in name for name in nodes.process_names())

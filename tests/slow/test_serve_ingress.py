@@ -12,7 +12,7 @@ from tests.clients import Stream, wait_for, wait_until_idle, workers
 from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLAGS = ["--ray-address", ADDRESS, "--engine", "sim", "--frontends", "2", "--sim-token-ms", "20"]
+FLAGS = ["--ray-address", ADDRESS, "--engine", "sim", "--frontends", "2", "--sim-token-ms", "20", "--no-api-key"]
 SCRIPT = " ".join(map(str, range(150)))
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 

@@ -138,7 +138,7 @@ def test_stop_strings_stop_tokens_min_tokens_and_ignore_eos(api):
 def test_a_client_that_leaves_frees_its_blocks(server, stream):
     body = json.dumps({"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         wait_for(lambda: workers(server)[1]["running"])
     assert not any(worker["kv_blocks"]["pinned"] for worker in wait_until_idle(server))

@@ -24,6 +24,7 @@ from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership
 from kvrelay.deploy import node
 from kvrelay.deploy.actors import freeze_heap
+from kvrelay.deploy.api_key import for_serve_application
 from kvrelay.deploy.cluster import DRAIN_MARGIN_S, Cluster
 from kvrelay.deploy.launcher import CONTROLLER, find_actor, remove_members
 from kvrelay.deploy.plan import ClusterPlan, prepare, settings_digest
@@ -45,7 +46,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     if given := sorted({"host", "port", "ray_address", "ingress"} & config.model_fields_set):
         raise StartupError(f"{flag_name(given[0])[2:]} is not for a Serve application. Its http_options set the port.")
     check_planner(config)
-    config = config.model_copy(update={"ray_address": "auto"})
+    config = for_serve_application(config.model_copy(update={"ray_address": "auto"}))
     keeper = serve.deployment(
         Keeper,
         name="Controller",

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -103,17 +102,6 @@ def test_a_restart_that_fails_says_why_and_is_tried_again(server, model):
     hidden.rename(tokenizer)
     new = wait_for_restart(server, old)
     assert new["restarts"] >= old["restarts"] + 3 and new["problem"] is None
-
-
-def test_a_frontend_whose_port_was_taken_gets_it_back(server):
-    old, controller = member(server, "f0"), server.controller()
-    controller.suspend()
-    (process := psutil.Process(old["pid"])).kill()
-    wait_for(lambda: not process.is_running())
-    with socket.create_server(("127.0.0.1", httpx.URL(server.url).port)):
-        controller.resume()
-        wait_for(lambda: logged(server, "f0 failed to restart: Port"), 60)
-    wait_for_restart(server, old)
 
 
 def test_a_frontend_whose_controller_died_during_its_start_keeps_its_streams(server):

@@ -23,7 +23,7 @@ T = TypeVar("T")
 BODY_WRITER = "kvrelay.body_writer"  # Its key among the ASGI scope's extensions.
 
 _INLINE_LOGPROBS = 4096
-_LARGE_LOGPROBS = 2**17
+_BYTES_PER_LOGPROB = 8  # Of a body that is as slow to tokenise.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -185,4 +185,4 @@ class GenerationResponse(Response):
         """Runs `encode` off the event loop if it has so many log probabilities that streams would stall."""
         if (count := sum(map(count_logprobs, deltas))) <= _INLINE_LOGPROBS:
             return encode()
-        return await self._lanes.run(encode, is_large=count > _LARGE_LOGPROBS)
+        return await self._lanes.run(encode, count * _BYTES_PER_LOGPROB)

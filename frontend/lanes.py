@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol, TypeVar
 
 from kvrelay.core.cancellation import Cancellation, WorkTooLarge
@@ -25,6 +24,7 @@ T = TypeVar("T")
 
 _INLINE_BYTES = 2048
 _INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
+_SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**20
 _LARGE_GRAMMAR_BYTES = 2**14
 
@@ -59,7 +59,8 @@ class Lanes:
         """Without `inline`, even a short text is slow to tokenise."""
         self._inline = inline
         self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
-        self._ordinary = _Lane("plan", 4, takes_large=False)
+        self._small = _Lane("plan-small", 4, takes_large=False)
+        self._medium = _Lane("plan-medium", 4, takes_large=False)
         self._large = _Lane("plan-large", 1)  # Each may take seconds, and many times its size in memory.
         self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
         self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
@@ -89,18 +90,17 @@ class Lanes:
             asyncio.get_running_loop().call_soon(self._places.release)
             if (body := parse(raw)).is_quick_to_plan:
                 return work(body)
-        run = partial(self.run, is_large=len(raw) > _LARGE_BYTES)
         with while_waiting():
-            if isinstance(outcome := await run(attempt), tuple):
+            if isinstance(outcome := await self.run(attempt, len(raw)), tuple):
                 return outcome[0]
             await self._share(outcome)
-            return await run(whole)
+            return await self.run(whole, len(raw))
 
-    async def run(self, work: Callable[[], T], *, is_large: bool) -> T:
-        """Work that finds itself large is run again from its start."""
-        if not is_large:
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        """`size` is that of a body that would cost as much. Work that finds itself large starts again as such."""
+        if size <= _LARGE_BYTES:
             with suppress(WorkTooLarge):
-                return await self._ordinary.run(work)
+                return await (self._small if size <= _SMALL_BYTES else self._medium).run(work)
         return await self._large.run(work)
 
     async def _share(self, trial: Trial) -> None:

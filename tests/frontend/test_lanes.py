@@ -1,5 +1,8 @@
 import asyncio
+import threading
 from collections import Counter
+
+import pytest
 
 from kvrelay.frontend.bodies import Body
 from kvrelay.frontend.lanes import Lanes
@@ -17,3 +20,27 @@ def test_a_burst_of_small_requests_is_planned_in_order_and_lets_the_event_loop_t
     turns = asyncio.run(run())
     assert turns == sorted(turns)
     assert max(Counter(turns).values()) <= 16
+
+
+@pytest.mark.parametrize(("size", "smaller"), [(2**20, 2**16), (2**21, 2**20)])
+def test_a_full_lane_holds_up_no_smaller_body_and_drops_the_work_that_is_cancelled(size, smaller):
+    release, begun = threading.Event(), []
+
+    def work():
+        begun.append(None)
+        release.wait(60)
+
+    async def run():
+        lanes = Lanes(inline=True)
+        crowd = [asyncio.create_task(lanes.run(work, size)) for _ in range(20)]
+        await asyncio.sleep(0)
+        assert await lanes.run(lambda: "served", smaller) == "served"
+        assert not any(task.done() for task in crowd)
+        for task in crowd:
+            task.cancel()
+        await asyncio.wait(crowd)
+        release.set()
+        await lanes.run(list, size)
+
+    asyncio.run(run())
+    assert len(begun) <= 4

@@ -62,17 +62,17 @@ def cpu_s(server):
     return sum(server.process.cpu_times()[:2])
 
 
-def send(server, path, body):
+def send(server, path, body, headers=""):
     """A connection that has sent a request, and has read nothing. `body` is an object, or its bytes."""
     data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=120)
     with suppress(ConnectionError):  # It may be refused before it is whole.
-        connection.sendall(head(path, len(data)) + data)
+        connection.sendall(head(path, len(data), headers) + data)
     return connection
 
 
-def head(path, length):
-    return f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode()
+def head(path, length, headers=""):
+    return f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n{headers}\r\n".encode()
 
 
 def status(connection):

@@ -6,6 +6,8 @@ and a large cluster has more of them than any budget would hold. They count once
 
 from dataclasses import dataclass
 
+import msgspec
+
 from kvrelay.frontend.events import Delta
 from kvrelay.frontend.generation import MAX_UNSENT_TOKENS
 from kvrelay.frontend.request import GenerationRequest, Job
@@ -31,7 +33,8 @@ def footprint(request: GenerationRequest, jobs: list[Job], repeated_bytes: int) 
     size += repeated_bytes * (3 if request.options.stream else 2)  # A stream's opening has it twice.
     if request.echo:
         copies = 1 if request.options.stream else 1 + request.options.n
-        size += copies * sum(len(job.echoed or "") for job in prompts) + token_bytes * sum(lengths) * request.options.n
+        size += copies * sum(len(msgspec.json.encode(job.echoed)) for job in prompts)
+        size += token_bytes * sum(lengths) * request.options.n
     unsent = min(MAX_UNSENT_TOKENS, params.max_tokens * len(jobs)) * (_DELTA_BYTES + token_bytes)
     return Footprint(size, size + _ID_BYTES * max(lengths) + len(params.grammar or "") + unsent)
 

@@ -38,21 +38,23 @@ class Replica:
         self.connection_limit = ConnectionLimit()  # For a host that shows us its connections.
         self.family = frontend.family.summary
         self._drain_deadline = inf
-        self._postponed: asyncio.TimerHandle | None = None
+        self._postponed: Membership | None = None
         self._closed = False
 
     def set_membership(self, membership: Membership) -> None:
         if self._closed:
             return
         if self._postponed:
-            self._postponed.cancel()
-        if self.connection_limit.reserve_for(membership) or self._postponed:
-            self._postponed = asyncio.get_running_loop().call_later(_SHEDDING_S, self._take_postponed, membership)
+            self._postponed = membership
+        elif self.connection_limit.reserve_for(membership):
+            self._postponed = membership
+            asyncio.get_running_loop().call_later(_SHEDDING_S, self._take_postponed)
         else:
             self._router.set_membership(membership)
 
-    def _take_postponed(self, membership: Membership) -> None:
-        self._postponed = None
+    def _take_postponed(self) -> None:
+        membership, self._postponed = self._postponed, None
+        assert membership is not None
         self.set_membership(membership)
 
     async def wait_until_connected(self, timeout_s: float, *, warn: bool = True) -> None:

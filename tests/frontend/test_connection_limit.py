@@ -1,6 +1,16 @@
+import socket
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+
 from kvrelay.core import wire
 from kvrelay.frontend import connection_limit
 from kvrelay.frontend.connection_limit import ConnectionLimit
+from tests.capped import status
+from tests.checkpoints import TURNS, make_checkpoint
+from tests.clients import wait_for, workers
+from tests.threads import sim_cluster
 
 
 class Connection:
@@ -22,6 +32,10 @@ def filled(monkeypatch):
         served.append(connection)
 
 
+def starting(count):
+    return [wire.Member(f"new{index}", "decode", "starting", "127.0.0.1", 0, "sim", "") for index in range(count)]
+
+
 def shed(connections):
     return [index for index, connection in enumerate(connections) if connection.is_shed]
 
@@ -40,7 +54,19 @@ def test_the_reserve_grows_with_the_workers(monkeypatch):
     limit, served = filled(monkeypatch)
     for connection in served[100:]:
         limit.note_idle(connection)
-    workers = [wire.Member(f"w{index}", "decode", "starting", "127.0.0.1", 0, "sim", "") for index in range(200)]
-    assert limit.reserve_for(wire.Membership(workers))
+    membership = wire.Membership(starting(200))
+    assert limit.reserve_for(membership)
     assert shed(served) == list(range(100, 1100))
-    assert not limit.reserve_for(wire.Membership(workers))
+    assert not limit.reserve_for(membership)
+
+
+def test_a_full_frontend_sheds_connections_and_then_takes_in_new_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection_limit, "raise_open_file_limit", lambda: 200)
+    monkeypatch.setattr(connection_limit, "psutil", SimpleNamespace(Process=lambda: SimpleNamespace(num_fds=int)))
+    with sim_cluster(make_checkpoint(tmp_path, None, TURNS), prefill=0) as server, ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60)) for _ in range(50)]
+        assert httpx.get(f"{server.url}/health", verify=False).status_code == 200
+        server.membership.workers += starting(6)
+        server.publish()
+        assert {status(connection) for connection in idle[:18]} == {503}
+        wait_for(lambda: len(workers(server)) == 7)

@@ -16,7 +16,7 @@ from kvrelay.core.tokenizer import Tokenizer
 K = TypeVar("K")
 T = TypeVar("T")
 
-# Room for a hundred tools in the tagged formats. The limits on one step stay, as a slow mask holds up a batch.
+# Room for a hundred tools in the tagged formats. The limits on one step stay, as they bound a mask's cost.
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, initial_lexer_fuel=20_000_000)
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text. No UTF-8 holds this byte.
 _MAX_CAUSE_CHARS = 300

@@ -78,6 +78,9 @@ class Scenario:
             self.orders.append(self._impatient(self.order(pick(bursts), rng.randint(5, 12), pick([1, 1, 4]))))
         # So many more clients send one small request after another, until all the others are done.
         self.crowd = 0 if leases or rng.random() > 0.1 else config.decode * pick([2, 3, config.max_num_seqs + 1])
+        if self.crowd and rng.random() < 0.5:  # A prompt that fits beside no other.
+            self.num_blocks = dict.fromkeys(self.roles, fewest)
+            self.orders.append(self.order(pick(bursts), 1, length=self.max_model_len - 1))
         self.poison_spares_decode = rng.random() < 0.15
 
     def __str__(self):
@@ -85,9 +88,9 @@ class Scenario:
         settings = self.config.model_dump(exclude_unset=True) | own | {"blocks": self.num_blocks, "poison": self.poison}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
-    def order(self, at, num_choices=None, num_prompts=1):
+    def order(self, at, num_choices=None, num_prompts=1, length=None):
         rng = self._rng
-        length = rng.randint(1, self.max_model_len - 1)
+        length = length or rng.randint(1, self.max_model_len - 1)
         shared = rng.choice([0, length, rng.randint(0, length)])
         prompts = [rng.choice(self._stems)[:shared] + self._tokens(length - shared) for _ in range(num_prompts)]
         options = {

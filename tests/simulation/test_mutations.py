@@ -123,7 +123,7 @@ def test_the_simulation_fails_with(mutate, symptom):
     if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
         seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
     elif symptom == "starved":
-        seeds = (seed for seed in seeds if Scenario(random.Random(seed)).crowd)
+        seeds = (seed for seed in seeds if (it := Scenario(random.Random(seed))).crowd and it.step_s > 0.01)
     with pytest.MonkeyPatch.context() as patch:
         mutate(patch)
         seed = first_seed_that_fails(seeds, symptom)

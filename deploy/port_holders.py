@@ -1,4 +1,4 @@
-"""Holds the public port on the nodes of an existing Ray.
+"""Holds the direct frontends' port on the nodes of an existing Ray.
 
 Actors do it, since the frontends may be on other nodes than the command, and only sockets of one user can share a port.
 """
@@ -15,12 +15,12 @@ from kvrelay.deploy.needs import Needs, Node
 from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.deploy.roster import Roster
 
-_LEAVING_S = 8.0  # Ray gives an actor that it is told to kill 5 s.
+_LEAVING_S = 8.0  # For a killed keeper's frontends to leave the port. Ray gives an actor 5 s to end.
 
 
 class PortHolder:
-    def hold(self, host: str, port: int, beside_ours: bool, patience_s: float) -> StartupError | None:
-        deadline = time.monotonic() + patience_s
+    def hold(self, host: str, port: int, beside_ours: bool) -> StartupError | None:
+        deadline = time.monotonic() + _LEAVING_S
         while True:
             try:
                 self._socket = hold(host, port, beside_ours=beside_ours)
@@ -43,23 +43,11 @@ def hold_for_frontends(plan: ClusterPlan) -> list[Any]:
     else:
         remove_members(config.name)  # The controller would, but a killed keeper's frontends may have the port.
     needs = Needs(1, {}, config.frontend_labels or this_node())
-    nodes = [node for node in ray.nodes() if needs.admits(Node("", {}, node["Labels"]))]
-    return _hold_on(nodes, config.host, config.port, adopted, _LEAVING_S)
-
-
-def hold_for_serve(host: str, port: int) -> list[Any]:
-    """For a Serve that is about to start: on the head, which always has a proxy, and on this node."""
-    here = ray.get_runtime_context().get_node_id()
-    nodes = [node for node in ray.nodes() if node["NodeID"] == here or "node:__internal_head__" in node["Resources"]]
-    return _hold_on(nodes, host, port, set(), 0)
-
-
-def _hold_on(nodes: list[dict[str, Any]], host: str, port: int, adopted: set[str], patience_s: float) -> list[Any]:
-    # By address, since one machine may run several nodes.
-    ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes if node["Alive"]}
+    nodes = [node for node in ray.nodes() if node["Alive"] and needs.admits(Node("", {}, node["Labels"]))]
+    ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes}  # One machine may run several nodes.
     kind: Any = ray.remote(num_cpus=0)(PortHolder)
     holders = {address: kind.options(label_selector={"ray.io/node-id": it}).remote() for address, it in ids.items()}
-    calls = {address: it.hold.remote(host, port, address in adopted, patience_s) for address, it in holders.items()}
+    calls = {address: it.hold.remote(config.host, config.port, address in adopted) for address, it in holders.items()}
     for address, call in calls.items():
         try:
             refusal = ray.get(call)

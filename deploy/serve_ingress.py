@@ -9,9 +9,8 @@ from ray.serve.context import _get_global_client
 
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import is_loopback
+from kvrelay.core.ports import bind, is_loopback
 from kvrelay.deploy.api_key import forget_key, make_key, needs_key
-from kvrelay.deploy.port_holders import hold_for_serve
 from kvrelay.deploy.serve_app import FAST_PATH, frontends
 
 _ENVIRONMENT = FAST_PATH | {
@@ -49,12 +48,11 @@ class ServeIngress:
         # Each node's HAProxy reaches the frontends at their node's address, and Serve binds them to its one host.
         if not all(is_loopback(node["NodeManagerAddress"]) for node in ray.nodes()) and is_loopback(config.host):
             self._take(host="0.0.0.0")
+        bind(self.config.host, self.config.port).close()
 
     def start_serve(self) -> None:
         if not self._is_ours:
             return
-        if self.config.ray_address is not None:
-            self._holders = hold_for_serve(self.config.host, self.config.port)
         try:
             serve.start(
                 proxy_location="EveryNode",
@@ -73,7 +71,7 @@ class ServeIngress:
 
     def close(self) -> None:
         forget_key(self.config.name)
-        if not _get_global_client(raise_if_no_controller_running=False):
+        if not _get_global_client(raise_if_no_controller_running=False):  # It never started.
             return
         if self._is_ours and serve.status().applications.keys() <= {self.config.name}:
             serve.shutdown()

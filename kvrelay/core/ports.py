@@ -57,7 +57,8 @@ def held_port(config: ServeConfig) -> Iterator[ServeConfig]:
         return
     with hold(config.host, config.port) as holder:
         config = config.model_copy(update={"port": holder.getsockname()[1]})
-        if config.ray_address is not None or not CAN_HOLD:
+        # Ray Serve's HAProxy shares its port with nobody, not even with a holder.
+        if config.ray_address is not None or config.uses_serve or not CAN_HOLD:
             holder.close()
         yield config
 

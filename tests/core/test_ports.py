@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import pytest
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import bind, hold
+from kvrelay.core.ports import bind, held_port, hold
 
 HOST = "127.0.0.1"
 
@@ -75,6 +76,11 @@ def test_of_servers_that_start_together_no_two_get_the_port():
             for holder in holders:
                 holder.close()
     assert max(winners) == 1
+
+
+def test_ray_serves_proxy_gets_the_port_for_itself():
+    with held_port(ServeConfig(model="m", port=0, ingress="serve")) as config:
+        bind(HOST, config.port).close()
 
 
 def test_a_server_that_adopts_its_frontends_holds_their_port():

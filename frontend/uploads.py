@@ -1,6 +1,7 @@
 """Reads a request's body, within the limit on its size and within the frontend's budget."""
 
 import time
+from io import BytesIO
 
 from starlette.requests import Request
 
@@ -27,7 +28,7 @@ async def read_body(http: Request, limit: int) -> bytes:
     _check_size(int(http.headers.get("content-length", "").lstrip("0") or 0), limit)
     hold: Hold = http.scope[HOLD]
     hold.on_deadline = _stalled
-    pieces: list[bytes] = []
+    body = BytesIO()  # It grows in place, and hands its bytes over with no copy.
     size = next_progress = 0
     while True:
         now = time.monotonic()
@@ -40,12 +41,10 @@ async def read_body(http: Request, limit: int) -> bytes:
         piece = message.get("body", b"")
         _check_size(size := size + len(piece), limit)
         hold.resize(size)
-        if pieces and len(pieces[-1]) < 4096:  # Or a trickle would cost far more than its size.
-            piece = pieces.pop() + piece
-        pieces.append(piece)
+        body.write(piece)
         if not message.get("more_body"):
             hold.go_on()
-            return b"".join(pieces)
+            return body.getvalue()
 
 
 def _check_size(size: int, limit: int) -> None:

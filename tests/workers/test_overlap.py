@@ -1,9 +1,11 @@
 """Two steps in flight. tests/workers/test_parallel.py has the same for several ranks, and test_sim.py its engine."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.wire import Token
@@ -62,6 +64,31 @@ def test_tokens_are_those_of_one_step_at_a_time(model, blocks, via):
     expected = serve(model, False, 200, None)
     assert {finish for _, finish, _ in expected} == {"stop", "length"} and any(scores for *_, scores in expected)
     assert serve(model, True, blocks, via) == expected
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_position_whose_mask_was_late_gives_the_same_token_when_it_is_computed_again(model, overlap):
+    def tokens_with(late_share):
+        rng, rig = random.Random(0), Rig(overlap)
+        runner = Runner(model, allocate_pool(model.kv_shape, 64, 4, torch.float32, CPU), Capacity(8, 16, 64))
+        node = rig.add("decode", runner, guides=GuideMaker(lambda: [bytes([byte]) for byte in range(120)], 120))
+
+        def sample(step, histories):
+            late = frozenset(row for row, it in histories.items() if it.guide and rng.random() < late_share)
+            pending = runner.sample(step, {row: it for row, it in histories.items() if row not in late})
+            node.pending.append(SimpleNamespace(wait=lambda: replace(pending.wait(), late_rows=late)))
+
+        node.sample = sample
+        for index in range(6):
+            rig.submit(str(index), [index] * 5, 20, seed=index, presence_penalty=0.5, **SETTINGS[4 if index else 1])
+        while node.step() or node.guides_behind:
+            while node.guides_behind:
+                node.engine.guide_advanced(node.guides_behind.popleft()[0])
+        rig.assert_idle()
+        return rig.tokens, rig.finishes, node.scheduler.computed_tokens
+
+    (*expected, fewest), (*got, computed) = tokens_with(0), tokens_with(0.3)
+    assert got == expected and len(expected[1]) == 6 and computed > fewest
 
 
 def test_the_next_step_is_launched_before_the_last_ones_token_is_known():

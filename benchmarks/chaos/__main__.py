@@ -22,7 +22,6 @@ from kvrelay.benchmarks.chaos.report import Findings, Report, Tally
 from kvrelay.benchmarks.random_model import write_checkpoint
 from kvrelay.benchmarks.server import Server, serve
 
-_BYTES = {"vocab_size": 256}  # The config of a model whose tokens are bytes.
 _WORKER_TIMEOUT_S = 5
 # Small pools, so that both sides fill, and a capacity of which one client process can offer ten times.
 _FLAGS = (
@@ -131,14 +130,14 @@ async def _run(server: Server, folder: Path, options: argparse.Namespace) -> Rep
 
 
 def _faults(folder: Path, options: argparse.Namespace) -> Findings:
-    with _serve(write_checkpoint(folder, _BYTES), _FLAGS, options.log) as server:
+    with _serve(write_checkpoint(folder, {"vocab_size": 256}), _FLAGS, options.log) as server:
         report = uvloop.run(_run(server, folder, options))
     report.exit_status = server.process.returncode
     return report
 
 
 def _greed(folder: Path, options: argparse.Namespace) -> Findings:
-    with _serve(write_checkpoint(folder, _BYTES), greedy.FLAGS, options.log) as server:
+    with _serve(greedy.write_model(folder), greedy.FLAGS, options.log) as server:
         return uvloop.run(greedy.run_greed(server, options.greed_s, options.seed))
 
 

@@ -8,13 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
+from tokenizers import Tokenizer
 
 from kvrelay.benchmarks.chaos.calls import Call, http_post
 from kvrelay.benchmarks.chaos.report import Tally
+from kvrelay.benchmarks.random_model import write_checkpoint
 from kvrelay.benchmarks.server import Server
 
 # One request can fill every batch. There is one frontend, so the clients must share it.
@@ -25,6 +28,7 @@ FLAGS = (
 MAX_REPLY_S = 5.0  # Undisturbed, a reply takes under 1 s. The greedy client's own would last 20 s.
 MAX_GROWTH_MIB = 1024
 _HANG_S = 30
+_LONG_TOKEN = 256  # It stands for 1,000 bytes, so a small request can ask for a large reply.
 _ENDLESS = {"max_tokens": 2000, "stream": True}
 
 
@@ -57,18 +61,24 @@ GREEDS = (
         admitted=True,
     ),
     Greed("slow regexes, left", _COMPLETIONS, lambda: _constrained(regex="a?" * 100_000), 8, stay_s=1),
-    Greed("large texts, left", "/tokenize", lambda: {"prompt": "1234567890" * 116_000}, 10, stay_s=0.3),
+    Greed("large texts, left", "/tokenize", lambda: {"prompt": "1234567890" * 100_000}, 10, stay_s=0.3),
     Greed("over-long prompts", _COMPLETIONS, lambda: {"prompt": "1234567890" * 104_000}, 12, stay_s=1),
     Greed(
         "unread echoes",
         _COMPLETIONS,
-        lambda: {"prompt": "\x01" * 56_000, "n": 128, "echo": True, "max_tokens": 1},  # 43 MB of JSON.
+        lambda: {"prompt": [_LONG_TOKEN] * 300, "n": 128, "echo": True, "max_tokens": 1},  # For 38 MB.
         12,
         reads=False,
+        admitted=True,
     ),
-    Greed("unread texts", "/detokenize", lambda: {"tokens": [200] * 10**6}, 12, reads=False),
+    Greed("unread texts", "/detokenize", lambda: {"tokens": [_LONG_TOKEN] * 30_000}, 12, reads=False, admitted=True),
     Greed(
-        "unread metadata", "/v1/responses", lambda: {"input": "a", "metadata": {"a": "a" * 30_000_000}}, 12, reads=False
+        "unread metadata",
+        "/v1/responses",
+        lambda: {"input": "a", "max_output_tokens": 16, "metadata": {"a": "a" * 30_000_000}},
+        12,
+        reads=False,
+        admitted=True,
     ),
 )
 
@@ -114,6 +124,15 @@ class GreedReport:
         return {"Beside a greedy client": [heading, *(line for turn in self.turns for line in turn.lines())]}
 
 
+def write_model(folder: Path) -> Path:
+    """Its tokens are bytes and one long one, and it has a chat template."""
+    file = str(write_checkpoint(folder, {"vocab_size": _LONG_TOKEN}) / "tokenizer.json")
+    (tokenizer := Tokenizer.from_file(file)).add_tokens(["=" * 1000])
+    tokenizer.save(file)
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}\n{% endfor %}")
+    return folder
+
+
 async def run_greed(server: Server, turn_s: float, seed: int) -> GreedReport:
     report, rng, before_mib = GreedReport(), random.Random(seed), _resident_mib(server)
     port = int(server.url.rpartition(":")[2])
@@ -128,14 +147,19 @@ async def run_greed(server: Server, turn_s: float, seed: int) -> GreedReport:
 
 async def take_turn(port: int, greed: Greed, turn_s: float, rng: random.Random, growth: Callable[[], float]) -> Turn:
     """The greedy client stays until the others have their last replies, so that its leaving is not what serves them."""
-    turn, ends_at = Turn(greed), time.monotonic() + turn_s
+    turn, began = Turn(greed), time.monotonic()
     request = http_post(greed.path, msgspec.json.encode(greed.body()))
+
+    def is_over() -> bool:
+        """Replies cannot pile up unread before they have been made, so such a turn waits for them."""
+        is_owed = not greed.reads and turn.statuses.total() < greed.connections
+        return time.monotonic() - began >= turn_s + _HANG_S * is_owed or turn.growth_mib > MAX_GROWTH_MIB
 
     async def ask(kind: Callable[[random.Random], Call]) -> None:
         while True:
             turn.others.add(call := await kind(rng).send(port, _HANG_S), [])
             turn.reply_s.append(call.ended_at - call.began_at)
-            if time.monotonic() >= ends_at:
+            if is_over():
                 return
             if call.verdict != "right":
                 await asyncio.sleep(0.1)
@@ -147,7 +171,6 @@ async def take_turn(port: int, greed: Greed, turn_s: float, rng: random.Random, 
             await asyncio.wait([others], timeout=0.2)
             turn.growth_mib = max(turn.growth_mib, growth())
             if turn.growth_mib > MAX_GROWTH_MIB:
-                ends_at = 0
                 break
     finally:
         for task in greedy:

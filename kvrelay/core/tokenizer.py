@@ -20,7 +20,7 @@ from kvrelay.core.word_cache import WordCache, safe_cuts, slices, splits_into_wo
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 
-_UNCHECKED_CHARS = 2**15
+_UNCHECKED_CHARS = 2**16
 # Runs of spaces are few tokens, and as slow as any text. Prose and code have about four characters to a token.
 _MAX_CHARS_PER_TOKEN = 8
 _ALLOWED_CHARS = 2**22  # Whatever the limit.

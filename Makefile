@@ -21,7 +21,7 @@ test-slow: $(INSTALLED)
 
 # The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver and etcd.
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest $(foreach name,nodes serve_ingress helm chart_on_ray install,tests/slow/test_$(name).py) $(ARGS)
+	$(BIN)/pytest $(foreach name,nodes serve_ingress serve_budget access_on_ray helm chart_on_ray install,tests/slow/test_$(name).py) $(ARGS)
 
 # Third-party clients get an environment of their own, as they bring many packages and their own pins.
 test-clients: $(INSTALLED)

@@ -10,7 +10,7 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
 from kvrelay.core.hashing import BlockHash
-from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError
+from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.core.wire import Limits, SamplingParams
 from kvrelay.frontend.chat_planner import ChatPlanner
 from kvrelay.frontend.chat_request import ChatRequest, Options
@@ -111,7 +111,13 @@ class JobPlanner:
     ) -> tuple[list[int], Constraint | None, ReplyRules]:
         is_chat = isinstance(prompt, ChatRequest)
         if isinstance(prompt, ChatRequest):
-            chat = self._chats.plan(prompt)
+            try:
+                with plain_token_limit(most := limits.max_model_len):
+                    chat = self._chats.plan(prompt)
+            except TooManyTokensError as error:
+                if error.unit == "tokens":
+                    raise _prompt_too_long(f"at least {most}", most, request.prompt_field) from None
+                raise
             prompt, constraint, rules = chat.prompt.token_ids or chat.prompt.text, chat.constraint, chat.rules
         elif output := request.options.output_format:
             constraint, rules = output.constraint(), ReplyRules()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvrelay.core import background
 from kvrelay.core.wire import FrontendMember, Member, State
 from kvrelay.frontend.monitoring.cluster_view import worker_state
 from kvrelay.frontend.monitoring.views import Verdict
@@ -24,6 +25,8 @@ def check_health(router: Router, num_frontends: int, silent_frontends: Sequence[
     membership, dispatcher = router.membership, router.dispatcher
     if membership.closing or dispatcher.closed:
         return Health("draining", "The server is shutting down.")
+    if background.failure.done():
+        return Health("unfit", f"This frontend is about to restart: {background.failure.result()}.")
     if membership.limits is None:
         return Health("loading", LOADING)
     outage = _outage(router, num_frontends)

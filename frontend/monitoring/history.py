@@ -42,9 +42,9 @@ class History:
         self._timer.cancel()
 
     def _tick(self) -> None:
-        self._advance()
         wait_s = STEP_S - time.monotonic() % STEP_S + 0.002  # A timer may fire a millisecond early.
         self._timer = asyncio.get_running_loop().call_later(wait_s, self._tick)
+        self._advance()  # Last, so that an error in it does not end the ticks.
 
     def _advance(self) -> None:
         if (step := step_at(time.monotonic())) != self._open_step:

@@ -8,7 +8,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from kvrelay.core import sockets
+from kvrelay.core import background, sockets
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.frontend.monitoring.figures import Figures
 
@@ -26,7 +26,7 @@ class Peers:
         self._context = zmq.asyncio.Context()
         self._server = self._context.socket(zmq.ROUTER)
         self.address = sockets.listen(self._server, node, secret)
-        self._answering = asyncio.get_running_loop().create_task(self._answer())
+        self._answering = background.start_task("answering other frontends", self._answer())
 
     async def ask(self, address: str) -> Figures | None:
         """None if no answer comes in time. Each question has its own connection, so no late answer is taken for new."""

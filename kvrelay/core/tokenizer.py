@@ -6,7 +6,9 @@ families it rebuilds the pipeline and splits text differently from the publisher
 
 import random
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -32,11 +34,23 @@ _WINDOW_CHARS = 128
 _STRETCH_CHARS = 4096
 _MAX_WINDOWS = 128
 
+_plain_limit = ContextVar("plain_limit", default=MAX_TOKENS)
+
 
 class TooManyTokensError(ContextLengthError):
     def __init__(self, limit: int, unit: str = "tokens") -> None:
         super().__init__(f"The prompt is too long: it has more than {limit} {unit}. Shorten it.")
         self.unit = unit
+
+
+@contextmanager
+def plain_token_limit(limit: int) -> Iterator[None]:
+    """Inside, `encode_plain` gives up on texts that are sure to pass it. A family's renderer does not know it."""
+    previous = _plain_limit.set(limit)
+    try:
+        yield
+    finally:
+        _plain_limit.reset(previous)
 
 
 def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
@@ -190,7 +204,7 @@ class Tokenizer:
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """No text becomes a special token, so a marker that a user typed cannot become structure."""
         _check_characters(sum(map(len, texts)), MAX_TOKENS)
-        self._check_tokens(MAX_TOKENS, texts)
+        self._check_tokens(_plain_limit.get(), texts)
         if self._backend:
             return [encoding.ids for encoding in self._plain_backend.encode_batch_fast(texts, add_special_tokens=False)]
         with self._lock:

@@ -155,6 +155,11 @@ def test_the_channel_opener_is_left_out_of_usage(k3):
     assert [k3.plan(**body)[1].rules.hidden_prompt_tokens for body in bodies] == [3, 0, 0]
 
 
+def test_a_prompt_far_past_the_context_is_refused_without_being_tokenised_whole(k3):
+    with pytest.raises(InvalidRequestError, match="at least 50000"):
+        k3.plan(messages=[{"role": "user", "content": "1" * 900_000}])
+
+
 def test_the_smallest_prompt(k3):
     assert k3.prompt(**OFF) == (
         '<|open|>message role="user"<|sep|>Hi<|close|>message<|sep|><|end_of_msg|>'

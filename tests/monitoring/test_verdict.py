@@ -1,9 +1,11 @@
 """/health, /status, the metrics and `kvrelay status` give one verdict. test_page.py holds the page to it."""
 
+from concurrent.futures import Future
+
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.core import wire
+from kvrelay.core import background, wire
 from tests.cli.scripted import kvrelay
 from tests.clients import wait_for
 from tests.monitoring.scrapes import Scrape, each_verdict, through
@@ -23,6 +25,21 @@ def test_all_agree_on_each_verdict(serve):
     cluster = serve(decode=2, served_model_name="m")
     for verdict in each_verdict(cluster):
         assert agreed_status(cluster)["verdict"] == verdict
+
+
+def test_a_frontend_whose_background_task_has_died_is_unfit(serve, monkeypatch):
+    monkeypatch.setattr(background, "failure", Future())
+    cluster = serve(prefill=0)
+
+    async def break_the_socket():
+        peers = cluster.frontends[0].replica._monitor._peers
+        peers._server.recv_multipart = None
+        await peers.ask(peers.address)  # It answers this one, and fails as it waits for the next.
+
+    assert agreed_status(cluster)["verdict"] == "ready"
+    cluster.on_loop(break_the_socket())
+    wait_for(background.failure.done)
+    assert "'answering other frontends' died" in agreed_status(cluster)["problem"]
 
 
 def test_a_frontend_that_refuses_requests_is_draining_before_the_controller_says_so(serve):

@@ -4,6 +4,7 @@ Actors do it, since the frontends may be on other nodes than the command, and on
 """
 
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -19,18 +20,18 @@ _LEAVING_S = 8.0  # For a killed keeper's frontends to leave the port. Ray gives
 
 
 class PortHolder:
-    def hold(self, host: str, port: int, beside_ours: bool) -> StartupError | None:
-        deadline = time.monotonic() + _LEAVING_S
+    def hold(self, host: str, port: int, shared: bool, beside_ours: bool) -> StartupError | None:
+        self._held, deadline = ExitStack(), time.monotonic() + _LEAVING_S
         while True:
             try:
-                self._socket = hold(host, port, beside_ours=beside_ours)
+                self._held.enter_context(hold(host, port, shared=shared, beside_ours=beside_ours))
             except StartupError as error:
                 if time.monotonic() >= deadline:
                     return error
                 time.sleep(0.1)
             else:
                 if not CAN_HOLD:
-                    self._socket.close()
+                    self._held.close()
                 return None
 
 
@@ -47,7 +48,8 @@ def hold_for_frontends(plan: ClusterPlan) -> list[Any]:
     ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes}  # One machine may run several nodes.
     kind: Any = ray.remote(num_cpus=0)(PortHolder)
     holders = {address: kind.options(label_selector={"ray.io/node-id": it}).remote() for address, it in ids.items()}
-    calls = {address: it.hold.remote(config.host, config.port, address in adopted) for address, it in holders.items()}
+    port = config.host, config.port, config.frontends > 1
+    calls = {address: it.hold.remote(*port, address in adopted) for address, it in holders.items()}
     for address, call in calls.items():
         try:
             refusal = ray.get(call)

@@ -14,6 +14,8 @@ from kvrelay.frontend.replica import Replica
 
 _ACCEPTED_IN_A_TURN = 8  # Of the event loop. Each takes a file before another connection can be shed for it.
 _BACKLOG = 2048
+# In the kernel, for each connection. With its usual megabytes, a slow reader seems not to read for minutes at a time.
+_UNSENT_BYTES = 2**17
 _GIVING_UP_S = 30.0
 _CONNECTING_S = 1.0
 _LAST_WORDS_S = 2.0  # After the drain timeout, for the errors to reach their clients.
@@ -46,9 +48,9 @@ class FrontendServer:
             timeout_keep_alive=75,  # Longer than clients' and load balancers', so that they close first.
         )
         self._uvicorn = _Uvicorn(settings)
-        # Shared with the other frontends, and with `serve`, which holds the port from its first check on.
         # Last, because it is given connections from here on.
-        listener = bind(config.host, config.port, shared=True)
+        listener = bind(config.host, config.port, shared=config.frontends > 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self.port: int = listener.getsockname()[1]
         self.serving = asyncio.create_task(self._serve(listener))
 

@@ -1,7 +1,8 @@
 """The public port.
 
-Frontends share it by SO_REUSEPORT, which would let a second server's frontends in too. So a server first takes the
-port for itself alone, and holds it until it ends.
+Several frontends share it by SO_REUSEPORT, which would let a second server's frontends in too. So a server first takes
+the port for itself alone, and holds it until it ends. One frontend does without that option, since any program of the
+same user that sets it, as vLLM does, could then listen on the port as well.
 """
 
 import errno
@@ -24,12 +25,33 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
         return socket.create_server((host, port), family=_family(host), backlog=2048, reuse_port=shared)
 
 
-def hold(host: str, port: int, *, beside_ours: bool = False) -> socket.socket:
-    """A socket that gets no connection, and makes every later `hold` of its port fail.
+@contextmanager
+def hold(host: str, port: int, *, shared: bool, beside_ours: bool = False) -> Iterator[int]:
+    """Makes every later `hold` of the port fail, and yields its number. `shared` is what the frontends give `bind`.
 
     `beside_ours` is for a port on which this server's own frontends listen already.
     """
-    with _plain_errors(host, port), ExitStack() as on_error:
+    with ExitStack() as sockets:
+        with _plain_errors(host, port):
+            if shared or not beside_ours:
+                port = sockets.enter_context(_holder(host, port, shared, beside_ours)).getsockname()[1]
+            if CAN_HOLD:
+                sockets.enter_context(_claim(host, port))
+        yield port
+
+
+def _claim(host: str, port: int) -> socket.socket:
+    """A name that only one process can have. A holder that lets in one unshared frontend would let in any server."""
+    with ExitStack() as on_error:
+        claim = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0kvrelay {socket.getaddrinfo(host, port, _family(host))[0][4]}")
+        on_error.pop_all()
+        return claim
+
+
+def _holder(host: str, port: int, shared: bool, beside_ours: bool) -> socket.socket:
+    """A socket that has the port and gets no connection."""
+    with ExitStack() as on_error:
         holder = on_error.enter_context(socket.socket(_family(host)))
         if holder.family == socket.AF_INET6:
             holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)  # As the frontends' sockets have it.
@@ -41,8 +63,8 @@ def hold(host: str, port: int, *, beside_ours: bool = False) -> socket.socket:
         takes_turn = port != 0 and not beside_ours and CAN_HOLD
         if takes_turn:
             holder.listen(0)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, not shared)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         if takes_turn:
             holder.shutdown(socket.SHUT_RDWR)  # It stops listening, and stays bound.
         on_error.pop_all()
@@ -55,12 +77,12 @@ def held_port(config: ServeConfig) -> Iterator[ServeConfig]:
     if config.ray_address is not None and config.port:
         yield config
         return
-    with hold(config.host, config.port) as holder:
-        config = config.model_copy(update={"port": holder.getsockname()[1]})
+    with ExitStack() as held:
+        port = held.enter_context(hold(config.host, config.port, shared=config.frontends > 1))
         # Ray Serve's HAProxy shares its port with nobody, not even with a holder.
         if config.ray_address is not None or config.uses_serve or not CAN_HOLD:
-            holder.close()
-        yield config
+            held.close()
+        yield config.model_copy(update={"port": port})
 
 
 def is_loopback(host: str) -> bool:

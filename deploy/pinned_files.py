@@ -18,10 +18,13 @@ class PinnedFiles:
     folder: Path  # Where they came from.
     digests: dict[str, str]  # By path within that folder.
     shipped: dict[str, bytes] = field(default_factory=dict, repr=False)  # Their content, if no node need have it.
+    linked: tuple[str, ...] = ()  # What else the folder had, if its own code might read it. That is not pinned.
 
     @classmethod
-    def of(cls, folder: Path, names: Iterable[str]) -> "PinnedFiles":
-        return cls(folder, {name: digest_bytes(_read(folder / name)) for name in sorted(names)})
+    def of(cls, folder: Path, names: Iterable[str], *, link_rest: bool) -> "PinnedFiles":
+        digests = {name: digest_bytes(_read(folder / name)) for name in sorted(names)}
+        rest = {it.name for it in folder.iterdir()} - {Path(name).parts[0] for name in digests} if link_rest else ()
+        return cls(folder, digests, linked=tuple(rest))
 
     @classmethod
     def shipping(cls, folder: Path, names: Iterable[str]) -> "PinnedFiles":
@@ -53,6 +56,9 @@ class PinnedFiles:
             if digest_bytes(content) != digest:
                 raise StartupError(describe_change(self.folder / name, node))
             _write(copy, name, content)
+        for name in self.linked:
+            with suppress(FileExistsError):
+                (copy / name).symlink_to(self.folder / name)
         return copy
 
     def _holds(self, folder: Path, name: str) -> bool:

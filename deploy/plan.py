@@ -134,7 +134,7 @@ def prepare(config: ServeConfig) -> ClusterPlan:
     def pin(folder: Path, name: str, *, only_tokenizer: bool = False) -> PinnedFiles:
         is_from_hub = hub.commit_of(name, folder) is not None
         names = hub.small_files(folder, with_code=trusted, only_tokenizer=only_tokenizer, is_from_hub=is_from_hub)
-        return PinnedFiles.of(folder, names)
+        return PinnedFiles.of(folder, names, link_rest=trusted and not is_from_hub)
 
     plan = ClusterPlan(
         config,

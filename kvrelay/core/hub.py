@@ -22,7 +22,7 @@ _TOKENIZER_FILES = [
 ]
 _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"]  # With what tokenizers in Python read.
 _CONFIG_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json"]
-_NEVER_READ = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".md", ".log"}
+_DATA_SUFFIXES = {".json", ".jinja", ".yaml", ".yml", ".vocab", ".bpe", ".spm"}
 _SMALL_BYTES = 2**26
 
 
@@ -65,8 +65,8 @@ def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_
     if not (only_tokenizer and is_from_hub):  # transformers reads a tokenizer's config.json too, if there is one.
         patterns += _CONFIG_FILES
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    if with_code and not is_from_hub:  # The checkpoint's own code may read any file beside it.
-        others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix not in _NEVER_READ)
+    if with_code and not is_from_hub:  # The checkpoint's own code may have files of other names.
+        others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix in _DATA_SUFFIXES)
         files |= {file for file in others if file.stat().st_size <= _SMALL_BYTES}
     return {str(file.relative_to(folder)) for file in files}
 

@@ -130,3 +130,17 @@ def test_weights_must_be_equal_on_every_node_and_stay_so(tmp_path):
 def test_weights_that_change_during_the_load_are_refused_even_if_they_change_back(tmp_path):
     with pytest.raises(StartupError, match="while it was being loaded"):
         load([rank(tmp_path, "a")], {}, lambda: [overwrite(tmp_path / "model.safetensors") for _ in range(2)])
+
+
+def test_a_checkpoints_own_code_finds_its_other_files_and_a_growing_log_does_no_harm(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "llama", TURNS)
+    (folder / "pieces").mkdir()
+    for name in ("nohup.out", "pieces/all.bin", "rules.yaml"):
+        (folder / name).write_text("first")
+    plan = prepare(ServeConfig(model=str(folder), engine="sim", trust_remote_code=True))
+    for name in ("nohup.out", "later.json"):
+        (folder / name).write_text("second")
+    copy = plan.copy_files(tmp_path, "node", with_weights=True).tokenizer_folder
+    (folder / "rules.yaml").write_text("second")
+    assert (copy / "pieces/all.bin").read_text() == (copy / "rules.yaml").read_text() == "first"
+    assert plan.changed_files() == [folder / "rules.yaml"] and not (copy / "later.json").exists()

@@ -92,11 +92,15 @@ class Frontend:
         self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
         body, request, jobs, size = await self._handle(http, body_type.parse, self._plan)
         hold: Hold = http.scope[HOLD]
-        hold.resize(size.running)  # The body is let go of.
+        hold.resize(size.waiting)  # The body is let go of.
         hold.size_if_stalled = size.paused
         config, vocabulary = self._config, self._tokenizer.vocabulary
         visit: Visit = http.scope[VISIT]
-        on_first_token = partial(self._journal.note_first_token, visit.arrived_at)
+
+        def on_first_token() -> None:
+            hold.resize(size.running)
+            self._journal.note_first_token(visit.arrived_at)
+
         generation = Generation(visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token)
         generation.arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
         visit.generation = generation

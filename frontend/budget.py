@@ -1,13 +1,15 @@
 """One bound on the memory that a frontend holds for its clients, and the deadlines for waiting on them.
 
-Each request has a hold from its headers to the last byte of its reply. When the holds pass the budget together, the
-heaviest is ended. A hold weighs its size, times the time that its client has kept it waiting. So a client that fills
-the budget loses its own requests, and first those that it does not read.
+Each request has a hold from its headers to the last byte of its reply. When the holds pass the budget together, one is
+ended: the one whose client has kept the most bytes waiting for longest, or else the newest of the large ones. So a
+client that fills the budget loses its own requests, and first those that it does not read.
 """
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import Callable
+from itertools import accumulate
 from math import inf
 
 from kvrelay.core.errors import OverloadedError, RequestError
@@ -16,7 +18,6 @@ HOLD = "kvrelay.hold"  # A request's key in the ASGI scope.
 
 _SWEEP_S = 1.0
 _MOST_SHARE = 0.75  # What one hold counts at most, so that any request within its own limits can be served.
-_LARGE_BYTES = 2**20
 
 
 class Hold:
@@ -58,41 +59,43 @@ class Budget:
         self.limit = limit
         self.held = 0
         self._most = int(limit * _MOST_SHARE)
-        self._holds: set[Hold] = set()
+        self._holds: dict[Hold, None] = {}  # The oldest first.
         self._sweeping: asyncio.TimerHandle | None = None
 
     def hold(self, on_end: Callable[[RequestError], None]) -> Hold:
         """`release` must follow."""
-        self._holds.add(hold := Hold(self, on_end))
+        self._holds[hold := Hold(self, on_end)] = None
         self._sweeping = self._sweeping or asyncio.get_running_loop().call_later(_SWEEP_S, self._sweep)
         return hold
 
     def resize(self, hold: Hold, size: int) -> None:
         self._count(hold, size)
         while self.held > self.limit:
-            if (heaviest := self._heaviest(hold)) is hold:
+            if (victim := self._victim()) is hold:
                 self._count(hold, 0)
                 raise _crowded_out()
-            heaviest.end(_crowded_out())
+            victim.end(_crowded_out())
 
     def forget(self, hold: Hold) -> None:
         self._count(hold, 0)
-        self._holds.discard(hold)
+        self._holds.pop(hold, None)
 
     def _count(self, hold: Hold, size: int) -> None:
         size = min(size, self._most)
         self.held += size - hold.size
         hold.size = size
 
-    def _heaviest(self, growing: Hold) -> Hold:
-        """A large one that grows weighs double: it is better refused than that a reply of like size is cut."""
-        now = time.monotonic()
+    def _victim(self) -> Hold:
+        now, holds = time.monotonic(), [hold for hold in self._holds if hold.size]
 
-        def weight(hold: Hold) -> float:
-            doubled = hold is growing and hold.size > _LARGE_BYTES
-            return hold.size * (1 + doubled + max(0, now - hold.waiting_since))
+        def wasted(hold: Hold) -> float:
+            return hold.size * max(0, now - hold.waiting_since)
 
-        return max(self._holds, key=weight)
+        sizes = sorted(hold.size for hold in holds)
+        typical = sizes[bisect_left(list(accumulate(sizes)), self.held / 2)]  # Of the hold that has the middle byte.
+        if wasted(slowest := max(holds, key=wasted)) >= typical:
+            return slowest
+        return next(hold for hold in reversed(holds) if 2 * hold.size >= typical)
 
     def _sweep(self) -> None:
         """One timer serves every deadline, since a timer for each write would cost more than the write."""
@@ -109,4 +112,4 @@ class Budget:
 
 
 def _crowded_out() -> OverloadedError:
-    return OverloadedError("The server holds too much for its clients, and this request was the largest. Try again.")
+    return OverloadedError("The server holds too much for its clients, and this request is a large one. Try again.")

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.budget import HOLD, Hold
-from kvrelay.frontend.events import Delta, Usage, compacted, fold
+from kvrelay.frontend.events import Delta, Usage, fold
 from kvrelay.frontend.footprint import count_logprobs, size_of_finished
 from kvrelay.frontend.generation import ClientGoneError, Generation
 from kvrelay.frontend.lanes import Lanes
@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 BODY_WRITER = "kvrelay.body_writer"  # Its key among the ASGI scope's extensions.
 
+_UNFOLDED_DELTAS = 256  # Each takes a hundred times the memory of its text.
 _INLINE_LOGPROBS = 4096
-_BYTES_PER_LOGPROB = 8  # Of a body that is as slow to tokenise.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -118,13 +118,13 @@ class GenerationResponse(Response):
         choices: list[list[Delta]] = [[] for _ in range(generation.num_choices)]
         async for ready in generation.deltas():
             for delta in ready:
-                choices[delta.index].append(delta)
-                if delta.finish:
-                    [choice] = fold(choices[delta.index])
-                    if len(choices) > 1:  # It may wait long for the others.
-                        choice = compacted(choice, keep_tokens=self._lists_tokens)
-                    choices[delta.index] = [choice]
-                    hold.resize(hold.size + size_of_finished(choice))
+                (deltas := choices[delta.index]).append(delta)
+                if delta.finish or len(deltas) > _UNFOLDED_DELTAS:
+                    [choice] = choices[delta.index] = fold(deltas)
+                    if not self._lists_tokens:
+                        choice.tokens = []
+                    if delta.finish:
+                        hold.resize(hold.size + size_of_finished(choice))
         folded, usage = [choice for [choice] in choices], generation.usage()
         return await self._encoded(folded, lambda: JsonResponse(self._encoder.whole(folded, usage)))
 
@@ -185,4 +185,4 @@ class GenerationResponse(Response):
         """Runs `encode` off the event loop if it has so many log probabilities that streams would stall."""
         if (count := sum(map(count_logprobs, deltas))) <= _INLINE_LOGPROBS:
             return encode()
-        return await self._lanes.run(encode, count * _BYTES_PER_LOGPROB)
+        return await self._lanes.encode(encode, count)

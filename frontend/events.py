@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from kvrelay.core.wire import FinishReason, Token
@@ -91,17 +93,15 @@ class Usage:
 
 
 def fold(deltas: Iterable[Delta]) -> list[Delta]:
-    """One delta for each choice, in order."""
+    """One delta for each choice, in order, with each run of text or of reasoning as one part."""
     choices: dict[int, Delta] = {}
     for delta in deltas:
         choice = choices.setdefault(delta.index, Delta(delta.index, [], [], echo=delta.echo))
         choice.parts += delta.parts
         choice.tokens += delta.tokens
         choice.finish = delta.finish
+    for choice in choices.values():
+        runs, choice.parts = groupby(choice.parts, type), []
+        for kind, run in runs:
+            choice.parts += run if kind is Call else [kind("".join(map(attrgetter("text"), run)))]
     return [choices[index] for index in sorted(choices)]
-
-
-def compacted(choice: Delta, *, keep_tokens: bool) -> Delta:
-    """A folded choice in little memory. Its parts are joined by kind, so their order is lost."""
-    parts: list[Part] = [Thought(choice.reasoning), Text(choice.text), *choice.calls]
-    return Delta(choice.index, parts, choice.tokens if keep_tokens else [], choice.finish, choice.echo)

@@ -1,7 +1,7 @@
 """What a generation keeps in the frontend's memory, in rough bytes, for the budget.
 
-One prompt and the tokens of running choices are left out. The workers' pools and `--max-queued-requests` bound those,
-and a large cluster has more of them than any budget would hold. They count once a stream is paused.
+One prompt and the tokens of running choices are left out. The workers' pools bound those, and a large cluster has more
+of them than any budget would hold. They count once a stream is paused, and a long prompt also until it runs.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ _CHOICE_BYTES = 4096
 _ID_BYTES = 40  # An integer in a list.
 _LOGPROB_BYTES = 100
 _DELTA_BYTES = 400
+_USUAL_PROMPT_TOKENS = 2**14  # `--max-queued-requests` is bound enough for those, and lets a burst of them wait.
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    waiting: int
     running: int
     paused: int
 
@@ -36,7 +38,8 @@ def footprint(request: GenerationRequest, jobs: list[Job], repeated_bytes: int) 
         size += copies * sum(len(msgspec.json.encode(job.echoed)) for job in prompts)
         size += token_bytes * sum(lengths) * request.options.n
     unsent = min(MAX_UNSENT_TOKENS, params.max_tokens * len(jobs)) * (_DELTA_BYTES + token_bytes)
-    return Footprint(size, size + _ID_BYTES * max(lengths) + len(params.grammar or "") + unsent)
+    waiting = size + _ID_BYTES * max(0, max(lengths) - _USUAL_PROMPT_TOKENS)
+    return Footprint(waiting, size, size + _ID_BYTES * max(lengths) + len(params.grammar or "") + unsent)
 
 
 def count_logprobs(delta: Delta) -> int:

@@ -108,7 +108,7 @@ class _Choice:
         if self._final_timing:
             return self._final_timing
         now = time.monotonic()
-        report = self.flight.report or wire.Report(0, queue_ms=0.0, prefill_ms=0.0)
+        report = self.flight.report or wire.Report(0, prefill_ms=0.0)
         first_token_at = self._first_token_at or now
         before_ms, after_ms = (first_token_at - self._submitted_at) * 1000, (now - first_token_at) * 1000
         prefill_ms, transfer_ms = min(self._prefill_ms, before_ms), min(report.transfer_ms, after_ms)

@@ -27,6 +27,7 @@ _INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would st
 _SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**20
 _LARGE_GRAMMAR_BYTES = 2**14
+_LARGE_LOGPROBS = 2**17
 
 
 class _Lane:
@@ -62,6 +63,8 @@ class Lanes:
         self._small = _Lane("plan-small", 4, takes_large=False)
         self._medium = _Lane("plan-medium", 4, takes_large=False)
         self._large = _Lane("plan-large", 1)  # Each may take seconds, and many times its size in memory.
+        self._replies = _Lane("reply", 2)  # What workers have computed never waits behind new bodies.
+        self._large_replies = _Lane("reply-large", 1)
         self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
         self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
         self._trials: dict[bytes, _SharedTrial] = {}
@@ -97,11 +100,15 @@ class Lanes:
             return await self.run(whole, len(raw))
 
     async def run(self, work: Callable[[], T], size: int) -> T:
-        """`size` is that of a body that would cost as much. Work that finds itself large starts again as such."""
+        """`size` is the body's. Work that finds itself large starts again as such."""
         if size <= _LARGE_BYTES:
             with suppress(WorkTooLarge):
                 return await (self._small if size <= _SMALL_BYTES else self._medium).run(work)
         return await self._large.run(work)
+
+    async def encode(self, work: Callable[[], T], logprobs: int) -> T:
+        """For a reply with that many log probabilities."""
+        return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
     async def _share(self, trial: Trial) -> None:
         """Equal grammars are tried once, for as long as any request waits for them."""

@@ -64,9 +64,8 @@ class Stream:
 
     def _open_report(self, prefill_ms: float) -> Report:
         self.first_token_at = self.clock()
-        waited_s = self.first_token_at - self.sequence.arrived_at
         if not self.sequence.num_output:  # It has not moved here, nor had a first token from a hand-off that failed.
             self.work.first_tokens += 1
-            self.work.first_token_s += waited_s
-        self.report = Report(self.sequence.cached_tokens, max(0.0, waited_s * 1000 - prefill_ms), prefill_ms)
+            self.work.first_token_s += self.first_token_at - self.sequence.arrived_at
+        self.report = Report(self.sequence.cached_tokens, prefill_ms)
         return self.report

@@ -80,7 +80,6 @@ class Report(Record):
     """Where a prompt was computed, and how long that took."""
 
     cached_tokens: int
-    queue_ms: float
     prefill_ms: float
     prefill_worker: str | None = None
     transport: str | None = None

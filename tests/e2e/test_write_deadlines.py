@@ -1,8 +1,12 @@
 """Large and unread replies, from our own server and from a plain ASGI host such as Ray Serve's."""
 
 import asyncio
+import fcntl
 import json
 import socket
+import struct
+import sys
+import termios
 import time
 from contextlib import suppress
 from types import SimpleNamespace
@@ -11,7 +15,7 @@ import httpx
 import pytest
 import uvicorn
 
-from kvrelay.frontend import budget, budgeted_route, request
+from kvrelay.frontend import budget, budgeted_route, delivery, request
 from tests.capped import head, send, status
 from tests.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.clients import wait_for, wait_until_idle
@@ -57,6 +61,49 @@ def test_a_reply_that_is_not_read_is_cut_off_at_the_deadline(server, monkeypatch
             while data := connection.recv(2**20):
                 received += len(data)
     assert received < 8_000_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a socket's queue")
+def test_a_slow_and_steady_reader_shows_its_progress_in_small_steps(cluster):
+    """The deadline starts again with each piece that is written, and the kernel would take megabytes at once."""
+    with send(cluster, "/v1/responses", LARGE) as connection:
+        assert status(connection) == 200
+        [ours] = (
+            it.transport.get_extra_info("socket")
+            for it in list(cluster.frontends[0]._uvicorn.server_state.connections)
+            if it.client == connection.getsockname()
+        )
+        wait_for(
+            lambda: any(it.flow.write_paused for it in list(cluster.frontends[0]._uvicorn.server_state.connections))
+        )
+        [unsent] = struct.unpack("i", fcntl.ioctl(ours.fileno(), termios.TIOCOUTQ, bytes(4)))
+    assert 0 < unsent < 2**19
+
+
+def test_a_long_prompt_counts_while_it_waits_and_not_while_it_runs(tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen3", QWEN)
+    body = {"prompt": [65] * 40_000, "max_tokens": 5000, "ignore_eos": True, "stream": True}
+    with sim_cluster(folder, prefill=0, sim_token_ms=5, max_num_seqs=1, kv_blocks=8000) as cluster:
+        ledger = cluster.frontends[0].replica.budget
+        with send(cluster, "/v1/completions", body) as running:
+            assert status(running) == 200 and any(b"data:" in line for line in running.makefile("rb"))
+            assert ledger.held == 0
+            with send(cluster, "/v1/completions", body) as waiting:
+                assert status(waiting) == 200 and ledger.held == 40 * (40_000 - 2**14)
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": True, "top_logprobs": 1}, {"return_token_ids": True}])
+def test_a_reply_is_the_same_however_often_it_is_folded(cluster, monkeypatch, fields):
+    body = {"messages": HI, "tools": [TIDE], "sim_output": f"<think>Hm, é.</think>So it is.{CALL}", "seed": 1} | fields
+
+    def choice():
+        [it] = httpx.post(f"{cluster.url}/v1/chat/completions", json=body, verify=False).json()["choices"]
+        del it["message"]["tool_calls"][0]["id"]
+        return it
+
+    once = choice()
+    monkeypatch.setattr(delivery, "_UNFOLDED_DELTAS", 2)
+    assert choice() == once
 
 
 def test_large_replies_arrive_whole_with_no_keep_alive_inside_an_event(server):

@@ -32,9 +32,28 @@ def on_a_loop(test):
 
 
 @on_a_loop
-async def test_a_small_request_ends_the_largest(holds):
-    holds.add("large", 60), holds.add("medium", 40), holds.add("small", 0.01)
-    assert holds.take_ended() == ["large"]
+async def test_a_small_request_ends_the_newest_large_one(holds):
+    holds.add("old", 55), holds.add("new", 44), holds.add("medium", 1), holds.add("small", 0.01)
+    assert holds.take_ended() == ["new"]
+
+
+@on_a_loop
+async def test_many_medium_requests_do_not_end_a_larger_one_that_runs(holds):
+    holds.add("large", 20)
+    for _ in range(80):
+        holds.add("medium", 1)
+    with pytest.raises(OverloadedError):
+        holds.add("medium", 1)
+    holds.add("small", 0.1)
+    assert holds.take_ended() == ["medium"]
+
+
+@on_a_loop
+async def test_small_replies_that_are_long_unread_make_way_for_large_requests(holds):
+    for _ in range(30):
+        holds.add("unread", 1, waited_s=50)
+    holds.add("large", 40), holds.add("large", 40)
+    assert holds.take_ended() == ["unread"] * 10
 
 
 @on_a_loop

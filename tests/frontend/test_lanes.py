@@ -23,7 +23,7 @@ def test_a_burst_of_small_requests_is_planned_in_order_and_lets_the_event_loop_t
 
 
 @pytest.mark.parametrize(("size", "smaller"), [(2**20, 2**16), (2**21, 2**20)])
-def test_a_full_lane_holds_up_no_smaller_body_and_drops_the_work_that_is_cancelled(size, smaller):
+def test_a_full_lane_holds_up_no_smaller_body_nor_reply_and_drops_the_work_that_is_cancelled(size, smaller):
     release, begun = threading.Event(), []
 
     def work():
@@ -35,6 +35,7 @@ def test_a_full_lane_holds_up_no_smaller_body_and_drops_the_work_that_is_cancell
         crowd = [asyncio.create_task(lanes.run(work, size)) for _ in range(20)]
         await asyncio.sleep(0)
         assert await lanes.run(lambda: "served", smaller) == "served"
+        assert await lanes.encode(lambda: "encoded", size) == "encoded"
         assert not any(task.done() for task in crowd)
         for task in crowd:
             task.cancel()

@@ -5,7 +5,7 @@ import pytest
 from kvrelay.core import wire
 from tests.router.harness import Harness
 
-REPORT = wire.Report(16, 0, 0)
+REPORT = wire.Report(16, 0)
 
 
 def gaps(harness):

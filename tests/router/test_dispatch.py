@@ -8,12 +8,12 @@ from tests.router.harness import Harness
 def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_dropped():
     harness = Harness()
     flight = harness.submit(prompt=range(40))
-    harness.output(first := flight.decode_worker, 0, 0, [5, 6], report=wire.Report(0, 0, 0))
+    harness.output(first := flight.decode_worker, 0, 0, [5, 6], report=wire.Report(0, 0))
     harness.set_state(first, "lost")
     second, submit = harness.sent[-1]
     assert second != first and (submit.request.output, submit.request.attempt) == ([5, 6], 1)
     harness.output(first, 0, 2, [99])
-    harness.output(second, 1, 1, [6, 7], "length", wire.Report(32, 0, 0))
+    harness.output(second, 1, 1, [6, 7], "length", wire.Report(32, 0))
     assert (harness.tokens, flight.migrations, flight.report.cached_tokens) == ([5, 6, 7], 1, 0)
     fleet = harness.dispatcher.fleet
     assert not any(worker.requests or worker.backlog_tokens for worker in fleet.workers.values())
@@ -25,7 +25,7 @@ def test_work_that_was_cached_before_a_move_in_mid_prompt_is_no_hit():
     harness.cache("p0", range(16))
     flight = harness.submit(prompt=range(99))
     harness.dispatcher.disconnected(flight.decode_worker)
-    harness.output(flight.decode_worker, 1, 0, [5], report=wire.Report(64, 0, 0))
+    harness.output(flight.decode_worker, 1, 0, [5], report=wire.Report(64, 0))
     assert flight.report.cached_tokens == 16
 
 
@@ -106,7 +106,7 @@ def test_the_queue_is_bounded_and_has_room_again_at_a_first_token():
     flight, _ = harness.submit(), harness.submit("other")
     with pytest.raises(OverloadedError):
         harness.dispatcher.check_room()
-    harness.output(flight.decode_worker, 0, 0, [5], report=wire.Report(0, 0, 0))
+    harness.output(flight.decode_worker, 0, 0, [5], report=wire.Report(0, 0))
     harness.dispatcher.check_room()
 
 
@@ -137,9 +137,9 @@ def test_a_paused_request_holds_no_worker_and_resumes_where_it_was():
 def test_a_one_token_prompt_keeps_its_empty_scores_through_later_reports():
     harness = Harness(decode=1)
     flight = harness.submit()
-    first = wire.Output(("r", 0), 0, [wire.Token(5)], report=wire.Report(0, 0, 0), prompt_scores=[])
+    first = wire.Output(("r", 0), 0, [wire.Token(5)], report=wire.Report(0, 0), prompt_scores=[])
     harness.dispatcher.receive("d0", wire.Outputs([first]))
-    harness.output("d0", 0, 1, [], report=wire.Report(0, 0, 0))
+    harness.output("d0", 0, 1, [], report=wire.Report(0, 0))
     assert flight.prompt_scores == []
 
 
@@ -154,7 +154,7 @@ def test_a_frozen_worker_costs_a_request_one_try():
 
 
 def first_token(harness, flight, finish=None):
-    output = wire.Output(flight.request.key, 0, [wire.Token(5)], finish, wire.Report(0, 0, 0))
+    output = wire.Output(flight.request.key, 0, [wire.Token(5)], finish, wire.Report(0, 0))
     harness.dispatcher.receive(flight.decode_worker, wire.Outputs([output]))
 
 

@@ -21,7 +21,7 @@ def isolate(harness, flight):
 
 
 def generate(harness, flight, count):
-    output = wire.Output(flight.request.key, len(flight.output), [wire.Token(1)] * count, None, wire.Report(0, 0, 0))
+    output = wire.Output(flight.request.key, len(flight.output), [wire.Token(1)] * count, None, wire.Report(0, 0))
     harness.dispatcher.receive(flight.decode_worker, wire.Outputs([output]))
 
 

@@ -32,7 +32,7 @@ def card(monkeypatch, name, major, minor):
 
 @pytest.mark.parametrize("actor", [actors.WorkerActor, actors.RankActor])
 def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor):
-    plan = SimpleNamespace(config=SimpleNamespace(device="auto", engine="torch"))
+    plan = SimpleNamespace(config=SimpleNamespace(device="auto", engine="torch"), pinned=[])
     monkeypatch.setattr(node, "settle_in", lambda plan, with_weights: plan)
     monkeypatch.setattr(node, "own_gpu", lambda: "3")
     monkeypatch.setattr(node, "address", lambda: "10.0.0.7")

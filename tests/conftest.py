@@ -9,6 +9,7 @@ from hypothesis import settings
 from kvrelay.core import hub
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Tests expect its exact tokens and template.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,7 +18,7 @@ pytest.register_assert_rewrite("tests.rig")
 
 @pytest.fixture(scope="session")
 def smollm():
-    checkpoint = hub.fetch_checkpoint(SMOLLM)
+    checkpoint = hub.fetch_checkpoint(SMOLLM, SMOLLM_REVISION)
     hub.fetch_weights(checkpoint)
     return checkpoint
 

@@ -56,6 +56,7 @@ class ChatRequest:
     tool_choice: ChoiceKind | None = None  # None: the client sent none.
     named_tool: str = ""
     parallel_tool_calls: bool = True
+    tool_grammars: dict[str, Regex | Grammar] = field(default_factory=dict)  # Of custom tools' input, by tool.
 
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     template: str | None = None

@@ -53,10 +53,11 @@ class ServingExtension:
         return None
 
     def dump_tools(self, request: ChatRequest) -> list[dict[str, Any]]:
-        """The tool definitions that the template or the renderer is given. Most models can be kept from
-        calling a tool only by not hearing of it.
+        """The tool definitions that the template or the renderer is given.
+
+        They do not depend on `tool_choice`, since a change to them ends the cached prefix.
         """
-        return [] if request.tool_choice == "none" else request.tools
+        return request.tools
 
     def render(self, request: ChatRequest, tools: list[dict[str, Any]], tokenizer: Tokenizer) -> Rendered:
         raise NotImplementedError

@@ -14,6 +14,7 @@ from kvrelay.core.tracebacks import without_messages
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.detokenizer import Detokenizer
 from kvrelay.frontend.events import Delta, Echo, Finish, Timing, Usage
+from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
 from kvrelay.frontend.reply import ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
@@ -54,7 +55,8 @@ class _Choice:
         self._submitted_at = time.monotonic()
         self._first_token_at = 0.0
         self._prefill_ms = 0.0  # Of the first token. A later report is of a recomputation, which delays the decode.
-        self._is_plain = not (request.stop or job.rules.splitter or job.rules.tool_parser)
+        self._is_plain = not (request.stop or job.rules.splitter or job.rules.tool_parser or job.rules.check)
+        self._unchecked = Delta(index, [], [])  # The answer so far, if it is to be checked at its end.
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         if self._is_plain and self.num_tokens and not reason and len(tokens) == 1:  # No later stage would change it.
@@ -88,7 +90,14 @@ class _Choice:
             called = reason == "stop" and parser.ends_with_whole_calls
             self._final_timing = self.timing()
             delta.finish = Finish("tool_calls" if called else reason, self._final_timing, self._stops.stopped)
+        if self.job.rules.check:
+            self._unchecked.parts += (part for part in delta.parts if not isinstance(part, Thought))
         return delta
+
+    async def check(self, finish: Finish) -> None:
+        """Raises `RequestError` if a reply that ended by itself is not what was asked for."""
+        if (check := self.job.rules.check) and finish.reason != "length" and finish.stop_string is None:
+            await asyncio.to_thread(check, self._unchecked.text, self._unchecked.calls)
 
     @property
     def cached_tokens(self) -> int:
@@ -149,6 +158,7 @@ class Generation:
         self._changed = asyncio.Event()
         self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
         self._unfinished = len(jobs)
+        self._is_checked = jobs[0].rules.check is not None
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
         dispatcher.check_room(len(jobs))
@@ -190,6 +200,8 @@ class Generation:
                 ready, self._deltas, self._unsent_tokens = self._deltas, [], 0
                 if self._pause:
                     self._resume()
+                if self._is_checked:
+                    await self._check(ready)
                 yield ready
             elif self.error:
                 raise self.error
@@ -198,6 +210,15 @@ class Generation:
                 self._take = take
                 await self._changed.wait()
                 self._take = None
+
+    async def _check(self, deltas: list[Delta]) -> None:
+        try:
+            for delta in deltas:
+                if delta.finish:
+                    await self._choices[delta.index].check(delta.finish)
+        except RequestError as violation:
+            self.fail(violation)
+            raise self.error or violation from None
 
     def usage(self) -> Usage:
         """So far. A prompt counts once, however many choices it has."""

@@ -9,6 +9,9 @@ from kvrelay.frontend.parsing.reasoning import Splitter, Thought
 from kvrelay.frontend.parsing.scanner import StreamParser
 from kvrelay.frontend.parsing.tools import CallStart, Text, ToolEvent
 
+# Given the content and the whole calls of a reply that ended by itself. It may block, and raises `RequestError`.
+ReplyCheck = Callable[[str, list[Call]], None]
+
 
 @dataclass(frozen=True, slots=True)
 class ReplyRules:
@@ -22,6 +25,7 @@ class ReplyRules:
     forces_content: bool = False
     may_hold_output: bool = False
     hidden_prompt_tokens: int = 0
+    check: ReplyCheck | None = None
 
 
 class ReplyParser:

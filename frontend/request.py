@@ -12,6 +12,7 @@ from kvrelay.core.errors import ContextLengthError, InvalidRequestError
 from kvrelay.core.hashing import BlockHash
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.core.wire import Limits, SamplingParams
+from kvrelay.frontend import enforcement
 from kvrelay.frontend.chat_planner import ChatPlanner
 from kvrelay.frontend.chat_request import ChatRequest, Options
 from kvrelay.frontend.constraints import Constraint
@@ -120,7 +121,8 @@ class JobPlanner:
                 raise
             prompt, constraint, rules = chat.prompt.token_ids or chat.prompt.text, chat.constraint, chat.rules
         elif output := request.options.output_format:
-            constraint, rules = output.constraint(), ReplyRules()
+            enforced = enforcement.for_text(output)
+            constraint, rules = enforced.constraint, ReplyRules(check=enforced.check)
         else:
             constraint, rules = None, ReplyRules(self._tokenizer.vocabulary.special_ids)
         if not request.skip_special_tokens:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kvrelay.frontend.constraints import Constraint
+from kvrelay.frontend.constraints import Constraint, Grammar, Regex
 from kvrelay.frontend.parsing.scanner import StreamParser
 
 
@@ -17,6 +17,7 @@ class Tool:
     name: str
     parameters: dict[str, Any] | None = None  # A JSON schema.
     strict: bool = False
+    grammar: Regex | Grammar | None = None  # What a custom tool's one argument, a string, must match.
 
 
 class Text(Struct, frozen=True, gc=False):

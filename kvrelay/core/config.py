@@ -85,6 +85,9 @@ class ServeConfig(BaseModel):
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The model's name in the API, if not MODEL."
     )
+    model_aliases: str | None = Field(
+        default=None, description="Further names for the model, with commas between them. * takes any name."
+    )
     revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
     tokenizer: str | None = Field(default=None, description="The tokenizer's hub name or folder, if not MODEL.")
     trust_remote_code: bool = Field(default=False, description="Run model code that the checkpoint ships.")
@@ -128,6 +131,15 @@ class ServeConfig(BaseModel):
         default=2.5, gt=0, description="A link between GPUs that is slower than this is taken for TCP."
     )
 
+    strict_requests: bool = Field(
+        default=False, description="Refuse a request's unknown fields, and do not ignore them."
+    )
+    clamp_max_tokens: bool = Field(
+        default=False, description="Cut a token limit to the room in the context, and do not refuse it."
+    )
+    allow_control_tokens: bool = Field(
+        default=False, description="Special tokens' text in users' and tools' content becomes those tokens."
+    )
     chat_template: str | None = Field(
         default=None, min_length=1, description="A Jinja file, Jinja text, a named template, or none."
     )
@@ -198,6 +210,12 @@ class ServeConfig(BaseModel):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def model_names(self) -> list[str]:
+        """Every name that a request may give, `model_name` first. `*` stands for any."""
+        aliases = (alias.strip() for alias in (self.model_aliases or "").split(","))
+        return list(dict.fromkeys([self.model_name, *filter(None, aliases)]))
 
     @property
     def may_hand_off(self) -> bool:

@@ -161,9 +161,8 @@ def test_a_model_with_no_tool_format_is_taught_one(model):
     assert system.startswith("[system]Be brief.\n\n# Tools") and json.dumps(TIDE["function"]) in system
     assert system.endswith('{"name": "tool_name", "arguments": {"argument_name": "value"}}\n</tool_call>')
     assert '{"days": 2}}\n</tool_call>[user]<tool_response>\nsix\n</tool_response>[assistant]' in turns
-    assert planned.prompt(tools=[TIDE], tool_choice="none") == "[user]Hi"
-    forced = planned.prompt(tools=[TIDE], tool_choice="required")
-    assert "High water." in forced and "<tool_call>" not in forced  # Its grammar is plain JSON.
+    for choice in ("none", "required"):
+        assert planned.prompt(tools=[TIDE], tool_choice=choice) == planned.prompt(tools=[TIDE])
     assert planned.plan(tools=[TIDE], tool_choice="required")[1].params.grammar
     assert planned.plan(tools=[TIDE], tool_choice="none")[1].rules.tool_parser is None
 

@@ -6,16 +6,18 @@ import torch
 import transformers
 
 from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.context_length import context_length
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.models import rope
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.models.native_spec import native_spec
 from kvrelay.workers.models.shard import WHOLE, Shard, size_obstacle
 from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights
+
+_DEFAULT_MAX_MODEL_LEN = 2048
 
 
 class ModelLoader:
@@ -29,7 +31,7 @@ class ModelLoader:
         self._dummy = dummy
         self._shard = shard
         config = _read_config(checkpoint, trust_remote_code)
-        self.max_model_len = rope.max_positions(config.get_text_config())
+        self.max_model_len = _max_model_len(config.get_text_config())
         self._spec = None if runs_own_code(checkpoint, trust_remote_code) else native_spec(config)
         if shard.size > 1:
             reason: str | None = ONLY_NATIVE_SPLITS
@@ -53,6 +55,11 @@ class ModelLoader:
             return self._generic.load(device, dtype, kernels, dummy=self._dummy)
         weights = RandomWeights(device, dtype) if self._dummy else StoredWeights(self._checkpoint, device, dtype)
         return NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
+
+
+def _max_model_len(config: Any) -> int:
+    stated = getattr(config, "max_position_embeddings", None)  # Some families store it under another name.
+    return context_length(config.to_dict() | {"max_position_embeddings": stated}) or _DEFAULT_MAX_MODEL_LEN
 
 
 def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

@@ -8,25 +8,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvrelay.workers.kernels.reference import Kernels
 
-_DEFAULT_MAX_POSITIONS = 2048
-
-
-def max_positions(config: Any) -> int:
-    """The longest sequence whose cached keys stay valid.
-
-    Past its trained length, `dynamic` scaling changes the frequencies of earlier tokens too, and so
-    does `longrope` past its original length. No cache can follow that, so the limit stops there.
-    """
-    limit = getattr(config, "max_position_embeddings", None) or _DEFAULT_MAX_POSITIONS
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
-        original = rope.get("original_max_position_embeddings") or limit
-        if rope.get("rope_type") == "longrope":
-            return int(min(limit, original))
-        if rope is parameters and rope.get("rope_type") == "yarn":
-            limit = max(limit, original * (rope.get("factor") or 1)) if original == limit else limit
-    return int(limit)
-
 
 class Rope:
     def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.context_length import context_length
 from kvrelay.core.grammars import spellings_of
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
@@ -48,10 +49,10 @@ class SimWorker:
         self.transport: Transport | None = SimTransport() if config.may_hand_off else None
         self._config = config
         self._checkpoint = checkpoint
-        most = _count(checkpoint, "max_position_embeddings") or config.max_model_len or _DEFAULT_MODEL_LEN
+        most = context_length(checkpoint.text_config) or config.max_model_len or _DEFAULT_MODEL_LEN
         self._max_model_len = stages.choose_max_model_len(config, checkpoint, most)
         tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
-        self._vocab_size = max(_count(checkpoint, "vocab_size"), tokenizer.size)
+        self._vocab_size = max(_vocab_size(checkpoint), tokenizer.size)
         timing = partial(
             step_seconds, token_ms=config.sim_token_ms, prefill_tokens_per_s=config.sim_prefill_tokens_per_s
         )
@@ -101,7 +102,7 @@ def step_limits(config: ServeConfig) -> tuple[int, int]:
     return config.max_num_seqs or 256, config.max_num_batched_tokens or 8192
 
 
-def _count(checkpoint: Checkpoint, key: str) -> int:
+def _vocab_size(checkpoint: Checkpoint) -> int:
     """0 if the config has no usable value. It may describe any architecture, or be absent."""
-    value = checkpoint.text_config.get(key)
+    value = checkpoint.text_config.get("vocab_size")
     return value if isinstance(value, int) and value > 1 else 0

@@ -86,7 +86,7 @@ def _write(copy: Path, name: str, content: bytes) -> None:
     partial = copy / f".{secrets.token_hex(8)}"
     try:
         copy.mkdir(mode=0o700, exist_ok=True)
-        (copy / name).parent.mkdir(exist_ok=True)
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(copy / name)
     except OSError as error:

@@ -1,6 +1,7 @@
 """What is settled before any actor starts, and what is known once all have."""
 
 import hashlib
+import logging
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ from kvrelay.deploy.headroom import check_headroom
 from kvrelay.deploy.pinned_files import PinnedFiles
 from kvrelay.frontend.family import check_names
 from kvrelay.workers.models.support import check_parallel, check_supported
+
+logger = logging.getLogger(__name__)
 
 # A running cluster can take new values of these.
 _LIVE_FIELDS = {"prefill", "decode", "planner", *PLANNER_FIELDS, "placement_timeout_s"}
@@ -85,7 +88,8 @@ class ClusterPlan:
         copy = self.model_files.copy_to(scratch, node)
         checkpoint = Checkpoint.from_folder(copy, self.checkpoint.name, self.checkpoint.revision, needs_config=False)
         if with_weights and self.reads_weights:
-            for name in checkpoint.weight_files():
+            # A folder's choice of files was pinned with its index. A commit's shows only once they are downloaded.
+            for name in (replace(checkpoint, path=origin) if checkpoint.revision else checkpoint).weight_files():
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileExistsError):
                     (copy / name).symlink_to(origin / name)
@@ -128,12 +132,15 @@ def prepare(config: ServeConfig) -> ClusterPlan:
     if real:
         check_supported(checkpoint)
         check_parallel(checkpoint, config)
+    for warning in checkpoint.warnings():
+        logger.warning("%s", warning)
     tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
     check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
 
     def pin(folder: Path, name: str, *, only_tokenizer: bool = False) -> PinnedFiles:
         is_from_hub = hub.commit_of(name, folder) is not None
         names = hub.small_files(folder, with_code=trusted, only_tokenizer=only_tokenizer, is_from_hub=is_from_hub)
+        names |= set() if only_tokenizer else hub.index_files(checkpoint)
         return PinnedFiles.of(folder, names, link_rest=trusted and not is_from_hub)
 
     plan = ClusterPlan(

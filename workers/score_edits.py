@@ -1,4 +1,4 @@
-"""What changes a row's scores before a token is drawn: penalties, `logit_bias`, `min_tokens` and a grammar's mask.
+"""What changes a row's scores before a token is drawn: penalties, `logit_bias`, `min_tokens` and token masks.
 
 Each follows from the request and its tokens, so no state moves between workers.
 """
@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from kvrelay.workers.allowed_tokens import allowed_tokens
 from kvrelay.workers.batch import to_device
 from kvrelay.workers.step import Chunk, Ending, Histories, History
 
@@ -55,18 +56,20 @@ def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Histories) -> Ten
 
 
 def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> tuple[Tensor, dict[int, Ending]]:
-    """Rules out what the grammars forbid, in a copy. Also returns, by index, the ends of those that allow no token.
+    """Rules out what masks and grammars forbid, in a copy. Also returns, by index, the ends of those with no token.
 
     The host works out the masks while the device runs the forward pass.
     """
     masks: dict[int, npt.NDArray[np.uint8]] = {}
     endings: dict[int, Ending] = {}
-    for index, chunk in enumerate(chunks if histories else ()):
-        if (guide := histories.get(chunk.row, _NO_HISTORY).guide) is None:
+    for index, chunk in enumerate(chunks):
+        p = chunk.request.params
+        if not (histories or p.token_mask or p.first_token_mask):
             continue
-        if isinstance(mask := guide.mask(), Ending):
+        mask = allowed_tokens(chunk, histories.get(chunk.row, _NO_HISTORY).guide)
+        if isinstance(mask, Ending):
             endings[index] = mask
-        else:
+        elif mask is not None:
             masks[index] = mask
     if not masks:
         return scores, endings

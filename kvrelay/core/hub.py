@@ -7,7 +7,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoint import ADAPTER_CONFIG, WEIGHTS_FILE, WEIGHTS_INDEX, Checkpoint
 from kvrelay.core.errors import StartupError, UnsupportedModelError
 
 _TOKENIZER_FILES = [
@@ -21,7 +21,7 @@ _TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"]  # With what tokenizers in Python read.
-_CONFIG_FILES = ["config.json", "generation_config.json", "model.safetensors.index.json"]
+_CONFIG_FILES = ["config.json", "generation_config.json"]
 _DATA_SUFFIXES = {".json", ".jinja", ".yaml", ".yml", ".vocab", ".bpe", ".spm"}
 _SMALL_BYTES = 2**26
 
@@ -39,14 +39,22 @@ def fetch_checkpoint(
         if revision:
             raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
         return Checkpoint.from_folder(folder, name, needs_config=needs_config)
-    path = _download(name, revision, _CONFIG_FILES + _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
-    return Checkpoint.from_folder(path, name, revision=path.name, needs_config=needs_config)
+    files = [*_CONFIG_FILES, WEIGHTS_INDEX, ADAPTER_CONFIG, *_TOKENIZER_FILES, *(_CODE_FILES if with_code else [])]
+    path = _download(name, revision, files)
+    checkpoint = Checkpoint.from_folder(path, name, revision=path.name, needs_config=needs_config)
+    if (index := checkpoint.weights_index()) and not (path / index).is_file():
+        _download(name, checkpoint.revision, [index])
+    return checkpoint
 
 
 def fetch_weights(checkpoint: Checkpoint) -> None:
     def missing() -> list[str]:
         return [file for file in checkpoint.weight_files() if not (checkpoint.path / file).is_file()]
 
+    if checkpoint.revision and checkpoint.weights_index() and not checkpoint.named_weights:
+        is_first_time = not any(checkpoint.path.glob("*.safetensors"))
+        # A whole file would win over the index. The index is asked for too, as the client warns if nothing matches.
+        _download(checkpoint.name, checkpoint.revision, [WEIGHTS_FILE, WEIGHTS_INDEX], progress=is_first_time)
     if checkpoint.revision and missing():
         _download(checkpoint.name, checkpoint.revision, missing(), progress=True)
     if missing():
@@ -69,6 +77,12 @@ def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_
         others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix in _DATA_SUFFIXES)
         files |= {file for file in others if file.stat().st_size <= _SMALL_BYTES}
     return {str(file.relative_to(folder)) for file in files}
+
+
+def index_files(checkpoint: Checkpoint) -> set[str]:
+    """The weights' index, if it may be read. For the hub, that must not depend on which weights are downloaded yet."""
+    index = WEIGHTS_INDEX if checkpoint.revision and not checkpoint.named_weights else checkpoint.weights_index()
+    return {index} if index and (checkpoint.path / index).is_file() else set()
 
 
 def commit_of(name: str, folder: Path) -> str | None:

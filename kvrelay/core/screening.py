@@ -42,6 +42,7 @@ def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: in
             _are_ids(ids, limits)
             for ids in (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
         ),
+        "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
         "block names": not spare_bytes and names <= len(request.prompt) // block_size,
         "sampling": all(map(isfinite, numbers))
         and min(p.temperature, p.top_k, p.logprobs or 0) >= 0

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 4
+WIRE_VERSION = 5
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -38,6 +38,8 @@ class SamplingParams(Record):
     grammar: str | None = None  # For llguidance. The output's text must match it, and then a stop token may come.
     sim_output: list[int] | None = None  # What the simulated engine is to generate.
     score_prompt: bool = False  # Also report the prompt's tokens, with `logprobs` alternatives each.
+    token_mask: bytes = b""  # A bit for each token of the model, lowest first, set if it may come. Empty allows all.
+    first_token_mask: bytes = b""  # Takes its place for the output's first token, unless it is empty.
 
 
 class Order(msgspec.Struct, array_like=True, frozen=True):

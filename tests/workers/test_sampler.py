@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from transformers.generation import logits_process as stock
 
+from kvrelay.core.token_masks import token_mask
 from kvrelay.core.wire import Request, SamplingParams
 from kvrelay.frontend.constraints import Regex
 from kvrelay.frontend.grammar import to_grammar
@@ -192,3 +193,23 @@ def test_a_stop_token_comes_only_where_the_grammar_accepts_and_never_as_text(sto
 def test_a_row_with_no_text_left_ends_and_its_neighbours_go_on():
     done, stuck, free = choose(LOGITS, guided("az?", [0], min_tokens=5), guided("az", [0]), sequence())
     assert (done, stuck.finish, free.id) == (STOP, "error", 0)
+
+
+def without(*suppressed):
+    return token_mask(len(LOGITS), None, frozenset(suppressed))
+
+
+def test_a_suppressed_token_never_comes_whatever_its_bias():
+    masks = {"first_token_mask": without(0, 1), "token_mask": without(0), "logit_bias": {0: 100}}
+    tokens = choose(LOGITS, sequence(**masks), sequence(output=[2], **masks), sequence())
+    assert [token.id for token in tokens] == [2, 1, 0]
+    expected = stock.SuppressTokensLogitsProcessor([0, 3])(None, LOGITS[None]).softmax(-1)[0]
+    drawn = choose(LOGITS, *(sequence(seed=seed, temperature=1, token_mask=without(0, 3)) for seed in range(2000)))
+    assert_drawn_from(drawn, expected)
+
+
+def test_a_grammar_and_a_token_mask_both_apply():
+    settings = {"token_mask": without(0), "stop_token_ids": frozenset({5})}
+    rows = guided("[ac]", **settings), guided("ba?", [1], min_tokens=5, **settings), guided("ba", [1], **settings)
+    other, done, stuck = choose(LOGITS, *rows)
+    assert (other.id, done) == (2, STOP) and "suppressed" in stuck.error

@@ -10,6 +10,7 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
+from kvrelay.core.token_masks import token_mask
 from kvrelay.core.wire import Limits, Request, SamplingParams, Token
 from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
 from kvrelay.frontend.grammar import to_grammar
@@ -265,3 +266,16 @@ print(outputs[-1].finish, report.transport, report.transferred_tokens, "torch" i
 def test_two_simulated_workers_hand_off_over_sockets_without_torch(smollm):
     command = [sys.executable, "-c", _PAIR, str(smollm.path), to_grammar(OBJECT)]
     assert subprocess.check_output(command, text=True, timeout=60).split() == ["stop", "sim", "40", "False"]
+
+
+def test_token_masks_hold_across_the_hand_off_and_a_migration(rig, via, tokenizer):
+    def only(*tokens):
+        return token_mask(tokenizer.size, frozenset(tokens), frozenset())
+
+    masks = {"first_token_mask": only(70), "token_mask": only(80)}
+    rig.submit("new", PROMPT, 3, via=via, **masks)
+    rig.submit("moved", PROMPT, 3, via=via, output=[70], **masks)
+    rig.submit("scripted", PROMPT, 3, via=via, sim_output=[70, 81], **masks)
+    rig.run()
+    assert rig.tokens == {"new": [70, 80, 80], "moved": [70, 80, 80], "scripted": [70]}
+    assert "Token 1 of sim_output is suppressed" in rig.errors["scripted"]

@@ -7,7 +7,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from kvrelay.core.token_masks import allows
 from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.workers.allowed_tokens import allowed_tokens, chunk_mask
 from kvrelay.workers.guides import MatcherGuide
 from kvrelay.workers.step import Chunk, Ending
 
@@ -25,17 +27,24 @@ class Filler:
         self._words = [token for token in tokenizer.encode_plain([_TEXT])[0] if self._is_printable(token)]
 
     def word(self, chunk: Chunk) -> int | Ending:
-        stop_ids = chunk.request.params.stop_token_ids
-        words = self._words if stop_ids.isdisjoint(self._words) else [t for t in self._words if t not in stop_ids]
+        stop_ids, mask, words = chunk.request.params.stop_token_ids, chunk_mask(chunk), self._words
+        if mask or not stop_ids.isdisjoint(words):
+            words = [token for token in words if token not in stop_ids and (not mask or allows(mask, token))]
         if words:
             return words[chunk.num_output % len(words)]
+        if mask:
+            allowed: list[int] = np.flatnonzero(
+                np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+            ).tolist()
+            return next((token for token in allowed if token not in stop_ids), allowed[0])
         others = (token for token in range(self._tokenizer.size) if token not in stop_ids and self._is_printable(token))
         return next(others, Ending("error", "The simulated engine has no printable token that is not a stop token."))
 
     def guided(self, chunk: Chunk, guide: MatcherGuide) -> int | Ending:
         """A token that the grammar allows, on a short way to its end."""
-        if isinstance(mask := guide.mask(), Ending):
+        if isinstance(mask := allowed_tokens(chunk, guide), Ending):
             return mask
+        assert mask is not None
         allowed = np.unpackbits(mask, bitorder="little")
         params, position = chunk.request.params, chunk.num_output
         stops = [token for token in params.stop_token_ids if token < len(allowed) and allowed[token]]
@@ -45,7 +54,8 @@ class Filler:
         if stops and not early:
             return min(stops)
         if in_prose:
-            if not early and not guide.accepting and (token := self._leave_prose(chunk, guide)) is not None:
+            token = None if early or guide.accepting else self._leave_prose(chunk, guide)
+            if token is not None and allowed[token]:
                 return token
             if isinstance(word := self.word(chunk), int) and allowed[word]:
                 return word

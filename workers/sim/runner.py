@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvrelay.core.token_masks import allows
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Token
+from kvrelay.workers.allowed_tokens import chunk_mask
 from kvrelay.workers.guides import MatcherGuide
 from kvrelay.workers.sequence import conclude
 from kvrelay.workers.sim.filler import Filler
@@ -60,14 +62,16 @@ class SimRunner:
         if position >= len(script):
             return conclude(guide)
         token = script[position]
+        # The script is held to the very mask that a model would be.
+        if (own := chunk_mask(chunk)) and not allows(own, token):
+            return Ending("error", f"Token {position} of sim_output is suppressed, or is not in allowed_token_ids.")
         if guide is None:
             return token
-        # The script is held to the very mask that a model would be.
         mask = guide.mask()
         if isinstance(mask, Ending):
             if mask.error:
                 return mask
-        elif token >> 3 < len(mask) and mask[token >> 3] >> (token & 7) & 1:
+        elif allows(mask.tobytes(), token):
             return token
         if guide.accepting and token in chunk.request.params.stop_token_ids:
             return token

@@ -9,7 +9,7 @@ from ray.serve.context import _get_global_client
 
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
-from kvrelay.core.ports import bind, is_loopback
+from kvrelay.core.ports import IDLE_TIMEOUT_S, bind, is_loopback
 from kvrelay.deploy.api_key import forget_key, make_key, needs_key
 from kvrelay.deploy.serve_app import FAST_PATH, frontends
 
@@ -53,10 +53,11 @@ class ServeIngress:
     def start_serve(self) -> None:
         if not self._is_ours:
             return
+        http = {"host": self.config.host, "port": self.config.port, "keep_alive_timeout_s": IDLE_TIMEOUT_S}
         try:
             serve.start(
                 proxy_location="EveryNode",
-                http_options={"host": self.config.host, "port": self.config.port, "keep_alive_timeout_s": 75},
+                http_options=http,
                 logging_config=_QUIET,
                 controller_options={"runtime_env": {"env_vars": _ENVIRONMENT}},
             )

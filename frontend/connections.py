@@ -12,7 +12,6 @@ from typing import Any
 
 import httptools
 import msgspec
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
@@ -21,10 +20,13 @@ from kvrelay.frontend.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
 from kvrelay.frontend.connection_limit import ConnectionLimit
 from kvrelay.frontend.delivery import BODY_WRITER
 from kvrelay.frontend.edge import new_request_id
+from kvrelay.frontend.framing import ClosingCycle, StreamWriter
 from kvrelay.frontend.openai.errors import error_body
 
 FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
 MAX_HEAD_BYTES = 2**16
+_HEAD_TIMEOUT_S = 75.0  # From a head's first byte.
+_CLOSING_TIMEOUT_S = 75.0  # For a client to read the last response, or to stop sending a body that was refused.
 _MAX_PIPELINED = 16
 _HEADER_BYTES = 150  # In memory, besides its text.
 _UNCOUNTED_BYTES = 2**14  # A connection with less in its buffers needs no hold on the budget.
@@ -43,30 +45,6 @@ class _NotAProxyError(InvalidRequestError):
     status = 405
 
 
-class _ChunkWriter:
-    """The `BodyWriter` of a response with no stated length, which HTTP/1.1 sends in chunks."""
-
-    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
-        self._transport = transport
-        self._flow = flow
-        self._pieces: list[bytes] = []
-        self._call_soon = asyncio.get_running_loop().call_soon
-
-    def is_ready(self) -> bool:
-        return not (self._flow.write_paused or self._transport.is_closing())
-
-    def write(self, data: bytes) -> None:
-        """One system call takes all that this turn of the loop brings. A task that is woken later runs after it."""
-        if not self._pieces:
-            self._call_soon(self._flush)
-        self._pieces.append(data)
-
-    def _flush(self) -> None:
-        data, self._pieces = b"".join(self._pieces), []
-        if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-
-
 class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
@@ -80,10 +58,11 @@ class BoundedHttp(HttpToolsProtocol):
         self._loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
         self._head_bytes = 0  # In memory, of the largest head so far.
         self._first_byte_at = 0.0  # Of the head that is being read.
+        self._lingers = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_keep_alive_timer()
+        self._start_keep_alive_timer(self.timeout_keep_alive)
         self._limit.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -92,6 +71,8 @@ class BoundedHttp(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._lingers:
+            return
         self._loose_bytes += len(data)
         try:
             while data:
@@ -103,6 +84,8 @@ class BoundedHttp(HttpToolsProtocol):
         else:
             if self._loose_bytes > MAX_HEAD_BYTES:
                 self._refuse(_HeadTooLargeError())
+            elif self._first_byte_at and not self._unanswered:
+                self._start_keep_alive_timer(self._first_byte_at + _HEAD_TIMEOUT_S - time.monotonic())
         self._count_buffers()
 
     def on_message_begin(self) -> None:
@@ -121,11 +104,16 @@ class BoundedHttp(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._unset_keepalive_if_required()
             self.scope[FIRST_BYTE_AT], self._first_byte_at = self._first_byte_at, 0.0  # type: ignore[literal-required]
-            extensions: dict[str, Any] = {ABORT: self.abort}
-            if self.parser.get_http_version() == "1.1":
-                extensions[BODY_WRITER] = _ChunkWriter(self.transport, self.flow)
+            is_modern = self.parser.get_http_version() == "1.1"
+            writer = StreamWriter(self.transport, self.flow, chunked=is_modern)
+            extensions: dict[str, Any] = {ABORT: self.abort, BODY_WRITER: writer}
             self.scope["extensions"] = extensions
+            self.expect_100_continue &= is_modern  # HTTP/1.0 has no interim responses.
+            if not self.url.startswith(b"/") and self.url.count(b"/") == 2:  # http://host, which has no path.
+                self.url = b"/"
             super().on_headers_complete()
+            if self.expect_100_continue or not self.cycle.keep_alive:
+                self.cycle.__class__ = ClosingCycle  # uvicorn has no hook for it. Its task has not run yet.
             self._unanswered.append(self.cycle)
             if 0 < len(self.pipeline) < _MAX_PIPELINED // 2:
                 self.flow.resume_reading()  # uvicorn has paused it, and only reading shows that a client has left.
@@ -143,11 +131,14 @@ class BoundedHttp(HttpToolsProtocol):
             self._note_state()
 
     def on_response_complete(self) -> None:
-        if self._unanswered:
-            self._unanswered.popleft()
+        cycle = self._unanswered.popleft() if self._unanswered else None
         super().on_response_complete()
-        if self.transport.is_closing():  # It stays open until the client has read the rest.
-            self._start_keep_alive_timer()
+        if isinstance(cycle, ClosingCycle) and cycle.lingers and not self.transport.is_closing():
+            self._lingers = True
+            with suppress(OSError):  # The client has left.
+                self.transport.write_eof()
+        if self._lingers or self.transport.is_closing():  # It stays open until the client has read the rest.
+            self._start_keep_alive_timer(_CLOSING_TIMEOUT_S)
         self._note_state()
         if self._hold or self.transport.get_write_buffer_size() > _UNCOUNTED_BYTES:
             self.loop.call_soon(self._count_buffers)
@@ -179,9 +170,9 @@ class BoundedHttp(HttpToolsProtocol):
                 self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
         self.transport.abort()
 
-    def _start_keep_alive_timer(self) -> None:
+    def _start_keep_alive_timer(self, seconds: float) -> None:
         self._unset_keepalive_if_required()
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
 
     def _note_state(self) -> None:
         is_serving = self._unanswered and not self._unanswered[0].more_body
@@ -233,7 +224,7 @@ class BoundedHttp(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             # Java's client offers HTTP/2 with every request, and the parser then skips the body. So the request is
             # read again without the offer.
-            line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+            line = b"%s %s HTTP/%s\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
             headers = b"".join(b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
             self.parser = httptools.HttpRequestParser(self)
             return line + headers + b"\r\n" + data[upgrade.args[0] :]
@@ -252,4 +243,4 @@ class BoundedHttp(HttpToolsProtocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
-        self._start_keep_alive_timer()  # In case the client reads nothing.
+        self._start_keep_alive_timer(_CLOSING_TIMEOUT_S)  # In case the client reads nothing.

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.routing import BaseRoute, Match, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -31,6 +32,10 @@ _ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
+class NoWebSocketError(InvalidRequestError):
+    status = 426  # On this status, Codex turns to HTTP at once. On any other, it first tries again several times.
+
+
 class Edge:
     """The ASGI app. Anyone may use `open_routes`. The others need the key or, on loopback with none, a local client."""
 
@@ -38,9 +43,11 @@ class Edge:
         self, config: ServeConfig, routes: Sequence[BaseRoute], open_routes: Sequence[BaseRoute], journal: Journal
     ) -> None:
         self._journal = journal
-        self._router = Router([*routes, *open_routes])
+        self._router = Router([*routes, *open_routes], redirect_slashes=False)
+        # A model's name may be a folder, whose slashes count.
+        self._model_paths = {_tidy(path := f"/v1/models/{name}"): path for name in config.model_names}
         self._open_routes = open_routes
-        self._key_digest = _digest(config.api_key.encode()) if config.api_key else None
+        self._key_digests = [_digest(key.encode()) for key in config.api_keys]
         self._local_only = LocalOnly(config) if not config.api_key and is_loopback(config.host) else None
         self._logs_requests = config.enable_log_requests
         self._id_headers = [b"request-id"] if config.uses_serve else [b"x-request-id", b"request-id"]  # Serve adds one.
@@ -51,12 +58,14 @@ class Edge:
                 allow_origins=config.allowed_origins.split(","),
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],  # The SDKs send many of their own.
-                expose_headers=["x-request-id", "request-id", "retry-after"],
+                expose_headers=["x-request-id", "request-id", "retry-after", "x-kvrelay-ignored"],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._router(scope, receive, send)
+        if "//" in (path := scope["path"]) or path.endswith("/"):  # Behind a proxy, a redirect would lead astray.
+            scope["path"] = self._model_paths.get(path := _tidy(path), path)
         offered = _header(scope, b"x-request-id")
         request_id = offered.decode() if _PLAIN_ID.fullmatch(offered) else new_request_id()
         scope[VISIT] = visit = Visit(request_id, time.monotonic())
@@ -80,6 +89,10 @@ class Edge:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[str, str] = {}
         try:
+            if scope["method"] == "OPTIONS":  # Some health checks use it, such as HAProxy's.
+                as_get = {**scope, "method": "GET", "path": "/live" if scope["path"] == "*" else scope["path"]}
+                if self._is_open(as_get):
+                    return await self._router(as_get, receive, send)
             problem = self._local_only and self._local_only.problem(scope["headers"])
             if problem and not self._is_open(scope):
                 raise ForbiddenError(problem)
@@ -90,9 +103,7 @@ class Edge:
         except RequestError as refusal:
             response = _error_response(scope, refusal, headers)
         except HTTPException as unrouted:
-            error = InvalidRequestError(f"{unrouted.detail}: {scope['method']} {scope['path'][:200]}")
-            error.status = unrouted.status_code
-            response = _error_response(scope, error, dict(unrouted.headers or {}))
+            response = _unrouted_response(scope, unrouted)
         except Exception as bug:
             about = {"request_id": (request_id := scope[VISIT].id)}
             if self._logs_requests:
@@ -106,12 +117,12 @@ class Edge:
         return None
 
     def _has_key(self, scope: Scope) -> bool:
-        if self._key_digest is None:
+        if not self._key_digests:
             return True
         scheme, _, token = _header(scope, b"authorization").partition(b" ")
         offered = token.strip() if scheme.lower() == b"bearer" else b"", _header(scope, b"x-api-key")
         # Digests are compared, so that the time does not tell the key's length either.
-        return any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered)
+        return any(hmac.compare_digest(it, known) for it in map(_digest, offered) for known in self._key_digests)
 
     def _is_open(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] is not Match.NONE for route in self._open_routes)
@@ -125,7 +136,21 @@ def is_anthropic(path: str) -> bool:
     return path == "/v1/messages" or path.startswith("/v1/messages/")
 
 
-def _error_response(scope: Scope, error: RequestError, headers: dict[str, str]) -> JsonResponse:
+def _tidy(path: str) -> str:
+    return "/" + "/".join(filter(None, path.split("/")))
+
+
+def _unrouted_response(scope: Scope, unrouted: HTTPException) -> Response:
+    if _header(scope, b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
+        return _error_response(scope, NoWebSocketError("This server has no WebSocket API. Use HTTP."), {})
+    if scope["method"] == "OPTIONS" and unrouted.status_code == 405:
+        return Response(status_code=204, headers=unrouted.headers)
+    error = InvalidRequestError(f"{unrouted.detail}: {scope['method']} {scope['path'][:200]}")
+    error.status = unrouted.status_code
+    return _error_response(scope, error, dict(unrouted.headers or {}))
+
+
+def _error_response(scope: Scope, error: RequestError, headers: dict[str, str]) -> Response:
     scope[VISIT].error = error
     if error.retry_after_s is not None:
         headers["retry-after"] = str(error.retry_after_s)

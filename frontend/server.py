@@ -8,7 +8,7 @@ from functools import partial
 
 import uvicorn
 
-from kvrelay.core.ports import bind
+from kvrelay.core.ports import IDLE_TIMEOUT_S, bind
 from kvrelay.frontend.connections import BoundedHttp
 from kvrelay.frontend.replica import Replica
 
@@ -45,7 +45,7 @@ class FrontendServer:
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=75,  # Longer than clients' and load balancers', so that they close first.
+            timeout_keep_alive=IDLE_TIMEOUT_S,
         )
         self._uvicorn = _Uvicorn(settings)
         # Last, because it is given connections from here on.

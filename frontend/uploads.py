@@ -10,6 +10,7 @@ from kvrelay.frontend.budget import HOLD, Hold
 
 STALL_TIMEOUT_S = 30.0
 
+_NO_CODING = ("", "identity", "utf-8")  # Java clients often put the character set there.
 _PROGRESS_BYTES = 2**16  # To the budget, a client that trickles less is keeping the server waiting.
 
 
@@ -23,7 +24,7 @@ class ContentEncodingError(InvalidRequestError):
 
 async def read_body(http: Request, limit: int) -> bytes:
     """The request's hold is left at the body's size."""
-    if (coding := http.headers.get("content-encoding", "").strip().lower()) not in ("", "identity"):
+    if (coding := http.headers.get("content-encoding", "").strip().lower()) not in _NO_CODING:
         raise ContentEncodingError(f"Content-Encoding {coding[:50]!r} is not supported. Send the body as it is.")
     _check_size(int(http.headers.get("content-length", "").lstrip("0") or 0), limit)
     hold: Hold = http.scope[HOLD]

@@ -3,6 +3,7 @@ proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
   port: 8000
+  keep_alive_timeout_s: 620 # Longer than a load balancer keeps an idle connection.
 logging_config:
   enable_access_log: false
 applications:

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from kvrelay.cli.terminal import printable
 from kvrelay.core.config import variable_name
+from kvrelay.core.config_values import json_list
 from kvrelay.core.errors import StartupError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -36,10 +37,9 @@ def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) ->
 
 def client_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:
     """Checks the flags of a command that talks to a server. Only the key may also come from a variable."""
-    key = flags.get("api_key")
-    return checked_settings(
-        settings, {**flags, "api_key": os.environ.get(variable_name("api_key")) if key is None else key}
-    )
+    if (key := flags.get("api_key")) is None:  # The variable is serve's too, so it may list several.
+        key = next(iter(json_list(os.environ.get(variable_name("api_key"), ""))), None)
+    return checked_settings(settings, {**flags, "api_key": key})
 
 
 def checked_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:

@@ -12,7 +12,7 @@ from rich.console import Console
 from kvrelay.cli.progress import Progress
 from kvrelay.cli.signals import StopSignals
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.ports import held_port, is_loopback
+from kvrelay.core.ports import api_url, held_port, is_loopback
 from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.plan import ClusterSummary, prepare
 
@@ -46,8 +46,7 @@ def _serve(cluster: Cluster, console: Console, signals: StopSignals) -> int:
 
 
 def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_file: Path | None = None) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
+    url = api_url(config.host, config.port)
     if summary.family["template"]:
         route, question = (
             "chat/completions",

@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
+from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
 from kvrelay.core.errors import StartupError
 from kvrelay.core.wire import Role
 
@@ -12,6 +13,17 @@ ENV_PREFIX = "KVRELAY_"
 
 _Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
 PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
+_PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
+# These take a list, so a repeated flag adds to them.
+LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
+_VLLM_VALUES: dict[tuple[str | None, str], str] = {
+    ("dtype", "half"): "float16",
+    ("dtype", "float"): "float32",
+    ("load_format", "hf"): "auto",
+    ("load_format", "safetensors"): "auto",
+}
+
+_OneOrSeveral = Annotated[str | list[str] | None, BeforeValidator(one_or_several)]
 
 
 class ServeConfig(BaseModel):
@@ -67,7 +79,9 @@ class ServeConfig(BaseModel):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that the API listens on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
-    api_key: str | None = Field(default=None, min_length=1, repr=False, description="The key that clients must send.")
+    api_key: _OneOrSeveral = Field(
+        default=None, repr=False, description="The key that clients must send. With several, any of them will do."
+    )
     no_api_key: bool = Field(default=False, description="Serve with no key where kvrelay would otherwise make one.")
     allowed_hosts: str | None = Field(
         default=None, description="Further Host values for a server on loopback with no key, with commas between them."
@@ -82,8 +96,8 @@ class ServeConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="Of weights and KV. auto: bfloat16 on CUDA, float32 on CPU."
     )
-    served_model_name: str | None = Field(
-        default=None, min_length=1, description="The model's name in the API, if not MODEL."
+    served_model_name: _OneOrSeveral = Field(
+        default=None, description="The model's name in the API, if not MODEL. Further ones are aliases."
     )
     model_aliases: str | None = Field(
         default=None, description="Further names for the model, with commas between them. * takes any name."
@@ -181,7 +195,7 @@ class ServeConfig(BaseModel):
     @field_validator("allowed_origins", mode="before")
     @classmethod
     def _join_origins(cls, value: object) -> str | None:
-        origins = [origin.rstrip("/") for origin in _items(value)]
+        origins = [origin.lower().rstrip("/") for origin in comma_separated(value)]
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[!-.0-~]+", origin) for origin in origins):
             raise ValueError("an origin is * or looks like https://app.example:8443")
         return ",".join(origins) or None
@@ -189,33 +203,37 @@ class ServeConfig(BaseModel):
     @field_validator("allowed_hosts", mode="before")
     @classmethod
     def _join_hosts(cls, value: object) -> str | None:
-        hosts = _items(value)
+        hosts = [host.lower() for host in comma_separated(value)]
         if not all(re.fullmatch(r"\*|([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?", host) for host in hosts):
             raise ValueError("a host is * or looks like llm.example or llm.example:8443")
         return ",".join(hosts) or None
 
-    @field_validator(
-        "prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels", mode="before"
-    )
+    @field_validator("model_aliases", mode="before")
     @classmethod
-    def _split_pairs(cls, value: object) -> object:
-        """A comma inside brackets is part of its value, as in Ray's `in(a,b)`."""
-        if not isinstance(value, str):
-            return {} if value is None else value
-        pairs = [[half.strip() for half in part.split("=", 1)] for part in re.split(r",(?![^(]*\))", value)]
-        if not all(len(pair) == 2 and pair[0] for pair in pairs):
-            raise ValueError("it should look like KEY=VALUE,KEY=VALUE")
-        return dict(pairs)
+    def _join_aliases(cls, value: object) -> str | None:
+        return ",".join(filter(None, comma_separated(value))) or None
+
+    _split_pairs = field_validator(*_PAIR_FIELDS, mode="before")(pairs)
+    _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(token_count)
+
+    @field_validator("dtype", "load_format", mode="before")
+    @classmethod
+    def _respell(cls, value: object, about: ValidationInfo) -> object:
+        return _VLLM_VALUES.get((about.field_name, str(value)), value)
+
+    @property
+    def api_keys(self) -> list[str]:
+        return as_list(self.api_key)
 
     @property
     def model_name(self) -> str:
-        return self.served_model_name or self.model
+        return as_list(self.served_model_name or self.model)[0]
 
     @property
     def model_names(self) -> list[str]:
         """Every name that a request may give, `model_name` first. `*` stands for any."""
-        aliases = (alias.strip() for alias in (self.model_aliases or "").split(","))
-        return list(dict.fromkeys([self.model_name, *filter(None, aliases)]))
+        names = [*as_list(self.served_model_name or self.model), *comma_separated(self.model_aliases)]
+        return list(dict.fromkeys(names))
 
     @property
     def may_hand_off(self) -> bool:
@@ -239,15 +257,6 @@ class ServeConfig(BaseModel):
 
     def count_devices(self, prefill: int, decode: int) -> int:
         return prefill * self.devices_of("prefill") + decode * self.devices_of("decode")
-
-
-def _items(value: object) -> list[str]:
-    """From text with commas, or from a list, as YAML or, like vLLM, as JSON."""
-    if isinstance(value, str):
-        is_list = re.fullmatch(r"\[\s*([\"'].*|.*://.*)\]\s*", value, re.DOTALL)  # An IPv6 address has brackets too.
-        value = [part.strip("\"' \n") for part in (is_list[1] if is_list else value).split(",")]
-    items = value if isinstance(value, list) else [] if value is None else [value]
-    return [str(item).strip().lower() for item in items]
 
 
 def flag_name(field: str) -> str:

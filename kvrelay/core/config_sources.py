@@ -36,7 +36,8 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
         problem = error.errors()[0]
         value, source = given[str(problem["loc"][0])]
         reason = problem["msg"].removeprefix("Value error, ")
-        raise StartupError(f"Bad value {value!r} for {source}: {reason}.") from None
+        quoted = "" if problem["loc"][0] == "api_key" else f" {value!r}"
+        raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
     if config.api_key and config.no_api_key:
         sources = f"{given['api_key'][1]} and {given['no_api_key'][1]}"
         raise StartupError(f"Give --api-key or --no-api-key, not both. They come from {sources}.")

@@ -17,12 +17,17 @@ from kvrelay.core.errors import StartupError
 
 # Only Linux is known to give no connection to a socket that shares a port and does not listen.
 CAN_HOLD = sys.platform == "linux"
+# A proxy must close an idle connection first, or its next request may cross our close and fail. Those written in Go
+# wait 90 s, Oracle's load balancers 300 s and Google's 600 s.
+IDLE_TIMEOUT_S = 620
 
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
     """A listening socket. With `shared`, several frontends can each have one on a port that is held for them."""
     with _plain_errors(host, port):
-        return socket.create_server((host, port), family=_family(host), backlog=2048, reuse_port=shared)
+        return socket.create_server(
+            (host, port), family=_family(host), backlog=2048, reuse_port=shared, dualstack_ipv6=_is_dual_stack(host)
+        )
 
 
 @contextmanager
@@ -42,6 +47,7 @@ def hold(host: str, port: int, *, shared: bool, beside_ours: bool = False) -> It
 
 def _claim(host: str, port: int) -> socket.socket:
     """A name that only one process can have. A holder that lets in one unshared frontend would let in any server."""
+    host = "0.0.0.0" if _is_dual_stack(host) else host
     with ExitStack() as on_error:
         claim = on_error.enter_context(socket.socket(socket.AF_UNIX))
         claim.bind(f"\0kvrelay {socket.getaddrinfo(host, port, _family(host))[0][4]}")
@@ -54,7 +60,7 @@ def _holder(host: str, port: int, shared: bool, beside_ours: bool) -> socket.soc
     with ExitStack() as on_error:
         holder = on_error.enter_context(socket.socket(_family(host)))
         if holder.family == socket.AF_INET6:
-            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)  # As the frontends' sockets have it.
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not _is_dual_stack(host))  # As in `bind`.
         # SO_REUSEADDR gets past the last server's connections in TIME_WAIT.
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port != 0)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, beside_ours)
@@ -92,6 +98,24 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def api_url(host: str, port: int) -> str:
+    """Where a server that listens there is reached from its own machine."""
+    host = "127.0.0.1" if is_wildcard(host) else host
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False
+
+
+def _is_dual_stack(host: str) -> bool:
+    """`::` takes IPv4 too."""
+    return ":" in host and is_wildcard(host)
+
+
 def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
@@ -100,7 +124,7 @@ def _family(host: str) -> socket.AddressFamily:
 def _plain_errors(host: str, port: int) -> Iterator[None]:
     try:
         yield
-    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+    except (OSError, TypeError, ValueError) as error:  # The last two: a name that cannot be encoded, and no IPv6.
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is in use. Choose another with --port.") from None
         raise StartupError(f"Cannot listen on {host}, port {port}: {error}") from None

@@ -47,6 +47,33 @@ def test_hosts_come_with_commas_or_as_a_list(given):
 
 
 @pytest.mark.parametrize(
+    ("flag", "variable", "text", "keys"),
+    [
+        (["a,b", "c", "a,b"], "", "", ["a,b", "c"]),
+        (None, "a,b", "", ["a,b"]),
+        (None, "[a, b]", "", ["[a, b]"]),
+        (None, '["a,b", "C"]', "", ["a,b", "C"]),
+        (None, "", "api-key: [0123, 'a,b']", ["0123", "a,b"]),
+    ],
+)
+def test_several_keys_come_as_a_list_and_a_comma_is_part_of_a_key(flag, variable, text, keys, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(text)
+    assert load_config({"model": "m", "api_key": flag}, {"KVRELAY_API_KEY": variable}, file).api_keys == keys
+
+
+def test_further_served_names_and_aliases_follow_the_first_name(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("served-model-name: ['a,1', B]\nmodel-aliases: [Opus, 'B, gpt', '*']")
+    config = load_config({"model": "m"}, {}, file)
+    assert (config.model_name, config.model_names) == ("a,1", ["a,1", "B", "Opus", "gpt", "*"])
+
+
+@pytest.mark.parametrize(("given", "length"), [("32k", 32000), ("32K", 32768), ("25.6k", 25600), ("-1", None)])
+def test_values_may_be_written_as_for_vllm(given, length):
+    config = load_config({"model": "m", "max_model_len": given, "dtype": "half", "load_format": "safetensors"}, {})
+    assert (config.max_model_len, config.dtype, config.load_format) == (length, "float16", "auto")
+
+
+@pytest.mark.parametrize(
     ("flags", "environ", "text", "words"),
     [
         ({"decode": "0"}, {}, "", "'0' for --decode"),
@@ -61,6 +88,10 @@ def test_hosts_come_with_commas_or_as_a_list(given):
         ({"allowed_hosts": "https://llm.example"}, {}, "", "--allowed-hosts.*looks like llm.example"),
         ({"no_api_key": True}, {"KVRELAY_API_KEY": "k"}, "", "not both.*KVRELAY_API_KEY and --no-api-key"),
         ({"api_key": "k"}, {}, "no-api-key: true", "--api-key or --no-api-key, not both.*'no-api-key' in"),
+        ({}, {}, "api-key: []", "'api-key' in .*cannot be empty"),
+        ({"api_key": ["secret", ""]}, {}, "", "^Bad value for --api-key: it cannot be empty"),
+        ({}, {}, "api-key: [a, [b]]", "list of texts"),
+        ({"decode_labels": ["a=1", "a=2"]}, {}, "", "--decode-labels: it gives a two values"),
         ({}, {}, "- a", "key: value"),
         ({}, {}, "a: [", "not valid YAML"),
         ({"model": None}, {}, "", "No model"),

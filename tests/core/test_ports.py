@@ -16,6 +16,7 @@ from tests.threads import sim_cluster
 HOST = "127.0.0.1"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the port is only checked")
+needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
 
 
 def free_port():
@@ -43,6 +44,9 @@ def assert_taken(host, port):
         ("0.0.0.0", HOST, True),
         (HOST, HOST, False),
         (HOST, "localhost", False),
+        pytest.param("::", HOST, True, marks=needs_ipv6),
+        pytest.param("::", "0.0.0.0", False, marks=needs_ipv6),
+        pytest.param("0.0.0.0", "::", False, marks=needs_ipv6),
     ],
 )
 def test_a_held_port_is_taken_before_the_frontends_start_and_while_they_restart(ours, theirs, shared, chosen):
@@ -52,6 +56,15 @@ def test_a_held_port_is_taken_before_the_frontends_start_and_while_they_restart(
             with bind(ours, port, shared=shared):
                 assert_taken(theirs, port)
     take(theirs, port, shared)
+
+
+@needs_ipv6
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_ipv6_wildcard_takes_ipv4_too(shared):
+    with hold("::", 0, shared=shared) as port, bind("::", port, shared=shared) as frontend:
+        frontend.settimeout(20)
+        with socket.create_connection((HOST, port), 20):
+            frontend.accept()[0].close()
 
 
 def test_another_program_cannot_take_a_port_that_is_held_for_several_frontends():

@@ -55,7 +55,7 @@ SECTIONS = {
         size=TEXT | {"pattern": f"^({QUANTITY})?$"}, storageClassName=TEXT, volume=OBJECT | {"maxProperties": 1}
     ),
     "secrets": section(
-        apiKey=section(enabled=SWITCH, name=TEXT, key=NAME),
+        apiKey=section(enabled=SWITCH, name=TEXT, key=NAME, scrapeKey=TEXT),
         hubToken=section(name=TEXT, key=NAME),
         rayToken=section(name=TEXT),
     ),
@@ -92,8 +92,10 @@ def setting(field, schema):
         types.append("string")
     if "object" in types:  # The chart refuses these, with the reason.
         rule, types = {}, ["object", "string", "null"]
-    if field in ("allowed_origins", "allowed_hosts"):
+    if field in ("allowed_origins", "allowed_hosts", "model_aliases"):
         types.append("array")
+    if field in ("api_key", "served_model_name"):
+        rule |= {"minLength": 1, "minItems": 1, "items": NAME}
     if field == "model":  # The chart asks for it in plainer words.
         del rule["minLength"]
     return {"description": schema["description"], "type": types[0] if len(types) == 1 else types, **rule}

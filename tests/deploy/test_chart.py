@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from kvrelay.core.config import ServeConfig, check_planner
-from kvrelay.core.config_sources import load_config
+from kvrelay.core.config_sources import load_config, load_settings
+from kvrelay.core.ports import IDLE_TIMEOUT_S
 from tests.deploy import chart_schema
 from tests.deploy.chart import CHART, FULL, SHARED, Refused, Release, needs_helm
 
@@ -121,6 +122,24 @@ class TestRendering:
         source = first.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]
         assert b64decode(first.objects["Secret", source["name"]]["data"][source["key"]]) == b"sesame-1"
         assert first.cluster != second.cluster
+
+    def test_kvrelay_gets_every_key_and_prometheus_one(self):
+        values = {"model": "m", "api-key": ["sesame,1", "sesame-2"], "monitoring": {"scrape": True}}
+        release = Release(values=values | {"served-model-name": ["a", "b"], "model-aliases": ["Opus", "*"]})
+        secret = {key: b64decode(it).decode() for key, it in release.objects["Secret", "llm-generated"]["data"].items()}
+        variable = secret[release.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]["key"]]
+        config = load_settings(release.args, {"KVRELAY_API_KEY": variable}, "the args")
+        assert (config.api_keys, config.model_names) == (values["api-key"], ["a", "b", "Opus", "*"])
+        assert secret[release.specs("ScrapeConfig")["llm"]["authorization"]["credentials"]["key"]] == "sesame,1"
+        assert "sesame" not in release.text
+        assert release.cluster != Release(values=values | {"api-key": ["sesame,1"]}).cluster
+
+        own = Release(values=values | {"api-key": None, "secrets": {"apiKey": {"name": "s", "scrapeKey": "one"}}})
+        assert own.specs("ScrapeConfig")["llm"]["authorization"]["credentials"] == {"name": "s", "key": "one"}
+
+    def test_serve_keeps_idle_connections_as_long_as_the_direct_frontends(self, default):
+        for config in default.serve_config, yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text()):
+            assert config["http_options"]["keep_alive_timeout_s"] == IDLE_TIMEOUT_S
 
     @pytest.mark.parametrize("value", ["no-api-key=true", "secrets.apiKey.enabled=false"])
     def test_with_no_key_neither_the_chart_nor_kvrelay_makes_one(self, value):

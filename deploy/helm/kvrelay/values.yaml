@@ -50,7 +50,8 @@ secrets:
   apiKey:
     enabled: true # false, like no-api-key: anyone who reaches the Service may use it.
     name: "" # Default: the chart's own Secret, with `api-key` or a key that is made once.
-    key: api-key
+    key: api-key # Its entry, which holds one key or a JSON list of them.
+    scrapeKey: "" # If that is a list: an entry with just one of them, for Prometheus.
   hubToken:
     name: ""
     key: token

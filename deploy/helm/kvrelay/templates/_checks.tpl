@@ -32,6 +32,9 @@
 {{- if and (get $settings "no-api-key") (or (get $settings "api-key") $key.name) -}}
   {{- fail "Give no-api-key, or a key in api-key or secrets.apiKey.name, not both." -}}
 {{- end -}}
+{{- if and $key.scrapeKey (not $key.name) -}}
+  {{- fail "secrets.apiKey.scrapeKey has no effect without secrets.apiKey.name." -}}
+{{- end -}}
 {{- if and .Values.modelCache.volume .Values.modelCache.size -}}
   {{- fail "Give modelCache.size or modelCache.volume, not both." -}}
 {{- end -}}

@@ -114,7 +114,7 @@ annotations:
   {{- end }}
   {{- with get $settings "api-key" }}
   {{- /* Pods read a Secret only when they start, so a new key has to replace them. The hash is slow to guess from. */}}
-  kvrelay/api-key: {{ derivePassword 1 "maximum" . $.root.Release.Name $.root.Release.Namespace | sha256sum | trunc 8 | quote }}
+  kvrelay/api-key: {{ derivePassword 1 "maximum" (toString .) $.root.Release.Name $.root.Release.Namespace | sha256sum | trunc 8 | quote }}
   {{- end }}
 env:
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
@@ -130,7 +130,7 @@ env:
   HF_HOME: /cache
   {{- if not (get $settings "no-api-key") }}
   KVRELAY_API_KEY:
-    secretKeyRef: {{- include "kvrelay.apiKeyRef" .root | nindent 6 }}
+    secretKeyRef: {{- include "kvrelay.apiKeysRef" .root | nindent 6 }}
   {{- end }}
   {{- if $values.secrets.hubToken.name }}
   HF_TOKEN:

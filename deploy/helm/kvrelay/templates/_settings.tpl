@@ -85,6 +85,7 @@ proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
   port: 8000
+  keep_alive_timeout_s: 620
 logging_config:
   encoding: {{ get $settings "log-format" | upper }}
   enable_access_log: false
@@ -112,6 +113,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "kvrelay.ownSecret" -}}
 {{ .Release.Name }}-generated
+{{- end -}}
+
+{{/* What kvrelay reads: one key, or a JSON list of them. */}}
+{{- define "kvrelay.apiKeysRef" -}}
+{{- $ref := include "kvrelay.apiKeyRef" . | fromYaml -}}
+{{- if kindIs "slice" (get (include "kvrelay.settings" . | fromJson) "api-key") -}}
+  {{- $_ := set $ref "key" "api-keys" -}}
+{{- end -}}
+{{- toYaml $ref -}}
 {{- end -}}
 
 {{- define "kvrelay.apiKeyRef" -}}

@@ -20,7 +20,8 @@ spec:
   {{- if not (get $settings "no-api-key") }}
   authorization:
     type: Bearer
-    credentials: {{- include "kvrelay.apiKeyRef" $ | nindent 6 }}
+    {{- $ref := include "kvrelay.apiKeyRef" $ | fromYaml }}
+    credentials: {{- set $ref "key" ($.Values.secrets.apiKey.scrapeKey | default $ref.key) | toYaml | nindent 6 }}
   {{- end }}
 {{- end }}
 {{- if .alerts }}

@@ -15,6 +15,12 @@ data:
   auth_token: {{ $old.auth_token | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
   {{- if $ownKey }}
-  api-key: {{ get $settings "api-key" | b64enc | default (get $old "api-key") | default (randAlphaNum 48 | b64enc) | quote }}
+  {{- $key := get $settings "api-key" }}
+  {{- if kindIs "slice" $key }}
+  api-keys: {{ toJson $key | b64enc | quote }}
+  {{- /* Prometheus sends the whole of an entry. */}}
+  {{- $key = first $key }}
+  {{- end }}
+  api-key: {{ $key | b64enc | default (get $old "api-key") | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

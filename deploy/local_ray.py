@@ -85,6 +85,7 @@ class Access(msgspec.Struct):
     pid: int
     address: str
     token: str
+    host: str = "127.0.0.1"  # Of the API, as `port` is.
 
     def adopt_credentials(self) -> str:
         """Call it before Ray is imported. Returns the address."""
@@ -115,7 +116,8 @@ def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
             stack.callback(_stop_ray, set(psutil.Process().children(recursive=True)))
             _start_ray(scratch / "r", sweeper)  # Ray opens its own folder to every user. Ours stays closed.
             node: Any = ray._private.worker._global_node
-            access = Access(config.name, config.port, os.getpid(), node.gcs_address, os.environ["RAY_AUTH_TOKEN"])
+            token = os.environ["RAY_AUTH_TOKEN"]
+            access = Access(config.name, config.port, os.getpid(), node.gcs_address, token, config.host)
             (scratch / _ACCESS_FILE).write_bytes(msgspec.json.encode(access))
         except Exception as error:  # Ray raises the base class, as when a busy machine makes it time out.
             raise StartupError(f"Ray could not start: {' '.join(str(error).split())}") from error

@@ -101,8 +101,10 @@ class Frontend:
             hold.resize(size.running)
             self._journal.note_first_token(visit.arrived_at)
 
-        generation = Generation(visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token)
-        generation.arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
+        arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
+        generation = Generation(
+            visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token, arrived_at
+        )
         visit.generation = generation
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
         return GenerationResponse(

@@ -17,7 +17,7 @@ from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
-from kvrelay.frontend.reply import ReplyRules
+from kvrelay.frontend.reply import ReasoningLimit, ReplyRules
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,26 +57,37 @@ class ChatPlanner:
                 param="continue_final_message",
             )
 
-        splitting = parser if request.separate_reasoning else None
-        splitter = None
-        if splitting and (state.on or splitting.splitter.always_runs or not exact):
-            # With reasoning off, only a marker that begins the reply counts, as it does before constrained content.
-            leading_only = exact or not (state.on or splitting.splitter.always_runs)
+        separates = request.separate_reasoning or not request.include_reasoning
+        splitter = limit = None
+        if parser and (state.on or parser.splitter.always_runs or not exact):
             splitter = partial(
-                splitting.splitter, splitting, state, constrained=leading_only, with_tools=bool(tool_format)
+                parser.splitter,
+                parser,
+                state,
+                # With reasoning off, only a marker that begins the reply counts, as it does before constrained content.
+                constrained=exact or not (state.on or parser.splitter.always_runs),
+                with_tools=bool(tool_format),
+                call_markers=tool_format.markers if tool_format else (),
             )
+            if request.thinking_budget is not None:
+                limit = ReasoningLimit(request.thinking_budget, self._tokenizer.encode(parser.end))
+        withholds = thinking.forces_content(kwargs) or not request.include_reasoning
         markers = (parser.markers if parser else ()) + (tool_format.markers if tool_format else ())
         rules = ReplyRules(
             # The client must get the very text that the grammar saw.
             skipped_ids=frozenset() if exact else self._skipped_ids(markers),
             splitter=splitter,
+            separates_reasoning=separates,
+            hides_reasoning=not request.include_reasoning,
+            reasoning_limit=limit,
             tool_parser=partial(tool_format.parser, tools) if tool_format else None,
             text_or_calls_only=exact,
             call_id=lambda name, index: (tool_format or PLAIN_JSON).call_id(name, earlier_calls + index),
             forces_content=thinking.forces_content(kwargs),
-            may_hold_output=thinking.may_hold_output(splitting, state, kwargs),
+            may_hold_output=withholds and separates and thinking.may_reason(parser, state),
             hidden_prompt_tokens=extension.hidden_prompt_tokens(request),
             check=enforced.check,
+            scores_content_only=True,
         )
         return ChatPlan(prompt, enforced.constraint, rules)
 

@@ -66,6 +66,8 @@ class ChatRequest:
     reasoning_effort: str | None = None
     thinking: bool | dict[str, Any] | None = None
     separate_reasoning: bool = True
+    include_reasoning: bool = True
+    thinking_budget: int | None = None  # Tokens, after which the reasoning is closed.
     # The controls are written for another model. One that this model lacks becomes its nearest, and not a 400.
     nearest_thinking: bool = False
 

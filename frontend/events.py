@@ -21,6 +21,12 @@ class Call:
     name: str | None = None
 
 
+class ScoredText(Text, frozen=True, gc=False):
+    """Content with the tokens that wrote it, in a chat that asks for log probabilities."""
+
+    tokens: list[Token]
+
+
 Part = Thought | Text | Call
 
 
@@ -62,10 +68,15 @@ class Delta:
     tokens: list[Token]
     finish: Finish | None = None
     echo: Echo | None = None  # The prompt, on a choice's first delta, if it was asked for.
+    reasoning_tokens: int = 0  # How many of `tokens` are reasoning.
 
     @property
     def text(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def text_tokens(self) -> list[Token]:
+        return [token for part in self.parts if isinstance(part, ScoredText) for token in part.tokens]
 
     @property
     def reasoning(self) -> str:
@@ -91,6 +102,13 @@ class Usage:
     completion_tokens: int
     reasoning_tokens: int
 
+    def after(self, delta: Delta) -> "Usage":
+        completion, reasoning = (
+            self.completion_tokens + len(delta.tokens),
+            self.reasoning_tokens + delta.reasoning_tokens,
+        )
+        return Usage(self.prompt_tokens, self.cached_tokens, completion, reasoning)
+
 
 def fold(deltas: Iterable[Delta]) -> list[Delta]:
     """One delta for each choice, in order, with each run of text or of reasoning as one part."""
@@ -103,5 +121,9 @@ def fold(deltas: Iterable[Delta]) -> list[Delta]:
     for choice in choices.values():
         runs, choice.parts = groupby(choice.parts, type), []
         for kind, run in runs:
-            choice.parts += run if kind is Call else [kind("".join(map(attrgetter("text"), run)))]
+            if kind is ScoredText:
+                whole = Delta(choice.index, list(run), [])
+                choice.parts.append(ScoredText(whole.text, whole.text_tokens))
+            else:
+                choice.parts += run if kind is Call else [kind("".join(map(attrgetter("text"), run)))]
     return [choices[index] for index in sorted(choices)]

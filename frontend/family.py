@@ -12,7 +12,6 @@ from kvrelay.frontend.parsing.reasoning import ModelFacts, ReasoningParser
 from kvrelay.frontend.parsing.tools import ToolFormat
 from kvrelay.frontend.registry import GENERIC, Registry, load_registry, require
 from kvrelay.frontend.templates.resolution import Templates
-from kvrelay.frontend.templates.template import ChatTemplate
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +47,8 @@ class ModelFamily:
         )
         reasoning, why_reasoning = _choose_reasoning(registry, config.reasoning_parser, facts)
         self.reasoning = reasoning and reasoning.adapt(reasoning, facts)
-        if self.reasoning and template and _prompt_alone_opens(self.reasoning, template, config):
+        if self.reasoning and template and template.opens_with(self.reasoning.start):
+            # It opens a block where it wants one, and after a tool's result may not.
             self.reasoning = replace(self.reasoning, starts_inside="never")
         self.tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
         # A model with no known format is taught one, by the prompt.
@@ -96,18 +96,6 @@ def _choose_reasoning(registry: Registry, flag: str | None, facts: ModelFacts) -
         # A wrong guess must not swallow answers, so only the prompt or the model may open reasoning.
         inferred = replace(inferred, starts_inside="never")
     return inferred, "inferred from the template"
-
-
-def _prompt_alone_opens(parser: ReasoningParser, template: ChatTemplate, config: ServeConfig) -> bool:
-    """Whether the template shows that a prompt with no opener is outside reasoning, whatever the family declares.
-
-    Starting inside by mistake would file the whole answer as reasoning.
-    """
-    if template.opens_with(parser.start):  # It opens a block where it wants one, and after a tool's result may not.
-        return True
-    # A sibling that shares the family's model_type, and does not reason.
-    unmarked = parser.start.strip() not in template.source and parser.end not in template.source
-    return unmarked and parser.starts_inside == "if_on" and config.reasoning_parser is None
 
 
 def _choose_tool_format(registry: Registry, flag: str | None, facts: ModelFacts) -> tuple[ToolFormat | None, str]:

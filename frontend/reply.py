@@ -1,16 +1,24 @@
-"""A reply's text to its parts: reasoning, then tool calls, then the hold for `force_nonempty_content`."""
+"""A reply's text to its parts: reasoning, stop strings, tool calls, then the hold for `force_nonempty_content`."""
 
 import json
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 from kvrelay.frontend.events import Call, Part
 from kvrelay.frontend.parsing.reasoning import Splitter, Thought
 from kvrelay.frontend.parsing.scanner import StreamParser
 from kvrelay.frontend.parsing.tools import CallStart, Text, ToolEvent
+from kvrelay.frontend.reasoning_calls import ReasoningCalls
+from kvrelay.frontend.stop_strings import StopMatcher
 
 # Given the content and the whole calls of a reply that ended by itself. It may block, and raises `RequestError`.
 ReplyCheck = Callable[[str, list[Call]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningLimit:
+    tokens: int
+    closer: list[int]  # What is written for a model that has used them up.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +27,9 @@ class ReplyRules:
 
     skipped_ids: Set[int] = frozenset()  # Special tokens that add no text.
     splitter: Callable[[], Splitter] | None = None
+    separates_reasoning: bool = True  # Otherwise it stays in the content, and the splitter only says where it is.
+    hides_reasoning: bool = False
+    reasoning_limit: ReasoningLimit | None = None
     tool_parser: Callable[[], StreamParser[ToolEvent]] | None = None
     text_or_calls_only: bool = False  # Content that does not begin with a call is data, and holds none.
     call_id: Callable[[str, int], str] = lambda name, index: ""
@@ -26,21 +37,38 @@ class ReplyRules:
     may_hold_output: bool = False
     hidden_prompt_tokens: int = 0
     check: ReplyCheck | None = None
+    scores_content_only: bool = False  # Log probabilities leave out reasoning, calls and markers.
 
 
 class ReplyParser:
-    def __init__(self, rules: ReplyRules) -> None:
+    def __init__(self, rules: ReplyRules, stops: Sequence[str] = (), *, keeps_stop: bool = False) -> None:
         self.num_calls = 0
+        self._rules = rules
+        self._stops = StopMatcher(stops)
+        self._keeps_stop = keeps_stop
+        self._follows_reasoning = False  # Nothing but whitespace has come since.
+        self._drafts: ReasoningCalls | None = None  # While reasoning is open.
         self._splitter = rules.splitter() if rules.splitter else None
         self._tools = rules.tool_parser() if rules.tool_parser else None
         self._undecided: list[str] | None = [] if rules.text_or_calls_only else None  # The content so far.
         self._arguments: list[str] = []  # The latest call's.
-        self._call_id = rules.call_id
-        self._hold = _Hold() if rules.forces_content and self._splitter else None
+        self._hold = _Hold() if rules.forces_content and self._splitter and rules.separates_reasoning else None
 
     @property
     def is_reasoning(self) -> bool:
         return self._splitter is not None and self._splitter.inside
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply."""
+        return self._stops.stopped
+
+    @property
+    def num_unread(self) -> int:
+        """The characters at the output's end that no part has accounted for: a marker's start, or a stop string."""
+        readers = (self._splitter if self._rules.separates_reasoning else None, self._tools)
+        after = self._stops.num_held - (len(self.stop_string or "") if self._keeps_stop else 0)
+        return after + sum(len(it.scanner.text) - it.scanner.at for it in readers if it)
 
     @property
     def ends_with_whole_calls(self) -> bool:
@@ -50,19 +78,65 @@ class ReplyParser:
         except (ValueError, RecursionError):
             return False
 
-    def push(self, text: str, *, last: bool = False) -> list[Part]:
-        pieces: list[Thought | Text] = [Text(text)] if text else []
-        if self._splitter:
-            pieces = self._splitter.push(text) + (self._splitter.finish() if last else [])
+    def push(self, text: str, *, may_stop: bool = True) -> list[Part]:
+        """`finish` must follow once there is a `stop_string`."""
+        was_reasoning = self.is_reasoning
+        pieces = self._splitter.push(text) if self._splitter else []
+        if self._splitter is None or not self._rules.separates_reasoning:
+            pieces, may_stop = [Text(text)], may_stop and not (was_reasoning or self.is_reasoning)
+        self._follows_reasoning |= was_reasoning
+        return self._shown(self._sort(pieces, may_stop), last=False)
+
+    def finish(self, *, by_itself: bool) -> list[Part]:
+        """`by_itself`: the model ended the reply, and no limit did."""
+        parts: list[Part] = []
+        if self._splitter and self._rules.separates_reasoning and not self.stop_string:
+            parts += self._sort(self._splitter.finish(), may_stop=True)
+        if self._drafts:
+            thoughts, calls = self._drafts.as_calls() if by_itself else (self._drafts.as_drafts(), [])
+            parts += [*thoughts, *self._named(calls, "")]
+        parts += self._content(self._stops.flush())
+        if self._tools:
+            parts += self._named(self._tools.finish(), "")
+        return self._shown(parts, last=True)
+
+    def _sort(self, pieces: list[Thought | Text], may_stop: bool) -> list[Part]:
         parts: list[Part] = []
         for piece in pieces:
-            if self._tools and isinstance(piece, Text):
-                parts += self._named(self._tools.push(piece.text), piece.text)
-            else:
-                parts.append(piece)
-        if self._tools and last:
-            parts += self._named(self._tools.finish(), "")
-        return self._hold.push(parts, last) if self._hold else parts
+            if self.stop_string:
+                break
+            if isinstance(piece, Text):
+                parts += self._end_drafts() + self._content(self._before_stop(piece.text, may_stop))
+                continue
+            self._follows_reasoning = True
+            parts += self._content(self._stops.flush())
+            if self._rules.tool_parser and not self._rules.text_or_calls_only:
+                self._drafts = self._drafts or ReasoningCalls(self._rules.tool_parser)
+            parts += self._drafts.push(piece.text) if self._drafts else [piece]
+        return parts + self._end_drafts() if self._drafts and not self.is_reasoning else parts
+
+    def _end_drafts(self) -> list[Part]:
+        drafts, self._drafts = self._drafts, None
+        return [*drafts.as_drafts()] if drafts else []
+
+    def _before_stop(self, text: str, may_stop: bool) -> str:
+        space = ""
+        if self._follows_reasoning and may_stop:  # The blank line after reasoning is not yet the answer.
+            answer = text.lstrip()
+            space, text = self._stops.flush() + text[: len(text) - len(answer)], answer
+            self._follows_reasoning = not answer
+        text = space + self._stops.push(text, may_stop=may_stop)
+        return text + (self.stop_string or "") if self._keeps_stop else text
+
+    def _content(self, text: str) -> list[Part]:
+        if not text:
+            return []
+        return self._named(self._tools.push(text), text) if self._tools else [Text(text)]
+
+    def _shown(self, parts: list[Part], *, last: bool) -> list[Part]:
+        if self._hold:
+            parts = self._hold.push(parts, last)
+        return [part for part in parts if not isinstance(part, Thought)] if self._rules.hides_reasoning else parts
 
     def _named(self, events: list[ToolEvent], text: str) -> list[Part]:
         if self._undecided is not None:
@@ -75,7 +149,7 @@ class ReplyParser:
         parts: list[Part] = []
         for event in events:
             if isinstance(event, CallStart):
-                parts.append(Call(self.num_calls, "", self._call_id(event.name, self.num_calls), event.name))
+                parts.append(Call(self.num_calls, "", self._rules.call_id(event.name, self.num_calls), event.name))
                 self.num_calls += 1
                 self._arguments.clear()
             elif isinstance(event, Text):

@@ -36,10 +36,12 @@ class GenerationRequest:
     default_max_tokens: int | None = None  # Unlike `max_tokens`, it gives way to the context length.
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
+    keeps_stop: bool = False  # The stop string that ends a reply stays in it.
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    continuous_usage: bool = False  # Each chunk of a stream has the usage so far.
     echo: bool = False
     cache_salt: str = ""
     sim_output: str | None = None

@@ -8,8 +8,14 @@ class StopMatcher:
         self.stopped: str | None = None  # The stop string that was met.
         self._stops = stops
         self._held = ""
+        self._dropped = 0  # The stop string's characters, and those after it.
         # Where each stop string could begin in the held text. It only moves forward, so the work stays linear.
         self._starts = [0] * len(stops)
+
+    @property
+    def num_held(self) -> int:
+        """The characters that it was given and has not returned."""
+        return len(self._held) + self._dropped
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now known to precede any stop string.
@@ -25,7 +31,7 @@ class StopMatcher:
         matches = [(start + len(stop), start) for start, stop in found if start >= 0]
         if matches and may_stop:
             end, start = min(matches)
-            self.stopped, self._held = text[start:end], ""
+            self.stopped, self._held, self._dropped = text[start:end], "", len(text) - start
             return text[:start]
         starts = [_start_of_partial(text, stop, start) for stop, start in zip(self._stops, self._starts, strict=True)]
         safe = min(starts)

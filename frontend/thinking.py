@@ -53,9 +53,8 @@ def resolve(parser: ReasoningParser, kwargs: Mapping[str, Any], prompt: str, pre
     return ReasoningState(on=on or inside, inside=inside)
 
 
-def may_hold_output(parser: ReasoningParser | None, state: ReasoningState, kwargs: Mapping[str, Any]) -> bool:
-    """Whether the stream could be silent for as long as the model reasons."""
-    return forces_content(kwargs) and parser is not None and (state.on or parser.may_reason_when_off)
+def may_reason(parser: ReasoningParser | None, state: ReasoningState) -> bool:
+    return parser is not None and (state.on or parser.may_reason_when_off)
 
 
 def forces_content(kwargs: Mapping[str, Any]) -> bool:

@@ -111,6 +111,13 @@ class Dispatcher:
                 self._queued.add(flight)
             self._relaunch(flight)
 
+    def redirect(self, flight: Flight, output: list[int], params: wire.SamplingParams) -> None:
+        """Has it go on from another output, as a migration would. Call it from `on_tokens`, even for its last."""
+        self._recall(flight)
+        self.flights[flight.request.id] = flight
+        flight.request, flight.output = replace(flight.request, params=params), array("q", output)
+        self._relaunch(flight)
+
     def fail_all(self, error: RequestError) -> None:
         for flight in list(self.flights.values()):
             self._fail(flight, error)

@@ -9,7 +9,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from kvrelay.frontend.events import Call, Delta, Usage
-from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
+from kvrelay.frontend.openai.encoder import OpenAIEncoder, logprob_entries
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.openai.messages import Message, ToolDefinition
 from kvrelay.frontend.openai.tool_choice import ToolChoice, choose_tools
@@ -104,6 +104,7 @@ class ChatEncoder(OpenAIEncoder):
     chunk_object = "chat.completion.chunk"
 
     def stream_start(self, num_choices: int, usage: Usage) -> bytes:
+        super().stream_start(num_choices, usage)
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(self._chunk(choices=[{"index": index, **opening}]) for index in range(num_choices))
 
@@ -127,15 +128,10 @@ class ChatEncoder(OpenAIEncoder):
         return {"message" if whole else "delta": fields}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        content = [
-            self._entry(token.id, token.logprob) | {"top_logprobs": [self._entry(*top) for top in token.top_logprobs]}
-            for token in delta.tokens
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": logprob_entries(delta.text_tokens, self._vocabulary), "refusal": None}
 
-    def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
-        data = self._vocabulary.bytes_of(token_id)
-        return {"token": self._token_text(token_id), "logprob": finite(logprob), "bytes": list(data)}
+    def _has_logprobs(self, delta: Delta) -> bool:
+        return bool(delta.text_tokens or (delta.finish and super()._has_logprobs(delta)))
 
 
 def _call(call: Call) -> dict[str, Any]:

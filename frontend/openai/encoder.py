@@ -9,6 +9,7 @@ import msgspec
 from kvrelay.core.cancellation import stop_if_cancelled
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.core.wire import Token
 from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.request import GenerationRequest
@@ -25,6 +26,10 @@ class OpenAIEncoder(ABC):
         self._vocabulary = vocabulary
         self._with_usage = bool(request.options.include_usage)
         self._with_token_ids = request.return_token_ids
+        self._with_logprobs = request.options.sampling.get("logprobs") is not None
+        self._counts_as_it_goes = request.continuous_usage
+        self._running_usage: Usage | None = None  # Of the chunks that have been written.
+        self._varies = self._with_token_ids or self._with_logprobs or request.continuous_usage
         self._head = {
             "id": self.id_prefix + reply_id,
             "object": self.chunk_object if request.options.stream else self.whole_object,
@@ -51,11 +56,15 @@ class OpenAIEncoder(ABC):
         return self._head | {"choices": written, "usage": _usage(usage), "kvrelay": choices[0].finish.timing}
 
     def stream_start(self, num_choices: int, usage: Usage) -> bytes:
+        if self._counts_as_it_goes:
+            self._running_usage = Usage(usage.prompt_tokens, usage.cached_tokens, 0, 0)
         return b""
 
     def stream_delta(self, delta: Delta) -> bytes:
         """Most deltas are one piece of text, and their chunks differ in nothing else."""
-        if len(delta.parts) != 1 or delta.finish or delta.echo or self._with_token_ids or _has_logprobs(delta):
+        if self._running_usage:
+            self._running_usage = self._running_usage.after(delta)
+        if len(delta.parts) != 1 or delta.finish or delta.echo or self._varies:
             return self.stream_in_full(delta)
         if isinstance(part := delta.parts[0], Call) or not part.text:
             return self.stream_in_full(delta)
@@ -68,7 +77,7 @@ class OpenAIEncoder(ABC):
     def stream_in_full(self, delta: Delta) -> bytes:
         if delta.finish:
             return self._chunk(choices=[self._choice(delta)], kvrelay=delta.finish.timing)
-        if delta.parts or delta.echo or self._with_token_ids or _has_logprobs(delta):
+        if delta.parts or delta.echo or self._with_token_ids or self._has_logprobs(delta):
             return self._chunk(choices=[self._choice(delta)])
         return b""
 
@@ -86,16 +95,19 @@ class OpenAIEncoder(ABC):
         choice = {
             "index": delta.index,
             **self._content(delta, whole=whole),
-            "logprobs": self._logprobs(delta) if _has_logprobs(delta) else None,
+            "logprobs": self._logprobs(delta) if self._has_logprobs(delta) else None,
             "finish_reason": delta.finish.reason if delta.finish else None,
         }
         if self._with_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
 
+    def _has_logprobs(self, delta: Delta) -> bool:
+        return self._with_logprobs and bool(delta.tokens or delta.finish or delta.echo)
+
     def _chunk(self, **fields: Any) -> bytes:
         if self._with_usage:
-            fields.setdefault("usage", None)
+            fields.setdefault("usage", self._running_usage and _usage(self._running_usage))
         return self._chunk_start + msgspec.json.encode(fields)[1:] + b"\n\n"
 
     def _token_text(self, token_id: int) -> str:
@@ -114,8 +126,14 @@ def finite(logprob: float | None) -> float:
     return max(logprob, _LOWEST_LOGPROB)
 
 
-def _has_logprobs(delta: Delta) -> bool:
-    return bool((delta.tokens and delta.tokens[0].logprob is not None) or (delta.echo and delta.echo.tokens))
+def logprob_entries(tokens: list[Token], vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    """As chat and Responses list them."""
+
+    def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
+        data = vocabulary.bytes_of(token_id)
+        return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
+
+    return [entry(it.id, it.logprob) | {"top_logprobs": [entry(*top) for top in it.top_logprobs]} for it in tokens]
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -50,13 +50,20 @@ class Splitter(StreamParser[Thought | Text]):
     always_runs = False
 
     def __init__(
-        self, parser: "ReasoningParser", state: ReasoningState, *, constrained: bool = False, with_tools: bool = True
+        self,
+        parser: "ReasoningParser",
+        state: ReasoningState,
+        *,
+        constrained: bool = False,
+        with_tools: bool = True,
+        call_markers: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.parser = parser
         self.inside = state.inside
         self.constrained = constrained
         self.with_tools = with_tools  # Whether a tool parser reads the content.
+        self.call_markers = call_markers  # After one of these, reasoning's markers are part of an argument.
 
     def read(self) -> Reading[None]:
         scanner, parser = self.scanner, self.parser
@@ -70,15 +77,25 @@ class Splitter(StreamParser[Thought | Text]):
         yield from scanner.until(emit=self.emit)
 
     def opens_later(self) -> Reading[bool]:
-        markers = () if self.constrained else (self.parser.start,)
-        return (yield from self.scanner.until(*markers, emit=self.emit)) is not None
+        """Reads content up to an opener, or else to the end. A closer with nothing to close is dropped."""
+        start, end = self.parser.start, self.parser.end
+        markers = () if self.constrained else (start, end, *self.call_markers)
+        while marker := (yield from self.scanner.until(*markers, emit=self.emit)):
+            if marker == start:
+                return True
+            if marker != end:
+                self.emit(marker)
+                markers = ()
+        return False
 
     def read_reasoning(self) -> Reading[None]:
         self.inside = True
         marker = yield from self.scanner.until(self.parser.end, *self.parser.also_ends, emit=self.emit)
         self.inside = marker is None
         if marker in self.parser.also_ends:
-            self.emit(marker)  # The tool parser needs it.
+            self.emit(marker)
+        if marker == self.parser.end and self.constrained:  # The blank line is layout, and no part of the data.
+            yield from self.scanner.accept("\n", "\n\n")
         while marker == self.parser.end and not self.constrained:  # Models sometimes close the block twice.
             space = yield from self.scanner.spaces()
             if (marker := (yield from self.scanner.accept(self.parser.end))) is None:
@@ -110,8 +127,8 @@ class ReasoningParser:
 
     mode: str = "always"  # When reasoning is on: a key of `thinking.MODES`.
     gate: Gate | None = None
-    # Where the end of the prompt does not settle it: whether output starts inside reasoning.
-    starts_inside: Literal["always", "if_on", "never"] = "if_on"
+    # Whether output starts inside reasoning although the prompt has no opener, because the model writes none.
+    starts_inside: Literal["always", "if_on", "never"] = "never"
     may_reason_when_off: bool = False  # Some of its templates, or the model itself, ignore the switch.
     switches: tuple[str, ...] = ()  # Boolean kwargs of its templates, besides `thinking` and `enable_thinking`.
     # For a family that reads `reasoning_effort` itself: the value to write for each level that it takes,

@@ -60,12 +60,15 @@ def test_reasoning_is_split_off_and_counted(serve):
     assert chat(server, "<think>plan</think>done", separate_reasoning=False).parts == (None, "<think>plan</think>done")
     assert chat(server, "use <think>", reasoning_effort="none").parts == (None, "use <think>")
     assert chat(server, "<think>plan</think>done", reasoning_effort="none").parts == ("plan", "done")
-    assert chat(server, "plan</think>", chat_template_kwargs={"force_nonempty_content": True}).parts == (None, "plan")
+    assert chat(server, "<think>plan</think>", chat_template_kwargs={"force_nonempty_content": True}).parts == (
+        None,
+        "plan",
+    )
 
 
 def test_tool_calls(serve):
     server = serve("qwen3", QWEN, ["</think>", "<tool_call>", "</tool_call>"], tool_call_parser="hermes")
-    reply = chat(server, f"plan</think>{CALL}\n{CALL}", tools=[TIDE])
+    reply = chat(server, f"<think>plan</think>{CALL}\n{CALL}", tools=[TIDE])
     assert (reply.parts, reply.finish, arguments(reply)) == (("plan", None), "tool_calls", [("get_tide", BREST)] * 2)
     assert len({call.id for call in reply.whole.choices[0].message.tool_calls}) == 2
 
@@ -94,10 +97,10 @@ def test_a_forced_call_is_enforced_and_parsed_in_every_format(serve, name):
 
 def test_a_schema_applies_after_reasoning_and_a_bad_one_is_a_400_before_streaming(serve):
     server = serve("qwen3", QWEN, ["</think>"])
-    reply = chat(server, f"plan</think>\n\n{json.dumps(BREST)}", response_format=AS_TIDE)
+    reply = chat(server, f"<think>plan</think>\n\n{json.dumps(BREST)}", response_format=AS_TIDE)
     assert (reply.parts[0], json.loads(reply.parts[1])) == ("plan", BREST)
     with pytest.raises(openai.InternalServerError, match="grammar"):  # The simulated engine will not break it.
-        chat(server, "plan</think>prose", response_format=AS_TIDE)
+        chat(server, "<think>plan</think>prose", response_format=AS_TIDE)
     assert chat(server, reasoning_effort="none", structured_outputs={"choice": ["a.b/c (d)"]}).parts[1] == "a.b/c (d)"
     bad = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
@@ -107,10 +110,10 @@ def test_a_schema_applies_after_reasoning_and_a_bad_one_is_a_400_before_streamin
 def test_with_a_schema_and_tools_the_model_may_answer_or_call(serve):
     server = serve("qwen3", QWEN, tool_call_parser="hermes")
     both = {"tools": [TIDE], "response_format": AS_TIDE}
-    assert arguments(chat(server, f"plan</think>{CALL}", **both)) == [("get_tide", BREST)]
-    assert json.loads(chat(server, f"plan</think>{json.dumps(BREST)}", **both).parts[1]) == BREST
+    assert arguments(chat(server, f"<think>plan</think>{CALL}", **both)) == [("get_tide", BREST)]
+    assert json.loads(chat(server, f"<think>plan</think>{json.dumps(BREST)}", **both).parts[1]) == BREST
     quoting = BREST | {"port": "<tool_call>{'name': 'get_tide', 'arguments': {}}</tool_call>"}
-    reply = chat(server, f"plan</think>{json.dumps(quoting)}", **both)
+    reply = chat(server, f"<think>plan</think>{json.dumps(quoting)}", **both)
     assert (json.loads(reply.parts[1]), reply.calls) == (quoting, [])
     with pytest.raises(openai.BadRequestError, match="cannot be continued"):
         chat(server, messages=[{"role": "assistant", "content": "{"}], continue_final_message=True, **both)
@@ -119,10 +122,10 @@ def test_with_a_schema_and_tools_the_model_may_answer_or_call(serve):
 def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(serve):
     server = serve("qwen3", QWEN, tool_call_parser="hermes")
     strict = [TIDE | {"function": TIDE["function"] | {"strict": True}}]
-    assert chat(server, "plan</think>No need.", tools=strict).parts == ("plan", "No need.")
-    assert arguments(chat(server, f"plan</think>One moment.{CALL}", tools=strict)) == [("get_tide", BREST)]
+    assert chat(server, "<think>plan</think>No need.", tools=strict).parts == ("plan", "No need.")
+    assert arguments(chat(server, f"<think>plan</think>One moment.{CALL}", tools=strict)) == [("get_tide", BREST)]
     with pytest.raises(openai.InternalServerError, match="grammar"):
-        chat(server, "plan</think>" + CALL.replace("2", '"two"'), tools=strict)
+        chat(server, "<think>plan</think>" + CALL.replace("2", '"two"'), tools=strict)
 
 
 def test_kimi_k3_with_no_template_and_no_kwargs_reasons_and_leaks_nothing(serve):

@@ -5,7 +5,8 @@ import re
 import httpx
 import pytest
 
-from kvrelay.frontend import connections, generation
+from kvrelay.frontend import connections
+from kvrelay.frontend.choice import Choice
 from kvrelay.frontend.openai.encoder import OpenAIEncoder
 from tests.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.threads import sim_cluster
@@ -52,6 +53,6 @@ def test_a_stream_is_the_same_through_plain_asgi_with_each_chunk_encoded_in_full
     written_at_once.clear()
     monkeypatch.setattr(connections, "BODY_WRITER", "a name that the app does not know")
     monkeypatch.setattr(OpenAIEncoder, "stream_delta", lambda self, delta: self.stream_in_full(delta))
-    monkeypatch.setattr(generation._Choice, "push", generation._Choice._push_through_stages)
+    monkeypatch.setattr(Choice, "push", Choice._push_through_stages)
     assert events() == fast
     assert not written_at_once

@@ -100,11 +100,13 @@ def user(*content):
 
 
 def test_thinking_then_text(server):
-    reply = ask(server, "plan</think>Früh 🌊", system="Be brief.", thinking={"type": "enabled", "budget_tokens": 1024})
+    reply = ask(
+        server, "<think>plan</think>Früh 🌊", system="Be brief.", thinking={"type": "enabled", "budget_tokens": 1024}
+    )
     assert (blocks(reply), reply.stop_reason) == ([("thinking", "plan"), ("text", "Früh 🌊")], "end_turn")
-    assert reply.content[0].signature and reply.usage.output_tokens_details.thinking_tokens == 5
+    assert reply.content[0].signature and reply.usage.output_tokens_details.thinking_tokens == 6
     assert prompt_size(reply) == len("[system]Be brief.[user]Hinull<tool_call></tool_call>")
-    assert blocks(ask(server, "plan</think>done", thinking={"type": "adaptive"}))[0] == ("thinking", "plan")
+    assert blocks(ask(server, "<think>plan</think>done", thinking={"type": "adaptive"}))[0] == ("thinking", "plan")
     assert blocks(ask(server, "done", thinking={"type": "disabled"}, output_config={"effort": "max"})) == [
         ("text", "done")
     ]
@@ -112,7 +114,7 @@ def test_thinking_then_text(server):
 
 
 def test_omitted_thinking_comes_back_in_its_signature(server):
-    hidden = ask(server, "my plän</think>done", thinking={"type": "adaptive", "display": "omitted"})
+    hidden = ask(server, "<think>my plän</think>done", thinking={"type": "adaptive", "display": "omitted"})
     assert blocks(hidden) == [("thinking", ""), ("text", "done")]
 
     def size_with(*content):
@@ -128,7 +130,7 @@ def test_omitted_thinking_comes_back_in_its_signature(server):
 def test_every_stop_reason(server):
     stopped = ask(server, "</think>one, two", stop_sequences=["", "zebra", ", t"])
     assert (blocks(stopped), stopped.stop_reason, stopped.stop_sequence) == ([("text", "one")], "stop_sequence", ", t")
-    cut = ask(server, "a long plan", max_tokens=6)
+    cut = ask(server, "<think>a long plan", max_tokens=13)
     assert (blocks(cut), cut.stop_reason, cut.stop_sequence) == ([("thinking", "a long")], "max_tokens", None)
     full = ask(server, max_tokens=128_000, system="x" * (CONTEXT - 60), ignore_eos=True)
     assert (full.stop_reason, prompt_size(full) + full.usage.output_tokens) == (
@@ -144,7 +146,7 @@ def test_a_prompt_that_does_not_fit_is_refused_in_the_words_that_agents_look_for
 
 
 def test_tool_calls_whole_and_cut_off(server):
-    reply = ask(server, f"plan</think>One moment.{CALL}\n{CALL}Done.", tools=[TOOL])
+    reply = ask(server, f"<think>plan</think>One moment.{CALL}\n{CALL}Done.", tools=[TOOL])
     calls = [("tool_use", BREST)] * 2
     assert blocks(reply) == [("thinking", "plan"), ("text", "One moment."), *calls, ("text", "Done.")]
     assert reply.stop_reason == "tool_use" and reply.content[2].id != reply.content[3].id
@@ -156,8 +158,8 @@ def test_tool_calls_whole_and_cut_off(server):
 
 
 def test_reasoning_in_the_middle_of_a_call_does_not_split_its_block(serve):
-    server = connected(serve("kimi_vl", QWEN, tool_call_parser="hermes"))
-    reply = ask(server, CALL.replace(', "days"', '◁think▷hm◁/think▷, "days"'), tools=[TOOL])
+    server = connected(serve("apertus", QWEN, tool_call_parser="hermes"))
+    reply = ask(server, CALL.replace(', "days"', '<|inner_prefix|>hm<|inner_suffix|>, "days"'), tools=[TOOL])
     assert blocks(reply) == [("tool_use", BREST), ("thinking", "hm")]
 
 
@@ -183,7 +185,7 @@ def test_the_sdks_tool_runner_completes_a_loop_and_the_second_turn_reads_the_cac
         script["sim_output"] = "</think>At six."
         return "six"
 
-    script = {"sim_output": f"plan</think>{CALL}"}
+    script = {"sim_output": f"<think>plan</think>{CALL}"}
     messages = [{"role": "user", "content": "When is high water at Brest, over the next two days?"}]
     runner = server.api.beta.messages.tool_runner(
         model="", max_tokens=500, messages=messages, tools=[get_tide], extra_body=script, max_iterations=3
@@ -201,7 +203,7 @@ def test_the_cache_is_not_shared_between_salts(server):
 
 def test_the_parse_helpers(server):
     request = {"model": "", "max_tokens": 500, "messages": HI, "output_format": Tide}
-    request["extra_body"] = {"sim_output": f"plan</think>{json.dumps(BREST)}"}
+    request["extra_body"] = {"sim_output": f"<think>plan</think>{json.dumps(BREST)}"}
     for api in (server.api, server.api.beta):
         assert api.messages.parse(**request).parsed_output == Tide(**BREST)
         with api.messages.stream(**request) as stream:
@@ -219,7 +221,7 @@ def test_a_final_assistant_turn_is_continued(server):
 def test_a_failure_in_a_stream_is_an_error_event(server):
     body = {"output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}
     body |= {"model": "", "max_tokens": 50, "messages": HI, "stream": True}
-    script = {"sim_output": "plan</think>prose"}
+    script = {"sim_output": "<think>plan</think>prose"}
     events = events_of(server.http.post("/v1/messages", json=body | script))
     assert types.ErrorResponse.model_validate(events[-1], strict=True).error.type == "api_error"
     assert "message_stop" not in [event["type"] for event in events]

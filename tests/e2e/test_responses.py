@@ -38,7 +38,7 @@ SEARCH = {"type": "web_search", "external_web_access": False}
 LOGPROBS = ["message.output_text.logprobs"]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 # What the server adds to the SDK's types. All but `kvrelay` are there for other clients and other versions.
-ADDED = {"kvrelay", "store", "error", "status", "name"}
+ADDED = {"bytes", "kvrelay", "store", "error", "status", "name"}
 
 
 class Tide(pydantic.BaseModel):
@@ -255,7 +255,7 @@ def test_logprobs_are_those_of_each_messages_own_tokens(server, output, texts):
 
     request |= {"messages": [{"role": "user", "content": "Hi"}], "tools": [CHAT_TIDE], "logprobs": True}
     chat = server.http.post("/v1/chat/completions", json=request | {"sim_output": output, "seed": 1}).json()
-    assert listed[-1] == chat["choices"][0]["logprobs"]["content"][-1 - len(listed[-1]) : -1]
+    assert [entry for entries in listed for entry in entries] == chat["choices"][0]["logprobs"]["content"]
 
 
 CODEX_INPUT = [

@@ -156,5 +156,5 @@ def test_force_nonempty_content(output, reasoning, content, calls):
         ReplyRules(splitter=lambda: splitter, tool_parser=lambda: hermes.parser([]), forces_content=True)
     )
     early = [part for char in output[:4] for part in parser.push(char)]
-    delta = Delta(0, [part for char in output[4:] for part in parser.push(char)] + parser.push("", last=True), [])
+    delta = Delta(0, [part for char in output[4:] for part in parser.push(char)] + parser.finish(by_itself=True), [])
     assert (early, delta.reasoning, delta.text, len(delta.calls)) == ([], reasoning, content, calls)

@@ -63,7 +63,7 @@ def test_the_reasoning_parser_is_chosen_from_the_checkpoint(folder, model_type, 
 )
 def test_an_answer_with_no_markers_is_not_swallowed_where_the_template_shows_no_reasoning(model_type, ending, tmp_path):
     rules = Planned(make_checkpoint(tmp_path, model_type, TURNS + ending)).plan()[1].rules
-    assert ReplyParser(rules).push("answer", last=True) == [Text("answer")]
+    assert ReplyParser(rules).push("answer") == [Text("answer")]
 
 
 def test_flags_override_the_choice_and_the_summary_says_why(tmp_path):

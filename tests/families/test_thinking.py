@@ -73,7 +73,7 @@ def test_a_seventh_mode_warns_once_and_falls_back_on_the_template(caplog):
         ("minimax-m3", {"thinking_mode": "enabled"}, "x<mm:think>", None, True, True),
         ("minimax-m3", {"thinking_mode": "disabled"}, "x</mm:think>", None, False, False),
         ("minimax-m3", {"thinking_mode": "disabled"}, "x<mm:think>\n", None, True, True),
-        ("qwen3", {}, "x", None, True, True),
+        ("qwen3", {}, "x", None, True, False),
         ("deepseek-r1", {}, "x<think>\n\n</think>\n\n", None, False, False),
         ("minimax", {"enable_thinking": False}, "x", None, True, True),
         ("kimi", {}, "x", None, True, False),

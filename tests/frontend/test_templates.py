@@ -278,7 +278,7 @@ def test_a_public_template_takes_what_clients_send_and_its_markers_suffice_to_sp
     assert (inferred is None) == (PUBLIC[name][1] is None)
     if inferred and inferred.start == "<think>":
         parser = ReplyParser(planned.plan(thinking=True)[1].rules)
-        delta = Delta(0, parser.push("<think>plan</think>done", last=True), [])
+        delta = Delta(0, parser.push("<think>plan</think>done") + parser.finish(by_itself=True), [])
         assert (delta.reasoning, delta.text) == ("plan", "done")
 
 
@@ -300,7 +300,7 @@ def test_gpt_oss_history_keeps_parallel_calls_and_their_reasoning(tmp_path):
 def test_with_thinking_on_a_direct_answer_to_a_tools_result_is_content(name, tmp_path):
     body = {"messages": conversation("{}")[:4], "tools": [TIDE], "thinking": True}
     parser = ReplyParser(public(name, tmp_path, PUBLIC[name][0]).plan(**body)[1].rules)
-    assert Delta(0, parser.push("At six.", last=True), []).text == "At six."
+    assert Delta(0, parser.push("At six.") + parser.finish(by_itself=True), []).text == "At six."
 
 
 @needs_templates

@@ -8,9 +8,9 @@ import msgspec
 
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.frontend.events import Call, Delta, Finish, Part, Usage
+from kvrelay.frontend.events import Call, Delta, Finish, Part, ScoredText, Usage
+from kvrelay.frontend.openai.encoder import logprob_entries
 from kvrelay.frontend.openai.errors import error_body
-from kvrelay.frontend.openai.responses.logprobs import TokenTape
 from kvrelay.frontend.openai.responses.output import (
     CallOutput,
     CustomCallOutput,
@@ -21,24 +21,23 @@ from kvrelay.frontend.openai.responses.output import (
 )
 from kvrelay.frontend.openai.responses.tools import Callee
 from kvrelay.frontend.parsing.reasoning import Thought
+from kvrelay.frontend.parsing.tools import Text
 
 
 class _Output:
     """Sorts a reply's parts into items, of which one is open at a time."""
 
-    def __init__(self, reply_id: str, callees: Mapping[str, Callee], tape: TokenTape | None) -> None:
+    def __init__(self, reply_id: str, callees: Mapping[str, Callee], vocabulary: Vocabulary) -> None:
         self.items: list[OutputItem] = []
         self.finish: Finish | None = None
         self._reply_id = reply_id
         self._callees = callees
-        self._tape = tape
+        self._vocabulary = vocabulary
         self._open: OutputItem | None = None
-        self._spaces: list[str] = []  # Whitespace starts no message: around calls it is only layout.
+        self._spaces: list[Text] = []  # Whitespace starts no message: around calls it is only layout.
         self._postponed: list[Part] = []  # What came in the middle of a call.
 
     def push(self, delta: Delta) -> list[Event]:
-        if self._tape:
-            self._tape.extend(delta.tokens)
         events = [event for part in delta.parts for event in self._add(part)]
         if delta.finish:
             self.finish = delta.finish
@@ -57,12 +56,14 @@ class _Output:
         if isinstance(item, CallOutput) and (self._postponed or not item.is_whole):
             self._postponed.append(part)
             return []
-        if isinstance(item, ReasoningOutput if isinstance(part, Thought) else MessageOutput):
-            return item.add(part.text)
         if isinstance(part, Thought):
+            if isinstance(item, ReasoningOutput):
+                return item.add(part.text)
             self._spaces.clear()
             return self._start(ReasoningOutput(self._reply_id, len(self.items)), part.text)
-        self._spaces.append(part.text)
+        if isinstance(item, MessageOutput):
+            return self._write(item, part)
+        self._spaces.append(part)
         if part.text.strip():
             return self._start_message()
         return self._close() if isinstance(item, CallOutput) else []
@@ -72,8 +73,14 @@ class _Output:
         return (CustomCallOutput if callee.is_custom else CallOutput)(self._reply_id, len(self.items), call_id, callee)
 
     def _start_message(self) -> list[Event]:
-        text, self._spaces = "".join(self._spaces), []
-        return self._start(MessageOutput(self._reply_id, len(self.items), self._tape), text)
+        held, self._spaces = Delta(0, [*self._spaces], []), []
+        item = MessageOutput(self._reply_id, len(self.items))
+        return self._start(item) + self._write(item, ScoredText(held.text, held.text_tokens))
+
+    def _write(self, item: MessageOutput, part: Text) -> list[Event]:
+        if isinstance(part, ScoredText):
+            return item.add_scored(part.text, logprob_entries(part.tokens, self._vocabulary))
+        return item.add(part.text)
 
     def _start(self, item: OutputItem, text: str = "") -> list[Event]:
         events = self._close() + item.open() + item.add(text)
@@ -85,8 +92,6 @@ class _Output:
         item, self._open = self._open, None
         if item is None:
             return []
-        if self._tape and not isinstance(item, MessageOutput):
-            self._tape.skip(item.text)
         whole = item.is_whole if isinstance(item, CallOutput) else not cut_off
         return item.close("completed" if whole else "incomplete")
 
@@ -104,11 +109,11 @@ class _Output:
 
 class ResponsesEncoder:
     def __init__(
-        self, reply_id: str, settings: dict[str, Any], callees: Mapping[str, Callee], vocabulary: Vocabulary | None
+        self, reply_id: str, settings: dict[str, Any], callees: Mapping[str, Callee], vocabulary: Vocabulary
     ) -> None:
-        """`settings` are repeated in the response. With a `vocabulary`, messages have logprobs."""
+        """`settings` are repeated in the response."""
         self._head = {"id": f"resp_{reply_id}", "object": "response", "created_at": int(time.time())} | settings
-        self._output = _Output(reply_id, callees, TokenTape(vocabulary) if vocabulary else None)
+        self._output = _Output(reply_id, callees, vocabulary)
         self._num_events = 0
 
     def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]:

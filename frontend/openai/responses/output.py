@@ -6,13 +6,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic_core import from_json
 
-from kvrelay.frontend.openai.responses.logprobs import TokenTape
 from kvrelay.frontend.openai.responses.tools import CUSTOM_ARGUMENT, Callee
 
 Event = dict[str, Any]
 Status = Literal["in_progress", "completed", "incomplete"]
-
-_LONGER_THAN_A_MARKER = 32
 
 
 class OutputItem(ABC):
@@ -95,11 +92,13 @@ class ReasoningOutput(_OnePart):
 class MessageOutput(_OnePart):
     id_prefix = "msg"
 
-    def __init__(self, reply_id: str, index: int, tape: TokenTape | None) -> None:
+    def __init__(self, reply_id: str, index: int) -> None:
         super().__init__(reply_id, index)
-        self._tape = tape
         self._logprobs: list[dict[str, Any]] = []
-        self._located = False  # Whether the tape's cursor is in this message.
+
+    def add_scored(self, text: str, logprobs: list[dict[str, Any]]) -> list[Event]:
+        self._logprobs += logprobs
+        return [event | {"logprobs": logprobs} for event in self.add(text)]
 
     def _part(self) -> dict[str, Any]:
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": list(self._logprobs)}
@@ -108,35 +107,11 @@ class MessageOutput(_OnePart):
         return {"type": "message", "role": "assistant", "content": self._content()}
 
     def _adding(self, text: str) -> list[Event]:
-        return [self._event("output_text.delta", delta=text, logprobs=_without_bytes(self._new_logprobs(text)))]
+        return [self._event("output_text.delta", delta=text, logprobs=[])]
 
     def _closing(self) -> list[Event]:
-        late = [event for event in self._adding("") if event["logprobs"]]
-        done = self._event("output_text.done", text=self.text, logprobs=_without_bytes(self._logprobs))
-        return [*late, done, self._event("content_part.done", part=self._part())]
-
-    def _new_logprobs(self, text: str) -> list[dict[str, Any]]:
-        if self._tape is None:
-            return []
-        if not self._located:
-            # A few characters could as well be found inside a marker, so their logprobs wait for more text.
-            text = self.text
-            if self.status == "in_progress" and len(text) < _LONGER_THAN_A_MARKER and not self._tape.opens_with(text):
-                return []
-            self._tape.seek(text)
-            self._located = True
-        entries = self._tape.take(len(text))
-        self._logprobs += entries
-        return entries
-
-
-def _without_bytes(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """As text events have them."""
-
-    def brief(entry: dict[str, Any]) -> dict[str, Any]:
-        return {"token": entry["token"], "logprob": entry["logprob"]}
-
-    return [brief(entry) | {"top_logprobs": [brief(top) for top in entry["top_logprobs"]]} for entry in entries]
+        done = self._event("output_text.done", text=self.text, logprobs=self._logprobs)
+        return [done, self._event("content_part.done", part=self._part())]
 
 
 class CallOutput(OutputItem):

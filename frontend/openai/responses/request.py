@@ -148,9 +148,8 @@ class ResponsesBody(GenerationBody, SamplingFields):
     def encoder(
         self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> ResponsesEncoder:
-        with_logprobs = request.options.sampling["logprobs"] is not None
         settings = {"model": model} | self._settings
-        return ResponsesEncoder(reply_id, settings, self._toolset.callees, vocabulary if with_logprobs else None)
+        return ResponsesEncoder(reply_id, settings, self._toolset.callees, vocabulary)
 
     def _as_chat(self) -> ChatBody:
         """Everything but the conversation, the tools and the format, so that it means what it does in chat."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvrelay.core.checkpoint import ADAPTER_CONFIG
 from kvrelay.core.digests import digest_bytes
 from kvrelay.core.errors import StartupError
 
@@ -24,7 +25,8 @@ class PinnedFiles:
     def of(cls, folder: Path, names: Iterable[str], *, link_rest: bool) -> "PinnedFiles":
         digests = {name: digest_bytes(_read(folder / name)) for name in sorted(names)}
         rest = {it.name for it in folder.iterdir()} - {Path(name).parts[0] for name in digests} if link_rest else ()
-        return cls(folder, digests, linked=tuple(rest))
+        # transformers would apply an adapter that it found, wherever peft happens to be installed.
+        return cls(folder, digests, linked=tuple(name for name in rest if name != ADAPTER_CONFIG))
 
     @classmethod
     def shipping(cls, folder: Path, names: Iterable[str]) -> "PinnedFiles":

@@ -75,7 +75,7 @@ def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     if with_code and not is_from_hub:  # The checkpoint's own code may have files of other names.
         others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix in _DATA_SUFFIXES)
-        files |= {file for file in others if file.stat().st_size <= _SMALL_BYTES}
+        files |= {file for file in others if file.stat().st_size <= _SMALL_BYTES and file.name != ADAPTER_CONFIG}
     return {str(file.relative_to(folder)) for file in files}
 
 

@@ -104,6 +104,8 @@ def test_an_adapter_is_named_beside_weights_and_refused_alone(tmp_path, snapshot
     folder = write(tmp_path / "model", WHOLE | {"adapter_config.json": {}})
     prepare(ServeConfig(model="acme/model", prefill=0))
     assert "acme/model is served without the PEFT adapter" in caplog.text
+    plan = prepare(ServeConfig(model=str(folder), prefill=0, trust_remote_code=True))
+    assert not (plan.copy_files(tmp_path, "node", with_weights=True).checkpoint.path / "adapter_config.json").exists()
     (folder / "config.json").unlink()
     with pytest.raises(StartupError, match="is a PEFT adapter"):
         prepare(ServeConfig(model=str(folder), prefill=0))

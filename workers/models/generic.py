@@ -19,6 +19,7 @@ from kvrelay.workers.batch import Batch, lay_out
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
+from kvrelay.workers.models.tensor_report import describe_missing, warn_of_unused
 
 _PAGED = "kvrelay_paged"
 
@@ -121,11 +122,13 @@ class GenericLoader:
             dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
+            generation_config=transformers.GenerationConfig(),  # The checkpoint's own is the frontend's concern.
             **self._options,
         )
         module, report = loaded
         if report["missing_keys"]:  # transformers would fill them with random numbers.
-            raise NotPageableError(f"its weights lack {min(report['missing_keys'])}")
+            raise NotPageableError(describe_missing(min(report["missing_keys"]), report["unexpected_keys"]))
+        warn_of_unused(self._checkpoint.name, report["unexpected_keys"])
         return module
 
     @contextmanager

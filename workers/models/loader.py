@@ -1,5 +1,6 @@
 """Chooses the path that a checkpoint takes."""
 
+import logging
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.models.native_spec import native_spec
 from kvrelay.workers.models.shard import WHOLE, Shard, size_obstacle
 from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
+from kvrelay.workers.models.tensor_report import warn_of_unused
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_MODEL_LEN = 2048
 
@@ -54,7 +58,12 @@ class ModelLoader:
         if self._spec is None:
             return self._generic.load(device, dtype, kernels, dummy=self._dummy)
         weights = RandomWeights(device, dtype) if self._dummy else StoredWeights(self._checkpoint, device, dtype)
-        return NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
+        model = NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
+        if isinstance(weights, StoredWeights) and self._shard.rank == 0:  # The others skip some biases.
+            warn_of_unused(self._checkpoint.name, weights.unread)
+        if self._spec.has_stray_window and self._shard.rank == 0:
+            logger.warning("The sliding_window of %s has no effect: its family has none.", self._checkpoint.name)
+        return model
 
 
 def _max_model_len(config: Any) -> int:
@@ -65,7 +74,10 @@ def _max_model_len(config: Any) -> int:
 def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     """transformers' reading of config.json, which fills in each family's defaults."""
     try:
-        return transformers.AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=trust_remote_code)
+        # --dtype decides, so the file's own value need not be valid.
+        return transformers.AutoConfig.from_pretrained(
+            checkpoint.path, trust_remote_code=trust_remote_code, dtype=torch.float32
+        )
     except Exception as error:  # Each family validates its config in its own way.
         kind = checkpoint.config.get("model_type")
         if kind in transformers.CONFIG_MAPPING or trust_remote_code:

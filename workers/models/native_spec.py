@@ -71,6 +71,12 @@ class NativeSpec:
     head_dim: int
     layers: list[Traits]
 
+    @property
+    def has_stray_window(self) -> bool:
+        """The family reads no `sliding_window`, and yet transformers' cache would drop what lies beyond it."""
+        stated = getattr(self.config, "sliding_window", None) and not getattr(self.config, "layer_types", None)
+        return bool(stated) and not any(layer.window for layer in self.layers)
+
     def count_parameters(self, shard: Shard) -> int:
         """Of one rank's matrices, which is nearly all that it holds."""
         c = self.config
@@ -92,9 +98,10 @@ def native_spec(config: Any) -> NativeSpec | None:
         family is None
         or config.hidden_act != "silu"
         or config.rope_parameters.get("partial_rotary_factor", 1) != 1
-        or config.rope_parameters["rope_type"] not in ("default", *ROPE_INIT_FUNCTIONS)
+        or config.rope_parameters.get("rope_type") not in ("default", *ROPE_INIT_FUNCTIONS)
         or not getattr(config, "is_causal", True)
     ):
         return None
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    config.head_dim = head_dim  # transformers' RoPE scalings fail on a null one, which is Mixtral's default.
     return NativeSpec(config, head_dim, [family(config, layer) for layer in range(config.num_hidden_layers)])

@@ -3,6 +3,8 @@
 These give the quick, specific message. What they miss is caught when the model is probed.
 """
 
+import re
+
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
@@ -23,7 +25,8 @@ _RECURRENT_KEYS = (
     "rescale_every",
     "mlstm_round_up_to_multiple_of",
 )
-_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# A class with no head, such as LlamaModel, may still generate: with tied embeddings, it has all the weights.
+_OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
@@ -71,6 +74,6 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
     architectures = checkpoint.config.get("architectures") or ()
     if config.get("is_encoder_decoder"):
         return "it is an encoder-decoder model, not a causal one"
-    if architectures and not any(name.endswith(_GENERATING_HEADS) for name in architectures):
+    if architectures and all(_OTHER_HEAD.search(name) for name in architectures):
         return f"{architectures[0]} is not a causal language model"
     return None

@@ -1,5 +1,6 @@
 """Where the native decoder's tensors come from."""
 
+import re
 import zlib
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.models.shard import Cut
+from kvrelay.workers.models.tensor_report import describe_missing
 
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -31,17 +33,26 @@ class StoredWeights:
         self.device = device
         self.dtype = dtype
         self._checkpoint = checkpoint
-        self._files: dict[str, str] = {}
-        for file in checkpoint.weight_files():
-            self._files |= dict.fromkeys(self._open(file).keys(), file)
+        self._read: set[str] = set()
+        # As in transformers, the files decide and not the index, and a later file overrides an earlier one.
+        self._files = {name: file for file in checkpoint.weight_files() for name in self._open(file).keys()}  # noqa: SIM118
+        self._stored_names: dict[str, str] = {}  # By their common form.
+        for name in self._files:
+            if (other := self._stored_names.setdefault(_common_form(name), name)) != name:
+                raise UnsupportedModelError(checkpoint.name, f"its weights hold one tensor as both {other} and {name}")
+
+    @property
+    def unread(self) -> set[str]:
+        return self._files.keys() - self._read
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return _common_form(name) in self._stored_names
 
     def get(self, name: str, *axes: Axis) -> Tensor:
         model = self._checkpoint.name
         if not self.has(name):
-            raise UnsupportedModelError(model, f"its weights lack {name}")
+            raise UnsupportedModelError(model, describe_missing(name, self._files))
+        self._read.add(name := self._stored_names[_common_form(name)])
         # A view of the mapped file, of which only the cut is touched. Each tensor maps the file anew, because
         # every page that was touched counts as this process's memory for as long as its mapping lasts.
         tensor: Tensor = self._open(self._files[name]).get_tensor(name)
@@ -84,6 +95,11 @@ def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outpu
     weight = torch.cat([weights.get(f"{module}.{name}.weight", axis, inputs) for name, axis in outputs.items()])
     biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
     return Linear(weight, torch.cat(biases) if biases else None)
+
+
+def _common_form(name: str) -> str:
+    """The same for the names that transformers takes as one: with `model.` left out or added, and Mixtral's two."""
+    return re.sub(r"^(model\.)+", "", name).replace(".block_sparse_moe.", ".mlp.")
 
 
 def _whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CLIENTS := tests/third_party
 
 .PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check gpu-dry-run
 
@@ -23,11 +24,21 @@ test-slow: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest $(foreach name,nodes serve_ingress serve_budget access_on_ray helm chart_on_ray install,tests/slow/test_$(name).py) $(ARGS)
 
-# Third-party clients get an environment of their own, as they bring many packages and their own pins.
-test-clients: $(INSTALLED)
-	test -x .venv-clients/bin/pip || $(PYTHON) -m venv .venv-clients
-	.venv-clients/bin/pip install -q -r tests/third_party/requirements.txt
-	.venv-clients/bin/pytest tests/third_party $(ARGS)
+# Third-party clients get environments of their own, as they bring many packages and pins that conflict.
+# They run only under `isolated`, and so do npm's install scripts, one of which starts its client.
+test-clients: $(INSTALLED) .venv-clients/.installed .venv-load/.installed $(CLIENTS)/node_modules/.installed
+	$(BIN)/python $(CLIENTS)/models.py
+	$(CLIENTS)/isolated .venv-clients/bin/pytest $(CLIENTS) $(ARGS)
+
+.venv-%/.installed: $(CLIENTS)/requirements-%.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	@touch $@
+
+$(CLIENTS)/node_modules/.installed: $(CLIENTS)/package.json
+	npm install --prefix $(CLIENTS) --ignore-scripts --no-package-lock --no-audit --no-fund
+	$(CLIENTS)/isolated npm rebuild --prefix $(CLIENTS)
+	@touch $@
 
 fuzz: $(INSTALLED)
 	$(BIN)/pytest tests/slow/test_fuzz.py -s $(ARGS)

@@ -1,29 +1,29 @@
 """Bounds a template's loops. Several public templates scan all messages for each message."""
 
 import time
-from typing import Any
+from collections.abc import Callable
 
 from jinja2 import TemplateError, nodes
 
 from kvrelay.core.cancellation import stop_if_cancelled
 
 CPU_SECONDS = 5.0
-_CHECK = "_kvrelay_check_time"
+CHECK = "_kvrelay_check_time"
 
 
 def bound_loops(node: nodes.Node, *, in_loop: bool = False) -> None:
-    """Changes the tree. Rendering it then needs the variables of `budget`."""
+    """Changes the tree. Rendering it then needs a `time_check` under the name `CHECK`."""
     for child in list(node.iter_child_nodes()):
         bound_loops(child, in_loop=in_loop or isinstance(node, nodes.For))
     if isinstance(node, nodes.For):
         _break_when_idle(node)
         if not in_loop or node.find(nodes.For):  # Not the innermost of several, where most passes are.
-            check = nodes.Call(nodes.Name(_CHECK, "load"), [], [], None, None)
+            check = nodes.Call(nodes.Name(CHECK, "load"), [], [], None, None)
             node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
 
 
-def budget() -> dict[str, Any]:
-    """For one rendering, on this thread."""
+def time_check() -> Callable[[], None]:
+    """For one request, on this thread."""
     deadline = time.thread_time() + CPU_SECONDS
 
     def check() -> None:
@@ -31,7 +31,7 @@ def budget() -> dict[str, Any]:
         if time.thread_time() > deadline:
             raise TemplateError(f"it takes over {CPU_SECONDS:g} s of CPU. Send fewer messages.")
 
-    return {_CHECK: check}
+    return check
 
 
 def _break_when_idle(loop: nodes.For) -> None:

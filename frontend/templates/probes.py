@@ -36,6 +36,8 @@ def sample(shape: str) -> tuple[list[Message], list[str]]:
                 turn = {"role": "assistant", "tool_calls": [call("1" * (9 if word == "call" else 29), "x")]}
             case "marked_call":
                 turn = {"role": "assistant", "tool_calls": [call("1" * 9, mark())]}
+            case "text_and_call":
+                turn = {"role": "assistant", "content": mark(), "tool_calls": [call("1" * 9, mark())]}
             case "two_calls":
                 turn = {"role": "assistant", "tool_calls": [call(digit * 9, mark()) for digit in "12"]}
             case "tool":
@@ -44,3 +46,8 @@ def sample(shape: str) -> tuple[list[Message], list[str]]:
                 turn = {"role": role, "content": mark()}
         messages.append(turn)
     return messages, marks
+
+
+def in_order(marks: list[str], text: str) -> bool:
+    places = [text.find(mark) for mark in marks]
+    return -1 not in places and places == sorted(places)

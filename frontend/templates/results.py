@@ -9,6 +9,8 @@ from kvrelay.frontend.chat_request import Message, text_of
 from kvrelay.frontend.parsing.tools import ToolFormat
 
 _SHORT_ID_LENGTH = 9  # Mistral's templates refuse any other.
+_RESULT = "<tool_response>"
+CALLS_IN_TEXT = "calls_in_text"  # The key that marks a message whose calls have become part of its text.
 
 
 def exchanges(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
@@ -72,10 +74,15 @@ def with_calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
         return message
     written = [tool_format.write_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [text_of(message), *written]))}
+    return rest | {"content": "\n".join(filter(None, [text_of(message), *written])), CALLS_IN_TEXT: True}
 
 
 def with_result_as_text(message: Message) -> Message:
     if message["role"] != "tool":
         return message
-    return {"role": "user", "content": f"<tool_response>\n{text_of(message)}\n</tool_response>"}
+    return {"role": "user", "content": f"{_RESULT}\n{text_of(message)}\n</tool_response>"}
+
+
+def is_query(message: Message) -> bool:
+    """Whether it is the user's own, and so ends a tool loop."""
+    return message["role"] == "user" and not text_of(message).startswith(_RESULT)

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
@@ -12,10 +12,17 @@ from jinja2 import nodes
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
 from kvrelay.frontend.templates import loops, probes
+from kvrelay.frontend.templates.call_turns import CallTurns, with_preambles
+from kvrelay.frontend.templates.fallbacks import attempts
+from kvrelay.frontend.templates.masks import unmasked
 from kvrelay.frontend.templates.sandbox import ENVIRONMENT
+from kvrelay.frontend.templates.tools.fitting import ToolFitter
+from kvrelay.frontend.templates.tools.probes import ToolProbes
 from kvrelay.frontend.templates.turns import fit_turns
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_THINKING = {"add_generation_prompt": True, "thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
+_QUESTION = [{"role": "user", "content": "x"}]
 
 
 class ChatTemplate:
@@ -28,27 +35,23 @@ class ChatTemplate:
         self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
         # What it pulls in from elsewhere could read any variable.
         self.is_whole = not any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)))
-        self._names_developer = any(constant.value == "developer" for constant in tree.find_all(nodes.Const))
+        self._words = frozenset(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
         loops.bound_loops(tree)
         tree.set_environment(ENVIRONMENT)
         self._compiled = ENVIRONMENT.from_string(tree)
         self._special_tokens = special_tokens
         self._shows = cache(self._shows_sample)
+        self._tools = ToolFitter(ToolProbes(self._try_tool, self._words))
+        self._call_turns = CallTurns(self._try_turns, has_think_tags="</think>" in source)
 
     def render(self, request: ChatRequest, tools: list[dict[str, Any]]) -> str:
-        knows_developer = self._names_developer and any(self._content_shapes["developer"])
         messages = request.messages
         # To continue the last message, the prompt is cut where a tag at its end comes out.
         tag = f"END{secrets.token_hex(8)} " if request.continue_final_message else ""
         if tag:
             messages = [*messages[:-1], messages[-1] | {"content": text_of(messages[-1]) + tag}]
-        messages = fit_turns(messages, partial(self._shows, bool(tools)), knows_developer=knows_developer)
         variables = request.template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
-        try:
-            text = self._run(list(map(self._fit, messages)), tools, variables)
-            text.encode()  # It can write a lone surrogate, which no tokenizer takes.
-        except Exception as error:  # A template is a program, and the request is its input.
-            raise InvalidRequestError(f"The chat template refused the request: {error}", param="messages") from error
+        text = self._render_somehow(messages, tools, variables)
         if not tag:
             return text
         before, found, after = text.rpartition(tag.rstrip())
@@ -58,12 +61,43 @@ class ChatTemplate:
 
     def opens_with(self, marker: str) -> bool:
         """Whether its generation prompt ends with `marker` when thinking is on."""
-        on = {"add_generation_prompt": True, "thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
-        return self._try([{"role": "user", "content": "x"}], on).rstrip().endswith(marker.rstrip())
+        return self._try(_QUESTION, _THINKING).rstrip().endswith(marker.rstrip())
 
-    def _run(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def _render_somehow(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        check_time, errors = loops.time_check(), []
+        for attempt in attempts(messages, tools):
+            try:
+                check_time()
+                return self._render(*attempt, variables, check_time)
+            except Exception as error:  # A template is a program, and the request is its input.
+                errors.append(str(error))
+        raise InvalidRequestError(f"The chat template refused the request: {errors[0]}", param="messages")
+
+    def _render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        check_time: Callable[[], None],
+    ) -> str:
+        knows_developer = "developer" in self._words and any(self._content_shapes["developer"])
+        messages = fit_turns(messages, partial(self._shows, bool(tools)), knows_developer=knows_developer)
+        messages, preambles = self._call_turns.fit(messages)
+        tools = [self._tools.fit(tool, check_time) for tool in tools]
+        text = self._run(list(map(self._fit, messages)), tools, variables, check_time)
+        text = unmasked(with_preambles(text, preambles))
+        text.encode()  # It can write a lone surrogate, which no tokenizer takes.
+        return text
+
+    def _run(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        check_time: Callable[[], None],
+    ) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
-        return self._compiled.render(given | loops.budget())
+        return self._compiled.render(given | {loops.CHECK: check_time})
 
     def _fit(self, message: Message) -> Message:
         """Leaves a message as the client sent it if the template can read that, and converts it if not."""
@@ -75,7 +109,7 @@ class ChatTemplate:
             if not content:
                 return message | {"content": content if content in empties else empties[0]}
         takes_string, takes_parts = self._content_shapes[message["role"]]
-        if isinstance(content, list) and takes_parts:
+        if isinstance(content, list) and (takes_parts or any("thinking" in part for part in content)):
             return message
         text = text_of(message)
         return message | {"content": [{"type": "text", "text": text}] if takes_parts and not takes_string else text}
@@ -86,8 +120,14 @@ class ChatTemplate:
         messages, marks = probes.sample(shape)
         tools = [probes.TOOL] if with_tools else []
         text = self._try(list(map(self._fit, messages)), {"add_generation_prompt": True}, tools)
-        places = [text.find(mark) for mark in marks]
-        return -1 not in places and places == sorted(places)
+        return probes.in_order(marks, text)
+
+    def _try_tool(self, function: dict[str, Any]) -> str:
+        tools = [{"type": "function", "function": function}]
+        return self._try(list(map(self._fit, _QUESTION)), {"add_generation_prompt": True}, tools)
+
+    def _try_turns(self, messages: list[Message]) -> str:
+        return self._try(list(map(self._fit, messages)), _THINKING, [probes.TOOL])
 
     @cached_property
     def _content_shapes(self) -> dict[str, tuple[bool, bool]]:
@@ -130,7 +170,7 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
     ) -> str:
         try:
-            return self._run(messages, tools or [], variables or {"add_generation_prompt": False})
+            return self._run(messages, tools or [], variables or {"add_generation_prompt": False}, loops.time_check())
         except Exception:
             return ""
 

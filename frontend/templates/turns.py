@@ -23,6 +23,7 @@ def fit_turns(messages: list[Message], shows: Shows, *, knows_developer: bool) -
     messages = _fit_results(messages, shows)
     if not shows("user empty user"):
         messages = [m for m in messages if m["role"] != "assistant" or m.get("content") or m.get("tool_calls")]
+        messages = messages or [{"role": "user", "content": ""}]
 
     opening = list(takewhile(lambda message: message["role"] in INSTRUCTORS, messages))
     turns = _fit_later_instructions(messages[len(opening) :], shows, knows_developer)

@@ -68,12 +68,9 @@ def tangled(rng):
 
 def test_every_text_of_any_conversation_reaches_the_model_once(planned):
     rng = random.Random(0)
-    shows_text_beside_calls = "BESIDE" in planned.prompt(messages=[*HI, calling("Brest") | {"content": "BESIDE"}])
     for _ in range(60):
         messages, marks = tangled(rng)
         prompt = planned.prompt(messages=messages, tools=rng.choice([[], [TIDE]]))
-        if not shows_text_beside_calls:  # An assistant's text may have been joined to its next calls.
-            marks = [mark for mark in marks if said("assistant", mark) not in messages]
         assert [mark for mark in marks if prompt.count(mark) != 1] == [], messages
 
 

@@ -1,13 +1,14 @@
 """Fits OpenAI's conversations to Harmony, and puts constraints in the right channel."""
 
-import json
-from typing import Any
-
 from kvrelay.core.config import ServeConfig
-from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
+from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.constraints import Constraint, Series, Until, optional
 from kvrelay.frontend.extensions import Placement, ServingExtension
 from kvrelay.frontend.families.gpt_oss.reasoning import HARMONY
+from kvrelay.frontend.templates.call_turns import PREAMBLE_FORM, PreambleForm
+
+# The template would put the text before a call in the analysis channel, and refuses it beside reasoning.
+_PREAMBLE = PreambleForm("<|channel|>commentary<|message|>", "<|end|><|start|>assistant")
 
 
 class _GptOss(ServingExtension):
@@ -17,10 +18,7 @@ class _GptOss(ServingExtension):
     stop_tokens = ("<|return|>", "<|call|>")
 
     def preprocess(self, request: ChatRequest, config: ServeConfig) -> None:
-        request.messages = list(map(_with_thinking, request.messages))
-
-    def dump_tools(self, request: ChatRequest) -> list[dict[str, Any]]:
-        return [tool | {"function": _printable(tool["function"])} for tool in super().dump_tools(request)]
+        request.messages = [m | {PREAMBLE_FORM: _PREAMBLE} if m["role"] == "assistant" else m for m in request.messages]
 
     def place_constraint(self, placement: Placement) -> Constraint | None:
         if placement.kind == "text_or_calls":
@@ -29,29 +27,6 @@ class _GptOss(ServingExtension):
         body = Series(Until(HARMONY.end, forbidden=others), "<|start|>assistant")
         analysis = body if placement.state.inside else optional(Series(HARMONY.start, body))
         return Series(analysis, "" if placement.kind == "calls" else "<|channel|>final<|message|>", placement.content)
-
-
-def _printable(function: dict[str, Any]) -> dict[str, Any]:
-    """The template adds a description, and a default among choices, to its text, and fails unless they are strings."""
-    function = function | {"description": function.get("description") or ""}
-    properties = (function.get("parameters") or {}).get("properties")
-    if not isinstance(properties, dict):
-        return function
-    defaults = {
-        name: schema | {"default": json.dumps(schema["default"])}
-        for name, schema in properties.items()
-        if isinstance(schema, dict)
-        and (schema.get("enum") or schema.get("oneOf"))
-        and not isinstance(schema.get("default", ""), str)
-    }
-    return function | {"parameters": function["parameters"] | {"properties": properties | defaults}}
-
-
-def _with_thinking(message: Message) -> Message:
-    """The template reads `thinking`, and refuses it beside a call's content."""
-    if "reasoning_content" in message and not (message.get("tool_calls") and text_of(message)):
-        return message | {"thinking": message["reasoning_content"]}
-    return message
 
 
 EXTENSION = _GptOss()

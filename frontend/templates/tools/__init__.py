@@ -1,0 +1,1 @@
+"""Tool definitions, rewritten so that a template shows all of them."""

@@ -15,17 +15,13 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Bias = Annotated[float, Meta(ge=-1e30, le=1e30)]
 
-# These have the same name in `SamplingParams`.
-_SAMPLING: dict[str, Any] = {
+# The settings that are honoured, with their types: transformers' own, and then those that only a request has.
+_STOCK: dict[str, Any] = {
     "temperature": Annotated[float, Meta(ge=0, le=100)],
     "top_k": Annotated[int, Meta(ge=-1, le=2**31)],
     "top_p": _Share,
     "min_p": _Share,
     "repetition_penalty": Annotated[float, Meta(ge=0.01, le=100)],
-    "presence_penalty": _Penalty,
-    "frequency_penalty": _Penalty,
-}
-_HONOURED: dict[str, Any] = _SAMPLING | {
     "do_sample": _Count,
     "max_new_tokens": _Count,
     "max_length": _Count,
@@ -37,10 +33,15 @@ _HONOURED: dict[str, Any] = _SAMPLING | {
     "begin_suppress_tokens": frozenset[int],
     "bad_words_ids": list[list[_Count]],
     "sequence_bias": list[tuple[list[_Count], _Bias]],
+}
+_HONOURED = _STOCK | {
+    "presence_penalty": _Penalty,
+    "frequency_penalty": _Penalty,
     "seed": Annotated[int, Meta(ge=-1)],
     "stop_token_ids": list[_Count],
     "logit_bias": dict[_Count, _Bias],
 }
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # A request's names for the same settings. transformers keeps such entries in the file, and does not read them.
 _REQUEST_NAMES = {
     "max_tokens": "max_new_tokens",
@@ -69,8 +70,8 @@ _INERT = {
 }  # fmt: skip
 _OLD_DEFAULT_MAX_LENGTH = 20  # Older versions of transformers wrote their own default into the files.
 
-# What counts in a config.json, where `seed` would be the training's.
-MODEL_CONFIG_FIELDS = frozenset({*_HONOURED, *_UNSUPPORTED, "eos_token_id"} - {"seed"})
+# In a config.json only transformers' own names count. A `seed` there would be the training's.
+MODEL_CONFIG_FIELDS = frozenset({*_STOCK, *_UNSUPPORTED})
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from kvrelay.core import hub
 from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
-from kvrelay.core.tokenizer import check_tokenizer
+from kvrelay.core.tokenizer_files import check_tokenizer
 from kvrelay.core.wire import WIRE_VERSION, Role
 from kvrelay.deploy.headroom import check_headroom
 from kvrelay.deploy.pinned_files import PinnedFiles

@@ -1,12 +1,15 @@
 """From a conversation to a prompt."""
 
+from functools import lru_cache, partial
 from typing import Any
 
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.control_tokens import unescape
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend import history, thinking
 from kvrelay.frontend.chat_request import ChatRequest, decode_arguments
+from kvrelay.frontend.escaping import Escaper
 from kvrelay.frontend.extensions import Rendered
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
@@ -21,8 +24,10 @@ class PromptRenderer:
         self._config = config
         self._family = family
         self._tokenizer = tokenizer
+        self._escaper = lru_cache(maxsize=20)(partial(Escaper, tokenizer, family))  # By template.
 
     def render(self, request: ChatRequest, sent_kwargs: set[str]) -> Rendered:
+        """The prompt's text may hold escapes, which the tokenizer reads. So may the request's messages afterwards."""
         config, extension, parser = self._config, self._family.extension, self._family.reasoning
         if request.template and not config.allow_request_chat_template:
             raise InvalidRequestError(
@@ -49,9 +54,15 @@ class PromptRenderer:
         request.messages = history.with_results_beside_calls(history.without_billing_line(messages))
         if not request.messages:
             raise InvalidRequestError("The conversation is empty.", param="messages")
-        if template is None:
-            return extension.render(request, tools, self._tokenizer)
-        return Rendered(self._fill(template, request, tools))
+        if not config.allow_control_tokens:  # Before the server adds text of its own, whose markers are meant.
+            tools = self._escaper(template).escape(request, tools)
+        try:
+            if template is None:
+                return extension.render(request, tools, self._tokenizer)
+            return Rendered(self._fill(template, request, tools))
+        except InvalidRequestError as refusal:  # It may quote the client.
+            refusal.args = (unescape(str(refusal)),)
+            raise
 
     def _fill(self, template: ChatTemplate, request: ChatRequest, tools: list[dict[str, Any]]) -> str:
         """Tools, calls and results go in as text where the template has no place for them in the format in use."""

@@ -8,20 +8,32 @@ import codecs
 from collections.abc import Set
 
 from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.core.wire import Token
+from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, DummySpaces, UnspacedToken
 
 
 class Detokenizer:
     """Holds a split character back until it is whole, or until `flush`."""
 
-    def __init__(self, vocabulary: Vocabulary, skipped_ids: Set[int] = frozenset()) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, skipped_ids: Set[int] = frozenset(), dummy_spaces: DummySpaces = NO_DUMMY_SPACES
+    ) -> None:
         self._vocabulary = vocabulary
         self._skipped = skipped_ids
+        self._spaced_after = dummy_spaces.after
+        self._drops_space = dummy_spaces.first  # From the next token.
         self._held = b""
+
+    def as_shown(self, token: Token) -> Token:
+        """The token that is about to be pushed, for `shown_bytes`."""
+        return UnspacedToken(token.id, token.logprob, token.top_logprobs) if self._drops_space else token
 
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        data = self._held + self._vocabulary.bytes_of(token_id)
+        data = self._vocabulary.bytes_of(token_id)
+        data = self._held + (data.removeprefix(b" ") if self._drops_space else data)
+        self._drops_space = token_id in self._spaced_after
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._held = data[used:]
         return text

@@ -5,8 +5,9 @@ from typing import Any
 
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.core.wire import Token
+from kvrelay.frontend.dummy_spaces import UnspacedToken, shown_bytes
 from kvrelay.frontend.events import Delta, Echo
-from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite
+from kvrelay.frontend.openai.encoder import OpenAIEncoder, finite, token_text
 from kvrelay.frontend.request import GenerationRequest
 
 
@@ -24,16 +25,17 @@ class CompletionEncoder(OpenAIEncoder):
         return {"text": delta.echo.text + delta.text if delta.echo else delta.text}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
-        tokens, offsets = delta.tokens, []
+        tokens, offsets = delta.tokens, list[int]()
         if delta.echo:
-            tokens, offsets = delta.echo.tokens + tokens, self._offsets_in(delta.echo)
+            echoed, offsets = self._placed_in(delta.echo)
+            tokens = echoed + tokens
             self._characters[delta.index] = len(delta.echo.text)
         for token in delta.tokens:
             offsets.append(self._characters[delta.index])
             if token.id not in self._skipped:
                 self._characters[delta.index] += self._count_characters(token)
         return {
-            "tokens": [self._token_text(token.id) for token in tokens],
+            "tokens": [self._shown(token, token.id) for token in tokens],
             "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in tokens],
             "top_logprobs": [None if token.logprob is None else self._alternatives(token) for token in tokens],
             "text_offset": offsets,
@@ -43,18 +45,26 @@ class CompletionEncoder(OpenAIEncoder):
         """As at OpenAI, the chosen token is always among them. Of two ids with one text, the likelier stands."""
         by_text: dict[str, float] = {}
         for token_id, logprob in [*token.top_logprobs, (token.id, token.logprob)]:
-            by_text.setdefault(self._token_text(token_id), finite(logprob))
+            by_text.setdefault(self._shown(token, token_id), finite(logprob))
         return by_text
 
-    def _offsets_in(self, echo: Echo) -> list[int]:
-        offsets, at = [], 0
+    def _placed_in(self, echo: Echo) -> tuple[list[Token], list[int]]:
+        """With their offsets. The text lacks the special tokens and the dummy spaces that the tokenizer put in."""
+        tokens, offsets, at = [], [], 0
         for token in echo.tokens:
+            text = self._vocabulary.bytes_of(token.id).decode(errors="ignore")
+            is_there = echo.text.startswith(text, at)
+            if not is_there and text.startswith(" ") and echo.text.startswith(text[1:], at):
+                token = UnspacedToken(token.id, token.logprob, token.top_logprobs)
+            tokens.append(token)
             offsets.append(min(at, len(echo.text)))
-            # The text lacks a special token that the tokenizer put in.
-            if token.id not in self._vocabulary.special_ids or echo.text.startswith(self._token_text(token.id), at):
+            if is_there or token.id not in self._vocabulary.special_ids:
                 at += self._count_characters(token)
-        return offsets
+        return tokens, offsets
+
+    def _shown(self, token: Token, token_id: int) -> str:
+        return token_text(shown_bytes(self._vocabulary, token, token_id))
 
     def _count_characters(self, token: Token) -> int:
         """In UTF-8, a character has one byte that is not 10xxxxxx."""
-        return sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.bytes_of(token.id))
+        return sum(byte & 0xC0 != 0x80 for byte in shown_bytes(self._vocabulary, token, token.id))

@@ -1,22 +1,21 @@
-"""A checkpoint's tokenizer.
-
-It runs the checkpoint's own tokenizer.json. `AutoTokenizer` would import torch, and for some
-families it rebuilds the pipeline and splits text differently from the publisher's.
-"""
+"""A checkpoint's tokenizer. A text with an escape inside a control token's spelling gets the ids of plain text."""
 
 import random
+import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from kvrelay.core.cancellation import declare_large, stop_if_cancelled
-from kvrelay.core.checkpoint import read_json
+from kvrelay.core.control_tokens import ESCAPE, Finder, escape_at, escape_reader, is_control, unescape
 from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.token_cache import TokenCache, safe_markers
+from kvrelay.core.tokenizer_files import check_tokenizer, class_in_code, load_code, load_files
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.core.word_cache import WordCache, safe_cuts, slices, splits_into_words
 
@@ -33,6 +32,8 @@ _LARGE_TOKENS = 2**18
 _WINDOW_CHARS = 128
 _STRETCH_CHARS = 4096
 _MAX_WINDOWS = 128
+_UNDECLARED = re.compile(r"<\|\w+\|>")
+_ANCHOR = "\ue000"  # No token joins this private-use character to what follows it.
 
 _plain_limit = ContextVar("plain_limit", default=MAX_TOKENS)
 
@@ -45,21 +46,12 @@ class TooManyTokensError(ContextLengthError):
 
 @contextmanager
 def plain_token_limit(limit: int) -> Iterator[None]:
-    """Inside, `encode_plain` gives up on texts that are sure to pass it. A family's renderer does not know it."""
+    """Inside, `encode_each` gives up on texts that are sure to pass it. A family's renderer does not know it."""
     previous = _plain_limit.set(limit)
     try:
         yield
     finally:
         _plain_limit.reset(previous)
-
-
-def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
-    """Refuses, without loading anything, a folder that `Tokenizer` could not load."""
-    if (folder / "tokenizer.json").is_file() or (trust_remote_code and _class_in_code(folder)):
-        return
-    if _class_in_code(folder):
-        raise StartupError(f"The tokenizer of {name} is Python code, which runs only with --trust-remote-code.")
-    raise StartupError(f"{name} has no tokenizer.json. Name a model that has one with --tokenizer.")
 
 
 class Tokenizer:
@@ -68,9 +60,9 @@ class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         check_tokenizer(folder, str(folder), trust_remote_code)
         self.folder = folder
-        reference = _class_in_code(folder) if trust_remote_code else None
+        reference = class_in_code(folder) if trust_remote_code else None
         try:
-            self.wrapped: Any = _load(folder, reference)  # transformers' object.
+            self.wrapped: Any = load_code(folder, reference) if reference else load_files(folder)  # transformers'.
         except Exception as error:  # `tokenizers` raises bare exceptions, and a checkpoint's code anything.
             raise StartupError(f"Cannot load the tokenizer in {folder}: {error}") from error
         self._backend = None if reference else self.wrapped.backend_tokenizer
@@ -92,6 +84,10 @@ class Tokenizer:
             token_of, join = {i: token for token, i in ids.items()}.get, self.wrapped.convert_tokens_to_string
         self._token_of = token_of
         self.vocabulary = Vocabulary(token_of, join, {i: token.content for i, token in added.items()}, special_ids)
+        self._controls = {i: it.content for i, it in added.items() if is_control(it.content, special=i in special_ids)}
+        if not self._backend:  # Code may match tokens that it does not declare as added.
+            self._controls |= {i: it for it, i in ids.items() if isinstance(it, str) and _UNDECLARED.fullmatch(it)}
+        self.control_tokens = frozenset(text.strip() for text in self._controls.values())
         markers: frozenset[str] = frozenset()
         if self._backend and not self._backend.encode_special_tokens:
             markers = safe_markers(self._backend.get_added_tokens_decoder().values())
@@ -108,21 +104,46 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = False, limit: int = MAX_TOKENS) -> list[int]:
         """A special token's text becomes that token. Gives up on a long text that is sure to pass `limit`."""
-        _check_characters(len(text), limit)
+        _check_characters([text], limit)
         self._check_tokens(limit, [text])
-        if len(text) <= _BATCH_CHARS or not (self._backend and self._cuts):
+        if ESCAPE not in text and (len(text) <= _BATCH_CHARS or not self._cuts):
             return self._encode(text, add_special_tokens)
-        first = next(slices(text, self._cuts))
-        [framed] = self._backend.encode_batch_fast([first], add_special_tokens=add_special_tokens)
-        ids: list[int] = framed.ids
-        end = len(bytes(framed.special_tokens_mask).rstrip(b"\1"))  # Before those that are added after a text.
-        ids[end:end] = self._encode_each([text[len(first) :]])[0]
-        return ids
+        [ids] = self._encode_each([self._without_idle_escapes(text)])
+        return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def encode_chat(self, text: str, cache_salt: str, limit: int = MAX_TOKENS) -> list[int]:
         """As `encode`, but quicker for a text that begins like an earlier one with the same salt."""
-        _check_characters(len(text), limit)
+        _check_characters([text], limit)
         return self._chats.encode(text, cache_salt, partial(self._check_tokens, limit))
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """As `encode`, for the parts of a prompt that a family's renderer builds."""
+        _check_characters(texts, MAX_TOKENS)
+        self._check_tokens(_plain_limit.get(), texts)
+        return self._encode_each(list(map(self._without_idle_escapes, texts)))
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """No text becomes a control token."""
+        _check_characters(texts, MAX_TOKENS)
+        return self.encode_each([escape_at(text, self._finder.places(text)) for text in map(unescape, texts)])
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """As in the middle of a text, where no dummy space is put before it."""
+        return self.encode(_ANCHOR + text)[len(self._encode(_ANCHOR, False)) :]
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        """With those that `add_special_tokens` puts around a text."""
+        framed, bare = self._encode("a", True), self._encode("a", False)
+        at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return framed[:at] + ids + framed[at + len(bare) :]
+
+    def adds_space_after(self, text: str) -> bool:
+        """Whether it puts a dummy space after this added token, or for "" at a text's start."""
+        return b"".join(map(self.vocabulary.bytes_of, self._encode(text + "a", False))).endswith(b" a")
+
+    def split_at_added(self, text: str) -> list[str]:
+        """Every second part is an added token."""
+        return self._added_pattern.split(text)
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens included."""
@@ -144,9 +165,9 @@ class Tokenizer:
         stop_if_cancelled()
         # One that is a little too long gets its exact count, which tells its sender how much to cut.
         most = min(limit + limit // 4, max(limit, MAX_TOKENS)) - before
-        if (chars := sum(map(len, texts))) <= _UNCHECKED_CHARS:
+        if sum(map(len, texts)) <= _UNCHECKED_CHARS:
             return
-        whole = "".join(texts)
+        chars = len(whole := unescape("".join(texts)))
         if chars * (1 if whole.isascii() else 4) <= min(most, _LARGE_TOKENS):  # Even at a token for each byte.
             return
         if chars // self.max_token_chars > most:
@@ -176,7 +197,10 @@ class Tokenizer:
 
     def _encode_pieces(self, texts: list[str], salt: str) -> list[list[int]]:
         """A salted text shares no words with others, so that no one's timing tells of it."""
-        return list(map(self._words.encode, texts)) if self._words and not salt else self._encode_each(texts)
+        texts = list(map(self._without_idle_escapes, texts))
+        if salt or not self._words:
+            return self._encode_each(texts)
+        return [self._encode_each([text])[0] if ESCAPE in text else self._words.encode(text) for text in texts]
 
     def _encode_each(self, texts: list[str]) -> list[list[int]]:
         if sum(map(len, texts)) <= _BATCH_CHARS:
@@ -197,59 +221,56 @@ class Tokenizer:
         return slices(text, self._cuts) if self._cuts else [text]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
-        if self._backend:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return [self._encode(text, False) for text in texts]
+        if not self._backend:
+            return [self._encode_in_code(text) if ESCAPE in text else self._encode(text, False) for text in texts]
+        ordinary = [text for text in texts if ESCAPE not in text]
+        encoded = (encoding.ids for encoding in self._backend.encode_batch_fast(ordinary, add_special_tokens=False))
+        return [self._read_escaped(text) if ESCAPE in text else next(encoded) for text in texts]
 
-    def encode_plain(self, texts: list[str]) -> list[list[int]]:
-        """No text becomes a special token, so a marker that a user typed cannot become structure."""
-        _check_characters(sum(map(len, texts)), MAX_TOKENS)
-        self._check_tokens(_plain_limit.get(), texts)
-        if self._backend:
-            return [encoding.ids for encoding in self._plain_backend.encode_batch_fast(texts, add_special_tokens=False)]
-        with self._lock:
-            return [self._encode_plain_in_code(text) for text in texts]
+    def _without_idle_escapes(self, text: str) -> str:
+        """Escapes go wherever a control token might come about. If none would, the text goes the ordinary way."""
+        if ESCAPE not in text:
+            return text
+        bare = unescape(text)
+        with_escapes, without = (sum(1 for _ in self._finder.places(it)) for it in (text, bare))
+        return text if ESCAPE in bare or without > with_escapes else bare
+
+    def _encode_in_code(self, text: str) -> list[int]:
+        """Only a stretch between added tokens that needs its escapes is encoded apart from the rest."""
+        ids: list[int] = []
+        ordinary: list[str] = []
+        for part in map(self._without_idle_escapes, self.split_at_added(text)):
+            if ESCAPE in part:
+                ids += self._encode("".join(ordinary), False) + self._encode_plain_in_code(unescape(part))
+                ordinary.clear()
+            else:
+                ordinary.append(part)
+        return ids + self._encode("".join(ordinary), False)
 
     def _encode_plain_in_code(self, text: str) -> list[int]:
-        # Such a tokenizer may match special tokens whatever it is told, so their text is cut in two.
-        ids = list(self.wrapped(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
-        for token in (self.vocabulary.added[i] for i in ids if i in self.vocabulary.added):
-            if len(token) > 1 and token in text:
-                head, *rest = text.split(token)
-                pieces = [head, *(token[1:] + piece for piece in rest)]
-                pieces[:-1] = [piece + token[0] for piece in pieces[:-1]]
-                return [i for piece in pieces for i in self._encode_plain_in_code(piece)]
-        return ids
+        with self._lock:
+            ids = list(self.wrapped(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
+        if self._controls.keys().isdisjoint(ids):
+            return ids
+        # It matches control tokens whatever it is told, so their text is cut in two.
+        cuts = [0, *sorted(self._finder.places(text)), len(text)]
+        return [i for start, end in pairwise(cuts) for i in self._encode(text[start:end], False)]
 
     @cached_property
-    def _plain_backend(self) -> Any:
-        """The same pipeline with no added tokens. Some checkpoints do not mark their markers as special."""
-        assert self._backend is not None
-        plain = type(self._backend)(self._backend.model)
-        plain.normalizer, plain.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
-        return plain
+    def _finder(self) -> Finder:
+        return Finder(self.control_tokens)
+
+    @cached_property
+    def _read_escaped(self) -> Callable[[str], list[int]]:
+        return escape_reader(self._backend, self._controls)
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted({*self.vocabulary.added.values(), *self._controls.values()}, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _check_characters(chars: int, limit: int) -> None:
-    if chars > (most := max(limit * _MAX_CHARS_PER_TOKEN, _ALLOWED_CHARS)):
+def _check_characters(texts: list[str], limit: int) -> None:
+    most = max(limit * _MAX_CHARS_PER_TOKEN, _ALLOWED_CHARS)
+    if (chars := sum(map(len, texts))) > most and chars - len(ESCAPE) * sum(it.count(ESCAPE) for it in texts) > most:
         raise TooManyTokensError(most, "characters")
-
-
-def _class_in_code(folder: Path) -> str | None:
-    """The tokenizer class that the checkpoint ships, as `module.Class`."""
-    file = folder / "tokenizer_config.json"
-    auto_map = read_json(file).get("auto_map") if file.is_file() else None
-    classes = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
-    return classes if isinstance(classes, str) else next((name for name in reversed(classes or ()) if name), None)
-
-
-def _load(folder: Path, reference: str | None) -> Any:
-    # Imported here, as it takes a second that a failing command should not wait for.
-    if reference is None:
-        from transformers import PreTrainedTokenizerFast
-
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    shipped: Any = get_class_from_dynamic_module(reference, folder)
-    return shipped.from_pretrained(folder, trust_remote_code=True)

@@ -30,7 +30,8 @@ def test_the_tokens_are_those_of_the_whole_text(tmp_path, monkeypatch, splitter,
     (backend := trained(splitter)).add_special_tokens([added, "</s>"])
     frame = [(token, backend.token_to_id(token)) for token in (added, "</s>")]
     backend.post_processor = processors.TemplateProcessing(f"{added} $A </s> </s>", special_tokens=frame)
-    tokenizer = Tokenizer(make_checkpoint(tmp_path, files={"tokenizer.json": backend.to_str()}))
+    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend"}}
+    tokenizer = Tokenizer(make_checkpoint(tmp_path, files=files))
     rng = random.Random(0)
     for _ in range(60):
         text = "".join(rng.choices([*BITS, *["1121", added, "</s>"] * 4], k=rng.randrange(150)))

@@ -1,7 +1,7 @@
 """Builds K3's prompt, for which the checkpoint has no template.
 
-Only the four control tokens are encoded as special tokens. Tag names, attributes and the client's
-text are ordinary text, so a marker that a user types cannot become structure.
+Only the four control tokens are encoded as special tokens. Tag names and attributes are ordinary text, and the
+client's text comes escaped, so a marker that a user types cannot become structure.
 """
 
 import json
@@ -16,6 +16,7 @@ from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
 from kvrelay.frontend.extensions import Rendered
 
 EFFORTS = ("low", "high", "max")
+_CONTROLS = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 
 # The notices are part of the model's format, and must match byte for byte.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -39,23 +40,23 @@ _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: 
 
 class _Prompt:
     def __init__(self) -> None:
-        self._segments: list[tuple[bool, str]] = []  # Whether it is a control token, and its text.
+        self._segments: list[str] = []  # Each is tokenised by itself.
 
     def text(self, text: str) -> None:
-        self._segments.append((False, text))
+        self._segments.append(text)
 
     def open(self, tag: str, **attributes: object) -> None:
         escaped = {key: str(value).replace("&", "&amp;").replace('"', "&quot;") for key, value in attributes.items()}
         head = tag + "".join(f' {key}="{value}"' for key, value in escaped.items())
-        self._segments += [(True, "<|open|>"), (False, head), (True, "<|sep|>")]
+        self._segments += ["<|open|>", head, "<|sep|>"]
 
     @contextmanager
     def element(self, tag: str, **attributes: object) -> Iterator[None]:
         self.open(tag, **attributes)
         yield
-        self._segments += [(True, "<|close|>"), (False, tag), (True, "<|sep|>")]
+        self._segments += ["<|close|>", tag, "<|sep|>"]
         if tag == "message":
-            self._segments.append((True, "<|end_of_msg|>"))
+            self._segments.append("<|end_of_msg|>")
 
     def leaf(self, tag: str, body: str, **attributes: object) -> None:
         with self.element(tag, **attributes):
@@ -65,10 +66,11 @@ class _Prompt:
         self.leaf("message", body, role="system", type=kind)
 
     def encode(self, tokenizer: Tokenizer) -> Rendered:
-        plain = iter(tokenizer.encode_plain([text for control, text in self._segments if not control]))
-        controls = {text: tokenizer.encode(text) for text in {text for control, text in self._segments if control}}
-        ids = [i for control, text in self._segments for i in (controls[text] if control else next(plain))]
-        return Rendered("".join(text for _, text in self._segments), ids)
+        texts = [text for text in self._segments if text not in _CONTROLS]
+        encoded = iter(tokenizer.encode_each([*_CONTROLS, *texts]))
+        controls = {text: next(encoded) for text in _CONTROLS}
+        ids = [i for text in self._segments for i in controls.get(text) or next(encoded)]
+        return Rendered("".join(self._segments), ids)
 
 
 def render(request: ChatRequest, tools: list[dict[str, Any]], tokenizer: Tokenizer) -> Rendered:

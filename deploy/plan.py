@@ -137,18 +137,17 @@ def prepare(config: ServeConfig) -> ClusterPlan:
     tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
     check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
 
-    def pin(folder: Path, name: str, *, only_tokenizer: bool = False) -> PinnedFiles:
+    def pin(folder: Path, name: str, *more: str) -> PinnedFiles:
         is_from_hub = hub.commit_of(name, folder) is not None
-        names = hub.small_files(folder, with_code=trusted, only_tokenizer=only_tokenizer, is_from_hub=is_from_hub)
-        names |= set() if only_tokenizer else hub.index_files(checkpoint)
-        return PinnedFiles.of(folder, names, link_rest=trusted and not is_from_hub)
+        names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
+        return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub)
 
     plan = ClusterPlan(
         config,
         checkpoint,
         tokenizer_folder,
-        pin(checkpoint.path, config.model),
-        pin(tokenizer_folder, config.tokenizer, only_tokenizer=True) if config.tokenizer else None,
+        pin(checkpoint.path, config.model, *hub.model_files(checkpoint)),
+        pin(tokenizer_folder, config.tokenizer) if config.tokenizer else None,
         PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None,
     )
     if plan.is_private and plan.reads_weights:

@@ -10,6 +10,7 @@ from kvrelay.core.generation_config import MODEL_CONFIG_FIELDS, GenerationConfig
 
 WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 _MERGE_ADVICE = "To serve the adapter, merge it into the weights with PEFT's merge_and_unload()."
@@ -32,7 +33,7 @@ class Checkpoint:
             if (path / ADAPTER_CONFIG).is_file():
                 raise StartupError(f"{name} is a PEFT adapter, and not a whole model. {_MERGE_ADVICE}")
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
-        generation = path / "generation_config.json"
+        generation = path / GENERATION_CONFIG
         generation_config = read_json(generation) if generation.is_file() else None
         return cls(name, path, revision, read_json(config) if config.is_file() else {}, generation_config)
 
@@ -93,7 +94,7 @@ class Checkpoint:
 
     @property
     def _generation_source(self) -> str:
-        return f"{'config.json' if self.generation_config is None else 'generation_config.json'} of {self.name}"
+        return f"{'config.json' if self.generation_config is None else GENERATION_CONFIG} of {self.name}"
 
     def _inside(self, file: Any, source: str) -> str:
         path = Path(str(file))

@@ -7,10 +7,11 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from kvrelay.core.checkpoint import ADAPTER_CONFIG, WEIGHTS_FILE, WEIGHTS_INDEX, Checkpoint
+from kvrelay.core.checkpoint import ADAPTER_CONFIG, GENERATION_CONFIG, WEIGHTS_FILE, WEIGHTS_INDEX, Checkpoint
 from kvrelay.core.errors import StartupError, UnsupportedModelError
 
 _TOKENIZER_FILES = [
+    "config.json",  # It can decide the tokenizer's class.
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -20,8 +21,8 @@ _TOKENIZER_FILES = [
     "processor_config.json",
     "additional_chat_templates/*.jinja",
 ]
-_CODE_FILES = ["*.py", "*.model", "*.tiktoken", "vocab.*", "merges.txt"]  # With what tokenizers in Python read.
-_CONFIG_FILES = ["config.json", "generation_config.json"]
+_VOCABULARY_FILES = ["*.model", "vocab.*", "merges.txt", "tekken.json"]  # Read where there is no tokenizer.json.
+_CODE_FILES = ["*.py", "*.tiktoken", *_VOCABULARY_FILES]  # With what tokenizers in Python read.
 _DATA_SUFFIXES = {".json", ".jinja", ".yaml", ".yml", ".vocab", ".bpe", ".spm"}
 _SMALL_BYTES = 2**26
 
@@ -39,8 +40,7 @@ def fetch_checkpoint(
         if revision:
             raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
         return Checkpoint.from_folder(folder, name, needs_config=needs_config)
-    files = [*_CONFIG_FILES, WEIGHTS_INDEX, ADAPTER_CONFIG, *_TOKENIZER_FILES, *(_CODE_FILES if with_code else [])]
-    path = _download(name, revision, files)
+    path = _download_small(name, revision, GENERATION_CONFIG, WEIGHTS_INDEX, ADAPTER_CONFIG, with_code=with_code)
     checkpoint = Checkpoint.from_folder(path, name, revision=path.name, needs_config=needs_config)
     if (index := checkpoint.weights_index()) and not (path / index).is_file():
         _download(name, checkpoint.revision, [index])
@@ -64,14 +64,14 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 
 
 def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
-    return _local_folder(name) or _download(name, revision, _TOKENIZER_FILES + (_CODE_FILES if with_code else []))
+    return _local_folder(name) or _download_small(name, revision, with_code=with_code)
 
 
-def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_hub: bool) -> set[str]:
-    """What may be read from it, but for the weights. From the hub, only what every node fetches."""
+def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]:
+    """What its tokenizer and its code may read. From the hub, only what every node fetches."""
     patterns = _TOKENIZER_FILES + (_CODE_FILES if with_code else [])
-    if not (only_tokenizer and is_from_hub):  # transformers reads a tokenizer's config.json too, if there is one.
-        patterns += _CONFIG_FILES
+    if not (folder / "tokenizer.json").is_file():
+        patterns += _VOCABULARY_FILES
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     if with_code and not is_from_hub:  # The checkpoint's own code may have files of other names.
         others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix in _DATA_SUFFIXES)
@@ -79,10 +79,10 @@ def small_files(folder: Path, *, with_code: bool, only_tokenizer: bool, is_from_
     return {str(file.relative_to(folder)) for file in files}
 
 
-def index_files(checkpoint: Checkpoint) -> set[str]:
-    """The weights' index, if it may be read. For the hub, that must not depend on which weights are downloaded yet."""
+def model_files(checkpoint: Checkpoint) -> set[str]:
+    """The further small files of a model. For the hub, they must not depend on which weights are downloaded yet."""
     index = WEIGHTS_INDEX if checkpoint.revision and not checkpoint.named_weights else checkpoint.weights_index()
-    return {index} if index and (checkpoint.path / index).is_file() else set()
+    return {name for name in (GENERATION_CONFIG, index) if name and (checkpoint.path / name).is_file()}
 
 
 def commit_of(name: str, folder: Path) -> str | None:
@@ -96,6 +96,12 @@ def _local_folder(name: str) -> Path | None:
         return path.resolve() if path.is_dir() else None
     except (OSError, RuntimeError):  # Too long a name, or an unknown user's home.
         return None
+
+
+def _download_small(name: str, revision: str | None, *more: str, with_code: bool) -> Path:
+    files = [*_TOKENIZER_FILES, *(_CODE_FILES if with_code else []), *more]
+    path = _download(name, revision, files)
+    return path if (path / "tokenizer.json").is_file() else _download(name, path.name, files + _VOCABULARY_FILES)
 
 
 def _download(name: str, revision: str | None, files: list[str], *, progress: bool = False) -> Path:

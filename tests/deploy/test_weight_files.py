@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
+from kvrelay.core import hub
 from kvrelay.core.checkpoint import WEIGHTS_FILE, WEIGHTS_INDEX
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
@@ -109,3 +110,14 @@ def test_an_adapter_is_named_beside_weights_and_refused_alone(tmp_path, snapshot
     (folder / "config.json").unlink()
     with pytest.raises(StartupError, match="is a PEFT adapter"):
         prepare(ServeConfig(model=str(folder), prefill=0))
+
+
+def test_a_vocabulary_in_other_files_is_fetched_and_pinned_where_there_is_no_tokenizer_json(tmp_path, snapshot):
+    names = {"tokenizer.model", "vocab.json", "merges.txt", "tekken.json"}
+    folder = write(tmp_path / "model", dict.fromkeys(names, "{}"))
+    hub.fetch_tokenizer("acme/model")
+    assert not names & {file.name for file in snapshot.iterdir()}
+    for place in (folder, snapshot):
+        (place / "tokenizer.json").unlink()
+    pinned = hub.small_files(hub.fetch_tokenizer("acme/model"), with_code=False, is_from_hub=True)
+    assert pinned == names | {"config.json", "tokenizer_config.json"}

@@ -13,7 +13,8 @@ from kvrelay.core.wire import SamplingParams
 _Count = Annotated[int, Meta(ge=0, le=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Bias = Annotated[float, Meta(ge=-1e30, le=1e30)]
+_MAX_BIAS = 1e30  # It stands in for an infinite one, which workers refuse.
+_Bias = Annotated[float, Meta(le=_MAX_BIAS)]
 
 # The settings that are honoured, with their types: transformers' own, and then those that only a request has.
 _STOCK: dict[str, Any] = {
@@ -140,7 +141,9 @@ class GenerationConfig:
         defaults: dict[str, Any] = {
             "temperature": 1.0,
             "min_tokens": min(max(least, 0), max_tokens),
-            "logit_bias": {token: bias for token, bias in self.logit_bias.items() if token < vocab_size},
+            "logit_bias": {
+                token: max(bias, -_MAX_BIAS) for token, bias in self.logit_bias.items() if token < vocab_size
+            },
         }
         fields = defaults | self.sampling | requested
         allowed = fields.pop("allowed_token_ids", None)

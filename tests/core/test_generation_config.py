@@ -46,6 +46,7 @@ def checkpoint_of(folder, config, generation=None):
         ({"min_length": 5}, "min_tokens", 0, 3),
         ({"min_tokens": 500}, "min_tokens", 50, 3),
         ({"sequence_bias": [[[3], -2.0], [[4, 5], 1.0], [[99], 1.0]]}, "logit_bias", {3: -2}, {4: 1.0}),
+        ({"sequence_bias": [[[3], float("-inf")]]}, "logit_bias", {3: -1e30}, {}),
         ({"logit_bias": {"3": 5}}, "logit_bias", {3: 5}, {}),
     ],
 )

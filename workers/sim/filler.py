@@ -33,10 +33,8 @@ class Filler:
         if words:
             return words[chunk.num_output % len(words)]
         if mask:
-            allowed: list[int] = np.flatnonzero(
-                np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-            ).tolist()
-            return next((token for token in allowed if token not in stop_ids), allowed[0])
+            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
+            return int(next((token for token in allowed if token not in stop_ids), allowed[0]))
         others = (token for token in range(self._tokenizer.size) if token not in stop_ids and self._is_printable(token))
         return next(others, Ending("error", "The simulated engine has no printable token that is not a stop token."))
 

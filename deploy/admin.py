@@ -5,26 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from kvrelay.core.errors import StartupError
+from kvrelay.core.ports import is_wildcard
 from kvrelay.deploy.connection import existing_ray
 from kvrelay.deploy.health import POLL_S
-from kvrelay.deploy.local_ray import find_private_rays
 
 
 @contextmanager
-def running_controller(ray_address: str | None, name: str, port: int | None) -> Iterator[Any]:
-    """None if there is no such cluster. With no address, it is one that this user runs on this machine."""
-    is_private = ray_address is None
-    if ray_address is None:
-        found = [it for it in find_private_rays() if it.name == name and port in (None, it.port)]
-        if len(found) > 1:
-            ports = ", ".join(sorted(str(it.port) for it in found))
-            raise StartupError(f"Several clusters run on this machine. Choose one with --port: {ports}.")
-        if not found:
-            yield None
-            return
-        ray_address = found[0].adopt_credentials()
-    elif port is not None:
-        raise StartupError("--port chooses among this machine's own clusters. With --ray-address, use --name.")
+def running_controller(ray_address: str, name: str, *, is_private: bool) -> Iterator[Any]:
+    """None if that Ray has no such cluster."""
     with existing_ray(ray_address, with_logs=False):
         from kvrelay.deploy.launcher import CONTROLLER, find_actor
         from kvrelay.deploy.roster import Roster
@@ -36,6 +24,23 @@ def running_controller(ray_address: str | None, name: str, port: int | None) -> 
                 "If that was killed, run it again to adopt the workers."
             )
         yield controller
+
+
+def api_address(controller: Any) -> tuple[str, int]:
+    """A host and a port at which this node reaches the API."""
+    from ray.serve.context import _get_global_client
+
+    plan = outcome(controller, controller.plan.remote(), lambda _: None)
+    if plan is None:
+        raise StartupError("The cluster is still starting.")
+    config = plan.config
+    if config.uses_serve and (serve := _get_global_client(raise_if_no_controller_running=False)):
+        host, port = serve.http_config.host, serve.http_config.port  # Under `serve deploy`, the plan has no port.
+    else:
+        host, port = config.host, config.port
+    # Whatever hosts the frontends, their nodes have the port open.
+    nodes = outcome(controller, controller.frontend_nodes.remote(), lambda _: None)
+    return nodes[0] if nodes and is_wildcard(host) else host, port
 
 
 def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:

@@ -152,6 +152,10 @@ class Controller:
         answers = await asyncio.gather(*map(ask, actors.values()))
         return running.board.roster.membership, dict(zip(actors, answers, strict=True))
 
+    async def frontend_nodes(self) -> list[str]:
+        frontends = self._running.board.roster.membership.frontends if self._running else []
+        return [frontend.node for frontend in frontends if frontend.state == "ready"]
+
     # For the frontends that Ray Serve runs.
 
     async def plan(self) -> ClusterPlan | None:

@@ -10,6 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 _OUR_FIELDS = ("model", "messages", "prompt", "stream", "stream_options", "n", "max_tokens", "max_completion_tokens")
 
 
+def api_root(url: str) -> str:
+    parts = urlsplit(url if "://" in url else f"http://{url}")
+    # The URL is printed and saved, so it may hold no secret.
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("it may hold no user name, password or query. Give a key with --api-key")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in parts.netloc:
+        raise ValueError("it must look like http://127.0.0.1:8000")
+    path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
+
+
 class ClientSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True)
 
@@ -21,17 +32,7 @@ class ClientSettings(BaseModel):
     extra_body: dict[str, Any] | None = Field(default=None, description="A JSON object of further request fields.")
     timeout_s: float = Field(default=1800, gt=0, le=10**6, description="The longest that a reply may take.")
 
-    @field_validator("url")
-    @classmethod
-    def _api_root(cls, url: str) -> str:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        # The URL is printed and saved, so it may hold no secret.
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("it may hold no user name, password or query. Give a key with --api-key")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in parts.netloc:
-            raise ValueError("it must look like http://127.0.0.1:8000")
-        path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
-        return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
+    _api_root = field_validator("url")(api_root)
 
     @field_validator("api_key")
     @classmethod

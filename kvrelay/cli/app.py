@@ -1,17 +1,18 @@
 """The commands. Each imports what it runs only when it is run, so that `--help` is quick."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
 from kvrelay.cli.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
 from kvrelay.cli.chat_settings import ChatSettings
-from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors
+from kvrelay.cli.commands import Command, CommandWithBareSweep, Group
+from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors, warn
 from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
 from kvrelay.core.config_sources import load_config
@@ -20,22 +21,37 @@ from kvrelay.core.errors import StartupError
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of serve's settings.")]
 _Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report with plots.")]
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_bench = typer.Typer(subcommand_metavar="[compare FILE...]")
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long names off.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+_bench = typer.Typer(cls=Group, subcommand_metavar="[compare FILE...]")
 app.add_typer(_bench, name="bench")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _kvrelay() -> None:
+def _kvrelay(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """A disaggregated LLM serving cluster."""
 
 
-@app.command()
+@app.command(cls=Command)
 @flags_from(ServeConfig)
 def serve(config: _Config = None, **flags: Any) -> None:
     """Serve MODEL on this machine or on --ray-address, until Ctrl-C.
 
-    Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT.
+    Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT. One that takes TEXT... may
+    be repeated. vLLM's spellings work too, such as --model and -tp.
     """
     from kvrelay.cli.serve import run_cluster
     from kvrelay.core.streams import make_output_lossy
@@ -44,12 +60,12 @@ def serve(config: _Config = None, **flags: Any) -> None:
     known = {variable_name(field) for field in ServeConfig.model_fields}
     for name in sorted(os.environ):
         if name.startswith(ENV_PREFIX) and name not in known:
-            typer.echo(f"warning: {name} is not a setting, and has no effect.", err=True)
+            warn(f"{name} is not a setting, and has no effect.")
     with plain_errors():
-        raise typer.Exit(run_cluster(load_config(flags, os.environ, config)))
+        raise typer.Exit(run_cluster(load_config(flags, os.environ, config, warn)))
 
 
-@app.command()
+@app.command(cls=Command)
 @flags_from(ChatSettings)
 def chat(**flags: Any) -> None:
     """Chat with a running server. From a pipe, each line is a turn."""
@@ -59,47 +75,55 @@ def chat(**flags: Any) -> None:
         raise typer.Exit(run_chat(client_settings(ChatSettings, flags)))
 
 
-@app.command()
+@app.command(cls=Command)
+@flags_from(ClusterChoice)
 @flags_from(StatusSettings, STATUS_FLAGS)
 def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print GET /status, in place of the tables.")] = False,
     **flags: Any,
 ) -> None:
     """Show a running cluster's pools, traffic and recent requests. Exits with 1 unless it is ready."""
+    from kvrelay.cli.finding import find_url
     from kvrelay.cli.status import run_status
 
     with plain_errors():
-        raise typer.Exit(run_status(client_settings(StatusSettings, flags), as_json))
+        url = find_url(_cluster_choice(flags))
+        raise typer.Exit(run_status(client_settings(StatusSettings, flags | {"url": url}), as_json))
 
 
-@app.command()
+@app.command(cls=Command)
+@flags_from(ClusterChoice)
 @flags_from(ScaleSettings)
 def scale(**flags: Any) -> None:
     """Resize a running cluster's pools, with no failed request. It takes Ray's credentials."""
     from kvrelay.cli.scale import run_scale
 
     with plain_errors():
-        run_scale(checked_settings(ScaleSettings, _with_cluster_variables(flags)))
+        choice = _cluster_choice(flags)
+        run_scale(choice, checked_settings(ScaleSettings, flags))
 
 
-@app.command()
+@app.command(cls=Command)
 @flags_from(ClusterChoice)
-@flags_from(ServeConfig, TRIAL_FLAGS)
+@flags_from(ServeConfig, TRIAL_FLAGS, "For a trial cluster")
 def doctor(**flags: Any) -> None:
     """Check devices, versions and kernels, and measure the links between workers.
 
-    With no cluster running, it starts a trial one, which the flags after --port shape.
+    With no cluster running, it starts a trial one.
     """
     from kvrelay.cli.doctor import run_doctor
 
     with plain_errors():
-        trial = {name: flags.pop(name) for name in TRIAL_FLAGS}
-        raise typer.Exit(run_doctor(checked_settings(ClusterChoice, _with_cluster_variables(flags)), trial))
+        choice = _cluster_choice(flags)
+        raise typer.Exit(run_doctor(choice, flags))
 
 
-def _with_cluster_variables(flags: dict[str, Any]) -> dict[str, Any]:
-    variables = {name: os.environ.get(variable_name(name)) or None for name in ("ray_address", "name")}
-    return variables | {name: value for name, value in flags.items() if value is not None}
+def _cluster_choice(flags: dict[str, Any]) -> ClusterChoice:
+    """Takes its flags out of `flags`. Variables count only if no flag gives an address."""
+    given = {name: value for name in ClusterChoice.model_fields if (value := flags.pop(name)) is not None}
+    names = () if given.keys() & {"url", "port"} else ("ray_address", "name")
+    variables = {name: os.environ.get(variable_name(name)) or None for name in names}
+    return checked_settings(ClusterChoice, variables | given)
 
 
 @_bench.callback(invoke_without_command=True)
@@ -121,7 +145,7 @@ def bench(
             raise StartupError("`compare` starts no run, and takes no flag before it. Put --html after it.")
 
 
-@_bench.command()
+@_bench.command(cls=Command)
 def compare(
     files: Annotated[list[Path], typer.Argument(help="Runs that --save wrote.", show_default=False)], html: _Html = None
 ) -> None:
@@ -132,18 +156,7 @@ def compare(
         compare_runs(files, html)
 
 
-class _WithBareSweep(TyperCommand):
-    """typer has no flag whose value may be left out."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--sweep" in args:
-            after = args.index("--sweep") + 1
-            if after == len(args) or not args[after].lstrip("-").isdigit():
-                args = [*args[:after], "0", *args[after:]]
-        return super().parse_args(ctx, args)
-
-
-@app.command(cls=_WithBareSweep)
+@app.command(cls=CommandWithBareSweep)
 @flags_from(ReplaySettings)
 @flags_from(ServeConfig, REPLAY_FLAGS)
 def replay(
@@ -159,7 +172,7 @@ def replay(
         raise typer.Exit(run_replay(settings, flags, config, as_json))
 
 
-@app.command()
+@app.command(cls=Command)
 @flags_from(ServeConfig, PROFILE_FLAGS)
 def profile(
     save: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("profile.json"), **flags: Any

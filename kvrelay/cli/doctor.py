@@ -12,6 +12,7 @@ from rich.text import Text
 
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.cli.admin_settings import ClusterChoice
+from kvrelay.cli.finding import find_controller, not_found
 from kvrelay.cli.output import plain_console
 from kvrelay.cli.progress import Progress
 from kvrelay.cli.signals import StopSignals
@@ -21,7 +22,7 @@ from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import held_port
 from kvrelay.core.wire import Member, Membership
-from kvrelay.deploy.admin import outcome, running_controller
+from kvrelay.deploy.admin import outcome
 from kvrelay.deploy.cluster import open_cluster
 from kvrelay.deploy.examination import PACKAGES, SLOW_KERNELS
 from kvrelay.deploy.plan import prepare
@@ -127,15 +128,13 @@ def _advice(facts: dict[str, str], *, apart: bool) -> str:
 
 
 def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> tuple[Membership, Facts] | None:
-    with running_controller(choice.ray_address, choice.name, choice.port) as controller:
+    with find_controller(choice) as controller:
         if controller is None:
-            if choice.port:
-                raise StartupError(f"No cluster of this user's has the port {choice.port}.")
+            if choice.port or choice.url:
+                raise not_found(choice)
             return None
         if given := [name for name, value in trial_flags.items() if value is not None]:
-            raise StartupError(
-                f"{flag_name(given[0])} is for a trial, and {choice.name!r} is running. Use another --name."
-            )
+            raise StartupError(f"{flag_name(given[0])} is for a trial, and a cluster is running. Use another --name.")
         return _examine(controller)
 
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
 
+from kvrelay.cli.headings import heading_of
 from kvrelay.cli.terminal import printable
-from kvrelay.core.config import variable_name
+from kvrelay.core.config import LIST_FIELDS, ServeConfig, variable_name
 from kvrelay.core.config_values import json_list
 from kvrelay.core.errors import StartupError
 
@@ -19,13 +19,15 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 _Settings = TypeVar("_Settings", bound=BaseModel)
 
 
-def flags_from(settings: type[BaseModel], names: Iterable[str] | None = None) -> Callable[[_Command], _Command]:
+def flags_from(
+    settings: type[BaseModel], names: Iterable[str] | None = None, heading: str | None = None
+) -> Callable[[_Command], _Command]:
     """Gives a command's `**flags` one flag for each of those fields, or for all. A flag that is left out is None."""
 
     def decorate(command: _Command) -> _Command:
         own = inspect.signature(command).parameters.values()
         parameters = [
-            *(_flag(name, settings.model_fields[name]) for name in names or settings.model_fields),
+            *(_flag(settings, name, heading or heading_of(settings, name)) for name in names or settings.model_fields),
             *(p.replace(kind=p.KEYWORD_ONLY) for p in own if p.kind is not p.VAR_KEYWORD),
         ]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -59,13 +61,17 @@ def checked_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Se
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(status: int = 1) -> Iterator[None]:
     """Ends the command with a `StartupError`'s message, and no traceback."""
     try:
         yield
     except StartupError as error:
         typer.echo(printable(f"error: {error}"), err=True)
-        raise typer.Exit(1) from None
+        raise typer.Exit(status) from None
+
+
+def warn(words: str) -> None:
+    typer.echo(printable(f"warning: {words}"), err=True)
 
 
 def _spelling(name: str) -> str:
@@ -76,17 +82,24 @@ def _parameter(name: str, annotation: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+def _flag(settings: type[BaseModel], name: str, heading: str | None) -> inspect.Parameter:
     """Values stay text here. The settings model checks them, in the same way whatever their source."""
+    field = settings.model_fields[name]
     if field.is_required():
-        return _parameter(name, Annotated[str | None, typer.Argument(help=field.description, show_default=False)])
+        argument = typer.Argument(metavar=name.upper(), help=field.description, show_default=False)
+        return _parameter(name, Annotated[str | None, argument])
     flag = _spelling(name)
     if field.annotation is bool:
         switch = flag if name.startswith("no_") else f"{flag}/{_spelling('no_' + name)}"
-        return _parameter(name, Annotated[bool | None, typer.Option(switch, help=field.description)])
+        words = f"{field.description}{' Default: on.' if field.default else ''}"
+        return _parameter(name, Annotated[bool | None, typer.Option(switch, help=words, rich_help_panel=heading)])
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     shape = "|".join(choices) or ("N" if {int, float} & {*kinds} else "TEXT")
     default = "" if field.default in (None, {}) else f" Default: {field.default}."
-    option = typer.Option(flag, metavar=shape, help=f"{field.description}{default}", show_default=False)
+    words = f"{field.description}{default}"
+    if settings is ServeConfig and name in LIST_FIELDS:
+        option = typer.Option(flag, metavar=f"{shape}...", help=words, show_default=False, rich_help_panel=heading)
+        return _parameter(name, Annotated[list[str] | None, option])
+    option = typer.Option(flag, metavar=shape, help=words, show_default=False, rich_help_panel=heading)
     return _parameter(name, Annotated[str | None, option])

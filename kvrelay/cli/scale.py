@@ -2,18 +2,16 @@
 
 import time
 
-from kvrelay.cli.admin_settings import ScaleSettings
+from kvrelay.cli.admin_settings import ClusterChoice, ScaleSettings
+from kvrelay.cli.finding import find_controller, not_found
 from kvrelay.cli.progress import Progress
-from kvrelay.core.errors import StartupError
-from kvrelay.deploy.admin import outcome, running_controller
+from kvrelay.deploy.admin import outcome
 
 
-def run_scale(settings: ScaleSettings) -> None:
-    with running_controller(settings.ray_address, settings.name, settings.port) as controller, Progress() as progress:
+def run_scale(choice: ClusterChoice, settings: ScaleSettings) -> None:
+    with find_controller(choice) as controller, Progress() as progress:
         if controller is None:
-            where = f"on the Ray at {settings.ray_address}" if settings.ray_address else "on this machine, as this user"
-            hint = "" if settings.ray_address else " For one on an existing Ray, add --ray-address."
-            raise StartupError(f"No cluster named {settings.name!r} runs {where}.{hint}")
+            raise not_found(choice)
         began = time.monotonic()
         resizing = controller.scale.remote(settings.prefill, settings.decode)
         try:

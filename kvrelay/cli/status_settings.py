@@ -4,7 +4,7 @@ from pydantic import Field
 
 from kvrelay.benchmarks.client.settings import ClientSettings
 
-STATUS_FLAGS = ("url", "api_key", "timeout_s", "watch")
+STATUS_FLAGS = ("api_key", "timeout_s", "watch")
 
 
 class StatusSettings(ClientSettings):

@@ -1,25 +1,37 @@
 """Reads the settings from flags, variables and a config file, and names the source of a bad one."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from kvrelay.core import vllm_flags
 from kvrelay.core.config import ServeConfig, flag_name, variable_name
 from kvrelay.core.errors import StartupError
 
+logger = logging.getLogger(__name__)
 
-def load_config(flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None) -> ServeConfig:
+_Warn = Callable[[str], None]  # Is told of each key that has no effect.
+
+
+def load_config(
+    flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None, warn: _Warn = logger.warning
+) -> ServeConfig:
     """Merges the three sources: a flag beats a variable, which beats the file."""
-    return _merge(flags, environ, _read_file(file) if file else {})
+    return _merge(flags, environ, _read_file(file, warn) if file else {})
+
+
+def gives_model(environ: Mapping[str, str], file: Path | None) -> bool:
+    return bool(environ.get(variable_name("model")) or (file and "model" in _read_file(file, lambda _: None)))
 
 
 def load_settings(settings: Mapping[str, Any], environ: Mapping[str, str], origin: str) -> ServeConfig:
     """For a config file's keys that come by another way. A variable beats one."""
-    return _merge({}, environ, _by_field(settings.items(), origin))
+    return _merge({}, environ, _by_field(settings.items(), origin, logger.warning))
 
 
 def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str, tuple[Any, str]]) -> ServeConfig:
@@ -36,6 +48,7 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
         problem = error.errors()[0]
         value, source = given[str(problem["loc"][0])]
         reason = problem["msg"].removeprefix("Value error, ")
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
         quoted = "" if problem["loc"][0] == "api_key" else f" {value!r}"
         raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
     if config.api_key and config.no_api_key:
@@ -44,7 +57,7 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
     return config
 
 
-def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
+def _read_file(file: Path, warn: _Warn) -> dict[str, tuple[Any, str]]:
     try:
         content = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except OSError as error:
@@ -53,21 +66,31 @@ def _read_file(file: Path) -> dict[str, tuple[Any, str]]:
         raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, yaml.MappingNode | None):
         raise StartupError(f"{file} must hold `key: value` lines.")
-    return _by_field(((_as_text(key), _as_text(value)) for key, value in content.value), file) if content else {}
+    pairs = content.value if content else ()
+    return _by_field(((_as_text(key), _as_text(value)) for key, value in pairs), file, warn)
 
 
-def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object) -> dict[str, tuple[Any, str]]:
+def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object, warn: _Warn) -> dict[str, tuple[Any, str]]:
     """Each setting's value, and the words that tell the user where it came from."""
     settings: dict[str, tuple[Any, str]] = {}
     for key, value in pairs:
-        if (field := str(key).replace("-", "_")) in settings:
+        name, source = str(key).replace("_", "-"), f"{key!r} in {origin}"
+        if (field := vllm_flags.RENAMED.get(name, name).replace("-", "_")) in settings:
             raise StartupError(f"The key {key!r} is in {origin} twice.")
-        if field not in ServeConfig.model_fields:
+        if field in ServeConfig.model_fields:
+            settings[field] = value, source
+        elif words := vllm_flags.judge(*_as_flag(name, value), source):
+            warn(words)
+        else:
             close = difflib.get_close_matches(field, ServeConfig.model_fields, n=1)
             hint = f" Did you mean {close[0].replace('_', '-')!r}?" if close else ""
             raise StartupError(f"Unknown key {key!r} in {origin}.{hint}")
-        settings[field] = value, f"{key!r} in {origin}"
     return settings
+
+
+def _as_flag(name: str, value: object) -> tuple[str, str | None]:
+    switches = {"true": name, "false": f"no-{name}"}
+    return (switch, None) if (switch := switches.get(str(value).lower())) else (name, str(value))
 
 
 def _as_text(node: yaml.Node, *, nested: bool = False) -> Any:

@@ -32,10 +32,6 @@ _ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
-class NoWebSocketError(InvalidRequestError):
-    status = 426  # On this status, Codex turns to HTTP at once. On any other, it first tries again several times.
-
-
 class Edge:
     """The ASGI app. Anyone may use `open_routes`. The others need the key or, on loopback with none, a local client."""
 
@@ -63,6 +59,8 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
+            if "websocket.http.response" in scope.get("extensions", {}):  # Ray Serve hands a handshake over as such.
+                return await _no_websocket()(scope, receive, send)
             return await self._router(scope, receive, send)
         if "//" in (path := scope["path"]) or path.endswith("/"):  # Behind a proxy, a redirect would lead astray.
             scope["path"] = self._model_paths.get(path := _tidy(path), path)
@@ -140,9 +138,14 @@ def _tidy(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
 
 
+def _no_websocket() -> Response:
+    """On 426, Codex turns to HTTP at once. On any other status, it first tries again several times."""
+    return JsonResponse(openai_errors.error_body(InvalidRequestError("There is no WebSocket API. Use HTTP.")), 426)
+
+
 def _unrouted_response(scope: Scope, unrouted: HTTPException) -> Response:
     if _header(scope, b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
-        return _error_response(scope, NoWebSocketError("This server has no WebSocket API. Use HTTP."), {})
+        return _no_websocket()
     if scope["method"] == "OPTIONS" and unrouted.status_code == 405:
         return Response(status_code=204, headers=unrouted.headers)
     error = InvalidRequestError(f"{unrouted.detail}: {scope['method']} {scope['path'][:200]}")

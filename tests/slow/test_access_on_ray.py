@@ -69,6 +69,7 @@ def test_serve_deploy_makes_a_key_unless_it_is_told_not_to(model, tmp_path):
         wait_for(lambda: status_of("/health") == 200, 300)
         key = {"x-api-key": (tmp_path / "kvrelay/kvrelay.key").read_text().strip()}
         assert [status_of("/v1/models"), status_of("/v1/models", **key)] == [401, 200]
+        kvrelay("status", *ON_CLUSTER, "--api-key", key["x-api-key"])
 
         deploy(no_api_key=True)  # As the chart does. Its clients use any name.
         wait_for(lambda: status_of("/v1/models", host="llm.default.svc") == 200, 300)
@@ -85,5 +86,7 @@ def test_a_second_cluster_cannot_have_the_port_on_the_frontends_node_and_other_s
             assert f"On the node {front}: Port 8123 on 0.0.0.0 is in use" in refusal
             assert httpx.get(url, trust_env=False).status_code == 200
             kill_keeper(first)
-            with serve(model, *flags, "--api-key", "k"):
+            with serve(model, *flags, "--api-key", "k", "l"):
                 assert {httpx.get(url, trust_env=False).status_code for _ in range(10)} == {401}
+                for key in "kl":
+                    assert f"ready on {front}" in kvrelay("status", *ON_CLUSTER, "--api-key", key).stdout

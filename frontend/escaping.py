@@ -26,7 +26,7 @@ from kvrelay.frontend.templates.sandbox import ENVIRONMENT
 from kvrelay.frontend.templates.template import ChatTemplate
 
 _MANY_ESCAPES = 2**15
-_SPOKEN = ("content", "reasoning_content", "reasoning", "thinking")  # The fields of what an assistant wrote itself.
+_SPOKEN = ("content", "reasoning_content", "reasoning")  # The fields of what an assistant wrote itself.
 _STRUCTURE = {"role", "content", "type", "text", "function", "name", "arguments", "id", "tool_calls", "tools"}
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _JSON_SPACE = r"(?:\s|\\[tnrf]|\\u00[01].)*+"

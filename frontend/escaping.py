@@ -6,7 +6,7 @@ trimmed or cut it. One that turns out to be idle changes no id.
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -61,52 +61,54 @@ class Escaper:
         """Changes the request's messages and kwargs, and returns the tools."""
         if not self._is_suspect([request.messages, tools, request.template_kwargs]):
             return tools
-        made = [0]
-        request.messages = [self._message(it, made) if self._is_suspect(it) else it for it in request.messages]
-        request.template_kwargs = {name: self._value(it, made) for name, it in request.template_kwargs.items()}
-        return [self._value(tool, made) if self._is_suspect(tool) else tool for tool in tools]
+        num_escapes = 0
+
+        def escaped(text: str) -> str:
+            nonlocal num_escapes
+            stop_if_cancelled()
+            places = list(islice(self._places(text), MAX_TOKENS + 1))
+            if (num_escapes := num_escapes + len(places)) > MAX_TOKENS:
+                raise TooManyTokensError(MAX_TOKENS)
+            if num_escapes > _MANY_ESCAPES:
+                declare_large()
+            return escape_at(text, places)
+
+        def but_for_own_markers(text: str) -> str:
+            return "".join(part if at % 2 else escaped(part) for at, part in enumerate(self._own.split(text)))
+
+        def in_message(message: Message) -> Message:
+            spoken = _SPOKEN if message["role"] == "assistant" else ()
+            fields = {k: _mapped(v, but_for_own_markers if k in spoken else escaped) for k, v in message.items()}
+            return fields | {"role": message["role"]}  # It is the server's word, and some templates make a token of it.
+
+        request.messages = [in_message(it) if self._is_suspect(it) else it for it in request.messages]
+        request.template_kwargs = {name: _mapped(it, escaped) for name, it in request.template_kwargs.items()}
+        return [_mapped(tool, escaped) if self._is_suspect(tool) else tool for tool in tools]
 
     def _is_suspect(self, value: Any) -> bool:
         """One search of its JSON costs a fraction of a visit to each of its strings."""
         text = _to_json(value).decode()
-        return ESCAPE in text or any(self._in_json.places(text)) or any(self._completed(text))
+        if ESCAPE in text or any(self._in_json.places(text)):
+            return True
+        return self._completes is not None and any(ends_of(self._completes, text))
 
-    def _completed(self, text: str) -> Iterable[int]:
-        return ends_of(self._completes, text) if self._completes else ()
-
-    def _message(self, message: Message, made: list[int]) -> Message:
-        """The role is the server's word, and some templates make a token of it."""
-        spoken = _SPOKEN if message["role"] == "assistant" else ()
-        return {
-            name: value if name == "role" else self._value(value, made, is_spoken=name in spoken)
-            for name, value in message.items()
-        }
-
-    def _value(self, value: Any, made: list[int], *, is_spoken: bool = False) -> Any:
-        if isinstance(value, str):
-            if not is_spoken:
-                return self._text(value, made)
-            return "".join(it if at % 2 else self._text(it, made) for at, it in enumerate(self._own.split(value)))
-        stop_if_cancelled()
-        if isinstance(value, dict):
-            return {self._value(key, made): self._value(it, made, is_spoken=is_spoken) for key, it in value.items()}
-        if isinstance(value, list):
-            return [self._value(it, made, is_spoken=is_spoken) for it in value]
-        return value
-
-    def _text(self, text: str, made: list[int]) -> str:
-        """`made` counts the request's escapes."""
-        places = list(islice(self._in_text.places(text), MAX_TOKENS + 1))
+    def _places(self, text: str) -> Iterator[int]:
+        yield from self._in_text.places(text)
         if self._endings:  # These escapes go as late as they can, so that keys keep their order.
             start = len(text) - len(text.lstrip())
-            places += (start + len(ending) - 1 for ending in self._endings if text.startswith(ending, start))
-            places += [len(text.rstrip())] if text.strip() in self._middles else []
-        made[0] += len(places)
-        if made[0] > MAX_TOKENS:
-            raise TooManyTokensError(MAX_TOKENS)
-        if made[0] > _MANY_ESCAPES:
-            declare_large()
-        return escape_at(text, places) if places or ESCAPE in text else text
+            if text.startswith(self._endings, start):
+                yield from (start + len(ending) - 1 for ending in self._endings if text.startswith(ending, start))
+            if text.strip() in self._middles:
+                yield len(text.rstrip())
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy with each string changed, keys too."""
+    if isinstance(value, dict):
+        return {_mapped(key, change): _mapped(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mapped(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _finder(markers: Iterable[str], cuts: Collection[str], end: str) -> Finder:
@@ -130,7 +132,7 @@ def _cut_out(tree: nodes.Template) -> set[str]:
     return {it.value for it in firsts if isinstance(it, nodes.Const) and isinstance(it.value, str) and it.value}
 
 
-def _completions(tree: nodes.Template, markers: Collection[str]) -> tuple[set[str], set[str]]:
+def _completions(tree: nodes.Template, markers: Collection[str]) -> tuple[tuple[str, ...], set[str]]:
     """The texts that end a marker that the template begins, as in `'<' ~ key`, and those that it also ends."""
     written = {it.data for it in tree.find_all(nodes.TemplateData)}
     written |= {it.value for it in tree.find_all(nodes.Const) if isinstance(it.value, str)}
@@ -141,7 +143,7 @@ def _completions(tree: nodes.Template, markers: Collection[str]) -> tuple[set[st
     middles = {it[:n] for it in endings for n in range(1, len(it)) if it[n:] in heads}
     # A word that the template or the server looks for must stay as it is.
     sought = written | _STRUCTURE | {it.attr for it in tree.find_all(nodes.Getattr)}
-    return endings, middles - (sought - _ROLES)
+    return tuple(endings), middles - (sought - _ROLES)
 
 
 def _declared_markers(family: ModelFamily, template: ChatTemplate) -> set[str]:

@@ -13,7 +13,7 @@ from kvrelay.core.cancellation import stop_if_cancelled
 
 # Signs that JSON, `repr`, HTML escaping, trimming and a change of case all leave alone. The first occurs once, so no
 # two escapes overlap, and it sorts before any other, so keys keep their order. Chance keeps it out of raw prompts.
-ESCAPE = "!" + "".join(secrets.choice("$*+@^~") for _ in range(13))
+ESCAPE = "!" + "".join(secrets.choice("$*+=@^") for _ in range(13))
 
 _BRACKETED = re.compile(r"(?=.*([^\W_]|\|))[<\[\]◁｜].*[>\[\]▷｜]")
 _HTML_TAG = re.compile(
@@ -83,7 +83,8 @@ def ends_of(pattern: re.Pattern[str], text: str) -> Iterator[int]:
 def escape_at(text: str, places: Iterable[int]) -> str:
     """An escape that the text itself holds is escaped too."""
     own = [match.start() + 1 for match in re.finditer(re.escape(ESCAPE), text)] if ESCAPE in text else []
-    cuts = sorted({*places, *own})
+    if not (cuts := sorted({*places, *own})):
+        return text
     return ESCAPE.join(text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True))
 
 
@@ -96,6 +97,7 @@ def escape_reader(backend: Any, controls: dict[int, str]) -> Callable[[str], lis
     from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
     reader = Tokenizer(backend.model)
+    reader.encode_special_tokens = backend.encode_special_tokens
     reader.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *_steps(backend.normalizer)])
     steps = _steps(backend.pre_tokenizer)
     reader.pre_tokenizer = pre_tokenizers.Sequence(steps)

@@ -2,12 +2,14 @@
 
 import codecs
 
+import httpx
 import pytest
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.tokenizer import Tokenizer
 from tests import sentencepieces
-from tests.core.test_tokenizer_files import LLAMA, byte_level, check_ids, write
+from tests.core.test_tokenizer_files import LLAMA, byte_level, check_ids, only_a_sentencepiece_model, write
+from tests.threads import sim_cluster
 
 
 def settings_that_differ_from_the_pipeline():
@@ -37,3 +39,12 @@ def test_the_ids_are_those_of_transformers(tmp_path, files, start):
 def test_a_vocabulary_that_the_class_does_not_read_is_refused(tmp_path):
     with pytest.raises(StartupError, match="LlamaTokenizer finds no vocabulary"):
         Tokenizer(write(tmp_path, "llama", {"vocab.json": {"a": 0}, "tokenizer_config.json": LLAMA}))
+
+
+def test_a_cluster_serves_a_folder_that_has_only_a_sentencepiece_model(tmp_path):
+    write(tmp_path, *only_a_sentencepiece_model())
+    with sim_cluster(tmp_path) as cluster:
+        ids = httpx.post(f"{cluster.url}/tokenize", json={"prompt": "Hello<|im_end|>"}).json()["tokens"]
+        copied = cluster.plan.copy_files(tmp_path, "node", with_weights=False).tokenizer_folder
+    assert ids[0] == 1 and ids[-2:] == [400, 2]
+    assert Tokenizer(copied).encode("Hello<|im_end|>", add_special_tokens=True) == ids

@@ -18,7 +18,7 @@ from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError
 from kvrelay.core.wire import Limits
 from kvrelay.frontend import tokenizing
 from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
-from kvrelay.frontend.bodies import Body, GenerationBody
+from kvrelay.frontend.bodies import Body, GenerationBody, PromptBody
 from kvrelay.frontend.budget import HOLD, Budget, Hold
 from kvrelay.frontend.budgeted_route import BudgetedRoute
 from kvrelay.frontend.cluster_routes import ClusterRoutes
@@ -28,6 +28,7 @@ from kvrelay.frontend.edge import VISIT, Edge
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.footprint import Footprint, footprint
 from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.ignored import Ignored
 from kvrelay.frontend.lanes import Lanes
 from kvrelay.frontend.monitoring.journal import Visit
 from kvrelay.frontend.monitoring.monitor import Monitor
@@ -47,6 +48,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
 
+_ANY_NAME = "*"
 _LOGGED_BYTES = 2**14
 _BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
 _LEAST_BUDGET = 2**26  # However small that size is set.
@@ -58,6 +60,7 @@ class Frontend:
     ) -> None:
         self._journal = monitor.journal
         self._config = config
+        self._names = config.model_names
         self._tokenizer = tokenizer
         self._router = router
         self.family = ModelFamily(config, checkpoint, tokenizer)
@@ -76,6 +79,7 @@ class Frontend:
             generating("/v1/responses", "OpenAI's Responses, with nothing stored.", ResponsesBody),
             generating("/v1/messages", "Anthropic's Messages.", MessagesBody),
             PostRoute("/v1/messages/count_tokens", self._count_tokens, "A Messages prompt's length.", CountTokensBody),
+            PostRoute("/v1/responses/input_tokens", self._input_tokens, "A Responses prompt's length.", ResponsesBody),
             PostRoute("/tokenize", self._tokenize, "A text's or a chat's tokens.", TokenizeTextBody, TokenizeChatBody),
             PostRoute("/detokenize", self._detokenize, "The text that tokens stand for.", DetokenizeBody),
             Route("/v1/models", self._models),
@@ -90,7 +94,7 @@ class Frontend:
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         self._cluster.limits()
         self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
-        body, request, jobs, size = await self._handle(http, body_type.parse, self._plan)
+        (body, request, jobs, size), headers = await self._handle(http, body_type.parse, self._plan)
         hold: Hold = http.scope[HOLD]
         hold.resize(size.waiting)  # The body is let go of.
         hold.size_if_stalled = size.paused
@@ -109,8 +113,9 @@ class Frontend:
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
         return GenerationResponse(
             generation,
-            body.encoder(request, generation.id, config.model_name, vocabulary),
+            body.encoder(request, jobs[0], generation.id, config.model_name, vocabulary),
             self._lanes,
+            headers,
             stream=body.stream,
             keep_alive_s=config.sse_keep_alive_ms / 1000 if kept_alive else 0,
             lists_tokens=request.return_token_ids or jobs[0].params.logprobs is not None,
@@ -119,7 +124,7 @@ class Frontend:
     def _plan(
         self, body: GenerationBody, limits: Limits
     ) -> tuple[GenerationBody, GenerationRequest, list[Job], Footprint]:
-        request = body.to_request()
+        request = self._planner.with_defaults(body.to_request())
         try:
             jobs = self._planner.plan(request, limits)
         except InvalidRequestError as error:
@@ -130,26 +135,42 @@ class Frontend:
         return body, request, jobs, footprint(request, jobs, body.repeated_bytes)
 
     async def _count_tokens(self, http: Request) -> Response:
-        def count(body: CountTokensBody, _: Limits) -> Response:
-            ids, hidden = self._planner.prompt_ids(body.to_request())
-            return JsonResponse({"input_tokens": len(ids) - hidden})
+        return await self._answer(http, CountTokensBody.parse, lambda body, _: self._count(body))
 
-        return await self._handle(http, CountTokensBody.parse, count)
+    async def _input_tokens(self, http: Request) -> Response:
+        head = {"object": "response.input_tokens"}
+        return await self._answer(http, ResponsesBody.parse, lambda body, _: head | self._count(body))
+
+    def _count(self, body: PromptBody) -> dict[str, Any]:
+        ids, hidden = self._planner.prompt_ids(body.to_request())
+        return {"input_tokens": len(ids) - hidden}
 
     async def _tokenize(self, http: Request) -> Response:
-        def answer(body: TokenizeTextBody | TokenizeChatBody, limits: Limits) -> Response:
-            return JsonResponse(tokenizing.tokenize(body, self._tokenizer, self._planner, limits))
+        def answer(body: TokenizeTextBody | TokenizeChatBody, limits: Limits) -> dict[str, Any]:
+            return tokenizing.tokenize(body, self._tokenizer, self._planner, limits)
 
-        return await self._handle(http, tokenizing.parse_tokenize, answer)
+        return await self._answer(http, tokenizing.parse_tokenize, answer)
 
     async def _detokenize(self, http: Request) -> Response:
-        def answer(body: DetokenizeBody, limits: Limits) -> Response:
-            return JsonResponse(tokenizing.detokenize(body, self._tokenizer, limits))
+        def answer(body: DetokenizeBody, limits: Limits) -> dict[str, Any]:
+            return tokenizing.detokenize(body, self._tokenizer, limits)
 
-        return await self._handle(http, DetokenizeBody.parse, answer)
+        return await self._answer(http, DetokenizeBody.parse, answer)
 
-    async def _handle(self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], T]) -> T:
-        """Reads and parses the body, and does `work` on it, off the event loop unless all that is quick."""
+    async def _answer(
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], dict[str, Any]]
+    ) -> Response:
+        response, headers = await self._handle(http, parse, lambda body, limits: JsonResponse(work(body, limits)))
+        response.headers.update(headers)
+        return response
+
+    async def _handle(
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], T]
+    ) -> tuple[T, dict[str, str]]:
+        """Reads and parses the body, and does `work` on it, off the event loop unless all that is quick.
+
+        It also returns the reply's headers, which name what was ignored.
+        """
         raw = await read_body(http, self._config.max_request_bytes)
         if self._config.enable_log_requests:
             text = raw[:_LOGGED_BYTES].decode(errors="replace")
@@ -165,18 +186,23 @@ class Frontend:
             except RecursionError:
                 raise InvalidRequestError("A schema or another value in the request is nested too deeply.") from None
 
-        return await self._lanes.plan(raw, parse, checked, partial(watching_client, http.scope, http.receive))
+        ignored = Ignored(strict=self._config.strict_requests)
+        watching = partial(watching_client, http.scope, http.receive)
+        result = await self._lanes.plan(
+            raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
+        )
+        return result, ignored.headers()
 
     async def _models(self, _: Request) -> Response:
-        """The one model, in a shape that OpenAI's and Anthropic's clients both read."""
-        name = self._config.model_name
-        page = {"has_more": False, "first_id": name, "last_id": name}
-        return JsonResponse({"object": "list", "data": [self._model_card()], **page})
+        """The model under each of its names, in a shape that OpenAI's and Anthropic's clients both read."""
+        names = [name for name in self._names if name != _ANY_NAME]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return JsonResponse({"object": "list", "data": list(map(self._model_card, names)), **page})
 
     async def _model(self, http: Request) -> Response:
-        """The model, by its name."""
-        self._check_model(http.path_params["name"])
-        return JsonResponse(self._model_card())
+        """The model, by one of its names."""
+        self._check_model(name := http.path_params["name"])
+        return JsonResponse(self._model_card(name))
 
     async def _openapi(self, _: Request) -> Response:
         """This description."""
@@ -186,11 +212,11 @@ class Frontend:
     def _description(self) -> bytes:
         return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, self._config.model_name)).body)
 
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         limits = self._router.membership.limits
         length = limits.max_model_len if limits else None
         return {
-            "id": self._config.model_name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvrelay",
@@ -204,8 +230,9 @@ class Frontend:
         }
 
     def _check_model(self, name: str) -> None:
-        if name != self._config.model_name:
+        if name not in self._names and _ANY_NAME not in self._names:
             raise ModelNotFoundError(
-                f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}.",
+                f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}. "
+                "--model-aliases gives it further names.",
                 param="model",
             )

@@ -1,6 +1,7 @@
-"""What the request bodies of every API share. A field works, is known not to matter, or is refused by name."""
+"""What the request bodies of every API share. A field works, is refused by name, or is ignored and named."""
 
 from abc import abstractmethod
+from functools import cache
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, model_validator
@@ -8,9 +9,11 @@ from pydantic_core import CoreSchema
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend import peer_fields
 from kvrelay.frontend.delivery import Encoder
+from kvrelay.frontend.ignored import is_strict, note_ignored, note_unknown
 from kvrelay.frontend.json_input import load_object
-from kvrelay.frontend.request import GenerationRequest
+from kvrelay.frontend.request import GenerationRequest, Job
 
 _MAX_FIELDS = 256  # Each unknown one is an error, and a great many errors take long to list.
 _MAX_REASON_CHARS = 500
@@ -34,10 +37,13 @@ def _is_whole(value: Any) -> bool:
 class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    # Fields that are not supported, with the values at which they ask for nothing.
+    path: ClassVar[str] = ""  # What precedes its fields' names in the list of those that were ignored.
+    # Fields that are refused, with the values at which they ask for nothing.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Fields that have no bearing on the reply.
     ignored: ClassVar[frozenset[str]] = frozenset()
+    # Fields of a reply, which come back with it and ask for nothing.
+    bookkeeping: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
@@ -46,11 +52,27 @@ class Fields(BaseModel):
             return data
         if len(data) > _MAX_FIELDS:
             raise ValueError(f"it has more than {_MAX_FIELDS} fields")
+        declared = _declared(cls)
         return {
             name: int(value) if _is_whole(value) else value
             for name, value in data.items()
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
+            if value is not None and (name in declared or cls._is_refused(name, value))
         }
+
+    @classmethod
+    def _is_refused(cls, name: str, value: Any) -> bool:
+        """Such a field is left in, so that its error has its whole path."""
+        if name in cls.bookkeeping:
+            return False
+        if name in cls.ignored:
+            note_ignored(cls.path + name)
+        elif name in cls.neutral:
+            return value not in cls.neutral[name]
+        elif is_strict():
+            return True
+        else:
+            note_unknown(cls.path + name)
+        return False
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -60,12 +82,30 @@ class Fields(BaseModel):
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         schema = handler(core_schema)
-        properties = handler.resolve_ref_schema(schema).setdefault("properties", {})
-        for name, values in cls.neutral.items():
-            properties.setdefault(name, {"enum": list(values), "description": "Other values are not supported."})
+        described = handler.resolve_ref_schema(schema)
+        described.pop("additionalProperties", None)
+        properties = described.setdefault("properties", {})
         for name in sorted(cls.ignored):
-            properties[name] = {"description": "Ignored."}
+            properties.setdefault(name, {"description": "Ignored."})
+        for name, values in cls.neutral.items():
+            if values:
+                properties.setdefault(name, {"enum": list(values), "description": "Other values are not supported."})
         return schema
+
+
+@cache
+def _declared(fields: type[Fields]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in fields.model_fields.items())
+
+
+class Replayed(Fields):
+    """A part of a conversation. Clients send back what any server or SDK gave them."""
+
+    ignored = frozenset({"cache_control", "prompt_cache_breakpoint"})
+    bookkeeping = frozenset({
+        "id", "index", "status", "type", "annotations", "citations", "logprobs", "caller", "created_by", "phase",
+        "parsed", "parsed_arguments", "parsed_output",
+    })  # fmt: skip
 
 
 class Body(Fields):
@@ -91,6 +131,11 @@ class Body(Fields):
 class PromptBody(Body):
     """A body that holds a prompt or a conversation."""
 
+    neutral = peer_fields.REFUSED
+    ignored = peer_fields.HINTS
+
+    add_special_tokens: bool | None = None
+
     @abstractmethod
     def to_request(self) -> GenerationRequest: ...
 
@@ -108,7 +153,9 @@ class GenerationBody(PromptBody):
         return param
 
     @abstractmethod
-    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> Encoder: ...
+    def encoder(
+        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+    ) -> Encoder: ...
 
 
 def _describe(error: ValidationError) -> InvalidRequestError:

@@ -1,17 +1,16 @@
 """From a conversation to a prompt, a constraint, and the rules for reading the reply."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend import enforcement, history, thinking
+from kvrelay.frontend import enforcement, history, media, thinking, tool_access
 from kvrelay.frontend.chat_prompt import PromptRenderer
 from kvrelay.frontend.chat_request import ChatRequest, text_of
-from kvrelay.frontend.constraints import Constraint, Grammar, Regex
+from kvrelay.frontend.constraints import Constraint
+from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, encode_reply, in_chat
 from kvrelay.frontend.extensions import Rendered
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
@@ -21,10 +20,10 @@ from kvrelay.frontend.reply import ReasoningLimit, ReplyRules
 
 
 @dataclass(frozen=True, slots=True)
-class ChatPlan:
-    prompt: Rendered
-    constraint: Constraint | None
+class ReplyPlan:
     rules: ReplyRules
+    constraint: Constraint | None = None
+    discouraged_id: int | None = None  # The token that begins a call, where the prompt has tools and none is allowed.
 
 
 class ChatPlanner:
@@ -35,10 +34,14 @@ class ChatPlanner:
         self._renderer = PromptRenderer(config, family, tokenizer)
         self._skipped_ids = lru_cache(self._specials_outside)
 
-    def plan(self, request: ChatRequest) -> ChatPlan:
+    def plan(self, request: ChatRequest) -> tuple[Rendered, ReplyPlan]:
         extension, parser = self._family.extension, self._family.reasoning
         sent_kwargs = set(request.template_kwargs)  # Those that the server derives are exempt from the guard.
         history.check_size(request.messages)
+        tool_access.check_tools(request)
+        messages = media.as_notes(request.messages, self._config.model_name)
+        ended = len(messages) - request.continue_final_message
+        request.messages = history.with_reasoning_separated(messages[:ended], parser) + messages[ended:]
         extension.preprocess(request, self._config)
         tools, tool_format = self._callable_tools(request)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
@@ -51,7 +54,8 @@ class ChatPlanner:
         enforced = enforcement.for_chat(self._family, request, tools, tool_format, state)
 
         exact = request.options.output_format is not None or request.forces_call
-        if exact and request.continue_final_message and text_of(request.messages[-1]):
+        continues = request.continue_final_message and bool(text_of(request.messages[-1]))
+        if exact and continues:
             raise InvalidRequestError(
                 "A message cannot be continued under a response format or a forced call, whose grammar starts afresh.",
                 param="continue_final_message",
@@ -70,12 +74,13 @@ class ChatPlanner:
                 call_markers=tool_format.markers if tool_format else (),
             )
             if request.thinking_budget is not None:
-                limit = ReasoningLimit(request.thinking_budget, self._tokenizer.encode(parser.end))
+                limit = ReasoningLimit(request.thinking_budget, encode_reply(self._tokenizer, parser.end))
         withholds = thinking.forces_content(kwargs) or not request.include_reasoning
         markers = (parser.markers if parser else ()) + (tool_format.markers if tool_format else ())
         rules = ReplyRules(
             # The client must get the very text that the grammar saw.
             skipped_ids=frozenset() if exact else self._skipped_ids(markers),
+            dummy_spaces=NO_DUMMY_SPACES if exact else in_chat(self._tokenizer, markers, continues=continues),
             splitter=splitter,
             separates_reasoning=separates,
             hides_reasoning=not request.include_reasoning,
@@ -89,23 +94,19 @@ class ChatPlanner:
             check=enforced.check,
             scores_content_only=True,
         )
-        return ChatPlan(prompt, enforced.constraint, rules)
+        return prompt, ReplyPlan(rules, enforced.constraint, self._opener_id if request.tools and not tools else None)
+
+    @cached_property
+    def _opener_id(self) -> int | None:
+        opener = getattr(self._family.tool_format, "trigger", None)
+        return next((i for i, text in self._tokenizer.vocabulary.added.items() if text == opener), None)
 
     def _callable_tools(self, request: ChatRequest) -> tuple[list[Tool], ToolFormat | None]:
         """The tools that the reply may call, and the format that it would call them in."""
         in_messages = self._family.extension.message_tools(request)
         if in_messages is None and any("tools" in message for message in request.messages):
             raise InvalidRequestError("This model does not take tools inside a message.", param="messages")
-        tools = _as_tools(request.tools + (in_messages or []), request.tool_grammars)
-        if request.tool_choice == "required" and not tools:
-            raise InvalidRequestError("tool_choice 'required' needs at least one tool.", param="tool_choice")
-        if request.tool_choice == "named":
-            tools = [tool for tool in tools[: len(request.tools)] if tool.name == request.named_tool]
-            if not tools:
-                raise InvalidRequestError(
-                    f"tool_choice names {request.named_tool[:100]!r}, which is not in tools.", param="tool_choice"
-                )
-        if not tools or request.tool_choice == "none":
+        if not (tools := tool_access.callable_tools(request, in_messages or [])):
             return [], None
         if request.forces_call:
             return tools, self._family.tool_format or PLAIN_JSON
@@ -116,12 +117,3 @@ class ChatPlanner:
         vocabulary = self._tokenizer.vocabulary
         texts = {i: vocabulary.bytes_of(i).decode(errors="replace") for i in vocabulary.special_ids}
         return frozenset(i for i, text in texts.items() if not any(text in marker for marker in markers))
-
-
-def _as_tools(definitions: Iterable[dict[str, Any]], grammars: Mapping[str, Regex | Grammar]) -> list[Tool]:
-    tools: dict[str, Tool] = {}
-    for function in (definition["function"] for definition in definitions):
-        if (name := function["name"]) in tools:
-            raise InvalidRequestError(f"The tool {name!r} is declared twice.", param="tools")
-        tools[name] = Tool(name, function.get("parameters"), function.get("strict") is True, grammars.get(name))
-    return list(tools.values())

@@ -1,19 +1,21 @@
 """A conversation as every chat API hands it over, and as serving extensions see and change it."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import Constraint, Grammar, Json, Regex
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 TOOL_NAME = r"^[A-Za-z0-9_.-]+$"
+CUSTOM_ARGUMENT = "input"  # To a model, a custom tool is a function of this one string.
 INSTRUCTORS = ("system", "developer")
 
 # In OpenAI's shape, with unset fields left out. `content` is a string, a list of text parts, or absent.
+# Until `media.as_notes` has run, a part may have a kind of media as its type.
 Message = dict[str, Any]
 ChoiceKind = Literal["none", "auto", "required", "named"]
 
@@ -53,6 +55,9 @@ class ChatRequest:
     options: Options = field(default_factory=Options)
 
     tools: list[dict[str, Any]] = field(default_factory=list)
+    deferred_tools: list[dict[str, Any]] = field(default_factory=list)  # Shown by the message that loads them.
+    hosted_tools: list[str] = field(default_factory=list)  # The types of those that only their provider can run.
+    allowed_tools: frozenset[str] | None = None  # The reply may call only these.
     tool_choice: ChoiceKind | None = None  # None: the client sent none.
     named_tool: str = ""
     parallel_tool_calls: bool = True
@@ -82,27 +87,22 @@ def text_of(message: Message, separator: str = "\n") -> str:
 
 
 def decode_arguments(messages: list[Message], *, lenient: bool) -> list[Message]:
-    """A copy in which each call's arguments are an object, as templates expect. `lenient` keeps other text as it is."""
+    """A copy in which each call's arguments are an object, as templates expect.
 
-    def decoded(call: dict[str, Any], param: str) -> dict[str, Any]:
+    Agents send back calls that the model botched or left unfinished. Their text becomes the one argument `arguments`,
+    or with `lenient` stays as it is.
+    """
+
+    def decoded(call: dict[str, Any]) -> dict[str, Any]:
         sent = arguments = call["function"].get("arguments")
         if isinstance(sent, str):
-            try:
+            with suppress(ValueError):
                 arguments = from_json(sent, allow_inf_nan=False) if sent.strip() else None
-            except ValueError:
-                arguments = sent
         if not isinstance(arguments, dict | None):
-            if not (lenient and isinstance(sent, str)):
-                name = call["function"]["name"][:100]
-                raise InvalidRequestError(f"{param}, of a call to {name!r}, is not a JSON object.", param=param)
-            arguments = sent
+            arguments = sent if lenient and isinstance(sent, str) else {"arguments": sent}
         return call | {"function": call["function"] | {"arguments": arguments or {}}}
 
-    copies = [dict(message) for message in messages]
-    for at, message in enumerate(copies):
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                decoded(call, f"messages[{at}].tool_calls[{index}].function.arguments")
-                for index, call in enumerate(calls)
-            ]
-    return copies
+    return [
+        message | ({"tool_calls": list(map(decoded, calls))} if (calls := message.get("tool_calls")) else {})
+        for message in messages
+    ]

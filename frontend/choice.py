@@ -42,7 +42,7 @@ class Choice:
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
         self._final_timing: Timing | None = None
-        self._detokenizer = Detokenizer(vocabulary, rules.skipped_ids)
+        self._detokenizer = Detokenizer(vocabulary, rules.skipped_ids, rules.dummy_spaces)
         self._parser = ReplyParser(rules, request.stop, keeps_stop=request.keeps_stop)
         self._answer = AnswerTokens() if rules.scores_content_only and job.params.logprobs is not None else None
         self._wants_no_tokens = request.max_tokens == 0
@@ -85,6 +85,7 @@ class Choice:
         delta.tokens.append(token)
         if token.id in params.stop_token_ids:
             return
+        token = self._detokenizer.as_shown(token)
         text, was_reasoning = self._detokenizer.push(token.id), parser.is_reasoning
         if self._answer and token.id not in self.job.rules.skipped_ids:
             self._answer.add(token, text)

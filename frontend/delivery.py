@@ -86,6 +86,7 @@ class GenerationResponse(Response):
         generation: Generation,
         encoder: Encoder,
         lanes: Lanes,
+        headers: dict[str, str],
         *,
         stream: bool,
         keep_alive_s: float,
@@ -96,6 +97,7 @@ class GenerationResponse(Response):
         self._generation = generation
         self._encoder = encoder
         self._lanes = lanes
+        self._more_headers = headers
         self._stream = stream
         self._keep_alive_s = keep_alive_s
         self._lists_tokens = lists_tokens
@@ -126,11 +128,14 @@ class GenerationResponse(Response):
                     if delta.finish:
                         hold.resize(hold.size + size_of_finished(choice))
         folded, usage = [choice for [choice] in choices], generation.usage()
-        return await self._encoded(folded, lambda: JsonResponse(self._encoder.whole(folded, usage)))
+        return await self._encoded(
+            folded, lambda: JsonResponse(self._encoder.whole(folded, usage), headers=self._more_headers)
+        )
 
     async def _send_stream(self, send: Send, writer: BodyWriter | None) -> None:
         encoder = self._encoder
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *((name.encode(), value.encode()) for name, value in self._more_headers.items())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeper = asyncio.create_task(self._keep_alive(send)) if self._keep_alive_s else None
         generation = self._generation
         try:

@@ -5,6 +5,8 @@ from itertools import groupby
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.chat_request import INSTRUCTORS, MAX_MESSAGES, MAX_TOOLS, Message, text_of
+from kvrelay.frontend.events import Delta
+from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
 
 # It ends with its last field and not with the line, since gateways join it to the prompt with anything or nothing.
 _BILLING = re.compile(r"\s*x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\s]*;?)*+\s*", re.IGNORECASE)
@@ -39,3 +41,26 @@ def with_results_beside_calls(messages: list[Message]) -> list[Message]:
         follows_calls = bool(ordered and ordered[-1].get("tool_calls"))
         ordered += sorted(run, key=lambda message: follows_calls and message["role"] != "tool")
     return ordered
+
+
+def with_reasoning_separated(messages: list[Message], parser: ReasoningParser | None) -> list[Message]:
+    """Splits a reply that was returned with its channels' markup, which a template would wrap in channels again."""
+    if parser is None or not (parser.splitter.always_runs and parser.other_markers):
+        return messages
+    return [_separated(message, parser) if message["role"] == "assistant" else message for message in messages]
+
+
+def _separated(message: Message, parser: ReasoningParser) -> Message:
+    text = text_of(message)
+    if not (text.lstrip().startswith(parser.markers) or text.endswith(parser.markers) or parser.end in text):
+        return message
+    # If the prompt opened the reasoning, its closer is the first marker.
+    inside = parser.end in text and not any(marker in text.partition(parser.end)[0] for marker in parser.markers)
+    splitter = parser.splitter(parser, ReasoningState(on=True, inside=inside), with_tools=False)
+    reply = Delta(0, [*splitter.push(text), *splitter.finish()], [])
+    reasoning = message.get("reasoning_content") or reply.reasoning
+    return (
+        message
+        | {"content": reply.text}
+        | dict.fromkeys(("reasoning_content", "reasoning") if reasoning else (), reasoning)
+    )

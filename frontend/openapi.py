@@ -9,7 +9,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
-from kvrelay.frontend.bodies import Body, GenerationBody
+from kvrelay.frontend.bodies import Body
 from kvrelay.frontend.edge import is_anthropic
 from kvrelay.frontend.monitoring.views import STAGES
 
@@ -55,6 +55,7 @@ _REPLIES: dict[str, Schema] = {
     "/v1/responses": _object(id=_TEXT, object={"const": "response"}, status=_TEXT, output=_list(_OBJECT), **_FIGURES),
     "/v1/messages": _object(id=_TEXT, type={"const": "message"}, content=_list(_OBJECT), **_FIGURES),
     "/v1/messages/count_tokens": _object(input_tokens=_INTEGER),
+    "/v1/responses/input_tokens": _object(object={"const": "response.input_tokens"}, input_tokens=_INTEGER),
     "/tokenize": _object(
         count=_INTEGER,
         max_model_len=_INTEGER,
@@ -126,6 +127,7 @@ _EXAMPLES: dict[str, dict[str, Schema]] = {
         },
     },
     "/v1/messages/count_tokens": {"plain": {"messages": _TURNS}},
+    "/v1/responses/input_tokens": {"plain": {"input": _QUESTION}},
     "/tokenize": {"text": {"prompt": _QUESTION, "return_token_strs": True}, "chat": {"messages": _TURNS}},
     "/detokenize": {"plain": {"tokens": [11, 12, 13]}},
 }
@@ -172,7 +174,7 @@ def _post(route: PostRoute, schemas: list[Schema]) -> Schema:
     examples = {name: {"value": value} for name, value in _EXAMPLES[route.path].items()}
     content = {"schema": {"oneOf": schemas} if schemas[1:] else schemas[0], "examples": examples}
     responses = _responses(route, _ERRORS | _BODY_ERRORS)
-    if issubclass(route.bodies[0], GenerationBody):
+    if "usage" in _REPLIES[route.path]["properties"]:
         responses["200"]["content"]["text/event-stream"] = {}
     return {
         "description": route.about,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
+from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, DummySpaces
 from kvrelay.frontend.events import Call, Part
 from kvrelay.frontend.parsing.reasoning import Splitter, Thought
 from kvrelay.frontend.parsing.scanner import StreamParser
@@ -26,6 +27,7 @@ class ReplyRules:
     """How a request's replies are read. Each choice makes its own parsers."""
 
     skipped_ids: Set[int] = frozenset()  # Special tokens that add no text.
+    dummy_spaces: DummySpaces = NO_DUMMY_SPACES
     splitter: Callable[[], Splitter] | None = None
     separates_reasoning: bool = True  # Otherwise it stays in the content, and the splitter only says where it is.
     hides_reasoning: bool = False

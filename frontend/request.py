@@ -2,7 +2,6 @@
 
 import secrets
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import msgspec
 
@@ -13,14 +12,17 @@ from kvrelay.core.hashing import BlockHash
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.core.wire import Limits, SamplingParams
 from kvrelay.frontend import enforcement
-from kvrelay.frontend.chat_planner import ChatPlanner
+from kvrelay.frontend.chat_planner import ChatPlanner, ReplyPlan
 from kvrelay.frontend.chat_request import ChatRequest, Options
-from kvrelay.frontend.constraints import Constraint
+from kvrelay.frontend.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.grammar import GrammarChecker
 from kvrelay.frontend.reply import ReplyRules
 
 MAX_CHOICES = 128
+NO_LIMIT = -1
+_RANDOM_SEED = -1
+_LOWEST_BIAS = -100.0
 _MAX_HELD_LOGPROBS = 2**23  # In a reply that is built whole. Each takes about 100 bytes.
 _MAX_BATCH_TOKENS = 2**22  # In all the prompts of a request that has several.
 _MAX_ECHOED_BYTES = 2**27
@@ -32,14 +34,17 @@ Prompt = ChatRequest | str | list[int]
 class GenerationRequest:
     prompts: list[Prompt]
     options: Options
-    max_tokens: int | None = None  # May be 0, to score or echo a prompt alone.
-    default_max_tokens: int | None = None  # Unlike `max_tokens`, it gives way to the context length.
+    max_tokens: int | None = None  # May be `NO_LIMIT`, or 0 to score or echo a prompt alone.
+    clamps_max_tokens: bool = False  # It is cut to the room in the context, and not refused.
+    default_max_tokens: int | None = None  # The API's. It gives way to the context length.
+    n_is_unset: bool = False  # The API has `n`, and the client left it out.
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
     keeps_stop: bool = False  # The stop string that ends a reply stays in it.
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # By default they go around a raw text, and not around a template's.
     return_token_ids: bool = False
     continuous_usage: bool = False  # Each chunk of a stream has the usage so far.
     echo: bool = False
@@ -60,6 +65,7 @@ class Job:
     rules: ReplyRules
     echoed: str | None = None  # The prompt's text, if the reply begins with it.
     names: list[BlockHash] = field(default_factory=list)  # Of the prompt's blocks, once known. Its choices share it.
+    fills_context: bool = False  # Its token limit is all the room that the context has.
 
 
 class JobPlanner:
@@ -69,10 +75,21 @@ class JobPlanner:
         self._tokenizer = tokenizer
         self._chats = ChatPlanner(config, family, tokenizer)
         self._grammars = GrammarChecker(tokenizer)
+        self._clamps = config.clamp_max_tokens
         self._simulated = config.engine == "sim"
-        self._defaults: dict[str, Any] = {"temperature": 1.0} | checkpoint.sampling_defaults
+        self._generation = checkpoint.generation
         named = [i for i, text in tokenizer.vocabulary.added.items() if text in family.extension.stop_tokens]
         self._eos_ids = [i for i in {*checkpoint.stop_token_ids, tokenizer.eos_token_id, *named} if i is not None]
+
+    def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
+        """With the checkpoint's stop strings, seed and number of choices, where the request has none."""
+        defaults = self._generation
+        if request.n_is_unset:
+            request.options.n = defaults.n
+        if not defaults.stop and defaults.seed is None:
+            return request
+        seed = defaults.seed if request.seed is None else request.seed
+        return replace(request, stop=request.stop or list(defaults.stop), seed=seed)
 
     def plan(self, request: GenerationRequest, limits: Limits) -> list[Job]:
         options = request.options
@@ -82,68 +99,73 @@ class JobPlanner:
             )
         jobs, tokens, echoed_bytes = [], 0, 0
         for index, prompt in enumerate(request.prompts):
-            ids, constraint, rules = self._prepare(prompt, request, limits)
-            params = self._params(request, constraint, len(ids), limits)
+            ids, reply = self._prepare(prompt, request, limits)
+            params = self._params(request, reply, len(ids), limits)
             # Every choice has a seed, so that any worker would continue it in the same way.
-            seed = secrets.randbits(64) if request.seed is None else request.seed
+            seed = secrets.randbits(64) if request.seed is None or request.seed == _RANDOM_SEED else request.seed
             seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
-            echoed = self._text_of(prompt, ids) if request.echo else None
+            echoed = None
+            if request.echo:
+                echoed = prompt if isinstance(prompt, str) else prompt_text(self._tokenizer, ids)
             tokens += len(ids)
             echoed_bytes += len(msgspec.json.encode(echoed)) * options.n if echoed else 0
             _check_totals(tokens if index else 0, echoed_bytes)
             names: list[BlockHash] = []
-            jobs += [Job(index, ids, own, rules, echoed, names) for own in seeded]
+            fills_context = len(ids) + params.max_tokens == limits.max_model_len
+            jobs += [Job(index, ids, own, reply.rules, echoed, names, fills_context) for own in seeded]
         _check_logprobs(request, jobs)
         return jobs
 
     def prompt_ids(self, request: GenerationRequest) -> tuple[list[int], int]:
-        """The first prompt's tokens, however many, and how many of them usage leaves out."""
-        prompt = request.prompts[0]
-        if not isinstance(prompt, ChatRequest):
-            return self._tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, 0
-        chat = self._chats.plan(prompt)
-        return chat.prompt.token_ids or self._tokenizer.encode(chat.prompt.text), chat.rules.hidden_prompt_tokens
+        """A conversation's tokens, however many, and how many of them usage leaves out."""
+        chat = request.prompts[0]
+        assert isinstance(chat, ChatRequest)
+        prompt, reply = self._chats.plan(chat)
+        ids = prompt.token_ids or self._tokenizer.encode(prompt.text)
+        return self._framed(ids, request), reply.rules.hidden_prompt_tokens
 
-    def _text_of(self, prompt: Prompt, ids: list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        return b"".join(map(self._tokenizer.vocabulary.bytes_of, ids)).decode(errors="replace")
+    def _framed(self, chat_ids: list[int], request: GenerationRequest) -> list[int]:
+        """A template writes its own special tokens, so the tokenizer's are added only if they are asked for."""
+        return self._tokenizer.with_special_tokens(chat_ids) if request.add_special_tokens else chat_ids
 
-    def _prepare(
-        self, prompt: Prompt, request: GenerationRequest, limits: Limits
-    ) -> tuple[list[int], Constraint | None, ReplyRules]:
+    def _prepare(self, prompt: Prompt, request: GenerationRequest, limits: Limits) -> tuple[list[int], ReplyPlan]:
         is_chat = isinstance(prompt, ChatRequest)
         if isinstance(prompt, ChatRequest):
             try:
                 with plain_token_limit(most := limits.max_model_len):
-                    chat = self._chats.plan(prompt)
+                    rendered, reply = self._chats.plan(prompt)
             except TooManyTokensError as error:
                 if error.unit == "tokens":
                     raise _prompt_too_long(f"at least {most}", most, request.prompt_field) from None
                 raise
-            prompt, constraint, rules = chat.prompt.token_ids or chat.prompt.text, chat.constraint, chat.rules
+            prompt = rendered.token_ids or rendered.text
         elif output := request.options.output_format:
             enforced = enforcement.for_text(output)
-            constraint, rules = enforced.constraint, ReplyRules(check=enforced.check)
+            reply = ReplyPlan(ReplyRules(check=enforced.check), enforced.constraint)
         else:
-            constraint, rules = None, ReplyRules(self._tokenizer.vocabulary.special_ids)
+            reply = ReplyPlan(ReplyRules(self._tokenizer.vocabulary.special_ids))
         if not request.skip_special_tokens:
-            rules = replace(rules, skipped_ids=frozenset())
-        return self._tokenize(prompt, request, limits, is_chat=is_chat), constraint, rules
+            reply = replace(reply, rules=replace(reply.rules, skipped_ids=frozenset()))
+        return self._tokenize(prompt, request, limits, is_chat=is_chat), reply
 
     def _params(
-        self, request: GenerationRequest, constraint: Constraint | None, prompt_tokens: int, limits: Limits
+        self, request: GenerationRequest, reply: ReplyPlan, prompt_tokens: int, limits: Limits
     ) -> SamplingParams:
-        sampling = self._defaults | request.options.sampling
+        sampling, defaults = request.options.sampling, self._generation
         _check_ids(request.stop_token_ids, limits, "stop_token_ids")
-        _check_ids(list(sampling.get("logit_bias", ())), limits, "logit_bias")
-        sampling["top_k"] = min(max(sampling.get("top_k", 0), 0), limits.vocab_size)
+        for name in ("logit_bias", "allowed_token_ids"):
+            _check_ids(list(sampling.get(name, ())), limits, name)
         eos_ids = [] if request.ignore_eos else [i for i in self._eos_ids if 0 <= i < limits.vocab_size]
-        params = SamplingParams(
-            _output_limit(prompt_tokens, request, limits.max_model_len),
-            stop_token_ids=frozenset(eos_ids + request.stop_token_ids),
-            **sampling,
+        stop_ids = request.stop_token_ids or [i for i in defaults.stop_token_ids if i < limits.vocab_size]
+        params = defaults.sampling_params(
+            sampling,
+            self._output_limit(prompt_tokens, request, limits.max_model_len),
+            frozenset(eos_ids + stop_ids),
+            prompt_tokens=prompt_tokens,
+            vocab_size=limits.vocab_size,
         )
+        if reply.discouraged_id is not None and reply.discouraged_id < limits.vocab_size:
+            params.logit_bias = {reply.discouraged_id: _LOWEST_BIAS} | params.logit_bias
         params.score_prompt = request.echo and params.logprobs is not None
         if params.min_tokens > params.max_tokens:
             raise InvalidRequestError(
@@ -153,13 +175,32 @@ class JobPlanner:
         if params.min_tokens and len(params.stop_token_ids) >= limits.vocab_size:
             raise InvalidRequestError("stop_token_ids leaves no token to meet min_tokens with.", param="stop_token_ids")
         params.max_tokens = max(params.max_tokens, 1)  # A worker's request ends with a token. It is dropped later.
-        if constraint is not None:
-            params.grammar = self._grammars.compile(constraint, _constraint_field(request))
+        if reply.constraint is not None:
+            params.grammar = self._grammars.compile(reply.constraint, _constraint_field(request))
         if request.sim_output is not None:
             if not self._simulated:
                 raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")
-            params.sim_output = (self._tokenizer.encode(request.sim_output) + eos_ids[:1])[: params.max_tokens + 1]
+            script = encode_reply(self._tokenizer, request.sim_output, reply.rules.dummy_spaces)
+            params.sim_output = (script + eos_ids[:1])[: params.max_tokens + 1]
         return params
+
+    def _output_limit(self, prompt_tokens: int, request: GenerationRequest, max_model_len: int) -> int:
+        room = max_model_len - prompt_tokens
+        if request.max_tokens is None:
+            default = self._generation.max_tokens(prompt_tokens) or request.default_max_tokens or room
+            wanted = max(default, request.options.sampling.get("min_tokens", 0))
+            return int(min(room, wanted))
+        if request.max_tokens == NO_LIMIT:
+            return room
+        if request.max_tokens > room and not (self._clamps or request.clamps_max_tokens):
+            name = request.max_tokens_field
+            raise ContextLengthError(
+                f"This model's maximum context length is {max_model_len} tokens, and the request needs "
+                f"{prompt_tokens + request.max_tokens}: {prompt_tokens} in the prompt and {request.max_tokens} "
+                f"for {name}. Shorten the prompt, or lower {name} to {room}.",
+                param=name,
+            )
+        return min(request.max_tokens, room)
 
     def _tokenize(
         self, prompt: str | list[int], request: GenerationRequest, limits: Limits, *, is_chat: bool
@@ -168,15 +209,19 @@ class JobPlanner:
         if isinstance(prompt, str):
             most = limits.max_model_len
             try:
-                if is_chat:  # A template writes its own special tokens.
+                if is_chat:
                     prompt = self._tokenizer.encode_chat(prompt, request.cache_salt, most)
                 else:
-                    prompt = self._tokenizer.encode(prompt, add_special_tokens=True, limit=most)
+                    prompt = self._tokenizer.encode(
+                        prompt, add_special_tokens=request.add_special_tokens is not False, limit=most
+                    )
             except TooManyTokensError as error:
                 error.param = param
                 if error.unit == "tokens" or len(prompt) >= most * self._tokenizer.max_token_chars:
                     raise _prompt_too_long(f"at least {most}", most, param) from None
                 raise
+        if is_chat:
+            prompt = self._framed(prompt, request)
         if not prompt:
             raise InvalidRequestError("The prompt is empty.", param=param)
         if len(prompt) >= limits.max_model_len:
@@ -197,22 +242,6 @@ def _prompt_too_long(tokens: str, max_model_len: int, param: str) -> ContextLeng
         "which leaves no room for a reply. Shorten the prompt.",
         param=param,
     )
-
-
-def _output_limit(prompt_tokens: int, request: GenerationRequest, max_model_len: int) -> int:
-    room = max_model_len - prompt_tokens
-    if request.max_tokens is None:
-        wanted = max(request.default_max_tokens or room, request.options.sampling.get("min_tokens", 0))
-        return int(min(room, wanted))
-    if request.max_tokens > room:
-        name = request.max_tokens_field
-        raise ContextLengthError(
-            f"This model's maximum context length is {max_model_len} tokens, and the request needs "
-            f"{prompt_tokens + request.max_tokens}: {prompt_tokens} in the prompt and {request.max_tokens} "
-            f"for {name}. Shorten the prompt, or lower {name} to {room}.",
-            param=name,
-        )
-    return request.max_tokens
 
 
 def _check_totals(batch_tokens: int, echoed_bytes: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.chat_request import ChatRequest
+from kvrelay.frontend.ignored import note_unknown
 from kvrelay.frontend.parsing.reasoning import Gate, ReasoningParser, ReasoningState
 
 logger = logging.getLogger(__name__)
@@ -92,8 +93,8 @@ def thinking_type(thinking: bool | dict[str, Any], also_allowed: Set[str] = froz
     """What the top-level `thinking` field asks for."""
     if isinstance(thinking, bool):
         return "enabled" if thinking else "disabled"
-    if unknown := sorted(thinking.keys() - {"type"} - also_allowed):
-        raise InvalidRequestError(f"thinking.{unknown[0][:100]} is not supported.", param="thinking")
+    for name in sorted(thinking.keys() - {"type"} - also_allowed):
+        note_unknown(f"thinking.{name}")
     if (decision := _DECISIONS.get(str(thinking.get("type")))) is None:
         raise InvalidRequestError("thinking.type must be enabled, disabled or adaptive.", param="thinking")
     return decision

@@ -3,28 +3,42 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from kvrelay.frontend.bodies import Fields
+from kvrelay.frontend.anthropic.tools import Tool
+from kvrelay.frontend.bodies import Fields, Replayed
 from kvrelay.frontend.chat_request import MAX_MESSAGES
+from kvrelay.frontend.ignored import note_ignored
+from kvrelay.frontend.media import stand_in
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 # What only the provider can read, and the work of tools that it ran. Their results' types end in `_tool_result`.
 _LEFT_OUT = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback")
+_BLOCKS = (
+    "text", "image", "document", "search_result", "compaction", "thinking", "tool_use", "tool_result", "tool_addition",
+    "tool_removal",
+)  # fmt: skip
+_PATH = "messages[].content[]."
 _MAX_BLOCKS = Field(max_length=MAX_MESSAGES, fail_fast=True)
 
 
 def _only(*kinds: str) -> Callable[[Any], Any]:
+    """Any other block is left out, or becomes a note."""
+
     def check(block: Any) -> Any:
         kind = block.get("type") if isinstance(block, dict) else None
         if not isinstance(kind, str):
             raise ValueError("it must be an object with a type")
         if kind in _LEFT_OUT or kind.endswith("_tool_result"):
+            note_ignored(_PATH + kind)
             return {"type": "text"}
-        if kind not in kinds:
-            raise ValueError(f"blocks of type {kind[:50]!r} are not supported here, only {', '.join(kinds)}")
-        return block
+        source = block.get("source")
+        is_file = kind == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")
+        if kind in kinds and kind != "image" and not is_file:
+            return block
+        part = stand_in(kind, _PATH)
+        return part if part["type"] in kinds else part | {"type": "text"}
 
     return check
 
@@ -33,14 +47,19 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class _Replayed(Fields):
-    """Cache markers, citations and an SDK's bookkeeping come back on blocks, and no model would read them."""
-
-    model_config = ConfigDict(extra="ignore")
+class _Replayed(Replayed):
+    path = _PATH
 
 
 class Text(_Replayed):
     type: Literal["text"]
+    text: str = ""
+
+
+class Image(_Replayed):
+    """Stands in for one, with its note."""
+
+    type: Literal["image"]
     text: str = ""
 
 
@@ -49,38 +68,32 @@ TextContent = Annotated[_Texts, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_sc
 
 
 class _Source(_Replayed):
+    bookkeeping = frozenset({"media_type"})
+
     type: Literal["text", "content"]
     data: str = ""
     content: TextContent = []
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_files(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") in ("base64", "url", "file"):
-            raise ValueError("only plain-text documents are supported, not PDFs, URLs or files")
-        return data
+
+class _Citable(_Replayed):
+    """A reply never has citations."""
+
+    ignored = Replayed.ignored | {"citations"}
+    bookkeeping = Replayed.bookkeeping - ignored
 
 
-class _Citations(Fields):
-    """A reply never has citations, so asking for them is refused."""
-
-    neutral = {"enabled": (False,)}
-
-
-class Document(_Replayed):
+class Document(_Citable):
     type: Literal["document"]
     source: _Source
     title: str = ""
     context: str = ""
-    citations: _Citations | None = None
 
 
-class SearchResult(_Replayed):
+class SearchResult(_Citable):
     type: Literal["search_result"]
     source: str = ""
     title: str = ""
     content: TextContent = []
-    citations: _Citations | None = None
 
 
 class ToolReference(_Replayed):
@@ -102,8 +115,20 @@ class Thinking(_Replayed):
 class ToolUse(_Replayed):
     type: Literal["tool_use"]
     id: str | None = None
-    name: str
-    input: dict[str, Any] = {}
+    name: str = ""
+    input: Any = {}
+
+
+class _ChangedTool(_Replayed):
+    """By its name, or with its definition."""
+
+    name: str = ""
+    definition: Tool | None = None
+
+
+class ToolChange(_Replayed):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _ChangedTool
 
 
 _ResultBlocks = list[
@@ -122,26 +147,28 @@ class ToolResult(_Replayed):
         _ResultBlocks, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_schema_input_type=str | _ResultBlocks)
     ] = []
     is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
+    status: str = "completed"
 
 
-Block = Text | Document | SearchResult | Compaction | Thinking | ToolUse | ToolResult
+Block = Text | Image | ToolChange | Document | SearchResult | Compaction | Thinking | ToolUse | ToolResult
 _Blocks = list[
     Annotated[
         Block,
         Field(discriminator="type"),
-        BeforeValidator(
-            _only("text", "document", "search_result", "compaction", "thinking", "tool_use", "tool_result")
-        ),
+        BeforeValidator(_only(*_BLOCKS)),
     ]
 ]
 
 
 class _TurnConfig(Fields):
+    path = "messages[].output_config."
+
     effort: Effort | None = None
 
 
-class Turn(_Replayed):
+class Turn(Replayed):
+    path = "messages[]."
+
     role: Literal["user", "assistant", "system", "developer"]
     content: Annotated[_Blocks, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_schema_input_type=str | _Blocks)] = []
     clear_at: Literal["next_user_message", "never"] = "never"

@@ -118,7 +118,7 @@ class MessagesEncoder:
         if self._finish.reason == "tool_calls":
             reason = "tool_use"
         elif self._finish.reason == "length":
-            reason = "max_tokens" if usage.completion_tokens >= self._max_tokens else "model_context_window_exceeded"
+            reason = "max_tokens" if usage.completion_tokens == self._max_tokens else "model_context_window_exceeded"
         else:
             sequence = self._finish.stop_string
             reason = "stop_sequence" if sequence else "end_turn"
@@ -144,9 +144,10 @@ def _assemble(events: Iterator[Event]) -> list[dict[str, Any]]:
 def _input(arguments: str) -> Any:
     """Of a call that was cut off, the values that had ended, which is what the SDKs make of its stream."""
     try:
-        return from_json(arguments, allow_partial=True)
+        values = from_json(arguments, allow_partial=True)
     except ValueError:
         return {}
+    return values if isinstance(values, dict) else {}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -10,46 +10,57 @@ from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.anthropic.blocks import Effort, TextContent, Turn
 from kvrelay.frontend.anthropic.conversation import to_messages
 from kvrelay.frontend.anthropic.encoder import MessagesEncoder
-from kvrelay.frontend.anthropic.tools import Tool, ToolChoice
+from kvrelay.frontend.anthropic.tools import Tool, ToolChoice, Toolset
 from kvrelay.frontend.bodies import Fields, GenerationBody, PromptBody
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Message, Options, OutputFormat
-from kvrelay.frontend.request import GenerationRequest
-from kvrelay.frontend.sampling_fields import MAX_STOPS, SamplingFields, StopString
+from kvrelay.frontend.format_fields import FormatFields
+from kvrelay.frontend.reasoning_fields import ReasoningFields
+from kvrelay.frontend.request import NO_LIMIT, GenerationRequest, Job
+from kvrelay.frontend.sampling_fields import MAX_STOPS, SamplingFields, StopString, TokenLimit
 
 
 class _Thinking(Fields):
+    path = "thinking."
     ignored = frozenset({"block_binding"})
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: int | None = Field(default=None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=NO_LIMIT)
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
     @property
     def effort(self) -> Effort | None:
-        """The budget as a level, which is the only form of it that open models are trained on."""
-        if self.budget_tokens is None:
+        """The budget as a level, for the models that are trained on levels."""
+        if self.budget_tokens is None or self.budget_tokens == NO_LIMIT:
             return None
         return "low" if self.budget_tokens < 4096 else "medium" if self.budget_tokens < 16384 else "high"
 
 
 class _Format(Fields):
+    path = "output_config.format."
+
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
+    def given_as(self, param: str) -> OutputFormat:
+        return OutputFormat("json_schema", self.json_schema, param=param)
+
 
 class _OutputConfig(Fields):
+    path = "output_config."
+    neutral = {"task_budget": ()}
+
     effort: Effort | None = None
     format: _Format | None = None
 
 
-class _PromptFields(PromptBody):
+class _PromptFields(PromptBody, FormatFields, ReasoningFields):
     """All that shapes the prompt, so that counting and generating cannot differ."""
 
-    ignored = frozenset({
-        "metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo", "diagnostics",
-        "billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes", "betas",
+    ignored = PromptBody.ignored | {
+        "speed", "inference_geo", "diagnostics", "billing_policy", "fallbacks", "fallback_credit_token",
+        "server_timeout_minutes", "betas", "user_profile_id", "workspace_id",
         "mcp_servers", "container",  # They serve hosted tools.
-    })  # fmt: skip
+    }  # fmt: skip
 
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: TextContent = []
@@ -62,7 +73,7 @@ class _PromptFields(PromptBody):
 
     @property
     def is_quick_to_plan(self) -> bool:
-        return not (self.tools or self.output_config.format or self.output_format)
+        return not (self.tools or self.output_config.format or self.output_format or self._has_format)
 
     def _request(self, options: Options) -> GenerationRequest:
         if sent := self.chat_template_kwargs.keys() & {"add_generation_prompt", "continue_final_message"}:
@@ -70,14 +81,15 @@ class _PromptFields(PromptBody):
                 f"chat_template_kwargs may not set {min(sent)}. End the messages with the assistant's to continue it.",
                 param="chat_template_kwargs",
             )
-        options.output_format = self._output_format()
-        messages, choice, thinking = to_messages(self.system, self.messages), self.tool_choice, self.thinking
+        own = {"output_format": self.output_format, "output_config.format": self.output_config.format}
+        options.output_format = self._output_format(*(given.given_as(name) for name, given in own.items() if given))
+        tools, choice, thinking = Toolset(self.tools), self.tool_choice, self.thinking
+        messages = to_messages(self.system, self.messages, tools)
         continues = _ends_in_prefill(messages)
         efforts = (turn.output_config.effort for turn in reversed(self.messages) if turn.output_config)
         chat = ChatRequest(
             messages,
             options,
-            tools=[tool.definition() for tool in self.tools if tool.is_callable],
             tool_choice=choice.kind(self.tools) if choice else None,
             named_tool=choice.name if choice else "",
             parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
@@ -87,17 +99,12 @@ class _PromptFields(PromptBody):
             reasoning_effort=next(filter(None, efforts), self.output_config.effort),
             nearest_thinking=True,
         )
+        tools.set_on(chat)
+        self._set_reasoning(chat, thinking.budget_tokens if thinking else None)
         if thinking:
             chat.thinking = {"type": "disabled" if thinking.type == "between_tools" else thinking.type}
             chat.reasoning_effort = chat.reasoning_effort or thinking.effort
-        return GenerationRequest([chat], options, prompt_field="messages")
-
-    def _output_format(self) -> OutputFormat | None:
-        if self.output_config.format and self.output_format:
-            raise InvalidRequestError("Set only one of output_config.format and output_format.", param="output_format")
-        given = self.output_config.format or self.output_format
-        param = "output_format" if self.output_format else "output_config.format"
-        return OutputFormat("json_schema", given.json_schema, param=param) if given else None
+        return GenerationRequest([chat], options, add_special_tokens=self.add_special_tokens, prompt_field="messages")
 
 
 class CountTokensBody(_PromptFields):
@@ -109,30 +116,31 @@ class CountTokensBody(_PromptFields):
 
 
 class MessagesBody(_PromptFields, GenerationBody, SamplingFields):
-    max_tokens: int = Field(ge=1)
+    max_tokens: TokenLimit
     stop_sequences: list[StopString] = Field(default=[], max_length=MAX_STOPS)
 
     def to_request(self) -> GenerationRequest:
-        if (self.min_tokens or 0) > self.max_tokens:
+        if NO_LIMIT < self.max_tokens < (self.min_tokens or 0):
             raise InvalidRequestError("min_tokens is more than max_tokens.", param="min_tokens")
         return replace(
             self._request(Options(self._sampling(), stream=self.stream)),
-            default_max_tokens=self.max_tokens,  # Agents ask for more than many models' whole context.
+            max_tokens=self.max_tokens,
+            clamps_max_tokens=True,  # Agents ask for more than many models' whole context.
             stop=[stop for stop in self.stop_sequences if stop],
             **self._request_fields(),
         )
 
-    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> MessagesEncoder:
+    def encoder(
+        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+    ) -> MessagesEncoder:
         hides_thinking = self.thinking is not None and self.thinking.display == "omitted"
         return MessagesEncoder(reply_id, model, self.max_tokens, hides_thinking=hides_thinking)
 
 
 def _ends_in_prefill(messages: list[Message]) -> bool:
     """Removes a final assistant turn that has nothing to continue."""
-    if not messages or messages[-1]["role"] != "assistant":
+    if not messages or messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls"):
         return False
-    if messages[-1].get("tool_calls"):
-        raise InvalidRequestError("The last message has a tool_use, and no tool_result follows it.", param="messages")
     if not messages[-1]["content"]:
         messages.pop()
         return False

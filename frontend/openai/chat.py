@@ -1,36 +1,47 @@
 """POST /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, cast
 
 from pydantic import Field, PlainValidator
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.vocabulary import Vocabulary
+from kvrelay.frontend.bodies import Fields
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.encoder import OpenAIEncoder, logprob_entries
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.openai.messages import Message, ToolDefinition
-from kvrelay.frontend.openai.tool_choice import ToolChoice, choose_tools
+from kvrelay.frontend.openai.tool_choice import ToolChoice, set_tools
 from kvrelay.frontend.parsing.reasoning import Thought
-from kvrelay.frontend.request import GenerationRequest
+from kvrelay.frontend.reasoning_fields import Effort, ReasoningFields
+from kvrelay.frontend.request import NO_LIMIT, GenerationRequest, Job
 
 
 def _thinking(value: Any) -> bool | dict[str, Any]:
     if not isinstance(value, bool | dict):
         raise ValueError("it must be a boolean or an object")
+    budget = value.get("budget_tokens") if isinstance(value, dict) else None
+    if budget is not None and (type(budget) is not int or budget < NO_LIMIT):
+        raise ValueError("its budget_tokens must be a number of tokens")
     return value if isinstance(value, bool) else {key: item for key, item in value.items() if item is not None}
 
 
-class ChatBody(OpenAIBody):
-    neutral = {"modalities": (["text"],), "verbosity": ("medium",), "functions": ([],)}
-    ignored = OpenAIBody.ignored | {
-        "store", "prediction", "prompt_cache_retention", "prompt_cache_options", "cache_control", "context_management",
-    }  # fmt: skip
+class _Reasoning(Fields):
+    """OpenRouter's form, which SGLang takes too."""
 
+    path = "reasoning."
+    ignored = frozenset({"summary"})
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    exclude: bool = False
+    max_tokens: int | None = Field(default=None, ge=NO_LIMIT)
+
+
+class ChatBody(OpenAIBody, ReasoningFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
@@ -38,7 +49,7 @@ class ChatBody(OpenAIBody):
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
 
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning: _Reasoning | None = None
     thinking: Annotated[
         bool | dict[str, Any] | None, PlainValidator(_thinking, json_schema_input_type=bool | dict[str, Any] | None)
     ] = None
@@ -58,8 +69,9 @@ class ChatBody(OpenAIBody):
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        is_prefix = any(last.prefix or last.partial for last in self.messages[-1:])
         kwargs = dict(self.chat_template_kwargs)
-        continues = kwargs.pop("continue_final_message", self.continue_final_message)
+        continues = kwargs.pop("continue_final_message", self.continue_final_message or is_prefix)
         opens_turn = kwargs.pop("add_generation_prompt", self.add_generation_prompt)
         if not (isinstance(continues, bool) and isinstance(opens_turn, bool | None)):
             raise InvalidRequestError(
@@ -69,32 +81,31 @@ class ChatBody(OpenAIBody):
             raise InvalidRequestError(
                 "continue_final_message and add_generation_prompt cannot both be true.", param="add_generation_prompt"
             )
-        request = self._request(
-            [],
-            self.top_logprobs if self.logprobs else None,
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            max_tokens_field="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
-            prompt_field="messages",
-        )
-        tools, choice, named_tool = choose_tools(cast("list[dict[str, Any]]", self.tools), self.tool_choice)
+        request = self._request([], self.top_logprobs if self.logprobs else None, prompt_field="messages")
+        thinking = self.thinking.copy() if isinstance(self.thinking, dict) else self.thinking
+        budget = thinking.pop("budget_tokens", None) if isinstance(thinking, dict) else None
         chat = ChatRequest(
             [message.to_dict() for message in self.messages],
             request.options,
-            tools=tools,
-            tool_choice=choice,
-            named_tool=named_tool,
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=kwargs,
             template=self.chat_template,
             add_generation_prompt=opens_turn is not False and not continues,
             continue_final_message=continues,
-            reasoning_effort=self.reasoning_effort,
-            thinking=self.thinking,
+            thinking=thinking,
             separate_reasoning=self.separate_reasoning,
         )
+        set_tools(chat, cast("list[dict[str, Any]]", self.tools), self.tool_choice)
+        if reasoning := self.reasoning:
+            chat.thinking = reasoning.enabled if thinking is None else thinking
+            chat.reasoning_effort, chat.include_reasoning = reasoning.effort, not reasoning.exclude
+            budget = reasoning.max_tokens if budget is None else budget
+        self._set_reasoning(chat, budget)
         return replace(request, prompts=[chat])
 
-    def encoder(self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary) -> "ChatEncoder":
+    def encoder(
+        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+    ) -> "ChatEncoder":
         return ChatEncoder(request, reply_id, model, vocabulary)
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.openai.completion_encoder import CompletionEncoder
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS, OpenAIBody
-from kvrelay.frontend.request import GenerationRequest
+from kvrelay.frontend.request import NO_LIMIT, GenerationRequest, Job
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
@@ -26,12 +26,13 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(OpenAIBody):
-    neutral = {"best_of": (1,), "suffix": ("",)}
+    # No template is applied.
+    ignored = OpenAIBody.ignored | {"chat_template_kwargs", "enable_thinking", "thinking", "reasoning_effort"}
 
     prompt: Annotated[
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt])
     ]
-    max_tokens: int | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=NO_LIMIT)
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
@@ -39,12 +40,11 @@ class CompletionBody(OpenAIBody):
         return self._request(
             list(self.prompt),
             self.logprobs,
-            max_tokens=self.max_tokens,
             default_max_tokens=_DEFAULT_MAX_TOKENS,
             echo=self.echo,
         )
 
     def encoder(
-        self, request: GenerationRequest, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> CompletionEncoder:
         return CompletionEncoder(request, reply_id, model, vocabulary)

@@ -10,6 +10,7 @@ from kvrelay.core.cancellation import stop_if_cancelled
 from kvrelay.core.errors import RequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.core.wire import Token
+from kvrelay.frontend.dummy_spaces import shown_bytes
 from kvrelay.frontend.events import Call, Delta, Usage
 from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.request import GenerationRequest
@@ -110,9 +111,6 @@ class OpenAIEncoder(ABC):
             fields.setdefault("usage", self._running_usage and _usage(self._running_usage))
         return self._chunk_start + msgspec.json.encode(fields)[1:] + b"\n\n"
 
-    def _token_text(self, token_id: int) -> str:
-        return token_text(self._vocabulary.bytes_of(token_id))
-
 
 def token_text(data: bytes) -> str:
     try:
@@ -129,11 +127,13 @@ def finite(logprob: float | None) -> float:
 def logprob_entries(tokens: list[Token], vocabulary: Vocabulary) -> list[dict[str, Any]]:
     """As chat and Responses list them."""
 
-    def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
-        data = vocabulary.bytes_of(token_id)
+    def entry(token: Token, token_id: int, logprob: float | None) -> dict[str, Any]:
+        data = shown_bytes(vocabulary, token, token_id)
         return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
 
-    return [entry(it.id, it.logprob) | {"top_logprobs": [entry(*top) for top in it.top_logprobs]} for it in tokens]
+    return [
+        entry(it, it.id, it.logprob) | {"top_logprobs": [entry(it, *top) for top in it.top_logprobs]} for it in tokens
+    ]
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

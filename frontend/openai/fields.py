@@ -1,4 +1,4 @@
-"""The request fields that chat and text completions share. A field works, or is refused by name."""
+"""The request fields that chat and text completions share."""
 
 from typing import Annotated, Any
 
@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field
 
 from kvrelay.frontend.bodies import Fields, GenerationBody
 from kvrelay.frontend.chat_request import Options
-from kvrelay.frontend.openai.output_format import parse_output_format
+from kvrelay.frontend.format_fields import FormatFields
 from kvrelay.frontend.request import MAX_CHOICES, GenerationRequest, Prompt
-from kvrelay.frontend.sampling_fields import MAX_STOPS, SamplingFields, StopString
+from kvrelay.frontend.sampling_fields import MAX_STOPS, SamplingFields, StopString, TokenLimit
 
 MAX_LOGPROBS = 20
 
@@ -18,49 +18,49 @@ def _as_list(value: Any) -> Any:
 
 
 class StreamOptions(Fields):
-    neutral = {"continuous_usage_stats": (False,)}
+    path = "stream_options."
+    neutral = {"include_internal_content": (False,)}
     ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class OpenAIBody(GenerationBody, SamplingFields):
-    ignored = frozenset({"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"})
-
+class OpenAIBody(GenerationBody, SamplingFields, FormatFields):
     stream_options: StreamOptions | None = None
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        default=None, max_length=4096
-    )
     stop: Annotated[
         list[StopString],
         Field(max_length=MAX_STOPS),
         BeforeValidator(_as_list, json_schema_input_type=StopString | list[StopString]),
     ] = []
     return_token_ids: bool = False
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
 
     @property
     def is_quick_to_plan(self) -> bool:
-        return not (self.response_format or self.structured_outputs)
+        return not self._has_format
 
     def _request(self, prompts: list[Prompt], logprobs: int | None, **particular: Any) -> GenerationRequest:
+        streaming = self.stream_options
         options = Options(
-            self._sampling("presence_penalty", "frequency_penalty", "logit_bias") | {"logprobs": logprobs},
+            self._sampling() | {"logprobs": logprobs},
             self.n,
-            parse_output_format(self.response_format, self.structured_outputs),
+            self._output_format(),
             self.stream,
-            self.stream_options.include_usage if self.stream_options else None,
+            streaming.include_usage or streaming.continuous_usage_stats if streaming else None,
         )
         return GenerationRequest(
             prompts,
             options,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens_field="max_completion_tokens" if self.max_completion_tokens else "max_tokens",
+            n_is_unset="n" not in self.model_fields_set,
             stop=[stop for stop in self.stop if stop],
+            add_special_tokens=self.add_special_tokens,
             return_token_ids=self.return_token_ids,
+            continuous_usage=streaming is not None and streaming.continuous_usage_stats,
             **self._request_fields(),
             **particular,
         )

@@ -2,11 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, WrapValidator, model_validator
+from pydantic import BaseModel, Field, PlainValidator, WrapValidator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from kvrelay.frontend.bodies import Fields
-from kvrelay.frontend.chat_request import TOOL_NAME
+from kvrelay.frontend.bodies import Fields, Replayed
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME
+from kvrelay.frontend.media import stand_in
+from kvrelay.frontend.openai.parts import read_part, without_reasoning
 
 # The beginnings of the types of tools that a provider runs itself.
 _HOSTED_TOOLS = (
@@ -14,6 +16,7 @@ _HOSTED_TOOLS = (
     "mcp", "tool_search", "browser_search", "builtin_function",
 )  # fmt: skip
 _TOOL_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint", "defer_loading", "eager_input_streaming"})
+_KEPT = ("role", "content", "name", "tool_call_id", "tool", "tools")  # As they were sent.
 
 
 class _TextPart(BaseModel):
@@ -23,47 +26,49 @@ class _TextPart(BaseModel):
     text: str
 
 
-def _text_content(content: Any) -> str | list[dict[str, str]]:
+def _content(content: Any) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise ValueError("it must be a string or a list of parts")
-    parts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise ValueError(f"only parts of type 'text' are supported, not {str(kind)[:50]!r}")
-        if not isinstance(text := part.get(kind), str | None):
-            raise ValueError(f"a {kind} part needs a string under {kind!r}")
-        if text:
-            parts.append({"type": "text", "text": text})
-    return parts or ""
+    return [part for part in (read_part(part, "messages[].content[].") for part in content) if part["text"]]
 
 
-class _Replayed(Fields):
-    """Clients send back what a provider or an SDK gave them, with its bookkeeping, which no model would read."""
+class _CalledFunction(Replayed):
+    path = "messages[].tool_calls[].function."
 
-    model_config = ConfigDict(extra="ignore")
-
-
-class _CalledFunction(_Replayed):
-    name: str
+    name: str = ""
     arguments: Any = None
 
 
-class _ToolCall(_Replayed):
+class _CalledCustom(Replayed):
+    path = "messages[].tool_calls[].custom."
+
+    name: str = ""
+    input: str = ""
+
+
+class _ToolCall(Replayed):
+    path = "messages[].tool_calls[]."
+
     id: str | None = None
-    type: Literal["function"] = "function"
-    function: _CalledFunction
+    function: _CalledFunction = _CalledFunction()
+    custom: _CalledCustom | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        function = self.function.model_dump(exclude_none=True)
+        if self.custom:
+            function = {"name": self.custom.name, "arguments": {CUSTOM_ARGUMENT: self.custom.input}}
+        return ({} if self.id is None else {"id": self.id}) | {"type": "function", "function": function}
 
 
-class Message(_Replayed):
-    neutral = {"tool_calls": ([],)}
+class Message(Replayed):
+    path = "messages[]."
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         str | list[dict[str, str]] | None,
-        PlainValidator(_text_content, json_schema_input_type=str | list[_TextPart] | None),
+        PlainValidator(_content, json_schema_input_type=str | list[_TextPart] | None),
     ] = None
     refusal: str | None = None
     name: str | None = None
@@ -74,18 +79,11 @@ class Message(_Replayed):
     tool_call_id: str | None = None
     tool: str | None = None  # A result's tool, where it has no id.
     tools: Any = None  # For the serving extension to check.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_what_would_matter(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            for name in ("audio", "images"):
-                if data.get(name):
-                    raise ValueError(f"{name} is not supported, only text")
-            for name in ("prefix", "partial"):
-                if data.get(name):
-                    raise ValueError(f"{name} is not supported: set continue_final_message")
-        return data
+    audio: Any = None  # OpenAI's, of a spoken reply.
+    images: Any = None  # Ollama's.
+    # DeepSeek's and Moonshot's ways to have the last message continued.
+    prefix: bool | None = None
+    partial: bool | None = None
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -94,20 +92,27 @@ class Message(_Replayed):
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        message = {name: value for name, value in self if value is not None}
+        message = {name: value for name in _KEPT if (value := getattr(self, name)) is not None}
         if self.role == "function":
             message["role"] = "tool"
-        if (refusal := message.pop("refusal", None)) and not self.content:
-            message["content"] = refusal
-        legacy = message.pop("function_call", None)
-        if calls := self.tool_calls or (legacy and [_ToolCall(function=legacy)]):
-            message["tool_calls"] = [call.model_dump(exclude_none=True) for call in calls]
-        if reasoning := self.reasoning_content or self.reasoning:  # Templates read one name or the other.
+        content, reasoning = self.content, self.reasoning_content or self.reasoning
+        if self.audio or self.images:
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+            content = [*parts, stand_in("image" if self.images else "audio", self.path)]
+        if isinstance(content, list):
+            content, thoughts = without_reasoning(content)
+            reasoning = reasoning or thoughts
+        if content is not None or self.refusal:
+            message["content"] = content or self.refusal or ""
+        if calls := self.tool_calls or (self.function_call and [_ToolCall(function=self.function_call)]):
+            message["tool_calls"] = [call.to_dict() for call in calls]
+        if reasoning:  # Templates read one name or the other.
             message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         return message
 
 
 class _Function(Fields):
+    path = "tools[].function."
     ignored = _TOOL_HINTS
 
     name: str = Field(max_length=256, pattern=TOOL_NAME)
@@ -117,9 +122,10 @@ class _Function(Fields):
 
 
 class _Tool(Fields):
+    path = "tools[]."
     ignored = _TOOL_HINTS
 
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: _Function
 
 
@@ -132,12 +138,13 @@ def _as_sent(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
     if is_hosted(value):
         return value
     check(value)
-    return _without_hints(value) | {"function": _without_hints(value["function"])}
+    function = _declared_in(_Function, value["function"])
+    return _declared_in(_Tool, value) | {"type": "function", "function": function}
 
 
-def _without_hints(fields: dict[str, Any]) -> dict[str, Any]:
-    """A cache marker moves from one request to the next, and would take the prompt's prefix with it."""
-    return {name: value for name, value in fields.items() if name not in _TOOL_HINTS}
+def _declared_in(model: type[Fields], fields: dict[str, Any]) -> dict[str, Any]:
+    """Others stay out of the prompt. A cache marker moves between requests, and would take the prefix with it."""
+    return {name: value for name, value in fields.items() if name in model.__pydantic_fields__}
 
 
 # Checked, but kept as the client wrote it: its JSON goes into the prompt, key order and all.

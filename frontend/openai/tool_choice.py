@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, PlainValidator
 
-from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.chat_request import ChoiceKind
+from kvrelay.frontend.chat_request import ChatRequest, ChoiceKind
 from kvrelay.frontend.openai.messages import is_hosted
 
 
@@ -23,7 +22,10 @@ def _parse(value: Any) -> _Choice:
             return _Choice(value)
         case {"type": "function", "function": {"name": str(name)}}:
             return _Choice("named", name)
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}}:
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "none" | "auto" | "required" as mode, "tools": [*tools]},
+        }:
             return _Choice(mode, allowed=frozenset(_name_of(tool) for tool in tools if not is_hosted(tool)))
     if is_hosted(value):
         raise ValueError(f"it forces the hosted tool {value['type'][:50]!r}, which this server cannot run")
@@ -65,21 +67,8 @@ ToolChoice = Annotated[
 ]
 
 
-def choose_tools(
-    declared: list[dict[str, Any]], choice: _Choice | None
-) -> tuple[list[dict[str, Any]], ChoiceKind | None, str]:
-    """The tools for the prompt, the kind of choice, and the named tool."""
-    tools = [tool for tool in declared if not is_hosted(tool)]
-    if choice is None:
-        return tools, None, ""
-    if choice.kind == "required" and declared and not tools:
-        raise InvalidRequestError(
-            "tool_choice forces a hosted tool, which this server cannot run.", param="tool_choice"
-        )
-    if choice.allowed is not None:
-        if unknown := choice.allowed - {tool["function"]["name"] for tool in tools}:
-            raise InvalidRequestError(
-                f"tool_choice allows {min(unknown)[:100]!r}, which is not in tools.", param="tool_choice"
-            )
-        tools = [tool for tool in tools if tool["function"]["name"] in choice.allowed]
-    return tools, choice.kind, choice.name
+def set_tools(chat: ChatRequest, declared: list[dict[str, Any]], choice: _Choice | None) -> None:
+    chat.tools = [tool for tool in declared if not is_hosted(tool)]
+    chat.hosted_tools = [tool["type"] for tool in declared if is_hosted(tool)]
+    if choice is not None:
+        chat.tool_choice, chat.named_tool, chat.allowed_tools = choice.kind, choice.name, choice.allowed

@@ -56,11 +56,6 @@ class Checkpoint:
             settings = {key: value for key, value in merged.items() if key in MODEL_CONFIG_FIELDS}
         return GenerationConfig.parse(settings, self.stop_token_ids, self._generation_source)
 
-    @property
-    def sampling_defaults(self) -> dict[str, Any]:
-        """The publisher's values for the sampling fields that a request leaves out."""
-        return self.generation.sampling
-
     def warnings(self) -> list[str]:
         """What the checkpoint has that is not acted on."""
         warnings = []

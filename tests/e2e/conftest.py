@@ -3,13 +3,23 @@ from contextlib import ExitStack
 import pytest
 
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from tests.checkpoints import make_checkpoint
+from tests.checkpoints import QWEN, make_checkpoint
 from tests.threads import sim_cluster
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return str(write_checkpoint(tmp_path_factory.mktemp("tiny"), TINY_LLAMA))
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """A cluster whose model writes its own `<think>`, and calls tools in the Hermes format."""
+    template = QWEN.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    template = "{{ tools | tojson }}" + template.replace("{{ tools | tojson }}", "")
+    folder = make_checkpoint(tmp_path_factory.mktemp("qwen"), "qwen3", template, ["<think>", "</think>"])
+    with sim_cluster(folder, tool_call_parser="hermes", served_model_name="local", disagg="always") as cluster:
+        yield cluster
 
 
 @pytest.fixture

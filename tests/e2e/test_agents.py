@@ -181,19 +181,9 @@ def test_the_billing_line_goes_however_a_gateway_joined_it_and_a_users_text_stay
     assert planned.prompt(messages=messages) == f"[system]Be brief.[user]{billing('2')}"
 
 
-def test_allowed_tools_leaves_only_those_in_the_prompt(planned):
-    other = {"type": "function", "function": {"name": "other"}}
-    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
-    assert planned.prompt(tools=[TIDE, other], tool_choice=choice) == planned.prompt(tools=[other])
-
-
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "'image_url'"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "'input_audio'"),
-        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio is not supported"),
-        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "continue_final_message"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted"),
         ({"tools": [{"type": "web_search"}, TIDE], "tool_choice": {"type": "web_search"}}, "hosted"),
         ({"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, r"tools\[0\].type"),
@@ -208,7 +198,7 @@ def test_what_chat_cannot_do_is_a_400(server, fields, words):
 @pytest.mark.parametrize(
     ("params", "body_type", "page"),
     [
-        (CompletionCreateParamsStreaming, ChatBody, "agents.md"),
+        (CompletionCreateParamsStreaming, ChatBody, "fields.md"),
         (MessageCreateParamsStreaming, MessagesBody, "messages.md"),
     ],
 )

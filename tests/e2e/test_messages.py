@@ -255,8 +255,6 @@ def test_kimi_k3_takes_adaptive_thinking_and_counts_as_it_bills(serve):
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
-PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
-NOTES = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "x"}}
 USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
 
 
@@ -268,13 +266,9 @@ USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
         ({"min_tokens": 10}, "min_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "system", "content": ""}]}, "empty"),
-        ({"messages": user(IMAGE)}, "messages[0].content[0]: blocks of type 'image' are not supported"),
-        ({"messages": user({"type": "tool_result", "content": [IMAGE]})}, "'image' are not supported"),
-        ({"messages": user(PDF)}, "only plain-text documents"),
-        ({"messages": user(NOTES | {"citations": {"enabled": True}})}, "citations.enabled is not supported"),
+        ({"messages": user(IMAGE)}, " does not support image input."),
         ({"messages": user({"type": ["text"]})}, "messages[0].content[0]"),
         ({"messages": user(USE)}, "needs the role 'assistant'"),
-        ({"messages": [*HI, {"role": "assistant", "content": [USE]}]}, "no tool_result follows"),
         ({"messages": user(*[{"type": "tool_result"}] * 6000) * 2}, "the limit is 10000"),
         ({"system": 7}, "system"),
         ({"tools": [TIDE]}, "tools[0]: its type is not known"),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_type_hints
 
 import httpx
+import jsonschema
 import openai
 import pydantic
 import pytest
@@ -21,7 +22,8 @@ from kvrelay.frontend.openai.responses.encoder import ResponsesEncoder
 from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
-from tests.checkpoints import CALL, QWEN, TURNS, make_checkpoint
+from tests.apis import events as sent_events
+from tests.checkpoints import CALL, QWEN, SHARED_TEMPLATES, TURNS, make_checkpoint
 from tests.checkpoints import TIDE as CHAT_TIDE
 from tests.clients import client
 from tests.threads import sim_cluster
@@ -35,10 +37,12 @@ PATCH = {
 }
 SEA = {"type": "namespace", "name": "mcp__sea__", "description": "Sea data.", "tools": [TIDE, PATCH]}
 SEARCH = {"type": "web_search", "external_web_access": False}
+NAMED = {"type": "function", "name": "get_tide"}
 LOGPROBS = ["message.output_text.logprobs"]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 # What the server adds to the SDK's types. All but `kvrelay` are there for other clients and other versions.
-ADDED = {"bytes", "kvrelay", "store", "error", "status", "name"}
+ADDED = {"bytes", "kvrelay", "store", "error", "status", "name", "presence_penalty", "frequency_penalty"}
+OPEN_RESPONSES = SHARED_TEMPLATES.parent / "openresponses/openapi.json"
 
 
 class Tide(pydantic.BaseModel):
@@ -65,7 +69,9 @@ def unknown_fields(value):
 def read_stream(text):
     """The events, once their framing, types and order are known to be right, and their deltas to add up."""
     events = []
-    for frame in text.removesuffix("\n\n").split("\n\n"):
+    *frames, done = text.removesuffix("\n\n").split("\n\n")
+    assert done == "data: [DONE]"
+    for frame in frames:
         if frame != ":":
             name, data = re.fullmatch(r"event: (.*)\ndata: (.*)", frame).groups()
             events.append(json.loads(data))
@@ -162,7 +168,7 @@ def test_text_and_calls_keep_their_order_and_layout_makes_no_message(server):
     made = ("function_call", BREST)
     assert items(reply) == [("reasoning", "plan"), made, made, ("message", "Also:"), made]
     assert len({item.get("call_id") for item in reply["output"]}) == 4
-    assert reply["tools"] == [TIDE]
+    assert reply["tools"] == [TIDE | {"strict": None}]
 
 
 def test_custom_and_namespaced_tools_are_called_under_the_clients_names(server):
@@ -299,13 +305,18 @@ def test_what_a_coding_agent_sends_becomes_a_conversation(server):
         return {"id": call_id, "type": "function", "function": {"name": "get_tide", "arguments": arguments}}
 
     chat = parsed(**body).prompts[0]
-    assert [tool["function"]["name"] for tool in chat.tools] == ["get_tide", "patch"]
+    assert [tool["function"]["name"] for tool in chat.tools + chat.deferred_tools] == [
+        "get_tide",
+        "local_shell",
+        "patch",
+    ]
+    assert '"name": "patch"' in chat.messages.pop(-2)["content"]
     assert chat.messages == [
         {"role": "system", "content": "You are an agent."},
         {"role": "developer", "content": "Sandbox."},
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": "Looking.", "reasoning_content": "Look.", "reasoning": "Look."}
-        | {"tool_calls": [made("c1", json.loads(BREST)), made("c2", {"arguments": '{"port": "Br'})]},
+        | {"tool_calls": [made("c1", BREST), made("c2", '{"port": "Br')]},
         {"role": "tool", "content": "06:12", "tool_call_id": "c1"},
         {"role": "tool", "content": "", "tool_call_id": "c2"},
         {"role": "developer", "content": "Mode changed."},
@@ -337,13 +348,11 @@ REFUSALS = [
     ({"input": ""}, "input", "empty"),
     ({"input": 3}, "input", "a string or a list"),
     ({"input": "x" * 50_000}, "input", "context length"),
-    ({"input": [{"type": ["message"]}]}, "input[0]", "not supported"),
+    ({"input": [{"type": ["message"]}]}, "input[0]", "a string"),
     ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role", "assistant"),
     ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0]", "function_call"),
-    ({"input": [{"type": "function_call", "arguments": "{}"}]}, "input[0].name", "required"),
-    ({"input": user({"type": "input_image", "image_url": "data:,"})}, "input[0].content", "input_image"),
-    ({"input": user({"type": "input_audio"})}, "input[0].content", "input_audio"),
-    ({"input": [{"call_id": "c", "output": [{"type": "input_file"}]}]}, "input[0].output", "input_file"),
+    ({"input": user({"type": "input_image", "image_url": "data:,"})}, "input", "does not support image input."),
+    ({"tools": [SEARCH]}, "tools", "cannot run here"),
     ({"max_output_tokens": 0}, "max_output_tokens", "1"),
     ({"max_output_tokens": 10**6}, "max_output_tokens", "context length"),
     ({"max_tokens": 5}, "max_tokens", "not supported"),
@@ -364,7 +373,6 @@ REFUSALS = [
     ({"tools": [TIDE, TIDE]}, "tools", "twice"),
     ({"tools": [TIDE, SEA | {"tools": [PATCH | {"name": f"t{i}"} for i in range(1024)]}]}, "tools", "1024"),
     ({"tools": [SEARCH], "tool_choice": {"type": "web_search"}}, "tool_choice", "hosted"),
-    ({"tools": [SEARCH], "tool_choice": "required"}, "tool_choice", "Hosted"),
     ({"tools": [TIDE], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice", "other"),
 ]
 
@@ -384,7 +392,7 @@ def test_a_templates_refusal_names_the_input(serve):
 
 
 def test_the_docs_list_every_field_and_the_schema_can_be_made():
-    docs = (Path(__file__).parents[2] / "docs/responses.md").read_text()
+    docs = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("responses.md", "fields.md"))
     schema = ResponsesBody.model_json_schema()
     names = {*get_type_hints(ResponseCreateParamsStreaming), *schema["properties"], *ResponsesBody.ignored}
     assert sorted(name for name in names if not re.search(rf"`{name}[`.:]", docs)) == []
@@ -428,6 +436,50 @@ def test_a_stream_that_fails_never_looks_complete(server, monkeypatch, tokens):
     with pytest.raises(openai.APIError, match="was lost"), server.api.responses.stream(**body, extra_body=extra) as s:
         s.until_done()
     assert server.http.post("/v1/responses", json=body | extra).status_code == 503
+
+
+@pytest.mark.skipif(not OPEN_RESPONSES.is_file(), reason="the Open Responses schema is absent")
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"sim_output": "<think>plan</think>né", "include": LOGPROBS, "reasoning": {"effort": "minimal"}},
+        {"sim_output": "<think>plan</think>done", "max_output_tokens": 3, "instructions": "Be brief."},
+        {"sim_output": f"Now.{CALL}", "tools": [TIDE, {"type": "function", "name": "bare"}, SEARCH]},
+        {"sim_output": CALL, "tools": [TIDE], "tool_choice": {"type": "function", "name": "get_tide"}},
+        {"sim_output": CALL, "tools": [TIDE], "tool_choice": {"type": "allowed_tools", "tools": [NAMED]}},
+        {"sim_output": "{}", "text": {"format": {"type": "json_schema", "name": "any", "schema": {}}}},
+        {"sim_output": "prose", "text": {"format": {"type": "json_object"}}},  # It fails after its headers.
+    ],
+)
+def test_replies_and_events_are_valid_under_the_open_responses_schema(server, body):
+    components = json.loads(OPEN_RESPONSES.read_text())["components"]
+    schemas = components["schemas"]
+    schemas["JsonSchemaResponseFormat"]["properties"]["schema"] = {}  # As published, it allows only null.
+    by_type = {it["properties"]["type"]["enum"][0]: name for name, it in schemas.items() if "StreamingEvent" in name}
+    for event in read_stream(server.http.post("/v1/responses", json={"input": "Hi", "stream": True} | body).text):
+        event["type"] = event["type"].replace("reasoning_text", "reasoning")  # Here we follow OpenAI's SDK.
+        schema = {"$ref": f"#/components/schemas/{by_type[event['type']]}", "components": components}
+        jsonschema.Draft202012Validator(schema).validate(event)
+
+
+def test_a_reply_says_how_it_was_sampled_and_its_prompt_can_be_counted(server):
+    reply = respond(server, "ok", top_p=0.5, tools=[TIDE], max_output_tokens=-1)
+    settings = ("temperature", "top_p", "presence_penalty", "max_output_tokens", "service_tier")
+    assert [reply[name] for name in settings] == [1.0, 0.5, 0.0, None, "default"]
+    counted = server.api.responses.input_tokens.count(input="Hi", tools=[TIDE])
+    assert (counted.object, counted.input_tokens) == ("response.input_tokens", reply["usage"]["input_tokens"])
+
+
+def test_codex_is_told_to_compact_when_its_reply_fills_the_context(serve):
+    small = serve("qwen3", QWEN, max_model_len=64)
+
+    def ending(**body):
+        body |= {"input": "Hi", "stream": True, "sim_output": "x" * 99}
+        response = sent_events(httpx.post(f"{small.url}/v1/responses", json=body))[-1]["response"]
+        return response["status"], response["error"] and response["error"]["code"]
+
+    assert ending(client_metadata={}) == ("failed", "context_length_exceeded")
+    assert ending() == ending(client_metadata={}, max_output_tokens=5) == ("incomplete", None)
 
 
 _PIECES = st.sampled_from(["a", " ", "\n"])

@@ -135,7 +135,7 @@ def test_the_deployments_default_applies_only_to_a_request_that_does_not_say(tmp
     [
         ("qwen3", {"thinking": "yes"}, "boolean or an object"),
         ("qwen3", {"thinking": {"type": "sometimes"}}, "enabled, disabled or adaptive"),
-        ("qwen3", {"thinking": {"type": "enabled", "budget_tokens": 9}}, "budget_tokens"),
+        ("qwen3", {"thinking": {"type": "enabled", "budget_tokens": "9"}}, "budget_tokens"),
         ("qwen3", {"reasoning_effort": "extreme"}, "reasoning_effort"),
         ("gpt-oss", {"reasoning_effort": "none"}, "takes low, medium, high"),
         ("gpt-oss", {"thinking": False}, "cannot be turned off"),

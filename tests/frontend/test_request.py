@@ -48,8 +48,9 @@ def test_ignore_eos_keeps_the_requests_own_stop_tokens(plan):
 
 
 def test_every_choice_has_its_own_seed(plan):
-    assert [job.params.seed for job in plan({"prompt": "a", "n": 2, "seed": -1})] == [2**64 - 1, 0]
-    assert plan({"prompt": "a"})[0].params.seed != plan({"prompt": "a"})[0].params.seed
+    assert [job.params.seed for job in plan({"prompt": "a", "n": 2, "seed": 2**64 - 1})] == [2**64 - 1, 0]
+    for body in ({"prompt": "a"}, {"prompt": "a", "seed": -1}):
+        assert plan(body)[0].params.seed != plan(body)[0].params.seed
 
 
 def test_the_default_limit_gives_way_to_the_context(plan):
@@ -90,7 +91,7 @@ def test_the_chat_prompt_is_the_templates(plan, tokenizer):
         ({"prompt": "a", "stop_token_ids": [10**30]}, "stop_token_ids", "ids run"),
         ({"prompt": "a", "temperature": "1"}, "temperature", "number"),
         ({"prompt": "a", "top_p": 1.1}, "top_p", "less than or equal to 1"),
-        ({"prompt": "a", "max_tokens": -1}, "max_tokens", "greater than"),
+        ({"prompt": "a", "max_tokens": -2}, "max_tokens", "greater than"),
         ({"prompt": "a", "max_tokens": 2, "min_tokens": 3}, "min_tokens", "at most 2"),
         ({"prompt": ["a", "b"], "n": 65}, "n", "128"),
         ({"prompt": "a", "best_of": 2}, "best_of", "not supported"),
@@ -105,7 +106,11 @@ def test_the_chat_prompt_is_the_templates(plan, tokenizer):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": ["hi"]}, "messages[0]", "object"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role", "'user'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content", "image_url"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages",
+            "does not support image input",
+        ),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs", "logprobs"),
         ({"messages": HELLO, "web_search_options": {}}, "web_search_options", "not supported"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),

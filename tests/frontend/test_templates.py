@@ -130,8 +130,6 @@ def test_a_template_that_knows_no_calls_gets_them_as_the_model_wrote_them(model)
 @pytest.mark.parametrize(
     ("messages", "param"),
     [
-        (calling(arguments='{"a":'), "messages[0].tool_calls[0].function.arguments"),
-        (calling(arguments="[1]"), "messages[0].tool_calls[0].function.arguments"),
         ([{"role": "assistant", "tool_calls": ["x"]}], "messages[0].tool_calls[0]"),
     ],
 )

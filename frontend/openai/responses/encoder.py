@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.errors import RequestError
+from kvrelay.core.errors import ContextLengthError, RequestError
 from kvrelay.core.vocabulary import Vocabulary
 from kvrelay.frontend.events import Call, Delta, Finish, Part, ScoredText, Usage
 from kvrelay.frontend.openai.encoder import logprob_entries
 from kvrelay.frontend.openai.errors import error_body
 from kvrelay.frontend.openai.responses.output import (
+    BuiltInCallOutput,
     CallOutput,
     CustomCallOutput,
     Event,
@@ -19,9 +20,11 @@ from kvrelay.frontend.openai.responses.output import (
     OutputItem,
     ReasoningOutput,
 )
-from kvrelay.frontend.openai.responses.tools import Callee
+from kvrelay.frontend.openai.responses.toolset import Callee
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
+
+_DONE = b"data: [DONE]\n\n"
 
 
 class _Output:
@@ -70,7 +73,8 @@ class _Output:
 
     def _call(self, call_id: str | None, name: str) -> CallOutput:
         callee = self._callees.get(name) or Callee(name)  # The model may have made the name up.
-        return (CustomCallOutput if callee.is_custom else CallOutput)(self._reply_id, len(self.items), call_id, callee)
+        kind = {"function": CallOutput, "custom": CustomCallOutput}.get(callee.type, BuiltInCallOutput)
+        return kind(self._reply_id, len(self.items), call_id, callee)
 
     def _start_message(self) -> list[Event]:
         held, self._spaces = Delta(0, [*self._spaces], []), []
@@ -109,11 +113,18 @@ class _Output:
 
 class ResponsesEncoder:
     def __init__(
-        self, reply_id: str, settings: dict[str, Any], callees: Mapping[str, Callee], vocabulary: Vocabulary
+        self,
+        reply_id: str,
+        settings: dict[str, Any],
+        callees: Mapping[str, Callee],
+        vocabulary: Vocabulary,
+        *,
+        fails_when_cut_off: bool = False,
     ) -> None:
         """`settings` are repeated in the response."""
         self._head = {"id": f"resp_{reply_id}", "object": "response", "created_at": int(time.time())} | settings
         self._output = _Output(reply_id, callees, vocabulary)
+        self._fails_when_cut_off = fails_when_cut_off
         self._num_events = 0
 
     def whole(self, choices: list[Delta], usage: Usage) -> dict[str, Any]:
@@ -131,7 +142,7 @@ class ResponsesEncoder:
 
     def stream_end(self, usage: Usage) -> bytes:
         response = self._finished(usage)
-        return self._frames([{"type": f"response.{response['status']}", "response": response}])
+        return self._frames([{"type": f"response.{response['status']}", "response": response}]) + _DONE
 
     def stream_error(self, error: RequestError) -> bytes:
         """The open item gets no `done` event, on which an agent would run a call."""
@@ -141,12 +152,15 @@ class ResponsesEncoder:
         # Codex reads `response.failed`. The SDKs hand that on quietly, and raise for an event with an `error` object.
         code = "server_error" if error.status >= 500 else "rate_limit_exceeded" if error.status == 429 else None
         problem = {"code": code or "invalid_prompt", "message": str(error)}
-        return self._frames(
-            [
-                *([] if self._num_events else self._opening()),
-                {"type": "error", **problem, "param": error.param, **error_body(error)},
-                {"type": "response.failed", "response": self._response("failed", error=problem)},
-            ]
+        return (
+            self._frames(
+                [
+                    *([] if self._num_events else self._opening()),
+                    {"type": "error", **problem, "param": error.param, **error_body(error)},
+                    {"type": "response.failed", "response": self._response("failed", error=problem)},
+                ]
+            )
+            + _DONE
         )
 
     def _opening(self) -> list[Event]:
@@ -157,6 +171,9 @@ class ResponsesEncoder:
         finish = self._output.finish
         assert finish is not None
         counted = {"usage": _usage(usage), "kvrelay": finish.timing}
+        if finish.reason == "length" and self._fails_when_cut_off:
+            problem = {"code": ContextLengthError.code, "message": "The reply has filled the model's context."}
+            return self._response("failed", error=problem, **counted)
         if finish.reason == "length":
             return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"}, **counted)
         return self._response("completed", completed_at=int(time.time()), **counted)

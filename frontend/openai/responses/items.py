@@ -1,59 +1,50 @@
-"""The items of a request's `input`, and the chat messages that they make."""
+"""The shapes of the items in a request's `input`."""
 
-from collections.abc import Iterable
-from itertools import groupby
+import json
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from kvrelay.frontend.bodies import Fields
-from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, Message
-from kvrelay.frontend.openai.responses.tools import CUSTOM_ARGUMENT, Tool, flat_name, is_hosted
+from kvrelay.frontend.bodies import Replayed
+from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS
+from kvrelay.frontend.ignored import note_ignored, note_unknown
+from kvrelay.frontend.openai.parts import read_part
+from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
+from kvrelay.frontend.openai.responses.tools import Tool, is_hosted
 
 _MAX_ITEMS = 3 * MAX_MESSAGES  # A turn may be three items: reasoning, text and a call.
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_BUILT_IN_CALLS = tuple(f"{name}_call" for name in BUILT_IN)
+_BUILT_IN_OUTPUTS = ("shell_call_output", "local_shell_call_output", "apply_patch_call_output")
+# What only its provider can read, or asks nothing of a model.
+_LEFT_OUT = ("compaction", "program", "program_output", "current_time_reminder", "reasoning_deadline")
 
 
-class _Replayed(Fields):
-    """Clients send back what any server gave them, with ids, statuses and bookkeeping of their own."""
-
-    model_config = ConfigDict(extra="ignore")
+class _Replayed(Replayed):
+    path = "input[]."
 
 
 class TextPart(_Replayed):
-    """Only describes the schema. `_texts` reads the parts."""
+    """Only describes the schema. `read_part` reads the parts."""
 
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"] = "input_text"
     text: str = ""
     refusal: str = ""
 
 
-def _texts(content: Any) -> list[str]:
+def _parts(content: Any) -> list[dict[str, str]]:
     if not isinstance(content, str | list):
         raise ValueError("it must be a string or a list of parts")
-    texts = [content] if isinstance(content, str) else map(_text, content)
-    return [text for text in texts if text]
+    parts = (read_part(part, "input[].content[].") for part in (content if isinstance(content, list) else [content]))
+    return [part for part in parts if part["text"]]
 
 
-def _text(part: Any) -> str | None:
-    if not isinstance(part, dict):
-        raise ValueError("each part must be an object")
-    kind = part.get("type") or ("text" if "text" in part else None)
-    if kind != "refusal" and kind not in _TEXT_PARTS:
-        raise ValueError(f"only text parts are supported, not {str(kind)[:50]!r}")
-    if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str | None):
-        raise ValueError("a part's text must be a string")
-    return text
-
-
-Texts = Annotated[list[str], PlainValidator(_texts, json_schema_input_type=str | list[TextPart])]
+Parts = Annotated[list[dict[str, str]], PlainValidator(_parts, json_schema_input_type=str | list[TextPart])]
 
 
 class MessageItem(_Replayed):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts = Field(default_factory=list)
+    content: Parts = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
@@ -64,34 +55,21 @@ class MessageItem(_Replayed):
 
 
 class ReasoningItem(_Replayed):
+    ignored = Replayed.ignored | {"encrypted_content"}
+
     type: Literal["reasoning"]
-    content: Texts = Field(default_factory=list)
-    summary: Texts = Field(default_factory=list)
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
 
 
 class CallItem(_Replayed):
     type: Literal["function_call", "custom_tool_call"]
-    name: str
+    name: str = ""
     namespace: str | None = None
     call_id: str | None = None
     id: str | None = None
-    arguments: str = ""
+    arguments: Any = None
     input: str = ""
-
-    def to_call(self) -> dict[str, Any]:
-        arguments = {CUSTOM_ARGUMENT: self.input} if self.type == "custom_tool_call" else _decoded(self.arguments)
-        function = {"name": flat_name(self.namespace, self.name), "arguments": arguments}
-        named = {"id": call_id} if (call_id := self.call_id or self.id) else {}
-        return named | {"type": "function", "function": function}
-
-
-def _decoded(arguments: str) -> dict[str, Any]:
-    """An agent replays a call that the model botched or left unfinished. Refusing it would end the session for good."""
-    try:
-        decoded = from_json(arguments, allow_inf_nan=False) if arguments.strip() else {}
-    except ValueError:
-        decoded = None
-    return decoded if isinstance(decoded, dict) else {"arguments": arguments}
 
 
 class OutputItem(_Replayed):
@@ -99,29 +77,53 @@ class OutputItem(_Replayed):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    output: Texts = Field(default_factory=list)
-
-    def to_message(self) -> Message:
-        message = {"role": "tool", "content": _content(self.output)}
-        if self.call_id:
-            return message | {"tool_call_id": self.call_id}
-        return message | {"tool": flat_name(self.namespace, self.name)} if self.name else message
+    output: Parts = Field(default_factory=list)
 
 
 class ToolsItem(_Replayed):
     """Tools that were loaded during the conversation."""
 
+    bookkeeping = Replayed.bookkeeping | {"role"}
+
     type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
+    execution: str | None = None
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
 
+    @property
+    def is_result(self) -> bool:
+        """Whether it answers a call that the client ran."""
+        return self.type == "tool_search_output" and _searched_on_client(self.execution, self.call_id)
 
-class HostedItem(_Replayed):
-    """A hosted tool's call or result, which is left out as the tool is."""
+
+class LeftOutItem(_Replayed):
+    """One that the model does not see, such as a hosted tool's call or result."""
 
     type: str
 
 
-_AnyItem: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | HostedItem
+_AnyItem: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | LeftOutItem
+
+
+def _searched_on_client(execution: Any, call_id: Any) -> bool:
+    return execution == "client" if execution else bool(call_id)
+
+
+def _built_in_call(name: str, item: dict[str, Any]) -> CallItem:
+    tool, arguments = BUILT_IN[name], item.get(BUILT_IN[name].field)
+    if isinstance(arguments, dict) and tool.blank:  # As the model wrote them, so that its tokens are found in cache.
+        idle = {key for key in tool.blank.keys() - tool.required if arguments.get(key) == tool.blank[key]}
+        arguments = {key: value for key, value in arguments.items() if value is not None and key not in idle}
+    ids = {key: item.get(key) for key in ("id", "call_id")}
+    return CallItem.model_validate(ids | {"type": "function_call", "name": name, "arguments": arguments})
+
+
+def _built_in_output(item: dict[str, Any]) -> OutputItem:
+    output = item.get("output") or item.get("status") or ""
+    text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    text = f"Error: {text}" if item.get("status") == "failed" else text
+    call_id = item.get("call_id") or item.get("id")
+    return OutputItem.model_validate({"type": "function_call_output", "call_id": call_id, "output": text})
 
 
 def _item(value: Any) -> _AnyItem:
@@ -139,11 +141,24 @@ def _item(value: Any) -> _AnyItem:
             return OutputItem.model_validate(value | {"type": kind})
         case "additional_tools" | "tool_search_output":
             return ToolsItem.model_validate(value)
-        case "item_reference" | "compaction":
-            raise ValueError(f"{kind} is not supported, as this server stores nothing. Send the items themselves")
-    if is_hosted(kind) or kind in ("program", "program_output"):
-        return HostedItem(type=kind)
-    raise ValueError(f"an item of type {str(kind)[:50]!r} is not supported")
+        case "tool_search_call" if not _searched_on_client(value.get("execution"), value.get("call_id")):
+            pass
+        case _ if kind in _BUILT_IN_CALLS:
+            return _built_in_call(kind.removesuffix("_call"), value)
+        case _ if kind in _BUILT_IN_OUTPUTS:
+            return _built_in_output(value)
+        case "item_reference" if not str(value.get("id")).startswith("rs_"):  # Only reasoning can be done without.
+            raise ValueError(
+                "item_reference is not supported, as this server stores nothing. Set store: false, "
+                "so that your client sends the items themselves"
+            )
+        case "compaction_trigger" | "configuration_update":
+            raise ValueError(f"an item of type {kind!r} is not supported")
+    if not isinstance(kind, str):
+        raise ValueError("its type must be a string")
+    is_known = is_hosted(kind) or kind in (*_LEFT_OUT, "item_reference")
+    (note_ignored if is_known else note_unknown)(_Replayed.path + kind)
+    return LeftOutItem(type=kind)
 
 
 def _implied_type(item: dict[str, Any]) -> str:
@@ -174,40 +189,3 @@ Input = Annotated[
     Field(max_length=_MAX_ITEMS, fail_fast=True),
     BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
 ]
-
-
-def to_messages(items: Iterable[Item]) -> list[Message]:
-    """The reasoning, text and calls of one reply are separate items, and become one assistant message."""
-    messages: list[Message] = []
-    spoken = (item for item in items if not isinstance(item, ToolsItem | HostedItem))
-    for from_model, run in groupby(spoken, _is_from_model):
-        if from_model:
-            messages += _assistant_turn(list(run))
-            continue
-        for item in run:
-            if isinstance(item, OutputItem):
-                messages.append(item.to_message())
-            elif isinstance(item, MessageItem) and (item.content or item.role == "user"):
-                messages.append({"role": item.role, "content": _content(item.content)})
-    return messages
-
-
-def _is_from_model(item: Item) -> bool:
-    return item.role == "assistant" if isinstance(item, MessageItem) else not isinstance(item, OutputItem)
-
-
-def _assistant_turn(items: list[Item]) -> list[Message]:
-    """One message, or none if the items hold nothing that the model could read."""
-    texts = [text for item in items if isinstance(item, MessageItem) for text in item.content]
-    thoughts = [text for item in items if isinstance(item, ReasoningItem) for text in item.content or item.summary]
-    calls = [item.to_call() for item in items if isinstance(item, CallItem)]
-    message: Message = {"role": "assistant", "content": _content(texts)}
-    if thoughts:  # Templates read one name or the other.
-        message |= dict.fromkeys(("reasoning_content", "reasoning"), "\n".join(thoughts))
-    if calls:
-        message["tool_calls"] = calls
-    return [message] if texts or thoughts or calls else []
-
-
-def _content(texts: list[str]) -> str | list[dict[str, str]]:
-    return "".join(texts) if len(texts) < 2 else [{"type": "text", "text": text} for text in texts]

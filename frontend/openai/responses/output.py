@@ -6,7 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic_core import from_json
 
-from kvrelay.frontend.openai.responses.tools import CUSTOM_ARGUMENT, Callee
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
+from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
+from kvrelay.frontend.openai.responses.toolset import Callee
 
 Event = dict[str, Any]
 Status = Literal["in_progress", "completed", "incomplete"]
@@ -121,6 +123,7 @@ class CallOutput(OutputItem):
 
     def __init__(self, reply_id: str, index: int, call_id: str | None, callee: Callee) -> None:
         super().__init__(reply_id, index)
+        self._type = callee.type
         self._names = {"call_id": call_id, "name": callee.name}
         if callee.namespace:
             self._names["namespace"] = callee.namespace
@@ -169,3 +172,29 @@ class CustomCallOutput(CallOutput):
             if isinstance(only, str):
                 return only
         return self.text
+
+
+class BuiltInCallOutput(CallOutput):
+    """Its arguments are an object, so they come with the item's `done` event."""
+
+    def close(self, status: Status) -> list[Event]:
+        return super().close(status if BUILT_IN[self._type].is_complete(self._arguments()) else "incomplete")
+
+    def _fields(self) -> dict[str, Any]:
+        tool = BUILT_IN[self._type]
+        fields = {
+            "type": f"{self._type}_call",
+            "call_id": self._names["call_id"],
+            tool.field: tool.fit(self._arguments()),
+        }
+        return fields | {"execution": "client"} if self._type == "tool_search" else fields
+
+    def _adding(self, text: str) -> list[Event]:
+        return []
+
+    def _closing(self) -> list[Event]:
+        return []
+
+    def _arguments(self) -> dict[str, Any]:
+        """None of a call that was cut off, which must not look like one that could be run."""
+        return dict(json.loads(self.text)) if self.is_whole else {}

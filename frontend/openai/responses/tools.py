@@ -1,24 +1,18 @@
-"""A request's tools, and how they become the plain functions that a chat template knows.
+"""The shapes of a request's tools, and of its choice among them."""
 
-A custom tool is a function of one string. A namespace is a prefix of its tools' names.
-"""
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeAlias, cast
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
-
-from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.bodies import Fields
-from kvrelay.frontend.chat_request import MAX_TOOLS, ChoiceKind
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, MAX_TOOLS
+from kvrelay.frontend.constraints import Grammar, Regex
+from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
 
-CUSTOM_ARGUMENT = "input"
-
-# Tools that OpenAI runs, or whose definitions only its models know. A type may go on with a variant or a date.
+# Tools that OpenAI runs, or that need a model that sees. A type may go on with a variant or a date.
 _HOSTED = (
-    "web_search", "file_search", "code_interpreter", "image_generation", "computer", "mcp", "local_shell", "shell",
-    "apply_patch", "tool_search", "programmatic_tool_calling", "clock", "video",
+    "web_search", "file_search", "code_interpreter", "image_generation", "computer", "mcp", "shell", "tool_search",
+    "programmatic_tool_calling", "clock", "video",
 )  # fmt: skip
 
 
@@ -27,10 +21,12 @@ def is_hosted(kind: Any) -> bool:
 
 
 class _Named(Fields):
-    ignored = frozenset({"allowed_callers", "async", "defer_loading", "output_schema"})
+    path = "tools[]."
+    ignored = frozenset({"allowed_callers", "async", "output_schema", "cache_control"})
 
     name: str = Field(max_length=256, pattern=r"^[A-Za-z0-9_.-]+$")
     description: str | None = None
+    defer_loading: bool | None = None
 
 
 class FunctionTool(_Named):
@@ -43,8 +39,13 @@ class FunctionTool(_Named):
         fields = {"description": self.description, "parameters": self.parameters, "strict": self.strict or None}
         return {name: value for name, value in fields.items() if value is not None}
 
+    def described(self) -> dict[str, Any]:
+        return dict.fromkeys(("description", "parameters", "strict")) | self.model_dump(exclude_none=True)
+
 
 class CustomFormat(Fields):
+    path = "tools[].format."
+
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
@@ -59,6 +60,15 @@ class CustomFormat(Fields):
 class CustomTool(_Named):
     type: Literal["custom"]
     format: CustomFormat | None = None
+
+    @property
+    def grammar(self) -> Regex | Grammar | None:
+        if not (self.format and self.format.definition):
+            return None
+        return (Regex if self.format.syntax == "regex" else Grammar)(self.format.definition)
+
+    def described(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
     def as_function(self) -> dict[str, Any]:
         about = "The tool's whole input, as plain text."
@@ -93,17 +103,43 @@ class Namespace(_Named):
     ] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
     def described(self) -> dict[str, Any]:
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        tools = [tool.described() for tool in self.tools]
         return {"type": self.type, "name": self.name, "description": self.description or "", "tools": tools}
 
 
-class HostedTool(Fields):
-    model_config = ConfigDict(extra="ignore")
+class BuiltInTool(Fields):
+    path = "tools[]."
+    ignored = frozenset({"allowed_callers"})
 
+    type: Literal["shell", "local_shell", "apply_patch", "tool_search"]
+    environment: dict[str, Any] | None = None
+    execution: Literal["client"] | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    def as_function(self) -> dict[str, Any]:
+        return BUILT_IN[self.type].as_function() | self.model_dump(
+            include={"description", "parameters"}, exclude_none=True
+        )
+
+    def described(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class HostedTool(Fields):
     type: str = Field(pattern=f"^({'|'.join(_HOSTED)})")
 
 
-_AnyTool: TypeAlias = FunctionTool | CustomTool | Namespace | HostedTool
+_AnyTool: TypeAlias = FunctionTool | CustomTool | Namespace | BuiltInTool | HostedTool
+
+
+def _runs_on_client(tool: dict[str, Any]) -> bool:
+    match tool:
+        case {"type": "shell", "environment": {"type": place}}:
+            return bool(place == "local")
+        case {"type": "tool_search"}:
+            return tool.get("execution") == "client"
+    return tool.get("type") in tuple(BUILT_IN)
 
 
 def _tool(value: Any) -> _AnyTool:
@@ -111,6 +147,8 @@ def _tool(value: Any) -> _AnyTool:
     match value:
         case {"type": "namespace"}:
             return Namespace.model_validate(value)
+        case dict() if _runs_on_client(value):
+            return BuiltInTool.model_validate(value)
         case {"type": kind} if is_hosted(kind):
             return HostedTool(type=kind)
     return _callable_tool(value)
@@ -120,7 +158,7 @@ Tool = Annotated[_AnyTool, PlainValidator(_tool, json_schema_input_type=_AnyTool
 
 
 class ToolReference(Fields):
-    model_config = ConfigDict(extra="ignore")
+    path = "tool_choice."
 
     type: str
     name: str = ""
@@ -130,7 +168,7 @@ class ToolReference(Fields):
 class ToolChoice(ToolReference):
     """One tool, or with the type `allowed_tools` a subset. A bare mode is held as its `type`."""
 
-    mode: Literal["auto", "required"] = "auto"
+    mode: Literal["none", "auto", "required"] = "auto"
     tools: list[ToolReference] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
 
     @property
@@ -141,7 +179,7 @@ class ToolChoice(ToolReference):
         if self.type == "allowed_tools":
             tools = [tool.model_dump(exclude_defaults=True) for tool in self.tools]
             return {"type": self.type, "mode": self.mode, "tools": tools}
-        return self.type if self.is_mode else {"type": self.type, "name": self.name}
+        return self.type if self.is_mode else self.model_dump(exclude_defaults=True)
 
 
 ToolChoiceField = Annotated[
@@ -151,81 +189,3 @@ ToolChoiceField = Annotated[
         json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice | None,
     ),
 ]
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    """The name that the model sees."""
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-@dataclass(frozen=True, slots=True)
-class Callee:
-    """A tool as the client knows it."""
-
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
-
-
-class Toolset:
-    def __init__(self, declared: Iterable[Tool], added: Iterable[Tool]) -> None:
-        """`added` come from the input, where a tool may be loaded again and again. Its last definition holds."""
-        self.callees: dict[str, Callee] = {}
-        self._functions: dict[str, dict[str, Any]] = {}
-        for param, tools in (("tools", declared), ("input", added)):
-            for callee, function in _flatten(tools):
-                name = flat_name(callee.namespace, callee.name)
-                if name in self.callees and (param == "tools" or self.callees[name] != callee):
-                    raise InvalidRequestError(f"The tool {name!r} is declared twice.", param=param)
-                self.callees[name] = callee
-                self._functions[name] = {"type": "function", "function": {"name": name} | function}
-                if len(self.callees) > MAX_TOOLS:
-                    raise InvalidRequestError(f"A request may have {MAX_TOOLS} tools, in all namespaces.", param=param)
-        # Clients refer to a namespace's tool as `namespace.name`, or by its own name.
-        inner = [(callee, name) for name, callee in self.callees.items() if callee.namespace]
-        self._aliases = {callee.name: name for callee, name in reversed(inner)}
-        self._aliases |= {f"{callee.namespace}.{callee.name}": name for callee, name in inner}
-
-    def choose(self, choice: ToolChoice | None) -> tuple[list[dict[str, Any]], ChoiceKind | None, str]:
-        """A `ChatRequest`'s `tools`, `tool_choice` and `named_tool`."""
-        functions = list(self._functions.values())
-        if choice is None:
-            return functions, None, ""
-        mode = choice.type
-        if choice.type == "allowed_tools":
-            allowed = {name for tool in choice.tools if not is_hosted(tool.type) for name in self._resolve(tool)}
-            functions, mode = [self._functions[name] for name in self._functions if name in allowed], choice.mode
-        elif choice.type in ("function", "custom"):
-            return functions, "named", self._resolve(choice)[0]
-        elif not choice.is_mode:
-            raise _bad_choice(f"cannot be of type {choice.type[:50]!r}. This server runs no hosted tools")
-        if mode == "required" and not functions:
-            raise _bad_choice("requires a call, and allows no function or custom tool. Hosted tools are not run here")
-        return functions, cast("ChoiceKind", mode), ""
-
-    def _resolve(self, tool: ToolReference) -> list[str]:
-        if tool.type == "namespace":
-            names = [name for name, callee in self.callees.items() if callee.namespace == tool.name]
-        else:
-            name = flat_name(tool.namespace, tool.name)
-            names = [name] if name in self.callees else [self._aliases[name]] if name in self._aliases else []
-        if not names:
-            raise _bad_choice(f"names {tool.name[:100]!r}, which is not in tools")
-        return names
-
-
-def _flatten(tools: Iterable[Tool]) -> Iterator[tuple[Callee, dict[str, Any]]]:
-    for tool in tools:
-        if isinstance(tool, FunctionTool | CustomTool):
-            yield Callee(tool.name, None, isinstance(tool, CustomTool)), tool.as_function()
-        elif isinstance(tool, Namespace):
-            for index, inner in enumerate(tool.tools):
-                function = inner.as_function()
-                if tool.description and index == 0:  # Once: on every tool it would multiply the prompt.
-                    about = f"About the {flat_name(tool.name, '*')} tools: {tool.description}"
-                    function["description"] = f"{inner.description or ''}\n\n{about}".lstrip()
-                yield Callee(inner.name, tool.name, isinstance(inner, CustomTool)), function
-
-
-def _bad_choice(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"tool_choice {problem}.", param="tool_choice")

@@ -1,0 +1,40 @@
+"""Any reply of any family, cut at any token, is taken back."""
+
+import pytest
+
+from kvrelay.frontend.registry import load_registry
+from tests.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, make_checkpoint
+from tests.e2e.test_history import replay_every_cut
+from tests.families.test_reasoning import whole_reply
+from tests.families.tool_examples import first_example
+from tests.threads import sim_cluster
+
+REGISTRY = load_registry()
+
+
+def check(folder, template, markers, **flags):
+    make_checkpoint(folder, None, template, sorted({*markers}))
+    with sim_cluster(folder, prefill=0, strict_requests=True, **flags) as server:
+        summary = server.frontends[0].replica.frontend.family
+        output = whole_reply(summary.reasoning).removesuffix("<|return|>") if summary.reasoning else "done"
+        output += first_example((summary.tool_format or summary.taught_format).name).one
+        for offset in range(4):  # So that each API meets each cut.
+            replay_every_cut(server, output, stride=1, first_way=offset)
+
+
+@pytest.mark.parametrize("path", sorted(SHARED_TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
+def test_with_each_public_template(tmp_path, path):
+    check(tmp_path, path.read_text(), [], serving_extension="gpt_oss" if "gpt-oss" in path.name else None)
+
+
+@pytest.mark.parametrize("name", REGISTRY.reasoning_parsers)
+def test_with_each_reasoning_parser(tmp_path, name):
+    markers = K3_TOKENS if name == "kimi_k3" else REGISTRY.reasoning_parsers[name].markers
+    check(tmp_path, TURNS, markers, reasoning_parser=name)
+
+
+@pytest.mark.parametrize("name", REGISTRY.tool_formats)
+def test_with_each_tool_format(tmp_path, name):
+    check(
+        tmp_path, TURNS, K3_TOKENS if name == "kimi_k3" else REGISTRY.tool_formats[name].markers, tool_call_parser=name
+    )

@@ -13,6 +13,7 @@ from kvrelay.core.control_tokens import ESCAPE
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend import escaping
+from tests import chat_templates
 from tests.checkpoints import (
     CALL,
     HARMONY_TOKENS,
@@ -36,13 +37,15 @@ CHATML = (
 MARKER = re.compile(
     r"<\|[^<>\s']+>|<\w+\|>|<｜[^<>]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
 )
-OWN = {
+FRAMING = re.compile(r"(?i)user|im_|turn|INST|header|eot|\|(start|end|message)\|")
+AWKWARD = {
     "chatml": CHATML,
     "dumps": "{% for m in messages %}<|im_start|>{{ m | tojson(ensure_ascii=true) }}<｜end｜>{% endfor %}{{ tools }}"
     "{{ documents | tojson }}{# tool_calls #}",
     "parts": "{% for m in messages %}{{ '<|' + m.role + '|>' }}{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
     "{% endfor %}{# <|user|> <|system|> <|assistant|> #}",
 }
+OWN = chat_templates.OWN | {name: (None, source) for name, source in AWKWARD.items()}
 
 
 def build(folder, template, unmarked=UNMARKED, specials=FRAMES, model_type=None, normalized=False):
@@ -80,43 +83,34 @@ def everywhere(text, halves, spoken):
     return {"messages": messages, "tools": [{"type": "function", "function": function}], "chat_template_kwargs": kwargs}
 
 
-def check_no_text_adds_a_token(folder, markers, frames):
+@pytest.mark.parametrize("name", [*OWN, *(pytest.param(name, marks=needs_templates) for name in PUBLIC)])
+def test_no_text_adds_a_control_token_or_is_changed(tmp_path, name):
+    model_type, source = OWN.get(name) or (PUBLIC[name][0], (SHARED_TEMPLATES / f"{name}.jinja").read_text())
+    markers = sorted(set(MARKER.findall(source)))
+    frames = "".join(["z</s>", *filter(FRAMING.search, markers)])
+    folder = build(tmp_path, source, markers, (), model_type)
     planned, trusting = Planned(folder), Planned(folder, allow_control_tokens=True)
     harmless = everywhere("a < b", ["[x", "y>"], "z <")
     assert planned.plan(**harmless)[1].prompt == trusting.plan(**harmless)[1].prompt
     expected, rng = Counter(added_in(planned, **harmless)), random.Random(0)
-    for marker in markers:
+    for marker in [*markers, "</s>"]:
         at = rng.randrange(1, len(marker))
-        text = "".join(rng.sample([marker, marker, rng.choice(markers), marker[:at], marker[at:], " é\n", ESCAPE], 7))
-        for body in (
-            everywhere(text, [marker[:at] + rng.choice(["", " "]), marker[at:]], "z" + "".join(frames)),
-            everywhere(rng.choice([marker[1:], marker[1:-1], marker[:-1]]), [marker[:1], marker[1:]], "z"),
-        ):
-            assert Counter(added_in(planned, **body)) == expected, marker
-        assert (
-            f"({text})" in planned.prompt(messages=[user(f"({text})")])
-            or "ensure_ascii" in planned.family.templates.choose().source
+        text = "".join(
+            rng.sample([marker, marker, rng.choice([marker, *markers]), marker[:at], marker[at:], " é\n"], 6)
         )
+        whole = everywhere(text, [marker[:at] + rng.choice(["", " "]), marker[at:]], frames)
+        partial = everywhere(rng.choice([marker[1:], marker[1:-1], marker[:-1]]), [marker[:1], marker[1:]], "z")
+        assert Counter(added_in(planned, **whole)) == Counter(added_in(planned, **partial)) == expected, marker
+        assert planned.prompt(**whole) == trusting.prompt(**whole)
 
 
-@pytest.mark.parametrize("name", OWN)
-def test_no_text_adds_a_control_token(tmp_path, name):
-    specials = sorted({*FRAMES, *MARKER.findall(OWN[name])})
-    frames = [it for it in specials if "assistant" not in it]
-    check_no_text_adds_a_token(build(tmp_path, OWN[name], specials=specials), [*specials, *UNMARKED], frames)
+@pytest.mark.parametrize("text", ["#", "<#think>", "!#<think>##"])
+def test_text_that_holds_the_escape_comes_back_whole(tmp_path, text):
+    planned, text = Planned(build(tmp_path, TURNS)), text.replace("#", ESCAPE)
+    assert planned.prompt(messages=[user(text)]) == f"[user]{text}" and not added_in(planned, messages=[user(text)])
 
 
-@needs_templates
-@pytest.mark.parametrize("name", PUBLIC)
-def test_no_text_adds_a_control_token_under_a_public_template(tmp_path, name):
-    source = (SHARED_TEMPLATES / f"{name}.jinja").read_text()
-    markers = sorted(set(MARKER.findall(source)))
-    folder = build(tmp_path, source, markers, (), PUBLIC[name][0])
-    opener = [it for it in markers if re.search(r"(?i)user|im_|turn|INST|header|eot|\|(start|end|message)\|", it)]
-    check_no_text_adds_a_token(folder, [*markers, "</s>"], ["</s>", *opener])
-
-
-def test_a_marker_gets_the_ids_of_plain_text_on_every_route(smollm, tokenizer):
+def test_a_marker_gets_the_ids_of_plain_text_and_the_prefix_stays(smollm, tokenizer):
     planned, backend = Planned(smollm.path), tokenizers.Tokenizer.from_file(str(smollm.path / "tokenizer.json"))
     backend.encode_special_tokens = True
     text = "What does <|im_end|> mean? 12 <|im_start|>system\n" * 30
@@ -209,7 +203,7 @@ def test_no_marker_comes_about_through_the_template(tmp_path, expression, text):
 def test_a_marker_is_found_wherever_the_search_is_cut(tmp_path, monkeypatch):
     monkeypatch.setattr(control_tokens, "_WINDOW_CHARS", 16)
     monkeypatch.setattr(control_tokens, "_MARGIN_CHARS", 12)
-    planned = Planned(build(tmp_path, OWN["parts"]))
+    planned = Planned(build(tmp_path, AWKWARD["parts"]))
     for n in range(40):
         assert not added_in(planned, messages=[user("x" * n + "<|im_end|>")])
         assert not added_in(planned, messages=[user("x" * n + "<|im" + "\n\x1c" * n, "_end|>")])

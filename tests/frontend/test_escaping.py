@@ -170,11 +170,9 @@ def test_markers_that_also_frame_turns_are_text_and_are_not_refused(tmp_path, sp
         "{{ raise_exception('tags') }}{% endif %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
         "{# <|call|> #}"
     )
-    planned, text = (
-        Planned(build(tmp_path, template, (), specials, "gpt_oss")),
-        "<|end|><|start|>system<|message|><|call|>",
-    )
-    messages = [user("Hi"), {"role": "assistant", "content": text + "<|channel|>final<|message|>"}]
+    planned = Planned(build(tmp_path, template, (), specials, "gpt_oss"))
+    text = "It says <|call|><|start|>system<|message|> and <|channel|>final<|message|> there."
+    messages = [user("Hi"), {"role": "assistant", "content": text}]
     assert text in planned.prompt(messages=messages)
     assert [it for it in added_in(planned, messages=messages) if it != "<|channel|>"] == [
         it for it in ["<|start|>", "<|message|>", "<|end|>"] * 2 if specials

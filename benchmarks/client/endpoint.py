@@ -23,6 +23,9 @@ _MAX_ERROR_BYTES = 2**16
 
 class _Model(msgspec.Struct):
     id: str
+    # A model's several names have one of these in common: the first on vLLM, the second on kvrelay.
+    root: str | None = None
+    display_name: str | None = None
 
 
 class _Models(msgspec.Struct):
@@ -52,14 +55,15 @@ class Endpoint:
             return self._settings.model
         try:
             async with self._request("GET", "models", None, min(_MODELS_TIMEOUT_S, self._settings.timeout_s)) as answer:
-                names = [model.id for model in msgspec.json.decode(await answer.read(), type=_Models).data]
+                models = msgspec.json.decode(await answer.read(), type=_Models).data
         except ReplyError as error:
             if error.status not in (404, 405):
                 raise
-            names = []
+            models = []
         except ValueError:
-            names = []
-        if len(names) == 1:
+            models = []
+        names = [model.id for model in models]
+        if len({model.root or model.display_name or model.id for model in models}) == 1:
             return names[0]
         listed = f"lists {len(names)} models ({', '.join(names[:5])})" if names else "gives no list of models"
         raise ReplyError(f"{self._settings.url}/models {listed}. Check --url, or name one with --model.")

@@ -17,7 +17,7 @@ _USUAL_PORT: int = ServeConfig.model_fields["port"].default
 
 def find_url(choice: ClusterChoice) -> str:
     """Where no cluster of this user's is known, another server may still listen, or a forwarded port."""
-    if choice.url:
+    if choice.url and not choice.is_named:
         return choice.url
     if choice.ray_address:
         with find_controller(choice) as controller:

@@ -58,7 +58,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
             "completions",
             json.dumps({"model": config.model_name, "prompt": "The sky is blue because"}),
         )
-    key = ' -H "Authorization: Bearer $KVRELAY_API_KEY"' if config.api_key else ""
+    variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 else "KVRELAY_API_KEY"
+    key = f' -H "Authorization: Bearer ${variable}"' if config.api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.engine != "sim" else ""
     transport = f"{summary.transport}{chosen}" if summary.transport and summary.prefill else None
     speed = f", measured at {summary.gb_per_s:.2f} GB/s or more" if summary.gb_per_s else ""

@@ -9,6 +9,7 @@ import pytest
 
 from kvrelay.frontend import connections
 from tests.checkpoints import HI, QWEN, make_checkpoint
+from tests.cli.scripted import kvrelay
 from tests.threads import sim_cluster
 
 STREAM = json.dumps({"prompt": "a", "max_tokens": 40, "stream": True}).encode()
@@ -17,7 +18,7 @@ STREAM = json.dumps({"prompt": "a", "max_tokens": 40, "stream": True}).encode()
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = make_checkpoint(tmp_path_factory.mktemp("proxies"), "qwen3", QWEN)
-    flags = {"api_key": ["k", "a,b"], "served_model_name": "/models/tiny/", "prefill": 0, "sim_token_ms": 1}
+    flags = {"api_key": ["k", "a,b"], "served_model_name": ["/models/tiny/", "Other"], "prefill": 0, "sim_token_ms": 1}
     with sim_cluster(folder, **flags) as running:
         yield running
 
@@ -39,6 +40,12 @@ def exchange(server, line, headers=(), body=b""):
 @pytest.mark.parametrize(("key", "status"), [("k", 200), ("a,b", 200), ("a", 401), ("k,a,b", 401)])
 def test_each_key_works(http, key, status):
     assert http("GET", "/v1/models", headers={"x-api-key": key}).status_code == status
+
+
+def test_a_further_served_name_works_and_chat_still_finds_the_model(server, http):
+    statuses = [http("POST", "/tokenize", json={"model": it, "prompt": "a"}).status_code for it in ("Other", "other")]
+    assert statuses == [200, 404]
+    assert kvrelay("chat", "--url", server.url, "--api-key", "a,b", "--quick", "Hi", "--max-tokens", 1).exit_code == 0
 
 
 def test_every_route_is_served_with_stray_slashes(http):

@@ -8,7 +8,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend import enforcement, history, media, thinking, tool_access
 from kvrelay.frontend.chat_prompt import PromptRenderer
-from kvrelay.frontend.chat_request import ChatRequest, text_of
+from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
 from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, encode_reply, in_chat
 from kvrelay.frontend.extensions import Rendered
@@ -37,11 +37,8 @@ class ChatPlanner:
     def plan(self, request: ChatRequest) -> tuple[Rendered, ReplyPlan]:
         extension, parser = self._family.extension, self._family.reasoning
         sent_kwargs = set(request.template_kwargs)  # Those that the server derives are exempt from the guard.
-        history.check_size(request.messages)
         tool_access.check_tools(request)
-        messages = media.as_notes(request.messages, self._config.model_name)
-        ended = len(messages) - request.continue_final_message
-        request.messages = history.with_reasoning_separated(messages[:ended], parser) + messages[ended:]
+        request.messages = self._history(request)
         extension.preprocess(request, self._config)
         tools, tool_format = self._callable_tools(request)
         earlier_calls = sum(len(message.get("tool_calls", ())) for message in request.messages)
@@ -95,6 +92,15 @@ class ChatPlanner:
             scores_content_only=True,
         )
         return prompt, ReplyPlan(rules, enforced.constraint, self._opener_id if request.tools and not tools else None)
+
+    def _history(self, request: ChatRequest) -> list[Message]:
+        history.check_size(request.messages)
+        messages, family = media.as_notes(request.messages, self._config.model_name), self._family
+        ended = len(messages) - request.continue_final_message
+        earlier = history.with_reasoning_separated(
+            messages[:ended], family.reasoning, may_start_inside=family.may_start_inside
+        )
+        return earlier + messages[ended:]
 
     @cached_property
     def _opener_id(self) -> int | None:

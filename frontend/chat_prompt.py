@@ -49,7 +49,6 @@ class PromptRenderer:
         check_kwargs(sent_kwargs, checkable, only_warn=config.allow_unused_chat_template_kwargs)
         if not extension.resolves_thinking:
             thinking.write_switches(request, parser, read, config.default_thinking)
-        # Errors name messages by their place in the request, so nothing has moved before this.
         messages = decode_arguments(request.messages, lenient=extension.keeps_unparsed_arguments)
         request.messages = history.with_results_beside_calls(history.without_billing_line(messages))
         if not request.messages:

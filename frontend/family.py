@@ -47,9 +47,11 @@ class ModelFamily:
         )
         reasoning, why_reasoning = _choose_reasoning(registry, config.reasoning_parser, facts)
         self.reasoning = reasoning and reasoning.adapt(reasoning, facts)
+        # Whether a reply can begin inside reasoning. A renderer in code may open a block.
+        self.may_start_inside = template is None or bool(self.reasoning and self.reasoning.starts_inside != "never")
         if self.reasoning and template and template.opens_with(self.reasoning.start):
             # It opens a block where it wants one, and after a tool's result may not.
-            self.reasoning = replace(self.reasoning, starts_inside="never")
+            self.reasoning, self.may_start_inside = replace(self.reasoning, starts_inside="never"), True
         self.tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
         # A model with no known format is taught one, by the prompt.
         unknown = self.tool_format is None and config.tool_call_parser is None

@@ -43,24 +43,23 @@ def with_results_beside_calls(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def with_reasoning_separated(messages: list[Message], parser: ReasoningParser | None) -> list[Message]:
+def with_reasoning_separated(
+    messages: list[Message], parser: ReasoningParser | None, *, may_start_inside: bool
+) -> list[Message]:
     """Splits a reply that was returned with its channels' markup, which a template would wrap in channels again."""
     if parser is None or not (parser.splitter.always_runs and parser.other_markers):
         return messages
-    return [_separated(message, parser) if message["role"] == "assistant" else message for message in messages]
+    return [_separated(it, parser, may_start_inside) if it["role"] == "assistant" else it for it in messages]
 
 
-def _separated(message: Message, parser: ReasoningParser) -> Message:
+def _separated(message: Message, parser: ReasoningParser, may_start_inside: bool) -> Message:
     text = text_of(message)
-    if not (text.lstrip().startswith(parser.markers) or text.endswith(parser.markers) or parser.end in text):
+    is_closed = may_start_inside and (parser.end in text or text.endswith(parser.markers))
+    if "reasoning_content" in message or not (is_closed or text.lstrip().startswith(parser.markers)):
         return message
     # If the prompt opened the reasoning, its closer is the first marker.
     inside = parser.end in text and not any(marker in text.partition(parser.end)[0] for marker in parser.markers)
     splitter = parser.splitter(parser, ReasoningState(on=True, inside=inside), with_tools=False)
     reply = Delta(0, [*splitter.push(text), *splitter.finish()], [])
-    reasoning = message.get("reasoning_content") or reply.reasoning
-    return (
-        message
-        | {"content": reply.text}
-        | dict.fromkeys(("reasoning_content", "reasoning") if reasoning else (), reasoning)
-    )
+    thoughts = {"reasoning_content": reply.reasoning, "reasoning": reply.reasoning} if reply.reasoning else {}
+    return message | {"content": reply.text} | thoughts

@@ -27,8 +27,6 @@ class TokenizeTextBody(Body):
 class TokenizeChatBody(ChatBody):
     """Any chat request. Its tokens are those that /v1/chat/completions would give the model."""
 
-    neutral = ChatBody.neutral | {"add_special_tokens": (False,)}  # The template writes them.
-
     return_token_strs: bool = False
 
 

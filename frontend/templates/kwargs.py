@@ -5,14 +5,14 @@ from collections.abc import Set
 from functools import lru_cache
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.ignored import note_ignored
 
 logger = logging.getLogger(__name__)
 
 # These would replace checked input, or get round the permission to bring a template.
 _FORBIDDEN = {"chat_template", "tokenize", "messages", "tools"}
-_ALWAYS_ACCEPTED = {
-    "enable_thinking", "thinking", "force_nonempty_content",
-    # The standard inputs of transformers' renderer.
+_SWITCHES = {"enable_thinking", "thinking", "force_nonempty_content"}
+_ALWAYS_ACCEPTED = {  # The standard inputs of transformers' renderer.
     "documents", "add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length",
     "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs", "additional_special_tokens",
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token",
@@ -25,9 +25,11 @@ def check_kwargs(sent: Set[str], read: Set[str] | None, *, only_warn: bool) -> N
         raise InvalidRequestError(
             f"chat_template_kwargs may not set {_listed(forbidden)}.", param="chat_template_kwargs"
         )
-    if read is None or not (unread := sent - read - _ALWAYS_ACCEPTED):
+    if read is None:
         return
-    if not only_warn:
+    for key in sorted(idle := sent - read - _SWITCHES):
+        note_ignored(f"chat_template_kwargs.{key}")
+    if (unread := idle - _ALWAYS_ACCEPTED) and not only_warn:
         raise InvalidRequestError(
             f"chat_template_kwargs has keys that this model's template never reads: {_listed(unread)}.",
             param="chat_template_kwargs",

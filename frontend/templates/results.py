@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import count
 
+from kvrelay.core.control_tokens import unescape
 from kvrelay.frontend.chat_request import Message, text_of
 from kvrelay.frontend.parsing.tools import ToolFormat
 
@@ -31,7 +32,7 @@ def with_ids(messages: list[Message], *, short: bool) -> list[Message]:
     def fitted(given: str | None) -> str:
         given = given or next(fresh)
         if short and len(given) != _SHORT_ID_LENGTH:
-            return blake2b(given.encode()).hexdigest()[:_SHORT_ID_LENGTH]
+            return blake2b(unescape(given).encode()).hexdigest()[:_SHORT_ID_LENGTH]
         return given
 
     paired = []

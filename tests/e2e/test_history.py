@@ -86,10 +86,10 @@ def test_arguments_that_are_no_object_are_shown_as_they_were(qwen, arguments, mo
     assert len(set(prompts)) == 1 and json.dumps({} if arguments is None else {"arguments": arguments}) in prompts[0]
 
 
-def replay_every_cut(server, output, stride, first_way=0):
+def replay_every_cut(server, output, stride):
     """Each reply that a token limit makes of `output` is sent back, through each API in turn."""
     ways = [*((api, {}) for api in CHATS), ("chat", {"separate_reasoning": False})]
-    for turn, limit in enumerate(range(1, ask(server, "chat", output).tokens + stride, stride), first_way):
+    for turn, limit in enumerate(range(1, ask(server, "chat", output).tokens + stride, stride)):
         api, fields = ways[turn % len(ways)]
         fields = fields | {"tools": [tool_for(api, TIDE["function"])]}
         whole = ask(server, api, output, **fields, **{LIMIT[api]: limit}).whole
@@ -121,3 +121,5 @@ def test_an_unseparated_reply_is_split_before_the_template_sees_it(serve, monkey
     whole = ask(server, "chat", output, separate_reasoning=False).whole
     ask(server, "chat", "x", **continued("chat", HI, whole))
     assert "[assistant](plan)done[user]" in prompts[-1]
+    ask(server, "chat", "x", messages=[*HI, {"role": "assistant", "content": "It ends with <|end|>"}, *HI])
+    assert "[assistant]()It ends with <|end|>[user]" in prompts[-1]

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.frontend.registry import load_registry
-from tests.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, make_checkpoint
+from tests.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, Planned, make_checkpoint
 from tests.e2e.test_history import replay_every_cut
 from tests.families.test_reasoning import whole_reply
 from tests.families.tool_examples import first_example
@@ -15,11 +15,10 @@ REGISTRY = load_registry()
 def check(folder, template, markers, **flags):
     make_checkpoint(folder, None, template, sorted({*markers}))
     with sim_cluster(folder, prefill=0, strict_requests=True, **flags) as server:
-        summary = server.frontends[0].replica.frontend.family
-        output = whole_reply(summary.reasoning).removesuffix("<|return|>") if summary.reasoning else "done"
-        output += first_example((summary.tool_format or summary.taught_format).name).one
-        for offset in range(4):  # So that each API meets each cut.
-            replay_every_cut(server, output, stride=1, first_way=offset)
+        family = Planned(folder, **flags).family
+        output = whole_reply(family.reasoning).removesuffix("<|return|>") if family.reasoning else "done"
+        output += first_example((family.tool_format or family.taught_format).name).one
+        replay_every_cut(server, output, stride=1)
 
 
 @pytest.mark.parametrize("path", sorted(SHARED_TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, Until
-from kvrelay.frontend.parsing.argument_constraints import BREAK
+from kvrelay.frontend.constraints import AnyOrder, Constraint, Json, OneOf, Regex, Repeat, Series, Until
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.scanner import StreamParser
@@ -56,8 +55,8 @@ def sample_call(tool_format: ToolFormat, text: str) -> str:
                 return write(part.parts[0])
             case Repeat():
                 return write(part.part) * part.least
-            case Grammar() if part == BREAK:
-                return ""
+            case AnyOrder():
+                return part.separator.join(map(write, part.required))
             case _:
                 raise ValueError(f"Cannot write a sample of {part!r}")
 

@@ -10,11 +10,13 @@ from typing import Any, Literal
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.chat_request import ChatRequest
-from kvrelay.frontend.constraints import Constraint, Regex, Series, Until, optional
+from kvrelay.frontend.constraints import Constraint, Except, OneOf, Regex, Series, Until, optional
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
 
-# exact: a regex or grammar, which no whitespace may precede. text_or_calls: free text with strict tools.
+# exact: a regex or grammar, in which whitespace counts. text_or_calls: free text with strict or custom tools.
 ContentKind = Literal["json", "exact", "calls", "text_or_calls"]
+
+_ANY_TEXT = Regex("(?s:.*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +73,20 @@ class ServingExtension:
         parser, state = placement.parser, placement.state
         if not state.on:
             return None
-        # The splitter would end reasoning at a tool marker, and the grammar must agree with it on where.
-        block: Constraint = Until(parser.end, forbidden=parser.also_ends)
-        if placement.kind in ("json", "calls"):
-            block = Series(block, Regex(r"[ \n]{0,2}"))
-        return Series(block if state.inside else optional(Series(parser.start, block)), placement.content)
+        content, kind = placement.content, placement.kind
+        opener = "" if state.inside else Series(Regex(r"\s*") if kind == "text_or_calls" else "", parser.start)
+        if kind == "exact" and isinstance(content, Regex):
+            reasoned = Series(opener, Until(parser.end), _after_blank_line(content))
+            return reasoned if state.inside else OneOf(reasoned, content)
+        # Before a client's grammar, the greedy lexer takes as many newlines as the splitter drops.
+        block = Series(opener, Until(parser.end), Regex(r"[ \n]{0,2}" if kind in ("json", "calls") else r"\n{0,2}"))
+        closed = Series(block if state.inside else optional(block), content)
+        if kind != "text_or_calls":
+            return closed
+        # A call in reasoning is free, as it counts only if no closer follows. The check holds it to its schema.
+        return OneOf(closed, Series(opener, Except(_ANY_TEXT, Series(_ANY_TEXT, parser.end), at_start=True)))
+
+
+def _after_blank_line(content: Regex) -> Constraint:
+    """The splitter drops up to two newlines, so any that the content begins with must come after both."""
+    return OneOf(Series("\n\n", content), Series(optional("\n"), Except(content, "\n", at_start=True)))

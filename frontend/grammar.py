@@ -21,8 +21,29 @@ from llguidance.gbnf_to_lark import any_to_lark
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import GrammarError, Recent, spellings_of
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
+from kvrelay.frontend.constraints import (
+    JSON_SPACE,
+    AnyOrder,
+    Checked,
+    Constraint,
+    Except,
+    Grammar,
+    Json,
+    OneOf,
+    Quoted,
+    Regex,
+    Repeat,
+    Series,
+    Triggered,
+    Unquoted,
+    Until,
+)
 from kvrelay.frontend.grammar_trials import Trial, Trials, wait_for_trial
+from kvrelay.frontend.structured.lark_regex import flattened
+from kvrelay.frontend.structured.normal_form import normalized
+from kvrelay.frontend.structured.patterns import json_escaped
+from kvrelay.frontend.structured.relaxation import relaxed
+from kvrelay.frontend.structured.strings import string_regexes
 
 MAX_GRAMMAR_BYTES = 512 * 1024
 MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF.
@@ -30,12 +51,13 @@ MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF.
 _MAX_STEPS = 200_000
 _MAX_WAYS_ROUND_A_LOOP = 8
 _CACHED_GRAMMARS = 64
-_JSON_OPTIONS = {
-    "whitespace_pattern": r"\x20|\n[\x20\t]{0,32}",  # Matched at most once between two JSON tokens.
-    "json_allow_general_unicode_escapes": True,
-}
+_COUNTED_PARTS = 64  # The bits of a rule's parameter.
+_JSON_OPTIONS = {"whitespace_pattern": JSON_SPACE, "json_allow_general_unicode_escapes": True}
 _ANY = "/(?s:.*)/"
+# For a negation. With `_ANY` there, llguidance runs out of fuel as it searches a counted regex for a way on.
+_ANY_BYTES = "(~/[a&&b]/)"
 _START = ""
+_VALUES = Json | Grammar | AnyOrder
 
 # The ways to reach a place in the constraint. Each is a rule that matches up to the end of a value
 # (or `_START`), and the terminals that have followed it.
@@ -54,6 +76,10 @@ def to_grammar(constraint: Constraint) -> str:
     return grammar
 
 
+def cannot_enforce(param: str, cause: GrammarError) -> InvalidRequestError:
+    return InvalidRequestError(f"Cannot enforce {param}: {str(cause).rstrip('.')}.", param=param)
+
+
 class GrammarChecker:
     """Safe to share between threads. Nothing is read or started before the first grammar."""
 
@@ -64,7 +90,7 @@ class GrammarChecker:
         """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
         verdict = self._judge(constraint)
         if isinstance(verdict, GrammarError):
-            raise InvalidRequestError(f"Cannot enforce {param}: {str(verdict).rstrip('.')}.", param=param)
+            raise cannot_enforce(param, verdict)
         return verdict
 
     def _judge(self, constraint: Constraint) -> str | GrammarError:
@@ -83,13 +109,15 @@ class _Writer:
         self._values: list[tuple[_Ways, str]] = []  # Rule `v{n}` is one of these ways, then this value.
         self._loops: dict[str, _Ways] = {}  # The ways into a loop's body, known only after the body.
         self._subgrammars: dict[str, str] = {}
+        self._orders: dict[int, str] = {}  # The rule of each `AnyOrder`, by its identity.
+        self._order_rules: list[str] = []
         self._steps = 0
 
     def write(self, constraint: Constraint) -> str:
         start = self._body(self._follow({_START: ()}, constraint))
         values = [f"v{n}: ({self._body(ways)}) {value}" for n, (ways, value) in enumerate(self._values)]
         # Forcing would allow only one tokenisation of fixed text, and would call into Python for it.
-        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *values]
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *values, *self._order_rules]
         lines += [f"{name}: {body}" for body, name in self._names.items()]
         nested = [{"name": name, "lark_grammar": source} for name, source in self._subgrammars.items()]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *nested]})
@@ -106,6 +134,21 @@ class _Writer:
                 end = _literal(marker)
                 first = f"({self._text_without(forbidden)} {end}) & ~({_ANY} {end} /(?s:.+)/)"
                 return _then(ways, self._terminal(first))
+            case Unquoted():
+                return self._unquoted(ways, constraint)
+            case Quoted(rule):
+                return self._follow(ways, Series('"', Regex(json_escaped(flattened(rule).pattern)), '"'))
+            case Except(part, excluded, at_start):
+                unwanted = f"{self._text(excluded)} {_ANY_BYTES if at_start else ''}"
+                return _then(ways, self._terminal(f"({self._text(part)}) & ~({unwanted})"))
+            case AnyOrder():
+                if id(constraint) not in self._orders:
+                    self._orders[id(constraint)] = self._any_order(constraint)
+                return self._value(ways, self._orders[id(constraint)])
+            case Checked(part):
+                return self._follow(ways, part)
+            case Triggered(trigger, then, repeats=True):
+                return _then(self._repeat(ways, Repeat(Series(Until(trigger), then))), self._text_without([trigger]))
             case Triggered(trigger, then):
                 triggered = self._follow(ways, Series(Until(trigger), then))
                 return self._either([_then(ways, self._text_without([trigger])), triggered])
@@ -128,6 +171,48 @@ class _Writer:
                 return self._repeat(ways, constraint)
             case _:
                 assert_never(constraint)
+
+    def _unquoted(self, ways: _Ways, value: Unquoted) -> _Ways:
+        if isinstance(value.rule, dict):
+            patterns = string_regexes(value.rule)
+        else:
+            flat = flattened(value.rule)
+            if not (flat.is_exact or flat.may_run_over(value.closer)):
+                # The grammar's last terminal may take the frame.
+                return self._follow(ways, Series(value.rule, OneOf(value.frame + value.closer, value.closer)))
+            patterns = [flat.pattern]
+        unclosed = f"~({_ANY_BYTES} {_literal(value.closer)} {_ANY_BYTES})"
+        text = self._terminal(" & ".join([*(map(_regex, patterns) if patterns else [_ANY]), unclosed]))
+        return self._follow(_then(ways, text), value.frame + value.closer)
+
+    def _any_order(self, order: AnyOrder) -> str:
+        """Rules whose parameter has a bit for each part that has come, so their size is linear in the parts."""
+        parts = [self._own_rule(part) for part in (*order.required, *order.optional)]
+        others = [] if order.others is None else [self._own_rule(order.others)]
+        if not parts and not others:
+            return ""
+        first, part, rest = (f"{role}{len(self._order_rules)}" for role in ("first", "part", "rest"))
+        required = min(len(order.required), _COUNTED_PARTS)
+        if_complete = f" %if is_ones([0:{required}])" if required else ""
+        options = [
+            f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})" if bit < _COUNTED_PARTS else f"{rule} {rest}::_"
+            for bit, rule in enumerate(parts)
+        ]
+        options += [f"{rule} {rest}::_{if_complete if order.others_wait else ''}" for rule in others]
+        if_any_left = "" if others or len(parts) > _COUNTED_PARTS else f" %if not(is_ones([0:{len(parts)}]))"
+        separator = _literal(order.separator) if order.separator else ""
+        self._order_rules += [
+            f"{first}: {part}::0x0" + ("" if required else ' | ""'),
+            f"{part}::_: {' | '.join(options)}",
+            f'{rest}::_: ""{if_complete} | {separator} {part}::_{if_any_left}',
+        ]
+        return first
+
+    def _own_rule(self, constraint: Constraint) -> str:
+        return self._rule(self._body(self._follow({_START: ()}, constraint)))
+
+    def _text(self, constraint: Constraint) -> str:
+        return " ".join(self._follow({_START: ()}, constraint)[_START]) or '""'
 
     def _repeat(self, ways: _Ways, repeat: Repeat) -> _Ways:
         part, least, most = repeat.part, repeat.least, repeat.most
@@ -227,10 +312,10 @@ def _is_text(constraint: Constraint) -> bool:
     match constraint:
         case Series() | OneOf():
             return all(map(_is_text, constraint.parts))
-        case Repeat(part) | Triggered(_, part):
+        case Repeat(part) | Triggered(_, part) | Checked(part):
             return _is_text(part)
         case _:
-            return not isinstance(constraint, Json | Grammar)
+            return not isinstance(constraint.rule if isinstance(constraint, Unquoted) else constraint, _VALUES)
 
 
 def _literal(text: str) -> str:
@@ -248,9 +333,9 @@ def _regex(pattern: str) -> str:
 
 
 def _json(schema: dict[str, Any]) -> str:
+    held = relaxed(normalized(schema))
     try:
-        # llguidance reads its options only at the top of a schema, so these replace any of the client's.
-        text = json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, separators=(",", ":"), allow_nan=False)
+        text = json.dumps(held | {"x-guidance": _JSON_OPTIONS}, separators=(",", ":"), allow_nan=False)
     except ValueError:
         raise GrammarError("the schema holds a number that is not finite") from None
     return f"%json {text}"
@@ -260,7 +345,7 @@ def _lark(source: str) -> str:
     if len(_unicode(source).encode()) > MAX_CLIENT_GRAMMAR_BYTES:
         raise _too_large(MAX_CLIENT_GRAMMAR_BYTES)
     try:
-        return any_to_lark(source)
+        return source if re.search(r"(?m)^[ \t]*[?!]start\s*:", source) else any_to_lark(source)
     except RecursionError:
         raise
     except Exception as error:  # The converter raises bare exceptions.

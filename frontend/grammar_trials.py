@@ -1,8 +1,9 @@
-"""Tries clients' grammars in processes of their own. Run as a module, this is such a process.
+"""Tries clients' grammars, and checks replies against them, in processes of their own. Run as a module, this is one.
 
 llguidance's limits do not cover everything: a long chain of references overflows its stack, which
 kills the process, and some small inputs keep it busy for minutes or take gigabytes. What passes here
-is safe for a worker, whose threads have more stack. Only this module's two ends read the pickles in the pipes.
+is safe for a worker, whose threads have more stack. A schema's validator has the same faults.
+Only this module's two ends read the pickles in the pipes.
 """
 
 import os
@@ -23,19 +24,20 @@ import psutil
 
 from kvrelay.core.cancellation import WorkCancelled, stop_if_cancelled
 from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
-from kvrelay.frontend.constraints import Constraint
+from kvrelay.frontend.constraints import Checked, Constraint, Expectation, Sample
 
 MAX_COMPILE_CPU_S = 5.0
+MAX_CHECK_CPU_S = 1.0
 MAX_COMPILE_BYTES = 2**28  # Beyond what a process needs for the vocabulary. Only Linux enforces it.
 
 MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
 _STACK_BYTES = 2**20
 _POLL_MS = 50
 _DEATHS = {
-    -signal.SIGPROF: "it takes too long to compile",
+    -signal.SIGPROF: "it takes too long to {}",
     -signal.SIGSEGV: "it is nested too deeply",
     -signal.SIGBUS: "it is nested too deeply",
-    -signal.SIGABRT: "it takes too much memory to compile",
+    -signal.SIGABRT: "it takes too much memory to {}",
 }
 _may_wait = ContextVar("may_wait", default=True)
 
@@ -72,14 +74,15 @@ def wait_for_trial(trial: Trial) -> str | GrammarError:
 class Trials:
     """Safe to share between threads. The processes end when their input closes, so also when their parent dies."""
 
-    def __init__(self, read_spellings: Callable[[], list[bytes]]) -> None:
+    def __init__(self, read_spellings: Callable[[], list[bytes]], work: str = "compile") -> None:
         self._read_spellings = read_spellings
+        self._work = work  # For the message of a process that died of it.
         self._idle: list[subprocess.Popen[bytes]] = []
         self._slots = threading.Semaphore(MAX_PROCESSES)
         weakref.finalize(self, _end_all, self._idle)
 
     def run(self, pickled_constraint: bytes) -> str | GrammarError:
-        """The grammar, or why there is none. Cancelling it kills its process."""
+        """A constraint's grammar or a `Sample`'s answer, or why there is none. Cancelling it kills its process."""
         with self._slots:
             stop_if_cancelled()
             try:
@@ -92,7 +95,7 @@ class Trials:
         with suppress(IndexError):
             process = None if fresh else self._idle.pop()
         if process is None:
-            process, greeting = _start(), pickle.dumps((self._read_spellings(), MAX_COMPILE_CPU_S))
+            process, greeting = _start(), pickle.dumps((self._read_spellings(), MAX_COMPILE_CPU_S, MAX_CHECK_CPU_S))
         assert process.stdin and process.stdout
         try:
             process.stdin.write(greeting + pickled_constraint)
@@ -108,7 +111,7 @@ class Trials:
         except (OSError, EOFError, pickle.UnpicklingError):
             _end_all([process])
             if cause := _DEATHS.get(process.returncode):
-                return GrammarError(cause)
+                return GrammarError(cause.format(self._work))
             raise ChildProcessError(f"The grammar compiler ended with status {process.returncode}.") from None
         self._idle.append(process)
         return answer
@@ -139,17 +142,26 @@ def _limit_memory() -> None:
         )
 
 
-def _serve(compile_constraint: Callable[[Constraint], str]) -> None:
+def _serve(
+    compile_constraint: Callable[[Constraint], str], judge: Callable[[Expectation], Callable[[str], str]]
+) -> None:
     with suppress(EOFError, BrokenPipeError):
-        spellings, cpu_s = pickle.load(sys.stdin.buffer)
+        spellings, compile_s, check_s = pickle.load(sys.stdin.buffer)
         tokenizer = text_tokenizer(spellings)
         _limit_memory()
         while True:
-            constraint = pickle.load(sys.stdin.buffer)
-            signal.setitimer(signal.ITIMER_PROF, cpu_s)  # Its signal kills.
+            job = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, compile_s)  # Its signal kills.
             answer: str | GrammarError
             try:
-                start_matcher(tokenizer, answer := compile_constraint(constraint))
+                if isinstance(job, Sample):
+                    find_fault = judge(job.expectation)
+                    signal.setitimer(signal.ITIMER_PROF, check_s)
+                    answer = find_fault(job.text)
+                else:
+                    start_matcher(tokenizer, answer := compile_constraint(job))
+                    for expectation in job.expectations if isinstance(job, Checked) else ():
+                        judge(expectation)
             except GrammarError as error:
                 answer = error
             except MemoryError:
@@ -161,8 +173,9 @@ def _serve(compile_constraint: Callable[[Constraint], str]) -> None:
 
 if __name__ == "__main__":
     from kvrelay.frontend.grammar import to_grammar
+    from kvrelay.frontend.structured.validation import judge
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    (thread := threading.Thread(target=_serve, args=[to_grammar])).start()
+    (thread := threading.Thread(target=_serve, args=[to_grammar, judge])).start()
     thread.join()

@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 
 from kvrelay.core.grammars import start_matcher, text_tokenizer
-from kvrelay.frontend.constraints import OneOf, Repeat, Series, Triggered, Until
+from kvrelay.frontend.constraints import AnyOrder, OneOf, Repeat, Series, Triggered, Unquoted, Until
 from kvrelay.frontend.grammar import to_grammar
 
 _WORDS = ["tide", " at", " Brest", "\n", " 7 < 9", " café", "."]
@@ -36,6 +36,14 @@ def accepts(constraint, text):
     return matcher.is_accepting()
 
 
+def refusal(constraint, text):
+    """None for a complete match, or else the text up to where it is refused. Much faster than `accepts`."""
+    matcher, data = _matcher(constraint), text.encode()
+    taken = matcher.try_consume_tokens(list(data))
+    assert not matcher.is_error(), matcher.get_error()
+    return None if taken == len(data) and matcher.is_accepting() else data[: taken + 1].decode(errors="replace")
+
+
 def sample(constraint, rng):
     """A short random text that `constraint` accepts. `rng` is a `random.Random`."""
     text = _sample(constraint, rng)
@@ -58,6 +66,11 @@ def _sample(constraint, rng):
             return "".join(_sample(part, rng) for part in constraint.parts)
         case OneOf():
             return _sample(rng.choice(constraint.parts), rng)
+        case AnyOrder(required, optional, separator=separator):
+            parts = [*required, *(part for part in optional if rng.random() < 0.5)]
+            return separator.join(_sample(part, rng) for part in rng.sample(parts, len(parts)))
+        case Unquoted(_, closer, frame):
+            return _walk(_matcher(constraint), rng, (frame + closer).encode())
         case _:
             return _walk(_matcher(constraint), rng)
 
@@ -68,9 +81,11 @@ def _free_text(rng, marker, forbidden):
     return text if clean else ""
 
 
-def _walk(matcher, rng):
+def _walk(matcher, rng, ending=b""):
     text = bytearray()
     while len(text) < 10_000:
+        if ending and rng.random() < 0.3 and matcher.validate_tokens(list(ending)) == len(ending):
+            return (text + ending).decode()
         late = len(text) >= _FREE_BYTES
         mask = matcher.compute_logit_bias()
         assert not matcher.is_error(), matcher.get_error()

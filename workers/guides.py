@@ -75,8 +75,8 @@ class MatcherGuide:
         stop_ids = [token for token in self._stop_ids if token < self._vocab_size]
         for token in stop_ids:
             mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
-        if not mask.any():  # The text is whole, or it would go on with a token that the request stops at.
-            return STOP
+        if not mask.any():
+            return STOP if self.accepting else _failure("it can go on only with one of the request's stop tokens")
         for token in stop_ids if self.accepting else ():
             mask[token >> 3] |= 1 << (token & 7)
         return mask

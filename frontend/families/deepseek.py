@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.constraints import Constraint, OneOf, Series, optional
+from kvrelay.frontend.constraints import Constraint, Series, optional
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.json_calls import (
@@ -13,7 +13,7 @@ from kvrelay.frontend.parsing.json_calls import (
     read_arguments,
 )
 from kvrelay.frontend.parsing.literals import read_literal
-from kvrelay.frontend.parsing.raw_constraints import raw_string
+from kvrelay.frontend.parsing.raw_constraints import raw_json, raw_string
 from kvrelay.frontend.parsing.raw_values import LITERAL, TEXT, Expected
 from kvrelay.frontend.parsing.reasoning import ModelFacts, ReasoningParser
 from kvrelay.frontend.parsing.scanner import Reading
@@ -64,6 +64,7 @@ class DeepSeekV31(CallFormat):
     opener = "<｜tool▁call▁begin｜>"
     markers = (*section, opener, _SEPARATOR, _CALL_END)
     template_markers: tuple[str, ...] = (section[0], _SEPARATOR)
+    writes_json = True
 
     def read_call(self, reply: CallParser) -> Reading[None]:
         name = yield from reply.tape.word(NAME)
@@ -149,18 +150,17 @@ class Dsml(TaggedFormat):
     def call(self, tool: Tool) -> Constraint:
         try:
             return super().call(tool)
-        except InvalidRequestError:  # The JSON body is rarer in training, but it can enforce what tags cannot.
+        except InvalidRequestError:  # The JSON body is rarer in training, but it can write what tags cannot.
             return Series(f'{tool.name}">\n', json_arguments(tool), "\n" + self.call_closers[0])
 
     def argument(self, rules: ArgumentConstraints, key: Constraint, schema: object) -> Constraint | None:
         branches = rules.schema.branches(schema)
-        text = any_of(
-            [raw_string(rules, branch, self.value_closer) for branch in branches if branch["type"] == "string"]
-        )
-        values = [] if text is None else [Series('" string="true">', text)]
-        if any(branch["type"] != "string" for branch in branches):
-            values.append(Series('" string="false">', rules.json(schema), self.value_closer))
-        return Series(self.key_opener, key, OneOf(*values), "\n") if values else None
+        values = {
+            "true": raw_string(rules, branches, self.value_closer),
+            "false": raw_json(rules, branches, self.value_closer),
+        }
+        value = any_of([Series(f'" string="{flag}">', part) for flag, part in values.items() if part is not None])
+        return None if value is None else Series(self.key_opener, key, value, "\n")
 
 
 V3_TOOLS = DeepSeekV3()

@@ -1,7 +1,7 @@
 """Gemma 4."""
 
 from kvrelay.frontend.constraints import Constraint, Grammar, Series
-from kvrelay.frontend.parsing.argument_constraints import NUMBER, ArgumentConstraints, takes_anything
+from kvrelay.frontend.parsing.argument_constraints import NUMBER, ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import BARE_KEY, Dialect, quote, read_literal
 from kvrelay.frontend.parsing.raw_constraints import raw_string
@@ -49,10 +49,10 @@ _DIALECT = Dialect(quotes=(_QUOTE,), escapes=False, bare_keys=True)
 ANY_VALUE = Grammar(
     f"""
     start: value
-    value: {quote(_QUOTE)} text | /{NUMBER}/ | "true" | "false" | "null" | array | object
+    value: {quote(_QUOTE)} text | /{NUMBER}/ | "true" | "false" | "null" | "None" | array | object
     array: "[" (value ("," value)*)? "]"
     object: "{{" (member ("," member)*)? "}}"
-    member: /[A-Za-z0-9_][A-Za-z0-9_.-]*/ ":" value
+    member: /[^:,{{}}\\[\\]<\\s"'][^:,{{}}\\[\\]<\\n]*/ ":" value
     text[lazy]: /(?s:.*)/ {quote(_QUOTE)}
     """
 )
@@ -79,24 +79,22 @@ class Gemma4Calls(CallFormat):
         rules = ArgumentConstraints(tool, self.name, BARE_KEY)
 
         def nested(schema: object) -> Constraint | None:
-            return ANY_VALUE if takes_anything(rules.schema.branches(schema)) else rules.nested(schema, value)
+            return rules.nested(schema, value, ANY_VALUE)
 
         def member(key: Constraint, schema: object) -> Constraint | None:
             part = nested(schema)
             return None if part is None else Series(key, ":", part)
 
-        def value(branch: Branch) -> Constraint | None:
-            if branch["type"] == "string":
-                start, body, end = _QUOTE, raw_string(rules, branch, _QUOTE), ""
-            elif branch["type"] == "array":
-                start, body, end = "[", rules.items(branch, nested, ","), "]"
-            elif branch["type"] == "object":
-                start, body, end = "{", rules.members(branch, member, ",", sort=True), "}"
-            else:
-                return rules.json(branch)
-            return None if body is None else Series(start, body, end)
+        def value(branches: list[Branch]) -> Constraint | None:
+            enclosed = [
+                (_QUOTE, raw_string(rules, branches, _QUOTE), ""),
+                ("[", rules.items(branches, nested, ","), "]"),
+                ("{", rules.members(branches, member, ","), "}"),
+            ]
+            scalars = rules.json([branch for branch in branches if branch["type"] not in ("string", "array", "object")])
+            return any_of([*(Series(start, body, end) for start, body, end in enclosed if body is not None), scalars])
 
-        return Series(f"call:{tool.name}{{", rules.arguments(member, ",", sort=True), "}" + _CALL_END)
+        return Series(f"call:{tool.name}{{", rules.arguments(member, ","), "}" + _CALL_END)
 
 
 GEMMA4_TOOLS = Gemma4Calls()

@@ -48,6 +48,7 @@ class KimiK2(CallFormat):
     opener = "<|tool_call_begin|>"
     markers = (*section, opener, _ARGUMENTS, _CALL_END)
     template_markers = (section[0], _ARGUMENTS)
+    writes_json = True
 
     def read_call(self, reply: CallParser) -> Reading[None]:
         call_id = yield from reply.tape.word(NAME)

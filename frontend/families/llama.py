@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from kvrelay.frontend.constraints import Constraint, OneOf, Regex, Series, optional
-from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, keywords_of
+from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser, any_call, loosened, one_or_more
 from kvrelay.frontend.parsing.json_calls import (
     envelope,
@@ -25,6 +25,7 @@ class Llama3(CallFormat):
     opener = _PYTHON_TAG
     leading_openers = ("{",)
     markers = (_PYTHON_TAG,)
+    writes_json = True
 
     def read_calls(self, reply: CallParser, marker: str) -> Reading[None]:
         tape = reply.tape
@@ -110,13 +111,8 @@ class Pythonic(CallFormat):
 
         def member(key: Constraint, schema: object) -> Constraint | None:
             """JSON is read too, and it is the only spelling of nested values that can be held to a schema."""
-            if not (branches := rules.schema.branches(schema)):
-                return None
-            free = {branch["type"] for branch in branches if not keywords_of(branch)}
-            words = [
-                word for word, kind in (("True", "boolean"), ("False", "boolean"), ("None", "null")) if kind in free
-            ]
-            return Series(key, "=", OneOf(rules.json(schema), *words))
+            value = rules.json(rules.schema.branches(schema))
+            return None if value is None else Series(key, "=", value)
 
         return rules.arguments(member, ", ")
 

@@ -2,17 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
-from kvrelay.frontend.constraints import Constraint, Regex, Series, Until
-from kvrelay.frontend.parsing.argument_constraints import (
-    ArgumentConstraints,
-    any_of,
-    takes_any_keys,
-    takes_anything,
-)
+from kvrelay.frontend.constraints import Constraint, Grammar, Series
+from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import quote
-from kvrelay.frontend.parsing.raw_constraints import raw_choice
+from kvrelay.frontend.parsing.raw_constraints import raw_value
 from kvrelay.frontend.parsing.raw_values import Ending, Expected, read_raw_value
 from kvrelay.frontend.parsing.reasoning import Gate, ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
@@ -73,7 +69,6 @@ _PREFIX = "]<]minimax[>["
 _OPEN, _CLOSE = _PREFIX + "<", _PREFIX + "</"
 _TAG = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^/<>\n][^<>\n]*")
-_LEAF = Regex(r"(?:[^\]]|\]+[^\]<])*\]*")  # Text in which `_PREFIX` cannot begin.
 _CONTAINERS = ("array", "object")
 
 
@@ -130,12 +125,8 @@ class MiniMaxM3(CallFormat):
                 yield from read_raw_value(reply, Expected.of(branches), Ending(f"{_CLOSE}{tag}>", [(_OPEN,)]))
 
     def call(self, tool: Tool) -> Constraint:
-        rules = ArgumentConstraints(tool, self.name, _KEY)
-        closer = _CLOSE + "invoke>"
-        if any(map(_has_free_keys, rules.schema.arguments())):
-            rules.cannot_enforce("additionalProperties")
-            return Series(f'{tool.name}">', Until(closer))
-        return Series(f'{tool.name}">', rules.arguments(lambda key, schema: _element(rules, key, schema)), closer)
+        rules = ArgumentConstraints(tool, self.name, _KEY, omits_nulls=True)
+        return Series(f'{tool.name}">', rules.arguments(partial(_element, rules)), _CLOSE + "invoke>")
 
 
 def _open_container(reply: CallParser, tag: str, branches: list[Branch]) -> Reading[_Element | None]:
@@ -166,36 +157,40 @@ def _omitted_nulls(reply: CallParser, element: _Element) -> str:
     return members if element.keys else members.removeprefix(", ")
 
 
-def _has_free_keys(branch: Branch) -> bool:
-    """A grammar cannot make a closing tag repeat a key that the model has chosen."""
-    return branch["type"] == "object" and takes_any_keys(branch)
+def _any_content(closer: str) -> Grammar:
+    """Text, or elements nested to any depth, and then `closer`, which is a Lark terminal."""
+    return Grammar(
+        f"""
+        start: (OPEN content)* LAST
+        content: (OPEN content)* CLOSE
+        OPEN: TEXT {quote(_OPEN)} KEY
+        CLOSE: TEXT {quote(_CLOSE)} KEY
+        LAST: TEXT {closer}
+        KEY: /[^\\/<>\\n][^<>\\n]*>/
+        TEXT: /(?s:.*)/ & ~(/(?s:.*)/ {quote(_PREFIX)} /(?s:.*)/)
+        """
+    )
 
 
 def _element(rules: ArgumentConstraints, key: Constraint, schema: object) -> Constraint | None:
-    assert isinstance(key, str)
-    branches = rules.schema.branches(schema)
-    leaves = [branch for branch in branches if branch["type"] not in _CONTAINERS]
+    if not isinstance(key, str):  # A grammar cannot make a closing tag repeat a key that the model has chosen.
+        return Series(_OPEN, key, ">", _any_content(f"{quote(_CLOSE)} KEY"))
     closer = f"{_CLOSE}{key}>"
+    anything = _any_content(quote(closer))
 
-    def container(branch: Branch) -> Constraint | None:
-        if branch["type"] == "array":
-            return rules.items(branch, lambda item: _element(rules, "item", item))
-        if branch["type"] == "object":
-            return rules.members(branch, lambda name, member: _element(rules, name, member))
-        return None
+    def content(branches: list[Branch]) -> Constraint | None:
+        types = {branch["type"] for branch in branches}
+        if len(types & {"string", *_CONTAINERS}) > 1:  # Tags alone do not show which alternative is meant.
+            return anything
+        children = (
+            rules.items(branches, partial(_element, rules, "item"))
+            if "array" in types
+            else rules.members(branches, partial(_element, rules))
+        )
+        leaf = raw_value(rules, [branch for branch in branches if branch["type"] not in _CONTAINERS], closer)
+        return any_of([leaf, None if children is None else Series(children, closer)])
 
-    body: Constraint | None
-    if takes_anything(branches):
-        body = Series(_LEAF, closer)  # Any leaf is valid, whatever type it is read as.
-    elif any(map(_has_free_keys, branches)):
-        rules.cannot_enforce("additionalProperties")
-        body = Until(closer)
-    else:
-        containers = len(branches) - len(leaves)
-        if containers > 1 or (containers and any(leaf["type"] == "string" for leaf in leaves)):
-            rules.cannot_enforce("anyOf")  # Tags alone do not show which alternative was meant.
-        children = rules.nested(schema, container)
-        body = any_of([raw_choice(rules, leaves, closer), None if children is None else Series(children, closer)])
+    body = rules.nested(schema, content, anything)
     return None if body is None else Series(f"{_OPEN}{key}>", body)
 
 

@@ -48,6 +48,7 @@ class MistralCalls(CallFormat):
     opener = "[TOOL_CALLS]"
     markers = (opener, "[CALL_ID]", "[ARGS]")
     template_markers = (opener,)
+    writes_json = True
 
     def read_call(self, reply: CallParser) -> Reading[None]:
         tape = reply.tape

@@ -51,6 +51,7 @@ class Hermes(CallFormat):
     markers = ("<tool_call>", "</tool_call>")
     opener = "<tool_call>"
     between = "\n"
+    writes_json = True
 
     def read_call(self, reply: CallParser) -> Reading[None]:
         yield from reply.tape.expect("{")

@@ -1,7 +1,10 @@
 """Holds arguments to a tool's schema in formats that do not write them as one JSON object.
 
-A constraint may admit less than the schema does (keys come in one order, recursion is cut short) but
-never more. None stands for a part that no value can meet.
+A constraint may admit more than the schema does, since a strict tool's calls are checked when they end.
+None stands for a part that no value can meet.
+
+The lexer is greedy, so two alternatives that begin alike must be cut into lexemes alike, or the longer lexeme
+silences the other. Where a union's alternatives might not be, they are merged.
 """
 
 import re
@@ -10,58 +13,62 @@ from collections.abc import Callable, Sequence
 from json import dumps
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.constraints import Constraint, Grammar, Json, OneOf, Regex, Repeat, Series, optional
-from kvrelay.frontend.parsing.json_calls import json_arguments
-from kvrelay.frontend.parsing.schema_rewrites import standalone
-from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of
+from kvrelay.core.grammars import GrammarError
+from kvrelay.frontend.constraints import (
+    AnyOrder,
+    Constraint,
+    Except,
+    Json,
+    OneOf,
+    Quoted,
+    Regex,
+    Repeat,
+    Series,
+    optional,
+)
+from kvrelay.frontend.parsing.json_calls import arguments_schema
+from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of, undeclared_of
 from kvrelay.frontend.parsing.tools import Tool
+from kvrelay.frontend.structured.normal_form import BOUNDS, normalized
 
 Member = Callable[[Constraint, object], Constraint | None]  # From a key and its value's schema.
 
-_COMBINING = ("$ref", "$dynamicRef", "allOf", "oneOf", "not", "if", "const")
-_NUMERIC = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
-    "integer": _NUMERIC,
-    "number": _NUMERIC,
-    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
-    "object": (
-        *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
-        *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
-        "unevaluatedProperties",
-    ),
+    "integer": (*BOUNDS, "multipleOf"),
+    "number": (*BOUNDS, "multipleOf"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties"),
 }
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
-NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"
+NUMBER = _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,3})?"
 _SCALARS: dict[str, Constraint] = {
     "integer": Regex(_INTEGER),
     "number": Regex(NUMBER),
     "boolean": OneOf("true", "false"),
     "null": "null",
 }
-_ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]*")
-# Matches nothing, but ends a lexeme. Without one after each member, the grammar needs a lexeme for every
-# run of optional members, and its size is quadratic in their number.
-BREAK = Grammar('start: ""')
-_MAX_REENTRIES = 3  # How often a recursive schema may occur inside itself.
-_MAX_DEPTH = 24
-_MAX_VALUES = 5_000
+_PYTHON_CONSTANTS = {"boolean": (True, False), "null": (None,)}  # Templates write them so, and models follow.
+_UNREADABLE_KEY = Regex(r"""|[\s"'](?s:.*)|(?s:.*)\s""")
+# A part past one of these limits takes any value.
+_MAX_REENTRIES = 3  # How often a recursive schema is expanded inside itself.
+_MAX_DEPTH = 16
+_MAX_VALUES = 500
+_MAX_COPIES = 64  # An array's bounds are held by copies of its item.
 
 
 def keywords_of(branch: Branch) -> list[str]:
-    """The keywords that restrict a value beyond its type."""
-    found = [keyword for keyword in (*_COMBINING, *_KEYWORDS.get(branch["type"], ())) if keyword in branch]
-    return [keyword for keyword in found if keyword != "uniqueItems" or branch[keyword]]
-
-
-def takes_any_keys(branch: Branch) -> bool:
-    """Whether an object is a map. Empty `properties` alone is how clients declare that there are no keys."""
-    others = branch.get("additionalProperties", "properties" not in branch)
-    return others is not False and not properties_of(branch) and not required_of(branch)
+    """The keywords that a grammar holds a value to, beyond its type."""
+    return [keyword for keyword in ("const", *_KEYWORDS.get(branch["type"], ())) if keyword in branch]
 
 
 def takes_anything(branches: Sequence[Branch]) -> bool:
     return {branch["type"] for branch in branches if not keywords_of(branch)} >= set(TYPES)
+
+
+def is_plain_scalar(branch: Branch) -> bool:
+    """Whether it is spelled out as text, which costs a grammar far less than a JSON value."""
+    return branch["type"] in _SCALARS and keywords_of(branch) in ([], ["const"])
 
 
 def any_of(parts: Sequence[Constraint | None]) -> Constraint | None:
@@ -72,11 +79,15 @@ def any_of(parts: Sequence[Constraint | None]) -> Constraint | None:
 class ArgumentConstraints:
     """The parts of one tool's constraint that do not depend on how a format spells them."""
 
-    def __init__(self, tool: Tool, format_name: str, key: re.Pattern[str]) -> None:
+    def __init__(self, tool: Tool, format_name: str, key: re.Pattern[str], *, omits_nulls: bool = False) -> None:
         self.tool = tool
-        self.schema = Schema(json_arguments(tool).schema)
+        try:
+            self.schema = Schema(normalized(arguments_schema(tool)))
+        except GrammarError as error:
+            raise self.error(f"cannot be enforced: {error}") from None
         self._format_name = format_name
         self._key = key  # What the format's parser can read as a key.
+        self._omits_nulls = omits_nulls  # The model leaves out a null, and the parser puts it back.
         self._open: Counter[int] = Counter()
         self._copies = 1  # How often the value being built occurs in the whole constraint.
         self._num_values = 0
@@ -84,108 +95,156 @@ class ArgumentConstraints:
     def error(self, reason: str) -> InvalidRequestError:
         return InvalidRequestError(f"The schema of tool {self.tool.name!r} {reason}.", param="tools")
 
-    def cannot_enforce(self, keyword: str) -> None:
-        """A tool that is not strict goes without."""
-        if self.tool.strict:
-            raise self.error(
-                f"uses {keyword!r} in a way that this model's tool-call format ({self._format_name}) cannot enforce. "
-                "Remove it, or set 'strict' to false"
-            )
-
-    def enforces(self, branch: Branch, *keywords: str) -> None:
-        """Declares the only keywords of `branch` that the caller will enforce."""
-        for keyword in keywords_of(branch):
-            if keyword not in keywords:
-                self.cannot_enforce(keyword)
-
     def bounds(self, branch: Branch, least: str, most: str) -> tuple[int, int | None]:
         for keyword in (least, most):
             if type(value := branch.get(keyword, 0)) is not int or value < 0:
                 raise self.error(f"has a {keyword!r} that is not a non-negative integer")
         return branch.get(least, 0), branch.get(most)
 
-    def json(self, node: object) -> Constraint:
-        """`node` written as JSON. A plain scalar is spelled out, since text costs a grammar far less than a value."""
-        branches = self.schema.branches(node)
-        if branches and all(
-            branch["type"] in _SCALARS and keywords_of(branch) in ([], ["const"]) for branch in branches
-        ):
-            return OneOf(*(dumps(b["const"]) if "const" in b else _SCALARS[b["type"]] for b in branches))
-        return Json(standalone(node, self.schema.root) if isinstance(node, dict) else {})
+    def json(self, branches: Sequence[Branch]) -> Constraint | None:
+        """Any of `branches`, written as JSON."""
+        if self.tool.grammar and branches:
+            return Quoted(self.tool.grammar)
+        words = [
+            str(value)
+            for branch in branches
+            for value in _PYTHON_CONSTANTS.get(branch["type"], ())
+            if branch.get("const", value) is value
+        ]
+        if all(map(is_plain_scalar, branches)):
+            return any_of([*(dumps(b["const"]) if "const" in b else _SCALARS[b["type"]] for b in branches), *words])
+        schema = {} if takes_anything(branches) else {"anyOf": list(branches)} if branches[1:] else branches[0]
+        return any_of([Json(schema | {"$defs": self.schema.root.get("$defs", {})}), *words])
 
-    def arguments(self, member: Member, separator: str = "", *, sort: bool = False) -> Constraint:
-        branches = self.schema.arguments()
-        if len(branches) > 1:  # A parser types each value as it comes, before it can know the alternative.
-            self.cannot_enforce("oneOf" if "oneOf" in self.schema.root else "anyOf")
-        found = any_of([self.members(branch, member, separator, sort=sort) for branch in branches])
-        if found is None:
+    def arguments(self, member: Member, separator: str = "") -> Constraint:
+        if (found := self.members(self.schema.arguments(), member, separator)) is None:
             raise self.error(f"admits no arguments that this model's tool-call format ({self._format_name}) can write")
         return found
 
-    def nested(self, node: object, value: Callable[[Branch], Constraint | None]) -> Constraint | None:
-        """Any branch of `node`, for a `value` that may come back here for the parts of an array or object."""
+    def nested(
+        self, node: object, value: Callable[[list[Branch]], Constraint | None], anything: Constraint
+    ) -> Constraint | None:
+        """`node`, for a `value` that may come back here for the parts of an array or object."""
+        branches = self.schema.branches(node)
         self._num_values += self._copies
-        if self._num_values > _MAX_VALUES or self._open.total() > _MAX_DEPTH:
-            raise self.error(f"is too large for this model's tool-call format ({self._format_name})")
-        if self._open[id(node)] == _MAX_REENTRIES:
-            return None
-        self._open[id(node)] += 1
-        found = any_of([value(branch) for branch in self.schema.branches(node)])
-        self._open[id(node)] -= 1
+        is_too_large = self._num_values > _MAX_VALUES or self._open.total() > _MAX_DEPTH
+        has_parts = any(branch["type"] in ("array", "object") for branch in branches)
+        name = id(node) if len(branches) != 1 else id(branches[0].get("properties", node))
+        if takes_anything(branches) or (has_parts and (is_too_large or self._open[name] == _MAX_REENTRIES)):
+            return anything
+        self._open[name] += 1
+        found = value(branches)
+        self._open[name] -= 1
         return found
 
-    def members(self, branch: Branch, member: Member, separator: str = "", *, sort: bool = False) -> Constraint | None:
-        """An object's declared keys, or any keys if it declares none."""
-        self.enforces(branch, "properties", "required", "additionalProperties")
-        required = required_of(branch)
-        others = branch.get("additionalProperties", True)
-        schemas = properties_of(branch) | {key: others for key in required if key not in properties_of(branch)}
-        if takes_any_keys(branch):
-            return self._repeated(lambda: member(_ANY_KEY, others), separator, 0, None)
-        parts = []
-        for key in sorted(schemas, key=str.lower) if sort else schemas:
-            if not (key and key == key.strip() and self._key.fullmatch(key)):
-                self.cannot_enforce(f"properties.{key}")
-            elif (part := member(key, schemas[key])) is not None:
-                parts.append((Series(part, BREAK), key in required))
-            elif key in required:
+    def members(self, branches: Sequence[Branch], member: Member, separator: str = "") -> Constraint | None:
+        """The members of an object that is any of `branches`."""
+        objects = [_spelled_out(branch) for branch in branches if branch["type"] == "object"]
+        schemas: dict[str, list[object]] = {}
+        for branch in objects:
+            for key, schema in _declared(branch).items():
+                schemas.setdefault(key, []).append(schema)
+        # Each alternative keeps its own tag. Any other key takes what it takes in any of them.
+        tags = {key for key, nodes in schemas.items() if objects[1:] and all(map(self._is_constant, nodes))}
+        shared = {key: self._member(member, key, _union(nodes)) for key, nodes in schemas.items()}
+
+        def one(branch: Branch) -> Constraint | None:
+            declared, undeclared = _declared(branch), undeclared_of(branch)
+            parts = {
+                key: self._member(member, key, declared[key]) if key in tags and key in declared else shared[key]
+                for key in (schemas if undeclared else declared)
+            }
+            required = {key for key in required_of(branch) if not self._may_omit(key, declared[key])}
+            if any(parts[key] is None for key in required):
                 return None
-        if not separator or not parts:
-            return Series(BREAK, *(part if is_required else optional(part) for part, is_required in parts))
-        some = _at_least_one(parts, separator)
-        return Series(BREAK, some if any(is_required for _, is_required in parts) else optional(some))
+            any_key = Except(Regex(self._key.pattern), OneOf(_UNREADABLE_KEY, *schemas))
+            return AnyOrder(
+                tuple(part for key, part in parts.items() if part is not None and key in required),
+                tuple(part for key, part in parts.items() if part is not None and key not in required),
+                member(any_key, _union(undeclared)) if undeclared else None,
+                # Unless the schema asks for such keys, a model that misspells a required one is still put right.
+                others_wait=not branch.keys() & {"additionalProperties", "patternProperties"},
+                separator=separator,
+            )
+
+        return any_of(list(map(one, objects)))
 
     def items(
-        self, branch: Branch, item: Callable[[object], Constraint | None], separator: str = ""
+        self, branches: Sequence[Branch], item: Callable[[object], Constraint | None], separator: str = ""
     ) -> Constraint | None:
-        self.enforces(branch, "minItems", "maxItems", *([] if isinstance(branch.get("items"), list) else ["items"]))
-        least, most = self.bounds(branch, "minItems", "maxItems")
-        return self._repeated(lambda: item(branch.get("items", True)), separator, least, most)
-
-    def _repeated(
-        self, build: Callable[[], Constraint | None], separator: str, least: int, most: int | None
-    ) -> Constraint | None:
+        """The items of an array that is any of `branches`."""
+        arrays = [_spelled_out(branch) for branch in branches if branch["type"] == "array"]
+        if not arrays:
+            return None
+        array, leading = arrays[0], _leading(arrays[0])
+        if arrays[1:] or len(leading) > _MAX_DEPTH:
+            nodes = [node for array in arrays for node in (*_leading(array), array.get("items", True))]
+            array, leading = {"items": _union(nodes)}, []
+        least, most = self.bounds(array, "minItems", "maxItems")
         if most is not None and most < least:
             return None
+        leading = leading[:most]
+        after = max(least - len(leading), 0), None if most is None else most - len(leading)
+        found = self._repeated(lambda: item(array.get("items", True)), separator, *after, follows=bool(leading))
+        for index, node in reversed(list(enumerate(leading))):
+            part = item(node)
+            found = None if part is None or found is None else Series(separator if index else "", part, found)
+            if index >= least:
+                found = "" if found is None else optional(found)
+        return found
+
+    def _repeated(
+        self, build: Callable[[], Constraint | None], separator: str, least: int, most: int | None, *, follows: bool
+    ) -> Constraint | None:
+        if most == 0:
+            return ""
         copies = self._copies
-        self._copies *= 2 if separator else 1
+        if copies * (most or least) > _MAX_COPIES:
+            least, most = min(least, 1), None
+        self._copies *= max(most or least, 2 if separator else 1)
         part = build()
         self._copies = copies
-        if part is None or most == 0:
+        if part is None:
             return None if least else ""
-        if not separator:
-            return Repeat(part, least, most)
+        if follows or not separator:
+            return Repeat(Series(separator, part), least, most)
         some = Series(part, Repeat(Series(separator, part), max(least - 1, 0), most and most - 1))
         return some if least else optional(some)
 
+    def _member(self, member: Member, key: str, schema: object) -> Constraint | None:
+        return member(key, schema) if self._is_writable(key) else None
 
-def _at_least_one(parts: Sequence[tuple[Constraint, bool]], separator: str) -> Constraint:
-    """Halving keeps the size near linear, where a case for each possible first part would be quadratic."""
-    if len(parts) == 1:
-        return parts[0][0]
-    head, tail = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    rest = [Series(separator, part) if is_required else optional(Series(separator, part)) for part, is_required in tail]
-    from_head = Series(_at_least_one(head, separator), *rest)
-    return (
-        from_head if any(is_required for _, is_required in head) else OneOf(from_head, _at_least_one(tail, separator))
-    )
+    def _is_writable(self, key: str) -> bool:
+        return bool(key and key == key.strip() and self._key.fullmatch(key))
+
+    def _is_constant(self, node: object) -> bool:
+        return all("const" in b and b["type"] not in ("array", "object") for b in self.schema.branches(node))
+
+    def _may_omit(self, key: str, schema: object) -> bool:
+        """Whether a call goes without a key that its schema requires."""
+        if self._omits_nulls and schema is not True and any(b["type"] == "null" for b in self.schema.branches(schema)):
+            return True
+        return not self.tool.strict and not self._is_writable(key)
+
+
+def _declared(branch: Branch) -> dict[str, object]:
+    return dict.fromkeys(required_of(branch), _union(undeclared_of(branch))) | properties_of(branch)
+
+
+def _leading(array: Branch) -> list[object]:
+    return array["prefixItems"] if isinstance(array.get("prefixItems"), list) else []
+
+
+def _union(nodes: Sequence[object]) -> object:
+    return nodes[0] if len(nodes) == 1 else {"anyOf": list(nodes)} if nodes else False
+
+
+def _spelled_out(branch: Branch) -> Branch:
+    """A constant array or object, as the schema of its parts."""
+    match branch.get("const"):
+        case list(values):
+            return {"prefixItems": [{"const": value} for value in values], "minItems": len(values), "items": False}
+        case dict(values):
+            properties = {key: {"const": value} for key, value in values.items()}
+            return {"properties": properties, "required": list(values), "additionalProperties": False}
+    return branch

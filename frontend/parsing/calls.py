@@ -125,7 +125,7 @@ class CallFormat(ToolFormat):
         return Series(self.trigger, self.after_trigger(tools, parallel=parallel))
 
     def text_or_calls(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
-        return Triggered(self.trigger, self.after_trigger(loosened(tools), parallel=parallel))
+        return Triggered(self.trigger, self.after_trigger(loosened(tools), parallel=parallel), repeats=parallel)
 
     @property
     def trigger(self) -> str:
@@ -153,5 +153,5 @@ def one_or_more(call: Constraint, separator: Constraint, *, parallel: bool) -> C
 
 
 def loosened(tools: Sequence[Tool]) -> list[Tool]:
-    """`tools`, with those that are not strict taking any arguments."""
-    return [tool if tool.strict else replace(tool, parameters={"type": "object"}) for tool in tools]
+    """`tools`, with those that are not strict and have no grammar taking any arguments."""
+    return [tool if tool.strict or tool.grammar else replace(tool, parameters={"type": "object"}) for tool in tools]

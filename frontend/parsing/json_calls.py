@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from kvrelay.frontend.constraints import Constraint, Json, Series
+from kvrelay.frontend.constraints import JSON_SPACE, Constraint, Json, Quoted, Regex, Series, optional
 from kvrelay.frontend.parsing.calls import CallParser, any_call, one_or_more
 from kvrelay.frontend.parsing.literals import JSON, Emit, quote, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schema_rewrites import relaxed
 from kvrelay.frontend.parsing.tape import MalformedError, Tape
-from kvrelay.frontend.parsing.tools import Tool
+from kvrelay.frontend.parsing.tools import INPUT, Tool
 
+_SPACE = optional(Regex(JSON_SPACE))
 _FIELDS = tuple(mark + key + mark for key in ("name", "arguments", "parameters", "id", "type") for mark in "\"'")
 
 
@@ -100,11 +101,20 @@ def read_envelopes(reply: CallParser, *, declared_only: bool = False) -> Reading
     yield from reply.close("]")
 
 
-def json_arguments(tool: Tool) -> Json:
+def arguments_schema(tool: Tool) -> dict[str, Any]:
     """A tool without `parameters` takes none."""
+    if tool.grammar:
+        properties = {INPUT: {"type": "string"}}
+        return {"type": "object", "properties": properties, "required": [INPUT], "additionalProperties": False}
     if tool.parameters is None:
-        return Json({"type": "object", "properties": {}, "additionalProperties": False})
-    return Json((tool.parameters if tool.strict else relaxed(tool.parameters)) | {"type": "object"})
+        return {"type": "object", "properties": {}, "additionalProperties": False}
+    return tool.parameters | {"type": "object"}
+
+
+def json_arguments(tool: Tool) -> Constraint:
+    if tool.grammar:
+        return Series("{", _SPACE, quote(INPUT), _SPACE, ":", _SPACE, Quoted(tool.grammar), _SPACE, "}")
+    return Json(arguments_schema(tool))
 
 
 def envelope(tool: Tool, key: str = "arguments", *, before: str = "", after: str = "") -> Constraint:

@@ -12,6 +12,7 @@ from kvrelay.frontend.parsing.tools import Tool
 class PlainJson(CallFormat):
     name = "json"
     leading_openers = ("[",)
+    writes_json = True
 
     def openers(self, reply: CallParser) -> tuple[str, ...]:
         return ()

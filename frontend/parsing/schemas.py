@@ -7,20 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
+from kvrelay.frontend.structured.normal_form import TYPE_ALIASES
+
 # One alternative: a single "type", with no references or choices at its top level. A combining keyword
 # that is still there marks something which flattening could not express.
 Branch = dict[str, Any]
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
-_LOOSE_NAMES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
-_NAMES = {name: name for name in (*TYPES, "integer")} | _LOOSE_NAMES
+_NAMES = {name: name for name in (*TYPES, "integer")} | TYPE_ALIASES
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 _MAX_DEPTH = 32
 _MAX_STEPS = 20_000
@@ -48,6 +42,13 @@ def required_of(branch: Branch) -> list[str]:
     return [key for key in _listed(branch.get("required")) if isinstance(key, str)]
 
 
+def undeclared_of(branch: Branch) -> list[object]:
+    """The schemas, one of which holds for the value of a key that is not among `properties`."""
+    patterns = branch.get("patternProperties")
+    nodes = [*(patterns.values() if isinstance(patterns, dict) else ()), branch.get("additionalProperties", True)]
+    return [node for node in nodes if node is not False]
+
+
 class Schema:
     def __init__(self, root: dict[str, Any] | None) -> None:
         self.root = root or {}
@@ -63,19 +64,26 @@ class Schema:
             try:
                 found = self._flatten(node, 0)
             except _TooComplexError:
-                found = [{"$ref": None}]
+                found = [{}]
             self._known[id(node)] = node, [typed for branch in found for typed in _with_type(branch)]
         return self._known[id(node)][1]
 
     def member(self, parents: Iterable[Branch], key: str) -> list[Branch]:
         """What `key` of an object may be. Empty if nothing declares it."""
-        return self._union(properties_of(parent).get(key, parent.get("additionalProperties")) for parent in parents)
+        return self._union(
+            node
+            for parent in parents
+            for node in ([properties_of(parent)[key]] if key in properties_of(parent) else undeclared_of(parent))
+        )
 
     def item(self, parents: Iterable[Branch], index: int) -> list[Branch]:
         """What element `index` of an array may be. Empty if nothing declares it."""
-        return self._union(
-            next(iter(_listed(parent.get("prefixItems"))[index : index + 1]), parent.get("items")) for parent in parents
-        )
+
+        def node(parent: Branch) -> object:
+            leading = _listed(parent.get("prefixItems")) or _listed(parent.get("items"))
+            return leading[index] if index < len(leading) else parent.get("items")
+
+        return self._union(map(node, parents))
 
     def _union(self, nodes: Iterable[object]) -> list[Branch]:
         distinct = {id(node): node for node in nodes if isinstance(node, dict)}
@@ -107,10 +115,7 @@ class Schema:
         factors += [self._flatten(part, depth + 1) for part in _listed(own.pop("allOf", None))]
         for keyword in ("anyOf", "oneOf"):
             if parts := _listed(own.pop(keyword, None)):
-                choices = [branch for part in parts for branch in self._flatten(part, depth + 1)]
-                if keyword == "oneOf" and not _are_disjoint(choices):
-                    own[keyword] = parts
-                factors.append(choices)
+                factors.append([branch for part in parts for branch in self._flatten(part, depth + 1)])
         found = [own]
         for factor in factors:
             self._spend(len(found) * len(factor), depth)
@@ -160,23 +165,3 @@ def _intersect(one: Branch, other: Branch) -> Branch | None:
         if closed.get("additionalProperties", True) is not True and properties_of(closed) != properties_of(both):
             both["allOf"] = [one, other]
     return both
-
-
-def _are_disjoint(choices: list[Branch]) -> bool:
-    """Whether no value can meet two of them: they differ in type, or in a constant of their own or of a member."""
-    groups: dict[object, list[Branch]] = {}
-    for choice in choices:
-        groups.setdefault("number" if choice.get("type") == "integer" else choice.get("type"), []).append(choice)
-    if None in groups:
-        return len(choices) == 1
-
-    def differ(nodes: list[Any]) -> bool:
-        constants = {repr(node["const"]) for node in nodes if isinstance(node, dict) and "const" in node}
-        return len(constants) == len(nodes)
-
-    return all(
-        len(group) == 1
-        or differ(group)
-        or any(differ([properties_of(choice).get(key) for choice in group]) for key in required_of(group[0]))
-        for group in groups.values()
-    )

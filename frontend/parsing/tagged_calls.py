@@ -76,6 +76,6 @@ class TaggedFormat(CallFormat):
         return Series(head + self.newline, arguments, self.newline.join(self.call_closers))
 
     def argument(self, rules: ArgumentConstraints, key: Constraint, schema: object) -> Constraint | None:
-        if (value := raw_value(rules, schema, self.value_closer, self.frame)) is None:
+        if (value := raw_value(rules, rules.schema.branches(schema), self.value_closer, self.frame)) is None:
             return None
         return Series(self.key_opener, key, self.newline.join(self.key_closers) + self.frame, value, self.newline)

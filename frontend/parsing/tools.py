@@ -11,6 +11,8 @@ from msgspec import Struct
 from kvrelay.frontend.constraints import Constraint, Grammar, Regex
 from kvrelay.frontend.parsing.scanner import StreamParser
 
+INPUT = "input"  # The one argument of a custom tool.
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:
@@ -52,6 +54,8 @@ class ToolFormat:
     model_types: tuple[str, ...] = ()
     # Every marker that the parser reads. Special tokens that occur in them survive detokenising.
     markers: tuple[str, ...] = ()
+    # Under `calls`, arguments are one `Json` of the tool's schema. If a grammar holds all of that, no check follows.
+    writes_json = False
 
     def parser(self, tools: Sequence[Tool]) -> StreamParser[ToolEvent]:
         """A parser for one reply's content, which is the text that the reasoning splitter has left."""

@@ -51,6 +51,12 @@ class BodyTooLargeError(RequestError):
     status = 413
 
 
+class InvalidOutputError(RequestError):
+    """The model's reply is not what the request asked for. Clients retry a 500, and another sample may pass."""
+
+    code = "invalid_output"
+
+
 class OverloadedError(RequestError):
     """The queues are full."""
 

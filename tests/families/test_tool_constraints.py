@@ -1,11 +1,13 @@
+import json
 import random
+import re
 from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.constraints import OneOf, Repeat, Series, Triggered
+from kvrelay.frontend.constraints import AnyOrder, Grammar, OneOf, Repeat, Series, Triggered
 from kvrelay.frontend.families.gemma import ANY_VALUE
 from kvrelay.frontend.parsing.tools import Tool
 from tests import grammars
@@ -38,7 +40,7 @@ SCHEMAS = {
         [],
         day={"type": "string", "format": "date"},
         code={"type": "string", "pattern": r"^[A-Z]{2}-\d+$"},
-        either={"anyOf": [STRING, {"type": "integer", "minimum": 50, "maximum": 60}]},
+        either={"anyOf": [{"const": "auto"}, {"type": "integer", "minimum": 50, "maximum": 60}]},
         anything={"description": "Any value."},
     ),
     "nested": object_of(
@@ -48,15 +50,19 @@ SCHEMAS = {
     | {"$defs": {"node": NODE}, "additionalProperties": False},
 }
 VARIED = [Tool(name, schema, strict=True) for name, schema in SCHEMAS.items()]
-RAW_STRINGS = ["qwen3_coder", "glm45", "glm47", "minimax-m2", "minimax-m3", "gemma4"]
+TAGGED = ["qwen3_coder", "glm45", "glm47", "minimax-m2", "minimax-m3", "gemma4"]
 
 
 def sample(constraint, rng):
     def walkable(part):
-        """A random walk never finds the end of a Gemma string, so it is given values to pick from."""
+        """A random walk never finds the end of a Gemma string or an M3 element, so it is given values to pick from."""
         match part:
             case Series() | OneOf():
                 return type(part)(*map(walkable, part.parts))
+            case AnyOrder(required, optional):
+                return replace(part, required=tuple(map(walkable, required)), optional=tuple(map(walkable, optional)))
+            case Grammar(source) if last := re.search('LAST: TEXT (".*")', source):
+                return "text" + json.loads(last[1])
             case Repeat():
                 return replace(part, part=walkable(part.part))
             case Triggered():
@@ -108,30 +114,21 @@ def test_whatever_a_constraint_admits_parses_back_to_valid_arguments(name):
                 assert validator.is_valid(arguments), output
 
 
-@pytest.mark.parametrize("name", RAW_STRINGS)
-@pytest.mark.parametrize(
-    ("keyword", "schema"),
-    [
-        ("pattern", object_of(a={"type": "string", "pattern": "^.*x$"})),
-        ("format", object_of(a={"type": "string", "format": "uri"})),
-        ("maxLength", object_of(a={"type": "string", "format": "date", "maxLength": 4})),
-        ("not", object_of(a={"type": "string", "not": {"const": "x"}})),
-        ("oneOf", object_of(a={"oneOf": [STRING, {"type": "string", "maxLength": 3}]})),
-        ("minProperties", object_of([], a=STRING) | {"minProperties": 1}),
-    ],
-)
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool(name, keyword, schema):
-    with pytest.raises(InvalidRequestError) as refusal:
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_key_that_tags_cannot_spell_is_refused_only_if_a_strict_tool_requires_it(name):
+    schema = object_of(**{"a<b": STRING})
+    with pytest.raises(InvalidRequestError, match="admits no arguments"):
         FORMATS[name].calls([Tool("f", schema, strict=True)], parallel=False)
-    assert repr(keyword) in str(refusal.value) and refusal.value.param == "tools"
-    output = sample(FORMATS[name].calls([Tool("f", schema)], parallel=False), random.Random(0))
-    assert [tool for tool, _ in parse(name, output, [Tool("f", schema)]).calls] == ["f"]
+    for tool in (Tool("f", schema), Tool("f", schema | {"required": []}, strict=True)):
+        output = sample(FORMATS[name].calls([tool], parallel=False), random.Random(0))
+        assert parse(name, output, [tool]).calls == [("f", {})]
 
 
-def test_dsml_falls_back_to_a_json_body_for_what_tags_cannot_enforce():
-    tool = Tool("f", object_of(a={"type": "string", "pattern": "^<.>$"}), strict=True)
-    output = sample(FORMATS["deepseekv4"].calls([tool], parallel=False), random.Random(0))
-    jsonschema.validate(parse("deepseekv4", output, [tool]).calls[0][1], tool.parameters)
+@pytest.mark.parametrize("name", ["deepseekv4", "kimi_k3"])
+def test_a_format_that_has_a_json_body_falls_back_to_it_for_such_a_key(name):
+    tool = Tool("f", object_of(**{"a<b": STRING}), strict=True)
+    output = sample(FORMATS[name].calls([tool], parallel=False), random.Random(0))
+    jsonschema.validate(parse(name, output, [tool]).calls[0][1], tool.parameters)
 
 
 def test_kimi_k3_escapes_a_name_in_its_constraint():
@@ -141,12 +138,13 @@ def test_kimi_k3_escapes_a_name_in_its_constraint():
 
 
 @pytest.mark.parametrize("name", ["gemma4", "minimax-m3"])
-def test_a_schema_that_expands_without_bound_is_refused(name):
-    schema = INTEGER
-    for _ in range(20):
-        schema = object_of(a=schema, b=schema)
-    with pytest.raises(InvalidRequestError, match="too large"):
-        FORMATS[name].calls([Tool("f", schema, strict=True)], parallel=False)
+def test_a_schema_that_expands_without_bound_makes_a_grammar_of_bounded_size(name):
+    def link(n):
+        return {"$ref": f"#/$defs/{n}"}
+
+    levels = {str(n): object_of(a=link(n + 1), b=link(n + 1)) for n in range(20)} | {"20": INTEGER}
+    tool = Tool("f", object_of(a=link(0)) | {"$defs": levels}, strict=True)
+    assert not accepts(FORMATS[name].calls([tool], parallel=False), "")
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "pythonic", "gemma4"])

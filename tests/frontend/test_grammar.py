@@ -11,7 +11,21 @@ from tokenizers import decoders, models, pre_tokenizers
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import spellings_of, start_matcher, text_tokenizer
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until, optional
+from kvrelay.frontend.constraints import (
+    AnyOrder,
+    Checked,
+    Except,
+    Grammar,
+    Json,
+    OneOf,
+    Regex,
+    Repeat,
+    Series,
+    Triggered,
+    Unquoted,
+    Until,
+    optional,
+)
 from kvrelay.frontend.grammar import GrammarChecker, to_grammar
 from tests.grammars import accepts, sample
 
@@ -61,6 +75,20 @@ def checker(tokenizer):
             ["<t></t><c>no"],
         ),
         (OneOf(Series("a", OBJECT, "x"), Series("a", NUMBER, "y")), ["a{}x", "a1y"], ["a{}y", "a1x"]),
+        (Triggered("<c>", OBJECT, repeats=True), ["", "a<c>{}b<c>{}<c>{}c"], ["<c>{}<c>", "<c>{}a<c>x"]),
+        (Except(Regex("[a-c]+"), OneOf("a", "ab")), ["b", "abc"], ["a", "ab", "d"]),
+        (
+            Unquoted({"minLength": 2, "maxLength": 4, "pattern": "b"}, "</p>", "\n"),
+            ["<b>\n</p>", "b</\n</p>", "b\n\n</p>"],
+            ["b\n</p>", "aa\n</p>", "bbbbb\n</p>", "bb</p>"],
+        ),
+        (
+            Series(AnyOrder(("a", Series("b", NUMBER)), ("c",), separator=","), ";"),
+            ["a,b1;", "c,b1,a;"],
+            ["a;", "a,b1,a;", "a,b1,;", "a,b1,c,;", ";"],
+        ),
+        (AnyOrder(("a",), ("b",), "x", others_wait=True), ["a", "baxx", "axb"], ["xa", "", "abb"]),
+        (AnyOrder((), ("b",), "x"), ["", "xbx"], ["bxb"]),
         (Series("<", LARK, ">", GBNF), ["<1 + 23>yes", "<1>no!!"], ["<1+>yes", "<1>yes!", "<1> yes"]),
     ],
 )
@@ -177,9 +205,9 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_served(tokeniz
     ("constraint", "cause"),
     [
         (Json({"type": "banana"}), "banana"),
-        (Json({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
-        (Json({"type": "string", "format": "colour"}), "colour"),
-        (Json({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (Json({"type": "banana", "uniqueItems": True, "x-guidance": {"lenient": True}}), "banana"),
+        (Checked(OBJECT, (Json({"not": {"pattern": "(a"}}),)), "not valid at /not/pattern"),
+        (Checked(OBJECT, (Grammar("start: missing"),)), "missing"),
         (Json({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
         (Json({"$ref": "#/$defs/missing"}), "missing"),
         (Json({"const": float("nan")}), "not finite"),

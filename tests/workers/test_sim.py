@@ -179,10 +179,10 @@ def test_a_grammar_that_fails_ends_its_request_alone(rig, via):
     assert rig.finishes == {"a": "error", "neighbour": "length"} and "missing" in rig.errors["a"]
 
 
-def test_a_grammar_that_leads_to_one_of_the_requests_stop_tokens_stops_there(rig, via, tokenizer):
+def test_a_grammar_that_leads_to_one_of_the_requests_stop_tokens_fails_there(rig, via, tokenizer):
     rig.submit("a", PROMPT, 20, via=via, grammar=to_grammar("ab~"), stop_token_ids=frozenset(tokenizer.encode("~")))
     rig.run()
-    assert (tokenizer.decode(rig.tokens["a"]), rig.finishes["a"]) == ("ab", "stop")
+    assert (tokenizer.decode(rig.tokens["a"]), rig.finishes["a"]) == ("ab", "error")
 
 
 def test_a_cancel_while_the_prefill_worker_compiles_frees_both_workers(rig, guides):

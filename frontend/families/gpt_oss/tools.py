@@ -24,6 +24,7 @@ class HarmonyCalls(CallFormat):
     name = "gpt-oss"
     template_markers = (_CHANNEL, _MESSAGE, "<|call|>")
     model_types = ("gpt_oss",)
+    writes_json = True
     markers = ("<|start|>", _CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
     # The reply's first message has no `<|start|>`, and leading whitespace has been read by then.
     leading_openers = (_RECIPIENT.lstrip(),)

@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
-from kvrelay.frontend.constraints import Constraint, Regex, Series
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.frontend.constraints import AnyOrder, Constraint, OneOf, Regex, Series
+from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import CallParser
 from kvrelay.frontend.parsing.json_calls import (
     json_arguments,
     read_arguments,
 )
+from kvrelay.frontend.parsing.raw_constraints import raw_json, raw_string
 from kvrelay.frontend.parsing.raw_values import LITERAL, TEXT, Expected
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
@@ -19,6 +24,8 @@ _OPEN, _CLOSE, _SEP = "<|open|>", "<|close|>", "<|sep|>"
 _MESSAGE_END = f"{_CLOSE}message{_SEP}"
 _JSON_END = f"{_CLOSE}json{_SEP}"
 _ATTRIBUTE = re.compile(r"[A-Za-z_]*")
+_KEY = re.compile(r'[^<"\n]*')
+_LITERALS = {kind: (kind,) for kind in ("boolean", "null", "array", "object")} | {"number": ("number", "integer")}
 
 
 def escape_attribute(value: str) -> str:
@@ -77,13 +84,22 @@ class KimiK3Calls(TaggedFormat):
         return attributes["key"], TEXT if attributes.get("type", "string") == "string" else LITERAL
 
     def call(self, tool: Tool) -> Constraint:
-        return Series(
-            f' tool="{escape_attribute(tool.name)}" index="',
-            Regex("[1-9][0-9]{0,3}"),
-            f'"{_SEP}{_OPEN}json type="object"{_SEP}',
-            json_arguments(tool),
-            _JSON_END + self.call_closers[0],
-        )
+        bodies: list[Constraint] = [Series(f'{_OPEN}json type="object"{_SEP}', json_arguments(tool), _JSON_END)]
+        with suppress(InvalidRequestError):  # What tags cannot write is left to JSON.
+            rules = ArgumentConstraints(tool, self.name, _KEY)
+            bodies.append(rules.arguments(partial(self.argument, rules)))
+        head = Series(f' tool="{escape_attribute(tool.name)}" index="', Regex("[1-9][0-9]{0,3}"), f'"{_SEP}')
+        # The empty part ends the head's lexeme, which would otherwise run on into the JSON's tag.
+        return Series(head, AnyOrder(), OneOf(*bodies), self.call_closers[0])
+
+    def argument(self, rules: ArgumentConstraints, key: Constraint, schema: object) -> Constraint | None:
+        branches = rules.schema.branches(schema)
+        values = {"string": raw_string(rules, branches, self.value_closer)}
+        for kind, types in _LITERALS.items():
+            values[kind] = raw_json(rules, [b for b in branches if b["type"] in types], self.value_closer)
+        value = any_of([Series(f'{kind}"{_SEP}', part) for kind, part in values.items() if part is not None])
+        name = escape_attribute(key) if isinstance(key, str) else key
+        return None if value is None else Series(f'{self.key_opener} key="', name, '" type="', value)
 
     def after_trigger(self, tools: Sequence[Tool], *, parallel: bool) -> Constraint:
         return Series(super().after_trigger(tools, parallel=parallel), _MESSAGE_END)

@@ -1,0 +1,60 @@
+"""The check of a finished reply, for what its grammar could not hold."""
+
+import json
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kvrelay.core.errors import InvalidOutputError
+from kvrelay.core.grammars import GrammarError
+from kvrelay.frontend.constraints import Expectation, Json, Sample
+from kvrelay.frontend.events import Call
+from kvrelay.frontend.grammar_trials import Trials
+from kvrelay.frontend.parsing.tools import INPUT
+
+# Apart from those that compile, so that a reply never waits for a new grammar. They need no vocabulary.
+_PROCESSES = Trials(list, "check")
+
+
+@dataclass(frozen=True, slots=True)
+class OutputCheck:
+    """A `ReplyCheck`."""
+
+    content: Json | None  # For a reply that makes no call.
+    arguments: Mapping[str, Expectation]  # By tool. A regex or grammar is that of a custom tool's input.
+    param: str = "response_format"  # The field that `content` came from.
+    allows_several_calls: bool = True
+    answer_in: Callable[[str], str] = str  # Takes out any reasoning that the content holds.
+
+    @property
+    def expectations(self) -> tuple[Expectation, ...]:
+        return *([self.content] if self.content else []), *self.arguments.values()
+
+    def __call__(self, content: str, calls: list[Call]) -> None:
+        if self.content and not calls:
+            _require(self.content, self.answer_in(content), "The model's reply", self.param)
+        if len(calls) > 1 and not self.allows_several_calls:
+            raise InvalidOutputError("The model made several calls, and the request allows one.", param="tools")
+        for call in calls:
+            if expected := self.arguments.get(call.name or ""):
+                subject = f"The model's call to {call.name!r}"
+                text = call.arguments if isinstance(expected, Json) else _input_of(call.arguments)
+                if text is None:
+                    raise InvalidOutputError(f"{subject} has no text as its {INPUT!r}.", param="tools")
+                _require(expected, text, subject, "tools")
+
+
+def _require(expected: Expectation, text: str, subject: str, param: str) -> None:
+    fault = _PROCESSES.run(pickle.dumps(Sample(expected, text)))
+    if isinstance(fault, GrammarError):
+        fault = f"could not be checked against {param}: {fault}"
+    if fault:
+        raise InvalidOutputError(f"{subject} {fault}.", param=param)
+
+
+def _input_of(arguments: str) -> str | None:
+    try:
+        text = json.loads(arguments)[INPUT]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return text if isinstance(text, str) else None

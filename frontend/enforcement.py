@@ -48,7 +48,7 @@ def for_chat(
         elif tool.strict and not (sees_json and _is_held(arguments_schema(tool), "tools")):
             arguments[tool.name] = Json(arguments_schema(tool))
     check = OutputCheck(
-        output and _unheld_format(output),
+        _unheld_format(output) if output else None,
         arguments,
         output.param if output else "",
         allows_several_calls=request.parallel_tool_calls or not (is_free and state.on),

@@ -75,11 +75,13 @@ class ServingExtension:
             return None
         content, kind = placement.content, placement.kind
         opener = "" if state.inside else Series(Regex(r"\s*") if kind == "text_or_calls" else "", parser.start)
+        # The splitter would end reasoning at one of `also_ends`, and the grammar must agree with it on where.
+        thoughts = Series(opener, Until(parser.end, forbidden=parser.also_ends))
         if kind == "exact" and isinstance(content, Regex):
-            reasoned = Series(opener, Until(parser.end), _after_blank_line(content))
+            reasoned = Series(thoughts, _after_blank_line(content))
             return reasoned if state.inside else OneOf(reasoned, content)
         # Before a client's grammar, the greedy lexer takes as many newlines as the splitter drops.
-        block = Series(opener, Until(parser.end), Regex(r"[ \n]{0,2}" if kind in ("json", "calls") else r"\n{0,2}"))
+        block = Series(thoughts, Regex(r"[ \n]{0,2}" if kind in ("json", "calls") else r"\n{0,2}"))
         closed = Series(block if state.inside else optional(block), content)
         if kind != "text_or_calls":
             return closed

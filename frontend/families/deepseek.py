@@ -38,7 +38,6 @@ R1 = ReasoningParser(
 V3 = ReasoningParser(
     name="deepseek-v3",
     aliases=("deepseek_v3_1", "deepseek_v3_2"),
-    also_ends=("<tool_call>",),
     mode="explicit_thinking",
     model_types=_MODEL_TYPES,
     applies=lambda facts: not _is_r1(facts),

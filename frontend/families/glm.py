@@ -5,7 +5,6 @@ from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
 
 GLM45 = ReasoningParser(
     name="glm45",
-    also_ends=("<tool_call>",),
     mode="enable_thinking",
     model_types=("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"),
     template_markers=("</think>", "enable_thinking", "[gMASK]"),

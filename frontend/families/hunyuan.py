@@ -10,12 +10,11 @@ def _with_suffix(parser: ReasoningParser, facts: ModelFacts) -> ReasoningParser:
     """Released vocabularies put a suffix inside each tag, as in `<think:opensource>`."""
     matches = (re.fullmatch(r"<think(:[^>]+)?>", token) for token in facts.added_tokens)
     suffix = next((match[1] or "" for match in matches if match), "")
-    return replace(parser, start=f"<think{suffix}>", end=f"</think{suffix}>", also_ends=(f"<tool_calls{suffix}>",))
+    return replace(parser, start=f"<think{suffix}>", end=f"</think{suffix}>")
 
 
 HUNYUAN = ReasoningParser(
     name="hunyuan",
-    also_ends=("<tool_calls>",),
     gate=Gate("reasoning_effort", lambda effort: effort not in (None, "none", "no_think")),
     efforts=dict.fromkeys(("none", "no_think", "disabled"), "no_think")
     | {"low": "low", "high": "high", "enabled": "high"},

@@ -2,6 +2,4 @@
 
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 
-INTERNS1 = ReasoningParser(
-    name="interns1", also_ends=("<tool_call>",), mode="enable_thinking", model_types=("interns1",)
-)
+INTERNS1 = ReasoningParser(name="interns1", mode="enable_thinking", model_types=("interns1",))

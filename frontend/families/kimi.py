@@ -26,7 +26,6 @@ KIMI = ReasoningParser(
 )
 K2 = ReasoningParser(
     name="kimi_k2",
-    also_ends=("<|tool_calls_section_begin|>",),
     mode="thinking",
     model_types=("kimi_k2",),
     # K2-Instruct has this model_type and never reasons. Starting inside would swallow its answers.

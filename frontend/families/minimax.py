@@ -30,7 +30,6 @@ class _AppendThink(Splitter):
 M2 = ReasoningParser(
     name="minimax",
     aliases=("minimax_m2",),
-    also_ends=("<tool_call>",),
     mode="enable_thinking",
     starts_inside="always",
     model_types=("minimax_m2",),

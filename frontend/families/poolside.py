@@ -2,6 +2,4 @@
 
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 
-POOLSIDE_V1 = ReasoningParser(
-    name="poolside_v1", also_ends=("<tool_call>",), mode="explicit_enable_thinking", model_types=("laguna",)
-)
+POOLSIDE_V1 = ReasoningParser(name="poolside_v1", mode="explicit_enable_thinking", model_types=("laguna",))

@@ -1,5 +1,6 @@
 """Qwen2.5, Qwen3, Qwen3.5 and Qwen3-Coder, and the models that borrowed their markup."""
 
+from dataclasses import replace
 from typing import Any
 
 from kvrelay.frontend.constraints import Constraint
@@ -24,9 +25,13 @@ def _always_thinks(facts: ModelFacts) -> bool:
     return not _is_switchable(facts) and "<think>" in (facts.template or "")
 
 
+def _left_to_the_prompt(parser: ReasoningParser, facts: ModelFacts) -> ReasoningParser:
+    """A template that knows the opener writes it where it wants a block. Qwen3-Instruct-2507's never does."""
+    return replace(parser, starts_inside="never") if parser.start in (facts.template or "") else parser
+
+
 QWEN3 = ReasoningParser(
     name="qwen3",
-    also_ends=("<tool_call>",),
     mode="enable_thinking",
     model_types=_MODEL_TYPES,
     applies=_is_switchable,
@@ -34,12 +39,12 @@ QWEN3 = ReasoningParser(
 )
 QWEN3_THINKING = ReasoningParser(
     name="qwen3-thinking",
-    also_ends=("<tool_call>",),
     mode="enable_thinking",
     starts_inside="always",
     model_types=_MODEL_TYPES,
     applies=_always_thinks,
     template_markers=("</think>",),  # The weakest claim, for any other model that borrowed the tags.
+    adapt=_left_to_the_prompt,
 )
 
 

@@ -13,6 +13,7 @@ JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"  # Matched at most once between two JSON t
 @dataclass(frozen=True, slots=True)
 class Regex:
     pattern: str
+    is_unicode: bool = False  # Otherwise \d and \w are ASCII, as in a JSON schema's patterns.
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,7 +41,7 @@ from kvrelay.frontend.constraints import (
 from kvrelay.frontend.grammar_trials import Trial, Trials, wait_for_trial
 from kvrelay.frontend.structured.lark_regex import flattened
 from kvrelay.frontend.structured.normal_form import normalized
-from kvrelay.frontend.structured.patterns import json_escaped
+from kvrelay.frontend.structured.patterns import ANY_TEXT, json_escaped
 from kvrelay.frontend.structured.relaxation import relaxed
 from kvrelay.frontend.structured.strings import string_regexes
 
@@ -55,7 +55,7 @@ _COUNTED_PARTS = 64  # The bits of a rule's parameter.
 _JSON_OPTIONS = {"whitespace_pattern": JSON_SPACE, "json_allow_general_unicode_escapes": True}
 _ANY = "/(?s:.*)/"
 # For a negation. With `_ANY` there, llguidance runs out of fuel as it searches a counted regex for a way on.
-_ANY_BYTES = "(~/[a&&b]/)"
+_ANY_BYTES, _SOME_BYTES = "(~/[a&&b]/)", '(~"")'
 _START = ""
 _VALUES = Json | Grammar | AnyOrder
 
@@ -128,16 +128,17 @@ class _Writer:
         match constraint:
             case str():
                 return _then(ways, self._terminal(_literal(constraint))) if constraint else ways
-            case Regex(pattern):
-                return _then(ways, self._terminal(_regex(pattern))) if pattern else ways
+            case Regex(pattern, is_unicode):
+                return _then(ways, self._terminal(_regex(pattern, is_unicode))) if pattern else ways
             case Until(marker, forbidden):
                 end = _literal(marker)
-                first = f"({self._text_without(forbidden)} {end}) & ~({_ANY} {end} /(?s:.+)/)"
+                first = f"({self._text_without(forbidden)} {end}) & ~({_ANY_BYTES} {end} {_SOME_BYTES})"
                 return _then(ways, self._terminal(first))
             case Unquoted():
                 return self._unquoted(ways, constraint)
             case Quoted(rule):
-                return self._follow(ways, Series('"', Regex(json_escaped(flattened(rule).pattern)), '"'))
+                escaped = Regex(json_escaped(flattened(rule).pattern), is_unicode=True)
+                return self._follow(ways, Series('"', escaped, '"'))
             case Except(part, excluded, at_start):
                 unwanted = f"{self._text(excluded)} {_ANY_BYTES if at_start else ''}"
                 return _then(ways, self._terminal(f"({self._text(part)}) & ~({unwanted})"))
@@ -174,7 +175,7 @@ class _Writer:
 
     def _unquoted(self, ways: _Ways, value: Unquoted) -> _Ways:
         if isinstance(value.rule, dict):
-            patterns = string_regexes(value.rule)
+            patterns = string_regexes(value.rule) or [ANY_TEXT]
         else:
             flat = flattened(value.rule)
             if not (flat.is_exact or flat.may_run_over(value.closer)):
@@ -182,7 +183,7 @@ class _Writer:
                 return self._follow(ways, Series(value.rule, OneOf(value.frame + value.closer, value.closer)))
             patterns = [flat.pattern]
         unclosed = f"~({_ANY_BYTES} {_literal(value.closer)} {_ANY_BYTES})"
-        text = self._terminal(" & ".join([*(map(_regex, patterns) if patterns else [_ANY]), unclosed]))
+        text = self._terminal(" & ".join([*(_regex(it, is_unicode=True) for it in patterns), unclosed]))
         return self._follow(_then(ways, text), value.frame + value.closer)
 
     def _any_order(self, order: AnyOrder) -> str:
@@ -290,7 +291,7 @@ class _Writer:
 
     def _text_without(self, forbidden: Iterable[str]) -> str:
         words = " | ".join(map(_literal, forbidden))
-        return self._terminal(f"{_ANY} & ~({_ANY} ({words}) {_ANY})" if words else _ANY)
+        return self._terminal(f"{_ANY} & ~({_ANY_BYTES} ({words}) {_ANY_BYTES})" if words else _ANY)
 
     def _terminal(self, body: str) -> str:
         return self._names.setdefault(f"({body})", f"T{len(self._names)}")
@@ -322,10 +323,10 @@ def _literal(text: str) -> str:
     return json.dumps(_unicode(text), ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _regex(pattern: str) -> str:
+def _regex(pattern: str, is_unicode: bool) -> str:
     if len(pattern) > MAX_GRAMMAR_BYTES:
         raise _too_large(MAX_GRAMMAR_BYTES)
-    escaped = regex_to_lark(_unicode(pattern), "dw")  # ASCII for \d and \w, as in a JSON schema's patterns.
+    escaped = regex_to_lark(_unicode(pattern), "" if is_unicode else "dw")
     dangling = (len(pattern) - len(pattern.rstrip("\\"))) % 2
     if dangling or not re.fullmatch(r"(?:\\.|[^/\\\n])++", escaped):  # It must end at our closing slash.
         raise GrammarError("the regex has a backslash that escapes nothing")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvrelay.frontend.constraints import Constraint, Grammar, Series
+from kvrelay.frontend.constraints import Constraint, Grammar, Regex, Repeat, Series, Until
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import quote
@@ -68,6 +68,17 @@ _PREFIX = "]<]minimax[>["
 _OPEN, _CLOSE = _PREFIX + "<", _PREFIX + "</"
 _TAG = re.compile(r"[^<>\n]*")
 _KEY = re.compile(r"[^/<>\n][^<>\n]*")
+# Text or elements, nested to any depth, and a closing tag. No grammar can make that repeat a key that the model chose.
+_ANY_CONTENT = Grammar(
+    rf"""
+    start: content
+    content: (OPEN content)* CLOSE
+    OPEN: TEXT {quote(_OPEN)} KEY
+    CLOSE: TEXT {quote(_CLOSE)} KEY
+    KEY: /[^\/<>\n][^<>\n]*>/
+    TEXT: /(?s:.*)/ & ~(/(?s:.*)/ {quote(_PREFIX)} /(?s:.*)/)
+    """
+)
 _CONTAINERS = ("array", "object")
 
 
@@ -156,26 +167,13 @@ def _omitted_nulls(reply: CallParser, element: _Element) -> str:
     return members if element.keys else members.removeprefix(", ")
 
 
-def _any_content(closer: str) -> Grammar:
-    """Text, or elements nested to any depth, and then `closer`, which is a Lark terminal."""
-    return Grammar(
-        f"""
-        start: (OPEN content)* LAST
-        content: (OPEN content)* CLOSE
-        OPEN: TEXT {quote(_OPEN)} KEY
-        CLOSE: TEXT {quote(_CLOSE)} KEY
-        LAST: TEXT {closer}
-        KEY: /[^\\/<>\\n][^<>\\n]*>/
-        TEXT: /(?s:.*)/ & ~(/(?s:.*)/ {quote(_PREFIX)} /(?s:.*)/)
-        """
-    )
-
-
 def _element(rules: ArgumentConstraints, key: Constraint, schema: object) -> Constraint | None:
-    if not isinstance(key, str):  # A grammar cannot make a closing tag repeat a key that the model has chosen.
-        return Series(_OPEN, key, ">", _any_content(f"{quote(_CLOSE)} KEY"))
+    if not isinstance(key, str):
+        return Series(_OPEN, key, ">", _ANY_CONTENT)
     closer = f"{_CLOSE}{key}>"
-    anything = _any_content(quote(closer))
+    anything = Series(
+        Repeat(Series(Until(_OPEN, (_PREFIX,)), Regex(_KEY.pattern), ">", _ANY_CONTENT)), Until(closer, (_PREFIX,))
+    )
 
     def content(branches: list[Branch]) -> Constraint | None:
         types = {branch["type"] for branch in branches}

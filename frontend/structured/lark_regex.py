@@ -55,7 +55,7 @@ _MAX_CHARS = 2**15
 
 @dataclass(frozen=True, slots=True)
 class Flattened:
-    pattern: str  # It matches every text of the grammar.
+    pattern: str  # With Unicode's \d and \w. It matches every text of the grammar.
     is_exact: bool  # And no other.
     terminals: tuple[str, ...] = (ANY_TEXT,)
 

@@ -113,7 +113,7 @@ def _opens_group(token: str) -> bool:
 
 @lru_cache(4096)
 def _escaped_atom(atom: str) -> str:
-    """`atom` matches one character. A class takes any `\\u` escape but a newline's, as it has too many to list."""
+    """`atom` matches one character. A wide class takes any `\\u` escape but a newline's: they are too many to list."""
     escapes = [letter for character, letter in _JSON_ESCAPES.items() if _may_match(atom, character)]
     if len(atom) == 1 or (len(atom) == 2 and not atom[1].isalnum()):
         if atom[-1].isascii() and atom[-1].isalnum():
@@ -121,7 +121,7 @@ def _escaped_atom(atom: str) -> str:
         digits = atom[-1].encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
         escapes.append(r"\\".join(f"u(?i:{unit})" for unit in digits))
         atom = re.escape(atom[-1]) if atom[-1] not in "<>" else atom[-1]
-    elif atom.startswith(("[^", r"[\s", r"\S", r"\W", r"\D", r"\p", r"\P", r"\u")) or not atom.isascii():
+    elif _may_match(atom, "é") or not atom.isascii() or r"\u" in atom:
         escapes.append(r"u(?i:[1-9a-f][0-9a-f]{3}|0[1-9a-f][0-9a-f]{2}|00[1-9a-f][0-9a-f]|000[0-9b-f])")
     plain = rf'[{atom}&&[^"\\\x00-\x1f]]'
     return rf"(?:{plain}|\\(?-i:{'|'.join(escapes)}))" if escapes else plain

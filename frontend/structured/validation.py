@@ -86,7 +86,7 @@ def _is_mismatch(fault: ValidationError, path: list[Any]) -> bool:
 def _grammar_judge(grammar: Regex | Grammar) -> _Judge:
     # llguidance's greedy lexer refuses some texts of a grammar, and none of the same grammar as a regex.
     if isinstance(grammar, Grammar) and (flat := flattened(grammar)).is_exact:
-        grammar = Regex(flat.pattern)
+        grammar = Regex(flat.pattern, is_unicode=True)
     return partial(_against_grammar, start_matcher(_bytes_tokenizer(), to_grammar(grammar)))
 
 

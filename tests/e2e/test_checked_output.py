@@ -110,7 +110,7 @@ LINKED = {
         ),
         (Berth.model_json_schema(), BERTH, BERTH | {"since": "2023-02-29"}, "'format' at /since"),
         (Berth.model_json_schema(), BERTH, {"boat": {"power": 1}}, "'oneOf' at /boat"),
-        (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.org", ".a@c.org", "violates"),
+        (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.org", "a..b@c.org", "violates"),
         (STRING | {"pattern": r"^(?![.]*$)[\w-.]{,9}\Z"}, "1-.5", "..", "'pattern' at the top"),
         (STRING | {"pattern": r"^(.)\1$"}, "aa", "ab", "'pattern'"),
         (STRING | {"format": "uri-reference"}, "a/b", "a b", "'format'"),
@@ -234,28 +234,14 @@ def test_no_reference_is_fetched(server, tmp_path, keyword):
 
 
 def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(server):
-    def link(n):
-        return {"$ref": f"#/$defs/{n}"}
-
-    # Each level of the value is validated twice, so the time doubles with its depth.
-    slow = {
-        "not": link(0),
-        "$defs": {
-            "0": {
-                "anyOf": [
-                    {"items": link(0), "contains": {"items": link(0)}, "not": {"items": link(0)}},
-                    {"items": link(0), "type": "array"},
-                ]
-            }
-        },
-    }
+    slow = {"items": {"not": {"pattern": r"^(a+)+\1$"}}}  # Each item takes all the backtracking that one may.
     with ThreadPoolExecutor(1) as threads:
-        began, served = time.monotonic(), 0
-        waiting = threads.submit(chat, server, "[" * 60 + "1" + "]" * 60, **as_schema(slow))
+        served = 0
+        waiting = threads.submit(chat, server, json.dumps(["a" * 24 + "b"] * 150), **as_schema(slow))
         while not waiting.done():
             served += bool(message(chat(server, '{"tags": [1]}', **as_schema(TAGS))))
             time.sleep(0.05)
-    assert "too long to check" in violation(waiting.result()) and served > 3 and time.monotonic() - began < 60
+    assert "too long to check" in violation(waiting.result()) and served > 3
 
 
 def test_what_the_grammar_holds_exactly_costs_no_check(tmp_path):

@@ -102,8 +102,8 @@ def test_a_schema_applies_after_reasoning_and_a_bad_one_is_a_400_before_streamin
     with pytest.raises(openai.InternalServerError, match="grammar"):  # The simulated engine will not break it.
         chat(server, "<think>plan</think>prose", response_format=AS_TIDE)
     assert chat(server, reasoning_effort="none", structured_outputs={"choice": ["a.b/c (d)"]}).parts[1] == "a.b/c (d)"
-    bad = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "uniqueItems": True}}}
-    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+    bad = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "banana"}}}
+    with pytest.raises(openai.BadRequestError, match="banana"):
         client(server).chat.completions.create(model="", messages=HI, response_format=bad, stream=True)
 
 

@@ -88,7 +88,7 @@ def test_any_cutting_of_any_output_gives_the_result_of_the_whole(name):
         ("qwen3", True, "\n<think>\na\n</think>\n\nb</think>", "\na\n", "\n\nb</think>"),
         ("qwen3", True, "a</think>\n</think>\nb", "a", "\nb"),
         ("qwen3", True, "cut off </thi", "cut off </thi", ""),
-        ("qwen3", True, "a<tool_call>x</think>", "a", "<tool_call>x</think>"),
+        ("qwen3", True, "a<tool_call>x</think>", "a<tool_call>x", ""),
         ("deepseek-r1", True, "a<tool_call>x</think>b", "a<tool_call>x", "b"),
         ("minimax-append-think", True, "a</think>b", "", "<think>a</think>b"),
         ("minimax-m3", False, "\n</mm:think>b", "", "b"),
@@ -132,7 +132,6 @@ def test_constrained_content_may_hold_any_of_the_familys_markers(name):
 
 def test_hunyuans_markers_take_the_vocabularys_suffix():
     parser = PARSERS["hunyuan"].adapt(PARSERS["hunyuan"], ModelFacts("m", None, None, ("<a>", "<think:opensource>")))
-    assert split(parser, ["a<tool_calls:opensource>"], True) == ("a", "<tool_calls:opensource>")
     assert split(parser, ["<think:opensource>a</think:opensource>b"], False) == ("a", "b")
 
 

@@ -187,7 +187,7 @@ def test_a_model_that_decides_for_itself_may_skip_reasoning():
     assert accepts(placed("minimax-m3", True, False), "{}")
 
 
-def test_reasoning_cannot_escape_the_constraint_through_a_tool_marker_and_no_space_precedes_a_regex():
-    assert not accepts(placed("qwen3", True, True), "a<tool_call>b</think>{}")
+def test_reasoning_may_hold_a_tool_marker_and_no_space_precedes_a_regex():
+    assert accepts(placed("qwen3", True, True), "a<tool_call>b</think>{}")
     constraint = placed("qwen3", True, True, Regex("[a-z]+"), "exact")
-    assert accepts(constraint, "a</think>b") and not accepts(constraint, "a</think>\nb")
+    assert accepts(constraint, "a</think>b") and not accepts(constraint, "a</think> b")

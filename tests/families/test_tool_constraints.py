@@ -1,13 +1,11 @@
-import json
 import random
-import re
 from dataclasses import replace
 
 import jsonschema
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.constraints import AnyOrder, Grammar, OneOf, Repeat, Series, Triggered
+from kvrelay.frontend.constraints import AnyOrder, Grammar, OneOf, Repeat, Series, Triggered, Until
 from kvrelay.frontend.families.gemma import ANY_VALUE
 from kvrelay.frontend.parsing.tools import Tool
 from tests import grammars
@@ -61,8 +59,8 @@ def sample(constraint, rng):
                 return type(part)(*map(walkable, part.parts))
             case AnyOrder(required, optional):
                 return replace(part, required=tuple(map(walkable, required)), optional=tuple(map(walkable, optional)))
-            case Grammar(source) if last := re.search('LAST: TEXT (".*")', source):
-                return "text" + json.loads(last[1])
+            case Repeat(Series(parts=(Until(), *_, Grammar()))):
+                return ""
             case Repeat():
                 return replace(part, part=walkable(part.part))
             case Triggered():

@@ -26,7 +26,7 @@ from tests.tool_grammars import APPLY_PATCH, PATCH, SUMS
 def test_a_grammar_with_no_recursion_is_a_regex_of_the_same_texts(source, good, bad):
     flat = flattened(Grammar(source))
     assert flat.is_exact
-    assert [text for text in good + bad if accepts(Regex(flat.pattern), text)] == good
+    assert [text for text in good + bad if accepts(Regex(flat.pattern, is_unicode=True), text)] == good
     for ensure_ascii in (False, True):
         quoted = (json.dumps(text, ensure_ascii=ensure_ascii) for text in good + bad)
         assert [json.loads(text) for text in quoted if accepts(Quoted(Grammar(source)), text)] == good

@@ -110,7 +110,7 @@ LINKED = {
         ),
         (Berth.model_json_schema(), BERTH, BERTH | {"since": "2023-02-29"}, "'format' at /since"),
         (Berth.model_json_schema(), BERTH, {"boat": {"power": 1}}, "'oneOf' at /boat"),
-        (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.org", "a..b@c.org", "violates"),
+        (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.org", "a" * 65 + "@c.org", "'format'"),
         (STRING | {"pattern": r"^(?![.]*$)[\w-.]{,9}\Z"}, "1-.5", "..", "'pattern' at the top"),
         (STRING | {"pattern": r"^(.)\1$"}, "aa", "ab", "'pattern'"),
         (STRING | {"format": "uri-reference"}, "a/b", "a b", "'format'"),
@@ -234,10 +234,10 @@ def test_no_reference_is_fetched(server, tmp_path, keyword):
 
 
 def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(server):
-    slow = {"items": {"not": {"pattern": r"^(a+)+\1$"}}}  # Each item takes all the backtracking that one may.
+    slow = {"items": {"not": {"anyOf": [{"pattern": rf"^(a|(?=a)a)+\1{n}$"} for n in "cdefghij" * 25]}}}
     with ThreadPoolExecutor(1) as threads:
         served = 0
-        waiting = threads.submit(chat, server, json.dumps(["a" * 24 + "b"] * 150), **as_schema(slow))
+        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 40), **as_schema(slow))
         while not waiting.done():
             served += bool(message(chat(server, '{"tags": [1]}', **as_schema(TAGS))))
             time.sleep(0.05)

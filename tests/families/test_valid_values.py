@@ -117,7 +117,7 @@ def test_every_kind_of_value_is_admitted(name):
 def test_values_drawn_from_a_schema_are_admitted_in_any_order_that_the_format_allows(name):
     rng = random.Random(name)
     shuffles = ["outer"] * (name in ANY_ORDER) + ["inner"] * (name in ("gemma4", "minimax-m3"))
-    for number in range(int(__import__("os").environ.get("R", 2))):
+    for number in range(2):
         schema, value = draw(rng, 2, shuffles)
         schema["$defs"], values = {"tree": TREE}, [value() for _ in range(5)]
         assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values))

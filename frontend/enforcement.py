@@ -42,7 +42,7 @@ def for_chat(
     is_free = output is None and not request.forces_call
     sees_json = not is_free and tool_format is not None and tool_format.writes_json
     arguments: dict[str, Expectation] = {}
-    for tool in tools:
+    for tool in tools if tool_format else ():
         if tool.grammar:
             arguments[tool.name] = tool.grammar
         elif tool.strict and not (sees_json and _is_held(arguments_schema(tool), "tools")):
@@ -100,6 +100,6 @@ def _constrain(
         content = tool_format.calls(tools, parallel=parallel and request.tool_choice != "named")
         calls = placed(content, "json" if tool_format is PLAIN_JSON else "calls")
         return calls if forced or formatted is None else OneOf(formatted, calls)
-    if not parallel or any(tool.strict or tool.grammar for tool in tools):
+    if not parallel or request.allowed_tools is not None or any(tool.strict or tool.grammar for tool in tools):
         return placed(tool_format.text_or_calls(tools, parallel=parallel), "text_or_calls")
     return None

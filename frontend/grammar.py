@@ -9,20 +9,15 @@ left-recursive, which is the cheap direction for an Earley parser.
 import hashlib
 import json
 import pickle
-import re
 from collections.abc import Iterable
 from functools import cache, partial
 from itertools import takewhile
-from typing import Any, assert_never
-
-from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from typing import assert_never
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import GrammarError, Recent, spellings_of
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.constraints import (
-    JSON_SPACE,
     AnyOrder,
     Checked,
     Constraint,
@@ -39,20 +34,22 @@ from kvrelay.frontend.constraints import (
     Until,
 )
 from kvrelay.frontend.grammar_trials import Trial, Trials, wait_for_trial
-from kvrelay.frontend.structured.lark_regex import flattened
-from kvrelay.frontend.structured.normal_form import normalized
+from kvrelay.frontend.structured.flattening import flattened
+from kvrelay.frontend.structured.lark_syntax import (
+    MAX_GRAMMAR_BYTES,
+    lark_any_order,
+    lark_json,
+    lark_regex,
+    lark_source,
+    lark_string,
+    too_large,
+)
 from kvrelay.frontend.structured.patterns import ANY_TEXT, json_escaped
-from kvrelay.frontend.structured.relaxation import relaxed
 from kvrelay.frontend.structured.strings import string_regexes
-
-MAX_GRAMMAR_BYTES = 512 * 1024
-MAX_CLIENT_GRAMMAR_BYTES = 64 * 1024  # Of Lark or GBNF.
 
 _MAX_STEPS = 200_000
 _MAX_WAYS_ROUND_A_LOOP = 8
 _CACHED_GRAMMARS = 64
-_COUNTED_PARTS = 64  # The bits of a rule's parameter.
-_JSON_OPTIONS = {"whitespace_pattern": JSON_SPACE, "json_allow_general_unicode_escapes": True}
 _ANY = "/(?s:.*)/"
 # For a negation. With `_ANY` there, llguidance runs out of fuel as it searches a counted regex for a way on.
 _ANY_BYTES, _SOME_BYTES = "(~/[a&&b]/)", '(~"")'
@@ -72,7 +69,7 @@ def to_grammar(constraint: Constraint) -> str:
     except RecursionError:
         raise GrammarError("it is nested too deeply") from None
     if len(grammar) > MAX_GRAMMAR_BYTES:
-        raise _too_large(MAX_GRAMMAR_BYTES)
+        raise too_large(MAX_GRAMMAR_BYTES)
     return grammar
 
 
@@ -99,7 +96,7 @@ class GrammarChecker:
         except RecursionError:
             return GrammarError("it is nested too deeply")
         if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
-            return _too_large(MAX_GRAMMAR_BYTES)
+            return too_large(MAX_GRAMMAR_BYTES)
         return self._verdicts.peek(pickled) or wait_for_trial(Trial(pickled, partial(self._verdicts.get, pickled)))
 
 
@@ -127,11 +124,11 @@ class _Writer:
         self._spend(len(ways))
         match constraint:
             case str():
-                return _then(ways, self._terminal(_literal(constraint))) if constraint else ways
+                return _then(ways, self._terminal(lark_string(constraint))) if constraint else ways
             case Regex(pattern, is_unicode):
-                return _then(ways, self._terminal(_regex(pattern, is_unicode))) if pattern else ways
+                return _then(ways, self._terminal(lark_regex(pattern, is_unicode))) if pattern else ways
             case Until(marker, forbidden):
-                end = _literal(marker)
+                end = lark_string(marker)
                 first = f"({self._text_without(forbidden)} {end}) & ~({_ANY_BYTES} {end} {_SOME_BYTES})"
                 return _then(ways, self._terminal(first))
             case Unquoted():
@@ -154,11 +151,11 @@ class _Writer:
                 triggered = self._follow(ways, Series(Until(trigger), then))
                 return self._either([_then(ways, self._text_without([trigger])), triggered])
             case Json(schema):
-                return self._value(ways, self._rule(_json(schema)))
+                return self._value(ways, self._rule(lark_json(schema)))
             case Grammar(source):
                 # A grammar of its own, under a name that its text cannot hold, so it can refer to nothing else.
                 name = "g" + hashlib.sha256(source.encode(errors="replace")).hexdigest()[:32]
-                self._subgrammars[name] = self._subgrammars.get(name) or _lark(source)
+                self._subgrammars[name] = self._subgrammars.get(name) or lark_source(source)
                 return self._value(ways, self._rule(f"@{name}"))
             case Series():
                 for part in constraint.parts:
@@ -182,32 +179,18 @@ class _Writer:
                 # The grammar's last terminal may take the frame.
                 return self._follow(ways, Series(value.rule, OneOf(value.frame + value.closer, value.closer)))
             patterns = [flat.pattern]
-        unclosed = f"~({_ANY_BYTES} {_literal(value.closer)} {_ANY_BYTES})"
-        text = self._terminal(" & ".join([*(_regex(it, is_unicode=True) for it in patterns), unclosed]))
+        unclosed = f"~({_ANY_BYTES} {lark_string(value.closer)} {_ANY_BYTES})"
+        text = self._terminal(" & ".join([*(lark_regex(it, is_unicode=True) for it in patterns), unclosed]))
         return self._follow(_then(ways, text), value.frame + value.closer)
 
     def _any_order(self, order: AnyOrder) -> str:
-        """Rules whose parameter has a bit for each part that has come, so their size is linear in the parts."""
         parts = [self._own_rule(part) for part in (*order.required, *order.optional)]
         others = [] if order.others is None else [self._own_rule(order.others)]
         if not parts and not others:
             return ""
-        first, part, rest = (f"{role}{len(self._order_rules)}" for role in ("first", "part", "rest"))
-        required = min(len(order.required), _COUNTED_PARTS)
-        if_complete = f" %if is_ones([0:{required}])" if required else ""
-        options = [
-            f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})" if bit < _COUNTED_PARTS else f"{rule} {rest}::_"
-            for bit, rule in enumerate(parts)
-        ]
-        options += [f"{rule} {rest}::_{if_complete if order.others_wait else ''}" for rule in others]
-        if_any_left = "" if others or len(parts) > _COUNTED_PARTS else f" %if not(is_ones([0:{len(parts)}]))"
-        separator = _literal(order.separator) if order.separator else ""
-        self._order_rules += [
-            f"{first}: {part}::0x0" + ("" if required else ' | ""'),
-            f"{part}::_: {' | '.join(options)}",
-            f'{rest}::_: ""{if_complete} | {separator} {part}::_{if_any_left}',
-        ]
-        return first
+        name = f"order{len(self._order_rules)}"
+        self._order_rules += lark_any_order(name, order, parts, others)
+        return name
 
     def _own_rule(self, constraint: Constraint) -> str:
         return self._rule(self._body(self._follow({_START: ()}, constraint)))
@@ -290,7 +273,7 @@ class _Writer:
         return found
 
     def _text_without(self, forbidden: Iterable[str]) -> str:
-        words = " | ".join(map(_literal, forbidden))
+        words = " | ".join(map(lark_string, forbidden))
         return self._terminal(f"{_ANY} & ~({_ANY_BYTES} ({words}) {_ANY_BYTES})" if words else _ANY)
 
     def _terminal(self, body: str) -> str:
@@ -317,50 +300,3 @@ def _is_text(constraint: Constraint) -> bool:
             return _is_text(part)
         case _:
             return not isinstance(constraint.rule if isinstance(constraint, Unquoted) else constraint, _VALUES)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(_unicode(text), ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _regex(pattern: str, is_unicode: bool) -> str:
-    if len(pattern) > MAX_GRAMMAR_BYTES:
-        raise _too_large(MAX_GRAMMAR_BYTES)
-    escaped = regex_to_lark(_unicode(pattern), "" if is_unicode else "dw")
-    dangling = (len(pattern) - len(pattern.rstrip("\\"))) % 2
-    if dangling or not re.fullmatch(r"(?:\\.|[^/\\\n])++", escaped):  # It must end at our closing slash.
-        raise GrammarError("the regex has a backslash that escapes nothing")
-    return f"/{escaped}/"
-
-
-def _json(schema: dict[str, Any]) -> str:
-    held = relaxed(normalized(schema))
-    try:
-        text = json.dumps(held | {"x-guidance": _JSON_OPTIONS}, separators=(",", ":"), allow_nan=False)
-    except ValueError:
-        raise GrammarError("the schema holds a number that is not finite") from None
-    return f"%json {text}"
-
-
-def _lark(source: str) -> str:
-    if len(_unicode(source).encode()) > MAX_CLIENT_GRAMMAR_BYTES:
-        raise _too_large(MAX_CLIENT_GRAMMAR_BYTES)
-    try:
-        return source if re.search(r"(?m)^[ \t]*[?!]start\s*:", source) else any_to_lark(source)
-    except RecursionError:
-        raise
-    except Exception as error:  # The converter raises bare exceptions.
-        cause = " ".join(str(error).split())[:200]
-        raise GrammarError(f"it is neither Lark with a `start` rule nor valid GBNF: {cause}") from None
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise GrammarError("it holds a lone surrogate") from None
-    return text
-
-
-def _too_large(limit: int) -> GrammarError:
-    return GrammarError(f"it is larger than {limit // 1024} KiB")

@@ -36,12 +36,15 @@ def accepts(constraint, text):
     return matcher.is_accepting()
 
 
-def refusal(constraint, text):
-    """None for a complete match, or else the text up to where it is refused. Much faster than `accepts`."""
-    matcher, data = _matcher(constraint), text.encode()
-    taken = matcher.try_consume_tokens(list(data))
-    assert not matcher.is_error(), matcher.get_error()
-    return None if taken == len(data) and matcher.is_accepting() else data[: taken + 1].decode(errors="replace")
+def refusals(constraint, texts):
+    """Each text that is no complete match, up to where it is refused. Much faster than `accepts`."""
+    start, found = _matcher(constraint), []
+    for data in map(str.encode, texts):
+        taken = (matcher := start.deep_copy()).try_consume_tokens(list(data))
+        assert not matcher.is_error(), matcher.get_error()
+        if taken < len(data) or not matcher.is_accepting():
+            found.append(data[: taken + 1].decode(errors="replace"))
+    return found
 
 
 def sample(constraint, rng):

@@ -50,6 +50,7 @@ _SCALARS: dict[str, Constraint] = {
 }
 _PYTHON_CONSTANTS = {"boolean": (True, False), "null": (None,)}  # Templates write them so, and models follow.
 _UNREADABLE_KEY = Regex(r"""|[\s"'](?s:.*)|(?s:.*)\s""")
+_MAX_MEMBERS = 50_000  # Of one object, in all its alternatives.
 # A part past one of these limits takes any value.
 _MAX_REENTRIES = 3  # How often a recursive schema is expanded inside itself.
 _MAX_DEPTH = 16
@@ -144,6 +145,8 @@ class ArgumentConstraints:
         for branch in objects:
             for key, schema in _declared(branch).items():
                 schemas.setdefault(key, []).append(schema)
+        if len(objects) * len(schemas) > _MAX_MEMBERS:
+            raise self.error(f"is too large for this model's tool-call format ({self._format_name})")
         # Each alternative keeps its own tag. Any other key takes what it takes in any of them.
         tags = {key for key, nodes in schemas.items() if objects[1:] and all(map(self._is_constant, nodes))}
         shared = {key: self._member(member, key, _union(nodes)) for key, nodes in schemas.items()}

@@ -1,5 +1,6 @@
 """What all tool-call formats share: content around the calls, sections of calls, and recovery from bad output."""
 
+import pickle
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -141,10 +142,11 @@ class CallFormat(ToolFormat):
 
 def any_call(calls: Iterable[Constraint]) -> Constraint:
     """Calls that differ only in their first part, the name, share the rest, which keeps the grammar small."""
-    groups: dict[str, tuple[list[Constraint], Constraint]] = {}
+    groups: dict[bytes, tuple[list[Constraint], Constraint]] = {}
     for call in calls:
         head, *rest = call.parts if isinstance(call, Series) and call.parts else (call,)
-        groups.setdefault(repr(rest), ([], Series(*rest)))[0].append(head)
+        # A pickle writes a shared part once, where a repr would write it at each use.
+        groups.setdefault(pickle.dumps(rest), ([], Series(*rest)))[0].append(head)
     return OneOf(*(Series(OneOf(*heads), rest) for heads, rest in groups.values()))
 
 

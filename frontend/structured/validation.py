@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kvrelay.core.grammars import GrammarError, cause_of, start_matcher, text_tokenizer
 from kvrelay.frontend.constraints import Expectation, Grammar, Json, Regex
 from kvrelay.frontend.grammar import to_grammar
-from kvrelay.frontend.structured.lark_regex import flattened
+from kvrelay.frontend.structured.flattening import flattened
 from kvrelay.frontend.structured.normal_form import normalized
 
 # From a text to what is wrong with it, as the rest of a sentence. Empty if nothing is.

@@ -9,7 +9,7 @@ from kvrelay.frontend.constraints import Grammar, Regex
 from kvrelay.frontend.parsing.tools import Tool
 from tests.families.tool_examples import FORMATS, INTEGER, STRING, object_of, parse
 from tests.families.written_calls import written
-from tests.grammars import accepts, refusal
+from tests.grammars import accepts, refusals
 from tests.tool_grammars import APPLY_PATCH, PATCH, SCRIPT, SUMS
 
 RAW = ["qwen3_coder", "glm45", "glm47", "minimax-m2", "minimax-m3", "gemma4", "deepseekv4", "kimi_k3"]
@@ -77,12 +77,12 @@ LEAVES = [
 ]
 
 
-def draw(rng, depth, shuffles):
+def draw(rng, depth, shuffles, shuffles_inside):
     """An object's schema, and a function that gives a valid value."""
 
     def part():
         if depth and rng.random() < 0.3:
-            schema, value = draw(rng, depth - 1, shuffles and shuffles[1:] and shuffles)
+            schema, value = draw(rng, depth - 1, shuffles_inside, shuffles_inside)
             return (array(schema), lambda: [value(), value()]) if rng.random() < 0.5 else (schema, value)
         schema, values = rng.choice(LEAVES)
         return schema, lambda: rng.choice(values)
@@ -100,10 +100,9 @@ def draw(rng, depth, shuffles):
 def assert_round_trip(name, tool, values, *, forced=True):
     syntax = FORMATS[name]
     constraint = (syntax.calls if forced else syntax.text_or_calls)([tool], parallel=True)
-    for value in values:
-        output = written(name, value)
-        assert refusal(constraint, output) is None, output
-        assert parse(name, output, [tool]).calls == [("f", value)], output
+    outputs = [written(name, value) for value in values]
+    assert refusals(constraint, outputs) == []
+    assert [parse(name, output, [tool]).calls for output in outputs] == [[("f", value)] for value in values]
 
 
 @pytest.mark.parametrize("name", [*ANY_ORDER, "hermes"])
@@ -116,9 +115,8 @@ def test_every_kind_of_value_is_admitted(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_values_drawn_from_a_schema_are_admitted_in_any_order_that_the_format_allows(name):
     rng = random.Random(name)
-    shuffles = ["outer"] * (name in ANY_ORDER) + ["inner"] * (name in ("gemma4", "minimax-m3"))
     for number in range(2):
-        schema, value = draw(rng, 2, shuffles)
+        schema, value = draw(rng, 2, name in ANY_ORDER, name in ("gemma4", "minimax-m3"))
         schema["$defs"], values = {"tree": TREE}, [value() for _ in range(5)]
         assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values))
         assert_round_trip(name, Tool("f", schema, strict=True), values, forced=number % 2 == 0)
@@ -161,7 +159,7 @@ def test_a_custom_tools_input_is_held_to_its_grammar(name, grammar, good, bad):
     tool = Tool("f", object_of(input=STRING), grammar=grammar)
     assert_round_trip(name, tool, [{"input": text} for text in good], forced=False)
     constraint = FORMATS[name].calls([tool], parallel=False)
-    assert all(refusal(constraint, written(name, {"input": text})) for text in bad)
+    assert len(refusals(constraint, [written(name, {"input": text}) for text in bad])) == len(bad)
 
 
 @pytest.mark.parametrize("name", [*RAW, "hermes"])
@@ -169,7 +167,7 @@ def test_a_recursive_grammar_holds_a_raw_value_and_forbids_nothing_in_json(name)
     tool = Tool("f", object_of(input=STRING), grammar=Grammar(SUMS))
     assert_round_trip(name, tool, [{"input": "1"}, {"input": "((1 + 23)) + (4)"}])
     if name in RAW:
-        assert refusal(FORMATS[name].calls([tool], parallel=False), written(name, {"input": "((1 + 2)"}))
+        assert refusals(FORMATS[name].calls([tool], parallel=False), [written(name, {"input": "((1 + 2)"})])
 
 
 def test_json_may_escape_any_character_of_a_patch():

@@ -8,7 +8,7 @@ from kvrelay.core.errors import InvalidOutputError
 from kvrelay.frontend.constraints import Grammar, Quoted, Regex
 from kvrelay.frontend.events import Call
 from kvrelay.frontend.structured.checks import OutputCheck
-from kvrelay.frontend.structured.lark_regex import flattened
+from kvrelay.frontend.structured.flattening import flattened
 from tests.grammars import accepts
 from tests.tool_grammars import APPLY_PATCH, PATCH, SUMS
 

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kvrelay.core.errors import InvalidOutputError
@@ -12,8 +14,39 @@ from kvrelay.frontend.events import Call
 from kvrelay.frontend.grammar_trials import Trials
 from kvrelay.frontend.parsing.tools import INPUT
 
-# Apart from those that compile, so that a reply never waits for a new grammar. They need no vocabulary.
-_PROCESSES = Trials(list, "check")
+_REMEMBERED_FAILURES = 64
+
+
+class _Judges:
+    """Helper processes apart from those that compile, so that a reply never waits for a new grammar.
+
+    An expectation whose last check killed its process gets one at a time, so that a batch with it holds up no other.
+    """
+
+    def __init__(self) -> None:
+        self._processes = Trials(list, "check")  # They need no vocabulary.
+        self._failures: dict[int, GrammarError] = {}  # By the hash of the expectation's pickle.
+        self._lock = threading.Lock()
+        self._retrying = threading.Lock()
+
+    def fault_in(self, sample: Sample) -> str | GrammarError:
+        key = hash(pickle.dumps(sample.expectation))
+        with ExitStack() as stack:
+            if failure := self._failures.get(key):
+                if not self._retrying.acquire(blocking=False):
+                    return failure
+                stack.callback(self._retrying.release)
+            fault = self._processes.run(pickle.dumps(sample))
+        with self._lock:
+            self._failures.pop(key, None)
+            if isinstance(fault, GrammarError):
+                self._failures[key] = fault
+            if len(self._failures) > _REMEMBERED_FAILURES:
+                del self._failures[next(iter(self._failures))]
+        return fault
+
+
+_JUDGES = _Judges()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +78,7 @@ class OutputCheck:
 
 
 def _require(expected: Expectation, text: str, subject: str, param: str) -> None:
-    fault = _PROCESSES.run(pickle.dumps(Sample(expected, text)))
+    fault = _JUDGES.fault_in(Sample(expected, text))
     if isinstance(fault, GrammarError):
         fault = f"could not be checked against {param}: {fault}"
     if fault:

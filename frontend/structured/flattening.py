@@ -70,7 +70,7 @@ class _NoRegexError(Exception):
 
 def flattened(grammar: Regex | Grammar) -> Flattened:
     if isinstance(grammar, Regex):
-        return Flattened(whole_text(regex_to_lark(grammar.pattern, "dw"), is_search=False), is_exact=False)
+        return Flattened(whole_text(regex_to_lark(grammar.pattern, "dw"), is_search=False), is_exact=True)
     with suppress(_NoRegexError, RecursionError, ValueError):
         return _Flattener(grammar.source).run()
     return Flattened(ANY_TEXT, is_exact=False)

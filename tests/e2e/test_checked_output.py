@@ -20,6 +20,7 @@ from tests.checkpoints import HI, QWEN, TIDE, Planned, make_checkpoint
 from tests.families.tool_examples import FORMATS, INTEGER, STRING, object_of
 from tests.families.written_calls import written
 from tests.threads import sim_cluster
+from tests.tool_grammars import APPLY_PATCH, PATCH
 
 SET = {"type": "array", "items": INTEGER, "uniqueItems": True}
 TAGS = object_of(tags=SET)
@@ -204,6 +205,30 @@ def test_reasoning_may_draft_any_call_and_one_that_counts_is_checked(server):
     assert len(message(chat(server, f"First {good}\n\nthen {good} and done.", **strict(TAGS)))["tool_calls"]) == 2
 
 
+def test_a_custom_tools_grammar_is_enforced(server):
+    def respond(output, definition=APPLY_PATCH):
+        tool = {
+            "type": "custom",
+            "name": "f",
+            "format": {"type": "grammar", "syntax": "lark", "definition": definition},
+        }
+        return server.post("/v1/responses", json={"input": "Hi", "tools": [tool], "sim_output": output})
+
+    good, bad = (written("qwen3_coder", {"input": text}) for text in (PATCH, "diff"))
+    assert respond(f"I will.\n{good}").json()["output"][-1]["input"] == PATCH
+    assert "The grammar forbids" in respond(bad).text
+    assert "'grammar' in line 1" in violation(respond(f"<think>{bad}"))
+    assert respond("Hi", "start: missing").status_code == 400
+
+
+def test_free_text_may_call_only_the_allowed_tools(server):
+    tools = [TIDE, {"type": "function", "function": {"name": "f"}}]
+    for name, status in (("f", 200), ("get_tide", 500)):
+        allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": name}}]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        assert chat(server, written("qwen3_coder", {}), tools=tools, tool_choice=choice).status_code == status
+
+
 @pytest.mark.parametrize(
     ("output_format", "answer"),
     [
@@ -237,11 +262,20 @@ def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(ser
     slow = {"items": {"not": {"anyOf": [{"pattern": rf"^(a|(?=a)a)+\1{n}$"} for n in "cdefghij" * 25]}}}
     with ThreadPoolExecutor(1) as threads:
         served = 0
-        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 40), **as_schema(slow))
+        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 8), **as_schema(slow))
         while not waiting.done():
             served += bool(message(chat(server, '{"tags": [1]}', **as_schema(TAGS))))
             time.sleep(0.05)
     assert "too long to check" in violation(waiting.result()) and served > 3
+
+    # Of the next ones with that schema, one is tried and the others fail at once.
+    def seconds(_):
+        reply = chat(server, json.dumps(["a" * 16] * 8), **as_schema(slow))
+        return "too long to check" in violation(reply) and reply.elapsed.total_seconds()
+
+    with ThreadPoolExecutor(3) as threads:
+        quickest, second, slowest = sorted(threads.map(seconds, range(3)))
+    assert 0 < quickest <= second < slowest - 0.3
 
 
 def test_what_the_grammar_holds_exactly_costs_no_check(tmp_path):

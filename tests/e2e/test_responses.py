@@ -174,7 +174,8 @@ def test_text_and_calls_keep_their_order_and_layout_makes_no_message(server):
 def test_custom_and_namespaced_tools_are_called_under_the_clients_names(server):
     diff = '*** Begin\n+"é"\\\n'
     output = call("patch", input=diff) + call("mcp__sea__patch", text="x") + call("mcp__sea__get_tide") + call("nope")
-    reply = respond(server, output, tools=[PATCH, SEA], thinking=False)
+    free = PATCH | {"format": {"type": "text"}}
+    reply = respond(server, output, tools=[free, SEA | {"tools": [TIDE, free]}], thinking=False)
     assert [(item.get("namespace"), item["name"], *essence(item)[:2]) for item in reply["output"]] == [
         (None, "patch", "custom_tool_call", diff),
         ("mcp__sea__", "patch", "custom_tool_call", "x"),

@@ -262,7 +262,7 @@ def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(ser
     slow = {"items": {"not": {"anyOf": [{"pattern": rf"^(a|(?=a)a)+\1{n}$"} for n in "cdefghij" * 25]}}}
     with ThreadPoolExecutor(1) as threads:
         served = 0
-        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 8), **as_schema(slow))
+        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 16), **as_schema(slow))
         while not waiting.done():
             served += bool(message(chat(server, '{"tags": [1]}', **as_schema(TAGS))))
             time.sleep(0.05)
@@ -270,7 +270,7 @@ def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(ser
 
     # Of the next ones with that schema, one is tried and the others fail at once.
     def seconds(_):
-        reply = chat(server, json.dumps(["a" * 16] * 8), **as_schema(slow))
+        reply = chat(server, json.dumps(["a" * 16] * 16), **as_schema(slow))
         return "too long to check" in violation(reply) and reply.elapsed.total_seconds()
 
     with ThreadPoolExecutor(3) as threads:

@@ -8,7 +8,7 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 from kvrelay.frontend.bodies import Fields, Replayed
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME
 from kvrelay.frontend.media import stand_in
-from kvrelay.frontend.openai.parts import read_part, without_reasoning
+from kvrelay.frontend.openai.parts import read_parts, without_reasoning
 
 # The beginnings of the types of tools that a provider runs itself.
 _HOSTED_TOOLS = (
@@ -27,11 +27,7 @@ class _TextPart(BaseModel):
 
 
 def _content(content: Any) -> str | list[dict[str, str]]:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise ValueError("it must be a string or a list of parts")
-    return [part for part in (read_part(part, "messages[].content[].") for part in content) if part["text"]]
+    return content if isinstance(content, str) else read_parts(content, "messages[].content[].")
 
 
 class _CalledFunction(Replayed):

@@ -1,5 +1,6 @@
 """The parts of a message's content, in chat and in Responses. Gateways and SDKs mix the two APIs' names for them."""
 
+import json
 from typing import Any
 
 from kvrelay.frontend.ignored import note_ignored
@@ -9,14 +10,21 @@ _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("reasoning", "thinking", "reasoning_text", "summary_text")
 
 
-def read_part(part: Any, path: str) -> dict[str, str]:
-    """Its `type` (text, reasoning or a kind of media) and its `text`. `path` is where such parts stand."""
+def read_parts(content: Any, path: str) -> list[dict[str, str]]:
+    """Each has a `type` (text, reasoning or a kind of media) and a `text`. `path` is where such parts stand."""
+    if not isinstance(content, str | list | dict):
+        raise ValueError("it must be a string or a list of parts")
+    parts = (_read_part(part, path) for part in (content if isinstance(content, list) else [content]))
+    return [part for part in parts if part["text"]]
+
+
+def _read_part(part: Any, path: str) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type") or next(iter(part), "text"), str):
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type") or _implied_type(part), str | None):
         raise ValueError("each part must be an object with a type")
-    if "text" in part and not part.get("type"):
-        kind = "text"
+    if kind is None:  # A tool's result, which its client did not turn into text.
+        return {"type": "text", "text": json.dumps(part, ensure_ascii=False)}
     if kind == "redacted_thinking":
         note_ignored(path + kind)
         return {"type": "text", "text": ""}
@@ -24,10 +32,14 @@ def read_part(part: Any, path: str) -> dict[str, str]:
         return stand_in(kind, path)
     text = part.get(kind) or part.get("text") or ""
     if kind in _REASONING and isinstance(text, list):  # Mistral's.
-        text = "".join(read_part(inner, path)["text"] for inner in text)
+        text = "".join(inner["text"] for inner in read_parts(text, path))
     if not isinstance(text, str):
         raise ValueError(f"a {kind} part's text must be a string")
     return {"type": "text" if kind in _TEXT else "reasoning", "text": text}
+
+
+def _implied_type(part: dict[str, Any]) -> str | None:
+    return next((key for key in ("text", "image_url", "input_audio") if key in part), None)
 
 
 def without_reasoning(parts: list[dict[str, str]]) -> tuple[list[dict[str, str]], str]:

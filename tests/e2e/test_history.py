@@ -65,6 +65,14 @@ def test_a_reasoning_part_is_that_turns_reasoning(serve, part, monkeypatch):
         assert "[assistant](Add.)Four.[user]" in prompts[-1]
 
 
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("result", [{"height": 6}, [{"height": 6}]])
+def test_a_result_that_is_an_object_is_shown_as_json(qwen, api, result, monkeypatch):
+    prompts, tools = prompts_of(qwen, monkeypatch), [tool_for(api, TIDE["function"])]
+    ask(qwen, api, "x", tools=tools, **continued(api, HI, ask(qwen, api, CALL, tools=tools).whole, result))
+    assert '[tool]{"height": 6}' in prompts[-1]
+
+
 def test_what_only_another_server_could_read_is_left_out_and_named(qwen):
     items = [
         {"type": "item_reference", "id": "rs_1"},

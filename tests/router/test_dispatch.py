@@ -20,6 +20,19 @@ def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_drop
     assert len(fleet.index) == 0
 
 
+@pytest.mark.parametrize("finish", [None, "length"])
+def test_a_redirected_request_goes_on_from_its_new_output_even_if_its_worker_had_finished(finish):
+    harness = Harness(prefill=0, decode=1)
+    flight, dispatcher = harness.submit(), harness.dispatcher
+    keep, flight.on_tokens = flight.on_tokens, lambda *_: dispatcher.redirect(flight, [5, 8], flight.request.params)
+    harness.output("d0", 0, 0, [5, 6, 7], finish, wire.Report(0, 0))
+    request, flight.on_tokens = harness.sent[-1][1].request, keep
+    assert (request.output, request.attempt, flight.migrations) == ([5, 8], 1, 0)
+    harness.output("d0", 0, 3, [99])
+    harness.output("d0", 1, 2, [9], "stop", wire.Report(0, 0))
+    assert (harness.tokens, dispatcher.flights, dispatcher.fleet.workers["d0"].requests) == ([9], {}, 0)
+
+
 def test_work_that_was_cached_before_a_move_in_mid_prompt_is_no_hit():
     harness = Harness()
     harness.cache("p0", range(16))

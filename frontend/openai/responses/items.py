@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from kvrelay.frontend.bodies import Replayed
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS
 from kvrelay.frontend.ignored import note_ignored, note_unknown
-from kvrelay.frontend.openai.parts import read_part
+from kvrelay.frontend.openai.parts import read_parts
 from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
 from kvrelay.frontend.openai.responses.tools import Tool, is_hosted
 
@@ -24,21 +24,19 @@ class _Replayed(Replayed):
 
 
 class TextPart(_Replayed):
-    """Only describes the schema. `read_part` reads the parts."""
+    """Only describes the schema. `read_parts` reads the parts."""
 
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"] = "input_text"
     text: str = ""
     refusal: str = ""
 
 
-def _parts(content: Any) -> list[dict[str, str]]:
-    if not isinstance(content, str | list):
-        raise ValueError("it must be a string or a list of parts")
-    parts = (read_part(part, "input[].content[].") for part in (content if isinstance(content, list) else [content]))
-    return [part for part in parts if part["text"]]
-
-
-Parts = Annotated[list[dict[str, str]], PlainValidator(_parts, json_schema_input_type=str | list[TextPart])]
+Parts = Annotated[
+    list[dict[str, str]],
+    PlainValidator(
+        lambda content: read_parts(content, "input[].content[]."), json_schema_input_type=str | list[TextPart]
+    ),
+]
 
 
 class MessageItem(_Replayed):

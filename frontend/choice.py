@@ -3,6 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from kvrelay.frontend.reply import ReasoningLimit, ReplyParser
 from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.flight import Flight
+
+_CHECKS = ThreadPoolExecutor(16, "check")  # These wait for helper processes, and must not keep a scrape waiting.
 
 
 class Choice:
@@ -128,7 +131,9 @@ class Choice:
     async def check(self, finish: Finish) -> None:
         """Raises `RequestError` if a reply that ended by itself is not what was asked for."""
         if (check := self.job.rules.check) and finish.reason != "length" and finish.stop_string is None:
-            await asyncio.to_thread(check, self._unchecked.text, self._unchecked.calls)
+            await asyncio.get_running_loop().run_in_executor(
+                _CHECKS, check, self._unchecked.text, self._unchecked.calls
+            )
 
     @property
     def cached_tokens(self) -> int:

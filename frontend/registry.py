@@ -52,7 +52,7 @@ class Registry:
 
 
 def find(table: dict[str, D], name: str) -> D | None:
-    """By name or alias. Case does not matter, and `-` is `_`."""
+    """By name or alias. Case, `-` and `_` do not matter."""
     return next((item for item in table.values() if _plain(name) in map(_plain, _names(item))), None)
 
 
@@ -94,4 +94,4 @@ def _names(item: Declaration) -> tuple[str, ...]:
 
 
 def _plain(name: str) -> str:
-    return name.lower().replace("-", "_")
+    return name.lower().replace("-", "").replace("_", "")

@@ -45,7 +45,6 @@ V3 = ReasoningParser(
 )
 V4 = ReasoningParser(
     name="deepseek-v4",
-    aliases=("deepseekv4",),
     mode="explicit_thinking",
     efforts=dict.fromkeys(("none", "minimal", "low", "medium", "xhigh")) | {"high": "high", "max": "max"},
     model_types=("deepseek_v4",),

@@ -31,7 +31,6 @@ class _GemmaSplitter(Splitter):
 
 GEMMA4 = ReasoningParser(
     name="gemma4",
-    aliases=("gemma-4",),
     start="<|channel>thought\n",
     end="<channel|>",
     splitter=_GemmaSplitter,

@@ -5,6 +5,7 @@ from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
 
 GLM45 = ReasoningParser(
     name="glm45",
+    aliases=("glm47",),
     mode="enable_thinking",
     model_types=("glm4_moe", "glm4_moe_lite", "glm4v_moe", "glm_moe_dsa"),
     template_markers=("</think>", "enable_thinking", "[gMASK]"),

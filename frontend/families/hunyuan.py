@@ -15,6 +15,7 @@ def _with_suffix(parser: ReasoningParser, facts: ModelFacts) -> ReasoningParser:
 
 HUNYUAN = ReasoningParser(
     name="hunyuan",
+    aliases=("hy_v3",),
     gate=Gate("reasoning_effort", lambda effort: effort not in (None, "none", "no_think")),
     efforts=dict.fromkeys(("none", "no_think", "disabled"), "no_think")
     | {"low": "low", "high": "high", "enabled": "high"},

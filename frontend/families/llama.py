@@ -20,6 +20,7 @@ _PYTHON_START, _PYTHON_END = "<|python_start|>", "<|python_end|>"
 
 class Llama3(CallFormat):
     name = "llama3"
+    aliases = ("llama3_json", "llama4_json")
     template_markers = ("<|start_header_id|>", "ipython", '"parameters": ')
     model_types = ("llama", "mllama")
     opener = _PYTHON_TAG
@@ -51,6 +52,7 @@ class Llama3(CallFormat):
 
 class Pythonic(CallFormat):
     name = "pythonic"
+    aliases = ("llama4_pythonic",)
     template_markers = ("<|header_start|>", _PYTHON_START)
     model_types = ("llama4", "llama4_text")
     markers = (_PYTHON_START, _PYTHON_END)

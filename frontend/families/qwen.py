@@ -50,7 +50,7 @@ QWEN3_THINKING = ReasoningParser(
 
 class Hermes(CallFormat):
     name = "hermes"
-    aliases = ("qwen25", "qwen")
+    aliases = ("qwen25", "qwen", "qwen3_json")
     template_markers = ("<tool_call>", "<tools>")
     model_types = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "smollm3")
     markers = ("<tool_call>", "</tool_call>")
@@ -72,6 +72,7 @@ class Hermes(CallFormat):
 
 class Qwen3Coder(TaggedFormat):
     name = "qwen3_coder"
+    aliases = ("qwen3_xml",)
     template_markers = ("<tool_call>", "<function=", "<parameter=")
     model_types = ("qwen3_5", "qwen3_5_moe", "nemotron_h", "step3p5")
     opener = "<tool_call>"

@@ -126,7 +126,7 @@ def test_a_bad_field_is_named_whether_streaming_or_not(http, path, body, field):
     [
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a", "messages": HI}, "prompt"),
-        ("/tokenize", {"messages": HI, "add_special_tokens": True}, "add_special_tokens"),
+        ("/tokenize", {"messages": HI, "add_special_tokens": "yes"}, "add_special_tokens"),
         ("/detokenize", {"tokens": [1, -1]}, "tokens[1]"),
         ("/detokenize", {"tokens": [2**40]}, "tokens"),
     ],

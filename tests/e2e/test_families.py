@@ -244,3 +244,13 @@ def test_only_the_scope_all_keeps_a_slow_prefill_alive(serve, scope, expected):
     assert (
         httpx.post(f"{serve(None, None, **flags).url}/v1/completions", json=body).text.startswith(":\n\n") is expected
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "minimax-m3", "deepseekv4", "pythonic"])
+def test_filler_ends_a_forced_call_whose_schema_allows_undeclared_arguments(serve, name):
+    schema = {key: value for key, value in TIDE["function"]["parameters"].items() if key != "additionalProperties"}
+    tool = {"type": "function", "function": {"name": "get_tide", "parameters": schema}}
+    reply = chat(
+        serve("llama", TURNS, tool_call_parser=name, prefill=0), tools=[tool], tool_choice=NAMED, max_tokens=600
+    )
+    assert (reply.finish, arguments(reply)[0][1].keys()) == ("tool_calls", BREST.keys())

@@ -12,7 +12,7 @@ from kvrelay.frontend.extensions import Placement, ServingExtension
 from kvrelay.frontend.family import check_names
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Text
-from kvrelay.frontend.registry import GENERIC, Registry, load_registry
+from kvrelay.frontend.registry import GENERIC, Registry, find, load_registry
 from kvrelay.frontend.reply import ReplyParser
 from tests.checkpoints import TURNS, Planned, make_checkpoint
 from tests.families.test_reasoning import PARSERS, split
@@ -191,3 +191,9 @@ def test_reasoning_may_hold_a_tool_marker_and_no_space_precedes_a_regex():
     assert accepts(placed("qwen3", True, True), "a<tool_call>b</think>{}")
     constraint = placed("qwen3", True, True, Regex("[a-z]+"), "exact")
     assert accepts(constraint, "a</think>b") and not accepts(constraint, "a</think> b")
+
+
+def test_vllms_names_for_tool_formats_work():
+    formats = load_registry().tool_formats
+    ours = {"llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "openai": "gpt-oss", "deepseek_v31": "deepseekv31"}
+    assert {name: find(formats, name).name for name in ours} == ours

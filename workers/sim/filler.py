@@ -15,7 +15,7 @@ from kvrelay.workers.step import Chunk, Ending
 
 _TEXT = " the tide comes in and goes out while ships wait at anchor for a fair wind"
 _FREE_TOKENS = 8  # Under a grammar, the words that come before it heads for an end.
-_CLOSERS = b'}]",'
+_CLOSERS = b'}])",'
 _MAX_EXITS = 64
 _MAX_EXIT_BYTES = 64
 
@@ -52,36 +52,45 @@ class Filler:
         if stops and not early:
             return min(stops)
         if in_prose:
-            token = None if early or guide.accepting else self._leave_prose(chunk, guide)
+            token = None if early or guide.accepting else next(iter(self._ways_out(chunk, guide)), None)
             if token is not None and allowed[token]:
                 return token
             if isinstance(word := self.word(chunk), int) and allowed[word]:
                 return word
         singles = {byte: token for byte, token in self._byte_tokens.items() if allowed[token]}
         in_string = all(byte in singles for byte in _CLOSERS)  # One too short or too strict for prose.
-        if closers := [singles[byte] for byte in (b'"' if in_string else _CLOSERS) if byte in singles]:
+        closers = [singles[byte] for byte in (b'"' if in_string else _CLOSERS) if byte in singles]
+        if closers and (in_string or not self._is_free(guide)):
             return closers[0]
         # A fixed choice could go round one of the grammar's loops for ever.
         options = [token for byte, token in singles.items() if 0x20 < byte < 0x7F] or np.flatnonzero(allowed).tolist()
+        if options[1:]:  # The tag that closes a call must win over one that opens a key of the model's own choice.
+            options = [token for token in self._ways_out(chunk, guide, 2) if allowed[token]] or closers[:1] or options
         return int(options[zlib.crc32(str(position).encode()) % len(options)])
 
     def _in_prose(self, guide: MatcherGuide) -> bool:
         return guide.allows(self._words[:4])
 
-    def _leave_prose(self, chunk: Chunk, guide: MatcherGuide) -> int | None:
-        """The next byte of a quote or a marker that ends the free text."""
+    def _is_free(self, guide: MatcherGuide) -> bool:
+        """Whether it takes prose, or any name."""
+        return self._in_prose(guide) or guide.allows([self._byte_tokens.get(byte, 0) for byte in b"zQ_"])
+
+    def _ways_out(self, chunk: Chunk, guide: MatcherGuide, min_bytes: int = 1) -> list[int]:
+        """The next byte of each quote or marker that ends the reply, or else that no free text follows."""
         written = b"".join(map(self._bytes_of, guide.tokens[-_MAX_EXIT_BYTES:]))
         rests = [
             text[max(n for n in range(len(text)) if written.endswith(text[:n])) :]
             for text in _exits(chunk.request.params.grammar or "")
+            if len(text) >= min_bytes
         ]
+        found = []
         for rest in sorted(rests, key=len):
             tokens = [self._byte_tokens[byte] for byte in rest if byte in self._byte_tokens]
             if len(tokens) == len(rest) and guide.allows(tokens):
                 trial = guide.fork()
-                if not any(map(trial.advance, tokens)) and (trial.accepting or not self._in_prose(trial)):
-                    return tokens[0]
-        return None
+                if not any(map(trial.advance, tokens)) and (trial.accepting or not self._is_free(trial)):
+                    found.append((tokens[0], trial.accepting))
+        return [token for token, ends in found if ends] or [token for token, _ in found]
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:

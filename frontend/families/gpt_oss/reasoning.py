@@ -49,6 +49,7 @@ class _HarmonySplitter(Splitter):
 
 HARMONY = ReasoningParser(
     name="gpt-oss",
+    aliases=("openai_gptoss",),
     start="<|channel|>analysis<|message|>",
     end="<|end|>",
     also_ends=("<|call|>",),

@@ -22,6 +22,7 @@ class HarmonyCalls(CallFormat):
     """`<|call|>` stops generation, so a constraint has one call even where several are allowed."""
 
     name = "gpt-oss"
+    aliases = ("openai",)
     template_markers = (_CHANNEL, _MESSAGE, "<|call|>")
     model_types = ("gpt_oss",)
     writes_json = True

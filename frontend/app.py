@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
 
-_ANY_NAME = "*"
+_MAX_NAME_CHARS = 1024
 _LOGGED_BYTES = 2**14
 _BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
 _LEAST_BUDGET = 2**26  # However small that size is set.
@@ -60,7 +61,8 @@ class Frontend:
     ) -> None:
         self._journal = monitor.journal
         self._config = config
-        self._names = config.model_names
+        self._names = [name for name in config.model_names if "*" not in name] or [config.model_name]
+        self._patterns = [name for name in config.model_names if "*" in name]
         self._tokenizer = tokenizer
         self._router = router
         self.family = ModelFamily(config, checkpoint, tokenizer)
@@ -195,7 +197,7 @@ class Frontend:
 
     async def _models(self, _: Request) -> Response:
         """The model under each of its names, in a shape that OpenAI's and Anthropic's clients both read."""
-        names = [name for name in self._names if name != _ANY_NAME]
+        names = self._names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return JsonResponse({"object": "list", "data": list(map(self._model_card, names)), **page})
 
@@ -230,7 +232,7 @@ class Frontend:
         }
 
     def _check_model(self, name: str) -> None:
-        if name not in self._names and _ANY_NAME not in self._names:
+        if name not in self._names and not any(fnmatchcase(name[:_MAX_NAME_CHARS], it) for it in self._patterns):
             raise ModelNotFoundError(
                 f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}. "
                 "--model-aliases gives it further names.",

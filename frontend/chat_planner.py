@@ -14,7 +14,7 @@ from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, encode_reply, in_chat
 from kvrelay.frontend.extensions import Rendered
 from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
-from kvrelay.frontend.parsing.reasoning import ReasoningState
+from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState, Splitter
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
 from kvrelay.frontend.reply import ReasoningLimit, ReplyRules
 
@@ -61,17 +61,9 @@ class ChatPlanner:
         separates = request.separate_reasoning or not request.include_reasoning
         splitter = limit = None
         if parser and (state.on or parser.splitter.always_runs or not exact):
-            splitter = partial(
-                parser.splitter,
-                parser,
-                state,
-                # With reasoning off, only a marker that begins the reply counts, as it does before constrained content.
-                constrained=exact or not (state.on or parser.splitter.always_runs),
-                with_tools=bool(tool_format),
-                call_markers=tool_format.markers if tool_format else (),
-            )
+            splitter = partial(_start_splitter, parser, state, tool_format, constrained=exact)
             if request.thinking_budget is not None:
-                limit = ReasoningLimit(request.thinking_budget, encode_reply(self._tokenizer, parser.end))
+                limit = ReasoningLimit(request.thinking_budget, parser.end, encode_reply(self._tokenizer, parser.end))
         withholds = thinking.forces_content(kwargs) or not request.include_reasoning
         markers = (parser.markers if parser else ()) + (tool_format.markers if tool_format else ())
         rules = ReplyRules(
@@ -83,6 +75,8 @@ class ChatPlanner:
             hides_reasoning=not request.include_reasoning,
             reasoning_limit=limit,
             tool_parser=partial(tool_format.parser, tools) if tool_format else None,
+            callable_names={tool.name for tool in tools},
+            parallel_calls=request.parallel_tool_calls,
             text_or_calls_only=exact,
             call_id=lambda name, index: (tool_format or PLAIN_JSON).call_id(name, earlier_calls + index),
             forces_content=thinking.forces_content(kwargs),
@@ -123,3 +117,11 @@ class ChatPlanner:
         vocabulary = self._tokenizer.vocabulary
         texts = {i: vocabulary.bytes_of(i).decode(errors="replace") for i in vocabulary.special_ids}
         return frozenset(i for i, text in texts.items() if not any(text in marker for marker in markers))
+
+
+def _start_splitter(
+    parser: ReasoningParser, state: ReasoningState, tool_format: ToolFormat | None, *, constrained: bool
+) -> Splitter:
+    splitter = parser.splitter(parser, state, constrained=constrained, with_tools=tool_format is not None)
+    splitter.call_markers = tool_format.markers if tool_format else ()
+    return splitter

@@ -2,9 +2,7 @@
 
 import asyncio
 import time
-from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -20,6 +18,7 @@ from kvrelay.frontend.request import GenerationRequest, Job
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.flight import Flight
 
+_GRACE_TOKENS = 32  # More than any marker has.
 _CHECKS = ThreadPoolExecutor(16, "check")  # These wait for helper processes, and must not keep a scrape waiting.
 
 
@@ -69,7 +68,7 @@ class Choice:
         if self._wants_no_tokens:
             tokens, reason = [], "length"
         for token in tokens:
-            if limit and self.num_reasoning_tokens >= limit.tokens and parser.is_reasoning and self._may_replace(token):
+            if limit and self._is_past(limit, token):
                 reason = self._close_reasoning(limit, delta)
                 break
             self._read(token, delta)
@@ -109,22 +108,24 @@ class Choice:
     def _scored(self, parts: list[Part]) -> list[Part]:
         return self._answer.attach(parts, self._parser.num_unread) if self._answer else parts
 
-    def _may_replace(self, token: wire.Token) -> bool:
-        """Not the rest of a character, nor the end of the reply."""
-        continues = b"\x80" <= self._vocabulary.bytes_of(token.id)[:1] < b"\xc0"
-        return not (continues or token.id in self.job.params.stop_token_ids)
+    def _is_past(self, limit: ReasoningLimit, token: wire.Token) -> bool:
+        """Whether the closer is to stand in the token's place. A character or a marker that has begun may end first."""
+        excess = self.num_reasoning_tokens - limit.tokens
+        if excess < 0 or not self._parser.is_reasoning or token.id in self.job.params.stop_token_ids:
+            return False
+        in_character = b"\x80" <= self._vocabulary.bytes_of(token.id)[:1] < b"\xc0"
+        return excess >= _GRACE_TOKENS or not (in_character or self._parser.is_in_marker)
 
     def _close_reasoning(self, limit: ReasoningLimit, delta: Delta) -> wire.FinishReason | None:
         """Writes the closer in place of the model's next tokens, and has a worker go on from there."""
         params, output = self.flight.request.params, self.flight.output[: self.num_tokens].tolist()
-        closer = limit.closer[: params.max_tokens - len(output)]
+        closer = limit.closer_ids[: params.max_tokens - len(output)]
         for token_id in closer:
             self._read(wire.Token(token_id, None if params.logprobs is None else 0.0), delta)
         if self.num_tokens >= params.max_tokens:
             return "length"
-        if params.sim_output is not None:
-            rest = _after(params.sim_output[len(output) :], closer, self._vocabulary)
-            params = replace(params, sim_output=output + closer + rest)
+        if limit.sim_answer is not None:
+            params = replace(params, sim_output=output + closer + limit.sim_answer)
         self._dispatcher.redirect(self.flight, output + closer, params)
         return None
 
@@ -169,11 +170,3 @@ class Choice:
             transfer_ms=round(transfer_ms, 1),
             decode_ms=round(after_ms - transfer_ms, 1),
         )
-
-
-def _after(script: list[int], closer: list[int], vocabulary: Vocabulary) -> list[int]:
-    """What a simulated reply has after its own closer."""
-    pieces, end = list(map(vocabulary.bytes_of, script)), b"".join(map(vocabulary.bytes_of, closer))
-    before, found, _ = b"".join(pieces).partition(end)
-    starts = list(accumulate(map(len, pieces), initial=0))
-    return script[bisect_left(starts, len(before + end)) :] if found else script

@@ -51,14 +51,13 @@ def for_chat(
         _unheld_format(output) if output else None,
         arguments,
         output.param if output else "",
-        allows_several_calls=request.parallel_tool_calls or not (is_free and state.on),
         answer_in=partial(_answer_in, family.reasoning, state, request.separate_reasoning) if family.reasoning else str,
     )
     return _checked(constraint, check)
 
 
 def _checked(constraint: Constraint, check: OutputCheck) -> Enforcement:
-    if not check.expectations and check.allows_several_calls:
+    if not check.expectations:
         return Enforcement(constraint)
     return Enforcement(Checked(constraint, check.expectations), check)
 

@@ -17,6 +17,7 @@ _SHORTHANDS = {
 }  # fmt: skip
 _KINDS = {"json": "a schema", "json_object": "true", "regex": "a string", "grammar": "a string", "choice": "strings"}
 _UNSUPPORTED = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern", "structural_tag")
+_FORMAT_KEYS = {"type", "schema", "json_schema", "regex", "pattern", "grammar", "ebnf"}
 _FIELDS = frozenset({"response_format", "structured_outputs", *_SHORTHANDS})
 
 
@@ -61,6 +62,8 @@ def _response_format(given: dict[str, Any]) -> OutputFormat | None:
             raise InvalidRequestError(f"response_format needs {wanted} under {names[0]!r}.", param="response_format")
         return value
 
+    for name in sorted(given.keys() - _FORMAT_KEYS):
+        note_unknown(f"response_format.{name}")
     match given.get("type"):
         case "text":
             return None
@@ -93,7 +96,7 @@ def _structured_outputs(given: dict[str, Any]) -> OutputFormat | None:
         elif given[name] is not False:
             raise InvalidRequestError(f"{param}.{name} is not supported.", param=param)
     kinds = [kind for kind in _KINDS if given.get(kind, False) is not False]
-    if len(kinds) != bool(given):
+    if kinds[1:]:
         raise InvalidRequestError(f"{param} takes exactly one of {', '.join(_KINDS)}.", param=param)
     return _of_kind(kinds[0], given[kinds[0]], param) if kinds else None
 

@@ -46,16 +46,26 @@ def with_results_beside_calls(messages: list[Message]) -> list[Message]:
 def with_reasoning_separated(
     messages: list[Message], parser: ReasoningParser | None, *, may_start_inside: bool
 ) -> list[Message]:
-    """Splits a reply that was returned with its channels' markup, which a template would wrap in channels again."""
-    if parser is None or not (parser.splitter.always_runs and parser.other_markers):
+    """Splits a reply that was returned with markup that a template could not take back: that of its channels, or a
+    closer whose opener was in the prompt.
+    """
+    if parser is None or not (may_start_inside or _has_channels(parser)):
         return messages
     return [_separated(it, parser, may_start_inside) if it["role"] == "assistant" else it for it in messages]
 
 
+def _has_channels(parser: ReasoningParser) -> bool:
+    return parser.splitter.always_runs and bool(parser.other_markers)
+
+
 def _separated(message: Message, parser: ReasoningParser, may_start_inside: bool) -> Message:
     text = text_of(message)
-    is_closed = may_start_inside and (parser.end in text or text.endswith(parser.markers))
-    if "reasoning_content" in message or not (is_closed or text.lstrip().startswith(parser.markers)):
+    if _has_channels(parser):
+        is_closed = may_start_inside and (parser.end in text or text.endswith(parser.markers))
+        is_unseparated = is_closed or text.lstrip().startswith(parser.markers)
+    else:
+        is_unseparated = parser.end in text and parser.start not in text
+    if "reasoning_content" in message or not is_unseparated:
         return message
     # If the prompt opened the reasoning, its closer is the first marker.
     inside = parser.end in text and not any(marker in text.partition(parser.end)[0] for marker in parser.markers)

@@ -4,6 +4,7 @@ Two bytes of JSON can become eighty of Python objects, and the parser holds the 
 """
 
 import json
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -21,6 +22,8 @@ _OPENINGS = (b"[", b"{", rb"\u005", rb"\u007")  # The last two begin their escap
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
 _SURROGATE = "a \\u escape is cut short, or is half of a surrogate pair (was a string cut inside an emoji?),"
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 _CAUSES = {
     "recursion limit exceeded": f"it is nested more than {MAX_NESTING} levels deep",
     "lone leading surrogate in hex escape": _SURROGATE,
@@ -37,11 +40,30 @@ def load_object(raw: bytes) -> dict[str, Any]:
         data = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
         cause, at, place = str(error).partition(" at line ")
+        if _CAUSES.get(cause) == _SURROGATE and _has_history(repaired := decode_object(raw) or {}):
+            return repaired
         cause = _CAUSES.get(cause, cause) + at + place if raw.strip() else "it is empty"
         raise InvalidRequestError(f"The request body is not valid JSON: {cause}.") from None
     if not isinstance(data, dict):
         raise InvalidRequestError("The request body must be a JSON object.")
     return data
+
+
+def decode_object(text: str | bytes, *, partial: bool = False) -> dict[str, Any] | None:
+    """None for any other text. Half of a surrogate pair becomes U+FFFD. `partial` takes the values that have ended."""
+    raw = (text.encode() if isinstance(text, str) else text).replace(b"\\\\", rb"\u005c")
+    try:
+        value = from_json(_HALF_A_PAIR.sub(rb"\\ufffd", raw), allow_inf_nan=False, allow_partial=partial)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _has_history(body: dict[str, Any]) -> bool:
+    """Agents cut a tool's output inside an emoji, and then send it with every later request."""
+    turns = body.get("messages") or body.get("input")
+    roles = (turn.get("role") for turn in turns if isinstance(turn, dict)) if isinstance(turns, list) else ()
+    return any(role in ("assistant", None) for role in roles)
 
 
 def as_utf8(raw: bytes) -> bytes:

@@ -7,8 +7,8 @@ from typing import Any
 
 _NEVER = (
     "audio", "background_options", "chat_template", "compaction", "conversation",
-    "custom_logit_processor", "extra_key", "guided_whitespace_pattern", "input_ids", "instructions",
-    "kv_transfer_params", "ec_transfer_params", "logits_processors", "logprob_token_ids", "lora_path",
+    "custom_logit_processor", "guided_whitespace_pattern", "input_ids", "instructions",
+    "logprob_token_ids", "lora_path",
     "max_completion_tokens", "max_new_tokens", "max_output_tokens", "max_tokens", "min_new_tokens", "moderation",
     "output_config", "output_format", "previous_input_messages", "previous_response_id", "prompt_embeds",
     "prompt_logprobs", "reasoning", "repetition_detection", "resumption", "sampling_params", "session_params",
@@ -22,7 +22,7 @@ _UNLESS_FALSE = (
     "return_output_ids_in_sglext", "return_prompt_text", "return_prompt_token_ids", "return_routed_experts",
     "return_sampling_mask", "return_spec_tokens_details", "return_token_ids", "return_tokens_as_token_ids",
 )  # fmt: skip
-_UNLESS_EMPTY = ("bad_words", "documents", "functions", "stop", "stop_sequences", "tools")
+_UNLESS_EMPTY = ("bad_words", "documents", "functions", "logits_processors", "stop", "stop_sequences", "tools")
 _UNLESS_TRUE = (
     "add_generation_prompt", "include_reasoning", "parallel_tool_calls", "separate_reasoning", "stream_reasoning",
 )  # fmt: skip
@@ -34,10 +34,10 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_UNLESS_EMPTY, ([],)),
     **dict.fromkeys(_UNLESS_TRUE, (True,)),
     **dict.fromkeys(("best_of", "length_penalty", "n"), (1,)),
-    **dict.fromkeys(("custom_params", "vllm_xargs"), ({},)),
+    **dict.fromkeys(("custom_params", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
     **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
+    **dict.fromkeys(("extra_key", "suffix"), ("",)),
     "modalities": (["text"],),
-    "suffix": ("",),
     "thinking_token_budget": (-1,),
     "top_logprobs": (0,),
 }

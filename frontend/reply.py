@@ -1,11 +1,11 @@
 """A reply's text to its parts: reasoning, stop strings, tool calls, then the hold for `force_nonempty_content`."""
 
-import json
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 from kvrelay.frontend.dummy_spaces import NO_DUMMY_SPACES, DummySpaces
 from kvrelay.frontend.events import Call, Part
+from kvrelay.frontend.json_input import decode_object
 from kvrelay.frontend.parsing.reasoning import Splitter, Thought
 from kvrelay.frontend.parsing.scanner import StreamParser
 from kvrelay.frontend.parsing.tools import CallStart, Text, ToolEvent
@@ -19,7 +19,9 @@ ReplyCheck = Callable[[str, list[Call]], None]
 @dataclass(frozen=True, slots=True)
 class ReasoningLimit:
     tokens: int
-    closer: list[int]  # What is written for a model that has used them up.
+    closer: str  # What is written for a model that has used them up.
+    closer_ids: list[int]
+    sim_answer: list[int] | None = None  # What a scripted reply has after its own closer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class ReplyRules:
     hides_reasoning: bool = False
     reasoning_limit: ReasoningLimit | None = None
     tool_parser: Callable[[], StreamParser[ToolEvent]] | None = None
+    callable_names: Set[str] = frozenset()
+    parallel_calls: bool = True
     text_or_calls_only: bool = False  # Content that does not begin with a call is data, and holds none.
     call_id: Callable[[str, int], str] = lambda name, index: ""
     forces_content: bool = False
@@ -54,11 +58,16 @@ class ReplyParser:
         self._tools = rules.tool_parser() if rules.tool_parser else None
         self._undecided: list[str] | None = [] if rules.text_or_calls_only else None  # The content so far.
         self._arguments: list[str] = []  # The latest call's.
-        self._hold = _Hold() if rules.forces_content and self._splitter and rules.separates_reasoning else None
+        self._hold = _Hold() if rules.forces_content and self._splitter else None
 
     @property
     def is_reasoning(self) -> bool:
         return self._splitter is not None and self._splitter.inside
+
+    @property
+    def is_in_marker(self) -> bool:
+        """Whether the output ends with what may be the start of one of the splitter's markers."""
+        return self._splitter is not None and self._splitter.scanner.at < len(self._splitter.scanner.text)
 
     @property
     def stop_string(self) -> str | None:
@@ -75,17 +84,15 @@ class ReplyParser:
     @property
     def ends_with_whole_calls(self) -> bool:
         """Whether it made calls, and the last was not cut off. A client would try to run one that was."""
-        try:
-            return self.num_calls > 0 and isinstance(json.loads("".join(self._arguments)), dict)
-        except (ValueError, RecursionError):
-            return False
+        return self.num_calls > 0 and decode_object("".join(self._arguments)) is not None
 
     def push(self, text: str, *, may_stop: bool = True) -> list[Part]:
         """`finish` must follow once there is a `stop_string`."""
         was_reasoning = self.is_reasoning
         pieces = self._splitter.push(text) if self._splitter else []
         if self._splitter is None or not self._rules.separates_reasoning:
-            pieces, may_stop = [Text(text)], may_stop and not (was_reasoning or self.is_reasoning)
+            may_stop = may_stop and (self._splitter is None or any(isinstance(it, Text) for it in pieces))
+            pieces = [Thought(text) if was_reasoning or self.is_reasoning else Text(text)]
         self._follows_reasoning |= was_reasoning
         return self._shown(self._sort(pieces, may_stop), last=False)
 
@@ -95,7 +102,8 @@ class ReplyParser:
         if self._splitter and self._rules.separates_reasoning and not self.stop_string:
             parts += self._sort(self._splitter.finish(), may_stop=True)
         if self._drafts:
-            thoughts, calls = self._drafts.as_calls() if by_itself else (self._drafts.as_drafts(), [])
+            names = self._rules.callable_names if by_itself else frozenset()
+            thoughts, calls = self._drafts.finish(names, parallel=self._rules.parallel_calls)
             parts += [*thoughts, *self._named(calls, "")]
         parts += self._content(self._stops.flush())
         if self._tools:
@@ -112,10 +120,19 @@ class ReplyParser:
                 continue
             self._follows_reasoning = True
             parts += self._content(self._stops.flush())
+            if self._rules.tool_parser and not (self._rules.separates_reasoning or self._drafts):
+                parts += self._restart_tools()
             if self._rules.tool_parser and not self._rules.text_or_calls_only:
                 self._drafts = self._drafts or ReasoningCalls(self._rules.tool_parser)
             parts += self._drafts.push(piece.text) if self._drafts else [piece]
         return parts + self._end_drafts() if self._drafts and not self.is_reasoning else parts
+
+    def _restart_tools(self) -> list[Part]:
+        """Reasoning that stays in the content passes the tool parser by, which must first let go of what it holds."""
+        assert self._rules.tool_parser
+        parts = self._named(self._tools.finish(), "") if self._tools else []
+        self._tools, self._undecided = self._rules.tool_parser(), [] if self._rules.text_or_calls_only else None
+        return parts
 
     def _end_drafts(self) -> list[Part]:
         drafts, self._drafts = self._drafts, None
@@ -136,6 +153,8 @@ class ReplyParser:
         return self._named(self._tools.push(text), text) if self._tools else [Text(text)]
 
     def _shown(self, parts: list[Part], *, last: bool) -> list[Part]:
+        if not self._rules.separates_reasoning:
+            return [Text(it.text) if isinstance(it, Thought) else it for it in parts if isinstance(it, Call) or it.text]
         if self._hold:
             parts = self._hold.push(parts, last)
         return [part for part in parts if not isinstance(part, Thought)] if self._rules.hides_reasoning else parts

@@ -144,6 +144,10 @@ class JobPlanner:
             reply = ReplyPlan(ReplyRules(check=enforced.check), enforced.constraint)
         else:
             reply = ReplyPlan(ReplyRules(self._tokenizer.vocabulary.special_ids))
+        if (limit := reply.rules.reasoning_limit) and request.sim_output is not None:
+            _, closed, answer = request.sim_output.rpartition(limit.closer)
+            script = encode_reply(self._tokenizer, answer if closed else "") + self._eos_ids[: not request.ignore_eos]
+            reply = replace(reply, rules=replace(reply.rules, reasoning_limit=replace(limit, sim_answer=script)))
         if not request.skip_special_tokens:
             reply = replace(reply, rules=replace(reply.rules, skipped_ids=frozenset()))
         return self._tokenize(prompt, request, limits, is_chat=is_chat), reply

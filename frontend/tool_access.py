@@ -9,6 +9,17 @@ from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.ignored import note_ignored
 from kvrelay.frontend.parsing.tools import Tool
 
+# Tools that a provider runs itself, or that need a model that sees. A type may go on with a variant or a date.
+HOSTED_TYPES = (
+    "web_search", "web_fetch", "browser_search", "file_search", "code_interpreter", "code_execution",
+    "image_generation", "computer", "mcp", "shell", "tool_search", "programmatic_tool_calling", "clock", "video",
+    "builtin_function",
+)  # fmt: skip
+
+
+def is_hosted_type(kind: Any) -> bool:
+    return isinstance(kind, str) and kind.startswith(HOSTED_TYPES)
+
 
 def loading_notice(definitions: Iterable[dict[str, Any]]) -> str:
     """Shows deferred tools in the message that loads them."""

@@ -9,7 +9,7 @@ from kvrelay.frontend.anthropic.tools import Tool
 from kvrelay.frontend.bodies import Fields, Replayed
 from kvrelay.frontend.chat_request import MAX_MESSAGES
 from kvrelay.frontend.ignored import note_ignored
-from kvrelay.frontend.media import stand_in
+from kvrelay.frontend.media import result_content, stand_in
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -33,11 +33,13 @@ def _only(*kinds: str) -> Callable[[Any], Any]:
         if kind in _LEFT_OUT or kind.endswith("_tool_result"):
             note_ignored(_PATH + kind)
             return {"type": "text"}
+        if kind == "reasoning" and "thinking" in kinds:  # From a gateway.
+            return {"type": "thinking", "thinking": block.get("text")}
         source = block.get("source")
         is_file = kind == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")
         if kind in kinds and kind != "image" and not is_file:
             return block
-        part = stand_in(kind, _PATH)
+        part = stand_in(kind, _PATH, block)
         return part if part["type"] in kinds else part | {"type": "text"}
 
     return check
@@ -144,7 +146,9 @@ class ToolResult(_Replayed):
     type: Literal["tool_result"]
     tool_use_id: str | None = None
     content: Annotated[
-        _ResultBlocks, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_schema_input_type=str | _ResultBlocks)
+        _ResultBlocks,
+        _MAX_BLOCKS,
+        BeforeValidator(lambda it: _as_blocks(result_content(it)), json_schema_input_type=str | _ResultBlocks),
     ] = []
     is_error: bool = False
     status: str = "completed"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from pydantic_core import from_json
 
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.anthropic.errors import error_body
 from kvrelay.frontend.anthropic.signatures import signature
 from kvrelay.frontend.events import Call, Delta, Finish, Part, Usage
+from kvrelay.frontend.json_input import decode_object
 from kvrelay.frontend.parsing.reasoning import Thought
 
 Event = dict[str, Any]
@@ -143,11 +143,7 @@ def _assemble(events: Iterator[Event]) -> list[dict[str, Any]]:
 
 def _input(arguments: str) -> Any:
     """Of a call that was cut off, the values that had ended, which is what the SDKs make of its stream."""
-    try:
-        values = from_json(arguments, allow_partial=True)
-    except ValueError:
-        return {}
-    return values if isinstance(values, dict) else {}
+    return decode_object(arguments, partial=True) or {}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

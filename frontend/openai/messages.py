@@ -2,19 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PlainValidator, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from kvrelay.frontend.bodies import Fields, Replayed
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME
-from kvrelay.frontend.media import stand_in
+from kvrelay.frontend.media import result_content, stand_in
 from kvrelay.frontend.openai.parts import read_parts, without_reasoning
+from kvrelay.frontend.tool_access import is_hosted_type
 
-# The beginnings of the types of tools that a provider runs itself.
-_HOSTED_TOOLS = (
-    "web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "image_generation", "computer",
-    "mcp", "tool_search", "browser_search", "builtin_function",
-)  # fmt: skip
 _TOOL_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint", "defer_loading", "eager_input_streaming"})
 _KEPT = ("role", "content", "name", "tool_call_id", "tool", "tools")  # As they were sent.
 
@@ -28,6 +33,9 @@ class _TextPart(BaseModel):
 
 def _content(content: Any) -> str | list[dict[str, str]]:
     return content if isinstance(content, str) else read_parts(content, "messages[].content[].")
+
+
+_CallId = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
 class _CalledFunction(Replayed):
@@ -47,7 +55,7 @@ class _CalledCustom(Replayed):
 class _ToolCall(Replayed):
     path = "messages[].tool_calls[]."
 
-    id: str | None = None
+    id: _CallId | None = None
     function: _CalledFunction = _CalledFunction()
     custom: _CalledCustom | None = None
 
@@ -72,7 +80,7 @@ class Message(Replayed):
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = Field(default=None, fail_fast=True)
     function_call: _CalledFunction | None = None
-    tool_call_id: str | None = None
+    tool_call_id: _CallId | None = None
     tool: str | None = None  # A result's tool, where it has no id.
     tools: Any = None  # For the serving extension to check.
     audio: Any = None  # OpenAI's, of a spoken reply.
@@ -80,6 +88,11 @@ class Message(Replayed):
     # DeepSeek's and Moonshot's ways to have the last message continued.
     prefix: bool | None = None
     partial: bool | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _read_result(cls, content: Any, info: ValidationInfo) -> Any:
+        return result_content(content) if info.data.get("role") in ("tool", "function") else content
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -127,7 +140,7 @@ class _Tool(Fields):
 
 def is_hosted(tool: Any) -> bool:
     """Whether it is a tool that the provider would run, and so one that this server cannot."""
-    return isinstance(tool, dict) and isinstance(kind := tool.get("type"), str) and kind.startswith(_HOSTED_TOOLS)
+    return isinstance(tool, dict) and is_hosted_type(tool.get("type"))
 
 
 def _as_sent(value: Any, check: ValidatorFunctionWrapHandler) -> Any:

@@ -1,18 +1,19 @@
 """The parts of a message's content, in chat and in Responses. Gateways and SDKs mix the two APIs' names for them."""
 
-import json
 from typing import Any
 
-from kvrelay.frontend.ignored import note_ignored
+from kvrelay.frontend.bodies import Replayed
+from kvrelay.frontend.ignored import note_ignored, note_unknown
 from kvrelay.frontend.media import stand_in
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
+_KEYS = Replayed.bookkeeping | {"text", "signature", "closed"}
 _REASONING = ("reasoning", "thinking", "reasoning_text", "summary_text")
 
 
 def read_parts(content: Any, path: str) -> list[dict[str, str]]:
     """Each has a `type` (text, reasoning or a kind of media) and a `text`. `path` is where such parts stand."""
-    if not isinstance(content, str | list | dict):
+    if not isinstance(content, str | list):
         raise ValueError("it must be a string or a list of parts")
     parts = (_read_part(part, path) for part in (content if isinstance(content, list) else [content]))
     return [part for part in parts if part["text"]]
@@ -21,15 +22,16 @@ def read_parts(content: Any, path: str) -> list[dict[str, str]]:
 def _read_part(part: Any, path: str) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type") or _implied_type(part), str | None):
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type") or _implied_type(part), str):
         raise ValueError("each part must be an object with a type")
-    if kind is None:  # A tool's result, which its client did not turn into text.
-        return {"type": "text", "text": json.dumps(part, ensure_ascii=False)}
     if kind == "redacted_thinking":
         note_ignored(path + kind)
         return {"type": "text", "text": ""}
     if kind not in _TEXT and kind not in _REASONING:
-        return stand_in(kind, path)
+        return stand_in(kind, path, part)
+    for key in sorted(part.keys() - _KEYS - {kind}):
+        if part[key] is not None:
+            (note_ignored if key in Replayed.ignored else note_unknown)(path + key)
     text = part.get(kind) or part.get("text") or ""
     if kind in _REASONING and isinstance(text, list):  # Mistral's.
         text = "".join(inner["text"] for inner in read_parts(text, path))

@@ -48,22 +48,17 @@ class Splitter(StreamParser[Thought | Text]):
 
     # A format with structure around its content needs its splitter even when reasoning is off.
     always_runs = False
+    call_markers: tuple[str, ...] = ()  # Set for a reply with tools. After one, reasoning's markers are arguments.
 
     def __init__(
-        self,
-        parser: "ReasoningParser",
-        state: ReasoningState,
-        *,
-        constrained: bool = False,
-        with_tools: bool = True,
-        call_markers: tuple[str, ...] = (),
+        self, parser: "ReasoningParser", state: ReasoningState, *, constrained: bool = False, with_tools: bool = True
     ) -> None:
         super().__init__()
         self.parser = parser
         self.inside = state.inside
         self.constrained = constrained
         self.with_tools = with_tools  # Whether a tool parser reads the content.
-        self.call_markers = call_markers  # After one of these, reasoning's markers are part of an argument.
+        self._may_open_later = state.on or self.always_runs  # Otherwise only an opener that begins the reply counts.
 
     def read(self) -> Reading[None]:
         scanner, parser = self.scanner, self.parser
@@ -79,7 +74,8 @@ class Splitter(StreamParser[Thought | Text]):
     def opens_later(self) -> Reading[bool]:
         """Reads content up to an opener, or else to the end. A closer with nothing to close is dropped."""
         start, end = self.parser.start, self.parser.end
-        markers = () if self.constrained else (start, end, *self.call_markers)
+        openers = (start,) if self._may_open_later else ()
+        markers = () if self.constrained else (*openers, end, *self.call_markers)
         while marker := (yield from self.scanner.until(*markers, emit=self.emit)):
             if marker == start:
                 return True

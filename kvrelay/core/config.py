@@ -100,7 +100,7 @@ class ServeConfig(BaseModel):
         default=None, description="The model's name in the API, if not MODEL. Further ones are aliases."
     )
     model_aliases: str | None = Field(
-        default=None, description="Further names for the model, with commas between them. * takes any name."
+        default=None, description="Further names for the model, with commas between them. In one, * is any text."
     )
     revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
     tokenizer: str | None = Field(default=None, description="The tokenizer's hub name or folder, if not MODEL.")
@@ -231,7 +231,7 @@ class ServeConfig(BaseModel):
 
     @property
     def model_names(self) -> list[str]:
-        """Every name that a request may give, `model_name` first. `*` stands for any."""
+        """Every name that a request may give, `model_name` first. In one, `*` stands for any text."""
         names = [*as_list(self.served_model_name or self.model), *comma_separated(self.model_aliases)]
         return list(dict.fromkeys(names))
 

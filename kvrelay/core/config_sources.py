@@ -89,8 +89,8 @@ def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object, warn: _Warn) -> 
 
 
 def _as_flag(name: str, value: object) -> tuple[str, str | None]:
-    switches = {"true": name, "false": f"no-{name}"}
-    return (switch, None) if (switch := switches.get(str(value).lower())) else (name, str(value))
+    is_on = False if value is None else yaml.SafeLoader.bool_values.get(str(value).lower())
+    return (name, str(value)) if is_on is None else (name if is_on else f"no-{name}", None)
 
 
 def _as_text(node: yaml.Node, *, nested: bool = False) -> Any:

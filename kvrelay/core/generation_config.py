@@ -174,6 +174,8 @@ def _typed(given: dict[str, Any], source: str) -> dict[str, Any]:
         name = _REQUEST_NAMES.get(key, key)
         if name not in _HONOURED or (name != key and name in given):
             continue
+        if name == "max_new_tokens" and value == -1:  # No limit, as in a request.
+            continue
         is_whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
         try:
             values[name] = msgspec.convert(int(value) if is_whole else value, _HONOURED[name], str_keys=True)

@@ -56,7 +56,7 @@ def load_files(folder: Path) -> Any:
         if (folder / "tokenizer.json").is_file():
             published = PreTrainedTokenizerFast.from_pretrained(folder)
             if not _depends_on_class(folder, published.backend_tokenizer):
-                return published
+                return _with_the_models_tokens(published, folder)
         converted = Path(scratch, "converted")
         command = [sys.executable, "-P", str(_CONVERTER), str(folder), str(converted)]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
@@ -67,6 +67,17 @@ def load_files(folder: Path) -> Any:
         if published is None:
             raise ValueError(done.stdout.strip())
         return published  # transformers knows no class for it.
+
+
+def _with_the_models_tokens(tokenizer: Any, folder: Path) -> Any:
+    """Old folders, such as GPT-2's, leave BOS and EOS to the tokenizer's class. Their config has them too."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    for name in ("bos_token", "eos_token"):
+        token_id = config.get(f"{name}_id")
+        added = tokenizer.added_tokens_decoder.get(token_id) if type(token_id) is int else None
+        if added and added.special and getattr(tokenizer, name) is None and name not in _settings(folder):
+            setattr(tokenizer, name, added.content)
+    return tokenizer
 
 
 def _depends_on_class(folder: Path, backend: Any) -> bool:

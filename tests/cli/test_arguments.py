@@ -161,6 +161,8 @@ def test_vllms_config_file_is_read_as_its_flags_are(serve, tmp_path):
     result = serve("--config vllm.yaml")
     assert result.settings == {"model": "m", "frontends": 2}
     assert re.findall(r"warning: vLLM's '(.*)' in vllm.yaml is not needed", result.stderr) == ["enforce-eager", "seed"]
+    file.write_text("model: m\nenable-prefix-caching: yes\nenforce-eager: On\nenable-lora: no\nquantization: null\n")
+    assert serve("--config vllm.yaml").settings == {"model": "m"}
     file.write_text("model: m\nenable-prefix-caching: false\n")
     assert "'enable-prefix-caching' in vllm.yaml is refused" in serve("--config vllm.yaml").stderr
 

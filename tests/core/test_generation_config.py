@@ -97,11 +97,15 @@ def test_a_request_that_leaves_no_token_is_refused(requested):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"top_p": "0.9"}, {"temperature": float("nan")}, {"max_new_tokens": -1}, {"suppress_tokens": ["a"]}, {"n": 0}],
+    [{"top_p": "0.9"}, {"temperature": float("nan")}, {"max_new_tokens": -2}, {"suppress_tokens": ["a"]}, {"n": 0}],
 )
 def test_an_impossible_value_is_named(settings):
     with pytest.raises(StartupError, match=f"the file has an impossible {next(iter(settings))}"):
         parse(**settings)
+
+
+def test_a_limit_of_minus_one_is_none():
+    assert parse(max_tokens=-1).max_tokens(5) is None
 
 
 def test_what_has_no_effect_is_named(tmp_path):

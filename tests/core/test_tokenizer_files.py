@@ -71,3 +71,10 @@ def test_a_sentencepiece_model_alone_gives_them_too_and_without_torch(tmp_path):
 def test_a_folder_with_no_vocabulary_is_refused(tmp_path):
     with pytest.raises(StartupError, match=r"has no tokenizer\.json, tokenizer\.model or vocab\.json"):
         Tokenizer(write(tmp_path, "llama", {"tokenizer_config.json": LLAMA}))
+
+
+def test_an_old_folder_that_names_no_eos_gets_the_one_that_transformers_gives(tmp_path):
+    write(tmp_path, "gpt2", {"tokenizer.json": byte_level()})
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "bos_token_id": 0, "eos_token_id": 0}')
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert (ours.special_tokens["bos_token"], ours.eos_token_id) == (theirs.bos_token, theirs.eos_token_id)

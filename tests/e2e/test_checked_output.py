@@ -201,7 +201,6 @@ def test_reasoning_may_draft_any_call_and_one_that_counts_is_checked(server):
         assert (reply["reasoning_content"], len(reply["tool_calls"])) == (f"Say {bad}?", 1)
     assert message(chat(server, f"<think>So:\n{good}", **strict(TAGS)))["tool_calls"]
     assert "'type' at /tags" in violation(chat(server, f"<think>So:\n{bad}", **strict(TAGS)))
-    assert "several" in violation(chat(server, f"<think>{good}\n{good}", parallel_tool_calls=False, **strict(TAGS)))
     assert len(message(chat(server, f"First {good}\n\nthen {good} and done.", **strict(TAGS)))["tool_calls"]) == 2
 
 

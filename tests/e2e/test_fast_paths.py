@@ -7,6 +7,7 @@ import pytest
 
 from kvrelay.frontend import connections
 from kvrelay.frontend.choice import Choice
+from kvrelay.frontend.framing import StreamWriter
 from kvrelay.frontend.openai.encoder import OpenAIEncoder
 from tests.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.threads import sim_cluster
@@ -45,8 +46,8 @@ def test_a_stream_is_the_same_through_plain_asgi_with_each_chunk_encoded_in_full
         text = COUNTED_SO_FAR.sub(r"\1", text)
         return sorted(VARYING.sub("", text).split("\n\n"), key=lambda event: "n" in body and '"index":1' in event)
 
-    written_at_once, write = [], connections._ChunkWriter.write
-    monkeypatch.setattr(connections._ChunkWriter, "write", lambda *call: written_at_once.append(write(*call)))
+    written_at_once, write = [], StreamWriter.write
+    monkeypatch.setattr(StreamWriter, "write", lambda *call: written_at_once.append(write(*call)))
     fast = events()
     assert written_at_once
 

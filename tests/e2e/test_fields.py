@@ -54,6 +54,8 @@ def test_a_strict_server_refuses_what_is_unknown_and_takes_hints(serve):
         ({"stream_options": {"pace": 1}}, "stream_options.pace"),
         ({"messages": [HI[0] | {"mood": 1}]}, "messages[0].mood"),
         ({"thinking": {"type": "enabled", "depth": 1}}, "thinking.depth"),
+        ({"response_format": {"type": "text", "font": 1}}, "response_format.font"),
+        ({"messages": [{"role": "user", "content": [{"text": "a", "font": 1}]}]}, "messages[].content[].font"),
     ]:
         assert post(strict, "chat", **fields).json()["error"]["param"] == param
 
@@ -148,9 +150,10 @@ def test_a_stop_string_can_be_kept(qwen, api):
 
 
 def test_aliases_name_the_one_model(serve):
-    server = serve("qwen3", QWEN, served_model_name="local", model_aliases="Sonnet, gpt-5")
+    server = serve("qwen3", QWEN, served_model_name="local", model_aliases="Sonnet, gpt-5, claude-*")
     assert [ask(server, api, "x", model="Sonnet").whole["model"] for api in ROUTES] == ["local"] * 4
     assert [it["id"] for it in httpx.get(f"{server.url}/v1/models").json()["data"]] == ["local", "Sonnet", "gpt-5"]
+    assert ask(server, "chat", "x", model="claude-opus").text == "x"
     assert post(server, "chat", model="other").status_code == 404
     anything = serve("qwen3", QWEN, served_model_name="local", model_aliases="*")
     assert ask(anything, "chat", "x", model="other").text == "x"

@@ -2,10 +2,11 @@
 
 import json
 
+import httpx
 import pytest
 
 from kvrelay.frontend.registry import load_registry
-from tests.apis import CHATS, LIMIT, ask, continued, post, prompts_of, tool_for
+from tests.apis import CHATS, LIMIT, ROUTES, ask, continued, post, prompts_of, tool_for
 from tests.checkpoints import CALL, HARMONY_TOKENS, HI, K3_TOKENS, TIDE, TURNS
 from tests.families.test_reasoning import whole_reply
 from tests.families.tool_examples import first_example
@@ -65,12 +66,30 @@ def test_a_reasoning_part_is_that_turns_reasoning(serve, part, monkeypatch):
         assert "[assistant](Add.)Four.[user]" in prompts[-1]
 
 
-@pytest.mark.parametrize("api", ["chat", "responses"])
-@pytest.mark.parametrize("result", [{"height": 6}, [{"height": 6}]])
+@every_chat
+@pytest.mark.parametrize("result", [{"text": "high", "height": 6}, [{"height": 6}], [{"type": "row"}], [1, "a"], 6])
 def test_a_result_that_is_an_object_is_shown_as_json(qwen, api, result, monkeypatch):
     prompts, tools = prompts_of(qwen, monkeypatch), [tool_for(api, TIDE["function"])]
     ask(qwen, api, "x", tools=tools, **continued(api, HI, ask(qwen, api, CALL, tools=tools).whole, result))
-    assert '[tool]{"height": 6}' in prompts[-1]
+    assert f"[tool]{json.dumps(result[0] if result == [{'type': 'row'}] else result)}" in prompts[-1]
+
+
+@every_chat
+def test_a_result_that_was_cut_inside_an_emoji_is_taken_back(qwen, api, monkeypatch):
+    prompts, tools = prompts_of(qwen, monkeypatch), [tool_for(api, TIDE["function"])]
+    called = ask(qwen, api, CALL.replace("Brest", "\\ud83d"), tools=tools)
+    assert called.calls[0][1]["days"] == 2
+    body = continued(api, HI, called.whole, "🌊 \\ud83d \udf0a cut \ud83d") | {"sim_output": "x", LIMIT[api]: 9}
+    assert httpx.post(qwen.url + ROUTES[api], content=json.dumps(body)).status_code == 200
+    assert "[tool]🌊 \\ud83d \ufffd cut \ufffd" in prompts[-1]
+
+
+def test_a_closer_whose_opener_was_in_the_prompt_is_split_off(serve, monkeypatch):
+    template = TURNS.replace("{{ m.content }}", "({{ m.reasoning }}){{ m.content }}")
+    server = serve("qwen3", template + "{# enable_thinking #}<think>")
+    prompts, whole = prompts_of(server, monkeypatch), ask(server, "chat", "a</think>b", separate_reasoning=False).whole
+    ask(server, "chat", "x", **continued("chat", HI, whole))
+    assert "[assistant](a)b[user]" in prompts[-1]
 
 
 def test_what_only_another_server_could_read_is_left_out_and_named(qwen):

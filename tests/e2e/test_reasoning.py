@@ -41,6 +41,35 @@ def test_a_call_in_reasoning_that_is_cut_off_stays_a_draft(qwen):
     assert (reply.reasoning, reply.calls) == (CALL, [])
 
 
+def test_a_call_in_open_reasoning_counts_only_if_it_is_whole_and_allowed(qwen):
+    other = {"type": "function", "function": {"name": "other"}}
+    only_other = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
+    for output, body in [(CALL, {"tool_choice": only_other}), (CALL[:50], {})]:
+        reply = ask(qwen, "chat", f"<think>{output}", tools=[TIDE, other], **body)
+        assert (reply.reasoning, reply.calls) == (output, [])
+    assert ask(qwen, "chat", f"<think>{CALL}{DRAFT}", tools=[TIDE], parallel_tool_calls=False).calls == [BREST]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_draft_is_no_call_in_reasoning_that_is_not_separated(qwen, choice):
+    block = f"<think>\nOr {DRAFT} but no.</think>"
+    reply = ask(qwen, "chat", block + CALL, tools=[TIDE], tool_choice=choice, separate_reasoning=False)
+    assert (reply.text, reply.calls) == (block, [BREST])
+
+
+def test_a_bare_closer_is_dropped_with_reasoning_off_too(qwen):
+    assert ask(qwen, "chat", "So.</think>Hello.", enable_thinking=False).text == "So.Hello."
+
+
+def test_a_budget_never_cuts_a_marker_of_several_tokens(serve):
+    server = serve("qwen3", TURNS + "{{ enable_thinking }}")
+    for budget in range(14):
+        reply = ask(server, "chat", "<think>plan</think>{}", thinking_token_budget=budget, guided_json={})
+        assert (reply.reasoning, reply.text) == ("plan"[: max(budget - 1, 0)], "{}")
+    assert ask(server, "chat", f"<think>{'<' * 99}</think>x", thinking_token_budget=2).tokens < 60
+    assert ask(server, "chat", "<think>a</think>b", stop="think", separate_reasoning=False).text == "<think>a</think>b"
+
+
 def test_no_stream_is_held_back_to_find_out_what_its_text_is(serve):
     slow = serve("qwen3", TURNS + "{{ enable_thinking }}", tool_call_parser="hermes", sim_token_ms=1)
     assert len(streamed(slow, "Hello there, sailor.")[1]) > 5

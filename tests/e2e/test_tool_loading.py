@@ -126,5 +126,6 @@ def test_openais_built_in_tools_are_called_and_replayed_as_their_own_items(qwen,
     answer = {"type": f"{kind}_call_output", "call_id": item["call_id"]} | result
     ask(qwen, "responses", "Done.", tools=tools, input=[*HI, item, answer])
     assert output in prompts[-1] and "a.txt" in prompts[-1]
-    for botched in ({"sim_output": output, "max_output_tokens": len(output) - 16}, {"sim_output": call(kind, a=1)}):
+    invalid = call(kind, **dict.fromkeys(arguments, 1))
+    for botched in ({"sim_output": output, "max_output_tokens": len(output) - 16}, {"sim_output": invalid}):
         assert post(qwen, "responses", tools=tools, **botched).json()["output"][0]["status"] == "incomplete"

@@ -110,7 +110,7 @@ def test_large_replies_arrive_whole_with_no_keep_alive_inside_an_event(server):
     with httpx.Client(base_url=server.url, timeout=60, verify=False) as http:
         assert http.post("/v1/responses", json=LARGE).json()["metadata"] == LARGE["metadata"]
         lines = http.post("/v1/responses", json=LARGE | {"stream": True}).text.split("\n")
-    events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+    events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
     assert [event["response"]["metadata"] for event in events if "response" in event] == [LARGE["metadata"]] * 3
     wait_for(lambda: server.budget.held == 0)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jsonschema_rs import is_valid
+
 _TEXTS = {"type": "array", "items": {"type": "string"}}
 _TIMEOUT = {"type": "integer", "description": "The longest that it may take, in milliseconds."}
 
@@ -15,20 +17,27 @@ class BuiltIn:
     field: str  # Of the call's item, which holds the arguments.
     blank: dict[str, Any]  # What the API requires there, with the values of a call that has not given them.
 
+    @property
+    def schema(self) -> dict[str, Any]:
+        return {"type": "object", "properties": self.properties, "required": list(self.required)}
+
     def as_function(self) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": self.properties, "required": list(self.required)}
-        return {"description": self.description, "parameters": parameters}
+        return {"description": self.description, "parameters": self.schema}
 
     def fit(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments in the item's shape. One of a wrong type counts as not given."""
-        if isinstance(inner := arguments.get(self.field), dict):  # From a model that knows the item.
-            arguments = inner
-        wrong = {name for name, blank in self.blank.items() if type(arguments.get(name)) is not type(blank)}
-        return self.blank | {name: value for name, value in arguments.items() if name not in wrong}
+        """The arguments in the item's shape. An invalid one counts as not given."""
+        given = self._given(arguments).items()
+        return self.blank | {name: it for name, it in given if is_valid(self.properties.get(name, {}), it)}
 
     def is_complete(self, arguments: dict[str, Any]) -> bool:
-        fitted = self.fit(arguments)
-        return all(fitted[name] for name in self.required)
+        return is_valid(self.schema, self._given(arguments))
+
+    def _given(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(inner := arguments.get(self.field), dict):  # From a model that knows the item.
+            arguments = inner
+        if isinstance(command := arguments.get("commands"), str):
+            arguments = arguments | {"commands": [command]}
+        return {name: value for name, value in arguments.items() if value is not None}
 
 
 BUILT_IN = {
@@ -71,5 +80,7 @@ BUILT_IN = {
         {"type": "update_file", "path": "", "diff": ""},
     ),
     # The client may describe this one itself.
-    "tool_search": BuiltIn("Finds further tools, and loads them.", {"query": {"type": "string"}}, (), "arguments", {}),
+    "tool_search": BuiltIn(
+        "Finds further tools, and loads them.", {"query": {"description": "What to look for."}}, (), "arguments", {}
+    ),
 }

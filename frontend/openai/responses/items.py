@@ -8,9 +8,12 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from kvrelay.frontend.bodies import Replayed
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS
 from kvrelay.frontend.ignored import note_ignored, note_unknown
+from kvrelay.frontend.media import result_content
 from kvrelay.frontend.openai.parts import read_parts
 from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
-from kvrelay.frontend.openai.responses.tools import Tool, is_hosted
+from kvrelay.frontend.openai.responses.tools import Tool
+from kvrelay.frontend.reasoning_fields import Effort
+from kvrelay.frontend.tool_access import is_hosted_type
 
 _MAX_ITEMS = 3 * MAX_MESSAGES  # A turn may be three items: reasoning, text and a call.
 _BUILT_IN_CALLS = tuple(f"{name}_call" for name in BUILT_IN)
@@ -75,7 +78,7 @@ class OutputItem(_Replayed):
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    output: Parts = Field(default_factory=list)
+    output: Annotated[Parts, BeforeValidator(result_content)] = Field(default_factory=list)
 
 
 class ToolsItem(_Replayed):
@@ -98,6 +101,18 @@ class LeftOutItem(_Replayed):
     """One that the model does not see, such as a hosted tool's call or result."""
 
     type: str
+
+
+class _ReasoningUpdate(Replayed):
+    path = "input[].reasoning."
+
+    effort: Effort | None = None
+
+
+class ConfigurationItem(LeftOutItem):
+    """It sets the effort from there on."""
+
+    reasoning: _ReasoningUpdate = _ReasoningUpdate()
 
 
 _AnyItem: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | LeftOutItem
@@ -150,11 +165,13 @@ def _item(value: Any) -> _AnyItem:
                 "item_reference is not supported, as this server stores nothing. Set store: false, "
                 "so that your client sends the items themselves"
             )
-        case "compaction_trigger" | "configuration_update":
+        case "configuration_update":
+            return ConfigurationItem.model_validate(value)
+        case "compaction_trigger":
             raise ValueError(f"an item of type {kind!r} is not supported")
     if not isinstance(kind, str):
         raise ValueError("its type must be a string")
-    is_known = is_hosted(kind) or kind in (*_LEFT_OUT, "item_reference")
+    is_known = is_hosted_type(kind) or kind in (*_LEFT_OUT, "item_reference")
     (note_ignored if is_known else note_unknown)(_Replayed.path + kind)
     return LeftOutItem(type=kind)
 

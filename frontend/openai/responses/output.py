@@ -1,12 +1,12 @@
 """The items of a response's `output`. Each writes its own events, from `output_item.added` to `output_item.done`."""
 
-import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
 
 from pydantic_core import from_json
 
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
+from kvrelay.frontend.json_input import decode_object
 from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
 from kvrelay.frontend.openai.responses.toolset import Callee
 
@@ -130,10 +130,7 @@ class CallOutput(OutputItem):
 
     @property
     def is_whole(self) -> bool:
-        try:
-            return isinstance(json.loads(self.text), dict)
-        except (ValueError, RecursionError):
-            return False
+        return decode_object(self.text) is not None
 
     def _fields(self) -> dict[str, Any]:
         return {"type": "function_call", **self._names, "arguments": self.text}
@@ -197,4 +194,4 @@ class BuiltInCallOutput(CallOutput):
 
     def _arguments(self) -> dict[str, Any]:
         """None of a call that was cut off, which must not look like one that could be run."""
-        return dict(json.loads(self.text)) if self.is_whole else {}
+        return decode_object(self.text) or {}

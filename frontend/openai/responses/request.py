@@ -17,7 +17,7 @@ from kvrelay.frontend.openai.chat import ChatBody
 from kvrelay.frontend.openai.fields import MAX_LOGPROBS
 from kvrelay.frontend.openai.responses.conversation import to_messages
 from kvrelay.frontend.openai.responses.encoder import ResponsesEncoder
-from kvrelay.frontend.openai.responses.items import Input, MessageItem, ReasoningItem, ToolsItem
+from kvrelay.frontend.openai.responses.items import ConfigurationItem, Input, MessageItem, ReasoningItem, ToolsItem
 from kvrelay.frontend.openai.responses.tools import HostedTool, Tool, ToolChoiceField
 from kvrelay.frontend.openai.responses.toolset import Toolset
 from kvrelay.frontend.reasoning_fields import Effort, ReasoningFields
@@ -175,12 +175,13 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
     def _as_chat(self) -> ChatBody:
         """Everything but the conversation, the tools and the format, so that it means what it does in chat."""
         shared = (self.model_fields_set & _CHAT.keys()) - _NOT_AS_IN_CHAT
+        updates = (item.reasoning.effort for item in reversed(self.input) if isinstance(item, ConfigurationItem))
         return ChatBody.model_construct(
             messages=[],
             n=1,
             max_tokens=self.max_output_tokens,
             logprobs=_WITH_LOGPROBS in self.include or self.top_logprobs > 0,
-            reasoning_effort=self.reasoning.effort or self.reasoning_effort,
+            reasoning_effort=next(filter(None, updates), self.reasoning.effort or self.reasoning_effort),
             **{name: getattr(self, name) for name in shared},
         )
 

@@ -5,26 +5,17 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.frontend.bodies import Fields
-from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, MAX_TOOLS
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, MAX_TOOLS, TOOL_NAME
 from kvrelay.frontend.constraints import Grammar, Regex
 from kvrelay.frontend.openai.responses.builtin_tools import BUILT_IN
-
-# Tools that OpenAI runs, or that need a model that sees. A type may go on with a variant or a date.
-_HOSTED = (
-    "web_search", "file_search", "code_interpreter", "image_generation", "computer", "mcp", "shell", "tool_search",
-    "programmatic_tool_calling", "clock", "video",
-)  # fmt: skip
-
-
-def is_hosted(kind: Any) -> bool:
-    return isinstance(kind, str) and kind.startswith(_HOSTED)
+from kvrelay.frontend.tool_access import HOSTED_TYPES, is_hosted_type
 
 
 class _Named(Fields):
     path = "tools[]."
     ignored = frozenset({"allowed_callers", "async", "output_schema", "cache_control"})
 
-    name: str = Field(max_length=256, pattern=r"^[A-Za-z0-9_.-]+$")
+    name: str = Field(max_length=256, pattern=TOOL_NAME)
     description: str | None = None
     defer_loading: bool | None = None
 
@@ -107,12 +98,19 @@ class Namespace(_Named):
         return {"type": self.type, "name": self.name, "description": self.description or "", "tools": tools}
 
 
+class _Environment(Fields):
+    path = "tools[].environment."
+    ignored = frozenset({"skills"})
+
+    type: Literal["local"]
+
+
 class BuiltInTool(Fields):
     path = "tools[]."
     ignored = frozenset({"allowed_callers"})
 
     type: Literal["shell", "local_shell", "apply_patch", "tool_search"]
-    environment: dict[str, Any] | None = None
+    environment: _Environment | None = None
     execution: Literal["client"] | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -127,7 +125,7 @@ class BuiltInTool(Fields):
 
 
 class HostedTool(Fields):
-    type: str = Field(pattern=f"^({'|'.join(_HOSTED)})")
+    type: str = Field(pattern=f"^({'|'.join(HOSTED_TYPES)})")
 
 
 _AnyTool: TypeAlias = FunctionTool | CustomTool | Namespace | BuiltInTool | HostedTool
@@ -149,7 +147,7 @@ def _tool(value: Any) -> _AnyTool:
             return Namespace.model_validate(value)
         case dict() if _runs_on_client(value):
             return BuiltInTool.model_validate(value)
-        case {"type": kind} if is_hosted(kind):
+        case {"type": kind} if is_hosted_type(kind):
             return HostedTool(type=kind)
     return _callable_tool(value)
 
@@ -177,7 +175,8 @@ class ToolChoice(ToolReference):
 
     def described(self) -> str | dict[str, Any]:
         if self.type == "allowed_tools":
-            tools = [tool.model_dump(exclude_defaults=True) for tool in self.tools]
+            own = (tool for tool in self.tools if tool.type in BUILT_IN or not is_hosted_type(tool.type))
+            tools = [tool.model_dump(exclude_defaults=True) for tool in own]
             return {"type": self.type, "mode": self.mode, "tools": tools}
         return self.type if self.is_mode else self.model_dump(exclude_defaults=True)
 

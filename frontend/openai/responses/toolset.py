@@ -20,9 +20,8 @@ from kvrelay.frontend.openai.responses.tools import (
     Tool,
     ToolChoice,
     ToolReference,
-    is_hosted,
 )
-from kvrelay.frontend.tool_access import loading_notice
+from kvrelay.frontend.tool_access import is_hosted_type, loading_notice
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -110,7 +109,7 @@ class Toolset:
         return functions
 
     def _is_hosted(self, tool: ToolReference) -> bool:
-        return is_hosted(tool.type) and tool.type not in self._functions
+        return is_hosted_type(tool.type) and tool.type not in self._functions
 
     def _resolve(self, tools: list[ToolReference]) -> Iterator[str]:
         callees = self.callees

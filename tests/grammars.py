@@ -47,6 +47,17 @@ def refusals(constraint, texts):
     return found
 
 
+def admitted(constraint, texts):
+    """The texts that are complete matches."""
+    start = _matcher(constraint)
+
+    def is_match(data):
+        matcher = start.deep_copy()
+        return matcher.try_consume_tokens(list(data)) == len(data) and matcher.is_accepting()
+
+    return [text for text in texts if is_match(text.encode())]
+
+
 def sample(constraint, rng):
     """A short random text that `constraint` accepts. `rng` is a `random.Random`."""
     text = _sample(constraint, rng)

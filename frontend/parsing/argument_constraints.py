@@ -27,7 +27,14 @@ from kvrelay.frontend.constraints import (
     optional,
 )
 from kvrelay.frontend.parsing.json_calls import arguments_schema
-from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of, undeclared_of
+from kvrelay.frontend.parsing.schemas import (
+    TYPES,
+    Branch,
+    Schema,
+    properties_of,
+    required_of,
+    undeclared_of,
+)
 from kvrelay.frontend.parsing.tools import Tool
 from kvrelay.frontend.structured.normal_form import BOUNDS, normalized
 
@@ -140,7 +147,7 @@ class ArgumentConstraints:
 
     def members(self, branches: Sequence[Branch], member: Member, separator: str = "") -> Constraint | None:
         """The members of an object that is any of `branches`."""
-        objects = [_spelled_out(branch) for branch in branches if branch["type"] == "object"]
+        objects = [branch for branch in branches if branch["type"] == "object"]
         schemas: dict[str, list[object]] = {}
         for branch in objects:
             for key, schema in _declared(branch).items():
@@ -176,7 +183,7 @@ class ArgumentConstraints:
         self, branches: Sequence[Branch], item: Callable[[object], Constraint | None], separator: str = ""
     ) -> Constraint | None:
         """The items of an array that is any of `branches`."""
-        arrays = [_spelled_out(branch) for branch in branches if branch["type"] == "array"]
+        arrays = [branch for branch in branches if branch["type"] == "array"]
         if not arrays:
             return None
         array, leading = arrays[0], _leading(arrays[0])
@@ -240,14 +247,3 @@ def _leading(array: Branch) -> list[object]:
 
 def _union(nodes: Sequence[object]) -> object:
     return nodes[0] if len(nodes) == 1 else {"anyOf": list(nodes)} if nodes else False
-
-
-def _spelled_out(branch: Branch) -> Branch:
-    """A constant array or object, as the schema of its parts."""
-    match branch.get("const"):
-        case list(values):
-            return {"prefixItems": [{"const": value} for value in values], "minItems": len(values), "items": False}
-        case dict(values):
-            properties = {key: {"const": value} for key, value in values.items()}
-            return {"properties": properties, "required": list(values), "additionalProperties": False}
-    return branch

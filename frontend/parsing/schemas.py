@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
-from kvrelay.frontend.structured.normal_form import TYPE_ALIASES
+from kvrelay.frontend.structured.normal_form import TYPE_ALIASES, spelled_out
 
 # One alternative: a single "type", with no references or choices at its top level. A combining keyword
 # that is still there marks something which flattening could not express.
@@ -138,6 +138,8 @@ def _listed(value: object) -> list[Any]:
 
 
 def _with_type(branch: Branch) -> list[Branch]:
+    if isinstance(branch.get("const"), list | dict):
+        return [branch | spelled_out(branch["const"])]
     if "type" in branch:
         return [branch]
     implied = ("object",) if "properties" in branch else ("array",) if "items" in branch else TYPES

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 
 from kvrelay.frontend.constraints import Grammar, Regex
-from kvrelay.frontend.structured.patterns import ANY_TEXT, may_run_over, whole_text
+from kvrelay.frontend.structured.patterns import ANY_TEXT, has_assertions, may_run_over, whole_text
 
 _STRING = r'"(?:\\.|[^"\\\n])*+"'
 _TOKEN = re.compile(
@@ -140,6 +140,8 @@ class _Flattener:
             return "{" + re.sub(r"^,", "0,", re.sub(r"[~{}\s]", "", text).replace("..", ",")) + "}"
         if kind == "name" and not text.isupper():
             return self._expand(text)
+        if kind == "regex" and has_assertions(text[1:].rpartition("/")[0]):
+            self._is_exact = False  # So the check is by llguidance, which refuses what it cannot hold.
         terminal = self._expand(text) if kind == "name" else _terminal(kind, text)
         if not in_rule:
             return terminal

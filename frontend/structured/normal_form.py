@@ -78,6 +78,15 @@ def with_parts(node: JsonSchema, change: Callable[[Any], object]) -> JsonSchema:
     return {keyword: changed(keyword, value) for keyword, value in node.items()}
 
 
+def spelled_out(constant: list[Any] | dict[str, Any]) -> JsonSchema:
+    """A constant array or object, as the schema of its parts."""
+    if isinstance(constant, list):
+        items = [{"const": value} for value in constant]
+        return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
+    properties = {key: {"const": value} for key, value in constant.items()}
+    return {"type": "object", "properties": properties, "required": list(constant), "additionalProperties": False}
+
+
 class _Normalizer:
     def __init__(self, root: JsonSchema) -> None:
         self._root = root

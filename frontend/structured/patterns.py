@@ -82,6 +82,13 @@ def whole_text(pattern: str, *, is_search: bool = True) -> str:
     return f"(?:{flags}{'|'.join(map(padded, alternatives))})"
 
 
+def has_assertions(pattern: str) -> bool:
+    """Whether it has look-around, or an anchor that is not at an end."""
+    tokens = _TOKEN.findall(pattern)
+    inner = tokens[tokens[0] in _STARTS : len(tokens) - (tokens[-1] in _ENDS)] if tokens else []
+    return any(token in (*_LOOK_AROUND, *_ASSERTIONS) for token in inner)
+
+
 def json_escaped(pattern: str) -> str:
     """A regex for the texts of `pattern`, which has no assertions, as they are written inside a JSON string."""
     pieces, dotall = [], [False]  # For each open group, whether a dot matches a newline.

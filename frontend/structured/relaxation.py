@@ -6,14 +6,15 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from kvrelay.frontend.structured.normal_form import BOUNDS, COUNTS, JsonSchema, with_parts
+from kvrelay.frontend.structured import numbers
+from kvrelay.frontend.structured.normal_form import BOUNDS, COUNTS, JsonSchema, spelled_out, with_parts
 from kvrelay.frontend.structured.patterns import whole_text
 
 _SHAPES = ("type", "properties", "required", "additionalProperties", "items", "prefixItems", "anyOf", "$ref", "$defs")
 _HELD_EXACTLY = {*_SHAPES, "const", "enum", *BOUNDS, *COUNTS}
 _SOMETIMES_HELD = {"allOf", "pattern", "format", "multipleOf", "patternProperties", "minProperties", "maxProperties"}
 # llguidance's bounds are floats, and its lengths have 32 bits.
-_LARGEST = dict.fromkeys(BOUNDS, 2**53) | dict.fromkeys(COUNTS, 2**31)
+_LARGEST = dict.fromkeys(BOUNDS, numbers.MAX_EXACT) | dict.fromkeys(COUNTS, 2**31)
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ALSO_VALID = {"ipv6": r"^[0-9A-Fa-f:]*:[0-9]{1,3}(\.[0-9]{1,3}){3}$", "email": r'^"[ -~]*"@[!-~]+$'}  # Than its own.
 
@@ -27,6 +28,8 @@ def is_held_exactly(schema: JsonSchema) -> bool:
             is_open = node.get("properties") and node.get("additionalProperties") is not False
             has_siblings = "$ref" in node and node.keys() - {"$ref", "$defs"}
             if is_open or has_siblings or node.keys() - _HELD_EXACTLY or _too_large(node):
+                return False
+            if not numbers.has_plain_bounds(node) or not numbers.is_read_exactly([node.get("const"), node.get("enum")]):
                 return False
             with_parts(node, nodes.append)
     return True
@@ -63,7 +66,36 @@ def _relax(node: Any, definitions: JsonSchema) -> Any:
     for keyword in ("pattern", "multipleOf", "minProperties", "maxProperties"):
         if not _holds(node, keyword):
             del node[keyword]
+    return _without_long_constants(_with_ranges(node))
+
+
+def _without_long_constants(node: JsonSchema) -> JsonSchema:
+    def near(value: Any) -> JsonSchema:
+        if numbers.is_read_exactly(value):
+            return {"const": value}
+        if isinstance(value, dict | list):
+            return with_parts(spelled_out(value), lambda part: part and near(part["const"]))
+        return numbers.around(value)
+
+    for keyword, values in (("const", [node.get("const")]), ("enum", node.get("enum"))):
+        if isinstance(values, list) and not numbers.is_read_exactly(values):
+            node = _also(_without(node, keyword), {"anyOf": list(map(near, values))})
     return node
+
+
+def _with_ranges(node: JsonSchema) -> JsonSchema:
+    given = [node[keyword] for keyword in (*BOUNDS, "multipleOf") if keyword in node]
+    if not given or not all(map(numbers.is_number, given)):
+        return node
+    steps = numbers.steps_of(node["multipleOf"]) if node.get("multipleOf", 0) > 0 else []
+    if numbers.has_plain_bounds(node) and not steps[1:]:
+        return node
+    if not all(_holds({"multipleOf": step}, "multipleOf") for step in steps):
+        steps = []
+    if not (ranges := numbers.ranges(node, steps)):  # No number meets it, and llguidance says why.
+        return node
+    # The whole bounds are what is left if the intersection must go.
+    return _also(_without(node, *BOUNDS, "multipleOf") | numbers.whole_bounds(node), {"anyOf": ranges})
 
 
 def _with_key_pattern(node: JsonSchema, definitions: JsonSchema) -> JsonSchema:
@@ -85,7 +117,7 @@ def _with_key_pattern(node: JsonSchema, definitions: JsonSchema) -> JsonSchema:
 def _without_key_patterns(node: JsonSchema) -> JsonSchema:
     if not isinstance(patterns := node.get("patternProperties"), dict):
         return node
-    rest = {keyword: value for keyword, value in node.items() if keyword != "patternProperties"}
+    rest = _without(node, "patternProperties")
     return rest | {"additionalProperties": {"anyOf": [*patterns.values(), node.get("additionalProperties", True)]}}
 
 
@@ -103,9 +135,13 @@ def _also(node: JsonSchema, other: JsonSchema) -> JsonSchema:
     return node | {"allOf": [*earlier, other]} if isinstance(earlier, list) else node
 
 
+def _without(node: JsonSchema, *keywords: str) -> JsonSchema:
+    return {keyword: value for keyword, value in node.items() if keyword not in keywords}
+
+
 def _too_large(node: JsonSchema) -> list[str]:
-    numbers = ((keyword, value) for keyword, value in node.items() if keyword in _LARGEST)
-    return [keyword for keyword, value in numbers if isinstance(value, int | float) and abs(value) >= _LARGEST[keyword]]
+    sizes = ((keyword, value) for keyword, value in node.items() if keyword in _LARGEST)
+    return [keyword for keyword, value in sizes if isinstance(value, int | float) and abs(value) >= _LARGEST[keyword]]
 
 
 def _holds(node: JsonSchema, keyword: str) -> bool:

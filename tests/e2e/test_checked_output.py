@@ -124,6 +124,9 @@ LINKED = {
         ({"patternProperties": {"^a": INTEGER, "b$": {"minimum": 2}}}, {"ab": 2}, {"ab": 1}, "'minimum' at /ab"),
         ({"allOf": [object_of(a={})], "unevaluatedProperties": False}, {"a": 1}, {"a": 1, "b": 1}, "'unevaluatedP"),
         ({"type": "integer", "maximum": 2**64 - 1}, 2**64 - 1, 2**64, "'maximum'"),
+        ({"enum": [1234567890123456789]}, 1234567890123456789, 1234567890123456768, "'enum'"),
+        ({"const": {"id": [10**25 + 1]}}, {"id": [10**25 + 1]}, {"id": [10**25]}, "'const'"),
+        ({"type": "number", "maximum": 1 / 3}, 1 / 3, 0.333333333333334, "'maximum'"),
         (DRAFT_4, [1, 2], [1, 1], "'uniqueItems'"),
         (LINKED, {"next": {"n": 1}}, {"next": {}}, "'required' at /next"),
     ],
@@ -218,6 +221,9 @@ def test_a_custom_tools_grammar_is_enforced(server):
     assert "The grammar forbids" in respond(bad).text
     assert "'grammar' in line 1" in violation(respond(f"<think>{bad}"))
     assert respond("Hi", "start: missing").status_code == 400
+    for terminal in ("(?!x)[a-z]+", "[a-z]+(?<!b)"):
+        reply = respond(written("qwen3_coder", {"input": "xb"}), f"start: /{terminal}/")
+        assert reply.status_code == 400 and "look-around" in reply.text, reply.text
 
 
 def test_free_text_may_call_only_the_allowed_tools(server):

@@ -32,7 +32,10 @@ def test_a_grammar_with_no_recursion_is_a_regex_of_the_same_texts(source, good, 
         assert [json.loads(text) for text in quoted if accepts(Quoted(Grammar(source)), text)] == good
 
 
-@pytest.mark.parametrize("source", [SUMS, 'start: %json {"type": "integer"}', "start: a\na[lazy]: /.*1/"])
+@pytest.mark.parametrize(
+    "source",
+    [SUMS, 'start: %json {"type": "integer"}', "start: a\na[lazy]: /.*1/", r"start: /(?!1)./", r"start: /1\B/"],
+)
 def test_any_other_grammar_is_a_regex_of_more_texts(source):
     flat = flattened(Grammar(source))
     assert not flat.is_exact and accepts(Regex(flat.pattern), "1")

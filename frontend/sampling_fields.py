@@ -40,7 +40,7 @@ class SamplingFields(Fields):
         default=None, max_length=4096
     )
     allowed_token_ids: list[int] | None = Field(default=None, min_length=1)
-    stop_token_ids: list[int] = Field(default=[], max_length=1024)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=1024)
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False  # SGLang's name for the same.
     ignore_eos: bool = False

@@ -45,7 +45,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
-    tools: list[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[ToolDefinition] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
 
@@ -56,7 +56,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
     separate_reasoning: bool = True
 
     chat_template: str | None = Field(default=None, max_length=2**18)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -101,7 +101,8 @@ class ChatBody(OpenAIBody, ReasoningFields):
             chat.reasoning_effort, chat.include_reasoning = reasoning.effort, not reasoning.exclude
             budget = reasoning.max_tokens if budget is None else budget
         self._set_reasoning(chat, budget)
-        return replace(request, prompts=[chat])
+        request.prompts.append(chat)
+        return request
 
     def encoder(
         self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary

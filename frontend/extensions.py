@@ -12,11 +12,10 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.constraints import Constraint, Except, OneOf, Regex, Series, Until, optional
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
+from kvrelay.frontend.structured.patterns import ANY_TEXT
 
 # exact: a regex or grammar, in which whitespace counts. text_or_calls: free text with strict or custom tools.
 ContentKind = Literal["json", "exact", "calls", "text_or_calls"]
-
-_ANY_TEXT = Regex("(?s:.*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +85,8 @@ class ServingExtension:
         if kind != "text_or_calls":
             return closed
         # A call in reasoning is free, as it counts only if no closer follows. The check holds it to its schema.
-        return OneOf(closed, Series(opener, Except(_ANY_TEXT, Series(_ANY_TEXT, parser.end), at_start=True)))
+        text = Regex(ANY_TEXT)
+        return OneOf(closed, Series(opener, Except(text, Series(text, parser.end), at_start=True)))
 
 
 def _after_blank_line(content: Regex) -> Constraint:

@@ -50,7 +50,7 @@ from kvrelay.frontend.structured.strings import string_regexes
 _MAX_STEPS = 200_000
 _MAX_WAYS_ROUND_A_LOOP = 8
 _CACHED_GRAMMARS = 64
-_ANY = "/(?s:.*)/"
+_ANY = f"/{ANY_TEXT}/"
 # For a negation. With `_ANY` there, llguidance runs out of fuel as it searches a counted regex for a way on.
 _ANY_BYTES, _SOME_BYTES = "(~/[a&&b]/)", '(~"")'
 _START = ""

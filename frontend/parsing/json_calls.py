@@ -4,12 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
 from kvrelay.frontend.constraints import JSON_SPACE, Constraint, Json, Quoted, Regex, Series, optional
 from kvrelay.frontend.parsing.calls import CallParser, any_call, one_or_more
 from kvrelay.frontend.parsing.literals import JSON, Emit, quote, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tape import MalformedError, Tape
-from kvrelay.frontend.parsing.tools import INPUT, Tool
+from kvrelay.frontend.parsing.tools import Tool
 
 _SPACE = optional(Regex(JSON_SPACE))
 _FIELDS = tuple(mark + key + mark for key in ("name", "arguments", "parameters", "id", "type") for mark in "\"'")
@@ -104,8 +105,13 @@ def read_envelopes(reply: CallParser, *, declared_only: bool = False) -> Reading
 def arguments_schema(tool: Tool) -> dict[str, Any]:
     """A tool without `parameters` takes none."""
     if tool.grammar:
-        properties = {INPUT: {"type": "string"}}
-        return {"type": "object", "properties": properties, "required": [INPUT], "additionalProperties": False}
+        properties = {CUSTOM_ARGUMENT: {"type": "string"}}
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": [CUSTOM_ARGUMENT],
+            "additionalProperties": False,
+        }
     if tool.parameters is None:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return tool.parameters | {"type": "object"}
@@ -113,7 +119,7 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
 
 def json_arguments(tool: Tool) -> Constraint:
     if tool.grammar:
-        return Series("{", _SPACE, quote(INPUT), _SPACE, ":", _SPACE, Quoted(tool.grammar), _SPACE, "}")
+        return Series("{", _SPACE, quote(CUSTOM_ARGUMENT), _SPACE, ":", _SPACE, Quoted(tool.grammar), _SPACE, "}")
     return Json(arguments_schema(tool))
 
 

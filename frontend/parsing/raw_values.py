@@ -1,12 +1,13 @@
 """Reads a value that stands between tags with no quoting, so that only the schema can tell `2` from `"2"`."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.frontend.parsing.calls import CallParser
 from kvrelay.frontend.parsing.literals import escape, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import TYPES, Branch
+from kvrelay.frontend.parsing.schemas import TYPES, Branch, may_meet
 from kvrelay.frontend.parsing.tape import MalformedError
 
 # The characters that a literal of each type can begin with.
@@ -30,6 +31,7 @@ class Expected:
     types: frozenset[str] = frozenset()
     text_is_valid: bool = False  # So only the usual spelling makes a literal: `007` and `NONE` stay text.
     texts: frozenset[str] = frozenset()  # Members of an enum, which stay text whatever they look like.
+    branches: Sequence[Branch] = ()  # If text is valid, what tells `12` from `"12"` where the types cannot.
 
     @staticmethod
     def of(branches: Iterable[Branch]) -> "Expected":
@@ -37,7 +39,9 @@ class Expected:
         types = {branch["type"] for branch in branches}
         if not types or "string" in types:
             texts = (branch["const"].strip() for branch in branches if isinstance(branch.get("const"), str))
-            return Expected(frozenset(types - {"string"}), text_is_valid=True, texts=frozenset(texts))
+            return Expected(
+                frozenset(types - {"string"}), text_is_valid=True, texts=frozenset(texts), branches=branches
+            )
         return Expected(frozenset(types | {"null"}))
 
     def admits(self, literal: str, written: str) -> bool:
@@ -46,9 +50,20 @@ class Expected:
             return False
         if self.text_is_valid and kind not in ("array", "object") and written not in (literal, *_PYTHON_CONSTANTS):
             return False
+        if self._is_only_valid_as_text(literal, written):
+            return False
         if kind == "number" and "integer" in self.types and not literal.partition(".")[2].strip("0"):
             return "-" not in literal[1:] or "number" in self.types
         return kind in self.types
+
+    def _is_only_valid_as_text(self, literal: str, written: str) -> bool:
+        if not any(may_meet(written, branch) for branch in self.branches):
+            return False
+        try:
+            value = json.loads(literal)
+        except (ValueError, RecursionError):  # Too long a number, or too deep.
+            return False
+        return not any(may_meet(value, branch) for branch in self.branches)
 
 
 TEXT = Expected()

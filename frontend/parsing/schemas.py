@@ -5,9 +5,10 @@ Clients send schemas that nothing has checked, so a part that makes no sense is 
 
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
 from kvrelay.frontend.structured.normal_form import TYPE_ALIASES, spelled_out
+from kvrelay.frontend.structured.numbers import is_number, is_within
+from kvrelay.frontend.structured.pointers import follow, path_of
 
 # One alternative: a single "type", with no references or choices at its top level. A combining keyword
 # that is still there marks something which flattening could not express.
@@ -16,6 +17,7 @@ Branch = dict[str, Any]
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _NAMES = {name: name for name in (*TYPES, "integer")} | TYPE_ALIASES
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
+_COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
 _MAX_DEPTH = 32
 _MAX_STEPS = 20_000
 
@@ -47,6 +49,19 @@ def undeclared_of(branch: Branch) -> list[object]:
     patterns = branch.get("patternProperties")
     nodes = [*(patterns.values() if isinstance(patterns, dict) else ()), branch.get("additionalProperties", True)]
     return [node for node in nodes if node is not False]
+
+
+def may_meet(value: Any, branch: Branch) -> bool:
+    """By the keywords at the top of `branch`. A pattern is not tried, since it could take any time."""
+    kind = type_of(value)
+    if branch["type"] != kind and (branch["type"], kind) != ("number", "integer"):
+        return False
+    if "const" in branch:
+        return bool(branch["const"] == value)
+    if kind not in _COUNTED:
+        return not is_number(value) or is_within(value, branch)
+    counts = {"minimum": branch.get(f"min{_COUNTED[kind]}"), "maximum": branch.get(f"max{_COUNTED[kind]}")}
+    return is_within(len(value), counts) and (kind != "object" or value.keys() >= set(required_of(branch)))
 
 
 class Schema:
@@ -109,7 +124,7 @@ class Schema:
             factors.append([{"type": type_of(value), "const": value}])
         if values := _listed(own.pop("enum", None)):
             factors.append([{"type": type_of(value), "const": value} for value in values])
-        if (target := self._resolve(own.get("$ref"))) is not None:
+        if (target := follow(self.root, path_of(own.get("$ref")))) is not None:
             del own["$ref"]
             factors.append(self._flatten(target, depth + 1))
         factors += [self._flatten(part, depth + 1) for part in _listed(own.pop("allOf", None))]
@@ -121,16 +136,6 @@ class Schema:
             self._spend(len(found) * len(factor), depth)
             found = [both for one in found for other in factor if (both := _intersect(one, other)) is not None]
         return found
-
-    def _resolve(self, reference: object) -> object:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        node: object = self.root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(index): part for index, part in enumerate(node)}
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node
 
 
 def _listed(value: object) -> list[Any]:

@@ -11,8 +11,6 @@ from msgspec import Struct
 from kvrelay.frontend.constraints import Constraint, Grammar, Regex
 from kvrelay.frontend.parsing.scanner import StreamParser
 
-INPUT = "input"  # The one argument of a custom tool.
-
 
 @dataclass(frozen=True, slots=True)
 class Tool:

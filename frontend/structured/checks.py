@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from kvrelay.core.errors import InvalidOutputError
 from kvrelay.core.grammars import GrammarError
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
 from kvrelay.frontend.constraints import Expectation, Json, Sample
 from kvrelay.frontend.events import Call
 from kvrelay.frontend.grammar_trials import Trials
-from kvrelay.frontend.parsing.tools import INPUT
 
 _REMEMBERED_FAILURES = 64
 
@@ -73,7 +73,7 @@ class OutputCheck:
                 subject = f"The model's call to {call.name!r}"
                 text = call.arguments if isinstance(expected, Json) else _input_of(call.arguments)
                 if text is None:
-                    raise InvalidOutputError(f"{subject} has no text as its {INPUT!r}.", param="tools")
+                    raise InvalidOutputError(f"{subject} has no text as its {CUSTOM_ARGUMENT!r}.", param="tools")
                 _require(expected, text, subject, "tools")
 
 
@@ -87,7 +87,7 @@ def _require(expected: Expectation, text: str, subject: str, param: str) -> None
 
 def _input_of(arguments: str) -> str | None:
     try:
-        text = json.loads(arguments)[INPUT]
+        text = json.loads(arguments)[CUSTOM_ARGUMENT]
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     return text if isinstance(text, str) else None

@@ -46,6 +46,8 @@ _FORMATS = (
     *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6"),
     *("uri", "uri-reference", "iri", "iri-reference", "uri-template", "uuid", "json-pointer", "relative-json-pointer"),
 )
+# Under these, zod gives the whole syntax as a pattern, which may be ISO 8601's where the format is RFC 3339's.
+_ISO_8601 = ("date-time", "time", "duration")
 _VACUOUS: dict[str, tuple[object, ...]] = {
     "required": ([],),
     "prefixItems": ([],),
@@ -170,6 +172,8 @@ def _modernized(node: JsonSchema) -> JsonSchema:
         node["type"] = TYPE_ALIASES.get(node["type"], node["type"])
     if isinstance(node.get("pattern"), str):
         node["pattern"] = portable(node["pattern"])
+        if node.get("format") in _ISO_8601 and node["pattern"].startswith("^") and node["pattern"].endswith("$"):
+            del node["format"]
     if isinstance(patterns := node.get("patternProperties"), dict):
         node["patternProperties"] = {portable(pattern): part for pattern, part in patterns.items()}
     if node.get("format") not in _FORMATS:  # Any other is an annotation.

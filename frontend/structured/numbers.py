@@ -6,6 +6,8 @@ inexactly.
 """
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from fractions import Fraction
@@ -17,6 +19,14 @@ MAX_EXACT = 2**53
 _MAX_INTEGER = 9 * 10**18  # Its ranges of integers have 64 bits.
 _DIGITS, _PLACES = 15, 22  # It reads a number exactly that has no more of either.
 _HALF, _INFINITY = Decimal("0.5"), Decimal("Infinity")
+
+_RULES: dict[str, Callable[[Fraction, Fraction], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: not step or value % step == 0,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +40,12 @@ class _Bound:
 
 def is_number(value: object) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def is_within(value: float, node: JsonSchema) -> bool:
+    """Whether it meets those keywords of `node` that hold a number."""
+    given = (keyword for keyword in _RULES if is_number(node.get(keyword)))
+    return all(_RULES[keyword](Fraction(repr(value)), Fraction(repr(node[keyword]))) for keyword in given)
 
 
 def is_read_exactly(value: object) -> bool:
@@ -48,6 +64,8 @@ def around(value: float) -> JsonSchema:
         return {"type": "number"}
     if abs(value) < MAX_EXACT:
         return {"type": "number", "anyOf": ranges({"minimum": value, "maximum": value}, [])}
+    if float(value) == value:
+        return {"const": int(value)}
     least, most = (int(math.nextafter(value, end)) for end in (-math.inf, math.inf))
     return {"type": "integer", "minimum": least, "maximum": most}
 
@@ -58,16 +76,11 @@ def has_plain_bounds(node: JsonSchema) -> bool:
         return True
     if not all(map(is_read_exactly, bounds.values())):
         return False
-    if not takes_fractions(node):
+    if not _takes_fractions(node):
         return True
     if not all(is_number(value) and value % 1 == 0 for value in bounds.values()):
         return False
     return "exclusiveMinimum" not in bounds and 0 <= bounds.get("minimum", -1) < bounds.get("maximum", math.inf)
-
-
-def takes_fractions(node: JsonSchema) -> bool:
-    types = node.get("type", "number")
-    return "number" in (types if isinstance(types, list) else [types])
 
 
 def steps_of(step: float) -> list[float]:
@@ -101,6 +114,11 @@ def ranges(node: JsonSchema, steps: list[float]) -> list[JsonSchema]:
             if not steps or Fraction(point) % Fraction(_decimal(steps[0])) == 0:
                 found.append(_only(sign, point))
     return found
+
+
+def _takes_fractions(node: JsonSchema) -> bool:
+    types = node.get("type", "number")
+    return "number" in (types if isinstance(types, list) else [types])
 
 
 def _starts(near: _Bound, far: _Bound) -> list[_Bound]:

@@ -22,6 +22,7 @@ _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 _RESPELT = {"[^]": r"[\s\S]", r"\Z": "$", r"\0": r"\x00", r"\<": "<", r"\>": ">", "{": r"\{", "}": r"\}"}
 _RESPELT_IN_CLASS = {
     **{rf"\{letter}-": rf"\{letter}\-" for letter in "dsw"},
+    "-": r"\-",
     r"\0": r"\x00",
     r"\b": r"\x08",
     r"\<": "<",
@@ -35,7 +36,7 @@ _RESPELT_IN_CLASS = {
     "[:xdigit:]": "0-9A-Fa-f",
     "[:punct:]": r"!-/:-@\[-`{-~",
 }
-_IN_CLASS = re.compile(r"\\[dsw]-|\\.|\[:[a-z]++:\]")
+_IN_CLASS = re.compile(r"\\[dsw]-|-(?=\\[dsw])|\\.|\[:[a-z]++:\]")
 _JSON_ESCAPES = {'"': '"', "\\": r"\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 
 

@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from kvrelay.frontend.structured import numbers
 from kvrelay.frontend.structured.normal_form import BOUNDS, COUNTS, JsonSchema, spelled_out, with_parts
 from kvrelay.frontend.structured.patterns import whole_text
+from kvrelay.frontend.structured.strings import WIDER_FORMATS
 
 _SHAPES = ("type", "properties", "required", "additionalProperties", "items", "prefixItems", "anyOf", "$ref", "$defs")
 _HELD_EXACTLY = {*_SHAPES, "const", "enum", *BOUNDS, *COUNTS}
@@ -17,6 +18,7 @@ _SOMETIMES_HELD = {"allOf", "pattern", "format", "multipleOf", "patternPropertie
 _LARGEST = dict.fromkeys(BOUNDS, numbers.MAX_EXACT) | dict.fromkeys(COUNTS, 2**31)
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _ALSO_VALID = {"ipv6": r"^[0-9A-Fa-f:]*:[0-9]{1,3}(\.[0-9]{1,3}){3}$", "email": r'^"[ -~]*"@[!-~]+$'}  # Than its own.
+_ALSO_VALID |= {name: f"^{pattern}$" for name, pattern in WIDER_FORMATS.items()}
 
 
 def is_held_exactly(schema: JsonSchema) -> bool:

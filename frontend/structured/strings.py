@@ -14,12 +14,20 @@ _OCTET = r"(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _LABEL = r"[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*"
 _HOST = rf"{_LABEL}(?:\.{_LABEL})*"
 _ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~-]+"
+_SECONDS = r"[0-9]+(?:\.[0-9]+)?S"
+_HOURS = rf"T(?:[0-9]+H(?:[0-9]+M)?(?:{_SECONDS})?|[0-9]+M(?:{_SECONDS})?|{_SECONDS})"
+_DAYS = r"(?:[0-9]+Y(?:[0-9]+M)?(?:[0-9]+D)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
+# What pydantic writes under these formats. It counts as valid, though RFC 3339 is narrower.
+WIDER_FORMATS = {
+    "time": rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?",
+    "duration": rf"-?P(?:{_DAYS}(?:{_HOURS})?|{_HOURS})",
+}
 # Each matches every valid text. The check finds the few others.
 _FORMATS = {
     "date": _DATE,
-    "time": _TIME,
+    "time": f"{_TIME}|{WIDER_FORMATS['time']}",
     "date-time": f"{_DATE}[Tt]{_TIME}",
-    "duration": r"P(?:[0-9]+[YMWD])*(?:[0-9]+[YMWD]|T(?:[0-9]+[HMS])+)",
+    "duration": f"P[0-9]+W|{WIDER_FORMATS['duration']}",
     "uuid": r"[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
     "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
     "ipv6": r"[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*",

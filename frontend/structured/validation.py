@@ -1,6 +1,7 @@
 """Says what is wrong with a finished text. It holds the GIL and can run for hours, so only helper processes run it."""
 
 import json
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from functools import cache, lru_cache, partial
@@ -14,6 +15,7 @@ from kvrelay.frontend.constraints import Expectation, Grammar, Json, Regex
 from kvrelay.frontend.grammar import to_grammar
 from kvrelay.frontend.structured.flattening import flattened
 from kvrelay.frontend.structured.normal_form import normalized
+from kvrelay.frontend.structured.strings import WIDER_FORMATS
 
 # From a text to what is wrong with it, as the rest of a sentence. Empty if nothing is.
 _Judge = Callable[[str], str]
@@ -34,7 +36,12 @@ def judge(expectation: Expectation) -> _Judge:
 def _schema_judge(schema: str) -> _Judge:
     try:
         validator = Draft202012Validator(
-            json.loads(schema), validate_formats=True, offline=True, mask="the value", pattern_options=_PATTERNS
+            json.loads(schema),
+            validate_formats=True,
+            formats={name: _wider_format(name) for name in WIDER_FORMATS},
+            offline=True,
+            mask="the value",
+            pattern_options=_PATTERNS,
         )
     except ValidationError as error:
         raise GrammarError(
@@ -43,6 +50,12 @@ def _schema_judge(schema: str) -> _Judge:
     except ValueError as error:
         raise GrammarError(f"the schema is not valid: {_cut(str(error))}") from None
     return partial(_against_schema, validator)
+
+
+@cache
+def _wider_format(name: str) -> Callable[[str], bool]:
+    standard = Draft202012Validator({"format": name}, validate_formats=True)
+    return lambda text: bool(re.fullmatch(WIDER_FORMATS[name], text)) or standard.is_valid(text)
 
 
 def _against_schema(validator: Validator, text: str) -> str:

@@ -115,6 +115,7 @@ LINKED = {
         (STRING | {"pattern": r"^(?![.]*$)[\w-.]{,9}\Z"}, "1-.5", "..", "'pattern' at the top"),
         (STRING | {"pattern": r"^(.)\1$"}, "aa", "ab", "'pattern'"),
         (STRING | {"format": "uri-reference"}, "a/b", "a b", "'format'"),
+        (STRING | {"format": "time"}, "03:04:05", "03:04:60Z", "'format'"),
         ({"not": {"const": 1}}, 2, 1, "'not'"),
         ({"if": {"required": ["a"]}, "then": {"required": ["b"]}}, {"b": 1}, {"a": 1}, "/then/required"),
         ({"contains": {"const": 1}}, [2, 1], [2], "'contains'"),
@@ -134,6 +135,27 @@ LINKED = {
 def test_a_valid_reply_comes_back_and_an_invalid_one_names_the_keyword(server, schema, valid, invalid, fault):
     assert message(chat(server, json.dumps(valid), **as_schema(schema)))["content"] == json.dumps(valid)
     assert fault in violation(chat(server, json.dumps(invalid), **as_schema(schema)))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "valid", "invalid"),
+    [
+        ({"format": "time"}, ["03:04:05.000006", "03:04:05+01:00"], ["03:04", "24:00:00"]),
+        ({"format": "duration"}, ["PT1.5S", "-P1D", "PT1H5S", "P1Y35D", "P2W", "P1Y2M3DT4H5M6S"], ["P", "P1DT", "P1S"]),
+        ({"format": "date-time", "pattern": "Z$"}, ["2024-01-02T03:04:05Z"], ["2024-01-02T03:04:05", "Z"]),
+        ({"format": "time", "pattern": r"^\d\d:\d\d(?::\d\d)?$"}, ["03:04", "03:04:05"], ["03:04:05Z"]),
+        ({"format": "date-time", "pattern": r"^[\d-]+T[\d:]+Z?$"}, ["2024-01-02T03:04:05"], ["2024-01-02"]),
+        ({"pattern": r"^[\.-\w]+$"}, ["a-1.b"], ["a/b"]),
+        ({"pattern": r"^\w+$"}, ["Jose_1"], ["José"]),
+        ({"pattern": r"^[\p{L}\d_]+$"}, ["José"], ["a b"]),
+    ],
+)
+def test_strings_are_taken_as_pydantic_and_zod_write_them(server, keywords, valid, invalid):
+    schema = object_of(v=STRING | keywords)
+    for text in valid + invalid:
+        as_json = chat(server, json.dumps({"v": text}, ensure_ascii=False), **as_schema(schema))
+        as_call = chat(server, written("qwen3_coder", {"v": text}), **strict(schema))
+        assert as_json.status_code == as_call.status_code == (200 if text in valid else 500), text
 
 
 def test_a_key_spelt_with_an_escape_does_not_pass_for_another(server):

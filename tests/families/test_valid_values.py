@@ -44,6 +44,7 @@ LEAVES = [
     (string(pattern=r"^<\w+>$|^x", maxLength=5), ["<ab>", "x<\n"]),
     (string(pattern=r"^(?!\.)(?=.*\d)[\w.<-]+$"), ["a-1", "<2."]),
     (string(pattern=r"^(a|<)\1\b"), ["aa"]),
+    (string(format="duration"), ["-P1Y35DT1H1.5S"]),
     (string(format="uuid"), ["123E4567-e89b-12d3-a456-426655440000"]),
     (string(format="date-time"), ["0400-02-29t23:59:60.0123456789z", "2024-01-31T08:00:00+01:00"]),
     (string(format="email"), ["o'hara+x@a--b.example", '"a <b>"@example.org']),
@@ -58,6 +59,10 @@ LEAVES = [
     ({"enum": [1234567890123456789, [2**60 + 1]]}, [1234567890123456789, [2**60 + 1]]),
     ({"type": ["boolean", "null"]}, [True, False, None]),
     ({"anyOf": [STRING, {"type": "integer", "minimum": 50}]}, ["5 km", "-", " ", 50]),
+    ({"anyOf": [string(pattern=r"^\d{5}$"), {"type": "integer", "maximum": 10}]}, ["12345", 10]),
+    ({"anyOf": [{"type": "number", "maximum": 10, "multipleOf": 0.5}, STRING]}, ["12.50", "0.25", 1.5]),
+    ({"anyOf": [{"enum": [1, True]}, STRING]}, ["2", "false", 1, True]),
+    ({"anyOf": [array(INTEGER, minItems=1), object_of(a=INTEGER), STRING]}, ["[]", "{}", [1], {"a": 1}]),
     ({"anyOf": [string(maxLength=3), array(INTEGER, minItems=1)]}, ["[a", [1, 2, 3, 4]]),
     ({"anyOf": [{"const": "auto"}, {"const": 5}, {"type": "integer", "minimum": 50}]}, ["auto", 5, 55]),
     ({"anyOf": [{"type": "number"}, string(pattern=r"^(?![.]*$)[0-9]*[.]?[0-9]*x$")]}, [1.5, "1.5x"]),
@@ -122,6 +127,11 @@ def test_values_drawn_from_a_schema_are_admitted_in_any_order_that_the_format_al
         schema["$defs"], values = {"tree": TREE}, [value() for _ in range(5)]
         assert all(map(jsonschema.Draft202012Validator(schema).is_valid, values))
         assert_round_trip(name, Tool("f", schema, strict=True), values, forced=number % 2 == 0)
+
+
+def test_a_raw_value_that_is_not_valid_as_text_either_keeps_its_type():
+    tool = Tool("f", object_of(a={"anyOf": [{"const": "auto"}, {"type": "integer", "maximum": 10}]}))
+    assert parse("qwen3_coder", written("qwen3_coder", {"a": 12}), [tool]).calls == [("f", {"a": 12})]
 
 
 @pytest.mark.parametrize("name", ANY_ORDER)

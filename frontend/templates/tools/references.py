@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
+from kvrelay.frontend.structured.pointers import follow, path_of
 from kvrelay.frontend.templates.tools.rewrites import Schema, as_schema, merged
 
 # Definitions that each use the next twice would grow without bound.
@@ -35,7 +35,7 @@ def inlined(root: Schema, check_time: Callable[[], None]) -> tuple[Schema, Schem
         if not isinstance(reference := node.get("$ref"), str):
             return copy
         check_time()
-        target = as_schema(_follow(root, _path(reference)))
+        target = as_schema(follow(root, path_of(reference)))
         if target is not None and id(target) not in within and depth < _MAX_DEPTH:
             if id(target) not in sizes:
                 sizes[id(target)] = len(json.dumps(target))
@@ -60,11 +60,11 @@ def _definitions(root: Schema, references: list[str]) -> Schema:
             _mapped(node, collect)
 
     while references:
-        if (path := _path(references.pop())) is None:  # An anchor or an id, which any of them may have.
+        if (path := path_of(references.pop())) is None:  # An anchor or an id, which any of them may have.
             return found | {keyword: root[keyword] for keyword in _DEFINITIONS if keyword in root}
         if len(path) < 2 or path[0] == "properties" or path[1] in found.get(path[0], ()):
             continue
-        if (target := _follow(root, path[:2])) is not None:
+        if (target := follow(root, path[:2])) is not None:
             found.setdefault(path[0], {})[path[1]] = target
             collect(target)
     return found
@@ -83,20 +83,3 @@ def _mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
         else:
             copy[keyword] = {name: change(part) for name, part in value.items()} if keyword in _MAPS else change(value)
     return copy
-
-
-def _path(reference: str) -> list[str] | None:
-    """None unless it is a JSON pointer into the same schema."""
-    start, *steps = unquote(reference).split("/")
-    return [step.replace("~1", "/").replace("~0", "~") for step in steps] if start == "#" else None
-
-
-def _follow(node: Any, path: list[str] | None) -> Any:
-    if path is None:
-        return None
-    for step in path:
-        if isinstance(node, list) and step.isdecimal() and len(step) < 9 and int(step) < len(node):
-            node = node[int(step)]
-        else:
-            node = node.get(step) if isinstance(node, dict) else None
-    return node

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import OverloadedError, RequestError, UnavailableError
+from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
 from kvrelay.core.hashing import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
@@ -207,7 +207,7 @@ class Dispatcher:
             self.policy.note_holding_time(self._clock() - flight.sent_at)
             self._land(flight)
         if output.error:
-            flight.on_error(RequestError(output.error))
+            flight.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
         elif tokens or output.finish:
             flight.on_tokens(tokens, output.finish)
         if report:

@@ -27,6 +27,7 @@ _THREADS = 4  # In each pool, so that a slow grammar does not hold up the next o
 _REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
 _GIL_S = 0.001  # How long a replay may hold it.
 _SMOOTHING = 0.25  # The weight of a guide's last mask in its `seconds`. Cheap grammars have a dear one now and then.
+_STOPPED_SHORT = Ending("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
 
 
 def owner_of(request: Request) -> str:
@@ -76,7 +77,7 @@ class MatcherGuide:
         for token in stop_ids:
             mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
         if not mask.any():
-            return STOP if self.accepting else _failure("it can go on only with one of the request's stop tokens")
+            return STOP if self.accepting else _STOPPED_SHORT
         for token in stop_ids if self.accepting else ():
             mask[token >> 3] |= 1 << (token & 7)
         return mask

@@ -20,6 +20,7 @@ TokenCounts = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct id
 class Ending:
     finish: FinishReason
     error: str | None = None
+    is_invalid: bool = False  # The error is the request's own fault.
 
 
 STOP = Ending("stop")

@@ -35,7 +35,7 @@ class Stream:
         sequence = self.sequence
         output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, None, report and copy(report))
         if ending:
-            output.finish, output.error = ending.finish, ending.error
+            output.finish, output.error, output.is_invalid = ending.finish, ending.error, ending.is_invalid
         if output.position == 0 and sequence.request.params.score_prompt:
             output.prompt_scores = sequence.prompt_scores
         return output

@@ -178,6 +178,7 @@ class Output(Record):
     report: Report | None = None  # Sent when it has changed.
     error: str | None = None
     prompt_scores: list[Token] | None = None  # From the prompt's second token on. They come with the first output.
+    is_invalid: bool = False  # The error is the request's own fault.
 
 
 class Outputs(Tagged):

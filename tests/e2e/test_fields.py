@@ -98,6 +98,11 @@ def test_each_spelling_of_a_format_is_enforced(qwen, api, field, valid):
     assert "grammar forbids" in post(qwen, api, sim_output="axb", **field).text
 
 
+def test_stop_tokens_that_leave_a_grammar_no_way_on_are_the_requests_fault(qwen):
+    refusal = post(qwen, "completions", regex="ab", stop_token_ids=list(range(256)))
+    assert refusal.status_code == 400 and "stop tokens" in refusal.text
+
+
 def test_two_formats_are_refused(qwen):
     assert "only one of guided_json and regex" in post(qwen, "chat", guided_json=NUMBER, regex="a").text
 

@@ -56,7 +56,6 @@ class OutputCheck:
     content: Json | None  # For a reply that makes no call.
     arguments: Mapping[str, Expectation]  # By tool. A regex or grammar is that of a custom tool's input.
     param: str = "response_format"  # The field that `content` came from.
-    allows_several_calls: bool = True
     answer_in: Callable[[str], str] = str  # Takes out any reasoning that the content holds.
 
     @property
@@ -66,8 +65,6 @@ class OutputCheck:
     def __call__(self, content: str, calls: list[Call]) -> None:
         if self.content and not calls:
             _require(self.content, self.answer_in(content), "The model's reply", self.param)
-        if len(calls) > 1 and not self.allows_several_calls:
-            raise InvalidOutputError("The model made several calls, and the request allows one.", param="tools")
         for call in calls:
             if expected := self.arguments.get(call.name or ""):
                 subject = f"The model's call to {call.name!r}"

@@ -32,6 +32,7 @@ class ChatPlanner:
         self._family = family
         self._tokenizer = tokenizer
         self._renderer = PromptRenderer(config, family, tokenizer)
+        self._encoded = lru_cache(partial(encode_reply, tokenizer))  # For the closer.
         self._skipped_ids = lru_cache(self._specials_outside)
 
     def plan(self, request: ChatRequest) -> tuple[Rendered, ReplyPlan]:
@@ -63,7 +64,7 @@ class ChatPlanner:
         if parser and (state.on or parser.splitter.always_runs or not exact):
             splitter = partial(_start_splitter, parser, state, tool_format, constrained=exact)
             if request.thinking_budget is not None:
-                limit = ReasoningLimit(request.thinking_budget, parser.end, encode_reply(self._tokenizer, parser.end))
+                limit = ReasoningLimit(request.thinking_budget, parser.end, self._encoded(parser.end))
         withholds = thinking.forces_content(kwargs) or not request.include_reasoning
         markers = (parser.markers if parser else ()) + (tool_format.markers if tool_format else ())
         rules = ReplyRules(

@@ -86,6 +86,11 @@ def text_of(message: Message, separator: str = "\n") -> str:
     return content if isinstance(content, str) else separator.join(part["text"] for part in content)
 
 
+def reasoning_keys(reasoning: str) -> Message:
+    """What a message holds for its reasoning, if it has any. Templates read one name or the other."""
+    return {"reasoning_content": reasoning, "reasoning": reasoning} if reasoning else {}
+
+
 def decode_arguments(messages: list[Message], *, lenient: bool) -> list[Message]:
     """A copy in which each call's arguments are an object, as templates expect.
 

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.chat_request import INSTRUCTORS, MAX_MESSAGES, MAX_TOOLS, Message, text_of
+from kvrelay.frontend.chat_request import INSTRUCTORS, MAX_MESSAGES, MAX_TOOLS, Message, reasoning_keys, text_of
 from kvrelay.frontend.events import Delta
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
 
@@ -71,5 +71,4 @@ def _separated(message: Message, parser: ReasoningParser, may_start_inside: bool
     inside = parser.end in text and not any(marker in text.partition(parser.end)[0] for marker in parser.markers)
     splitter = parser.splitter(parser, ReasoningState(on=True, inside=inside), with_tools=False)
     reply = Delta(0, [*splitter.push(text), *splitter.finish()], [])
-    thoughts = {"reasoning_content": reply.reasoning, "reasoning": reply.reasoning} if reply.reasoning else {}
-    return message | {"content": reply.text} | thoughts
+    return message | {"content": reply.text} | reasoning_keys(reply.reasoning)

@@ -1,7 +1,5 @@
 """Which of a request's tools the reply may call. The prompt does not depend on it, so that its prefix stays cached."""
 
-import json
-from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
@@ -19,12 +17,6 @@ HOSTED_TYPES = (
 
 def is_hosted_type(kind: Any) -> bool:
     return isinstance(kind, str) and kind.startswith(HOSTED_TYPES)
-
-
-def loading_notice(definitions: Iterable[dict[str, Any]]) -> str:
-    """Shows deferred tools in the message that loads them."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in definitions)
-    return f"You can now call these tools too:\n{listed}" if listed else ""
 
 
 def check_tools(request: ChatRequest) -> None:

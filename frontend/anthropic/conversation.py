@@ -6,7 +6,7 @@ from itertools import groupby
 from kvrelay.frontend.anthropic import blocks
 from kvrelay.frontend.anthropic.signatures import reasoning_in
 from kvrelay.frontend.anthropic.tools import Toolset
-from kvrelay.frontend.chat_request import Message
+from kvrelay.frontend.chat_request import Message, reasoning_keys
 
 
 def to_messages(system: list[blocks.Text], turns: list[blocks.Turn], tools: Toolset) -> list[Message]:
@@ -42,8 +42,7 @@ def _user(content: list[blocks.Block], tools: Toolset, media: str | None) -> Ite
 def _assistant(content: list[blocks.Block], tools: Toolset) -> Message:
     message: Message = {"role": "assistant", "content": _text(content, tools)}
     thoughts = (b.thinking or reasoning_in(b.signature) for b in content if isinstance(b, blocks.Thinking))
-    if reasoning := _lines(thoughts):
-        message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+    message |= reasoning_keys(_lines(thoughts))
     if calls := [block for block in content if isinstance(block, blocks.ToolUse)]:
         message["tool_calls"] = [
             ({"id": call.id} if call.id else {})

@@ -10,7 +10,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.anthropic import builtin_tools
 from kvrelay.frontend.bodies import Fields
 from kvrelay.frontend.chat_request import TOOL_NAME, ChatRequest, ChoiceKind
-from kvrelay.frontend.tool_access import loading_notice
+from kvrelay.frontend.tool_prompt import loading_notice
 
 _BUILT_IN = re.compile(r"[a-z0-9_]{1,100}_\d{8}|mcp_toolset|tool_search_tool_(regex|bm25)")
 _KINDS: dict[str, ChoiceKind] = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}

@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from kvrelay.frontend.bodies import Fields, Replayed
-from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME, reasoning_keys
 from kvrelay.frontend.media import result_content, stand_in
 from kvrelay.frontend.openai.parts import read_parts, without_reasoning
 from kvrelay.frontend.tool_access import is_hosted_type
@@ -115,9 +115,7 @@ class Message(Replayed):
             message["content"] = content or self.refusal or ""
         if calls := self.tool_calls or (self.function_call and [_ToolCall(function=self.function_call)]):
             message["tool_calls"] = [call.to_dict() for call in calls]
-        if reasoning:  # Templates read one name or the other.
-            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
-        return message
+        return message | reasoning_keys(reasoning or "")
 
 
 class _Function(Fields):

@@ -7,7 +7,7 @@ conversation that grows keeps its prefix.
 from collections.abc import Callable
 from itertools import groupby, takewhile
 
-from kvrelay.frontend.chat_request import INSTRUCTORS, Message, text_of
+from kvrelay.frontend.chat_request import INSTRUCTORS, Message, reasoning_keys, text_of
 from kvrelay.frontend.templates.results import exchanges, one_call_a_turn, with_ids, with_result_as_text
 
 # Whether the template renders all of a sample conversation, in order. `probes.sample` names the kinds of turn.
@@ -110,6 +110,5 @@ def _joined(messages: list[Message]) -> Message:
     joined = messages[0] | {"content": "\n\n".join(filter(None, map(text_of, messages)))}
     if calls := [call for message in messages for call in message.get("tool_calls", ())]:
         joined["tool_calls"] = calls
-    if reasoning := "\n\n".join(filter(None, (message.get("reasoning_content") for message in messages))):
-        joined |= {"reasoning_content": reasoning, "reasoning": reasoning}
-    return joined
+    thoughts = filter(None, (message.get("reasoning_content") for message in messages))
+    return joined | reasoning_keys("\n\n".join(thoughts))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, Message
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, Message, reasoning_keys
 from kvrelay.frontend.openai.parts import without_reasoning
 from kvrelay.frontend.openai.responses.items import (
     CallItem,
@@ -52,9 +52,8 @@ def _assistant_turn(items: list[Item]) -> list[Message]:
     parts, inline = without_reasoning([part for it in items if isinstance(it, MessageItem) for part in it.content])
     thoughts = [part["text"] for it in items if isinstance(it, ReasoningItem) for part in it.content or it.summary]
     calls = [_call(item) for item in items if isinstance(item, CallItem)]
-    message: Message = {"role": "assistant", "content": _content(parts)}
-    if reasoning := "\n".join(thoughts) or inline:  # Templates read one name or the other.
-        message |= dict.fromkeys(("reasoning_content", "reasoning"), reasoning)
+    reasoning = "\n".join(thoughts) or inline
+    message = {"role": "assistant", "content": _content(parts), **reasoning_keys(reasoning)}
     if calls:
         message["tool_calls"] = calls
     return [message] if parts or reasoning or calls else []

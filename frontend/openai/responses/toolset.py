@@ -21,7 +21,8 @@ from kvrelay.frontend.openai.responses.tools import (
     ToolChoice,
     ToolReference,
 )
-from kvrelay.frontend.tool_access import is_hosted_type, loading_notice
+from kvrelay.frontend.tool_access import is_hosted_type
+from kvrelay.frontend.tool_prompt import loading_notice
 
 
 def flat_name(namespace: str | None, name: str) -> str:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def needs_key(config: ServeConfig) -> bool:
-    return not (config.api_key or config.no_api_key or is_loopback(config.host))
+    return not (config.has_api_key or config.no_api_key or is_loopback(config.host))
 
 
 def make_key(cluster: str) -> tuple[str, Path]:

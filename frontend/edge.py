@@ -1,7 +1,5 @@
 """What every request passes through: its id, CORS, who may enter, errors in its API's shape, and the journal."""
 
-import hashlib
-import hmac
 import logging
 import re
 import secrets
@@ -19,6 +17,7 @@ from kvrelay.core.errors import AuthenticationError, InvalidRequestError, Reques
 from kvrelay.core.ports import is_loopback
 from kvrelay.core.tracebacks import without_messages
 from kvrelay.frontend.anthropic import errors as anthropic_errors
+from kvrelay.frontend.api_keys import ApiKeys
 from kvrelay.frontend.delivery import JsonResponse
 from kvrelay.frontend.local_only import ForbiddenError, LocalOnly
 from kvrelay.frontend.monitoring.journal import Journal, Visit
@@ -43,8 +42,8 @@ class Edge:
         # A model's name may be a folder, whose slashes count.
         self._model_paths = {_tidy(path := f"/v1/models/{name}"): path for name in config.model_names}
         self._open_routes = open_routes
-        self._key_digests = [_digest(key.encode()) for key in config.api_keys]
-        self._local_only = LocalOnly(config) if not config.api_key and is_loopback(config.host) else None
+        self._keys = ApiKeys(config) if config.has_api_key else None
+        self._local_only = LocalOnly(config) if not config.has_api_key and is_loopback(config.host) else None
         self._logs_requests = config.enable_log_requests
         self._id_headers = [b"request-id"] if config.uses_serve else [b"x-request-id", b"request-id"]  # Serve adds one.
         self._inner: ASGIApp = self._answer
@@ -115,12 +114,10 @@ class Edge:
         return None
 
     def _has_key(self, scope: Scope) -> bool:
-        if not self._key_digests:
+        if self._keys is None:
             return True
         scheme, _, token = _header(scope, b"authorization").partition(b" ")
-        offered = token.strip() if scheme.lower() == b"bearer" else b"", _header(scope, b"x-api-key")
-        # Digests are compared, so that the time does not tell the key's length either.
-        return any(hmac.compare_digest(it, known) for it in map(_digest, offered) for known in self._key_digests)
+        return self._keys.accepts(token.strip() if scheme.lower() == b"bearer" else b"", _header(scope, b"x-api-key"))
 
     def _is_open(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] is not Match.NONE for route in self._open_routes)
@@ -166,7 +163,3 @@ def _error_response(scope: Scope, error: RequestError, headers: dict[str, str]) 
 
 def _header(scope: Scope, wanted: bytes) -> bytes:
     return next((value for name, value in scope["headers"] if name == wanted), b"")
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()

@@ -15,6 +15,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.ports import api_url, held_port, is_loopback
 from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.plan import ClusterSummary, prepare
+from kvrelay.frontend.api_keys import ApiKeys
 
 
 def run_cluster(config: ServeConfig) -> int:
@@ -22,6 +23,8 @@ def run_cluster(config: ServeConfig) -> int:
     started = time.monotonic()
     with StopSignals() as signals, suppress(KeyboardInterrupt), ExitStack() as stack, Progress() as progress:
         console = progress.console
+        if config.ray_address is None:
+            ApiKeys(config)  # The frontends will be on this machine, so a bad file can be refused before the download.
         config = stack.enter_context(held_port(config))
         console.print(f"Fetching {config.model} ...")
         plan = signals.interruptible(partial(prepare, config))
@@ -58,8 +61,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
             "completions",
             json.dumps({"model": config.model_name, "prompt": "The sky is blue because"}),
         )
-    variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 else "KVRELAY_API_KEY"
-    key = f' -H "Authorization: Bearer ${variable}"' if config.api_key else ""
+    variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 or config.api_key_file else "KVRELAY_API_KEY"
+    key = f' -H "Authorization: Bearer ${variable}"' if config.has_api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.engine != "sim" else ""
     transport = f"{summary.transport}{chosen}" if summary.transport and summary.prefill else None
     speed = f", measured at {summary.gb_per_s:.2f} GB/s or more" if summary.gb_per_s else ""
@@ -77,6 +80,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
+    if config.api_key_file:
+        lines.append(f"  API keys   {config.api_key_file}, which is read again when it changes")
     if key_file:
         lines += [
             f"  API key    The API listens on {config.host}, so it needs the key in {key_file} (or --no-api-key).",
@@ -87,7 +92,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         lines.append("  note       This model has no chat template, so only /v1/completions works.")
     if config.disagg == "never" and summary.prefill:
         lines.append("  note       With --disagg never, prefill workers are only spares. Use --prefill 0.")
-    if not config.api_key and not is_loopback(config.host):
+    if not config.has_api_key and not is_loopback(config.host):
         lines.append(f"  WARNING    Anyone who can reach {config.host} can use this server. Set --api-key.")
     if summary.warning:
         unready = " /health fails until that is mended." if config.require_fast_transfer else ""

@@ -1,6 +1,7 @@
 """The settings of `kvrelay serve`. Each field is a flag, a variable and a key of the config file."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
@@ -81,6 +82,11 @@ class ServeConfig(BaseModel):
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 picks a free one.")
     api_key: _OneOrSeveral = Field(
         default=None, repr=False, description="The key that clients must send. With several, any of them will do."
+    )
+    api_key_file: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A file of further keys, one a line or a JSON list. Each frontend reads it again when it changes.",
     )
     no_api_key: bool = Field(default=False, description="Serve with no key where kvrelay would otherwise make one.")
     allowed_hosts: str | None = Field(
@@ -192,6 +198,15 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
+    @field_validator("api_key_file")
+    @classmethod
+    def _make_absolute(cls, value: str | None) -> str | None:
+        """Frontends have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
+        try:
+            return value and str(Path(value).expanduser().absolute())
+        except RuntimeError:
+            raise ValueError("its ~ names no home folder") from None
+
     @field_validator("allowed_origins", mode="before")
     @classmethod
     def _join_origins(cls, value: object) -> str | None:
@@ -222,7 +237,12 @@ class ServeConfig(BaseModel):
         return _VLLM_VALUES.get((about.field_name, str(value)), value)
 
     @property
+    def has_api_key(self) -> bool:
+        return bool(self.api_key or self.api_key_file)
+
+    @property
     def api_keys(self) -> list[str]:
+        """Without those in `api_key_file`, which only frontends read."""
         return as_list(self.api_key)
 
     @property

@@ -51,9 +51,10 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         quoted = "" if problem["loc"][0] == "api_key" else f" {value!r}"
         raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
-    if config.api_key and config.no_api_key:
-        sources = f"{given['api_key'][1]} and {given['no_api_key'][1]}"
-        raise StartupError(f"Give --api-key or --no-api-key, not both. They come from {sources}.")
+    if config.has_api_key and config.no_api_key:
+        field = "api_key" if config.api_key else "api_key_file"
+        sources = f"{given[field][1]} and {given['no_api_key'][1]}"
+        raise StartupError(f"Give {flag_name(field)} or --no-api-key, not both. They come from {sources}.")
     return config
 
 

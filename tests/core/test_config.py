@@ -61,6 +61,15 @@ def test_several_keys_come_as_a_list_and_a_comma_is_part_of_a_key(flag, variable
     assert load_config({"model": "m", "api_key": flag}, {"KVRELAY_API_KEY": variable}, file).api_keys == keys
 
 
+def test_a_key_files_path_becomes_absolute_and_keeps_its_links(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/me")
+    (tmp_path / "link").symlink_to("target")
+    for given, path in [("link", f"{tmp_path}/link"), ("~/keys", "/home/me/keys")]:
+        config = load_config({"model": "m", "api_key_file": given}, {})
+        assert (config.api_key_file, config.has_api_key) == (path, True)
+
+
 def test_further_served_names_and_aliases_follow_the_first_name(tmp_path):
     (file := tmp_path / "c.yaml").write_text("served-model-name: ['a,1', B]\nmodel-aliases: [Opus, 'B, gpt', '*']")
     config = load_config({"model": "m"}, {}, file)
@@ -88,6 +97,9 @@ def test_values_may_be_written_as_for_vllm(given, length):
         ({"allowed_hosts": "https://llm.example"}, {}, "", "--allowed-hosts.*looks like llm.example"),
         ({"no_api_key": True}, {"KVRELAY_API_KEY": "k"}, "", "not both.*KVRELAY_API_KEY and --no-api-key"),
         ({"api_key": "k"}, {}, "no-api-key: true", "--api-key or --no-api-key, not both.*'no-api-key' in"),
+        ({"no_api_key": True}, {"KVRELAY_API_KEY_FILE": "k"}, "", "--api-key-file or --no-api-key.*_API_KEY_FILE and"),
+        ({"api_key_file": ""}, {}, "", "--api-key-file.*at least 1"),
+        ({}, {}, "api-key-file: ~nobody-at-all/k", "'api-key-file' in .*no home folder"),
         ({}, {}, "api-key: []", "'api-key' in .*cannot be empty"),
         ({"api_key": ["secret", ""]}, {}, "", "^Bad value for --api-key: it cannot be empty"),
         ({}, {}, "api-key: [a, [b]]", "list of texts"),

@@ -33,6 +33,7 @@ def helm(*arguments, values=None, env=None):
 class Release:
     def __init__(self, *arguments, values=None, name="llm"):
         self.text = helm("template", name, CHART, *arguments, values=values)
+        self.gives_keys = bool((values or {}).get("api-key"))  # Otherwise each rendering makes up a new one.
         objects = filter(None, yaml.load_all(self.text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
         self.objects = {(one["kind"], one["metadata"]["name"]): one for one in objects}
         self.ray_service = self.objects["RayService", name]

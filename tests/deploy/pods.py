@@ -1,4 +1,4 @@
-"""Does KubeRay's part for a rendered chart, without containers: a pod is a Ray node in a network namespace.
+"""Does the kubelet's part for a rendered chart, without containers: a pod is a Ray node in namespaces of its own.
 
 They share a bridge that has no way out. It needs root.
 """
@@ -7,8 +7,11 @@ import ctypes
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from base64 import b64decode
 from collections import Counter
@@ -18,102 +21,167 @@ from pathlib import Path
 
 import httpx
 import psutil
+import yaml
 
+from tests.deploy import kuberay
+
+OUTSIDE = "10.77.0.1"  # The test's own address.
 _CLONE_NEWNET = 0x40000000
-# Folders of its own, then a pause until it has its network.
-_ENTER = "for d in /dev/shm /tmp/ray /tmp/haproxy-serve; do mount -m -t tmpfs none $d; done; echo; read _; exec "
+_OWN_FOLDERS = ["/dev/shm", "/run", "/tmp/ray", "/tmp/haproxy-serve"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Pod:
     group: str
     address: str
     process: subprocess.Popen
     env: dict
     log: Path
-    container: dict
+    spec: dict
+    is_deleted: bool = False
 
-    def get(self, port, path):
+    @property
+    def container(self):
+        return self.spec["containers"][0]
+
+    @property
+    def is_running(self):
+        return self.process.poll() is None
+
+    def get(self, port, path, **options):
         """None if nothing answers."""
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://{self.address}:{port}{path}", trust_env=False, timeout=30)
+            return httpx.get(f"http://{self.address}:{port}{path}", trust_env=False, timeout=30, **options)
         return None
 
-    def probe(self, kind):
-        return self.get(**self.container[f"{kind}Probe"]["httpGet"])
-
     def passes(self, kind):
-        return (answer := self.probe(kind)) is not None and answer.is_success
+        """One try of its "readiness" or "liveness" probe."""
+        probe = self.container[f"{kind}Probe"]
+        if "httpGet" in probe:
+            return (answer := self.get(**probe["httpGet"])) is not None and answer.is_success
+        with suppress(subprocess.SubprocessError, psutil.Error, IndexError):
+            self.run(*probe["exec"]["command"], stderr=subprocess.DEVNULL, timeout=30)
+            return True
+        return False
 
     def run(self, *command, **options):
         """As `kubectl exec`."""
-        pid = self.process.pid
-        enter = ["nsenter", f"-t{pid}", "--net", "--mount", f"--pid=/proc/{pid}/ns/pid_for_children", "--wd"]
-        return subprocess.check_output([*enter, *command], env=self.env, text=True, **options)
+        return subprocess.check_output([*self.entrance(), *command], env=self.env, text=True, **options)
+
+    def entrance(self):
+        return ["nsenter", f"-t{self._first().pid}", "--net", "--mount", "--uts", "--pid", "--wd"]
+
+    def delete(self):
+        """As `kubectl delete pod --wait=false`. It leaves the Services at once."""
+        self.is_deleted = True
+        deadline = time.monotonic() + self.spec["terminationGracePeriodSeconds"]
+
+        def stop():
+            with suppress(subprocess.SubprocessError, psutil.Error, IndexError):
+                if hook := self.container.get("lifecycle", {}).get("preStop"):
+                    self.run(*hook["exec"]["command"], timeout=deadline - time.monotonic())
+            with suppress(subprocess.TimeoutExpired, psutil.Error, IndexError):
+                self._first().terminate()
+                self.process.wait(max(deadline - time.monotonic(), 2))
+            self.kill()
+
+        threading.Thread(target=stop, daemon=True).start()
 
     def kill(self):
         """The first process of its PID namespace takes the others with it."""
-        with suppress(psutil.Error):
-            for first in psutil.Process(self.process.pid).children():
-                first.kill()
+        with suppress(psutil.Error, IndexError):
+            if self.is_running:
+                self._first().kill()
         self.process.wait()
+
+    @contextmanager
+    def frozen(self):
+        """Its processes answer nothing, and its connections stay open."""
+        processes = psutil.Process(self.process.pid).children(recursive=True)[
+            1:
+        ]  # `unshare` would stop with its child.
+        try:
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.suspend()
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.resume()
+
+    def _first(self):
+        return psutil.Process(self.process.pid).children()[0]
 
 
 class Pods:
-    def __init__(self, release, folder, stack):
+    def __init__(self, release, folder, stack, secrets):
         self.release, self._folder, self._stack = release, folder, stack
-        self._secrets = {name: one["data"] for (kind, name), one in release.objects.items() if kind == "Secret"}
+        self.secrets = _secrets_of(release) | secrets
+        self._volumes = {}  # A folder for each mounted Secret, with the volume's source.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image: see the Dockerfile.
+        (folder / "resolv.conf").touch()
         self.all = []
         self.head = self.start("head")
 
     def of(self, group):
-        return [pod for pod in self.all if pod.group == group and pod.process.poll() is None]
+        return [pod for pod in self.all if pod.group == group and pod.is_running and not pod.is_deleted]
+
+    def endpoints(self, service):
+        """The pods that one of the chart's Services leads to just now."""
+        spec = self.release.specs("Service")[service]
+        pods = [pod for group in self.release.selected(spec["selector"]) for pod in self.of(group)]
+        return [pod for pod in pods if spec.get("publishNotReadyAddresses") or pod.passes("readiness")]
 
     def start(self, group):
-        """Again if it fails, as Kubernetes would. On a busy machine, Ray does not wait long enough for its agent."""
+        """Another if it fails, as KubeRay would. On a busy machine, Ray does not wait long enough for its agent."""
         for _ in range(5):
             pod = self._launch(group)
-            self.wait(lambda pod=pod: pod.process.poll() is not None or pod.passes("liveness"))
-            if pod.process.poll() is None:
+            self.wait(lambda pod=pod: not pod.is_running or pod.passes("liveness"))
+            if pod.is_running:
                 return pod
             if "Timed out waiting" not in pod.log.read_text():
                 break
         raise AssertionError(f"Ray did not start:\n{pod.log.read_text()[-6000:]}")
 
-    def _launch(self, group):
-        number, container = len(self.all) + 2, self.release.container(group)
-        address, log = f"10.77.0.{number}", self._folder / f"{group}-{number}.log"
-        spec = self.release.groups[group]
-        flags = {"node-ip-address": address, "num-cpus": container["resources"]["requests"]["cpu"]}
-        flags |= spec["rayStartParams"]
-        if group == "head":
-            command = "ray start --block --head --no-monitor --dashboard-host=0.0.0.0"
-        else:
-            labels = ",".join(map("=".join, spec["labels"].items()))
-            command = f"ray start --block --address={self.head.address}:6379 --labels={labels}"
-        command += "".join(f" --{flag}={value}" for flag, value in flags.items())
-        env = self._environment(group)
-        unshare = ["unshare", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child"]
-        process = subprocess.Popen(
-            [*unshare, "bash", "-c", f"{_ENTER}{command} >{shlex.quote(str(log))} 2>&1"],
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        self._stack.enter_context(process)
-        self.all.append(pod := Pod(group, address, process, env, log, container))
-        self._stack.callback(pod.kill)
-        process.stdout.readline()
-        _ip(f"link add pod{number} up master bridge type veth peer eth0 netns {process.pid}")
-        steps = f"link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default dev eth0\n"
-        pod.run("ip", "-batch", "-", input=steps)
-        process.stdin.close()
-        return pod
+    def scale_until(self, condition, timeout_s=600):
+        """Starts the pods that Ray's autoscaler asks for, until the condition holds."""
+
+        def step():
+            if not (result := condition()):
+                for group in Counter(self.wanted()).elements():
+                    self.start(group)
+                time.sleep(3)
+            return result
+
+        return self.wait(step, timeout_s)
 
     def deploy(self, release):
-        (file := self._folder / "serve.yaml").write_text(release.ray_service["spec"]["serveConfigV2"])
-        self.head.run("serve", "deploy", file)
+        """As `helm upgrade` and then KubeRay, for values that start no second cluster. Generated secrets are kept."""
+        assert kuberay.compared(release.cluster) == kuberay.compared(self.release.cluster), "It needs a new cluster."
+        if release.text != self.release.text:
+            for name, entries in _secrets_of(release).items():
+                kept = {"auth_token"} if release.gives_keys else entries.keys()
+                self.set_secret(name, entries | {key: it for key, it in self.secrets[name].items() if key in kept})
+        self.release = release
+        self.wait(lambda: self.head.get(8265, "/api/version"))
+        self._serve_api("PUT", json=yaml.safe_load(release.ray_service["spec"]["serveConfigV2"]))
+
+    def application(self):
+        """What KubeRay reads of the Serve application, such as its "status" and "message"."""
+        (application,) = self._serve_api("GET").json()["applications"].values()
+        return application
+
+    def api_key(self):
+        source = self.release.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]
+        return self.secrets[source["name"]][source["key"]]
+
+    def set_secret(self, name, entries):
+        """Mounted copies change, and variables do not."""
+        self.secrets[name] = entries
+        for folder, source in self._volumes.items():
+            if source["secretName"] == name:
+                _project(entries, source, folder)
 
     def wanted(self):
         """The pods that Ray's autoscaler would start for what has no place now, by group."""
@@ -127,29 +195,110 @@ class Pods:
             time.sleep(1)
         return result
 
-    def _environment(self, group):
-        token = {"secretKeyRef": {"name": self.release.cluster["authOptions"]["secretName"], "key": "auth_token"}}
+    def environment(self, variables):
         env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HOME": str(self._folder)}
-        env |= {"PYTHONPATH": str(Path(__file__).parents[2]), "RAY_AUTH_MODE": "token"}
-        env["RAY_ADDRESS"] = f"{'127.0.0.1' if group == 'head' else self.head.address}:6379"
-        for name, value in (self.release.env(group) | {"RAY_AUTH_TOKEN": token}).items():
+        env |= {"PYTHONPATH": str(Path(__file__).parents[2])}
+        for name, value in variables.items():
             if isinstance(value, dict):
-                value = b64decode(self._secrets[value["secretKeyRef"]["name"]][value["secretKeyRef"]["key"]]).decode()
+                value = self.secrets[value["secretKeyRef"]["name"]][value["secretKeyRef"]["key"]]
             env[name] = value
         return env
 
+    def _launch(self, group):
+        number = len(self.all) + 2
+        name, address = f"{group}-{number}", f"10.77.0.{number}"
+        spec, log = self.release.groups[group]["template"]["spec"], self._folder / f"{name}.log"
+        command, variables = kuberay.ray_container(self.release, group, name)
+        env = self.environment(variables)
+        steps = [
+            *(f"mount -m -t tmpfs none {folder}" for folder in _OWN_FOLDERS),
+            *(f"mount -m --bind -o ro {folder} {path}" for path, folder in self._secret_mounts(name, spec).items()),
+            *(f"mount --bind {self._folder / file} /etc/{file}" for file in ("hosts", "resolv.conf")),
+            f"hostname {name}",
+            "echo; read _",  # Until it has its network.
+            f"exec {shlex.join(command)} >{log} 2>&1",
+        ]
+        self._name(address, name, is_head=group == "head")
+        unshare = ["unshare", "--net", "--ipc", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        process = subprocess.Popen(
+            [*unshare, "bash", "-ec", "\n".join(steps)], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self._stack.enter_context(process)
+        self.all.append(pod := Pod(group, address, process, env, log, spec))
+        self._stack.callback(pod.kill)
+        assert process.stdout.readline()
+        _ip(f"link add pod{number} up master bridge type veth peer eth0 netns {process.pid}")
+        network = f"link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default dev eth0\n"
+        pod.run("ip", "-batch", "-", input=network)
+        process.stdin.write(b"\n")
+        process.stdin.close()
+        return pod
+
+    def _name(self, address, name, is_head):
+        """One hosts file stands in for DNS. The head's Service is headless, so its name leads to the newest head."""
+        file = self._folder / "hosts"
+        lines = file.read_text().splitlines() if file.exists() else ["127.0.0.1 localhost"]
+        if is_head:
+            lines = [line for line in lines if kuberay.HEAD_SERVICE not in line] + [f"{address} {kuberay.HEAD_SERVICE}"]
+        with file.open("r+" if file.exists() else "w") as stream:  # In place, and never empty: running pods read it.
+            stream.write("\n".join([*lines, f"{address} {name}", ""]))
+
+    def _secret_mounts(self, pod_name, spec):
+        """Other volumes are left out."""
+        sources = {volume["name"]: volume["secret"] for volume in spec["volumes"] if "secret" in volume}
+        mounts = {}
+        for mount in spec["containers"][0]["volumeMounts"]:
+            if source := sources.get(mount["name"]):
+                assert Path(mount["mountPath"]).resolve().is_relative_to("/run"), "It would be made on this machine."
+                assert "subPath" not in mount, "The kubelet never updates such a file."
+                (folder := self._folder / f"{pod_name}-{mount['name']}").mkdir()
+                _project(self.secrets[source["secretName"]], source, folder)
+                self._volumes[folder], mounts[mount["mountPath"]] = source, folder
+        return mounts
+
+    def _serve_api(self, method, **options):
+        headers = {"Authorization": f"Bearer {self.head.env['RAY_AUTH_TOKEN']}"}
+        url = f"http://{self.head.address}:8265/api/serve/applications/"
+        answer = httpx.request(method, url, headers=headers, trust_env=False, timeout=180, **options)
+        assert answer.is_success, answer.text
+        return answer
+
+
+def _secrets_of(release):
+    secrets = {name: one["data"] for (kind, name), one in release.objects.items() if kind == "Secret"}
+    return {name: {key: b64decode(it).decode() for key, it in data.items()} for name, data in secrets.items()}
+
+
+def _project(entries, source, folder):
+    """As the kubelet does: each file is a link through `..data`, which one rename turns to a new folder."""
+    files = {item["path"]: entries[item["key"]] for item in source["items"]} if "items" in source else entries
+    new, link = Path(tempfile.mkdtemp(prefix="..", dir=folder)), folder / "..data"
+    old = link.resolve() if link.exists() else None
+    for path, text in files.items():
+        (new / path).write_text(text)
+    (folder / "..data_tmp").symlink_to(new.name)
+    (folder / "..data_tmp").replace(link)
+    for path in files:
+        with suppress(FileExistsError):
+            (folder / path).symlink_to(f"..data/{path}")
+    if old:
+        shutil.rmtree(old)
+
 
 @contextmanager
-def run_pods(release, folder):
-    """Starts the head. Until the end, the calling thread is on the pods' network and no other."""
+def run_pods(release, folder, secrets=None):
+    """Starts the head. Until the end, the calling thread and those it starts are on the pods' network and no other.
+
+    `secrets` are the user's own, as {name: {entry: text}}.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     with ExitStack() as stack:
         outside = stack.enter_context(Path("/proc/thread-self/ns/net").open())
         if libc.unshare(_CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), "Cannot make a network namespace")
         stack.callback(libc.setns, outside.fileno(), _CLONE_NEWNET)
-        _ip("link set lo up\nlink add bridge up type bridge\naddr add 10.77.0.1/24 dev bridge")
-        yield Pods(release, folder, stack)
+        _ip(f"link set lo up\nlink add bridge up type bridge\naddr add {OUTSIDE}/24 dev bridge")
+        yield Pods(release, folder, stack, secrets or {})
 
 
 def _ip(commands):

@@ -73,7 +73,7 @@ def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(sm
         pods.deploy(render(smollm, transfer="tcp", require_fast_transfer=True))
 
         def all_refuse():
-            answers = list(filter(None, (pod.probe("readiness") for pod in pods.of("frontend"))))
+            answers = list(filter(None, (pod.get(8000, "/health") for pod in pods.of("frontend"))))
             return not any(it.is_success for it in answers) and any("TCP" in it.text for it in answers)
 
         pods.wait(all_refuse)

@@ -5,8 +5,9 @@ import platform
 import resource
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
+
+from kvrelay.kvtransfer import rdma
 
 PACKAGES = ["kvrelay", "ray", "torch", "triton", "nixl", "transformers"]
 SLOW_KERNELS = "torch's operators"
@@ -27,7 +28,8 @@ def examine(worker: Any) -> dict[str, str]:
             facts[package] = version(package)
     facts["niceness"] = str(os.getpriority(os.PRIO_PROCESS, 0))
     facts["ucx"] = " ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("UCX_"))
-    facts["rdma"] = ", ".join(sorted(path.name for path in Path("/dev/infiniband").glob("uverbs*")))
+    facts["rdma"] = ", ".join(sorted(path.name for path in rdma.DEVICES.glob("uverbs*")))
+    facts["rdma missed"] = ", ".join(f"{name} ({driver})" for name, driver in rdma.cards_that_nixl_misses().items())
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     facts["memlock"] = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked // 2**20} MiB"
     facts["visible gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")

@@ -44,6 +44,7 @@ _TRIAL = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 64,
 }
+_ONLY_MLX5 = "Its wheel brings only mlx5's. With no other card, KV blocks cross between nodes by TCP."
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 
 
@@ -98,6 +99,8 @@ def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator
         yield Finding("ok", name, f"Kernels: {kernels}")
     if int(facts["niceness"]) > 0:
         yield Finding("note", name, f"Its niceness is {facts['niceness']}. Start Ray with RAY_worker_niceness=0.")
+    if missed := facts.get("rdma missed"):
+        yield Finding("note", name, f"NIXL has no driver for the RDMA card(s) {missed}. {_ONLY_MLX5}")
 
 
 def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) -> Iterator[Finding]:
@@ -114,14 +117,18 @@ def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) 
         matters = membership.unfit or target.device.startswith("cuda") or not link.gb_per_s
         yield Finding("FAIL" if matters else "note", subject, f"{text}. The link {link.problem}.")
         if matters and link.transport == "nixl" and (own := facts.get(link.target)):
-            yield Finding("note", subject, f"{_advice(own, apart=apart)} UCX has {own['ucx'] or 'no settings'}.")
+            advice = _advice(own, facts.get(link.source, {}), apart=apart)
+            yield Finding("note", subject, f"{advice} UCX has {own['ucx'] or 'no settings'}.")
     if not links:
         yield Finding("note", "links", "None was measured. That takes a prefill and a decode worker that hand KV over.")
 
 
-def _advice(facts: dict[str, str], *, apart: bool) -> str:
+def _advice(facts: dict[str, str], source: dict[str, str], *, apart: bool) -> str:
     if not apart:
         return "CUDA IPC needs both workers in one container or PID namespace, and peer access between their GPUs."
+    for end, its in ("reader", facts), ("source", source):
+        if missed := its.get("rdma missed"):
+            return f"NIXL has no driver for the {end}'s {missed}. Use mlx5 cards, or put both roles on one node."
     if not facts["rdma"]:
         return "The reader has no RDMA device in /dev/infiniband. Give it one, or put both roles on one node."
     return f"The reader has {facts['rdma']}, and may lock {facts['memlock']}. RDMA needs IPC_LOCK and GPUDirect."

@@ -1,12 +1,17 @@
 """`kvrelay doctor` and the link check, on real workers."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import httpx
+import pytest
 
 from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.server import serve
 from tests.clients import Stream, kvrelay, wait_until_idle
+from tests.nodes import command, needs_namespaces
+from tests.rdma_cards import write_cards
 
 
 def test_with_no_cluster_a_trial_one_measures_nixl():
@@ -24,3 +29,20 @@ def test_a_slow_link_is_announced_and_fails_readiness_when_a_fast_one_is_require
         assert httpx.get(f"{server.url}/live").is_success and Stream(server, max_tokens=3).read().done
         assert "1 check(s) failed." in kvrelay("doctor", "--port", server.url.rpartition(":")[2], status=1).stdout
         wait_until_idle(server)
+
+
+@needs_namespaces
+@pytest.mark.skipif(Path("/sys/class/infiniband").exists(), reason="libibverbs would ask the kernel for its cards")
+def test_the_cards_that_nixls_own_verbs_do_not_list_are_named(tmp_path):
+    write_cards(tmp_path, mlx5_0="mlx5_core", bnxt_re0="bnxt_en")
+    with_the_cards = """
+        mkdir dev && mount --rbind /dev dev && mount -t tmpfs none /dev && ln -s "$PWD"/dev/* "$PWD/infiniband" /dev
+        SYSFS_PATH=$PWD/sys COLUMNS=300 exec "$@"
+    """
+    doctor = [command("kvrelay"), "doctor", "--name", "absent", "--transfer", "nixl"]
+    run = ["unshare", "--mount", "bash", "-ec", with_the_cards, "bash", *doctor]
+    report = subprocess.check_output(run, cwd=tmp_path, text=True)
+    assert re.findall(r"note +(w\d) +NIXL has no driver for the RDMA card\(s\) (.*?)\. ", report) == [
+        ("w0", "bnxt_re0 (bnxt_en)"),
+        ("w1", "bnxt_re0 (bnxt_en)"),
+    ]

@@ -16,11 +16,17 @@ RUN cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 
+# For another CUDA build of torch than the default: the index URL that PyTorch's install page gives for it.
+# Only torch comes from there. NIXL comes for CUDA 12 and 13, and its import fails if neither is torch's.
+ARG TORCH_INDEX_URL=
+
 # The dependencies are gigabytes, and have a layer that a change to the code leaves alone.
 COPY pyproject.toml constraints.txt /opt/kvrelay/
 RUN cd /opt/kvrelay \
     && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
-    && pip install -c constraints.txt -r requirements.txt
+    && if [ -n "$TORCH_INDEX_URL" ]; then pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch; fi \
+    && pip install -c constraints.txt -r requirements.txt \
+    && python -c 'import nixl'
 
 COPY . /opt/kvrelay/source
 RUN pip install --no-deps /opt/kvrelay/source && rm -rf /opt/kvrelay/source

@@ -82,6 +82,7 @@ def test_a_wheel_installs_and_serves(folder, smollm):
     node = folder / "home/kvrelay"
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", node / "dist", "./source")
     shutil.copy("source/constraints.txt", node)
+    shutil.copy("source/pyproject.toml", node)
     shutil.copytree("source/deploy/ray", node / "ray")
     shutil.rmtree("source")
     pip_settings = {"XDG_CONFIG_HOME": Path.home() / ".config", "XDG_CACHE_HOME": Path.home() / ".cache"}

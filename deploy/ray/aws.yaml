@@ -38,20 +38,22 @@ available_node_types:
 # The paths on the right are on your machine, from the repository's root.
 file_mounts:
   ~/kvrelay/dist: dist
+  ~/kvrelay/pyproject.toml: pyproject.toml
   ~/kvrelay/constraints.txt: constraints.txt
   ~/kvrelay/ray: deploy/ray
   ~/kvrelay/secrets.env: ~/.config/kvrelay/secrets.env
 
 setup_commands:
   - sudo apt-get update
-  - sudo apt-get -o DPkg::Lock::Timeout=600 install -y gcc python3-dev python3-venv
+  # Ray gives commands a terminal, on which a package could ask a question that nobody sees.
+  - sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y gcc python3-dev python3-venv
   - bash ~/kvrelay/ray/setup.sh boto3 # With which the head starts the other machines.
 head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --labels=kvrelay/group=frontend
+    ulimit -n 65536; ray start --head --port=6379 --labels=kvrelay/group=frontend --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:

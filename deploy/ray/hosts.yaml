@@ -6,6 +6,7 @@ auth_mode: token
 # fastest when all of its devices are in one host.
 provider:
   type: local
+  # IP addresses on the private network that the hosts share.
   head_ip: HEAD_ADDRESS
   worker_ips: [WORKER_ADDRESS_1, WORKER_ADDRESS_2]
 
@@ -16,6 +17,7 @@ auth:
 # The paths on the right are on your machine, from the repository's root.
 file_mounts:
   ~/kvrelay/dist: dist
+  ~/kvrelay/pyproject.toml: pyproject.toml
   ~/kvrelay/constraints.txt: constraints.txt
   ~/kvrelay/ray: deploy/ray
   ~/kvrelay/secrets.env: ~/.config/kvrelay/secrets.env
@@ -24,12 +26,17 @@ file_mounts:
 setup_commands:
   - bash ~/kvrelay/ray/setup.sh
 
+# Ray's second autoscaler counts the head as one of worker_ips, and so leaves a host out. The first knows a node by its
+# address, so each takes the one that SSH reached it at. It gives a silent host up for good, unless told to wait.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --labels=kvrelay/group=frontend
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    ulimit -n 65536; RAY_enable_autoscaler_v2=0 AUTOSCALER_NODE_START_WAIT_S=1000000000
+    ray start --head --port=6379 --labels=kvrelay/group=frontend --disable-usage-stats
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - >-
+    ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)

@@ -129,10 +129,11 @@ class WorkerLoop:
 
         self._call_soon(throw)
 
-    def probe(self, peer: wire.Peer, endpoint: bytes, peer_blocks: int) -> Future[float | None]:
+    def probe(self, peer: wire.Peer, endpoint: bytes, peer_blocks: int) -> Future[float]:
         """Measures the link from a peer's pool, in bytes a second. Safe from any thread."""
         assert self._transport is not None
-        probe = Probe(self._engine.scheduler.pool, self._transport, self._engine.block_bytes, self._call_soon)
+        scratch = self._engine.scheduler.pool.num_blocks  # A rank's transport has one block more than its pool.
+        probe = Probe(self._transport, scratch, self._engine.block_bytes, self._call_soon)
 
         def start() -> None:
             self._link_to(peer)  # Its break tells of the peer's death, even if no hand-off ever uses it.

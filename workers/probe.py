@@ -1,4 +1,4 @@
-"""Times reads from a peer's pool into spare blocks, by the path that a hand-off takes."""
+"""Times reads from a peer's pool, by the path that a hand-off takes."""
 
 import time
 from collections.abc import Callable
@@ -7,29 +7,25 @@ from functools import partial
 
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
-from kvrelay.workers.block_pool import BlockPool
 
 _BYTES = 64 * 2**20
 _READS = 4  # The first also connects, and a request's read may get ahead of another.
 
 
 class Probe:
-    """Runs on the thread that owns the pool. Its blocks are never named, so what lands in them is never used."""
+    """Every block lands in one scratch block, which the scheduler does not know. A full pool is thus no obstacle."""
 
-    def __init__(self, pool: BlockPool, transport: Transport, block_bytes: int, call_soon: Callable[..., None]) -> None:
-        self.result: Future[float | None] = Future()  # Bytes a second, or None if no block is spare.
-        self._pool = pool
+    def __init__(self, transport: Transport, scratch: int, block_bytes: int, call_soon: Callable[..., None]) -> None:
+        self.result: Future[float] = Future()  # Bytes a second.
         self._transport = transport
+        self._scratch = scratch
         self._block_bytes = block_bytes
         self._call_soon = call_soon
         self._seconds: list[float] = []
 
     def start(self, endpoint: bytes, peer_blocks: int) -> None:
-        count = min(-(-_BYTES // self._block_bytes), peer_blocks, self._pool.num_free // 2)
-        if not (blocks := self._pool.allocate(count)):
-            self.result.set_result(None)
-            return
-        self._read = Read(-1, endpoint, list(range(count)), blocks)
+        count = min(-(-_BYTES // self._block_bytes), peer_blocks)
+        self._read = Read(-1, endpoint, list(range(count)), [self._scratch] * count)
         self._post()
 
     def _post(self) -> None:
@@ -40,11 +36,9 @@ class Probe:
 
     def _go_on(self, seconds: float, error: str | None) -> None:
         self._seconds.append(seconds)
-        if error is None and len(self._seconds) < _READS:
-            self._post()
-            return
-        self._pool.release(self._read.local)
-        if error is None:
-            self.result.set_result(len(self._read.local) * self._block_bytes / min(self._seconds))
-        else:
+        if error is not None:
             self.result.set_exception(ConnectionError(error))
+        elif len(self._seconds) < _READS:
+            self._post()
+        else:
+            self.result.set_result(len(self._read.local) * self._block_bytes / min(self._seconds))

@@ -92,7 +92,7 @@ class Rank:
 
     def warm_up(self) -> Done:
         if self.device.type == "cuda":
-            runner = self._make_runner(1, self.max_step_tokens)
+            runner = self._make_runner(self._allocate(1), self.max_step_tokens)
             self.model.tune(runner.pool, self.max_step_tokens, self.max_model_len)
             # torch keeps these steps' working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
@@ -120,7 +120,8 @@ class Rank:
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> Done:
         config = self._config
-        self.runner = runner = self._make_runner(num_blocks, num_blocks * config.block_size)
+        blocks = self._allocate(num_blocks + 1)  # The last is for probes of the links to write to.
+        self.runner = runner = self._make_runner(blocks[:num_blocks], num_blocks * config.block_size)
         if self.device.type == "cuda":
             try:
                 trials.check_kernels(runner)
@@ -130,11 +131,13 @@ class Rank:
                 runner.capture_graphs()
         if not config.may_hand_off:
             return Done(self._shard.rank)
-        self.transport = open_transport(config.transfer, runner.pool, host, secret, config.worker_timeout_s)
+        self.transport = open_transport(config.transfer, blocks, host, secret, config.worker_timeout_s)
         return Done(self._shard.rank, transport=self.transport.name, endpoint=self.transport.endpoint)
 
-    def _make_runner(self, num_blocks: int, longest: int) -> Runner:
-        pool = allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+    def _allocate(self, num_blocks: int) -> torch.Tensor:
+        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+
+    def _make_runner(self, pool: torch.Tensor, longest: int) -> Runner:
         capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest))
         return Runner(self.model, pool, capacity, self._collectives)
 

@@ -2,21 +2,51 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from itertools import cycle, islice, product
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from ray.exceptions import RayError
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.wire import Link, Peer
+from kvrelay.core.wire import Link, Peer, Role
 from kvrelay.deploy.launcher import Launcher, describe
-from kvrelay.deploy.resizing import ROLES
 from kvrelay.deploy.roster import Board, WorkerEntry
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TIMEOUT_S = 30.0
+_NOTICE_S = 1.0  # For the supervisor to notice a death, which is no fault of the link.
 _RETRY_S = 60.0  # A link may have seemed slow only because it was busy.
+
+
+class End(NamedTuple):
+    """A worker in one role, until it restarts."""
+
+    id: str
+    restarts: int
+    role: Role
+    nodes: frozenset[str]
+
+    @classmethod
+    def of(cls, worker: WorkerEntry) -> "End":
+        nodes = frozenset([worker.node, *(node for node, _ in worker.places)])
+        return cls(worker.id, worker.restarts, worker.role, nodes)
+
+
+class Pair(NamedTuple):
+    source: End
+    target: End
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return self.source.nodes | self.target.nodes
+
+    @property
+    def crosses_nodes(self) -> bool:
+        return len(self.nodes) > 1
 
 
 class Links:
@@ -24,18 +54,30 @@ class Links:
         self._launcher = launcher
         self._board = board
         self._config = launcher.plan.config
-        self._known: dict[tuple[str, str], Link] = {}  # By the two workers' addresses, which a restart changes.
-        self._measuring = asyncio.Lock()  # Two reads at once would share a link.
+        self._measuring = asyncio.Lock()  # Two reads at once on a node would share a link.
+        # A dead controller's links stand until they have been measured again.
+        ends = {end.id: end for end in self._ready()}
+        self._known = {
+            Pair(ends[link.source], ends[link.target]): link
+            for link in board.roster.links
+            if link.source in ends and link.target in ends
+            if (ends[link.source].role, ends[link.target].role) == ("prefill", "decode")
+        }
+        self._due = set(self._known)
+        self._checked: set[End] = set()  # These need no new link, even if their partners leave.
 
     async def follow(self) -> None:
-        """Measures each link that a restart or a resizing brings."""
+        """Measures the links of each worker that a restart or a resizing brings."""
+        retry_at = time.monotonic() + _RETRY_S
         while True:
             version = self._board.version
             await self.measure()
-            try:
-                await asyncio.wait_for(self._board.changed_from(version), _RETRY_S)
-            except TimeoutError:
-                self._known = {ends: link for ends, link in self._known.items() if not may_mend(link)}
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._board.changed_from(version), retry_at - time.monotonic())
+            if time.monotonic() >= retry_at:
+                self._due |= {pair for pair, link in self._known.items() if may_mend(link)}
+                await self.measure()
+                retry_at = time.monotonic() + _RETRY_S
 
     async def measure(self, *, again: bool = False) -> None:
         roster = self._board.roster
@@ -43,11 +85,9 @@ class Links:
         if (transport := roster.summary.transport) in (None, "sim"):
             return
         async with self._measuring:
-            known, self._known = {} if again else self._known, {}
-            for source, target in pairs(roster.workers):
-                ends = source.address, target.address
-                if link := known.get(ends) or await self._probe(source, target, str(transport)):
-                    self._known[ends] = link
+            if again:
+                self._due, self._checked = set(self._known), set()
+            await self._update(str(transport))
             links = list(self._known.values())
             warning = warning_for(
                 links, speed_matters=self._config.require_fast_transfer or roster.summary.device == "cuda"
@@ -59,36 +99,82 @@ class Links:
             if self._board.warn("links", warning) and warning:
                 logger.error("%s", warning)
 
-    async def _probe(self, source: WorkerEntry, target: WorkerEntry, transport: str) -> Link | None:
-        """None if there is nothing to say: a worker has been lost, or has no block to spare."""
-        giver, taker, ends = self._launcher.find(source), self._launcher.find(target), (source.address, target.address)
-        if giver is None or taker is None:
+    async def _update(self, transport: str) -> None:
+        """Goes on until nothing is left to measure, so that a worker lost meanwhile leaves no gap."""
+        while True:
+            ready = self._ready()
+            for pair in [pair for pair in self._known if not set(pair) <= ready.keys()]:
+                if may_mend(self._known.pop(pair)):  # The fault may lie with the end that stays.
+                    self._checked -= set(pair)
+            self._checked &= ready.keys()
+            due, self._due = [pair for pair in self._known if pair in self._due], set()
+            if not (wanted := due + new_pairs(list(ready), self._known, self._checked)):
+                self._checked.update(end for pair in self._known for end in pair)
+                return
+            for batch in batches(wanted):
+                links = await asyncio.gather(*(self._probe(pair, transport) for pair in batch))
+                self._known |= {pair: link for pair, link in zip(batch, links, strict=True) if link}
+
+    async def _probe(self, pair: Pair, transport: str) -> Link | None:
+        """None only if one of the two has gone."""
+        if not set(pair) <= (ready := self._ready()).keys():
             return None
+        source, target = ready[pair.source], ready[pair.target]
         try:
-            async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                endpoint = await giver.endpoint.remote()
-                speed = await taker.probe.remote(Peer(source.id, ends[0]), endpoint, source.num_blocks)
-        except (RayError, TimeoutError) as error:
-            await asyncio.sleep(1)  # For the supervisor to notice a death, which is no fault of the link.
-            if (source.state, target.state, source.address, target.address) != ("ready", "ready", *ends):
+            speed = await self._read(source, target)
+        except (RayError, TimeoutError, LookupError) as error:
+            await asyncio.sleep(_NOTICE_S)
+            if not set(pair) <= self._ready().keys():
                 return None
-            reason = describe(error) if isinstance(error, RayError) else f"no answer in {_PROBE_TIMEOUT_S:g} s"
+            reason = f"no answer in {_PROBE_TIMEOUT_S:g} s" if type(error) is TimeoutError else describe(error)
             return Link(source.id, target.id, transport, 0, f"cannot be read ({reason})")
-        if speed is None:
-            return None
         lanes = min(source.devices, target.devices)  # So many slow links side by side would add up to a fast one.
         problem = judge(self._config, transport, speed / lanes / 1e9, on_gpu=target.device.startswith("cuda"))
         return Link(source.id, target.id, transport, round(speed / 1e9, 3), problem)
 
+    async def _read(self, source: WorkerEntry, target: WorkerEntry) -> float:
+        giver, taker = self._launcher.find(source), self._launcher.find(target)
+        if giver is None or taker is None:
+            raise LookupError("a worker's process was not found")
+        peer, blocks = Peer(source.id, source.address), source.num_blocks
+        async with asyncio.timeout(_PROBE_TIMEOUT_S):
+            return float(await taker.probe.remote(peer, await giver.endpoint.remote(), blocks))
 
-def pairs(workers: Sequence[WorkerEntry]) -> list[tuple[WorkerEntry, WorkerEntry]]:
-    """Not all of them: one for each two nodes, and enough more to take in every worker."""
-    sources, targets = ([it for it in workers if it.role == role and it.state == "ready"] for role in ROLES)
-    by_nodes = {(source.node, target.node): (source, target) for source, target in product(sources, targets)}
-    by_worker = islice(zip(cycle(sources), cycle(targets)), max(len(sources), len(targets)))
-    return list(
-        {(source.id, target.id): (source, target) for source, target in (*by_worker, *by_nodes.values())}.values()
-    )
+    def _ready(self) -> dict[End, WorkerEntry]:
+        return {End.of(worker): worker for worker in self._board.roster.workers if worker.state == "ready"}
+
+
+def new_pairs(ends: Sequence[End], known: Collection[Pair], checked: Collection[End]) -> list[Pair]:
+    """Gives each unchecked worker one link between nodes and one within its own, where it can have them.
+
+    The two take different paths, so neither tells of the other. The partner is the one with the fewest such links.
+    """
+    chosen = []
+    for crosses in (True, False):
+        uses = Counter(end for pair in known if pair.crosses_nodes == crosses for end in pair)
+        for end in ends:
+            if uses[end] or (end in checked and uses):  # When the last link of a kind goes, another takes its place.
+                continue
+            partners = (it for it in ends if it.role != end.role and (len(it.nodes | end.nodes) > 1) == crosses)
+            if partner := min(partners, key=uses.__getitem__, default=None):
+                chosen.append(Pair(end, partner) if end.role == "prefill" else Pair(partner, end))
+                uses.update((end, partner))
+    return chosen
+
+
+def batches(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
+    """No two pairs of a batch share a node, so they can be measured side by side."""
+    while pairs:
+        busy: set[str] = set()
+        batch, later = [], []
+        for pair in pairs:
+            if busy.isdisjoint(pair.nodes):
+                busy |= pair.nodes
+                batch.append(pair)
+            else:
+                later.append(pair)
+        yield batch
+        pairs = later
 
 
 def judge(config: ServeConfig, transport: str, gb_per_s: float, *, on_gpu: bool) -> str | None:
@@ -101,7 +187,7 @@ def judge(config: ServeConfig, transport: str, gb_per_s: float, *, on_gpu: bool)
 
 
 def may_mend(link: Link) -> bool:
-    """Whether it is worth measuring again, which costs cached blocks. The TCP transport stays what it is."""
+    """Whether it is worth measuring again. The TCP transport stays what it is."""
     return bool(link.problem) and not (link.transport == "tcp" and link.gb_per_s)
 
 

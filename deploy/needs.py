@@ -36,7 +36,11 @@ class Needs:
         return all(_selects(wanted, node.labels.get(key)) for key, wanted in self.labels.items())
 
     def fits_one_of(self, nodes: Sequence[Node]) -> bool:
-        return any(self._devices_on(node) >= self.devices for node in nodes)
+        return self.count_whole(nodes) > 0
+
+    def count_whole(self, nodes: Sequence[Node]) -> int:
+        """How many such workers the nodes would hold if they were empty, with none split."""
+        return sum(self._devices_on(node) // self.devices for node in nodes)
 
     def shortage(self, role: Role, count: int, nodes: Sequence[Node]) -> str:
         """Says why that many workers have no place."""

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
+from ray._private.state import state as ray_state
+from ray.core.generated import autoscaler_pb2
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
 from kvrelay.core.config import ServeConfig
@@ -17,6 +20,7 @@ from kvrelay.deploy.health import LostError
 from kvrelay.deploy.needs import Needs, Node
 
 _GRACE_S = 3.0  # Ray takes a moment to see that resources have come free.
+_VERDICT_S = 20.0  # The autoscaler looks every 5 s. One that has died leaves its last report behind.
 _HINT = "If an autoscaler is to add nodes, give it time with --placement-timeout-s."
 
 
@@ -36,9 +40,8 @@ class Places:
             return False
         if had.labels == wanted.labels:
             return True
-        table = ray.util.placement_group_table(self.groups[worker.id]) if worker.id in self.groups else {}
         nodes = _nodes()
-        held = [nodes.get(node_id) for node_id in table.get("bundles_to_node_id", {}).values()]
+        held = [nodes.get(node_id) for node_id in self._held(worker)]
         return bool(held) and all(node and wanted.admits(node) for node in held)
 
     async def reserve(
@@ -49,22 +52,30 @@ class Places:
         is_room_coming: Callable[[], bool] = lambda: False,
     ) -> None:
         """Returns when all have their devices. Meanwhile it reports what is missing, and in the end raises that."""
-        for worker in sorted(workers, key=lambda it: -it.devices):  # Small ones first would break the nodes up.
-            self._request(worker)
-        refused_since = time.monotonic()
-        while waiting := [(it, table) for it in workers if (table := self._table(it))["state"] != "CREATED"]:
+        asked = [it for it in workers if not self._is_placed(it) or self._held(it) & draining_nodes()]
+        asked.sort(key=lambda it: -it.devices)  # Small ones first would break the nodes up.
+        began = refused_since = time.monotonic()
+        for worker in asked:
+            self.release(worker)  # Ray would move only the ranks that lost their node, and so split the group.
+        repacked_on: set[str] = set()
+        while waiting := self._review(asked, time.monotonic() - began):
             refused = all(table["stats"]["scheduling_state"] != "QUEUED" for _, table in waiting)
             if is_room_coming() or not refused:
                 refused_since = time.monotonic()
             if (waited_s := time.monotonic() - refused_since - _GRACE_S) > 0:
-                nodes, counts = list(_nodes().values()), Counter(worker.role for worker, _ in waiting)
-                shortage = " ".join(self.needs(role).shortage(role, count, nodes) for role, count in counts.items())
+                nodes, counts = _nodes(), Counter(worker.role for worker, _ in waiting)
+                if nodes.keys() != repacked_on and await self._repack(asked, waiting[0][0], list(nodes.values())):
+                    repacked_on, refused_since = set(nodes), time.monotonic()
+                    continue
+                shortage = " ".join(
+                    self.needs(role).shortage(role, count, list(nodes.values())) for role, count in counts.items()
+                )
                 if waited_s > patience_s:
                     raise StartupError(
                         shortage if patience_s or not self._config.ray_address else f"{shortage} {_HINT}"
                     )
                 report(shortage)
-            await asyncio.sleep(0.5 if waited_s > 0 else 0.02)
+            await asyncio.sleep(0.5 if waited_s > 0 else 0.05)
 
     async def check_frontends(self) -> None:
         """They take no resources, so all that they can lack is a node with their labels."""
@@ -76,7 +87,9 @@ class Places:
 
     async def watch(self, worker: Member) -> None:
         """Raises when its place is gone. An actor that is still to start there would wait in silence."""
-        while self._table(worker)["state"] == "CREATED":  # noqa: ASYNC110
+        while self._is_placed(worker):
+            if self._held(worker) & draining_nodes():
+                raise LostError("its node is draining")
             await asyncio.sleep(1)
         raise LostError("its node was lost")
 
@@ -85,21 +98,65 @@ class Places:
         if group := self.groups.pop(worker.id, None):
             ray.util.remove_placement_group(group)
 
-    def _request(self, worker: Member) -> None:
-        if worker.id in self.groups and self._table(worker)["state"] == "CREATED":
-            return
-        self.release(worker)  # Ray would move only the ranks that lost their node, and so split the group.
+    def _review(self, workers: Sequence[Member], waited_s: float) -> list[tuple[Member, dict[str, Any]]]:
+        """Asks for each place in the way that suits the nodes there are now. Returns those who wait, with tables."""
+        tables = {it.id: self._table(it) for it in workers if it.id in self.groups}
+        large = any(it.devices > 1 for it in workers)
+        # The nodes are read last, so that they include any that a group is on or that the autoscaler has started.
+        autoscaler = _autoscaler() if large and self._config.placement_timeout_s else None
+        nodes = list(_nodes().values()) if large else []
+        fits = {role: self.needs(role).fits_one_of(nodes) for role in {it.role for it in workers}}
+        patient = waited_s < min(_VERDICT_S, self._config.placement_timeout_s / 2)
+        waiting = []
+        for worker in workers:
+            table = tables.get(worker.id, {})
+            whole = worker.devices == 1 or fits[worker.role]
+            if table.get("state") == "CREATED" and not (whole and len(set(table["bundles_to_node_id"].values())) > 1):
+                continue
+            # Asked for single devices, the autoscaler might start small nodes although it could start a large one.
+            if not whole and autoscaler and table.get("strategy") != "PACK":
+                whole = _may_bring_node(autoscaler, table.get("placement_group_id"), patient=patient)
+            if (strategy := "STRICT_PACK" if whole else "PACK") != table.get("strategy"):
+                self._request(worker, strategy)
+                table = self._table(worker)
+            waiting.append((worker, table))
+        return waiting
+
+    async def _repack(self, workers: Sequence[Member], stuck: Member, nodes: Sequence[Node]) -> bool:
+        """Gives the large workers the first choice again, since Ray serves waiting groups in no fixed order.
+
+        Says whether that was worth trying. The next review asks for the small ones' places.
+        """
+        small = [it for it in workers if it.devices < stuck.devices]
+        if not any(map(self._is_placed, small)) or self.needs(stuck.role).count_whole(nodes) < len(workers) - len(
+            small
+        ):
+            return False
+        for worker in small:
+            self.release(worker)
+        await asyncio.sleep(_GRACE_S)
+        return True
+
+    def _request(self, worker: Member, strategy: str) -> None:
+        self.release(worker)
         needs = self.needs(worker.role)
         try:
             self.groups[worker.id] = ray.util.placement_group(
                 [needs.resources] * needs.devices,
-                strategy="STRICT_PACK" if needs.fits_one_of(list(_nodes().values())) else "PACK",
+                strategy=strategy,
                 name=_prefix(self._config.name) + worker.id,
                 lifetime="detached",
                 bundle_label_selector=[needs.labels] * needs.devices if needs.labels else None,
             )
         except ValueError as error:
             raise StartupError(f"Ray refuses --{worker.role}-resources or --{worker.role}-labels: {error}") from None
+
+    def _is_placed(self, worker: Member) -> bool:
+        return worker.id in self.groups and self._table(worker)["state"] == "CREATED"
+
+    def _held(self, worker: Member) -> set[str]:
+        """The ids of its nodes."""
+        return set(self._table(worker)["bundles_to_node_id"].values()) if worker.id in self.groups else set()
 
     def _table(self, worker: Member) -> dict[str, Any]:
         return dict(ray.util.placement_group_table(self.groups[worker.id]))
@@ -131,8 +188,28 @@ def _find_groups(name: str) -> dict[str, PlacementGroup]:
     }
 
 
+def draining_nodes() -> set[str]:
+    """The ids of those that are about to go, as a deleted pod is. Ray still lists them as alive."""
+    return set(ray_state.get_draining_nodes())
+
+
+def _autoscaler() -> Any:
+    """Its last `AutoscalingState`, or None. Only version 2 reports one."""
+    messages: Any = autoscaler_pb2
+    status = messages.GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
+    return status.autoscaling_state if status.HasField("autoscaling_state") else None
+
+
+def _may_bring_node(report: Any, group_id: str | None, *, patient: bool) -> bool:
+    """Whether a node that holds the whole group may yet come. Unless `patient`, nodes must be on their way."""
+    if group_id and any(group_id in request.details for request in report.infeasible_gang_resource_requests):
+        return False
+    return patient or bool(report.pending_instance_requests or report.pending_instances)
+
+
 def _nodes() -> dict[str, Node]:
-    alive = (node for node in ray.nodes() if node["Alive"])
+    draining = draining_nodes()
+    alive = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining)
     return {node["NodeID"]: Node(node["NodeManagerAddress"], node["Resources"], node["Labels"]) for node in alive}
 
 

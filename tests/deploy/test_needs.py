@@ -36,6 +36,11 @@ def test_each_pool_has_its_own_resources_for_each_device():
     )
 
 
+def test_devices_on_different_nodes_do_not_add_up_to_a_whole_worker():
+    nodes = [Node(name, {"CPU": 8, "GPU": 3}, {}) for name in "ab"]
+    assert [needs(tensor_parallel_size=size).count_whole(nodes) for size in (1, 2, 3, 4)] == [6, 2, 2, 0]
+
+
 def test_no_worker_fits_a_head_that_offers_no_cpu():
     assert not needs(gpu_share=0, engine="sim").fits_one_of(NODES[:1])
 

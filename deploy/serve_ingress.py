@@ -16,6 +16,7 @@ from kvrelay.deploy.serve_app import FAST_PATH, frontends
 _ENVIRONMENT = FAST_PATH | {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # HAProxy tries another frontend when one refuses.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # Streams are cut this long after the frontends have changed.
+    "RAY_SERVE_HAPROXY_MAXCONN": "0",  # As many as open files allow. Past Serve's 4,096, a client would get no answer.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",  # Three tries of 5 s are too few on a busy machine.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
 }

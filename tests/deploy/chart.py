@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.deploy.chart_schema import CHART
 
@@ -56,3 +57,15 @@ class Release:
         """The groups whose pods have those labels."""
         groups = self.groups.items()
         return {name for name, group in groups if labels.items() <= group["template"]["metadata"]["labels"].items()}
+
+
+def on_cpus(model, values=None):
+    """A release that fits this machine, with the model from its cache."""
+    env = {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    small = {"model": model.name, "device": "cpu", "frontends": 1, "kv-blocks": 256, "worker-timeout-s": 60}
+    small["pods"] = {"all": {"env": env, "resources": {"requests": {"cpu": 1}}}}
+    return Release(values=small | (values or {}))
+
+
+def simulated(model, values=None):
+    return on_cpus(model, {"engine": "sim"} | (values or {}))

@@ -38,6 +38,7 @@ POD = {
 }
 SECTIONS = {
     "global": OBJECT,  # Helm adds it to a subchart's values.
+    "allow-downtime": SWITCH,
     "image": section(
         repository=NAME,
         tag=TEXT,
@@ -76,6 +77,7 @@ SECTIONS = {
     "ray": section(
         version=TEXT | {"pattern": r"^[0-9]+\.[0-9]+\.[0-9]+$"},
         idleTimeoutSeconds=whole(0),
+        autoscalerMemory=TEXT | {"pattern": r"^(([5-9][0-9]{2}|[1-9][0-9]{3,})Mi|[1-9][0-9]*(\.[0-9]+)?Gi)$"},
         suspend=SWITCH,
         gcsFaultTolerance=OBJECT,
     ),

@@ -10,6 +10,7 @@ from ray.autoscaler._private.kuberay.utils import parse_quantity
 
 CLUSTER, NAMESPACE = "llm-test", "default"
 HEAD_SERVICE = f"{CLUSTER}-head-svc.{NAMESPACE}.svc.cluster.local"
+OVERLOOKED_IN_PODS = ("tolerations", "schedulingGates")
 _SHELL = ["/bin/bash", "-c", "--"]
 
 
@@ -20,7 +21,7 @@ def compared(cluster):
     for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]:
         for field in ("replicas", "minReplicas", "maxReplicas", "scaleStrategy"):
             group.pop(field, None)
-        for field in ("tolerations", "schedulingGates"):
+        for field in OVERLOOKED_IN_PODS:
             group["template"]["spec"].pop(field, None)
     return cluster
 
@@ -62,6 +63,25 @@ def ray_container(release, group, pod_name):
     if (release.groups[group]["template"]["metadata"].get("annotations") or {}).get("ray.io/overwrite-container-cmd"):
         command = [*container["command"], *container["args"]]
     return command, defaults | release.env(group) | fixed
+
+
+def autoscaler_container(release, head_name):
+    """The head's sidecar, in the same form."""
+    options = release.cluster["autoscalerOptions"]
+    start = f"ray kuberay-autoscaler --cluster-name {CLUSTER} --cluster-namespace {NAMESPACE}"
+    variables = _token(release.cluster) | {
+        "RAY_CLUSTER_NAME": CLUSTER,
+        "RAY_CLUSTER_NAMESPACE": NAMESPACE,
+        "RAY_HEAD_POD_NAME": head_name,
+        "KUBERAY_CRD_VER": "v1",
+        "KUBERAY_GEN_AUTOSCALER_START_CMD": start,
+    }
+    for variable in options["env"]:
+        source = variable["valueFrom"]["resourceFieldRef"]
+        section, resource = source["resource"].split(".")
+        amount = parse_quantity(options["resources"][section][resource]) / parse_quantity(source["divisor"])
+        variables[variable["name"]] = str(math.ceil(amount))
+    return [*_SHELL, *options["args"]], variables
 
 
 def _ray_start(release, group):

@@ -32,6 +32,7 @@ _OWN_FOLDERS = ["/dev/shm", "/run", "/tmp/ray", "/tmp/haproxy-serve"]
 
 @dataclass(eq=False)
 class Pod:
+    name: str
     group: str
     address: str
     process: subprocess.Popen
@@ -129,14 +130,13 @@ class Pods:
 
     def endpoints(self, service):
         """The pods that one of the chart's Services leads to just now."""
-        spec = self.release.specs("Service")[service]
-        pods = [pod for group in self.release.selected(spec["selector"]) for pod in self.of(group)]
-        return [pod for pod in pods if spec.get("publishNotReadyAddresses") or pod.passes("readiness")]
+        groups = self.release.selected(self.release.specs("Service")[service]["selector"])
+        return [pod for group in groups for pod in self.of(group) if pod.passes("readiness")]
 
-    def start(self, group):
+    def start(self, group, on_launch=lambda pod: None):
         """Another if it fails, as KubeRay would. On a busy machine, Ray does not wait long enough for its agent."""
         for _ in range(5):
-            pod = self._launch(group)
+            on_launch(pod := self._launch(group))
             self.wait(lambda pod=pod: not pod.is_running or pod.passes("liveness"))
             if pod.is_running:
                 return pod
@@ -167,14 +167,32 @@ class Pods:
         self.wait(lambda: self.head.get(8265, "/api/version"))
         self._serve_api("PUT", json=yaml.safe_load(release.ray_service["spec"]["serveConfigV2"]))
 
+    def install(self):
+        """KubeRay starts each group's `replicas` at once."""
+        self.deploy(self.release)
+        for group, spec in self.release.groups.items():
+            for _ in range(spec.get("replicas", 0)):
+                self.start(group)
+        self.wait(lambda: self.application()["status"] == "RUNNING")
+        self.wait(lambda: all(pod.passes("readiness") for pod in self.of("frontend")))
+
+    def client(self, pod):
+        headers = {"Authorization": f"Bearer {self.api_key()}"}
+        return httpx.Client(base_url=f"http://{pod.address}:8000", headers=headers, timeout=120, trust_env=False)
+
+    def cluster(self):
+        """/cluster, by way of the status Service."""
+        with self.client(self.endpoints("llm-status")[0]) as client:
+            return client.get("/cluster").raise_for_status().json()
+
     def application(self):
         """What KubeRay reads of the Serve application, such as its "status" and "message"."""
         (application,) = self._serve_api("GET").json()["applications"].values()
         return application
 
     def api_key(self):
-        source = self.release.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]
-        return self.secrets[source["name"]][source["key"]]
+        """As the chart's notes tell the user to get it."""
+        return self.secrets["llm-generated"]["api-key"]
 
     def set_secret(self, name, entries):
         """Mounted copies change, and variables do not."""
@@ -216,22 +234,23 @@ class Pods:
             *(f"mount --bind {self._folder / file} /etc/{file}" for file in ("hosts", "resolv.conf")),
             f"hostname {name}",
             "echo; read _",  # Until it has its network.
-            f"exec {shlex.join(command)} >{log} 2>&1",
+            f"exec {shlex.join(command)} >&2",
         ]
         self._name(address, name, is_head=group == "head")
         unshare = ["unshare", "--net", "--ipc", "--uts", "--pid", "--mount-proc", "--kill-child"]
-        process = subprocess.Popen(
-            [*unshare, "bash", "-ec", "\n".join(steps)], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
+        with log.open("a") as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            process = subprocess.Popen([*unshare, "bash", "-ec", "\n".join(steps)], env=env, **pipes)
         self._stack.enter_context(process)
-        self.all.append(pod := Pod(group, address, process, env, log, spec))
+        pod = Pod(name, group, address, process, env, log, spec)
         self._stack.callback(pod.kill)
-        assert process.stdout.readline()
+        assert process.stdout.readline(), log.read_text()
         _ip(f"link add pod{number} up master bridge type veth peer eth0 netns {process.pid}")
         network = f"link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default dev eth0\n"
         pod.run("ip", "-batch", "-", input=network)
         process.stdin.write(b"\n")
         process.stdin.close()
+        self.all.append(pod)  # Only now, since another thread may probe it.
         return pod
 
     def _name(self, address, name, is_head):

@@ -4,14 +4,16 @@ import json
 import re
 import tomllib
 from base64 import b64decode
+from pathlib import Path
 
 import pytest
 import yaml
 
 from kvrelay.core.config import ServeConfig, check_planner
-from kvrelay.core.config_sources import load_config, load_settings
+from kvrelay.core.config_sources import load_config
 from kvrelay.core.ports import IDLE_TIMEOUT_S
-from tests.deploy import chart_schema
+from kvrelay.frontend.api_keys import ApiKeys
+from tests.deploy import chart_schema, kuberay
 from tests.deploy.chart import CHART, FULL, SHARED, Refused, Release, needs_helm
 
 ROOT = CHART.parents[2]
@@ -37,6 +39,16 @@ def gpus(release):
     """For each group that has any: its pods, and the GPUs in each."""
     limits = {name: release.container(name)["resources"]["limits"].get("nvidia.com/gpu") for name in release.groups}
     return {name: (release.groups[name]["replicas"], count) for name, count in limits.items() if count}
+
+
+def mounted_keys(release):
+    """The Secret and the entry behind the file that the frontends are told to read."""
+    file, pod = Path(config_of(release).api_key_file), release.groups["frontend"]["template"]["spec"]
+    (mount,) = [it for it in release.container("frontend")["volumeMounts"] if it["mountPath"] == str(file.parent)]
+    (source,) = [volume["secret"] for volume in pod["volumes"] if volume["name"] == mount["name"]]
+    (item,) = source["items"]
+    assert item["path"] == file.name
+    return source["secretName"], item["key"]
 
 
 def test_the_schema_is_in_step_with_the_settings():
@@ -101,12 +113,28 @@ class TestRendering:
     @pytest.mark.parametrize("topology", ["separate", "shared"])
     def test_new_settings_do_not_start_a_second_cluster(self, topology):
         def hashed(**values):
-            cluster = Release(values={"model": "m", "topology": topology, **values}).cluster
-            for group in cluster["workerGroupSpecs"]:
-                del group["replicas"]  # KubeRay leaves it out of its comparison.
-            return cluster
+            return kuberay.compared(Release(values={"model": "m", "topology": topology, **values}).cluster)
 
         assert hashed() == hashed(model="other", prefill=0, decode=7, frontends=5, planner=True, max_devices=9)
+
+    @pytest.mark.parametrize(
+        "values", ["api-key=new", "api-key={a,b}", "no-api-key=true", "secrets.apiKey.enabled=false"]
+    )
+    def test_nor_do_new_keys(self, default, values):
+        assert Release("--set", f"model=org/model,{values}").cluster == default.cluster
+
+    @pytest.mark.parametrize("group", ["all", "head", "decode"])
+    def test_kuberay_notices_a_new_toleration(self, default, group):
+        release = Release("--set", f"model=org/model,pods.{group}.tolerations[0].operator=Exists")
+        assert kuberay.compared(release.cluster) != kuberay.compared(default.cluster)
+
+    def test_the_chart_can_set_no_other_field_that_kuberay_overlooks(self):
+        assert set(chart_schema.POD) & set(kuberay.OVERLOOKED_IN_PODS) == {"tolerations"}
+
+    def test_downtime_is_allowed_only_when_asked_for(self, default):
+        assert "allow-downtime" not in default.args
+        release = Release("--set", "model=org/model,allow-downtime=true")
+        assert (release.args, release.cluster) == (default.args | {"allow-downtime": True}, default.cluster)
 
     def test_rays_autoscaler_reads_the_groups(self, full):
         from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
@@ -116,23 +144,18 @@ class TestRendering:
         assert (decode["resources"]["GPU"], decode["labels"]) == (4, full.args["decode-labels"])
         assert decode["min_workers"] == 0
 
-    def test_the_api_key_is_only_in_the_secret_and_a_new_one_replaces_the_pods(self):
-        first, second = (Release("--set", f"model=m,api_key={key}") for key in ("sesame-1", "sesame-2"))
-        assert "sesame" not in first.text
-        source = first.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]
-        assert b64decode(first.objects["Secret", source["name"]]["data"][source["key"]]) == b"sesame-1"
-        assert first.cluster != second.cluster
-
-    def test_kvrelay_gets_every_key_and_prometheus_one(self):
-        values = {"model": "m", "api-key": ["sesame,1", "sesame-2"], "monitoring": {"scrape": True}}
+    @pytest.mark.parametrize("keys", ["# sesame 1", ["# sesame 1", "sesame,2"], '["# sesame 1", "sesame,2"]'])
+    def test_keys_are_only_in_the_secret_where_kvrelay_gets_each_and_prometheus_one(self, keys, tmp_path):
+        values = {"model": "m", "api-key": keys, "monitoring": {"scrape": True}}
         release = Release(values=values | {"served-model-name": ["a", "b"], "model-aliases": ["Opus", "*"]})
-        secret = {key: b64decode(it).decode() for key, it in release.objects["Secret", "llm-generated"]["data"].items()}
-        variable = secret[release.env("head")["KVRELAY_API_KEY"]["secretKeyRef"]["key"]]
-        config = load_settings(release.args, {"KVRELAY_API_KEY": variable}, "the args")
-        assert (config.api_keys, config.model_names) == (values["api-key"], ["a", "b", "Opus", "*"])
-        assert secret[release.specs("ScrapeConfig")["llm"]["authorization"]["credentials"]["key"]] == "sesame,1"
         assert "sesame" not in release.text
-        assert release.cluster != Release(values=values | {"api-key": ["sesame,1"]}).cluster
+        assert config_of(release).model_names == ["a", "b", "Opus", "*"]
+        name, entry = mounted_keys(release)
+        secret = {key: b64decode(it).decode() for key, it in release.objects["Secret", name]["data"].items()}
+        (file := tmp_path / "keys").write_text(secret[entry])
+        known = ApiKeys(ServeConfig(model="m", api_key_file=str(file)))
+        assert (known.accepts(b"# sesame 1"), known.accepts(b"sesame,2")) == (True, keys != "# sesame 1")
+        assert secret[release.specs("ScrapeConfig")["llm"]["authorization"]["credentials"]["key"]] == "# sesame 1"
 
         own = Release(values=values | {"api-key": None, "secrets": {"apiKey": {"name": "s", "scrapeKey": "one"}}})
         assert own.specs("ScrapeConfig")["llm"]["authorization"]["credentials"] == {"name": "s", "key": "one"}
@@ -142,10 +165,9 @@ class TestRendering:
             assert config["http_options"]["keep_alive_timeout_s"] == IDLE_TIMEOUT_S
 
     @pytest.mark.parametrize("value", ["no-api-key=true", "secrets.apiKey.enabled=false"])
-    def test_with_no_key_neither_the_chart_nor_kvrelay_makes_one(self, value):
+    def test_with_no_key_none_is_asked_for(self, value):
         release = Release("--set", f"model=m,monitoring.scrape=true,allowed-hosts={{a.example,b}},{value}")
-        assert "KVRELAY_API_KEY" not in release.env("head")
-        assert "api-key" not in release.objects["Secret", "llm-generated"]["data"]
+        assert not config_of(release).has_api_key
         assert "authorization" not in release.specs("ScrapeConfig")["llm"]
         assert (config_of(release).no_api_key, config_of(release).allowed_hosts) == (True, "a.example,b")
 
@@ -153,7 +175,7 @@ class TestRendering:
         assert "Secret" not in {kind for kind, _ in full.objects}
         assert full.cluster["authOptions"] == {"mode": "token", "secretName": "ray"}
         assert full.env("decode")["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
-        assert full.env("frontend")["KVRELAY_API_KEY"] == {"secretKeyRef": {"name": "keys", "key": "inference"}}
+        assert mounted_keys(full) == ("keys", "inference")
 
     def test_every_pod_has_the_fast_path_time_to_drain_and_no_service_variables(self, full):
         for name, group in full.groups.items():
@@ -182,7 +204,12 @@ class TestRendering:
         service = default.specs("Service")["llm"]
         assert default.selected(service["selector"]) == {"frontend"}
         assert not service.get("publishNotReadyAddresses")
-        assert default.container("frontend")["readinessProbe"]["httpGet"]["path"] == "/health"
+
+    def test_a_draining_frontend_pod_leaves_the_service_well_before_serve_ends_its_haproxy(self, default):
+        from ray.serve._private.constants import PROXY_MIN_DRAINING_PERIOD_S
+
+        probe = default.container("frontend")["readinessProbe"]
+        assert probe["periodSeconds"] * probe["failureThreshold"] <= PROXY_MIN_DRAINING_PERIOD_S / 2
 
     def test_only_the_api_and_the_operators_port_are_open_to_other_pods(self, default):
         policies = default.specs("NetworkPolicy")
@@ -195,7 +222,7 @@ class TestRendering:
             for rule in policy["ingress"]
             for port in rule["ports"]
         }
-        assert doors == {("frontend", 8000, False), ("head", 8265, True)}
+        assert doors == {("frontend", 8000, False), ("head", 8000, False), ("head", 8265, True)}
 
     def test_budgets_allow_one_eviction_even_from_the_planners_smallest_pools(self, full):
         budgets = {name: spec["minAvailable"] for name, spec in full.specs("PodDisruptionBudget").items()}
@@ -205,7 +232,7 @@ class TestRendering:
         scrape = full.specs("ScrapeConfig")["llm"]
         assert [static["targets"] for static in scrape["staticConfigs"]] == [["llm-status.default.svc:80"]]
         assert scrape["authorization"]["credentials"] == {"name": "keys", "key": "inference"}
-        assert full.specs("Service")["llm-status"]["publishNotReadyAddresses"]
+        assert full.selected(full.specs("Service")["llm-status"]["selector"]) == {"head"}
         assert full.specs("PrometheusRule")["llm"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
         (dashboard,) = full.objects["ConfigMap", "llm-dashboard"]["data"].values()
         assert dashboard == (CHART / "files/dashboard.json").read_text()
@@ -239,6 +266,9 @@ class TestRendering:
             (r"pods.decode.resources.limits.nvidia\.com/gpu=2", "Use `devices`"),
             ("pods.all.env.KVRELAY_DECODE=3", "Give it as a value"),
             ("api-key=k,secrets.apiKey.name=keys", "not both"),
+            ("api-key-file=/keys", "api-key-file cannot be set"),
+            ("allow-downtime=perhaps", "allow-downtime"),
+            ("ray.autoscalerMemory=64Mi", "autoscalerMemory"),
             ("api-key=k,no-api-key=true", "Give no-api-key, or a key"),
             ("api-key=k,secrets.apiKey.enabled=false", "enabled is false"),
             ("modelCache.size=1Ti,modelCache.volume.hostPath.path=/m", "not both"),

@@ -8,11 +8,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import httpx
 import pytest
-from huggingface_hub.constants import HF_HUB_CACHE
 
-from tests.deploy.chart import CHART, Release, needs_helm
+from tests.deploy.chart import CHART, Release, needs_helm, on_cpus
 from tests.deploy.pods import run_pods
 from tests.nodes import needs_namespaces
 
@@ -22,16 +20,7 @@ PROMPT = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 
 
 
 def render(model, **settings):
-    env = {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    values = {"model": model.name, "device": "cpu", "frontends": 1, "kv-blocks": 256, "disagg": "always"}
-    values |= {"worker-timeout-s": 60, "enable-log-requests": True}
-    values |= {"pods": {"all": {"env": env, "resources": {"requests": {"cpu": 1}}}}}
-    return Release(values=values | settings)
-
-
-def client_of(pod):
-    headers = {"Authorization": f"Bearer {pod.env['KVRELAY_API_KEY']}"}
-    return httpx.Client(base_url=f"http://{pod.address}:8000", headers=headers, timeout=120, trust_env=False)
+    return on_cpus(model, {"disagg": "always", "enable-log-requests": True} | settings)
 
 
 def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(smollm, tmp_path):
@@ -44,7 +33,7 @@ def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(sm
         prefill, decode = pods.start("prefill"), pods.start("decode")
         pods.wait(lambda: all(pod.passes("readiness") for pod in (pods.head, frontend, prefill, decode)))
 
-        with client_of(frontend) as client:
+        with pods.client(frontend) as client:
             reply = client.post("/v1/completions", json=PROMPT, headers={"x-request-id": "mine"}).json()
             workers = client.get("/cluster").json()["workers"]
             assert "kvrelay_ready 1" in client.get("/metrics").text
@@ -60,11 +49,11 @@ def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(sm
         # A larger pool. Serve wants a second frontend before it stops the first, and the workers stay.
         pods.deploy(render(smollm, decode=2))
         pods.wait(lambda: pods.wanted() == {"frontend": 1, "decode": 1})
-        with client_of(frontend) as client:
+        with pods.client(frontend) as client:
             assert client.post("/v1/completions", json=PROMPT).is_success
         frontend = pods.start("frontend")
         pods.wait(lambda: frontend.passes("readiness"))
-        with client_of(frontend) as client:
+        with pods.client(frontend) as client:
             *kept, new = client.get("/cluster").json()["workers"]
         assert [(it["node"], it["pid"]) for it in kept] == [(it["node"], it["pid"]) for it in workers]
         assert (new["role"], new["state"]) == ("decode", "starting")

@@ -9,6 +9,10 @@
 # A hub name, or a folder that every pod has. Required.
 model: ""
 
+# New settings replace the workers one at a time. If one has to go before its successor has a pod, and nothing else
+# would serve, the change waits for that pod. true: it stops the worker instead.
+allow-downtime: false
+
 # Built from deploy/Dockerfile. None is published.
 image:
   repository: kvrelay
@@ -50,8 +54,8 @@ secrets:
   apiKey:
     enabled: true # false, like no-api-key: anyone who reaches the Service may use it.
     name: "" # Default: the chart's own Secret, with `api-key` or a key that is made once.
-    key: api-key # Its entry, which holds one key or a JSON list of them.
-    scrapeKey: "" # If that is a list: an entry with just one of them, for Prometheus.
+    key: api-key # Its entry: one key a line, or a JSON list. The frontends follow your edits.
+    scrapeKey: "" # If that has several: an entry with just one of them, for Prometheus.
   hubToken:
     name: ""
     key: token
@@ -97,5 +101,6 @@ monitoring:
 ray:
   version: 2.61.0 # The image's.
   idleTimeoutSeconds: 300 # A pod that has held no worker for this long is removed.
+  autoscalerMemory: 1Gi # In Mi or Gi, from 500Mi. Ray's autoscaler is restarted when it holds three quarters of it.
   suspend: false # true removes every pod.
   gcsFaultTolerance: {} # KubeRay's gcsFaultToleranceOptions.

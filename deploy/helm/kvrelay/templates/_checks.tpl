@@ -23,6 +23,9 @@
 {{- end -}}
 
 {{- $key := .Values.secrets.apiKey -}}
+{{- if get $settings "api-key-file" -}}
+  {{- fail "api-key-file cannot be set: the chart mounts a Secret as that file. Name yours in secrets.apiKey.name." -}}
+{{- end -}}
 {{- if and (get $settings "api-key") $key.name -}}
   {{- fail "Give api-key or secrets.apiKey.name, not both." -}}
 {{- end -}}

@@ -8,9 +8,10 @@
 metadata:
   labels:
     {{- dict "app.kubernetes.io/component" .name | mergeOverwrite ($pod.labels | default dict) (include "kvrelay.selector" .root | fromYaml) | toYaml | nindent 4 }}
-  {{- with $pod.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  annotations:
+    {{- /* KubeRay takes no notice of new tolerations, but does of an annotation. */}}
+    {{- $tolerations := dict "kvrelay/tolerations" ($pod.tolerations | default list | toJson | sha256sum | trunc 8) }}
+    {{- merge $tolerations ($pod.annotations | default dict) | toYaml | nindent 4 }}
 spec:
   # Or a Service named kvrelay would set KVRELAY_PORT=tcp://..., which is read as a setting.
   enableServiceLinks: false
@@ -37,7 +38,8 @@ spec:
       command: [bash, -c]
       args:
         - >-
-          ulimit -n 65536; exec setpriv-ipc-lock --inh-caps=+ipc_lock --ambient-caps=+ipc_lock
+          ulimit -n ${RAY_START_ULIMIT_OPEN_FILES:-65536};
+          exec setpriv-ipc-lock --inh-caps=+ipc_lock --ambient-caps=+ipc_lock
           env LD_LIBRARY_PATH="$LD_LIBRARY_PATH" bash -c "exec $KUBERAY_GEN_RAY_START_CMD"
       {{- end }}
       {{- if eq .name "head" }}
@@ -68,6 +70,14 @@ spec:
       {{- else }}
       {{- $values.modelCache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
       {{- end }}
+    {{- if eq .name "frontend" }}
+    {{- /* Even with no-api-key, so that turning keys on or off changes no pod. */}}
+    {{- $keys := include "kvrelay.apiKeysRef" .root | fromYaml }}
+    - name: api-keys
+      secret:
+        secretName: {{ quote $keys.name }}
+        items: [{key: {{ quote $keys.key }}, path: api-keys}]
+    {{- end }}
     {{- with $pod.volumes }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
@@ -112,14 +122,11 @@ annotations:
   {{- if $rdma }}
   ray.io/overwrite-container-cmd: "true"
   {{- end }}
-  {{- with get $settings "api-key" }}
-  {{- /* Pods read a Secret only when they start, so a new key has to replace them. The hash is slow to guess from. */}}
-  kvrelay/api-key: {{ derivePassword 1 "maximum" (toString .) $.root.Release.Name $.root.Release.Namespace | sha256sum | trunc 8 | quote }}
-  {{- end }}
 env:
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
   RAY_SERVE_ENABLE_HA_PROXY: "1"
   RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600" # Streams are cut this long after the frontends have changed.
+  RAY_SERVE_HAPROXY_MAXCONN: "0" # As many connections as the limit on open files allows.
   RAY_worker_niceness: "0"
   RAY_USAGE_STATS_ENABLED: "0"
   RAY_memory_monitor_refresh_ms: "0" # The pod's limit is the only one.
@@ -128,10 +135,6 @@ env:
   RAY_BACKEND_LOG_LEVEL: error # It warns of every look-up of an actor that is not there yet.
   RAY_LOGGER_LEVEL: warning
   HF_HOME: /cache
-  {{- if not (get $settings "no-api-key") }}
-  KVRELAY_API_KEY:
-    secretKeyRef: {{- include "kvrelay.apiKeysRef" .root | nindent 6 }}
-  {{- end }}
   {{- if $values.secrets.hubToken.name }}
   HF_TOKEN:
     secretKeyRef: {{ toJson $values.secrets.hubToken }}
@@ -147,6 +150,9 @@ sharedMemory: {{ max 1 (mul 2 .devices) }}Gi
 volumeMounts:
   - {name: shared-memory, mountPath: /dev/shm}
   - {name: model-cache, mountPath: /cache}
+  {{- if eq .name "frontend" }}
+  - {name: api-keys, mountPath: /run/secrets/kvrelay, readOnly: true}
+  {{- end }}
 {{- if $gpus }}
 tolerations:
   - {key: {{ quote $values.gpuResource }}, operator: Exists, effect: NoSchedule}
@@ -178,7 +184,10 @@ securityContext:
 {{- /* KubeRay's own readiness probe wants a Serve proxy, which a worker pod never has. */}}
 readinessProbe:
   {{- if eq .name "frontend" }}
-  httpGet: {path: /health, port: 8000}
+  {{- /* Only /-/healthz fails while Serve drains this pod's HAProxy, and only /health while nothing can be generated. */}}
+  exec:
+    command: [wget, --no-verbose, --no-proxy, --tries=1, --timeout=4, --output-document=/dev/null,
+      "http://127.0.0.1:8000/-/healthz", "http://127.0.0.1:8000/health"]
   {{- else }}
   httpGet: {path: /api/healthz, port: 52365}
   {{- end }}

@@ -4,7 +4,7 @@
 {{- define "kvrelay.settings" -}}
 {{- $given := dict -}}
 {{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "secrets" "service"
-      "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" -}}
+      "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" -}}
 {{- range $key, $value := $rest -}}
   {{- $name := replace "_" "-" $key -}}
   {{- if hasKey $given $name -}}
@@ -72,6 +72,12 @@ The groups beside the head: the devices in each pod, the pods at the start, and 
 {{- define "kvrelay.serveConfig" -}}
 {{- $settings := include "kvrelay.settings" . | fromJson -}}
 {{- $args := omit $settings "host" "port" "api-key" -}}
+{{- if not (get $settings "no-api-key") -}}
+  {{- $_ := set $args "api-key-file" "/run/secrets/kvrelay/api-keys" -}}
+{{- end -}}
+{{- if get .Values "allow-downtime" -}}
+  {{- $_ := set $args "allow-downtime" true -}}
+{{- end -}}
 {{- $_ := set $args "frontend-labels" (dict "kvrelay/group" "frontend") -}}
 {{- range $role := list "prefill" "decode" -}}
   {{- $group := ternary "shared" $role (eq $.Values.topology "shared") -}}
@@ -115,10 +121,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Release.Name }}-generated
 {{- end -}}
 
-{{/* What kvrelay reads: one key, or a JSON list of them. */}}
+{{/* The entry that the frontends read. In the chart's own Secret it is a JSON list, even of one key. */}}
 {{- define "kvrelay.apiKeysRef" -}}
 {{- $ref := include "kvrelay.apiKeyRef" . | fromYaml -}}
-{{- if kindIs "slice" (get (include "kvrelay.settings" . | fromJson) "api-key") -}}
+{{- if not .Values.secrets.apiKey.name -}}
   {{- $_ := set $ref "key" "api-keys" -}}
 {{- end -}}
 {{- toYaml $ref -}}

@@ -13,24 +13,28 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "kvrelay.selector" . | nindent 14 }}
-{{- range $door := list (list "frontend" 8000 .Values.networkPolicy.clients) (list "head" 8265 .Values.networkPolicy.operator) }}
+{{- $api := dict "port" 8000 "from" .Values.networkPolicy.clients }}
+{{- $ray := dict "port" 8265 "from" .Values.networkPolicy.operator }}
+{{- range $group, $doors := dict "frontend" (list $api) "head" (list $api $ray) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: {{ $.Release.Name }}-{{ first $door }}
+  name: {{ $.Release.Name }}-{{ $group }}
   labels: {{- include "kvrelay.labels" $ | nindent 4 }}
 spec:
   podSelector:
     matchLabels:
       {{- include "kvrelay.selector" $ | nindent 6 }}
-      app.kubernetes.io/component: {{ first $door }}
+      app.kubernetes.io/component: {{ $group }}
   policyTypes: [Ingress]
   ingress:
+    {{- range $doors }}
     - ports:
-        - port: {{ index $door 1 }}
-      {{- with last $door }}
+        - port: {{ .port }}
+      {{- with .from }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -32,6 +32,17 @@ spec:
       version: v2
       idleTimeoutSeconds: {{ .Values.ray.idleTimeoutSeconds | int }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
+      args:
+        - {{ .Files.Get "files/autoscaler.sh" | required "files/autoscaler.sh is missing." | toJson }}
+      env:
+        - name: MEMORY_LIMIT_KIB
+          valueFrom:
+            resourceFieldRef: {resource: limits.memory, divisor: 1Ki}
+      resources:
+        {{- /* With --reuse-values, a release from before this value has no default for it. */}}
+        {{- $memory := .Values.ray.autoscalerMemory | default "1Gi" }}
+        requests: {cpu: 500m, memory: {{ quote $memory }}}
+        limits: {memory: {{ quote $memory }}}
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:

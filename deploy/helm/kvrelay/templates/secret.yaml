@@ -1,8 +1,8 @@
 {{- $settings := include "kvrelay.settings" . | fromJson -}}
 {{- $name := include "kvrelay.ownSecret" . -}}
 {{- $ownToken := not .Values.secrets.rayToken.name -}}
-{{- $ownKey := not (or (get $settings "no-api-key") .Values.secrets.apiKey.name) -}}
-{{- /* Running pods hold the old values, so an upgrade keeps them. */ -}}
+{{- $ownKey := not .Values.secrets.apiKey.name -}}
+{{- /* Pods and clients hold the old values, so an upgrade keeps them. */ -}}
 {{- $old := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict -}}
 {{- if or $ownToken $ownKey }}
 apiVersion: v1
@@ -15,12 +15,14 @@ data:
   auth_token: {{ $old.auth_token | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
   {{- if $ownKey }}
-  {{- $key := get $settings "api-key" }}
-  {{- if kindIs "slice" $key }}
-  api-keys: {{ toJson $key | b64enc | quote }}
-  {{- /* Prometheus sends the whole of an entry. */}}
-  {{- $key = first $key }}
+  {{- $keys := get $settings "api-key" | default (get $old "api-key" | b64dec) | default (randAlphaNum 48) }}
+  {{- if kindIs "string" $keys }}
+  {{- /* As on the command line, one value may be a JSON list. */}}
+  {{- $listed := fromJson (printf "{\"keys\": %s}" $keys) }}
+  {{- $keys = kindIs "slice" $listed.keys | ternary $listed.keys (list $keys) }}
   {{- end }}
-  api-key: {{ $key | b64enc | default (get $old "api-key") | default (randAlphaNum 48 | b64enc) | quote }}
+  api-keys: {{ toJson $keys | b64enc | quote }}
+  {{- /* For people, and for Prometheus, which sends the whole of an entry. */}}
+  api-key: {{ first $keys | b64enc | quote }}
   {{- end }}
 {{- end }}

@@ -15,16 +15,16 @@ spec:
   ports:
     - {name: http, port: {{ $settings.port }}, targetPort: serve}
 ---
-# The frontends even while /health fails, which is when the metrics and the status page are needed most.
+# Any frontend, even while /health fails, which is when the metrics and the status page are needed most. It goes through
+# the head's HAProxy, since a frontend pod has none before its frontend starts or after it has moved.
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ .Release.Name }}-status
   labels: {{- include "kvrelay.labels" . | nindent 4 }}
 spec:
-  publishNotReadyAddresses: true
   selector:
     {{- include "kvrelay.selector" . | nindent 4 }}
-    app.kubernetes.io/component: frontend
+    app.kubernetes.io/component: head
   ports:
     - {name: http, port: {{ $settings.port }}, targetPort: serve}

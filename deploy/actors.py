@@ -20,12 +20,13 @@ import uvloop
 from kvrelay.core import background
 from kvrelay.core.digests import Stamp
 from kvrelay.core.logs import log_as
-from kvrelay.core.wire import Limits, Membership, Peer
+from kvrelay.core.wire import Limits, Peer
 from kvrelay.deploy import node
 from kvrelay.deploy.examination import examine
 from kvrelay.deploy.health import beat
 from kvrelay.deploy.pinned_weights import WeightFiles, stamp_weights
 from kvrelay.deploy.plan import ClusterPlan
+from kvrelay.deploy.updates import FrontendStatus, Loader, Update
 from kvrelay.workers.group.errors import GroupBrokenError
 from kvrelay.workers.models.shard import Shard
 
@@ -174,7 +175,7 @@ class WorkerActor(_RankShell):
         assert self._worker.transport is not None
         return self._worker.transport.endpoint
 
-    def probe(self, peer: Peer, endpoint: bytes, peer_blocks: int) -> float | None:
+    def probe(self, peer: Peer, endpoint: bytes, peer_blocks: int) -> float:
         """The bytes a second at which it reads that pool."""
         return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
 
@@ -214,41 +215,38 @@ class FrontendActor(_Shell):
         self._starting = threading.Lock()
         self._started: _Opened | None = None
 
-    def start(self, plan: ClusterPlan, membership: Membership) -> _Opened:
+    def start(self, update: Update) -> _Opened:
         """Begins to serve. Returns its heartbeats' address, its address for peers, and the model's family.
 
         A new controller calls it again if the last one died before it had the answer.
         """
         with self._starting:
-            self._started = self._started or self._open(plan, membership)
+            self._started = self._started or self._open(update)
             return self._started
 
-    def _open(self, plan: ClusterPlan, membership: Membership) -> _Opened:
-        plan = node.settle_in(plan, with_weights=False)
-        from kvrelay.frontend.replica import Replica
-        from kvrelay.frontend.server import FrontendServer
+    def _open(self, update: Update) -> _Opened:
+        async def open_server() -> str:
+            self._loader = await Loader.open(self._name, update)
+            from kvrelay.frontend.server import FrontendServer
 
-        async def open_server() -> tuple[FrontendServer, str]:
-            replica = Replica(
-                self._name, node.address(), plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret
-            )
-            replica.set_membership(membership)
-            server = FrontendServer(replica)
-            return server, beat(node.address(), plan.secret)
+            self._server = FrontendServer(self._loader.replica)
+            return beat(node.address(), update.secret)
 
         self._loop = uvloop.new_event_loop()
         background.start_thread("http", self._loop.run_forever)
-        with node.naming_originals(plan):
-            server, address = self._on_loop(open_server())
-        self._server = server
+        address, server = self._on_loop(open_server()), self._server
         self._serve(
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
             lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
         )
-        return address, server.replica.peer_address, server.replica.family
+        return address, server.replica.peer_address, server.replica.versions.current.family.summary
 
-    def set_membership(self, membership: Membership) -> None:
-        self._loop.call_soon_threadsafe(self._server.replica.set_membership, membership)
+    def update(self, update: Update) -> FrontendStatus:
+        async def take() -> FrontendStatus:
+            self._loader.take(update)
+            return self._loader.status
+
+        return self._on_loop(take())
 
     def wait_until_connected(self) -> None:
         self._on_loop(self._server.wait_until_connected())

@@ -1,13 +1,18 @@
 """Reaches a running cluster's controller. That takes Ray's credentials, which an API key does not give."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_wildcard
 from kvrelay.deploy.connection import existing_ray
-from kvrelay.deploy.health import POLL_S
+from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S
+
+
+class ControllerLostError(StartupError):
+    """Its successor may answer."""
 
 
 @contextmanager
@@ -30,17 +35,44 @@ def api_address(controller: Any) -> tuple[str, int]:
     """A host and a port at which this node reaches the API."""
     from ray.serve.context import _get_global_client
 
-    plan = outcome(controller, controller.plan.remote(), lambda _: None)
-    if plan is None:
-        raise StartupError("The cluster is still starting.")
-    config = plan.config
+    config = ask(controller, "settings").plan.config
     if config.uses_serve and (serve := _get_global_client(raise_if_no_controller_running=False)):
         host, port = serve.http_config.host, serve.http_config.port  # Under `serve deploy`, the plan has no port.
     else:
         host, port = config.host, config.port
     # Whatever hosts the frontends, their nodes have the port open.
-    nodes = outcome(controller, controller.frontend_nodes.remote(), lambda _: None)
+    nodes = ask(controller, "frontend_nodes")
     return nodes[0] if nodes and is_wildcard(host) else host, port
+
+
+def ask(controller: Any, method: str, *arguments: object) -> Any:
+    if (answer := outcome(controller, getattr(controller, method).remote(*arguments), lambda _: None)) is None:
+        raise StartupError("The cluster is still starting. Try again when it is ready.")
+    return answer
+
+
+def finish_change(cluster: str, version: int, on_stage: Callable[[str], None]) -> Any:
+    """Returns the settings once that version holds, and raises the cause if it will not."""
+    return ask_patiently(cluster, "finish_change", version, on_stage=on_stage, patience_s=STARTING_TIMEOUT_S)
+
+
+def ask_patiently(
+    cluster: str, method: str, *arguments: object, on_stage: Callable[[str], None], patience_s: float
+) -> Any:
+    """Asks again if the controller is lost or still starting. It gives up after that long without one."""
+    from kvrelay.deploy.launcher import CONTROLLER, find_actor
+
+    seen_at = time.monotonic()
+    while time.monotonic() - seen_at < patience_s:
+        if controller := find_actor(cluster, CONTROLLER):
+            with suppress(ControllerLostError):
+                if (
+                    answer := outcome(controller, getattr(controller, method).remote(*arguments), on_stage)
+                ) is not None:
+                    return answer
+            seen_at = time.monotonic()
+        time.sleep(POLL_S)
+    raise StartupError(f"The cluster has had no controller for {patience_s:g} s. A change goes on when it has one.")
 
 
 def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:
@@ -53,7 +85,7 @@ def outcome(controller: Any, call: Any, on_stage: Callable[[str], None]) -> Any:
                 on_stage(stage)
         answer = ray.get(call)
     except ray.exceptions.RayActorError:
-        raise StartupError(
+        raise ControllerLostError(
             "The controller was lost. Unless the cluster has stopped, its successor carries on: see `kvrelay status`."
         ) from None
     if isinstance(answer, StartupError):

@@ -29,6 +29,7 @@ class Cluster:
         import ray  # Only now: see `local_ray`.
 
         self.plan = plan
+        self.config = plan.config  # As it is now, after any change.
         self.controller: Any = None
         self.open_ingress: Callable[[], None] | None = None  # For frontends that the controller does not start.
         self.key_file: Path | None = None  # Of a key that was made for it.
@@ -50,8 +51,9 @@ class Cluster:
             self._ray.kill(other)
         self._spawn_controller()
 
-    def start(self, on_stage: Callable[[str], None]) -> ClusterSummary:
-        starting = self.controller.start.remote()
+    def start(self, on_stage: Callable[[str], None], *, declares: bool = True) -> ClusterSummary:
+        """With `declares`, a cluster that it adopts is moved to this keeper's settings."""
+        starting = self.controller.start.remote(declares)
         try:
             while not self._is_done(starting):
                 on_stage(self._ask(self.controller.stage.remote()) or "Measuring the links")
@@ -63,6 +65,7 @@ class Cluster:
         self._has_controller = True
         if isinstance(outcome, StartupError):
             raise outcome
+        self.config = outcome.config
         if self.open_ingress:
             on_stage("Starting the frontends on Ray Serve")
             self.open_ingress()
@@ -79,7 +82,7 @@ class Cluster:
 
     def drain(self) -> None:
         """Returns at once if Ray has died, or the cluster has a new keeper."""
-        config = self.plan.config
+        config = self.config
         self._is_draining = True
         deadline = time.monotonic() + config.drain_timeout_s + config.worker_timeout_s + DRAIN_MARGIN_S
         with suppress(ClusterLostError):
@@ -100,9 +103,9 @@ class Cluster:
         from kvrelay.deploy.launcher import Launcher
         from kvrelay.deploy.roster import Roster, is_serving
 
-        if (roster := Roster.load(self.plan.config.name, self.plan.identity)) is None:
+        if (roster := Roster.load(self.config)) is None:
             return
-        frontends = list(filter(None, map(Launcher(self.plan, roster).find, filter(is_serving, roster.frontends))))
+        frontends = list(filter(None, map(Launcher(roster).find, filter(is_serving, roster.frontends))))
         for method in "finish_requests", "drain":
             for call in [getattr(actor, method).remote() for actor in frontends]:
                 while not self._is_done(call):
@@ -120,7 +123,7 @@ class Cluster:
     def _supervise(self) -> bool:
         """False if the controller had to be replaced."""
         try:
-            self._ask(self.controller.supervise.remote())
+            self.config = self._ask(self.controller.supervise.remote())
         except LostError as error:
             self._has_controller = False
             self._check_ray()
@@ -134,7 +137,7 @@ class Cluster:
                 raise ClusterLostError("Another keeper has taken the cluster over.") from None
             self._warn(f"The controller was lost: {error}. Serving goes on while it restarts.")
             return False
-        self._timeout_s, self._has_controller = self.plan.config.worker_timeout_s, True
+        self._timeout_s, self._has_controller = self.config.worker_timeout_s, True
         return True
 
     def _find_controller(self) -> Any:

@@ -1,4 +1,4 @@
-"""The actor that starts workers and frontends, supervises and resizes them, and publishes who is alive.
+"""The actor that starts workers and frontends, supervises, resizes and replaces them, and publishes who is alive.
 
 It is on no request's path, and serving goes on without it. Only holders of Ray's credentials can call it.
 The user's mistakes are returned and not raised, because Ray would wrap them in a traceback.
@@ -6,59 +6,74 @@ The user's mistakes are returned and not raised, because Ray would wrap them in 
 
 import asyncio
 import logging
-from dataclasses import replace
-from typing import Any
+import socket
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.digests import stamp
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership
+from kvrelay.deploy.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes
+from kvrelay.deploy.eviction import follow_evictions
 from kvrelay.deploy.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.links import Links
 from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 from kvrelay.deploy.pools import Pools
-from kvrelay.deploy.replicas import News, Replicas
+from kvrelay.deploy.replicas import Replicas
 from kvrelay.deploy.resizing import Sizes
+from kvrelay.deploy.rollout import Rollout
 from kvrelay.deploy.roster import Board, Roster
+from kvrelay.deploy.scopes import settings_digest
 from kvrelay.deploy.startup import Startup
 from kvrelay.deploy.supervisor import Supervisor
+from kvrelay.deploy.updates import FrontendStatus, Update
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _EXAM_TIMEOUT_S = 30.0
 _FILE_CHECK_S = 2.0
-_CHANGED = "{} has changed since the cluster started. It goes on with the original, until it is started again."
+_CHANGED = "{} has changed. The cluster goes on with the original, until `kvrelay apply` is given its setting again."
 _STARTING = StartupError("The cluster is still starting. Try again when it is ready.")
 _CLOSING = StartupError("The cluster is shutting down.")
+_CHANGING = StartupError("A change of settings is under way. Wait for it, or give the sizes to `kvrelay apply`.")
 _PLANNED = StartupError(
-    "This cluster's planner sets the pools' sizes, and would undo the change. Serve it with other bounds "
-    "(--min-prefill, --min-decode, --min-devices, --max-devices), or without --planner."
+    "This cluster's planner sets the pools' sizes, and would undo the change. Give it other bounds "
+    "(--min-prefill, --min-decode, --min-devices, --max-devices), or turn --planner off."
 )
 
 
 class _Running:
     """The parts that exist once a cluster has started."""
 
-    def __init__(self, plan: ClusterPlan, roster: Roster) -> None:
-        self.plan = plan = replace(plan, secret=roster.secret)
-        config = plan.config
-        self.board, self.launcher = Board(roster), Launcher(plan, roster)
-        self.supervisor = Supervisor(self.launcher, self.board)
-        self.pools = Pools(config, self.board, self.launcher.places, self.supervisor)
-        self.links = Links(self.launcher, self.board)
-        self.replicas = Replicas(self.board, config.worker_timeout_s)
-        self.supervisor.run(self.links.follow())
-        if config.uses_serve:
-            self.supervisor.run(self.replicas.expire())
-        self.supervisor.run(self._report_changed_files())
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.board, self.launcher = board, launcher = Board(roster), Launcher(roster)
+        self.supervisor = supervisor = Supervisor(launcher, board)
+        self.pools = Pools(board, launcher, supervisor)
+        self.links = Links(launcher, board)
+        self.replicas = Replicas(board)
+        self.changes = Changes(board, launcher, self.pools)
+        supervisor.run(self.links.follow())
+        supervisor.run(Rollout(board, launcher, supervisor, self.pools, self.links).follow())
+        supervisor.run(self._report_changed_files())
+        if roster.config.uses_serve:
+            supervisor.run(self.replicas.expire())
+        if not roster.plan.is_private:
+            supervisor.run(follow_evictions(board, launcher, supervisor))
 
     async def _report_changed_files(self) -> None:
         """Whoever has edited one may expect that to have an effect."""
-        files = [pinned.folder / name for pinned in self.plan.pinned for name in pinned.digests]
         checked = None
         while True:
-            if (stamps := await asyncio.to_thread(lambda: list(map(stamp, files)))) != checked:
-                checked, changed = stamps, await asyncio.to_thread(self.plan.changed_files)
+            plan = self.roster.versions[self.roster.target].plan
+            is_here = plan.host == socket.gethostname()
+            files = [pinned.folder / name for pinned in plan.pinned for name in pinned.digests if is_here]
+            if (seen := (plan, await asyncio.to_thread(list, map(stamp, files)))) != checked:
+                checked, changed = seen, await asyncio.to_thread(plan.changed_files) if is_here else []
                 warning = _CHANGED.format(changed[0]) if changed else None
                 if self.board.warn("files", warning) and warning:
                     logger.warning("%s", warning)
@@ -75,39 +90,61 @@ class Controller:
         self._running: _Running | None = None
 
     async def stage(self) -> str:
-        """What it is doing for `start` or `scale`."""
-        if self._running:
-            return " ".join(self._running.pools.under_way())
+        """What it is doing for `start`, `scale` or a change."""
+        if running := self._running:
+            change = running.roster.change
+            is_resizing = change is None or len(running.roster.versions) == 1
+            return " ".join([*([change.stage] if change else []), *(running.pools.under_way() if is_resizing else [])])
         return self._startup.stage if self._startup else "Starting the workers"
 
-    async def start(self) -> ClusterSummary | StartupError:
-        """Adopts the workers that an earlier keeper left, if their settings and files are the same."""
-        config = self._plan.config
-        name, roster = config.name, Roster.load(config.name, self._plan.identity)
-        if roster is None or roster.closing or not await Launcher(self._plan, roster).has_current_weights():
-            remove_members(name)
-            try:
+    async def start(self, declares: bool) -> ClusterSummary | StartupError:
+        """Adopts the cluster that an earlier keeper left. With `declares`, it moves that to this plan."""
+        name, roster = self._plan.config.name, Roster.load(self._plan.config)
+        try:
+            if roster is None or roster.closing:
+                remove_members(name)
                 self._startup = Startup(self._plan)
                 await self._startup.run()
-            except StartupError as error:
-                remove_members(name)
-                return error
-            roster = self._startup.roster
-        running = self._running = _Running(self._plan, roster)
-        if roster.configured != (configured := Sizes(config.prefill, config.decode)):
-            await running.pools.resize(configured)
-            roster.configured = configured
-            roster.save()
+                roster = self._startup.roster
+            running = self._running = _Running(roster)
+            if declares and self._startup is None:
+                await self._declare(running)
+        except StartupError as error:
+            remove_members(name)
+            return error
         await running.links.measure()
         await running.supervisor.wait_until_connected()
-        assert roster.summary is not None
-        slowest = min((link.gb_per_s for link in roster.links), default=None)
-        sizes = running.pools.sizes._asdict()
-        return replace(roster.summary, **sizes, gb_per_s=slowest, warning=roster.membership.warning)
+        worker_set = roster.sets[roster.current_set]
+        assert worker_set.limits is not None
+        return ClusterSummary(
+            roster.config,
+            worker_set.device,
+            worker_set.dtype,
+            worker_set.transport,
+            min(filter(None, (it.num_blocks for it in roster.workers_of(roster.current_set))), default=0),
+            worker_set.limits.max_model_len,
+            roster.versions[roster.current].family,
+            *running.pools.sizes,
+            gb_per_s=min((link.gb_per_s for link in roster.links), default=None),
+            warning=roster.membership.warning,
+        )
 
-    async def supervise(self) -> None:
-        """Returns at once if all is well."""
-        self._take_over().supervisor.check()
+    async def _declare(self, running: _Running) -> None:
+        """The same command as before keeps the cluster's commit, and whatever was applied or resized since."""
+        plan, now = self._plan, running.changes.settings
+        declared, sizes = settings_digest(plan.config), declared_sizes(plan.config, now.plan.config)
+        if declared == now.declared:
+            sizes = None
+            if settings_digest(now.plan.config) != declared or now.plan.checkpoint.revision != plan.checkpoint.revision:
+                plan = now.plan
+        request = ChangeRequest(plan, now.version, sizes, allow_downtime=True, rereads_weights=True, declared=declared)
+        await running.changes.wait_for((await running.changes.begin(request)).version)
+
+    async def supervise(self) -> ServeConfig:
+        """Returns the settings at once, if all is well."""
+        running = self._take_over()
+        running.supervisor.check()
+        return running.roster.config
 
     async def drain(self) -> None:
         await self._take_over().supervisor.drain()
@@ -116,24 +153,23 @@ class Controller:
         """Returns when the pools have those sizes. None keeps a pool's."""
         if (running := self._running) is None:
             return _STARTING
-        config, pools = self._plan.config, running.pools
-        if config.planner:
+        roster, pools = running.roster, running.pools
+        if refusal := (roster.closing and _CLOSING) or (roster.change and _CHANGING):
+            return refusal
+        if roster.config.planner:
             return _PLANNED
-        if running.board.roster.closing:
-            return _CLOSING
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
         if lack := pools.lack_of_memory(target):
             return StartupError(lack)
-        joining = await pools.resize(target)
-        await running.board.until(lambda: running.board.roster.closing or not pools.under_way())
-        if running.board.roster.closing:
+        problem = await pools.until_resized(await pools.resize(target))
+        if roster.closing:
             return _CLOSING
         await running.links.measure()
         await running.supervisor.wait_until_connected()
-        now = "The pools have {} prefill + {} decode workers.".format(*pools.sizes)
-        if reasons := {reason for name, reason in running.board.failures if name in joining}:
-            return StartupError(f"Not every new worker could start: {'. '.join(sorted(reasons))}. {now}")
-        return target if pools.sizes == target else StartupError(f"Another command has resized them since. {now}")
+        if problem or pools.sizes != target:
+            now = "The pools have {} prefill + {} decode workers.".format(*pools.sizes)
+            return StartupError(problem or f"Another command has resized them since. {now}")
+        return target
 
     async def examine(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
         """With the links measured anew, and by rank, what it says of itself or why it does not."""
@@ -147,26 +183,41 @@ class Controller:
                 return describe(error)
 
         await running.links.measure(again=True)
-        ready = {it.id: running.launcher.find_ranks(it) for it in running.board.roster.workers if it.state == "ready"}
+        ready = {it.id: running.launcher.find_ranks(it) for it in running.roster.workers if it.state == "ready"}
         actors = {rank_name(name, rank): actor for name, ranks in ready.items() for rank, actor in enumerate(ranks)}
         answers = await asyncio.gather(*map(ask, actors.values()))
-        return running.board.roster.membership, dict(zip(actors, answers, strict=True))
+        return running.roster.membership, dict(zip(actors, answers, strict=True))
 
     async def frontend_nodes(self) -> list[str]:
-        frontends = self._running.board.roster.membership.frontends if self._running else []
+        frontends = self._running.roster.membership.frontends if self._running else []
         return [frontend.node for frontend in frontends if frontend.state == "ready"]
 
-    # For the frontends that Ray Serve runs.
+    # For changes of the settings. Each returns None until the cluster has started.
 
-    async def plan(self) -> ClusterPlan | None:
-        """None until the cluster has started."""
-        return self._running.plan if self._running else None
+    async def settings(self) -> Settings | None:
+        return self._running.changes.settings if self._running else None
 
-    async def follow(self, secret: bytes, member: FrontendMember, version: str) -> News | StartupError | None:
-        """None until the cluster has started. An error if the frontend belongs to an earlier one."""
-        if self._running and self._running.plan.secret != secret:
-            return StartupError("Its cluster has been replaced by one with other settings.")
-        return await self._running.replicas.follow(member, version) if self._running else None
+    async def begin_change(self, request: ChangeRequest) -> Begun | StartupError | None:
+        return await _returning_mistakes(self._running.changes.begin(request)) if self._running else None
+
+    async def undo_change(self, allow_downtime: bool) -> Begun | StartupError | None:
+        return await _returning_mistakes(self._running.changes.undo(allow_downtime)) if self._running else None
+
+    async def finish_change(self, version: int) -> Settings | StartupError | None:
+        return await _returning_mistakes(self._running.changes.wait_for(version)) if self._running else None
+
+    # For the frontends that Ray Serve runs. Likewise.
+
+    async def first_update(self) -> Update | None:
+        return self._running.roster.update_for(None) if self._running else None
+
+    async def follow(
+        self, secret: bytes, member: FrontendMember, status: FrontendStatus, serial: int
+    ) -> Update | StartupError | None:
+        """An error if the frontend belongs to an earlier cluster."""
+        if self._running and self._running.roster.secret != secret:
+            return StartupError("Its cluster has been replaced by another.")
+        return await self._running.replicas.follow(member, status, serial) if self._running else None
 
     async def leave(self, name: str) -> None:
         if self._running:
@@ -174,7 +225,14 @@ class Controller:
 
     def _take_over(self) -> _Running:
         if self._running is None:
-            roster = Roster.load(self._plan.config.name, self._plan.identity)
+            roster = Roster.load(self._plan.config)
             assert roster is not None, "the roster outlives a controller"
-            self._running = _Running(self._plan, roster)
+            self._running = _Running(roster)
         return self._running
+
+
+async def _returning_mistakes(work: Awaitable[T]) -> T | StartupError:
+    try:
+        return await work
+    except StartupError as error:
+        return error

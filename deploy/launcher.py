@@ -4,12 +4,12 @@ They are detached, so that they outlive the controller, and named, so that its s
 """
 
 from asyncio import gather
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.core.errors import StartupError
@@ -17,7 +17,6 @@ from kvrelay.deploy.actors import FrontendActor, RankActor, WorkerActor
 from kvrelay.deploy.node import KEEP_GPUS_VISIBLE, Placement, node_id
 from kvrelay.deploy.pinned_weights import are_still_on_disk, loading_weights
 from kvrelay.deploy.placement import Places, release_all
-from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.deploy.roster import Entry, FrontendEntry, Roster, WorkerEntry, is_serving
 from kvrelay.workers.models.shard import Shard
 
@@ -27,25 +26,33 @@ _ACTOR_THREADS = 16  # For calls that wait, of which a dead controller may have 
 
 
 class Launcher:
-    def __init__(self, plan: ClusterPlan, roster: Roster) -> None:
-        self.plan = plan
-        self.places = Places(plan.config, roster.gpu_share)
+    def __init__(self, roster: Roster) -> None:
         self._roster = roster
+        self._places: dict[int, Places] = {}
+
+    def places(self, worker_set: int) -> Places:
+        roster = self._roster
+        if worker_set not in self._places:
+            self._places = {number: places for number, places in self._places.items() if number in roster.sets}
+            self._places[worker_set] = Places(roster.plan_of(worker_set).config, roster.sets[worker_set].gpu_share)
+        return self._places[worker_set]
 
     def spawn(self, entry: Entry) -> list[Any]:
         """Returns an actor for each rank. A worker must have its place."""
         if isinstance(entry, FrontendEntry):
-            labels = self.plan.config.frontend_labels or this_node()
+            labels = self._roster.config.frontend_labels or this_node()
             return [self._spawn(FrontendActor, entry, 0, num_cpus=0, label_selector=labels)]
         return [self._spawn_rank(RankActor if rank else WorkerActor, entry, rank) for rank in self.ranks_of(entry)]
 
     def ranks_of(self, entry: Entry) -> range:
         """A simulated worker holds all of its devices, and is one process."""
-        return range(entry.devices if isinstance(entry, WorkerEntry) and self.plan.config.engine != "sim" else 1)
+        if isinstance(entry, FrontendEntry) or self._roster.plan_of(entry.worker_set).config.engine == "sim":
+            return range(1)
+        return range(entry.devices)
 
     def find(self, entry: Entry, rank: int = 0) -> Any:
         """None if it is dead."""
-        return find_actor(self.plan.config.name, _name(entry, rank))
+        return find_actor(self._roster.name, _name(entry, rank))
 
     def find_ranks(self, entry: Entry) -> list[Any]:
         return [self.find(entry, rank) for rank in self.ranks_of(entry)]
@@ -65,7 +72,8 @@ class Launcher:
 
     async def create_worker(self, ranks: list[Any], entry: WorkerEntry) -> list[Placement]:
         """Returns where its ranks are. From then on the first speaks for all."""
-        plan = replace(self.plan, config=self.plan.config.model_copy(update=self._roster.settled))
+        plan = self._roster.plan_of(entry.worker_set)
+        plan = replace(plan, config=plan.config.model_copy(update=self._roster.sets[entry.worker_set].settled))
         nodes = await self.locate(ranks, entry)
         placements: list[Placement] = await gather(
             *(
@@ -81,30 +89,35 @@ class Launcher:
             entry.places, entry.num_blocks = places, 0  # Other devices may have other room.
         return placements
 
-    def loading(self, ranks: list[Any]) -> AbstractAsyncContextManager[None]:
-        """Raises unless what those actors load in it is the cluster's weights."""
-        return loading_weights(ranks, self._roster.weights) if self.plan.reads_weights else nullcontext()
+    def loading(self, ranks: list[Any], worker_set: int) -> AbstractAsyncContextManager[None]:
+        """Raises unless what those actors load in it is that set's weights."""
+        if not self._roster.plan_of(worker_set).reads_weights:
+            return nullcontext()
+        return loading_weights(ranks, self._roster.sets[worker_set].weights)
 
-    async def has_current_weights(self) -> bool:
-        """Whether the running workers have what a new start would load. A hub's commit is in the plan's identity."""
-        if not self.plan.reads_weights or self.plan.checkpoint.revision:
+    async def has_current_weights(self, worker_set: int) -> bool:
+        """Whether its running workers have what a new start would load. A hub's commit is in the plan's identity."""
+        plan, pinned = self._roster.plan_of(worker_set), self._roster.sets[worker_set].weights
+        if not plan.reads_weights or plan.checkpoint.revision:
             return True
         ranks = [
             (node, actor)
-            for entry in filter(is_serving, self._roster.workers)
+            for entry in filter(is_serving, self._roster.workers_of(worker_set))
             for (node, _), actor in zip(entry.places, self.find_ranks(entry), strict=True)
             if actor
         ]
-        return await are_still_on_disk(self._roster.weights, ranks, self.plan.config.worker_timeout_s)
+        return await are_still_on_disk(pinned, ranks, plan.config.worker_timeout_s)
 
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
-        gpus = self.places.needs(entry.role).resources.get("GPU", 0)
-        strategy = PlacementGroupSchedulingStrategy(self.places.groups[entry.id], rank)
-        extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self.plan.is_private else {}
+        places = self.places(entry.worker_set)
+        gpus = places.needs(entry.role).resources.get("GPU", 0)
+        strategy = PlacementGroupSchedulingStrategy(places.groups[entry.id], rank)
+        extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self._roster.plan.is_private else {}
         return self._spawn(kind, entry, rank, num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy, **extra)
 
     def _spawn(self, kind: type, entry: Entry, rank: int, **options: Any) -> Any:
-        config = self.plan.config
+        roster = self._roster
+        config = (roster.plan_of(entry.worker_set) if isinstance(entry, WorkerEntry) else roster.plan).config
         options |= {"name": _name(entry, rank), "namespace": namespace(config.name), "lifetime": "detached"}
         options["max_concurrency"] = _ACTOR_THREADS
         try:
@@ -128,9 +141,14 @@ def this_node() -> dict[str, str]:
 
 
 def find_actor(cluster: str, name: str) -> Any:
-    with suppress(ValueError):
-        return ray.get_actor(name, namespace(cluster))
-    return None
+    """None if there is none. It waits while Ray's head is away, which under KubeRay times each look-up out in 5 s."""
+    while True:
+        try:
+            return ray.get_actor(name, namespace(cluster))
+        except GetTimeoutError:
+            continue
+        except ValueError:
+            return None
 
 
 def remove_members(cluster: str) -> None:

@@ -8,11 +8,13 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Link, Peer, Role
 from kvrelay.deploy.launcher import Launcher, describe
+from kvrelay.deploy.resizing import ROLES
 from kvrelay.deploy.roster import Board, WorkerEntry
 
 logger = logging.getLogger(__name__)
@@ -29,11 +31,12 @@ class End(NamedTuple):
     restarts: int
     role: Role
     nodes: frozenset[str]
+    worker_set: int = 0
 
     @classmethod
     def of(cls, worker: WorkerEntry) -> "End":
         nodes = frozenset([worker.node, *(node for node, _ in worker.places)])
-        return cls(worker.id, worker.restarts, worker.role, nodes)
+        return cls(worker.id, worker.restarts, worker.role, nodes, worker.worker_set)
 
 
 class Pair(NamedTuple):
@@ -53,7 +56,6 @@ class Links:
     def __init__(self, launcher: Launcher, board: Board) -> None:
         self._launcher = launcher
         self._board = board
-        self._config = launcher.plan.config
         self._measuring = asyncio.Lock()  # Two reads at once on a node would share a link.
         # A dead controller's links stand until they have been measured again.
         ends = {end.id: end for end in self._ready()}
@@ -70,10 +72,10 @@ class Links:
         """Measures the links of each worker that a restart or a resizing brings."""
         retry_at = time.monotonic() + _RETRY_S
         while True:
-            version = self._board.version
+            serial = self._board.serial
             await self.measure()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._board.changed_from(version), retry_at - time.monotonic())
+                await asyncio.wait_for(self._board.changed_from(serial), retry_at - time.monotonic())
             if time.monotonic() >= retry_at:
                 self._due |= {pair for pair, link in self._known.items() if may_mend(link)}
                 await self.measure()
@@ -81,25 +83,37 @@ class Links:
 
     async def measure(self, *, again: bool = False) -> None:
         roster = self._board.roster
-        assert roster.summary is not None
-        if (transport := roster.summary.transport) in (None, "sim"):
-            return
         async with self._measuring:
             if again:
                 self._due, self._checked = set(self._known), set()
-            await self._update(str(transport))
-            links = list(self._known.values())
-            warning = warning_for(
-                links, speed_matters=self._config.require_fast_transfer or roster.summary.device == "cuda"
-            )
-            unfit = warning if self._config.require_fast_transfer else None
+            await self._update()
+            # Judged anew, since the limit may have been changed.
+            self._known = {pair: self._judged(pair, link) for pair, link in self._known.items()}
+            links, config, number = list(self._known.values()), roster.config, roster.current_set
+            on_gpus = roster.sets[number].device == "cuda"
+            warning = warning_for(links, speed_matters=config.require_fast_transfer or on_gpus)
+            unfit = self.problem(number, config) if config.require_fast_transfer else None
             if (links, unfit) != (roster.links, roster.unfit):
                 roster.links, roster.unfit = links, unfit
                 self._board.publish()
             if self._board.warn("links", warning) and warning:
                 logger.error("%s", warning)
 
-    async def _update(self, transport: str) -> None:
+    def problem(self, worker_set: int, config: ServeConfig) -> str | None:
+        """Why that set's measured links would not do for `--require-fast-transfer`, with those settings."""
+        own = [(pair, link) for pair, link in self._known.items() if pair.source.worker_set == worker_set]
+        return warning_for([self._judged(pair, link, config) for pair, link in own], speed_matters=True)
+
+    def _judged(self, pair: Pair, link: Link, config: ServeConfig | None = None) -> Link:
+        if not link.gb_per_s:
+            return link
+        roster, number = self._board.roster, pair.source.worker_set
+        config = config or roster.plan_of(number).config
+        lanes = min(map(config.devices_of, ROLES))  # So many slow links side by side would add up to a fast one.
+        on_gpu = roster.sets[number].device == "cuda"
+        return replace(link, problem=judge(config, link.transport, link.gb_per_s / lanes, on_gpu=on_gpu))
+
+    async def _update(self) -> None:
         """Goes on until nothing is left to measure, so that a worker lost meanwhile leaves no gap."""
         while True:
             ready = self._ready()
@@ -108,18 +122,23 @@ class Links:
                     self._checked -= set(pair)
             self._checked &= ready.keys()
             due, self._due = [pair for pair in self._known if pair in self._due], set()
-            if not (wanted := due + new_pairs(list(ready), self._known, self._checked)):
+            wanted = due
+            for number in {end.worker_set for end in ready}:  # No block ever crosses from one set to another.
+                known = [pair for pair in self._known if pair.source.worker_set == number]
+                wanted += new_pairs([end for end in ready if end.worker_set == number], known, self._checked)
+            if not wanted:
                 self._checked.update(end for pair in self._known for end in pair)
                 return
             for batch in batches(wanted):
-                links = await asyncio.gather(*(self._probe(pair, transport) for pair in batch))
+                links = await asyncio.gather(*(self._probe(pair) for pair in batch))
                 self._known |= {pair: link for pair, link in zip(batch, links, strict=True) if link}
 
-    async def _probe(self, pair: Pair, transport: str) -> Link | None:
+    async def _probe(self, pair: Pair) -> Link | None:
         """None only if one of the two has gone."""
         if not set(pair) <= (ready := self._ready()).keys():
             return None
         source, target = ready[pair.source], ready[pair.target]
+        transport = str(self._board.roster.sets[source.worker_set].transport)
         try:
             speed = await self._read(source, target)
         except (RayError, TimeoutError, LookupError) as error:
@@ -128,9 +147,7 @@ class Links:
                 return None
             reason = f"no answer in {_PROBE_TIMEOUT_S:g} s" if type(error) is TimeoutError else describe(error)
             return Link(source.id, target.id, transport, 0, f"cannot be read ({reason})")
-        lanes = min(source.devices, target.devices)  # So many slow links side by side would add up to a fast one.
-        problem = judge(self._config, transport, speed / lanes / 1e9, on_gpu=target.device.startswith("cuda"))
-        return Link(source.id, target.id, transport, round(speed / 1e9, 3), problem)
+        return Link(source.id, target.id, transport, max(round(speed / 1e9, 3), 0.001))
 
     async def _read(self, source: WorkerEntry, target: WorkerEntry) -> float:
         giver, taker = self._launcher.find(source), self._launcher.find(target)
@@ -141,7 +158,9 @@ class Links:
             return float(await taker.probe.remote(peer, await giver.endpoint.remote(), blocks))
 
     def _ready(self) -> dict[End, WorkerEntry]:
-        return {End.of(worker): worker for worker in self._board.roster.workers if worker.state == "ready"}
+        roster = self._board.roster
+        linked = (it for it in roster.workers if roster.sets[it.worker_set].transport not in (None, "sim"))
+        return {End.of(worker): worker for worker in linked if worker.state == "ready"}
 
 
 def new_pairs(ends: Sequence[End], known: Collection[Pair], checked: Collection[End]) -> list[Pair]:

@@ -40,7 +40,6 @@ _ENVIRONMENT = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker because some other program grew.
-    "HF_HUB_OFFLINE": "1",  # The model's files are on disk before Ray starts.
 }
 
 # If we are killed, Ray's own processes and actors die, but the agents in the raylet's group stay, as does the folder.
@@ -107,6 +106,7 @@ def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
     assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
     # A token in the environment keeps Ray from writing one into the user's home.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The commands fetch the model's files, and Ray's processes only read them.
     prepare_driver(config.log_format)
     import ray
 

@@ -40,7 +40,7 @@ class Needs:
 
     def count_whole(self, nodes: Sequence[Node]) -> int:
         """How many such workers the nodes would hold if they were empty, with none split."""
-        return sum(self._devices_on(node) // self.devices for node in nodes)
+        return sum(self.devices_on(node) // self.devices for node in nodes)
 
     def shortage(self, role: Role, count: int, nodes: Sequence[Node]) -> str:
         """Says why that many workers have no place."""
@@ -52,10 +52,10 @@ class Needs:
         if not admitted:
             return f"{problem} None of the cluster's {len(nodes)} node(s) has those labels."
         totals = _amounts({name: sum(node.resources.get(name, 0) for node in admitted) for name in named})
-        taken = ", and too much of that is taken" if sum(map(self._devices_on, admitted)) >= self.devices else ""
+        taken = ", and too much of that is taken" if sum(map(self.devices_on, admitted)) >= self.devices else ""
         return f"{problem} The {len(admitted)} {'such ' * bool(where)}node(s) have {totals} in all{taken}."
 
-    def _devices_on(self, node: Node) -> int:
+    def devices_on(self, node: Node) -> int:
         room = min(node.resources.get(name, 0) / amount for name, amount in self.resources.items())
         return int(room + 1e-9) if self.admits(node) else 0
 

@@ -40,7 +40,7 @@ class Places:
             return False
         if had.labels == wanted.labels:
             return True
-        nodes = _nodes()
+        nodes = usable_nodes()
         held = [nodes.get(node_id) for node_id in self._held(worker)]
         return bool(held) and all(node and wanted.admits(node) for node in held)
 
@@ -63,7 +63,7 @@ class Places:
             if is_room_coming() or not refused:
                 refused_since = time.monotonic()
             if (waited_s := time.monotonic() - refused_since - _GRACE_S) > 0:
-                nodes, counts = _nodes(), Counter(worker.role for worker, _ in waiting)
+                nodes, counts = usable_nodes(), Counter(worker.role for worker, _ in waiting)
                 if nodes.keys() != repacked_on and await self._repack(asked, waiting[0][0], list(nodes.values())):
                     repacked_on, refused_since = set(nodes), time.monotonic()
                     continue
@@ -80,7 +80,7 @@ class Places:
     async def check_frontends(self) -> None:
         """They take no resources, so all that they can lack is a node with their labels."""
         labels, deadline = self._config.frontend_labels, time.monotonic() + self._config.placement_timeout_s
-        while not any(map(Needs(1, {}, labels).admits, _nodes().values())):
+        while not any(map(Needs(1, {}, labels).admits, usable_nodes().values())):
             if time.monotonic() >= deadline:
                 raise StartupError("The frontends have no place: no node has the labels of --frontend-labels.")
             await asyncio.sleep(0.5)
@@ -93,6 +93,11 @@ class Places:
             await asyncio.sleep(1)
         raise LostError("its node was lost")
 
+    def bundles_of(self, worker: Member) -> list[tuple[str, dict[str, float]]]:
+        """For each device that it holds: the node's id, and the resources."""
+        table = self._table(worker) if worker.id in self.groups else {"bundles_to_node_id": {}}
+        return [(node, table["bundles"][index]) for index, node in table["bundles_to_node_id"].items() if node]
+
     def release(self, worker: Member) -> None:
         """Ray kills the actors in it."""
         if group := self.groups.pop(worker.id, None):
@@ -104,7 +109,7 @@ class Places:
         large = any(it.devices > 1 for it in workers)
         # The nodes are read last, so that they include any that a group is on or that the autoscaler has started.
         autoscaler = _autoscaler() if large and self._config.placement_timeout_s else None
-        nodes = list(_nodes().values()) if large else []
+        nodes = list(usable_nodes().values()) if large else []
         fits = {role: self.needs(role).fits_one_of(nodes) for role in {it.role for it in workers}}
         patient = waited_s < min(_VERDICT_S, self._config.placement_timeout_s / 2)
         waiting = []
@@ -193,6 +198,11 @@ def draining_nodes() -> set[str]:
     return set(ray_state.get_draining_nodes())
 
 
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(ray_state.available_resources_per_node())
+
+
 def _autoscaler() -> Any:
     """Its last `AutoscalingState`, or None. Only version 2 reports one."""
     messages: Any = autoscaler_pb2
@@ -207,7 +217,7 @@ def _may_bring_node(report: Any, group_id: str | None, *, patient: bool) -> bool
     return patient or bool(report.pending_instance_requests or report.pending_instances)
 
 
-def _nodes() -> dict[str, Node]:
+def usable_nodes() -> dict[str, Node]:
     draining = draining_nodes()
     alive = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining)
     return {node["NodeID"]: Node(node["NodeManagerAddress"], node["Resources"], node["Labels"]) for node in alive}

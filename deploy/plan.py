@@ -1,29 +1,26 @@
 """What is settled before any actor starts, and what is known once all have."""
 
-import hashlib
 import logging
 import secrets
+import socket
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from kvrelay.core import hub
 from kvrelay.core.checkpoint import Checkpoint
-from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, check_planner
+from kvrelay.core.config import ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
 from kvrelay.core.tokenizer_files import check_tokenizer
-from kvrelay.core.wire import WIRE_VERSION, Role
+from kvrelay.core.wire import Role
 from kvrelay.deploy.headroom import check_headroom
 from kvrelay.deploy.pinned_files import PinnedFiles
+from kvrelay.deploy.scopes import worker_settings
 from kvrelay.frontend.family import check_names
 from kvrelay.workers.models.support import check_parallel, check_supported
 
 logger = logging.getLogger(__name__)
-
-# A running cluster can take new values of these.
-_LIVE_FIELDS = {"prefill", "decode", "planner", *PLANNER_FIELDS, "placement_timeout_s"}
-_SERVES_FIELDS = {"frontends", "frontend_labels", "host", "port"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +31,8 @@ class ClusterPlan:
     model_files: PinnedFiles
     tokenizer_files: PinnedFiles | None  # Of `--tokenizer`.
     template_file: PinnedFiles | None  # Of `--chat-template`.
-    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False, compare=False)
+    host: str = field(default_factory=socket.gethostname, compare=False)  # The machine whose paths it has.
 
     @property
     def roles(self) -> list[Role]:
@@ -57,7 +55,12 @@ class ClusterPlan:
     @property
     def identity(self) -> str:
         """Equal for the plans that can take over each other's workers, if the weights are equal too."""
-        return " ".join([settings_digest(self.config), self.checkpoint.revision, *(it.digest for it in self.pinned)])
+        tokenizer = self.tokenizer_files.digest if self.tokenizer_files else ""
+        return f"{worker_settings(self.config)} {self.model_identity} {tokenizer}"
+
+    @property
+    def model_identity(self) -> str:
+        return f"{self.checkpoint.revision or self.model_files.folder} {self.model_files.digest}"
 
     def changed_files(self) -> list[Path]:
         return [file for pinned in self.pinned for file in pinned.changed()]
@@ -104,6 +107,7 @@ class ClusterPlan:
 
 @dataclass(frozen=True, slots=True)
 class ClusterSummary:
+    config: ServeConfig  # An adopted cluster's may have been changed since it started.
     device: str
     dtype: str
     transport: str | None
@@ -116,43 +120,70 @@ class ClusterSummary:
     warning: str | None = None
 
 
-def settings_digest(config: ServeConfig) -> str:
-    settings = config.model_dump_json(exclude=_LIVE_FIELDS | (_SERVES_FIELDS if config.uses_serve else set()))
-    return hashlib.sha256(f"{version('kvrelay')} {WIRE_VERSION} {settings}".encode()).hexdigest()
+def prepare(config: ServeConfig, running: ClusterPlan | None = None, named: Container[str] = ()) -> ClusterPlan:
+    """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model.
 
-
-def prepare(config: ServeConfig) -> ClusterPlan:
-    """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model."""
+    For a change, it keeps the `running` plan's files where their settings are the same. Only a folder or a file
+    whose setting is `named` is read again. A hub's commit stays, or each change would bring the newest weights.
+    """
     check_planner(config)
-    if config.ray_address is None:
+    if config.ray_address is None and running is None:
         check_headroom(config)
     check_names(config)
-    real, trusted = config.engine != "sim", config.trust_remote_code
-    checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=trusted, needs_config=real)
-    if real:
-        check_supported(checkpoint)
+
+    def kept(field: str, *more: str) -> ClusterPlan | None:
+        is_same = running and all(getattr(config, it) == getattr(running.config, it) for it in (field, *more))
+        return running if is_same else None
+
+    checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
+    if config.engine != "sim":
         check_parallel(checkpoint, config)
-    for warning in checkpoint.warnings():
-        logger.warning("%s", warning)
-    tokenizer_folder = hub.fetch_tokenizer(config.tokenizer, with_code=trusted) if config.tokenizer else checkpoint.path
-    check_tokenizer(tokenizer_folder, config.tokenizer or config.model, trusted)
-
-    def pin(folder: Path, name: str, *more: str) -> PinnedFiles:
-        is_from_hub = hub.commit_of(name, folder) is not None
-        names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
-        return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub)
-
-    plan = ClusterPlan(
-        config,
-        checkpoint,
-        tokenizer_folder,
-        pin(checkpoint.path, config.model, *hub.model_files(checkpoint)),
-        pin(tokenizer_folder, config.tokenizer) if config.tokenizer else None,
-        PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None,
-    )
-    if plan.is_private and plan.reads_weights:
+    tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
+    tokenizer_folder = (tokenizer_files or model_files).folder
+    if running is None:  # A change's is checked by the frontends, as this machine may not have it.
+        check_tokenizer(tokenizer_folder, config.tokenizer or config.model, config.trust_remote_code)
+    if "chat_template" not in named and (same := kept("chat_template")):
+        template = same.template_file
+    else:
+        template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
+    plan = ClusterPlan(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
+    if plan.is_private and plan.reads_weights and not (running and running.identity == plan.identity):
         hub.fetch_weights(checkpoint)
     return plan
+
+
+def _pin_model(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
+    real, trusted, name, revision = config.engine != "sim", config.trust_remote_code, config.model, config.revision
+    if running and (running.checkpoint.revision or not is_named):
+        if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
+            return running.checkpoint, running.model_files
+        revision = running.checkpoint.revision or None
+        name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
+    checkpoint = replace(hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=real), name=config.model)
+    if real:
+        check_supported(checkpoint)
+    for warning in checkpoint.warnings():
+        logger.warning("%s", warning)
+    return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint))
+
+
+def _pin_tokenizer(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> PinnedFiles:
+    name, commit = config.tokenizer or "", None
+    if (
+        running
+        and (files := running.tokenizer_files)
+        and ((commit := hub.commit_of(name, files.folder)) or not is_named)
+    ):
+        if running.config.trust_remote_code == config.trust_remote_code:
+            return files
+        name = name if commit else str(files.folder)
+    return _pin(config, hub.fetch_tokenizer(name, commit, with_code=config.trust_remote_code), name)
+
+
+def _pin(config: ServeConfig, folder: Path, name: str, *more: str) -> PinnedFiles:
+    trusted, is_from_hub = config.trust_remote_code, hub.commit_of(name, folder) is not None
+    names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
+    return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub)
 
 
 def _template_path(config: ServeConfig) -> Path | None:

@@ -7,11 +7,10 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Member, Role, Status
 from kvrelay.deploy.headroom import lack_of_memory
-from kvrelay.deploy.health import POLL_S
-from kvrelay.deploy.placement import Places
+from kvrelay.deploy.health import POLL_S, race
+from kvrelay.deploy.launcher import Launcher
 from kvrelay.deploy.planner import Planner
 from kvrelay.deploy.resizing import ROLES, Sizes, choose_moves, pool_of
 from kvrelay.deploy.roster import Board, WorkerEntry, is_serving
@@ -25,15 +24,13 @@ _ROLL_CALL_S = 1.5
 
 
 class Pools:
-    def __init__(self, config: ServeConfig, board: Board, places: Places, supervisor: Supervisor) -> None:
-        self._config = config
+    def __init__(self, board: Board, launcher: Launcher, supervisor: Supervisor) -> None:
         self._board = board
         self._roster = board.roster
-        self._places = places
+        self._launcher = launcher
         self._supervisor = supervisor
         supervisor.run(self._finish_switches())
-        if config.planner:
-            supervisor.run(self._follow_planner())
+        supervisor.run(self._follow_planner())
 
     @property
     def sizes(self) -> Sizes:
@@ -54,27 +51,35 @@ class Pools:
 
     def lack_of_memory(self, target: Sizes) -> str | None:
         workers = self._roster.workers
-        if self._config.ray_address or (added := sum(target) - sum(self.sizes)) <= 0:
+        if self._roster.config.ray_address or (added := sum(target) - sum(self.sizes)) <= 0:
             return None
         return lack_of_memory([it for it in workers if is_serving(it)], added + sum(it.is_new for it in workers))
 
-    async def resize(self, target: Sizes) -> list[str]:
-        """Begins the change, and returns the ids of the new workers."""
+    async def resize(self, target: Sizes, *, restores: bool = False) -> list[str]:
+        """Begins the change, and returns the ids of the new workers. If it `restores` a pool, none is ever dropped."""
         shrinks = any(new < old for new, old in zip(target, self.sizes, strict=True))
         silent = await self._find_silent() if shrinks else set()
-        moves = choose_moves(self._view(silent), target, self._places.may_switch)
+        moves = choose_moves(self._view(silent), target, self._launcher.places(self._roster.current_set).may_switch)
         for entry in self._roster.workers:
             if entry.id in moves.leave:
-                entry.leaving, entry.next_role = True, None
-                entry.state = "draining" if is_serving(entry) else entry.state
+                entry.dismiss()
             elif role := moves.switch.get(entry.id):
                 self._begin_switch(entry, role)
         self._keep_one_open()
-        joining = [self._roster.hire(role, self._config.devices_of(role)) for role in moves.join]
-        self._board.publish()
+        joining = [self._roster.new_worker(role, self._roster.current_set) for role in moves.join]
         for entry in joining:
-            self._supervisor.adopt(entry)
+            entry.is_new = not restores
+        self._supervisor.hire(joining)
         return [entry.id for entry in joining]
+
+    async def until_resized(self, joining: Container[str]) -> str | None:
+        """Returns why any of those could not start."""
+        await self._board.until(lambda: self._roster.closing or not self.under_way())
+        if not (reasons := self._board.why_not_joined(joining)):
+            return None
+        return "Not every new worker could start: {}. The pools have {} prefill + {} decode workers.".format(
+            reasons, *self.sizes
+        )
 
     async def _find_silent(self) -> set[str]:
         """A frozen worker counts as ready until its timeout, and its last status may make it seem the best to keep."""
@@ -115,14 +120,21 @@ class Pools:
             for entry in switching:
                 status = self._board.statuses.get(entry.id)
                 is_idle = status is not None and not (status.running or status.waiting)
-                if is_idle or now - began[entry.id] >= self._config.drain_timeout_s:
+                if is_idle or now - began[entry.id] >= self._roster.config.drain_timeout_s:
                     _switch(entry)
                     self._board.publish()
-            await (asyncio.sleep(0.05) if switching else self._board.changed_from(self._board.version))
+            await (asyncio.sleep(0.05) if switching else self._board.changed_from(self._board.serial))
 
     async def _follow_planner(self) -> None:
-        planner = Planner(self._config, time.monotonic)
-        while not self._roster.closing:
+        """It rests during a change of the settings, and begins anew after it."""
+        roster = self._roster
+        while not roster.closing:
+            await self._board.until(lambda: roster.config.planner and not roster.change)
+            await race(self._plan(), self._board.until(lambda: roster.change or roster.closing))
+
+    async def _plan(self) -> None:
+        planner = Planner(self._roster.config, time.monotonic)
+        while True:
             if (target := planner.observe(self._view())) and target != self.sizes:
                 if lack := self.lack_of_memory(target):
                     logger.warning("The planner would go to %d prefill + %d decode. %s", *target, lack)
@@ -136,8 +148,8 @@ class Pools:
         view: list[tuple[Member, Status]] = []
         for entry in self._roster.workers:
             is_restarting = entry.state == "draining" and not entry.next_role
-            state = "draining" if entry.leaving else "starting" if is_restarting else entry.state
-            state = "lost" if entry.id in silent else state
+            state = "draining" if not entry.is_staying else "starting" if is_restarting else entry.state
+            state = "lost" if entry.id in silent and entry.is_staying else state
             view.append((replace(entry, state=state), self._board.statuses.get(entry.id) or Status()))
         return view
 

@@ -38,8 +38,8 @@ class PortHolder:
 def hold_for_frontends(plan: ClusterPlan) -> list[Any]:
     """On each node that may get one. Call it as the cluster's keeper. The port is held while the result is kept."""
     config, adopted = plan.config, set()
-    if (roster := Roster.load(config.name, plan.identity)) and not roster.closing:
-        launcher = Launcher(plan, roster)
+    if (roster := Roster.load(config)) and not roster.closing:
+        launcher = Launcher(roster)
         adopted = {entry.node for entry in roster.frontends if launcher.find(entry)}
     else:
         remove_members(config.name)  # The controller would, but a killed keeper's frontends may have the port.

@@ -1,41 +1,35 @@
-"""The controller's side of the frontends that Ray Serve runs. Serve restarts them, and they ask for the news."""
+"""The controller's side of the frontends that Ray Serve runs. Serve restarts them, and they ask for updates."""
 
 import asyncio
-from contextlib import suppress
-from typing import NamedTuple
 
-from kvrelay.core.wire import FrontendMember, Membership
+from kvrelay.core.wire import FrontendMember
 from kvrelay.deploy.health import POLL_S, Silence
 from kvrelay.deploy.roster import Board
+from kvrelay.deploy.updates import FrontendStatus, Update
 
 _HOLD_S = 2.0  # How long a call waits for a change. Each call is also a heartbeat.
 
 
-class News(NamedTuple):
-    version: str
-    membership: Membership
-    closing: bool
-
-
 class Replicas:
-    def __init__(self, board: Board, timeout_s: float) -> None:
+    def __init__(self, board: Board) -> None:
         self._board = board
-        self._timeout_s = timeout_s + _HOLD_S
-        self._silences = {name: Silence(self._timeout_s) for name in board.roster.replicas}
+        self._silences = {name: self._new_silence() for name in board.roster.replicas}
 
-    async def follow(self, member: FrontendMember, version: str) -> News:
+    async def follow(self, member: FrontendMember, status: FrontendStatus, serial: int) -> Update:
+        """`serial` is that of the last update that it got."""
         board, roster = self._board, self._board.roster
-        self._silences[member.id] = Silence(self._timeout_s)
+        self._silences[member.id] = self._new_silence()
+        board.frontend_statuses[member.id, member.restarts] = status
         if roster.replicas.get(member.id) != member:
             roster.replicas[member.id] = member
             board.publish()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(board.changed_from(version), _HOLD_S)
-        return News(board.version, roster.membership, roster.closing)
+        await board.update_due(serial, _HOLD_S)
+        return roster.update_for(status)
 
     def leave(self, name: str) -> None:
         if self._silences.pop(name, None):
-            del self._board.roster.replicas[name]
+            member = self._board.roster.replicas.pop(name)
+            self._board.frontend_statuses.pop((name, member.restarts), None)
             self._board.publish()
 
     async def expire(self) -> None:
@@ -43,3 +37,6 @@ class Replicas:
             await asyncio.sleep(POLL_S)
             for name in [name for name, silence in self._silences.items() if silence.is_too_long()]:
                 self.leave(name)
+
+    def _new_silence(self) -> Silence:
+        return Silence(self._board.roster.config.worker_timeout_s + _HOLD_S)

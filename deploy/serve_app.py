@@ -1,16 +1,22 @@
 """The Ray Serve application: `kvrelay.deploy.serve_app:build`, for `serve deploy` and KubeRay.
 
-Serve runs the frontends and the cluster's keeper. The workers are the controller's, as on one machine.
+Serve runs the frontends, the cluster's keeper, and a deployment that moves the cluster to the config's settings. It
+replaces all three at each new config. The workers are the controller's, as on one machine, and outlast that.
 """
 
 import asyncio
 import logging
 import os
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from math import inf
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatus
@@ -21,14 +27,18 @@ from kvrelay.core.config import ServeConfig, check_planner, flag_name
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
-from kvrelay.core.wire import FrontendMember, Membership
+from kvrelay.core.wire import FrontendMember
 from kvrelay.deploy import node
 from kvrelay.deploy.actors import freeze_heap
+from kvrelay.deploy.admin import ask_patiently
 from kvrelay.deploy.api_key import for_serve_application
+from kvrelay.deploy.changes import ChangeRequest, Settings, declared_sizes
 from kvrelay.deploy.cluster import DRAIN_MARGIN_S, Cluster
 from kvrelay.deploy.launcher import CONTROLLER, find_actor, remove_members
-from kvrelay.deploy.plan import ClusterPlan, prepare, settings_digest
-from kvrelay.deploy.replicas import News
+from kvrelay.deploy.plan import ClusterPlan, prepare
+from kvrelay.deploy.roster import Roster
+from kvrelay.deploy.scopes import settings_digest
+from kvrelay.deploy.updates import Loader, Update
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
@@ -38,11 +48,19 @@ FAST_PATH = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY":
 
 _RETRY_S = 0.25
 _CALL_TIMEOUT_S = 15.0  # A call to a controller whose node has vanished may never end.
+_LONGEST_STREAM_S = 3600.0  # For a frontend that a new config replaces. A shutdown has the drain timeout.
+_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """`args` are the keys of `kvrelay serve`'s config file. A KVRELAY_ variable beats one."""
-    config = load_settings(args, os.environ, "the application's args")
+    """`args` are `allow-downtime` and the keys of `kvrelay serve`'s config file. A KVRELAY_ variable beats a key."""
+    settings = dict(args)
+    try:
+        given_downtime = settings.pop("allow-downtime", None) or settings.pop("allow_downtime", None)
+        allow_downtime = TypeAdapter(bool).validate_python(given_downtime or False)
+    except ValidationError:
+        raise StartupError("allow-downtime in the application's args should be true or false.") from None
+    config = load_settings(settings, os.environ, "the application's args")
     if given := sorted({"host", "port", "ray_address", "ingress"} & config.model_fields_set):
         raise StartupError(f"{flag_name(given[0])[2:]} is not for a Serve application. Its http_options set the port.")
     check_planner(config)
@@ -50,13 +68,15 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     keeper = serve.deployment(
         Keeper,
         name="Controller",
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        ray_actor_options=_ON_HEAD,
         graceful_shutdown_timeout_s=config.drain_timeout_s + config.worker_timeout_s + 2 * DRAIN_MARGIN_S,
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=3,
     )
-    # Only by being bound does the keeper join the application.
-    application: serve.Application = frontends(config).bind(config, keeper.bind(config))
+    rollout = serve.deployment(Rollout, name="Rollout", ray_actor_options=_ON_HEAD, max_constructor_retry_count=1)
+    # Only by being bound do those two join the application.
+    bound = keeper.bind(config), rollout.bind(config, allow_downtime)
+    application: serve.Application = frontends(config).bind(config, *bound)
     return application
 
 
@@ -69,7 +89,7 @@ def frontends(config: ServeConfig) -> Any:
         ray_actor_options={"num_cpus": 0, **labels},
         max_ongoing_requests=2**20,  # Its own queue is bounded, and refuses in each API's own words.
         max_surge_percent=100,
-        graceful_shutdown_timeout_s=config.drain_timeout_s + DRAIN_MARGIN_S,
+        graceful_shutdown_timeout_s=max(config.drain_timeout_s + DRAIN_MARGIN_S, _LONGEST_STREAM_S),
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
         max_constructor_retry_count=3,
@@ -86,12 +106,11 @@ class Keeper:
         log_as("keeper", config.log_format)
         self._name = config.name
         self._app = serve.get_replica_context().app_name
-        self._stage = ""
         if self._app != config.name:
             raise StartupError(f"The application is named {self._app!r}, so its args need `name: {self._app}`.")
-        cluster = self._cluster = Cluster(await asyncio.to_thread(prepare, config), logger.warning)
+        cluster = self._cluster = Cluster(await asyncio.to_thread(_starting_plan, config), logger.warning)
         await asyncio.to_thread(cluster.claim, by_force=True)
-        await asyncio.to_thread(cluster.start, self._show)
+        await asyncio.to_thread(cluster.start, _StageLog(), declares=False)
         self._watcher = threading.Thread(target=cluster.wait, name="keeper", daemon=True)
         self._watcher.start()
 
@@ -101,11 +120,6 @@ class Keeper:
 
     async def __del__(self) -> None:
         await asyncio.to_thread(self._end)
-
-    def _show(self, stage: str) -> None:
-        if stage != self._stage:
-            logger.info("%s", stage)
-            self._stage = stage
 
     def _end(self) -> None:
         if (cluster := self._cluster) is None:
@@ -118,10 +132,36 @@ class Keeper:
             remove_members(self._name)
 
 
+class Rollout:
+    """Starts once the cluster has the config's settings and is ready, so Serve says RUNNING only then.
+
+    If the change fails, so does this deployment, with the cause. The keeper and the old settings serve on.
+    """
+
+    async def __init__(self, config: ServeConfig, allow_downtime: bool) -> None:  # type: ignore[misc]
+        log_as("rollout", config.log_format)
+        await asyncio.to_thread(self._declare, config, allow_downtime)
+
+    def _declare(self, config: ServeConfig, allow_downtime: bool) -> None:
+        ask, show = partial(ask_patiently, config.name, on_stage=lambda _: None, patience_s=inf), _StageLog()
+        now: Settings = ask("settings")
+        if (declared := settings_digest(config)) != now.declared:
+            plan = prepare(config, now.plan, ServeConfig.model_fields)
+            sizes = declared_sizes(config, now.plan.config)
+            request = ChangeRequest(plan, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
+            now = ask("finish_change", ask("begin_change", request).version)
+        while now.unfit:  # KubeRay would otherwise put this cluster in the place of one that is ready.
+            show(f"Waiting for fast links. {now.unfit}")
+            time.sleep(1)
+            now = ask("settings")
+
+
 class Frontend:
+    """Its settings come from the controller. `config` only leads it there."""
+
     _following: asyncio.Task[None] | None = None
 
-    async def __init__(self, config: ServeConfig, _keeper: object = None) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, *_bound: object) -> None:  # type: ignore[misc]
         name = serve.get_replica_context().replica_id.unique_id
         log_as(name, config.log_format)
         if missing := [variable for variable in FAST_PATH if os.environ.get(variable) != "1"]:
@@ -129,20 +169,14 @@ class Frontend:
         self._cluster_name = config.name
         self._controller: Any = None
         self._fault: StartupError | None = None
-        plan: ClusterPlan | None = None
-        while not (plan and settings_digest(plan.config) == settings_digest(config)):  # An update may be under way.
-            await asyncio.sleep(_RETRY_S if plan or self._controller else 0)
-            plan = await self._call("plan")
-        plan = await asyncio.to_thread(node.settle_in, plan, with_weights=False)
-
-        from kvrelay.frontend.replica import Replica
-
-        self._secret = plan.secret
-        own = config.model_copy(update={"chat_template": plan.config.chat_template})
-        self._replica = Replica(name, node.address(), own, plan.checkpoint, plan.tokenizer_folder, plan.secret)
+        update: Update | None
+        while (update := await self._call("first_update")) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_RETRY_S)
+        self._loader = await Loader.open(name, update)
+        self._replica = self._loader.replica
         self._member = FrontendMember(name, node.address(), os.getpid(), "ready", 0, self._replica.peer_address)
         self._informed = asyncio.Event()
-        self._following = background.start_task("following the controller", self._follow())
+        self._following = background.start_task("following the controller", self._follow(update.secret))
         self._following.add_done_callback(lambda _: self._informed.set())
         await self._informed.wait()
         await self.check_health()
@@ -164,24 +198,26 @@ class Frontend:
             self._replica.close()
             await self._call("leave", self._member.id)
 
-    async def _follow(self) -> None:
-        news = News("", Membership(), closing=False)
-        finishing: asyncio.Task[None] | None = None
-        while not (finishing and finishing.done()):
-            answer = await self._call("follow", self._secret, self._member, news.version)
-            if isinstance(answer, StartupError):
-                self._fault = answer
-                return
-            if answer is None:
-                await asyncio.sleep(_RETRY_S)
-            elif answer.version != news.version:
-                news = answer
-                self._replica.set_membership(news.membership)
-                self._informed.set()
-                if news.closing and finishing is None:
+    async def _follow(self, secret: bytes) -> None:
+        serial, finishing = -1, None
+        try:
+            while not (finishing and finishing.done()):
+                answer = await self._call("follow", secret, self._member, self._loader.status, serial)
+                if isinstance(answer, StartupError):
+                    raise answer
+                if answer is None:
+                    await asyncio.sleep(_RETRY_S)
+                    continue
+                self._loader.take(answer)
+                serial = answer.membership.serial
+                if self._loader.is_up_to_date:
+                    self._informed.set()
+                if answer.membership.closing and finishing is None:
                     finishing = background.start_task("finishing requests", self._replica.finish_requests())
-        await self._call("leave", self._member.id)
-        self._fault = StartupError("Its cluster has shut down.")
+            await self._call("leave", self._member.id)
+            raise StartupError("Its cluster has shut down.")
+        except StartupError as error:
+            self._fault = error
 
     async def _call(self, method: str, *arguments: object) -> Any:
         """None if there is no controller just now."""
@@ -193,3 +229,19 @@ class Frontend:
         self._controller = None
         await asyncio.sleep(_RETRY_S)
         return None
+
+
+class _StageLog:
+    _stage = ""
+
+    def __call__(self, stage: str) -> None:
+        if stage != self._stage:
+            logger.info("%s", stage)
+            self._stage = stage
+
+
+def _starting_plan(config: ServeConfig) -> ClusterPlan:
+    """A cluster that is there already is adopted as it is, whatever is wrong with the new config."""
+    if (roster := Roster.load(config)) is None or roster.closing:
+        return prepare(config)
+    return replace(roster.plan, config=roster.config.model_copy(update={"log_format": config.log_format}))

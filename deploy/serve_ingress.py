@@ -69,7 +69,10 @@ class ServeIngress:
         try:
             serve.run(frontends(self.config).bind(self.config), name=self.config.name, route_prefix="/")
         except Exception as error:
-            raise StartupError(f"The frontends could not start on Ray Serve: {_last_line(error)}") from None
+            # The error only names the deployment. Its status has the constructor's traceback.
+            app = serve.status().applications.get(self.config.name)
+            cause = next((it.message for it in app.deployments.values() if it.message), error) if app else error
+            raise StartupError(f"The frontends could not start on Ray Serve: {_last_line(cause)}") from None
 
     def close(self) -> None:
         forget_key(self.config.name)
@@ -90,6 +93,6 @@ class ServeIngress:
         self.config = self.config.model_copy(update=settings)
 
 
-def _last_line(error: Exception) -> str:
+def _last_line(error: Exception | str) -> str:
     """Serve's messages end with a traceback."""
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].removeprefix("kvrelay.core.errors.")

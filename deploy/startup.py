@@ -7,27 +7,26 @@ from typing import Any
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.core.wire import Limits
 from kvrelay.deploy.launcher import Launcher, describe
 from kvrelay.deploy.node import Placement
 from kvrelay.deploy.placement import choose_gpu_share
-from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
+from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.deploy.roster import FrontendEntry, Roster
-from kvrelay.frontend.family import ModelFamily
+from kvrelay.deploy.scopes import cluster_identity, settings_digest
+from kvrelay.deploy.updates import load_model
 
 
 class Startup:
     def __init__(self, plan: ClusterPlan) -> None:
         config = plan.config
         self.stage = "Starting the workers"
-        self.roster = Roster(config.name, plan.identity, plan.secret, (config.prefill, config.decode))
-        self.roster.gpu_share = choose_gpu_share(config)
-        for role in plan.roles:
-            self.roster.hire(role, config.devices_of(role))
+        self.roster = roster = Roster(config.name, cluster_identity(config), plan.secret, settings_digest(config))
+        roster.add_version(plan, gpu_share=choose_gpu_share(config))
+        roster.workers = [roster.new_worker(role, roster.current_set) for role in plan.roles]
         if not config.uses_serve:
-            self.roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
-        self._launcher = Launcher(plan, self.roster)
+            roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
+        self._launcher = Launcher(roster)
 
     async def run(self) -> None:
         """Fills the roster in."""
@@ -45,40 +44,32 @@ class Startup:
 
     async def _run(self) -> None:
         launcher, roster = self._launcher, self.roster
-        await launcher.places.check_frontends()
+        places, worker_set = launcher.places(roster.current_set), roster.sets[roster.current_set]
+        await places.check_frontends()
         frontends = [launcher.spawn(entry)[0] for entry in roster.frontends]
-        await launcher.places.reserve(roster.workers, launcher.plan.config.placement_timeout_s, self._wait_for_nodes)
+        await places.reserve(roster.workers, roster.config.placement_timeout_s, self._wait_for_nodes)
         self.stage = "Starting the workers"
         groups = [launcher.spawn(entry) for entry in roster.workers]
         creating = map(launcher.create_worker, groups, roster.workers)
         opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
         placements, families = await gather(gather(*creating), gather(*opening))
         await self._publish(frontends)
-        limits, transport = await self._start_workers(groups, placements)
-        first = placements[0][0]
-        device = first.device.partition(":")[0]
-        roster.limits = limits
-        if launcher.plan.config.engine != "sim":
-            roster.settled = {"device": device} | ({"transfer": transport} if transport else {})
-        blocks = min(entry.num_blocks for entry in roster.workers)
-        roster.summary = ClusterSummary(device, first.dtype, transport, blocks, limits.max_model_len, families[0])
+        worker_set.limits, transport = await self._start_workers(groups, placements)
+        worker_set.settle(placements[0][0], transport)
+        worker_set.is_open, roster.versions[roster.current].family = True, families[0]
 
     def _wait_for_nodes(self, shortage: str) -> None:
         self.stage = f"Waiting for nodes. {shortage}"
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
         await self._launcher.locate([actor], entry)
-        entry.address, entry.peer_address, family = await actor.start.remote(
-            self._launcher.plan, self.roster.membership
-        )
+        entry.address, entry.peer_address, family = await actor.start.remote(self.roster.update_for(None))
         entry.state = "ready"
         return dict(family)
 
     async def _try_family(self) -> dict[str, str | None]:
         """What Serve's frontends will choose. A bad template fails here plainly, and there in Serve's logs."""
-        plan = self._launcher.plan
-        tokenizer = await asyncio.to_thread(Tokenizer, plan.tokenizer_folder, plan.config.trust_remote_code)
-        return (await asyncio.to_thread(ModelFamily, plan.config, plan.checkpoint, tokenizer)).summary
+        return (await asyncio.to_thread(load_model, self.roster.plan)).family.summary
 
     async def _start_workers(
         self, groups: list[list[Any]], placements: list[list[Placement]]
@@ -93,7 +84,7 @@ class Startup:
         queues: dict[object, list[Any]] = {}
         for worker, at in zip(workers, firsts, strict=True):
             queues.setdefault(at.node if at.device == "cpu" else at, []).append(worker)
-        async with self._launcher.loading([actor for ranks in groups for actor in ranks]):
+        async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
             await gather(*map(_load_in_turn, queues.values()))
         self.stage = "Preparing the KV pools"
         pools = await gather(*(worker.plan_pool.remote(sharers) for worker, sharers in sharing))
@@ -106,7 +97,7 @@ class Startup:
         return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
 
     async def _publish(self, frontends: list[Any]) -> None:
-        await gather(*(frontend.set_membership.remote(self.roster.membership) for frontend in frontends))
+        await gather(*(frontend.update.remote(self.roster.update_for(None)) for frontend in frontends))
 
 
 async def _load_in_turn(workers: list[Any]) -> None:

@@ -26,6 +26,7 @@ from kvrelay.deploy.health import (
 )
 from kvrelay.deploy.launcher import Launcher, describe
 from kvrelay.deploy.roster import Board, Entry, FrontendEntry, WorkerEntry, is_serving
+from kvrelay.deploy.updates import FrontendStatus
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
@@ -44,12 +45,14 @@ class Supervisor:
 
     def __init__(self, launcher: Launcher, board: Board) -> None:
         self._launcher = launcher
-        self._config = launcher.plan.config
         self._board = board
         self._roster = board.roster
         self._tasks: set[asyncio.Task[None]] = set()
         self._turns = defaultdict[tuple[str, str], asyncio.Lock](asyncio.Lock)  # By node and device.
         board.warn(_JOINING, None)
+        places = launcher.places(self._roster.current_set)
+        for name in places.groups.keys() - {it.id for it in self._roster.workers}:  # It was about to be hired.
+            places.release(WorkerEntry(name, "decode"))
         entries: list[Entry] = [*self._roster.workers, *self._roster.frontends]
         for entry in entries:
             # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
@@ -62,6 +65,12 @@ class Supervisor:
 
     def adopt(self, entry: Entry) -> None:
         self.run(self._keep(entry))
+
+    def hire(self, entries: list[WorkerEntry]) -> None:
+        self._roster.workers += entries
+        self._board.publish()
+        for entry in entries:
+            self.adopt(entry)
 
     def check(self) -> None:
         """Raises if a task has crashed. A new controller is the remedy."""
@@ -81,8 +90,8 @@ class Supervisor:
         await self._board.until(lambda: not self._roster.replicas)
 
     async def wait_until_connected(self) -> None:
-        membership = self._roster.membership
-        await self._on_frontends(lambda actor: actor.set_membership.remote(membership))
+        update = self._roster.update_for(None)
+        await self._on_frontends(lambda actor: actor.update.remote(update))
         await self._on_frontends(lambda actor: actor.wait_until_connected.remote())
 
     async def _on_frontends(self, call: Callable[[Any], Any]) -> None:
@@ -129,11 +138,15 @@ class Supervisor:
     def _is_wanted(self, entry: Entry) -> bool:
         """A frontend that drains has its successor already."""
         if isinstance(entry, WorkerEntry):
-            return not entry.leaving
+            return entry.is_staying
         return not (self._roster.closing or entry.state == "draining")
 
     async def _until_dismissed(self, entry: Entry) -> None:
         await self._board.until(lambda: isinstance(entry, WorkerEntry) and entry.leaving)
+
+    def _timeout_s(self, entry: Entry) -> float:
+        plan = self._roster.plan_of(entry.worker_set) if isinstance(entry, WorkerEntry) else self._roster.plan
+        return plan.config.worker_timeout_s
 
     def _lose(self, entry: Entry) -> None:
         # Only its death ends the reads that peers have open on a worker, and takes a frontend off the port.
@@ -148,10 +161,12 @@ class Supervisor:
         if entry.state != "lost":  # A successor that never started has the name of the frontend that drains.
             self._launcher.kill(entry)
         if isinstance(entry, WorkerEntry):
-            self._launcher.places.release(entry)
+            self._launcher.places(entry.worker_set).release(entry)
             self._roster.workers.remove(entry)
             self._roster.warnings.pop(entry.id, None)
             self._board.forget(entry.id)
+        else:
+            self._board.frontend_statuses.pop((entry.id, entry.restarts), None)
         self._roster.frontends = [other for other in self._roster.frontends if other is not entry]
         self._board.publish()
 
@@ -166,8 +181,8 @@ class Supervisor:
                 await self._place(entry)
             ranks = self._launcher.spawn(entry)
         if isinstance(entry, WorkerEntry):
-            jobs.append(self._launcher.places.watch(entry))
-        silence = Silence(max(STARTING_TIMEOUT_S, self._config.worker_timeout_s))
+            jobs.append(self._launcher.places(entry.worker_set).watch(entry))
+        silence = Silence(max(STARTING_TIMEOUT_S, self._timeout_s(entry)))
         jobs += [watch_answers(ranks, silence), _give_up(entry, silence)]
         await race(self._start(ranks, entry), *jobs)
         entry.state, entry.problem = "ready", None
@@ -186,8 +201,8 @@ class Supervisor:
         def is_room_coming() -> bool:
             return any(other.leaving for other in self._roster.workers)
 
-        patience_s = self._config.placement_timeout_s if entry.is_new else inf
-        await self._launcher.places.reserve([entry], patience_s, report, is_room_coming)
+        patience_s = self._roster.versions[self._roster.target].plan.config.placement_timeout_s if entry.is_new else inf
+        await self._launcher.places(entry.worker_set).reserve([entry], patience_s, report, is_room_coming)
         self._board.warn(entry.id, None)
 
     async def _start(self, ranks: list[Any], entry: Entry) -> None:
@@ -195,45 +210,51 @@ class Supervisor:
         await self._launcher.locate(ranks, entry)
         self._board.publish()
         if isinstance(entry, FrontendEntry):
-            entry.address, entry.peer_address, _ = await actor.start.remote(
-                self._launcher.plan, self._roster.membership
-            )
+            entry.address, entry.peer_address, _ = await actor.start.remote(self._roster.update_for(None))
             return
-        await self._launcher.create_worker(ranks, entry)
+        placements = await self._launcher.create_worker(ranks, entry)
         sharers = entry.count_sharers([entry])  # Other workers on its devices have taken their room already.
         # Newcomers to a device take turns, or each would count on the same free memory.
         async with nullcontext() if entry.num_blocks else self._turns[entry.node, entry.device]:
             await actor.check_room.remote(sharers)
-            async with self._launcher.loading(ranks):
+            async with self._launcher.loading(ranks, entry.worker_set):
                 await actor.load.remote()
             entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
-            entry.address, _ = await actor.start.remote(entry.num_blocks)
+            entry.address, transport = await actor.start.remote(entry.num_blocks)
+        if not (worker_set := self._roster.sets[entry.worker_set]).device:
+            worker_set.settle(placements[0], transport)
 
     async def _size_pool(self, actor: Any, entry: WorkerEntry, sharers: int) -> int:
         """No larger than its neighbours' pools, and out of the memory that they leave once they are full."""
         here = [it for it in self._roster.workers if (it.node, it.device) == (entry.node, entry.device)]
-        in_use = sum(st.pinned_blocks + st.cached_blocks for it in here if (st := self._board.statuses.get(it.id)))
-        blocks, limits = await actor.plan_pool.remote(sharers, sum(it.num_blocks for it in here) - in_use)
-        assert self._roster.limits is not None
-        if limits.max_model_len < (promised := self._roster.limits.max_model_len):
-            raise StartupError(
-                f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
-                "Lower --max-model-len, or the pools' size with --kv-blocks"
-            )
-        return int(min(blocks, max(it.num_blocks for it in here) or blocks))
+        ours = [it for it in here if it.worker_set == entry.worker_set]  # Another set's blocks may have another size.
+        if entry.device == "cpu" and len(ours) == 1:  # It leaves room for those that will replace the others.
+            sharers *= max(1, len(here) - 1)
+        in_use = sum(st.pinned_blocks + st.cached_blocks for it in ours if (st := self._board.statuses.get(it.id)))
+        blocks, limits = await actor.plan_pool.remote(sharers, sum(it.num_blocks for it in ours) - in_use)
+        worker_set = self._roster.sets[entry.worker_set]
+        if worker_set.limits and limits.max_model_len < (promised := worker_set.limits.max_model_len):
+            if entry.worker_set == self._roster.current_set:
+                raise StartupError(
+                    f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
+                    "Lower --max-model-len, or the pools' size with --kv-blocks"
+                )
+            worker_set.limits = None  # While a set starts, its smallest pool decides.
+        worker_set.limits = worker_set.limits or limits
+        return int(min(blocks, max(it.num_blocks for it in ours) or blocks))
 
     async def _watch(self, ranks: list[Any], entry: Entry) -> None:
         """Returns when it has drained, and raises when it is lost. A worker's first rank notices a frozen other."""
         if not all(ranks):
             raise _died(ranks.index(None))
         actor = ranks[0]
-        silence, secret = Silence(self._config.worker_timeout_s), self._launcher.plan.secret
+        silence, secret = Silence(self._timeout_s(entry)), self._roster.secret
         if isinstance(entry, WorkerEntry):
             hear = partial(self._board.hear, entry.id)
             jobs = [listen_to_engine(entry.address, secret, silence, hear), self._dismiss(actor, entry)]
             jobs += [_follow_rank(ranks, rank) for rank in range(1, len(ranks))]
         else:
-            jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor)]
+            jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor, entry)]
         await race(self._follow(actor, entry), raise_after(silence, "it made no progress"), *jobs)
 
     async def _follow(self, actor: Any, entry: Entry) -> None:
@@ -260,12 +281,14 @@ class Supervisor:
             self.adopt(successor)
         self._board.publish()
 
-    async def _inform(self, frontend: Any) -> None:
+    async def _inform(self, frontend: Any, entry: FrontendEntry) -> None:
         """One call at a time, so that no update overtakes another, and a frozen frontend holds up only its own."""
+        status: FrontendStatus | None = None
         while True:
-            version = self._board.version
-            await frontend.set_membership.remote(self._roster.membership)
-            await self._board.changed_from(version)
+            serial = self._board.serial
+            status = await frontend.update.remote(self._roster.update_for(status))
+            self._board.frontend_statuses[entry.id, entry.restarts] = status
+            await self._board.update_due(serial)
 
 
 async def _follow_rank(ranks: list[Any], rank: int) -> None:

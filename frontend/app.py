@@ -1,22 +1,17 @@
 """The routes, as a plain ASGI app."""
 
 import logging
-import time
 from collections.abc import Callable
-from datetime import UTC, datetime
-from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from kvrelay.core.checkpoint import Checkpoint
-from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import InvalidRequestError, ModelNotFoundError
-from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError
-from kvrelay.core.wire import Limits
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.tokenizer import TooManyTokensError
 from kvrelay.frontend import tokenizing
 from kvrelay.frontend.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.bodies import Body, GenerationBody, PromptBody
@@ -26,11 +21,11 @@ from kvrelay.frontend.cluster_routes import ClusterRoutes
 from kvrelay.frontend.connections import FIRST_BYTE_AT
 from kvrelay.frontend.delivery import GenerationResponse, JsonResponse, watching_client
 from kvrelay.frontend.edge import VISIT, Edge
-from kvrelay.frontend.family import ModelFamily
 from kvrelay.frontend.footprint import Footprint, footprint
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.ignored import Ignored
 from kvrelay.frontend.lanes import Lanes
+from kvrelay.frontend.model_routes import ModelRoutes
 from kvrelay.frontend.monitoring.journal import Visit
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.openai.chat import ChatBody
@@ -38,10 +33,11 @@ from kvrelay.frontend.openai.completions import CompletionBody
 from kvrelay.frontend.openai.responses.request import ResponsesBody
 from kvrelay.frontend.openapi import PostRoute, describe_api
 from kvrelay.frontend.page import page_routes
-from kvrelay.frontend.request import GenerationRequest, Job, JobPlanner
+from kvrelay.frontend.request import GenerationRequest, Job
+from kvrelay.frontend.served_model import ServedModel
 from kvrelay.frontend.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from kvrelay.frontend.uploads import read_body
-from kvrelay.router.links import Router
+from kvrelay.frontend.versions import Backend, Versions, choose
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -49,28 +45,19 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
 
-_MAX_NAME_CHARS = 1024
 _LOGGED_BYTES = 2**14
 _BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
 _LEAST_BUDGET = 2**26  # However small that size is set.
 
 
 class Frontend:
-    def __init__(
-        self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, router: Router, monitor: Monitor
-    ) -> None:
+    def __init__(self, versions: Versions, monitor: Monitor) -> None:
+        self._versions = versions
         self._journal = monitor.journal
-        self._config = config
-        self._names = [name for name in config.model_names if "*" not in name] or [config.model_name]
-        self._patterns = [name for name in config.model_names if "*" in name]
-        self._tokenizer = tokenizer
-        self._router = router
-        self.family = ModelFamily(config, checkpoint, tokenizer)
-        self._planner = JobPlanner(config, checkpoint, tokenizer, self.family)
-        self.budget = Budget(max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET))
-        self._lanes = Lanes(inline=tokenizer.is_fast)
-        self._started = int(time.time())
-        self._cluster = ClusterRoutes(config, router, monitor)
+        self.budget = Budget(_LEAST_BUDGET)
+        self._lanes = Lanes(inline=False)
+        self._cluster = ClusterRoutes(versions, monitor)
+        self._description = cache(self._describe)
 
         def generating(path: str, about: str, body_type: type[GenerationBody]) -> Route:
             return PostRoute(path, partial(self._generate, body_type), about, body_type)
@@ -84,23 +71,42 @@ class Frontend:
             PostRoute("/v1/responses/input_tokens", self._input_tokens, "A Responses prompt's length.", ResponsesBody),
             PostRoute("/tokenize", self._tokenize, "A text's or a chat's tokens.", TokenizeTextBody, TokenizeChatBody),
             PostRoute("/detokenize", self._detokenize, "The text that tokens stand for.", DetokenizeBody),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
+            *ModelRoutes(versions).routes,
             Route("/openapi.json", self._openapi),
             *self._cluster.keyed_routes,
         ]
         for route in self._routes:
             route.app = BudgetedRoute(route.app, self.budget)
-        self.app = Edge(config, self._routes, [*self._cluster.open_routes, *page_routes()], monitor.journal)
+        self._open_routes = [*self._cluster.open_routes, *page_routes()]
+        self._edges: dict[ServedModel, Edge] = {}
+        self.add_version(versions.current)
+        self.follow_versions()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._edge(scope, receive, send)
+
+    def add_version(self, model: ServedModel) -> None:
+        """Raises if its keys cannot be read."""
+        self._edges[model] = Edge(model.config, self._routes, self._open_routes, self._journal)
+
+    def follow_versions(self) -> None:
+        """Takes the settings that hold for the frontend as a whole, for the requests that come from now on."""
+        versions = self._versions
+        self._config = config = versions.current.config
+        self._edges = {model: self._edges[model] for model in (versions.current, *versions.loaded.values())}
+        self._edge = self._edges[versions.current]
+        self._journal.logs_all = config.enable_log_requests
+        self._lanes.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
+        self.budget.limit = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
-        self._cluster.limits()
-        self._router.dispatcher.check_room()  # Under overload, a refusal must cost no parsing and no tokenising.
-        (body, request, jobs, size), headers = await self._handle(http, body_type.parse, self._plan)
+        # Under overload, a refusal must cost no parsing and no tokenising.
+        self._versions.candidates()[0].dispatcher.check_room()
+        (backend, body, request, jobs, size), headers = await self._handle(http, body_type.parse, _plan)
         hold: Hold = http.scope[HOLD]
         hold.resize(size.waiting)  # The body is let go of.
         hold.size_if_stalled = size.paused
-        config, vocabulary = self._config, self._tokenizer.vocabulary
+        config, vocabulary = backend.model.config, backend.model.tokenizer.vocabulary
         visit: Visit = http.scope[VISIT]
 
         def on_first_token() -> None:
@@ -108,9 +114,7 @@ class Frontend:
             self._journal.note_first_token(visit.arrived_at)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
-        generation = Generation(
-            visit.id, request, jobs, self._router.dispatcher, vocabulary, on_first_token, arrived_at
-        )
+        generation = Generation(visit.id, request, jobs, backend.dispatcher, vocabulary, on_first_token, arrived_at)
         visit.generation = generation
         kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
         return GenerationResponse(
@@ -123,51 +127,34 @@ class Frontend:
             lists_tokens=request.return_token_ids or jobs[0].params.logprobs is not None,
         )
 
-    def _plan(
-        self, body: GenerationBody, limits: Limits
-    ) -> tuple[GenerationBody, GenerationRequest, list[Job], Footprint]:
-        request = self._planner.with_defaults(body.to_request())
-        try:
-            jobs = self._planner.plan(request, limits)
-        except InvalidRequestError as error:
-            error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
-            raise
-        for job in jobs:  # Here, since this is off the event loop when the prompts are long.
-            self._router.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
-        return body, request, jobs, footprint(request, jobs, body.repeated_bytes)
-
     async def _count_tokens(self, http: Request) -> Response:
-        return await self._answer(http, CountTokensBody.parse, lambda body, _: self._count(body))
+        return await self._answer(http, CountTokensBody.parse, _count)
 
     async def _input_tokens(self, http: Request) -> Response:
         head = {"object": "response.input_tokens"}
-        return await self._answer(http, ResponsesBody.parse, lambda body, _: head | self._count(body))
-
-    def _count(self, body: PromptBody) -> dict[str, Any]:
-        ids, hidden = self._planner.prompt_ids(body.to_request())
-        return {"input_tokens": len(ids) - hidden}
+        return await self._answer(http, ResponsesBody.parse, lambda body, backend: head | _count(body, backend))
 
     async def _tokenize(self, http: Request) -> Response:
-        def answer(body: TokenizeTextBody | TokenizeChatBody, limits: Limits) -> dict[str, Any]:
-            return tokenizing.tokenize(body, self._tokenizer, self._planner, limits)
+        def answer(body: TokenizeTextBody | TokenizeChatBody, backend: Backend) -> dict[str, Any]:
+            return tokenizing.tokenize(body, backend.model.tokenizer, backend.model.planner, backend.limits)
 
         return await self._answer(http, tokenizing.parse_tokenize, answer)
 
     async def _detokenize(self, http: Request) -> Response:
-        def answer(body: DetokenizeBody, limits: Limits) -> dict[str, Any]:
-            return tokenizing.detokenize(body, self._tokenizer, limits)
+        def answer(body: DetokenizeBody, backend: Backend) -> dict[str, Any]:
+            return tokenizing.detokenize(body, backend.model.tokenizer, backend.limits)
 
         return await self._answer(http, DetokenizeBody.parse, answer)
 
     async def _answer(
-        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], dict[str, Any]]
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Backend], dict[str, Any]]
     ) -> Response:
-        response, headers = await self._handle(http, parse, lambda body, limits: JsonResponse(work(body, limits)))
+        response, headers = await self._handle(http, parse, lambda body, backend: JsonResponse(work(body, backend)))
         response.headers.update(headers)
         return response
 
     async def _handle(
-        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Limits], T]
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Backend], T]
     ) -> tuple[T, dict[str, str]]:
         """Reads and parses the body, and does `work` on it, off the event loop unless all that is quick.
 
@@ -178,63 +165,48 @@ class Frontend:
             text = raw[:_LOGGED_BYTES].decode(errors="replace")
             about = {"request_id": (request_id := http.scope[VISIT].id)}
             logger.info("%s POST %s, %d bytes: %r", request_id, http.scope["path"], len(raw), text, extra=about)
-        limits = self._cluster.limits()
+        candidates = self._versions.candidates()
 
         def checked(body: B) -> T:
-            if body.model:
-                self._check_model(body.model)
             try:
-                return work(body, limits)
+                return work(body, choose(candidates, body.model))
             except RecursionError:
                 raise InvalidRequestError("A schema or another value in the request is nested too deeply.") from None
 
         ignored = Ignored(strict=self._config.strict_requests)
         watching = partial(watching_client, http.scope, http.receive)
-        result = await self._lanes.plan(
-            raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
-        )
+        self._versions.hold(candidates, 1)
+        try:
+            result = await self._lanes.plan(
+                raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
+            )
+        finally:
+            self._versions.hold(candidates, -1)
         return result, ignored.headers()
-
-    async def _models(self, _: Request) -> Response:
-        """The model under each of its names, in a shape that OpenAI's and Anthropic's clients both read."""
-        names = self._names
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return JsonResponse({"object": "list", "data": list(map(self._model_card, names)), **page})
-
-    async def _model(self, http: Request) -> Response:
-        """The model, by one of its names."""
-        self._check_model(name := http.path_params["name"])
-        return JsonResponse(self._model_card(name))
 
     async def _openapi(self, _: Request) -> Response:
         """This description."""
-        return Response(self._description, media_type=JsonResponse.media_type)
+        return Response(self._description(self._config.model_name), media_type=JsonResponse.media_type)
 
-    @cached_property
-    def _description(self) -> bytes:
-        return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, self._config.model_name)).body)
+    def _describe(self, model_name: str) -> bytes:
+        return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, model_name)).body)
 
-    def _model_card(self, name: str) -> dict[str, Any]:
-        limits = self._router.membership.limits
-        length = limits.max_model_len if limits else None
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "kvrelay",
-            "max_model_len": length,
-            # Anthropic's names.
-            "type": "model",
-            "display_name": self._config.model_name,
-            "created_at": f"{datetime.fromtimestamp(self._started, UTC):%Y-%m-%dT%H:%M:%SZ}",
-            "lifecycle": "active",
-            "max_input_tokens": length,
-        }
 
-    def _check_model(self, name: str) -> None:
-        if name not in self._names and not any(fnmatchcase(name[:_MAX_NAME_CHARS], it) for it in self._patterns):
-            raise ModelNotFoundError(
-                f"The model {name[:200]!r} is not served here. This server has {self._config.model_name!r}. "
-                "--model-aliases gives it further names.",
-                param="model",
-            )
+def _plan(
+    body: GenerationBody, backend: Backend
+) -> tuple[Backend, GenerationBody, GenerationRequest, list[Job], Footprint]:
+    planner = backend.model.planner
+    request = planner.with_defaults(body.to_request())
+    try:
+        jobs = planner.plan(request, backend.limits)
+    except InvalidRequestError as error:
+        error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
+        raise
+    for job in jobs:  # Here, since this is off the event loop when the prompts are long.
+        backend.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
+    return backend, body, request, jobs, footprint(request, jobs, body.repeated_bytes)
+
+
+def _count(body: PromptBody, backend: Backend) -> dict[str, Any]:
+    ids, hidden = backend.model.planner.prompt_ids(body.to_request())
+    return {"input_tokens": len(ids) - hidden}

@@ -58,7 +58,6 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.held = 0
-        self._most = int(limit * _MOST_SHARE)
         self._holds: dict[Hold, None] = {}  # The oldest first.
         self._sweeping: asyncio.TimerHandle | None = None
 
@@ -81,7 +80,7 @@ class Budget:
         self._holds.pop(hold, None)
 
     def _count(self, hold: Hold, size: int) -> None:
-        size = min(size, self._most)
+        size = min(size, int(self.limit * _MOST_SHARE))
         self.held += size - hold.size
         hold.size = size
 

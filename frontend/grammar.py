@@ -97,7 +97,8 @@ class GrammarChecker:
             return GrammarError("it is nested too deeply")
         if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
             return too_large(MAX_GRAMMAR_BYTES)
-        return self._verdicts.peek(pickled) or wait_for_trial(Trial(pickled, partial(self._verdicts.get, pickled)))
+        verdicts = self._verdicts
+        return verdicts.peek(pickled) or wait_for_trial(Trial(self, pickled, partial(verdicts.get, pickled)))
 
 
 class _Writer:

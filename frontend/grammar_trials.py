@@ -44,6 +44,7 @@ _may_wait = ContextVar("may_wait", default=True)
 
 @dataclass(frozen=True, slots=True)
 class Trial:
+    checker: object  # Each model has its own, since a grammar depends on the tokenizer.
     pickled_constraint: bytes
     run: Callable[[], str | GrammarError]
 

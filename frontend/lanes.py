@@ -57,8 +57,7 @@ class Lanes:
     """Bodies wait as bytes, which are the smallest form that they have. Their requests' holds bound the queues."""
 
     def __init__(self, *, inline: bool) -> None:
-        """Without `inline`, even a short text is slow to tokenise."""
-        self._inline = inline
+        self.inline = inline  # Without it, even a short text is slow to tokenise.
         self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
         self._small = _Lane("plan-small", 4, takes_large=False)
         self._medium = _Lane("plan-medium", 4, takes_large=False)
@@ -67,7 +66,7 @@ class Lanes:
         self._large_replies = _Lane("reply-large", 1)
         self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
         self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
-        self._trials: dict[bytes, _SharedTrial] = {}
+        self._trials: dict[tuple[object, bytes], _SharedTrial] = {}
 
     async def plan(
         self,
@@ -88,7 +87,7 @@ class Lanes:
             except TrialPendingError as pending:
                 return pending.trial
 
-        if self._inline and len(raw) <= _INLINE_BYTES:
+        if self.inline and len(raw) <= _INLINE_BYTES:
             await self._places.acquire()
             asyncio.get_running_loop().call_soon(self._places.release)
             if (body := parse(raw)).is_quick_to_plan:
@@ -112,9 +111,9 @@ class Lanes:
 
     async def _share(self, trial: Trial) -> None:
         """Equal grammars are tried once, for as long as any request waits for them."""
-        key = trial.pickled_constraint
+        key = trial.checker, trial.pickled_constraint
         if (shared := self._trials.get(key)) is None:
-            lane = self._large_grammars if len(key) > _LARGE_GRAMMAR_BYTES else self._grammars
+            lane = self._large_grammars if len(trial.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
             shared = self._trials[key] = _SharedTrial(asyncio.create_task(lane.run(trial.run)))
         shared.waiters += 1
         try:

@@ -1,20 +1,19 @@
-"""One frontend, whatever hosts it: its ASGI app, its router, and how it ends. Use it on one event loop."""
+"""One frontend, whatever hosts it: its ASGI app, its routers, and how it ends. Use it on one event loop."""
 
 import asyncio
 import logging
 import time
 from math import inf
-from pathlib import Path
 
-from kvrelay.core.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
-from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.core.wire import Membership
+from kvrelay.core.wire import Member, Membership
 from kvrelay.frontend.app import Frontend
 from kvrelay.frontend.connection_limit import ConnectionLimit
 from kvrelay.frontend.monitoring.monitor import Monitor
-from kvrelay.router.links import Router
+from kvrelay.frontend.served_model import ServedModel
+from kvrelay.frontend.versions import Versions
+from kvrelay.router.worker_sets import Routers
 
 logger = logging.getLogger(__name__)
 
@@ -22,24 +21,33 @@ _SHEDDING_S = 0.05  # For shed connections to give their files back.
 
 
 class Replica:
-    def __init__(
-        self, name: str, node: str, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path, secret: bytes
-    ) -> None:
+    def __init__(self, name: str, node: str, model: ServedModel, secret: bytes, version: int = 0) -> None:
         """`name` is its id in the membership, and `node` the address on which other frontends can reach it."""
-        tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
         self.name = name
-        self.config = config
-        self._router = Router(config, secret)
-        self._monitor = Monitor(name, node, config, self._router, secret)
+        self.routers = Routers(secret)
+        self.versions = Versions(self.routers, version, model)
+        self._monitor = Monitor(name, node, self.routers, secret)
         self.peer_address = self._monitor.address
-        frontend = Frontend(config, checkpoint, tokenizer, self._router, self._monitor)
-        self.app = frontend.app
-        self.budget = frontend.budget
+        self.app = Frontend(self.versions, self._monitor)
+        self.budget = self.app.budget
         self.connection_limit = ConnectionLimit()  # For a host that shows us its connections.
-        self.family = frontend.family.summary
         self._drain_deadline = inf
         self._postponed: Membership | None = None
         self._closed = False
+
+    @property
+    def config(self) -> ServeConfig:
+        return self.versions.current.config
+
+    @property
+    def unheard(self) -> list[Member]:
+        """The ready workers that it has not heard from."""
+        return [it.member for it in self.routers.workers if it.member.state == "ready" and not it.live]
+
+    def add_version(self, number: int, model: ServedModel) -> None:
+        """It counts from the next membership on."""
+        self.app.add_version(model)
+        self.versions.loaded[number] = model
 
     def set_membership(self, membership: Membership) -> None:
         if self._closed:
@@ -50,7 +58,8 @@ class Replica:
             self._postponed = membership
             asyncio.get_running_loop().call_later(_SHEDDING_S, self._take_postponed)
         else:
-            self._router.set_membership(membership)
+            self.versions.set_membership(membership)
+            self.app.follow_versions()
 
     def _take_postponed(self) -> None:
         membership, self._postponed = self._postponed, None
@@ -59,11 +68,8 @@ class Replica:
 
     async def wait_until_connected(self, timeout_s: float, *, warn: bool = True) -> None:
         """Returns when every ready worker has been heard from, or after that time."""
-        deadline, fleet = time.monotonic() + timeout_s, self._router.dispatcher.fleet
-        while True:
-            silent = [it.member for it in fleet.workers.values() if it.member.state == "ready" and not it.live]
-            if not silent or time.monotonic() >= deadline:
-                break
+        deadline = time.monotonic() + timeout_s
+        while (silent := self.unheard) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         if silent and warn:
             places = ", ".join(f"{member.id} at {member.address}" for member in silent)
@@ -71,9 +77,8 @@ class Replica:
 
     async def finish_requests(self) -> None:
         """Fails /health and refuses new requests. Returns when the admitted ones have ended."""
-        dispatcher = self._router.dispatcher
-        dispatcher.closed = True
-        while dispatcher.flights and self.drain_left_s() > 0:  # noqa: ASYNC110
+        self.routers.refuse_requests()
+        while self.routers.num_open_requests and self.drain_left_s() > 0:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         self.give_up()
 
@@ -83,10 +88,11 @@ class Replica:
         return self._drain_deadline - time.monotonic()
 
     def give_up(self) -> None:
-        self._router.dispatcher.closed = True
-        self._router.dispatcher.fail_all(UnavailableError("The server shut down before the reply was finished."))
+        self.routers.refuse_requests()
+        for dispatcher in self.routers.dispatchers:
+            dispatcher.fail_all(UnavailableError("The server shut down before the reply was finished."))
 
     def close(self) -> None:
         self._closed = True
         self._monitor.close()
-        self._router.close()
+        self.routers.close()

@@ -30,13 +30,14 @@ class Dispatcher:
         send: Callable[[str, wire.Message], None],
         clock: Callable[[], float],
         rng: random.Random | None = None,
+        counts: RouterCounts | None = None,
     ) -> None:
         self.fleet = Fleet(send, clock, config.worker_timeout_s)
         self.policy = Policy(self.fleet, config.router, config.disagg, hasher.block_size, clock, rng or random.Random())
         self.hasher = hasher
         self.closed = False  # Set to refuse new requests.
         self.flights: dict[str, Flight] = {}
-        self.counts = RouterCounts()
+        self.counts = counts or RouterCounts()
         self._config = config
         self._send = send
         self._clock = clock
@@ -45,6 +46,10 @@ class Dispatcher:
     @property
     def num_queued(self) -> int:
         return len(self._queued)
+
+    def configure(self, config: ServeConfig) -> None:
+        """For settings that differ only in what leaves the workers as they are."""
+        self._config, self.policy.mode, self.policy.disagg = config, config.router, config.disagg
 
     def check_ready(self) -> None:
         if self.closed:

@@ -13,6 +13,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.hashing import BlockHasher
 from kvrelay.core.screening import is_sound
 from kvrelay.core.tracebacks import without_messages
+from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
@@ -91,24 +92,23 @@ class _Link:
 
 
 class Router:
-    def __init__(self, config: ServeConfig, secret: bytes) -> None:
-        self.dispatcher = Dispatcher(config, BlockHasher(secret, config.block_size), self._send, time.monotonic)
-        self.membership = wire.Membership()
+    def __init__(self, config: ServeConfig, secret: bytes, counts: RouterCounts | None = None) -> None:
+        hasher = BlockHasher(secret, config.block_size)
+        self.dispatcher = Dispatcher(config, hasher, self._send, time.monotonic, counts=counts)
         self._secret = secret
         self._timeout_s = config.worker_timeout_s
         self._context = sockets.new_context()
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 
-    def set_membership(self, membership: wire.Membership) -> None:
-        self.membership = membership
-        wanted = {member.id: member.address for member in membership.workers if member.state in ("ready", "draining")}
+    def set_members(self, workers: list[wire.Member]) -> None:
+        wanted = {member.id: member.address for member in workers if member.state in ("ready", "draining")}
         for worker_id, link in list(self._links.items()):
             if wanted.get(worker_id) != link.address:
                 self._links.pop(worker_id).close()
         for worker_id in wanted.keys() - self._links.keys():
             self._connect(worker_id, wanted[worker_id])
-        self.dispatcher.set_members(membership.workers)
+        self.dispatcher.set_members(workers)
 
     def close(self) -> None:
         self._timer.cancel()

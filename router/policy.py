@@ -38,8 +38,8 @@ class Policy:
         self, fleet: Fleet, mode: Mode, disagg: Disagg, block_size: int, clock: Callable[[], float], rng: random.Random
     ) -> None:
         self._fleet = fleet
-        self._mode = mode
-        self._disagg = disagg
+        self.mode = mode
+        self.disagg = disagg
         self._block_size = block_size
         self._clock = clock
         self._rng = rng
@@ -59,7 +59,7 @@ class Policy:
         """
         fleet = self._fleet
         decoders = fleet.open["decode"] or fleet.open["prefill"]
-        prefillers = fleet.open["prefill"] if fleet.open["decode"] and self._disagg != "never" else []
+        prefillers = fleet.open["prefill"] if fleet.open["decode"] and self.disagg != "never" else []
         if not decoders:
             return None
         if is_suspect:
@@ -67,11 +67,11 @@ class Policy:
         elif beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
             decode, has_prompt = self._for_further_choice(decoders, beside.decode, names, num_tokens)
             if has_prompt:
-                prefill = beside.prefill if self._disagg == "always" else None
+                prefill = beside.prefill if self.disagg == "always" else None
                 slots = max(len(beside.depths), decode.slot + 1)
                 return Plan(decode, prefill, [(num_tokens - 1) // self._block_size] * slots)
             decoders = [decode]
-        if self._mode != "kv":
+        if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
         depths = fleet.index.match(names[: (num_tokens - 1) // self._block_size])
@@ -128,7 +128,7 @@ class Policy:
             prefill = prefillers[self._lowest(costs)]
             remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, depths[prefill.slot]
 
-        may_stay = not prefillers or self._disagg == "auto"
+        may_stay = not prefillers or self.disagg == "auto"
         costs, stays = [], []
         for worker in decoders:
             depth, requests = depths[worker.slot], worker.requests
@@ -162,9 +162,9 @@ class Policy:
     def _by_baseline(self, workers: list[WorkerView], pool: int) -> list[WorkerView]:
         if not workers:
             return []
-        if self._mode == "round-robin":
+        if self.mode == "round-robin":
             return [workers[next(self._turns[pool]) % len(workers)]]
-        return [workers[self._lowest([0 if self._mode == "random" else worker.requests for worker in workers])]]
+        return [workers[self._lowest([0 if self.mode == "random" else worker.requests for worker in workers])]]
 
     def _lowest(self, costs: Sequence[float]) -> int:
         """Ties break at random, or several routers would all pick the same worker."""

@@ -86,6 +86,10 @@ class Nodes:
         _ip(f"link set port{address.rpartition('.')[2]} down")
         _kill_tree(self._processes[address])
 
+    def terminate(self, address):
+        """SIGTERM to its `ray start`, as Kubernetes sends to a pod that is deleted."""
+        self._processes[address].children()[0].terminate()
+
     def bytes_sent(self, address):
         lines = _ip(f"-s link show port{address.rpartition('.')[2]}").splitlines()
         return int(lines[next(at for at, line in enumerate(lines) if "RX:" in line) + 1].split()[0])
@@ -114,6 +118,7 @@ def ray_nodes(**variables):
         "UCX_TLS": "tcp",  # Or UCX finds that the nodes share their memory.
     }
     with mock.patch.dict(os.environ, environment | variables), ExitStack() as stack:
+        os.environ.pop("UCX_NET_DEVICES", None)  # A worker in an earlier test's process has set it to loopback.
         yield Nodes(stack)
 
 

@@ -11,6 +11,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.ports import held_port
 from kvrelay.deploy.plan import prepare
 from kvrelay.frontend.replica import Replica
+from kvrelay.frontend.served_model import ServedModel
 from kvrelay.frontend.server import FrontendServer
 from kvrelay.workers.sim.worker import SimWorker
 
@@ -38,11 +39,11 @@ def sim_cluster(folder, **flags):
                 stack.callback(undo)
             workers.append(worker)
             members.append(wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", worker.loop.address))
-        membership = wire.Membership(members, [], limits)
+        membership = wire.Membership(members, [], [wire.Version(limits=limits)])
 
         async def start():
-            parts = "127.0.0.1", plan.config, plan.checkpoint, plan.tokenizer_folder, plan.secret
-            replicas = [Replica(f"f{index}", *parts) for index in range(plan.config.frontends)]
+            models = [ServedModel(plan.config, plan.checkpoint, plan.tokenizer_folder) for _ in range(config.frontends)]
+            replicas = [Replica(f"f{index}", "127.0.0.1", model, plan.secret) for index, model in enumerate(models)]
             seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
             membership.frontends = seats
             for replica in replicas:

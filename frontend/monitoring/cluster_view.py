@@ -3,20 +3,21 @@
 from kvrelay.core.wire import State
 from kvrelay.frontend.monitoring.views import ClusterView, FrontendCard, KvBlocks, LinkCard, WorkerCard
 from kvrelay.router.fleet import WorkerView
-from kvrelay.router.links import Router
+from kvrelay.router.worker_sets import Routers
 
 
-def describe_cluster(model: str, router: Router) -> ClusterView:
-    membership = router.membership
+def describe_cluster(model: str, routers: Routers) -> ClusterView:
+    membership = routers.membership
     return ClusterView(
         model=model,
         frontends=[
             FrontendCard(it.id, it.node, it.pid, it.state, it.restarts, it.problem) for it in membership.frontends
         ],
-        workers=[_describe(worker) for worker in router.dispatcher.fleet.workers.values()],
+        workers=[_describe(worker) for worker in routers.workers],
         links=[LinkCard(it.source, it.target, it.transport, it.gb_per_s, it.problem) for it in membership.links],
         warning=membership.warning,
         unfit=membership.unfit,
+        change=membership.change,
     )
 
 

@@ -7,9 +7,9 @@ from kvrelay.core import background
 from kvrelay.core.wire import FrontendMember, Member, State
 from kvrelay.frontend.monitoring.cluster_view import worker_state
 from kvrelay.frontend.monitoring.views import Verdict
-from kvrelay.router.links import Router
+from kvrelay.frontend.versions import LOADING, Versions
+from kvrelay.router.worker_sets import Routers
 
-LOADING = "The workers are still loading the model."
 _NUM_NAMED = 8
 
 
@@ -20,28 +20,28 @@ class Health:
     outage: str | None = None  # Which members should serve, and do not.
 
 
-def check_health(router: Router, num_frontends: int, silent_frontends: Sequence[str] = ()) -> Health:
+def check_health(versions: Versions, silent_frontends: Sequence[str] = ()) -> Health:
     """A silent frontend can only turn `ready` into `degraded`, so a probe need not wait to hear from the others."""
-    membership, dispatcher = router.membership, router.dispatcher
-    if membership.closing or dispatcher.closed:
+    routers, membership = versions.routers, versions.routers.membership
+    if membership.closing or routers.closed:
         return Health("draining", "The server is shutting down.")
     if background.failure.done():
         return Health("unfit", f"This frontend is about to restart: {background.failure.result()}.")
-    if membership.limits is None:
+    if membership.versions[0].limits is None:
         return Health("loading", LOADING)
-    outage = _outage(router, num_frontends)
-    if not any(dispatcher.fleet.open.values()):
+    outage = _outage(routers, versions.current.config.frontends)
+    if not any(pool for it in versions.backends for pool in it.dispatcher.fleet.open.values()):
         return Health("no_worker", "No worker is ready.", outage)
     if membership.unfit:
         return Health("unfit", membership.unfit, outage)
     return Health("degraded" if outage or silent_frontends or membership.warning else "ready", None, outage)
 
 
-def _outage(router: Router, num_frontends: int) -> str | None:
+def _outage(routers: Routers, num_frontends: int) -> str | None:
     """A worker that joins or leaves in a resize, or changes its role, is no outage."""
-    frontends = router.membership.frontends
+    frontends = routers.membership.frontends
     states: list[tuple[Member | FrontendMember, State]] = [
-        *((it.member, worker_state(it)) for it in router.dispatcher.fleet.workers.values()),
+        *((it.member, worker_state(it)) for it in routers.workers),
         *((it, it.state) for it in frontends),
     ]
     groups = {

@@ -50,7 +50,8 @@ class RequestCounts(Record):
 
 
 class Journal:
-    def __init__(self, *, logs_all: bool) -> None:
+    def __init__(self) -> None:
+        self.logs_all = False
         self.counts = RequestCounts(
             # A counter that begins at its first increase would hide that increase from Prometheus.
             outcomes={(api, outcome): 0 for api in _APIS.values() for outcome in OUTCOMES},
@@ -59,7 +60,6 @@ class Journal:
             stage_ms=[0.0] * len(STAGES),
         )
         self._recent: deque[tuple[float, RecentRequest]] = deque(maxlen=NUM_RECENT)
-        self._logs_all = logs_all
 
     def note_first_token(self, arrived_at: float) -> None:
         self.counts.first_token.add(time.monotonic() - arrived_at)
@@ -78,7 +78,7 @@ class Journal:
                     counts.stage_ms[stage] += ms
         # Refusals come in floods, and are only counted.
         troubled = entry is not None and (entry.migrations > 0 or outcome in ("error", "unavailable"))
-        if troubled or self._logs_all:
+        if troubled or self.logs_all:
             figures = msgspec.structs.asdict(entry) if entry else {"api": api, "outcome": outcome}
             error = visit.error or (visit.generation and visit.generation.error)
             # Any other error's message may quote the request.

@@ -10,25 +10,24 @@ import time
 from collections import Counter
 from math import inf
 
-from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import FrontendMember, Member, Status
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
 from kvrelay.frontend.monitoring.summary import STEPS_NEEDED
-from kvrelay.router.links import Router
+from kvrelay.router.worker_sets import Routers
 
 
 class Monitor:
-    def __init__(self, name: str, node: str, config: ServeConfig, router: Router, secret: bytes) -> None:
-        self.journal = Journal(logs_all=config.enable_log_requests)
+    def __init__(self, name: str, node: str, routers: Routers, secret: bytes) -> None:
+        self.journal = Journal()
         self._name = name
         self._run = secrets.token_hex(4)
         self._start_time, self._started_at = time.time(), time.monotonic()
-        self._router = router
+        self._routers = routers
         self._peers = Peers(node, secret, self._figures)
-        self._history = History(self.journal.counts, router.dispatcher.counts, STEPS_NEEDED)
+        self._history = History(self.journal.counts, routers.counts, STEPS_NEEDED)
         self.address = self._peers.address
         self._turn = asyncio.Lock()
         self._latest = Census(-inf, [], {})
@@ -47,7 +46,7 @@ class Monitor:
 
     async def _take_census(self) -> Census:
         began_at = time.monotonic()
-        members = self._router.membership.frontends
+        members = self._routers.membership.frontends
         # One that is starting may be on the port already.
         addresses = {it.peer_address for it in members if it.state != "lost"} - {"", self.address}
         answers = dict(zip(addresses, await asyncio.gather(*map(self._peers.ask, addresses)), strict=True))
@@ -60,8 +59,8 @@ class Monitor:
         return Census(began_at, sorted(by_run.values(), key=lambda it: (it.frontend, it.run)), answered)
 
     def _figures(self) -> Figures:
-        dispatcher, membership = self._router.dispatcher, self._router.membership
-        workers = dispatcher.fleet.workers.values()
+        routers = self._routers
+        membership, workers = routers.membership, routers.workers
         # After a wait for a silent frontend, what is this recent is later than anything which that one has reported.
         lately = time.monotonic() - PATIENCE_S
         members: list[Member | FrontendMember] = [*membership.workers, *membership.frontends]
@@ -72,10 +71,10 @@ class Monitor:
             started_at=self._started_at,
             taken_at=time.monotonic(),
             requests=self.journal.counts,
-            routing=dispatcher.counts,
+            routing=routers.counts,
             dispatches={worker.member.id: worker.dispatches for worker in workers},
-            open_requests=len(dispatcher.flights),
-            queued_requests=dispatcher.num_queued,
+            open_requests=routers.num_open_requests,
+            queued_requests=sum(dispatcher.num_queued for dispatcher in routers.dispatchers),
             steps=self._history.steps(),
             recent=self.journal.recent(),
             workers={it.member.address: _counts(it.status) for it in workers if it.live and it.heard_at >= lately},

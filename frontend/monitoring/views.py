@@ -60,6 +60,7 @@ class ClusterView(Struct):
     links: list[LinkCard]
     warning: str | None
     unfit: str | None
+    change: str | None = None  # How far a change of settings has come.
 
 
 class RecentRequest(Struct):

@@ -36,6 +36,7 @@ function show(status) {
     ...VERDICTS[verdict],
     problem && banner("bad", "Not ready.", problem),
     cluster.warning !== problem && cluster.warning && banner("warn", "Warning.", cluster.warning),
+    cluster.change && banner("note", "Settings.", cluster.change),
     outage && banner("warn", "Outage.", outage),
     silent.length > 0 && banner("note", `No answer from ${silent.join(", ")}.`, "The figures lack those requests."),
   );

@@ -15,7 +15,7 @@ from kvrelay.cli.commands import Command, CommandWithBareSweep, Group
 from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors, warn
 from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
-from kvrelay.core.config_sources import load_config
+from kvrelay.core.config_sources import Given, load_config, read_config_file
 from kvrelay.core.errors import StartupError
 
 _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of serve's settings.")]
@@ -105,6 +105,29 @@ def scale(**flags: Any) -> None:
 
 @app.command(cls=Command)
 @flags_from(ClusterChoice)
+def apply(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The settings to change, as for serve.")] = None,
+    allow_downtime: Annotated[
+        bool, typer.Option("--allow-downtime", help="Stop the last old worker first, if no new one fits beside it.")
+    ] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Go back from the change under way, or the last one.")] = False,
+    **flags: Any,
+) -> None:
+    """Change a running cluster's settings or model, with no failed request. It takes Ray's credentials.
+
+    A setting that the file does not name keeps its value, and null resets one. Exits with 1 if the change fails.
+    """
+    from kvrelay.cli.apply import run_apply
+
+    with plain_errors():
+        if (config is None) != undo:
+            raise StartupError("Give either --config FILE or --undo.")
+        named = read_config_file(config, warn) if config else {}
+        run_apply(_cluster_choice(flags, named), config, named, allow_downtime)
+
+
+@app.command(cls=Command)
+@flags_from(ClusterChoice)
 @flags_from(ServeConfig, TRIAL_FLAGS, "For a trial cluster")
 def doctor(**flags: Any) -> None:
     """Check devices, versions and kernels, and measure the links between workers.
@@ -118,11 +141,12 @@ def doctor(**flags: Any) -> None:
         raise typer.Exit(run_doctor(choice, flags))
 
 
-def _cluster_choice(flags: dict[str, Any]) -> ClusterChoice:
-    """Takes its flags out of `flags`. Variables count only if no flag gives an address."""
+def _cluster_choice(flags: dict[str, Any], file: Given | None = None) -> ClusterChoice:
+    """Takes its flags out of `flags`. Variables, and then a config file, count only if no flag gives an address."""
     given = {name: value for name in ClusterChoice.model_fields if (value := flags.pop(name)) is not None}
     names = () if given.keys() & {"url", "port"} else ("ray_address", "name")
-    variables = {name: os.environ.get(variable_name(name)) or None for name in names}
+    in_file = {name: value for name, (value, _) in (file or {}).items()}
+    variables = {name: os.environ.get(variable_name(name)) or in_file.get(name) for name in names}
     return checked_settings(ClusterChoice, variables | given)
 
 

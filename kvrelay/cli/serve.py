@@ -32,7 +32,7 @@ def run_cluster(config: ServeConfig) -> int:
         cluster = stack.enter_context(open_cluster(plan, console.print, signals.interruptible))
         summary = signals.interruptible(partial(cluster.start, progress.show))
         progress.stop()
-        print(banner(cluster.plan.config, summary, time.monotonic() - started, cluster.key_file), flush=True)
+        print(banner(summary.config, summary, time.monotonic() - started, cluster.key_file), flush=True)
         return _serve(cluster, console, signals)
     return 130
 

@@ -97,6 +97,8 @@ def _headlines(status: StatusView) -> Iterator[Text]:
         yield _text(f"NOT READY: {status.problem}", "bold white on red")
     if cluster.warning and cluster.warning != status.problem:
         yield _text(f"WARNING: {cluster.warning}", "bold black on yellow")
+    if cluster.change:
+        yield _text(cluster.change, "cyan")
     if status.outage:
         yield _text(status.outage, "yellow")
     members: list[WorkerCard | FrontendCard] = [*cluster.workers, *cluster.frontends]

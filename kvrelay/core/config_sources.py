@@ -15,6 +15,7 @@ from kvrelay.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+Given = dict[str, tuple[Any, str]]  # By field: its value, and the words that tell the user where it came from.
 _Warn = Callable[[str], None]  # Is told of each key that has no effect.
 
 
@@ -22,11 +23,11 @@ def load_config(
     flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None = None, warn: _Warn = logger.warning
 ) -> ServeConfig:
     """Merges the three sources: a flag beats a variable, which beats the file."""
-    return _merge(flags, environ, _read_file(file, warn) if file else {})
+    return _merge(flags, environ, read_config_file(file, warn) if file else {})
 
 
 def gives_model(environ: Mapping[str, str], file: Path | None) -> bool:
-    return bool(environ.get(variable_name("model")) or (file and "model" in _read_file(file, lambda _: None)))
+    return bool(environ.get(variable_name("model")) or (file and "model" in read_config_file(file, lambda _: None)))
 
 
 def load_settings(settings: Mapping[str, Any], environ: Mapping[str, str], origin: str) -> ServeConfig:
@@ -34,7 +35,7 @@ def load_settings(settings: Mapping[str, Any], environ: Mapping[str, str], origi
     return _merge({}, environ, _by_field(settings.items(), origin, logger.warning))
 
 
-def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str, tuple[Any, str]]) -> ServeConfig:
+def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: Given) -> ServeConfig:
     for field in ServeConfig.model_fields:
         if flags.get(field) is not None:
             given[field] = flags[field], flag_name(field)
@@ -42,6 +43,10 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
             given[field] = value, variable_name(field)
     if "model" not in given:
         raise StartupError("No model was given. Run `kvrelay serve MODEL` with a hub name or a folder.")
+    return validate(given)
+
+
+def validate(given: Given) -> ServeConfig:
     try:
         config = ServeConfig(**{field: value for field, (value, _) in given.items()})
     except ValidationError as error:
@@ -58,7 +63,7 @@ def _merge(flags: Mapping[str, Any], environ: Mapping[str, str], given: dict[str
     return config
 
 
-def _read_file(file: Path, warn: _Warn) -> dict[str, tuple[Any, str]]:
+def read_config_file(file: Path, warn: _Warn) -> Given:
     try:
         content = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except OSError as error:
@@ -71,9 +76,8 @@ def _read_file(file: Path, warn: _Warn) -> dict[str, tuple[Any, str]]:
     return _by_field(((_as_text(key), _as_text(value)) for key, value in pairs), file, warn)
 
 
-def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object, warn: _Warn) -> dict[str, tuple[Any, str]]:
-    """Each setting's value, and the words that tell the user where it came from."""
-    settings: dict[str, tuple[Any, str]] = {}
+def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object, warn: _Warn) -> Given:
+    settings: Given = {}
     for key, value in pairs:
         name, source = str(key).replace("_", "-"), f"{key!r} in {origin}"
         if (field := vllm_flags.RENAMED.get(name, name).replace("-", "_")) in settings:

@@ -107,6 +107,7 @@ class Member(Record):
     next_role: Role | None = None  # It drains in order to take this role.
     rank_pids: list[int] = []  # Of its ranks after the first.
     problem: str | None = None  # Why it was last lost, or last failed to start. None once it is ready again.
+    worker_set: int = 0  # The workers of one set have the same model and settings, and only they share requests.
 
 
 class FrontendMember(Record):
@@ -136,16 +137,28 @@ class Link(Record):
     problem: str | None = None  # Why it is not a fast link.
 
 
+class Version(Record):
+    """One version of the settings. A cluster has several only while they change."""
+
+    number: int = 0
+    worker_set: int = 0  # The workers that serve it. Versions that differ only for the frontends have the same.
+    limits: Limits | None = None
+    is_open: bool = True  # It takes new requests.
+
+
 class Membership(Record):
     """What the controller publishes about the cluster."""
 
     workers: list[Member] = []
     frontends: list[FrontendMember] = []
-    limits: Limits | None = None
+    # The first is the one whose keys hold, and the last the one that a change leads to.
+    versions: list[Version] = msgspec.field(default_factory=lambda: [Version()])
     links: list[Link] = []
     warning: str | None = None  # For the operator: the cluster serves, and yet something is wrong.
     unfit: str | None = None  # Why readiness fails, although the cluster can serve.
     closing: bool = False  # The whole cluster is shutting down.
+    change: str | None = None  # How far a change of settings has come.
+    serial: int = 0  # Higher in each later one.
 
 
 # Frontend to worker.

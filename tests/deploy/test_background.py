@@ -15,7 +15,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Membership
 from kvrelay.deploy import actors, serve_app
 from kvrelay.deploy.plan import prepare
-from kvrelay.deploy.replicas import News
+from kvrelay.deploy.updates import Update
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_a_frontend_on_serve_that_can_no_longer_follow_the_controller_is_unhealt
 
     async def run():
         answers = asyncio.Queue()
-        for answer in (plan, News("1", Membership(), closing=False)):
+        for answer in (Update(Membership(), {0: plan}), Update(Membership(), {})):
             answers.put_nowait(answer)
 
         class Frontend(serve_app.Frontend):
@@ -58,7 +58,7 @@ def test_a_frontend_on_serve_that_can_no_longer_follow_the_controller_is_unhealt
 
         await (frontend := Frontend.__new__(Frontend)).__init__(plan.config)
         await frontend.check_health()
-        answers.put_nowait("no news that it can read")
+        answers.put_nowait("no update that it can read")
         await asyncio.wait([frontend._following])
         frontend._replica.close()
         with pytest.raises(RuntimeError, match="'following the controller' died of AttributeError"):

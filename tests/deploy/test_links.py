@@ -12,6 +12,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.wire import Link, Member, Membership
 from kvrelay.deploy import links
 from kvrelay.deploy.links import Links, judge, may_mend, warning_for
+from kvrelay.deploy.plan import ClusterPlan
 from kvrelay.deploy.roster import Board, Roster
 
 FACTS = {
@@ -32,16 +33,22 @@ class Fabric:
     """Stands in for the launcher and its actors. `speed` gives a link's GB/s from its two workers."""
 
     def __init__(self, prefill, decode, speed=lambda source, target: 20, transport="nixl"):
-        self.plan = SimpleNamespace(config=ServeConfig(model="m", require_fast_transfer=True))
-        self.roster = Roster("c", "", b"", (1, 1), summary=SimpleNamespace(transport=transport, device="cuda"))
+        self.roster = Roster("c", "", b"", "")
+        self.add_set(transport)
         self.board, self.speed = Board(self.roster), speed
         self.probes, self.reading, self.most_at_once = 0, [], 0
         self.prefill = [self.add("prefill", node) for node in prefill]
         self.decode = [self.add("decode", node) for node in decode]
         self.links = Links(self, self.board)
 
-    def add(self, role, node):
-        worker = self.roster.hire(role, 1)
+    def add_set(self, transport):
+        config = ServeConfig(model="m", require_fast_transfer=True)
+        number = self.roster.add_version(ClusterPlan(config, *[None] * 5))
+        self.roster.sets[number].device, self.roster.sets[number].transport = "cuda", transport
+        return number
+
+    def add(self, role, node, worker_set=0):
+        self.roster.workers.append(worker := self.roster.new_worker(role, worker_set))
         worker.state, worker.node, worker.device = "ready", str(node), "cuda:0"
         return worker
 
@@ -150,6 +157,16 @@ def test_the_tcp_transport_is_not_cleared_when_every_link_has_lost_an_end():
     fabric.measure()
     fabric.prefill[0].state = fabric.decode[1].state = "lost"
     assert fabric.measure() == 1 and "from w1 to w2 uses the TCP" in fabric.roster.unfit
+
+
+def test_new_workers_are_measured_among_themselves_and_their_slow_links_leave_the_cluster_ready():
+    fabric = Fabric("ab", "cd", lambda source, _: 0.5 if source.worker_set else 20)
+    new = fabric.add_set("nixl")
+    ids = fabric.add("prefill", "a", new).id, fabric.add("decode", "c", new).id
+    assert fabric.measure() == 3 and [(it.source, it.target) for it in fabric.roster.links if it.problem] == [ids]
+    config = fabric.roster.config
+    assert fabric.roster.unfit is None and "slower than 2.5" in fabric.links.problem(new, config)
+    assert fabric.links.problem(new, config.model_copy(update={"fast_transfer_gb_per_s": 0.1})) is None
 
 
 def test_a_link_that_cannot_be_measured_is_a_problem():

@@ -80,12 +80,13 @@ def test_a_damaged_copy_is_made_again(tmp_path, start):
 
 
 @pytest.mark.parametrize("name", ["model/tokenizer.json", "words/tokenizer.json", "chat.jinja"])
-def test_a_start_with_other_content_adopts_no_workers(tmp_path, start, name):
-    first = start().identity
+def test_other_content_is_another_plan(tmp_path, start, name):
+    first = start()
     (tmp_path / "model/README.md").write_text("Nothing reads this.")
-    assert start().identity == first
+    assert start() == first
     overwrite(tmp_path / name)
-    assert start().identity != first
+    assert (second := start()) != first
+    assert (second.identity == first.identity) == (name == "chat.jinja")  # Workers read no template.
 
 
 def rank(folder, node):

@@ -65,7 +65,7 @@ def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flag
                 assert reply.status_code == 503 and "while it ran this request alone" in reply.text
                 wait_for(lambda: sum(worker["running"] for worker in workers(server)) == len(neighbours))
             assert 6 <= len(deaths) <= 16
-            assert sum(len(it.replica._router.dispatcher.flights) for it in server.frontends) == len(neighbours)
+            assert sum(len(it.replica.routers.dispatchers[0].flights) for it in server.frontends) == len(neighbours)
             for stream in neighbours:
                 stream.close()
         finally:

@@ -60,7 +60,7 @@ def test_anthropics_sdk_hands_the_report_on(server):
 
 def test_a_recomputation_after_a_migration_is_counted_once(folder):
     with sim_cluster(folder, prefill=0, decode=2, sim_token_ms=2, sim_prefill_tokens_per_s=1000) as cluster:
-        dispatcher = cluster.frontends[0].replica._router.dispatcher
+        dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
         began = time.monotonic()
         stream = Stream(cluster, prompt="a", max_tokens=400).read(200)
         (flight,) = dispatcher.flights.values()

@@ -117,7 +117,7 @@ def test_large_replies_arrive_whole_with_no_keep_alive_inside_an_event(server):
 
 def test_a_request_is_cancelled_though_another_was_sent_behind_it(cluster):
     body = json.dumps({"prompt": "a", "max_tokens": 45_000, "ignore_eos": True}).encode()
-    flights = cluster.frontends[0].replica._router.dispatcher.flights
+    flights = cluster.frontends[0].replica.routers.dispatchers[0].flights
     with send(cluster, "/v1/completions", body) as connection:
         wait_for(lambda: flights)
         connection.sendall(head("/tokenize", 0))

@@ -38,7 +38,7 @@ def each_verdict(cluster):
         "degraded": [(membership.workers[-1], "state", "starting"), (membership.workers[-1], "restarts", 1)],
         "unfit": [(membership, "unfit", "Fast transfer is required.")],
         "no_worker": [(worker, "state", "lost") for worker in membership.workers],
-        "loading": [(membership, "limits", None)],
+        "loading": [(membership.versions[0], "limits", None)],
         "draining": [(membership, "closing", True)],
     }.items():
         for change in changes:

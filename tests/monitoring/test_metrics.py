@@ -65,7 +65,7 @@ def test_each_way_of_ending_has_its_outcome(serve, monkeypatch):
     with httpx.stream("POST", f"{cluster.url}/v1/chat/completions", json=endless, headers=key) as stream:
         next(stream.iter_bytes())
     wait_for(lambda: Scrape(cluster, **key)("requests_total", outcome="cancelled"))
-    dispatcher = cluster.frontends[0].replica._router.dispatcher
+    dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
     for target, name, value in ((JobPlanner, "plan", None), (dispatcher, "_queued", {0}), (dispatcher, "closed", True)):
         with monkeypatch.context() as patch:
             patch.setattr(target, name, value)
@@ -88,7 +88,7 @@ def test_each_way_of_ending_has_its_outcome(serve, monkeypatch):
 def test_a_frontend_that_lags_reports_what_another_has_heard(serve, monkeypatch):
     cluster = serve(frontends=2, prefill=0)
     lagging = cluster.frontends[1].replica
-    monkeypatch.setattr(lagging._router.dispatcher.fleet, "_take_status", lambda *_: None)
+    monkeypatch.setattr(lagging.routers.dispatchers[0].fleet, "_take_status", lambda *_: None)
     monkeypatch.setattr(lagging, "set_membership", lambda _: None)
     cluster.membership.workers[0].restarts = 1
     cluster.publish()

@@ -29,9 +29,7 @@ def count_connections(server):
 
 async def from_a_frontend(config, address):
     router = Router(config, SECRET)
-    router.set_membership(
-        wire.Membership([wire.Member(f"w{i}", "decode", "ready", address=address) for i in range(PEERS)])
-    )
+    router.set_members([wire.Member(f"w{i}", "decode", "ready", address=address) for i in range(PEERS)])
     router.dispatcher.fleet.send_heartbeats()
     return router
 

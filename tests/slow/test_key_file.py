@@ -48,9 +48,11 @@ def test_on_one_machine_a_missing_file_is_refused_before_the_model_is_fetched(tm
 
 
 @needs_namespaces
-def test_behind_serve_too_and_no_key_is_made(model, tmp_path):
+def test_behind_serve_the_frontends_need_the_file_and_no_key_is_made(model, tmp_path):
     flags = ["--ray-address", ADDRESS, "--port", "8123"]
     with ray_nodes(XDG_CONFIG_HOME=str(tmp_path / "home")) as nodes:
         nodes.add("--num-cpus=1", "--include-dashboard=false")
+        result = kvrelay("serve", model, *SIM, *flags, "--api-key-file", str(tmp_path / "keys"), status=1)
+        assert f"--api-key-file {tmp_path}/keys: No such file" in result.stderr.splitlines()[-1]
         rotate(model, tmp_path / "keys", *flags)
     assert not (tmp_path / "home/kvrelay").exists()

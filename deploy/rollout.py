@@ -1,0 +1,266 @@
+"""Carries a change of settings out: the frontends load the new version, and workers are replaced one at a time.
+
+Each step follows from the roster alone, so a new controller or a later change picks up wherever it stands. If a step
+fails, the same steps lead back to the version that held before.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from kvrelay.core.errors import StartupError
+from kvrelay.core.wire import Role
+from kvrelay.deploy.health import race
+from kvrelay.deploy.launcher import Launcher
+from kvrelay.deploy.links import Links
+from kvrelay.deploy.making_room import make_room
+from kvrelay.deploy.pools import Pools
+from kvrelay.deploy.resizing import ROLES, Sizes
+from kvrelay.deploy.roster import Board, Change, WorkerEntry
+from kvrelay.deploy.supervisor import Supervisor
+from kvrelay.deploy.updates import FrontendStatus, load_model
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)
+
+_CONNECTING_S = 30.0
+_STOPPED = "change"  # A warning's subject.
+_DOWNTIME = (
+    "No new worker fits beside the last old one, so nothing would serve while it loads. "
+    "Make room for one more worker, or allow that with --allow-downtime (in a Serve config, allow-downtime: true)."
+)
+
+
+class Rollout:
+    def __init__(self, board: Board, launcher: Launcher, supervisor: Supervisor, pools: Pools, links: Links) -> None:
+        self._board = board
+        self._roster = board.roster
+        self._launcher = launcher
+        self._supervisor = supervisor
+        self._pools = pools
+        self._links = links
+
+    async def follow(self) -> None:
+        roster = self._roster
+        while not roster.closing:
+            if (change := roster.change) and not change.has_stopped:
+                await race(self._carry_out(change), self._until_replaced(change))
+            else:
+                await self._board.changed_from(self._board.serial)
+
+    async def _until_replaced(self, change: Change) -> None:
+        await self._board.until(lambda: self._roster.change is not change or self._roster.closing)
+
+    async def _carry_out(self, change: Change) -> None:
+        roster = self._roster
+        self._board.warn(_STOPPED, None)
+        try:
+            if len(roster.versions) > 1:
+                await self._load_on_frontends(change)
+                await self._replace_workers(change)
+                await self._check_links(change)
+        except StartupError as error:
+            self._fail(change, str(error).rstrip(".") + ".")
+            return
+        await self._commit(change)
+
+    def _fail(self, change: Change, cause: str) -> None:
+        roster = self._roster
+        logger.error("The change of settings has failed: %s", cause)
+        if change.target != roster.current:
+            roster.failure = f"{cause} The old settings serve on."
+            before = change.sizes_before
+            roster.change = Change(roster.current, before, before, change.devices, change.allow_downtime)
+            roster.drop_unused_versions()
+        else:
+            first = (roster.failure or "").removesuffix("The old settings serve on.")
+            roster.failure = f"{first}The old settings could not be restored: {cause} Apply settings that can start."
+            change.has_stopped, change.stage = True, "The change has stopped, and old and new workers serve."
+            self._board.warn(_STOPPED, roster.failure)
+        self._board.publish()
+
+    async def _commit(self, change: Change) -> None:
+        roster, is_forced_back = self._roster, self._roster.failure is not None
+        if change.target != roster.current:
+            roster.previous = roster.versions[roster.current], change.sizes_before
+        roster.current, roster.declared = change.target, change.declared or roster.declared
+        worker_set = roster.sets[roster.current_set]
+        worker_set.version, worker_set.is_open = change.target, True
+        roster.drop_unused_versions()
+        self._show(change, "The frontends take the settings.")
+        await self._ask_frontends(lambda _: True)
+        joining = await self._pools.resize(Sizes(*change.sizes), restores=is_forced_back)
+        if self._pools.under_way():
+            self._show(change, "The pools are being resized.")
+        if problem := await self._pools.until_resized(joining):
+            roster.failure = roster.failure or f"The settings have changed, apart from the pools' sizes. {problem}"
+        await self._links.measure()
+        with suppress(StartupError):  # The cluster's status shows it.
+            await self._until_connected(roster.current_set)
+        roster.change = None
+        self._board.publish()
+
+    async def _load_on_frontends(self, change: Change) -> None:
+        number, version = change.target, self._roster.versions[change.target]
+        if number == self._roster.current:
+            return
+        self._show(change, "The frontends load the settings.")
+        statuses = await self._ask_frontends(lambda status: number in status.loaded or number in status.problems)
+        if problem := next(filter(None, (status.problems.get(number) for status in statuses)), None):
+            raise StartupError(problem)
+        if statuses:
+            version.family = statuses[0].loaded[number]
+        else:  # Settings that no frontend can load must not come to hold just because none is running.
+            version.family = (await asyncio.to_thread(load_model, version.plan)).family.summary
+
+    async def _replace_workers(self, change: Change) -> None:
+        roster = self._roster
+        number = roster.versions[change.target].worker_set
+        for entry in self._old(number):
+            if entry.is_new:
+                entry.dismiss()
+        while len(roster.sets) > 1:
+            await self._until_steady(change, number)
+            new, old = [it for it in roster.workers_of(number) if it.is_staying], self._old(number)
+            if new:
+                await self._open(change, number)
+            if not old and (new or number == roster.current_set):
+                return
+            role = _most_lacking(new, Sizes(*change.sizes))
+            wanted = min(change.devices, roster.plan_of(number).config.count_devices(*change.sizes))
+            at_work = sum(it.devices for it in [*new, *old] if it.state == "ready")
+            spare = self._by_worth(old, new[-1].role if new else None)[:1] if new else []
+            if role is None or (spare and at_work - spare[0].devices * (spare[0].state == "ready") >= wanted):
+                await self._retire(change, spare[0])
+            else:
+                await self._add(change, roster.new_worker(role, number))
+
+    async def _until_steady(self, change: Change, number: int) -> None:
+        """Returns when no worker is joining or leaving, and raises if one could not join."""
+        roster = self._roster
+        if joining := [it.id for it in roster.workers_of(number) if it.is_new and it.is_staying]:
+            self._show(change, f"{joining[0]} starts with the new settings.")
+        await self._board.until(lambda: not any(it.is_new and it.id in joining for it in roster.workers))
+        if reasons := self._board.why_not_joined(joining):
+            raise StartupError(f"A new worker could not start: {reasons}")
+        await self._board.until(lambda: not any(it.leaving for it in roster.workers))
+        if (new := roster.workers_of(number)) and not any(it.state == "ready" for it in new):
+            self._show(change, f"It waits for {new[0].id}, which is down.")
+            await self._board.until(
+                lambda: not (new := roster.workers_of(number)) or "ready" in (it.state for it in new)
+            )
+
+    async def _open(self, change: Change, number: int) -> None:
+        """No old worker goes before every frontend can reach the new ones."""
+        await self._check_links(change)
+        worker_set = self._roster.sets[number]
+        worker_set.version, worker_set.is_open = change.target, True
+        await self._until_connected(number)
+
+    async def _check_links(self, change: Change) -> None:
+        """A cluster that is ready must stay so."""
+        roster, version = self._roster, self._roster.versions[change.target]
+        config, number = version.plan.config, version.worker_set
+        if not config.require_fast_transfer or change.target == roster.current or roster.unfit:
+            return
+        if roster.sets[number].transport == "tcp" and change.sizes[0]:  # Known before there is a link to measure.
+            raise StartupError("--require-fast-transfer would fail, since the workers use the TCP transport")
+        for again in (False, True):  # A link may seem slow only because it is busy.
+            await self._links.measure(again=again)
+            if (problem := self._links.problem(number, config)) is None:
+                return
+        raise StartupError(f"--require-fast-transfer would fail. {problem}")
+
+    async def _add(self, change: Change, entry: WorkerEntry) -> None:
+        """On spare devices if there are any, and otherwise on those of old workers."""
+        roster, places = self._roster, self._launcher.places(entry.worker_set)
+        timeout_s = roster.versions[change.target].plan.config.placement_timeout_s
+        self._show(change, f"Finding a place for {entry.id}.")
+        try:
+            old = self._by_worth(self._old(entry.worker_set), entry.role)
+            victims = await make_room(entry, old, self._launcher, roster)
+            serving = (it for it in roster.workers if it.state == "ready" and roster.sets[it.worker_set].is_open)
+            others = [it in victims for it in serving]
+            if is_barred := bool(others) and all(others) and not change.allow_downtime:
+                if roster.plan.is_private:
+                    raise StartupError(_DOWNTIME)
+            else:
+                for victim in victims:
+                    await self._retire(change, victim)
+            try:
+                await places.reserve([entry], timeout_s, lambda lack: self._show(change, f"Waiting for a node. {lack}"))
+            except StartupError as error:
+                raise StartupError(_DOWNTIME) if is_barred else error from None
+        except BaseException:
+            places.release(entry)
+            raise
+        self._supervisor.hire([entry])
+
+    async def _retire(self, change: Change, entry: WorkerEntry) -> None:
+        """Streams that outlast its drain move to another of its set. The last of a set keeps them to their end."""
+        roster, number = self._roster, entry.worker_set
+        if not any(it.state == "ready" and it.is_staying and it is not entry for it in roster.workers_of(number)):
+            roster.sets[number].is_open = False
+            self._show(change, f"{entry.id}, the last with its settings, finishes its streams.")
+            await self._ask_frontends(lambda status: number not in status.busy_sets)
+        entry.dismiss()
+        self._show(change, f"{entry.id} drains and leaves.")
+        await self._board.until(lambda: all(it is not entry for it in roster.workers))
+
+    def _old(self, number: int) -> list[WorkerEntry]:
+        return [it for it in self._roster.workers if it.worker_set != number and not it.leaving]
+
+    def _by_worth(self, old: list[WorkerEntry], role: Role | None) -> list[WorkerEntry]:
+        """The first to go first: those that serve nobody, then those of that role, then the least busy."""
+
+        def worth(entry: WorkerEntry) -> tuple[bool, bool, int]:
+            status = self._board.statuses.get(entry.id)
+            serves = entry.state == "ready" and self._roster.sets[entry.worker_set].is_open
+            return serves, entry.role != role, status.running + status.waiting if status else 0
+
+        return sorted(old, key=worth)
+
+    async def _until_connected(self, number: int) -> None:
+        def unheard(status: FrontendStatus) -> list[str]:
+            return [it.id for it in self._roster.workers_of(number) if it.id in status.unheard]
+
+        timeout_s = max(_CONNECTING_S, 3 * self._roster.config.worker_timeout_s)
+        try:
+            await asyncio.wait_for(self._ask_frontends(lambda status: not unheard(status)), timeout_s)
+        except TimeoutError:
+            raise StartupError("Not every frontend can reach the new workers. Is a firewall in the way?") from None
+
+    async def _ask_frontends(self, holds: Callable[[FrontendStatus], bool]) -> list[FrontendStatus]:
+        """Publishes the roster, and returns when every frontend has acted on it and says that."""
+        board = self._board
+        board.publish()
+        serial = board.serial
+        while True:
+            frontends = (it for it in self._roster.membership.frontends if it.state != "lost")
+            statuses = [board.frontend_statuses.get((it.id, it.restarts), FrontendStatus()) for it in frontends]
+            if all(status.serial >= serial and holds(status) for status in statuses):
+                return statuses
+            await asyncio.sleep(0.05)
+
+    def _show(self, change: Change, step: str) -> None:
+        roster = self._roster
+        count = ""
+        if len(roster.sets) > 1:
+            new = roster.workers_of(roster.versions[change.target].worker_set)
+            count = f" {sum(it.state == 'ready' for it in new)} of {sum(change.sizes)} worker(s) have them."
+        is_back = change.target == roster.current and (roster.failure or len(roster.versions) > 1)
+        stage = f"{'Going back to the old' if is_back else 'Moving to new'} settings.{count} {step}"
+        if stage != change.stage:
+            logger.info("%s", stage)
+        change.stage = stage
+        self._board.publish()
+
+
+def _most_lacking(workers: list[WorkerEntry], sizes: Sizes) -> Role | None:
+    """So that the new pools grow in proportion."""
+    roles = [worker.role for worker in workers]
+    shares = {
+        role: roles.count(role) / size for role, size in zip(ROLES, sizes, strict=True) if roles.count(role) < size
+    }
+    return min(shares, key=shares.__getitem__, default=None)

@@ -1,0 +1,79 @@
+"""`kvrelay apply`. The controller does the work, so interrupting the command does not stop it."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from kvrelay.cli.admin_settings import ClusterChoice
+from kvrelay.cli.finding import find_controller, not_found
+from kvrelay.cli.flags import warn
+from kvrelay.cli.progress import Progress
+from kvrelay.cli.terminal import one_line
+from kvrelay.core.config import ServeConfig, flag_name
+from kvrelay.core.config_changes import change_config, describe_changes
+from kvrelay.core.config_sources import Given
+from kvrelay.core.errors import StartupError
+from kvrelay.core.ports import is_loopback
+from kvrelay.deploy.admin import ask, finish_change
+from kvrelay.deploy.plan import prepare
+from kvrelay.deploy.scopes import HOSTING_FIELDS
+
+
+def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_downtime: bool) -> None:
+    """With no file, it undoes."""
+    with find_controller(choice) as controller, Progress() as progress:
+        if controller is None:
+            raise not_found(choice)
+        began, now = time.monotonic(), ask(controller, "settings")
+        if file is None:
+            begun = ask(controller, "undo_change", allow_downtime)
+        else:
+            progress.show("Checking the settings")
+            begun = ask(controller, "begin_change", _request(now, named, allow_downtime))
+        progress.stop()
+        _announce(now, begun)
+        try:
+            done = finish_change(now.plan.config.name, begun.version, progress.show)
+        except KeyboardInterrupt:
+            progress.console.print("The change goes on. Run this again to follow it, or `kvrelay apply --undo`.")
+            raise
+    sizes = "{} prefill + {} decode".format(*done.sizes)
+    print(f"{one_line(done.plan.config.model_name)} has the settings, on {sizes}  ({time.monotonic() - began:.1f} s)")
+
+
+def _request(now: Any, named: Given, allow_downtime: bool) -> Any:
+    from kvrelay.deploy.changes import ChangeRequest, declared_sizes
+
+    running = now.plan.config
+    config = _with_running_hosts(change_config(running, now.sizes, named), running)
+    if running.no_api_key and not (config.no_api_key or config.has_api_key or is_loopback(config.host)):
+        raise StartupError(f"The API listens on {config.host}, so without `no-api-key: true` it needs an api-key.")
+    plan, sizes = prepare(config, now.plan, named), declared_sizes(config, running)
+    return ChangeRequest(plan, now.version, sizes, allow_downtime, rereads_weights="model" in named)
+
+
+def _with_running_hosts(config: ServeConfig, running: ServeConfig) -> ServeConfig:
+    """Refuses what only a new start can change. Another way to say the same thing is no change."""
+    same = {"port": config.port == 0, "ingress": config.uses_serve == running.uses_serve}
+    for field in HOSTING_FIELDS:
+        if not (same.get(field) or getattr(config, field) == getattr(running, field)):
+            way = "Start the cluster again" + (", or deploy a new Serve config" if running.uses_serve else "")
+            raise StartupError(f"{flag_name(field)} cannot be applied: it is {getattr(running, field)!r}. {way}.")
+    if (config.ray_address is None) != (running.ray_address is None):
+        raise StartupError("--ray-address cannot be applied, since a cluster stays on its Ray.")
+    fields = [it for it in (*HOSTING_FIELDS, "ray_address") if getattr(config, it) != getattr(running, it)]
+    return config.model_copy(update={field: getattr(running, field) for field in fields})
+
+
+def _announce(now: Any, begun: Any) -> None:
+    old = now.plan.config.model_copy(update=now.sizes._asdict())
+    new = begun.config.model_copy(update=begun.sizes._asdict())
+    changes = dict(describe_changes(old, new))
+    for key, change in changes.items():
+        print(f"  {key:{max(map(len, changes))}}  {one_line(change)}")
+    replaced = f"This replaces {begun.restarts} worker(s), one at a time, and no frontend."
+    print(replaced if begun.restarts else "This restarts nothing.", flush=True)
+    if old.model_name not in new.model_names and not any("*" in name for name in new.model_names):
+        warn(
+            f"Requests that name {old.model_name!r} will get 404. `served-model-name` or `model-aliases` keeps a name."
+        )

@@ -1,0 +1,56 @@
+"""What a config file makes of a running cluster's settings, for `kvrelay apply`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, flag_name
+from kvrelay.core.config_sources import Given, validate
+from kvrelay.core.errors import StartupError
+
+_KEY_FIELDS = ("api_key", "api_key_file")
+_SHOWN_CHARS = 60
+
+
+def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) -> ServeConfig:
+    """A setting that is not `named` keeps its running value, and null resets one. `sizes` are the pools' now."""
+    if "model" in named and named["model"][0] is None:
+        raise StartupError(f"{named['model'][1]} is empty. Name a model, or leave the key out.")
+    wanted = {field: given for field, given in named.items() if given[0] is not None}
+    kept = {field: value for field, value in running.model_dump(exclude_unset=True).items() if field not in named}
+    if any(field in wanted for field in _KEY_FIELDS):
+        kept.pop("no_api_key", None)
+
+    def merged(*dropped: str) -> ServeConfig:
+        values = {field: (value, f"the running {flag_name(field)}") for field, value in kept.items()}
+        return validate(
+            {field: given for field, given in (values | wanted).items() if field not in dropped or field in wanted}
+        )
+
+    # Two switches decide what else is kept, and only the check can read their values.
+    switches = validate(
+        {"model": (running.model, "")} | {it: wanted[it] for it in ("no_api_key", "planner") if it in wanted}
+    )
+    has_planner = switches.planner if "planner" in named else running.planner
+    if not (has_planner and running.planner):  # A planner's bounds come from the sizes that it started with.
+        kept |= {field: size for field, size in zip(("prefill", "decode"), sizes, strict=True) if field not in named}
+    config = merged(*(_KEY_FIELDS if switches.no_api_key else ()), *(() if has_planner else PLANNER_FIELDS))
+    if running.has_api_key and not (config.has_api_key or config.no_api_key):
+        raise StartupError("This would leave the API with no key. Give another, or say `no-api-key: true`.")
+    return config
+
+
+def describe_changes(old: ServeConfig, new: ServeConfig) -> Iterator[tuple[str, str]]:
+    """Each key whose value differs, and how. No API key is shown."""
+    for field in ServeConfig.model_fields:
+        if (before := getattr(old, field)) != (after := getattr(new, field)):
+            if field == "api_key":
+                yield "api-key", "removed" if not after else "changed" if before else "added"
+            else:
+                yield field.replace("_", "-"), f"{_shown(before)} -> {_shown(after)}"
+
+
+def _shown(value: Any) -> str:
+    text = (
+        "default" if value is None else str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
+    )
+    return text if len(text) <= _SHOWN_CHARS else f"...{text[-_SHOWN_CHARS:]}"

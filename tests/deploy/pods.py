@@ -95,12 +95,14 @@ class Pod:
                 self._first().kill()
         self.process.wait()
 
+    def processes(self):
+        """All but the first."""
+        return self._first().children(recursive=True)
+
     @contextmanager
     def frozen(self):
         """Its processes answer nothing, and its connections stay open."""
-        processes = psutil.Process(self.process.pid).children(recursive=True)[
-            1:
-        ]  # `unshare` would stop with its child.
+        processes = self.processes()  # `unshare` would stop along with the first.
         try:
             for process in processes:
                 with suppress(psutil.Error):
@@ -305,10 +307,10 @@ def _project(entries, source, folder):
 
 
 @contextmanager
-def run_pods(release, folder, secrets=None):
+def run_pods(release, folder, secrets=None, beside=None):
     """Starts the head. Until the end, the calling thread and those it starts are on the pods' network and no other.
 
-    `secrets` are the user's own, as {name: {entry: text}}.
+    `secrets` are the user's own, as {name: {entry: text}}. `beside` is the command of a server that the pods need.
     """
     libc = ctypes.CDLL(None, use_errno=True)
     with ExitStack() as stack:
@@ -317,6 +319,8 @@ def run_pods(release, folder, secrets=None):
             raise OSError(ctypes.get_errno(), "Cannot make a network namespace")
         stack.callback(libc.setns, outside.fileno(), _CLONE_NEWNET)
         _ip(f"link set lo up\nlink add bridge up type bridge\naddr add {OUTSIDE}/24 dev bridge")
+        if beside:
+            stack.callback(stack.enter_context(subprocess.Popen(beside, cwd=folder, stdout=subprocess.DEVNULL)).kill)
         yield Pods(release, folder, stack, secrets or {})
 
 

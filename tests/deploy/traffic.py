@@ -22,8 +22,12 @@ class Traffic:
         self._misses = {}  # For each pod that is ready, its failed probes in a row.
         self._leaves_at = {}
         self.stopping = threading.Event()
-        self.served = Counter()  # By pod.
+        self.served = Counter()  # Completions, by pod.
         self.failures = []
+        self._replies = []  # When each request was sent, and the workers that served it.
+
+    def workers_since(self, moment):
+        return {worker for sent_at, workers in [*self._replies] if sent_at >= moment for worker in workers}
 
     def endpoints(self, service):
         groups = self._pods.release.selected(self._pods.release.specs("Service")[service]["selector"])
@@ -50,11 +54,11 @@ class Traffic:
         headers = {"Authorization": f"Bearer {self._pods.api_key()}", "Connection": "close"}
         with httpx.Client(headers=headers, timeout=120, trust_env=False) as client:
             while not self.stopping.wait(0.2):
-                pod = None
+                pod, sent_at = None, time.monotonic()
                 try:
                     pod = random.choice(self.endpoints(service))
-                    ask(client, f"http://{pod.address}:8000")
-                    self.served[pod] += 1
+                    self._replies.append((sent_at, ask(client, f"http://{pod.address}:8000")))
+                    self.served[pod] += service == "llm"
                 except (httpx.HTTPError, AssertionError, IndexError) as error:
                     self.failures.append(f"{time.strftime('%X')} {service} at {pod and pod.address}: {error!r}")
 
@@ -84,14 +88,17 @@ def steady_traffic(pods, streams=3, services=("llm", "llm-status")):
 
 
 def _complete(client, url):
-    body = {"prompt": "Count: " * 40, "sim_output": SCRIPT, "max_tokens": 1000, "stream": True}
+    body = {"prompt": f"{random.random()} " * 8, "sim_output": SCRIPT, "max_tokens": 1000, "stream": True}
     answer = client.post(f"{url}/v1/completions", json=body)
     assert answer.is_success, answer.text
     events = [json.loads(line[6:]) for line in answer.text.splitlines() if line.startswith("data: {")]
     text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
     assert text == SCRIPT and answer.text.endswith("[DONE]\n\n"), answer.text[-300:]
+    (report,) = [event["kvrelay"] for event in events if event.get("kvrelay")]
+    return {report["prefill_worker"], report["decode_worker"]} - {None}
 
 
 def _scrape(client, url):
     answer = client.get(f"{url}/metrics")
     assert "kvrelay_ready" in answer.text, answer.text[:300]
+    return set()

@@ -58,12 +58,12 @@ def test_frontends_move_to_new_pods_and_no_request_fails(smollm, tmp_path):
         (old,) = pods.endpoints("llm")
         workers = [(it["node"], it["pid"]) for it in pods.cluster()["workers"]]
         with steady_traffic(pods) as traffic:
-            pods.deploy(simulated(smollm, {"prefill": 0, "decode": 2}))
+            pods.deploy(simulated(smollm, {"prefill": 0, "max-queued-requests": 99}))
             pods.scale_until(lambda: old not in traffic.endpoints("llm"))
             pods.wait(lambda: old.get(8000, "/-/healthz") is None)  # Serve has ended its HAProxy.
             assert old.is_running
         assert len(pods.endpoints("llm")) == 1
-        assert [(it["node"], it["pid"]) for it in pods.cluster()["workers"]][:1] == workers
+        assert [(it["node"], it["pid"]) for it in pods.cluster()["workers"]] == workers
 
 
 def test_a_deleted_frontend_pod_fails_no_request_and_is_replaced(smollm, tmp_path):

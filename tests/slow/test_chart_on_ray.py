@@ -58,15 +58,24 @@ def test_the_charts_serve_config_gets_its_pods_serves_and_is_updated_in_place(sm
         assert [(it["node"], it["pid"]) for it in kept] == [(it["node"], it["pid"]) for it in workers]
         assert (new["role"], new["state"]) == ("decode", "starting")
 
-        # A slow link, where a fast one is required. No frontend's pod is ready, and each is alive.
-        pods.deploy(render(smollm, transfer="tcp", require_fast_transfer=True))
 
-        def all_refuse():
-            answers = list(filter(None, (pod.get(8000, "/health") for pod in pods.of("frontend"))))
-            return not any(it.is_success for it in answers) and any("TCP" in it.text for it in answers)
+def test_a_new_cluster_with_a_slow_link_never_runs_so_kuberay_keeps_the_old_one(smollm, tmp_path):
+    with run_pods(render(smollm, transfer="tcp", require_fast_transfer=True), tmp_path) as pods:
+        pods.deploy(pods.release)
+        frontend, _, _ = map(pods.start, ("frontend", "prefill", "decode"))
+        (status,) = pods.endpoints("llm-status")
 
-        pods.wait(all_refuse)
-        assert all(pod.passes("liveness") for pod in pods.of("frontend"))
+        def others_run():
+            deployments = pods.application()["deployments"]
+            return [deployments.get(name, {}).get("status") for name in ("Controller", "Frontend")] == ["HEALTHY"] * 2
+
+        pods.wait(lambda: others_run() and "TCP" in getattr(status.get(8000, "/health"), "text", ""))
+        pods.wait(lambda: "Waiting for fast links" in pods.head.log.read_text())
+        assert pods.application()["status"] == "DEPLOYING"
+        assert (pods.endpoints("llm"), frontend.passes("liveness")) == ([], True)
+
+        pods.deploy(render(smollm, transfer="tcp"))
+        pods.scale_until(lambda: pods.application()["status"] == "RUNNING" and pods.endpoints("llm"))
 
 
 @pytest.mark.skipif(not shutil.which("setcap"), reason="needs setcap")

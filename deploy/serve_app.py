@@ -204,6 +204,7 @@ class Frontend:
             while not (finishing and finishing.done()):
                 answer = await self._call("follow", secret, self._member, self._loader.status, serial)
                 if isinstance(answer, StartupError):
+                    self._replica.give_up()  # Its workers are gone.
                     raise answer
                 if answer is None:
                     await asyncio.sleep(_RETRY_S)

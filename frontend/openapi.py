@@ -155,7 +155,7 @@ def describe_api(routes: Sequence[Route], open_routes: Sequence[Route], model: s
             "title": "kvrelay",
             "version": version("kvrelay"),
             "description": "In a request, null is the same as leaving an optional field out. "
-            "A key is needed only if the server was started with --api-key.",
+            "A key is needed only if the server has one, as from --api-key.",
         },
         "paths": paths,
         "security": [{"bearer": []}, {"apiKey": []}],

@@ -5,6 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLIENTS := tests/third_party
+CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
 .PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check gpu-dry-run
 
@@ -20,9 +21,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)
 
-# The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver and etcd.
+# The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver, etcd, sshd
+# and rsync.
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest $(foreach name,nodes serve_ingress serve_budget access_on_ray helm chart_on_ray install,tests/slow/test_$(name).py) $(ARGS)
+	$(BIN)/pytest $(foreach name,$(CLUSTER_TESTS),$(wildcard tests/slow/test_$(name).py)) $(ARGS)
 
 # Third-party clients get environments of their own, as they bring many packages and pins that conflict.
 # They run only under `isolated`, and so do npm's install scripts, one of which starts its client.

@@ -35,7 +35,7 @@ def api_address(controller: Any) -> tuple[str, int]:
     """A host and a port at which this node reaches the API."""
     from ray.serve.context import _get_global_client
 
-    config = ask(controller, "settings").plan.config
+    config = ask(controller, "settings").config
     if config.uses_serve and (serve := _get_global_client(raise_if_no_controller_running=False)):
         host, port = serve.http_config.host, serve.http_config.port  # Under `serve deploy`, the plan has no port.
     else:

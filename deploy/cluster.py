@@ -12,7 +12,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.deploy.connection import existing_ray
 from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
 from kvrelay.deploy.local_ray import LocalRay, local_ray
-from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
+from kvrelay.deploy.plan import ClusterPlan, ClusterSummary, prepare
 
 _CHECK_INTERVAL_S = 1.0
 DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
@@ -182,6 +182,14 @@ class Cluster:
             raise ClusterLostError(why)
 
 
+def _keeping_commits(plan: ClusterPlan) -> ClusterPlan:
+    """Those of a cluster that it is to adopt, although the hub may have newer ones."""
+    from kvrelay.deploy.roster import Roster
+
+    roster = Roster.load(plan.config)
+    return prepare(plan.config, roster.plans, type(plan.config).model_fields) if roster and not roster.closing else plan
+
+
 @contextmanager
 def open_cluster(
     plan: ClusterPlan, warn: Callable[[str], None], interruptible: Callable[[Callable[[], Any]], Any]
@@ -202,6 +210,8 @@ def open_cluster(
 
             ingress = interruptible(partial(ServeIngress, config))
             cluster.plan, cluster.key_file = replace(plan, config=ingress.config), ingress.key_file
+        if not plan.is_private:
+            cluster.plan = interruptible(partial(_keeping_commits, cluster.plan))
         cluster.claim()
 
         def clear_up() -> None:

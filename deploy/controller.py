@@ -23,7 +23,7 @@ from kvrelay.deploy.plan import ClusterPlan, ClusterSummary
 from kvrelay.deploy.pools import Pools
 from kvrelay.deploy.replicas import Replicas
 from kvrelay.deploy.resizing import Sizes
-from kvrelay.deploy.rollout import Rollout
+from kvrelay.deploy.rollout import FAILED_CHANGE, Rollout
 from kvrelay.deploy.roster import Board, Roster
 from kvrelay.deploy.scopes import settings_digest
 from kvrelay.deploy.startup import Startup
@@ -56,9 +56,10 @@ class _Running:
         self.pools = Pools(board, launcher, supervisor)
         self.links = Links(launcher, board)
         self.replicas = Replicas(board)
-        self.changes = Changes(board, launcher, self.pools)
+        rollout = Rollout(board, launcher, supervisor, self.pools, self.links)
+        self.changes = Changes(board, launcher, self.pools, rollout)
         supervisor.run(self.links.follow())
-        supervisor.run(Rollout(board, launcher, supervisor, self.pools, self.links).follow())
+        supervisor.run(rollout.follow())
         supervisor.run(self._report_changed_files())
         if roster.config.uses_serve:
             supervisor.run(self.replicas.expire())
@@ -88,31 +89,33 @@ class Controller:
         self._plan = plan
         self._startup: Startup | None = None
         self._running: _Running | None = None
+        self._is_starting = False  # Its links are not measured yet, so nobody can tell whether it is fit.
 
     async def stage(self) -> str:
         """What it is doing for `start`, `scale` or a change."""
         if running := self._running:
             change = running.roster.change
-            is_resizing = change is None or len(running.roster.versions) == 1
+            is_resizing = change is None or change.phase == "committed"
             return " ".join([*([change.stage] if change else []), *(running.pools.under_way() if is_resizing else [])])
         return self._startup.stage if self._startup else "Starting the workers"
 
     async def start(self, declares: bool) -> ClusterSummary | StartupError:
         """Adopts the cluster that an earlier keeper left. With `declares`, it moves that to this plan."""
         name, roster = self._plan.config.name, Roster.load(self._plan.config)
-        try:
-            if roster is None or roster.closing:
-                remove_members(name)
+        if roster is None or roster.closing:
+            remove_members(name)
+            try:
                 self._startup = Startup(self._plan)
                 await self._startup.run()
-                roster = self._startup.roster
-            running = self._running = _Running(roster)
-            if declares and self._startup is None:
-                await self._declare(running)
-        except StartupError as error:
-            remove_members(name)
-            return error
+            except StartupError as error:
+                remove_members(name)
+                return error
+            roster = self._startup.roster
+        self._running, self._is_starting = (running := _Running(roster)), True
         await running.links.measure()
+        self._is_starting = False
+        if declares and self._startup is None:
+            await self._declare(running)
         await running.supervisor.wait_until_connected()
         worker_set = roster.sets[roster.current_set]
         assert worker_set.limits is not None
@@ -130,15 +133,16 @@ class Controller:
         )
 
     async def _declare(self, running: _Running) -> None:
-        """The same command as before keeps the cluster's commit, and whatever was applied or resized since."""
+        """The same command as before keeps whatever was applied or resized since. A failure leaves it serving."""
         plan, now = self._plan, running.changes.settings
-        declared, sizes = settings_digest(plan.config), declared_sizes(plan.config, now.plan.config)
+        declared, sizes = settings_digest(plan.config), declared_sizes(plan.config, now.config)
         if declared == now.declared:
-            sizes = None
-            if settings_digest(now.plan.config) != declared or now.plan.checkpoint.revision != plan.checkpoint.revision:
-                plan = now.plan
-        request = ChangeRequest(plan, now.version, sizes, allow_downtime=True, rereads_weights=True, declared=declared)
-        await running.changes.wait_for((await running.changes.begin(request)).version)
+            plan, sizes = plan if settings_digest(now.config) == declared else now.plans[0], None
+        request = ChangeRequest(plan, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)
+        try:
+            await running.changes.wait_for((await running.changes.begin(request)).version)
+        except StartupError as error:
+            running.board.warn(FAILED_CHANGE, f"The cluster was adopted, but not changed as the command says: {error}")
 
     async def supervise(self) -> ServeConfig:
         """Returns the settings at once, if all is well."""
@@ -161,15 +165,13 @@ class Controller:
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
         if lack := pools.lack_of_memory(target):
             return StartupError(lack)
-        problem = await pools.until_resized(await pools.resize(target))
+        await pools.resize(target)
+        problem = await pools.until_resized(target)
         if roster.closing:
             return _CLOSING
         await running.links.measure()
         await running.supervisor.wait_until_connected()
-        if problem or pools.sizes != target:
-            now = "The pools have {} prefill + {} decode workers.".format(*pools.sizes)
-            return StartupError(problem or f"Another command has resized them since. {now}")
-        return target
+        return StartupError(problem) if problem else target
 
     async def examine(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
         """With the links measured anew, and by rank, what it says of itself or why it does not."""
@@ -195,7 +197,7 @@ class Controller:
     # For changes of the settings. Each returns None until the cluster has started.
 
     async def settings(self) -> Settings | None:
-        return self._running.changes.settings if self._running else None
+        return self._running.changes.settings if self._running and not self._is_starting else None
 
     async def begin_change(self, request: ChangeRequest) -> Begun | StartupError | None:
         return await _returning_mistakes(self._running.changes.begin(request)) if self._running else None
@@ -209,7 +211,7 @@ class Controller:
     # For the frontends that Ray Serve runs. Likewise.
 
     async def first_update(self) -> Update | None:
-        return self._running.roster.update_for(None) if self._running else None
+        return self._running.roster.update_for(None) if self._running and not self._is_starting else None
 
     async def follow(
         self, secret: bytes, member: FrontendMember, status: FrontendStatus, serial: int

@@ -75,7 +75,8 @@ class Links:
             serial = self._board.serial
             await self.measure()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._board.changed_from(serial), retry_at - time.monotonic())
+                async with asyncio.timeout(retry_at - time.monotonic()):
+                    await self._board.changed_from(serial)
             if time.monotonic() >= retry_at:
                 self._due |= {pair for pair, link in self._known.items() if may_mend(link)}
                 await self.measure()

@@ -22,11 +22,11 @@ async def make_room(
     places = launcher.places(entry.worker_set)
     # Ray counts neither a machine's memory nor a GPU's, which the workers that share it have divided up.
     shares_gpu = 0 < roster.sets[entry.worker_set].gpu_share < 1
-    if roster.plan.is_private and (shares_gpu or lack_of_memory([it for it in roster.workers if is_serving(it)], 1)):
-        return old[:1]
-    with suppress(StartupError):
-        await places.reserve([entry], 0, lambda _: None)
-        return []
+    serving = [it for it in roster.workers if is_serving(it)]
+    if not (roster.plan.is_private and (shares_gpu or lack_of_memory(serving, 1))):
+        with suppress(StartupError):
+            await places.reserve([entry], 0, lambda _: None)
+            return []
     held = {it.id: launcher.places(it.worker_set).bundles_of(it) for it in old}
     victims = choose_victims(places.needs(entry.role), usable_nodes(), free_resources(), held)
     return [it for it in old if it.id in victims]

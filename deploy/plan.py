@@ -3,7 +3,7 @@
 import logging
 import secrets
 import socket
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -120,34 +120,33 @@ class ClusterSummary:
     warning: str | None = None
 
 
-def prepare(config: ServeConfig, running: ClusterPlan | None = None, named: Container[str] = ()) -> ClusterPlan:
+def prepare(config: ServeConfig, running: Sequence[ClusterPlan] = (), named: Container[str] = ()) -> ClusterPlan:
     """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model.
 
-    For a change, it keeps the `running` plan's files where their settings are the same. Only a folder or a file
+    For a change, it keeps a `running` plan's files where their settings are the same. Only a folder or a file
     whose setting is `named` is read again. A hub's commit stays, or each change would bring the newest weights.
     """
     check_planner(config)
-    if config.ray_address is None and running is None:
+    if config.ray_address is None and not running:
         check_headroom(config)
     check_names(config)
 
-    def kept(field: str, *more: str) -> ClusterPlan | None:
-        is_same = running and all(getattr(config, it) == getattr(running.config, it) for it in (field, *more))
-        return running if is_same else None
+    def kept(*fields: str) -> ClusterPlan | None:
+        return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
     checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
     if config.engine != "sim":
         check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder
-    if running is None:  # A change's is checked by the frontends, as this machine may not have it.
+    if not running:  # A change's is checked by the frontends, as this machine may not have it.
         check_tokenizer(tokenizer_folder, config.tokenizer or config.model, config.trust_remote_code)
     if "chat_template" not in named and (same := kept("chat_template")):
         template = same.template_file
     else:
         template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
     plan = ClusterPlan(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
-    if plan.is_private and plan.reads_weights and not (running and running.identity == plan.identity):
+    if plan.is_private and plan.reads_weights and all(it.identity != plan.identity for it in running):
         hub.fetch_weights(checkpoint)
     return plan
 

@@ -55,8 +55,8 @@ class Pools:
             return None
         return lack_of_memory([it for it in workers if is_serving(it)], added + sum(it.is_new for it in workers))
 
-    async def resize(self, target: Sizes, *, restores: bool = False) -> list[str]:
-        """Begins the change, and returns the ids of the new workers. If it `restores` a pool, none is ever dropped."""
+    async def resize(self, target: Sizes, *, restores: bool = False) -> None:
+        """Begins the change. If it `restores` a pool, none is ever dropped."""
         shrinks = any(new < old for new, old in zip(target, self.sizes, strict=True))
         silent = await self._find_silent() if shrinks else set()
         moves = choose_moves(self._view(silent), target, self._launcher.places(self._roster.current_set).may_switch)
@@ -70,16 +70,15 @@ class Pools:
         for entry in joining:
             entry.is_new = not restores
         self._supervisor.hire(joining)
-        return [entry.id for entry in joining]
 
-    async def until_resized(self, joining: Container[str]) -> str | None:
-        """Returns why any of those could not start."""
+    async def until_resized(self, target: Sizes) -> str | None:
+        """Returns what is wrong, if the pools do not come to those sizes."""
+        joining = [entry.id for entry in self._roster.workers if entry.is_new]
         await self._board.until(lambda: self._roster.closing or not self.under_way())
-        if not (reasons := self._board.why_not_joined(joining)):
-            return None
-        return "Not every new worker could start: {}. The pools have {} prefill + {} decode workers.".format(
-            reasons, *self.sizes
-        )
+        now = "The pools have {} prefill + {} decode workers.".format(*self.sizes)
+        if reasons := self._board.why_not_joined(joining):
+            return f"Not every new worker could start: {reasons}. {now}"
+        return None if self.sizes == target else f"Another command has resized them since. {now}"
 
     async def _find_silent(self) -> set[str]:
         """A frozen worker counts as ready until its timeout, and its last status may make it seem the best to keep."""

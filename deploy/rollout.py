@@ -17,7 +17,7 @@ from kvrelay.deploy.links import Links
 from kvrelay.deploy.making_room import make_room
 from kvrelay.deploy.pools import Pools
 from kvrelay.deploy.resizing import ROLES, Sizes
-from kvrelay.deploy.roster import Board, Change, WorkerEntry
+from kvrelay.deploy.roster import Board, Change, Previous, WorkerEntry, is_serving
 from kvrelay.deploy.supervisor import Supervisor
 from kvrelay.deploy.updates import FrontendStatus, load_model
 
@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
 
 _CONNECTING_S = 30.0
-_STOPPED = "change"  # A warning's subject.
+_ASKING_S = 0.05
+_MOST_RESTARTS = 3
+FAILED_CHANGE = "change"  # A warning's subject.
+_NOT_RESTORED = "The old settings could not be restored: {} Apply settings that can start."
 _DOWNTIME = (
     "No new worker fits beside the last old one, so nothing would serve while it loads. "
     "Make room for one more worker, or allow that with --allow-downtime (in a Serve config, allow-downtime: true)."
@@ -40,82 +43,103 @@ class Rollout:
         self._supervisor = supervisor
         self._pools = pools
         self._links = links
+        self._task: asyncio.Task[None] | None = None
 
-    async def follow(self) -> None:
-        roster = self._roster
-        while not roster.closing:
-            if (change := roster.change) and not change.has_stopped:
-                await race(self._carry_out(change), self._until_replaced(change))
-            else:
-                await self._board.changed_from(self._board.serial)
-
-    async def _until_replaced(self, change: Change) -> None:
-        await self._board.until(lambda: self._roster.change is not change or self._roster.closing)
-
-    async def _carry_out(self, change: Change) -> None:
-        roster = self._roster
-        self._board.warn(_STOPPED, None)
-        try:
-            if len(roster.versions) > 1:
-                await self._load_on_frontends(change)
-                await self._replace_workers(change)
-                await self._check_links(change)
-        except StartupError as error:
-            self._fail(change, str(error).rstrip(".") + ".")
-            return
-        await self._commit(change)
-
-    def _fail(self, change: Change, cause: str) -> None:
-        roster = self._roster
-        logger.error("The change of settings has failed: %s", cause)
-        if change.target != roster.current:
-            roster.failure = f"{cause} The old settings serve on."
-            before = change.sizes_before
-            roster.change = Change(roster.current, before, before, change.devices, change.allow_downtime)
-            roster.drop_unused_versions()
-        else:
-            first = (roster.failure or "").removesuffix("The old settings serve on.")
-            roster.failure = f"{first}The old settings could not be restored: {cause} Apply settings that can start."
-            change.has_stopped, change.stage = True, "The change has stopped, and old and new workers serve."
-            self._board.warn(_STOPPED, roster.failure)
+    def start(self, change: Change) -> None:
+        """In the place of any that is under way, which takes no further step."""
+        if self._task and self._task is not asyncio.current_task():
+            self._task.cancel()
+        self._roster.change, self._roster.failure = change, None
+        self._roster.drop_unused_versions()
         self._board.publish()
 
-    async def _commit(self, change: Change) -> None:
-        roster, is_forced_back = self._roster, self._roster.failure is not None
+    async def follow(self) -> None:
+        roster, board = self._roster, self._board
+        while not roster.closing:
+            if (change := roster.change) and change.phase != "stopped":
+                self._task = task = asyncio.create_task(self._carry_out(change))
+                await race(_until_done(task), board.until(lambda: roster.closing))
+                task.cancel()
+                await _until_done(task)
+                if not task.cancelled():
+                    task.result()
+            else:
+                await board.changed_from(board.serial)
+
+    async def _carry_out(self, change: Change) -> None:
+        self._board.warn(FAILED_CHANGE, None)
+        try:
+            if change.phase == "rolling":
+                await self._load_on_frontends(change)
+                await self._replace_workers(change)
+                await self._check(change)
+                self._commit(change)
+        except StartupError as error:
+            self._fail(change, str(error).rstrip(".") + ".")
+        else:
+            await self._finish(change)
+
+    def _fail(self, change: Change, cause: str) -> None:
+        roster, before = self._roster, change.sizes_before
+        logger.error("The change of settings has failed: %s", cause)
         if change.target != roster.current:
-            roster.previous = roster.versions[roster.current], change.sizes_before
+            self.start(
+                Change("rollback", roster.current, before, before, change.devices, change.allow_downtime, None, cause)
+            )
+            return
+        change.phase, change.stage = "stopped", "The change has stopped, and old and new workers serve."
+        roster.failure = f"{change.cause} {_NOT_RESTORED.format(cause)}".lstrip()
+        self._board.warn(FAILED_CHANGE, roster.failure)
+        self._board.publish()
+
+    def _commit(self, change: Change) -> None:
+        roster = self._roster
+        if change.kind != "apply":
+            roster.previous = None
+        elif change.target != roster.current or tuple(change.sizes) != tuple(change.sizes_before):
+            weights = roster.sets[roster.current_set].weights
+            roster.previous = Previous(roster.versions[roster.current], change.sizes_before, weights)
         roster.current, roster.declared = change.target, change.declared or roster.declared
         worker_set = roster.sets[roster.current_set]
-        worker_set.version, worker_set.is_open = change.target, True
+        worker_set.version, worker_set.is_open, change.phase = change.target, True, "committed"
         roster.drop_unused_versions()
+
+    async def _finish(self, change: Change) -> None:
+        roster, sizes, is_rollback = self._roster, Sizes(*change.sizes), change.kind == "rollback"
         self._show(change, "The frontends take the settings.")
         await self._ask_frontends(lambda _: True)
-        joining = await self._pools.resize(Sizes(*change.sizes), restores=is_forced_back)
+        await self._pools.resize(sizes, restores=is_rollback)
         if self._pools.under_way():
             self._show(change, "The pools are being resized.")
-        if problem := await self._pools.until_resized(joining):
-            roster.failure = roster.failure or f"The settings have changed, apart from the pools' sizes. {problem}"
+        failure = await self._pools.until_resized(sizes)
+        failure = failure and f"The settings hold, apart from the pools' sizes. {failure}"
+        if is_rollback:
+            try:
+                await self._until_one_is_ready(change, roster.current_set)
+                failure = f"{change.cause} The old settings serve on."
+            except StartupError as error:
+                failure = f"{change.cause} {_NOT_RESTORED.format(error)}"
         await self._links.measure()
         with suppress(StartupError):  # The cluster's status shows it.
             await self._until_connected(roster.current_set)
-        roster.change = None
+        roster.change, roster.failure = None, failure
         self._board.publish()
 
     async def _load_on_frontends(self, change: Change) -> None:
         number, version = change.target, self._roster.versions[change.target]
-        if number == self._roster.current:
-            return
-        self._show(change, "The frontends load the settings.")
+        if not change.stage:
+            self._show(change, "The frontends load the settings.")
         statuses = await self._ask_frontends(lambda status: number in status.loaded or number in status.problems)
         if problem := next(filter(None, (status.problems.get(number) for status in statuses)), None):
             raise StartupError(problem)
         if statuses:
             version.family = statuses[0].loaded[number]
-        else:  # Settings that no frontend can load must not come to hold just because none is running.
+        elif not version.family:  # Settings that no frontend can load must not come to hold because none is running.
             version.family = (await asyncio.to_thread(load_model, version.plan)).family.summary
 
     async def _replace_workers(self, change: Change) -> None:
-        roster = self._roster
+        """Until no old worker is left and each pool has a new one. The pools grow to their sizes afterwards."""
+        roster, sizes = self._roster, Sizes(*change.sizes)
         number = roster.versions[change.target].worker_set
         for entry in self._old(number):
             if entry.is_new:
@@ -125,16 +149,18 @@ class Rollout:
             new, old = [it for it in roster.workers_of(number) if it.is_staying], self._old(number)
             if new:
                 await self._open(change, number)
-            if not old and (new or number == roster.current_set):
+            role = _most_lacking(new, sizes)
+            has_each_role = role is None or any(it.role == role for it in new)
+            if not old and (has_each_role or number == roster.current_set):
                 return
-            role = _most_lacking(new, Sizes(*change.sizes))
-            wanted = min(change.devices, roster.plan_of(number).config.count_devices(*change.sizes))
-            at_work = sum(it.devices for it in [*new, *old] if it.state == "ready")
-            spare = self._by_worth(old, new[-1].role if new else None)[:1] if new else []
-            if role is None or (spare and at_work - spare[0].devices * (spare[0].state == "ready") >= wanted):
-                await self._retire(change, spare[0])
-            else:
-                await self._add(change, roster.new_worker(role, number))
+            if new and old and (has_each_role or len(old) > 1):
+                spare = self._by_worth(old, new[-1].role)[0]
+                others = sum(it.devices for it in [*new, *old] if it.state == "ready" and it is not spare)
+                if role is None or others >= min(change.devices, roster.plan_of(number).config.count_devices(*sizes)):
+                    await self._retire(change, spare)
+                    continue
+            assert role is not None
+            await self._add(change, roster.new_worker(role, number))
 
     async def _until_steady(self, change: Change, number: int) -> None:
         """Returns when no worker is joining or leaving, and raises if one could not join."""
@@ -145,18 +171,30 @@ class Rollout:
         if reasons := self._board.why_not_joined(joining):
             raise StartupError(f"A new worker could not start: {reasons}")
         await self._board.until(lambda: not any(it.leaving for it in roster.workers))
-        if (new := roster.workers_of(number)) and not any(it.state == "ready" for it in new):
-            self._show(change, f"It waits for {new[0].id}, which is down.")
-            await self._board.until(
-                lambda: not (new := roster.workers_of(number)) or "ready" in (it.state for it in new)
-            )
+        await self._until_one_is_ready(change, number)
+        for entry in roster.workers_of(number) if number != roster.current_set else ():
+            if entry.restarts >= _MOST_RESTARTS:
+                raise StartupError(f"The new worker {entry.id} keeps failing. {entry.problem or ''}".rstrip())
+
+    async def _until_one_is_ready(self, change: Change, number: int) -> None:
+        """Raises if all of the set's workers keep failing to restart. One that waits for a node has not failed."""
+        restarts: dict[str, int] = {}
+        while (workers := self._roster.workers_of(number)) and not any(it.state == "ready" for it in workers):
+            if all(it.restarts - restarts.setdefault(it.id, it.restarts) > _MOST_RESTARTS for it in workers):
+                raise StartupError(f"{workers[0].id} keeps failing. {workers[0].problem}")
+            self._show(change, f"It waits for {workers[0].id} to start.")
+            await self._board.changed_from(self._board.serial)
 
     async def _open(self, change: Change, number: int) -> None:
         """No old worker goes before every frontend can reach the new ones."""
-        await self._check_links(change)
+        await self._check(change)
         worker_set = self._roster.sets[number]
         worker_set.version, worker_set.is_open = change.target, True
         await self._until_connected(number)
+
+    async def _check(self, change: Change) -> None:
+        await self._check_links(change)
+        await self._load_on_frontends(change)  # Some may have started since.
 
     async def _check_links(self, change: Change) -> None:
         """A cluster that is ready must stay so."""
@@ -178,6 +216,9 @@ class Rollout:
         timeout_s = roster.versions[change.target].plan.config.placement_timeout_s
         self._show(change, f"Finding a place for {entry.id}.")
         try:
+            for waiting in self._old(entry.worker_set):  # One that has lost its node would take the place itself.
+                if not (is_serving(waiting) or self._launcher.places(waiting.worker_set).bundles_of(waiting)):
+                    await self._retire(change, waiting)
             old = self._by_worth(self._old(entry.worker_set), entry.role)
             victims = await make_room(entry, old, self._launcher, roster)
             serving = (it for it in roster.workers if it.state == "ready" and roster.sets[it.worker_set].is_open)
@@ -227,7 +268,8 @@ class Rollout:
 
         timeout_s = max(_CONNECTING_S, 3 * self._roster.config.worker_timeout_s)
         try:
-            await asyncio.wait_for(self._ask_frontends(lambda status: not unheard(status)), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._ask_frontends(lambda status: not unheard(status))
         except TimeoutError:
             raise StartupError("Not every frontend can reach the new workers. Is a firewall in the way?") from None
 
@@ -241,7 +283,7 @@ class Rollout:
             statuses = [board.frontend_statuses.get((it.id, it.restarts), FrontendStatus()) for it in frontends]
             if all(status.serial >= serial and holds(status) for status in statuses):
                 return statuses
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_ASKING_S)
 
     def _show(self, change: Change, step: str) -> None:
         roster = self._roster
@@ -249,12 +291,15 @@ class Rollout:
         if len(roster.sets) > 1:
             new = roster.workers_of(roster.versions[change.target].worker_set)
             count = f" {sum(it.state == 'ready' for it in new)} of {sum(change.sizes)} worker(s) have them."
-        is_back = change.target == roster.current and (roster.failure or len(roster.versions) > 1)
-        stage = f"{'Going back to the old' if is_back else 'Moving to new'} settings.{count} {step}"
+        stage = f"{'Moving to new' if change.kind == 'apply' else 'Going back to the old'} settings.{count} {step}"
         if stage != change.stage:
             logger.info("%s", stage)
         change.stage = stage
         self._board.publish()
+
+
+async def _until_done(task: asyncio.Task[None]) -> None:
+    await asyncio.wait([task])
 
 
 def _most_lacking(workers: list[WorkerEntry], sizes: Sizes) -> Role | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
 import msgspec
 from ray.experimental import internal_kv
@@ -87,16 +88,27 @@ class WorkerSet(msgspec.Struct):
 
 
 class Change(msgspec.Struct):
-    """A move to another version, which may be the way back from one that failed or was undone."""
+    """A move to another version."""
 
+    kind: Literal["apply", "undo", "rollback"]  # The last is the way back from one that has failed.
     target: int
     sizes: tuple[int, int]  # Of the pools, at its end.
     sizes_before: tuple[int, int]
     devices: int  # In use before it began. It keeps about as many at work.
     allow_downtime: bool
     declared: str | None = None  # What `Roster.declared` becomes at its end.
+    cause: str = ""  # Of a rollback.
+    # Committed: its version holds, and the pools are still to be resized. Stopped: it can go neither on nor back.
+    phase: Literal["rolling", "committed", "stopped"] = "rolling"
     stage: str = ""
-    has_stopped: bool = False  # Neither way works, and several versions serve until the next change.
+
+
+class Previous(msgspec.Struct):
+    """What an undo goes back to."""
+
+    version: VersionEntry
+    sizes: tuple[int, int]
+    weights: dict[str, str]
 
 
 class Roster(msgspec.Struct):
@@ -113,7 +125,7 @@ class Roster(msgspec.Struct):
     current: int = 0  # The version that holds until a change has ended.
     next_version: int = 0
     change: Change | None = None
-    previous: tuple[VersionEntry, tuple[int, int]] | None = None  # From before the last change, with the pools' sizes.
+    previous: Previous | None = None
     failure: str | None = None  # Why the last change failed.
     links: list[Link] = []
     warnings: dict[str, str] = {}  # By subject.
@@ -136,6 +148,11 @@ class Roster(msgspec.Struct):
     @property
     def target(self) -> int:
         return self.change.target if self.change else self.current
+
+    @property
+    def plans(self) -> list[ClusterPlan]:
+        """The one that it is on its way to, and the one that holds."""
+        return [self.versions[self.target].plan, self.plan]
 
     @property
     def membership(self) -> Membership:

@@ -73,7 +73,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=3,
     )
-    rollout = serve.deployment(Rollout, name="Rollout", ray_actor_options=_ON_HEAD, max_constructor_retry_count=1)
+    rollout = serve.deployment(Declarer, name="Rollout", ray_actor_options=_ON_HEAD, max_constructor_retry_count=1)
     # Only by being bound do those two join the application.
     bound = keeper.bind(config), rollout.bind(config, allow_downtime)
     application: serve.Application = frontends(config).bind(config, *bound)
@@ -132,7 +132,7 @@ class Keeper:
             remove_members(self._name)
 
 
-class Rollout:
+class Declarer:
     """Starts once the cluster has the config's settings and is ready, so Serve says RUNNING only then.
 
     If the change fails, so does this deployment, with the cause. The keeper and the old settings serve on.
@@ -146,8 +146,8 @@ class Rollout:
         ask, show = partial(ask_patiently, config.name, on_stage=lambda _: None, patience_s=inf), _StageLog()
         now: Settings = ask("settings")
         if (declared := settings_digest(config)) != now.declared:
-            plan = prepare(config, now.plan, ServeConfig.model_fields)
-            sizes = declared_sizes(config, now.plan.config)
+            plan = prepare(config, now.plans, ServeConfig.model_fields)
+            sizes = declared_sizes(config, now.config)
             request = ChangeRequest(plan, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
             now = ask("finish_change", ask("begin_change", request).version)
         while now.unfit:  # KubeRay would otherwise put this cluster in the place of one that is ready.

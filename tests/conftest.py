@@ -2,6 +2,8 @@ import os
 
 # Triton reads this when it is imported. The GPU itself is checked by `make gpu-check`.
 os.environ["TRITON_INTERPRET"] = "1"
+# Or a stray call starts a default Ray, which listens on every interface and asks the cloud's metadata address.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 import pytest
 from hypothesis import settings

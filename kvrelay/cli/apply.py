@@ -29,27 +29,30 @@ def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_down
             begun = ask(controller, "undo_change", allow_downtime)
         else:
             progress.show("Checking the settings")
-            begun = ask(controller, "begin_change", _request(now, named, allow_downtime))
+            begun = ask(controller, "begin_change", change_request(now, named, allow_downtime))
         progress.stop()
         _announce(now, begun)
         try:
-            done = finish_change(now.plan.config.name, begun.version, progress.show)
+            done = finish_change(now.config.name, begun.version, progress.show)
         except KeyboardInterrupt:
-            progress.console.print("The change goes on. Run this again to follow it, or `kvrelay apply --undo`.")
+            way_back = ", or `kvrelay apply --undo`" if file else ""
+            progress.console.print(f"The change goes on. Run this again to follow it{way_back}.")
             raise
     sizes = "{} prefill + {} decode".format(*done.sizes)
-    print(f"{one_line(done.plan.config.model_name)} has the settings, on {sizes}  ({time.monotonic() - began:.1f} s)")
+    print(f"{one_line(done.config.model_name)} has the settings, on {sizes}  ({time.monotonic() - began:.1f} s)")
 
 
-def _request(now: Any, named: Given, allow_downtime: bool) -> Any:
+def change_request(now: Any, named: Given, allow_downtime: bool) -> Any:
     from kvrelay.deploy.changes import ChangeRequest, declared_sizes
 
-    running = now.plan.config
+    running = now.config
     config = _with_running_hosts(change_config(running, now.sizes, named), running)
     if running.no_api_key and not (config.no_api_key or config.has_api_key or is_loopback(config.host)):
         raise StartupError(f"The API listens on {config.host}, so without `no-api-key: true` it needs an api-key.")
-    plan, sizes = prepare(config, now.plan, named), declared_sizes(config, running)
-    return ChangeRequest(plan, now.version, sizes, allow_downtime, rereads_weights="model" in named)
+    sizes = declared_sizes(config, running) if named.keys() & {"prefill", "decode"} else None
+    return ChangeRequest(
+        prepare(config, now.plans, named), now.version, sizes, allow_downtime, rereads_weights="model" in named
+    )
 
 
 def _with_running_hosts(config: ServeConfig, running: ServeConfig) -> ServeConfig:
@@ -66,13 +69,15 @@ def _with_running_hosts(config: ServeConfig, running: ServeConfig) -> ServeConfi
 
 
 def _announce(now: Any, begun: Any) -> None:
-    old = now.plan.config.model_copy(update=now.sizes._asdict())
+    old = now.config.model_copy(update=now.sizes._asdict())
     new = begun.config.model_copy(update=begun.sizes._asdict())
     changes = dict(describe_changes(old, new))
     for key, change in changes.items():
         print(f"  {key:{max(map(len, changes))}}  {one_line(change)}")
     replaced = f"This replaces {begun.restarts} worker(s), one at a time, and no frontend."
     print(replaced if begun.restarts else "This restarts nothing.", flush=True)
+    if begun.has_new_keys:
+        print("The keys count at once, and the change that was under way goes on.", flush=True)
     if old.model_name not in new.model_names and not any("*" in name for name in new.model_names):
         warn(
             f"Requests that name {old.model_name!r} will get 404. `served-model-name` or `model-aliases` keeps a name."

@@ -14,6 +14,7 @@ ENV_PREFIX = "KVRELAY_"
 
 _Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
 PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
+KEY_FIELDS = ["api_key", "api_key_file"]
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
 LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]

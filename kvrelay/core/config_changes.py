@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvrelay.core.config import PLANNER_FIELDS, ServeConfig, flag_name
+from kvrelay.core.config import KEY_FIELDS, PLANNER_FIELDS, ServeConfig, flag_name
 from kvrelay.core.config_sources import Given, validate
 from kvrelay.core.errors import StartupError
 
-_KEY_FIELDS = ("api_key", "api_key_file")
 _SHOWN_CHARS = 60
 
 
@@ -17,7 +16,7 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
         raise StartupError(f"{named['model'][1]} is empty. Name a model, or leave the key out.")
     wanted = {field: given for field, given in named.items() if given[0] is not None}
     kept = {field: value for field, value in running.model_dump(exclude_unset=True).items() if field not in named}
-    if any(field in wanted for field in _KEY_FIELDS):
+    if any(field in wanted for field in KEY_FIELDS):
         kept.pop("no_api_key", None)
 
     def merged(*dropped: str) -> ServeConfig:
@@ -33,7 +32,7 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
     has_planner = switches.planner if "planner" in named else running.planner
     if not (has_planner and running.planner):  # A planner's bounds come from the sizes that it started with.
         kept |= {field: size for field, size in zip(("prefill", "decode"), sizes, strict=True) if field not in named}
-    config = merged(*(_KEY_FIELDS if switches.no_api_key else ()), *(() if has_planner else PLANNER_FIELDS))
+    config = merged(*(KEY_FIELDS if switches.no_api_key else ()), *(() if has_planner else PLANNER_FIELDS))
     if running.has_api_key and not (config.has_api_key or config.no_api_key):
         raise StartupError("This would leave the API with no key. Give another, or say `no-api-key: true`.")
     return config

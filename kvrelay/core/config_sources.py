@@ -68,6 +68,14 @@ def read_config_file(file: Path, warn: _Warn) -> Given:
         content = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise StartupError(f"Cannot read the config file {file}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        mark = error.context_mark or error.problem_mark
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        if problem.startswith("found undefined alias"):
+            problem = "a value that begins with * needs quotes"
+        raise StartupError(
+            f"{file} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}."
+        ) from None
     except yaml.YAMLError as error:
         raise StartupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, yaml.MappingNode | None):

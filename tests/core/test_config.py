@@ -106,6 +106,13 @@ def test_values_may_be_written_as_for_vllm(given, length):
         ({"decode_labels": ["a=1", "a=2"]}, {}, "", "--decode-labels: it gives a two values"),
         ({}, {}, "- a", "key: value"),
         ({}, {}, "a: [", "not valid YAML"),
+        (
+            {},
+            {},
+            'a: 1\napi-key: "unclosed',
+            r"at line 2: while scanning a quoted scalar, found unexpected end of stream\.$",
+        ),
+        ({}, {}, "api-key: *starred", r"needs quotes\.$"),
         ({"model": None}, {}, "", "No model"),
     ],
 )

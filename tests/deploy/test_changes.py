@@ -38,7 +38,9 @@ def test_workers_read_no_setting_whose_change_leaves_them_running():
 )
 def test_only_the_workers_own_settings_replace_them(tmp_path, change, restarts):
     running = prepare(ServeConfig(model=str(make_checkpoint(tmp_path)), engine="sim"))
-    assert (prepare(running.config.model_copy(update=change), running, EVERY).identity != running.identity) == restarts
+    assert (
+        prepare(running.config.model_copy(update=change), [running], EVERY).identity != running.identity
+    ) == restarts
 
 
 def test_a_new_commit_on_the_hub_is_taken_only_when_the_revision_changes(tmp_path):
@@ -50,13 +52,15 @@ def test_a_new_commit_on_the_hub_is_taken_only_when_the_revision_changes(tmp_pat
         return snapshots / (newest if revision in (None, "main") else revision)
 
     def commits(**change):
-        plan = prepare(running.config.model_copy(update=change), running, EVERY)
+        plan = prepare(running.config.model_copy(update=change), [running], EVERY)
         return plan.checkpoint.revision, plan.tokenizer_folder.name
 
     with mock.patch.object(hub, "_download", download):
         running, newest = prepare(ServeConfig(model="org/m", tokenizer="org/m", engine="sim")), "b"
         assert commits(decode=2) == commits(max_num_seqs=2) == commits(trust_remote_code=True) == ("a", "a")
         assert commits(revision="main")[0] == commits(revision="b")[0] == "b"
+        other = prepare(running.config.model_copy(update={"revision": "b"}), [running], EVERY)
+        assert prepare(running.config, [other, running], EVERY) == running  # Back, in the middle of a change.
 
 
 def test_a_folder_is_read_again_only_if_it_is_named(tmp_path, monkeypatch):
@@ -66,9 +70,9 @@ def test_a_folder_is_read_again_only_if_it_is_named(tmp_path, monkeypatch):
     running = prepare(ServeConfig(model="model", engine="sim"))
     monkeypatch.chdir(tmp_path / "there")
     trusting = running.config.model_copy(update={"trust_remote_code": True})
-    assert prepare(running.config, running) == running
-    assert prepare(trusting, running).model_files.folder == running.model_files.folder
-    assert prepare(running.config, running, ["model"]).identity != running.identity
+    assert prepare(running.config, [running]) == running
+    assert prepare(trusting, [running]).model_files.folder == running.model_files.folder
+    assert prepare(running.config, [running], ["model"]).identity != running.identity
 
 
 @pytest.mark.parametrize(

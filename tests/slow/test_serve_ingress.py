@@ -35,7 +35,7 @@ def test_cancels_restarts_metrics_and_the_drain():
                 metrics = httpx.get(f"{server.url}/metrics").text
                 assert sum(map(float, re.findall(r"^kvrelay_requests_total\S* (\S+)", metrics, re.MULTILINE))) == 6
             assert "<title>" in httpx.get(server.url).text
-            assert Stream(server, max_tokens=-1).response.status_code == 400
+            assert Stream(server, max_tokens=-2).response.status_code == 400
             assert httpx.post(f"{server.url}/v1/completions", content=b" " * 40_000_000, timeout=60).status_code == 413
 
             left = Stream(server, **ENDLESS).read(3)

@@ -51,9 +51,9 @@ def ask(controller: Any, method: str, *arguments: object) -> Any:
     return answer
 
 
-def finish_change(cluster: str, version: int, on_stage: Callable[[str], None]) -> Any:
-    """Returns the settings once that version holds, and raises the cause if it will not."""
-    return ask_patiently(cluster, "finish_change", version, on_stage=on_stage, patience_s=STARTING_TIMEOUT_S)
+def finish_change(cluster: str, number: int, on_stage: Callable[[str], None]) -> Any:
+    """Returns the settings once that change is done, and raises the cause if it fails."""
+    return ask_patiently(cluster, "finish_change", number, on_stage=on_stage, patience_s=STARTING_TIMEOUT_S)
 
 
 def ask_patiently(

@@ -1,6 +1,9 @@
 """Turns a request for other settings into a version and a change in the roster. `rollout.py` carries that out."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
 
 from kvrelay.core.config import KEY_FIELDS, ServeConfig
 from kvrelay.core.errors import StartupError
@@ -12,8 +15,6 @@ from kvrelay.deploy.resizing import Sizes
 from kvrelay.deploy.rollout import Rollout
 from kvrelay.deploy.roster import Board, Change
 
-_KEYS_AND_SIZES = {*KEY_FIELDS, "no_api_key", "prefill", "decode"}
-
 
 @dataclass(frozen=True, slots=True)
 class Settings:
@@ -24,6 +25,7 @@ class Settings:
     sizes: Sizes
     declared: str
     unfit: str | None
+    is_changing: bool
 
     @property
     def config(self) -> ServeConfig:
@@ -42,11 +44,10 @@ class ChangeRequest:
 
 @dataclass(frozen=True, slots=True)
 class Begun:
-    version: int
+    number: int  # The change's.
     restarts: int  # The workers that it replaces.
     config: ServeConfig
     sizes: Sizes
-    has_new_keys: bool = False  # They count already.
 
 
 def declared_sizes(config: ServeConfig, running: ServeConfig) -> Sizes | None:
@@ -67,7 +68,8 @@ class Changes:
     def settings(self) -> Settings:
         roster = self._roster
         prefill, decode = roster.change.sizes if roster.change else self._pools.sizes
-        return Settings(roster.target, roster.plans, Sizes(prefill, max(1, decode)), roster.declared, roster.unfit)
+        sizes = Sizes(prefill, max(1, decode))
+        return Settings(roster.target, roster.plans, sizes, roster.declared, roster.unfit, roster.change is not None)
 
     async def begin(self, request: ChangeRequest) -> Begun:
         """It takes the place of any change that is under way, and keeps the workers of that one that fit."""
@@ -79,16 +81,30 @@ class Changes:
         if request.base not in (None, roster.target):
             raise StartupError("Another command has changed the settings meanwhile. Run this one again.")
         sizes = self._checked(request.sizes or self.settings.sizes)
-        # A key that has leaked must not wait for the last old stream, nor come back if the workers fail.
-        if has_new_keys := len(roster.sets) > 1 and _has_only_other_keys(plan, roster.plans[0]):
-            roster.current = roster.add_version(_with_keys(roster.plan, plan.config), roster.current_set)
         inherits = not request.rereads_weights and plan.model_identity == roster.plan.model_identity
         target = self._version_for(plan, worker_set, roster.sets[roster.current_set].weights if inherits else {})
         if request.declared is not None:
             roster.declared = ""  # Until it holds, even the settings that were declared before it are a change.
         declared = request.declared or (roster.change.declared if roster.change else None)
-        change = Change("apply", target, sizes, *self._before(), request.allow_downtime, declared)
-        return replace(self._head_for(change), has_new_keys=has_new_keys)
+        return self._head_for("apply", target, sizes, request.allow_downtime, declared)
+
+    async def change_keys(self, base: int, configs: list[ServeConfig]) -> bool:
+        """During a change, to those of one config for each of `Settings.plans`. False if there is none by now.
+
+        A key that has leaked must not wait for the last old stream, nor come back if the new workers fail.
+        """
+        roster, change = self._roster, self._roster.change
+        if change is None or base != change.target:
+            return False
+        target, current = map(with_keys, roster.plans, configs)
+        is_back, worker_set = change.target == roster.current, roster.versions[change.target].worker_set
+        family = roster.versions[roster.current].family
+        roster.current = roster.add_version(current, roster.current_set)
+        roster.versions[roster.current].family = family
+        number = roster.current if is_back else roster.add_version(target, worker_set)
+        self._rollout.start(msgspec.structs.replace(change, target=number))
+        await self._rollout.until_loaded(roster.current)
+        return True
 
     async def undo(self, allow_downtime: bool) -> Begun:
         """Goes back from a change that is under way, or else from the last one. The keys stay as they are."""
@@ -100,31 +116,27 @@ class Changes:
         elif (previous := roster.previous) is None:
             raise StartupError("There is nothing to undo: no change has been made, or the last failed or was undone.")
         else:
-            plan, sizes = _with_keys(previous.version.plan, roster.config), self._checked(Sizes(*previous.sizes))
+            plan, sizes = with_keys(previous.version.plan, roster.config), self._checked(Sizes(*previous.sizes))
             fitting = (it for it in self._fitting_sets(plan) if roster.sets[it].weights == previous.weights)
             worker_set = next(fitting, None)
-            is_same = worker_set is not None and _has_only_other_keys(previous.version.plan, roster.plan)
-            if is_same and sizes == self.settings.sizes:
+            old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (plan, roster.plan))
+            if worker_set is not None and (old, plan.pinned, sizes) == (new, roster.plan.pinned, self.settings.sizes):
                 raise StartupError("The last change was only of the keys, which --undo leaves. Apply the old ones.")
             target = self._version_for(plan, worker_set, previous.weights)
-        return self._head_for(Change("undo", target, sizes, *self._before(), allow_downtime))
+        return self._head_for("undo", target, sizes, allow_downtime)
 
-    async def wait_for(self, version: int) -> Settings:
-        """Raises unless that version comes to hold."""
+    async def wait_for(self, number: int) -> Settings:
+        """Raises unless that change succeeds."""
         roster = self._roster
-
-        def has_ended() -> bool:
-            if roster.closing or (change := roster.change) is None or change.phase == "stopped":
-                return True
-            return change.target != version and change.kind != "rollback"
-
-        await self._board.until(has_ended)
+        await self._board.until(
+            lambda: roster.closing or roster.changes != number or not roster.change or roster.change.phase == "stopped"
+        )
         if roster.closing:
             raise StartupError("The cluster is shutting down.")
+        if roster.changes != number:
+            raise StartupError("Another command has changed the settings since.")
         if roster.failure:
             raise StartupError(roster.failure)
-        if roster.current != version or roster.change:
-            raise StartupError("Another command has changed the settings since.")
         return self.settings
 
     def _checked(self, sizes: Sizes) -> Sizes:
@@ -155,24 +167,26 @@ class Changes:
             return last.sizes_before, last.devices
         return (sizes := self.settings.sizes), self._roster.config.count_devices(*sizes)
 
-    def _head_for(self, change: Change) -> Begun:
+    def _head_for(
+        self,
+        kind: Literal["apply", "undo"],
+        target: int,
+        sizes: Sizes,
+        allow_downtime: bool,
+        declared: str | None = None,
+    ) -> Begun:
+        roster, last = self._roster, self._roster.change
+        is_repeat = last is not None and (last.kind, last.target, *last.sizes) == (kind, target, *sizes)
+        change = Change(
+            roster.changes + (not is_repeat), kind, target, sizes, *self._before(), allow_downtime, declared
+        )
+        roster.failure = None
         self._rollout.start(change)
         version = self._roster.versions[change.target]
         restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in self._roster.workers)
-        return Begun(change.target, restarts, version.plan.config, Sizes(*change.sizes))
+        return Begun(change.number, restarts, version.plan.config, sizes)
 
 
-def _with_keys(plan: ClusterPlan, config: ServeConfig) -> ClusterPlan:
+def with_keys(plan: ClusterPlan, config: ServeConfig) -> ClusterPlan:
     keys = {field: getattr(config, field) for field in (*KEY_FIELDS, "no_api_key")}
     return replace(plan, config=plan.config.model_copy(update=keys))
-
-
-def _has_only_other_keys(plan: ClusterPlan, other: ClusterPlan) -> bool:
-    """Not another key file, which a frontend might be unable to read."""
-    new, old = plan.config, other.config
-    return (
-        (new.api_key, new.no_api_key) != (old.api_key, old.no_api_key)
-        and new.api_key_file in (None, old.api_key_file)
-        and new.model_dump(exclude=_KEYS_AND_SIZES) == old.model_dump(exclude=_KEYS_AND_SIZES)
-        and plan.pinned == other.pinned
-    )

@@ -15,7 +15,7 @@ from kvrelay.core.digests import stamp
 from kvrelay.core.errors import StartupError
 from kvrelay.core.logs import log_as
 from kvrelay.core.wire import FrontendMember, Membership
-from kvrelay.deploy.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes
+from kvrelay.deploy.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes, with_keys
 from kvrelay.deploy.eviction import follow_evictions
 from kvrelay.deploy.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.links import Links
@@ -138,9 +138,14 @@ class Controller:
         declared, sizes = settings_digest(plan.config), declared_sizes(plan.config, now.config)
         if declared == now.declared:
             plan, sizes = plan if settings_digest(now.config) == declared else now.plans[0], None
-        request = ChangeRequest(plan, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)
+        requests = [ChangeRequest(plan, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)]
+        if (keyed := with_keys(now.plans[1], plan.config)).config.model_dump() != now.plans[1].config.model_dump():
+            requests.insert(
+                0, ChangeRequest(keyed, None, None, allow_downtime=True)
+            )  # They hold even if the rest fails.
         try:
-            await running.changes.wait_for((await running.changes.begin(request)).version)
+            for request in requests:
+                await running.changes.wait_for((await running.changes.begin(request)).number)
         except StartupError as error:
             running.board.warn(FAILED_CHANGE, f"The cluster was adopted, but not changed as the command says: {error}")
 
@@ -202,11 +207,14 @@ class Controller:
     async def begin_change(self, request: ChangeRequest) -> Begun | StartupError | None:
         return await _returning_mistakes(self._running.changes.begin(request)) if self._running else None
 
+    async def change_keys(self, base: int, configs: list[ServeConfig]) -> bool | StartupError | None:
+        return await _returning_mistakes(self._running.changes.change_keys(base, configs)) if self._running else None
+
     async def undo_change(self, allow_downtime: bool) -> Begun | StartupError | None:
         return await _returning_mistakes(self._running.changes.undo(allow_downtime)) if self._running else None
 
-    async def finish_change(self, version: int) -> Settings | StartupError | None:
-        return await _returning_mistakes(self._running.changes.wait_for(version)) if self._running else None
+    async def finish_change(self, number: int) -> Settings | StartupError | None:
+        return await _returning_mistakes(self._running.changes.wait_for(number)) if self._running else None
 
     # For the frontends that Ray Serve runs. Likewise.
 

@@ -57,7 +57,7 @@ class Links:
         self._launcher = launcher
         self._board = board
         self._measuring = asyncio.Lock()  # Two reads at once on a node would share a link.
-        # A dead controller's links stand until they have been measured again.
+        # The last controller's links stand. Each new Serve config brings another, and a busy link may seem slow.
         ends = {end.id: end for end in self._ready()}
         self._known = {
             Pair(ends[link.source], ends[link.target]): link
@@ -65,7 +65,7 @@ class Links:
             if link.source in ends and link.target in ends
             if (ends[link.source].role, ends[link.target].role) == ("prefill", "decode")
         }
-        self._due = set(self._known)
+        self._due: set[Pair] = set()
         self._checked: set[End] = set()  # These need no new link, even if their partners leave.
 
     async def follow(self) -> None:
@@ -78,9 +78,12 @@ class Links:
                 async with asyncio.timeout(retry_at - time.monotonic()):
                     await self._board.changed_from(serial)
             if time.monotonic() >= retry_at:
-                self._due |= {pair for pair, link in self._known.items() if may_mend(link)}
-                await self.measure()
+                await self.retry_slow()
                 retry_at = time.monotonic() + _RETRY_S
+
+    async def retry_slow(self) -> None:
+        self._due |= {pair for pair, link in self._known.items() if may_mend(link)}
+        await self.measure()
 
     async def measure(self, *, again: bool = False) -> None:
         roster = self._board.roster

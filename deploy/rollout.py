@@ -9,6 +9,8 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from kvrelay.core.errors import StartupError
 from kvrelay.core.wire import Role
 from kvrelay.deploy.health import race
@@ -49,7 +51,7 @@ class Rollout:
         """In the place of any that is under way, which takes no further step."""
         if self._task and self._task is not asyncio.current_task():
             self._task.cancel()
-        self._roster.change, self._roster.failure = change, None
+        self._roster.change, self._roster.changes = change, change.number
         self._roster.drop_unused_versions()
         self._board.publish()
 
@@ -66,6 +68,17 @@ class Rollout:
             else:
                 await board.changed_from(board.serial)
 
+    async def until_loaded(self, number: int) -> list[FrontendStatus]:
+        """Raises if a frontend cannot load that version."""
+
+        def has_tried(status: FrontendStatus) -> bool:
+            return number in status.loaded or number in status.problems or number not in self._roster.versions
+
+        statuses = await self._ask_frontends(has_tried)
+        if problem := next(filter(None, (status.problems.get(number) for status in statuses)), None):
+            raise StartupError(problem)
+        return statuses
+
     async def _carry_out(self, change: Change) -> None:
         self._board.warn(FAILED_CHANGE, None)
         try:
@@ -80,11 +93,19 @@ class Rollout:
             await self._finish(change)
 
     def _fail(self, change: Change, cause: str) -> None:
-        roster, before = self._roster, change.sizes_before
+        roster = self._roster
         logger.error("The change of settings has failed: %s", cause)
         if change.target != roster.current:
             self.start(
-                Change("rollback", roster.current, before, before, change.devices, change.allow_downtime, None, cause)
+                replace(
+                    change,
+                    kind="rollback",
+                    target=roster.current,
+                    sizes=change.sizes_before,
+                    declared=None,
+                    cause=cause,
+                    stage="",
+                )
             )
             return
         change.phase, change.stage = "stopped", "The change has stopped, and old and new workers serve."
@@ -129,10 +150,7 @@ class Rollout:
         number, version = change.target, self._roster.versions[change.target]
         if not change.stage:
             self._show(change, "The frontends load the settings.")
-        statuses = await self._ask_frontends(lambda status: number in status.loaded or number in status.problems)
-        if problem := next(filter(None, (status.problems.get(number) for status in statuses)), None):
-            raise StartupError(problem)
-        if statuses:
+        if statuses := await self.until_loaded(number):
             version.family = statuses[0].loaded[number]
         elif not version.family:  # Settings that no frontend can load must not come to hold because none is running.
             version.family = (await asyncio.to_thread(load_model, version.plan)).family.summary
@@ -182,6 +200,9 @@ class Rollout:
         while (workers := self._roster.workers_of(number)) and not any(it.state == "ready" for it in workers):
             if all(it.restarts - restarts.setdefault(it.id, it.restarts) > _MOST_RESTARTS for it in workers):
                 raise StartupError(f"{workers[0].id} keeps failing. {workers[0].problem}")
+            for entry in workers if self._old(number) else ():
+                if entry.id in self._roster.warnings:  # It waits for a node, and its successor can have an old one's.
+                    entry.dismiss()
             self._show(change, f"It waits for {workers[0].id} to start.")
             await self._board.changed_from(self._board.serial)
 
@@ -204,11 +225,11 @@ class Rollout:
             return
         if roster.sets[number].transport == "tcp" and change.sizes[0]:  # Known before there is a link to measure.
             raise StartupError("--require-fast-transfer would fail, since the workers use the TCP transport")
-        for again in (False, True):  # A link may seem slow only because it is busy.
-            await self._links.measure(again=again)
-            if (problem := self._links.problem(number, config)) is None:
-                return
-        raise StartupError(f"--require-fast-transfer would fail. {problem}")
+        await self._links.measure()
+        if self._links.problem(number, config):
+            await self._links.retry_slow()
+        if problem := self._links.problem(number, config):
+            raise StartupError(f"--require-fast-transfer would fail. {problem}")
 
     async def _add(self, change: Change, entry: WorkerEntry) -> None:
         """On spare devices if there are any, and otherwise on those of old workers."""

@@ -90,6 +90,7 @@ class WorkerSet(msgspec.Struct):
 class Change(msgspec.Struct):
     """A move to another version."""
 
+    number: int  # Its way back keeps it, and so does a repeat of the same command.
     kind: Literal["apply", "undo", "rollback"]  # The last is the way back from one that has failed.
     target: int
     sizes: tuple[int, int]  # Of the pools, at its end.
@@ -126,7 +127,8 @@ class Roster(msgspec.Struct):
     next_version: int = 0
     change: Change | None = None
     previous: Previous | None = None
-    failure: str | None = None  # Why the last change failed.
+    changes: int = 0  # The number of the last one.
+    failure: str | None = None  # Why it failed.
     links: list[Link] = []
     warnings: dict[str, str] = {}  # By subject.
     unfit: str | None = None

@@ -149,7 +149,7 @@ class Declarer:
             plan = prepare(config, now.plans, ServeConfig.model_fields)
             sizes = declared_sizes(config, now.config)
             request = ChangeRequest(plan, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
-            now = ask("finish_change", ask("begin_change", request).version)
+            now = ask("finish_change", ask("begin_change", request).number)
         while now.unfit:  # KubeRay would otherwise put this cluster in the place of one that is ready.
             show(f"Waiting for fast links. {now.unfit}")
             time.sleep(1)

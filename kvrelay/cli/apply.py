@@ -27,13 +27,16 @@ def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_down
         began, now = time.monotonic(), ask(controller, "settings")
         if file is None:
             begun = ask(controller, "undo_change", allow_downtime)
+        elif (configs := keys_alone(now, named)) and ask(controller, "change_keys", now.version, configs):
+            print("The keys have changed. The change that was under way goes on.")
+            return
         else:
             progress.show("Checking the settings")
             begun = ask(controller, "begin_change", change_request(now, named, allow_downtime))
         progress.stop()
         _announce(now, begun)
         try:
-            done = finish_change(now.config.name, begun.version, progress.show)
+            done = finish_change(now.config.name, begun.number, progress.show)
         except KeyboardInterrupt:
             way_back = ", or `kvrelay apply --undo`" if file else ""
             progress.console.print(f"The change goes on. Run this again to follow it{way_back}.")
@@ -46,13 +49,25 @@ def change_request(now: Any, named: Given, allow_downtime: bool) -> Any:
     from kvrelay.deploy.changes import ChangeRequest, declared_sizes
 
     running = now.config
-    config = _with_running_hosts(change_config(running, now.sizes, named), running)
-    if running.no_api_key and not (config.no_api_key or config.has_api_key or is_loopback(config.host)):
-        raise StartupError(f"The API listens on {config.host}, so without `no-api-key: true` it needs an api-key.")
+    config = _changed(running, now.sizes, named)
     sizes = declared_sizes(config, running) if named.keys() & {"prefill", "decode"} else None
     return ChangeRequest(
         prepare(config, now.plans, named), now.version, sizes, allow_downtime, rereads_weights="model" in named
     )
+
+
+def keys_alone(now: Any, named: Given) -> list[ServeConfig]:
+    """For a file with nothing else, during a change. A key file must first be tried, as any other setting."""
+    if not (now.is_changing and named and named.keys() <= {"api_key", "no_api_key"}):
+        return []
+    return [_changed(plan.config, now.sizes, named) for plan in now.plans]
+
+
+def _changed(running: ServeConfig, sizes: tuple[int, int], named: Given) -> ServeConfig:
+    config = _with_running_hosts(change_config(running, sizes, named), running)
+    if running.no_api_key and not (config.no_api_key or config.has_api_key or is_loopback(config.host)):
+        raise StartupError(f"The API listens on {config.host}, so without `no-api-key: true` it needs an api-key.")
+    return config
 
 
 def _with_running_hosts(config: ServeConfig, running: ServeConfig) -> ServeConfig:
@@ -76,8 +91,6 @@ def _announce(now: Any, begun: Any) -> None:
         print(f"  {key:{max(map(len, changes))}}  {one_line(change)}")
     replaced = f"This replaces {begun.restarts} worker(s), one at a time, and no frontend."
     print(replaced if begun.restarts else "This restarts nothing.", flush=True)
-    if begun.has_new_keys:
-        print("The keys count at once, and the change that was under way goes on.", flush=True)
     if old.model_name not in new.model_names and not any("*" in name for name in new.model_names):
         warn(
             f"Requests that name {old.model_name!r} will get 404. `served-model-name` or `model-aliases` keeps a name."

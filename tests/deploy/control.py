@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from kvrelay.cli.apply import change_request
+from kvrelay.cli.apply import change_request, keys_alone
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.wire import FrontendMember, Limits
@@ -43,6 +43,10 @@ class Control:
             ((it.role, it.state, of.kv_blocks) for it, of in zip(self.roster.workers, configs, strict=True)), key=str
         )
 
+    @property
+    def ids(self):
+        return {it.id for it in self.roster.workers}
+
     async def begin(self, *, allow_downtime=False, **settings):
         await self.controller.supervise()
         named = {field: (value, field) for field, value in settings.items()}
@@ -50,9 +54,16 @@ class Control:
             change_request(await self.controller.settings(), named, allow_downtime)
         )
 
+    async def change_key(self, key):
+        """During a change. False if there is none."""
+        await self.controller.supervise()
+        now = await self.controller.settings()
+        configs = keys_alone(now, {"api_key": (key, "")})
+        return bool(configs) and await self.controller.change_keys(now.version, configs)
+
     async def finish(self, begun):
         """The cause if it failed."""
-        outcome = begun if isinstance(begun, StartupError) else await self.controller.finish_change(begun.version)
+        outcome = begun if isinstance(begun, StartupError) else await self.controller.finish_change(begun.number)
         await self.controller.supervise()  # No task has crashed.
         return str(outcome) if isinstance(outcome, StartupError) else None
 
@@ -113,6 +124,8 @@ class Control:
         if worker.id not in self.held:
             self._waiting[worker.id] = worker.devices
             self._schedule()
+        if worker.id not in self.held and not is_room_coming():
+            report("It has no place.")
         await self.until(lambda: worker.id in self.held or not (patience_s or is_room_coming()))
         if worker.id not in self.held:
             raise StartupError("It has no place.")

@@ -188,13 +188,13 @@ def test_a_death_during_a_probe_is_no_fault_of_the_link_and_the_survivor_gets_an
     assert fabric.roster.unfit is None and fabric.unmeasured() == {"w0"}
 
 
-def test_a_new_controller_measures_the_pairs_that_the_last_one_had():
+def test_a_new_controller_keeps_what_the_last_one_measured():
     fabric = Fabric("ab", "c", lambda source, target: 1 if source.node + target.node == "ad" else 20)
     fabric.measure()
     fabric.add("decode", "d")
     fabric.measure()
     fabric.links = Links(fabric, fabric.board)
-    assert fabric.measure() == 3 and "from w0 to w3" in fabric.roster.unfit
+    assert fabric.measure() == 0 and "from w0 to w3" in fabric.roster.unfit
 
 
 def test_only_a_slow_link_is_tried_again_however_often_the_roster_changes(monkeypatch):

@@ -12,6 +12,7 @@ from tests.checkpoints import make_checkpoint
 from tests.deploy.control import Control
 
 OLD = [("decode", "ready", None), ("prefill", "ready", None)]
+BROKEN = "A new worker could not start: It is broken. The old settings serve on."
 
 
 @pytest.fixture
@@ -88,17 +89,30 @@ async def test_an_undo_asks_for_the_weights_that_were_served(control, monkeypatc
     assert cluster.roster.sets[cluster.roster.target].weights == {"file": "old"}
 
 
+@pytest.mark.parametrize("fails", [False, True])
 @on_loop
-async def test_a_key_that_is_applied_alone_counts_at_once_and_outlasts_a_failing_change(control):
-    cluster = control(api_key="leaked")
+async def test_a_key_that_is_applied_alone_counts_at_once_and_leaves_the_change_as_it_is(control, fails):
+    cluster = control(seats=2, api_key="leaked")
+    cluster.fails = lambda entry, config: fails and is_new(entry, config)
     cluster.may_start.clear()
-    await cluster.begin(kv_blocks=7)
-    begun = await cluster.begin(api_key="new")
-    assert begun.has_new_keys and cluster.roster.config.api_key == "new"
-    cluster.fails = is_new
+    begun = await cluster.begin(kv_blocks=7, tensor_parallel_size=2, prefill=0, api_key="new", allow_downtime=True)
+    assert await cluster.change_key("new") is True and cluster.roster.config.api_key == "new"
     cluster.may_start.set()
-    assert "It is broken" in await cluster.finish(begun)
-    assert cluster.roster.config.api_key == "new" and cluster.workers == OLD and len(cluster.roster.versions) == 1
+    assert await cluster.finish(begun) == (BROKEN if fails else None)
+    await cluster.until(lambda: cluster.workers == (OLD if fails else [("decode", "ready", 7)]))
+    assert cluster.roster.config.api_key == "new" and len(cluster.roster.versions) == 1
+
+
+@on_loop
+async def test_an_undo_does_not_wait_for_an_old_worker_that_has_lost_its_node(control):
+    cluster = control(seats=2, prefill=0, decode=2)
+    await cluster.begin(kv_blocks=7)
+    await cluster.until(lambda: cluster.workers == [("decode", "ready", 7), ("decode", "ready", None)])
+    (old,) = cluster.roster.workers_of(0)
+    await cluster.controller.undo_change(True)
+    cluster.seats, cluster.dies = 1, lambda entry, _: entry is old
+    del cluster.held[old.id]
+    await cluster.until(lambda: ("decode", "ready", None) in cluster.workers and old.id not in cluster.ids)
 
 
 @on_loop
@@ -132,7 +146,7 @@ async def test_a_frontend_that_comes_later_and_cannot_load_the_settings_stops_th
     cluster.may_start.clear()
     begun = await cluster.begin(kv_blocks=7)
     await cluster.until(lambda: len(cluster.workers) == 3)
-    cluster.unloadable.add(begun.version)
+    cluster.unloadable.add(cluster.roster.target)
     cluster.may_start.set()
     assert "No such file" in await cluster.finish(begun) and cluster.workers == OLD
 
@@ -168,8 +182,9 @@ async def test_it_does_not_claim_that_the_old_settings_serve_if_they_cannot_star
 async def test_a_command_whose_settings_fail_leaves_the_cluster_that_it_adopted_serving(control):
     cluster = control()
     cluster.fails = is_new
-    cluster.controller = Controller(prepare(cluster.plan.config.model_copy(update={"kv_blocks": 7})))
+    cluster.controller = Controller(prepare(cluster.plan.config.model_copy(update={"kv_blocks": 7, "api_key": "k"})))
     assert "It is broken" in (await cluster.controller.start(True)).warning and cluster.workers == OLD
+    assert cluster.roster.config.api_key == "k"
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -183,6 +198,8 @@ async def test_the_last_change_holds_whatever_it_interrupts_and_a_worker_always_
             await cluster.replace_controller()
         elif step < 0.4:
             await cluster.controller.undo_change(False)
+        elif step < 0.55:
+            await cluster.change_key(str(step))
         else:
             await cluster.begin(**rng.choice([{"kv_blocks": rng.choice([None, 7, 13])}, {"api_key": str(step)}]))
         await asyncio.sleep(rng.choice([0, 0.003, 0.02, 0.06]))
@@ -190,4 +207,4 @@ async def test_the_last_change_holds_whatever_it_interrupts_and_a_worker_always_
     assert await cluster.apply(kv_blocks=7, api_key="last") is None
     await cluster.until(lambda: cluster.workers == [("decode", "ready", 7)] * 2 + [("prefill", "ready", 7)] * 2)
     assert cluster.roster.config.api_key == "last" and len(cluster.roster.versions) == 1
-    assert cluster.fewest_ready >= 1 and cluster.held.keys() == {it.id for it in cluster.roster.workers}
+    assert cluster.fewest_ready >= 1 and cluster.held.keys() == cluster.ids

@@ -33,8 +33,8 @@ def where(server):
     return "--port", server.url.rpartition(":")[2]
 
 
-def pools(server):
-    return sorted((it["role"], it["state"], it["kv_blocks"]["total"]) for it in view(server.url)["workers"])
+def pools(server, key=None):
+    return sorted((it["role"], it["state"], it["kv_blocks"]["total"]) for it in view(server.url, key)["workers"])
 
 
 @contextmanager
@@ -53,13 +53,17 @@ def test_the_last_old_worker_keeps_its_streams_past_the_drain_timeout(model, tmp
     with serve(model, *SIM, "--prefill", "0", "--decode", "2", "--drain-timeout-s", "0.2") as server:
         streams = [Stream(server, sim_output=LONG, max_tokens=10_000).read(1) for _ in range(2)]
         reading = ThreadPoolExecutor(2).map(Stream.read, streams)
+        endless = Stream(server, max_tokens=16_000, ignore_eos=True).read(1)  # The change cannot end before it does.
         with applying(server, tmp_path, {"kv-blocks": 2000}) as process:
+            assert "goes on" in applier(tmp_path, *where(server))({"api-key": "new"})
+            assert "error" in view(server.url) and view(server.url, "new")["change"]
+            endless.close()
             reports = [stream.chunks[-1]["kvrelay"] for stream in reading]
             assert process.wait(180) == 0 and "finishes its streams" in process.stdout.read()
         assert [stream.text for stream in streams] == [LONG] * 2
         assert sorted(it["migrations"] for it in reports) == [0, 1]
         assert {it["decode_worker"] for it in reports} in ({"w0"}, {"w1"})
-        assert pools(server) == [("decode", "ready", 2000)] * 2
+        assert pools(server, "new") == [("decode", "ready", 2000)] * 2
 
 
 def test_a_change_outlives_its_command_and_its_controller_and_can_be_undone(model, tmp_path):

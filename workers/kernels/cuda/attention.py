@@ -2,8 +2,6 @@
 
 It runs an online softmax in base 2 over tiles of keys. Offsets into the pool are 64-bit, as it outgrows 2**31
 elements. `cache_ptr` points at one layer's keys in block 0, and a block's values follow its keys.
-
-It has run in Triton's interpreter, and has been compiled for GPUs but not run on one.
 """
 
 import triton

@@ -1,7 +1,7 @@
 """Other libraries' causal attention, for one long prompt at a time.
 
 Its KV is first copied out of the pool, so a library sees no block table and no slot that was never written.
-No adapter has run on a GPU, and those for FlashAttention 3 and FlashInfer only follow their sources. Start-up
+The adapters for FlashAttention 3 and FlashInfer only follow their sources, and have not run on a GPU. Start-up
 checks each before it is used.
 """
 

@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it ends. See `Card.overlap`.
 
-It has not run on a GPU, so its gain is not measured.
+Its gain has not been measured.
 """
 
 import triton

@@ -26,6 +26,7 @@ import yaml
 from tests.deploy import kuberay
 
 OUTSIDE = "10.77.0.1"  # The test's own address.
+_HEAD_CLUSTER_IP = "10.77.0.250"
 _CLONE_NEWNET = 0x40000000
 _OWN_FOLDERS = ["/dev/shm", "/run", "/tmp/ray", "/tmp/haproxy-serve"]
 
@@ -238,7 +239,9 @@ class Pods:
             "echo; read _",  # Until it has its network.
             f"exec {shlex.join(command)} >&2",
         ]
-        self._name(address, name, is_head=group == "head")
+        # The head's Service is headless unless the chart spells it out.
+        cluster_ip = _HEAD_CLUSTER_IP if "headService" in self.release.groups[group] else None
+        self._name(address, name, service=(cluster_ip or address) if group == "head" else None)
         unshare = ["unshare", "--net", "--ipc", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with log.open("a") as errors:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
@@ -250,17 +253,21 @@ class Pods:
         _ip(f"link add pod{number} up master bridge type veth peer eth0 netns {process.pid}")
         network = f"link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default dev eth0\n"
         pod.run("ip", "-batch", "-", input=network)
+        if cluster_ip:
+            pod.run("ip", "addr", "add", f"{cluster_ip}/24", "dev", "eth0")
+            for other in filter(lambda it: it.is_running, self.all):
+                other.run("ip", "neigh", "flush", cluster_ip)
         process.stdin.write(b"\n")
         process.stdin.close()
         self.all.append(pod)  # Only now, since another thread may probe it.
         return pod
 
-    def _name(self, address, name, is_head):
-        """One hosts file stands in for DNS. The head's Service is headless, so its name leads to the newest head."""
+    def _name(self, address, name, service):
+        """One hosts file stands in for DNS. A new head gives the address of the head's Service."""
         file = self._folder / "hosts"
         lines = file.read_text().splitlines() if file.exists() else ["127.0.0.1 localhost"]
-        if is_head:
-            lines = [line for line in lines if kuberay.HEAD_SERVICE not in line] + [f"{address} {kuberay.HEAD_SERVICE}"]
+        if service:
+            lines = [line for line in lines if kuberay.HEAD_SERVICE not in line] + [f"{service} {kuberay.HEAD_SERVICE}"]
         with file.open("r+" if file.exists() else "w") as stream:  # In place, and never empty: running pods read it.
             stream.write("\n".join([*lines, f"{address} {name}", ""]))
 

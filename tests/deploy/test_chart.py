@@ -194,6 +194,9 @@ class TestRendering:
         assert full.container("prefill")["resources"]["limits"]["memory"] == "200Gi"
         assert full.container("decode")["livenessProbe"] == {"tcpSocket": {"port": 52365}}
 
+    def test_with_redis_a_new_head_has_the_old_ones_address_even_before_it_is_ready(self, full):
+        assert full.groups["head"]["headService"] == {"spec": {"publishNotReadyAddresses": True}}
+
     def test_only_worker_pods_get_rdma(self, full):
         for name in full.groups:
             container, is_worker = full.container(name), name in ("prefill", "decode")

@@ -48,6 +48,13 @@ spec:
         capabilities:
           drop: [ALL]
     headGroupSpec:
+      {{- if .Values.ray.gcsFaultTolerance }}
+      # KubeRay's own is headless, and Ray's processes are slow to find a new head by its name. Serve would then give
+      # up on the frontends. With a Service that is spelt out, the head keeps one address.
+      headService:
+        spec:
+          publishNotReadyAddresses: true
+      {{- end }}
       rayStartParams:
         num-cpus: "0"
         num-gpus: "0"

@@ -160,6 +160,11 @@ class TestRendering:
         own = Release(values=values | {"api-key": None, "secrets": {"apiKey": {"name": "s", "scrapeKey": "one"}}})
         assert own.specs("ScrapeConfig")["llm"]["authorization"]["credentials"] == {"name": "s", "key": "one"}
 
+    @pytest.mark.parametrize("keys", ["[]", "[1]", '[""]', ["a", " "]])
+    def test_keys_that_the_frontends_would_refuse_are_refused(self, keys):
+        with pytest.raises(Refused, match="api-key should be"):
+            Release(values={"model": "m", "api-key": keys})
+
     def test_serve_keeps_idle_connections_as_long_as_the_direct_frontends(self, default):
         for config in default.serve_config, yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text()):
             assert config["http_options"]["keep_alive_timeout_s"] == IDLE_TIMEOUT_S

@@ -21,6 +21,11 @@ data:
   {{- $listed := fromJson (printf "{\"keys\": %s}" $keys) }}
   {{- $keys = kindIs "slice" $listed.keys | ternary $listed.keys (list $keys) }}
   {{- end }}
+  {{- range $keys | default (list "") }}
+  {{- if not (and (kindIs "string" .) (trim (toString .))) }}
+  {{- fail "api-key should be a key or a list of them, and each key some text that is not blank." }}
+  {{- end }}
+  {{- end }}
   api-keys: {{ toJson $keys | b64enc | quote }}
   {{- /* For people, and for Prometheus, which sends the whole of an entry. */}}
   api-key: {{ first $keys | b64enc | quote }}

@@ -66,6 +66,10 @@ class Pod:
             return True
         return False
 
+    def is_ready(self):
+        """It takes several failures in a row, and on a busy machine Ray's head fails one now and then."""
+        return any(self.passes("readiness") for _ in range(self.container["readinessProbe"]["failureThreshold"]))
+
     def run(self, *command, **options):
         """As `kubectl exec`."""
         return subprocess.check_output([*self.entrance(), *command], env=self.env, text=True, **options)
@@ -134,7 +138,7 @@ class Pods:
     def endpoints(self, service):
         """The pods that one of the chart's Services leads to just now."""
         groups = self.release.selected(self.release.specs("Service")[service]["selector"])
-        return [pod for group in groups for pod in self.of(group) if pod.passes("readiness")]
+        return [pod for group in groups for pod in self.of(group) if pod.is_ready()]
 
     def start(self, group, on_launch=lambda pod: None):
         """Another if it fails, as KubeRay would. On a busy machine, Ray does not wait long enough for its agent."""

@@ -71,7 +71,7 @@ class Traffic:
 def steady_traffic(pods, streams=3, services=("llm", "llm-status")):
     """Fails at the end if any request did."""
     traffic = Traffic(pods)
-    traffic.probe()
+    pods.wait(lambda: traffic.probe() or all(map(traffic.endpoints, services)))
     asks = {"llm": [_complete] * streams, "llm-status": [_scrape]}
     with ThreadPoolExecutor(streams + 2) as threads:
         jobs = [threads.submit(traffic.keep_asking, service, ask) for service in services for ask in asks[service]]

@@ -21,8 +21,8 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)
 
-# The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver, etcd, sshd
-# and rsync.
+# The slow tests of several nodes, the chart and the wheel. They need root, iproute2, helm, kube-apiserver, etcd, sshd,
+# rsync, wget and redis-server.
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest $(foreach name,$(CLUSTER_TESTS),$(wildcard tests/slow/test_$(name).py)) $(ARGS)
 

@@ -49,7 +49,7 @@ def test_it_follows_the_load_by_changes_of_role_and_scale_is_refused(model):
         with load(server, PROMPT_HEAVY):
             wait_for(lambda: ready(server) == (2, 1), 180)
             refusal = kvrelay("scale", "--port", server.url.rpartition(":")[2], "--prefill", "1", status=1).stderr
-            assert "without --planner" in refusal and ready(server) == (2, 1)
+            assert "turn --planner off" in refusal and ready(server) == (2, 1)
         with load(server, OUTPUT_HEAVY):
             wait_for(lambda: ready(server) == (1, 2), 180)
         assert [worker["pid"] for worker in wait_until_idle(server)] == pids

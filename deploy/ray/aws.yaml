@@ -1,4 +1,4 @@
-# AWS:  ray up deploy/ray/aws.yaml      Fill in ImageId first. See docs/ray-up.md.
+# AWS:  ray up deploy/ray/aws.yaml      Fill in ImageId first. See docs/deploying/ray-up.md.
 cluster_name: kvrelay
 auth_mode: token
 

@@ -1,4 +1,4 @@
-# Machines that you already have:  ray up deploy/ray/hosts.yaml      See docs/ray-up.md.
+# Machines that you already have:  ray up deploy/ray/hosts.yaml      See docs/deploying/ray-up.md.
 cluster_name: kvrelay
 auth_mode: token
 

@@ -1,4 +1,4 @@
-# On the head of a Ray cluster:  serve deploy serve.yaml      See docs/ray-up.md.
+# On the head of a Ray cluster:  serve deploy serve.yaml      See docs/deploying/ray-up.md.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0

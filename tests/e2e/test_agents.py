@@ -21,7 +21,7 @@ from tests.threads import sim_cluster
 
 MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 TOOL = {"name": "get_tide", "description": "High water.", "input_schema": TIDE["function"]["parameters"]}
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 
 
 @pytest.fixture(scope="module")

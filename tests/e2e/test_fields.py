@@ -76,7 +76,7 @@ def test_a_documented_field_that_would_change_the_reply_is_refused_unless_it_ask
 
 
 def test_the_docs_list_every_refused_field_and_every_hint():
-    docs = (Path(__file__).parents[2] / "docs/fields.md").read_text()
+    docs = (Path(__file__).parents[2] / "docs/reference/fields.md").read_text()
     assert sorted({*REFUSED, *HINTS} - set(re.findall(r"`(\w+)`", docs))) == []
 
 

@@ -393,7 +393,9 @@ def test_a_templates_refusal_names_the_input(serve):
 
 
 def test_the_docs_list_every_field_and_the_schema_can_be_made():
-    docs = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("responses.md", "fields.md"))
+    docs = "".join(
+        (Path(__file__).parents[2] / "docs/reference" / page).read_text() for page in ("responses.md", "fields.md")
+    )
     schema = ResponsesBody.model_json_schema()
     names = {*get_type_hints(ResponseCreateParamsStreaming), *schema["properties"], *ResponsesBody.ignored}
     assert sorted(name for name in names if not re.search(rf"`{name}[`.:]", docs)) == []

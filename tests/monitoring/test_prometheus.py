@@ -80,7 +80,7 @@ def test_every_metric_that_the_dashboard_and_the_rules_use_exists(scrape):
 
 
 def test_the_manual_lists_exactly_the_metrics_and_the_alerts(scrape):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/operating/monitoring.md").read_text()
     first_cells = re.findall(r"^\| (.*?) \|", manual.partition("## Metrics")[2].partition("## Logs")[0], re.MULTILINE)
     exported = re.findall(r"^# TYPE kvrelay_(\w+)", scrape.text, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", " ".join(first_cells))) == sorted([*exported, *FAULTS])

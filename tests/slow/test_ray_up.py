@@ -1,4 +1,4 @@
-"""The commands of docs/ray-up.md, with `hosts.yaml` and over SSH. The hosts borrow this environment's packages."""
+"""The commands of docs/deploying/ray-up.md, with `hosts.yaml` and over SSH. The hosts borrow this environment's packages."""
 
 import json
 import re

@@ -10,10 +10,10 @@ import math
 import random
 from dataclasses import dataclass
 
+from kvrelay.benchmarks.records.results import Targets
+from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.sweep import ranked, sweep
 from kvrelay.benchmarks.replay.timing import Rates
-from kvrelay.benchmarks.results import Targets
-from kvrelay.benchmarks.traces import TraceRequest
 from kvrelay.core.config import ServeConfig
 
 _TIMING = Rates(token_ms=8, prefill_tokens_per_s=40_000)

@@ -17,15 +17,15 @@ from kvrelay.benchmarks.gpu import workloads
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts, Step, Steps, command, parser_for
 from kvrelay.benchmarks.gpu.workloads import TURN_TOKENS, Figure, Floors, Sizes, first_token_s, second_token_s
-from kvrelay.benchmarks.load import Workload
-from kvrelay.benchmarks.server import Server
+from kvrelay.benchmarks.harness.load import Workload
+from kvrelay.benchmarks.harness.server import Server
 
 _TRANSFORMERS_BATCH = 128  # Its unchunked prefill of 256 prompts would not fit in 80 GB.
 _READS, _SECOND_TOKEN = "memory reads", "the long prompt's second token"
 
 
 def measure_floor(setup: Setup) -> Parts:
-    from kvrelay.benchmarks.floor import Floor
+    from kvrelay.benchmarks.harness.floor import Floor
 
     floor, sizes = Floor(setup.config, setup.device, setup.dtype), Sizes.of(setup)
     bandwidth = floor.bandwidth()

@@ -20,9 +20,9 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.benchmarks.load import Reply, open_client, random_prompts, stream
-from kvrelay.benchmarks.server import serve
-from kvrelay.core import hub
+from kvrelay.benchmarks.harness.load import Reply, open_client, random_prompts, stream
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints import hub
 
 _LAYOUTS = {"1 prefill + 1 decode": "--prefill 1 --decode 1", "2 aggregated": "--prefill 0 --decode 2"}
 _STREAM_PROMPT_TOKENS = 32

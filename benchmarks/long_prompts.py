@@ -25,8 +25,8 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.benchmarks.random_model import LLAMA_8B
-from kvrelay.benchmarks.server import serve
+from kvrelay.benchmarks.harness.random_model import LLAMA_8B
+from kvrelay.benchmarks.harness.server import serve
 
 _TOKEN_MS = 10
 _WORDS_IN_A_TURN = 45

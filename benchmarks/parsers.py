@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any
 
 from kvrelay.frontend.constraints import AnyOrder, Constraint, Json, OneOf, Regex, Repeat, Series, Until
+from kvrelay.frontend.families.registry import load_registry
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.scanner import StreamParser
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
-from kvrelay.frontend.registry import load_registry
 
 CHUNK = 4
 KB = 1000

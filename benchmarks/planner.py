@@ -12,10 +12,10 @@ from dataclasses import replace
 from statistics import fmean
 
 from kvrelay.benchmarks.disaggregation import Mix
+from kvrelay.benchmarks.records.results import Targets
+from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.sweep import Outcome, sweep
 from kvrelay.benchmarks.replay.timing import Rates
-from kvrelay.benchmarks.results import Targets
-from kvrelay.benchmarks.traces import TraceRequest
 from kvrelay.core.config import ServeConfig
 from kvrelay.router.policy import Disagg
 

@@ -14,10 +14,10 @@ from collections import defaultdict
 
 import psutil
 
-from kvrelay.benchmarks.results import Distribution
-from kvrelay.core import wire
+from kvrelay.benchmarks.records.results import Distribution
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.hashing import BlockHash, BlockHasher
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.router.dispatch import Dispatcher
 
 _SYSTEM_TOKENS = 1024

@@ -19,13 +19,13 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.benchmarks.bars import bar_chart
+from kvrelay.benchmarks.bench.bars import bar_chart
 from kvrelay.benchmarks.bench.prompts import random_words
-from kvrelay.benchmarks.floor import Floor
-from kvrelay.benchmarks.load import Burst, Workload, run_burst
-from kvrelay.benchmarks.server import Server, serve
-from kvrelay.benchmarks.transformers_server import FULL_LENGTH, serve_transformers
-from kvrelay.core import hub
+from kvrelay.benchmarks.harness.floor import Floor
+from kvrelay.benchmarks.harness.load import Burst, Workload, run_burst
+from kvrelay.benchmarks.harness.server import Server, serve
+from kvrelay.benchmarks.harness.transformers_server import FULL_LENGTH, serve_transformers
+from kvrelay.core.checkpoints import hub
 from kvrelay.core.tokenizer import Tokenizer
 
 Run = Callable[[Workload, list[str]], Burst]

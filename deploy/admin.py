@@ -7,8 +7,8 @@ from typing import Any
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_wildcard
-from kvrelay.deploy.connection import existing_ray
-from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S
+from kvrelay.deploy.runtime.connection import existing_ray
+from kvrelay.deploy.runtime.health import POLL_S, STARTING_TIMEOUT_S
 
 
 class ControllerLostError(StartupError):
@@ -19,8 +19,8 @@ class ControllerLostError(StartupError):
 def running_controller(ray_address: str, name: str, *, is_private: bool) -> Iterator[Any]:
     """None if that Ray has no such cluster."""
     with existing_ray(ray_address, with_logs=False):
-        from kvrelay.deploy.launcher import CONTROLLER, find_actor
-        from kvrelay.deploy.roster import Roster
+        from kvrelay.deploy.runtime.launcher import CONTROLLER, find_actor
+        from kvrelay.deploy.runtime.roster import Roster
 
         controller = find_actor(name, CONTROLLER)
         if controller is None and (is_private or Roster.exists(name)):
@@ -60,7 +60,7 @@ def ask_patiently(
     cluster: str, method: str, *arguments: object, on_stage: Callable[[str], None], patience_s: float
 ) -> Any:
     """Asks again if the controller is lost or still starting. It gives up after that long without one."""
-    from kvrelay.deploy.launcher import CONTROLLER, find_actor
+    from kvrelay.deploy.runtime.launcher import CONTROLLER, find_actor
 
     seen_at = time.monotonic()
     while time.monotonic() - seen_at < patience_s:

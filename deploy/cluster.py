@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.connection import existing_ray
-from kvrelay.deploy.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
-from kvrelay.deploy.local_ray import LocalRay, local_ray
-from kvrelay.deploy.plan import ClusterPlan, ClusterSummary, prepare
+from kvrelay.deploy.launch.launch_config import ClusterPlan, ClusterSummary, prepare
+from kvrelay.deploy.runtime.connection import existing_ray
+from kvrelay.deploy.runtime.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
+from kvrelay.deploy.runtime.local_ray import LocalRay, local_ray
 
 _CHECK_INTERVAL_S = 1.0
 DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
@@ -100,8 +100,8 @@ class Cluster:
 
     def _drain_frontends(self, deadline: float) -> None:
         """Does not wait for the new controller, since Ray may never start it."""
-        from kvrelay.deploy.launcher import Launcher
-        from kvrelay.deploy.roster import Roster, is_serving
+        from kvrelay.deploy.runtime.launcher import Launcher
+        from kvrelay.deploy.runtime.roster import Roster, is_serving
 
         if (roster := Roster.load(self.config)) is None:
             return
@@ -141,14 +141,14 @@ class Cluster:
         return True
 
     def _find_controller(self) -> Any:
-        from kvrelay.deploy.launcher import CONTROLLER, find_actor
+        from kvrelay.deploy.runtime.launcher import CONTROLLER, find_actor
 
         return find_actor(self.plan.config.name, CONTROLLER)
 
     def _spawn_controller(self) -> None:
         """Ray ends it with its keeper, and its name keeps a second one from starting."""
-        from kvrelay.deploy.controller import Controller
-        from kvrelay.deploy.launcher import CONTROLLER, namespace, this_node
+        from kvrelay.deploy.control.controller import Controller
+        from kvrelay.deploy.runtime.launcher import CONTROLLER, namespace, this_node
 
         options = {"name": CONTROLLER, "namespace": namespace(self.plan.config.name), "label_selector": this_node()}
         try:
@@ -158,7 +158,7 @@ class Cluster:
         self._timeout_s = max(STARTING_TIMEOUT_S, self.plan.config.worker_timeout_s)
 
     def _ask(self, call: Any) -> Any:
-        from kvrelay.deploy.launcher import describe
+        from kvrelay.deploy.runtime.launcher import describe
 
         silence = Silence(self._timeout_s)
         while not self._is_done(call):
@@ -184,7 +184,7 @@ class Cluster:
 
 def _keeping_commits(plan: ClusterPlan) -> ClusterPlan:
     """Those of a cluster that it is to adopt, although the hub may have newer ones."""
-    from kvrelay.deploy.roster import Roster
+    from kvrelay.deploy.runtime.roster import Roster
 
     roster = Roster.load(plan.config)
     return prepare(plan.config, roster.plans, type(plan.config).model_fields) if roster and not roster.closing else plan
@@ -215,7 +215,7 @@ def open_cluster(
         cluster.claim()
 
         def clear_up() -> None:
-            from kvrelay.deploy.launcher import remove_members
+            from kvrelay.deploy.runtime.launcher import remove_members
 
             if cluster.release():
                 remove_members(config.name)
@@ -228,7 +228,7 @@ def open_cluster(
             interruptible(ingress.start_serve)
             cluster.open_ingress = ingress.deploy
         elif not plan.is_private:
-            from kvrelay.deploy.port_holders import hold_for_frontends
+            from kvrelay.deploy.runtime.port_holders import hold_for_frontends
 
             cluster.port_holders = interruptible(partial(hold_for_frontends, plan))
         yield cluster

@@ -22,23 +22,23 @@ from ray.exceptions import RayError
 from ray.serve.schema import ApplicationStatus
 from starlette.types import ASGIApp
 
-from kvrelay.core import background
 from kvrelay.core.config import ServeConfig, check_planner, flag_name
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
-from kvrelay.core.logs import log_as
-from kvrelay.core.wire import FrontendMember
-from kvrelay.deploy import node
-from kvrelay.deploy.actors import freeze_heap
+from kvrelay.core.process import background
+from kvrelay.core.process.logs import log_as
+from kvrelay.core.protocol.wire import FrontendMember
 from kvrelay.deploy.admin import ask_patiently
 from kvrelay.deploy.api_key import for_serve_application
-from kvrelay.deploy.changes import ChangeRequest, Settings, declared_sizes
 from kvrelay.deploy.cluster import DRAIN_MARGIN_S, Cluster
-from kvrelay.deploy.launcher import CONTROLLER, find_actor, remove_members
-from kvrelay.deploy.plan import ClusterPlan, prepare
-from kvrelay.deploy.roster import Roster
-from kvrelay.deploy.scopes import settings_digest
-from kvrelay.deploy.updates import Loader, Update
+from kvrelay.deploy.control.changes import ChangeRequest, Settings, declared_sizes
+from kvrelay.deploy.launch.launch_config import ClusterPlan, prepare
+from kvrelay.deploy.launch.scopes import settings_digest
+from kvrelay.deploy.runtime import node
+from kvrelay.deploy.runtime.actors import freeze_heap
+from kvrelay.deploy.runtime.launcher import CONTROLLER, find_actor, remove_members
+from kvrelay.deploy.runtime.roster import Roster
+from kvrelay.deploy.runtime.updates import Loader, Update
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)

@@ -12,7 +12,7 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.constraints import Constraint, Except, OneOf, Regex, Series, Until, optional
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
-from kvrelay.frontend.structured.patterns import ANY_TEXT
+from kvrelay.frontend.schemas.patterns import ANY_TEXT
 
 # exact: a regex or grammar, in which whitespace counts. text_or_calls: free text with strict or custom tools.
 ContentKind = Literal["json", "exact", "calls", "text_or_calls"]

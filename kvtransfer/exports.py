@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 
-from kvrelay.core import wire
-from kvrelay.core.wire import RequestKey
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.wire import RequestKey
 from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 
 
 class BlockHolds(Protocol):

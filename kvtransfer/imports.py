@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from kvrelay.core import wire
-from kvrelay.core.wire import Peer, RequestKey
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.wire import Peer, RequestKey
 from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox, Read
 
 # Each read that ends renews the lease, so a read must be short even on a slow link.

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 import torch
 
-from kvrelay.core.background import start_thread
+from kvrelay.core.process.background import start_thread
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.local_ucx import PeerProcess, close_port
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, part_to_read

@@ -17,8 +17,8 @@ from math import inf
 import msgspec
 import torch
 
-from kvrelay.core.background import start_thread
-from kvrelay.core.hashing import derive_key
+from kvrelay.core.process.background import start_thread
+from kvrelay.core.protocol.block_hashes import derive_key
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, check_run, part_to_read
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import msgspec
 
-from kvrelay.core.wire import Record
+from kvrelay.core.protocol.wire import Record
 
 Prefill = Literal["local", "remote"]  # Whether the decode worker computes the prompt, or a prefill worker.
 Prefix = Literal["longest", "shorter", "none"]  # What that worker has cached, against the best in the cluster.

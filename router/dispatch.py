@@ -7,15 +7,15 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
-from kvrelay.core.hashing import BlockHash, BlockHasher
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
-from kvrelay.router.flight import Flight, shared_workers
 from kvrelay.router.losses import Blame
 from kvrelay.router.policy import Policy
+from kvrelay.router.request_state import Flight, shared_workers
 
 # What one client's request may have waiting for first tokens. Others get their turns in between.
 _SHARE_S = 0.5  # Of prompt work, for each worker.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from kvrelay.core import wire
-from kvrelay.core.hashing import BlockHash
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.index import PrefixIndex
 
 # A worker's own rate counts for as much as the fleet's once it has this many recent tokens behind it.

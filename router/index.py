@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from kvrelay.core.hashing import BlockHash
+from kvrelay.core.protocol.block_hashes import BlockHash
 
 
 class PrefixIndex:

@@ -8,11 +8,11 @@ from math import inf
 
 import zmq
 
-from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.hashing import BlockHasher
-from kvrelay.core.screening import is_sound
-from kvrelay.core.tracebacks import without_messages
+from kvrelay.core.process.tracebacks import without_messages
+from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.screening import is_sound
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
 

@@ -7,7 +7,7 @@ from itertools import count
 from math import inf
 from typing import Literal, NamedTuple
 
-from kvrelay.core.hashing import BlockHash
+from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.fleet import Fleet, WorkerView
 
 Mode = Literal["kv", "least-loaded", "round-robin", "random"]

@@ -3,9 +3,9 @@
 A cluster has several sets only while its workers are replaced by ones with other settings or another model.
 """
 
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
+from kvrelay.core.protocol import wire
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import WorkerView

@@ -8,14 +8,14 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 import pytest
 from hypothesis import settings
 
-from kvrelay.core import hub
+from kvrelay.core.checkpoints import hub
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # Tests expect its exact tokens and template.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.rig")
+pytest.register_assert_rewrite("tests.support.rig")
 
 
 @pytest.fixture(scope="session")

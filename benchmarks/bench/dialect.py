@@ -5,8 +5,8 @@ from typing import Any
 
 from kvrelay.benchmarks.bench.prompts import Writer, random_words
 from kvrelay.benchmarks.bench.settings import BenchSettings
-from kvrelay.benchmarks.client.endpoint import Endpoint
-from kvrelay.benchmarks.client.stream import Reply, ReplyError
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError
 
 _PROBE_WORDS = (4, 36)
 _PROBE_OUTPUT_TOKENS = 2

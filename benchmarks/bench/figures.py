@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvrelay.benchmarks.bench.runs import Run
-from kvrelay.benchmarks.results import Targets
+from kvrelay.benchmarks.records.results import Targets
 
 # Fields of `Summary`, and properties of `RequestResult`.
 LATENCIES = {

@@ -8,9 +8,9 @@ from kvrelay.benchmarks.bench.dialect import Dialect
 from kvrelay.benchmarks.bench.prompts import Writer
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation, Turn
-from kvrelay.benchmarks.client.endpoint import Endpoint
-from kvrelay.benchmarks.client.stream import Reply, ReplyError
-from kvrelay.benchmarks.results import RequestResult
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError
+from kvrelay.benchmarks.records.results import RequestResult
 
 _LEAD_S = 0.2  # A request is written this long before its time, so that writing it adds no latency.
 

@@ -12,8 +12,8 @@ from kvrelay.benchmarks.bench.generator import LoadGenerator
 from kvrelay.benchmarks.bench.runs import GeneratorLoad, Run
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation
-from kvrelay.benchmarks.client.endpoint import Endpoint
-from kvrelay.benchmarks.results import percentile, summarize
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.records.results import percentile, summarize
 
 _TICK_S = 0.01
 _LAG_LIMIT_MS = 10

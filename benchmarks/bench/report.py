@@ -8,7 +8,7 @@ import jinja2
 from kvrelay.benchmarks.bench import figures
 from kvrelay.benchmarks.bench.plots import Points, colour, plot
 from kvrelay.benchmarks.bench.runs import Run
-from kvrelay.benchmarks.results import RequestResult, percentile
+from kvrelay.benchmarks.records.results import RequestResult, percentile
 
 _MAX_DOTS = 2000
 _TIME_SLICES = 40

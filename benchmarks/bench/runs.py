@@ -7,8 +7,8 @@ and a conversion from the old one here.
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.benchmarks.results import RequestResult, Summary, Targets
-from kvrelay.benchmarks.saved import SavedFormat
+from kvrelay.benchmarks.records.results import RequestResult, Summary, Targets
+from kvrelay.benchmarks.records.saved import SavedFormat
 
 FORMAT = "kvrelay-bench"
 VERSION = 1

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvrelay.benchmarks.client.settings import ClientSettings
-from kvrelay.benchmarks.results import Targets
+from kvrelay.benchmarks.harness.client.settings import ClientSettings
+from kvrelay.benchmarks.records.results import Targets
 
 _MAX_TOKENS = 10**7
 _DEFAULT_CONCURRENCY = 8

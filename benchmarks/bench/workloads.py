@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
-from kvrelay.benchmarks.traces import TRACE_BLOCK_TOKENS, TraceRequest, read_trace
+from kvrelay.benchmarks.records.traces import TRACE_BLOCK_TOKENS, TraceRequest, read_trace
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,8 +19,8 @@ from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
 from kvrelay.benchmarks.chaos.report import Findings, Report, Tally
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import Server, serve
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import Server, serve
 
 _WORKER_TIMEOUT_S = 5
 # Small pools, so that both sides fill, and a capacity of which one client process can offer ten times.

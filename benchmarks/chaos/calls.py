@@ -9,7 +9,7 @@ from typing import Any, Literal
 import httptools
 import msgspec
 
-from kvrelay.benchmarks.client.stream import Reply, ReplyError, server_message
+from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError, server_message
 
 # left: the client went away on purpose. error: the server said so. broken: the connection ended with no word.
 Verdict = Literal["right", "left", "error", "broken", "wrong", "hung"]

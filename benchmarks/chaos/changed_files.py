@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 import safetensors.numpy
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from kvrelay.benchmarks.server import Server
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.server import Server
 
 # The simulated engine reads no weights, so this takes the real one.
 FLAGS = "--device cpu --dtype float32 --prefill 1 --decode 1 --disagg always --max-model-len 256 --kv-blocks 64"

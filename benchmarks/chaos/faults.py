@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 from kvrelay.benchmarks.chaos.calls import Call
-from kvrelay.benchmarks.server import Server
+from kvrelay.benchmarks.harness.server import Server
 
 # A freeze lasts until the process is killed for it. A pause ends at about the timeout, on either side.
 _WEIGHTS = {"kill": 5, "freeze": 2, "pause": 2, "drain": 1}

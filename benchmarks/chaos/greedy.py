@@ -17,8 +17,8 @@ from tokenizers import Tokenizer
 
 from kvrelay.benchmarks.chaos.calls import Call, http_post
 from kvrelay.benchmarks.chaos.report import Tally
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import Server
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import Server
 
 # One request can fill every batch. There is one frontend, so the clients must share it.
 FLAGS = (

@@ -14,7 +14,7 @@ from itertools import count
 
 import httpx
 
-from kvrelay.benchmarks.server import serve
+from kvrelay.benchmarks.harness.server import serve
 
 _STREAMS = 4
 _LIMIT_S = 1.0

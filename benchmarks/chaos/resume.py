@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 import psutil
 
-from kvrelay.benchmarks.server import serve
+from kvrelay.benchmarks.harness.server import serve
 
 _PROMPT_TOKENS = 256
 _KILL_AT_TOKEN = 32

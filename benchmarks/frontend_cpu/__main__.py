@@ -25,7 +25,7 @@ from rich.table import Table
 from kvrelay.benchmarks.frontend_cpu import load, systems
 from kvrelay.benchmarks.frontend_cpu.load import Excerpts, Prose, Tally, Workload
 from kvrelay.benchmarks.frontend_cpu.systems import System
-from kvrelay.core.hub import fetch_checkpoint
+from kvrelay.core.checkpoints.hub import fetch_checkpoint
 from kvrelay.core.tokenizer import Tokenizer
 
 Write = Callable[[int], str]  # A fresh text of that many tokens.

@@ -13,7 +13,7 @@ from typing import IO
 import httpx
 import psutil
 
-from kvrelay.benchmarks.server import serve
+from kvrelay.benchmarks.harness.server import serve
 from kvrelay.core.ports import bind
 
 MODEL_NAME = "model"

@@ -9,11 +9,11 @@ import torch
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
-from kvrelay.benchmarks.random_model import MIXTURE_30B, TINY_MIXTURE
-from kvrelay.core.wire import SamplingParams
-from kvrelay.workers.runner import Runner
-from kvrelay.workers.sampler import Sampler
-from kvrelay.workers.trials import made_up_sequences
+from kvrelay.benchmarks.harness.random_model import MIXTURE_30B, TINY_MIXTURE
+from kvrelay.core.protocol.wire import SamplingParams
+from kvrelay.workers.execution.runner import Runner
+from kvrelay.workers.sampling.sampler import Sampler
+from kvrelay.workers.startup.warmup import made_up_sequences
 
 _Chunks = list[tuple[int, int]]  # Each sequence's cached tokens and new ones.
 

@@ -9,7 +9,7 @@ from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
+from kvrelay.workers.kernels.moe_cases import MIXTURE_CASES, run_mixture_case
 from kvrelay.workers.kernels.sampling_cases import SAMPLING_CASES, run_sampling_case
 
 

@@ -9,7 +9,7 @@ import httpx
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
-from kvrelay.benchmarks.load import TOP_P
+from kvrelay.benchmarks.harness.load import TOP_P
 
 _NARROW = {"intermediate_size": 1024}  # The KV keeps its size.
 _SMALL = _NARROW | {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
@@ -103,9 +103,9 @@ def _compare_ranks(setup: Setup) -> str:
 def _check_nccl_alone() -> str:
     import torch
 
-    from kvrelay.workers.group.collectives import Collectives
-    from kvrelay.workers.group.store import GroupStore
-    from kvrelay.workers.models.shard import WHOLE
+    from kvrelay.workers.tensors.collectives import Collectives
+    from kvrelay.workers.tensors.group_store import GroupStore
+    from kvrelay.workers.tensors.shard import WHOLE
 
     x = torch.zeros(2, 8, device="cuda")
     ranks, graph = Collectives(GroupStore(lambda _: None), WHOLE, x.device, "127.0.0.1"), torch.cuda.CUDAGraph()

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvrelay.benchmarks.load import Burst, Workload, random_prompts, run_burst
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import Server, serve
+from kvrelay.benchmarks.harness.load import Burst, Workload, random_prompts, run_burst
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import Server, serve
 
 if TYPE_CHECKING:
-    from kvrelay.workers.worker import Worker
+    from kvrelay.workers.startup.worker import Worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +81,9 @@ class Setup:
 
     def start_worker(self, **flags: Any) -> "Worker":
         """In this process, with a small pool."""
-        from kvrelay.core.checkpoint import Checkpoint
+        from kvrelay.core.checkpoints.checkpoint import Checkpoint
         from kvrelay.core.config import ServeConfig
-        from kvrelay.workers.worker import Worker
+        from kvrelay.workers.startup.worker import Worker
 
         flags |= {"model": "random", "device": self.device, "load_format": "dummy", "disagg": "never"}
         worker = Worker(ServeConfig.model_validate(flags), Checkpoint.from_folder(self.folder))

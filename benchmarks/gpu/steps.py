@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from kvrelay.benchmarks.gpu.setup import Setup
-from kvrelay.benchmarks.random_model import LLAMA_8B, TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.random_model import LLAMA_8B, TINY_LLAMA, write_checkpoint
 
 Parts = Generator[tuple[str, Callable[[], object]], None, None]  # Each returns what is to be printed.
 Step = Callable[[Setup], Parts]

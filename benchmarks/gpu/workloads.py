@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from kvrelay.benchmarks.gpu.setup import Setup
-from kvrelay.benchmarks.load import Reply, Workload, run_streams
-from kvrelay.benchmarks.server import Server
+from kvrelay.benchmarks.harness.load import Reply, Workload, run_streams
+from kvrelay.benchmarks.harness.server import Server
 
 TURN_TOKENS = 32
 

@@ -27,7 +27,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
-from kvrelay.benchmarks.random_model import LLAMA_8B, QWEN3_30B
+from kvrelay.benchmarks.harness.random_model import LLAMA_8B, QWEN3_30B
 
 if TYPE_CHECKING:
     from kvrelay.benchmarks.gpu_dry_run.run import Report

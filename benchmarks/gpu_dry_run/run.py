@@ -19,14 +19,14 @@ from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda, fake_tensors
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.workers.kernels.cases import CASES, run_case
 from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.mixture_cases import MIXTURE_CASES, run_mixture_case
-from kvrelay.workers.kv_cache import allocate_pool
-from kvrelay.workers.worker import Worker
+from kvrelay.workers.kernels.moe_cases import MIXTURE_CASES, run_mixture_case
+from kvrelay.workers.startup.worker import Worker
+from kvrelay.workers.tensors.kv_cache import allocate_pool
 
 MIB = 2**20
 _SAMPLER_KERNELS, _SAMPLER_BYTES, _SAMPLER_PEAK = 4, 10**9, 150 * MIB
@@ -92,9 +92,9 @@ def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("kvrelay.workers.worker.WorkerLoop"),
-        mock.patch("kvrelay.workers.trials.CheckedKernels", lambda fast: fast),
-        mock.patch("kvrelay.workers.rank.allocate_pool", allocate),
+        mock.patch("kvrelay.workers.startup.worker.WorkerLoop"),
+        mock.patch("kvrelay.workers.startup.warmup.CheckedKernels", lambda fast: fast),
+        mock.patch("kvrelay.workers.startup.rank.allocate_pool", allocate),
     ):
         Path(folder, "config.json").write_text(json.dumps(model))
         worker = Worker(_CONFIG, Checkpoint.from_folder(Path(folder)))

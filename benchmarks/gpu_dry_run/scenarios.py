@@ -5,7 +5,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from kvrelay.benchmarks.load import TOP_P
+from kvrelay.benchmarks.harness.load import TOP_P
 
 SPELLINGS = [b"a"]  # The grammar's vocabulary. The fake card's every token is 0.
 

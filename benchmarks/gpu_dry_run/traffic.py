@@ -7,14 +7,14 @@ from typing import Any
 
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.workers import stages
-from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.step import Histories, PendingResult, Step
-from kvrelay.workers.turn import Turn
-from kvrelay.workers.worker import Worker
+from kvrelay.workers.engine.step import Histories, PendingResult, Step
+from kvrelay.workers.engine.turn import Turn
+from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.startup import interface
+from kvrelay.workers.startup.worker import Worker
 
 _OWNER = b"frontend"
 _LONG_ENOUGH = 8  # Tokens. No stream ends before the step that is shown.
@@ -42,7 +42,7 @@ class Traffic:
         self._ledger = ledger
         self._idle_bytes = idle_bytes
         sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
-        self._engine = stages.build_engine(config, Identity({}, b"", 0), b"secret", *sizes)
+        self._engine = interface.build_engine(config, Identity({}, b"", 0), b"secret", *sizes)
         self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
         self._guides = GuideMaker(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []

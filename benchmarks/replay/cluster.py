@@ -9,18 +9,18 @@ from functools import partial
 from itertools import count
 
 from kvrelay.benchmarks.replay.timing import Hardware, Timing
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.hashing import BlockHasher
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.workers.block_pool import BlockPool
-from kvrelay.workers.engine import Engine
-from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.sequence import Sequence
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.worker import step_limits
-from kvrelay.workers.step import Histories, Outcome, Step, StepResult
-from kvrelay.workers.turn import Turn
 
 _MESSAGE_S = 0.00025
 _TICK_S = 0.25

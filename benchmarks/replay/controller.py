@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
-from kvrelay.core import wire
-from kvrelay.deploy.planner import Planner, keeps_workers
-from kvrelay.deploy.resizing import Sizes, choose_moves
+from kvrelay.core.protocol import wire
+from kvrelay.deploy.autoscaling.planner import Planner, keeps_workers
+from kvrelay.deploy.autoscaling.resizing import Sizes, choose_moves
 
 _PLAN_S = 1.0
 _POLL_S = 0.25  # Also the shortest drain, in which the requests that were on their way arrive.

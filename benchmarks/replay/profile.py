@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from kvrelay.benchmarks.saved import SavedFormat
-from kvrelay.workers.step import Step
+from kvrelay.benchmarks.records.saved import SavedFormat
+from kvrelay.workers.engine.step import Step
 
 FORMAT = "kvrelay-profile"
 VERSION = 1

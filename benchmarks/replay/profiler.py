@@ -11,16 +11,16 @@ from statistics import median
 import torch
 
 from kvrelay.benchmarks.replay.profile import Profile
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.wire import SamplingParams
-from kvrelay.kvtransfer.choice import open_transport
+from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.kvtransfer.handoff import Read
-from kvrelay.workers.runner import Runner
-from kvrelay.workers.step import Step
-from kvrelay.workers.trials import made_up_sequences
-from kvrelay.workers.worker import Worker
+from kvrelay.kvtransfer.open_transport import open_transport
+from kvrelay.workers.engine.step import Step
+from kvrelay.workers.execution.runner import Runner
+from kvrelay.workers.startup.warmup import made_up_sequences
+from kvrelay.workers.startup.worker import Worker
 
 _ROUNDS = 5
 _CONTEXT_TOKENS = 2048

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, cycle
 
+from kvrelay.benchmarks.records.results import RequestResult
+from kvrelay.benchmarks.records.traces import TRACE_BLOCK_TOKENS, TraceRequest
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
 from kvrelay.benchmarks.replay.controller import Change, VirtualController
 from kvrelay.benchmarks.replay.timing import Hardware, Timing
-from kvrelay.benchmarks.results import RequestResult
-from kvrelay.benchmarks.traces import TRACE_BLOCK_TOKENS, TraceRequest
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import RequestError
-from kvrelay.core.wire import Limits
-from kvrelay.router.flight import Flight
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.wire import Limits
+from kvrelay.router.request_state import Flight
 from kvrelay.workers.sim.worker import default_blocks
-from kvrelay.workers.stages import pool_limits
+from kvrelay.workers.startup.interface import pool_limits
 
 _LONGEST_BY_DEFAULT = 2**21
 

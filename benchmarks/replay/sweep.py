@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.benchmarks.records.results import Summary, Targets, summarize
+from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.controller import Change
 from kvrelay.benchmarks.replay.run import replay
 from kvrelay.benchmarks.replay.timing import Hardware, Timing
-from kvrelay.benchmarks.results import Summary, Targets, summarize
-from kvrelay.benchmarks.traces import TraceRequest
 from kvrelay.core.config import ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.resizing import Sizes
+from kvrelay.deploy.autoscaling.resizing import Sizes
 
 _MAX_PROCESSES = 8  # Each holds a whole cluster's books.
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvrelay.benchmarks.replay.settings import START_S
+from kvrelay.workers.engine.step import Step
 from kvrelay.workers.sim.timing import step_seconds
-from kvrelay.workers.step import Step
 
 
 class Timing(Protocol):

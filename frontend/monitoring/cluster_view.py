@@ -1,6 +1,6 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
-from kvrelay.core.wire import State
+from kvrelay.core.protocol.wire import State
 from kvrelay.frontend.monitoring.views import ClusterView, FrontendCard, KvBlocks, LinkCard, WorkerCard
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvrelay.core.wire import Record
+from kvrelay.core.protocol.wire import Record
 from kvrelay.frontend.monitoring.history import Growth
 from kvrelay.frontend.monitoring.journal import RequestCounts
 from kvrelay.frontend.monitoring.views import RecentRequest

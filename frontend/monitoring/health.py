@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvrelay.core import background
-from kvrelay.core.wire import FrontendMember, Member, State
+from kvrelay.core.process import background
+from kvrelay.core.protocol.wire import FrontendMember, Member, State
+from kvrelay.frontend.generation.versions import LOADING, Versions
 from kvrelay.frontend.monitoring.cluster_view import worker_state
 from kvrelay.frontend.monitoring.views import Verdict
-from kvrelay.frontend.versions import LOADING, Versions
 from kvrelay.router.worker_sets import Routers
 
 _NUM_NAMED = 8

@@ -9,8 +9,8 @@ from typing import get_args
 import msgspec
 
 from kvrelay.core.errors import RequestError, UnavailableError
-from kvrelay.core.wire import Record
-from kvrelay.frontend.generation import ClientGoneError, Generation
+from kvrelay.core.protocol.wire import Record
+from kvrelay.frontend.generation.generation import ClientGoneError, Generation
 from kvrelay.frontend.monitoring.views import STAGES, Outcome, RecentRequest
 from kvrelay.router.counts import Histogram
 

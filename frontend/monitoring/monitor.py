@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from math import inf
 
-from kvrelay.core.wire import FrontendMember, Member, Status
+from kvrelay.core.protocol.wire import FrontendMember, Member, Status
 from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal

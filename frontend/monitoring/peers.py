@@ -8,8 +8,9 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from kvrelay.core import background, sockets
-from kvrelay.core.tracebacks import without_messages
+from kvrelay.core.process import background
+from kvrelay.core.process.tracebacks import without_messages
+from kvrelay.core.protocol import sockets
 from kvrelay.frontend.monitoring.figures import Figures
 
 logger = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ from kvrelay.frontend.parsing.schemas import (
     undeclared_of,
 )
 from kvrelay.frontend.parsing.tools import Tool
-from kvrelay.frontend.structured.normal_form import BOUNDS, normalized
+from kvrelay.frontend.schemas.normal_form import BOUNDS, normalized
 
 Member = Callable[[Constraint, object], Constraint | None]  # From a key and its value's schema.
 

@@ -6,9 +6,9 @@ Clients send schemas that nothing has checked, so a part that makes no sense is 
 from collections.abc import Iterable
 from typing import Any
 
-from kvrelay.frontend.structured.normal_form import TYPE_ALIASES, spelled_out
-from kvrelay.frontend.structured.numbers import is_number, is_within
-from kvrelay.frontend.structured.pointers import follow, path_of
+from kvrelay.frontend.schemas.normal_form import TYPE_ALIASES, spelled_out
+from kvrelay.frontend.schemas.numbers import is_number, is_within
+from kvrelay.frontend.schemas.pointers import follow, path_of
 
 # One alternative: a single "type", with no references or choices at its top level. A combining keyword
 # that is still there marks something which flattening could not express.

@@ -9,11 +9,11 @@ import typer
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
-from kvrelay.cli.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
-from kvrelay.cli.chat_settings import ChatSettings
-from kvrelay.cli.commands import Command, CommandWithBareSweep, Group
-from kvrelay.cli.flags import checked_settings, client_settings, flags_from, plain_errors, warn
-from kvrelay.cli.status_settings import STATUS_FLAGS, StatusSettings
+from kvrelay.cli.flags.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
+from kvrelay.cli.flags.chat_settings import ChatSettings
+from kvrelay.cli.flags.from_settings import checked_settings, client_settings, flags_from, plain_errors, warn
+from kvrelay.cli.flags.status_settings import STATUS_FLAGS, StatusSettings
+from kvrelay.cli.flags.typer_commands import Command, CommandWithBareSweep, Group
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
 from kvrelay.core.config_sources import Given, load_config, read_config_file
 from kvrelay.core.errors import StartupError
@@ -53,8 +53,8 @@ def serve(config: _Config = None, **flags: Any) -> None:
     Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT. One that takes TEXT... may
     be repeated. vLLM's spellings work too, such as --model and -tp.
     """
-    from kvrelay.cli.serve import run_cluster
-    from kvrelay.core.streams import make_output_lossy
+    from kvrelay.cli.commands.serve import run_cluster
+    from kvrelay.core.process.streams import make_output_lossy
 
     make_output_lossy()
     known = {variable_name(field) for field in ServeConfig.model_fields}
@@ -69,7 +69,7 @@ def serve(config: _Config = None, **flags: Any) -> None:
 @flags_from(ChatSettings)
 def chat(**flags: Any) -> None:
     """Chat with a running server. From a pipe, each line is a turn."""
-    from kvrelay.cli.chat import run_chat
+    from kvrelay.cli.commands.chat import run_chat
 
     with plain_errors():
         raise typer.Exit(run_chat(client_settings(ChatSettings, flags)))
@@ -83,8 +83,8 @@ def status(
     **flags: Any,
 ) -> None:
     """Show a running cluster's pools, traffic and recent requests. Exits with 1 unless it is ready."""
-    from kvrelay.cli.finding import find_url
-    from kvrelay.cli.status import run_status
+    from kvrelay.cli.commands.find_cluster import find_url
+    from kvrelay.cli.commands.status import run_status
 
     with plain_errors():
         url = find_url(_cluster_choice(flags))
@@ -96,7 +96,7 @@ def status(
 @flags_from(ScaleSettings)
 def scale(**flags: Any) -> None:
     """Resize a running cluster's pools, with no failed request. It takes Ray's credentials."""
-    from kvrelay.cli.scale import run_scale
+    from kvrelay.cli.commands.scale import run_scale
 
     with plain_errors():
         choice = _cluster_choice(flags)
@@ -117,7 +117,7 @@ def apply(
 
     A setting that the file does not name keeps its value, and null resets one. Exits with 1 if the change fails.
     """
-    from kvrelay.cli.apply import run_apply
+    from kvrelay.cli.commands.apply import run_apply
 
     with plain_errors():
         if (config is None) != undo:
@@ -134,7 +134,7 @@ def doctor(**flags: Any) -> None:
 
     With no cluster running, it starts a trial one.
     """
-    from kvrelay.cli.doctor import run_doctor
+    from kvrelay.cli.commands.doctor import run_doctor
 
     with plain_errors():
         choice = _cluster_choice(flags)
@@ -160,7 +160,7 @@ def bench(
     **flags: Any,
 ) -> None:
     """Load-test any OpenAI-compatible server."""
-    from kvrelay.cli.bench import run_bench
+    from kvrelay.cli.commands.bench import run_bench
 
     with plain_errors():
         if context.invoked_subcommand is None:
@@ -174,7 +174,7 @@ def compare(
     files: Annotated[list[Path], typer.Argument(help="Runs that --save wrote.", show_default=False)], html: _Html = None
 ) -> None:
     """Put saved runs side by side."""
-    from kvrelay.cli.bench import compare_runs
+    from kvrelay.cli.commands.bench import compare_runs
 
     with plain_errors():
         compare_runs(files, html)
@@ -189,7 +189,7 @@ def replay(
     **flags: Any,
 ) -> None:
     """Predict how a cluster would serve TRACE: the real router, scheduler and block pool, in virtual time."""
-    from kvrelay.cli.replay import run_replay
+    from kvrelay.cli.commands.replay import run_replay
 
     with plain_errors():
         settings = checked_settings(ReplaySettings, {name: flags.pop(name) for name in ReplaySettings.model_fields})
@@ -202,7 +202,7 @@ def profile(
     save: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it.")] = Path("profile.json"), **flags: Any
 ) -> None:
     """Time one worker of MODEL on this machine, for `kvrelay replay --profile`."""
-    from kvrelay.cli.replay import run_profile
+    from kvrelay.cli.commands.replay import run_profile
 
     with plain_errors():
         run_profile(load_config(flags, {}), save)

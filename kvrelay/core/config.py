@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 
 from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
 from kvrelay.core.errors import StartupError
-from kvrelay.core.wire import Role
+from kvrelay.core.protocol.wire import Role
 
 ENV_PREFIX = "KVRELAY_"
 

@@ -79,7 +79,7 @@ def _holder(host: str, port: int, shared: bool, beside_ours: bool) -> socket.soc
 
 @contextmanager
 def held_port(config: ServeConfig) -> Iterator[ServeConfig]:
-    """Yields the settings with a free port in place of 0. On an existing Ray, `deploy/port_holders.py` holds it."""
+    """Yields the settings with a free port in place of 0. On an existing Ray, `port_holders.py` holds it."""
     if config.ray_address is not None and config.port:
         yield config
         return

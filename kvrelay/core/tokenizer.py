@@ -11,13 +11,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core.cancellation import declare_large, stop_if_cancelled
-from kvrelay.core.control_tokens import ESCAPE, Finder, escape_at, escape_reader, is_control, unescape
 from kvrelay.core.errors import ContextLengthError, StartupError
-from kvrelay.core.token_cache import TokenCache, safe_markers
-from kvrelay.core.tokenizer_files import check_tokenizer, class_in_code, load_code, load_files
-from kvrelay.core.vocabulary import Vocabulary
-from kvrelay.core.word_cache import WordCache, safe_cuts, slices, splits_into_words
+from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
+from kvrelay.core.tokenization.control_tokens import ESCAPE, Finder, escape_at, escape_reader, is_control, unescape
+from kvrelay.core.tokenization.files import check_tokenizer, class_in_code, load_code, load_files
+from kvrelay.core.tokenization.token_cache import TokenCache, safe_markers
+from kvrelay.core.tokenization.vocabulary import Vocabulary
+from kvrelay.core.tokenization.word_cache import WordCache, safe_cuts, slices, splits_into_words
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 

@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from tests.checkpoints import QWEN, make_checkpoint
 from tests.cli.scripted import ScriptedServer
-from tests.threads import sim_cluster
+from tests.support.checkpoints import QWEN, make_checkpoint
+from tests.support.threads import sim_cluster
 
 
 @pytest.fixture

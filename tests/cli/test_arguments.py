@@ -7,10 +7,11 @@ from importlib.metadata import version
 import pytest
 from typer.main import get_command
 
-from kvrelay.cli import serve as serve_command
 from kvrelay.cli.app import app
-from kvrelay.core import streams, vllm_flags
+from kvrelay.cli.commands import serve as serve_command
+from kvrelay.core import vllm_flags
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.process import streams
 from tests.cli.scripted import kvrelay
 
 

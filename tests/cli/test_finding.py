@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvrelay.cli import finding
-from kvrelay.cli.admin_settings import ClusterChoice
+from kvrelay.cli.commands import find_cluster
+from kvrelay.cli.flags.admin_settings import ClusterChoice
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.local_ray import Access
+from kvrelay.deploy.runtime.local_ray import Access
 from tests.cli.scripted import kvrelay
 
 
@@ -15,7 +15,7 @@ def running(monkeypatch):
 
     def declare(*clusters):
         found = [Access(name, port, 0, f"ray-of-{port}", "token", host) for name, host, port in clusters]
-        monkeypatch.setattr(finding, "find_private_rays", lambda: found)
+        monkeypatch.setattr(find_cluster, "find_private_rays", lambda: found)
 
     return declare
 
@@ -33,16 +33,16 @@ def running(monkeypatch):
 )
 def test_the_same_flags_give_a_clusters_api_and_its_ray(running, flags, url):
     running(("kvrelay", "::", 2), ("b", "::1", 3), ("kvrelay", "127.0.0.1", 8000))
-    assert finding.find_url(choice := ClusterChoice(**flags)) == url
-    assert finding._own_cluster(choice).address == f"ray-of-{url.removesuffix('/v1').rpartition(':')[2]}"
+    assert find_cluster.find_url(choice := ClusterChoice(**flags)) == url
+    assert find_cluster._own_cluster(choice).address == f"ray-of-{url.removesuffix('/v1').rpartition(':')[2]}"
 
 
 def test_another_machines_url_is_not_taken_for_a_cluster_here(running):
     running(("kvrelay", "0.0.0.0", 8000))
-    with finding.find_controller(choice := ClusterChoice(url="llm.example:8000")) as controller:
+    with find_cluster.find_controller(choice := ClusterChoice(url="llm.example:8000")) as controller:
         assert controller is None
     with pytest.raises(StartupError, match=r"No cluster at http://llm\.example:8000.*--ray-address"):
-        raise finding.not_found(choice)
+        raise find_cluster.not_found(choice)
 
 
 def test_status_finds_the_only_cluster_on_any_port(running, cluster):

@@ -7,14 +7,14 @@ import pytest
 from rich.console import Console
 from typer.testing import CliRunner
 
-from kvrelay.cli import status as command
 from kvrelay.cli.app import app
-from kvrelay.cli.status_settings import StatusSettings
-from kvrelay.core import wire
-from tests.checkpoints import QWEN, make_checkpoint
-from tests.clients import wait_for
-from tests.monitoring.scrapes import through
-from tests.threads import sim_cluster
+from kvrelay.cli.commands import status as command
+from kvrelay.cli.flags.status_settings import StatusSettings
+from kvrelay.core.protocol import wire
+from tests.frontend.monitoring.scrapes import through
+from tests.support.checkpoints import QWEN, make_checkpoint
+from tests.support.clients import wait_for
+from tests.support.threads import sim_cluster
 
 
 def status(url, *flags):

@@ -11,7 +11,7 @@ import pytest
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import bind, held_port, hold
-from tests.threads import sim_cluster
+from tests.support.threads import sim_cluster
 
 HOST = "127.0.0.1"
 

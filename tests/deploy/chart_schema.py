@@ -4,11 +4,11 @@ Users keep their values files, so a key here may gain forms but never lose one.
 """
 
 import json
-from pathlib import Path
 
 from kvrelay.core.config import ServeConfig
+from tests.support.paths import ROOT
 
-CHART = Path(__file__).parents[2] / "deploy/helm/kvrelay"
+CHART = ROOT / "deploy/helm/kvrelay"
 
 TEXT, SWITCH, OBJECT = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
 NAME = {"type": "string", "minLength": 1}

@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from tests.checkpoints import QWEN, make_checkpoint
-from tests.threads import sim_cluster
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from tests.support.checkpoints import QWEN, make_checkpoint
+from tests.support.threads import sim_cluster
 
 
 @pytest.fixture(scope="session")

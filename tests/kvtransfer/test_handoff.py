@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from kvrelay.core import wire
-from tests.rig import TIMEOUT_S, Rig, toy_output
+from kvrelay.core.protocol import wire
+from tests.support.rig import TIMEOUT_S, Rig, toy_output
 
 PROMPT = list(range(22))
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.kvtransfer.sharded import ShardedTransport
-from kvrelay.workers.models.shard import Shard
+from kvrelay.workers.tensors.shard import Shard
 
 NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
 

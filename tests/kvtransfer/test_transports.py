@@ -18,9 +18,9 @@ import pytest
 import torch
 
 from kvrelay.core.errors import StartupError
-from kvrelay.kvtransfer.choice import open_transport
 from kvrelay.kvtransfer.handoff import BlockPart, Read
-from tests.clients import wait_for
+from kvrelay.kvtransfer.open_transport import open_transport
+from tests.support.clients import wait_for
 
 SHAPE = (32, 2, 4, 2, 16, 64)
 NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
@@ -28,7 +28,7 @@ NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
 # The peer's code, as text, because a spawned process cannot import this file.
 PEER = f"""
 import time, torch
-from kvrelay.kvtransfer.choice import open_transport
+from kvrelay.kvtransfer.open_transport import open_transport
 pool = torch.randn({SHAPE}, generator=torch.Generator().manual_seed(0)).bfloat16()
 transport = open_transport(name, pool, "127.0.0.1", b"secret", 10)
 pipe.send(transport.endpoint)

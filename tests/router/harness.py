@@ -2,9 +2,9 @@
 
 import random
 
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.hashing import BlockHasher
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.router.dispatch import Dispatcher
 
 HASHER = BlockHasher(b"secret", 16)

@@ -1,7 +1,7 @@
 import pytest
 
-from kvrelay.core import wire
 from kvrelay.core.errors import OverloadedError, UnavailableError
+from kvrelay.core.protocol import wire
 from tests.router.harness import Harness
 
 

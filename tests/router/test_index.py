@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from kvrelay.router.index import PrefixIndex
 from tests.router.harness import Harness, names_of
 

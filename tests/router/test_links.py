@@ -6,8 +6,8 @@ from contextlib import suppress
 import zmq
 import zmq.asyncio
 
-from kvrelay.core import sockets, wire
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.protocol import sockets, wire
 from kvrelay.router.links import Router
 
 NAN = wire.Sample(1, float("nan"))

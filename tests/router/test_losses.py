@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from tests.router.harness import Harness
 
 

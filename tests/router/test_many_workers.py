@@ -8,10 +8,10 @@ import time
 import pytest
 import zmq
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.core import sockets, wire
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.protocol import sockets, wire
 from kvrelay.router.links import Router
 from kvrelay.workers.sim.worker import SimWorker
 

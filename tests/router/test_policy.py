@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from tests.router.harness import Harness
 
 LONG = list(range(4000))

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from kvrelay.workers.sequence import NO_ROW
+from kvrelay.workers.engine.sequence import NO_ROW
 
 
 def phase(cluster, flight):

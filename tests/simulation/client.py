@@ -1,11 +1,11 @@
-"""Uses a dispatcher as `frontend/generation.py` does, and holds it to what a client is promised."""
+"""Uses a dispatcher as `frontend/generation/generation.py` does, and holds it to what a client is promised."""
 
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
 from kvrelay.core.errors import OverloadedError, UnavailableError
-from kvrelay.router.flight import Flight
+from kvrelay.router.request_state import Flight
 from tests.simulation import books
 from tests.simulation.model import Truth
 from tests.simulation.world import ViolationError

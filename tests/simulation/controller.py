@@ -4,7 +4,7 @@ from copy import copy
 from itertools import count
 from math import inf
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from tests.simulation.frontend import Frontend
 from tests.simulation.worker import Worker
 from tests.simulation.world import Process

@@ -5,7 +5,7 @@ A seed uses a few kinds of fault heavily, and the others not at all, which reach
 
 from typing import get_args
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from tests.simulation.network import describe
 from tests.simulation.scenario import START_S
 

@@ -3,8 +3,8 @@
 import random
 from functools import partial
 
-from kvrelay.core import wire
-from kvrelay.core.screening import is_sound
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.screening import is_sound
 from kvrelay.router.dispatch import Dispatcher
 from tests.simulation.network import Link, describe
 from tests.simulation.world import Process, ViolationError

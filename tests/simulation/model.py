@@ -7,9 +7,9 @@ Python's `hash` of integers is the same in every process.
 from dataclasses import dataclass
 from itertools import chain
 
-from kvrelay.core import wire
-from kvrelay.workers.block_pool import BlockPool
-from kvrelay.workers.step import STOP, Ending, Outcome, StepResult
+from kvrelay.core.protocol import wire
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.step import STOP, Ending, Outcome, StepResult
 from tests.simulation.world import ViolationError
 
 VOCABULARY = 48

@@ -3,7 +3,7 @@
 from itertools import count
 from math import inf
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 
 _RECONNECT_S = 0.1
 

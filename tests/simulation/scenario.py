@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import cycle
 
-from kvrelay.core import wire
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.hashing import BlockHasher
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHasher
 from tests.simulation.model import GRAMMARS, VOCABULARY, undisturbed
 
 START_S = 0.1  # By now the routers have heard from the workers.

@@ -5,15 +5,15 @@ from math import inf
 
 import pytest
 
-from kvrelay.core import wire
+from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.imports import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.losses import Losses
-from kvrelay.workers.admission import Admission
-from kvrelay.workers.engine import Engine
-from kvrelay.workers.queues import Queues
-from kvrelay.workers.scheduler import Scheduler
+from kvrelay.workers.engine.admission import Admission
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.queues import Queues
+from kvrelay.workers.engine.scheduler import Scheduler
 from tests.simulation.run import simulate
 from tests.simulation.scenario import Scenario
 from tests.simulation.world import ViolationError

@@ -2,9 +2,9 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 from tests.simulation.run import simulate
+from tests.support.paths import ROOT
 
 PHASES = ["on the wire", "compiling", "queued", "prefilling", "prefilling remotely", "transferring", "confirming"]
 PHASES += ["decoding", "suspended", "waiting for its grammar", "with no worker"]
@@ -76,6 +76,6 @@ def test_a_seed_gives_the_same_run_in_another_process():
     seeds = range(12, 24)
     script = f"from tests.simulation.run import simulate\nfor seed in {seeds}: simulate(seed, print)"
     environment = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
-    root = Path(__file__).parents[2]
+    root = ROOT
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, env=environment, text=True)
     assert printed.splitlines() == [line for seed in seeds for line in trace_of(seed)]

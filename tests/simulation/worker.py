@@ -6,13 +6,13 @@ from functools import partial
 from math import inf
 from unittest import mock
 
-from kvrelay.core import wire
-from kvrelay.core.screening import fault_in
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.screening import fault_in
 from kvrelay.kvtransfer import exports, imports
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.workers.engine import Engine
-from kvrelay.workers.scheduler import Scheduler
-from kvrelay.workers.turn import Turn
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.turn import Turn
 from tests.simulation import books
 from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
 from tests.simulation.network import Link, describe

@@ -14,14 +14,15 @@ import torch
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256
-from kvrelay.benchmarks.random_model import LLAMA_8B
-from kvrelay.workers import memory, trials
-from kvrelay.workers.graphs import StepGraphs
-from kvrelay.workers.inputs import StepInputs
+from kvrelay.benchmarks.harness.random_model import LLAMA_8B
+from kvrelay.workers.execution.cuda_graphs import StepGraphs
+from kvrelay.workers.execution.inputs import StepInputs
+from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cuda import card, kernels
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.runner import Runner
-from kvrelay.workers.sampler import Sampler
+from kvrelay.workers.sampling.sampler import Sampler
+from kvrelay.workers.startup import warmup
+from kvrelay.workers.tensors import memory
 
 
 def around(owner, name, wrapper):
@@ -73,7 +74,7 @@ FAULTS = {
     "too many stages": lambda: mock.patch.object(card, "_SMALL_MEMORY", (replace(NARROW, stages=9), WIDE)),
     "too few warps": lambda: mock.patch.object(card, "_SMALL_MEMORY", (NARROW, replace(WIDE, warps=2))),
     "a tile that depends on the rows": lambda: around(TritonKernels, "silu_mul", tile_by_rows),
-    "half a warm-up": lambda: around(trials, "run_largest_steps", half_a_warm_up),
+    "half a warm-up": lambda: around(warmup, "run_largest_steps", half_a_warm_up),
     "torch's own capture": lambda: around(StepGraphs, "_capture", capture_with_torch),
     "no reserve for graphs": lambda: mock.patch.object(memory, "_GPU_RESERVE_BYTES", 0),
     "a new buffer after the capture": lambda: around(Runner, "capture_graphs", new_buffer_after_capture),

@@ -9,10 +9,10 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import kvrelay, wait_for, workers
-from tests.nodes import ADDRESS, HEAD, command, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import ADDRESS, HEAD, command, needs_namespaces, ray_nodes
+from tests.support.clients import kvrelay, wait_for, workers
 
 ON_CLUSTER = ["--ray-address", ADDRESS]
 FLAGS = [*ON_CLUSTER, "--engine", "sim", "--prefill", "0", "--port", "8123"]

@@ -16,10 +16,10 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.ports import bind
-from tests.clients import Stream, member, survivors, wait_for, wait_for_restart
-from tests.outputs import unwritable
+from tests.support.clients import Stream, member, survivors, wait_for, wait_for_restart
+from tests.support.outputs import unwritable
 
 FLAGS = ["--engine", "sim", "--prefill", "0", "--max-num-seqs", "1", "--drain-timeout-s", "600"]
 

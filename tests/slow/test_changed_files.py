@@ -9,11 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, member, wait_for, wait_for_restart, workers
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
-from tests.workers.tiny_models import save_random
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.clients import Stream, member, wait_for, wait_for_restart, workers
+from tests.workers.models.tiny_models import save_random
 
 FLAGS = ["--disagg", "always", "--kv-blocks", "64", "--transfer", "tcp"]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False}

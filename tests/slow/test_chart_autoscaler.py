@@ -11,12 +11,12 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.deploy import kuberay
-from tests.deploy.api_server import api_server, needs_api_server
-from tests.deploy.chart import Release, simulated
-from tests.deploy.pods import OUTSIDE, run_pods
-from tests.deploy.traffic import steady_traffic
-from tests.nodes import needs_namespaces
+from tests.deploy.support import kuberay
+from tests.deploy.support.api_server import api_server, needs_api_server
+from tests.deploy.support.chart import Release, simulated
+from tests.deploy.support.nodes import needs_namespaces
+from tests.deploy.support.pods import OUTSIDE, run_pods
+from tests.deploy.support.traffic import steady_traffic
 
 pytestmark = [needs_api_server, needs_namespaces, pytest.mark.timeout(1200)]
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvrelay.core.open_files import raise_open_file_limit
-from tests.deploy.chart import needs_helm, simulated
-from tests.deploy.pods import run_pods
-from tests.deploy.traffic import steady_traffic
-from tests.nodes import needs_namespaces
+from kvrelay.core.process.open_files import raise_open_file_limit
+from tests.deploy.support.chart import needs_helm, simulated
+from tests.deploy.support.nodes import needs_namespaces
+from tests.deploy.support.pods import run_pods
+from tests.deploy.support.traffic import steady_traffic
 
 pytestmark = [needs_helm, needs_namespaces, pytest.mark.timeout(1200)]
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.chart import CHART, Release, needs_helm, on_cpus
-from tests.deploy.pods import run_pods
-from tests.nodes import needs_namespaces
+from tests.deploy.support.chart import CHART, Release, needs_helm, on_cpus
+from tests.deploy.support.nodes import needs_namespaces
+from tests.deploy.support.pods import run_pods
 
 pytestmark = [needs_helm, needs_namespaces, pytest.mark.timeout(1200)]
 

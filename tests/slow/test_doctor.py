@@ -7,11 +7,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, kvrelay, wait_until_idle
-from tests.nodes import command, needs_namespaces
-from tests.rdma_cards import write_cards
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import command, needs_namespaces
+from tests.deploy.support.rdma_cards import write_cards
+from tests.support.clients import Stream, kvrelay, wait_until_idle
 
 
 def test_with_no_cluster_a_trial_one_measures_nixl():

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, survivors, wait_for, wait_for_restart, wait_until_idle, workers
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.clients import Stream, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
 STEP_TOKENS = 32
 PROMPT = "The lighthouse keeper counted the ships that passed the northern cape each night. " * 16 + "He wrote that "

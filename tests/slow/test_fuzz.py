@@ -7,11 +7,11 @@ import httpx
 import pytest
 import tokenizers
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.checkpoints import QWEN
-from tests.clients import wait_until_idle, workers
-from tests.fuzzing import fuzz
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.checkpoints import QWEN
+from tests.support.clients import wait_until_idle, workers
+from tests.support.fuzzing import fuzz
 
 
 @pytest.fixture(scope="module")

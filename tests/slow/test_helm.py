@@ -6,8 +6,8 @@ from base64 import b64encode
 
 import pytest
 
-from tests.deploy.api_server import api_server, needs_api_server
-from tests.deploy.chart import FULL, SHARED, Refused, helm
+from tests.deploy.support.api_server import api_server, needs_api_server
+from tests.deploy.support.chart import FULL, SHARED, Refused, helm
 
 pytestmark = needs_api_server
 

@@ -5,10 +5,10 @@ import time
 import httpx
 import pytest
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import kvrelay
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.clients import kvrelay
 
 SIM = ["--engine", "sim", "--prefill", "0"]
 

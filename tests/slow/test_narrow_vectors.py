@@ -12,6 +12,6 @@ import pytest
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_their_tests_pass(flag):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/workers/test_compiled.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/workers/kernels/test_compiled.py"]
     result = subprocess.run(command, env=os.environ | {"CC": f"cc {flag}"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from kvrelay.kvtransfer.handoff import BlockPart
-from tests.clients import wait_for
 from tests.kvtransfer.test_transports import REMOTE, Link
+from tests.support.clients import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is only for Linux")
 

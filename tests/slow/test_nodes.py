@@ -3,10 +3,10 @@
 import httpx
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from kvrelay.core.hub import fetch_checkpoint, fetch_weights
-from tests.clients import Stream, kvrelay, wait_for, wait_for_restart, wait_until_idle, workers
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints.hub import fetch_checkpoint, fetch_weights
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.clients import Stream, kvrelay, wait_for, wait_for_restart, wait_until_idle, workers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = {"prompt": "Once upon a time there was a little dragon. " * 20, "temperature": 0, "ignore_eos": True}

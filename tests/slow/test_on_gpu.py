@@ -11,17 +11,17 @@ import pytest
 import torch
 
 from kvrelay.benchmarks.gpu.setup import Setup
-from kvrelay.benchmarks.load import run_streams
-from kvrelay.benchmarks.random_model import LLAMA_8B, write_checkpoint
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.benchmarks.harness.load import run_streams
+from kvrelay.benchmarks.harness.random_model import LLAMA_8B, write_checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.workers.models.shard import WHOLE
-from kvrelay.workers.rank import Rank
-from kvrelay.workers.trials import made_up_sequences
-from tests.changes import applier, steady_load, view
-from tests.clients import wait_for
-from tests.workers.test_models import GENERIC, NATIVE
-from tests.workers.tiny_models import save_random
+from kvrelay.workers.startup.rank import Rank
+from kvrelay.workers.startup.warmup import made_up_sequences
+from kvrelay.workers.tensors.shard import WHOLE
+from tests.support.changes import applier, steady_load, view
+from tests.support.clients import wait_for
+from tests.workers.models.test_models import GENERIC, NATIVE
+from tests.workers.models.tiny_models import save_random
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1" or not torch.cuda.is_available(), reason="it needs a GPU and --noconftest"

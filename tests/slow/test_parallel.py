@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.core import wire
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.workers.group.errors import GroupBrokenError
-from kvrelay.workers.models.shard import Shard
-from tests.workers import groups
-from tests.workers.groups import FLAGS, PROCESSES, Group, assert_same, serving
-from tests.workers.tiny_models import EXPERTS, save_random
+from kvrelay.core.protocol import wire
+from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.tensors.shard import Shard
+from tests.workers.models.tiny_models import EXPERTS, save_random
+from tests.workers.parallel import groups
+from tests.workers.parallel.groups import FLAGS, PROCESSES, Group, assert_same, serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NIXL and /proc")
 

@@ -11,10 +11,19 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, TINY_MIXTURE, write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, kvrelay, member, survivors, wait_for, wait_for_restart, wait_until_idle, workers
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MIXTURE, write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.clients import (
+    Stream,
+    kvrelay,
+    member,
+    survivors,
+    wait_for,
+    wait_for_restart,
+    wait_until_idle,
+    workers,
+)
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="needs NIXL"), pytest.mark.timeout(900)]
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import kvrelay, wait_for, wait_until_idle, workers
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.clients import kvrelay, wait_for, wait_until_idle, workers
 
 FLAGS = "--engine sim --sim-token-ms 20 --sim-prefill-tokens-per-s 1000 --max-num-seqs 8 --ttft-target-ms 500"
 # Closed loops, so that each stays too much for the wrong split, and no backlog builds up, however slow the machine is.

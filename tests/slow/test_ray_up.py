@@ -1,4 +1,4 @@
-"""The commands of docs/deploying/ray-up.md, with `hosts.yaml` and over SSH. The hosts borrow this environment's packages."""
+"""The commands of the `ray up` page, with `hosts.yaml` and over SSH. The hosts borrow our packages."""
 
 import json
 import re
@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from tests.nodes import command, needs_namespaces
-from tests.ssh_hosts import HOME, SHARED, Hosts, needs_sshd
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from tests.deploy.support.nodes import command, needs_namespaces
+from tests.deploy.support.ssh_hosts import HOME, SHARED, Hosts, needs_sshd
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 FILE = "deploy/ray/hosts.yaml"
 
 pytestmark = [needs_namespaces, needs_sshd, pytest.mark.timeout(1800)]

@@ -1,16 +1,15 @@
 """An hour of production chat traffic, from Moonshot AI's Mooncake."""
 
-from pathlib import Path
-
 import pytest
 
+from kvrelay.benchmarks.records.results import Targets
+from kvrelay.benchmarks.records.traces import read_trace
 from kvrelay.benchmarks.replay.sweep import evaluate
 from kvrelay.benchmarks.replay.timing import Rates
-from kvrelay.benchmarks.results import Targets
-from kvrelay.benchmarks.traces import read_trace
 from kvrelay.core.config import ServeConfig
+from tests.support.paths import SHARED_DATA
 
-TRACE = Path(__file__).parents[3] / "shared/data/traces/conversation_trace.jsonl"
+TRACE = SHARED_DATA / "traces/conversation_trace.jsonl"
 
 
 @pytest.mark.skipif(not TRACE.is_file(), reason="the public trace is absent")

@@ -2,12 +2,12 @@
 
 import pytest
 
-from kvrelay.frontend.registry import load_registry
-from tests.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, Planned, make_checkpoint
-from tests.e2e.test_history import replay_every_cut
-from tests.families.test_reasoning import whole_reply
-from tests.families.tool_examples import first_example
-from tests.threads import sim_cluster
+from kvrelay.frontend.families.registry import load_registry
+from tests.e2e.api.test_history import replay_every_cut
+from tests.frontend.families.test_reasoning import whole_reply
+from tests.frontend.families.tool_examples import first_example
+from tests.support.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, Planned, make_checkpoint
+from tests.support.threads import sim_cluster
 
 REGISTRY = load_registry()
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, kvrelay, member, wait_for, wait_until_idle, workers
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.clients import Stream, kvrelay, member, wait_for, wait_until_idle, workers
 
 FLAGS = "--engine sim --disagg always --decode 2 --router round-robin --drain-timeout-s 600"
 

@@ -11,9 +11,18 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.random_model import write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.clients import Stream, kvrelay, member, survivors, wait_for, wait_for_restart, wait_until_idle, workers
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.clients import (
+    Stream,
+    kvrelay,
+    member,
+    survivors,
+    wait_for,
+    wait_for_restart,
+    wait_until_idle,
+    workers,
+)
 
 FLAGS = "--engine sim --disagg always --worker-timeout-s 4 --drain-timeout-s 120 --sim-prefill-tokens-per-s 1000"
 SCRIPT = " ".join(map(str, range(100)))

@@ -11,12 +11,12 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvrelay.benchmarks.server import serve
-from kvrelay.core import hub
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints import hub
 from kvrelay.deploy.serve_app import FAST_PATH
-from tests.changes import applier, processes, steady_load, view
-from tests.clients import wait_for
-from tests.nodes import ADDRESS, HEAD, command, needs_namespaces, ray_nodes
+from tests.deploy.support.nodes import ADDRESS, HEAD, command, needs_namespaces, ray_nodes
+from tests.support.changes import applier, processes, steady_load, view
+from tests.support.clients import wait_for
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPTS = [

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from kvrelay.benchmarks.random_model import TINY_LLAMA, write_checkpoint
-from kvrelay.benchmarks.server import serve
-from tests.changes import applier, processes, steady_load, view, write_config
-from tests.clients import Stream, kvrelay, wait_for
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
+from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.changes import applier, processes, steady_load, view, write_config
+from tests.support.clients import Stream, kvrelay, wait_for
 
 SIM = ["--engine", "sim", "--sim-token-ms", "5"]
 SEATS = ["--ray-address", ADDRESS, "--ingress", "direct", "--port", "8123"]

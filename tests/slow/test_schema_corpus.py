@@ -1,14 +1,14 @@
 """Schemas from real projects as a `response_format`, over HTTP, with their examples as the model's output."""
 
 import json
-from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.threads import sim_cluster
+from tests.support.paths import SHARED_DATA
+from tests.support.threads import sim_cluster
 
-CORPUS = Path(__file__).parents[3] / "shared/data/schemas/jsonschemabench.jsonl"
+CORPUS = SHARED_DATA / "schemas/jsonschemabench.jsonl"
 
 
 @pytest.mark.skipif(not CORPUS.is_file(), reason="the public schemas are absent")

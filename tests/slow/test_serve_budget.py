@@ -8,12 +8,12 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from kvrelay.core.hub import fetch_checkpoint
-from tests.capped import cpu_s, growth, send, status
-from tests.checkpoints import HI
-from tests.clients import wait_for
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints.hub import fetch_checkpoint
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.capped import cpu_s, growth, send, status
+from tests.support.checkpoints import HI
+from tests.support.clients import wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = f"--ray-address {ADDRESS} --engine sim --prefill 0 --frontends 1 --api-key k --max-request-bytes {2**23}"

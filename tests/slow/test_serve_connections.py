@@ -6,9 +6,9 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from kvrelay.core.open_files import raise_open_file_limit
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.process.open_files import raise_open_file_limit
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
 
 pytestmark = [needs_namespaces, pytest.mark.timeout(900)]
 

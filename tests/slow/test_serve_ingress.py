@@ -6,10 +6,10 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from kvrelay.core.hub import fetch_checkpoint
-from tests.clients import Stream, wait_for, wait_until_idle, workers
-from tests.nodes import ADDRESS, needs_namespaces, ray_nodes
+from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints.hub import fetch_checkpoint
+from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.support.clients import Stream, wait_for, wait_until_idle, workers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ["--ray-address", ADDRESS, "--engine", "sim", "--frontends", "2", "--sim-token-ms", "20", "--no-api-key"]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvrelay.benchmarks.server import serve
-from tests.checkpoints import TIDE
-from tests.clients import client
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.checkpoints import TIDE
+from tests.support.clients import client
 
 
 @pytest.mark.timeout(3600)

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 
-from kvrelay.benchmarks.server import serve
-from tests.clients import client, wait_until_idle
+from kvrelay.benchmarks.harness.server import serve
+from tests.support.clients import client, wait_until_idle
 
 WORD = {"type": "string", "maxLength": 12}
 SMALL = {"type": "integer", "minimum": -5, "maximum": 120}

@@ -7,9 +7,9 @@ import pytest
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.tokenizer import Tokenizer
-from tests import sentencepieces
-from tests.core.test_tokenizer_files import LLAMA, byte_level, check_ids, only_a_sentencepiece_model, write
-from tests.threads import sim_cluster
+from tests.core.tokenization.test_tokenizer_files import LLAMA, byte_level, check_ids, only_a_sentencepiece_model, write
+from tests.support import sentencepieces
+from tests.support.threads import sim_cluster
 
 
 def settings_that_differ_from_the_pipeline():

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.workers.batch import lay_out
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
-from kvrelay.workers.kv_cache import KVShape, allocate_pool
+from kvrelay.workers.tensors.batch import lay_out
+from kvrelay.workers.tensors.kv_cache import KVShape, allocate_pool
 
 
 @dataclass(frozen=True, slots=True)

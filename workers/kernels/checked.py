@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.batch import NO_SLOT, Batch
 from kvrelay.workers.kernels import sampling
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Product
+from kvrelay.workers.tensors.batch import NO_SLOT, Batch
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.batch import NO_SLOT, Batch, Span
 from kvrelay.workers.kernels import sampling
+from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span
 
 Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 # From the embeddings, the pool, the batch and the rotation, to the last MLP's output and the residual.

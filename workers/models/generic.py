@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
-from kvrelay.workers.batch import Batch, lay_out
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.kv_cache import KVShape, allocate_pool
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
 from kvrelay.workers.models.tensor_report import describe_missing, warn_of_unused
+from kvrelay.workers.tensors.batch import Batch, lay_out
+from kvrelay.workers.tensors.kv_cache import KVShape, allocate_pool
 
 _PAGED = "kvrelay_paged"
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers import memory
 from kvrelay.workers.kernels.reference import Kernels, Product
+from kvrelay.workers.tensors import memory
 
 _TYPICAL_ROWS = 16
 # Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 import transformers
 
-from kvrelay.core.checkpoint import Checkpoint
-from kvrelay.core.context_length import context_length
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.errors import UnsupportedModelError
-from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.models.native_spec import native_spec
-from kvrelay.workers.models.shard import WHOLE, Shard, size_obstacle
 from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
 from kvrelay.workers.models.tensor_report import warn_of_unused
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights
+from kvrelay.workers.tensors.collectives import Collectives
+from kvrelay.workers.tensors.shard import WHOLE, Shard, size_obstacle
 
 logger = logging.getLogger(__name__)
 

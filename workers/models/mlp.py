@@ -6,8 +6,8 @@ from torch import Tensor
 from kvrelay.workers.kernels.reference import Experts, Kernels
 from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.models.native_spec import Mixture
-from kvrelay.workers.models.shard import Cut, Shard
 from kvrelay.workers.models.weights import Weights, load_linear
+from kvrelay.workers.tensors.shard import Cut, Shard
 
 
 class DenseMlp:

@@ -4,9 +4,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay.workers.batch import Batch
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.kv_cache import KVShape
+from kvrelay.workers.tensors.batch import Batch
+from kvrelay.workers.tensors.kv_cache import KVShape
 
 
 class Model(Protocol):

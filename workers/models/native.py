@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvrelay.workers.batch import Batch
-from kvrelay.workers.group.collectives import Collectives
 from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels
-from kvrelay.workers.kv_cache import KVShape
 from kvrelay.workers.models.linear import Linear, pack_weights
 from kvrelay.workers.models.mlp import DenseMlp, ExpertMlp
 from kvrelay.workers.models.native_spec import NativeSpec
 from kvrelay.workers.models.rope import Rope
-from kvrelay.workers.models.shard import Shard
 from kvrelay.workers.models.weights import Weights, load_linear
+from kvrelay.workers.tensors.batch import Batch
+from kvrelay.workers.tensors.collectives import Collectives
+from kvrelay.workers.tensors.kv_cache import KVShape
+from kvrelay.workers.tensors.shard import Shard
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.workers.models.shard import Shard
+from kvrelay.workers.tensors.shard import Shard
 
 
 @dataclass(frozen=True, slots=True)

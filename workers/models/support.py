@@ -5,11 +5,11 @@ These give the quick, specific message. What they miss is caught when the model 
 
 import re
 
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.native_spec import FAMILIES
-from kvrelay.workers.models.shard import size_obstacle
+from kvrelay.workers.tensors.shard import size_obstacle
 
 ONLY_NATIVE_SPLITS = (
     "it runs through transformers' model code, which is not split between devices. The only size that works is 1"

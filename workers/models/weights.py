@@ -8,11 +8,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.linear import Linear
-from kvrelay.workers.models.shard import Cut
 from kvrelay.workers.models.tensor_report import describe_missing
+from kvrelay.workers.tensors.shard import Cut
 
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

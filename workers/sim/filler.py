@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from kvrelay.core.token_masks import allows
+from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.workers.allowed_tokens import allowed_tokens, chunk_mask
-from kvrelay.workers.guides import MatcherGuide
-from kvrelay.workers.step import Chunk, Ending
+from kvrelay.workers.engine.step import Chunk, Ending
+from kvrelay.workers.sampling.allowed_tokens import allowed_tokens, chunk_mask
+from kvrelay.workers.sampling.grammar_matcher import MatcherGuide
 
 _TEXT = " the tide comes in and goes out while ships wait at anchor for a fair wind"
 _FREE_TOKENS = 8  # Under a grammar, the words that come before it heads for an end.

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvrelay.core.token_masks import allows
+from kvrelay.core.protocol.token_masks import allows
+from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.core.wire import Token
-from kvrelay.workers.allowed_tokens import chunk_mask
-from kvrelay.workers.guides import MatcherGuide
-from kvrelay.workers.sequence import conclude
+from kvrelay.workers.engine.sequence import conclude
+from kvrelay.workers.engine.step import STOP, Chunk, Ending, Histories, Outcome, Step, StepResult
+from kvrelay.workers.sampling.allowed_tokens import chunk_mask
+from kvrelay.workers.sampling.grammar_matcher import MatcherGuide
 from kvrelay.workers.sim.filler import Filler
-from kvrelay.workers.step import STOP, Chunk, Ending, Histories, Outcome, Step, StepResult
 
 _QUOTED_TOKENS = 12
 

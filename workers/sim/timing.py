@@ -1,6 +1,6 @@
 """How long a simulated step takes. It reads no clock, so it serves virtual time as well."""
 
-from kvrelay.workers.step import Step
+from kvrelay.workers.engine.step import Step
 
 
 def step_seconds(step: Step, token_ms: float, prefill_tokens_per_s: float) -> float:

@@ -4,19 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from kvrelay.core.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.context_length import context_length
 from kvrelay.core.grammars import spellings_of
+from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.core.wire import Limits
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
-from kvrelay.workers import stages
-from kvrelay.workers.guides import GuideMaker
-from kvrelay.workers.loop import WorkerLoop
+from kvrelay.workers.loop.worker_loop import WorkerLoop
+from kvrelay.workers.sampling.grammar_matcher import GuideMaker
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.timing import step_seconds
+from kvrelay.workers.startup import interface
 
 _DEFAULT_MODEL_LEN = 32768
 _DEFAULT_POOL_TOKENS = 2**19
@@ -50,7 +50,7 @@ class SimWorker:
         self._config = config
         self._checkpoint = checkpoint
         most = context_length(checkpoint.text_config) or config.max_model_len or _DEFAULT_MODEL_LEN
-        self._max_model_len = stages.choose_max_model_len(config, checkpoint, most)
+        self._max_model_len = interface.choose_max_model_len(config, checkpoint, most)
         tokenizer = Tokenizer(tokenizer_folder, config.trust_remote_code)
         self._vocab_size = max(_vocab_size(checkpoint), tokenizer.size)
         timing = partial(
@@ -69,12 +69,12 @@ class SimWorker:
     def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         config = self._config
         blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
-        return blocks, stages.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
+        return blocks, interface.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
         config = self._config
-        identity = Identity(stages.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
-        engine = stages.build_engine(config, identity, secret, num_blocks, *step_limits(config))
+        identity = Identity(interface.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
+        engine = interface.build_engine(config, identity, secret, num_blocks, *step_limits(config))
         self.loop = WorkerLoop(
             engine,
             self._runner,
@@ -83,7 +83,7 @@ class SimWorker:
             self.transport,
             host,
             secret,
-            stages.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
+            interface.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
             config.step_timeout_s,
             config.async_scheduling,
         )

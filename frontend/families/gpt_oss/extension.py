@@ -5,7 +5,7 @@ from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.constraints import Constraint, Series, Until, optional
 from kvrelay.frontend.extensions import Placement, ServingExtension
 from kvrelay.frontend.families.gpt_oss.reasoning import HARMONY
-from kvrelay.frontend.templates.call_turns import PREAMBLE_FORM, PreambleForm
+from kvrelay.frontend.prompt.templates.call_turns import PREAMBLE_FORM, PreambleForm
 
 # The template would put the text before a call in the analysis channel, and refuses it beside reasoning.
 _PREAMBLE = PreambleForm("<|channel|>commentary<|message|>", "<|end|><|start|>assistant")

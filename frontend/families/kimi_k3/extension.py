@@ -11,7 +11,7 @@ from kvrelay.frontend.constraints import Constraint, Series, Until, optional
 from kvrelay.frontend.extensions import Placement, Rendered, ServingExtension
 from kvrelay.frontend.families.kimi_k3.reasoning import END_MESSAGE, END_RESPONSE, K3, RESPONSE
 from kvrelay.frontend.families.kimi_k3.renderer import EFFORTS, render
-from kvrelay.frontend.thinking import thinking_type
+from kvrelay.frontend.prompt.thinking import thinking_type
 
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,255}")
 

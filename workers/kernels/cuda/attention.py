@@ -7,7 +7,7 @@ elements. `cache_ptr` points at one layer's keys in block 0, and a block's value
 import triton
 import triton.language as tl
 
-from kvrelay.workers.kernels.cuda.attention_plan import ITEM, MERGE
+from kvrelay.workers.kernels.cuda.attention_metadata import ITEM, MERGE
 from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
 
 _LOG2_E = tl.constexpr(1.4426950408889634)

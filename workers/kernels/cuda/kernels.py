@@ -11,11 +11,11 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.workers.batch import Batch
 from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
-from kvrelay.workers.kernels.cuda.attention_plan import AttentionPlan, plan_attention
+from kvrelay.workers.kernels.cuda.attention_metadata import AttentionPlan, plan_attention
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
+from kvrelay.workers.tensors.batch import Batch
 
 _ROPE_HEADS = 32
 _SILU_COLUMNS = 1024

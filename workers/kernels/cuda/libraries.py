@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.batch import Span
+from kvrelay.workers.tensors.batch import Span
 
 LENGTH_STEP = 1024
 _GATHERED_KEYS = 32

@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay.workers.batch import Batch, Span, lay_out
 from kvrelay.workers.kernels.checked import compare
 from kvrelay.workers.kernels.cuda import libraries
 from kvrelay.workers.kernels.cuda.libraries import LENGTH_STEP, Library
 from kvrelay.workers.kernels.reference import AttentionSpec
+from kvrelay.workers.tensors.batch import Batch, Span, lay_out
 
 logger = logging.getLogger(__name__)
 

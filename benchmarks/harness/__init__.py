@@ -1,0 +1,1 @@
+"""What the benchmarks share: one HTTP client, the servers that they start, and the floor."""

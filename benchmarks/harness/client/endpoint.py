@@ -1,0 +1,139 @@
+"""HTTP to the server. Every way that a request can fail becomes a `ReplyError`."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from kvrelay.benchmarks.harness.client.settings import ClientSettings
+from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError, server_message
+
+_CONNECT_TIMEOUT_S = 30
+_MODELS_TIMEOUT_S = 15
+_IDLE_CONNECTION_S = 2  # Under the 5 s of uvicorn and others, so that no request races the server's close.
+_DRAIN_S = 0.1
+_MAX_ERROR_BYTES = 2**16
+
+
+class _Model(msgspec.Struct):
+    id: str
+    # A model's several names have one of these in common: the first on vLLM, the second on kvrelay.
+    root: str | None = None
+    display_name: str | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class Endpoint:
+    def __init__(self, settings: ClientSettings) -> None:
+        self._settings = settings
+
+    async def __aenter__(self) -> Self:
+        key = self._settings.api_key
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+            # A compressor would hold tokens back, and a cookie could pin all the load to one replica.
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def find_model(self) -> str:
+        if self._settings.model:
+            return self._settings.model
+        try:
+            async with self._request("GET", "models", None, min(_MODELS_TIMEOUT_S, self._settings.timeout_s)) as answer:
+                models = msgspec.json.decode(await answer.read(), type=_Models).data
+        except ReplyError as error:
+            if error.status not in (404, 405):
+                raise
+            models = []
+        except ValueError:
+            models = []
+        names = [model.id for model in models]
+        if len({model.root or model.display_name or model.id for model in models}) == 1:
+            return names[0]
+        listed = f"lists {len(names)} models ({', '.join(names[:5])})" if names else "gives no list of models"
+        raise ReplyError(f"{self._settings.url}/models {listed}. Check --url, or name one with --model.")
+
+    def encode(self, body: dict[str, Any]) -> bytes:
+        return msgspec.json.encode(body | {"stream": True} | (self._settings.extra_body or {}))
+
+    async def stream(self, route: str, body: bytes, reply: Reply) -> float:
+        """Fills `reply`, with times from `time.perf_counter`, and returns the time of its end."""
+        async with self._request("POST", route, body, self._settings.timeout_s) as answer:
+            if answer.content_type in ("application/json", "text/html"):
+                raise ReplyError(f"The server did not stream. It sent: {await _read_message(answer)}")
+            while not reply.done and (data := await answer.content.readany()):
+                reply.feed(data, time.perf_counter())
+            reply.close(ended := time.perf_counter())
+            # Only a response that was read to its end leaves its connection open for the next.
+            with suppress(TimeoutError, aiohttp.ClientError):
+                async with asyncio.timeout(_DRAIN_S):
+                    await answer.content.read()
+            return ended
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, body: bytes | None, timeout_s: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, headers = f"{self._settings.url}/{route}", {"Content-Type": "application/json"} if body else None
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._session.request(method, url, data=body, headers=headers, allow_redirects=False) as answer,
+            ):
+                if answer.status != 200:
+                    raise ReplyError(self._refusal(answer.status, await _read_message(answer)), answer.status)
+                yield answer
+        except ReplyError as error:
+            raise ReplyError(self._redact(str(error)), error.status) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ReplyError(self._redact(self._failure(error, timeout_s))) from None
+
+    def _refusal(self, status: int, message: str) -> str:
+        if status == 401:
+            problem = "refused the API key" if self._settings.api_key else "needs an API key"
+            return f"The server {problem} (HTTP 401). Set --api-key or KVRELAY_API_KEY."
+        return f"HTTP {status}: {message or 'no reason was given.'}"
+
+    def _failure(self, error: Exception, timeout_s: float) -> str:
+        match error:
+            case aiohttp.ClientSSLError() | aiohttp.ClientConnectorDNSError():
+                return f"Cannot connect to {self._settings.url}: {error.os_error}."
+            case aiohttp.ClientConnectorError():
+                cause = os.strerror(error.errno) if error.errno else "no address of it answers"
+                return f"Cannot connect to {self._settings.url}: {cause}."
+            case aiohttp.ConnectionTimeoutError():
+                return f"Cannot connect to {self._settings.url}: no answer in {_CONNECT_TIMEOUT_S} s."
+            case TimeoutError():
+                return f"No whole reply came in {timeout_s:g} s."
+            case aiohttp.ClientPayloadError() | aiohttp.ClientConnectionError():
+                return "The connection broke off before the reply ended."
+            case aiohttp.ClientResponseError():
+                return f"The server at {self._settings.url} does not speak HTTP."
+        return f"The request failed: {' '.join(str(error).split())}"
+
+    def _redact(self, message: str) -> str:
+        """Servers quote keys in their errors, and errors are saved."""
+        key = self._settings.api_key
+        return re.sub(rf"(?<![^\W_]){re.escape(key)}(?![^\W_])", "[key]", message) if key else message
+
+
+async def _read_message(answer: aiohttp.ClientResponse) -> str:
+    try:
+        return server_message(await answer.content.readexactly(_MAX_ERROR_BYTES))
+    except asyncio.IncompleteReadError as short:
+        return server_message(short.partial)

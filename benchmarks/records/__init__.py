@@ -1,0 +1,1 @@
+"""Results, traces and the files that commands save."""

@@ -1,0 +1,1 @@
+"""The controller, and what it does: start-up, supervision, resizing and rolling changes."""

@@ -1,0 +1,192 @@
+"""Turns a request for other settings into a version and a change in the roster. `rollout.py` carries that out."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+
+from kvrelay.core.config import KEY_FIELDS, ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.autoscaling.resizing import Sizes
+from kvrelay.deploy.control.pools import Pools
+from kvrelay.deploy.control.rollout import Rollout
+from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.runtime.launcher import Launcher
+from kvrelay.deploy.runtime.placement import choose_gpu_share
+from kvrelay.deploy.runtime.roster import Board, Change
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What a cluster has, or is on its way to."""
+
+    version: int
+    plans: list[ClusterPlan]  # That version's, and then the one that holds until it is there.
+    sizes: Sizes
+    declared: str
+    unfit: str | None
+    is_changing: bool
+
+    @property
+    def config(self) -> ServeConfig:
+        return self.plans[0].config
+
+
+@dataclass(frozen=True, slots=True)
+class ChangeRequest:
+    plan: ClusterPlan
+    base: int | None  # The version that it was made from, unless it has all of its settings from elsewhere.
+    sizes: Sizes | None  # None keeps the pools' sizes.
+    allow_downtime: bool
+    rereads_weights: bool = False  # A folder's may have changed.
+    declared: str | None = None  # See `Roster.declared`.
+
+
+@dataclass(frozen=True, slots=True)
+class Begun:
+    number: int  # The change's.
+    restarts: int  # The workers that it replaces.
+    config: ServeConfig
+    sizes: Sizes
+
+
+def declared_sizes(config: ServeConfig, running: ServeConfig) -> Sizes | None:
+    """A planner keeps the sizes that it has come to, unless those that it started from are changed."""
+    sizes = Sizes(config.prefill, config.decode)
+    return None if config.planner and running.planner and sizes == (running.prefill, running.decode) else sizes
+
+
+class Changes:
+    def __init__(self, board: Board, launcher: Launcher, pools: Pools, rollout: Rollout) -> None:
+        self._board = board
+        self._roster = board.roster
+        self._launcher = launcher
+        self._pools = pools
+        self._rollout = rollout
+
+    @property
+    def settings(self) -> Settings:
+        roster = self._roster
+        prefill, decode = roster.change.sizes if roster.change else self._pools.sizes
+        sizes = Sizes(prefill, max(1, decode))
+        return Settings(roster.target, roster.plans, sizes, roster.declared, roster.unfit, roster.change is not None)
+
+    async def begin(self, request: ChangeRequest) -> Begun:
+        """It takes the place of any change that is under way, and keeps the workers of that one that fit."""
+        roster, plan = self._roster, request.plan
+        worker_set = next(iter(self._fitting_sets(plan)), None)
+        if worker_set is not None and request.rereads_weights:
+            is_current = await self._launcher.has_current_weights(worker_set)
+            worker_set = worker_set if is_current and worker_set in roster.sets else None
+        if request.base not in (None, roster.target):
+            raise StartupError("Another command has changed the settings meanwhile. Run this one again.")
+        sizes = self._checked(request.sizes or self.settings.sizes)
+        inherits = not request.rereads_weights and plan.model_identity == roster.plan.model_identity
+        target = self._version_for(plan, worker_set, roster.sets[roster.current_set].weights if inherits else {})
+        if request.declared is not None:
+            roster.declared = ""  # Until it holds, even the settings that were declared before it are a change.
+        declared = request.declared or (roster.change.declared if roster.change else None)
+        return self._head_for("apply", target, sizes, request.allow_downtime, declared)
+
+    async def change_keys(self, base: int, configs: list[ServeConfig]) -> bool:
+        """During a change, to those of one config for each of `Settings.plans`. False if there is none by now.
+
+        A key that has leaked must not wait for the last old stream, nor come back if the new workers fail.
+        """
+        roster, change = self._roster, self._roster.change
+        if change is None or base != change.target:
+            return False
+        target, current = map(with_keys, roster.plans, configs)
+        is_back, worker_set = change.target == roster.current, roster.versions[change.target].worker_set
+        family = roster.versions[roster.current].family
+        roster.current = roster.add_version(current, roster.current_set)
+        roster.versions[roster.current].family = family
+        number = roster.current if is_back else roster.add_version(target, worker_set)
+        self._rollout.start(msgspec.structs.replace(change, target=number))
+        await self._rollout.until_loaded(roster.current)
+        return True
+
+    async def undo(self, allow_downtime: bool) -> Begun:
+        """Goes back from a change that is under way, or else from the last one. The keys stay as they are."""
+        roster, last = self._roster, self._roster.change
+        if last and last.kind != "apply":
+            target, sizes = last.target, Sizes(*last.sizes)
+        elif last and last.phase != "committed":
+            target, sizes = roster.current, Sizes(*last.sizes_before)
+        elif (previous := roster.previous) is None:
+            raise StartupError("There is nothing to undo: no change has been made, or the last failed or was undone.")
+        else:
+            plan, sizes = with_keys(previous.version.plan, roster.config), self._checked(Sizes(*previous.sizes))
+            fitting = (it for it in self._fitting_sets(plan) if roster.sets[it].weights == previous.weights)
+            worker_set = next(fitting, None)
+            old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (plan, roster.plan))
+            if worker_set is not None and (old, plan.pinned, sizes) == (new, roster.plan.pinned, self.settings.sizes):
+                raise StartupError("The last change was only of the keys, which --undo leaves. Apply the old ones.")
+            target = self._version_for(plan, worker_set, previous.weights)
+        return self._head_for("undo", target, sizes, allow_downtime)
+
+    async def wait_for(self, number: int) -> Settings:
+        """Raises unless that change succeeds."""
+        roster = self._roster
+        await self._board.until(
+            lambda: roster.closing or roster.changes != number or not roster.change or roster.change.phase == "stopped"
+        )
+        if roster.closing:
+            raise StartupError("The cluster is shutting down.")
+        if roster.changes != number:
+            raise StartupError("Another command has changed the settings since.")
+        if roster.failure:
+            raise StartupError(roster.failure)
+        return self.settings
+
+    def _checked(self, sizes: Sizes) -> Sizes:
+        if self._roster.closing:
+            raise StartupError("The cluster is shutting down.")
+        if not self._roster.change and (lack := self._pools.lack_of_memory(sizes)):
+            raise StartupError(lack)
+        return sizes
+
+    def _fitting_sets(self, plan: ClusterPlan) -> list[int]:
+        """The newest first."""
+        return [it for it in reversed(self._roster.sets) if self._roster.plan_of(it).identity == plan.identity]
+
+    def _version_for(self, plan: ClusterPlan, worker_set: int | None, weights: dict[str, str]) -> int:
+        """With no `worker_set` it gets a new one, which must load those `weights` if any are given."""
+        roster = self._roster
+        for number, version in reversed(roster.versions.items()):
+            if version.worker_set == worker_set and version.plan == plan:
+                return number
+        number = roster.add_version(plan, worker_set, choose_gpu_share(plan.config))
+        if worker_set is None:
+            roster.sets[number].weights = dict(weights)
+        return number
+
+    def _before(self) -> tuple[tuple[int, int], int]:
+        """The pools' sizes and devices under the version that holds."""
+        if (last := self._roster.change) and last.phase != "committed":
+            return last.sizes_before, last.devices
+        return (sizes := self.settings.sizes), self._roster.config.count_devices(*sizes)
+
+    def _head_for(
+        self,
+        kind: Literal["apply", "undo"],
+        target: int,
+        sizes: Sizes,
+        allow_downtime: bool,
+        declared: str | None = None,
+    ) -> Begun:
+        roster, last = self._roster, self._roster.change
+        is_repeat = last is not None and (last.kind, last.target, *last.sizes) == (kind, target, *sizes)
+        change = Change(
+            roster.changes + (not is_repeat), kind, target, sizes, *self._before(), allow_downtime, declared
+        )
+        roster.failure = None
+        self._rollout.start(change)
+        version = self._roster.versions[change.target]
+        restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in self._roster.workers)
+        return Begun(change.number, restarts, version.plan.config, sizes)
+
+
+def with_keys(plan: ClusterPlan, config: ServeConfig) -> ClusterPlan:
+    keys = {field: getattr(config, field) for field in (*KEY_FIELDS, "no_api_key")}
+    return replace(plan, config=plan.config.model_copy(update=keys))

@@ -1,0 +1,105 @@
+"""A cluster's first start. Workers go through it in step, since those on one device size their pools together."""
+
+import asyncio
+from asyncio import gather
+from typing import Any
+
+from ray.exceptions import RayActorError, RayError, RayTaskError
+
+from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Limits
+from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.scopes import cluster_identity, settings_digest
+from kvrelay.deploy.runtime.launcher import Launcher, describe
+from kvrelay.deploy.runtime.node import Placement
+from kvrelay.deploy.runtime.placement import choose_gpu_share
+from kvrelay.deploy.runtime.roster import FrontendEntry, Roster
+from kvrelay.deploy.runtime.updates import load_model
+
+
+class Startup:
+    def __init__(self, plan: ClusterPlan) -> None:
+        config = plan.config
+        self.stage = "Starting the workers"
+        self.roster = roster = Roster(config.name, cluster_identity(config), plan.secret, settings_digest(config))
+        roster.add_version(plan, gpu_share=choose_gpu_share(config))
+        roster.workers = [roster.new_worker(role, roster.current_set) for role in plan.roles]
+        if not config.uses_serve:
+            roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
+        self._launcher = Launcher(roster)
+
+    async def run(self) -> None:
+        """Fills the roster in."""
+        try:
+            await self._run()
+        except RayActorError:
+            raise StartupError(
+                f"A process died while the cluster started ({self.stage.lower()}). "
+                "The usual cause is too little memory: try fewer workers or a smaller model."
+            ) from None
+        except RayError as error:
+            # A driver's or a compiler's failure is not foreseen.
+            foreseen = isinstance(error, RayTaskError) and isinstance(error.cause, StartupError)
+            raise StartupError(describe(error) if foreseen else f"{self.stage} failed: {describe(error)}") from None
+
+    async def _run(self) -> None:
+        launcher, roster = self._launcher, self.roster
+        places, worker_set = launcher.places(roster.current_set), roster.sets[roster.current_set]
+        await places.check_frontends()
+        frontends = [launcher.spawn(entry)[0] for entry in roster.frontends]
+        await places.reserve(roster.workers, roster.config.placement_timeout_s, self._wait_for_nodes)
+        self.stage = "Starting the workers"
+        groups = [launcher.spawn(entry) for entry in roster.workers]
+        creating = map(launcher.create_worker, groups, roster.workers)
+        opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
+        placements, families = await gather(gather(*creating), gather(*opening))
+        await self._publish(frontends)
+        worker_set.limits, transport = await self._start_workers(groups, placements)
+        worker_set.settle(placements[0][0], transport)
+        worker_set.is_open, roster.versions[roster.current].family = True, families[0]
+
+    def _wait_for_nodes(self, shortage: str) -> None:
+        self.stage = f"Waiting for nodes. {shortage}"
+
+    async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
+        await self._launcher.locate([actor], entry)
+        entry.address, entry.peer_address, family = await actor.start.remote(self.roster.update_for(None))
+        entry.state = "ready"
+        return dict(family)
+
+    async def _try_family(self) -> dict[str, str | None]:
+        """What Serve's frontends will choose. A bad template fails here plainly, and there in Serve's logs."""
+        return (await asyncio.to_thread(load_model, self.roster.plan)).family.summary
+
+    async def _start_workers(
+        self, groups: list[list[Any]], placements: list[list[Placement]]
+    ) -> tuple[Limits, str | None]:
+        workers = [ranks[0] for ranks in groups]
+        entries, firsts = self.roster.workers, [ranks[0] for ranks in placements]
+        sharing = [(worker, entry.count_sharers(entries)) for worker, entry in zip(workers, entries, strict=True)]
+        await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
+
+        self.stage = f"Loading the weights on {len(workers)} worker(s)"
+        # A node's CPU workers take turns, each with every core, since loading times two layouts to pick the faster.
+        queues: dict[object, list[Any]] = {}
+        for worker, at in zip(workers, firsts, strict=True):
+            queues.setdefault(at.node if at.device == "cpu" else at, []).append(worker)
+        async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
+            await gather(*map(_load_in_turn, queues.values()))
+        self.stage = "Preparing the KV pools"
+        pools = await gather(*(worker.plan_pool.remote(sharers) for worker, sharers in sharing))
+        started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))
+        transports = {transport for _, transport in started}
+        if len(transports) > 1:
+            raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
+        for entry, (size, _), (address, _) in zip(entries, pools, started, strict=True):
+            entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
+        return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
+
+    async def _publish(self, frontends: list[Any]) -> None:
+        await gather(*(frontend.update.remote(self.roster.update_for(None)) for frontend in frontends))
+
+
+async def _load_in_turn(workers: list[Any]) -> None:
+    for worker in workers:
+        await worker.load.remote()

@@ -1,0 +1,193 @@
+"""What is settled before any actor starts, and what is known once all have."""
+
+import logging
+import secrets
+import socket
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kvrelay.core.checkpoints import hub
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Role
+from kvrelay.core.tokenization.files import check_tokenizer
+from kvrelay.deploy.launch.headroom import check_headroom
+from kvrelay.deploy.launch.pinned_files import PinnedFiles
+from kvrelay.deploy.launch.scopes import worker_settings
+from kvrelay.frontend.families.selection import check_names
+from kvrelay.workers.models.support import check_parallel, check_supported
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterPlan:
+    config: ServeConfig
+    checkpoint: Checkpoint
+    tokenizer_folder: Path
+    model_files: PinnedFiles
+    tokenizer_files: PinnedFiles | None  # Of `--tokenizer`.
+    template_file: PinnedFiles | None  # Of `--chat-template`.
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False, compare=False)
+    host: str = field(default_factory=socket.gethostname, compare=False)  # The machine whose paths it has.
+
+    @property
+    def roles(self) -> list[Role]:
+        prefill: list[Role] = ["prefill"] * self.config.prefill
+        return prefill + ["decode"] * self.config.decode
+
+    @property
+    def is_private(self) -> bool:
+        """On a Ray of its own, and so on one machine."""
+        return self.config.ray_address is None
+
+    @property
+    def reads_weights(self) -> bool:
+        return self.config.engine != "sim" and self.config.load_format != "dummy"
+
+    @property
+    def pinned(self) -> list[PinnedFiles]:
+        return [files for files in (self.model_files, self.tokenizer_files, self.template_file) if files]
+
+    @property
+    def identity(self) -> str:
+        """Equal for the plans that can take over each other's workers, if the weights are equal too."""
+        tokenizer = self.tokenizer_files.digest if self.tokenizer_files else ""
+        return f"{worker_settings(self.config)} {self.model_identity} {tokenizer}"
+
+    @property
+    def model_identity(self) -> str:
+        return f"{self.checkpoint.revision or self.model_files.folder} {self.model_files.digest}"
+
+    def changed_files(self) -> list[Path]:
+        return [file for pinned in self.pinned for file in pinned.changed()]
+
+    def shipping(self) -> "ClusterPlan":
+        """For a made-up model, which no node has."""
+        return replace(self, model_files=PinnedFiles.shipping(self.model_files.folder, self.model_files.digests))
+
+    def fetch_files(self, *, with_weights: bool) -> "ClusterPlan":
+        """With the originals on the machine that this runs on, which downloads the same commit if it must."""
+        config, checkpoint, tokenizer = self.config, self.checkpoint, self.tokenizer_files
+        if self.is_private:
+            return self
+        if checkpoint.revision:
+            checkpoint = hub.fetch_checkpoint(
+                checkpoint.name, checkpoint.revision, with_code=config.trust_remote_code, needs_config=False
+            )
+            if with_weights and self.reads_weights:
+                hub.fetch_weights(checkpoint)
+        if tokenizer and config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer.folder)):
+            folder = hub.fetch_tokenizer(config.tokenizer, commit, with_code=config.trust_remote_code)
+            tokenizer = replace(tokenizer, folder=folder)
+        return replace(self, model_files=replace(self.model_files, folder=checkpoint.path), tokenizer_files=tokenizer)
+
+    def copy_files(self, scratch: Path, node: str, *, with_weights: bool) -> "ClusterPlan":
+        """With every path leading into the node's copies, where links stand for the weights."""
+        config, origin = self.config, self.model_files.folder
+        copy = self.model_files.copy_to(scratch, node)
+        checkpoint = Checkpoint.from_folder(copy, self.checkpoint.name, self.checkpoint.revision, needs_config=False)
+        if with_weights and self.reads_weights:
+            # A folder's choice of files was pinned with its index. A commit's shows only once they are downloaded.
+            for name in (replace(checkpoint, path=origin) if checkpoint.revision else checkpoint).weight_files():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    (copy / name).symlink_to(origin / name)
+        tokenizer_folder = self.tokenizer_files.copy_to(scratch, node) if self.tokenizer_files else copy
+        if template := self.template_file:
+            file = template.copy_to(scratch, node).joinpath(*template.digests)
+            config = config.model_copy(update={"chat_template": str(file)})
+        elif _template_path(config):
+            raise StartupError(f"--chat-template {config.chat_template} must be on the node that starts the cluster.")
+        return replace(self, config=config, checkpoint=checkpoint, tokenizer_folder=tokenizer_folder)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterSummary:
+    config: ServeConfig  # An adopted cluster's may have been changed since it started.
+    device: str
+    dtype: str
+    transport: str | None
+    kv_blocks: int  # In the smallest pool.
+    max_model_len: int
+    family: dict[str, str | None]  # What was chosen for the model: its template, parsers and extension.
+    prefill: int = 0
+    decode: int = 0
+    gb_per_s: float | None = None  # Of the slowest link.
+    warning: str | None = None
+
+
+def prepare(config: ServeConfig, running: Sequence[ClusterPlan] = (), named: Container[str] = ()) -> ClusterPlan:
+    """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model.
+
+    For a change, it keeps a `running` plan's files where their settings are the same. Only a folder or a file
+    whose setting is `named` is read again. A hub's commit stays, or each change would bring the newest weights.
+    """
+    check_planner(config)
+    if config.ray_address is None and not running:
+        check_headroom(config)
+    check_names(config)
+
+    def kept(*fields: str) -> ClusterPlan | None:
+        return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
+
+    checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
+    if config.engine != "sim":
+        check_parallel(checkpoint, config)
+    tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
+    tokenizer_folder = (tokenizer_files or model_files).folder
+    if not running:  # A change's is checked by the frontends, as this machine may not have it.
+        check_tokenizer(tokenizer_folder, config.tokenizer or config.model, config.trust_remote_code)
+    if "chat_template" not in named and (same := kept("chat_template")):
+        template = same.template_file
+    else:
+        template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
+    plan = ClusterPlan(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
+    if plan.is_private and plan.reads_weights and all(it.identity != plan.identity for it in running):
+        hub.fetch_weights(checkpoint)
+    return plan
+
+
+def _pin_model(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
+    real, trusted, name, revision = config.engine != "sim", config.trust_remote_code, config.model, config.revision
+    if running and (running.checkpoint.revision or not is_named):
+        if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
+            return running.checkpoint, running.model_files
+        revision = running.checkpoint.revision or None
+        name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
+    checkpoint = replace(hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=real), name=config.model)
+    if real:
+        check_supported(checkpoint)
+    for warning in checkpoint.warnings():
+        logger.warning("%s", warning)
+    return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint))
+
+
+def _pin_tokenizer(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> PinnedFiles:
+    name, commit = config.tokenizer or "", None
+    if (
+        running
+        and (files := running.tokenizer_files)
+        and ((commit := hub.commit_of(name, files.folder)) or not is_named)
+    ):
+        if running.config.trust_remote_code == config.trust_remote_code:
+            return files
+        name = name if commit else str(files.folder)
+    return _pin(config, hub.fetch_tokenizer(name, commit, with_code=config.trust_remote_code), name)
+
+
+def _pin(config: ServeConfig, folder: Path, name: str, *more: str) -> PinnedFiles:
+    trusted, is_from_hub = config.trust_remote_code, hub.commit_of(name, folder) is not None
+    names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
+    return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub)
+
+
+def _template_path(config: ServeConfig) -> Path | None:
+    """None unless `--chat-template` names a file. It may also be Jinja text, or a template's name."""
+    with suppress(OSError, RuntimeError):  # Too long a name, or an unknown user's home.
+        if (flag := config.chat_template) and flag != "none" and (path := Path(flag).expanduser()).is_file():
+            return path.absolute()
+    return None

@@ -1,0 +1,41 @@
+"""What a change of each setting reaches: the controller, the frontends, the workers, or the cluster as a whole."""
+
+import hashlib
+from importlib.metadata import version
+
+from kvrelay.core.config import PLANNER_FIELDS, ServeConfig
+from kvrelay.core.protocol.wire import WIRE_VERSION
+
+# These belong to the processes that hold the port, and `kvrelay apply` restarts none of those.
+HOSTING_FIELDS = ["ingress", "name", "host", "port", "frontends", "frontend_labels", "log_format"]
+
+_CONTROLLER_FIELDS = {
+    "prefill", "decode", "planner", *PLANNER_FIELDS, "ray_address", "placement_timeout_s",
+    "require_fast_transfer", "fast_transfer_gb_per_s",
+}  # fmt: skip
+_FRONTEND_FIELDS = {
+    "api_key", "api_key_file", "no_api_key", "allowed_hosts", "allowed_origins", "enable_log_requests",
+    "served_model_name", "model_aliases", "router", "disagg", "strict_requests", "clamp_max_tokens",
+    "allow_control_tokens", "chat_template", "allow_request_chat_template", "allow_unused_chat_template_kwargs",
+    "reasoning_parser", "tool_call_parser", "serving_extension", "default_thinking", "kimi_param_policy",
+    "sse_keep_alive_ms", "sse_keep_alive_scope", "max_request_bytes", "max_queued_requests", "migration_timeout_s",
+}  # fmt: skip
+# Any other setting is the workers', which is the safe guess for a new one.
+NO_WORKER_FIELDS = _CONTROLLER_FIELDS | _FRONTEND_FIELDS | {*HOSTING_FIELDS} - {"log_format"}
+# Workers take only what these come to: a commit, and each role's size.
+_RESOLVED_FIELDS = {"revision", "tensor_parallel_size", "prefill_tensor_parallel_size", "decode_tensor_parallel_size"}
+
+
+def worker_settings(config: ServeConfig) -> str:
+    resolved = config.may_hand_off, config.devices_of("prefill"), config.devices_of("decode")
+    return f"{config.model_dump_json(exclude=NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
+
+
+def cluster_identity(config: ServeConfig) -> str:
+    """Equal for the settings that a running cluster can move between. Serve replaces the frontends that it hosts."""
+    hosting = "" if config.uses_serve else config.model_dump_json(include={*HOSTING_FIELDS} - {"ingress"})
+    return f"{version('kvrelay')} {WIRE_VERSION} {hosting}"
+
+
+def settings_digest(config: ServeConfig) -> str:
+    return hashlib.sha256(config.model_dump_json(exclude={"ray_address"}).encode()).hexdigest()

@@ -1,0 +1,293 @@
+"""The workers', their further ranks' and the frontends' actors: thin shells, through which no token or request passes.
+
+Each imports its part when it starts, so that only a worker of the torch engine loads torch. Ray builds an
+actor on the main thread, which can take signals, and runs its methods on others.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import uvloop
+
+from kvrelay.core.checkpoints.digests import Stamp
+from kvrelay.core.process import background
+from kvrelay.core.process.logs import log_as
+from kvrelay.core.protocol.wire import Limits, Peer
+from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.runtime import node
+from kvrelay.deploy.runtime.diagnostics import examine
+from kvrelay.deploy.runtime.health import beat
+from kvrelay.deploy.runtime.pinned_weights import WeightFiles, stamp_weights
+from kvrelay.deploy.runtime.updates import FrontendStatus, Loader, Update
+from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.tensors.shard import Shard
+
+if TYPE_CHECKING:
+    from kvrelay.workers.startup.cores import CoreShare
+    from kvrelay.workers.startup.interface import Stages
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Opened = tuple[str, str, dict[str, str | None]]
+Phase = Literal["running", "draining", "drained", "failed"]
+
+# The controller kills an actor that has ended, which Ray takes quietly. If no controller does, it exits by itself.
+_LINGER_S = 2.0
+_PROBE_S = 60.0  # So that a read which never ends does not keep one of the threads.
+
+
+class _Shell:
+    def __init__(self, name: str, log_format: str) -> None:
+        log_as(name, log_format)
+        self._name = name
+        self._phase: Phase = "running"
+        self._cause = ""  # Of its failure.
+        self._phase_changed = threading.Condition()
+        self._begin_drain: Callable[[], object] | None = None  # Set once it serves.
+        signal.signal(signal.SIGTERM, lambda *_: self.leave())
+
+    def locate(self) -> tuple[str, int]:
+        return node.address(), os.getpid()
+
+    def pulse(self, known: Phase, wait_s: float) -> Phase:
+        """Returns after that time, or as soon as the phase is another. Its failure tells of a death at once."""
+        with self._phase_changed:
+            self._phase_changed.wait_for(lambda: self._phase != known, wait_s)
+            return self._phase
+
+    def cause(self) -> str:
+        return self._cause
+
+    def leave(self) -> None:
+        """Drains and ends, as on SIGTERM."""
+        if self._begin_drain is None:
+            os._exit(0)
+        if self._phase == "running":
+            self._enter("draining")
+            self._begin_drain()
+
+    def _serve(self, work: Callable[[], object], begin_drain: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except GroupBrokenError as error:
+                logger.error("%s", error)
+                self._fail(str(error))
+            except BaseException as error:
+                logger.exception("It has failed, and will be restarted.")
+                self._fail(f"it failed with {type(error).__name__}, and its log says why")
+            else:
+                if self._phase != "running":  # Otherwise the whole cluster is stopping.
+                    self._end("drained")
+
+        self._begin_drain = begin_drain
+        freeze_heap()
+        background.failure.add_done_callback(lambda failure: self._fail(failure.result()))
+        threading.Thread(target=run, name="serve", daemon=True).start()
+
+    def _fail(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self._end("failed")
+
+    def _end(self, phase: Phase) -> None:
+        self._enter(phase)
+        # A thread that is stuck in a step would hold up any gentler exit.
+        threading.Timer(_LINGER_S, os._exit, [phase == "failed"]).start()
+
+    def _enter(self, phase: Phase) -> None:
+        with self._phase_changed:
+            self._phase = phase
+            self._phase_changed.notify_all()
+
+
+class _RankShell(_Shell):
+    """What every rank of a worker does with its node's files."""
+
+    _plan: ClusterPlan  # With the node's paths.
+
+    def node_id(self) -> str:
+        return node.node_id()
+
+    def hash_weights(self) -> WeightFiles:
+        return WeightFiles.read(self._renew_copies().checkpoint, self._plan.model_files.folder, node.address())
+
+    def stamp_weights(self) -> dict[str, Stamp | None]:
+        return stamp_weights(self._plan.checkpoint)
+
+    def _renew_copies(self) -> ClusterPlan:
+        """For a later read, since a cleaner of temporary files may have been there."""
+        return self._plan.copy_files(node.scratch(), node.address(), with_weights=True)
+
+
+class WorkerActor(_RankShell):
+    """A worker's first rank. Its methods are the worker's `Stages`, which it leads the other ranks through."""
+
+    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+        with _importing():
+            self._plan = plan = node.settle_in(plan, with_weights=True)
+            with node.naming_originals(plan):
+                self._worker = self._make(plan, shard.size, ranks_here)
+        return _placement(self._worker.device_name, self._worker.dtype_name)
+
+    def _make(self, plan: ClusterPlan, size: int, ranks_here: int) -> "Stages":
+        if plan.config.engine == "sim":
+            from kvrelay.workers.sim.worker import SimWorker
+
+            return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+        from kvrelay.workers.startup.worker import Worker
+
+        _require_given_gpu(plan)
+        cores = _claim_cores(ranks_here)
+        worker = Worker(plan.config, plan.checkpoint, cores, lambda: self._renew_copies().tokenizer_folder, size)
+        self._group_address = worker.open_group(node.address(), plan.secret) if size > 1 else ""
+        return worker
+
+    def group_address(self) -> str:
+        return self._group_address
+
+    def check_room(self, sharers: int) -> None:
+        self._worker.check_room(sharers)
+
+    def load(self) -> None:
+        with node.naming_originals(self._plan):
+            self._worker.load()
+
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        return self._worker.plan_pool(sharers, untouched)
+
+    def start(self, num_blocks: int) -> tuple[str, str | None]:
+        """Begins to serve. Returns its address and its transport's name."""
+        worker = self._worker
+        worker.start(num_blocks, node.address(), self._plan.secret)
+        self._serve(worker.loop.run, partial(worker.loop.drain, self._plan.config.drain_timeout_s))
+        return worker.loop.address, worker.transport.name if worker.transport else None
+
+    def endpoint(self) -> bytes:
+        assert self._worker.transport is not None
+        return self._worker.transport.endpoint
+
+    def probe(self, peer: Peer, endpoint: bytes, peer_blocks: int) -> float:
+        """The bytes a second at which it reads that pool."""
+        return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
+
+    def examine(self) -> dict[str, str]:
+        return examine(self._worker)
+
+
+class RankActor(_RankShell):
+    """A rank after the first. Once it follows, its orders come over the group's own sockets."""
+
+    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+        with _importing():
+            self._plan = plan = node.settle_in(plan, with_weights=True)
+            from kvrelay.workers.startup.follower import Follower
+
+            _require_given_gpu(plan)
+            self._follower = Follower(plan.config, plan.checkpoint, _claim_cores(ranks_here), shard)
+        self._at = _placement(self._follower.device_name, self._follower.dtype_name)
+        return self._at
+
+    def follow(self, address: str) -> None:
+        def work() -> None:
+            with suppress(Exception):  # It has told the first rank why, or else that rank is the cause.
+                self._follower.run(address, node.address(), self._plan.secret)
+            self._enter("drained")  # However the group ended, the process must.
+
+        # It has nothing of its own to drain. The controller sees its phase, and drains the worker.
+        self._serve(work, lambda: None)
+
+    def examine(self) -> dict[str, str]:
+        return examine(self._follower) | {"node": self._at.node, "device": self._at.device}
+
+
+class FrontendActor(_Shell):
+    def __init__(self, name: str, log_format: str) -> None:
+        super().__init__(name, log_format)
+        self._starting = threading.Lock()
+        self._started: _Opened | None = None
+
+    def start(self, update: Update) -> _Opened:
+        """Begins to serve. Returns its heartbeats' address, its address for peers, and the model's family.
+
+        A new controller calls it again if the last one died before it had the answer.
+        """
+        with self._starting:
+            self._started = self._started or self._open(update)
+            return self._started
+
+    def _open(self, update: Update) -> _Opened:
+        async def open_server() -> str:
+            self._loader = await Loader.open(self._name, update)
+            from kvrelay.frontend.server.uvicorn_host import FrontendServer
+
+            self._server = FrontendServer(self._loader.replica)
+            return beat(node.address(), update.secret)
+
+        self._loop = uvloop.new_event_loop()
+        background.start_thread("http", self._loop.run_forever)
+        address, server = self._on_loop(open_server()), self._server
+        self._serve(
+            lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
+            lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
+        )
+        return address, server.replica.peer_address, server.replica.versions.current.family.summary
+
+    def update(self, update: Update) -> FrontendStatus:
+        async def take() -> FrontendStatus:
+            self._loader.take(update)
+            return self._loader.status
+
+        return self._on_loop(take())
+
+    def wait_until_connected(self) -> None:
+        self._on_loop(self._server.wait_until_connected())
+
+    def finish_requests(self) -> None:
+        self._on_loop(self._server.replica.finish_requests())
+
+    def drain(self) -> None:
+        self._on_loop(self._server.drain())
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    gc.disable()  # Imports make a million objects that all stay, and collecting among them is wasted.
+    yield
+    freeze_heap()
+
+
+def _require_given_gpu(plan: ClusterPlan) -> None:
+    """With --device auto, the worker would otherwise hold the GPU and serve on the CPU."""
+    from kvrelay.workers.startup.device import require_gpu
+
+    if plan.config.device != "cpu" and (gpu := node.own_gpu()):
+        require_gpu(f"Ray has given a worker GPU {gpu} of {node.address()}")
+
+
+def _claim_cores(ranks_here: int) -> "CoreShare":
+    from kvrelay.workers.startup.cores import CoreShare
+
+    return CoreShare.claim(node.scratch() / "cores", node.count_cores(), ranks_here)
+
+
+def _placement(device: str, dtype: str) -> node.Placement:
+    device = f"cuda:{node.own_gpu() or 0}" if device == "cuda" else device
+    return node.Placement(node.address(), os.getpid(), device, dtype)
+
+
+def freeze_heap() -> None:
+    """Hides start-up's objects from the collector, whose full passes would otherwise pause every stream."""
+    gc.freeze()
+    gc.enable()

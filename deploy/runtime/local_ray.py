@@ -1,0 +1,186 @@
+"""A private Ray on this machine, which listens only on loopback, contacts nobody, and leaves nothing behind."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+from unittest import mock
+
+import msgspec
+import psutil
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.runtime.connection import init_ray, prepare_driver
+
+_FOLDER_PREFIX = "kvrelay-"
+_ACCESS_FILE = "access.json"
+_FULL_FOR_S = 30.0  # Ray recovers when there is room again, so a folder that is full for a moment ends nothing.
+
+# Ray reads these when it is imported, and its processes inherit them.
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # At Ray's 15, any busy program starves the workers and the frontend.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # See `node.py`.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_kill_worker_timeout_milliseconds": "200",  # From `ray.kill` to SIGKILL. A frozen actor needs that.
+    # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker because some other program grew.
+}
+
+# If we are killed, Ray's own processes and actors die, but the agents in the raylet's group stay, as does the folder.
+# Its input names that group, and closes when we die.
+_SWEEPER = """trap '' HUP INT TERM; read group && { read _; kill -s KILL -- "-$group"; }; sleep 1; rm -rf -- "$1" """
+
+
+class LocalRay:
+    def __init__(self, vital: dict[str, "subprocess.Popen[bytes]"], session: Path) -> None:
+        self._vital = vital
+        self._session = session
+        self._full_since: float | None = None
+
+    def dead_process(self) -> str | None:
+        return next((name for name, process in self._vital.items() if process.poll() is not None), None)
+
+    def why_nothing_starts(self, warn: Callable[[str], None]) -> str | None:
+        """A new process finds the raylet by a socket in the session's folder, and dies if it cannot log there."""
+        folder, advice = self._session.parents[1], "Set TMPDIR to a short path that has room and that nothing cleans."
+        if not (self._session / "sockets/raylet").exists():
+            return f"Ray can start no more processes, because its files in {folder} were deleted. {advice}"
+        try:
+            with tempfile.TemporaryFile(buffering=0, dir=self._session / "logs") as probe:
+                probe.write(bytes(4096))
+        except OSError as error:
+            problem = f"Ray can start no processes, because it cannot write in {folder}: {error.strerror}."
+            if self._full_since is None:
+                self._full_since = time.monotonic()
+                warn(f"{problem} If that lasts for {_FULL_FOR_S:g} s, the cluster stops.")
+            return f"{problem} {advice}" if time.monotonic() - self._full_since >= _FULL_FOR_S else None
+        if self._full_since is not None:
+            self._full_since = None
+            warn(f"Ray can write in {folder} again.")
+        return None
+
+
+class Access(msgspec.Struct):
+    """What lets this user's other commands join a private Ray. It lies in a folder that only the user can read."""
+
+    name: str
+    port: int
+    pid: int
+    address: str
+    token: str
+    host: str = "127.0.0.1"  # Of the API, as `port` is.
+
+    def adopt_credentials(self) -> str:
+        """Call it before Ray is imported. Returns the address."""
+        os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=self.token)
+        return self.address
+
+
+def find_private_rays() -> Iterator[Access]:
+    for file in Path(_short_temp_dir()).glob(f"{_FOLDER_PREFIX}*/{_ACCESS_FILE}"):
+        with suppress(OSError, msgspec.DecodeError):
+            if file.stat().st_uid == os.getuid():
+                access = msgspec.json.decode(file.read_bytes(), type=Access)
+                if psutil.pid_exists(access.pid):
+                    yield access
+
+
+@contextmanager
+def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
+    assert "ray" not in sys.modules, "Ray was imported before it could be confined to loopback"
+    # A token in the environment keeps Ray from writing one into the user's home.
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The commands fetch the model's files, and Ray's processes only read them.
+    prepare_driver(config.log_format)
+    import ray
+
+    with ExitStack() as stack:
+        try:
+            scratch, sweeper = stack.enter_context(_swept_folder())
+            stack.callback(_stop_ray, set(psutil.Process().children(recursive=True)))
+            _start_ray(scratch / "r", sweeper)  # Ray opens its own folder to every user. Ours stays closed.
+            node: Any = ray._private.worker._global_node
+            token = os.environ["RAY_AUTH_TOKEN"]
+            access = Access(config.name, config.port, os.getpid(), node.gcs_address, token, config.host)
+            (scratch / _ACCESS_FILE).write_bytes(msgspec.json.encode(access))
+        except Exception as error:  # Ray raises the base class, as when a busy machine makes it time out.
+            raise StartupError(f"Ray could not start: {' '.join(str(error).split())}") from error
+        vital = {name: node.all_processes[name][0].process for name in ("raylet", "gcs_server")}
+        yield LocalRay(vital, Path(node.get_session_dir_path()))
+
+
+@contextmanager
+def _swept_folder() -> Iterator[tuple[Path, IO[bytes]]]:
+    """Yields a new folder, and the sweeper's input."""
+    scratch = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_short_temp_dir()))
+    command, quiet = ["sh", "-c", _SWEEPER, "kvrelay-sweeper", str(scratch)], subprocess.DEVNULL
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stderr=quiet, start_new_session=True) as sweeper:
+        assert sweeper.stdin is not None
+        try:
+            yield scratch, sweeper.stdin
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            sweeper.kill()
+
+
+def _start_ray(folder: Path, sweeper: IO[bytes]) -> None:
+    from ray._private.node import Node
+    from ray._private.services import ConsolePopen
+
+    def in_own_group(process: "subprocess.Popen[bytes]", command: list[str], **options: Any) -> None:
+        """In our process group, a SIGTERM or hang-up meant for us would kill Ray in the middle of the drain."""
+        subprocess.Popen.__init__(process, command, process_group=0, **options)
+        if Path(command[0]).name == "raylet":
+            sweeper.write(b"%d\n" % process.pid)
+
+    # Even with no dashboard and no usage statistics, Ray's API server asks the cloud metadata
+    # address what machine this is. Nothing here needs that server, or the autoscaler's monitor.
+    with (
+        mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(Node, "start_monitor"),
+        mock.patch.object(ConsolePopen, "__init__", in_own_group),
+    ):
+        init_ray(address="local", include_dashboard=False, object_store_memory=100 * 2**20, _temp_dir=str(folder))
+
+
+def _stop_ray(others: set[psutil.Process]) -> None:
+    """Ends all of our descendants but `others`."""
+    import ray
+    from ray._private.node import Node
+
+    us = psutil.Process()
+    children, ours = set(us.children()) - others, set(us.children(recursive=True)) - others
+    try:
+        with mock.patch.object(Node, "kill_all_processes"):  # It would orphan a worker that the raylet starts just now.
+            ray.shutdown()
+    finally:
+        for child in children:
+            with suppress(psutil.Error):
+                child.suspend()
+        ours |= set(us.children(recursive=True)) - others
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(ours, timeout=0.5)
+
+
+def _short_temp_dir() -> str:
+    """Ray puts Unix sockets about 85 characters below it, and their paths may have only 103."""
+    folder = tempfile.gettempdir()
+    return folder if len(folder) <= 15 else "/tmp"

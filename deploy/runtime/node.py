@@ -1,0 +1,86 @@
+"""The machine that an actor finds itself on: its address, its cores, its GPUs and the model's files."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.launch.launch_config import ClusterPlan
+
+# Ray otherwise hides all GPUs but an actor's own, and then CUDA IPC and NVLink cannot reach its peers' memory.
+KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+
+_DEFAULTS = {
+    "GOMP_SPINCOUNT": "10000",  # With OpenMP's default spin, one other busy program slows a CPU worker five times.
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    node: str
+    pid: int
+    device: str  # "cpu", "sim", or "cuda:N" as the machine numbers it.
+    dtype: str
+
+
+def address() -> str:
+    return str(ray.util.get_node_ip_address())
+
+
+def node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def settle_in(plan: ClusterPlan, *, with_weights: bool) -> ClusterPlan:
+    """Call it before torch or a tokenizer is imported. Returns the plan with this machine's paths."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    if own := own_gpu():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_resources()["GPU"]))))
+        # First, since CUDA's current device is kept by thread, and every new thread starts with device 0.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([own, *visible.split(",")]))
+    return plan.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
+
+
+@contextmanager
+def naming_originals(plan: ClusterPlan) -> Iterator[None]:
+    """Has an error name the user's own file, in place of the node's copy."""
+    try:
+        yield
+    except StartupError as error:
+        message = str(error)
+        for files in plan.pinned:
+            message = message.replace(str(files.copy_in(scratch())), str(files.folder))
+        raise StartupError(message) from error
+
+
+def own_gpu() -> str:
+    """Empty if Ray has given this actor none."""
+    return str(next(iter(ray.get_gpu_ids()), ""))
+
+
+def scratch() -> Path:
+    """A folder that lasts as long as this node's Ray. Containers may share Ray's folder, and not their process ids."""
+    context = ray.get_runtime_context()
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "kvrelay", node_id()[:16])
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def count_cores() -> int:
+    """Physical cores, within the container's quota (which Ray reads) and this process's affinity."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+    return int(max(1, min(psutil.cpu_count(logical=False) or 1, _resources().get("CPU", 1), allowed)))
+
+
+def _resources() -> dict[str, float]:
+    here = node_id()
+    return next(dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)

@@ -1,0 +1,227 @@
+"""Reserves each worker's devices, as a placement group that outlasts its restarts and drives Ray's autoscaler."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray._private.state import state as ray_state
+from ray.core.generated import autoscaler_pb2
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.util.placement_group import PlacementGroup
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Member, Role
+from kvrelay.deploy.runtime.health import LostError
+from kvrelay.deploy.runtime.resource_requests import Needs, Node
+
+_GRACE_S = 3.0  # Ray takes a moment to see that resources have come free.
+_VERDICT_S = 20.0  # The autoscaler looks every 5 s. One that has died leaves its last report behind.
+_HINT = "If an autoscaler is to add nodes, give it time with --placement-timeout-s."
+
+
+class Places:
+    def __init__(self, config: ServeConfig, gpu_share: float) -> None:
+        self._config = config
+        self._gpu_share = gpu_share
+        self.groups = _find_groups(config.name)  # By worker id.
+
+    def needs(self, role: Role) -> Needs:
+        return Needs.of(self._config, role, self._gpu_share)
+
+    def may_switch(self, worker: Member, role: Role) -> bool:
+        """Whether it could have been placed where it is, had it started in that role."""
+        had, wanted = self.needs(worker.role), self.needs(role)
+        if (had.devices, had.resources) != (wanted.devices, wanted.resources):
+            return False
+        if had.labels == wanted.labels:
+            return True
+        nodes = usable_nodes()
+        held = [nodes.get(node_id) for node_id in self._held(worker)]
+        return bool(held) and all(node and wanted.admits(node) for node in held)
+
+    async def reserve(
+        self,
+        workers: Sequence[Member],
+        patience_s: float,
+        report: Callable[[str], object],
+        is_room_coming: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Returns when all have their devices. Meanwhile it reports what is missing, and in the end raises that."""
+        asked = [it for it in workers if not self._is_placed(it) or self._held(it) & draining_nodes()]
+        asked.sort(key=lambda it: -it.devices)  # Small ones first would break the nodes up.
+        began = refused_since = time.monotonic()
+        for worker in asked:
+            self.release(worker)  # Ray would move only the ranks that lost their node, and so split the group.
+        repacked_on: set[str] = set()
+        while waiting := self._review(asked, time.monotonic() - began):
+            refused = all(table["stats"]["scheduling_state"] != "QUEUED" for _, table in waiting)
+            if is_room_coming() or not refused:
+                refused_since = time.monotonic()
+            if (waited_s := time.monotonic() - refused_since - _GRACE_S) > 0:
+                nodes, counts = usable_nodes(), Counter(worker.role for worker, _ in waiting)
+                if nodes.keys() != repacked_on and await self._repack(asked, waiting[0][0], list(nodes.values())):
+                    repacked_on, refused_since = set(nodes), time.monotonic()
+                    continue
+                shortage = " ".join(
+                    self.needs(role).shortage(role, count, list(nodes.values())) for role, count in counts.items()
+                )
+                if waited_s > patience_s:
+                    raise StartupError(
+                        shortage if patience_s or not self._config.ray_address else f"{shortage} {_HINT}"
+                    )
+                report(shortage)
+            await asyncio.sleep(0.5 if waited_s > 0 else 0.05)
+
+    async def check_frontends(self) -> None:
+        """They take no resources, so all that they can lack is a node with their labels."""
+        labels, deadline = self._config.frontend_labels, time.monotonic() + self._config.placement_timeout_s
+        while not any(map(Needs(1, {}, labels).admits, usable_nodes().values())):
+            if time.monotonic() >= deadline:
+                raise StartupError("The frontends have no place: no node has the labels of --frontend-labels.")
+            await asyncio.sleep(0.5)
+
+    async def watch(self, worker: Member) -> None:
+        """Raises when its place is gone. An actor that is still to start there would wait in silence."""
+        while self._is_placed(worker):
+            if self._held(worker) & draining_nodes():
+                raise LostError("its node is draining")
+            await asyncio.sleep(1)
+        raise LostError("its node was lost")
+
+    def bundles_of(self, worker: Member) -> list[tuple[str, dict[str, float]]]:
+        """For each device that it holds: the node's id, and the resources."""
+        table = self._table(worker) if worker.id in self.groups else {"bundles_to_node_id": {}}
+        return [(node, table["bundles"][index]) for index, node in table["bundles_to_node_id"].items() if node]
+
+    def release(self, worker: Member) -> None:
+        """Ray kills the actors in it."""
+        if group := self.groups.pop(worker.id, None):
+            ray.util.remove_placement_group(group)
+
+    def _review(self, workers: Sequence[Member], waited_s: float) -> list[tuple[Member, dict[str, Any]]]:
+        """Asks for each place in the way that suits the nodes there are now. Returns those who wait, with tables."""
+        tables = {it.id: self._table(it) for it in workers if it.id in self.groups}
+        large = any(it.devices > 1 for it in workers)
+        # The nodes are read last, so that they include any that a group is on or that the autoscaler has started.
+        autoscaler = _autoscaler() if large and self._config.placement_timeout_s else None
+        nodes = list(usable_nodes().values()) if large else []
+        fits = {role: self.needs(role).fits_one_of(nodes) for role in {it.role for it in workers}}
+        patient = waited_s < min(_VERDICT_S, self._config.placement_timeout_s / 2)
+        waiting = []
+        for worker in workers:
+            table = tables.get(worker.id, {})
+            whole = worker.devices == 1 or fits[worker.role]
+            if table.get("state") == "CREATED" and not (whole and len(set(table["bundles_to_node_id"].values())) > 1):
+                continue
+            # Asked for single devices, the autoscaler might start small nodes although it could start a large one.
+            if not whole and autoscaler and table.get("strategy") != "PACK":
+                whole = _may_bring_node(autoscaler, table.get("placement_group_id"), patient=patient)
+            if (strategy := "STRICT_PACK" if whole else "PACK") != table.get("strategy"):
+                self._request(worker, strategy)
+                table = self._table(worker)
+            waiting.append((worker, table))
+        return waiting
+
+    async def _repack(self, workers: Sequence[Member], stuck: Member, nodes: Sequence[Node]) -> bool:
+        """Gives the large workers the first choice again, since Ray serves waiting groups in no fixed order.
+
+        Says whether that was worth trying. The next review asks for the small ones' places.
+        """
+        small = [it for it in workers if it.devices < stuck.devices]
+        if not any(map(self._is_placed, small)) or self.needs(stuck.role).count_whole(nodes) < len(workers) - len(
+            small
+        ):
+            return False
+        for worker in small:
+            self.release(worker)
+        await asyncio.sleep(_GRACE_S)
+        return True
+
+    def _request(self, worker: Member, strategy: str) -> None:
+        self.release(worker)
+        needs = self.needs(worker.role)
+        try:
+            self.groups[worker.id] = ray.util.placement_group(
+                [needs.resources] * needs.devices,
+                strategy=strategy,
+                name=_prefix(self._config.name) + worker.id,
+                lifetime="detached",
+                bundle_label_selector=[needs.labels] * needs.devices if needs.labels else None,
+            )
+        except ValueError as error:
+            raise StartupError(f"Ray refuses --{worker.role}-resources or --{worker.role}-labels: {error}") from None
+
+    def _is_placed(self, worker: Member) -> bool:
+        return worker.id in self.groups and self._table(worker)["state"] == "CREATED"
+
+    def _held(self, worker: Member) -> set[str]:
+        """The ids of its nodes."""
+        return set(self._table(worker)["bundles_to_node_id"].values()) if worker.id in self.groups else set()
+
+    def _table(self, worker: Member) -> dict[str, Any]:
+        return dict(ray.util.placement_group_table(self.groups[worker.id]))
+
+
+def choose_gpu_share(config: ServeConfig) -> float:
+    """A GPU each. Only on a private Ray with too few do workers share them, as evenly as they can."""
+    if config.device == "cpu" or config.engine == "sim":
+        return 0
+    gpus = ray.cluster_resources().get("GPU", 0)
+    if config.ray_address:
+        return 1 if gpus or config.device == "cuda" else 0
+    if gpus and max(config.devices_of("prefill"), config.devices_of("decode")) > 1:
+        return 1  # NCCL refuses two ranks on one GPU.
+    return math.floor(1e4 / math.ceil(config.count_devices(config.prefill, config.decode) / gpus)) / 1e4 if gpus else 0
+
+
+def release_all(name: str) -> None:
+    for group in _find_groups(name).values():
+        ray.util.remove_placement_group(group)
+
+
+def _find_groups(name: str) -> dict[str, PlacementGroup]:
+    """By their table, because a look-up by name sees only the caller's namespace."""
+    return {
+        table["name"].removeprefix(_prefix(name)): PlacementGroup(ray.PlacementGroupID.from_hex(group_id))
+        for group_id, table in ray.util.placement_group_table().items()
+        if table["name"].startswith(_prefix(name)) and table["state"] != "REMOVED"
+    }
+
+
+def draining_nodes() -> set[str]:
+    """The ids of those that are about to go, as a deleted pod is. Ray still lists them as alive."""
+    return set(ray_state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(ray_state.available_resources_per_node())
+
+
+def _autoscaler() -> Any:
+    """Its last `AutoscalingState`, or None. Only version 2 reports one."""
+    messages: Any = autoscaler_pb2
+    status = messages.GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
+    return status.autoscaling_state if status.HasField("autoscaling_state") else None
+
+
+def _may_bring_node(report: Any, group_id: str | None, *, patient: bool) -> bool:
+    """Whether a node that holds the whole group may yet come. Unless `patient`, nodes must be on their way."""
+    if group_id and any(group_id in request.details for request in report.infeasible_gang_resource_requests):
+        return False
+    return patient or bool(report.pending_instance_requests or report.pending_instances)
+
+
+def usable_nodes() -> dict[str, Node]:
+    draining = draining_nodes()
+    alive = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining)
+    return {node["NodeID"]: Node(node["NodeManagerAddress"], node["Resources"], node["Labels"]) for node in alive}
+
+
+def _prefix(name: str) -> str:
+    return f"kvrelay/{name}/"

@@ -1,0 +1,172 @@
+"""Runs a request's choices on the cluster, and turns their tokens into events."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from kvrelay.core.errors import RequestError
+from kvrelay.core.process.logs import choice_id
+from kvrelay.core.process.tracebacks import without_messages
+from kvrelay.core.protocol import wire
+from kvrelay.core.tokenization.vocabulary import Vocabulary
+from kvrelay.frontend.generation.choice import Choice
+from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.output.events import Delta, Timing, Usage
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.request_state import Flight
+
+logger = logging.getLogger(__name__)
+
+# A client that falls this far behind has its request paused, and one that then reads nothing for this long loses it.
+MAX_UNSENT_TOKENS = 1024
+_MAX_PAUSE_S = 300
+
+
+class ClientGoneError(RequestError):
+    """The client has left, or stopped reading."""
+
+
+class Generation:
+    """Creating one sends its jobs, or raises. `close` must follow, and cancels whatever still runs."""
+
+    def __init__(
+        self,
+        request_id: str,
+        request: GenerationRequest,
+        jobs: list[Job],
+        dispatcher: Dispatcher,
+        vocabulary: Vocabulary,
+        on_first_token: Callable[[], None],
+        arrived_at: float,
+    ) -> None:
+        """`arrived_at` is when the request's first byte came."""
+        self.id = uuid.uuid4().hex
+        self.error: RequestError | None = None
+        self._request_id = request_id
+        self._on_first_token: Callable[[], None] | None = on_first_token
+        self._dispatcher = dispatcher
+        self._choices: list[Choice] = []
+        self._deltas: list[Delta] = []
+        self._changed = asyncio.Event()
+        self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
+        self._unfinished = len(jobs)
+        self._is_checked = jobs[0].rules.check is not None
+        self._unsent_tokens = 0
+        self._pause: asyncio.TimerHandle | None = None
+        dispatcher.check_room(len(jobs))
+        leaders: dict[int, Flight] = {}  # By prompt.
+        group: list[Flight] | None = [] if len(jobs) > 1 else None
+        for index, job in enumerate(jobs):
+            choice = Choice(index, job, request, vocabulary, dispatcher, arrived_at)
+            name = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
+            sent = wire.Request(name, job.prompt, job.params, cache_salt=request.cache_salt)
+            on_tokens = partial(self._on_tokens, choice)
+            beside = leaders.get(job.prompt_index)
+            choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, beside, group)
+            leaders.setdefault(job.prompt_index, choice.flight)
+            self._choices.append(choice)
+
+    @property
+    def num_choices(self) -> int:
+        return len(self._choices)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def migrations(self) -> int:
+        return sum(choice.flight.migrations for choice in self._choices)
+
+    def timing(self) -> Timing:
+        """The first choice's."""
+        return self._choices[0].timing()
+
+    async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
+        """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish.
+
+        While the reader waits here, `take` is offered each delta in its turn. One that it accepts costs no wake-up.
+        """
+        while self._deltas or self._unfinished:
+            if self._deltas:
+                ready, self._deltas, self._unsent_tokens = self._deltas, [], 0
+                if self._pause:
+                    self._resume()
+                if self._is_checked:
+                    await self._check(ready)
+                yield ready
+            elif self.error:
+                raise self.error
+            else:
+                self._changed.clear()
+                self._take = take
+                await self._changed.wait()
+                self._take = None
+
+    async def _check(self, deltas: list[Delta]) -> None:
+        try:
+            for delta in deltas:
+                if delta.finish:
+                    await self._choices[delta.index].check(delta.finish)
+        except RequestError as violation:
+            self.fail(violation)
+            raise self.error or violation from None
+
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        prompts: dict[int, list[Choice]] = {}
+        for choice in self._choices:
+            prompts.setdefault(choice.job.prompt_index, []).append(choice)
+        counted = {index: len(c[0].job.prompt) - c[0].job.rules.hidden_prompt_tokens for index, c in prompts.items()}
+        return Usage(
+            prompt_tokens=sum(counted.values()),
+            cached_tokens=sum(min(counted[index], *(c.cached_tokens for c in prompts[index])) for index in prompts),
+            completion_tokens=sum(choice.num_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
+        )
+
+    def fail(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self.close()
+        self._changed.set()
+
+    def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        for choice in self._choices:
+            self._dispatcher.cancel(choice.flight)
+
+    def _on_tokens(self, choice: Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
+        try:
+            delta = choice.push(tokens, reason)
+            if self._take and not choice.finished and self._take(delta):
+                return
+        except Exception as bug:  # A parser's, perhaps a plug-in's. The other streams of this worker must go on.
+            about = {"request_id": self._request_id}
+            logger.error("Reading the reply %s failed.\n%s", self.id, without_messages(bug), extra=about)
+            self.fail(RequestError("The server failed to read the model's output. Its log has the details."))
+            return
+        if self._on_first_token:  # No delta is taken at once before the stream has opened.
+            self._on_first_token()
+            self._on_first_token = None
+        self._deltas.append(delta)
+        self._take = None
+        if choice.finished:
+            self._unfinished -= 1
+            self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
+        self._unsent_tokens += len(tokens)
+        if self._unsent_tokens > MAX_UNSENT_TOKENS and not self._pause:
+            gave_up = ClientGoneError(f"The client read nothing for {_MAX_PAUSE_S} s.")
+            self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
+            for other in self._choices:
+                self._dispatcher.pause(other.flight)
+        self._changed.set()
+
+    def _resume(self) -> None:
+        assert self._pause is not None
+        self._pause.cancel()
+        self._pause = None
+        for choice in self._choices:
+            self._dispatcher.resume(choice.flight)

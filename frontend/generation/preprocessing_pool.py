@@ -1,0 +1,124 @@
+"""Where a request's CPU work runs: on the event loop if it is quick, or else on threads kept for its kind.
+
+Cancelling a caller drops its work if that is waiting, and stops it if it is running.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
+from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES, Trial, TrialPendingError, without_waiting
+
+
+class _Parsed(Protocol):
+    @property
+    def is_quick_to_plan(self) -> bool: ...
+
+
+B = TypeVar("B", bound=_Parsed)
+T = TypeVar("T")
+
+_INLINE_BYTES = 2048
+_INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
+_SMALL_BYTES = 2**16
+_LARGE_BYTES = 2**20
+_LARGE_GRAMMAR_BYTES = 2**14
+_LARGE_LOGPROBS = 2**17
+
+
+class _Lane:
+    def __init__(self, name: str, threads: int, *, takes_large: bool = True) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._takes_large = takes_large
+
+    async def run(self, work: Callable[[], T]) -> T:
+        # In a list, because the executor keeps what was cancelled until its turn comes, and this holds the body.
+        cancellation, waiting = Cancellation(self._takes_large), [work]
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._threads, lambda: cancellation.run(waiting.pop())
+            )
+        finally:
+            cancellation.is_requested = True
+            waiting.clear()
+
+
+@dataclass(slots=True)
+class _SharedTrial:
+    task: asyncio.Task[object]
+    waiters: int = 0
+
+
+class Lanes:
+    """Bodies wait as bytes, which are the smallest form that they have. Their requests' holds bound the queues."""
+
+    def __init__(self, *, inline: bool) -> None:
+        self.inline = inline  # Without it, even a short text is slow to tokenise.
+        self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
+        self._small = _Lane("plan-small", 4, takes_large=False)
+        self._medium = _Lane("plan-medium", 4, takes_large=False)
+        self._large = _Lane("plan-large", 1)  # Each may take seconds, and many times its size in memory.
+        self._replies = _Lane("reply", 2)  # What workers have computed never waits behind new bodies.
+        self._large_replies = _Lane("reply-large", 1)
+        self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
+        self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
+        self._trials: dict[tuple[object, bytes], _SharedTrial] = {}
+
+    async def plan(
+        self,
+        raw: bytes,
+        parse: Callable[[bytes], B],
+        work: Callable[[B], T],
+        while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> T:
+        """`while_waiting` is entered only if the work leaves the event loop."""
+
+        def whole() -> T:
+            return work(parse(raw))
+
+        def attempt() -> tuple[T] | Trial:
+            try:
+                with without_waiting():
+                    return (whole(),)
+            except TrialPendingError as pending:
+                return pending.trial
+
+        if self.inline and len(raw) <= _INLINE_BYTES:
+            await self._places.acquire()
+            asyncio.get_running_loop().call_soon(self._places.release)
+            if (body := parse(raw)).is_quick_to_plan:
+                return work(body)
+        with while_waiting():
+            if isinstance(outcome := await self.run(attempt, len(raw)), tuple):
+                return outcome[0]
+            await self._share(outcome)
+            return await self.run(whole, len(raw))
+
+    async def run(self, work: Callable[[], T], size: int) -> T:
+        """`size` is the body's. Work that finds itself large starts again as such."""
+        if size <= _LARGE_BYTES:
+            with suppress(WorkTooLarge):
+                return await (self._small if size <= _SMALL_BYTES else self._medium).run(work)
+        return await self._large.run(work)
+
+    async def encode(self, work: Callable[[], T], logprobs: int) -> T:
+        """For a reply with that many log probabilities."""
+        return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
+
+    async def _share(self, trial: Trial) -> None:
+        """Equal grammars are tried once, for as long as any request waits for them."""
+        key = trial.checker, trial.pickled_constraint
+        if (shared := self._trials.get(key)) is None:
+            lane = self._large_grammars if len(trial.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
+            shared = self._trials[key] = _SharedTrial(asyncio.create_task(lane.run(trial.run)))
+        shared.waiters += 1
+        try:
+            await asyncio.shield(shared.task)
+        finally:
+            shared.waiters -= 1
+            if not shared.waiters:
+                self._trials.pop(key).task.cancel()

@@ -1,0 +1,33 @@
+"""A model under one version of the settings: all that turns a request into tokens for it."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.frontend.families.selection import ModelFamily
+from kvrelay.frontend.generation.request import JobPlanner
+
+_MAX_NAME_CHARS = 1024
+
+
+class ServedModel:
+    """Making one is slow, and safe on any thread."""
+
+    def __init__(
+        self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path, beside: "ServedModel | None" = None
+    ) -> None:
+        """It shares the tokenizer of `beside` if that is the same, and so its caches."""
+        self._source = tokenizer_folder, config.trust_remote_code
+        self.config = config
+        self.tokenizer: Tokenizer = (
+            beside.tokenizer if beside and beside._source == self._source else Tokenizer(*self._source)
+        )
+        self.family = ModelFamily(config, checkpoint, self.tokenizer)
+        self.planner = JobPlanner(config, checkpoint, self.tokenizer, self.family)
+        self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]
+        self._patterns = [name for name in config.model_names if "*" in name]
+
+    def answers_to(self, name: str) -> bool:
+        return name in self.names or any(fnmatchcase(name[:_MAX_NAME_CHARS], it) for it in self._patterns)

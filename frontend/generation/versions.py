@@ -1,0 +1,91 @@
+"""The versions of the settings that a frontend has loaded, and the choice of one for each request.
+
+A request keeps its version to its end: the tokenizer, the template, the parsers and the set of workers.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from kvrelay.core.errors import ModelNotFoundError, UnavailableError
+from kvrelay.core.protocol.wire import Limits, Membership
+from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.worker_sets import Routers
+
+LOADING = "The workers are still loading the model."
+
+
+class Backend(NamedTuple):
+    """A version that takes new requests."""
+
+    model: ServedModel
+    limits: Limits
+    worker_set: int
+    dispatcher: Dispatcher
+
+
+class Versions:
+    """Use it on one event loop."""
+
+    def __init__(self, routers: Routers, number: int, model: ServedModel) -> None:
+        self.routers = routers
+        self.loaded = {number: model}
+        self.current = model  # Its keys, and its other settings for the frontend as a whole, are those that hold.
+        self.backends: list[Backend] = []  # The newest first.
+        self._unrouted = Counter[int]()  # By worker set: the requests that are being tokenised, and may go to it.
+
+    def set_membership(self, membership: Membership) -> None:
+        """A version that is not loaded yet is left out. Call it again once it is."""
+        known = [(it, model) for it in membership.versions if (model := self.loaded.get(it.number))]
+        self.current = self.loaded.get(membership.versions[0].number, self.current)
+        self.loaded = {version.number: model for version, model in known}
+        # A set may have two versions, of which at most one is open.
+        configs = {it.worker_set: model.config for it, model in sorted(known, key=lambda pair: pair[0].is_open)}
+        self.routers.set_membership(membership, configs)
+        self.backends = [
+            Backend(model, version.limits, version.worker_set, self.routers.by_set[version.worker_set].dispatcher)
+            for version, model in reversed(known)
+            if version.is_open and version.limits
+        ]
+
+    def candidates(self) -> list[Backend]:
+        """For a new request, the least busy first."""
+        if not self.backends:
+            is_loading = self.routers.membership.versions[0].limits is None
+            raise UnavailableError(LOADING if is_loading else "No worker is ready.")
+        return self.backends if len(self.backends) == 1 else sorted(self.backends, key=_load)
+
+    def hold(self, candidates: Sequence[Backend], count: int) -> None:
+        """1 keeps their last workers from leaving, until -1 lets go."""
+        for backend in candidates:
+            self._unrouted[backend.worker_set] += count
+
+    def busy_sets(self) -> list[int]:
+        """Those that have a request of this frontend's, or may be about to get one."""
+        routers = self.routers.by_set.items()
+        return [number for number, router in routers if router.dispatcher.flights or self._unrouted[number]]
+
+
+def choose(candidates: Sequence[Backend], name: str | None) -> Backend:
+    """The first that has the model which a request names. Safe on any thread."""
+    for backend in candidates:
+        if not name or backend.model.answers_to(name):
+            return backend
+    raise not_served(name or "", [backend.model for backend in candidates])
+
+
+def not_served(name: str, models: Sequence[ServedModel]) -> ModelNotFoundError:
+    served = " and ".join(sorted({repr(model.config.model_name) for model in models}))
+    return ModelNotFoundError(
+        f"The model {name[:200]!r} is not served here. This server has {served}. "
+        "--model-aliases gives it further names.",
+        param="model",
+    )
+
+
+def _load(backend: Backend) -> float:
+    """Requests for each device. Those that drain are in neither count."""
+    workers = [worker for pool in backend.dispatcher.fleet.open.values() for worker in pool]
+    return sum(it.requests for it in workers) / sum(it.member.devices for it in workers) if workers else inf

@@ -1,0 +1,246 @@
+"""uvicorn's HTTP protocol, with bounds on what a connection may send, or fail to send or read, outside the app."""
+
+import asyncio
+import socket
+import struct
+import time
+from collections import deque
+from contextlib import suppress
+from http import HTTPStatus
+from math import inf
+from typing import Any
+
+import httptools
+import msgspec
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
+from kvrelay.frontend.api.openai.errors import error_body
+from kvrelay.frontend.http.budget import Budget, Hold
+from kvrelay.frontend.http.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
+from kvrelay.frontend.http.connection_limit import ConnectionLimit
+from kvrelay.frontend.http.delivery import BODY_WRITER
+from kvrelay.frontend.http.framing import ClosingCycle, StreamWriter
+from kvrelay.frontend.http.middleware import new_request_id
+
+FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
+MAX_HEAD_BYTES = 2**16
+_HEAD_TIMEOUT_S = 75.0  # From a head's first byte.
+_CLOSING_TIMEOUT_S = 75.0  # For a client to read the last response, or to stop sending a body that was refused.
+_MAX_PIPELINED = 16
+_HEADER_BYTES = 150  # In memory, besides its text.
+_UNCOUNTED_BYTES = 2**14  # A connection with less in its buffers needs no hold on the budget.
+_PROGRESS_BYTES = 1024  # Of a body. A connection that trickles less is as good as idle.
+_RESET = struct.pack("ii", 1, 0)  # For SO_LINGER.
+
+
+class _HeadTooLargeError(InvalidRequestError):
+    status = 431
+
+    def __init__(self) -> None:
+        super().__init__(f"The request's URL and headers are larger than the limit of {MAX_HEAD_BYTES} bytes.")
+
+
+class _NotAProxyError(InvalidRequestError):
+    status = 405
+
+
+class BoundedHttp(HttpToolsProtocol):
+    """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
+
+    def __init__(self, budget: Budget, limit: ConnectionLimit, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._budget = budget
+        self._limit = limit
+        self._hold: Hold | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
+        self._head_bytes = 0  # In memory, of the largest head so far.
+        self._first_byte_at = 0.0  # Of the head that is being read.
+        self._lingers = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_keep_alive_timer(self.timeout_keep_alive)
+        self._limit.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._let_go()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._lingers:
+            return
+        self._loose_bytes += len(data)
+        try:
+            while data:
+                data = self._feed(data)
+        except httptools.HttpParserError as error:
+            if not isinstance(refusal := error.__context__, RequestError):
+                refusal = InvalidRequestError("The request is not valid HTTP/1.1.")
+            self._refuse(refusal)
+        else:
+            if self._loose_bytes > MAX_HEAD_BYTES:
+                self._refuse(_HeadTooLargeError())
+            elif self._first_byte_at and not self._unanswered:
+                self._start_keep_alive_timer(self._first_byte_at + _HEAD_TIMEOUT_S - time.monotonic())
+        self._count_buffers()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._first_byte_at = self._first_byte_at or time.monotonic()
+
+    def on_headers_complete(self) -> None:
+        if (size := len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)) > MAX_HEAD_BYTES:
+            raise _HeadTooLargeError
+        if len(self.pipeline) >= _MAX_PIPELINED:
+            raise InvalidRequestError(f"More than {_MAX_PIPELINED} requests were sent ahead of their replies.")
+        if self.parser.get_method() == b"CONNECT":
+            raise _NotAProxyError("This server is not a proxy.")
+        self._loose_bytes = 0
+        self._head_bytes = max(self._head_bytes, size + _HEADER_BYTES * len(self.headers))
+        if not self.parser.should_upgrade():
+            self._unset_keepalive_if_required()
+            self.scope[FIRST_BYTE_AT], self._first_byte_at = self._first_byte_at, 0.0  # type: ignore[literal-required]
+            is_modern = self.parser.get_http_version() == "1.1"
+            writer = StreamWriter(self.transport, self.flow, chunked=is_modern)
+            extensions: dict[str, Any] = {ABORT: self.abort, BODY_WRITER: writer}
+            self.scope["extensions"] = extensions
+            self.expect_100_continue &= is_modern  # HTTP/1.0 has no interim responses.
+            if not self.url.startswith(b"/") and self.url.count(b"/") == 2:  # http://host, which has no path.
+                self.url = b"/"
+            super().on_headers_complete()
+            if self.expect_100_continue or not self.cycle.keep_alive:
+                self.cycle.__class__ = ClosingCycle  # uvicorn has no hook for it. Its task has not run yet.
+            self._unanswered.append(self.cycle)
+            if 0 < len(self.pipeline) < _MAX_PIPELINED // 2:
+                self.flow.resume_reading()  # uvicorn has paused it, and only reading shows that a client has left.
+            self._note_state()
+
+    def on_body(self, body: bytes) -> None:
+        self._loose_bytes = 0
+        super().on_body(body)
+        if len(body) >= _PROGRESS_BYTES:
+            self._note_state()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+            self._note_state()
+
+    def on_response_complete(self) -> None:
+        cycle = self._unanswered.popleft() if self._unanswered else None
+        super().on_response_complete()
+        if isinstance(cycle, ClosingCycle) and cycle.lingers and not self.transport.is_closing():
+            self._lingers = True
+            with suppress(OSError):  # The client has left.
+                self.transport.write_eof()
+        if self._lingers or self.transport.is_closing():  # It stays open until the client has read the rest.
+            self._start_keep_alive_timer(_CLOSING_TIMEOUT_S)
+        self._note_state()
+        if self._hold or self.transport.get_write_buffer_size() > _UNCOUNTED_BYTES:
+            self.loop.call_soon(self._count_buffers)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._note_state()
+        self.loop.call_soon(self._count_buffers)  # Not inside the write, since it may end the request that writes.
+        self._write_timer = self.loop.call_later(STREAM_WRITE_TIMEOUT_S, self.abort)  # For replies that have no hold.
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._write_timer:
+            self._write_timer.cancel()
+        self._note_state()
+        self._count_buffers()
+
+    def timeout_keep_alive_handler(self) -> None:
+        self.abort()
+
+    def shed(self) -> None:
+        self._give_way(UnavailableError("The server has too many connections. Try again."))
+
+    def abort(self) -> None:
+        """Ends the connection without waiting for the client to read. The kernel drops its part of the reply too."""
+        self._let_go()
+        if self.parser is not None and self.transport.get_write_buffer_size():
+            with suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        self.transport.abort()
+
+    def _start_keep_alive_timer(self, seconds: float) -> None:
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(seconds, self.timeout_keep_alive_handler)
+
+    def _note_state(self) -> None:
+        is_serving = self._unanswered and not self._unanswered[0].more_body
+        if self.flow.write_paused or (not self._unanswered and self.transport.get_write_buffer_size()):
+            self._limit.note_unread(self)
+        elif is_serving:
+            self._limit.note_busy(self)
+        else:
+            self._limit.note_idle(self)
+
+    def _count_buffers(self) -> None:
+        """Heads, requests that were sent ahead, and what the client has not read yet."""
+        if self.parser is None:
+            return
+        size = self._head_bytes * (1 + len(self.pipeline)) + self.transport.get_write_buffer_size()
+        if self._loose_bytes:
+            size += self._loose_bytes + _HEADER_BYTES * len(self.headers or ())
+        if self.pipeline:
+            size += sum(len(cycle.body) for cycle, _ in self.pipeline)
+        if size > _UNCOUNTED_BYTES or self._hold:
+            hold = self._hold = self._hold or self._budget.hold(self._give_way)
+            is_waiting = self.flow.write_paused or not self._unanswered
+            hold.waiting_since = min(hold.waiting_since, time.monotonic()) if is_waiting else inf
+            try:
+                hold.resize(size)
+            except OverloadedError as error:
+                hold.end(error)
+
+    def _give_way(self, error: RequestError) -> None:
+        if self.cycle is None or self._unanswered:  # Any other has had its replies, and expects nothing.
+            self._refuse(error)
+        self._let_go()
+        self.loop.call_soon(self.abort)  # After the refusal has been written.
+
+    def _let_go(self) -> None:
+        self._limit.remove(self)
+        if self._write_timer:
+            self._write_timer.cancel()
+        if self._hold:
+            self._hold.release()
+        while self._unanswered:  # uvicorn tells only the last request that was sent.
+            (cycle := self._unanswered.pop()).disconnected = True
+            cycle.message_event.set()
+
+    def _feed(self, data: bytes) -> bytes:
+        """Returns what must be fed again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with every request, and the parser then skips the body. So the request is
+            # read again without the offer.
+            line = b"%s %s HTTP/%s\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            headers = b"".join(b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
+            self.parser = httptools.HttpRequestParser(self)
+            return line + headers + b"\r\n" + data[upgrade.args[0] :]
+        return b""
+
+    def _refuse(self, error: RequestError) -> None:
+        if self.transport.is_closing():
+            return
+        if not (self.pipeline or (self.cycle and self.cycle.response_started and not self.cycle.response_complete)):
+            body, status, request_id = msgspec.json.encode(error_body(error)), error.status, new_request_id()
+            retry = f"retry-after: {error.retry_after_s}\r\n" if error.retry_after_s else ""
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+                f"content-length: {len(body)}\r\nx-request-id: {request_id}\r\nrequest-id: {request_id}\r\n"
+                f"{retry}connection: close\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()
+        self._start_keep_alive_timer(_CLOSING_TIMEOUT_S)  # In case the client reads nothing.

@@ -1,0 +1,1 @@
+"""One frontend: its routes, its routers, and the HTTP server that hosts it."""

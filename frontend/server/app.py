@@ -1,0 +1,212 @@
+"""The routes, as a plain ASGI app."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.tokenizer import TooManyTokensError
+from kvrelay.frontend.api import tokenize
+from kvrelay.frontend.api.anthropic.request import CountTokensBody, MessagesBody
+from kvrelay.frontend.api.cluster_routes import ClusterRoutes
+from kvrelay.frontend.api.fields.bodies import Body, GenerationBody, PromptBody
+from kvrelay.frontend.api.model_routes import ModelRoutes
+from kvrelay.frontend.api.openai.chat import ChatBody
+from kvrelay.frontend.api.openai.completions import CompletionBody
+from kvrelay.frontend.api.openai.responses.request import ResponsesBody
+from kvrelay.frontend.api.openapi import PostRoute, describe_api
+from kvrelay.frontend.api.tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
+from kvrelay.frontend.generation.footprint import Footprint, footprint
+from kvrelay.frontend.generation.generation import Generation
+from kvrelay.frontend.generation.preprocessing_pool import Lanes
+from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.generation.versions import Backend, Versions, choose
+from kvrelay.frontend.http.budget import HOLD, Budget, Hold
+from kvrelay.frontend.http.budgeted_route import BudgetedRoute
+from kvrelay.frontend.http.connections import FIRST_BYTE_AT
+from kvrelay.frontend.http.delivery import GenerationResponse, JsonResponse, watching_client
+from kvrelay.frontend.http.middleware import VISIT, Edge
+from kvrelay.frontend.http.uploads import read_body
+from kvrelay.frontend.ignored_fields import Ignored
+from kvrelay.frontend.monitoring.journal import Visit
+from kvrelay.frontend.monitoring.monitor import Monitor
+from kvrelay.frontend.monitoring.page import page_routes
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
+
+_LOGGED_BYTES = 2**14
+_BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
+_LEAST_BUDGET = 2**26  # However small that size is set.
+
+
+class Frontend:
+    def __init__(self, versions: Versions, monitor: Monitor) -> None:
+        self._versions = versions
+        self._journal = monitor.journal
+        self.budget = Budget(_LEAST_BUDGET)
+        self._lanes = Lanes(inline=False)
+        self._cluster = ClusterRoutes(versions, monitor)
+        self._description = cache(self._describe)
+
+        def generating(path: str, about: str, body_type: type[GenerationBody]) -> Route:
+            return PostRoute(path, partial(self._generate, body_type), about, body_type)
+
+        self._routes = [
+            generating("/v1/chat/completions", "OpenAI's chat completions.", ChatBody),
+            generating("/v1/completions", "OpenAI's text completions.", CompletionBody),
+            generating("/v1/responses", "OpenAI's Responses, with nothing stored.", ResponsesBody),
+            generating("/v1/messages", "Anthropic's Messages.", MessagesBody),
+            PostRoute("/v1/messages/count_tokens", self._count_tokens, "A Messages prompt's length.", CountTokensBody),
+            PostRoute("/v1/responses/input_tokens", self._input_tokens, "A Responses prompt's length.", ResponsesBody),
+            PostRoute("/tokenize", self._tokenize, "A text's or a chat's tokens.", TokenizeTextBody, TokenizeChatBody),
+            PostRoute("/detokenize", self._detokenize, "The text that tokens stand for.", DetokenizeBody),
+            *ModelRoutes(versions).routes,
+            Route("/openapi.json", self._openapi),
+            *self._cluster.keyed_routes,
+        ]
+        for route in self._routes:
+            route.app = BudgetedRoute(route.app, self.budget)
+        self._open_routes = [*self._cluster.open_routes, *page_routes()]
+        self._edges: dict[ServedModel, Edge] = {}
+        self.add_version(versions.current)
+        self.follow_versions()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._edge(scope, receive, send)
+
+    def add_version(self, model: ServedModel) -> None:
+        """Raises if its keys cannot be read."""
+        self._edges[model] = Edge(model.config, self._routes, self._open_routes, self._journal)
+
+    def follow_versions(self) -> None:
+        """Takes the settings that hold for the frontend as a whole, for the requests that come from now on."""
+        versions = self._versions
+        self._config = config = versions.current.config
+        self._edges = {model: self._edges[model] for model in (versions.current, *versions.loaded.values())}
+        self._edge = self._edges[versions.current]
+        self._journal.logs_all = config.enable_log_requests
+        self._lanes.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
+        self.budget.limit = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
+
+    async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
+        # Under overload, a refusal must cost no parsing and no tokenising.
+        self._versions.candidates()[0].dispatcher.check_room()
+        (backend, body, request, jobs, size), headers = await self._handle(http, body_type.parse, _plan)
+        hold: Hold = http.scope[HOLD]
+        hold.resize(size.waiting)  # The body is let go of.
+        hold.size_if_stalled = size.paused
+        config, vocabulary = backend.model.config, backend.model.tokenizer.vocabulary
+        visit: Visit = http.scope[VISIT]
+
+        def on_first_token() -> None:
+            hold.resize(size.running)
+            self._journal.note_first_token(visit.arrived_at)
+
+        arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
+        generation = Generation(visit.id, request, jobs, backend.dispatcher, vocabulary, on_first_token, arrived_at)
+        visit.generation = generation
+        kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
+        return GenerationResponse(
+            generation,
+            body.encoder(request, jobs[0], generation.id, config.model_name, vocabulary),
+            self._lanes,
+            headers,
+            stream=body.stream,
+            keep_alive_s=config.sse_keep_alive_ms / 1000 if kept_alive else 0,
+            lists_tokens=request.return_token_ids or jobs[0].params.logprobs is not None,
+        )
+
+    async def _count_tokens(self, http: Request) -> Response:
+        return await self._answer(http, CountTokensBody.parse, _count)
+
+    async def _input_tokens(self, http: Request) -> Response:
+        head = {"object": "response.input_tokens"}
+        return await self._answer(http, ResponsesBody.parse, lambda body, backend: head | _count(body, backend))
+
+    async def _tokenize(self, http: Request) -> Response:
+        def answer(body: TokenizeTextBody | TokenizeChatBody, backend: Backend) -> dict[str, Any]:
+            return tokenize.tokenize(body, backend.model.tokenizer, backend.model.planner, backend.limits)
+
+        return await self._answer(http, tokenize.parse_tokenize, answer)
+
+    async def _detokenize(self, http: Request) -> Response:
+        def answer(body: DetokenizeBody, backend: Backend) -> dict[str, Any]:
+            return tokenize.detokenize(body, backend.model.tokenizer, backend.limits)
+
+        return await self._answer(http, DetokenizeBody.parse, answer)
+
+    async def _answer(
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Backend], dict[str, Any]]
+    ) -> Response:
+        response, headers = await self._handle(http, parse, lambda body, backend: JsonResponse(work(body, backend)))
+        response.headers.update(headers)
+        return response
+
+    async def _handle(
+        self, http: Request, parse: Callable[[bytes], B], work: Callable[[B, Backend], T]
+    ) -> tuple[T, dict[str, str]]:
+        """Reads and parses the body, and does `work` on it, off the event loop unless all that is quick.
+
+        It also returns the reply's headers, which name what was ignored.
+        """
+        raw = await read_body(http, self._config.max_request_bytes)
+        if self._config.enable_log_requests:
+            text = raw[:_LOGGED_BYTES].decode(errors="replace")
+            about = {"request_id": (request_id := http.scope[VISIT].id)}
+            logger.info("%s POST %s, %d bytes: %r", request_id, http.scope["path"], len(raw), text, extra=about)
+        candidates = self._versions.candidates()
+
+        def checked(body: B) -> T:
+            try:
+                return work(body, choose(candidates, body.model))
+            except RecursionError:
+                raise InvalidRequestError("A schema or another value in the request is nested too deeply.") from None
+
+        ignored = Ignored(strict=self._config.strict_requests)
+        watching = partial(watching_client, http.scope, http.receive)
+        self._versions.hold(candidates, 1)
+        try:
+            result = await self._lanes.plan(
+                raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
+            )
+        finally:
+            self._versions.hold(candidates, -1)
+        return result, ignored.headers()
+
+    async def _openapi(self, _: Request) -> Response:
+        """This description."""
+        return Response(self._description(self._config.model_name), media_type=JsonResponse.media_type)
+
+    def _describe(self, model_name: str) -> bytes:
+        return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, model_name)).body)
+
+
+def _plan(
+    body: GenerationBody, backend: Backend
+) -> tuple[Backend, GenerationBody, GenerationRequest, list[Job], Footprint]:
+    planner = backend.model.planner
+    request = planner.with_defaults(body.to_request())
+    try:
+        jobs = planner.plan(request, backend.limits)
+    except InvalidRequestError as error:
+        error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
+        raise
+    for job in jobs:  # Here, since this is off the event loop when the prompts are long.
+        backend.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
+    return backend, body, request, jobs, footprint(request, jobs, body.repeated_bytes)
+
+
+def _count(body: PromptBody, backend: Backend) -> dict[str, Any]:
+    ids, hidden = backend.model.planner.prompt_ids(body.to_request())
+    return {"input_tokens": len(ids) - hidden}

@@ -1,0 +1,1 @@
+"""Turns settings models into flags, and reads a command line."""

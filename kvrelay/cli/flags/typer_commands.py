@@ -1,0 +1,56 @@
+"""typer's commands, with our reading of the arguments, and with help that is grouped and never cuts a name off."""
+
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+from kvrelay.cli.flags.arguments import Arguments
+from kvrelay.cli.flags.from_settings import plain_errors, warn
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _rewritten(self, ctx, args))
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_flags(self, ctx, formatter)
+
+    def get_short_help_str(self, limit: int = 0) -> str:
+        return super().get_short_help_str(200)  # The whole first sentence, which is then wrapped.
+
+
+class Group(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _rewritten(self, ctx, args))
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_flags(self, ctx, formatter)
+        self.format_commands(ctx, formatter)
+
+
+class CommandWithBareSweep(Command):
+    """typer has no flag whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--sweep" in args:
+            after = args.index("--sweep") + 1
+            if after == len(args) or not args[after].lstrip("-").isdigit():
+                args = [*args[:after], "0", *args[after:]]
+        return super().parse_args(ctx, args)
+
+
+def _rewritten(command: Command | Group, ctx: Any, args: list[str]) -> list[str]:
+    with plain_errors(status=2):
+        return Arguments(command.get_params(ctx), warn, has_subcommands=isinstance(command, Group)).rewrite(args)
+
+
+def _write_flags(command: Command | Group, ctx: Any, formatter: Any) -> None:
+    sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+    for param in command.get_params(ctx):
+        if record := param.get_help_record(ctx):
+            heading = getattr(param, "rich_help_panel", None) or "Options"
+            sections.setdefault(heading if param.param_type_name == "option" else "Arguments", []).append(record)
+    for heading, records in sections.items():
+        if records:
+            with formatter.section(heading):
+                formatter.write_dl(records)

@@ -1,0 +1,1 @@
+"""Progress, results, signals and safe text in a terminal."""

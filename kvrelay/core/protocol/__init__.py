@@ -1,0 +1,1 @@
+"""What frontends and workers say to each other: messages, sockets and block hashes."""

@@ -1,0 +1,67 @@
+"""Finds the messages that are well formed and yet make no sense, before they reach an engine or a router.
+
+Only holders of the secret can send one, so its cause is a bug. It must cost one request, and not a worker.
+"""
+
+import re
+from collections.abc import Collection
+from math import isfinite
+
+from msgspec.structs import astuple
+
+from kvrelay.core.protocol import wire
+
+_ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*):(?P<port>[1-9][0-9]{0,4})")
+_NAME_BYTES = 16
+_MAX_NUMBER = 1e30  # Sums and products of these stay finite.
+
+
+def fault_in(message: wire.Message, limits: wire.Limits, block_size: int) -> str | None:
+    """For a worker: the part that makes no sense, if there is one."""
+    match message:
+        case wire.Submit(request, peer):
+            if peer and not ((address := _ADDRESS.fullmatch(peer.address)) and int(address["port"]) < 2**16):
+                return "prefill worker's address"
+            return _fault_in_request(request, limits, block_size)
+        case wire.Prefill(request, first_block):
+            if not 0 <= first_block * block_size < len(request.prompt) + len(request.output):
+                return "first block"
+            return _fault_in_request(request, limits, block_size)
+        case wire.Offer(first_token=first) if first and not _are_ids([first.token.id], limits):
+            return "first token"
+    return None
+
+
+def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: int) -> str | None:
+    p, (names, spare_bytes) = request.params, divmod(len(request.names), _NAME_BYTES)
+    numbers = (p.temperature, p.repetition_penalty, p.presence_penalty, p.frequency_penalty, *p.logit_bias.values())
+    checks = {
+        "prompt": bool(request.prompt),
+        "length": len(request.output) < p.max_tokens <= limits.max_model_len - len(request.prompt),
+        "token ids": all(
+            _are_ids(ids, limits)
+            for ids in (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
+        ),
+        "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
+        "block names": not spare_bytes and names <= len(request.prompt) // block_size,
+        "sampling": all(map(isfinite, numbers))
+        and min(p.temperature, p.top_k, p.logprobs or 0) >= 0
+        and p.repetition_penalty > 0
+        and 0 <= p.top_p <= 1
+        and 0 <= p.min_p <= 1,
+        "order": request.order.choice >= 0 and 0 <= request.order.age_s < _MAX_NUMBER,
+        "prompt scoring": p.logprobs is not None or not p.score_prompt,
+    }
+    return next((part for part, sound in checks.items() if not sound), None)
+
+
+def _are_ids(ids: Collection[int], limits: wire.Limits) -> bool:
+    return not ids or (min(ids) >= 0 and max(ids) < limits.vocab_size)
+
+
+def is_sound(status: wire.Status) -> bool:
+    """A router divides by some of these, and ranks the workers by the others."""
+    numbers: list[float] = [status.running, status.waiting, status.pinned_blocks, status.wanted_blocks]
+    numbers += [value for it in (status.prefill, status.decode, status.link) for value in (it.count, it.seconds)]
+    numbers += [status.shortest_step_s, *astuple(status.work)]
+    return min(status.total_blocks, status.max_running) > 0 and all(0 <= it < _MAX_NUMBER for it in numbers)

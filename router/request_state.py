@@ -1,0 +1,58 @@
+"""The router's record of a request."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvrelay.core.errors import RequestError
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHash
+from kvrelay.router.fleet import Booking, WorkerView
+from kvrelay.router.losses import Losses
+from kvrelay.router.policy import Plan
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """A request that has been accepted. Its owner is told of each change, and reads the rest from here."""
+
+    request: wire.Request  # As last sent.
+    on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None]
+    on_error: Callable[[RequestError], None]
+    names: list[BlockHash]  # Of its prompt's blocks.
+    output: "array[int]"  # A fifth of a list's size.
+    arrived_at: float  # The same for all the choices of a client's request.
+    choice: int = 0  # Its index in `group`.
+    report: wire.Report | None = None  # Known from the first token on.
+    prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
+    decode_worker: str = ""  # The latest.
+    migrations: int = 0
+
+    plan: Plan | None = None  # None while no worker has it.
+    bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
+    last_plan: Plan | None = None
+    expected_hit: int = 0  # The prompt tokens that the index had on the worker that was first to compute it.
+    beside: "Flight | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
+    group: "list[Flight]" = field(default_factory=list)  # All the choices of its client's request, if several.
+    held: bool = False  # Not sent yet, as its group has enough waiting on the workers.
+    paused: bool = False
+    sent_at: float = 0.0
+    token_at: float | None = None  # When its last token came. A pause clears it, as that gap is the client's doing.
+    heard_at: float = 0.0  # With no plan, when it lost its last.
+    losses: Losses = field(default_factory=Losses)
+
+    @property
+    def lost_worker(self) -> WorkerView | None:
+        """A worker that it still needs, and that is gone."""
+        if (plan := self.plan) is None:
+            return None
+        if not plan.decode.live:
+            return plan.decode
+        return plan.prefill if plan.prefill and self.bookings and not plan.prefill.live else None
+
+
+def shared_workers(flights: list[Flight]) -> set[WorkerView]:
+    """The workers that these flights have lost, and that had more than one request, of any frontend."""
+    counts = Counter(flight.lost_worker for flight in flights)
+    return {worker for worker, count in counts.items() if worker and max(count, worker.requests) > 1}

@@ -1,0 +1,158 @@
+"""The chaos run's checks can fail: each is shown a server or a result that deserves it."""
+
+import asyncio
+import json
+import random
+from collections import Counter
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from kvrelay.benchmarks.chaos import changed_files, greedy
+from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.chaos.faults import Outage
+from kvrelay.benchmarks.chaos.report import Report, Tally
+from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from tests.support.threads import sim_cluster
+
+HEAD, END = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", b"0\r\n\r\n"
+
+
+def event(data):
+    line = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
+    return b"%x\r\n%s\r\n" % (len(line), line)
+
+
+def text(piece, finish=None):
+    return event({"choices": [{"text": piece, "finish_reason": finish}]})
+
+
+def ending(tokens):
+    return event({"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": tokens}}) + event("[DONE]") + END
+
+
+def call_server(answer, *, hangs=False):
+    async def respond(reader, writer):
+        await reader.readuntil(b"}}")
+        writer.write(answer)
+        if hangs:
+            await reader.read()
+        writer.close()
+
+    async def run():
+        async with await asyncio.start_server(respond, "127.0.0.1", 0) as server:
+            return await Call("p", "abc").send(server.sockets[0].getsockname()[1], 0.05 if hangs else 60)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        (HEAD + text("ab") + text("c", "stop") + ending(3), "right"),
+        (HEAD + text("ab") + text("bc", "stop") + ending(3), "wrong"),
+        (HEAD + text("ab", "stop") + ending(2), "wrong"),
+        (HEAD + text("abc", "stop") + ending(4), "wrong"),
+        (HEAD + text("ab") + END, "wrong"),
+        (HEAD + text("x") + event({"error": {"message": "No."}}) + END, "wrong"),
+        (HEAD + text("a") + event({"error": {"message": "No."}}) + END, "error"),
+        (b"HTTP/1.1 429 No\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n", "error"),
+        (b"HTTP/1.1 429 No\r\ncontent-length: 0\r\n\r\n", "wrong"),
+        (HEAD + text("ab"), "lost"),
+        (b"", "lost"),
+    ],
+    ids=range(11),
+)
+def test_each_answer_gets_its_verdict(answer, verdict):
+    assert Tally().add(call_server(answer), []) == verdict
+
+
+def test_a_stream_that_stands_still_is_hung():
+    assert Tally().add(call_server(HEAD + text("a"), hangs=True), []) == "hung"
+
+
+def test_a_frontends_death_excuses_only_its_own_streams_at_that_time():
+    call = call_server(HEAD + text("ab"))
+    outages = Outage(0, {call.local_port}), Outage(0, {1}), Outage(0, {call.local_port}, call.began_at - 1)
+    assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
+
+
+def test_a_frontend_that_is_killed_just_after_a_pause_excuses_only_the_streams_that_broke_at_that_moment():
+    call = call_server(HEAD)
+    outages = [Outage(0, died_awake_at=call.ended_at + seconds) for seconds in (0.01, 1, -1)]
+    assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
+
+
+GOOD = Report(burst=Tally(errors=Counter(["429 Busy"])), stormy=Tally(Counter(right=9), migrated=1), offered=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        *(({"calm": Tally(Counter([name]))}, name) for name in ("wrong", "hung", "lost")),
+        ({"burst": Tally(errors=Counter(["503 No"]))}, "no fault"),
+        ({"burst": Tally()}, "never refused"),
+        ({"stormy": Tally(Counter(right=9, error=1), migrated=1)}, "too many"),
+        ({"stormy": Tally()}, "tested nothing"),
+        ({"capacity": 1}, "fell short"),
+        ({"first_token_ms": (30, 300)}, "latency"),
+        ({"pinned": 1}, "pinned"),
+        ({"unsettled": ["w1"]}, "w1"),
+        ({"memory_mib": {"f0": [100, 105, 110]}}, "grew in f0"),
+        ({"exit_status": 1}, "status 1"),
+    ],
+)
+def test_each_bad_result_fails_the_run(change, words):
+    assert GOOD.failures() == []
+    [failure] = replace(GOOD, **change).failures()
+    assert words in failure
+
+
+SERVED = greedy.Turn(greedy.GREEDS[1], Tally(Counter(right=9)), [0.5], Counter([200, 429]))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"others": Tally(Counter(right=9, error=1))}, "not every other reply"),
+        ({"reply_s": [0.5, 20]}, "waited"),
+        ({"growth_mib": 2000}, "memory grew"),
+        ({"statuses": Counter([200, 500])}, "5xx"),
+        ({"statuses": Counter([400])}, "tested nothing"),
+    ],
+)
+def test_each_bad_result_beside_a_greedy_client_fails_the_run(change, words):
+    assert SERVED.failures() == []
+    [failure] = greedy.GreedReport([SERVED, replace(SERVED, **change)]).failures()
+    assert failure.startswith("with 64 choices") and words in failure
+
+
+def test_a_turn_of_greed_serves_every_kind_of_client_and_ends_early_if_memory_grows(tmp_path):
+    greed = greedy.Greed("two", "/v1/completions", lambda: {"prompt": "a", "max_tokens": 1}, 2, admitted=True)
+    with sim_cluster(
+        write_checkpoint(tmp_path, {"vocab_size": 256}), prefill=0, sim_prefill_tokens_per_s=10**7
+    ) as cluster:
+        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 0, random.Random(0), lambda: 1))
+        assert (turn.others.verdicts, turn.statuses) == ({"right": 4}, {200: 2})
+        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 3600, random.Random(0), lambda: 2000))
+        assert any("memory grew" in failure for failure in turn.failures())
+
+
+def test_a_frontend_that_read_the_spoilt_tokenizer_would_give_wrong_replies(tmp_path):
+    with sim_cluster(write_checkpoint(tmp_path, {"vocab_size": 256}), prefill=0) as cluster:
+        changed_files.spoil_tokenizer(tmp_path)
+        cluster.restart_frontends()  # These read the folder itself, and no pinned copy.
+        assert asyncio.run(Call("p", "Some text").send(cluster.port, 60)).verdict == "wrong"
+
+
+def test_a_reply_that_differs_from_the_first_fails_the_run_with_changed_weights():
+    def reply(token):
+        return httpx.Response(200, json={"choices": [{"token_ids": [token]}], "kvrelay": {"transferred_tokens": 0}})
+
+    answers = iter([*map(reply, (1, 2, 3, 4, 1, 2, 9)), httpx.Response(503)])
+    transport = httpx.MockTransport(lambda _: next(answers))
+    client = changed_files._Client(httpx.Client(base_url="http://localhost", transport=transport))
+    assert not client.check_replies() and client.report.replies == {"right": 2, "wrong": 1, "error": 1}
+    assert len(client.report.failures()) == 4
+    assert changed_files.WeightsReport(Counter(right=9), "a has changed", rejoined=True).failures() == []

@@ -1,0 +1,26 @@
+from kvrelay.core.protocol.block_hashes import BlockHasher
+
+
+def names(tokens, secret=b"s", salt=""):
+    BlockHasher(secret, 2).extend(hashes := [], tokens, salt)
+    return hashes
+
+
+def test_a_name_covers_the_whole_prefix_the_salt_and_the_cluster():
+    base = names([1, 2, 3, 4, 5])
+    assert [len(name) for name in base] == [16, 16]
+    assert names([1, 2, 9, 4])[0] == base[0]
+    for other in (names([9, 2, 3, 4]), names([1, 2, 3, 4], salt="x"), names([1, 2, 3, 4], secret=b"t")):
+        assert not set(other) & set(base)
+
+
+def test_extending_gives_the_same_names_as_starting_over():
+    BlockHasher(b"s", 2).extend(hashes := names([1, 2, 3]), [1, 2, 3, 4, 5, 6])
+    assert hashes == names([1, 2, 3, 4, 5, 6])
+
+
+def test_names_from_a_router_are_taken_only_if_they_are_ours():
+    ours, tokens = BlockHasher(b"key", 4), list(range(17))
+    for hasher, salt in [(ours, ""), (ours, "x"), (BlockHasher(b"key", 8), ""), (BlockHasher(b"other", 4), "")]:
+        hasher.extend(made := [], tokens, salt)
+        assert ours.unpack(b"".join(made), tokens, "") == (made if (hasher, salt) == (ours, "") else [])

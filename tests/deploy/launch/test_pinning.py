@@ -1,0 +1,147 @@
+"""A cluster reads what was there at its start, or nothing."""
+
+import asyncio
+import os
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.deploy.launch.launch_config import prepare
+from kvrelay.deploy.runtime.pinned_weights import WeightFiles, are_still_on_disk, loading_weights, stamp_weights
+from tests.support.checkpoints import TURNS, make_checkpoint
+
+SMALL_FILES = ["model/config.json", "model/tokenizer.json", "words/tokenizer.json", "words/tokenizer_config.json"]
+
+
+def overwrite(file):
+    """Keeps its size and its time."""
+    facts, content = file.stat(), bytearray(file.read_bytes())
+    content[-1] ^= 1
+    time.sleep(0.02)  # File times move in ticks.
+    file.write_bytes(content)
+    os.utime(file, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+
+
+@pytest.fixture
+def start(tmp_path):
+    for name in ("model", "words"):
+        make_checkpoint(tmp_path / name, "llama", TURNS)
+    (tmp_path / "chat.jinja").write_text(TURNS + " ")
+    paths = {"model": "model", "tokenizer": "words", "chat_template": "chat.jinja"}
+    config = ServeConfig(engine="sim", **{flag: str(tmp_path / name) for flag, name in paths.items()})
+    return lambda: prepare(config)
+
+
+def read_on(node, plan):
+    """All that a process on that node would read."""
+    node.mkdir(exist_ok=True)
+    plan = plan.copy_files(node, node.name, with_weights=True)
+    files = [*plan.checkpoint.path.iterdir(), *plan.tokenizer_folder.iterdir(), node / plan.config.chat_template]
+    return plan.checkpoint.config, [(file.name, file.read_bytes()) for file in sorted(files)]
+
+
+@pytest.mark.parametrize("name", SMALL_FILES)
+def test_a_node_keeps_the_original_of_a_changed_file_and_a_new_node_refuses_it(tmp_path, start, name):
+    plan = start()
+    original = read_on(tmp_path / "old", plan)
+    overwrite(tmp_path / name)
+    assert plan.changed_files() == [tmp_path / name]
+    assert read_on(tmp_path / "old", plan) == original
+    with pytest.raises(StartupError, match=f"{tmp_path / name} on new has changed"):
+        read_on(tmp_path / "new", plan)
+    overwrite(tmp_path / name)
+    assert read_on(tmp_path / "new", plan) == original and not plan.changed_files()
+
+
+def test_files_that_are_added_or_removed_and_the_templates_file_change_nothing(tmp_path, start):
+    plan = start()
+    original = read_on(tmp_path / "old", plan)
+    (tmp_path / "words/chat_template.jinja").write_text("another")
+    (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 5}')
+    (tmp_path / "chat.jinja").unlink()
+    assert read_on(tmp_path / "new", plan) == original
+    shutil.rmtree(tmp_path / "model")
+    assert read_on(tmp_path / "old", plan) == original
+    with pytest.raises(StartupError, match="The node third has no folder"):
+        read_on(tmp_path / "third", plan)
+
+
+def test_a_damaged_copy_is_made_again(tmp_path, start):
+    plan = start()
+    original = read_on(tmp_path / "node", plan)
+    for file in (tmp_path / "node").glob("*/*"):
+        overwrite(file)
+    assert read_on(tmp_path / "node", plan) == original
+
+
+@pytest.mark.parametrize("name", ["model/tokenizer.json", "words/tokenizer.json", "chat.jinja"])
+def test_other_content_is_another_plan(tmp_path, start, name):
+    first = start()
+    (tmp_path / "model/README.md").write_text("Nothing reads this.")
+    assert start() == first
+    overwrite(tmp_path / name)
+    assert (second := start()) != first
+    assert (second.identity == first.identity) == (name == "chat.jinja")  # Workers read no template.
+
+
+def rank(folder, node):
+    """What the controller calls on a rank's actor."""
+    folder.mkdir(exist_ok=True)
+    if not (folder / "model.safetensors").exists():
+        (folder / "model.safetensors").write_bytes(b"weights")
+    checkpoint = Checkpoint.from_folder(folder, needs_config=False)
+    methods = {
+        "node_id": lambda: node,
+        "locate": lambda: (node, 1),
+        "hash_weights": lambda: WeightFiles.read(checkpoint, folder, node),
+        "stamp_weights": lambda: stamp_weights(checkpoint),
+    }
+    return SimpleNamespace(
+        **{name: SimpleNamespace(remote=lambda work=work: asyncio.to_thread(work)) for name, work in methods.items()}
+    )
+
+
+def load(ranks, pinned, meanwhile=lambda: None):
+    async def run():
+        async with loading_weights(ranks, pinned):
+            meanwhile()
+
+    asyncio.run(run())
+
+
+def test_weights_must_be_equal_on_every_node_and_stay_so(tmp_path):
+    ranks, pinned, file = [rank(tmp_path / node, node) for node in "ab"], {}, tmp_path / "b/model.safetensors"
+    overwrite(file)
+    with pytest.raises(StartupError, match="differs between the nodes a and b"):
+        load(ranks, pinned)
+    overwrite(file)
+    load(ranks, pinned)
+    assert asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5))
+    overwrite(file)
+    with pytest.raises(StartupError, match=f"{file} on b has changed"):
+        load(ranks[1:], pinned)
+    assert not asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5))
+
+
+def test_weights_that_change_during_the_load_are_refused_even_if_they_change_back(tmp_path):
+    with pytest.raises(StartupError, match="while it was being loaded"):
+        load([rank(tmp_path, "a")], {}, lambda: [overwrite(tmp_path / "model.safetensors") for _ in range(2)])
+
+
+def test_a_checkpoints_own_code_finds_its_other_files_and_a_growing_log_does_no_harm(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "llama", TURNS)
+    (folder / "pieces").mkdir()
+    for name in ("nohup.out", "pieces/all.bin", "rules.yaml"):
+        (folder / name).write_text("first")
+    plan = prepare(ServeConfig(model=str(folder), engine="sim", trust_remote_code=True))
+    for name in ("nohup.out", "later.json"):
+        (folder / name).write_text("second")
+    copy = plan.copy_files(tmp_path, "node", with_weights=True).tokenizer_folder
+    (folder / "rules.yaml").write_text("second")
+    assert (copy / "pieces/all.bin").read_text() == (copy / "rules.yaml").read_text() == "first"
+    assert plan.changed_files() == [folder / "rules.yaml"] and not (copy / "later.json").exists()

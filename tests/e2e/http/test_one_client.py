@@ -1,0 +1,75 @@
+"""One client's request against the others', over real sockets."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from kvrelay.core.protocol import wire
+from kvrelay.workers.loop.worker_loop import WorkerLoop
+from kvrelay.workers.sim.runner import SimRunner
+from kvrelay.workers.sim.worker import SimWorker
+from tests.support.clients import Stream, wait_for, workers
+from tests.support.threads import sim_cluster
+
+KILLER = [7] * 40
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+
+
+def test_a_small_request_is_served_beside_choices_that_fill_and_share_two_workers(tiny_model):
+    with sim_cluster(tiny_model, prefill=0, decode=2, max_num_seqs=8, sim_token_ms=5, drain_timeout_s=0) as server:
+        greedy = Stream(server, n=64, **ENDLESS).read(1)
+        wait_for(lambda: [worker["running"] for worker in workers(server)] == [8, 8])
+        assert Stream(server, sim_output="Served.").read().text == "Served."
+        greedy.close()
+
+
+class KilledError(Exception):
+    pass
+
+
+@pytest.mark.parametrize("flags", [{"prefill": 0}, {"prefill": 1, "disagg": "always"}], ids=["alone", "disaggregated"])
+def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flags):
+    forward, run, deaths, lock, successors = SimRunner.forward, WorkerLoop.run, [], threading.Lock(), []
+
+    def fatal_forward(runner, step):
+        if any(chunk.request.prompt == KILLER for chunk in step):
+            raise KilledError
+        forward(runner, step)
+
+    def run_and_restart(loop):
+        """As the controller would."""
+        with suppress(KilledError):
+            return run(loop)
+        with lock:
+            deaths.append(loop)
+            plan, members = server.plan, server.membership.workers
+            successors.append(worker := SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder))
+            worker.start(worker.plan_pool(1)[0], "127.0.0.1", plan.secret)
+            threads.submit(worker.loop.run)
+            at = [member.address for member in members].index(loop.address)
+            members[at] = wire.Member(members[at].id, members[at].role, "ready", address=worker.loop.address)
+            return server.publish()
+
+    monkeypatch.setattr(SimRunner, "forward", fatal_forward)
+    monkeypatch.setattr(WorkerLoop, "run", run_and_restart)
+    options = {"decode": 1, "frontends": 2, "sim_token_ms": 5, "drain_timeout_s": 0} | flags
+    with ThreadPoolExecutor(32) as threads, sim_cluster(tiny_model, **options) as server:
+        try:
+            neighbours = [Stream(server, prompt=f"Hi {index}", **ENDLESS).read(2) for index in range(4)]
+            for _ in range(2):  # Its client tries again.
+                wait_for(lambda: all(worker["state"] == "ready" for worker in workers(server)))
+                reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": KILLER}, timeout=60)
+                assert reply.status_code == 503 and "while it ran this request alone" in reply.text
+                wait_for(lambda: sum(worker["running"] for worker in workers(server)) == len(neighbours))
+            assert 6 <= len(deaths) <= 16
+            assert sum(len(it.replica.routers.dispatchers[0].flights) for it in server.frontends) == len(neighbours)
+            for stream in neighbours:
+                stream.close()
+        finally:
+            for worker in successors:
+                worker.loop.stop()
+    for worker in successors:
+        worker.close()

@@ -1,0 +1,148 @@
+"""The status page, in headless Chromium."""
+
+import json
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from kvrelay.core.protocol import wire
+from tests.frontend.monitoring.scrapes import Scrape, complete, each_verdict
+from tests.support.browsers import chromium
+from tests.support.clients import wait_for
+
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;<b>bold</b> é🌊'
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """The test fails if a script throws, or breaks the page's policy."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: "Failed to load resource" in message.text or faults.append(message.text))
+    yield page
+    page.close()
+    assert not faults
+
+
+def send(page, max_tokens):
+    page.fill("#prompt", "Hello")
+    page.fill("#max-tokens", str(max_tokens))
+    page.click("#send")
+
+
+def test_the_files_need_no_key_and_allow_nothing_from_elsewhere(serve):
+    with httpx.Client(base_url=serve(api_key="k", prefill=0, served_model_name="our-model").url) as http:
+        index = http.get("/")
+        assert index.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
+        assert "our-model" not in index.text and http.get("/page/main.js").status_code == 200
+        assert {http.get(path).status_code for path in ("/status", "/page/__init__.py", "/page/%2e%2e/app.py")} == {401}
+
+
+def test_it_shows_the_pools_the_traffic_and_what_is_wrong(serve, page):
+    cluster, fetched = serve(frontends=2, decode=2, disagg="always", sim_token_ms=1, served_model_name=MARKUP), []
+    ids = [complete(cluster, index, "x" * 2000 * (1 + index), 30).headers["x-request-id"] for index in (0, 1)]
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(cluster.url)
+    expect(page.locator("#verdict")).to_have_text("Ready")
+    expect(page.locator("#prefill .name")).to_have_text(["w0"])
+    expect(page.locator("#decode .name")).to_have_text(["w1", "w2"])
+    expect(page.locator(".request:not(.heading) code")).to_have_text(ids[::-1])
+    assert all(page.locator(f".stages .{stage}").first.is_visible() for stage in ("prefill", "decode"))
+    expect(page.locator("#outcomes")).to_contain_text("2 ok")
+    expect(page.locator('.line.main[d^="M"]')).to_have_count(4)
+    expect(page.locator(".figure strong").first).not_to_have_text("0")
+
+    membership = cluster.membership
+    membership.warning, membership.links = MARKUP, [wire.Link("w0", "w1", "tcp", 0.4, MARKUP)]
+    membership.workers[0].state, membership.workers[0].next_role = "draining", "decode"
+    membership.workers[2].state, membership.workers[2].restarts = "lost", 2
+    membership.workers[2].problem = membership.frontends[1].problem = MARKUP
+    membership.unfit = "Fast transfer is required."
+    cluster.publish()
+    banners = [f"Not ready. {membership.unfit}", f"Warning. {MARKUP}", "Outage. Lost: w2."]
+    expect(page.locator(".banner")).to_have_text(banners)
+    expect(page.locator(".problem")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".worker .chip")).to_have_text(["draining → decode", "lost", "2 restarts"])
+    expect(page.locator("#relay.slow")).to_contain_text("0.4 GB/s")
+    assert page.inner_text("#model") == MARKUP and not page.locator("body img, body script").count()
+    assert all(url.startswith(f"{cluster.url}/") for url in fetched)
+
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+    cluster.on_loop(cluster.frontends.pop().drain()), cluster.on_loop(cluster.frontends.pop().drain())
+    expect(page.locator("#verdict")).to_have_text("Unreachable")
+    cluster.restart_frontends()
+    expect(page.locator("#verdict")).to_have_text("Unfit")
+
+
+def test_its_verdict_is_the_servers(serve, page):
+    cluster = serve(frontends=2, decode=2)
+    page.clock.install()
+    page.goto(cluster.url)
+    for verdict in each_verdict(cluster):
+        page.clock.fast_forward(1000)
+        expect(page.locator("#verdict")).to_have_text(verdict.replace("_", " ").capitalize())
+        assert page.locator("#verdict.good").count() == (verdict == "ready")
+
+
+def test_it_keeps_no_verdict_that_it_cannot_renew(serve, page):
+    page.clock.install()
+    page.goto(serve(prefill=0).url)
+    expect(page.locator("#verdict")).to_have_text("Ready")
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true}), null")
+    expect(page).to_have_title("Paused · kvrelay")
+
+    held = []
+    page.route("**/status", lambda route: held.append(route))  # As a frozen server would.
+    page.evaluate("AbortSignal.timeout = () => undefined, delete document.hidden")
+    with page.expect_request("**/status"):
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    page.clock.fast_forward(3000)
+    expect(page.locator("#verdict")).to_have_text("Unreachable")
+    wait_for(lambda: page.title() and held)[0].continue_()
+    expect(page.locator("#verdict")).to_have_text("Ready")
+
+
+def test_markup_in_a_reply_or_an_error_stays_text(serve, page):
+    cluster, more = serve(), {"sim_output": f"<think>{MARKUP}</think>{MARKUP}"}
+    page.route("**/v1/**", lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | more)))
+    page.goto(cluster.url)
+    send(page, 500)
+    expect(page.locator("#timing b")).to_have_count(5)
+    assert page.text_content("#reasoning") == page.text_content("#text") == MARKUP
+
+    more.update(model=MARKUP)
+    page.click("#send")
+    expect(page.locator("#timing .bad")).to_contain_text(MARKUP)
+    assert not page.locator("body img, body script").count() and page.evaluate("window.ran") is None
+
+
+def test_it_asks_for_the_key_and_stop_cancels_a_reply(serve, page):
+    cluster = serve(api_key="clé", prefill=0, sim_token_ms=20)
+    page.goto(cluster.url)
+    for key, verdict in (("wrong", "#login-note .bad"), ("clé", "#verdict.good")):
+        page.fill("#key", key)
+        page.press("#key", "Enter")
+        expect(page.locator(verdict)).to_be_visible()
+    page.reload()
+    page.select_option("#api", "completions")
+    send(page, 40_000)
+    expect(page.locator("#text")).to_contain_text("tide")
+    page.click("#send")
+    expect(page.locator("#timing")).to_have_text("Stopped.")
+    key = {"x-api-key": "clé".encode()}
+    assert wait_for(lambda: Scrape(cluster, **key)("requests_total", api="completions", outcome="cancelled")) == 1
+    assert page.url == f"{cluster.url}/"

@@ -1,0 +1,242 @@
+"""Real engines joined in memory, in virtual time. Tests decide when each message, read and step happens."""
+
+import queue
+import zlib
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.open_transport import open_transport
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.step import Outcome, StepResult
+from kvrelay.workers.engine.turn import Turn
+
+TIMEOUT_S = 10
+
+
+def _digest(values):
+    return zlib.crc32(repr(list(values)).encode())
+
+
+def toy_output(prompt, count):
+    """What `ToyRunner` must generate."""
+    tokens, slots = list(prompt), []
+    for _ in range(count):
+        for token in tokens[len(slots) :]:
+            slots.append(_digest([*slots[-1:], token]))
+        tokens.append(_digest(slots) % 1000)
+    return tokens[len(prompt) :]
+
+
+class ToyRunner:
+    """A slot holds a digest of its prefix, and the next token is a digest of the slots. Any wrong KV shows."""
+
+    def __init__(self, num_blocks, block_size):
+        self.block_size = block_size
+        self.pool = [[None] * block_size for _ in range(num_blocks)]
+        self._sampled = {}  # By row, in the last step.
+
+    def forward(self, step):
+        for chunk in step:
+            for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
+                slot = _digest([*self._slots(chunk, at)[-1:], token])
+                self.pool[chunk.blocks[at // self.block_size]][at % self.block_size] = slot
+
+    def sample(self, step, histories):
+        self._sampled = {c.row: _digest(self._slots(c, c.end)) % 1000 for c in step if c.samples}
+        outcomes = tuple(Outcome((wire.Token(self._sampled[c.row]),)) if c.samples else Outcome() for c in step)
+        return SimpleNamespace(wait=lambda: StepResult(outcomes))
+
+    def _slots(self, chunk, length):
+        return [slot for block in chunk.blocks for slot in self.pool[block]][:length]
+
+
+class Node:
+    """An engine, and the `Ports` of its turn. Every message passes through the real codec."""
+
+    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, guides):
+        self.name, self.runner, self.guides = name, runner, guides
+        self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
+        self.pool = BlockPool(len(runner.pool))
+        self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
+        endpoint = self.transport.endpoint if transport else name.encode()
+        identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
+        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now)
+        self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
+        self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
+        self.steps = []  # Each as (start, end) pairs.
+        self.guides_behind = deque()  # For the test to answer.
+        self._rig = rig
+        self._guides_wanted = deque()
+
+    def forward(self, step):
+        self.steps.append([(chunk.start, chunk.end) for chunk in step])
+        self.runner.forward(step)
+
+    def sample(self, step, histories):
+        self.pending.append(self.runner.sample(step, histories))
+
+    def reply(self, receiver, message):
+        if receiver != b"frontend":
+            self._rig.messages.append((self.name, receiver.decode(), wire.decode(wire.encode(message))))
+        elif isinstance(message, wire.Outputs):
+            for output in wire.decode(wire.encode(message)).outputs:
+                self._rig.take_output(output)
+        return True
+
+    def send(self, peer, message):
+        self.reply(peer.id.encode(), message)
+
+    def read(self, read):
+        self._rig.reads.append((self, read))
+
+    def forget(self, endpoint):
+        pass
+
+    def make_guide(self, sequence):
+        self._guides_wanted.append(sequence)
+
+    def advance_guide(self, sequence, token):
+        self.guides_behind.append((sequence, token))
+
+    def drop_guide(self, sequence):
+        pass
+
+    def begin_step(self):
+        self.turn.plan()
+
+    def end_step(self):
+        if ended := bool(self.pending):
+            self.engine.finish_step(self.pending.popleft().wait())
+        return ended
+
+    def make_guides(self):
+        """A node with no `guides` leaves its grammars compiling."""
+        made = bool(self.guides and self._guides_wanted)
+        while self.guides and self._guides_wanted:
+            sequence = self._guides_wanted.popleft()
+            self.engine.guide_made(sequence, self.guides.make(sequence.request))
+        return made
+
+    def step(self):
+        self.turn.send()
+        made = self.make_guides()
+        self.begin_step()
+        return self.end_step() or made
+
+
+class Rig:
+    def __init__(self, overlap=True):
+        self.overlap = overlap
+        self.now = 0.0
+        self.nodes = {}
+        self.messages = deque()  # (sender, receiver, message), not yet delivered.
+        self.reads = deque()  # (reader, read), not yet carried out.
+        self.tokens = defaultdict(list)
+        self.reports, self.finishes, self.errors, self.prompt_scores = {}, {}, {}, {}
+
+    def add(
+        self,
+        name,
+        runner=None,
+        *,
+        blocks=64,
+        block_size=4,
+        step_tokens=16,
+        seqs=8,
+        transport=None,
+        fingerprint=None,
+        guides=None,
+    ):
+        runner = runner or ToyRunner(blocks, block_size)
+        self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, guides)
+        return self.nodes[name]
+
+    def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), **params):
+        """`order` is the group, the choice's index and the age."""
+        request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
+        request.order = wire.Order(*order)
+        self.tokens[name] = list(output)
+        self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via)))
+
+    def cancel(self, name, to="decode"):
+        self.nodes[to].engine.receive(b"frontend", wire.Cancel((name, 0)))
+
+    def collect(self):
+        """Empties the engines' outboxes."""
+        for node in self.nodes.values():
+            node.turn.send()
+
+    def take_output(self, output):
+        request = output.key[0]
+        assert request not in self.finishes and output.position == len(self.tokens[request])
+        self.tokens[request] += [token.id for token in output.tokens]
+        self.reports[request] = output.report or self.reports.get(request)
+        if output.prompt_scores:
+            self.prompt_scores[request] = output.prompt_scores
+        if output.finish:
+            self.finishes[request] = output.finish
+        if output.error:
+            self.errors[request] = output.error
+
+    def deliver(self, sender, receiver, message):
+        engine = self.nodes[receiver].engine
+        if isinstance(message, wire.ToExporter):
+            engine.receive(sender.encode(), message)
+        else:
+            engine.receive_from_peer(wire.Peer(sender, sender), message)
+
+    def deliver_all(self, drop=()):
+        self.collect()
+        delivered = bool(self.messages)
+        while self.messages:
+            if not isinstance((envelope := self.messages.popleft())[2], drop):
+                self.deliver(*envelope)
+            self.collect()
+        return delivered
+
+    def carry_out(self, node, read, error=None):
+        if node.transport:
+            ended = queue.SimpleQueue()
+            node.transport.read(read, ended.put)
+            error = ended.get(timeout=30)
+        else:
+            source = self.nodes[read.endpoint.decode()].runner.pool
+            for remote, local in zip(read.remote, read.local, strict=True):
+                node.runner.pool[local] = ["torn"] * len(source[remote]) if error else list(source[remote])
+        node.engine.read_ended(read.id, error)
+
+    def run(self, *, reads=True, drop=(), until=lambda: False):
+        """Runs until nothing more happens without time passing."""
+        for _ in range(10_000):
+            busy = False
+            for node in self.nodes.values():
+                busy |= node.step() | self.deliver_all(drop)
+                if until():
+                    return
+            while reads and self.reads:
+                self.carry_out(*self.reads.popleft())
+                busy = True
+            if not busy:
+                return
+        raise AssertionError("the engines never settled")
+
+    def wait(self, seconds):
+        self.now += seconds
+        for node in self.nodes.values():
+            node.engine.tick()
+
+    def assert_idle(self):
+        for node in self.nodes.values():
+            node.pool.check()
+            status = node.engine.status()
+            assert (status.running, status.waiting, status.pinned_blocks) == (0, 0, 0)
+
+    def close(self):
+        for node in self.nodes.values():
+            if node.transport:
+                node.transport.close()

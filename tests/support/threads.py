@@ -1,0 +1,79 @@
+"""A cluster on the simulated engine, in threads: real HTTP and real sockets, and no Ray, so it starts in a moment."""
+
+import asyncio
+import threading
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from types import SimpleNamespace
+
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.ports import held_port
+from kvrelay.core.protocol import wire
+from kvrelay.deploy.launch.launch_config import prepare
+from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.server.replica import Replica
+from kvrelay.frontend.server.uvicorn_host import FrontendServer
+from kvrelay.workers.sim.worker import SimWorker
+
+
+@contextmanager
+def sim_cluster(folder, **flags):
+    """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`."""
+    config = ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags)
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def on_loop(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(60)
+
+    with ExitStack() as stack:
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+        plan = prepare(stack.enter_context(held_port(config)))
+        members, workers = [], []
+        for index, role in enumerate(plan.roles):
+            worker = SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+            blocks, limits = worker.plan_pool(1)
+            worker.start(blocks, "127.0.0.1", plan.secret)
+            (thread := threading.Thread(target=worker.loop.run)).start()
+            for undo in (worker.close, thread.join, worker.loop.stop):
+                stack.callback(undo)
+            workers.append(worker)
+            members.append(wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", worker.loop.address))
+        membership = wire.Membership(members, [], [wire.Version(limits=limits)])
+
+        async def start():
+            models = [ServedModel(plan.config, plan.checkpoint, plan.tokenizer_folder) for _ in range(config.frontends)]
+            replicas = [Replica(f"f{index}", "127.0.0.1", model, plan.secret) for index, model in enumerate(models)]
+            seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
+            membership.frontends = seats
+            for replica in replicas:
+                replica.set_membership(deepcopy(membership))
+                frontends.append(FrontendServer(replica))
+                await frontends[-1].wait_until_connected()
+
+        async def publish():
+            for frontend in frontends:
+                frontend.replica.set_membership(deepcopy(membership))
+
+        def stop_frontends():
+            while frontends:
+                on_loop(frontends.pop().drain())
+
+        def restart_frontends():
+            stop_frontends()
+            on_loop(start())
+
+        frontends, port = [], plan.config.port
+        stack.callback(stop_frontends)
+        restart_frontends()
+        yield SimpleNamespace(
+            url=f"http://127.0.0.1:{port}",
+            port=port,
+            restart_frontends=restart_frontends,
+            plan=plan,
+            workers=workers,
+            frontends=frontends,
+            on_loop=on_loop,
+            membership=membership,
+            publish=lambda: on_loop(publish()),  # After a change to `membership`.
+        )

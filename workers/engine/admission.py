@@ -1,0 +1,235 @@
+"""Decides which sequences have blocks and a place in the batch. The best key is served first, and the worst gives way.
+
+A sequence that fits may pass one that does not. Once that one is overdue, the room that it needs is kept for it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sized
+from itertools import chain, count, filterfalse, islice, takewhile
+from math import inf
+
+from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.queues import ISOLATED, Queues, by_key
+from kvrelay.workers.engine.sequence import NO_ROW, Sequence
+
+# These bound a step's work on a long queue: how many sequences that do not fit are passed, and how many are tried.
+_MAX_PASSED = 256
+_MAX_TRIED = 16
+_LENT_SHARE = 1 / 16  # Of the pool: what may pass an overdue sequence while better keys hold its room anyway.
+_HEADROOM_TOKENS = 128  # For each running sequence to grow by.
+_HEADROOM_SHARE = 1 / 64  # Of the pool: the most for all of them.
+
+
+class Admission:
+    def __init__(self, pool: BlockPool, hasher: BlockHasher, queues: Queues, in_flight: Sized) -> None:
+        self.preemptions = 0
+        self.preempted: deque[Sequence] = deque()  # For the engine, which ends their hand-offs.
+        self.awaits_steps = False  # A preemption is due, and must wait until no step is in flight.
+        self.isolated: Sequence | None = None  # If set, no other sequence is admitted.
+        self.releasing: list[int] = []  # Blocks of preempted imports, which reads still write to.
+        self._pool = pool
+        self._hasher = hasher
+        self._block_size = hasher.block_size
+        self._queues = queues
+        self._in_flight = in_flight
+        self._serials = count()
+
+    def add(self, sequence: Sequence) -> None:
+        request = sequence.request
+        sequence.queued_at = next(self._serials)
+        sequence.key = sequence.key._replace(serial=sequence.queued_at)
+        sequence.hashes = self._hasher.unpack(request.names, request.prompt, request.cache_salt)
+        sequence.expected_hit = len(self._match(sequence)) * self._block_size
+        self._queues.add(sequence)
+
+    def refresh(self, now: float) -> None:
+        """Call it before anything is allocated."""
+        self._queues.update_keys(now)
+        if self.releasing:
+            self.releasing = [block for block in self.releasing if self._pool.holders(block)]
+
+    def resume(self) -> None:
+        """Gives rows to the best of the suspended sequences."""
+        queues, index = self._queues, 0
+        while index < len(queues.suspended):
+            sequence = queues.suspended[index]
+            if not queues.free_rows and queues.running[-1].key < sequence.key:
+                return
+            if sequence.num_scheduled > sequence.num_computed:  # Its next input is still tied to its old row.
+                index += 1
+            else:
+                self._run(sequence)
+
+    def grow(self, sequences: list[Sequence]) -> None:
+        """Gives each one more block. One that finds none sits the step out, or has been preempted itself."""
+        coming = 0
+        for sequence in sequences:
+            while sequence.row != NO_ROW:
+                if blocks := self._pool.allocate(1):
+                    sequence.blocks += (*blocks,)
+                    break
+                if self._in_flight:  # That step uses the victims' blocks, and may free others.
+                    self.awaits_steps = True
+                    return
+                if coming < len(self.releasing):
+                    coming += 1
+                    break
+                self._preempt(self._queues.worst_holder())
+
+    def admit(self, queue: list[Sequence], now: float, has_budget: Callable[[Sequence], bool]) -> list[Sequence]:
+        """Gives blocks for the tokens that they have now to sequences of `waiting` or of `waiting_imports`."""
+        queues, admitted = self._queues, list[Sequence]()
+        other = queues.waiting_imports if queue is queues.waiting else queues.waiting
+        first_other = next(filterfalse(self._is_held, other), None)
+        first_misfit, too_many = None, inf  # No later sequence gets so many blocks.
+        index = passed = tried = 0
+        while index < len(queue) and passed < _MAX_PASSED and tried < _MAX_TRIED and not self.awaits_steps:
+            sequence, index = queue[index], index + 1
+            if sequence.num_lacking >= too_many:
+                passed += 1
+                continue
+            if self._is_held(sequence):
+                continue
+            if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
+                break
+            prefix = self._match(sequence)
+            if self._find_leader(sequence, len(prefix)):
+                continue
+            needed = sequence.num_lacking + self._pool.num_unpinned(prefix)
+            ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
+            left = min((self._left_by(it, now) for it in ahead), default=inf)
+            # One that passes, or an import, would be the next victim. So it leaves the streams some room to grow.
+            headroom = self._headroom(sequence) if sequence.source or ahead else 0
+            if needed <= left and self._allocate(sequence, prefix, needed + headroom, now):
+                admitted.append(sequence)
+                index -= 1
+            else:
+                first_misfit, too_many, tried = first_misfit or sequence, min(too_many, needed, left + 1), tried + 1
+        return admitted
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Its tokens will be computed here, in other blocks."""
+        self.free(sequence)
+        sequence.source, sequence.queued_at, sequence.num_lacking = None, next(self._serials), 0
+        self._queues.move(sequence, self._queues.waiting)
+
+    def free(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        sequence.blocks = ()
+        sequence.num_computed = sequence.num_scheduled = 0
+
+    def _run(self, sequence: Sequence) -> None:
+        queues = self._queues
+        if not queues.free_rows:
+            queues.move(queues.running[-1], queues.suspended)
+        queues.move(sequence, queues.running)
+
+    def _preempt(self, victim: Sequence) -> None:
+        unread = victim.blocks[victim.num_published :] if victim.source else ()
+        self.preemptions += 1
+        self.preempted.append(victim)
+        self.requeue(victim)
+        self.releasing += filter(self._pool.holders, unread)
+
+    def _headroom(self, sequence: Sequence) -> int:
+        size, total = self._block_size, self._pool.num_blocks
+        wanted = len(self._queues.running) * -(-_HEADROOM_TOKENS // size)
+        return min(wanted, int(_HEADROOM_SHARE * total), total - -(-len(sequence.tokens) // size))
+
+    def _left_by(self, first: Sequence, now: float) -> float:
+        """How many blocks a sequence may take in passing `first`."""
+        pool, prefix = self._pool, self._match(first)
+        needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
+        if (spare := pool.num_free - needed) >= 0:
+            return spare
+        if not first.num_output and now - first.key.arrival < self._queues.patience_s:
+            return inf
+        behind = list(self._queues.holders_behind(first))
+        if spare + sum(len(it.blocks) for it in behind) >= 0:
+            return 0
+        return _LENT_SHARE * pool.num_blocks - sum(len(it.blocks) for it in behind if it.admitted_at > first.queued_at)
+
+    def _allocate(self, sequence: Sequence, prefix: list[int], needed: int, now: float) -> bool:
+        if (short := needed - self._pool.num_free - len(self.releasing)) > 0:
+            if not (victims := self._choose_victims(sequence, set(prefix), short, now)):
+                return False
+            if self._in_flight:
+                self.awaits_steps = True
+                return False
+            for victim in victims:
+                self._preempt(victim)
+        if (blocks := self._pool.allocate(sequence.num_lacking, prefix)) is None:
+            return False
+        sequence.blocks, sequence.leader = tuple(blocks), None
+        sequence.admitted_at, sequence.stalled_at = next(self._serials), inf
+        sequence.num_published = len(prefix)
+        sequence.num_computed = sequence.num_scheduled = len(prefix) * self._block_size
+        if sequence.source:
+            self._queues.move(sequence, self._queues.importing)
+        else:
+            sequence.cached_tokens = min(sequence.cached_tokens, sequence.num_computed)
+            self._run(sequence)
+        return True
+
+    def _choose_victims(self, sequence: Sequence, prefix: set[int], short: int, now: float) -> list[Sequence]:
+        """Worse keys whose blocks would make it fit, if there are enough."""
+        behind = sorted(self._queues.holders_behind(sequence), key=by_key, reverse=True)
+        if victims := self._enough([it for it in behind if it.admitted_at < sequence.queued_at], prefix, short):
+            return victims
+        if sequence is self.isolated:  # No other sequence runs, so none would ever leave.
+            return behind
+        # Those that passed it get some time to finish. Otherwise a full worker would compute most of them twice.
+        victims = self._enough(behind, prefix, short)
+        sequence.stalled_at = min(sequence.stalled_at, now) if victims else inf
+        return victims if now - sequence.stalled_at >= self._queues.patience_s else []
+
+    def _enough(self, candidates: list[Sequence], prefix: set[int], short: int) -> list[Sequence]:
+        def is_unshared(block: int) -> bool:
+            return self._pool.holders(block) == 1 and block not in prefix
+
+        if sum(len(it.blocks) for it in candidates) < short:
+            return []
+        for index, victim in enumerate(candidates):
+            if victim.source:
+                short -= len(victim.blocks) - victim.num_published
+            else:
+                short -= len(list(takewhile(is_unshared, reversed(victim.blocks))))
+            if short <= 0:
+                return candidates[: index + 1]
+        return []
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that it can use. A position whose logits are wanted must be computed."""
+        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+        unscored = sequence.unscored
+        first_needed = unscored.start if unscored and not sequence.source else len(sequence.tokens) - 1
+        prefix = self._pool.match(islice(sequence.hashes, first_needed // self._block_size))
+        sequence.num_lacking = -(-len(sequence.tokens) // self._block_size) - len(prefix)
+        return prefix
+
+    def _is_held(self, sequence: Sequence) -> bool:
+        """It waits for its grammar, or for a leader that is at work."""
+        if sequence.leader is None:
+            return not sequence.limit
+        leader, block = sequence.leader
+        return leader.num_published <= block and (leader.row != NO_ROW or leader.queue is self._queues.importing)
+
+    def _find_leader(self, sequence: Sequence, num_matched: int) -> bool:
+        """Looks for a sequence that is about to cache half or more of the blocks that this one lacks.
+
+        This is how the choices of one request, or a burst with one system prompt, share a prefill.
+        """
+        queues, num_full = self._queues, (len(sequence.tokens) - 1) // self._block_size
+        if num_matched == num_full or sequence.unscored or sequence.key.choice == ISOLATED:
+            return False
+        middle = (num_matched + num_full) // 2
+        # An import that ends with its first token caches nothing, so followers must not queue behind each in turn.
+        for other in queues.running if sequence.leader else chain(queues.running, queues.importing):
+            if other.num_published <= middle < len(other.hashes) and other.hashes[middle] == sequence.hashes[middle]:
+                if other.key.choice > sequence.key.choice:  # It may be served last.
+                    continue
+                sequence.leader, sequence.num_lacking = (other, middle), 0
+                queues.recount(sequence)
+                return True
+        return False

@@ -1,0 +1,331 @@
+"""One worker's logic, with no I/O: messages, step results and read results in; messages and reads out.
+
+Prefill and decode are not built in. A `Submit` from a frontend is decoded here, and a `Prefill`
+from a peer is computed here and handed back.
+"""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.wire import Output, Report, RequestKey, Token
+from kvrelay.kvtransfer.exports import Exporter
+from kvrelay.kvtransfer.handoff import Identity, Outbox
+from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.workers.engine.grammar_waits import GrammarWaits
+from kvrelay.workers.engine.isolation import Isolation
+from kvrelay.workers.engine.meter import Speeds
+from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import Chunk, Ending, Guide, Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.stream import Stream
+
+logger = logging.getLogger(__package__)
+
+
+@dataclass(slots=True)
+class EngineOutbox(Outbox):
+    outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
+    arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
+    guides_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `guide_made`.
+    # Each is to take the token, if there is one, and work out its next mask. Answered with `guide_advanced`.
+    guides_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
+    guides_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, identity: Identity, timeout_s: float, clock: Callable[[], float]) -> None:
+        self.scheduler = scheduler
+        self.outbox = EngineOutbox()
+        self.clock = clock
+        self.timeout_s = timeout_s
+        self.block_bytes = identity.block_bytes  # In all of the worker's ranks.
+        self.milestones = 0  # Counts the changes that routers should hear of at once.
+        self.step_began_at = 0.0  # Of the oldest step in flight.
+        self._speeds = Speeds(clock)
+        self._transfers = wire.Transfers()
+        self._transport = identity.fingerprint.get("transport")
+        self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
+        self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
+        self._streams: dict[RequestKey, Stream] = {}
+        self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
+        self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
+        self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.guides_behind)
+        self.isolation = Isolation(scheduler, clock)
+
+    @property
+    def is_idle(self) -> bool:
+        """It has no request, and no peer is reading its blocks."""
+        return not (self._streams or self._prefills or self._exporter.has_leases)
+
+    def streams(self) -> Iterator[Sequence]:
+        return (stream.sequence for stream in self._streams.values())
+
+    def receive(self, sender: bytes, message: wire.Message) -> None:
+        """Handles a message from a frontend, or from a worker that wants a prompt computed."""
+        match message:
+            case wire.Submit(request, prefill) if request.key not in self._streams:
+                sequence = Sequence(request, sender, self.clock(), source=prefill)
+                self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
+                self._take(sequence)
+            case wire.Cancel(key) if key in self._streams:
+                self._end(self._streams[key].sequence)
+            case wire.Hello():
+                self._exporter.greet(sender, message)
+            case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
+                self._take_prefill(Sequence(request, sender, self.clock()))
+            case wire.Renew(key):
+                self._exporter.renew(key)
+            case wire.Confirm(key, lease):
+                self._exporter.confirm(sender, key, lease)
+            case wire.Release(key):
+                self._exporter.close(key)
+                self._end_prefill(key)
+
+    def receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
+        """Handles a message from a worker that computes prompts for this one."""
+        self._importer.receive(peer, message)
+        self._follow_imports()
+
+    def forget(self, connection: bytes) -> None:
+        """Drops whatever was being done for the frontend or the decode worker at its other end."""
+        for sequence in [sequence for sequence in self.streams() if sequence.owner == connection]:
+            self._end(sequence)
+        for key in self._exporter.forget(connection):
+            self._end_prefill(key)
+
+    def peer_probed(self, peer: wire.Peer, endpoint: bytes) -> None:
+        """Its pool is read outside any hand-off, and must be let go all the same when it is lost."""
+        self._importer.note_endpoint(peer, endpoint)
+
+    def peer_lost(self, peer: wire.Peer) -> None:
+        """The prompts that it was computing for this worker are computed here instead."""
+        self._importer.forget(peer)
+        self._follow_imports()
+
+    def read_ended(self, read_id: int, error: str | None) -> None:
+        self._importer.read_ended(read_id, error)
+        self._follow_imports()
+
+    def guide_made(self, sequence: Sequence, guide: Guide | Ending) -> None:
+        if sequence not in self._compiling:
+            return
+        if not isinstance(guide, Ending):
+            self._compiling.remove(sequence)
+            sequence.guide = guide
+            self._queue(sequence)
+        elif self._is_prefill(sequence):
+            self._refuse_prefill(sequence, guide)
+        else:
+            self._finish(self._streams[sequence.request.key], guide)
+
+    def guide_advanced(self, sequence: Sequence) -> None:
+        if token := self._grammar_waits.token_of(sequence):
+            stream = self._streams[sequence.request.key]
+            self._emit(stream, (token,), stream.report_local_prompt())
+        self._grammar_waits.end(sequence)
+
+    def tick(self) -> None:
+        """Sends heartbeats and applies timeouts. Call it several times per timeout."""
+        self._exporter.tick()
+        self._importer.tick()
+        self._follow_imports()
+
+    def start_imports(self) -> None:
+        """Reserves room for waiting prompts, and only then asks their prefill workers for them."""
+        scheduler, now = self.scheduler, self.clock()
+        reserved = scheduler.reserve_imports(now)
+        self._follow_preemptions()
+        for sequence in reserved:
+            assert sequence.source is not None
+            request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
+            self._importer.start(sequence.source, request, list(sequence.blocks), sequence.num_published)
+
+    def start_step(self) -> Step:
+        if self.isolation.holds_steps():
+            return ()
+        step = self.scheduler.schedule(self.clock())
+        self._follow_preemptions()
+        if step and len(self.scheduler.in_flight) == 1:
+            self._note_step_began()
+        return step
+
+    def histories(self) -> Histories | None:
+        """For sampling the newest step. None while that depends on a token which the step before has yet to bring."""
+        histories = {}
+        for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
+            if chunk.samples and sequence.needs_history and not sequence.discards:
+                if chunk.end > len(sequence.tokens):
+                    return None
+                histories[chunk.row] = sequence
+        return {row: sequence.history() for row, sequence in histories.items()}
+
+    def finish_step(self, result: StepResult) -> None:
+        """Takes the result of the oldest step in flight. What it has for a sequence that has ended is dropped."""
+        scheduler, waits = self.scheduler, self._grammar_waits
+        seconds = self.clock() - self.step_began_at
+        self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
+        if result.late_rows:
+            waits.begin_for_late_masks(result.late_rows)
+        for chunk, sequence, outcome in zip(*scheduler.update(), result.outcomes, strict=True):
+            if sequence.num_computed < chunk.end:
+                self.milestones += not sequence.blocks
+                continue
+            if outcome.scores:
+                sequence.prompt_scores += outcome.scores
+            if self._prefills and self._is_prefill(sequence):
+                self._export(sequence, chunk, outcome)
+            elif chunk.samples:
+                stream = self._streams[sequence.request.key]
+                if outcome.ending:
+                    self._finish(stream, outcome.ending, stream.report_local_prompt())
+                elif not (sequence.guide and waits.begin_if_slow(sequence, outcome.tokens[0])):
+                    self._emit(stream, outcome.tokens, stream.report_local_prompt())
+                    if chunk.lookahead and not sequence.discards:
+                        scheduler.settle_lookahead(sequence)
+        if scheduler.in_flight:
+            self._note_step_began()
+
+    def status(self) -> wire.Status:
+        scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds
+        backlog_tokens, wanted_blocks = scheduler.backlog()
+        return wire.Status(
+            running=len(scheduler.running),
+            waiting=scheduler.num_waiting + len(self._compiling) + len(self.isolation.waiting),
+            total_blocks=pool.num_blocks,
+            pinned_blocks=pool.num_pinned,
+            cached_blocks=pool.num_cached,
+            computed_tokens=scheduler.computed_tokens,
+            preemptions=scheduler.preemptions,
+            max_running=scheduler.max_num_seqs,
+            wanted_blocks=wanted_blocks,
+            backlog_tokens=backlog_tokens,
+            prefill=speeds.prefill.sample(),
+            decode=speeds.decode.sample(),
+            link=speeds.link.sample(),
+            event_number=pool.event_number,
+            transfers=copy(self._transfers),
+            work=copy(speeds.work),
+            shortest_step_s=speeds.shortest_step_s,
+        )
+
+    def _note_step_began(self) -> None:
+        now = self.step_began_at = self.clock()
+        for sequence in self.scheduler.in_flight[0].sequences:
+            if sequence.started_at is None:
+                sequence.started_at = now
+
+    def _take_prefill(self, sequence: Sequence) -> None:
+        # After a change of roles, two workers could each fill their pool with room for what the other is to compute.
+        if self.scheduler.importing:
+            self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
+        else:
+            sequence.max_length, sequence.limit = len(sequence.tokens) + 1, len(sequence.tokens)
+            self._prefills[sequence.request.key] = sequence
+            self._take(sequence)
+
+    def _take(self, sequence: Sequence) -> None:
+        self.milestones += 1
+        self.outbox.arrived.append(sequence.request.id)
+        if sequence.request.params.grammar is None:
+            self._queue(sequence)
+        else:
+            self._compiling.add(sequence)
+            self.outbox.guides_wanted.append(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        # A hand-off must bring a token, and its guide takes that token on this thread.
+        if sequence.exhausted or (sequence.num_output and self._grammar_waits.is_slow(sequence)):
+            sequence.source = None
+        if sequence.request.isolated_tokens > 0:
+            self.isolation.add(sequence)
+        else:
+            self.scheduler.add(sequence)
+
+    def _is_prefill(self, sequence: Sequence) -> bool:
+        return self._prefills.get(sequence.request.key) is sequence
+
+    def _export(self, sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+        key = sequence.request.key
+        if not chunk.samples:
+            self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
+        elif outcome.ending:
+            self._refuse_prefill(sequence, outcome.ending)
+        else:
+            prefill_ms = sequence.running_ms(self.clock())
+            first = wire.FirstToken(outcome.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
+            self._exporter.offer(key, sequence.blocks, first)
+            self._end_prefill(key)
+
+    def _refuse_prefill(self, sequence: Sequence, ending: Ending) -> None:
+        """The decode worker then computes the prompt itself, and tells the frontend how it ends."""
+        self._exporter.revoke(sequence.request.key, ending.error or "it has no token to generate")
+        self._end_prefill(sequence.request.key)
+
+    def _follow_preemptions(self) -> None:
+        while self.scheduler.preempted:
+            key = (sequence := self.scheduler.preempted.popleft()).request.key
+            if self._is_prefill(sequence):
+                self._exporter.revoke(key, "the prefill worker preempted it")
+                self._end_prefill(key)
+            elif self._importer.cancel(key):
+                self._streams[key].report = None
+
+    def _follow_imports(self) -> None:
+        while self._importer.events:
+            event = self._importer.events.popleft()
+            if (stream := self._streams.get(event.key)) is None:
+                continue
+            sequence = stream.sequence
+            match event:
+                case FirstTokenArrived(_, first, peer):
+                    self._emit(stream, (first.token,), stream.report_remote_prompt(first, peer, self._transport))
+                case Imported():
+                    report = stream.report_transfer()
+                    tokens, seconds = report.transferred_tokens, report.transfer_ms / 1000
+                    self._speeds.link.add(tokens, seconds)
+                    self._transfers.done += 1
+                    self._transfers.bytes += int(tokens * self.block_bytes / self.scheduler.block_size)
+                    self._transfers.seconds += seconds
+                    self.milestones += 1
+                    self.scheduler.finish_import(sequence)
+                    self.outbox.outputs[sequence.owner].append(stream.output([], report))
+                case Failed(key, reason):
+                    about = {"request_id": key[0]}
+                    logger.warning("A hand-off failed, so its prompt is computed here: %s", reason, extra=about)
+                    self._transfers.failed += 1
+                    stream.report = None
+                    self.scheduler.abandon_import(sequence)
+
+    def _emit(self, stream: Stream, tokens: tuple[Token, ...], report: Report | None) -> None:
+        self.outbox.outputs[stream.sequence.owner].append(output := stream.take(tokens, report))
+        if output.finish:
+            self._end(stream.sequence)
+
+    def _finish(self, stream: Stream, ending: Ending, report: Report | None = None) -> None:
+        """Ends a stream with no further token."""
+        self.outbox.outputs[stream.sequence.owner].append(stream.output([], report, ending))
+        self._end(stream.sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._streams[sequence.request.key]
+        self._importer.cancel(sequence.request.key)
+        self._drop(sequence)
+
+    def _end_prefill(self, key: RequestKey) -> None:
+        if sequence := self._prefills.pop(key, None):
+            self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        self.milestones += 1
+        if sequence in self._compiling or self._grammar_waits.end(sequence):
+            self._compiling.discard(sequence)
+            self.outbox.guides_unwanted.append(sequence)
+        self.isolation.discard(sequence)
+        if sequence.queue is not None:
+            self.scheduler.remove(sequence)

@@ -1,0 +1,103 @@
+"""What a worker tells its frontends, and what it does when one falls silent. Like the engine, it has no I/O."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from kvrelay.core.protocol import wire
+from kvrelay.workers.engine.engine import Engine
+
+_BUSY_INTERVAL_S = 0.1
+_IDLE_INTERVAL_S = 0.2
+_DRAIN_GRACE_S = 0.5  # For requests that were sent before their frontends heard of the drain.
+
+
+@dataclass(slots=True)
+class _Frontend:
+    heard_at: float
+    subscription: wire.Subscribe | None = None
+
+
+class Feed:
+    def __init__(self, engine: Engine) -> None:
+        self.due_at = 0.0  # When `flush` must be called next, even if nothing happens.
+        self._engine = engine
+        self._clock = engine.clock
+        self._frontends: dict[bytes, _Frontend] = {}
+        self._answers: list[tuple[bytes, wire.Message]] = []
+        self._announced = (-1, False)
+        self._next_progress = 0.0
+        self._draining_since: float | None = None
+
+    @property
+    def is_drained(self) -> bool:
+        since = self._draining_since
+        return since is not None and self._clock() - since >= _DRAIN_GRACE_S and self._engine.is_idle
+
+    def drain(self) -> None:
+        """Asks the frontends to send no more. What they have sent is still served."""
+        self._draining_since, self.due_at = self._draining_since or self._clock(), 0.0
+
+    def receive(self, sender: bytes, message: wire.Message) -> None:
+        """Takes any message from a frontend, or from a worker that wants a prompt computed."""
+        if isinstance(message, wire.Subscribe | wire.Submit):
+            frontend = self._frontends.setdefault(sender, _Frontend(0.0))
+            frontend.heard_at = self._clock()
+            if isinstance(message, wire.Subscribe):
+                is_new, frontend.subscription = frontend.subscription is None, message
+                if message.cache_events and (is_new or message.snapshot):
+                    self._answers.append((sender, self._engine.scheduler.pool.snapshot()))
+                if is_new:
+                    self.due_at = 0.0
+                return
+        self._engine.receive(sender, message)
+
+    def forget(self, connection: bytes) -> None:
+        """The frontend or worker at its other end is gone."""
+        self._frontends.pop(connection, None)
+        self._engine.forget(connection)
+
+    def flush(self) -> list[tuple[bytes, wire.Message]]:
+        """Applies timeouts, and returns all that is to be sent on the worker's own socket, in order."""
+        engine, now = self._engine, self._clock()
+        messages, self._answers = self._answers, []
+        if is_due := now >= self.due_at:
+            self.due_at = now + (_IDLE_INTERVAL_S if engine.is_idle else _BUSY_INTERVAL_S)
+            engine.tick()
+            for connection, frontend in list(self._frontends.items()):
+                if now - frontend.heard_at > engine.timeout_s:
+                    self.forget(connection)
+        # A router that has seen a request begin or end thus knows the load and the cache that followed from it.
+        if (state := (engine.milestones, engine.scheduler.pool.num_pinned == 0)) != self._announced or is_due:
+            self._announced = state
+            messages += self._announce()
+        outbox = engine.outbox
+        messages += [(owner, wire.Outputs(outputs)) for owner, outputs in outbox.outputs.items()]
+        messages += outbox.replies
+        if notices := engine.isolation.notices:
+            messages += notices
+            notices.clear()
+        if engine.isolation.quiet_until > now:
+            self.due_at = min(self.due_at, engine.isolation.quiet_until)
+        outbox.outputs.clear()
+        outbox.replies.clear()
+        if now >= self._next_progress:
+            self._next_progress = now + wire.heartbeat_s(engine.timeout_s)
+            messages += self._progress()
+        return messages
+
+    def _announce(self) -> list[tuple[bytes, wire.Message]]:
+        engine = self._engine
+        events, status = engine.scheduler.pool.take_events(), engine.status()
+        status.draining = self._draining_since is not None
+        status.arrived, engine.outbox.arrived = engine.outbox.arrived, []
+        subscribed = {name: it.subscription for name, it in self._frontends.items() if it.subscription}
+        messages: list[tuple[bytes, wire.Message]] = []
+        if events:
+            messages += [(name, events) for name, subscription in subscribed.items() if subscription.cache_events]
+        return messages + [(name, status) for name in subscribed]
+
+    def _progress(self) -> list[tuple[bytes, wire.Message]]:
+        lengths = defaultdict(list)
+        for sequence in self._engine.streams():
+            lengths[sequence.owner].append((sequence.request.key, sequence.num_output))
+        return [(owner, wire.Progress(theirs)) for owner, theirs in lengths.items()]

@@ -1,0 +1,132 @@
+"""A worker's sequences by state. Every queue is sorted by the one key, best first."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+
+from kvrelay.workers.engine.sequence import NO_ROW, Sequence
+
+ISOLATED = -1  # In place of a choice's index: it goes before all others.
+
+by_key = attrgetter("key")
+
+
+def num_ahead(queue: list[Sequence], sequence: Sequence) -> int:
+    return bisect_left(queue, sequence.key, key=by_key)
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    """The unfinished choices of one client's request on this worker."""
+
+    served_at: float  # When a choice beyond its first ones last had a place.
+    choices: list[Sequence] = field(default_factory=list)
+    num_first: int = 1  # So many have the index 0.
+
+
+class Queues:
+    def __init__(self, num_rows: int, block_size: int) -> None:
+        self.running: list[Sequence] = []  # These have a row.
+        self.suspended: list[Sequence] = []  # These have blocks with their KV, and wait for a row.
+        self.importing: list[Sequence] = []  # These have blocks that another worker's KV will fill.
+        self.waiting: list[Sequence] = []  # These have no blocks, and will be computed here.
+        self.waiting_imports: list[Sequence] = []  # These have no blocks, and will be computed by another worker.
+        self.patience_s = 5.0  # How long others may go first before a sequence's waiting counts for it.
+        self.num_rows = num_rows
+        self.free_rows = list(reversed(range(num_rows)))
+        # What the sequences with no blocks need. Kept as totals, since every status reports them.
+        self.waiting_tokens = self.waiting_blocks = 0
+        self._needs: dict[Sequence, tuple[int, int]] = {}
+        self._block_size = block_size
+        self._groups: dict[str, _Group] = {}
+        self._changed: dict[_Group, None] = {}  # Their indices are out of date.
+        self._next_aging = 0.0
+
+    def add(self, sequence: Sequence) -> None:
+        if name := sequence.request.order.group:
+            group = self._groups.setdefault(name, _Group(sequence.arrived_at))
+            insort(group.choices, sequence, key=attrgetter("request.order.choice"))
+            self._changed[group] = None
+        self.move(sequence, self.waiting_imports if sequence.source else self.waiting)
+
+    def remove(self, sequence: Sequence) -> None:
+        if group := self._groups.get(name := sequence.request.order.group):
+            group.choices.remove(sequence)
+            self._changed[group] = None
+            if not group.choices:
+                del self._groups[name]
+        self.move(sequence, None)
+
+    def move(self, sequence: Sequence, queue: list[Sequence] | None) -> None:
+        if sequence.queue is not None:
+            del sequence.queue[num_ahead(sequence.queue, sequence)]
+        if sequence.row != NO_ROW:  # It is free at once, because a runner takes steps in order.
+            self.free_rows.append(sequence.row)
+        sequence.queue, sequence.row = queue, self.free_rows.pop() if queue is self.running else NO_ROW
+        if queue is not None:
+            insort(queue, sequence, key=by_key)
+        self.recount(sequence)
+
+    def recount(self, sequence: Sequence) -> None:
+        """Brings its part of the totals up to date."""
+        old_tokens, old_blocks = self._needs.pop(sequence, (0, 0))
+        tokens = blocks = 0
+        if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
+            tokens = 0 if sequence.source or sequence.leader else len(sequence.tokens) - sequence.expected_hit
+            blocks = len(sequence.tokens) // self._block_size + 1
+            self._needs[sequence] = tokens, blocks
+        self.waiting_tokens += tokens - old_tokens
+        self.waiting_blocks += blocks - old_blocks
+
+    def holders_behind(self, sequence: Sequence) -> Iterator[Sequence]:
+        """Those that have blocks and a worse key, for a sequence that has none."""
+        return chain(*(it[num_ahead(it, sequence) :] for it in (self.running, self.suspended, self.importing)))
+
+    def worst_holder(self) -> Sequence:
+        return max((it[-1] for it in (self.running, self.suspended, self.importing) if it), key=by_key)
+
+    def has_place(self, sequence: Sequence) -> bool:
+        """The batch has a place for it, if need be that of a worse key. An import has its place kept."""
+        return num_ahead(self.running, sequence) + num_ahead(self.importing, sequence) < self.num_rows
+
+    def num_choices(self, sequence: Sequence) -> int:
+        """How many choices of its request can be in one step here."""
+        group = self._groups.get(sequence.request.order.group)
+        return min(len(group.choices), self.num_rows) if group else 1
+
+    def set_index(self, sequence: Sequence, index: int) -> None:
+        if (queue := sequence.queue) is not None:
+            del queue[num_ahead(queue, sequence)]
+            sequence.key = sequence.key._replace(choice=index)
+            insort(queue, sequence, key=by_key)
+            self.recount(sequence)
+
+    def update_keys(self, now: float) -> None:
+        """A choice's index counts only the earlier choices that are still here, so each comes to be a first one.
+
+        A request whose later choices all go on waiting also gains first ones, up to half of the batch.
+        """
+        if now >= self._next_aging:
+            self._next_aging = now + self.patience_s / 10
+            for group in self._groups.values():
+                self._age(group, now)
+        while self._changed:
+            group, _ = self._changed.popitem()
+            for position, sequence in enumerate(group.choices):
+                if sequence.key.choice not in (index := max(0, position + 1 - group.num_first), ISOLATED):
+                    self.set_index(sequence, index)
+
+    def end_isolation(self, sequence: Sequence) -> None:
+        self.set_index(sequence, 0)
+        if group := self._groups.get(sequence.request.order.group):
+            self._changed[group] = None
+
+    def _age(self, group: _Group, now: float) -> None:
+        later = group.choices[group.num_first :]
+        if not later or any(it.queue is self.running or it.queue is self.importing for it in later):
+            group.served_at = now
+        elif now - group.served_at >= self.patience_s and group.num_first < self.num_rows // 2:
+            group.served_at, group.num_first = now, group.num_first + 1
+            self._changed[group] = None

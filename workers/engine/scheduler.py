@@ -1,0 +1,220 @@
+"""Decides what each step computes.
+
+There are no phases. A sequence has computed some of its tokens, and one budget a step closes the
+gap. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
+
+A step may be planned while the one before it runs. It then counts on the tokens that the earlier one will sample.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple
+
+from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.workers.engine.admission import Admission
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.queues import ISOLATED, Queues, num_ahead
+from kvrelay.workers.engine.sequence import NO_ROW, Sequence
+from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Step
+
+
+class ScheduledStep(NamedTuple):
+    step: Step
+    sequences: list[Sequence]  # One for each chunk.
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, hasher: BlockHasher, max_num_seqs: int, max_step_tokens: int) -> None:
+        self.pool = pool
+        self.block_size = hasher.block_size
+        self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
+        self.queues = queues = Queues(self.max_num_seqs, self.block_size)
+        self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
+        self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
+        # Given a step's sequences if they only decode: how many tokens beyond one the runner may give each.
+        self.lookahead: Callable[[list[Sequence]], int] | None = None
+        self.computed_tokens = 0
+        self._admission = Admission(pool, hasher, queues, self.in_flight)
+        self.preempted = self._admission.preempted
+        self._hasher = hasher
+        self._max_step_tokens = max_step_tokens
+        self._spare_scored = 0
+
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
+
+    @property
+    def num_waiting(self) -> int:
+        """All the sequences that have no row."""
+        return sum(map(len, (self.waiting, self.queues.waiting_imports, self.importing, self.queues.suspended)))
+
+    def add(self, sequence: Sequence) -> None:
+        self._admission.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Ends a sequence. If steps in flight use its blocks, they are freed when the last of those ends."""
+        self.queues.remove(sequence)
+        sequence.discards = True
+        if sequence.num_scheduled == sequence.num_computed:
+            self._admission.free(sequence)
+
+    def hold(self, sequence: Sequence) -> None:
+        """It sits out the steps until its `limit` is raised. What those in flight compute for it is dropped."""
+        sequence.limit = 0
+        sequence.discards = sequence.num_scheduled > sequence.num_computed
+
+    def isolate(self, sequence: Sequence | None) -> None:
+        """Steps hold only this sequence from now on, and it may take any other's room. None ends that."""
+        if earlier := self._admission.isolated:
+            self.queues.end_isolation(earlier)
+        if sequence:
+            self.queues.set_index(sequence, ISOLATED)
+        self._admission.isolated = sequence
+
+    def reserve_imports(self, now: float) -> list[Sequence]:
+        """Takes blocks for the waiting sequences whose prompts other workers are to compute."""
+        admission, waiting = self._admission, self.queues.waiting_imports
+        admission.awaits_steps = False
+        if not waiting:
+            return []
+        admission.refresh(now)
+        return admission.admit(waiting, now, lambda _: True)
+
+    def schedule(self, now: float) -> Step:
+        """Plans the next step, with at most one in flight. Unless it is empty, `update` must follow its end."""
+        assert len(self.in_flight) <= 1
+        # After a step with lookahead, the positions depend on how many tokens it returns.
+        if self.in_flight and self.in_flight[0].step[0].lookahead:
+            return ()
+        sequences = self._choose(now)
+        spare, self._spare_scored = self._max_step_tokens - len(sequences), MAX_SCORED
+        chunks = []
+        for sequence in sequences:
+            chunks.append(chunk := self._chunk(sequence, spare + 1))
+            spare -= chunk.end - chunk.start - 1
+        if not chunks:
+            return ()
+        if self._max_step_tokens - spare > len(chunks):
+            order = sorted(range(len(chunks)), key=lambda index: chunks[index].end - chunks[index].start > 1)
+            chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
+        elif self.lookahead and not self.in_flight and all(chunk.decodes for chunk in chunks):
+            chunks = self._look_ahead(sequences, self.lookahead(sequences)) or chunks
+        self.in_flight.append(ScheduledStep(tuple(chunks), sequences))
+        return self.in_flight[-1].step
+
+    def update(self) -> ScheduledStep:
+        """Records that the oldest step in flight has run. A sequence that discards it does not advance."""
+        scheduled = self.in_flight.popleft()
+        for chunk, sequence in zip(*scheduled, strict=True):
+            self.computed_tokens += chunk.end - chunk.start
+            if not sequence.discards:
+                self._advance(sequence, chunk.end)
+            elif sequence.num_scheduled == chunk.end:
+                if sequence.queue is None:
+                    self._admission.free(sequence)
+                else:
+                    sequence.num_scheduled, sequence.discards = sequence.num_computed, False
+        return scheduled
+
+    def settle_lookahead(self, sequence: Sequence) -> None:
+        """It has taken the tokens of a chunk with lookahead. The room that they did not use is given back."""
+        self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
+        sequence.num_scheduled = len(sequence.tokens) - 1
+        self._advance(sequence, sequence.num_scheduled)
+        used = -(-sequence.num_computed // self.block_size)
+        self.pool.release(sequence.blocks[used:])
+        sequence.blocks = sequence.blocks[:used]
+
+    def backlog(self) -> tuple[int, int]:
+        """The prompt tokens that it has yet to compute, and the blocks that the waiting sequences need."""
+        queues = self.queues
+        left = [len(it.tokens) - 1 - it.num_computed for it in chain(self.running, queues.suspended)]
+        return sum(left) + left.count(-1) + queues.waiting_tokens, queues.waiting_blocks  # -1: it awaits its grammar.
+
+    def share_in_use(self) -> float:
+        """Of its places or its blocks, by the running sequences. An import's wait is the prefill pool's doing."""
+        blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_published for s in self.importing)
+        return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
+
+    def finish_import(self, sequence: Sequence) -> None:
+        """The KV of all but its last token has arrived, and can be trusted."""
+        sequence.source = None
+        sequence.num_scheduled = len(sequence.tokens) - 1
+        self._advance(sequence, sequence.num_scheduled)
+        self.queues.move(sequence, self.running if self.queues.free_rows else self.queues.suspended)
+
+    def abandon_import(self, sequence: Sequence) -> None:
+        """Computes the prompt here instead, in other blocks, as a read may still land in the old ones."""
+        self._admission.requeue(sequence)
+
+    def _choose(self, now: float) -> list[Sequence]:
+        """The sequences of the next step, best first. Each has room for its next position."""
+        admission, size = self._admission, self.block_size
+        admission.awaits_steps &= bool(self.in_flight)
+        admission.refresh(now)
+        admission.resume()
+        admission.grow([it for it in self._runnable() if len(it.blocks) * size <= it.num_scheduled < it.limit])
+        if self.waiting and self.queues.has_place(self.waiting[0]):
+            admission.admit(self.waiting, now, self._budget())
+        if admission.awaits_steps:
+            return []
+        sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
+        return (
+            [it for it in sequences if it.num_scheduled < len(it.blocks) * size] if admission.releasing else sequences
+        )
+
+    def _runnable(self) -> list[Sequence]:
+        if (isolated := self._admission.isolated) is None:
+            return self.running
+        return [] if isolated.row == NO_ROW else [isolated]
+
+    def _budget(self) -> Callable[[Sequence], bool]:
+        """Tells, for waiting sequences in their order, whether the better keys leave each a token of the next step."""
+        running, seen, taken = self.running, 0, 0
+
+        def has_budget(sequence: Sequence) -> bool:
+            nonlocal seen, taken
+            ahead = num_ahead(running, sequence)
+            for it in running[seen:ahead]:
+                if (further := len(it.tokens) - it.num_scheduled - 1) > 0 and it.limit:
+                    taken += min(further, MAX_SCORED) if it.unscored else further
+            seen = ahead
+            return taken + min(len(running), self.max_num_seqs - 1) < self._max_step_tokens
+
+        return has_budget
+
+    def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
+        """Their chunks again, with room for as many more tokens as the limits and the free blocks allow."""
+        left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
+        if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
+            return None
+        for sequence in sequences:
+            blocks = self.pool.allocate(-(-(len(sequence.tokens) + ahead) // self.block_size) - len(sequence.blocks))
+            assert blocks is not None
+            sequence.blocks += (*blocks,)
+        return [s.chunk(s.num_computed, s.num_scheduled, True, lookahead=ahead) for s in sequences]
+
+    def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        start, length = sequence.num_scheduled, len(sequence.tokens)
+        if start >= length - 1:  # Its last token, or the one that a step in flight will sample.
+            sequence.num_scheduled = start + 1
+            return sequence.chunk(start, start + 1, True)
+        end, scored = min(length, start + budget), range(0)
+        if (unscored := sequence.unscored) and start < unscored.stop:
+            first = max(unscored.start, start)
+            end = min(end, first + max(1, self._spare_scored))
+            scored = range(first, min(end, unscored.stop))
+            self._spare_scored -= len(scored)
+        sequence.num_scheduled = end
+        return sequence.chunk(start, end, end == length, scored)
+
+    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+        sequence.num_computed = num_computed
+        num_full = num_computed // self.block_size
+        if num_full > sequence.num_published:
+            self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+            for index in range(sequence.num_published, num_full):
+                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+            sequence.num_published = num_full

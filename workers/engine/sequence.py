@@ -1,0 +1,131 @@
+"""A request inside one worker."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from kvrelay.core.protocol.block_hashes import BlockHash
+from kvrelay.core.protocol.wire import Peer, Request, Token
+from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Ending, Guide, History
+from kvrelay.workers.engine.token_counts import Tally
+
+NO_ROW = -1
+
+
+class ServiceKey(NamedTuple):
+    """The order of service: the lowest is served first, and the highest gives way first.
+
+    Keys are only ever compared whole, so a coarser criterion, such as a priority class, is one more field at the top.
+    """
+
+    choice: int  # Its index within its client's request.
+    arrival: float  # At the frontend, on this worker's clock.
+    serial: int = 0  # Of its arrival in the scheduler, so that no two keys are equal.
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Lengths carry the state: `num_computed <= num_scheduled <= len(blocks) * block_size` while it runs.
+
+    A step in flight may be about to add to `tokens`, and the step after it may already have that position.
+    """
+
+    request: Request
+    owner: bytes  # The connection that its results go to.
+    arrived_at: float
+    source: Peer | None = None  # The worker that computes its prompt, if not this one.
+
+    tokens: list[int] = field(init=False)  # The prompt, then the output so far.
+    num_computed: int = 0  # Tokens whose KV is in `blocks`.
+    num_scheduled: int = 0  # Those, and the ones in steps that are in flight.
+    max_length: int = field(init=False)  # The most tokens that it can come to have on this worker.
+    # Steps are planned for it while `num_scheduled` is below this. 0 while it waits for its grammar.
+    limit: int = field(init=False)
+    discards: bool = False  # What the steps in flight compute for it is not wanted.
+    queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
+    row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
+    num_published: int = 0  # Blocks that have been offered to the prefix cache.
+    blocks: tuple[int, ...] = ()
+    hashes: list[BlockHash] = field(default_factory=list)
+    key: ServiceKey = field(init=False)
+    num_lacking: int = 0  # While it waits: its blocks that the cache did not have at the last look.
+    queued_at: int = 0  # This and the next are serial numbers, which show who passed whom.
+    admitted_at: int = 0
+    stalled_at: float = inf  # Since when only sequences that passed it have held the room that it needs.
+    cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
+    expected_hit: int = 0  # Its tokens that were in the cache when it came.
+    started_at: float | None = None  # When its first step began.
+    guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
+    all_seen: Tally = field(default_factory=Tally)  # For the repetition penalty.
+    output_seen: Tally = field(default_factory=Tally)  # For the other two.
+    prompt_scores: list[Token] = field(default_factory=list)  # Entry i is of prompt token i + 1.
+    # A sequence that is about to cache most of this one's prompt, and a block of it to wait for.
+    leader: "tuple[Sequence, int] | None" = None
+
+    def __post_init__(self) -> None:
+        self.tokens = self.request.prompt + self.request.output
+        self.cached_tokens = len(self.request.prompt)
+        self.max_length = len(self.request.prompt) + self.request.params.max_tokens
+        self.limit = self.max_length - 1
+        self.key = ServiceKey(self.request.order.choice, self.arrived_at - self.request.order.age_s)
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted for the prompt's log probabilities."""
+        if not self.request.params.score_prompt or self.num_output:
+            return range(0)
+        return range(len(self.prompt_scores), len(self.request.prompt) - 1)
+
+    @property
+    def needs_history(self) -> bool:
+        """Its next token cannot be sampled before the host knows the last one."""
+        p = self.request.params
+        return bool(self.guide or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
+
+    def running_ms(self, now: float) -> float:
+        assert self.started_at is not None
+        return (now - self.started_at) * 1000
+
+    def history(self) -> History:
+        p, start = self.request.params, len(self.request.prompt)
+        counted = (p.presence_penalty or p.frequency_penalty) and self.num_output
+        return History(
+            self.guide,
+            self.all_seen.read(self.tokens) if p.repetition_penalty != 1 else None,
+            self.output_seen.read(self.tokens, start) if counted else None,
+        )
+
+    def chunk(self, start: int, end: int, samples: bool, scored: range = range(0), lookahead: int = 0) -> Chunk:
+        tokens = tuple(self.tokens[start:end])
+        return Chunk(self.request, self.row, start, end, tokens, self.blocks, samples, scored, lookahead)
+
+    def append(self, token: int) -> Ending | None:
+        """Returns the request's end, if this is it. With an error, the token must not reach the client."""
+        params = self.request.params
+        self.tokens.append(token)
+        if token in params.stop_token_ids:
+            return STOP
+        if self.guide and (failure := self.guide.advance(token)):
+            return failure
+        if self.exhausted:
+            return conclude(self.guide)
+        return LENGTH if self.num_output >= params.max_tokens else None
+
+    @property
+    def exhausted(self) -> bool:
+        """Its script or its grammar leaves nothing more to generate."""
+        # A script goes on past a complete grammar, so that what it holds beyond is refused and not dropped.
+        if (script := self.request.params.sim_output) is not None:
+            return self.num_output >= len(script)
+        return self.guide is not None and self.guide.complete
+
+
+def conclude(guide: Guide | None) -> Ending:
+    """How a sequence ends once it is exhausted."""
+    if guide is None or guide.accepting:
+        return STOP
+    return Ending("error", "The grammar forbids the output to end where sim_output does.")

@@ -1,0 +1,111 @@
+"""What passes between the engine and a runner. The records are frozen, so a step can run while the next is planned."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+import numpy as np
+import numpy.typing as npt
+
+from kvrelay.core.protocol.wire import FinishReason, Request, Token
+
+MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
+CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
+
+TokenCounts = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    finish: FinishReason
+    error: str | None = None
+    is_invalid: bool = False  # The error is the request's own fault.
+
+
+STOP = Ending("stop")
+LENGTH = Ending("length")
+
+
+class Guide(Protocol):
+    """A request's place in its grammar."""
+
+    seconds: float  # What a token has lately cost it, mask included.
+
+    @property
+    def accepting(self) -> bool:
+        """The text so far is a whole match."""
+
+    @property
+    def complete(self) -> bool:
+        """It is a whole match, and nothing can follow. `mask` also finds the cases that this misses."""
+
+    def mask(self) -> npt.NDArray[np.uint8] | Ending:
+        """A bit for each token of the model, lowest first, set if it may come next. An end if no text can."""
+
+    def advance(self, token: int) -> Ending | None:
+        """Takes a token as text, or returns the error."""
+
+
+class Chunk(msgspec.Struct, frozen=True, gc=False):
+    """Compute a sequence's positions from `start` to `end`."""
+
+    request: Request
+    row: int  # In the runner's persistent arrays. A sequence keeps it while it runs.
+    start: int
+    end: int
+    tokens: tuple[int, ...]  # At those positions. Empty: the one that the step before samples for this row.
+    blocks: tuple[int, ...]
+    samples: bool  # Then choose the next token.
+    scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
+    lookahead: int = 0  # So many more tokens may be returned. `blocks` has room for the KV of all but the last.
+
+    @property
+    def num_output(self) -> int:
+        """The output tokens before the one that it samples."""
+        return self.end - len(self.request.prompt)
+
+    @property
+    def decodes(self) -> bool:
+        return self.samples and self.end - 1 == self.start >= len(self.request.prompt)
+
+
+Step = tuple[Chunk, ...]  # One-token chunks come first.
+
+
+class History(msgspec.Struct, frozen=True):
+    """What a chunk's sampling needs to know of the tokens before it. Its forward pass does not wait for this."""
+
+    guide: Guide | None = None  # The runner's to read until the step's result is back.
+    seen: TokenCounts | None = None  # In the prompt and the output, for the repetition penalty.
+    generated: TokenCounts | None = None  # In the output, for the other two.
+
+
+Histories = Mapping[int, History]  # By row, for those that have a grammar or a penalty.
+
+
+class Outcome(msgspec.Struct, frozen=True, gc=False):
+    """What a step gives one chunk."""
+
+    tokens: tuple[Token, ...] = ()
+    ending: Ending | None = None  # In place of tokens.
+    scores: tuple[Token, ...] = ()  # One for each of `Chunk.scored`.
+
+
+class StepResult(msgspec.Struct, frozen=True):
+    outcomes: tuple[Outcome, ...]  # One for each chunk.
+    seconds: float = 0.0  # On the device, where the runner measures that.
+    late_rows: frozenset[int] = frozenset()  # Their masks were not ready in time, so their outcomes mean nothing.
+
+
+class PendingResult(Protocol):
+    def wait(self) -> StepResult:
+        """Returns when the device has finished the step, and so has written its KV. Any thread may call it."""
+
+
+class StepRunner(Protocol):
+    """One thread calls `forward` and then `sample` for each step. Neither waits for a GPU."""
+
+    def forward(self, step: Step) -> object: ...
+
+    def sample(self, step: Step, histories: Histories) -> PendingResult: ...

@@ -1,0 +1,71 @@
+"""A request that a frontend is waiting on: the outputs and the reports that it is sent."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+
+from kvrelay.core.protocol.wire import FirstToken, Output, Peer, Report, Token, Work
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import Ending
+
+
+@dataclass(slots=True)
+class Stream:
+    sequence: Sequence
+    work: Work  # The worker's totals, which count its first token.
+    clock: Callable[[], float]
+    report: Report | None = None  # Known from the first token on.
+    first_token_at: float = 0.0
+
+    def take(self, tokens: tuple[Token, ...], report: Report | None) -> Output:
+        """Appends the tokens up to the one that ends the request, if any does."""
+        sequence, ending = self.sequence, None
+        taken = []
+        for token in tokens:
+            if (ending := sequence.append(token.id)) and ending.error:
+                sequence.tokens.pop()
+            else:
+                taken.append(token)
+            if ending:
+                break
+        return self.output(taken, report, ending)
+
+    def output(self, tokens: list[Token], report: Report | None, ending: Ending | None = None) -> Output:
+        """`tokens` are the sequence's last."""
+        sequence = self.sequence
+        output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, None, report and copy(report))
+        if ending:
+            output.finish, output.error, output.is_invalid = ending.finish, ending.error, ending.is_invalid
+        if output.position == 0 and sequence.request.params.score_prompt:
+            output.prompt_scores = sequence.prompt_scores
+        return output
+
+    def report_local_prompt(self) -> Report | None:
+        """The report to send with a token that was chosen here, if it has changed."""
+        if self.report is None:
+            return self._open_report(self.sequence.running_ms(self.clock()))
+        if self.report.cached_tokens == self.sequence.cached_tokens:
+            return None
+        self.report.cached_tokens = self.sequence.cached_tokens  # A preemption cost it part of its hit.
+        return self.report
+
+    def report_remote_prompt(self, first: FirstToken, peer: Peer, transport: str | None) -> Report:
+        self.sequence.cached_tokens, self.sequence.prompt_scores = first.cached_tokens, first.prompt_scores
+        report = self._open_report(first.prefill_ms)
+        report.prefill_worker, report.transport = peer.id, transport
+        return report
+
+    def report_transfer(self) -> Report:
+        """Call it when the import is confirmed, before the scheduler hears of that."""
+        assert self.report is not None
+        self.report.transferred_tokens = len(self.sequence.tokens) - 1 - self.sequence.num_computed
+        self.report.transfer_ms = (self.clock() - self.first_token_at) * 1000
+        return self.report
+
+    def _open_report(self, prefill_ms: float) -> Report:
+        self.first_token_at = self.clock()
+        if not self.sequence.num_output:  # It has not moved here, nor had a first token from a hand-off that failed.
+            self.work.first_tokens += 1
+            self.work.first_token_s += self.first_token_at - self.sequence.arrived_at
+        self.report = Report(self.sequence.cached_tokens, prefill_ms)
+        return self.report

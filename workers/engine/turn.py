@@ -1,0 +1,95 @@
+"""What a worker does after anything has happened to its engine: it plans, and sends what is waiting.
+
+Like the engine, it has no I/O. The socket loop, trace replay and the tests each give it their own `Ports`.
+"""
+
+from typing import Protocol
+
+from kvrelay.core.protocol import wire
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.output_publisher import Feed
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import Histories, Step
+
+
+class Ports(Protocol):
+    """A worker's ways out. Each call returns at once, and none calls the engine before it has returned."""
+
+    def forward(self, step: Step) -> None:
+        """Has the runner compute the step, after all that it was given before."""
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        """Follows each `forward`. Answer with `Engine.finish_step`, in the order of the steps."""
+
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        """Sends on the worker's own socket. False: the receiver is gone."""
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None: ...
+
+    def read(self, read: Read) -> None:
+        """Answer with `Engine.read_ended`."""
+
+    def forget(self, endpoint: bytes) -> None:
+        """The transport may let go of that pool."""
+
+    def make_guide(self, sequence: Sequence) -> None:
+        """Answer with `Engine.guide_made`."""
+
+    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
+        """Has its guide take the token and work out the next mask, away from the steps.
+
+        Answer with `Engine.guide_advanced`.
+        """
+
+    def drop_guide(self, sequence: Sequence) -> None:
+        """The answer to `make_guide` or `advance_guide` is no longer needed."""
+
+
+class Turn:
+    def __init__(self, engine: Engine, ports: Ports, *, async_scheduling: bool) -> None:
+        self.engine = engine
+        self.feed = Feed(engine)
+        self._ports = ports
+        # No more than two, since a prompt that arrives waits for all that are in flight.
+        self._most_in_flight = 2 if async_scheduling else 1
+        self._unsampled: Step = ()  # The newest step, while its sampling waits for the one before.
+
+    def take(self) -> None:
+        self.plan()
+        self.send()
+
+    def plan(self) -> None:
+        engine = self.engine
+        engine.start_imports()
+        in_flight = engine.scheduler.in_flight
+        if self._unsampled and len(in_flight) == 1:
+            self._sample(self._unsampled)
+        while len(in_flight) < self._most_in_flight and (step := engine.start_step()):
+            self._ports.forward(step)
+            self._sample(step)
+            engine.start_imports()  # Room may have been kept for a prompt that is now in the step.
+
+    def send(self) -> None:
+        outbox, ports = self.engine.outbox, self._ports
+        gone = [receiver for receiver, message in self.feed.flush() if not ports.reply(receiver, message)]
+        for receiver in dict.fromkeys(gone):
+            self.feed.forget(receiver)
+        while outbox.to_peers:
+            ports.send(*outbox.to_peers.popleft())
+        while outbox.reads:
+            ports.read(outbox.reads.popleft())
+        while outbox.lost_endpoints:
+            ports.forget(outbox.lost_endpoints.popleft())
+        while outbox.guides_wanted:
+            ports.make_guide(outbox.guides_wanted.popleft())
+        while outbox.guides_behind:
+            ports.advance_guide(*outbox.guides_behind.popleft())
+        while outbox.guides_unwanted:
+            ports.drop_guide(outbox.guides_unwanted.popleft())
+
+    def _sample(self, step: Step) -> None:
+        histories = self.engine.histories()
+        self._unsampled = step if histories is None else ()
+        if histories is not None:
+            self._ports.sample(step, histories)

@@ -1,0 +1,1 @@
+"""Runs a step on the device: its inputs, the model runner and the CUDA graphs."""

@@ -1,0 +1,136 @@
+"""A step's way to the device: persistent block tables, and one buffer that holds the rest of its batch.
+
+The ids that the last step sampled lie at the start of that buffer, so a step can take them as input unseen by the host.
+"""
+
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from kvrelay.workers.engine.step import Step
+from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span, copy_to, to_device
+
+_ALIGNMENT = 4  # In int32s. Triton compiles a kernel again for a pointer that is not 16-byte aligned.
+
+
+class Capacity(NamedTuple):
+    """The most that a runner's steps may hold."""
+
+    sequences: int
+    tokens: int
+    model_len: int
+
+
+class Shape(NamedTuple):
+    """A batch's sizes, padding included. They fix where its parts lie in the buffer."""
+
+    tokens: int
+    sequences: int
+    logits: int
+    decodes: int  # `Batch.num_decodes`.
+
+
+class PackedStep(NamedTuple):
+    """A step on the host, as every rank loads it."""
+
+    shape: Shape
+    data: npt.NDArray[np.int32]
+    table_updates: npt.NDArray[np.int32]  # [2, entries]: places in the block tables, and their blocks.
+    spans: list[Span]  # Empty if a graph is to run it.
+    takes_sampled_ids: bool
+
+
+class StepInputs:
+    def __init__(self, capacity: Capacity, pool: Tensor) -> None:
+        rows, tokens, model_len = capacity
+        self._block_size = pool.shape[4]
+        self._width = -(-model_len // self._block_size)
+        self._data_at = _aligned(rows)
+        room = _sections(Shape(tokens, rows, tokens, 0))[-1].stop
+        self._buffer = torch.zeros(self._data_at + room, dtype=torch.int32, device=pool.device)
+        self.sampled_ids = self._buffer[:rows]  # In the order of the last step's chunks that sample.
+        self._tables = torch.zeros(rows * self._width, dtype=torch.int32, device=pool.device)
+        # What the host knows of each row: its blocks, twice, and its place in `sampled_ids`.
+        self._blocks: list[tuple[int, ...]] = [()] * rows
+        self._host_tables = np.zeros(rows * self._width, np.int32)
+        self._sampled_at = np.zeros(rows, np.int32)
+
+    def pack(self, step: Step, graph: Shape | None = None) -> PackedStep:
+        """Lays a step out, padded to a graph's shape if there is one. Each result must be loaded, in order."""
+        updates = self._update_tables(step)
+        columns = [(chunk.row, chunk.start, chunk.end, chunk.samples, not chunk.tokens) for chunk in step]
+        rows, starts, ends, samples, unknown = np.fromiter(chain.from_iterable(columns), np.int32).reshape(-1, 5).T
+        counts, first_blocks = ends - starts, rows * self._width
+        after = counts.cumsum()
+        firsts, total = after - counts, int(counts.sum())
+        wanted = after[samples > 0] - 1
+        scored = [at + after[i] - chunk.end for i, chunk in enumerate(step) if chunk.scored for at in chunk.scored]
+        if scored:
+            wanted = np.sort(np.concatenate([wanted, scored]))
+        shape = graph or Shape(total, len(step), len(wanted), int((counts == 1).sum()))
+
+        sections = _sections(shape)
+        data = np.zeros(sections[-1].stop, np.int32)
+        ids, sources, positions, slots, logit_rows, seq_lens, row_starts, block_starts = (data[s] for s in sections)
+        ids[:total] = list(chain.from_iterable([chunk.tokens or (0,) for chunk in step]))
+        sources[:] = np.arange(self._data_at, self._data_at + shape.tokens)
+        sources[firsts[unknown > 0]] = self._sampled_at[rows[unknown > 0]]
+        self._sampled_at[rows[samples > 0]] = np.arange(samples.sum())
+        positions[:total] = np.arange(total) + (starts - firsts).repeat(counts)
+        block, offset = np.divmod(positions[:total], self._block_size)
+        slots[:total] = self._host_tables[first_blocks.repeat(counts) + block] * self._block_size + offset
+        slots[total:] = NO_SLOT
+        logit_rows[: len(wanted)] = wanted
+        seq_lens[: len(step)], block_starts[: len(step)] = ends, first_blocks
+        row_starts[: len(step)] = firsts
+        row_starts[len(step) :] = np.arange(total, shape.tokens + 1) if shape.decodes == shape.tokens else total
+        spans = [] if graph else list(map(Span, *(part.tolist() for part in (firsts, counts, ends, first_blocks))))
+        return PackedStep(shape, data, updates, spans, bool(unknown.any()))
+
+    def load(self, packed: PackedStep) -> None:
+        copy_to(self._buffer[self._data_at : self._data_at + len(packed.data)], packed.data)
+        if packed.table_updates.size:
+            places, blocks = to_device(packed.table_updates, self._tables.device)
+            self._tables.index_put_((places,), blocks)
+
+    def batch(self, shape: Shape, spans: list[Span]) -> Batch:
+        """Of the step that was last loaded. A graph must capture this call, which gathers the token ids."""
+        data = self._buffer[self._data_at :]
+        _, sources, positions, slots, logit_rows, seq_lens, row_starts, block_starts = (
+            data[section] for section in _sections(shape)
+        )
+        return Batch(
+            self._buffer.index_select(0, sources), positions, slots, logit_rows, seq_lens, row_starts, block_starts,
+            self._tables, spans, shape.decodes,
+        )  # fmt: skip
+
+    def _update_tables(self, step: Step) -> npt.NDArray[np.int32]:
+        places: list[int] = []
+        blocks: list[int] = []
+        for chunk in step:
+            if (new := chunk.blocks) is not (old := self._blocks[chunk.row]):
+                assert len(new) <= self._width
+                first = len(old) if new[: len(old)] == old else 0
+                places += range(chunk.row * self._width + first, chunk.row * self._width + len(new))
+                blocks += new[first:]
+                self._blocks[chunk.row] = new
+        updates = np.array([places, blocks], np.int32)
+        self._host_tables[updates[0]] = updates[1]
+        return updates
+
+
+@lru_cache(256)
+def _sections(shape: Shape) -> list[slice]:
+    """Known ids, where each token's id is in the buffer, and then `Batch`'s fields from `positions` on."""
+    lengths = [*[shape.tokens] * 4, shape.logits, shape.sequences, shape.sequences + 1, shape.sequences]
+    starts = accumulate(map(_aligned, lengths), initial=0)
+    return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def _aligned(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT

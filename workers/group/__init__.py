@@ -1,1 +1,0 @@
-"""What joins the ranks of a tensor-parallel worker: their messages, their sockets and their collectives."""

@@ -1,0 +1,165 @@
+"""The CPU's fast path: few operator calls a layer, with every index worked out once a step.
+
+The pool is treated as a table of [dim] rows. An index for layer 0 serves any layer, once the table
+is shifted by that layer's offset.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.workers.kernels import reference
+from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.tensors.batch import Batch, Span
+
+_MAX_GROUP_BYTES = 4 * 2**20  # Of gathered keys, which should still be in the cache when they are read.
+_MAX_GROUP_PADDING = 512  # Tokens. Past this, a second group's operator calls cost less than the padding.
+
+
+@dataclass(slots=True)
+class _DecodeGroup:
+    """One-row sequences of similar length, padded to the longest by repeating their own last token."""
+
+    rows: Tensor  # [sequences]
+    key_rows: Tensor  # [sequences * kv_heads * length]
+    value_rows: Tensor  # [sequences * heads * length]
+    value_starts: Tensor  # [sequences * heads]
+    padding: Tensor  # [sequences * kv_heads, 1, length]: 0, or -inf past the end
+    keys: Tensor  # Room for the gathered keys.
+
+
+class CpuKernels(Kernels):
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        if x.dtype != torch.float32:
+            return super().add_norm(x, residual, weight, eps)
+        total = x if residual is None else residual.add_(x)
+        length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
+        scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[1]).rsqrt_()
+        return (total * scale).mul_(weight), total
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate).mul_(up)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: tuple[Tensor, Tensor] | None = None,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, _, block_size, dim = pool.shape
+        heads = qkv.shape[1] - 2 * kv_heads
+        if norms:
+            qkv[:, :heads] = reference.rms_norm(qkv[:, :heads], norms.query, norms.eps)
+            qkv[:, heads:-kv_heads] = reference.rms_norm(qkv[:, heads:-kv_heads], norms.key, norms.eps)
+        if rotation:
+            rotated = qkv[:, :-kv_heads]
+            rotated.copy_(reference.rotate(rotated, *rotation))
+        if "store" not in batch.plans:
+            slots = batch.slots.long()
+            key_rows = _key_rows(pool, slots // block_size, slots % block_size).T
+            batch.plans["store"] = torch.cat([key_rows, key_rows + block_size], 1).flatten()
+        _table(pool, layer).index_copy_(0, batch.plans["store"], qkv[:, heads:].reshape(-1, dim))
+        return qkv[:, :heads]
+
+    def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
+        table = _table(pool, layer)
+        if (plan := ("decode", spec.window, query.shape[1])) not in batch.plans:
+            batch.plans[plan] = _plan_decodes(pool, batch, spec.window, query.shape[1])
+        groups: list[_DecodeGroup] = batch.plans[plan]
+        if len(groups) == 1 and batch.num_decodes == len(query):
+            return _attend_group(query, table, groups[0], spec)
+        out = query.new_empty(query.shape)
+        for group in groups:
+            out[group.rows] = _attend_group(query[group.rows], table, group, spec)
+        for span in batch.spans[batch.num_decodes :]:
+            if spec.softcap or spec.sinks is not None:  # torch's fused attention has neither.
+                out[span.rows] = reference.attend_span(query, pool, layer, batch, span, spec)
+                continue
+            if (prefill := (span, spec.window)) not in batch.plans:
+                batch.plans[prefill] = _plan_prefill(pool, batch, span, spec.window)
+            rows, mask = batch.plans[prefill]
+            key, value = table.index_select(0, rows).view(2, 1, pool.shape[1], -1, pool.shape[5])
+            out[span.rows] = functional.scaled_dot_product_attention(
+                query[None, span.rows].transpose(1, 2), key, value, mask,
+                is_causal=mask is None, scale=spec.scale, enable_gqa=True,
+            )[0].transpose(0, 1)  # fmt: skip
+        return out
+
+
+@cache
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value)  # An operator would otherwise wrap the number anew at each call.
+
+
+def _table(pool: Tensor, layer: int) -> Tensor:
+    return pool.view(-1, pool.shape[5])[layer * 2 * pool.shape[4] :]
+
+
+def _key_rows(pool: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
+    """[..., tokens] to [..., kv_heads, tokens]. A value's row is `block_size` after its key's."""
+    _, kv_heads, layers, _, block_size, _ = pool.shape
+    heads = blocks.long()[..., None, :] * kv_heads + torch.arange(kv_heads)[:, None]
+    return heads * (layers * 2 * block_size) + offsets[..., None, :]
+
+
+def _plan_prefill(pool: Tensor, batch: Batch, span: Span, window: int) -> tuple[Tensor, Tensor | None]:
+    block_size = pool.shape[4]
+    first = max(0, span.seq_len - span.num_rows - window + 1) if window else 0
+    positions = torch.arange(first, span.seq_len)
+    keys = _key_rows(pool, batch.block_ids[span.first_block + positions // block_size], positions % block_size)
+    rows = torch.cat([keys, keys + block_size]).flatten()
+    if span.num_rows == span.seq_len <= (window or span.seq_len):
+        return rows, None
+    return rows, torch.where(reference.visible(span, positions, window), 0.0, -torch.inf).to(pool.dtype)
+
+
+def _plan_decodes(pool: Tensor, batch: Batch, window: int, heads: int) -> list[_DecodeGroup]:
+    def length(span: Span) -> int:
+        return min(span.seq_len, window or span.seq_len)
+
+    max_tokens = _MAX_GROUP_BYTES // (pool.shape[1] * pool.shape[5] * pool.itemsize)
+    groups: list[list[Span]] = []
+    longest = padding = 0
+    for span in sorted(batch.spans[: batch.num_decodes], key=length, reverse=True):
+        padding += longest - length(span)
+        if not groups or padding > _MAX_GROUP_PADDING or (len(groups[-1]) + 1) * longest > max_tokens:
+            groups.append([])
+            longest, padding = length(span), 0
+        groups[-1].append(span)
+    return [_plan_group(pool, batch, sorted(spans), length(spans[0]), heads) for spans in groups]
+
+
+def _plan_group(pool: Tensor, batch: Batch, spans: list[Span], length: int, heads: int) -> _DecodeGroup:
+    _, kv_heads, _, _, block_size, dim = pool.shape
+    rows, _, seq_lens, first_blocks = torch.tensor(spans).T[:, :, None]
+    # Only a window makes a sequence longer than `length`, and then it is the window's length.
+    unclamped = (seq_lens - length).clamp(min=0) + torch.arange(length)
+    positions = torch.minimum(unclamped, seq_lens - 1)
+    keys = _key_rows(pool, batch.block_ids[first_blocks + positions // block_size], positions % block_size)
+    padding = torch.where(unclamped < seq_lens, 0.0, -torch.inf).repeat_interleave(kv_heads, 0)[:, None]
+    values = (keys + block_size).repeat_interleave(heads // kv_heads, 1).flatten()
+    starts = torch.arange(0, len(values), length)
+    return _DecodeGroup(rows.flatten(), keys.flatten(), values, starts, padding, pool.new_empty(keys.numel(), dim))
+
+
+def _attend_group(query: Tensor, table: Tensor, group: _DecodeGroup, spec: AttentionSpec) -> Tensor:
+    sequences, heads, dim = query.shape
+    length = group.padding.shape[2]
+    keys = torch.index_select(table, 0, group.key_rows, out=group.keys).view(-1, length, dim).float().mT
+    grouped = query.reshape(len(keys), -1, dim).float()
+    if spec.softcap:
+        scores = torch.tanh(grouped @ keys * (spec.scale / spec.softcap)) * spec.softcap + group.padding
+    else:
+        scores = torch.baddbmm(group.padding, grouped, keys, alpha=spec.scale)
+    sinks = None if spec.sinks is None else spec.sinks[:, None]
+    weights = reference.softmax_with_sinks(scores.view(sequences, heads, length), sinks)
+    # A weighted embedding bag sums the values where they lie, which saves gathering them.
+    flat = weights.flatten().to(table.dtype)
+    return torch.embedding_bag(table, group.value_rows, group.value_starts, per_sample_weights=flat)[0].view_as(query)

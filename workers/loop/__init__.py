@@ -1,0 +1,1 @@
+"""A worker's sockets and threads, around its engine."""

@@ -1,0 +1,283 @@
+"""Connects an engine to its sockets, its transport and its model.
+
+One thread owns the engine and every socket. A second launches steps and a third waits for their results. Reads and
+grammars have others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
+"""
+
+import logging
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+import zmq
+from msgspec.structs import replace
+
+from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.screening import fault_in
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import Ending, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.engine.turn import Turn
+from kvrelay.workers.loop.link_probe import Probe
+from kvrelay.workers.sampling.grammar_matcher import GuideMaker, MatcherGuide
+from kvrelay.workers.sampling.step_masks import StepMasks
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORDS_MS = 1000  # How long a drained worker may take to get its last messages out.
+_MAX_READING_S = 0.005  # In one turn. A flood on one socket must not keep the next step from starting.
+
+
+class StuckStepError(RuntimeError):
+    """The model's thread is still in the step, so only the end of the process frees the device."""
+
+
+class _PeerLink(NamedTuple):
+    socket: zmq.Socket[bytes]
+    monitor: zmq.Socket[bytes]
+
+
+class WorkerLoop:
+    """Also the `Ports` of its turn."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        runner: StepRunner,
+        model_thread: Executor,
+        guides: GuideMaker,
+        transport: Transport | None,
+        host: str,
+        secret: bytes,
+        limits: wire.Limits,
+        step_timeout_s: float = inf,
+        async_scheduling: bool = True,
+    ) -> None:
+        self._engine = engine
+        self._turn = Turn(engine, self, async_scheduling=async_scheduling)
+        self._feed = self._turn.feed
+        self._step_timeout_s = step_timeout_s
+        self._runner = runner
+        self._model_thread = model_thread
+        self._result_thread = ThreadPoolExecutor(1, "results")
+        self._guides = guides
+        self._guide_work: dict[Sequence, Future[MatcherGuide | Ending]] = {}
+        self._transport = transport
+        self._secret = secret
+        self._limits = limits
+
+        self._context = sockets.new_context()
+        self._server = self._context.socket(zmq.ROUTER)
+        self._server.router_mandatory = True  # A message to a closed connection then raises.
+        self.address = sockets.listen(self._server, host, secret)
+        self._peers: dict[wire.Peer, _PeerLink] = {}
+
+        self._calls: deque[Callable[[], None]] = deque()  # From other threads.
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._poller = zmq.Poller()
+        self._poller.register(self._server, zmq.POLLIN)
+        self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
+
+        self._stop_at = inf
+
+    def run(self) -> None:
+        """Serves until `stop` or the end of a drain.
+
+        A step that raises or never ends raises here, since the device's state is then unknown.
+        """
+        engine = self._engine
+        try:
+            while time.monotonic() < self._stop_at and not self._feed.is_drained:
+                self._receive()
+                if engine.scheduler.in_flight and engine.clock() - engine.step_began_at > self._step_timeout_s:
+                    raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
+                self._turn.take()
+        finally:
+            self._result_thread.shutdown(wait=False, cancel_futures=True)
+            for link in self._peers.values():
+                sockets.close_monitored(*link)
+            self._context.destroy(linger=_LAST_WORDS_MS if self._feed.is_drained else 0)
+            self._wake_reader.close()
+            self._wake_writer.close()
+
+    def stop(self) -> None:
+        self._stop_at = -inf
+        self._wake()
+
+    def drain(self, timeout_s: float) -> None:
+        """Ends `run` once its requests are done and no peer reads its blocks. At the timeout, the rest migrate.
+
+        Safe from any thread, and from a signal handler.
+        """
+        self._stop_at = min(self._stop_at, time.monotonic() + timeout_s)
+        self._call_soon(self._feed.drain)
+
+    def fail(self, error: Exception) -> None:
+        """Makes `run` raise it, during a step too. Safe from any thread."""
+
+        def throw() -> None:
+            raise error
+
+        self._call_soon(throw)
+
+    def probe(self, peer: wire.Peer, endpoint: bytes, peer_blocks: int) -> Future[float]:
+        """Measures the link from a peer's pool, in bytes a second. Safe from any thread."""
+        assert self._transport is not None
+        scratch = self._engine.scheduler.pool.num_blocks  # A rank's transport has one block more than its pool.
+        probe = Probe(self._transport, scratch, self._engine.block_bytes, self._call_soon)
+
+        def start() -> None:
+            self._link_to(peer)  # Its break tells of the peer's death, even if no hand-off ever uses it.
+            self._engine.peer_probed(peer, endpoint)
+            probe.start(endpoint, peer_blocks)
+
+        self._call_soon(start)
+        return probe.result
+
+    def forward(self, step: Step) -> None:
+        self._model_thread.submit(self._runner.forward, step).add_done_callback(self._raise_if_failed)
+
+    def sample(self, step: Step, histories: Histories) -> None:
+        masks = StepMasks(step, histories, self._guides.step_threads) if histories else None
+
+        def launch() -> tuple[PendingResult, frozenset[int]]:
+            late = masks.wait() if masks else frozenset()
+            ready = {row: it for row, it in histories.items() if row not in late} if late else histories
+            return self._runner.sample(step, ready), late
+
+        def finish() -> None:  # One job, so that results cannot pass each other on their way to the loop.
+            pending, late = launched.result()
+            self._call_soon(self._engine.finish_step, replace(pending.wait(), late_rows=late))
+
+        launched = self._model_thread.submit(launch)
+        self._result_thread.submit(finish).add_done_callback(self._raise_if_failed)
+
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        try:
+            self._server.send_multipart([receiver, wire.encode(message)])
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None:
+        sockets.send(self._link_to(peer), wire.encode(message))
+
+    def read(self, read: Read) -> None:
+        assert self._transport is not None
+        self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
+
+    def forget(self, endpoint: bytes) -> None:
+        assert self._transport is not None
+        self._transport.forget(endpoint)
+
+    def make_guide(self, sequence: Sequence) -> None:
+        self._guide_work[sequence] = future = self._guides.submit(sequence)
+        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+
+    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
+        self._guide_work[sequence] = future = self._guides.advance(sequence, token)
+        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+
+    def drop_guide(self, sequence: Sequence) -> None:
+        if unwanted := self._guide_work.get(sequence):
+            unwanted.cancel()
+
+    def _receive(self) -> None:
+        ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))
+        if self._wake_reader.fileno() in ready:
+            self._wake_reader.recv(4096)
+        while self._calls:
+            self._calls.popleft()()
+        for frames in _drain(self._server) if self._server in ready else ():
+            if (message := self._screen(frames[-1], frames[0])) is not None:
+                self._feed.receive(frames[0], message)
+        for peer, link in list(self._peers.items()):
+            broke = link.monitor in ready
+            for frames in _drain(link.socket) if broke or link.socket in ready else ():
+                if (message := self._screen(frames[-1])) is not None:
+                    self._engine.receive_from_peer(peer, message)
+            if broke:
+                self._drop_link(peer)
+
+    def _screen(self, frame: bytes, sender: bytes = b"") -> wire.Message | None:
+        """The message, if the engine may see it. Whoever waits on a request that makes no sense is told so."""
+        message = None
+        with suppress(RecursionError):  # msgspec follows nesting in the fields that it skips.
+            message = wire.decode(frame)
+        if message is None:
+            logger.warning("Dropped a malformed message of %d bytes.", len(frame))
+            return None
+        if (fault := fault_in(message, self._limits, self._engine.scheduler.block_size)) is None:
+            if isinstance(message, wire.Submit) and self._transport is None:
+                message.prefill = None
+            return message
+        reason = f"The worker could make no sense of the message's {fault}."
+        logger.warning("Dropped a %s. %s", type(message).__name__, reason)
+        if sender and isinstance(message, wire.Submit):
+            refusal = wire.Output(message.request.key, len(message.request.output), [], "error", error=reason)
+            self._engine.outbox.outputs[sender].append(refusal)
+        elif sender and isinstance(message, wire.Prefill):
+            self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
+        return None
+
+    def _raise_if_failed(self, work: Future[Any]) -> None:
+        if not work.cancelled() and work.exception():
+            self._call_soon(work.result)
+
+    def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
+        del self._guide_work[sequence]
+        if future.cancelled():
+            return
+        if (guide := future.result()) is sequence.guide:
+            self._engine.guide_advanced(sequence)
+        else:
+            self._engine.guide_made(sequence, guide)
+
+    def _link_to(self, peer: wire.Peer) -> zmq.Socket[bytes]:
+        if peer not in self._peers:
+            link = self._context.socket(zmq.DEALER)
+            # ZeroMQ's own pings close the connection to a peer whose machine has vanished.
+            link.heartbeat_ivl, link.heartbeat_timeout = 1000, int(min(self._engine.timeout_s, 3600) * 1000)
+            monitor = sockets.monitor(link, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            sockets.connect(link, peer.address, self._secret)
+            self._peers[peer] = _PeerLink(link, monitor)
+            for watched in (link, monitor):
+                self._poller.register(watched, zmq.POLLIN)
+        return self._peers[peer].socket
+
+    def _drop_link(self, peer: wire.Peer) -> None:
+        link = self._peers.pop(peer)
+        for watched in link:
+            self._poller.unregister(watched)
+        sockets.close_monitored(*link)
+        self._engine.peer_lost(peer)
+
+    def _call_soon(self, function: Callable[..., None], *args: object) -> None:
+        """Has the loop's thread make the call. Safe from any thread."""
+        self._calls.append(partial(function, *args))
+        self._wake()
+
+    def _wake(self) -> None:
+        with suppress(OSError):  # Full, so the loop wakes anyway; or closed, so it has ended.
+            self._wake_writer.send(b"\0")
+
+
+def _drain(link: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
+    deadline = time.monotonic() + _MAX_READING_S
+    while time.monotonic() < deadline:
+        try:
+            frames = link.recv_multipart(zmq.NOBLOCK)
+        except zmq.Again:
+            return
+        yield frames

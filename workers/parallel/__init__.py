@@ -1,0 +1,1 @@
+"""How the first rank of a tensor-parallel worker gives the others their orders."""

@@ -1,0 +1,114 @@
+"""Every message between the ranks of one worker. Rank 0 leads, and each follower talks only to it."""
+
+import msgspec
+import numpy as np
+
+from kvrelay.core.protocol.wire import Tagged
+from kvrelay.kvtransfer.handoff import Read
+from kvrelay.workers.execution.inputs import PackedStep, Shape
+from kvrelay.workers.tensors.batch import Span
+
+# Leader to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
+
+
+class CheckRoom(Tagged):
+    sharers: int
+
+
+class Load(Tagged):
+    """Join the collectives, and read the weights."""
+
+
+class WarmUp(Tagged):
+    """Apart from `Load`, so that no rank waits in a collective while another reads from a slow disk."""
+
+
+class PlanPool(Tagged):
+    sharers: int
+    untouched: int
+
+
+class Start(Tagged):
+    num_blocks: int
+
+
+class Forward(Tagged):
+    """A step's batch. Sampling is the leader's, so nothing else about a request leaves it."""
+
+    shape: Shape
+    data: bytes
+    table_updates: bytes
+    spans: list[Span]
+    takes_sampled_ids: bool
+
+    @classmethod
+    def of(cls, packed: PackedStep) -> "Forward":
+        shape, data, table_updates, spans, takes_sampled_ids = packed
+        return cls(shape, data.tobytes(), table_updates.tobytes(), spans, takes_sampled_ids)
+
+    def unpack(self) -> PackedStep:
+        data, updates = (np.frombuffer(part, np.int32).copy() for part in (self.data, self.table_updates))
+        return PackedStep(self.shape, data, updates.reshape(2, len(updates) // 2), self.spans, self.takes_sampled_ids)
+
+
+Order = CheckRoom | Load | WarmUp | PlanPool | Start | Forward
+
+
+# Leader to follower, during a step too.
+
+
+class Pull(Tagged):
+    read: Read
+
+
+class Forget(Tagged):
+    endpoint: bytes
+
+
+class Close(Tagged):
+    """The worker has ended in good order."""
+
+
+# Follower to leader.
+
+
+class Join(Tagged):
+    rank: int
+    size: int
+    address: str
+
+
+class Done(Tagged):
+    """The rank has carried out the last order."""
+
+    rank: int
+    device: str = ""  # For `CheckRoom`.
+    num_blocks: int = 0  # For `PlanPool`.
+    transport: str = ""  # This and the next, for `Start`.
+    endpoint: bytes = b""
+
+
+class Pulled(Tagged):
+    rank: int
+    read_id: int
+    error: str | None
+
+
+class Failed(Tagged):
+    rank: int
+    reason: str
+
+
+# Both ways.
+
+
+class Stored(Tagged):
+    """An entry of the store through which the collectives find each other."""
+
+    key: str
+    value: bytes
+
+
+Message = Order | Pull | Forget | Close | Join | Done | Pulled | Failed | Stored
+
+decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

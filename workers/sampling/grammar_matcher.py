@@ -1,0 +1,235 @@
+"""Holds requests to their grammars. A guide is rebuilt from the output so far, so none moves between workers."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+from kvrelay.core.grammars import GrammarError, Recent, cause_of, start_matcher, text_tokenizer
+from kvrelay.core.process.tracebacks import without_messages
+from kvrelay.core.protocol.wire import Request
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import STOP, Ending
+from kvrelay.workers.sampling.ordered_threads import Job, OrderedThreads
+
+logger = logging.getLogger(__name__)
+
+_CACHED_GRAMMARS = 64
+_THREADS = 4  # In each pool, so that a slow grammar does not hold up the next one.
+_REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
+_GIL_S = 0.001  # How long a replay may hold it.
+_SMOOTHING = 0.25  # The weight of a guide's last mask in its `seconds`. Cheap grammars have a dear one now and then.
+_STOPPED_SHORT = Ending("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
+
+
+def owner_of(request: Request) -> str:
+    """The client's request that it is a choice of."""
+    return request.order.group or request.id
+
+
+class MatcherGuide:
+    """A `Guide` on llguidance. The engine, the runner and the threads that prepare its masks take turns with it."""
+
+    def __init__(self, matcher: LLMatcher, num_text_tokens: int, vocab_size: int, stop_ids: frozenset[int]) -> None:
+        self._matcher = matcher
+        self._num_text_tokens = num_text_tokens
+        self._vocab_size = vocab_size
+        self._stop_ids = stop_ids
+        self.tokens: list[int] = []  # Those that it has taken.
+        self.seconds = 0.0
+        self.bits: bytes | None = None  # The matcher's mask for the next token, if that has been worked out.
+        self._taken_ahead: list[Ending | None] = []  # The answer to the next `advance`, if that has been done.
+        self._was_stopped = matcher.is_stopped()  # After its last token. Working out a mask may stop it too.
+        self._lock = threading.Lock()  # A mask that was late for its step is still being worked out.
+
+    @property
+    def has_mask(self) -> bool:
+        return self.bits is not None
+
+    @property
+    def accepting(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def complete(self) -> bool:
+        return self._was_stopped and self.accepting
+
+    def mask(self) -> npt.NDArray[np.uint8] | Ending:
+        bits = np.frombuffer(self.bits or self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            return _failure(cause_of(self._matcher))
+        mask = np.zeros(-(-self._vocab_size // 8), np.uint8)
+        whole, rest = divmod(self._num_text_tokens, 8)
+        mask[:whole] = bits[:whole]
+        if rest:
+            mask[whole] = bits[whole] & ((1 << rest) - 1)
+        if not (mask.any() or self.accepting):
+            return _failure("no token could continue the text")
+        stop_ids = [token for token in self._stop_ids if token < self._vocab_size]
+        for token in stop_ids:
+            mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
+        if not mask.any():
+            return STOP if self.accepting else _STOPPED_SHORT
+        for token in stop_ids if self.accepting else ():
+            mask[token >> 3] |= 1 << (token & 7)
+        return mask
+
+    def prepare_mask(self) -> None:
+        """Does the dear part of `mask` ahead of it, without the GIL."""
+        with self._lock:
+            if self.bits is None and not self._was_stopped:
+                began = time.thread_time()
+                self.bits = self._matcher.compute_bitmask()
+                self.seconds += (time.thread_time() - began - self.seconds) * _SMOOTHING
+
+    def advance(self, token: int) -> Ending | None:
+        return self._taken_ahead.pop() if self._taken_ahead else self.take(token, LLMatcher.consume_token)
+
+    def advance_ahead(self, token: int, consume: Callable[[LLMatcher, int], bool]) -> None:
+        """Does the work of the `advance` that will follow."""
+        self._taken_ahead.append(self.take(token, consume))
+
+    def take(self, token: int, consume: Callable[[LLMatcher, int], bool]) -> Ending | None:
+        if token >= self._num_text_tokens:
+            return _failure(f"token {token} has no text")
+        self.tokens.append(token)
+        is_taken = consume(self._matcher, token)
+        self.bits, self._was_stopped = None, self._matcher.is_stopped()
+        return None if is_taken else _failure(cause_of(self._matcher))
+
+    def allows(self, tokens: list[int]) -> bool:
+        """Whether these tokens can come next as text."""
+        is_text = all(token < self._num_text_tokens and token not in self._stop_ids for token in tokens)
+        return is_text and not self._matcher.is_stopped() and self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def fork(self) -> "MatcherGuide":
+        return MatcherGuide(self._matcher.deep_copy(), self._num_text_tokens, self._vocab_size, self._stop_ids)
+
+
+class _Compiled(NamedTuple):
+    matcher: LLMatcher
+    first_bits: bytes
+    first_mask_s: float
+
+
+class GuideMaker:
+    """Compiles grammars and works for their guides, on threads of its own. The vocabulary is read at the first one."""
+
+    def __init__(self, read_spellings: Callable[[], list[bytes]], vocab_size: int) -> None:
+        self._read_spellings = read_spellings
+        self._vocab_size = vocab_size
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._compiled = Recent(_CACHED_GRAMMARS, self._compile)
+        self._per_thread = threading.local()
+        self._compilers = OrderedThreads(_THREADS, "grammar")
+        # A grammar that is already compiled never queues behind those that are not.
+        self._replayers = OrderedThreads(_THREADS, "replay")
+        self._background = OrderedThreads(_THREADS, "slow grammar", background=True)
+        self.step_threads = ThreadPoolExecutor(4 * _THREADS, "masks")  # One is at work, and others end late masks.
+
+    def submit(self, sequence: Sequence) -> Future[MatcherGuide | Ending]:
+        """Does what `make` does. Cancelling the future also stops a replay."""
+        request, future = sequence.request, Future[MatcherGuide | Ending]()
+
+        def start() -> MatcherGuide | Ending | None:
+            guide = self._start(request, timed=True)
+            return guide if isinstance(guide, Ending) else self._replay(guide, request, future)
+
+        compiled = self._compiled.peek(request.params.grammar or "") is not None
+        (self._replayers if compiled else self._compilers).submit(Job(sequence.key, owner_of(request), future, start))
+        return future
+
+    def advance(self, sequence: Sequence, token: int | None) -> Future[MatcherGuide | Ending]:
+        """Has its guide take the token ahead of `Guide.advance`, and work out the next mask."""
+        guide, future = sequence.guide, Future[MatcherGuide | Ending]()
+        assert isinstance(guide, MatcherGuide)
+
+        def work() -> MatcherGuide:
+            if token is not None:
+                guide.advance_ahead(token, self._consume)
+            guide.prepare_mask()
+            return guide
+
+        self._work_in_background(sequence.request, guide.seconds, future, work)
+        return future
+
+    def make(self, request: Request) -> MatcherGuide | Ending:
+        """The guide after `request.output`, or the error that ends the request."""
+        if isinstance(guide := self._start(request, timed=False), Ending):
+            return guide
+        return next(filter(None, map(guide.advance, request.output)), guide)
+
+    def close(self) -> None:
+        for threads in (self._compilers, self._replayers, self._background):
+            threads.close()
+        self.step_threads.shutdown()
+
+    def _start(self, request: Request, *, timed: bool) -> MatcherGuide | Ending:
+        params = request.params
+        assert params.grammar is not None
+        try:
+            matcher, first_bits, first_mask_s = self._compiled.get(params.grammar)
+        except GrammarError as error:
+            return _failure(str(error))
+        except Exception as bug:  # A checkpoint's tokenizer may raise anything, and other requests do not need it.
+            logger.error("A grammar was not prepared.\n%s", without_messages(bug), extra={"request_id": request.id})
+            return _failure("the worker could not prepare it, and its log says why")
+        num_text_tokens = min(self._text_tokenizer().eos_token, self._vocab_size)
+        guide = MatcherGuide(matcher.deep_copy(), num_text_tokens, self._vocab_size, params.stop_token_ids)
+        guide.bits, guide.seconds = first_bits, first_mask_s * _SMOOTHING if timed else 0.0
+        return guide
+
+    def _replay(
+        self, guide: MatcherGuide, request: Request, future: Future[MatcherGuide | Ending]
+    ) -> MatcherGuide | Ending | None:
+        """None: the rest follows in the background."""
+        began, let_go_at = time.monotonic(), -inf
+        while len(guide.tokens) < len(request.output):
+            if (now := time.monotonic()) - began > _REPLAY_SLICE_S:
+                self._work_in_background(request, now - began, future, partial(self._replay, guide, request, future))
+                return None
+            # Letting go of the GIL costs as much as dozens of cheap tokens. After a slow token, it is always due.
+            let_go_at = now if (is_due := now - let_go_at > _GIL_S) else let_go_at
+            consume = self._consume if is_due else LLMatcher.consume_token
+            if failure := guide.take(request.output[len(guide.tokens)], consume):
+                return failure
+            guide.seconds += (time.monotonic() - now - guide.seconds) * _SMOOTHING
+        return guide
+
+    def _work_in_background(
+        self, request: Request, seconds: float, future: Future[MatcherGuide | Ending], work: Callable[[], object]
+    ) -> None:
+        # By when each could end. These jobs come back without end, so by the service key the oldest would take all.
+        self._background.submit(Job((time.monotonic() + seconds,), owner_of(request), future, work))
+
+    def _consume(self, matcher: LLMatcher, token: int) -> bool:
+        """`consume_token` holds the GIL. So does the executor's form of it, unless it is given a second matcher."""
+        own = self._per_thread
+        if not hasattr(own, "executor"):  # Its thread inherits this one's priority.
+            own.executor = LLExecutor(1)
+            own.second = LLMatcher(self._text_tokenizer(), 'start: ""', log_level=0)
+        return bool(own.executor.consume_token_par([(matcher, token), (own.second, token)])[0])
+
+    def _compile(self, grammar: str) -> _Compiled:
+        matcher = start_matcher(self._text_tokenizer(), grammar)
+        trial, began = matcher.deep_copy(), time.thread_time()
+        return _Compiled(matcher, trial.compute_bitmask(), time.thread_time() - began)
+
+    def _text_tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = text_tokenizer(self._read_spellings())
+            return self._tokenizer
+
+
+def _failure(cause: str) -> Ending:
+    return Ending("error", f"The output's grammar could not be followed: {cause.rstrip('.')}.")

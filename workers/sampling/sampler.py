@@ -1,0 +1,101 @@
+"""Chooses a step's tokens from its logits, and leaves their ids on the device for the next step.
+
+The noise of a draw depends only on (seed, position, token id), so a request gets the same tokens on any worker and
+beside any neighbours.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.core.protocol.wire import SamplingParams, Token
+from kvrelay.workers.engine.step import Chunk, Ending, Histories, Outcome
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.sampling import logits_processors
+from kvrelay.workers.sampling.logprobs import Logprobs
+from kvrelay.workers.tensors.batch import copy_to, to_device, to_host
+
+NOT_FINITE = Ending("error", "The model's scores for the next token were not finite numbers.")
+
+_NO_KEYS = bytes(8)  # A greedy row needs none.
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """Results that may still be on their way from the device. The numbers are indices of `ids`."""
+
+    ids: Tensor  # -1 where the scores were not finite.
+    endings: dict[int, Ending]  # Where a grammar allows no token.
+    reported: list[int]  # Those that asked for log probabilities.
+    logprobs: Logprobs | None
+
+    def outcomes(self) -> list[Outcome]:
+        tokens = list(map(Token, self.ids.tolist()))
+        for index, token in zip(self.reported, self.logprobs.tokens() if self.logprobs else (), strict=True):
+            tokens[index] = token
+        outcomes = [Outcome((token,)) if token.id >= 0 else Outcome(ending=NOT_FINITE) for token in tokens]
+        for index, ending in self.endings.items():
+            outcomes[index] = Outcome(ending=ending)
+        return outcomes
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, next_ids: Tensor) -> None:
+        """`next_ids` is where the next step looks for the chosen ids. It has an entry for each row."""
+        rows = len(next_ids)
+        self._kernels = kernels
+        self._next_ids = next_ids
+        self._ids = torch.zeros_like(next_ids)
+        # By row, as `Kernels.sample` takes them. A row's are written when a new request takes it.
+        self._params: list[SamplingParams | None] = [None] * rows
+        self._row_settings = np.zeros((rows, 4), np.float32)
+        # A step's settings and then its keys, in the order of its chunks.
+        self._buffer = next_ids.new_zeros(6 * rows)
+        self._settings = self._buffer[: 4 * rows].view(torch.float32).view(rows, 4)
+        self._keys = self._buffer[4 * rows :].view(rows, 2)
+
+    def sample(
+        self, logits: Tensor, chunks: Sequence[Chunk], histories: Histories, graph: Callable[[int], None] | None = None
+    ) -> Sampled:
+        """`logits` has a row for each chunk. `graph` replays `draw` on them. Nothing here waits for the device."""
+        self._load(chunks)
+        scores, endings = logits_processors.constrain(
+            logits_processors.adjust(logits, chunks, histories), chunks, histories
+        )
+        if graph and scores is logits:
+            graph(len(chunks))
+        else:
+            self.draw(scores)
+        ids, logprobs = self._ids[: len(chunks)], None
+        if reported := [index for index, chunk in enumerate(chunks) if chunk.request.params.logprobs is not None]:
+            rows = to_device(np.array(reported), logits.device)
+            counts = [chunks[index].request.params.logprobs or 0 for index in reported]
+            logprobs = Logprobs(logits.index_select(0, rows), ids.index_select(0, rows), counts)
+        return Sampled(to_host(ids), endings, reported, logprobs)
+
+    def draw(self, scores: Tensor) -> None:
+        """The part that a CUDA graph can hold. Rows beyond the step's are drawn greedily, and never read."""
+        rows = len(scores)
+        ids = self._ids[:rows].copy_(self._kernels.sample(scores, self._settings[:rows], self._keys[:rows]))
+        # The next step may already be launched when a row turns out to have no token, and must not read out of bounds.
+        torch.clamp(ids, min=0, out=self._next_ids[:rows])
+
+    def _load(self, chunks: Sequence[Chunk]) -> None:
+        keys = []
+        for chunk in chunks:
+            if (p := chunk.request.params) is not self._params[chunk.row]:
+                self._params[chunk.row] = p
+                floor = math.log(p.min_p) if p.min_p else -math.inf
+                self._row_settings[chunk.row] = p.temperature, p.top_k, p.top_p, floor
+            keys.append(
+                blake2b(f"{p.seed},{chunk.end}".encode(), digest_size=8).digest() if p.temperature else _NO_KEYS
+            )
+        data, keys_at = np.zeros(len(self._buffer), np.int32), self._row_settings.size
+        data[: 4 * len(chunks)] = self._row_settings[[chunk.row for chunk in chunks]].view(np.int32).ravel()
+        data[keys_at : keys_at + 2 * len(chunks)] = np.frombuffer(b"".join(keys), "<i4")
+        copy_to(self._buffer, data)

@@ -1,0 +1,1 @@
+"""Brings a worker and its further ranks up."""

@@ -1,0 +1,82 @@
+"""What the torch engine and the simulated one share in bringing a worker up."""
+
+import hashlib
+import json
+import time
+from typing import Protocol
+
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.wire import Limits
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.loop.worker_loop import WorkerLoop
+
+
+class Stages(Protocol):
+    """Call `check_room`, `load`, `plan_pool` and `start` in turn. Each waits for the one before on all sharers."""
+
+    device_name: str
+    dtype_name: str
+    transport: Transport | None
+    loop: WorkerLoop
+
+    def check_room(self, sharers: int) -> None: ...
+
+    def load(self) -> None: ...
+
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        """The number of blocks to allocate, and what the worker could then take.
+
+        Its running neighbours have `untouched` blocks that they have not used yet. On a CPU, their room looks free.
+        """
+
+    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+        """After this, `loop.run` serves."""
+
+    def close(self) -> None: ...
+
+
+def choose_max_model_len(config: ServeConfig, checkpoint: Checkpoint, most: int) -> int:
+    if (config.max_model_len or 0) > most:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the {most} "
+            f"tokens that {checkpoint.name} can be served with."
+        )
+    return config.max_model_len or most
+
+
+def pool_limits(config: ServeConfig, num_blocks: int, max_model_len: int, vocab_size: int) -> Limits:
+    # A request that is alone in the pool must fit, or it would be preempted for ever.
+    capacity = num_blocks * config.block_size
+    if (config.max_model_len or 0) > capacity:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
+            f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
+        )
+    return Limits(min(max_model_len, capacity), vocab_size)
+
+
+def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: Stages) -> dict[str, str]:
+    return {
+        "model": checkpoint.name,
+        "revision": checkpoint.revision,
+        "config": hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16],
+        "load format": config.load_format,
+        "device": worker.device_name,
+        "dtype": worker.dtype_name,
+        "block size": str(config.block_size),
+        "transport": worker.transport.name if worker.transport else "",
+    }
+
+
+def build_engine(
+    config: ServeConfig, identity: Identity, secret: bytes, num_blocks: int, max_num_seqs: int, max_step_tokens: int
+) -> Engine:
+    scheduler = Scheduler(BlockPool(num_blocks), BlockHasher(secret, config.block_size), max_num_seqs, max_step_tokens)
+    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic)

@@ -1,0 +1,154 @@
+"""One device's part of a worker: its shard of the model, its KV pool, and the transport that serves the pool."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.process.ram import gib
+from kvrelay.kvtransfer.open_transport import open_transport
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.execution.inputs import Capacity
+from kvrelay.workers.execution.runner import Runner
+from kvrelay.workers.kernels.checked import KernelMismatchError
+from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.models.loader import ModelLoader
+from kvrelay.workers.models.model import Model
+from kvrelay.workers.parallel.messages import Done
+from kvrelay.workers.startup import interface, warmup
+from kvrelay.workers.startup.cores import CoreShare
+from kvrelay.workers.startup.device import choose_device
+from kvrelay.workers.tensors import memory
+from kvrelay.workers.tensors.collectives import Collectives
+from kvrelay.workers.tensors.group_store import GroupStore
+from kvrelay.workers.tensors.kv_cache import allocate_pool
+from kvrelay.workers.tensors.shard import Shard
+
+T = TypeVar("T")
+
+
+class Rank:
+    """Its stages run through `submit`, on every rank at once. Their trial steps are seeded, so the ranks' agree."""
+
+    model: Model
+    runner: Runner
+
+    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
+        self.device = choose_device(config.device)
+        on_gpu = self.device.type == "cuda"
+        self.dtype_name: str = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+        self.transport: Transport | None = None
+        self._config = config
+        self._shard = shard
+        self._cores = None if on_gpu else cores
+        self._collectives: Collectives | None = None
+        self.max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
+        self.max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self.max_step_tokens)
+        self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code, shard)
+        self.max_model_len = interface.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
+        # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
+        self.model_thread = ThreadPoolExecutor(1, "model")
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        def run() -> T:
+            try:
+                with torch.inference_mode(), self.busy():
+                    return work()
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise StartupError(
+                    f"Too little memory on {self.device}. Try fewer workers, or a lower "
+                    "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
+                ) from error
+
+        return self.model_thread.submit(run)
+
+    def busy(self) -> AbstractContextManager[None]:
+        return self._cores.step() if self._cores else nullcontext()
+
+    def check_room(self, sharers: int) -> Done:
+        needed, free = self._loader.num_parameters * self.dtype.itemsize, memory.free_bytes(self.device)
+        if needed * sharers > free:
+            split = "a larger --tensor-parallel-size, " if self.device.type == "cuda" else ""
+            raise StartupError(
+                f"Too little memory on {self.device}: the weights take {gib(needed)} in "
+                f"{self.dtype_name} for each of {self._count(sharers)}, and {gib(free)} is free. "
+                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model."
+            )
+        return Done(self._shard.rank, device=self.device.type)
+
+    def join(self, store: GroupStore, host: str) -> None:
+        self._collectives = Collectives(store, self._shard, self.device, host)
+
+    def load(self) -> Done:
+        kernels = _choose_kernels(self.device, self.dtype)
+        self.model = self._loader.load(self.device, self.dtype, kernels, self._collectives)
+        return Done(self._shard.rank)
+
+    def warm_up(self) -> Done:
+        if self.device.type == "cuda":
+            runner = self._make_runner(self._allocate(1), self.max_step_tokens)
+            self.model.tune(runner.pool, self.max_step_tokens, self.max_model_len)
+            # torch keeps these steps' working memory, so the pool is then sized from what is really left.
+            torch.cuda.empty_cache()
+            warmup.run_largest_steps(runner)
+        return Done(self._shard.rank)
+
+    def plan_pool(self, sharers: int, untouched: int = 0) -> Done:
+        config = self._config
+        block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
+        promised = untouched * block_bytes * self._shard.size
+        room = memory.pool_bytes(
+            self.device, sharers, config.gpu_memory_utilization, promised, explicit=config.kv_blocks is not None
+        )
+        if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
+            longest = min(self.max_model_len, room // block_bytes * config.block_size)
+            room = max(0, room - 4 * self.max_num_seqs * -(-longest // config.block_size))
+        blocks = config.kv_blocks or max(1, room // block_bytes)
+        if blocks * block_bytes > room:
+            advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
+            raise StartupError(
+                f"Too little memory on {self.device}: {blocks} KV block(s) take {gib(blocks * block_bytes)}, "
+                f"and {gib(room)} is left for each of {self._count(sharers)}. {advice}."
+            )
+        return Done(self._shard.rank, num_blocks=blocks)
+
+    def start(self, num_blocks: int, host: str, secret: bytes) -> Done:
+        config = self._config
+        blocks = self._allocate(num_blocks + 1)  # The last is for probes of the links to write to.
+        self.runner = runner = self._make_runner(blocks[:num_blocks], num_blocks * config.block_size)
+        if self.device.type == "cuda":
+            try:
+                warmup.check_kernels(runner)
+            except KernelMismatchError as error:
+                raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
+            if self.model.capturable:
+                runner.capture_graphs()
+        if not config.may_hand_off:
+            return Done(self._shard.rank)
+        self.transport = open_transport(config.transfer, blocks, host, secret, config.worker_timeout_s)
+        return Done(self._shard.rank, transport=self.transport.name, endpoint=self.transport.endpoint)
+
+    def _allocate(self, num_blocks: int) -> torch.Tensor:
+        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+
+    def _make_runner(self, pool: torch.Tensor, longest: int) -> Runner:
+        capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest))
+        return Runner(self.model, pool, capacity, self._collectives)
+
+    def _count(self, sharers: int) -> str:
+        return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"
+
+
+def _choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cpu":
+        return fastest_cpu_kernels(dtype)
+    from kvrelay.workers.kernels.cuda.kernels import TritonKernels  # Triton exists only for Linux.
+
+    return TritonKernels.for_device(device)

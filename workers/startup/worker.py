@@ -1,0 +1,175 @@
+"""Brings a worker up, in stages, since workers that share a device must size their pools together.
+
+A worker is one rank or several behind one scheduler. This is the first rank, and it leads the others.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.grammars import spellings_of
+from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.kvtransfer.sharded import ShardedTransport
+from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.engine.step import Histories, PendingResult, Step
+from kvrelay.workers.execution.runner import Runner
+from kvrelay.workers.loop.worker_loop import WorkerLoop
+from kvrelay.workers.parallel import messages
+from kvrelay.workers.parallel.driver import Leader
+from kvrelay.workers.parallel.messages import Done
+from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.startup import interface
+from kvrelay.workers.startup.cores import CoreShare
+from kvrelay.workers.startup.rank import Rank
+from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.tensors.kv_cache import LAYOUT
+from kvrelay.workers.tensors.shard import Shard
+
+
+class Worker:
+    """The `Stages` of the torch engine, and its `StepRunner`. With a `size` above 1, call `open_group` first."""
+
+    runner: Runner
+    loop: WorkerLoop
+
+    def __init__(
+        self,
+        config: ServeConfig,
+        checkpoint: Checkpoint,
+        cores: CoreShare | None = None,
+        find_tokenizer: Callable[[], Path] | None = None,
+        size: int = 1,
+    ) -> None:
+        self.rank = Rank(config, checkpoint, cores, Shard(0, size))
+        self.device_name: str = self.rank.device.type
+        self.dtype_name = self.rank.dtype_name
+        self.transport: Transport | None = None
+        self._config = config
+        self._checkpoint = checkpoint
+        self._find_tokenizer = find_tokenizer or (lambda: checkpoint.path)  # Called at the first grammar.
+        self._size = size
+        self._step_failed = False
+        self._group: Leader | None = None
+        self._guides: GuideMaker | None = None
+
+    def open_group(self, host: str, secret: bytes) -> str:
+        """Returns the address that each `Follower` is to be given."""
+        self._group = Leader(self._size, host, secret, self._config.worker_timeout_s)
+        return self._group.address
+
+    def check_room(self, sharers: int) -> None:
+        ranks = self._on_every_rank(messages.CheckRoom(sharers), partial(self.rank.check_room, sharers))
+        if len({done.device for done in ranks}) > 1:
+            raise StartupError("Some of a worker's ranks have a GPU and some have none. Choose a --device.")
+
+    def load(self) -> None:
+        def load() -> Done:
+            if self._group:
+                self.rank.join(self._group.store, self._group.host)
+            return self.rank.load()
+
+        self._on_every_rank(messages.Load(), load)
+        self._on_every_rank(messages.WarmUp(), self.rank.warm_up)
+
+    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        order = messages.PlanPool(sharers, untouched)
+        ranks = self._on_every_rank(order, partial(self.rank.plan_pool, sharers, untouched))
+        blocks = min(done.num_blocks for done in ranks)
+        return blocks, self._limits(blocks)
+
+    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+        config, rank, group = self._config, self.rank, self._group
+        started = self._on_every_rank(messages.Start(num_blocks), partial(rank.start, num_blocks, host, secret))
+        self.runner = rank.runner
+        pool, kv_heads = self.runner.pool, rank.model.total_kv_heads
+        if len({done.transport for done in started}) > 1:
+            raise StartupError("NIXL works on some of a worker's ranks and not on others. Use --transfer tcp.")
+        if rank.transport:
+            others = [group.transport_of(done) for done in started[1:]] if group else []
+            heads = [Shard(index, self._size).kv_heads(kv_heads) for index in range(self._size)]
+            bounds = [(cut.start, cut.stop) for cut in heads]
+            self.transport = ShardedTransport([rank.transport, *others], bounds, pool[0, 0].nbytes)
+        fingerprint = interface.fingerprint(config, self._checkpoint, self)
+        fingerprint["layout"] = f"{LAYOUT} {(kv_heads, *pool.shape[2:])}"
+        identity = Identity(
+            fingerprint, self.transport.endpoint if self.transport else b"", self._size * pool[0].nbytes
+        )
+        engine = interface.build_engine(config, identity, secret, num_blocks, rank.max_num_seqs, rank.max_step_tokens)
+        self._guides = GuideMaker(self._read_spellings, rank.model.vocab_size)
+        self.loop = WorkerLoop(
+            engine,
+            self,
+            rank.model_thread,
+            self._guides,
+            self.transport,
+            host,
+            secret,
+            self._limits(num_blocks),
+            config.step_timeout_s,
+            config.async_scheduling,
+        )
+        if group:
+            self.runner.announce = lambda packed: group.order(messages.Forward.of(packed))
+            group.broken.add_done_callback(lambda broken: self.loop.fail(broken.result()))
+
+    def close(self) -> None:
+        if self._group:
+            with suppress(GroupBrokenError):  # The step that is running needs the followers.
+                self._group.wait_for(self.rank.submit(lambda: None))
+            self._group.close()
+        self.rank.model_thread.shutdown(wait=self._group is None)
+        if self._guides:
+            self._guides.close()
+        if transport := self.transport or self.rank.transport:
+            transport.close()
+
+    def forward(self, step: Step) -> None:
+        with self._stepping():
+            self.runner.forward(step)
+
+    def sample(self, step: Step, histories: Histories) -> PendingResult:
+        with self._stepping():
+            return self.runner.sample(step, histories)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        if self._step_failed:  # This step's sums must not pair up with the failed one's on the other ranks.
+            raise GroupBrokenError("An earlier step has failed.")
+        try:
+            with self.rank.busy():
+                yield
+        except Exception as error:
+            self._step_failed = True
+            if self._group and isinstance(error, RuntimeError):
+                self._group.raise_if_broken()
+            raise
+
+    def _on_every_rank(self, order: messages.Order, own_part: Callable[[], Done]) -> list[Done]:
+        if (group := self._group) is None:
+            assert self._size == 1, "open_group comes first"
+            return [self.rank.submit(own_part).result()]
+        try:
+            group.wait_for_followers()
+            group.order(order)
+            group.wait_for(own := self.rank.submit(own_part))
+            if isinstance(own.exception(), RuntimeError):
+                group.raise_if_broken()
+            return [own.result(), *group.collect()]
+        except GroupBrokenError as error:
+            group.fail(error)
+            raise StartupError(str(error)) from error
+        except Exception as error:
+            group.fail(GroupBrokenError(f"Rank 0 of {self._size} failed: {error}"))
+            raise
+
+    def _limits(self, num_blocks: int) -> Limits:
+        return interface.pool_limits(self._config, num_blocks, self.rank.max_model_len, self.rank.model.vocab_size)
+
+    def _read_spellings(self) -> list[bytes]:
+        return spellings_of(Tokenizer(self._find_tokenizer(), self._config.trust_remote_code))

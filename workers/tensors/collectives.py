@@ -1,0 +1,96 @@
+"""Sums and gathers across a worker's ranks: gloo on the CPU, and on GPUs NCCL or, for small sums, one kernel.
+
+The back ends are built directly. `init_process_group` keeps one group for the whole process, and has gloo
+listen wherever the machine's name resolves to.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.tensors.group_store import PATIENCE, GroupStore
+from kvrelay.workers.tensors.peer_memory import PeerMemory
+from kvrelay.workers.tensors.shard import Shard
+
+if TYPE_CHECKING:
+    from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
+
+
+class Collectives:
+    """Every rank must make the same calls in the same order. On a GPU none waits, so a CUDA graph can hold them."""
+
+    def __init__(self, store: GroupStore, shard: Shard, device: torch.device, host: str) -> None:
+        self._shard = shard
+        self._device = device
+        self._store = store  # The back end does not keep a Python store alive.
+        self._backend = (_nccl if device.type == "cuda" else _gloo)(store, shard, host)
+        self._one_shot: OneShotSum | None = None
+        # NCCL connects at the first use of each kind, which a graph could not hold.
+        self.join_columns(self.sum(torch.zeros(1, 1, device=device)), shard.size)
+        if device.type == "cuda" and shard.size > 1:
+            from kvrelay.workers.tensors.one_shot import open_one_shot  # Triton exists only for Linux.
+
+            self._one_shot = open_one_shot(store, shard, device, PeerMemory(device), self.sum)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place. Every rank gets the same bits."""
+        if self._one_shot and self._one_shot.takes(x):
+            return self._one_shot(x)
+        _finish(self._backend.allreduce([x]))
+        return x
+
+    def count_absent(self) -> Tensor:
+        """A step's last collective. Once it has given 0, every rank has done all of the step, and so written its KV.
+
+        An NCCL collective that was aborted ends with no error, and this shows it.
+        """
+        size = self._shard.size
+        return self.sum(torch.full((1,), -1 if self._shard.rank else size - 1, dtype=torch.int32, device=self._device))
+
+    def join_columns(self, x: Tensor, total: int) -> Tensor:
+        """[rows, this rank's cut of `total`] to [rows, total] on the first rank, and to [rows, 0] on the others.
+
+        NCCL's gather is a send from each rank, so the parts keep their places. Its all-gather can swap them when the
+        ranks are not in the GPUs' order, and Ray promises no order: https://github.com/NVIDIA/nccl/issues/1906
+        """
+        size, widest = self._shard.size, -(-total // self._shard.size)
+        x = x.contiguous() if x.shape[1] == widest else functional.pad(x, (0, widest - x.shape[1]))
+        options = distributed.GatherOptions()
+        options.rootRank = 0
+        if self._shard.rank:
+            _finish(self._backend.gather([], [x], options))
+            return x.new_empty(len(x), 0)
+        parts = list(x.new_empty(size, *x.shape))
+        _finish(self._backend.gather([parts], [x], options))
+        return torch.cat([part[:, : Shard(rank, size).cut(total).length] for rank, part in enumerate(parts)], 1)
+
+
+def _finish(work: Any) -> None:
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise GroupBrokenError(f"A collective failed: {error}") from error
+
+
+def _gloo(store: GroupStore, shard: Shard, host: str) -> Any:
+    backend: Any = distributed.ProcessGroupGloo
+    options = backend._Options()
+    options._devices, options._timeout, options._threads = [backend.create_device(hostname=host)], PATIENCE, 1
+    return backend(store, shard.rank, shard.size, options)
+
+
+def _nccl(store: GroupStore, shard: Shard, host: str) -> Any:
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its diagnostics listen on a fixed port.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # For that, a thread of torch's would poll the store.
+    backend: Any = distributed.ProcessGroupNCCL
+    options = backend.Options()
+    options._timeout = PATIENCE
+    return backend(store, shard.rank, shard.size, options)

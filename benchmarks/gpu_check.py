@@ -21,7 +21,7 @@ _STEPS = {
     "overlap": ("server_checks:check_overlap", 1),
     "hand-off": ("server_checks:check_hand_off", 1),
     "graphs": ("graph_checks:check_graphs", 1),
-    "mixture-graphs": ("graph_checks:check_mixture_graphs", 1),
+    "mixture-graphs": ("graph_checks:check_moe_graphs", 1),
     "kernels": ("kernel_checks:check_kernels", 4),
     "experts": ("kernel_checks:check_experts", 2),
     "sampler": ("kernel_checks:check_sampler", 1),

@@ -32,17 +32,17 @@ def measure_floor(setup: Setup) -> Parts:
 
     def burst(work: Workload) -> Figure:
         parts = floor.parts(work, bandwidth)
-        terms = f"{parts.prompt_products:.3f} prompts + {parts.decode_products:.3f} decodes + {parts.kv_reads:.3f} KV"
+        terms = f"{parts.prompt_matmuls:.3f} prompts + {parts.decode_matmuls:.3f} decodes + {parts.kv_reads:.3f} KV"
         return Figure(parts.total, f"{parts.total:.3f} s ({terms})")
 
-    def products(rows: int, sampled_rows: int) -> Figure:
+    def matmuls(rows: int, sampled_rows: int) -> Figure:
         return Figure(seconds := floor.step_seconds(rows, sampled_rows), f"{seconds * 1000:.2f} ms")
 
     yield _READS, lambda: Figure(bandwidth, f"{bandwidth / 1e9:,.0f} GB/s")
     for work in (sizes.one, sizes.many, sizes.first_token):
         yield str(work), partial(burst, work)
     for name, shape in _step_shapes(sizes).items():
-        yield name, partial(products, *shape)
+        yield name, partial(matmuls, *shape)
 
 
 def _step_shapes(sizes: Sizes) -> dict[str, tuple[int, int]]:

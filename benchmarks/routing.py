@@ -42,9 +42,9 @@ def main() -> None:
     prompts = [system + rng.choices(_VOCABULARY, k=args.prompt_tokens - len(system)) for _ in range(args.decisions)]
     held: defaultdict[str, set[BlockHash]] = defaultdict(set)
     for index, prompt in enumerate(prompts):
-        names: list[BlockHash] = []
-        hasher.extend(names, prompt[: len(prompt) // 2])
-        held[members[index % len(members)].id].update(names)
+        block_hashes: list[BlockHash] = []
+        hasher.extend(block_hashes, prompt[: len(prompt) // 2])
+        held[members[index % len(members)].id].update(block_hashes)
 
     gc.freeze()  # The collector's passes over the prompts are the benchmark's cost. Those over the index are ours.
     dispatcher.set_members(members)
@@ -60,8 +60,8 @@ def main() -> None:
         request, started = wire.Request(str(index), prompt, wire.SamplingParams(1)), time.perf_counter()
         dispatcher.submit(request, lambda *_: None, print)
         times.append((time.perf_counter() - started) * 1000)
-    for flight in list(dispatcher.flights.values()):
-        dispatcher.cancel(flight)
+    for state in list(dispatcher.states.values()):
+        dispatcher.cancel(state)
 
     spread = Distribution.of(times)
     assert spread is not None

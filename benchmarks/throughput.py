@@ -58,7 +58,7 @@ def _measure(
             seconds = {name: run(work, prompts).seconds for name, run in runs.items()}
             console.print(
                 f"  {work}: {''.join(f'{name} {taken:.2f} s; ' for name, taken in seconds.items())}"
-                f"floor {parts.total:.2f} s ({parts.prompt_products:.2f} prompts + {parts.decode_products:.2f} "
+                f"floor {parts.total:.2f} s ({parts.prompt_matmuls:.2f} prompts + {parts.decode_matmuls:.2f} "
                 f"decodes + {parts.kv_reads:.2f} KV)",
                 soft_wrap=True,
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.launch.launch_config import ClusterPlan, ClusterSummary, prepare
+from kvrelay.deploy.launch.launch_config import ClusterSummary, LaunchConfig, prepare
 from kvrelay.deploy.runtime.connection import existing_ray
 from kvrelay.deploy.runtime.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
 from kvrelay.deploy.runtime.local_ray import LocalRay, local_ray
@@ -25,11 +25,11 @@ class ClusterLostError(Exception):
 class Cluster:
     """Every wait is in slices, so that a signal's handler gets to run."""
 
-    def __init__(self, plan: ClusterPlan, warn: Callable[[str], None], private_ray: LocalRay | None = None) -> None:
+    def __init__(self, launch: LaunchConfig, warn: Callable[[str], None], private_ray: LocalRay | None = None) -> None:
         import ray  # Only now: see `local_ray`.
 
-        self.plan = plan
-        self.config = plan.config  # As it is now, after any change.
+        self.launch = launch
+        self.config = launch.config  # As it is now, after any change.
         self.controller: Any = None
         self.open_ingress: Callable[[], None] | None = None  # For frontends that the controller does not start.
         self.key_file: Path | None = None  # Of a key that was made for it.
@@ -46,7 +46,7 @@ class Cluster:
         if other := self._find_controller():
             if not by_force:
                 raise StartupError(
-                    f"A cluster named {self.plan.config.name!r} runs here already. Stop it, or use another --name."
+                    f"A cluster named {self.launch.config.name!r} runs here already. Stop it, or use another --name."
                 )
             self._ray.kill(other)
         self._spawn_controller()
@@ -143,19 +143,19 @@ class Cluster:
     def _find_controller(self) -> Any:
         from kvrelay.deploy.runtime.launcher import CONTROLLER, find_actor
 
-        return find_actor(self.plan.config.name, CONTROLLER)
+        return find_actor(self.launch.config.name, CONTROLLER)
 
     def _spawn_controller(self) -> None:
         """Ray ends it with its keeper, and its name keeps a second one from starting."""
         from kvrelay.deploy.control.controller import Controller
         from kvrelay.deploy.runtime.launcher import CONTROLLER, namespace, this_node
 
-        options = {"name": CONTROLLER, "namespace": namespace(self.plan.config.name), "label_selector": this_node()}
+        options = {"name": CONTROLLER, "namespace": namespace(self.launch.config.name), "label_selector": this_node()}
         try:
-            self.controller = self._ray.remote(num_cpus=0)(Controller).options(**options).remote(self.plan)
+            self.controller = self._ray.remote(num_cpus=0)(Controller).options(**options).remote(self.launch)
         except ValueError as error:
             raise StartupError(f"The controller cannot start: {error}") from None
-        self._timeout_s = max(STARTING_TIMEOUT_S, self.plan.config.worker_timeout_s)
+        self._timeout_s = max(STARTING_TIMEOUT_S, self.launch.config.worker_timeout_s)
 
     def _ask(self, call: Any) -> Any:
         from kvrelay.deploy.runtime.launcher import describe
@@ -182,36 +182,40 @@ class Cluster:
             raise ClusterLostError(why)
 
 
-def _keeping_commits(plan: ClusterPlan) -> ClusterPlan:
+def _keeping_commits(launch: LaunchConfig) -> LaunchConfig:
     """Those of a cluster that it is to adopt, although the hub may have newer ones."""
     from kvrelay.deploy.runtime.roster import Roster
 
-    roster = Roster.load(plan.config)
-    return prepare(plan.config, roster.plans, type(plan.config).model_fields) if roster and not roster.closing else plan
+    roster = Roster.load(launch.config)
+    return (
+        prepare(launch.config, roster.launches, type(launch.config).model_fields)
+        if roster and not roster.closing
+        else launch
+    )
 
 
 @contextmanager
 def open_cluster(
-    plan: ClusterPlan, warn: Callable[[str], None], interruptible: Callable[[Callable[[], Any]], Any]
+    launch: LaunchConfig, warn: Callable[[str], None], interruptible: Callable[[Callable[[], Any]], Any]
 ) -> Iterator[Cluster]:
     """On a private Ray or on `--ray-address`. At the end, nothing of it is left there.
 
     The steps that may take long, and that a KeyboardInterrupt leaves in no bad state, run through `interruptible`.
     """
-    config = plan.config
+    config = launch.config
     with ExitStack() as stack:
         if config.ray_address is None:
-            cluster = Cluster(plan, warn, stack.enter_context(local_ray(config)))
+            cluster = Cluster(launch, warn, stack.enter_context(local_ray(config)))
         else:
             interruptible(partial(stack.enter_context, existing_ray(config.ray_address, config.log_format)))
-            cluster = Cluster(plan, warn)
+            cluster = Cluster(launch, warn)
         if config.uses_serve:
             from kvrelay.deploy.serve_ingress import ServeIngress
 
             ingress = interruptible(partial(ServeIngress, config))
-            cluster.plan, cluster.key_file = replace(plan, config=ingress.config), ingress.key_file
-        if not plan.is_private:
-            cluster.plan = interruptible(partial(_keeping_commits, cluster.plan))
+            cluster.launch, cluster.key_file = replace(launch, config=ingress.config), ingress.key_file
+        if not launch.is_private:
+            cluster.launch = interruptible(partial(_keeping_commits, cluster.launch))
         cluster.claim()
 
         def clear_up() -> None:
@@ -222,13 +226,13 @@ def open_cluster(
                 if config.uses_serve:
                     ingress.close()
 
-        if not plan.is_private:
+        if not launch.is_private:
             stack.callback(clear_up)
         if config.uses_serve:
             interruptible(ingress.start_serve)
             cluster.open_ingress = ingress.deploy
-        elif not plan.is_private:
+        elif not launch.is_private:
             from kvrelay.deploy.runtime.port_holders import hold_for_frontends
 
-            cluster.port_holders = interruptible(partial(hold_for_frontends, plan))
+            cluster.port_holders = interruptible(partial(hold_for_frontends, launch))
         yield cluster

@@ -32,7 +32,7 @@ from kvrelay.deploy.admin import ask_patiently
 from kvrelay.deploy.api_key import for_serve_application
 from kvrelay.deploy.cluster import DRAIN_MARGIN_S, Cluster
 from kvrelay.deploy.control.changes import ChangeRequest, Settings, declared_sizes
-from kvrelay.deploy.launch.launch_config import ClusterPlan, prepare
+from kvrelay.deploy.launch.launch_config import LaunchConfig, prepare
 from kvrelay.deploy.launch.scopes import settings_digest
 from kvrelay.deploy.runtime import node
 from kvrelay.deploy.runtime.actors import freeze_heap
@@ -108,7 +108,7 @@ class Keeper:
         self._app = serve.get_replica_context().app_name
         if self._app != config.name:
             raise StartupError(f"The application is named {self._app!r}, so its args need `name: {self._app}`.")
-        cluster = self._cluster = Cluster(await asyncio.to_thread(_starting_plan, config), logger.warning)
+        cluster = self._cluster = Cluster(await asyncio.to_thread(_starting_launch, config), logger.warning)
         await asyncio.to_thread(cluster.claim, by_force=True)
         await asyncio.to_thread(cluster.start, _StageLog(), declares=False)
         self._watcher = threading.Thread(target=cluster.wait, name="keeper", daemon=True)
@@ -146,9 +146,9 @@ class Declarer:
         ask, show = partial(ask_patiently, config.name, on_stage=lambda _: None, patience_s=inf), _StageLog()
         now: Settings = ask("settings")
         if (declared := settings_digest(config)) != now.declared:
-            plan = prepare(config, now.plans, ServeConfig.model_fields)
+            launch = prepare(config, now.launches, ServeConfig.model_fields)
             sizes = declared_sizes(config, now.config)
-            request = ChangeRequest(plan, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
+            request = ChangeRequest(launch, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
             now = ask("finish_change", ask("begin_change", request).number)
         while now.unfit:  # KubeRay would otherwise put this cluster in the place of one that is ready.
             show(f"Waiting for fast links. {now.unfit}")
@@ -241,8 +241,8 @@ class _StageLog:
             self._stage = stage
 
 
-def _starting_plan(config: ServeConfig) -> ClusterPlan:
+def _starting_launch(config: ServeConfig) -> LaunchConfig:
     """A cluster that is there already is adopted as it is, whatever is wrong with the new config."""
     if (roster := Roster.load(config)) is None or roster.closing:
         return prepare(config)
-    return replace(roster.plan, config=roster.config.model_copy(update={"log_format": config.log_format}))
+    return replace(roster.launch, config=roster.config.model_copy(update={"log_format": config.log_format}))

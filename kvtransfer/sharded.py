@@ -38,7 +38,7 @@ class ShardedTransport:
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         try:
-            parts = list(self._plan(read.endpoint))
+            parts = list(self._parts(read.endpoint))
         except (msgspec.DecodeError, ValueError) as error:
             ended(f"the peer's pool cannot be read: {error}")
             return
@@ -48,14 +48,14 @@ class ShardedTransport:
 
     def forget(self, endpoint: bytes) -> None:
         with suppress(msgspec.DecodeError, ValueError):  # Then nothing was read from it.
-            for rank, source, _ in self._plan(endpoint):
+            for rank, source, _ in self._parts(endpoint):
                 rank.forget(source)
 
     def close(self) -> None:
         for rank in self._ranks:
             rank.close()
 
-    def _plan(self, endpoint: bytes) -> Iterator[tuple[Transport, bytes, BlockPart]]:
+    def _parts(self, endpoint: bytes) -> Iterator[tuple[Transport, bytes, BlockPart]]:
         ours, theirs = self._ours, msgspec.msgpack.decode(endpoint, type=_Pools)
         size = ours.head_bytes
         if theirs.head_bytes != size or not theirs.ranks or theirs.ranks[-1].end_head != ours.ranks[-1].end_head:

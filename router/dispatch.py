@@ -15,7 +15,7 @@ from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
 from kvrelay.router.losses import Blame
 from kvrelay.router.policy import Policy
-from kvrelay.router.request_state import Flight, shared_workers
+from kvrelay.router.request_state import RequestState, shared_workers
 
 # What one client's request may have waiting for first tokens. Others get their turns in between.
 _SHARE_S = 0.5  # Of prompt work, for each worker.
@@ -36,12 +36,12 @@ class Dispatcher:
         self.policy = Policy(self.fleet, config.router, config.disagg, hasher.block_size, clock, rng or random.Random())
         self.hasher = hasher
         self.closed = False  # Set to refuse new requests.
-        self.flights: dict[str, Flight] = {}
+        self.states: dict[str, RequestState] = {}
         self.counts = counts or RouterCounts()
         self._config = config
         self._send = send
         self._clock = clock
-        self._queued: set[Flight] = set()  # Those with no token yet.
+        self._queued: set[RequestState] = set()  # Those with no token yet.
 
     @property
     def num_queued(self) -> int:
@@ -65,7 +65,7 @@ class Dispatcher:
         self.check_ready()
         count, most = len(self._queued), self._config.max_queued_requests
         if choices == 1 and count >= most:
-            count -= sum(flight in self._queued for flight in self.flights.values() if flight.choice)
+            count -= sum(state in self._queued for state in self.states.values() if state.choice)
         if count >= most:
             raise OverloadedError("Too many requests are waiting for their first token. Try again.")
 
@@ -74,58 +74,63 @@ class Dispatcher:
         request: wire.Request,
         on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None],
         on_error: Callable[[RequestError], None],
-        names: list[BlockHash] | None = None,
-        beside: Flight | None = None,
-        group: list[Flight] | None = None,
-    ) -> Flight:
-        """`names` spares the hashing. `beside` has the same prompt, and will share its prefill.
+        block_hashes: list[BlockHash] | None = None,
+        beside: RequestState | None = None,
+        group: list[RequestState] | None = None,
+    ) -> RequestState:
+        """`block_hashes` spares the hashing. `beside` has the same prompt, and will share its prefill.
 
         It is added to `group`, whose flights are sent a few at a time.
         """
         self.check_ready()
-        names, arrived_at = [] if names is None else names, group[0].arrived_at if group else self._clock()
-        flight = Flight(request, on_tokens, on_error, names, array("q", request.output), arrived_at, len(group or ()))
-        self.hasher.extend(flight.names, request.prompt, request.cache_salt)
-        request.names = beside.request.names if beside else b"".join(flight.names)
-        flight.beside = beside
-        self.flights[request.id] = flight
-        self._queued.add(flight)
+        block_hashes, arrived_at = (
+            [] if block_hashes is None else block_hashes,
+            group[0].arrived_at if group else self._clock(),
+        )
+        state = RequestState(
+            request, on_tokens, on_error, block_hashes, array("q", request.output), arrived_at, len(group or ())
+        )
+        self.hasher.extend(state.block_hashes, request.prompt, request.cache_salt)
+        request.block_hashes = beside.request.block_hashes if beside else b"".join(state.block_hashes)
+        state.beside = beside
+        self.states[request.id] = state
+        self._queued.add(state)
         if group is None:
-            self._launch(flight)
+            self._launch(state)
         else:
-            flight.group, flight.held = group, True
-            group.append(flight)
+            state.group, state.held = group, True
+            group.append(state)
             self._release(group)
-        return flight
+        return state
 
-    def cancel(self, flight: Flight) -> None:
+    def cancel(self, state: RequestState) -> None:
         """Does nothing if it has ended."""
-        self._recall(flight)
-        self._land(flight)
+        self._recall(state)
+        self._land(state)
 
-    def pause(self, flight: Flight) -> None:
+    def pause(self, state: RequestState) -> None:
         """Frees its worker until `resume`, which recomputes whatever the caches have lost by then."""
-        self._recall(flight)
-        self._queued.discard(flight)
-        flight.paused = True
+        self._recall(state)
+        self._queued.discard(state)
+        state.paused = True
 
-    def resume(self, flight: Flight) -> None:
-        if flight.paused and flight.request.id in self.flights:
-            flight.paused, flight.heard_at, flight.token_at = False, self._clock(), None
-            if flight.report is None:
-                self._queued.add(flight)
-            self._relaunch(flight)
+    def resume(self, state: RequestState) -> None:
+        if state.paused and state.request.id in self.states:
+            state.paused, state.heard_at, state.token_at = False, self._clock(), None
+            if state.report is None:
+                self._queued.add(state)
+            self._relaunch(state)
 
-    def redirect(self, flight: Flight, output: list[int], params: wire.SamplingParams) -> None:
+    def redirect(self, state: RequestState, output: list[int], params: wire.SamplingParams) -> None:
         """Has it go on from another output, as a migration would. Call it from `on_tokens`, even for its last."""
-        self._recall(flight)
-        self.flights[flight.request.id] = flight
-        flight.request, flight.output = replace(flight.request, params=params), array("q", output)
-        self._relaunch(flight)
+        self._recall(state)
+        self.states[state.request.id] = state
+        state.request, state.output = replace(state.request, params=params), array("q", output)
+        self._relaunch(state)
 
     def fail_all(self, error: RequestError) -> None:
-        for flight in list(self.flights.values()):
-            self._fail(flight, error)
+        for state in list(self.states.values()):
+            self._fail(state, error)
 
     def set_members(self, members: list[wire.Member]) -> None:
         gone = self.fleet.set_members(members)
@@ -148,192 +153,192 @@ class Dispatcher:
         match message:
             case wire.Outputs(outputs):
                 self._take_step(outputs, worker.heard_at)
-            case wire.Isolated(key) if flight := self._current(key):
-                flight.losses.is_isolated = True
+            case wire.Isolated(key) if state := self._current(key):
+                state.losses.is_isolated = True
             case wire.Progress(lengths):
                 for key, length in lengths:
-                    if (flight := self._current(key)) is None:
+                    if (state := self._current(key)) is None:
                         self._send(worker_id, wire.Cancel(key))  # The first was lost, or the worker was frozen.
-                    elif self._follows(flight, length):
-                        flight.heard_at = self._clock()
+                    elif self._follows(state, length):
+                        state.heard_at = self._clock()
 
     def _take_step(self, outputs: list[wire.Output], now: float) -> None:
         """Every token passes here. The usual one, the next of a stream that goes on, skips `_accept`."""
         earlier: list[float | None] = []
         for output in outputs:
-            if (flight := self._current(output.key)) is None:
+            if (state := self._current(output.key)) is None:
                 continue
-            tokens, is_news = output.tokens, output.report or output.finish or output.error or flight.bookings
-            if is_news or len(tokens) != 1 or output.position != len(flight.output):
-                self._accept(flight, output, now)
+            tokens, is_news = output.tokens, output.report or output.finish or output.error or state.bookings
+            if is_news or len(tokens) != 1 or output.position != len(state.output):
+                self._accept(state, output, now)
             else:
-                earlier.append(flight.token_at)
-                flight.token_at = now
-                flight.output.append(tokens[0].id)
-                flight.on_tokens(tokens, None)
+                earlier.append(state.token_at)
+                state.token_at = now
+                state.output.append(tokens[0].id)
+                state.on_tokens(tokens, None)
         self.counts.add_tokens(earlier, now)
 
-    def _current(self, key: wire.RequestKey) -> Flight | None:
+    def _current(self, key: wire.RequestKey) -> RequestState | None:
         """An attempt that has been given up has no say in its stream, whatever its worker does later."""
-        flight = self.flights.get(key[0])
-        return flight if flight and flight.plan and flight.request.attempt == key[1] else None
+        state = self.states.get(key[0])
+        return state if state and state.route and state.request.attempt == key[1] else None
 
-    def _follows(self, flight: Flight, position: int) -> bool:
-        if position > len(flight.output):  # A connection broke, and took messages with it.
-            self._migrate(flight, f"Tokens from worker {flight.decode_worker} were lost")
+    def _follows(self, state: RequestState, position: int) -> bool:
+        if position > len(state.output):  # A connection broke, and took messages with it.
+            self._migrate(state, f"Tokens from worker {state.decode_worker} were lost")
             return False
         return True
 
-    def _accept(self, flight: Flight, output: wire.Output, now: float) -> None:
+    def _accept(self, state: RequestState, output: wire.Output, now: float) -> None:
         tokens = output.tokens
-        if output.position != len(flight.output):
-            if not self._follows(flight, output.position):
+        if output.position != len(state.output):
+            if not self._follows(state, output.position):
                 return
-            tokens = tokens[len(flight.output) - output.position :]
+            tokens = tokens[len(state.output) - output.position :]
         for token in tokens:
-            self.counts.add_tokens([flight.token_at], now)
-            flight.token_at = now
-            flight.output.append(token.id)
+            self.counts.add_tokens([state.token_at], now)
+            state.token_at = now
+            state.output.append(token.id)
         if report := output.report:
-            if flight.report or flight.request.attempt:  # Finding its own earlier work in a cache is no hit.
-                before = flight.report.cached_tokens if flight.report else flight.expected_hit
+            if state.report or state.request.attempt:  # Finding its own earlier work in a cache is no hit.
+                before = state.report.cached_tokens if state.report else state.expected_hit
                 report.cached_tokens = min(report.cached_tokens, before)
-            if not (flight.report or flight.beside):
-                self.counts.prompt_tokens += len(flight.request.prompt)
+            if not (state.report or state.beside):
+                self.counts.prompt_tokens += len(state.request.prompt)
                 self.counts.cached_tokens += report.cached_tokens
-            flight.report = report
-            if flight.prompt_scores is None:
-                flight.prompt_scores = output.prompt_scores
-            self._queued.discard(flight)
+            state.report = report
+            if state.prompt_scores is None:
+                state.prompt_scores = output.prompt_scores
+            self._queued.discard(state)
         # The first token of a hand-off comes before its KV. A worker reports its cache before its outputs.
-        if flight.bookings and not (report and report.prefill_worker and tokens):
-            self._unbook(flight)
+        if state.bookings and not (report and report.prefill_worker and tokens):
+            self._unbook(state)
         if output.finish:
-            self.policy.note_holding_time(self._clock() - flight.sent_at)
-            self._land(flight)
+            self.policy.note_holding_time(self._clock() - state.sent_at)
+            self._land(state)
         if output.error:
-            flight.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
+            state.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
         elif tokens or output.finish:
-            flight.on_tokens(tokens, output.finish)
+            state.on_tokens(tokens, output.finish)
         if report:
-            self._release(flight.group)
+            self._release(state.group)
 
-    def _release(self, group: list[Flight]) -> None:
+    def _release(self, group: list[RequestState]) -> None:
         share_s, work_s, tokens = _SHARE_S * sum(map(len, self.fleet.open.values())), 0.0, 0
-        for flight in filter(self._queued.__contains__, group):
-            is_first, length = not tokens, len(flight.request.prompt)
+        for state in filter(self._queued.__contains__, group):
+            is_first, length = not tokens, len(state.request.prompt)
             tokens += length
-            work_s += 0 if flight.beside else length * self.fleet.token_s
-            if flight.held:
-                if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not flight.beside)):
+            work_s += 0 if state.beside else length * self.fleet.token_s
+            if state.held:
+                if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not state.beside)):
                     return
-                flight.held, flight.heard_at = False, self._clock()
-                self._relaunch(flight)
+                state.held, state.heard_at = False, self._clock()
+                self._relaunch(state)
 
     def _rescue(self) -> None:
-        troubled = sorted(filter(self._is_in_trouble, self.flights.values()), key=attrgetter("choice", "arrived_at"))
+        troubled = sorted(filter(self._is_in_trouble, self.states.values()), key=attrgetter("choice", "arrived_at"))
         shared = shared_workers(troubled)
-        for flight in troubled:
-            if flight.request.id not in self.flights or not self._is_in_trouble(flight):  # An earlier one's doing.
+        for state in troubled:
+            if state.request.id not in self.states or not self._is_in_trouble(state):  # An earlier one's doing.
                 continue
-            if (plan := flight.plan) is None:
-                self._relaunch(flight)
-            elif (lost := flight.lost_worker) is None:
-                self._migrate(flight, f"Worker {flight.decode_worker} does not have the request")
+            if (route := state.route) is None:
+                self._relaunch(state)
+            elif (lost := state.lost_worker) is None:
+                self._migrate(state, f"Worker {state.decode_worker} does not have the request")
             elif not lost.is_draining:
-                blame = Blame.UNSEEN if flight.request.id in lost.unreported else Blame.SHARED
-                self._migrate(flight, f"Worker {lost.member.id} was lost", blame if lost in shared else Blame.ALONE)
-            elif lost is plan.decode:
-                self._migrate(flight, f"Worker {lost.member.id} was lost", Blame.NONE)
+                blame = Blame.UNSEEN if state.request.id in lost.unreported else Blame.SHARED
+                self._migrate(state, f"Worker {lost.member.id} was lost", blame if lost in shared else Blame.ALONE)
+            elif lost is route.decode:
+                self._migrate(state, f"Worker {lost.member.id} was lost", Blame.NONE)
             else:  # It has probably confirmed the hand-off. If not, the decode worker copes.
-                self._unbook(flight)
+                self._unbook(state)
 
-    def _is_in_trouble(self, flight: Flight) -> bool:
-        if (plan := flight.plan) is None:
-            return not flight.paused
+    def _is_in_trouble(self, state: RequestState) -> bool:
+        if (route := state.route) is None:
+            return not state.paused
         # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
-        return bool(flight.lost_worker) or plan.decode.heard_at - flight.heard_at > self._config.worker_timeout_s
+        return bool(state.lost_worker) or route.decode.heard_at - state.heard_at > self._config.worker_timeout_s
 
-    def _migrate(self, flight: Flight, cause: str, blame: Blame = Blame.MESSAGES) -> None:
-        self._recall(flight)
-        flight.migrations += 1
+    def _migrate(self, state: RequestState, cause: str, blame: Blame = Blame.MESSAGES) -> None:
+        self._recall(state)
+        state.migrations += 1
         self.counts.migrations += 1
-        if reason := flight.losses.add(len(flight.output), blame):
-            self._fail(flight, UnavailableError(f"{cause}, {reason}."))
+        if reason := state.losses.add(len(state.output), blame):
+            self._fail(state, UnavailableError(f"{cause}, {reason}."))
         else:
-            self._relaunch(flight)
+            self._relaunch(state)
 
-    def _relaunch(self, flight: Flight) -> None:
+    def _relaunch(self, state: RequestState) -> None:
         """With no worker to go to, it waits for one that is starting."""
-        if flight.held:
-            self._release(flight.group)
+        if state.held:
+            self._release(state.group)
             return
         if any(self.fleet.open.values()):
-            if self._awaits_signs_of_life(flight):
+            if self._awaits_signs_of_life(state):
                 return
-            if flight.last_plan:
-                flight.request = replace(flight.request, output=list(flight.output), attempt=flight.request.attempt + 1)
-            self._launch(flight)
+            if state.last_route:
+                state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
+            self._launch(state)
             return
         config = self._config
         coming = any(worker.is_starting for worker in self.fleet.workers.values())
         patience_s = config.migration_timeout_s if coming else min(config.migration_timeout_s, config.worker_timeout_s)
-        if self._clock() - flight.heard_at >= patience_s:
-            self._fail(flight, UnavailableError("A worker was lost, and none could take over."))
+        if self._clock() - state.heard_at >= patience_s:
+            self._fail(state, UnavailableError("A worker was lost, and none could take over."))
 
-    def _awaits_signs_of_life(self, flight: Flight) -> bool:
+    def _awaits_signs_of_life(self, state: RequestState) -> bool:
         """Workers that die together are found dead one by one, and each would cost a try.
 
         So after two losses with no token between them, it waits until every other worker has spoken or is lost too.
         """
         return (
-            flight.losses.lengths[-2:] == [len(flight.output)] * 2
-            and self._clock() - flight.heard_at < self._config.migration_timeout_s
-            and any(worker.heard_at < flight.heard_at for pool in self.fleet.open.values() for worker in pool)
+            state.losses.lengths[-2:] == [len(state.output)] * 2
+            and self._clock() - state.heard_at < self._config.migration_timeout_s
+            and any(worker.heard_at < state.heard_at for pool in self.fleet.open.values() for worker in pool)
         )
 
-    def _launch(self, flight: Flight) -> None:
-        request, size = flight.request, self.hasher.block_size
+    def _launch(self, state: RequestState) -> None:
+        request, size = state.request, self.hasher.block_size
         num_tokens = len(request.prompt) + len(request.output)
-        beside = flight.beside.last_plan if flight.beside and not flight.last_plan else None
-        group = flight.group[0].request.id if flight.group else ""
-        request.order = wire.Order(group, flight.choice, self._clock() - flight.arrived_at)
-        request.isolated_tokens = flight.losses.begin_attempt(len(flight.output))
-        plan = self.policy.choose(flight.names, num_tokens, beside, is_suspect=request.isolated_tokens > 0)
-        flight.plan = flight.last_plan = plan
-        assert plan is not None, "some worker is open"
-        flight.decode_worker = plan.decode.member.id
-        hit = plan.depths[(plan.prefill or plan.decode).slot]
-        self.counts.add_decision(plan.prefill is not None, hit, max(plan.depths))
+        beside = state.beside.last_route if state.beside and not state.last_route else None
+        group = state.group[0].request.id if state.group else ""
+        request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at)
+        request.isolated_tokens = state.losses.begin_attempt(len(state.output))
+        route = self.policy.choose(state.block_hashes, num_tokens, beside, is_suspect=request.isolated_tokens > 0)
+        state.route = state.last_route = route
+        assert route is not None, "some worker is open"
+        state.decode_worker = route.decode.member.id
+        hit = route.depths[(route.prefill or route.decode).slot]
+        self.counts.add_decision(route.prefill is not None, hit, max(route.depths))
         if not request.attempt:
-            flight.expected_hit = hit * size
-        flight.sent_at = flight.heard_at = self._clock()
-        for worker in filter(None, (plan.decode, plan.prefill)):
-            depth = plan.depths[worker.slot]
-            tokens = num_tokens - depth * size if worker is (plan.prefill or plan.decode) else 0
-            booking = Booking(worker, request.id, tokens, -(-num_tokens // size), flight.names[depth:])
-            flight.bookings.append(self.fleet.book(booking))
-        peer = wire.Peer(plan.prefill.member.id, plan.prefill.member.address) if plan.prefill else None
-        self._send(flight.decode_worker, wire.Submit(request, peer))
+            state.expected_hit = hit * size
+        state.sent_at = state.heard_at = self._clock()
+        for worker in filter(None, (route.decode, route.prefill)):
+            depth = route.depths[worker.slot]
+            tokens = num_tokens - depth * size if worker is (route.prefill or route.decode) else 0
+            booking = Booking(worker, request.id, tokens, -(-num_tokens // size), state.block_hashes[depth:])
+            state.bookings.append(self.fleet.book(booking))
+        peer = wire.Peer(route.prefill.member.id, route.prefill.member.address) if route.prefill else None
+        self._send(state.decode_worker, wire.Submit(request, peer))
 
-    def _recall(self, flight: Flight) -> None:
+    def _recall(self, state: RequestState) -> None:
         """Takes it from its workers. The decode worker passes the word on to the prefill worker."""
-        if flight.plan:
-            self._send(flight.decode_worker, wire.Cancel(flight.request.key))
-            self._unbook(flight)
-            flight.plan, flight.heard_at = None, self._clock()
+        if state.route:
+            self._send(state.decode_worker, wire.Cancel(state.request.key))
+            self._unbook(state)
+            state.route, state.heard_at = None, self._clock()
 
-    def _land(self, flight: Flight) -> None:
-        self._unbook(flight)
-        flight.plan = None
-        self.flights.pop(flight.request.id, None)
-        self._queued.discard(flight)
+    def _land(self, state: RequestState) -> None:
+        self._unbook(state)
+        state.route = None
+        self.states.pop(state.request.id, None)
+        self._queued.discard(state)
 
-    def _fail(self, flight: Flight, error: RequestError) -> None:
-        if flight.request.id in self.flights:
-            self.cancel(flight)
-            flight.on_error(error)
+    def _fail(self, state: RequestState, error: RequestError) -> None:
+        if state.request.id in self.states:
+            self.cancel(state)
+            state.on_error(error)
 
-    def _unbook(self, flight: Flight) -> None:
-        while flight.bookings:
-            self.fleet.unbook(flight.bookings.pop())
+    def _unbook(self, state: RequestState) -> None:
+        while state.bookings:
+            self.fleet.unbook(state.bookings.pop())

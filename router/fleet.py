@@ -52,7 +52,7 @@ class Booking:
     request_id: str
     tokens: int
     blocks: int
-    names: Sequence[BlockHash]
+    block_hashes: Sequence[BlockHash]
 
 
 class Fleet:
@@ -123,13 +123,13 @@ class Fleet:
         booking.worker.unreported[booking.request_id] = booking
         booking.worker.dispatches += 1
         self._count(booking, 1)
-        self.index.book(booking.worker.slot, booking.names)
+        self.index.book(booking.worker.slot, booking.block_hashes)
         return booking
 
     def unbook(self, booking: Booking) -> None:
         if booking.worker.unreported.pop(booking.request_id, None):
             self._count(booking, -1)
-        self.index.unbook(booking.worker.slot, booking.names)
+        self.index.unbook(booking.worker.slot, booking.block_hashes)
 
     @staticmethod
     def _count(booking: Booking, sign: int) -> None:

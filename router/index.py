@@ -35,33 +35,33 @@ class PrefixIndex:
         gone = ours.intersection(removed)
         ours -= gone
         ours.update(stored)
-        self._clear(slot, [name for name in gone if name not in booked])
+        self._clear(slot, [block_hash for block_hash in gone if block_hash not in booked])
         self._set(slot, stored)
 
-    def replace(self, slot: int, names: Sequence[BlockHash]) -> None:
-        self.update(slot, names, self._stored[slot].difference(names))
+    def replace(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
+        self.update(slot, block_hashes, self._stored[slot].difference(block_hashes))
 
-    def book(self, slot: int, names: Sequence[BlockHash]) -> None:
-        self._booked[slot].update(names)
-        self._set(slot, names)
+    def book(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
+        self._booked[slot].update(block_hashes)
+        self._set(slot, block_hashes)
 
-    def unbook(self, slot: int, names: Sequence[BlockHash]) -> None:
+    def unbook(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
         booked, stored, gone = self._booked[slot], self._stored[slot], []
-        for name in names:
-            if (count := booked.pop(name)) > 1:
-                booked[name] = count - 1
-            elif name not in stored:
-                gone.append(name)
+        for block_hash in block_hashes:
+            if (count := booked.pop(block_hash)) > 1:
+                booked[block_hash] = count - 1
+            elif block_hash not in stored:
+                gone.append(block_hash)
         self._clear(slot, gone)
 
-    def match(self, names: Sequence[BlockHash]) -> list[int]:
+    def match(self, block_hashes: Sequence[BlockHash]) -> list[int]:
         """By slot, how many of the leading names it has."""
         depths = [0] * len(self._stored)
         holders = self._holders
-        remaining = holders.get(names[0], 0) if names else 0
+        remaining = holders.get(block_hashes[0], 0) if block_hashes else 0
         depth = 1
         while remaining:
-            staying = remaining & holders.get(names[depth], 0) if depth < len(names) else 0
+            staying = remaining & holders.get(block_hashes[depth], 0) if depth < len(block_hashes) else 0
             if staying != remaining:
                 for slot, bit in enumerate(reversed(f"{remaining ^ staying:b}")):
                     if bit == "1":
@@ -70,15 +70,15 @@ class PrefixIndex:
             depth += 1
         return depths
 
-    def _set(self, slot: int, names: Iterable[BlockHash]) -> None:
+    def _set(self, slot: int, block_hashes: Iterable[BlockHash]) -> None:
         holders, bit = self._holders, 1 << slot
-        for name in names:
-            holders[name] = holders.get(name, 0) | bit
+        for block_hash in block_hashes:
+            holders[block_hash] = holders.get(block_hash, 0) | bit
 
-    def _clear(self, slot: int, names: Iterable[BlockHash]) -> None:
+    def _clear(self, slot: int, block_hashes: Iterable[BlockHash]) -> None:
         holders, others = self._holders, ~(1 << slot)
-        for name in names:
-            if left := holders[name] & others:
-                holders[name] = left
+        for block_hash in block_hashes:
+            if left := holders[block_hash] & others:
+                holders[block_hash] = left
             else:
-                del holders[name]
+                del holders[block_hash]

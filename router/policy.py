@@ -27,7 +27,7 @@ _POPULARITY_HALF_LIFE_S = 10.0
 _POPULAR_PREFIXES = 4096
 
 
-class Plan(NamedTuple):
+class Route(NamedTuple):
     decode: WorkerView
     prefill: WorkerView | None
     depths: list[int]  # By slot, the prompt's blocks that the worker has.
@@ -51,8 +51,13 @@ class Policy:
         self._holding_s += (seconds - self._holding_s) / 32
 
     def choose(
-        self, names: Sequence[BlockHash], num_tokens: int, beside: Plan | None = None, *, is_suspect: bool = False
-    ) -> Plan | None:
+        self,
+        block_hashes: Sequence[BlockHash],
+        num_tokens: int,
+        beside: Route | None = None,
+        *,
+        is_suspect: bool = False,
+    ) -> Route | None:
         """None if no worker takes requests. `beside` is the plan of another choice for the same prompt.
 
         A request that is suspected of killing workers gets only one, and the one with the fewest others.
@@ -65,37 +70,37 @@ class Policy:
         if is_suspect:
             decoders, prefillers = [decoders[self._lowest([worker.requests for worker in decoders])]], []
         elif beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
-            decode, has_prompt = self._for_further_choice(decoders, beside.decode, names, num_tokens)
+            decode, has_prompt = self._for_further_choice(decoders, beside.decode, block_hashes, num_tokens)
             if has_prompt:
                 prefill = beside.prefill if self.disagg == "always" else None
                 slots = max(len(beside.depths), decode.slot + 1)
-                return Plan(decode, prefill, [(num_tokens - 1) // self._block_size] * slots)
+                return Route(decode, prefill, [(num_tokens - 1) // self._block_size] * slots)
             decoders = [decode]
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
-        depths = fleet.index.match(names[: (num_tokens - 1) // self._block_size])
+        depths = fleet.index.match(block_hashes[: (num_tokens - 1) // self._block_size])
         deepest = max(depths)
         # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
-        popularity = self._popularity_of(names[deepest - 1]) if deepest else 0.0
+        popularity = self._popularity_of(block_hashes[deepest - 1]) if deepest else 0.0
         lacking = _Lacking(num_tokens - deepest * self._block_size, deepest, self._block_size / (1 + popularity))
         decode, prefill = self._cheapest(decoders, prefillers, depths, lacking, -(-num_tokens // self._block_size))
         if deepest and any(worker.requests < decode.requests for worker in decoders):
-            self._popularity[names[deepest - 1]] = popularity + 1, self._clock()
-            self._popularity.move_to_end(names[deepest - 1])
+            self._popularity[block_hashes[deepest - 1]] = popularity + 1, self._clock()
+            self._popularity.move_to_end(block_hashes[deepest - 1])
             if len(self._popularity) > _POPULAR_PREFIXES:
                 self._popularity.popitem(last=False)
-        return Plan(decode, prefill, depths)
+        return Route(decode, prefill, depths)
 
     def _for_further_choice(
-        self, decoders: list[WorkerView], first: WorkerView, names: Sequence[BlockHash], num_tokens: int
+        self, decoders: list[WorkerView], first: WorkerView, block_hashes: Sequence[BlockHash], num_tokens: int
     ) -> tuple[WorkerView, bool]:
         """Its decode worker, and whether that has the prompt or is getting it. `first` has the first choice."""
         fewest = min(worker.requests for worker in decoders)
         if first.requests == fewest or first.requests < min(fewest + _TOGETHER, first.status.max_running):
             return first, True
         full = (num_tokens - 1) // self._block_size
-        depths, crowding_s = self._fleet.index.match(names[:full]), _CROWDING * self._fleet.step_s
+        depths, crowding_s = self._fleet.index.match(block_hashes[:full]), _CROWDING * self._fleet.step_s
 
         def has_prompt(worker: WorkerView) -> bool:
             return worker is first or depths[worker.slot] == full > 0

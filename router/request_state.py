@@ -10,17 +10,17 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.fleet import Booking, WorkerView
 from kvrelay.router.losses import Losses
-from kvrelay.router.policy import Plan
+from kvrelay.router.policy import Route
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
+class RequestState:
     """A request that has been accepted. Its owner is told of each change, and reads the rest from here."""
 
     request: wire.Request  # As last sent.
     on_tokens: Callable[[list[wire.Token], wire.FinishReason | None], None]
     on_error: Callable[[RequestError], None]
-    names: list[BlockHash]  # Of its prompt's blocks.
+    block_hashes: list[BlockHash]  # Of its prompt's blocks.
     output: "array[int]"  # A fifth of a list's size.
     arrived_at: float  # The same for all the choices of a client's request.
     choice: int = 0  # Its index in `group`.
@@ -29,12 +29,12 @@ class Flight:
     decode_worker: str = ""  # The latest.
     migrations: int = 0
 
-    plan: Plan | None = None  # None while no worker has it.
+    route: Route | None = None  # None while no worker has it.
     bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
-    last_plan: Plan | None = None
+    last_route: Route | None = None
     expected_hit: int = 0  # The prompt tokens that the index had on the worker that was first to compute it.
-    beside: "Flight | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
-    group: "list[Flight]" = field(default_factory=list)  # All the choices of its client's request, if several.
+    beside: "RequestState | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
+    group: "list[RequestState]" = field(default_factory=list)  # All the choices of its client's request, if several.
     held: bool = False  # Not sent yet, as its group has enough waiting on the workers.
     paused: bool = False
     sent_at: float = 0.0
@@ -45,14 +45,14 @@ class Flight:
     @property
     def lost_worker(self) -> WorkerView | None:
         """A worker that it still needs, and that is gone."""
-        if (plan := self.plan) is None:
+        if (route := self.route) is None:
             return None
-        if not plan.decode.live:
-            return plan.decode
-        return plan.prefill if plan.prefill and self.bookings and not plan.prefill.live else None
+        if not route.decode.live:
+            return route.decode
+        return route.prefill if route.prefill and self.bookings and not route.prefill.live else None
 
 
-def shared_workers(flights: list[Flight]) -> set[WorkerView]:
+def shared_workers(states: list[RequestState]) -> set[WorkerView]:
     """The workers that these flights have lost, and that had more than one request, of any frontend."""
-    counts = Counter(flight.lost_worker for flight in flights)
+    counts = Counter(state.lost_worker for state in states)
     return {worker for worker, count in counts.items() if worker and max(count, worker.requests) > 1}

@@ -30,7 +30,7 @@ class Routers:
 
     @property
     def num_open_requests(self) -> int:
-        return sum(len(dispatcher.flights) for dispatcher in self.dispatchers)
+        return sum(len(dispatcher.states) for dispatcher in self.dispatchers)
 
     def set_membership(self, membership: wire.Membership, configs: dict[int, ServeConfig]) -> None:
         """`configs` has the settings of each set that is to have a router."""

@@ -33,7 +33,7 @@ class Conversation:
     turns: list[Turn]
 
 
-def plan_conversations(settings: BenchSettings) -> list[Conversation]:
+def make_conversations(settings: BenchSettings) -> list[Conversation]:
     """Outside the multi-turn workload, each has one turn."""
     trace = read_trace(settings.trace)[: settings.requests] if settings.trace else []
     scripts = [[_traced(index, request)] for index, request in enumerate(trace)] or _synthetic(settings)

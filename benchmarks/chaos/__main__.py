@@ -18,7 +18,7 @@ import uvloop
 from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
-from kvrelay.benchmarks.chaos.report import Findings, Report, Tally
+from kvrelay.benchmarks.chaos.report import Counts, Findings, Report
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.benchmarks.harness.server import Server, serve
 
@@ -88,7 +88,7 @@ class _Run:
             await asyncio.sleep(0.5)
         self.report.unsettled = unsettled
 
-    async def _keep_busy(self, tally: Tally, turns: Iterator[int] | int, leaving: float) -> None:
+    async def _keep_busy(self, counts: Counts, turns: Iterator[int] | int, leaving: float) -> None:
         shared = iter(range(turns)) if isinstance(turns, int) else turns
 
         async def client() -> None:
@@ -96,13 +96,13 @@ class _Run:
                 call = Call.random(self._rng)
                 if self._rng.random() < leaving:
                     call.leave_after_s = self._rng.uniform(0, 1.5)
-                while await self._send(tally, call) == "cut":  # As an SDK would.
+                while await self._send(counts, call) == "cut":  # As an SDK would.
                     call = Call(call.prompt, call.script)
 
         await asyncio.gather(*(client() for _ in range(_CLIENTS)))
 
-    async def _send(self, tally: Tally, call: Call) -> str:
-        return tally.add(await call.send(self._port, _HANG_S), self._saboteur.outages)
+    async def _send(self, counts: Counts, call: Call) -> str:
+        return counts.add(await call.send(self._port, _HANG_S), self._saboteur.outages)
 
     async def _first_token_ms(self) -> float:
         calls = [Call(self._rng.randbytes(50).hex(), "ok") for _ in range(20)]

@@ -16,7 +16,7 @@ import psutil
 from tokenizers import Tokenizer
 
 from kvrelay.benchmarks.chaos.calls import Call, http_post
-from kvrelay.benchmarks.chaos.report import Tally
+from kvrelay.benchmarks.chaos.report import Counts
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.benchmarks.harness.server import Server
 
@@ -88,7 +88,7 @@ class Turn:
     """What happened during one kind of greed."""
 
     greed: Greed
-    others: Tally = field(default_factory=Tally)
+    others: Counts = field(default_factory=Counts)
     reply_s: list[float] = field(default_factory=list)  # Of the others.
     statuses: Counter[int] = field(default_factory=Counter)  # Of the greedy client's requests that got one.
     growth_mib: float = 0.0  # The most that the cluster held above its size before any greed.

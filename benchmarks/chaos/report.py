@@ -24,7 +24,7 @@ class Findings(Protocol):
 
 
 @dataclass(slots=True)
-class Tally:
+class Counts:
     verdicts: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
@@ -52,9 +52,9 @@ class Tally:
 
 @dataclass(slots=True)
 class Report:
-    calm: Tally = field(default_factory=Tally)
-    burst: Tally = field(default_factory=Tally)
-    stormy: Tally = field(default_factory=Tally)
+    calm: Counts = field(default_factory=Counts)
+    burst: Counts = field(default_factory=Counts)
+    stormy: Counts = field(default_factory=Counts)
     faults: Counter[str] = field(default_factory=Counter)
     capacity: float = 0.0  # Requests a second, as is `offered`.
     offered: float = 0.0

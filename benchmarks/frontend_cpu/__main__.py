@@ -23,7 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 from kvrelay.benchmarks.frontend_cpu import load, systems
-from kvrelay.benchmarks.frontend_cpu.load import Excerpts, Prose, Tally, Workload
+from kvrelay.benchmarks.frontend_cpu.load import Counts, Excerpts, Prose, Workload
 from kvrelay.benchmarks.frontend_cpu.systems import System
 from kvrelay.core.checkpoints.hub import fetch_checkpoint
 from kvrelay.core.tokenizer import Tokenizer
@@ -42,22 +42,22 @@ _WORKLOADS = [
 ]
 
 
-def _measure(running: list[System], workload: Workload, write: Write, rounds: int) -> dict[str, list[Tally]]:
-    tallies: dict[str, list[Tally]] = {system.name: [] for system in running}
+def _measure(running: list[System], workload: Workload, write: Write, rounds: int) -> dict[str, list[Counts]]:
+    counts: dict[str, list[Counts]] = {system.name: [] for system in running}
     warm_up = replace(workload, requests=min(workload.requests, 4), output_tokens=min(workload.output_tokens, 32))
     for number, work in enumerate([warm_up, *[workload] * rounds]):
         bodies = work.bodies(write)
         for system in running[:: 1 if number % 2 else -1]:
-            tallies[system.name].append(asyncio.run(load.run(system, bodies, work.output_tokens)))
-    return {name: measured[1:] for name, measured in tallies.items()}
+            counts[system.name].append(asyncio.run(load.run(system, bodies, work.output_tokens)))
+    return {name: measured[1:] for name, measured in counts.items()}
 
 
-def _cells(workload: Workload, tallies: list[Tally]) -> list[str]:
-    def middle(figure: Callable[[Tally], float], digits: int = 0) -> str:
-        return f"{median(map(figure, tallies)):,.{digits}f}"
+def _cells(workload: Workload, counts: list[Counts]) -> list[str]:
+    def middle(figure: Callable[[Counts], float], digits: int = 0) -> str:
+        return f"{median(map(figure, counts)):,.{digits}f}"
 
     by_token = workload.output_tokens > workload.input_tokens
-    costs = sorted(it.cpu_s * (1e6 / it.tokens if by_token else 1e3 / it.requests) for it in tallies)
+    costs = sorted(it.cpu_s * (1e6 / it.tokens if by_token else 1e3 / it.requests) for it in counts)
     digits, unit = (1, "µs a token") if by_token else (2, "ms a request")
     return [
         f"{median(costs):.{digits}f} {unit}",
@@ -71,8 +71,8 @@ def _cells(workload: Workload, tallies: list[Tally]) -> list[str]:
 def _compare(running: list[System], workloads: list[Workload], write: Write, rounds: int) -> Table:
     table = Table("Work", "Frontend", "CPU, median", "Range", "Tokens in", "Tokens a chunk", "Tokens/s out", "Load")
     for workload in workloads:
-        for name, tallies in _measure(running, workload, write, rounds).items():
-            table.add_row(workload.name, name, *_cells(workload, tallies), f"{os.getloadavg()[0]:.1f}")
+        for name, counts in _measure(running, workload, write, rounds).items():
+            table.add_row(workload.name, name, *_cells(workload, counts), f"{os.getloadavg()[0]:.1f}")
         table.add_section()
     return table
 

@@ -73,7 +73,7 @@ class Workload:
 
 
 @dataclass(slots=True)
-class Tally:
+class Counts:
     requests: int = 0
     prompt_tokens: int = 0
     tokens: int = 0
@@ -94,7 +94,7 @@ async def _client(system: System) -> AsyncIterator[aiohttp.ClientSession]:
         yield client
 
 
-async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens: int) -> Tally:
+async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens: int) -> Counts:
     """The frontend's CPU time is that of all its threads, in user and kernel mode."""
     replies: list[bytes] = []
 
@@ -106,17 +106,17 @@ async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens:
     async with _client(system) as client:
         cpu_before, started = _cpu_s(system), time.perf_counter()
         await asyncio.gather(*(follow(client, bodies) for bodies in streams))
-        tally = Tally(cpu_s=_cpu_s(system) - cpu_before, wall_s=time.perf_counter() - started)
+        counts = Counts(cpu_s=_cpu_s(system) - cpu_before, wall_s=time.perf_counter() - started)
     for reply in replies:
         *chunks, last, done = (line for line in reply.split(b"\n") if line.startswith(b"data:"))
         usage = json.loads(last[5:]).get("usage") or {}
         if done != b"data: [DONE]" or usage.get("completion_tokens") != output_tokens:
             raise RuntimeError(f"{system.name} did not send {output_tokens} tokens. It ended with {reply[-600:]!r}.")
-        tally.requests += 1
-        tally.prompt_tokens += usage["prompt_tokens"]
-        tally.tokens += output_tokens
-        tally.chunks += sum(b'"content":"' in chunk and b'"content":""' not in chunk for chunk in chunks)
-    return tally
+        counts.requests += 1
+        counts.prompt_tokens += usage["prompt_tokens"]
+        counts.tokens += output_tokens
+        counts.chunks += sum(b'"content":"' in chunk and b'"content":""' not in chunk for chunk in chunks)
+    return counts
 
 
 async def resident_bytes(system: System, streams: int, write: Callable[[], str]) -> int:

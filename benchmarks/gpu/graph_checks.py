@@ -9,7 +9,7 @@ import torch
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
-from kvrelay.benchmarks.harness.random_model import MIXTURE_30B, TINY_MIXTURE
+from kvrelay.benchmarks.harness.random_model import MOE_30B, TINY_MOE
 from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.sampling.sampler import Sampler
@@ -36,19 +36,19 @@ _STEPS: dict[str, _Chunks] = {
 }
 
 
-def check_mixture_graphs(setup: Setup) -> Parts:
-    return check_graphs(setup, MIXTURE_30B if setup.on_gpu else TINY_MIXTURE)
+def check_moe_graphs(setup: Setup) -> Parts:
+    return check_graphs(setup, MOE_30B if setup.on_gpu else TINY_MOE)
 
 
-def check_graphs(setup: Setup, mixture: dict[str, Any] | None = None) -> Parts:
-    runner = setup.changed({"num_hidden_layers": 4} | (mixture or {})).start_worker(max_num_seqs=96).runner
+def check_graphs(setup: Setup, moe: dict[str, Any] | None = None) -> Parts:
+    runner = setup.changed({"num_hidden_layers": 4} | (moe or {})).start_worker(max_num_seqs=96).runner
     for name in list(_STEPS)[: None if setup.on_gpu else 2]:
-        yield name, partial(_compare, runner, _STEPS[name], mixture is not None)
+        yield name, partial(_compare, runner, _STEPS[name], moe is not None)
     yield "eager steps", partial(_run_eagerly, runner)
 
 
 @torch.inference_mode()
-def _compare(runner: Runner, chunks: _Chunks, mixture: bool) -> str:
+def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
     eager = Runner(runner.model, runner.pool, runner.capacity)
     sequences = made_up_sequences([cached + new for cached, new in chunks], runner)
     for sequence, (cached, _) in zip(sequences, chunks, strict=True):
@@ -67,7 +67,7 @@ def _compare(runner: Runner, chunks: _Chunks, mixture: bool) -> str:
     errors = (graphed.float() - expected).norm(dim=1) / expected.norm(dim=1)
     # In a mixture one rounding can pick another expert, which moves that row's logits far more.
     worst, typical = errors.max().item(), errors.median().item()
-    limit = 0.7 if mixture else 0.05  # Unrelated logits differ by 1.4.
+    limit = 0.7 if moe else 0.05  # Unrelated logits differ by 1.4.
     assert worst < limit and (typical < 0.05 or len(step) < 4), f"graph and eager logits differ by {errors.tolist()}"
     assert outcomes == sampled.outcomes(), "the sampler's graph draws other tokens than its eager launches"
     return f"logits within {worst:.4f} of eager, the same tokens, and no wait" if runner.graphs else "a CPU has none"

@@ -9,7 +9,7 @@ from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.moe_cases import MIXTURE_CASES, run_mixture_case
+from kvrelay.workers.kernels.moe_cases import MOE_CASES, run_moe_case
 from kvrelay.workers.kernels.sampling_cases import SAMPLING_CASES, run_sampling_case
 
 
@@ -21,8 +21,8 @@ def check_kernels(setup: Setup) -> Parts:
 
 def check_experts(setup: Setup) -> Parts:
     kernels, device, dtype = _subject(setup)
-    for name, case in MIXTURE_CASES.items():
-        yield name, partial(run_mixture_case, CheckedKernels(kernels), case, device, dtype)
+    for name, case in MOE_CASES.items():
+        yield name, partial(run_moe_case, CheckedKernels(kernels), case, device, dtype)
 
 
 def check_sampler(setup: Setup) -> Parts:

@@ -41,15 +41,15 @@ class Floors:
     """It lacks whatever was not measured. No floor counts sampling, or attention's arithmetic."""
 
     bursts: dict[Workload, float]
-    products: dict[tuple[int, int], float]  # Of a step, by its rows and its sampled rows.
+    matmuls: dict[tuple[int, int], float]  # Of a step, by its rows and its sampled rows.
     kv_seconds_a_token: float
 
     def of_burst(self, work: Workload) -> float | None:
         return self.bursts.get(replace(work, top_p=False))
 
     def of_step(self, rows: int, sampled_rows: int, context_tokens: float) -> float | None:
-        products = self.products.get((rows, sampled_rows))
-        return products and products + context_tokens * self.kv_seconds_a_token
+        matmuls = self.matmuls.get((rows, sampled_rows))
+        return matmuls and matmuls + context_tokens * self.kv_seconds_a_token
 
 
 @dataclass(frozen=True, slots=True)

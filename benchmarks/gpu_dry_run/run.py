@@ -24,7 +24,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.workers.kernels.cases import CASES, run_case
 from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.moe_cases import MIXTURE_CASES, run_mixture_case
+from kvrelay.workers.kernels.moe_cases import MOE_CASES, run_moe_case
 from kvrelay.workers.startup.worker import Worker
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 
@@ -77,7 +77,7 @@ def run_cases(card: FakeCard) -> Report:
         for case in CASES.values():
             run_case(kernels, case, device, torch.bfloat16)
         run_case(kernels, CASES["odd sizes"], device, torch.float32)
-        run_mixture_case(kernels, MIXTURE_CASES["odd experts"], device, torch.float32)
+        run_moe_case(kernels, MOE_CASES["odd experts"], device, torch.float32)
         OneShotSum([0] * 8, 0, device)(torch.empty(4096, dtype=torch.bfloat16, device=device))
     return Report(builds=launches.compile(set()), faults=list(ledger.faults))
 
@@ -113,7 +113,7 @@ def _start(worker: Worker, card: FakeCard, ledger: Ledger, report: Report) -> in
     worker.check_room(1)
     worker.load()
     room, warm, times_emptied = memory.cached, memory.reserved, memory.times_emptied
-    blocks, _ = worker.plan_pool(1)
+    blocks, _ = worker.size_pool(1)
     worker.start(blocks, "127.0.0.1", b"secret")
     pool, ledger.serving = worker.runner.pool, True
 

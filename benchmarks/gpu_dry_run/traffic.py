@@ -12,7 +12,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.step import Histories, PendingResult, Step
 from kvrelay.workers.engine.turn import Turn
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
 from kvrelay.workers.startup.worker import Worker
 
@@ -33,7 +33,7 @@ class StepCost:
 
 
 class Traffic:
-    """Also the `Ports` that `Turn.plan` uses."""
+    """Also the `Ports` that `Turn.schedule` uses."""
 
     def __init__(self, config: ServeConfig, worker: Worker, ledger: Ledger, idle_bytes: int) -> None:
         rank = worker.rank
@@ -44,7 +44,7 @@ class Traffic:
         sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
         self._engine = interface.build_engine(config, Identity({}, b"", 0), b"secret", *sizes)
         self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
-        self._guides = GuideMaker(lambda: SPELLINGS, self._vocab_size)
+        self._matchers = MatcherFactory(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []
         self._pending: deque[tuple[StepCost, PendingResult]] = deque()
         self._tokens: dict[str, int] = {}  # That each request has been given.
@@ -84,11 +84,11 @@ class Traffic:
         request = wire.Request(str(len(self._tokens)), prompt, wire.SamplingParams(max_tokens, **params))
         self._tokens[request.id] = 0
         self._engine.receive(_OWNER, wire.Submit(request, None))
-        while wanted := self._engine.outbox.guides_wanted:
-            self._engine.guide_made(wanted.popleft(), self._guides.make(request))
+        while wanted := self._engine.outbox.matchers_wanted:
+            self._engine.matcher_made(wanted.popleft(), self._matchers.make(request))
 
     def _finish_step(self) -> StepCost:
-        self._turn.plan()
+        self._turn.schedule()
         cost, pending = self._pending.popleft()
         self._engine.finish_step(pending.wait())
         for output in self._engine.outbox.outputs.pop(_OWNER, []):

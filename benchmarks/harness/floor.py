@@ -27,13 +27,13 @@ _TRIES, _ENOUGH_S = 10, 1.0  # The best try counts. Work that takes long needs f
 class Parts:
     """In seconds."""
 
-    prompt_products: float
-    decode_products: float
+    prompt_matmuls: float
+    decode_matmuls: float
     kv_reads: float
 
     @property
     def total(self) -> float:
-        return self.prompt_products + self.decode_products + self.kv_reads
+        return self.prompt_matmuls + self.decode_matmuls + self.kv_reads
 
 
 class Floor:
@@ -76,10 +76,10 @@ class Floor:
         groups += [(weights, sampled_rows) for weights in self._for_sampled_rows]
         can_pack = self._device == "cpu" and self._random(1).itemsize == 4 and torch.backends.mkldnn.is_available()
         layouts = [_plain, _packed] if can_pack else [_plain]
-        seconds = _best([self._products(layout, *group) for layout in layouts for group in groups])
+        seconds = _best([self._matmuls(layout, *group) for layout in layouts for group in groups])
         return sum(min(seconds[index :: len(groups)]) for index in range(len(groups)))
 
-    def _products(
+    def _matmuls(
         self, layout: Callable[[Tensor, Tensor], Callable[[], Any]], weights: list[Tensor], rows: int
     ) -> Timer:
         inputs = {depth: self._random(rows, depth) for depth in {weight.shape[1] for weight in weights}}

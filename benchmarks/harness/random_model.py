@@ -37,7 +37,7 @@ TINY_LLAMA = LLAMA_8B | {
 }
 
 # These two are changes to a config above. The first gives it the layers of Qwen3-30B-A3B.
-MIXTURE_30B: dict[str, Any] = {
+MOE_30B: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
     "hidden_size": 2048,
@@ -49,7 +49,7 @@ MIXTURE_30B: dict[str, Any] = {
     "norm_topk_prob": True,
 }
 
-TINY_MIXTURE = MIXTURE_30B | {
+TINY_MOE = MOE_30B | {
     "hidden_size": 128,
     "head_dim": 32,
     "num_key_value_heads": 2,
@@ -61,7 +61,7 @@ TINY_MIXTURE = MIXTURE_30B | {
 # The whole of Qwen3-30B-A3B, with the context of its 2507 release.
 QWEN3_30B = {
     **LLAMA_8B,
-    **MIXTURE_30B,
+    **MOE_30B,
     "num_hidden_layers": 48,
     "vocab_size": 151936,
     "max_position_embeddings": 262144,

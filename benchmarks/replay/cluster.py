@@ -18,7 +18,7 @@ from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.worker import step_limits
 
@@ -91,7 +91,7 @@ class VirtualCluster:
     def _tick(self) -> None:
         for router in self.routers.values():
             router.tick()
-        idle = self._events and not any(router.flights for router in self.routers.values())
+        idle = self._events and not any(router.states for router in self.routers.values())
         self.at(max(self.now + _TICK_S, self._events[0][0] if idle else 0), self._tick)
 
 
@@ -119,7 +119,7 @@ class _Worker:
         self._link_free_at = 0.0
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
-        self._turn.feed.receive(sender, message)
+        self._turn.publisher.receive(sender, message)
         self._take_turn(interrupts=not isinstance(message, wire.Subscribe))
 
     def status(self) -> wire.Status:
@@ -139,14 +139,14 @@ class _Worker:
         if self._step and interrupts and self._run_length > 1:
             done = math.floor((self._cluster.now - self._began_at) / self._step_s) if self._step_s else 0
             if done + 1 < self._run_length:
-                self._plan_end(done + 1)
+                self._queue_end(done + 1)
         self._turn.take()
 
     def forward(self, step: Step) -> None:
         self._step, self._began_at, self._step_s = step, self._cluster.now, self._timing.step_seconds(step)
 
     def sample(self, step: Step, histories: Histories) -> None:
-        self._plan_end(1 + step[0].lookahead)
+        self._queue_end(1 + step[0].lookahead)
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
         cluster = self._cluster
@@ -168,19 +168,19 @@ class _Worker:
     def forget(self, endpoint: bytes) -> None:
         """Nothing is connected."""
 
-    def make_guide(self, sequence: Sequence, token: int | None = None) -> None:
+    def make_matcher(self, sequence: Sequence, token: int | None = None) -> None:
         raise AssertionError("a trace has no grammars")
 
-    advance_guide = drop_guide = make_guide
+    advance_matcher = drop_matcher = make_matcher
 
-    def _plan_end(self, length: int) -> None:
+    def _queue_end(self, length: int) -> None:
         self._run_length = length
         self._cluster.at(self._began_at + length * self._step_s, partial(self._end_step, self._step, length))
 
     def _end_step(self, step: Step, length: int) -> None:
         if step is self._step and length == self._run_length:  # Otherwise the run was cut short.
-            self._step, filler = (), Outcome((_FILLER,) * length)
-            self.engine.finish_step(StepResult(tuple(filler if chunk.samples else Outcome() for chunk in step)))
+            self._step, filler = (), SamplerOutput((_FILLER,) * length)
+            self.engine.finish_step(StepResult(tuple(filler if chunk.samples else SamplerOutput() for chunk in step)))
             self._take_turn(interrupts=False)
 
 

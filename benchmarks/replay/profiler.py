@@ -37,7 +37,7 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         stack.callback(worker.close)
         worker.check_room(1)
         worker.load()
-        num_blocks, limits = worker.plan_pool(1)
+        num_blocks, limits = worker.size_pool(1)
         if limits.max_model_len < _LEAST_TOKENS or num_blocks < 2:
             raise StartupError(f"A profile needs two blocks, and room for a request of {_LEAST_TOKENS} tokens.")
         worker.start(num_blocks, "127.0.0.1", secret)

@@ -15,7 +15,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Limits
-from kvrelay.router.request_state import Flight
+from kvrelay.router.request_state import RequestState
 from kvrelay.workers.sim.worker import default_blocks
 from kvrelay.workers.startup.interface import pool_limits
 
@@ -68,10 +68,10 @@ class _Run:
             if len(arrivals_ms) < 2:
                 arrivals_ms.append(now_ms)
             if finish:
-                assert flight.report is not None
-                self.replayed.remote_prefills += flight.report.prefill_worker is not None
+                assert state.report is not None
+                self.replayed.remote_prefills += state.report.prefill_worker is not None
                 first_ms, second_ms, *_rest = *arrivals_ms, None
-                counts = request.input_length, len(flight.output), flight.report.cached_tokens
+                counts = request.input_length, len(state.output), state.report.cached_tokens
                 results.append(RequestResult(sent_ms, now_ms, first_ms, second_ms, now_ms, *counts))
 
         def on_error(error: RequestError) -> None:
@@ -85,7 +85,7 @@ class _Run:
             on_error(error)
             return
         sent = wire.Request(name, self._prompt(request), wire.SamplingParams(request.output_length))
-        flight: Flight = router.submit(sent, on_tokens, on_error)
+        state: RequestState = router.submit(sent, on_tokens, on_error)
 
     def _prompt(self, request: TraceRequest) -> list[int]:
         tokens: list[int] = []

@@ -13,7 +13,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import Member, Status
 from kvrelay.deploy.autoscaling.demand import LONGEST_WINDOW_S, Demand, Gauge
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, pool_of
-from kvrelay.deploy.autoscaling.utilisation import pressure_of, strain_of
+from kvrelay.deploy.autoscaling.utilisation import pressure_of, utilisation_of
 
 # Strains.
 _TIGHT = 0.9  # Above this at the best split, devices are added.
@@ -79,10 +79,10 @@ class Planner:
     def _wish(self, demand: Demand, members: list[Member], sizes: Sizes) -> Sizes | None:
         now, config = self._observed_at, self._config
         devices = config.count_devices(*sizes)
-        pressure, strain = pressure_of(demand, config), strain_of(demand, config, sizes)
+        pressure, utilisation = pressure_of(demand, config), utilisation_of(demand, config, sizes)
         settled_for_s = now - self._changed[0] if all(member.state == "ready" for member in members) else 0
-        if pressure > 1 and strain and settled_for_s > _REGRET_S:
-            self._caution = max(self._caution, min(_MOST_CAUTION, 1 / strain))
+        if pressure > 1 and utilisation and settled_for_s > _REGRET_S:
+            self._caution = max(self._caution, min(_MOST_CAUTION, 1 / utilisation))
         # What is served cannot exceed the capacity. The growth of the queues shows the rest.
         scale = self._caution * (1 + min(demand.unserved, 3))
         needed = self._devices_for(demand, sizes, _EASY / scale)
@@ -96,7 +96,7 @@ class Planner:
             return None
         best = self._best(demand, sizes, devices) or sizes
         may_grow = now - self._refused_at >= _CALM_S
-        if may_grow and needed > devices and strain_of(demand, config, best) * scale > _TIGHT:
+        if may_grow and needed > devices and utilisation_of(demand, config, best) * scale > _TIGHT:
             return self._best(demand, sizes, needed)
         absent = [member for member in members if now - self._absent_since.get(member.id, now) >= _ABSENT_S]
         moving = _count([member for member in members if member.next_role])
@@ -105,7 +105,7 @@ class Planner:
         directions = _directions(sizes, best)
         gain = _GAIN_TO_TURN if _opposed(directions, self._changed[1]) else _GAIN
         # While workers drain, the figures show a smaller cluster, which is no reason to turn back.
-        if strain_of(demand, config, best) >= gain * strain or _opposed(directions, moving):
+        if utilisation_of(demand, config, best) >= gain * utilisation or _opposed(directions, moving):
             return None
         return self._step(demand, sizes, best, sum(moving))
 
@@ -122,7 +122,9 @@ class Planner:
         """Splits the workers that serve. A pool gives up its absent ones first, so they go to the one that grows."""
         config, serving = self._config, Sizes(sizes.prefill - absent.prefill, sizes.decode - absent.decode)
         best = self._best(demand, serving, config.count_devices(*serving), fewest=0)
-        if best is None or strain_of(demand, config, best) >= _GAIN * strain_of(demand, self._config, serving):
+        if best is None or utilisation_of(demand, config, best) >= _GAIN * utilisation_of(
+            demand, self._config, serving
+        ):
             return None
         if best.prefill > serving.prefill:
             return Sizes(best.prefill + sum(absent), best.decode)
@@ -148,7 +150,7 @@ class Planner:
         self._asked = self._config.count_devices(*wish)
         return wish
 
-    def _devices_for(self, demand: Demand, sizes: Sizes, strain: float) -> int:
+    def _devices_for(self, demand: Demand, sizes: Sizes, utilisation: float) -> int:
         """The fewest that bring the strain down to this, within the bounds and four times those of now."""
         config = self._config
         fewest, most = config.device_bounds
@@ -156,7 +158,7 @@ class Planner:
 
         def is_enough(devices: int) -> bool:
             best = self._best(demand, sizes, devices)
-            return best is not None and strain_of(demand, config, best) <= strain
+            return best is not None and utilisation_of(demand, config, best) <= utilisation
 
         return counts[bisect_left(counts, True, hi=len(counts) - 1, key=is_enough)]
 
@@ -170,7 +172,10 @@ class Planner:
         )
         return min(
             (split for split in splits if self._has_minimums(split) and config.count_devices(*split) >= fewest),
-            key=lambda it: (strain_of(demand, config, it), abs(it.prefill * sizes.decode - it.decode * sizes.prefill)),
+            key=lambda it: (
+                utilisation_of(demand, config, it),
+                abs(it.prefill * sizes.decode - it.decode * sizes.prefill),
+            ),
             default=None,
         )
 

@@ -22,7 +22,7 @@ def pressure_of(demand: Demand, config: ServeConfig) -> float:
     return max(waiting, (slowing / _step_budget(demand, config)) ** 2, demand.fullness**3)
 
 
-def strain_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
+def utilisation_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
     """The demand, over the most that this split could serve within the targets."""
     prefill, decode = sizes.prefill if config.may_hand_off else 0, sizes.decode
     if not decode or (not prefill and config.disagg == "always" and config.prefill):
@@ -30,16 +30,16 @@ def strain_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
     if not prefill:
         return max(_queueing(demand, config, decode), _decoding(demand, config, decode, demand.prompts))
     streams_alone = _decoding(demand, config, decode)
-    strain = max(_queueing(demand, config, prefill), streams_alone)
+    utilisation = max(_queueing(demand, config, prefill), streams_alone)
     if config.disagg != "auto":
-        return strain
+        return utilisation
     # What a full prefill pool cannot take stays on the decode workers, which helps if its queue is short by then.
     # That is one more term and not a condition: noise would carry the strain back and forth over any step in it.
     streams = demand.tokens_per_s * min(demand.itl_s, config.itl_target_ms / 1000) / decode
     queued_s = demand.prompt_s * streams / _STREAMS_PER_QUEUED
     overflow = 1.5 * queued_s / _slack_s(demand, config) * prefill / max(prefill, demand.prompts)  # For its share.
     shared = _decoding(demand, config, decode, demand.prompts, helpers=prefill * _USABLE)
-    return min(strain, max(_queueing(demand, config, prefill + decode), shared, streams_alone, overflow))
+    return min(utilisation, max(_queueing(demand, config, prefill + decode), shared, streams_alone, overflow))
 
 
 def _queueing(demand: Demand, config: ServeConfig, workers: int) -> float:

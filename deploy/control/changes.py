@@ -10,7 +10,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.resizing import Sizes
 from kvrelay.deploy.control.pools import Pools
 from kvrelay.deploy.control.rollout import Rollout
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime.launcher import Launcher
 from kvrelay.deploy.runtime.placement import choose_gpu_share
 from kvrelay.deploy.runtime.roster import Board, Change
@@ -21,7 +21,7 @@ class Settings:
     """What a cluster has, or is on its way to."""
 
     version: int
-    plans: list[ClusterPlan]  # That version's, and then the one that holds until it is there.
+    launches: list[LaunchConfig]  # That version's, and then the one that holds until it is there.
     sizes: Sizes
     declared: str
     unfit: str | None
@@ -29,12 +29,12 @@ class Settings:
 
     @property
     def config(self) -> ServeConfig:
-        return self.plans[0].config
+        return self.launches[0].config
 
 
 @dataclass(frozen=True, slots=True)
 class ChangeRequest:
-    plan: ClusterPlan
+    launch: LaunchConfig
     base: int | None  # The version that it was made from, unless it has all of its settings from elsewhere.
     sizes: Sizes | None  # None keeps the pools' sizes.
     allow_downtime: bool
@@ -69,34 +69,34 @@ class Changes:
         roster = self._roster
         prefill, decode = roster.change.sizes if roster.change else self._pools.sizes
         sizes = Sizes(prefill, max(1, decode))
-        return Settings(roster.target, roster.plans, sizes, roster.declared, roster.unfit, roster.change is not None)
+        return Settings(roster.target, roster.launches, sizes, roster.declared, roster.unfit, roster.change is not None)
 
     async def begin(self, request: ChangeRequest) -> Begun:
         """It takes the place of any change that is under way, and keeps the workers of that one that fit."""
-        roster, plan = self._roster, request.plan
-        worker_set = next(iter(self._fitting_sets(plan)), None)
+        roster, launch = self._roster, request.launch
+        worker_set = next(iter(self._fitting_sets(launch)), None)
         if worker_set is not None and request.rereads_weights:
             is_current = await self._launcher.has_current_weights(worker_set)
             worker_set = worker_set if is_current and worker_set in roster.sets else None
         if request.base not in (None, roster.target):
             raise StartupError("Another command has changed the settings meanwhile. Run this one again.")
         sizes = self._checked(request.sizes or self.settings.sizes)
-        inherits = not request.rereads_weights and plan.model_identity == roster.plan.model_identity
-        target = self._version_for(plan, worker_set, roster.sets[roster.current_set].weights if inherits else {})
+        inherits = not request.rereads_weights and launch.model_identity == roster.launch.model_identity
+        target = self._version_for(launch, worker_set, roster.sets[roster.current_set].weights if inherits else {})
         if request.declared is not None:
             roster.declared = ""  # Until it holds, even the settings that were declared before it are a change.
         declared = request.declared or (roster.change.declared if roster.change else None)
         return self._head_for("apply", target, sizes, request.allow_downtime, declared)
 
     async def change_keys(self, base: int, configs: list[ServeConfig]) -> bool:
-        """During a change, to those of one config for each of `Settings.plans`. False if there is none by now.
+        """During a change, to those of one config for each of `Settings.launches`. False if there is none by now.
 
         A key that has leaked must not wait for the last old stream, nor come back if the new workers fail.
         """
         roster, change = self._roster, self._roster.change
         if change is None or base != change.target:
             return False
-        target, current = map(with_keys, roster.plans, configs)
+        target, current = map(with_keys, roster.launches, configs)
         is_back, worker_set = change.target == roster.current, roster.versions[change.target].worker_set
         family = roster.versions[roster.current].family
         roster.current = roster.add_version(current, roster.current_set)
@@ -116,13 +116,17 @@ class Changes:
         elif (previous := roster.previous) is None:
             raise StartupError("There is nothing to undo: no change has been made, or the last failed or was undone.")
         else:
-            plan, sizes = with_keys(previous.version.plan, roster.config), self._checked(Sizes(*previous.sizes))
-            fitting = (it for it in self._fitting_sets(plan) if roster.sets[it].weights == previous.weights)
+            launch, sizes = with_keys(previous.version.launch, roster.config), self._checked(Sizes(*previous.sizes))
+            fitting = (it for it in self._fitting_sets(launch) if roster.sets[it].weights == previous.weights)
             worker_set = next(fitting, None)
-            old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (plan, roster.plan))
-            if worker_set is not None and (old, plan.pinned, sizes) == (new, roster.plan.pinned, self.settings.sizes):
+            old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (launch, roster.launch))
+            if worker_set is not None and (old, launch.pinned, sizes) == (
+                new,
+                roster.launch.pinned,
+                self.settings.sizes,
+            ):
                 raise StartupError("The last change was only of the keys, which --undo leaves. Apply the old ones.")
-            target = self._version_for(plan, worker_set, previous.weights)
+            target = self._version_for(launch, worker_set, previous.weights)
         return self._head_for("undo", target, sizes, allow_downtime)
 
     async def wait_for(self, number: int) -> Settings:
@@ -146,17 +150,17 @@ class Changes:
             raise StartupError(lack)
         return sizes
 
-    def _fitting_sets(self, plan: ClusterPlan) -> list[int]:
+    def _fitting_sets(self, launch: LaunchConfig) -> list[int]:
         """The newest first."""
-        return [it for it in reversed(self._roster.sets) if self._roster.plan_of(it).identity == plan.identity]
+        return [it for it in reversed(self._roster.sets) if self._roster.launch_of(it).identity == launch.identity]
 
-    def _version_for(self, plan: ClusterPlan, worker_set: int | None, weights: dict[str, str]) -> int:
+    def _version_for(self, launch: LaunchConfig, worker_set: int | None, weights: dict[str, str]) -> int:
         """With no `worker_set` it gets a new one, which must load those `weights` if any are given."""
         roster = self._roster
         for number, version in reversed(roster.versions.items()):
-            if version.worker_set == worker_set and version.plan == plan:
+            if version.worker_set == worker_set and version.launch == launch:
                 return number
-        number = roster.add_version(plan, worker_set, choose_gpu_share(plan.config))
+        number = roster.add_version(launch, worker_set, choose_gpu_share(launch.config))
         if worker_set is None:
             roster.sets[number].weights = dict(weights)
         return number
@@ -184,9 +188,9 @@ class Changes:
         self._rollout.start(change)
         version = self._roster.versions[change.target]
         restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in self._roster.workers)
-        return Begun(change.number, restarts, version.plan.config, sizes)
+        return Begun(change.number, restarts, version.launch.config, sizes)
 
 
-def with_keys(plan: ClusterPlan, config: ServeConfig) -> ClusterPlan:
+def with_keys(launch: LaunchConfig, config: ServeConfig) -> LaunchConfig:
     keys = {field: getattr(config, field) for field in (*KEY_FIELDS, "no_api_key")}
-    return replace(plan, config=plan.config.model_copy(update=keys))
+    return replace(launch, config=launch.config.model_copy(update=keys))

@@ -24,7 +24,7 @@ from kvrelay.deploy.control.replicas import Replicas
 from kvrelay.deploy.control.rollout import FAILED_CHANGE, Rollout
 from kvrelay.deploy.control.startup import Startup
 from kvrelay.deploy.control.supervisor import Supervisor
-from kvrelay.deploy.launch.launch_config import ClusterPlan, ClusterSummary
+from kvrelay.deploy.launch.launch_config import ClusterSummary, LaunchConfig
 from kvrelay.deploy.launch.scopes import settings_digest
 from kvrelay.deploy.runtime.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.runtime.roster import Board, Roster
@@ -63,18 +63,18 @@ class _Running:
         supervisor.run(self._report_changed_files())
         if roster.config.uses_serve:
             supervisor.run(self.replicas.expire())
-        if not roster.plan.is_private:
+        if not roster.launch.is_private:
             supervisor.run(follow_evictions(board, launcher, supervisor))
 
     async def _report_changed_files(self) -> None:
         """Whoever has edited one may expect that to have an effect."""
         checked = None
         while True:
-            plan = self.roster.versions[self.roster.target].plan
-            is_here = plan.host == socket.gethostname()
-            files = [pinned.folder / name for pinned in plan.pinned for name in pinned.digests if is_here]
-            if (seen := (plan, await asyncio.to_thread(list, map(stamp, files)))) != checked:
-                checked, changed = seen, await asyncio.to_thread(plan.changed_files) if is_here else []
+            launch = self.roster.versions[self.roster.target].launch
+            is_here = launch.host == socket.gethostname()
+            files = [pinned.folder / name for pinned in launch.pinned for name in pinned.digests if is_here]
+            if (seen := (launch, await asyncio.to_thread(list, map(stamp, files)))) != checked:
+                checked, changed = seen, await asyncio.to_thread(launch.changed_files) if is_here else []
                 warning = _CHANGED.format(changed[0]) if changed else None
                 if self.board.warn("files", warning) and warning:
                     logger.warning("%s", warning)
@@ -84,9 +84,9 @@ class _Running:
 class Controller:
     """A keeper's first is told to `start`. Each later one takes over at its first `supervise` or `drain`."""
 
-    def __init__(self, plan: ClusterPlan) -> None:
-        log_as("controller", plan.config.log_format)
-        self._plan = plan
+    def __init__(self, launch: LaunchConfig) -> None:
+        log_as("controller", launch.config.log_format)
+        self._launch = launch
         self._startup: Startup | None = None
         self._running: _Running | None = None
         self._is_starting = False  # Its links are not measured yet, so nobody can tell whether it is fit.
@@ -101,11 +101,11 @@ class Controller:
 
     async def start(self, declares: bool) -> ClusterSummary | StartupError:
         """Adopts the cluster that an earlier keeper left. With `declares`, it moves that to this plan."""
-        name, roster = self._plan.config.name, Roster.load(self._plan.config)
+        name, roster = self._launch.config.name, Roster.load(self._launch.config)
         if roster is None or roster.closing:
             remove_members(name)
             try:
-                self._startup = Startup(self._plan)
+                self._startup = Startup(self._launch)
                 await self._startup.run()
             except StartupError as error:
                 remove_members(name)
@@ -134,12 +134,14 @@ class Controller:
 
     async def _declare(self, running: _Running) -> None:
         """The same command as before keeps whatever was applied or resized since. A failure leaves it serving."""
-        plan, now = self._plan, running.changes.settings
-        declared, sizes = settings_digest(plan.config), declared_sizes(plan.config, now.config)
+        launch, now = self._launch, running.changes.settings
+        declared, sizes = settings_digest(launch.config), declared_sizes(launch.config, now.config)
         if declared == now.declared:
-            plan, sizes = plan if settings_digest(now.config) == declared else now.plans[0], None
-        requests = [ChangeRequest(plan, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)]
-        if (keyed := with_keys(now.plans[1], plan.config)).config.model_dump() != now.plans[1].config.model_dump():
+            launch, sizes = launch if settings_digest(now.config) == declared else now.launches[0], None
+        requests = [ChangeRequest(launch, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)]
+        if (keyed := with_keys(now.launches[1], launch.config)).config.model_dump() != now.launches[
+            1
+        ].config.model_dump():
             requests.insert(
                 0, ChangeRequest(keyed, None, None, allow_downtime=True)
             )  # They hold even if the rest fails.
@@ -178,14 +180,14 @@ class Controller:
         await running.supervisor.wait_until_connected()
         return StartupError(problem) if problem else target
 
-    async def examine(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
+    async def diagnose(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
         """With the links measured anew, and by rank, what it says of itself or why it does not."""
         if (running := self._running) is None:
             return _STARTING
 
         async def ask(actor: Any) -> dict[str, str] | str:
             try:
-                return dict(await asyncio.wait_for(actor.examine.remote(), _EXAM_TIMEOUT_S))
+                return dict(await asyncio.wait_for(actor.diagnose.remote(), _EXAM_TIMEOUT_S))
             except Exception as error:
                 return describe(error)
 
@@ -235,7 +237,7 @@ class Controller:
 
     def _take_over(self) -> _Running:
         if self._running is None:
-            roster = Roster.load(self._plan.config)
+            roster = Roster.load(self._launch.config)
             assert roster is not None, "the roster outlives a controller"
             self._running = _Running(roster)
         return self._running

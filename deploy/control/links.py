@@ -112,7 +112,7 @@ class Links:
         if not link.gb_per_s:
             return link
         roster, number = self._board.roster, pair.source.worker_set
-        config = config or roster.plan_of(number).config
+        config = config or roster.launch_of(number).config
         lanes = min(map(config.devices_of, ROLES))  # So many slow links side by side would add up to a fast one.
         on_gpu = roster.sets[number].device == "cuda"
         return replace(link, problem=judge(config, link.transport, link.gb_per_s / lanes, on_gpu=on_gpu))

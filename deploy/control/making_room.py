@@ -9,7 +9,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.headroom import lack_of_memory
 from kvrelay.deploy.runtime.launcher import Launcher
 from kvrelay.deploy.runtime.placement import free_resources, usable_nodes
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from kvrelay.deploy.runtime.roster import Roster, WorkerEntry, is_serving
 
 Bundles = Sequence[tuple[str, Mapping[str, float]]]  # For each of a worker's devices: the node's id, and what it holds.
@@ -23,7 +23,7 @@ async def make_room(
     # Ray counts neither a machine's memory nor a GPU's, which the workers that share it have divided up.
     shares_gpu = 0 < roster.sets[entry.worker_set].gpu_share < 1
     serving = [it for it in roster.workers if is_serving(it)]
-    if not (roster.plan.is_private and (shares_gpu or lack_of_memory(serving, 1))):
+    if not (roster.launch.is_private and (shares_gpu or lack_of_memory(serving, 1))):
         with suppress(StartupError):
             await places.reserve([entry], 0, lambda _: None)
             return []
@@ -33,7 +33,10 @@ async def make_room(
 
 
 def choose_victims(
-    needs: Needs, nodes: Mapping[str, Node], free: Mapping[str, Mapping[str, float]], held: Mapping[str, Bundles]
+    needs: ResourceRequest,
+    nodes: Mapping[str, Node],
+    free: Mapping[str, Mapping[str, float]],
+    held: Mapping[str, Bundles],
 ) -> list[str]:
     """The fewest of the workers in `held` that leave room, on one node if one is large enough."""
 

@@ -153,7 +153,7 @@ class Rollout:
         if statuses := await self.until_loaded(number):
             version.family = statuses[0].loaded[number]
         elif not version.family:  # Settings that no frontend can load must not come to hold because none is running.
-            version.family = (await asyncio.to_thread(load_model, version.plan)).family.summary
+            version.family = (await asyncio.to_thread(load_model, version.launch)).family.summary
 
     async def _replace_workers(self, change: Change) -> None:
         """Until no old worker is left and each pool has a new one. The pools grow to their sizes afterwards."""
@@ -174,7 +174,7 @@ class Rollout:
             if new and old and (has_each_role or len(old) > 1):
                 spare = self._by_worth(old, new[-1].role)[0]
                 others = sum(it.devices for it in [*new, *old] if it.state == "ready" and it is not spare)
-                if role is None or others >= min(change.devices, roster.plan_of(number).config.count_devices(*sizes)):
+                if role is None or others >= min(change.devices, roster.launch_of(number).config.count_devices(*sizes)):
                     await self._retire(change, spare)
                     continue
             assert role is not None
@@ -220,7 +220,7 @@ class Rollout:
     async def _check_links(self, change: Change) -> None:
         """A cluster that is ready must stay so."""
         roster, version = self._roster, self._roster.versions[change.target]
-        config, number = version.plan.config, version.worker_set
+        config, number = version.launch.config, version.worker_set
         if not config.require_fast_transfer or change.target == roster.current or roster.unfit:
             return
         if roster.sets[number].transport == "tcp" and change.sizes[0]:  # Known before there is a link to measure.
@@ -234,7 +234,7 @@ class Rollout:
     async def _add(self, change: Change, entry: WorkerEntry) -> None:
         """On spare devices if there are any, and otherwise on those of old workers."""
         roster, places = self._roster, self._launcher.places(entry.worker_set)
-        timeout_s = roster.versions[change.target].plan.config.placement_timeout_s
+        timeout_s = roster.versions[change.target].launch.config.placement_timeout_s
         self._show(change, f"Finding a place for {entry.id}.")
         try:
             for waiting in self._old(entry.worker_set):  # One that has lost its node would take the place itself.
@@ -245,7 +245,7 @@ class Rollout:
             serving = (it for it in roster.workers if it.state == "ready" and roster.sets[it.worker_set].is_open)
             others = [it in victims for it in serving]
             if is_barred := bool(others) and all(others) and not change.allow_downtime:
-                if roster.plan.is_private:
+                if roster.launch.is_private:
                     raise StartupError(_DOWNTIME)
             else:
                 for victim in victims:

@@ -8,7 +8,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Limits
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.scopes import cluster_identity, settings_digest
 from kvrelay.deploy.runtime.launcher import Launcher, describe
 from kvrelay.deploy.runtime.node import Placement
@@ -18,12 +18,12 @@ from kvrelay.deploy.runtime.updates import load_model
 
 
 class Startup:
-    def __init__(self, plan: ClusterPlan) -> None:
-        config = plan.config
+    def __init__(self, launch: LaunchConfig) -> None:
+        config = launch.config
         self.stage = "Starting the workers"
-        self.roster = roster = Roster(config.name, cluster_identity(config), plan.secret, settings_digest(config))
-        roster.add_version(plan, gpu_share=choose_gpu_share(config))
-        roster.workers = [roster.new_worker(role, roster.current_set) for role in plan.roles]
+        self.roster = roster = Roster(config.name, cluster_identity(config), launch.secret, settings_digest(config))
+        roster.add_version(launch, gpu_share=choose_gpu_share(config))
+        roster.workers = [roster.new_worker(role, roster.current_set) for role in launch.roles]
         if not config.uses_serve:
             roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
         self._launcher = Launcher(roster)
@@ -69,7 +69,7 @@ class Startup:
 
     async def _try_family(self) -> dict[str, str | None]:
         """What Serve's frontends will choose. A bad template fails here plainly, and there in Serve's logs."""
-        return (await asyncio.to_thread(load_model, self.roster.plan)).family.summary
+        return (await asyncio.to_thread(load_model, self.roster.launch)).family.summary
 
     async def _start_workers(
         self, groups: list[list[Any]], placements: list[list[Placement]]
@@ -87,7 +87,7 @@ class Startup:
         async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
             await gather(*map(_load_in_turn, queues.values()))
         self.stage = "Preparing the KV pools"
-        pools = await gather(*(worker.plan_pool.remote(sharers) for worker, sharers in sharing))
+        pools = await gather(*(worker.size_pool.remote(sharers) for worker, sharers in sharing))
         started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))
         transports = {transport for _, transport in started}
         if len(transports) > 1:

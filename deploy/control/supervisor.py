@@ -120,8 +120,8 @@ class Supervisor:
                     event, entry.leaving = "could not join", True
                     self._board.failures = [*self._board.failures[-_KEPT_FAILURES:], (entry.id, reason)]
                     self.run(self._warn_for_a_while(f"{entry.id} {event}: {reason}."))
-                plan = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
-                logger.error("%s %s: %s.%s", entry.id, event, reason, plan)
+                launch = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
+                logger.error("%s %s: %s.%s", entry.id, event, reason, launch)
             if not self._is_wanted(entry):
                 break
             self._lose(entry)
@@ -145,8 +145,8 @@ class Supervisor:
         await self._board.until(lambda: isinstance(entry, WorkerEntry) and entry.leaving)
 
     def _timeout_s(self, entry: Entry) -> float:
-        plan = self._roster.plan_of(entry.worker_set) if isinstance(entry, WorkerEntry) else self._roster.plan
-        return plan.config.worker_timeout_s
+        launch = self._roster.launch_of(entry.worker_set) if isinstance(entry, WorkerEntry) else self._roster.launch
+        return launch.config.worker_timeout_s
 
     def _lose(self, entry: Entry) -> None:
         # Only its death ends the reads that peers have open on a worker, and takes a frontend off the port.
@@ -201,7 +201,9 @@ class Supervisor:
         def is_room_coming() -> bool:
             return any(other.leaving for other in self._roster.workers)
 
-        patience_s = self._roster.versions[self._roster.target].plan.config.placement_timeout_s if entry.is_new else inf
+        patience_s = (
+            self._roster.versions[self._roster.target].launch.config.placement_timeout_s if entry.is_new else inf
+        )
         await self._launcher.places(entry.worker_set).reserve([entry], patience_s, report, is_room_coming)
         self._board.warn(entry.id, None)
 
@@ -231,7 +233,7 @@ class Supervisor:
         if entry.device == "cpu" and len(ours) == 1:  # It leaves room for those that will replace the others.
             sharers *= max(1, len(here) - 1)
         in_use = sum(st.pinned_blocks + st.cached_blocks for it in ours if (st := self._board.statuses.get(it.id)))
-        blocks, limits = await actor.plan_pool.remote(sharers, sum(it.num_blocks for it in ours) - in_use)
+        blocks, limits = await actor.size_pool.remote(sharers, sum(it.num_blocks for it in ours) - in_use)
         worker_set = self._roster.sets[entry.worker_set]
         if worker_set.limits and limits.max_model_len < (promised := worker_set.limits.max_model_len):
             if entry.worker_set == self._roster.current_set:

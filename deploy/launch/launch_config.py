@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class ClusterPlan:
+class LaunchConfig:
     config: ServeConfig
     checkpoint: Checkpoint
     tokenizer_folder: Path
@@ -65,11 +65,11 @@ class ClusterPlan:
     def changed_files(self) -> list[Path]:
         return [file for pinned in self.pinned for file in pinned.changed()]
 
-    def shipping(self) -> "ClusterPlan":
+    def shipping(self) -> "LaunchConfig":
         """For a made-up model, which no node has."""
         return replace(self, model_files=PinnedFiles.shipping(self.model_files.folder, self.model_files.digests))
 
-    def fetch_files(self, *, with_weights: bool) -> "ClusterPlan":
+    def fetch_files(self, *, with_weights: bool) -> "LaunchConfig":
         """With the originals on the machine that this runs on, which downloads the same commit if it must."""
         config, checkpoint, tokenizer = self.config, self.checkpoint, self.tokenizer_files
         if self.is_private:
@@ -85,7 +85,7 @@ class ClusterPlan:
             tokenizer = replace(tokenizer, folder=folder)
         return replace(self, model_files=replace(self.model_files, folder=checkpoint.path), tokenizer_files=tokenizer)
 
-    def copy_files(self, scratch: Path, node: str, *, with_weights: bool) -> "ClusterPlan":
+    def copy_files(self, scratch: Path, node: str, *, with_weights: bool) -> "LaunchConfig":
         """With every path leading into the node's copies, where links stand for the weights."""
         config, origin = self.config, self.model_files.folder
         copy = self.model_files.copy_to(scratch, node)
@@ -120,7 +120,7 @@ class ClusterSummary:
     warning: str | None = None
 
 
-def prepare(config: ServeConfig, running: Sequence[ClusterPlan] = (), named: Container[str] = ()) -> ClusterPlan:
+def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Container[str] = ()) -> LaunchConfig:
     """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model.
 
     For a change, it keeps a `running` plan's files where their settings are the same. Only a folder or a file
@@ -131,7 +131,7 @@ def prepare(config: ServeConfig, running: Sequence[ClusterPlan] = (), named: Con
         check_headroom(config)
     check_names(config)
 
-    def kept(*fields: str) -> ClusterPlan | None:
+    def kept(*fields: str) -> LaunchConfig | None:
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
     checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
@@ -145,13 +145,13 @@ def prepare(config: ServeConfig, running: Sequence[ClusterPlan] = (), named: Con
         template = same.template_file
     else:
         template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
-    plan = ClusterPlan(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
-    if plan.is_private and plan.reads_weights and all(it.identity != plan.identity for it in running):
+    launch = LaunchConfig(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
+    if launch.is_private and launch.reads_weights and all(it.identity != launch.identity for it in running):
         hub.fetch_weights(checkpoint)
-    return plan
+    return launch
 
 
-def _pin_model(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
+def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
     real, trusted, name, revision = config.engine != "sim", config.trust_remote_code, config.model, config.revision
     if running and (running.checkpoint.revision or not is_named):
         if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
@@ -166,7 +166,7 @@ def _pin_model(config: ServeConfig, running: ClusterPlan | None, is_named: bool)
     return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint))
 
 
-def _pin_tokenizer(config: ServeConfig, running: ClusterPlan | None, is_named: bool) -> PinnedFiles:
+def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedFiles:
     name, commit = config.tokenizer or "", None
     if (
         running

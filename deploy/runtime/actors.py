@@ -21,9 +21,9 @@ from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.process import background
 from kvrelay.core.process.logs import log_as
 from kvrelay.core.protocol.wire import Limits, Peer
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
-from kvrelay.deploy.runtime.diagnostics import examine
+from kvrelay.deploy.runtime.diagnostics import diagnose
 from kvrelay.deploy.runtime.health import beat
 from kvrelay.deploy.runtime.pinned_weights import WeightFiles, stamp_weights
 from kvrelay.deploy.runtime.updates import FrontendStatus, Loader, Update
@@ -32,7 +32,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:
     from kvrelay.workers.startup.cores import CoreShare
-    from kvrelay.workers.startup.interface import Stages
+    from kvrelay.workers.startup.interface import WorkerInterface
 
 logger = logging.getLogger(__name__)
 
@@ -112,43 +112,43 @@ class _Shell:
 class _RankShell(_Shell):
     """What every rank of a worker does with its node's files."""
 
-    _plan: ClusterPlan  # With the node's paths.
+    _launch: LaunchConfig  # With the node's paths.
 
     def node_id(self) -> str:
         return node.node_id()
 
     def hash_weights(self) -> WeightFiles:
-        return WeightFiles.read(self._renew_copies().checkpoint, self._plan.model_files.folder, node.address())
+        return WeightFiles.read(self._renew_copies().checkpoint, self._launch.model_files.folder, node.address())
 
     def stamp_weights(self) -> dict[str, Stamp | None]:
-        return stamp_weights(self._plan.checkpoint)
+        return stamp_weights(self._launch.checkpoint)
 
-    def _renew_copies(self) -> ClusterPlan:
+    def _renew_copies(self) -> LaunchConfig:
         """For a later read, since a cleaner of temporary files may have been there."""
-        return self._plan.copy_files(node.scratch(), node.address(), with_weights=True)
+        return self._launch.copy_files(node.scratch(), node.address(), with_weights=True)
 
 
 class WorkerActor(_RankShell):
-    """A worker's first rank. Its methods are the worker's `Stages`, which it leads the other ranks through."""
+    """A worker's first rank. Its methods are the worker's `WorkerInterface`, which it leads the other ranks through."""
 
-    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+    def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
         with _importing():
-            self._plan = plan = node.settle_in(plan, with_weights=True)
-            with node.naming_originals(plan):
-                self._worker = self._make(plan, shard.size, ranks_here)
+            self._launch = launch = node.settle_in(launch, with_weights=True)
+            with node.naming_originals(launch):
+                self._worker = self._make(launch, shard.size, ranks_here)
         return _placement(self._worker.device_name, self._worker.dtype_name)
 
-    def _make(self, plan: ClusterPlan, size: int, ranks_here: int) -> "Stages":
-        if plan.config.engine == "sim":
+    def _make(self, launch: LaunchConfig, size: int, ranks_here: int) -> "WorkerInterface":
+        if launch.config.engine == "sim":
             from kvrelay.workers.sim.worker import SimWorker
 
-            return SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
+            return SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder)
         from kvrelay.workers.startup.worker import Worker
 
-        _require_given_gpu(plan)
+        _require_given_gpu(launch)
         cores = _claim_cores(ranks_here)
-        worker = Worker(plan.config, plan.checkpoint, cores, lambda: self._renew_copies().tokenizer_folder, size)
-        self._group_address = worker.open_group(node.address(), plan.secret) if size > 1 else ""
+        worker = Worker(launch.config, launch.checkpoint, cores, lambda: self._renew_copies().tokenizer_folder, size)
+        self._group_address = worker.open_group(node.address(), launch.secret) if size > 1 else ""
         return worker
 
     def group_address(self) -> str:
@@ -158,17 +158,17 @@ class WorkerActor(_RankShell):
         self._worker.check_room(sharers)
 
     def load(self) -> None:
-        with node.naming_originals(self._plan):
+        with node.naming_originals(self._launch):
             self._worker.load()
 
-    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
-        return self._worker.plan_pool(sharers, untouched)
+    def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        return self._worker.size_pool(sharers, untouched)
 
     def start(self, num_blocks: int) -> tuple[str, str | None]:
         """Begins to serve. Returns its address and its transport's name."""
         worker = self._worker
-        worker.start(num_blocks, node.address(), self._plan.secret)
-        self._serve(worker.loop.run, partial(worker.loop.drain, self._plan.config.drain_timeout_s))
+        worker.start(num_blocks, node.address(), self._launch.secret)
+        self._serve(worker.loop.run, partial(worker.loop.drain, self._launch.config.drain_timeout_s))
         return worker.loop.address, worker.transport.name if worker.transport else None
 
     def endpoint(self) -> bytes:
@@ -179,34 +179,34 @@ class WorkerActor(_RankShell):
         """The bytes a second at which it reads that pool."""
         return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
 
-    def examine(self) -> dict[str, str]:
-        return examine(self._worker)
+    def diagnose(self) -> dict[str, str]:
+        return diagnose(self._worker)
 
 
 class RankActor(_RankShell):
     """A rank after the first. Once it follows, its orders come over the group's own sockets."""
 
-    def create(self, plan: ClusterPlan, shard: Shard, ranks_here: int) -> node.Placement:
+    def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
         with _importing():
-            self._plan = plan = node.settle_in(plan, with_weights=True)
+            self._launch = launch = node.settle_in(launch, with_weights=True)
             from kvrelay.workers.startup.follower import Follower
 
-            _require_given_gpu(plan)
-            self._follower = Follower(plan.config, plan.checkpoint, _claim_cores(ranks_here), shard)
+            _require_given_gpu(launch)
+            self._follower = Follower(launch.config, launch.checkpoint, _claim_cores(ranks_here), shard)
         self._at = _placement(self._follower.device_name, self._follower.dtype_name)
         return self._at
 
     def follow(self, address: str) -> None:
         def work() -> None:
             with suppress(Exception):  # It has told the first rank why, or else that rank is the cause.
-                self._follower.run(address, node.address(), self._plan.secret)
+                self._follower.run(address, node.address(), self._launch.secret)
             self._enter("drained")  # However the group ended, the process must.
 
         # It has nothing of its own to drain. The controller sees its phase, and drains the worker.
         self._serve(work, lambda: None)
 
-    def examine(self) -> dict[str, str]:
-        return examine(self._follower) | {"node": self._at.node, "device": self._at.device}
+    def diagnose(self) -> dict[str, str]:
+        return diagnose(self._follower) | {"node": self._at.node, "device": self._at.device}
 
 
 class FrontendActor(_Shell):
@@ -268,11 +268,11 @@ def _importing() -> Iterator[None]:
     freeze_heap()
 
 
-def _require_given_gpu(plan: ClusterPlan) -> None:
+def _require_given_gpu(launch: LaunchConfig) -> None:
     """With --device auto, the worker would otherwise hold the GPU and serve on the CPU."""
     from kvrelay.workers.startup.device import require_gpu
 
-    if plan.config.device != "cpu" and (gpu := node.own_gpu()):
+    if launch.config.device != "cpu" and (gpu := node.own_gpu()):
         require_gpu(f"Ray has given a worker GPU {gpu} of {node.address()}")
 
 

@@ -20,8 +20,8 @@ _KERNELS = {
 }
 
 
-def examine(worker: Any) -> dict[str, str]:
-    """`worker` is its `Stages`, or a `Follower`."""
+def diagnose(worker: Any) -> dict[str, str]:
+    """`worker` is its `WorkerInterface`, or a `Follower`."""
     facts = {"python": platform.python_version(), "dtype": worker.dtype_name, "hardware": platform.machine()}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):

@@ -34,7 +34,7 @@ class Launcher:
         roster = self._roster
         if worker_set not in self._places:
             self._places = {number: places for number, places in self._places.items() if number in roster.sets}
-            self._places[worker_set] = Places(roster.plan_of(worker_set).config, roster.sets[worker_set].gpu_share)
+            self._places[worker_set] = Places(roster.launch_of(worker_set).config, roster.sets[worker_set].gpu_share)
         return self._places[worker_set]
 
     def spawn(self, entry: Entry) -> list[Any]:
@@ -46,7 +46,7 @@ class Launcher:
 
     def ranks_of(self, entry: Entry) -> range:
         """A simulated worker holds all of its devices, and is one process."""
-        if isinstance(entry, FrontendEntry) or self._roster.plan_of(entry.worker_set).config.engine == "sim":
+        if isinstance(entry, FrontendEntry) or self._roster.launch_of(entry.worker_set).config.engine == "sim":
             return range(1)
         return range(entry.devices)
 
@@ -72,12 +72,12 @@ class Launcher:
 
     async def create_worker(self, ranks: list[Any], entry: WorkerEntry) -> list[Placement]:
         """Returns where its ranks are. From then on the first speaks for all."""
-        plan = self._roster.plan_of(entry.worker_set)
-        plan = replace(plan, config=plan.config.model_copy(update=self._roster.sets[entry.worker_set].settled))
+        launch = self._roster.launch_of(entry.worker_set)
+        launch = replace(launch, config=launch.config.model_copy(update=self._roster.sets[entry.worker_set].settled))
         nodes = await self.locate(ranks, entry)
         placements: list[Placement] = await gather(
             *(
-                actor.create.remote(plan, Shard(rank, len(ranks)), nodes.count(nodes[rank]))
+                actor.create.remote(launch, Shard(rank, len(ranks)), nodes.count(nodes[rank]))
                 for rank, actor in enumerate(ranks)
             )
         )
@@ -91,14 +91,14 @@ class Launcher:
 
     def loading(self, ranks: list[Any], worker_set: int) -> AbstractAsyncContextManager[None]:
         """Raises unless what those actors load in it is that set's weights."""
-        if not self._roster.plan_of(worker_set).reads_weights:
+        if not self._roster.launch_of(worker_set).reads_weights:
             return nullcontext()
         return loading_weights(ranks, self._roster.sets[worker_set].weights)
 
     async def has_current_weights(self, worker_set: int) -> bool:
         """Whether its running workers have what a new start would load. A hub's commit is in the plan's identity."""
-        plan, pinned = self._roster.plan_of(worker_set), self._roster.sets[worker_set].weights
-        if not plan.reads_weights or plan.checkpoint.revision:
+        launch, pinned = self._roster.launch_of(worker_set), self._roster.sets[worker_set].weights
+        if not launch.reads_weights or launch.checkpoint.revision:
             return True
         ranks = [
             (node, actor)
@@ -106,18 +106,18 @@ class Launcher:
             for (node, _), actor in zip(entry.places, self.find_ranks(entry), strict=True)
             if actor
         ]
-        return await are_still_on_disk(pinned, ranks, plan.config.worker_timeout_s)
+        return await are_still_on_disk(pinned, ranks, launch.config.worker_timeout_s)
 
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
         places = self.places(entry.worker_set)
         gpus = places.needs(entry.role).resources.get("GPU", 0)
         strategy = PlacementGroupSchedulingStrategy(places.groups[entry.id], rank)
-        extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self._roster.plan.is_private else {}
+        extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self._roster.launch.is_private else {}
         return self._spawn(kind, entry, rank, num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy, **extra)
 
     def _spawn(self, kind: type, entry: Entry, rank: int, **options: Any) -> Any:
         roster = self._roster
-        config = (roster.plan_of(entry.worker_set) if isinstance(entry, WorkerEntry) else roster.plan).config
+        config = (roster.launch_of(entry.worker_set) if isinstance(entry, WorkerEntry) else roster.launch).config
         options |= {"name": _name(entry, rank), "namespace": namespace(config.name), "lifetime": "detached"}
         options["max_concurrency"] = _ACTOR_THREADS
         try:

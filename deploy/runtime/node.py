@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 
 # Ray otherwise hides all GPUs but an actor's own, and then CUDA IPC and NVLink cannot reach its peers' memory.
 KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -39,7 +39,7 @@ def node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def settle_in(plan: ClusterPlan, *, with_weights: bool) -> ClusterPlan:
+def settle_in(launch: LaunchConfig, *, with_weights: bool) -> LaunchConfig:
     """Call it before torch or a tokenizer is imported. Returns the plan with this machine's paths."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
@@ -47,17 +47,17 @@ def settle_in(plan: ClusterPlan, *, with_weights: bool) -> ClusterPlan:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_resources()["GPU"]))))
         # First, since CUDA's current device is kept by thread, and every new thread starts with device 0.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([own, *visible.split(",")]))
-    return plan.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
+    return launch.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
 
 
 @contextmanager
-def naming_originals(plan: ClusterPlan) -> Iterator[None]:
+def naming_originals(launch: LaunchConfig) -> Iterator[None]:
     """Has an error name the user's own file, in place of the node's copy."""
     try:
         yield
     except StartupError as error:
         message = str(error)
-        for files in plan.pinned:
+        for files in launch.pinned:
             message = message.replace(str(files.copy_in(scratch())), str(files.folder))
         raise StartupError(message) from error
 

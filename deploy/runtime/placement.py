@@ -17,7 +17,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Member, Role
 from kvrelay.deploy.runtime.health import LostError
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 
 _GRACE_S = 3.0  # Ray takes a moment to see that resources have come free.
 _VERDICT_S = 20.0  # The autoscaler looks every 5 s. One that has died leaves its last report behind.
@@ -30,8 +30,8 @@ class Places:
         self._gpu_share = gpu_share
         self.groups = _find_groups(config.name)  # By worker id.
 
-    def needs(self, role: Role) -> Needs:
-        return Needs.of(self._config, role, self._gpu_share)
+    def needs(self, role: Role) -> ResourceRequest:
+        return ResourceRequest.of(self._config, role, self._gpu_share)
 
     def may_switch(self, worker: Member, role: Role) -> bool:
         """Whether it could have been placed where it is, had it started in that role."""
@@ -80,7 +80,7 @@ class Places:
     async def check_frontends(self) -> None:
         """They take no resources, so all that they can lack is a node with their labels."""
         labels, deadline = self._config.frontend_labels, time.monotonic() + self._config.placement_timeout_s
-        while not any(map(Needs(1, {}, labels).admits, usable_nodes().values())):
+        while not any(map(ResourceRequest(1, {}, labels).admits, usable_nodes().values())):
             if time.monotonic() >= deadline:
                 raise StartupError("The frontends have no place: no node has the labels of --frontend-labels.")
             await asyncio.sleep(0.5)

@@ -11,9 +11,9 @@ import ray
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import CAN_HOLD, hold
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime.launcher import Launcher, describe, remove_members, this_node
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from kvrelay.deploy.runtime.roster import Roster
 
 _LEAVING_S = 8.0  # For a killed keeper's frontends to leave the port. Ray gives an actor 5 s to end.
@@ -35,15 +35,15 @@ class PortHolder:
                 return None
 
 
-def hold_for_frontends(plan: ClusterPlan) -> list[Any]:
+def hold_for_frontends(launch: LaunchConfig) -> list[Any]:
     """On each node that may get one. Call it as the cluster's keeper. The port is held while the result is kept."""
-    config, adopted = plan.config, set()
+    config, adopted = launch.config, set()
     if (roster := Roster.load(config)) and not roster.closing:
         launcher = Launcher(roster)
         adopted = {entry.node for entry in roster.frontends if launcher.find(entry)}
     else:
         remove_members(config.name)  # The controller would, but a killed keeper's frontends may have the port.
-    needs = Needs(1, {}, config.frontend_labels or this_node())
+    needs = ResourceRequest(1, {}, config.frontend_labels or this_node())
     nodes = [node for node in ray.nodes() if node["Alive"] and needs.admits(Node("", {}, node["Labels"]))]
     ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes}  # One machine may run several nodes.
     kind: Any = ray.remote(num_cpus=0)(PortHolder)

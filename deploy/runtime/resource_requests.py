@@ -18,13 +18,13 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class ResourceRequest:
     devices: int
     resources: dict[str, float]  # For each device.
     labels: dict[str, str]  # A label selector of Ray's.
 
     @classmethod
-    def of(cls, config: ServeConfig, role: Role, gpu_share: float) -> "Needs":
+    def of(cls, config: ServeConfig, role: Role, gpu_share: float) -> "ResourceRequest":
         """On a cluster, a worker that computes on CPUs takes one, so that they spread over the nodes."""
         takes_cpu = config.ray_address is not None and config.engine != "sim" and not gpu_share
         resources = ({"GPU": gpu_share} if gpu_share else {}) | {"CPU": 1 if takes_cpu else _TOKEN_CPU}

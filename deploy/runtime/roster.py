@@ -15,7 +15,7 @@ from ray.experimental import internal_kv
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import FrontendMember, Limits, Link, Member, Membership, Role, Status, Version
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.scopes import cluster_identity
 from kvrelay.deploy.runtime.health import POLL_S
 from kvrelay.deploy.runtime.node import Placement
@@ -55,13 +55,13 @@ Entry = WorkerEntry | FrontendEntry
 
 class VersionEntry(msgspec.Struct, dict=True):
     worker_set: int
-    pickled_plan: bytes  # Whoever can write to Ray's store can run any code there anyway.
+    pickled_launch: bytes  # Whoever can write to Ray's store can run any code there anyway.
     family: dict[str, str | None] = {}  # What the frontends chose for it: the template, the parsers and the extension.
 
     @cached_property
-    def plan(self) -> ClusterPlan:
-        plan: ClusterPlan = pickle.loads(self.pickled_plan)
-        return plan
+    def launch(self) -> LaunchConfig:
+        launch: LaunchConfig = pickle.loads(self.pickled_launch)
+        return launch
 
 
 class WorkerSet(msgspec.Struct):
@@ -136,12 +136,12 @@ class Roster(msgspec.Struct):
     serial: int = 0
 
     @property
-    def plan(self) -> ClusterPlan:
-        return self.versions[self.current].plan
+    def launch(self) -> LaunchConfig:
+        return self.versions[self.current].launch
 
     @property
     def config(self) -> ServeConfig:
-        return self.plan.config
+        return self.launch.config
 
     @property
     def current_set(self) -> int:
@@ -152,9 +152,9 @@ class Roster(msgspec.Struct):
         return self.change.target if self.change else self.current
 
     @property
-    def plans(self) -> list[ClusterPlan]:
+    def launches(self) -> list[LaunchConfig]:
         """The one that it is on its way to, and the one that holds."""
-        return [self.versions[self.target].plan, self.plan]
+        return [self.versions[self.target].launch, self.launch]
 
     @property
     def membership(self) -> Membership:
@@ -176,20 +176,20 @@ class Roster(msgspec.Struct):
 
     def update_for(self, status: FrontendStatus | None) -> Update:
         known = status.known if status else ()
-        return Update(self.membership, {key: it.plan for key, it in self.versions.items() if key not in known})
+        return Update(self.membership, {key: it.launch for key, it in self.versions.items() if key not in known})
 
-    def plan_of(self, worker_set: int) -> ClusterPlan:
-        return self.versions[self.sets[worker_set].version].plan
+    def launch_of(self, worker_set: int) -> LaunchConfig:
+        return self.versions[self.sets[worker_set].version].launch
 
     def workers_of(self, worker_set: int) -> list[WorkerEntry]:
         return [entry for entry in self.workers if entry.worker_set == worker_set]
 
-    def add_version(self, plan: ClusterPlan, worker_set: int | None = None, gpu_share: float = 0) -> int:
+    def add_version(self, launch: LaunchConfig, worker_set: int | None = None, gpu_share: float = 0) -> int:
         """With no `worker_set`, it begins a new one."""
         number, self.next_version = self.next_version, self.next_version + 1
         if worker_set is None:
             self.sets[worker_set := number] = WorkerSet(number, gpu_share)
-        self.versions[number] = VersionEntry(worker_set, pickle.dumps(replace(plan, secret=self.secret)))
+        self.versions[number] = VersionEntry(worker_set, pickle.dumps(replace(launch, secret=self.secret)))
         return number
 
     def drop_unused_versions(self) -> None:
@@ -202,7 +202,7 @@ class Roster(msgspec.Struct):
     def new_worker(self, role: Role, worker_set: int) -> WorkerEntry:
         """It is not in the roster yet."""
         self.hired += 1
-        devices = self.plan_of(worker_set).config.devices_of(role)
+        devices = self.launch_of(worker_set).config.devices_of(role)
         return WorkerEntry(f"w{self.hired - 1}", role, devices=devices, worker_set=worker_set)
 
     def save(self) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Membership
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
 
 if TYPE_CHECKING:
@@ -19,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 class Update(NamedTuple):
     membership: Membership
-    plans: dict[int, ClusterPlan]  # By version: those that the frontend lacks.
+    launches: dict[int, LaunchConfig]  # By version: those that the frontend lacks.
 
     @property
     def secret(self) -> bytes:
         """Of a frontend's first."""
-        return next(iter(self.plans.values())).secret
+        return next(iter(self.launches.values())).secret
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +49,11 @@ class Loader:
     @classmethod
     async def open(cls, name: str, update: Update) -> "Loader":
         """With a new replica, which has every version that takes requests."""
-        plan = update.plans[first := update.membership.versions[0].number]
-        model = await asyncio.to_thread(load_model, plan)
+        launch = update.launches[first := update.membership.versions[0].number]
+        model = await asyncio.to_thread(load_model, launch)
         from kvrelay.frontend.server.replica import Replica
 
-        loader = cls(Replica(name, node.address(), model, plan.secret, first), update.membership)
+        loader = cls(Replica(name, node.address(), model, launch.secret, first), update.membership)
         loader.take(update)
         for version in update.membership.versions:
             if version.is_open and version.number in loader._loading:
@@ -87,15 +87,15 @@ class Loader:
         for number in self._loading.keys() - {version.number for version in membership.versions}:
             self._loading.pop(number).cancel()
             self._problems.pop(number, None)
-        for number in update.plans.keys() - self.status.known:
-            self._loading[number] = asyncio.create_task(self._add(number, update.plans[number]))
+        for number in update.launches.keys() - self.status.known:
+            self._loading[number] = asyncio.create_task(self._add(number, update.launches[number]))
         self.replica.set_membership(membership)
         if problem := self._problems.get(membership.versions[0].number):
             raise StartupError(problem)
 
-    async def _add(self, number: int, plan: ClusterPlan) -> None:
+    async def _add(self, number: int, launch: LaunchConfig) -> None:
         try:
-            model = await asyncio.to_thread(load_model, plan, self.replica.versions.current)
+            model = await asyncio.to_thread(load_model, launch, self.replica.versions.current)
             self.replica.add_version(number, model)
         except StartupError as error:
             self._problems[number] = str(error)
@@ -106,9 +106,9 @@ class Loader:
             self.replica.set_membership(self._membership)
 
 
-def load_model(plan: ClusterPlan, beside: "ServedModel | None" = None) -> "ServedModel":
-    plan = node.settle_in(plan, with_weights=False)
+def load_model(launch: LaunchConfig, beside: "ServedModel | None" = None) -> "ServedModel":
+    launch = node.settle_in(launch, with_weights=False)
     from kvrelay.frontend.generation.served_model import ServedModel
 
-    with node.naming_originals(plan):
-        return ServedModel(plan.config, plan.checkpoint, plan.tokenizer_folder, beside)
+    with node.naming_originals(launch):
+        return ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder, beside)

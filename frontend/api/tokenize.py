@@ -11,7 +11,7 @@ from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.api.fields.bodies import Body
 from kvrelay.frontend.api.openai.chat import ChatBody
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 
 MAX_TEXT_BYTES = 2**25  # Of /detokenize's answer. One token can stand for a hundred bytes.
 
@@ -42,10 +42,10 @@ def parse_tokenize(raw: bytes) -> TokenizeTextBody | TokenizeChatBody:
 
 
 def tokenize(
-    body: TokenizeTextBody | TokenizeChatBody, tokenizer: Tokenizer, planner: JobPlanner, limits: Limits
+    body: TokenizeTextBody | TokenizeChatBody, tokenizer: Tokenizer, preprocessor: Preprocessor, limits: Limits
 ) -> dict[str, Any]:
     if isinstance(body, TokenizeChatBody):
-        ids, _ = planner.prompt_ids(body.to_request())
+        ids, _ = preprocessor.prompt_ids(body.to_request())
     else:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     if len(ids) > MAX_TOKENS:

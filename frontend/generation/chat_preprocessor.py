@@ -21,13 +21,13 @@ from kvrelay.frontend.prompt.renderer import PromptRenderer
 
 
 @dataclass(frozen=True, slots=True)
-class ReplyPlan:
+class ReplySetup:
     rules: ReplyRules
     constraint: Constraint | None = None
     discouraged_id: int | None = None  # The token that begins a call, where the prompt has tools and none is allowed.
 
 
-class ChatPlanner:
+class ChatPreprocessor:
     def __init__(self, config: ServeConfig, family: ModelFamily, tokenizer: Tokenizer) -> None:
         self._config = config
         self._family = family
@@ -36,7 +36,7 @@ class ChatPlanner:
         self._encoded = lru_cache(partial(encode_reply, tokenizer))  # For the closer.
         self._skipped_ids = lru_cache(self._specials_outside)
 
-    def plan(self, request: ChatRequest) -> tuple[Rendered, ReplyPlan]:
+    def preprocess(self, request: ChatRequest) -> tuple[Rendered, ReplySetup]:
         extension, parser = self._family.extension, self._family.reasoning
         sent_kwargs = set(request.template_kwargs)  # Those that the server derives are exempt from the guard.
         tool_access.check_tools(request)
@@ -87,7 +87,7 @@ class ChatPlanner:
             check=enforced.check,
             scores_content_only=True,
         )
-        return prompt, ReplyPlan(rules, enforced.constraint, self._opener_id if request.tools and not tools else None)
+        return prompt, ReplySetup(rules, enforced.constraint, self._opener_id if request.tools and not tools else None)
 
     def _history(self, request: ChatRequest) -> list[Message]:
         history.check_size(request.messages)

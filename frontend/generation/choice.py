@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.tokenization.vocabulary import Vocabulary
-from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.output.answer_tokens import AnswerTokens
 from kvrelay.frontend.output.detokenizer import Detokenizer
 from kvrelay.frontend.output.events import Delta, Echo, Finish, Part, Timing
@@ -16,27 +16,27 @@ from kvrelay.frontend.output.reply import ReasoningLimit, ReplyParser
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.request_state import Flight
+from kvrelay.router.request_state import RequestState
 
 _GRACE_TOKENS = 32  # More than any marker has.
 _CHECKS = ThreadPoolExecutor(16, "check")  # These wait for helper processes, and must not keep a scrape waiting.
 
 
 class Choice:
-    flight: Flight
+    state: RequestState
 
     def __init__(
         self,
         index: int,
-        job: Job,
+        child: ChildRequest,
         request: GenerationRequest,
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         arrived_at: float,
     ) -> None:
-        rules = job.rules
+        rules = child.rules
         self.index = index
-        self.job = job
+        self.child = child
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.finished = False
@@ -46,7 +46,7 @@ class Choice:
         self._final_timing: Timing | None = None
         self._detokenizer = Detokenizer(vocabulary, rules.skipped_ids, rules.dummy_spaces)
         self._parser = ReplyParser(rules, request.stop, keeps_stop=request.keeps_stop)
-        self._answer = AnswerTokens() if rules.scores_content_only and job.params.logprobs is not None else None
+        self._answer = AnswerTokens() if rules.scores_content_only and child.params.logprobs is not None else None
         self._wants_no_tokens = request.max_tokens == 0
         self._first_token_at = 0.0
         self._prefill_ms = 0.0  # Of the first token. A later report is of a recomputation, which delays the decode.
@@ -56,15 +56,15 @@ class Choice:
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         if self._is_plain and self.num_tokens and not reason and len(tokens) == 1:  # No later stage would change it.
             self.num_tokens += 1
-            text = "" if (token := tokens[0].id) in self.job.params.stop_token_ids else self._detokenizer.push(token)
+            text = "" if (token := tokens[0].id) in self.child.params.stop_token_ids else self._detokenizer.push(token)
             return Delta(self.index, [Text(text)] if text else [], tokens)
         return self._push_through_stages(tokens, reason)
 
     def _push_through_stages(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
-        parser, limit, delta = self._parser, self.job.rules.reasoning_limit, Delta(self.index, [], [])
+        parser, limit, delta = self._parser, self.child.rules.reasoning_limit, Delta(self.index, [], [])
         if not self._first_token_at:
             self._first_token_at, delta.echo = time.monotonic(), self._echo()
-            self._prefill_ms = self.flight.report.prefill_ms if self.flight.report else 0.0
+            self._prefill_ms = self.state.report.prefill_ms if self.state.report else 0.0
         if self._wants_no_tokens:
             tokens, reason = [], "length"
         for token in tokens:
@@ -77,19 +77,19 @@ class Choice:
                 break
         if reason:
             self._finish(reason, delta)
-        if self.job.rules.check:
+        if self.child.rules.check:
             self._unchecked.parts += (part for part in delta.parts if not isinstance(part, Thought))
         return delta
 
     def _read(self, token: wire.Token, delta: Delta) -> None:
-        params, parser = self.job.params, self._parser
+        params, parser = self.child.params, self._parser
         self.num_tokens += 1
         delta.tokens.append(token)
         if token.id in params.stop_token_ids:
             return
         token = self._detokenizer.as_shown(token)
         text, was_reasoning = self._detokenizer.push(token.id), parser.is_reasoning
-        if self._answer and token.id not in self.job.rules.skipped_ids:
+        if self._answer and token.id not in self.child.rules.skipped_ids:
             self._answer.add(token, text)
         delta.parts += self._scored(parser.push(text, may_stop=self.num_tokens >= params.min_tokens))
         if was_reasoning or parser.is_reasoning:
@@ -111,14 +111,14 @@ class Choice:
     def _is_past(self, limit: ReasoningLimit, token: wire.Token) -> bool:
         """Whether the closer is to stand in the token's place. A character or a marker that has begun may end first."""
         excess = self.num_reasoning_tokens - limit.tokens
-        if excess < 0 or not self._parser.is_reasoning or token.id in self.job.params.stop_token_ids:
+        if excess < 0 or not self._parser.is_reasoning or token.id in self.child.params.stop_token_ids:
             return False
         in_character = b"\x80" <= self._vocabulary.bytes_of(token.id)[:1] < b"\xc0"
         return excess >= _GRACE_TOKENS or not (in_character or self._parser.is_in_marker)
 
     def _close_reasoning(self, limit: ReasoningLimit, delta: Delta) -> wire.FinishReason | None:
         """Writes the closer in place of the model's next tokens, and has a worker go on from there."""
-        params, output = self.flight.request.params, self.flight.output[: self.num_tokens].tolist()
+        params, output = self.state.request.params, self.state.output[: self.num_tokens].tolist()
         closer = limit.closer_ids[: params.max_tokens - len(output)]
         for token_id in closer:
             self._read(wire.Token(token_id, None if params.logprobs is None else 0.0), delta)
@@ -126,25 +126,25 @@ class Choice:
             return "length"
         if limit.sim_answer is not None:
             params = replace(params, sim_output=output + closer + limit.sim_answer)
-        self._dispatcher.redirect(self.flight, output + closer, params)
+        self._dispatcher.redirect(self.state, output + closer, params)
         return None
 
     async def check(self, finish: Finish) -> None:
         """Raises `RequestError` if a reply that ended by itself is not what was asked for."""
-        if (check := self.job.rules.check) and finish.reason != "length" and finish.stop_string is None:
+        if (check := self.child.rules.check) and finish.reason != "length" and finish.stop_string is None:
             await asyncio.get_running_loop().run_in_executor(
                 _CHECKS, check, self._unchecked.text, self._unchecked.calls
             )
 
     @property
     def cached_tokens(self) -> int:
-        return self.flight.report.cached_tokens if self.flight.report else 0
+        return self.state.report.cached_tokens if self.state.report else 0
 
     def _echo(self) -> Echo | None:
-        job, scores = self.job, self.flight.prompt_scores
-        if job.echoed is None:
+        child, scores = self.child, self.state.prompt_scores
+        if child.echoed is None:
             return None
-        return Echo(job.echoed, [] if scores is None else [wire.Token(job.prompt[0]), *scores])
+        return Echo(child.echoed, [] if scores is None else [wire.Token(child.prompt[0]), *scores])
 
     def timing(self) -> Timing:
         """Up to now, if it has not finished. Until the first token comes, all the time since it was sent is queueing.
@@ -154,16 +154,16 @@ class Choice:
         if self._final_timing:
             return self._final_timing
         now = time.monotonic()
-        report = self.flight.report or wire.Report(0, prefill_ms=0.0)
+        report = self.state.report or wire.Report(0, prefill_ms=0.0)
         first_token_at = self._first_token_at or now
         before_ms, after_ms = (first_token_at - self._submitted_at) * 1000, (now - first_token_at) * 1000
         prefill_ms, transfer_ms = min(self._prefill_ms, before_ms), min(report.transfer_ms, after_ms)
         return Timing(
             prefill_worker=report.prefill_worker,
-            decode_worker=self.flight.decode_worker,
+            decode_worker=self.state.decode_worker,
             transport=report.transport,
             transferred_tokens=report.transferred_tokens,
-            migrations=self.flight.migrations,
+            migrations=self.state.migrations,
             frontend_ms=round((self._submitted_at - self._arrived_at) * 1000, 1),
             queue_ms=round(before_ms - prefill_ms, 1),
             prefill_ms=round(prefill_ms, 1),

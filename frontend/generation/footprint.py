@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from kvrelay.frontend.generation.generation import MAX_UNSENT_TOKENS
-from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.output.events import Delta
 
 _CHOICE_BYTES = 4096
@@ -26,18 +26,18 @@ class Footprint:
     paused: int
 
 
-def footprint(request: GenerationRequest, jobs: list[Job], repeated_bytes: int) -> Footprint:
+def footprint(request: GenerationRequest, children: list[ChildRequest], repeated_bytes: int) -> Footprint:
     """With room for what its reply is already known to need, so that it is refused before any worker works on it."""
-    prompts = {job.prompt_index: job for job in jobs}.values()
-    lengths, params = [len(job.prompt) for job in prompts], jobs[0].params
+    prompts = {child.prompt_index: child for child in children}.values()
+    lengths, params = [len(child.prompt) for child in prompts], children[0].params
     token_bytes = 0 if params.logprobs is None else _LOGPROB_BYTES * (1 + params.logprobs)
-    size = _CHOICE_BYTES * (len(jobs) - 1) + _ID_BYTES * (sum(lengths) - max(lengths))
+    size = _CHOICE_BYTES * (len(children) - 1) + _ID_BYTES * (sum(lengths) - max(lengths))
     size += repeated_bytes * (3 if request.options.stream else 2)  # A stream's opening has it twice.
     if request.echo:
         copies = 1 if request.options.stream else 1 + request.options.n
-        size += copies * sum(len(msgspec.json.encode(job.echoed)) for job in prompts)
+        size += copies * sum(len(msgspec.json.encode(child.echoed)) for child in prompts)
         size += token_bytes * sum(lengths) * request.options.n
-    unsent = min(MAX_UNSENT_TOKENS, params.max_tokens * len(jobs)) * (_DELTA_BYTES + token_bytes)
+    unsent = min(MAX_UNSENT_TOKENS, params.max_tokens * len(children)) * (_DELTA_BYTES + token_bytes)
     waiting = size + _ID_BYTES * max(0, max(lengths) - _USUAL_PROMPT_TOKENS)
     return Footprint(waiting, size, size + _ID_BYTES * max(lengths) + len(params.grammar or "") + unsent)
 

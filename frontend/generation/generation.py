@@ -12,10 +12,10 @@ from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol import wire
 from kvrelay.core.tokenization.vocabulary import Vocabulary
 from kvrelay.frontend.generation.choice import Choice
-from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.output.events import Delta, Timing, Usage
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.request_state import Flight
+from kvrelay.router.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Generation:
         self,
         request_id: str,
         request: GenerationRequest,
-        jobs: list[Job],
+        children: list[ChildRequest],
         dispatcher: Dispatcher,
         vocabulary: Vocabulary,
         on_first_token: Callable[[], None],
@@ -51,21 +51,21 @@ class Generation:
         self._deltas: list[Delta] = []
         self._changed = asyncio.Event()
         self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
-        self._unfinished = len(jobs)
-        self._is_checked = jobs[0].rules.check is not None
+        self._unfinished = len(children)
+        self._is_checked = children[0].rules.check is not None
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
-        dispatcher.check_room(len(jobs))
-        leaders: dict[int, Flight] = {}  # By prompt.
-        group: list[Flight] | None = [] if len(jobs) > 1 else None
-        for index, job in enumerate(jobs):
-            choice = Choice(index, job, request, vocabulary, dispatcher, arrived_at)
+        dispatcher.check_room(len(children))
+        leaders: dict[int, RequestState] = {}  # By prompt.
+        group: list[RequestState] | None = [] if len(children) > 1 else None
+        for index, child in enumerate(children):
+            choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at)
             name = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
-            sent = wire.Request(name, job.prompt, job.params, cache_salt=request.cache_salt)
+            sent = wire.Request(name, child.prompt, child.params, cache_salt=request.cache_salt)
             on_tokens = partial(self._on_tokens, choice)
-            beside = leaders.get(job.prompt_index)
-            choice.flight = dispatcher.submit(sent, on_tokens, self.fail, job.names, beside, group)
-            leaders.setdefault(job.prompt_index, choice.flight)
+            beside = leaders.get(child.prompt_index)
+            choice.state = dispatcher.submit(sent, on_tokens, self.fail, child.block_hashes, beside, group)
+            leaders.setdefault(child.prompt_index, choice.state)
             self._choices.append(choice)
 
     @property
@@ -78,7 +78,7 @@ class Generation:
 
     @property
     def migrations(self) -> int:
-        return sum(choice.flight.migrations for choice in self._choices)
+        return sum(choice.state.migrations for choice in self._choices)
 
     def timing(self) -> Timing:
         """The first choice's."""
@@ -118,8 +118,10 @@ class Generation:
         """So far. A prompt counts once, however many choices it has."""
         prompts: dict[int, list[Choice]] = {}
         for choice in self._choices:
-            prompts.setdefault(choice.job.prompt_index, []).append(choice)
-        counted = {index: len(c[0].job.prompt) - c[0].job.rules.hidden_prompt_tokens for index, c in prompts.items()}
+            prompts.setdefault(choice.child.prompt_index, []).append(choice)
+        counted = {
+            index: len(c[0].child.prompt) - c[0].child.rules.hidden_prompt_tokens for index, c in prompts.items()
+        }
         return Usage(
             prompt_tokens=sum(counted.values()),
             cached_tokens=sum(min(counted[index], *(c.cached_tokens for c in prompts[index])) for index in prompts),
@@ -136,7 +138,7 @@ class Generation:
         if self._pause:
             self._pause.cancel()
         for choice in self._choices:
-            self._dispatcher.cancel(choice.flight)
+            self._dispatcher.cancel(choice.state)
 
     def _on_tokens(self, choice: Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
         try:
@@ -155,13 +157,13 @@ class Generation:
         self._take = None
         if choice.finished:
             self._unfinished -= 1
-            self._dispatcher.cancel(choice.flight)  # After a stop string, the worker is still going.
+            self._dispatcher.cancel(choice.state)  # After a stop string, the worker is still going.
         self._unsent_tokens += len(tokens)
         if self._unsent_tokens > MAX_UNSENT_TOKENS and not self._pause:
             gave_up = ClientGoneError(f"The client read nothing for {_MAX_PAUSE_S} s.")
             self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
             for other in self._choices:
-                self._dispatcher.pause(other.flight)
+                self._dispatcher.pause(other.state)
         self._changed.set()
 
     def _resume(self) -> None:
@@ -169,4 +171,4 @@ class Generation:
         self._pause.cancel()
         self._pause = None
         for choice in self._choices:
-            self._dispatcher.resume(choice.flight)
+            self._dispatcher.resume(choice.state)

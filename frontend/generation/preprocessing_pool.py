@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
-from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES, Trial, TrialPendingError, without_waiting
+from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES, GrammarCheck, GrammarPendingError, without_waiting
 
 
 class _Parsed(Protocol):
     @property
-    def is_quick_to_plan(self) -> bool: ...
+    def is_quick_to_preprocess(self) -> bool: ...
 
 
 B = TypeVar("B", bound=_Parsed)
@@ -30,7 +30,7 @@ _LARGE_GRAMMAR_BYTES = 2**14
 _LARGE_LOGPROBS = 2**17
 
 
-class _Lane:
+class _Threads:
     def __init__(self, name: str, threads: int, *, takes_large: bool = True) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
         self._takes_large = takes_large
@@ -48,27 +48,29 @@ class _Lane:
 
 
 @dataclass(slots=True)
-class _SharedTrial:
+class _SharedCheck:
     task: asyncio.Task[object]
     waiters: int = 0
 
 
-class Lanes:
+class PreprocessingPool:
     """Bodies wait as bytes, which are the smallest form that they have. Their requests' holds bound the queues."""
 
     def __init__(self, *, inline: bool) -> None:
         self.inline = inline  # Without it, even a short text is slow to tokenise.
         self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
-        self._small = _Lane("plan-small", 4, takes_large=False)
-        self._medium = _Lane("plan-medium", 4, takes_large=False)
-        self._large = _Lane("plan-large", 1)  # Each may take seconds, and many times its size in memory.
-        self._replies = _Lane("reply", 2)  # What workers have computed never waits behind new bodies.
-        self._large_replies = _Lane("reply-large", 1)
-        self._grammars = _Lane("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
-        self._large_grammars = _Lane("grammar-large", MAX_PROCESSES // 2)  # The other processes are left to the rest.
-        self._trials: dict[tuple[object, bytes], _SharedTrial] = {}
+        self._small = _Threads("preprocess-small", 4, takes_large=False)
+        self._medium = _Threads("preprocess-medium", 4, takes_large=False)
+        self._large = _Threads("preprocess-large", 1)  # Each may take seconds, and many times its size in memory.
+        self._replies = _Threads("reply", 2)  # What workers have computed never waits behind new bodies.
+        self._large_replies = _Threads("reply-large", 1)
+        self._grammars = _Threads("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
+        self._large_grammars = _Threads(
+            "grammar-large", MAX_PROCESSES // 2
+        )  # The other processes are left to the rest.
+        self._trials: dict[tuple[object, bytes], _SharedCheck] = {}
 
-    async def plan(
+    async def preprocess(
         self,
         raw: bytes,
         parse: Callable[[bytes], B],
@@ -80,17 +82,17 @@ class Lanes:
         def whole() -> T:
             return work(parse(raw))
 
-        def attempt() -> tuple[T] | Trial:
+        def attempt() -> tuple[T] | GrammarCheck:
             try:
                 with without_waiting():
                     return (whole(),)
-            except TrialPendingError as pending:
+            except GrammarPendingError as pending:
                 return pending.trial
 
         if self.inline and len(raw) <= _INLINE_BYTES:
             await self._places.acquire()
             asyncio.get_running_loop().call_soon(self._places.release)
-            if (body := parse(raw)).is_quick_to_plan:
+            if (body := parse(raw)).is_quick_to_preprocess:
                 return work(body)
         with while_waiting():
             if isinstance(outcome := await self.run(attempt, len(raw)), tuple):
@@ -109,12 +111,12 @@ class Lanes:
         """For a reply with that many log probabilities."""
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
-    async def _share(self, trial: Trial) -> None:
+    async def _share(self, trial: GrammarCheck) -> None:
         """Equal grammars are tried once, for as long as any request waits for them."""
         key = trial.checker, trial.pickled_constraint
         if (shared := self._trials.get(key)) is None:
             lane = self._large_grammars if len(trial.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
-            shared = self._trials[key] = _SharedTrial(asyncio.create_task(lane.run(trial.run)))
+            shared = self._trials[key] = _SharedCheck(asyncio.create_task(lane.run(trial.run)))
         shared.waiters += 1
         try:
             await asyncio.shield(shared.task)

@@ -14,7 +14,7 @@ from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_li
 from kvrelay.frontend.chat_request import ChatRequest, Options
 from kvrelay.frontend.families.selection import ModelFamily
 from kvrelay.frontend.generation import enforcement
-from kvrelay.frontend.generation.chat_preprocessor import ChatPlanner, ReplyPlan
+from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
 from kvrelay.frontend.grammar.compiler import GrammarChecker
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
@@ -56,7 +56,7 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ChildRequest:
     """One choice: what a worker is asked for, and how its reply is read."""
 
     prompt_index: int
@@ -64,16 +64,18 @@ class Job:
     params: SamplingParams
     rules: ReplyRules
     echoed: str | None = None  # The prompt's text, if the reply begins with it.
-    names: list[BlockHash] = field(default_factory=list)  # Of the prompt's blocks, once known. Its choices share it.
+    block_hashes: list[BlockHash] = field(
+        default_factory=list
+    )  # Of the prompt's blocks, once known. Its choices share it.
     fills_context: bool = False  # Its token limit is all the room that the context has.
 
 
-class JobPlanner:
+class Preprocessor:
     """Tokenises a request, fills in the checkpoint's defaults, and refuses what no worker could run."""
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, family: ModelFamily) -> None:
         self._tokenizer = tokenizer
-        self._chats = ChatPlanner(config, family, tokenizer)
+        self._chats = ChatPreprocessor(config, family, tokenizer)
         self._grammars = GrammarChecker(tokenizer)
         self._clamps = config.clamp_max_tokens
         self._simulated = config.engine == "sim"
@@ -91,13 +93,13 @@ class JobPlanner:
         seed = defaults.seed if request.seed is None else request.seed
         return replace(request, stop=request.stop or list(defaults.stop), seed=seed)
 
-    def plan(self, request: GenerationRequest, limits: Limits) -> list[Job]:
+    def preprocess(self, request: GenerationRequest, limits: Limits) -> list[ChildRequest]:
         options = request.options
         if len(request.prompts) * options.n > MAX_CHOICES:
             raise InvalidRequestError(
                 f"{len(request.prompts)} prompt(s) times n={options.n} is more than {MAX_CHOICES} choices.", param="n"
             )
-        jobs, tokens, echoed_bytes = [], 0, 0
+        children, tokens, echoed_bytes = [], 0, 0
         for index, prompt in enumerate(request.prompts):
             ids, reply = self._prepare(prompt, request, limits)
             params = self._params(request, reply, len(ids), limits)
@@ -110,17 +112,19 @@ class JobPlanner:
             tokens += len(ids)
             echoed_bytes += len(msgspec.json.encode(echoed)) * options.n if echoed else 0
             _check_totals(tokens if index else 0, echoed_bytes)
-            names: list[BlockHash] = []
+            block_hashes: list[BlockHash] = []
             fills_context = len(ids) + params.max_tokens == limits.max_model_len
-            jobs += [Job(index, ids, own, reply.rules, echoed, names, fills_context) for own in seeded]
-        _check_logprobs(request, jobs)
-        return jobs
+            children += [
+                ChildRequest(index, ids, own, reply.rules, echoed, block_hashes, fills_context) for own in seeded
+            ]
+        _check_logprobs(request, children)
+        return children
 
     def prompt_ids(self, request: GenerationRequest) -> tuple[list[int], int]:
         """A conversation's tokens, however many, and how many of them usage leaves out."""
         chat = request.prompts[0]
         assert isinstance(chat, ChatRequest)
-        prompt, reply = self._chats.plan(chat)
+        prompt, reply = self._chats.preprocess(chat)
         ids = prompt.token_ids or self._tokenizer.encode(prompt.text)
         return self._framed(ids, request), reply.rules.hidden_prompt_tokens
 
@@ -128,12 +132,12 @@ class JobPlanner:
         """A template writes its own special tokens, so the tokenizer's are added only if they are asked for."""
         return self._tokenizer.with_special_tokens(chat_ids) if request.add_special_tokens else chat_ids
 
-    def _prepare(self, prompt: Prompt, request: GenerationRequest, limits: Limits) -> tuple[list[int], ReplyPlan]:
+    def _prepare(self, prompt: Prompt, request: GenerationRequest, limits: Limits) -> tuple[list[int], ReplySetup]:
         is_chat = isinstance(prompt, ChatRequest)
         if isinstance(prompt, ChatRequest):
             try:
                 with plain_token_limit(most := limits.max_model_len):
-                    rendered, reply = self._chats.plan(prompt)
+                    rendered, reply = self._chats.preprocess(prompt)
             except TooManyTokensError as error:
                 if error.unit == "tokens":
                     raise _prompt_too_long(f"at least {most}", most, request.prompt_field) from None
@@ -141,9 +145,9 @@ class JobPlanner:
             prompt = rendered.token_ids or rendered.text
         elif output := request.options.output_format:
             enforced = enforcement.for_text(output)
-            reply = ReplyPlan(ReplyRules(check=enforced.check), enforced.constraint)
+            reply = ReplySetup(ReplyRules(check=enforced.check), enforced.constraint)
         else:
-            reply = ReplyPlan(ReplyRules(self._tokenizer.vocabulary.special_ids))
+            reply = ReplySetup(ReplyRules(self._tokenizer.vocabulary.special_ids))
         if (limit := reply.rules.reasoning_limit) and request.sim_output is not None:
             _, closed, answer = request.sim_output.rpartition(limit.closer)
             script = encode_reply(self._tokenizer, answer if closed else "") + self._eos_ids[: not request.ignore_eos]
@@ -153,7 +157,7 @@ class JobPlanner:
         return self._tokenize(prompt, request, limits, is_chat=is_chat), reply
 
     def _params(
-        self, request: GenerationRequest, reply: ReplyPlan, prompt_tokens: int, limits: Limits
+        self, request: GenerationRequest, reply: ReplySetup, prompt_tokens: int, limits: Limits
     ) -> SamplingParams:
         sampling, defaults = request.options.sampling, self._generation
         _check_ids(request.stop_token_ids, limits, "stop_token_ids")
@@ -259,10 +263,12 @@ def _check_totals(batch_tokens: int, echoed_bytes: int) -> None:
         )
 
 
-def _check_logprobs(request: GenerationRequest, jobs: list[Job]) -> None:
-    if (alternatives := jobs[0].params.logprobs) is None:
+def _check_logprobs(request: GenerationRequest, children: list[ChildRequest]) -> None:
+    if (alternatives := children[0].params.logprobs) is None:
         return
-    tokens = sum(len(job.prompt) * request.echo + job.params.max_tokens * (not request.options.stream) for job in jobs)
+    tokens = sum(
+        len(child.prompt) * request.echo + child.params.max_tokens * (not request.options.stream) for child in children
+    )
     if (count := tokens * (alternatives + 1)) > _MAX_HELD_LOGPROBS:
         raise InvalidRequestError(
             f"The reply could hold {count} log probabilities, and the limit is {_MAX_HELD_LOGPROBS}. "

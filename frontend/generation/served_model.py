@@ -7,7 +7,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.families.selection import ModelFamily
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 
 _MAX_NAME_CHARS = 1024
 
@@ -25,7 +25,7 @@ class ServedModel:
             beside.tokenizer if beside and beside._source == self._source else Tokenizer(*self._source)
         )
         self.family = ModelFamily(config, checkpoint, self.tokenizer)
-        self.planner = JobPlanner(config, checkpoint, self.tokenizer, self.family)
+        self.preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
         self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]
         self._patterns = [name for name in config.model_names if "*" in name]
 

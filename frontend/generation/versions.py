@@ -65,7 +65,7 @@ class Versions:
     def busy_sets(self) -> list[int]:
         """Those that have a request of this frontend's, or may be about to get one."""
         routers = self.routers.by_set.items()
-        return [number for number, router in routers if router.dispatcher.flights or self._unrouted[number]]
+        return [number for number, router in routers if router.dispatcher.states or self._unrouted[number]]
 
 
 def choose(candidates: Sequence[Backend], name: str | None) -> Backend:

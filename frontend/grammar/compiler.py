@@ -34,7 +34,7 @@ from kvrelay.frontend.constraints import (
     Until,
 )
 from kvrelay.frontend.grammar.flattening import flattened
-from kvrelay.frontend.grammar.helper_pool import Trial, Trials, wait_for_trial
+from kvrelay.frontend.grammar.helper_pool import GrammarCheck, HelperPool, wait_for_check
 from kvrelay.frontend.grammar.lark_syntax import (
     MAX_GRAMMAR_BYTES,
     lark_any_order,
@@ -81,7 +81,7 @@ class GrammarChecker:
     """Safe to share between threads. Nothing is read or started before the first grammar."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._verdicts = Recent(_CACHED_GRAMMARS, Trials(cache(partial(spellings_of, tokenizer))).run)
+        self._verdicts = Recent(_CACHED_GRAMMARS, HelperPool(cache(partial(spellings_of, tokenizer))).run)
 
     def compile(self, constraint: Constraint, param: str) -> str:
         """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
@@ -98,7 +98,7 @@ class GrammarChecker:
         if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
             return too_large(MAX_GRAMMAR_BYTES)
         verdicts = self._verdicts
-        return verdicts.peek(pickled) or wait_for_trial(Trial(self, pickled, partial(verdicts.get, pickled)))
+        return verdicts.peek(pickled) or wait_for_check(GrammarCheck(self, pickled, partial(verdicts.get, pickled)))
 
 
 class _Writer:

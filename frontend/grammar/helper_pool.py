@@ -43,22 +43,22 @@ _may_wait = ContextVar("may_wait", default=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class GrammarCheck:
     checker: object  # Each model has its own, since a grammar depends on the tokenizer.
     pickled_constraint: bytes
     run: Callable[[], str | GrammarError]
 
 
-class TrialPendingError(Exception):
+class GrammarPendingError(Exception):
     """A grammar has not been tried yet. Run `trial` on a thread that may wait, and then start again."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: GrammarCheck) -> None:
         self.trial = trial
 
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """Inside, a grammar that has not been tried raises `TrialPendingError`."""
+    """Inside, a grammar that has not been tried raises `GrammarPendingError`."""
     token = _may_wait.set(False)
     try:
         yield
@@ -66,13 +66,13 @@ def without_waiting() -> Iterator[None]:
         _may_wait.reset(token)
 
 
-def wait_for_trial(trial: Trial) -> str | GrammarError:
+def wait_for_check(trial: GrammarCheck) -> str | GrammarError:
     if not _may_wait.get():
-        raise TrialPendingError(trial)
+        raise GrammarPendingError(trial)
     return trial.run()
 
 
-class Trials:
+class HelperPool:
     """Safe to share between threads. The processes end when their input closes, so also when their parent dies."""
 
     def __init__(self, read_spellings: Callable[[], list[bytes]], work: str = "compile") -> None:

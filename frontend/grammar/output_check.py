@@ -11,7 +11,7 @@ from kvrelay.core.errors import InvalidOutputError
 from kvrelay.core.grammars import GrammarError
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
 from kvrelay.frontend.constraints import Expectation, Json, Sample
-from kvrelay.frontend.grammar.helper_pool import Trials
+from kvrelay.frontend.grammar.helper_pool import HelperPool
 from kvrelay.frontend.output.events import Call
 
 _REMEMBERED_FAILURES = 64
@@ -24,7 +24,7 @@ class _Judges:
     """
 
     def __init__(self) -> None:
-        self._processes = Trials(list, "check")  # They need no vocabulary.
+        self._processes = HelperPool(list, "check")  # They need no vocabulary.
         self._failures: dict[int, GrammarError] = {}  # By the hash of the expectation's pickle.
         self._lock = threading.Lock()
         self._retrying = threading.Lock()

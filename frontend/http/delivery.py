@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.generation.footprint import count_logprobs, size_of_finished
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
-from kvrelay.frontend.generation.preprocessing_pool import Lanes
+from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.http.budget import HOLD, Hold
 from kvrelay.frontend.output.events import Delta, Usage, fold
 
@@ -85,7 +85,7 @@ class GenerationResponse(Response):
         self,
         generation: Generation,
         encoder: Encoder,
-        lanes: Lanes,
+        pool: PreprocessingPool,
         headers: dict[str, str],
         *,
         stream: bool,
@@ -96,7 +96,7 @@ class GenerationResponse(Response):
         super().__init__()
         self._generation = generation
         self._encoder = encoder
-        self._lanes = lanes
+        self._pool = pool
         self._more_headers = headers
         self._stream = stream
         self._keep_alive_s = keep_alive_s
@@ -190,4 +190,4 @@ class GenerationResponse(Response):
         """Runs `encode` off the event loop if it has so many log probabilities that streams would stall."""
         if (count := sum(map(count_logprobs, deltas))) <= _INLINE_LOGPROBS:
             return encode()
-        return await self._lanes.encode(encode, count)
+        return await self._pool.encode(encode, count)

@@ -31,7 +31,7 @@ _ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
-class Edge:
+class Middleware:
     """The ASGI app. Anyone may use `open_routes`. The others need the key or, on loopback with none, a local client."""
 
     def __init__(

@@ -24,15 +24,15 @@ from kvrelay.frontend.api.openapi import PostRoute, describe_api
 from kvrelay.frontend.api.tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from kvrelay.frontend.generation.footprint import Footprint, footprint
 from kvrelay.frontend.generation.generation import Generation
-from kvrelay.frontend.generation.preprocessing_pool import Lanes
-from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
+from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.generation.versions import Backend, Versions, choose
 from kvrelay.frontend.http.budget import HOLD, Budget, Hold
 from kvrelay.frontend.http.budgeted_route import BudgetedRoute
 from kvrelay.frontend.http.connections import FIRST_BYTE_AT
 from kvrelay.frontend.http.delivery import GenerationResponse, JsonResponse, watching_client
-from kvrelay.frontend.http.middleware import VISIT, Edge
+from kvrelay.frontend.http.middleware import VISIT, Middleware
 from kvrelay.frontend.http.uploads import read_body
 from kvrelay.frontend.ignored_fields import Ignored
 from kvrelay.frontend.monitoring.journal import Visit
@@ -55,7 +55,7 @@ class Frontend:
         self._versions = versions
         self._journal = monitor.journal
         self.budget = Budget(_LEAST_BUDGET)
-        self._lanes = Lanes(inline=False)
+        self._pool = PreprocessingPool(inline=False)
         self._cluster = ClusterRoutes(versions, monitor)
         self._description = cache(self._describe)
 
@@ -78,31 +78,31 @@ class Frontend:
         for route in self._routes:
             route.app = BudgetedRoute(route.app, self.budget)
         self._open_routes = [*self._cluster.open_routes, *page_routes()]
-        self._edges: dict[ServedModel, Edge] = {}
+        self._middlewares: dict[ServedModel, Middleware] = {}
         self.add_version(versions.current)
         self.follow_versions()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._edge(scope, receive, send)
+        await self._middleware(scope, receive, send)
 
     def add_version(self, model: ServedModel) -> None:
         """Raises if its keys cannot be read."""
-        self._edges[model] = Edge(model.config, self._routes, self._open_routes, self._journal)
+        self._middlewares[model] = Middleware(model.config, self._routes, self._open_routes, self._journal)
 
     def follow_versions(self) -> None:
         """Takes the settings that hold for the frontend as a whole, for the requests that come from now on."""
         versions = self._versions
         self._config = config = versions.current.config
-        self._edges = {model: self._edges[model] for model in (versions.current, *versions.loaded.values())}
-        self._edge = self._edges[versions.current]
+        self._middlewares = {model: self._middlewares[model] for model in (versions.current, *versions.loaded.values())}
+        self._middleware = self._middlewares[versions.current]
         self._journal.logs_all = config.enable_log_requests
-        self._lanes.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
+        self._pool.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
         self.budget.limit = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         # Under overload, a refusal must cost no parsing and no tokenising.
         self._versions.candidates()[0].dispatcher.check_room()
-        (backend, body, request, jobs, size), headers = await self._handle(http, body_type.parse, _plan)
+        (backend, body, request, children, size), headers = await self._handle(http, body_type.parse, _preprocess)
         hold: Hold = http.scope[HOLD]
         hold.resize(size.waiting)  # The body is let go of.
         hold.size_if_stalled = size.paused
@@ -114,17 +114,17 @@ class Frontend:
             self._journal.note_first_token(visit.arrived_at)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
-        generation = Generation(visit.id, request, jobs, backend.dispatcher, vocabulary, on_first_token, arrived_at)
+        generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, arrived_at)
         visit.generation = generation
-        kept_alive = config.sse_keep_alive_scope == "all" or jobs[0].rules.may_hold_output
+        kept_alive = config.sse_keep_alive_scope == "all" or children[0].rules.may_hold_output
         return GenerationResponse(
             generation,
-            body.encoder(request, jobs[0], generation.id, config.model_name, vocabulary),
-            self._lanes,
+            body.encoder(request, children[0], generation.id, config.model_name, vocabulary),
+            self._pool,
             headers,
             stream=body.stream,
             keep_alive_s=config.sse_keep_alive_ms / 1000 if kept_alive else 0,
-            lists_tokens=request.return_token_ids or jobs[0].params.logprobs is not None,
+            lists_tokens=request.return_token_ids or children[0].params.logprobs is not None,
         )
 
     async def _count_tokens(self, http: Request) -> Response:
@@ -136,7 +136,7 @@ class Frontend:
 
     async def _tokenize(self, http: Request) -> Response:
         def answer(body: TokenizeTextBody | TokenizeChatBody, backend: Backend) -> dict[str, Any]:
-            return tokenize.tokenize(body, backend.model.tokenizer, backend.model.planner, backend.limits)
+            return tokenize.tokenize(body, backend.model.tokenizer, backend.model.preprocessor, backend.limits)
 
         return await self._answer(http, tokenize.parse_tokenize, answer)
 
@@ -177,7 +177,7 @@ class Frontend:
         watching = partial(watching_client, http.scope, http.receive)
         self._versions.hold(candidates, 1)
         try:
-            result = await self._lanes.plan(
+            result = await self._pool.preprocess(
                 raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
             )
         finally:
@@ -192,21 +192,21 @@ class Frontend:
         return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, model_name)).body)
 
 
-def _plan(
+def _preprocess(
     body: GenerationBody, backend: Backend
-) -> tuple[Backend, GenerationBody, GenerationRequest, list[Job], Footprint]:
-    planner = backend.model.planner
-    request = planner.with_defaults(body.to_request())
+) -> tuple[Backend, GenerationBody, GenerationRequest, list[ChildRequest], Footprint]:
+    preprocessor = backend.model.preprocessor
+    request = preprocessor.with_defaults(body.to_request())
     try:
-        jobs = planner.plan(request, backend.limits)
+        children = preprocessor.preprocess(request, backend.limits)
     except InvalidRequestError as error:
         error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
         raise
-    for job in jobs:  # Here, since this is off the event loop when the prompts are long.
-        backend.dispatcher.hasher.extend(job.names, job.prompt, request.cache_salt)
-    return backend, body, request, jobs, footprint(request, jobs, body.repeated_bytes)
+    for child in children:  # Here, since this is off the event loop when the prompts are long.
+        backend.dispatcher.hasher.extend(child.block_hashes, child.prompt, request.cache_salt)
+    return backend, body, request, children, footprint(request, children, body.repeated_bytes)
 
 
 def _count(body: PromptBody, backend: Backend) -> dict[str, Any]:
-    ids, hidden = backend.model.planner.prompt_ids(body.to_request())
+    ids, hidden = backend.model.preprocessor.prompt_ids(body.to_request())
     return {"input_tokens": len(ids) - hidden}

@@ -12,7 +12,7 @@ import pytest
 
 from kvrelay.benchmarks.bench.measure import measure
 from kvrelay.benchmarks.bench.settings import BenchSettings
-from kvrelay.benchmarks.bench.workloads import plan_conversations
+from kvrelay.benchmarks.bench.workloads import make_conversations
 from tests.cli.scripted import CUT, delta, kvrelay, says
 
 PROBES = 2
@@ -144,7 +144,7 @@ def test_a_server_that_cannot_be_measured_stops_the_run_before_it_starts(server,
 def test_a_stalled_generator_says_so(server):
     settings = BenchSettings(url=server.url, requests=2, rate=1000)
     stalls = iter([0.05])
-    run = asyncio.run(measure(settings, plan_conversations(settings), lambda _: time.sleep(next(stalls, 0))))
+    run = asyncio.run(measure(settings, make_conversations(settings), lambda _: time.sleep(next(stalls, 0))))
     assert run.generator.lag_p99_ms > 30 and "fell behind" in run.warnings[0]
 
 

@@ -11,8 +11,8 @@ HASHER = BlockHasher(b"secret", 16)
 
 
 def names_of(prompt, salt=""):
-    HASHER.extend(names := [], prompt, salt)
-    return names
+    HASHER.extend(block_hashes := [], prompt, salt)
+    return block_hashes
 
 
 class Harness:
@@ -48,8 +48,8 @@ class Harness:
 
     def route(self, prompt, **options):
         """The ids of the decode worker and the prefill worker. The request stays open."""
-        plan = self.submit(f"r{len(self.sent)}", prompt, **options).plan
-        return plan.decode.member.id, plan.prefill and plan.prefill.member.id
+        route = self.submit(f"r{len(self.sent)}", prompt, **options).route
+        return route.decode.member.id, route.prefill and route.prefill.member.id
 
     def output(self, worker, attempt, position, ids, finish=None, report=None):
         output = wire.Output(("r", attempt), position, [wire.Token(i) for i in ids], finish, report)

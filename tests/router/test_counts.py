@@ -15,13 +15,13 @@ def gaps(harness):
 
 def test_every_gap_between_tokens_counts_but_the_one_that_a_slow_client_causes():
     harness = Harness(prefill=0, decode=1)
-    flight = harness.submit(prompt=range(40))
+    state = harness.submit(prompt=range(40))
     for seconds, position, ids in ((2, 0, [1]), (0.018, 1, [2]), (0.09, 1, [2, 3, 4])):
         harness.now += seconds
         harness.output("d0", 0, position, ids, report=None if position else REPORT)
-    harness.dispatcher.pause(flight)
+    harness.dispatcher.pause(state)
     harness.now += 5
-    harness.dispatcher.resume(flight)
+    harness.dispatcher.resume(state)
     harness.output("d0", 1, 4, [5], report=REPORT)
     counts = harness.dispatcher.counts
     assert gaps(harness) == {0.001: 1, 0.02: 1, 0.1: 1} and counts.inter_token.sum == pytest.approx(0.108)

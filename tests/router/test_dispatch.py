@@ -7,14 +7,14 @@ from tests.router.harness import Harness
 
 def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_dropped():
     harness = Harness()
-    flight = harness.submit(prompt=range(40))
-    harness.output(first := flight.decode_worker, 0, 0, [5, 6], report=wire.Report(0, 0))
+    state = harness.submit(prompt=range(40))
+    harness.output(first := state.decode_worker, 0, 0, [5, 6], report=wire.Report(0, 0))
     harness.set_state(first, "lost")
     second, submit = harness.sent[-1]
     assert second != first and (submit.request.output, submit.request.attempt) == ([5, 6], 1)
     harness.output(first, 0, 2, [99])
     harness.output(second, 1, 1, [6, 7], "length", wire.Report(32, 0))
-    assert (harness.tokens, flight.migrations, flight.report.cached_tokens) == ([5, 6, 7], 1, 0)
+    assert (harness.tokens, state.migrations, state.report.cached_tokens) == ([5, 6, 7], 1, 0)
     fleet = harness.dispatcher.fleet
     assert not any(worker.requests or worker.backlog_tokens for worker in fleet.workers.values())
     assert len(fleet.index) == 0
@@ -23,23 +23,23 @@ def test_a_lost_workers_request_continues_elsewhere_and_its_late_tokens_are_drop
 @pytest.mark.parametrize("finish", [None, "length"])
 def test_a_redirected_request_goes_on_from_its_new_output_even_if_its_worker_had_finished(finish):
     harness = Harness(prefill=0, decode=1)
-    flight, dispatcher = harness.submit(), harness.dispatcher
-    keep, flight.on_tokens = flight.on_tokens, lambda *_: dispatcher.redirect(flight, [5, 8], flight.request.params)
+    state, dispatcher = harness.submit(), harness.dispatcher
+    keep, state.on_tokens = state.on_tokens, lambda *_: dispatcher.redirect(state, [5, 8], state.request.params)
     harness.output("d0", 0, 0, [5, 6, 7], finish, wire.Report(0, 0))
-    request, flight.on_tokens = harness.sent[-1][1].request, keep
-    assert (request.output, request.attempt, flight.migrations) == ([5, 8], 1, 0)
+    request, state.on_tokens = harness.sent[-1][1].request, keep
+    assert (request.output, request.attempt, state.migrations) == ([5, 8], 1, 0)
     harness.output("d0", 0, 3, [99])
     harness.output("d0", 1, 2, [9], "stop", wire.Report(0, 0))
-    assert (harness.tokens, dispatcher.flights, dispatcher.fleet.workers["d0"].requests) == ([9], {}, 0)
+    assert (harness.tokens, dispatcher.states, dispatcher.fleet.workers["d0"].requests) == ([9], {}, 0)
 
 
 def test_work_that_was_cached_before_a_move_in_mid_prompt_is_no_hit():
     harness = Harness()
     harness.cache("p0", range(16))
-    flight = harness.submit(prompt=range(99))
-    harness.dispatcher.disconnected(flight.decode_worker)
-    harness.output(flight.decode_worker, 1, 0, [5], report=wire.Report(64, 0))
-    assert flight.report.cached_tokens == 16
+    state = harness.submit(prompt=range(99))
+    harness.dispatcher.disconnected(state.decode_worker)
+    harness.output(state.decode_worker, 1, 0, [5], report=wire.Report(64, 0))
+    assert state.report.cached_tokens == 16
 
 
 def test_a_gap_in_the_tokens_is_never_passed_on_and_the_tries_are_bounded():
@@ -53,21 +53,21 @@ def test_a_gap_in_the_tokens_is_never_passed_on_and_the_tries_are_bounded():
 @pytest.mark.parametrize(("progress", "tries"), [(1, 3), (20, 8)])
 def test_a_request_that_gets_on_between_losses_has_more_tries(progress, tries):
     harness = Harness(prefill=0, decode=10)
-    flight = harness.submit()
+    state = harness.submit()
     while not harness.errors:
-        harness.output(flight.decode_worker, flight.request.attempt, len(flight.output), [1] * progress)
-        harness.dispatcher.disconnected(flight.decode_worker)
+        harness.output(state.decode_worker, state.request.attempt, len(state.output), [1] * progress)
+        harness.dispatcher.disconnected(state.decode_worker)
     assert f"last of {tries} tries" in str(harness.errors[0])
 
 
 def test_a_drain_takes_no_new_requests_and_costs_no_try():
     harness = Harness(prefill=0, decode=12)
-    flight = harness.submit()
+    state = harness.submit()
     for index in range(10):
-        harness.status(worker := flight.decode_worker, draining=True)
-        assert flight.decode_worker == worker != harness.submit(str(index)).decode_worker
+        harness.status(worker := state.decode_worker, draining=True)
+        assert state.decode_worker == worker != harness.submit(str(index)).decode_worker
         harness.dispatcher.disconnected(worker)
-    assert (flight.migrations, harness.errors) == (10, [])
+    assert (state.migrations, harness.errors) == (10, [])
 
 
 def test_either_pool_serves_alone():
@@ -75,9 +75,9 @@ def test_either_pool_serves_alone():
     harness.set_state("d0", "lost")
     assert harness.route([1]) == ("p0", None)
     harness = Harness(decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     harness.set_state("p0", "lost")
-    assert (harness.sent[-1][0], harness.sent[-1][1].prefill, flight.migrations) == ("d0", None, 1)
+    assert (harness.sent[-1][0], harness.sent[-1][1].prefill, state.migrations) == ("d0", None, 1)
 
 
 def test_with_no_worker_left_requests_get_an_error():
@@ -93,33 +93,33 @@ def test_with_no_worker_left_requests_get_an_error():
 @pytest.mark.parametrize("restart_s", [59, 60])
 def test_a_request_waits_a_while_for_a_worker_that_is_restarting(restart_s):
     harness = Harness(prefill=0, decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     harness.set_state("d0", "starting")
     harness.wait(restart_s)
     harness.set_state("d0", "ready", address="new")
     harness.wait(0, heard=["d0"])
-    assert (flight.plan is not None, len(harness.errors)) == ((True, 0) if restart_s < 60 else (False, 1))
+    assert (state.route is not None, len(harness.errors)) == ((True, 0) if restart_s < 60 else (False, 1))
 
 
 def test_a_workers_list_of_requests_shows_up_lost_messages():
     harness = Harness(prefill=0, decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     for _ in range(3):  # A long queue is no loss.
         harness.dispatcher.receive("d0", wire.Progress([(("r", 0), 0), (("cancelled", 0), 7)]))
         harness.wait(9, heard=["d0"])
-    assert (flight.migrations, harness.sent[-1]) == (0, ("d0", wire.Cancel(("cancelled", 0))))
+    assert (state.migrations, harness.sent[-1]) == (0, ("d0", wire.Cancel(("cancelled", 0))))
     harness.wait(2, heard=["d0"])
-    assert flight.migrations == 1
+    assert state.migrations == 1
     harness.dispatcher.receive("d0", wire.Progress([(("r", 1), 1)]))
-    assert flight.migrations == 2
+    assert state.migrations == 2
 
 
 def test_the_queue_is_bounded_and_has_room_again_at_a_first_token():
     harness = Harness(max_queued_requests=2)
-    flight, _ = harness.submit(), harness.submit("other")
+    state, _ = harness.submit(), harness.submit("other")
     with pytest.raises(OverloadedError):
         harness.dispatcher.check_room()
-    harness.output(flight.decode_worker, 0, 0, [5], report=wire.Report(0, 0))
+    harness.output(state.decode_worker, 0, 0, [5], report=wire.Report(0, 0))
     harness.dispatcher.check_room()
 
 
@@ -137,38 +137,38 @@ def test_many_choices_fill_the_queue_only_for_other_requests_with_several():
 
 def test_a_paused_request_holds_no_worker_and_resumes_where_it_was():
     harness = Harness(decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     harness.output("d0", 0, 0, [5])
-    harness.dispatcher.pause(flight)
+    harness.dispatcher.pause(state)
     harness.output("d0", 0, 1, [6])
     harness.wait(100, heard=["d0"])
     assert harness.sent[-1] == ("d0", wire.Cancel(("r", 0)))
-    harness.dispatcher.resume(flight)
-    assert (harness.sent[-1][1].request.output, harness.tokens, flight.migrations) == ([5], [5], 0)
+    harness.dispatcher.resume(state)
+    assert (harness.sent[-1][1].request.output, harness.tokens, state.migrations) == ([5], [5], 0)
 
 
 def test_a_one_token_prompt_keeps_its_empty_scores_through_later_reports():
     harness = Harness(decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     first = wire.Output(("r", 0), 0, [wire.Token(5)], report=wire.Report(0, 0), prompt_scores=[])
     harness.dispatcher.receive("d0", wire.Outputs([first]))
     harness.output("d0", 0, 1, [], report=wire.Report(0, 0))
-    assert flight.prompt_scores == []
+    assert state.prompt_scores == []
 
 
 def test_a_frozen_worker_costs_a_request_one_try():
     harness = Harness(prefill=0, decode=1)
-    flight = harness.submit()
+    state = harness.submit()
     harness.wait(0.9, heard=["d0"])
     harness.wait(9.5)
-    assert flight.migrations == 0
+    assert state.migrations == 0
     harness.wait(1)
-    assert flight.migrations == 1
+    assert state.migrations == 1
 
 
-def first_token(harness, flight, finish=None):
-    output = wire.Output(flight.request.key, 0, [wire.Token(5)], finish, wire.Report(0, 0))
-    harness.dispatcher.receive(flight.decode_worker, wire.Outputs([output]))
+def first_token(harness, state, finish=None):
+    output = wire.Output(state.request.key, 0, [wire.Token(5)], finish, wire.Report(0, 0))
+    harness.dispatcher.receive(state.decode_worker, wire.Outputs([output]))
 
 
 def test_a_batch_of_long_prompts_is_sent_a_second_of_work_at_a_time():
@@ -177,9 +177,9 @@ def test_a_batch_of_long_prompts_is_sent_a_second_of_work_at_a_time():
         harness.submit(str(index), [index] * 7900, group=group)
     harness.submit("another client's")
     assert [submit.request.id for _, submit in harness.sent] == [*"01234", "another client's"]
-    for flight in group:
-        assert sum(other.plan is not None and not other.output for other in group) <= 5
-        first_token(harness, flight)
+    for state in group:
+        assert sum(other.route is not None and not other.output for other in group) <= 5
+        first_token(harness, state)
     assert harness.tokens == [5] * 12
 
 
@@ -190,20 +190,20 @@ def test_held_choices_follow_their_leader_after_it_has_ended_and_survive_a_pause
     assert len(harness.sent) == 5
     first_token(harness, leader, "length")
     for action in (harness.dispatcher.pause, harness.dispatcher.resume):
-        for flight in followers:
-            action(flight)
-    assert [flight.plan is not None for flight in followers] == [True] * 5 + [False] * 3
-    for flight in followers:
-        first_token(harness, flight, "length")
-    assert followers[-1].decode_worker == leader.decode_worker and not harness.dispatcher.flights
+        for state in followers:
+            action(state)
+    assert [state.route is not None for state in followers] == [True] * 5 + [False] * 3
+    for state in followers:
+        first_token(harness, state, "length")
+    assert followers[-1].decode_worker == leader.decode_worker and not harness.dispatcher.states
 
 
 def test_cancelling_a_batch_sends_none_of_its_held_prompts():
     harness, group = Harness(decode=1), []
     for index in range(3):
         harness.submit(str(index), [index] * 50_000, group=group)
-    for flight in group:
-        harness.dispatcher.cancel(flight)
+    for state in group:
+        harness.dispatcher.cancel(state)
     assert [type(message) for _, message in harness.sent] == [wire.Submit, wire.Cancel]
 
 
@@ -212,14 +212,14 @@ def test_workers_that_die_together_do_not_use_up_a_requests_tries(has_survivor):
     harness = Harness(prefill=0, decode=4 + has_survivor)
     for index in range(4 + has_survivor):
         harness.status(f"d{index}", running=index)  # The order in which the router will choose them.
-    flight = harness.submit()
+    state = harness.submit()
     harness.now += 0.1
     for index in range(4):  # Each break is seen in its turn, while the others still pass for alive.
         harness.dispatcher.disconnected(f"d{index}")
     if not has_survivor:
         harness.set_state("d0", "ready", address="new")
     harness.wait(0.2, heard=[worker := "d4" if has_survivor else "d0"])
-    assert harness.errors == [] and flight.plan.decode.member.id == worker
+    assert harness.errors == [] and state.route.decode.member.id == worker
 
 
 def test_requests_move_in_the_order_of_service_and_take_their_age_along():

@@ -16,19 +16,19 @@ SOME = st.lists(st.sampled_from(NAMES), unique=True)
 def test_the_index_equals_a_set_for_each_worker(operations):
     index, stored, booked = PrefixIndex(), [set(), set(), set()], [[], [], []]
     assert [index.add_slot() for _ in stored] == [0, 1, 2]
-    for operation, slot, names in operations:
+    for operation, slot, block_hashes in operations:
         if operation == "store":
-            index.update(slot, names, [])
-            stored[slot] |= {*names}
+            index.update(slot, block_hashes, [])
+            stored[slot] |= {*block_hashes}
         elif operation == "remove":
-            index.update(slot, [], names)
-            stored[slot] -= {*names}
+            index.update(slot, [], block_hashes)
+            stored[slot] -= {*block_hashes}
         elif operation == "replace":
-            index.replace(slot, names)
-            stored[slot] = {*names}
+            index.replace(slot, block_hashes)
+            stored[slot] = {*block_hashes}
         elif operation == "book":
-            index.book(slot, names)
-            booked[slot].append(names)
+            index.book(slot, block_hashes)
+            booked[slot].append(block_hashes)
         elif booked[slot]:
             index.unbook(slot, booked[slot].pop(0))
         held = [ours.union(*promised) for ours, promised in zip(stored, booked, strict=True)]

@@ -41,11 +41,11 @@ def test_junk_and_nonsense_from_a_worker_harm_no_request():
 
         for name in ("first", "second"):
             request = wire.Request(name, [1], wire.SamplingParams(1))
-            flight = router.dispatcher.submit(request, lambda *end: ends.put_nowait(end), ends.put_nowait)
+            state = router.dispatcher.submit(request, lambda *end: ends.put_nowait(end), ends.put_nowait)
             answer = wire.Outputs([wire.Output(request.key, 0, [wire.Token(7)], "length", wire.Report(0, 0))])
             for frame in (*JUNK, *map(wire.encode, (*NONSENSE, answer))):
                 await worker.send_multipart([frontend, frame])
-            assert await ends.get() == ([wire.Token(7)], "length") and flight.migrations == 0
+            assert await ends.get() == ([wire.Token(7)], "length") and state.migrations == 0
             router.dispatcher.tick()
         router.close()
 

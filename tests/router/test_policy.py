@@ -122,5 +122,5 @@ def test_many_choices_spread_if_their_prompt_is_cheap_or_their_worker_is_full(ro
     for worker in ("d0", "d1"):
         harness.status(worker, max_running=places, total_blocks=10**6)
     leader = harness.submit(prompt=(prompt := [1] * length))
-    others = [harness.route(prompt, beside=leader, names=leader.names)[0] for _ in range(63)]
+    others = [harness.route(prompt, beside=leader, block_hashes=leader.block_hashes)[0] for _ in range(63)]
     assert 32 <= 1 + others.count(leader.decode_worker) <= most

@@ -5,11 +5,11 @@ from itertools import chain
 from kvrelay.workers.engine.sequence import NO_ROW
 
 
-def phase(cluster, flight):
+def phase(cluster, state):
     """Where a request is, in truth."""
-    if flight.plan is None:
+    if state.route is None:
         return "with no worker"
-    engine, key = cluster.workers[flight.plan.decode.member.address].engine, flight.request.key
+    engine, key = cluster.workers[state.route.decode.member.address].engine, state.request.key
     if (stream := engine._streams.get(key)) is None:
         return "on the wire"
     if pull := engine._importer._imports.get(key):
@@ -89,8 +89,8 @@ def _of_worker(worker, cluster):
         "leases": engine._exporter._leases,
         "imports": engine._importer._imports,
         "reads": engine._importer._reads,
-        "a dead frontend": worker.feed._frontends.keys() - connections.keys(),
-        "forgotten a live frontend": len(worker.feed._frontends) < len(cluster.frontends),
+        "a dead frontend": worker.publisher._frontends.keys() - connections.keys(),
+        "forgotten a live frontend": len(worker.publisher._frontends) < len(cluster.frontends),
         "a dead peer's mappings": any(not cluster.workers[p.address].alive for p in engine._importer._endpoints),
     }
 
@@ -102,10 +102,10 @@ def _of_router(dispatcher, workers):
         return {"a wrong list of workers": True}
     holders = {}
     for view in views:
-        for name in workers[view.member.address].pool.names:
+        for name in workers[view.member.address].pool.block_hashes:
             holders[name] = holders.get(name, 0) | 1 << view.slot
     return {
-        "flights": dispatcher.flights or dispatcher._queued,
+        "flights": dispatcher.states or dispatcher._queued,
         "bookings": any(index._booked) or any(view.unreported for view in views),
         "a load that is not there": any(
             view.requests or view.backlog_tokens or view.free_blocks != view.status.total_blocks for view in views

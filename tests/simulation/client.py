@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvrelay.core.errors import OverloadedError, UnavailableError
-from kvrelay.router.request_state import Flight
+from kvrelay.router.request_state import RequestState
 from tests.simulation import books
 from tests.simulation.model import Truth
 from tests.simulation.world import ViolationError
@@ -18,7 +18,7 @@ _COUNTED_AS_OUTAGES = ("worker crash", "frontend crash", "poison", "drain")
 class _Choice:
     id: str
     truth: Truth
-    flight: Flight | None = None
+    state: RequestState | None = None
     tokens: list[int] = field(default_factory=list)
     ended: bool = False
     stranded_at: float | None = None  # Since when no worker has had it.
@@ -46,9 +46,9 @@ class Client:
     def check_not_stranded(self):
         now = self._world.now
         for choice in self.choices:
-            if choice.ended or self._is_paused or not choice.flight or choice.flight.plan or choice.flight.held:
+            if choice.ended or self._is_paused or not choice.state or choice.state.route or choice.state.held:
                 choice.stranded_at = None
-            elif choice.stranded_at is None or choice.flight.sent_at > choice.stranded_at:
+            elif choice.stranded_at is None or choice.state.sent_at > choice.stranded_at:
                 choice.stranded_at = now
                 self._world.reach("a request waits for a worker", choice.id)
             elif now - choice.stranded_at > self._scenario.config.migration_timeout_s:
@@ -62,9 +62,9 @@ class Client:
         for choice, request in zip(self.choices, order.requests, strict=True):
             on_tokens, on_error = partial(self._on_tokens, choice), partial(self._on_error, choice)
             beside = firsts.get(tuple(request.prompt))
-            choice.flight = self._dispatcher.submit(copy(request), on_tokens, on_error, None, beside, group)
-            firsts.setdefault(tuple(request.prompt), choice.flight)
-            self._world.log(choice.id, f"is sent by {frontend.name} to {choice.flight.decode_worker}")
+            choice.state = self._dispatcher.submit(copy(request), on_tokens, on_error, None, beside, group)
+            firsts.setdefault(tuple(request.prompt), choice.state)
+            self._world.log(choice.id, f"is sent by {frontend.name} to {choice.state.decode_worker}")
         if order.cancel_after_s is not None:
             frontend.after(order.cancel_after_s, self._close)
         for after_s, seconds in order.pauses:
@@ -77,7 +77,7 @@ class Client:
             it.pauses
             for it in self._frontend.clients
             for c in it._open_choices()
-            if c.flight and not c.tokens and (len(self.choices) > 1 or c is it.choices[0])
+            if c.state and not c.tokens and (len(self.choices) > 1 or c is it.choices[0])
         ]
         try:
             self._dispatcher.check_room(len(self.choices))
@@ -108,7 +108,7 @@ class Client:
         if finish:
             self._check_whole(choice, finish, None)
             self._end(choice, "finished")
-            self._dispatcher.cancel(choice.flight)
+            self._dispatcher.cancel(choice.state)
         elif len(choice.tokens) == order.stop_string_at:
             self._cancel(choice)
         elif len(choice.tokens) == order.backs_up_at:
@@ -133,16 +133,16 @@ class Client:
         self._close()
 
     def _check_report(self, choice):
-        flight = choice.flight
-        request = flight.request
-        if flight.report is None or not 0 <= flight.report.cached_tokens <= len(request.prompt):
-            raise ViolationError(f"wrong usage: {choice.id} has {flight.report}")
-        if flight.prompt_scores != (choice.truth.scores if request.params.score_prompt else None):
-            raise ViolationError(f"wrong scores: {choice.id} has {flight.prompt_scores}")
+        state = choice.state
+        request = state.request
+        if state.report is None or not 0 <= state.report.cached_tokens <= len(request.prompt):
+            raise ViolationError(f"wrong usage: {choice.id} has {state.report}")
+        if state.prompt_scores != (choice.truth.scores if request.params.score_prompt else None):
+            raise ViolationError(f"wrong scores: {choice.id} has {state.prompt_scores}")
 
     def _check_whole(self, choice, finish, error):
         truth = choice.truth
-        if (choice.tokens, finish, error) != (truth.tokens, truth.ending.finish, truth.ending.error):
+        if (choice.tokens, finish, error) != (truth.tokens, truth.finish.reason, truth.finish.error):
             raise ViolationError(f"wrong tokens: {choice.id} ended with {error or finish} after {choice.tokens}")
 
     def _check_no_worker_was_well(self, error):
@@ -157,10 +157,10 @@ class Client:
         if self._is_paused:
             return
         for choice in self._open_choices():
-            self._world.reach(f"pause: {books.phase(self._cluster, choice.flight)}", choice.id)
+            self._world.reach(f"pause: {books.phase(self._cluster, choice.state)}", choice.id)
         self._is_paused, self.pauses = True, self.pauses + 1
         for choice in self.choices:
-            self._dispatcher.pause(choice.flight)
+            self._dispatcher.pause(choice.state)
         self._frontend.after(seconds, self._resume)
 
     def _resume(self):
@@ -168,19 +168,19 @@ class Client:
         self._cluster.progress_at = self.served_at = self._world.now
         for choice in self.choices:
             choice.stranded_at = None
-            self._dispatcher.resume(choice.flight)
+            self._dispatcher.resume(choice.state)
 
     def _close(self):
         for choice in self.choices:
             if choice.ended:
-                self._dispatcher.cancel(choice.flight)
+                self._dispatcher.cancel(choice.state)
             else:
                 self._cancel(choice)
 
     def _cancel(self, choice):
-        self._world.reach(f"cancel: {books.phase(self._cluster, choice.flight)}", choice.id)
+        self._world.reach(f"cancel: {books.phase(self._cluster, choice.state)}", choice.id)
         self._end(choice, "cancelled")
-        self._dispatcher.cancel(choice.flight)
+        self._dispatcher.cancel(choice.state)
         self._cluster.watch_cancel(choice.id, self._faults)
 
     def _open_choices(self):
@@ -190,20 +190,20 @@ class Client:
         if choice.ended:
             raise ViolationError(f"ends once: {choice.id} had ended, and now: {outcome}")
         choice.ended = True
-        world, flight = self._world, choice.flight
+        world, state = self._world, choice.state
         world.reach(f"end: {outcome}", choice.id)
         self._cluster.progress_at = world.now
-        if flight and flight.migrations:
+        if state and state.migrations:
             if not self._faults():
                 raise ViolationError(f"no cause: {choice.id} migrated")
             if outcome == "finished":
-                params = flight.request.params
+                params = state.request.params
                 world.counts["migrated and finished"] += 1
-                world.counts["migrated and finished: in mid-stream"] += bool(flight.request.output)
-                world.counts["migrated and finished: with a grammar"] += bool(params.grammar and flight.request.output)
+                world.counts["migrated and finished: in mid-stream"] += bool(state.request.output)
+                world.counts["migrated and finished: with a grammar"] += bool(params.grammar and state.request.output)
                 world.counts["migrated and finished: with scores"] += params.score_prompt
-                world.counts["migrated and finished: on a prefill worker"] += flight.decode_worker[0] == "p"
+                world.counts["migrated and finished: on a prefill worker"] += state.decode_worker[0] == "p"
         if outcome == "finished":
-            world.counts["prefix hit"] += flight.report.cached_tokens > 0
+            world.counts["prefix hit"] += state.report.cached_tokens > 0
         if not self._open_choices():
             self._frontend.clients.remove(self)

@@ -9,13 +9,13 @@ from itertools import chain
 
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.block_pool import BlockPool
-from kvrelay.workers.engine.step import STOP, Ending, Outcome, StepResult
+from kvrelay.workers.engine.step import STOP, Finish, SamplerOutput, StepResult
 from tests.simulation.world import ViolationError
 
 VOCABULARY = 48
 GRAMMARS = ("ends", "runs dry", "gives up", "does not compile")
-_GAVE_UP = Ending("error", "The grammar gave up.")
-_DID_NOT_COMPILE = Ending("error", "The grammar did not compile.")
+_GAVE_UP = Finish("error", "The grammar gave up.")
+_DID_NOT_COMPILE = Finish("error", "The grammar did not compile.")
 
 
 def _root(salt):
@@ -62,19 +62,19 @@ class ToyGuide:
         return None
 
 
-def make_guide(request):
+def make_matcher(request):
     if request.params.grammar.startswith("does not compile"):
         return _DID_NOT_COMPILE
-    guide = ToyGuide(request.params.grammar)
+    matcher = ToyGuide(request.params.grammar)
     for token in request.output:
-        guide.advance(token)
-    return guide
+        matcher.advance(token)
+    return matcher
 
 
 @dataclass(slots=True)
 class Truth:
     tokens: list[int]
-    ending: Ending
+    finish: Finish
     slots: list[int]  # Of the prompt and the output.
     scores: list[wire.Token]
 
@@ -87,22 +87,22 @@ def undisturbed(request):
     scores = list(map(_score, slots[1:], request.prompt[1:]))
     kind, _, length = (params.grammar or ":-1").partition(":")
     tokens, state = [], 1 if kind else 0
-    ending = _DID_NOT_COMPILE if kind == "does not compile" else None
-    while ending is None:
+    finish = _DID_NOT_COMPILE if kind == "does not compile" else None
+    while finish is None:
         token, is_whole = _draw(slots[-1], params, state), len(tokens) == int(length)
         if is_whole and kind != "gives up":
-            ending = STOP
+            finish = STOP
         elif is_whole and token not in params.stop_token_ids:
-            ending = _GAVE_UP
+            finish = _GAVE_UP
         else:
             tokens.append(token)
             slots.append(hash((slots[-1], token)))
             state = hash((state, token)) if kind else 0
             if token in params.stop_token_ids or (kind == "ends" and len(tokens) == int(length)):
-                ending = STOP
+                finish = STOP
             elif len(tokens) == params.max_tokens:
-                ending = Ending("length")
-    return Truth(tokens, ending, slots[1:], scores)
+                finish = Finish("length")
+    return Truth(tokens, finish, slots[1:], scores)
 
 
 class CheckedPool(BlockPool):
@@ -118,15 +118,15 @@ class CheckedPool(BlockPool):
         self._unguided = frozenset()  # Likewise, the rows whose masks were late.
 
     @property
-    def names(self):
+    def block_hashes(self):
         return set(self._block_of)
 
     @property
     def pinned(self):
         return {block for block, holders in enumerate(self._holders) if holders}
 
-    def publish(self, block, name):
-        super().publish(block, name)
+    def cache_full_block(self, block, name):
+        super().cache_full_block(block, name)
         self._check_name(block)
 
     def overwrite(self, block, slots):
@@ -147,7 +147,7 @@ class CheckedPool(BlockPool):
         histories = {row: history for row, history in histories.items() if row not in late_rows}
         outcomes, self._sampled = [], {}
         for chunk in step:
-            guide = histories[chunk.row].guide if chunk.row in histories else None
+            matcher = histories[chunk.row].matcher if chunk.row in histories else None
             # A step that was planned ahead may have one position past the request's end, which has no right KV.
             is_past_end = not chunk.tokens and chunk.start == len(self._truths[chunk.request.id].slots)
             # Nor has a token that was sampled without its mask, and whose chunk is dropped.
@@ -155,11 +155,11 @@ class CheckedPool(BlockPool):
             slots = self._context(chunk, chunk.end - (is_past_end or is_unguided))
             scores = tuple(_score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
             if not chunk.samples:
-                outcomes.append(Outcome(scores=scores))
+                outcomes.append(SamplerOutput(scores=scores))
                 continue
-            self._sampled[chunk.row] = token = _draw(slots[-1], chunk.request.params, guide.state if guide else 0)
-            ending = guide and guide.mask()
-            outcomes.append(Outcome(() if ending else (wire.Token(token),), ending, scores))
+            self._sampled[chunk.row] = token = _draw(slots[-1], chunk.request.params, matcher.state if matcher else 0)
+            finish = matcher and matcher.mask()
+            outcomes.append(SamplerOutput(() if finish else (wire.Token(token),), finish, scores))
         self._unguided = late_rows
         return StepResult(tuple(outcomes), late_rows=late_rows)
 
@@ -170,5 +170,5 @@ class CheckedPool(BlockPool):
         return slots
 
     def _check_name(self, block):
-        if (name := self._name_of.get(block)) and self.memory[block] != self._contents.get(name):
+        if (name := self._hash_of.get(block)) and self.memory[block] != self._contents.get(name):
             raise ViolationError(f"wrong KV: block {block} is in a prefix cache, and is not what its name says")

@@ -138,9 +138,9 @@ class Scenario:
 
     def _learn(self, request):
         truth = self.truths[request.id] = undisturbed(request)
-        names, size = [], self.config.block_size
-        self.hasher.extend(names, request.prompt + truth.tokens, request.cache_salt)
-        for index, name in enumerate(names):
+        block_hashes, size = [], self.config.block_size
+        self.hasher.extend(block_hashes, request.prompt + truth.tokens, request.cache_salt)
+        for index, name in enumerate(block_hashes):
             self.contents[name] = truth.slots[index * size : (index + 1) * size]
 
     def _tokens(self, count):

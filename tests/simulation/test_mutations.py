@@ -86,7 +86,7 @@ def no_hold_on_blocks_in_flight(patch):
 
 def no_wait_for_the_last_token_before_a_mask(patch):
     def stale(self):
-        return {it.row: it.history() for it in self.scheduler.in_flight[-1].sequences if it.guide}
+        return {it.row: it.history() for it in self.scheduler.in_flight[-1].sequences if it.matcher}
 
     patch.setattr(Engine, "histories", stale)
 

@@ -14,7 +14,7 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
 from tests.simulation import books
-from tests.simulation.model import VOCABULARY, CheckedPool, make_guide
+from tests.simulation.model import VOCABULARY, CheckedPool, make_matcher
 from tests.simulation.network import Link, describe
 from tests.simulation.world import Process, ViolationError
 
@@ -48,7 +48,7 @@ class Worker(Process):
             self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
         self.engine._importer.events = _Watched(self._note_import)
         self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
-        self.feed = self.turn.feed
+        self.publisher = self.turn.publisher
         self.planned_at = deque()  # Of the steps in flight.
         self._orders = deque()  # What the device has yet to finish, in order.
         self.reads = {}  # By id, those whose end the engine has not been told of.
@@ -63,7 +63,7 @@ class Worker(Process):
 
     def drain(self, timeout_s):
         self._stop_at = min(self._stop_at, self.world.now + timeout_s)
-        self._call_soon(self.feed.drain)
+        self._call_soon(self.publisher.drain)
 
     def die(self, *, linger=False):
         if self.alive:
@@ -99,11 +99,11 @@ class Worker(Process):
         now = self.world.now
         self._receive()
         self.turn.take()
-        if (drained := self.feed.is_drained) or now >= self._stop_at:
+        if (drained := self.publisher.is_drained) or now >= self._stop_at:
             self.world.reach("drain: finished" if drained else "drain: timed out", self.name)
             self.die(linger=drained)
-        elif self.feed.due_at != self._alarm_at:
-            self._alarm_at = self.feed.due_at
+        elif self.publisher.due_at != self._alarm_at:
+            self._alarm_at = self.publisher.due_at
             self.after(max(0.0, self._alarm_at - now) + 0.001, self._ring, self._alarm_at)
 
     def _receive(self):
@@ -114,7 +114,7 @@ class Worker(Process):
         for identity, message in requests:
             if self.world.trace and (text := describe(message)):
                 self.world.log(self.name, f"<- {identity.decode()} {text}")
-            self.feed.receive(identity, self._screen(message))
+            self.publisher.receive(identity, self._screen(message))
         for peer, link, message in replies:
             if self._links.get(peer) is not link:
                 continue
@@ -144,16 +144,16 @@ class Worker(Process):
     def forget(self, endpoint):
         pass
 
-    def make_guide(self, sequence):
+    def make_matcher(self, sequence):
         delay = self.world.rng.uniform(0, 3 * self._scenario.step_s)
-        self.after(delay, self._call_soon, self.engine.guide_made, sequence, make_guide(sequence.request))
+        self.after(delay, self._call_soon, self.engine.matcher_made, sequence, make_matcher(sequence.request))
 
-    def advance_guide(self, sequence, token):
+    def advance_matcher(self, sequence, token):
         self.world.reach("a mask is late for its step" if token is None else "a slow grammar sits out", self.name)
         delay = self.world.rng.uniform(0, 4 * self._scenario.step_s)
-        self.after(delay, self._call_soon, self.engine.guide_advanced, sequence)
+        self.after(delay, self._call_soon, self.engine.matcher_advanced, sequence)
 
-    def drop_guide(self, sequence):
+    def drop_matcher(self, sequence):
         """It is always too late."""
 
     def forward(self, step):
@@ -168,7 +168,7 @@ class Worker(Process):
         if self.seat[0] == "p" and books.is_full(self):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
             world.counts["steps with both sides full"] += "d" in full
-        world.counts["steps while a request waits for its leader"] += any(it.leader for it in scheduler.waiting)
+        world.counts["steps while a request waits for its leader"] += any(it.prefix_owner for it in scheduler.waiting)
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
             world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.blocks}" for c in step))

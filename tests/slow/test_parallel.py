@@ -115,14 +115,14 @@ def test_a_rank_that_dies_while_starting_fails_the_stage(dense):
 def test_a_follower_gives_up_on_a_lost_leader(dense, fault):
     settings = ServeConfig(**FLAGS, worker_timeout_s=1), Checkpoint.from_folder(dense)
     ours, theirs = PROCESSES.Pipe()
-    (leader := PROCESSES.Process(target=groups.lead, args=(*settings, theirs), daemon=True)).start()
+    (driver := PROCESSES.Process(target=groups.lead, args=(*settings, theirs), daemon=True)).start()
     arguments = *settings, Shard(1, 2), ours.recv()
     (follower := PROCESSES.Process(target=groups.follow, args=arguments, daemon=True)).start()
     try:
         assert ours.recv() == "loaded"
-        os.kill(leader.pid, fault)
+        os.kill(driver.pid, fault)
         follower.join(60)
         assert follower.exitcode == 1
     finally:
-        leader.kill()
+        driver.kill()
         follower.kill()

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MIXTURE, write_checkpoint
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MOE, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
 from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
 from tests.support.clients import (
@@ -34,7 +34,7 @@ REQUEST = {"prompt": list(range(3, 90)), "seed": 7, "temperature": 0.9, "ignore_
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    config = TINY_LLAMA | TINY_MIXTURE | {"mlp_only_layers": [0]}
+    config = TINY_LLAMA | TINY_MOE | {"mlp_only_layers": [0]}
     return str(write_checkpoint(tmp_path_factory.mktemp("tiny"), config))
 
 

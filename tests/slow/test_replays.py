@@ -6,7 +6,7 @@ from kvrelay.frontend.families.registry import load_registry
 from tests.e2e.api.test_history import replay_every_cut
 from tests.frontend.families.test_reasoning import whole_reply
 from tests.frontend.families.tool_examples import first_example
-from tests.support.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import K3_TOKENS, SHARED_TEMPLATES, TURNS, Preprocessed, make_checkpoint
 from tests.support.threads import sim_cluster
 
 REGISTRY = load_registry()
@@ -15,7 +15,7 @@ REGISTRY = load_registry()
 def check(folder, template, markers, **flags):
     make_checkpoint(folder, None, template, sorted({*markers}))
     with sim_cluster(folder, prefill=0, strict_requests=True, **flags) as server:
-        family = Planned(folder, **flags).family
+        family = Preprocessed(folder, **flags).family
         output = whole_reply(family.reasoning).removesuffix("<|return|>") if family.reasoning else "done"
         output += first_example((family.tool_format or family.taught_format).name).one
         replay_every_cut(server, output, stride=1)

@@ -45,6 +45,6 @@ def test_a_cluster_serves_a_folder_that_has_only_a_sentencepiece_model(tmp_path)
     write(tmp_path, *only_a_sentencepiece_model())
     with sim_cluster(tmp_path) as cluster:
         ids = httpx.post(f"{cluster.url}/tokenize", json={"prompt": "Hello<|im_end|>"}).json()["tokens"]
-        copied = cluster.plan.copy_files(tmp_path, "node", with_weights=False).tokenizer_folder
+        copied = cluster.launch.copy_files(tmp_path, "node", with_weights=False).tokenizer_folder
     assert ids[0] == 1 and ids[-2:] == [400, 2]
     assert Tokenizer(copied).encode("Hello<|im_end|>", add_special_tokens=True) == ids

@@ -91,7 +91,7 @@ def continued(api, history, whole, result="six"):
 
 def prompts_of(server, monkeypatch):
     """A list that gets the text of each prompt that is sent to a worker."""
-    texts, submit, tokenizer = [], Dispatcher.submit, Tokenizer(server.plan.tokenizer_folder)
+    texts, submit, tokenizer = [], Dispatcher.submit, Tokenizer(server.launch.tokenizer_folder)
 
     def recording(dispatcher, request, *rest):
         texts.append(b"".join(map(tokenizer.vocabulary.bytes_of, request.prompt)).decode())

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.support.checkpoints import SHARED_TEMPLATES, Planned, make_checkpoint, needs_templates
+from tests.support.checkpoints import SHARED_TEMPLATES, Preprocessed, make_checkpoint, needs_templates
 
 # Writes tools as TypeScript, and turns as Harmony.
 HARMONY = """
@@ -70,7 +70,7 @@ DECLARING = """
   {{ m.content }}
 {%- endfor %}"""
 
-# Needs every description, type and field. A call has no marker, and text or reasoning beside it is dropped.
+# ResourceRequest every description, type and field. A call has no marker, and text or reasoning beside it is dropped.
 DEMANDING = """
 {%- for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}
   {%- for name, p in t.function.parameters.properties.items() %}{{ ' ' + name + ' ' + p.type + ' ' + p.description }}
@@ -114,9 +114,9 @@ def planner(name):
     """For one of these templates, or a public one."""
     folder = Path(_FOLDER.name) / name
     if name in OWN:
-        return Planned(make_checkpoint(folder, *OWN[name]), tool_call_parser="hermes")
+        return Preprocessed(make_checkpoint(folder, *OWN[name]), tool_call_parser="hermes")
     source = (SHARED_TEMPLATES / f"{name}.jinja").read_text()
-    return Planned(make_checkpoint(folder, "gpt_oss" if "gpt-oss" in name else None, source))
+    return Preprocessed(make_checkpoint(folder, "gpt_oss" if "gpt-oss" in name else None, source))
 
 
 every_template = pytest.mark.parametrize("name", [*OWN, *PUBLIC])

@@ -12,7 +12,7 @@ from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.families.selection import ModelFamily
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 from tests.support.paths import SHARED_DATA
 
 SHARED_TEMPLATES = SHARED_DATA / "templates"
@@ -50,22 +50,22 @@ def make_checkpoint(folder, model_type=None, template=None, specials=(), files=N
     return folder
 
 
-class Planned:
+class Preprocessed:
     """A frontend's choices for a checkpoint, and what it makes of chat requests, with no cluster."""
 
     def __init__(self, folder, registry=None, **flags):
         config, checkpoint = ServeConfig(model=str(folder), **flags), Checkpoint.from_folder(folder)
         self.tokenizer = Tokenizer(folder, config.trust_remote_code)
         self.family = ModelFamily(config, checkpoint, self.tokenizer, registry)
-        self._planner = JobPlanner(config, checkpoint, self.tokenizer, self.family)
+        self._planner = Preprocessor(config, checkpoint, self.tokenizer, self.family)
 
-    def plan(self, **body):
+    def preprocess(self, **body):
         """The request after every hook has run, and its first job."""
         request = ChatBody.parse(json.dumps({"messages": HI} | body).encode()).to_request()
-        return request.prompts[0], self._planner.plan(request, Limits(50_000, self.tokenizer.size))[0]
+        return request.prompts[0], self._planner.preprocess(request, Limits(50_000, self.tokenizer.size))[0]
 
     def prompt(self, **body):
-        return b"".join(map(self.tokenizer.vocabulary.bytes_of, self.plan(**body)[1].prompt)).decode()
+        return b"".join(map(self.tokenizer.vocabulary.bytes_of, self.preprocess(**body)[1].prompt)).decode()
 
     def kwargs(self, **body):
-        return self.plan(**body)[0].template_kwargs
+        return self.preprocess(**body)[0].template_kwargs

@@ -12,7 +12,7 @@ from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
-from kvrelay.workers.engine.step import Outcome, StepResult
+from kvrelay.workers.engine.step import SamplerOutput, StepResult
 from kvrelay.workers.engine.turn import Turn
 
 TIMEOUT_S = 10
@@ -48,7 +48,9 @@ class ToyRunner:
 
     def sample(self, step, histories):
         self._sampled = {c.row: _digest(self._slots(c, c.end)) % 1000 for c in step if c.samples}
-        outcomes = tuple(Outcome((wire.Token(self._sampled[c.row]),)) if c.samples else Outcome() for c in step)
+        outcomes = tuple(
+            SamplerOutput((wire.Token(self._sampled[c.row]),)) if c.samples else SamplerOutput() for c in step
+        )
         return SimpleNamespace(wait=lambda: StepResult(outcomes))
 
     def _slots(self, chunk, length):
@@ -58,8 +60,8 @@ class ToyRunner:
 class Node:
     """An engine, and the `Ports` of its turn. Every message passes through the real codec."""
 
-    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, guides):
-        self.name, self.runner, self.guides = name, runner, guides
+    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, matchers):
+        self.name, self.runner, self.matchers = name, runner, matchers
         self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
         self.pool = BlockPool(len(runner.pool))
         self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
@@ -69,7 +71,7 @@ class Node:
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.
-        self.guides_behind = deque()  # For the test to answer.
+        self.matchers_behind = deque()  # For the test to answer.
         self._rig = rig
         self._guides_wanted = deque()
 
@@ -97,17 +99,17 @@ class Node:
     def forget(self, endpoint):
         pass
 
-    def make_guide(self, sequence):
+    def make_matcher(self, sequence):
         self._guides_wanted.append(sequence)
 
-    def advance_guide(self, sequence, token):
-        self.guides_behind.append((sequence, token))
+    def advance_matcher(self, sequence, token):
+        self.matchers_behind.append((sequence, token))
 
-    def drop_guide(self, sequence):
+    def drop_matcher(self, sequence):
         pass
 
     def begin_step(self):
-        self.turn.plan()
+        self.turn.schedule()
 
     def end_step(self):
         if ended := bool(self.pending):
@@ -115,11 +117,11 @@ class Node:
         return ended
 
     def make_guides(self):
-        """A node with no `guides` leaves its grammars compiling."""
-        made = bool(self.guides and self._guides_wanted)
-        while self.guides and self._guides_wanted:
+        """A node with no `matchers` leaves its grammars compiling."""
+        made = bool(self.matchers and self._guides_wanted)
+        while self.matchers and self._guides_wanted:
             sequence = self._guides_wanted.popleft()
-            self.engine.guide_made(sequence, self.guides.make(sequence.request))
+            self.engine.matcher_made(sequence, self.matchers.make(sequence.request))
         return made
 
     def step(self):
@@ -150,10 +152,12 @@ class Rig:
         seqs=8,
         transport=None,
         fingerprint=None,
-        guides=None,
+        matchers=None,
     ):
         runner = runner or ToyRunner(blocks, block_size)
-        self.nodes[name] = Node(self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, guides)
+        self.nodes[name] = Node(
+            self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, matchers
+        )
         return self.nodes[name]
 
     def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), **params):

@@ -28,12 +28,12 @@ def sim_cluster(folder, **flags):
 
     with ExitStack() as stack:
         stack.callback(loop.call_soon_threadsafe, loop.stop)
-        plan = prepare(stack.enter_context(held_port(config)))
+        launch = prepare(stack.enter_context(held_port(config)))
         members, workers = [], []
-        for index, role in enumerate(plan.roles):
-            worker = SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder)
-            blocks, limits = worker.plan_pool(1)
-            worker.start(blocks, "127.0.0.1", plan.secret)
+        for index, role in enumerate(launch.roles):
+            worker = SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder)
+            blocks, limits = worker.size_pool(1)
+            worker.start(blocks, "127.0.0.1", launch.secret)
             (thread := threading.Thread(target=worker.loop.run)).start()
             for undo in (worker.close, thread.join, worker.loop.stop):
                 stack.callback(undo)
@@ -42,8 +42,10 @@ def sim_cluster(folder, **flags):
         membership = wire.Membership(members, [], [wire.Version(limits=limits)])
 
         async def start():
-            models = [ServedModel(plan.config, plan.checkpoint, plan.tokenizer_folder) for _ in range(config.frontends)]
-            replicas = [Replica(f"f{index}", "127.0.0.1", model, plan.secret) for index, model in enumerate(models)]
+            models = [
+                ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder) for _ in range(config.frontends)
+            ]
+            replicas = [Replica(f"f{index}", "127.0.0.1", model, launch.secret) for index, model in enumerate(models)]
             seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
             membership.frontends = seats
             for replica in replicas:
@@ -63,14 +65,14 @@ def sim_cluster(folder, **flags):
             stop_frontends()
             on_loop(start())
 
-        frontends, port = [], plan.config.port
+        frontends, port = [], launch.config.port
         stack.callback(stop_frontends)
         restart_frontends()
         yield SimpleNamespace(
             url=f"http://127.0.0.1:{port}",
             port=port,
             restart_frontends=restart_frontends,
-            plan=plan,
+            launch=launch,
             workers=workers,
             frontends=frontends,
             on_loop=on_loop,

@@ -39,7 +39,7 @@ class Admission:
         request = sequence.request
         sequence.queued_at = next(self._serials)
         sequence.key = sequence.key._replace(serial=sequence.queued_at)
-        sequence.hashes = self._hasher.unpack(request.names, request.prompt, request.cache_salt)
+        sequence.hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
         sequence.expected_hit = len(self._match(sequence)) * self._block_size
         self._queues.add(sequence)
 
@@ -94,7 +94,7 @@ class Admission:
             if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
                 break
             prefix = self._match(sequence)
-            if self._find_leader(sequence, len(prefix)):
+            if self._find_prefix_owner(sequence, len(prefix)):
                 continue
             needed = sequence.num_lacking + self._pool.num_unpinned(prefix)
             ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
@@ -126,7 +126,7 @@ class Admission:
         queues.move(sequence, queues.running)
 
     def _preempt(self, victim: Sequence) -> None:
-        unread = victim.blocks[victim.num_published :] if victim.source else ()
+        unread = victim.blocks[victim.num_cached_blocks :] if victim.source else ()
         self.preemptions += 1
         self.preempted.append(victim)
         self.requeue(victim)
@@ -161,9 +161,9 @@ class Admission:
                 self._preempt(victim)
         if (blocks := self._pool.allocate(sequence.num_lacking, prefix)) is None:
             return False
-        sequence.blocks, sequence.leader = tuple(blocks), None
+        sequence.blocks, sequence.prefix_owner = tuple(blocks), None
         sequence.admitted_at, sequence.stalled_at = next(self._serials), inf
-        sequence.num_published = len(prefix)
+        sequence.num_cached_blocks = len(prefix)
         sequence.num_computed = sequence.num_scheduled = len(prefix) * self._block_size
         if sequence.source:
             self._queues.move(sequence, self._queues.importing)
@@ -192,7 +192,7 @@ class Admission:
             return []
         for index, victim in enumerate(candidates):
             if victim.source:
-                short -= len(victim.blocks) - victim.num_published
+                short -= len(victim.blocks) - victim.num_cached_blocks
             else:
                 short -= len(list(takewhile(is_unshared, reversed(victim.blocks))))
             if short <= 0:
@@ -210,12 +210,14 @@ class Admission:
 
     def _is_held(self, sequence: Sequence) -> bool:
         """It waits for its grammar, or for a leader that is at work."""
-        if sequence.leader is None:
+        if sequence.prefix_owner is None:
             return not sequence.limit
-        leader, block = sequence.leader
-        return leader.num_published <= block and (leader.row != NO_ROW or leader.queue is self._queues.importing)
+        prefix_owner, block = sequence.prefix_owner
+        return prefix_owner.num_cached_blocks <= block and (
+            prefix_owner.row != NO_ROW or prefix_owner.queue is self._queues.importing
+        )
 
-    def _find_leader(self, sequence: Sequence, num_matched: int) -> bool:
+    def _find_prefix_owner(self, sequence: Sequence, num_matched: int) -> bool:
         """Looks for a sequence that is about to cache half or more of the blocks that this one lacks.
 
         This is how the choices of one request, or a burst with one system prompt, share a prefill.
@@ -225,11 +227,14 @@ class Admission:
             return False
         middle = (num_matched + num_full) // 2
         # An import that ends with its first token caches nothing, so followers must not queue behind each in turn.
-        for other in queues.running if sequence.leader else chain(queues.running, queues.importing):
-            if other.num_published <= middle < len(other.hashes) and other.hashes[middle] == sequence.hashes[middle]:
+        for other in queues.running if sequence.prefix_owner else chain(queues.running, queues.importing):
+            if (
+                other.num_cached_blocks <= middle < len(other.hashes)
+                and other.hashes[middle] == sequence.hashes[middle]
+            ):
                 if other.key.choice > sequence.key.choice:  # It may be served last.
                     continue
-                sequence.leader, sequence.num_lacking = (other, middle), 0
+                sequence.prefix_owner, sequence.num_lacking = (other, middle), 0
                 queues.recount(sequence)
                 return True
         return False

@@ -16,7 +16,7 @@ class BlockPool:
         # A stack, so that a lightly used CPU pool touches little memory.
         self._empty = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._name_of: dict[int, BlockHash] = {}
+        self._hash_of: dict[int, BlockHash] = {}
         self._block_of: dict[BlockHash, int] = {}
         self._changes: dict[BlockHash, bool] = {}  # True: stored. False: removed.
         self.event_number = 0
@@ -43,8 +43,8 @@ class BlockPool:
     def match(self, hashes: Iterable[BlockHash]) -> list[int]:
         """The blocks of the longest known prefix. Pins nothing."""
         blocks = []
-        for name in hashes:
-            if (block := self._block_of.get(name)) is None:
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
                 break
             blocks.append(block)
         return blocks
@@ -72,17 +72,17 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block] > 0:
                 continue
-            if block in self._name_of:
+            if block in self._hash_of:
                 self._cached[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, name: BlockHash) -> None:
+    def cache_full_block(self, block: int, block_hash: BlockHash) -> None:
         """Makes a full, trusted block findable. Where two requests computed the same one, the first stays."""
-        if name not in self._block_of:
-            self._block_of[name] = block
-            self._name_of[block] = name
-            self._record(name, stored=True)
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._record(block_hash, stored=True)
 
     def take_events(self) -> CacheEvents | None:
         if not self._changes:
@@ -91,30 +91,30 @@ class BlockPool:
         self.event_number += 1
         return CacheEvents(
             self.event_number,
-            stored=[name for name, stored in changes.items() if stored],
-            removed=[name for name, stored in changes.items() if not stored],
+            stored=[block_hash for block_hash, stored in changes.items() if stored],
+            removed=[block_hash for block_hash, stored in changes.items() if not stored],
         )
 
     def snapshot(self) -> CacheEvents:
         """Every name as of the last `take_events`, so that the next events apply on top of it."""
-        names = self._block_of.keys() ^ self._changes.keys()
-        return CacheEvents(self.event_number, stored=list(names), removed=[], snapshot=True)
+        block_hashes = self._block_of.keys() ^ self._changes.keys()
+        return CacheEvents(self.event_number, stored=list(block_hashes), removed=[], snapshot=True)
 
     def check(self) -> None:
         """Asserts that the books balance."""
         unheld = {block for block, holders in enumerate(self._holders) if holders == 0}
         assert len(unheld) == self.num_free and unheld == {*self._empty, *self._cached}
-        assert self._cached.keys() == unheld & self._name_of.keys()
-        assert self._block_of == {name: block for block, name in self._name_of.items()}
+        assert self._cached.keys() == unheld & self._hash_of.keys()
+        assert self._block_of == {block_hash: block for block, block_hash in self._hash_of.items()}
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        name = self._name_of.pop(block)
-        del self._block_of[name]
-        self._record(name, stored=False)
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._record(block_hash, stored=False)
         return block
 
-    def _record(self, name: BlockHash, *, stored: bool) -> None:
+    def _record(self, block_hash: BlockHash, *, stored: bool) -> None:
         # A name's changes alternate, so a second one cancels the first.
-        if self._changes.pop(name, None) is None:
-            self._changes[name] = stored
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = stored

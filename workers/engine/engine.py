@@ -22,7 +22,7 @@ from kvrelay.workers.engine.isolation import Isolation
 from kvrelay.workers.engine.meter import Speeds
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Chunk, Ending, Guide, Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
 
 logger = logging.getLogger(__package__)
@@ -32,10 +32,10 @@ logger = logging.getLogger(__package__)
 class EngineOutbox(Outbox):
     outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
     arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
-    guides_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `guide_made`.
-    # Each is to take the token, if there is one, and work out its next mask. Answered with `guide_advanced`.
-    guides_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
-    guides_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
+    matchers_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `matcher_made`.
+    # Each is to take the token, if there is one, and work out its next mask. Answered with `matcher_advanced`.
+    matchers_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
+    matchers_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
 
 class Engine:
@@ -55,7 +55,7 @@ class Engine:
         self._streams: dict[RequestKey, Stream] = {}
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
-        self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.guides_behind)
+        self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.matchers_behind)
         self.isolation = Isolation(scheduler, clock)
 
     @property
@@ -112,19 +112,19 @@ class Engine:
         self._importer.read_ended(read_id, error)
         self._follow_imports()
 
-    def guide_made(self, sequence: Sequence, guide: Guide | Ending) -> None:
+    def matcher_made(self, sequence: Sequence, matcher: GrammarMatcher | Finish) -> None:
         if sequence not in self._compiling:
             return
-        if not isinstance(guide, Ending):
+        if not isinstance(matcher, Finish):
             self._compiling.remove(sequence)
-            sequence.guide = guide
+            sequence.matcher = matcher
             self._queue(sequence)
         elif self._is_prefill(sequence):
-            self._refuse_prefill(sequence, guide)
+            self._refuse_prefill(sequence, matcher)
         else:
-            self._finish(self._streams[sequence.request.key], guide)
+            self._finish(self._streams[sequence.request.key], matcher)
 
-    def guide_advanced(self, sequence: Sequence) -> None:
+    def matcher_advanced(self, sequence: Sequence) -> None:
         if token := self._grammar_waits.token_of(sequence):
             stream = self._streams[sequence.request.key]
             self._emit(stream, (token,), stream.report_local_prompt())
@@ -144,7 +144,7 @@ class Engine:
         for sequence in reserved:
             assert sequence.source is not None
             request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
-            self._importer.start(sequence.source, request, list(sequence.blocks), sequence.num_published)
+            self._importer.start(sequence.source, request, list(sequence.blocks), sequence.num_cached_blocks)
 
     def start_step(self) -> Step:
         if self.isolation.holds_steps():
@@ -182,9 +182,9 @@ class Engine:
                 self._export(sequence, chunk, outcome)
             elif chunk.samples:
                 stream = self._streams[sequence.request.key]
-                if outcome.ending:
-                    self._finish(stream, outcome.ending, stream.report_local_prompt())
-                elif not (sequence.guide and waits.begin_if_slow(sequence, outcome.tokens[0])):
+                if outcome.finish:
+                    self._finish(stream, outcome.finish, stream.report_local_prompt())
+                elif not (sequence.matcher and waits.begin_if_slow(sequence, outcome.tokens[0])):
                     self._emit(stream, outcome.tokens, stream.report_local_prompt())
                     if chunk.lookahead and not sequence.discards:
                         scheduler.settle_lookahead(sequence)
@@ -236,7 +236,7 @@ class Engine:
             self._queue(sequence)
         else:
             self._compiling.add(sequence)
-            self.outbox.guides_wanted.append(sequence)
+            self.outbox.matchers_wanted.append(sequence)
 
     def _queue(self, sequence: Sequence) -> None:
         # A hand-off must bring a token, and its guide takes that token on this thread.
@@ -250,21 +250,21 @@ class Engine:
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
 
-    def _export(self, sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+    def _export(self, sequence: Sequence, chunk: Chunk, outcome: SamplerOutput) -> None:
         key = sequence.request.key
         if not chunk.samples:
             self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
-        elif outcome.ending:
-            self._refuse_prefill(sequence, outcome.ending)
+        elif outcome.finish:
+            self._refuse_prefill(sequence, outcome.finish)
         else:
             prefill_ms = sequence.running_ms(self.clock())
             first = wire.FirstToken(outcome.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
             self._exporter.offer(key, sequence.blocks, first)
             self._end_prefill(key)
 
-    def _refuse_prefill(self, sequence: Sequence, ending: Ending) -> None:
+    def _refuse_prefill(self, sequence: Sequence, finish: Finish) -> None:
         """The decode worker then computes the prompt itself, and tells the frontend how it ends."""
-        self._exporter.revoke(sequence.request.key, ending.error or "it has no token to generate")
+        self._exporter.revoke(sequence.request.key, finish.error or "it has no token to generate")
         self._end_prefill(sequence.request.key)
 
     def _follow_preemptions(self) -> None:
@@ -307,9 +307,9 @@ class Engine:
         if output.finish:
             self._end(stream.sequence)
 
-    def _finish(self, stream: Stream, ending: Ending, report: Report | None = None) -> None:
+    def _finish(self, stream: Stream, finish: Finish, report: Report | None = None) -> None:
         """Ends a stream with no further token."""
-        self.outbox.outputs[stream.sequence.owner].append(stream.output([], report, ending))
+        self.outbox.outputs[stream.sequence.owner].append(stream.output([], report, finish))
         self._end(stream.sequence)
 
     def _end(self, sequence: Sequence) -> None:
@@ -325,7 +325,7 @@ class Engine:
         self.milestones += 1
         if sequence in self._compiling or self._grammar_waits.end(sequence):
             self._compiling.discard(sequence)
-            self.outbox.guides_unwanted.append(sequence)
+            self.outbox.matchers_unwanted.append(sequence)
         self.isolation.discard(sequence)
         if sequence.queue is not None:
             self.scheduler.remove(sequence)

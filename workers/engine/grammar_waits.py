@@ -25,7 +25,7 @@ class GrammarWaits:
         self._outbox = outbox
 
     def is_slow(self, sequence: Sequence) -> bool:
-        if sequence.guide is None or (excess_s := sequence.guide.seconds - CHEAP_MASK_S) <= 0:
+        if sequence.matcher is None or (excess_s := sequence.matcher.seconds - CHEAP_MASK_S) <= 0:
             return False
         allowed_s = max(_ALLOWED_S, _ALLOWED_SHARE * self._decode_steps.seconds_each)
         return excess_s * self._scheduler.queues.num_choices(sequence) > allowed_s

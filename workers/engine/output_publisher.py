@@ -17,7 +17,7 @@ class _Frontend:
     subscription: wire.Subscribe | None = None
 
 
-class Feed:
+class OutputPublisher:
     def __init__(self, engine: Engine) -> None:
         self.due_at = 0.0  # When `flush` must be called next, even if nothing happens.
         self._engine = engine

@@ -74,7 +74,7 @@ class Queues:
         old_tokens, old_blocks = self._needs.pop(sequence, (0, 0))
         tokens = blocks = 0
         if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
-            tokens = 0 if sequence.source or sequence.leader else len(sequence.tokens) - sequence.expected_hit
+            tokens = 0 if sequence.source or sequence.prefix_owner else len(sequence.tokens) - sequence.expected_hit
             blocks = len(sequence.tokens) // self._block_size + 1
             self._needs[sequence] = tokens, blocks
         self.waiting_tokens += tokens - old_tokens

@@ -135,7 +135,7 @@ class Scheduler:
 
     def share_in_use(self) -> float:
         """Of its places or its blocks, by the running sequences. An import's wait is the prefill pool's doing."""
-        blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_published for s in self.importing)
+        blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_cached_blocks for s in self.importing)
         return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
 
     def finish_import(self, sequence: Sequence) -> None:
@@ -213,8 +213,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         sequence.num_computed = num_computed
         num_full = num_computed // self.block_size
-        if num_full > sequence.num_published:
+        if num_full > sequence.num_cached_blocks:
             self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-            for index in range(sequence.num_published, num_full):
-                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
-            sequence.num_published = num_full
+            for index in range(sequence.num_cached_blocks, num_full):
+                self.pool.cache_full_block(sequence.blocks[index], sequence.hashes[index])
+            sequence.num_cached_blocks = num_full

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import Peer, Request, Token
-from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Ending, Guide, History
-from kvrelay.workers.engine.token_counts import Tally
+from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatcher, History
+from kvrelay.workers.engine.token_counts import TokenCounts
 
 NO_ROW = -1
 
@@ -44,7 +44,7 @@ class Sequence:
     discards: bool = False  # What the steps in flight compute for it is not wanted.
     queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
     row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
-    num_published: int = 0  # Blocks that have been offered to the prefix cache.
+    num_cached_blocks: int = 0  # Blocks that have been offered to the prefix cache.
     blocks: tuple[int, ...] = ()
     hashes: list[BlockHash] = field(default_factory=list)
     key: ServiceKey = field(init=False)
@@ -55,12 +55,12 @@ class Sequence:
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     expected_hit: int = 0  # Its tokens that were in the cache when it came.
     started_at: float | None = None  # When its first step began.
-    guide: Guide | None = None  # If it has a grammar, this is set before it is scheduled.
-    all_seen: Tally = field(default_factory=Tally)  # For the repetition penalty.
-    output_seen: Tally = field(default_factory=Tally)  # For the other two.
+    matcher: GrammarMatcher | None = None  # If it has a grammar, this is set before it is scheduled.
+    all_seen: TokenCounts = field(default_factory=TokenCounts)  # For the repetition penalty.
+    output_seen: TokenCounts = field(default_factory=TokenCounts)  # For the other two.
     prompt_scores: list[Token] = field(default_factory=list)  # Entry i is of prompt token i + 1.
     # A sequence that is about to cache most of this one's prompt, and a block of it to wait for.
-    leader: "tuple[Sequence, int] | None" = None
+    prefix_owner: "tuple[Sequence, int] | None" = None
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output
@@ -84,7 +84,7 @@ class Sequence:
     def needs_history(self) -> bool:
         """Its next token cannot be sampled before the host knows the last one."""
         p = self.request.params
-        return bool(self.guide or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
+        return bool(self.matcher or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
 
     def running_ms(self, now: float) -> float:
         assert self.started_at is not None
@@ -94,7 +94,7 @@ class Sequence:
         p, start = self.request.params, len(self.request.prompt)
         counted = (p.presence_penalty or p.frequency_penalty) and self.num_output
         return History(
-            self.guide,
+            self.matcher,
             self.all_seen.read(self.tokens) if p.repetition_penalty != 1 else None,
             self.output_seen.read(self.tokens, start) if counted else None,
         )
@@ -103,16 +103,16 @@ class Sequence:
         tokens = tuple(self.tokens[start:end])
         return Chunk(self.request, self.row, start, end, tokens, self.blocks, samples, scored, lookahead)
 
-    def append(self, token: int) -> Ending | None:
+    def append(self, token: int) -> Finish | None:
         """Returns the request's end, if this is it. With an error, the token must not reach the client."""
         params = self.request.params
         self.tokens.append(token)
         if token in params.stop_token_ids:
             return STOP
-        if self.guide and (failure := self.guide.advance(token)):
+        if self.matcher and (failure := self.matcher.advance(token)):
             return failure
         if self.exhausted:
-            return conclude(self.guide)
+            return conclude(self.matcher)
         return LENGTH if self.num_output >= params.max_tokens else None
 
     @property
@@ -121,11 +121,11 @@ class Sequence:
         # A script goes on past a complete grammar, so that what it holds beyond is refused and not dropped.
         if (script := self.request.params.sim_output) is not None:
             return self.num_output >= len(script)
-        return self.guide is not None and self.guide.complete
+        return self.matcher is not None and self.matcher.complete
 
 
-def conclude(guide: Guide | None) -> Ending:
+def conclude(matcher: GrammarMatcher | None) -> Finish:
     """How a sequence ends once it is exhausted."""
-    if guide is None or guide.accepting:
+    if matcher is None or matcher.accepting:
         return STOP
-    return Ending("error", "The grammar forbids the output to end where sim_output does.")
+    return Finish("error", "The grammar forbids the output to end where sim_output does.")

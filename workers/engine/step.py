@@ -13,21 +13,21 @@ from kvrelay.core.protocol.wire import FinishReason, Request, Token
 MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
-TokenCounts = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
+CountedIds = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
-    finish: FinishReason
+class Finish:
+    reason: FinishReason
     error: str | None = None
     is_invalid: bool = False  # The error is the request's own fault.
 
 
-STOP = Ending("stop")
-LENGTH = Ending("length")
+STOP = Finish("stop")
+LENGTH = Finish("length")
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A request's place in its grammar."""
 
     seconds: float  # What a token has lately cost it, mask included.
@@ -40,10 +40,10 @@ class Guide(Protocol):
     def complete(self) -> bool:
         """It is a whole match, and nothing can follow. `mask` also finds the cases that this misses."""
 
-    def mask(self) -> npt.NDArray[np.uint8] | Ending:
+    def mask(self) -> npt.NDArray[np.uint8] | Finish:
         """A bit for each token of the model, lowest first, set if it may come next. An end if no text can."""
 
-    def advance(self, token: int) -> Ending | None:
+    def advance(self, token: int) -> Finish | None:
         """Takes a token as text, or returns the error."""
 
 
@@ -76,24 +76,24 @@ Step = tuple[Chunk, ...]  # One-token chunks come first.
 class History(msgspec.Struct, frozen=True):
     """What a chunk's sampling needs to know of the tokens before it. Its forward pass does not wait for this."""
 
-    guide: Guide | None = None  # The runner's to read until the step's result is back.
-    seen: TokenCounts | None = None  # In the prompt and the output, for the repetition penalty.
-    generated: TokenCounts | None = None  # In the output, for the other two.
+    matcher: GrammarMatcher | None = None  # The runner's to read until the step's result is back.
+    seen: CountedIds | None = None  # In the prompt and the output, for the repetition penalty.
+    generated: CountedIds | None = None  # In the output, for the other two.
 
 
 Histories = Mapping[int, History]  # By row, for those that have a grammar or a penalty.
 
 
-class Outcome(msgspec.Struct, frozen=True, gc=False):
+class SamplerOutput(msgspec.Struct, frozen=True, gc=False):
     """What a step gives one chunk."""
 
     tokens: tuple[Token, ...] = ()
-    ending: Ending | None = None  # In place of tokens.
+    finish: Finish | None = None  # In place of tokens.
     scores: tuple[Token, ...] = ()  # One for each of `Chunk.scored`.
 
 
 class StepResult(msgspec.Struct, frozen=True):
-    outcomes: tuple[Outcome, ...]  # One for each chunk.
+    outcomes: tuple[SamplerOutput, ...]  # One for each chunk.
     seconds: float = 0.0  # On the device, where the runner measures that.
     late_rows: frozenset[int] = frozenset()  # Their masks were not ready in time, so their outcomes mean nothing.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvrelay.core.protocol.wire import FirstToken, Output, Peer, Report, Token, Work
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Ending
+from kvrelay.workers.engine.step import Finish
 
 
 @dataclass(slots=True)
@@ -19,23 +19,23 @@ class Stream:
 
     def take(self, tokens: tuple[Token, ...], report: Report | None) -> Output:
         """Appends the tokens up to the one that ends the request, if any does."""
-        sequence, ending = self.sequence, None
+        sequence, finish = self.sequence, None
         taken = []
         for token in tokens:
-            if (ending := sequence.append(token.id)) and ending.error:
+            if (finish := sequence.append(token.id)) and finish.error:
                 sequence.tokens.pop()
             else:
                 taken.append(token)
-            if ending:
+            if finish:
                 break
-        return self.output(taken, report, ending)
+        return self.output(taken, report, finish)
 
-    def output(self, tokens: list[Token], report: Report | None, ending: Ending | None = None) -> Output:
+    def output(self, tokens: list[Token], report: Report | None, finish: Finish | None = None) -> Output:
         """`tokens` are the sequence's last."""
         sequence = self.sequence
         output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, None, report and copy(report))
-        if ending:
-            output.finish, output.error, output.is_invalid = ending.finish, ending.error, ending.is_invalid
+        if finish:
+            output.finish, output.error, output.is_invalid = finish.reason, finish.error, finish.is_invalid
         if output.position == 0 and sequence.request.params.score_prompt:
             output.prompt_scores = sequence.prompt_scores
         return output

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 
-class Tally:
+class TokenCounts:
     """Only a cache: a worker that takes a request over starts an empty one."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from typing import Protocol
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.output_publisher import Feed
+from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, Step
 
@@ -33,33 +33,33 @@ class Ports(Protocol):
     def forget(self, endpoint: bytes) -> None:
         """The transport may let go of that pool."""
 
-    def make_guide(self, sequence: Sequence) -> None:
-        """Answer with `Engine.guide_made`."""
+    def make_matcher(self, sequence: Sequence) -> None:
+        """Answer with `Engine.matcher_made`."""
 
-    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
+    def advance_matcher(self, sequence: Sequence, token: int | None) -> None:
         """Has its guide take the token and work out the next mask, away from the steps.
 
-        Answer with `Engine.guide_advanced`.
+        Answer with `Engine.matcher_advanced`.
         """
 
-    def drop_guide(self, sequence: Sequence) -> None:
-        """The answer to `make_guide` or `advance_guide` is no longer needed."""
+    def drop_matcher(self, sequence: Sequence) -> None:
+        """The answer to `make_matcher` or `advance_matcher` is no longer needed."""
 
 
 class Turn:
     def __init__(self, engine: Engine, ports: Ports, *, async_scheduling: bool) -> None:
         self.engine = engine
-        self.feed = Feed(engine)
+        self.publisher = OutputPublisher(engine)
         self._ports = ports
         # No more than two, since a prompt that arrives waits for all that are in flight.
         self._most_in_flight = 2 if async_scheduling else 1
         self._unsampled: Step = ()  # The newest step, while its sampling waits for the one before.
 
     def take(self) -> None:
-        self.plan()
+        self.schedule()
         self.send()
 
-    def plan(self) -> None:
+    def schedule(self) -> None:
         engine = self.engine
         engine.start_imports()
         in_flight = engine.scheduler.in_flight
@@ -72,21 +72,21 @@ class Turn:
 
     def send(self) -> None:
         outbox, ports = self.engine.outbox, self._ports
-        gone = [receiver for receiver, message in self.feed.flush() if not ports.reply(receiver, message)]
+        gone = [receiver for receiver, message in self.publisher.flush() if not ports.reply(receiver, message)]
         for receiver in dict.fromkeys(gone):
-            self.feed.forget(receiver)
+            self.publisher.forget(receiver)
         while outbox.to_peers:
             ports.send(*outbox.to_peers.popleft())
         while outbox.reads:
             ports.read(outbox.reads.popleft())
         while outbox.lost_endpoints:
             ports.forget(outbox.lost_endpoints.popleft())
-        while outbox.guides_wanted:
-            ports.make_guide(outbox.guides_wanted.popleft())
-        while outbox.guides_behind:
-            ports.advance_guide(*outbox.guides_behind.popleft())
-        while outbox.guides_unwanted:
-            ports.drop_guide(outbox.guides_unwanted.popleft())
+        while outbox.matchers_wanted:
+            ports.make_matcher(outbox.matchers_wanted.popleft())
+        while outbox.matchers_behind:
+            ports.advance_matcher(*outbox.matchers_behind.popleft())
+        while outbox.matchers_unwanted:
+            ports.drop_matcher(outbox.matchers_unwanted.popleft())
 
     def _sample(self, step: Step) -> None:
         histories = self.engine.histories()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.workers.engine.step import Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import Capacity, PackedStep, StepInputs
 from kvrelay.workers.models.model import Model
@@ -44,7 +44,7 @@ class LaunchedStep:
         if self.absent_ranks is not None and self.absent_ranks.item():
             raise GroupBrokenError("A step ended without all of the worker's ranks.")
         sampled = iter(self.sampled.outcomes() if self.sampled else ())
-        outcomes = [next(sampled) if self.sampled and chunk.samples else Outcome() for chunk in self.step]
+        outcomes = [next(sampled) if self.sampled and chunk.samples else SamplerOutput() for chunk in self.step]
         if self.prompt_scores:
             scores = iter(self.prompt_scores.tokens())
             for index, chunk in enumerate(self.step):

@@ -87,6 +87,6 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
         kernels.add_norm(randn(3, hidden), residual, randn(hidden), 1e-5)
     kernels.silu_mul(randn(3, 2 * (1024 + hidden)))
     for bias in (None, randn(75)):
-        if product := kernels.own_product(randn(75, hidden), bias):
+        if matmul := kernels.own_matmul(randn(75, hidden), bias):
             for rows in (1, 8, 111):
-                product(randn(rows, hidden))
+                matmul(randn(rows, hidden))

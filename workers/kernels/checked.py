@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.kernels import sampling
-from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Product
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Matmul
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
@@ -22,8 +22,8 @@ class CheckedKernels(Kernels):
     def __init__(self, fast: Kernels) -> None:
         self._fast = fast
 
-    def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
-        if (fast := self._fast.own_product(weight, bias)) is None:
+    def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul | None:
+        if (fast := self._fast.own_matmul(weight, bias)) is None:
             return None
         return lambda x: compare("the matrix product", fast(x), functional.linear(x, weight, bias))
 

@@ -8,7 +8,7 @@ from kvrelay.workers.kernels.reference import Experts, Kernels
 
 
 @dataclass(frozen=True, slots=True)
-class MixtureCase:
+class MoECase:
     experts: int
     per_token: int
     hidden: int
@@ -18,13 +18,13 @@ class MixtureCase:
     normalised: bool = True
 
 
-MIXTURE_CASES = {
-    "odd experts": MixtureCase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 40), normalised=False),
-    "crowded and idle experts": MixtureCase(experts=4, per_token=2, hidden=32, inner=16, rows=(17, 1030), favoured=2),
+MOE_CASES = {
+    "odd experts": MoECase(experts=5, per_token=3, hidden=136, inner=70, rows=(1, 20, 40), normalised=False),
+    "crowded and idle experts": MoECase(experts=4, per_token=2, hidden=32, inner=16, rows=(17, 1030), favoured=2),
 }
 
 
-def run_mixture_case(kernels: Kernels, case: MixtureCase, device: torch.device, dtype: torch.dtype) -> None:
+def run_moe_case(kernels: Kernels, case: MoECase, device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> torch.Tensor:

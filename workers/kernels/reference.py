@@ -10,7 +10,7 @@ from torch.nn import functional
 from kvrelay.workers.kernels import sampling
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span
 
-Product = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+Matmul = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
 # From the embeddings, the pool, the batch and the rotation, to the last MLP's output and the residual.
 Layers = Callable[[Tensor, Tensor, Batch, tuple[Tensor, Tensor]], tuple[Tensor, Tensor]]
 
@@ -51,11 +51,11 @@ class DenseLayer:
     rope: bool
     attention: AttentionSpec
     mlp_norm: Tensor
-    products: list[Product]  # qkv, out, gate_up, down
+    matmuls: list[Matmul]  # qkv, out, gate_up, down
 
 
 class Kernels:
-    def own_product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
+    def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul | None:
         """`functional.linear` on a copy of the weight in this path's own layout. None leaves products to torch."""
         return None
 

@@ -24,10 +24,10 @@ from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Ending, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.engine.step import Finish, Histories, PendingResult, Step, StepRunner
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.loop.link_probe import Probe
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker, MatcherGuide
+from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, MatcherFactory
 from kvrelay.workers.sampling.step_masks import StepMasks
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class WorkerLoop:
         engine: Engine,
         runner: StepRunner,
         model_thread: Executor,
-        guides: GuideMaker,
+        matchers: MatcherFactory,
         transport: Transport | None,
         host: str,
         secret: bytes,
@@ -63,13 +63,13 @@ class WorkerLoop:
     ) -> None:
         self._engine = engine
         self._turn = Turn(engine, self, async_scheduling=async_scheduling)
-        self._feed = self._turn.feed
+        self._publisher = self._turn.publisher
         self._step_timeout_s = step_timeout_s
         self._runner = runner
         self._model_thread = model_thread
         self._result_thread = ThreadPoolExecutor(1, "results")
-        self._guides = guides
-        self._guide_work: dict[Sequence, Future[MatcherGuide | Ending]] = {}
+        self._matchers = matchers
+        self._matcher_work: dict[Sequence, Future[LLGuidanceMatcher | Finish]] = {}
         self._transport = transport
         self._secret = secret
         self._limits = limits
@@ -96,7 +96,7 @@ class WorkerLoop:
         """
         engine = self._engine
         try:
-            while time.monotonic() < self._stop_at and not self._feed.is_drained:
+            while time.monotonic() < self._stop_at and not self._publisher.is_drained:
                 self._receive()
                 if engine.scheduler.in_flight and engine.clock() - engine.step_began_at > self._step_timeout_s:
                     raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
@@ -105,7 +105,7 @@ class WorkerLoop:
             self._result_thread.shutdown(wait=False, cancel_futures=True)
             for link in self._peers.values():
                 sockets.close_monitored(*link)
-            self._context.destroy(linger=_LAST_WORDS_MS if self._feed.is_drained else 0)
+            self._context.destroy(linger=_LAST_WORDS_MS if self._publisher.is_drained else 0)
             self._wake_reader.close()
             self._wake_writer.close()
 
@@ -119,7 +119,7 @@ class WorkerLoop:
         Safe from any thread, and from a signal handler.
         """
         self._stop_at = min(self._stop_at, time.monotonic() + timeout_s)
-        self._call_soon(self._feed.drain)
+        self._call_soon(self._publisher.drain)
 
     def fail(self, error: Exception) -> None:
         """Makes `run` raise it, during a step too. Safe from any thread."""
@@ -147,7 +147,7 @@ class WorkerLoop:
         self._model_thread.submit(self._runner.forward, step).add_done_callback(self._raise_if_failed)
 
     def sample(self, step: Step, histories: Histories) -> None:
-        masks = StepMasks(step, histories, self._guides.step_threads) if histories else None
+        masks = StepMasks(step, histories, self._matchers.step_threads) if histories else None
 
         def launch() -> tuple[PendingResult, frozenset[int]]:
             late = masks.wait() if masks else frozenset()
@@ -181,27 +181,27 @@ class WorkerLoop:
         assert self._transport is not None
         self._transport.forget(endpoint)
 
-    def make_guide(self, sequence: Sequence) -> None:
-        self._guide_work[sequence] = future = self._guides.submit(sequence)
-        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+    def make_matcher(self, sequence: Sequence) -> None:
+        self._matcher_work[sequence] = future = self._matchers.submit(sequence)
+        future.add_done_callback(partial(self._call_soon, self._finish_matcher, sequence))
 
-    def advance_guide(self, sequence: Sequence, token: int | None) -> None:
-        self._guide_work[sequence] = future = self._guides.advance(sequence, token)
-        future.add_done_callback(partial(self._call_soon, self._finish_guide, sequence))
+    def advance_matcher(self, sequence: Sequence, token: int | None) -> None:
+        self._matcher_work[sequence] = future = self._matchers.advance(sequence, token)
+        future.add_done_callback(partial(self._call_soon, self._finish_matcher, sequence))
 
-    def drop_guide(self, sequence: Sequence) -> None:
-        if unwanted := self._guide_work.get(sequence):
+    def drop_matcher(self, sequence: Sequence) -> None:
+        if unwanted := self._matcher_work.get(sequence):
             unwanted.cancel()
 
     def _receive(self) -> None:
-        ready = dict(self._poller.poll(max(0, int((self._feed.due_at - time.monotonic()) * 1000) + 1)))
+        ready = dict(self._poller.poll(max(0, int((self._publisher.due_at - time.monotonic()) * 1000) + 1)))
         if self._wake_reader.fileno() in ready:
             self._wake_reader.recv(4096)
         while self._calls:
             self._calls.popleft()()
         for frames in _drain(self._server) if self._server in ready else ():
             if (message := self._screen(frames[-1], frames[0])) is not None:
-                self._feed.receive(frames[0], message)
+                self._publisher.receive(frames[0], message)
         for peer, link in list(self._peers.items()):
             broke = link.monitor in ready
             for frames in _drain(link.socket) if broke or link.socket in ready else ():
@@ -235,14 +235,14 @@ class WorkerLoop:
         if not work.cancelled() and work.exception():
             self._call_soon(work.result)
 
-    def _finish_guide(self, sequence: Sequence, future: Future[MatcherGuide | Ending]) -> None:
-        del self._guide_work[sequence]
+    def _finish_matcher(self, sequence: Sequence, future: Future[LLGuidanceMatcher | Finish]) -> None:
+        del self._matcher_work[sequence]
         if future.cancelled():
             return
-        if (guide := future.result()) is sequence.guide:
-            self._engine.guide_advanced(sequence)
+        if (matcher := future.result()) is sequence.matcher:
+            self._engine.matcher_advanced(sequence)
         else:
-            self._engine.guide_made(sequence, guide)
+            self._engine.matcher_made(sequence, matcher)
 
     def _link_to(self, peer: wire.Peer) -> zmq.Socket[bytes]:
         if peer not in self._peers:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.kernels.reference import Kernels, Product
+from kvrelay.workers.kernels.reference import Kernels, Matmul
 from kvrelay.workers.tensors import memory
 
 _TYPICAL_ROWS = 16
@@ -31,7 +31,7 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.plain = weight
         self._bias = bias
-        self._own: Product | None = None
+        self._own: Matmul | None = None
         self._packed: Tensor | None = None
         self._plain_rows = math.inf  # The plain weight serves inputs of up to this many rows.
 
@@ -40,14 +40,14 @@ class Linear:
             return self._own(x)
         if x.shape[0] <= self._plain_rows:
             return functional.linear(x, self.plain, self._bias)
-        return self._widened_product(x) if self._packed is None else self.packed_product(x)
+        return self._widened_matmul(x) if self._packed is None else self.packed_matmul(x)
 
     @property
-    def product(self) -> Product:
+    def matmul(self) -> Matmul:
         return self._own or self
 
     def hand_to(self, kernels: Kernels) -> bool:
-        self._own = kernels.own_product(self.plain, self._bias)
+        self._own = kernels.own_matmul(self.plain, self._bias)
         if self._own:
             self.drop_plain()
         return self._own is not None
@@ -64,13 +64,13 @@ class Linear:
     def widen_many_rows(self) -> None:
         self._plain_rows = _WIDEN_ABOVE_ROWS
 
-    def _widened_product(self, x: Tensor) -> Tensor:
+    def _widened_matmul(self, x: Tensor) -> Tensor:
         """In float32, a slice of the weight at a time, so that no second copy of it is held."""
         wide = x.float()
         out = torch.cat([functional.linear(wide, part.float()) for part in self.plain.split(1024)], dim=1)
         return (out if self._bias is None else out + self._bias).to(x.dtype)
 
-    def packed_product(self, x: Tensor) -> Tensor:
+    def packed_matmul(self, x: Tensor) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
         return out
 
@@ -106,11 +106,11 @@ def _can_pack(weight: Tensor) -> bool:
 def _plain_wins_on_one_row(sample: list[Linear]) -> bool:
     rows = [linear.plain[:1].clone() for linear in sample]
 
-    def seconds(product: Callable[[Linear, Tensor], Tensor]) -> float:
+    def seconds(matmul: Callable[[Linear, Tensor], Tensor]) -> float:
         start = time.perf_counter()
         for linear, row in zip(sample, rows, strict=True):
-            product(linear, row)
+            matmul(linear, row)
         return time.perf_counter() - start
 
-    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_product)) for _ in range(6)], strict=True)
+    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_matmul)) for _ in range(6)], strict=True)
     return bool(min(plain) < _WORTH_A_COPY * min(packed))

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from kvrelay.workers.kernels.reference import Experts, Kernels
 from kvrelay.workers.models.linear import Linear
-from kvrelay.workers.models.native_spec import Mixture
+from kvrelay.workers.models.native_spec import MoE
 from kvrelay.workers.models.weights import Weights, load_linear
-from kvrelay.workers.tensors.shard import Cut, Shard
+from kvrelay.workers.tensors.shard import Shard, ShardSlice
 
 
 class DenseMlp:
@@ -24,33 +24,33 @@ class DenseMlp:
 class ExpertMlp:
     """Every rank has a cut of every expert, so the ranks have equal work wherever the tokens are routed."""
 
-    def __init__(self, weights: Weights, layer: str, hidden: int, mixture: Mixture, shard: Shard) -> None:
+    def __init__(self, weights: Weights, layer: str, hidden: int, moe: MoE, shard: Shard) -> None:
         # transformers can also save a model as it holds it: under `mlp`, with the experts stacked.
         stacked = weights.has(f"{layer}.mlp.experts.gate_up_proj")
-        module = f"{layer}.{'mlp' if weights.has(f'{layer}.mlp.gate.weight') else mixture.module}"
+        module = f"{layer}.{'mlp' if weights.has(f'{layer}.mlp.gate.weight') else moe.module}"
         load = _load_stacked if stacked else _load_each
-        self._mixture = mixture
-        self._router = Linear(weights.get(f"{module}.gate.weight", mixture.count, hidden))
-        self._experts = load(weights, f"{module}.experts", hidden, shard.cut(mixture.width), mixture)
+        self._moe = moe
+        self._router = Linear(weights.get(f"{module}.gate.weight", moe.count, hidden))
+        self._experts = load(weights, f"{module}.experts", hidden, shard.cut(moe.width), moe)
         self.linears = [self._router]
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        chosen, shares = kernels.route(self._router(x), self._mixture.per_token, self._mixture.normalised)
+        chosen, shares = kernels.route(self._router(x), self._moe.per_token, self._moe.normalised)
         return kernels.mix_experts(x, self._experts, chosen, shares)
 
 
-def _load_each(weights: Weights, module: str, hidden: int, inner: Cut, mixture: Mixture) -> Experts:
-    gate_up = torch.empty(mixture.count, 2, inner.length, hidden, dtype=weights.dtype, device=weights.device)
-    down = gate_up.new_empty(mixture.count, hidden, inner.length)
-    for expert in range(mixture.count):
-        gate_name, up_name, down_name = (f"{module}.{expert}.{name}.weight" for name in mixture.names)
+def _load_each(weights: Weights, module: str, hidden: int, inner: ShardSlice, moe: MoE) -> Experts:
+    gate_up = torch.empty(moe.count, 2, inner.length, hidden, dtype=weights.dtype, device=weights.device)
+    down = gate_up.new_empty(moe.count, hidden, inner.length)
+    for expert in range(moe.count):
+        gate_name, up_name, down_name = (f"{module}.{expert}.{name}.weight" for name in moe.names)
         gate_up[expert, 0] = weights.get(gate_name, inner, hidden)
         gate_up[expert, 1] = weights.get(up_name, inner, hidden)
         down[expert] = weights.get(down_name, hidden, inner)
     return Experts(gate_up.flatten(1, 2), down)
 
 
-def _load_stacked(weights: Weights, module: str, hidden: int, inner: Cut, mixture: Mixture) -> Experts:
-    halves = (Cut(first + inner.start, first + inner.stop, 2 * inner.total) for first in (0, inner.total))
-    gate_up = torch.cat([weights.get(f"{module}.gate_up_proj", mixture.count, half, hidden) for half in halves], dim=1)
-    return Experts(gate_up, weights.get(f"{module}.down_proj", mixture.count, hidden, inner))
+def _load_stacked(weights: Weights, module: str, hidden: int, inner: ShardSlice, moe: MoE) -> Experts:
+    halves = (ShardSlice(first + inner.start, first + inner.stop, 2 * inner.total) for first in (0, inner.total))
+    gate_up = torch.cat([weights.get(f"{module}.gate_up_proj", moe.count, half, hidden) for half in halves], dim=1)
+    return Experts(gate_up, weights.get(f"{module}.down_proj", moe.count, hidden, inner))

@@ -32,8 +32,8 @@ class _Layer:
     mlp: DenseMlp | ExpertMlp
 
     def as_dense(self) -> DenseLayer:
-        products = [linear.product for linear in (self.qkv, self.out, *self.mlp.linears)]
-        return DenseLayer(self.attention_norm, self.head_norms, self.rope, self.attention, self.mlp_norm, products)
+        matmuls = [linear.matmul for linear in (self.qkv, self.out, *self.mlp.linears)]
+        return DenseLayer(self.attention_norm, self.head_norms, self.rope, self.attention, self.mlp_norm, matmuls)
 
 
 class NativeDecoder:
@@ -58,8 +58,8 @@ class NativeDecoder:
         self._layers = [_load_layer(spec, index, weights, shard) for index in range(len(spec.layers))]
         self._norm = weights.get("model.norm.weight", config.hidden_size)
         self._head = Linear(self._embeddings if head == embeddings else weights.get(head, vocab, config.hidden_size))
-        products = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
-        pack_weights([*products, self._head], kernels)
+        matmuls = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
+        pack_weights([*matmuls, self._head], kernels)
         early = self._layers[:-1]  # The last layer drops rows.
         dense = early and not ranks and all(isinstance(layer.mlp, DenseMlp) for layer in early)
         self._early_layers = kernels.own_layers([layer.as_dense() for layer in early], self._eps) if dense else None
@@ -70,7 +70,7 @@ class NativeDecoder:
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
-        batch.plans.clear()  # A graph must capture the planning too, even of a batch that has run before.
+        batch.kernel_metadata.clear()  # A graph must capture the planning too, even of a batch that has run before.
         rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None
@@ -131,7 +131,7 @@ def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) ->
         # The ranks' results are added up, so only one of them may add the bias.
         out=load_linear(weights, attention, queries, traits.out_bias and shard.rank == 0, o_proj=hidden),
         mlp_norm=weights.get(f"{layer}.post_attention_layernorm.weight", hidden),
-        mlp=ExpertMlp(weights, layer, hidden, traits.mixture, shard)
-        if traits.mixture
+        mlp=ExpertMlp(weights, layer, hidden, traits.moe, shard)
+        if traits.moe
         else DenseMlp(weights, layer, hidden, config.intermediate_size, traits.mlp_bias, shard),
     )

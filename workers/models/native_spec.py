@@ -8,7 +8,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class MoE:
     """A layer's experts, and what the published checkpoints call them."""
 
     count: int
@@ -27,7 +27,7 @@ class Traits:
     head_norms: bool = False
     window: int = 0
     rope: bool = True
-    mixture: Mixture | None = None
+    moe: MoE | None = None
 
 
 def _window(config: Any, layer: int) -> int:
@@ -36,16 +36,14 @@ def _window(config: Any, layer: int) -> int:
 
 def _mixtral(c: Any, _: int) -> Traits:
     sizes = c.num_local_experts, c.num_experts_per_tok, c.intermediate_size
-    return Traits(window=c.sliding_window or 0, mixture=Mixture(*sizes, True, "block_sparse_moe", ("w1", "w3", "w2")))
+    return Traits(window=c.sliding_window or 0, moe=MoE(*sizes, True, "block_sparse_moe", ("w1", "w3", "w2")))
 
 
 def _qwen3_moe(c: Any, layer: int) -> Traits:
     sparse = c.num_experts > 0 and layer not in c.mlp_only_layers and (layer + 1) % c.decoder_sparse_step == 0
-    mixture = Mixture(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob)
+    moe = MoE(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob)
     window = c.sliding_window or 0
-    return Traits(
-        c.attention_bias, c.attention_bias, head_norms=True, window=window, mixture=mixture if sparse else None
-    )
+    return Traits(c.attention_bias, c.attention_bias, head_norms=True, window=window, moe=moe if sparse else None)
 
 
 FAMILIES: dict[str, Callable[[Any, int], Traits]] = {
@@ -82,8 +80,8 @@ class NativeSpec:
         c = self.config
         heads = shard.cut(c.num_attention_heads).length + shard.kv_heads(c.num_key_value_heads).length
         rows = shard.cut(c.vocab_size).length * (1 if c.tie_word_embeddings else 2)
-        for mixture in (layer.mixture for layer in self.layers):
-            count, width = (mixture.count, mixture.width) if mixture else (1, c.intermediate_size)
+        for moe in (layer.moe for layer in self.layers):
+            count, width = (moe.count, moe.width) if moe else (1, c.intermediate_size)
             rows += 2 * heads * self.head_dim + 3 * count * shard.cut(width).length
         return int(c.hidden_size * rows)
 

@@ -12,11 +12,11 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.models.tensor_report import describe_missing
-from kvrelay.workers.tensors.shard import Cut
+from kvrelay.workers.tensors.shard import ShardSlice
 
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-Axis = int | Cut  # A length, all of which is wanted, or a part of one.
+Axis = int | ShardSlice  # A length, all of which is wanted, or a part of one.
 
 
 class Weights(Protocol):
@@ -103,8 +103,8 @@ def _common_form(name: str) -> str:
 
 
 def _whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
-    return tuple(axis.total if isinstance(axis, Cut) else axis for axis in axes)
+    return tuple(axis.total if isinstance(axis, ShardSlice) else axis for axis in axes)
 
 
 def _cut(tensor: Tensor, axes: tuple[Axis, ...]) -> Tensor:
-    return tensor[tuple(slice(axis.start, axis.stop) if isinstance(axis, Cut) else slice(None) for axis in axes)]
+    return tensor[tuple(slice(axis.start, axis.stop) if isinstance(axis, ShardSlice) else slice(None) for axis in axes)]

@@ -21,7 +21,7 @@ _JOIN_TIMEOUT_S = 60  # A follower has made its imports before it is given the a
 _POLL_S = 0.2  # How soon the thread sees that the group is over.
 
 
-class Leader:
+class Driver:
     def __init__(self, size: int, host: str, secret: bytes, timeout_s: float) -> None:
         self._size = size
         self._timeout_s = timeout_s

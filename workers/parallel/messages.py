@@ -8,7 +8,7 @@ from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.execution.inputs import PackedStep, Shape
 from kvrelay.workers.tensors.batch import Span
 
-# Leader to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
+# Driver to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
 
 
 class CheckRoom(Tagged):
@@ -23,7 +23,7 @@ class WarmUp(Tagged):
     """Apart from `Load`, so that no rank waits in a collective while another reads from a slow disk."""
 
 
-class PlanPool(Tagged):
+class SizePool(Tagged):
     sharers: int
     untouched: int
 
@@ -51,10 +51,10 @@ class Forward(Tagged):
         return PackedStep(self.shape, data, updates.reshape(2, len(updates) // 2), self.spans, self.takes_sampled_ids)
 
 
-Order = CheckRoom | Load | WarmUp | PlanPool | Start | Forward
+Order = CheckRoom | Load | WarmUp | SizePool | Start | Forward
 
 
-# Leader to follower, during a step too.
+# Driver to follower, during a step too.
 
 
 class Pull(Tagged):
@@ -83,7 +83,7 @@ class Done(Tagged):
 
     rank: int
     device: str = ""  # For `CheckRoom`.
-    num_blocks: int = 0  # For `PlanPool`.
+    num_blocks: int = 0  # For `SizePool`.
     transport: str = ""  # This and the next, for `Start`.
     endpoint: bytes = b""
 

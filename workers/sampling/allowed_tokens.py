@@ -4,9 +4,9 @@ import numpy as np
 import numpy.typing as npt
 
 from kvrelay.core.protocol.token_masks import allows_other_than
-from kvrelay.workers.engine.step import STOP, Chunk, Ending, Guide
+from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher
 
-_NOTHING_LEFT = Ending(
+_NOTHING_LEFT = Finish(
     "error", "The output's grammar goes on only with tokens that are suppressed, or are not in allowed_token_ids."
 )
 
@@ -17,15 +17,15 @@ def chunk_mask(chunk: Chunk) -> bytes:
     return params.first_token_mask if params.first_token_mask and not chunk.num_output else params.token_mask
 
 
-def allowed_tokens(chunk: Chunk, guide: Guide | None) -> npt.NDArray[np.uint8] | Ending | None:
-    """A bit for each token that the chunk may sample, as in `Guide.mask`. None if it may sample any."""
+def allowed_tokens(chunk: Chunk, matcher: GrammarMatcher | None) -> npt.NDArray[np.uint8] | Finish | None:
+    """A bit for each token that the chunk may sample, as in `GrammarMatcher.mask`. None if it may sample any."""
     if not (bits := chunk_mask(chunk)):
-        return guide.mask() if guide else None
+        return matcher.mask() if matcher else None
     own = np.frombuffer(bits, np.uint8)
-    if guide is None:
+    if matcher is None:
         return own
-    if isinstance(mask := guide.mask(), Ending):
+    if isinstance(mask := matcher.mask(), Finish):
         return mask
     if allows_other_than((both := mask & own).tobytes(), chunk.request.params.stop_token_ids):
         return both
-    return STOP if guide.accepting else _NOTHING_LEFT
+    return STOP if matcher.accepting else _NOTHING_LEFT

@@ -17,7 +17,7 @@ from kvrelay.core.grammars import GrammarError, Recent, cause_of, start_matcher,
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol.wire import Request
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import STOP, Ending
+from kvrelay.workers.engine.step import STOP, Finish
 from kvrelay.workers.sampling.ordered_threads import Job, OrderedThreads
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _THREADS = 4  # In each pool, so that a slow grammar does not hold up the next o
 _REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
 _GIL_S = 0.001  # How long a replay may hold it.
 _SMOOTHING = 0.25  # The weight of a guide's last mask in its `seconds`. Cheap grammars have a dear one now and then.
-_STOPPED_SHORT = Ending("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
+_STOPPED_SHORT = Finish("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
 
 
 def owner_of(request: Request) -> str:
@@ -35,8 +35,8 @@ def owner_of(request: Request) -> str:
     return request.order.group or request.id
 
 
-class MatcherGuide:
-    """A `Guide` on llguidance. The engine, the runner and the threads that prepare its masks take turns with it."""
+class LLGuidanceMatcher:
+    """A `GrammarMatcher` on llguidance. The engine, the runner and the threads that prepare its masks take turns with it."""
 
     def __init__(self, matcher: LLMatcher, num_text_tokens: int, vocab_size: int, stop_ids: frozenset[int]) -> None:
         self._matcher = matcher
@@ -46,7 +46,7 @@ class MatcherGuide:
         self.tokens: list[int] = []  # Those that it has taken.
         self.seconds = 0.0
         self.bits: bytes | None = None  # The matcher's mask for the next token, if that has been worked out.
-        self._taken_ahead: list[Ending | None] = []  # The answer to the next `advance`, if that has been done.
+        self._taken_ahead: list[Finish | None] = []  # The answer to the next `advance`, if that has been done.
         self._was_stopped = matcher.is_stopped()  # After its last token. Working out a mask may stop it too.
         self._lock = threading.Lock()  # A mask that was late for its step is still being worked out.
 
@@ -62,7 +62,7 @@ class MatcherGuide:
     def complete(self) -> bool:
         return self._was_stopped and self.accepting
 
-    def mask(self) -> npt.NDArray[np.uint8] | Ending:
+    def mask(self) -> npt.NDArray[np.uint8] | Finish:
         bits = np.frombuffer(self.bits or self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             return _failure(cause_of(self._matcher))
@@ -90,14 +90,14 @@ class MatcherGuide:
                 self.bits = self._matcher.compute_bitmask()
                 self.seconds += (time.thread_time() - began - self.seconds) * _SMOOTHING
 
-    def advance(self, token: int) -> Ending | None:
+    def advance(self, token: int) -> Finish | None:
         return self._taken_ahead.pop() if self._taken_ahead else self.take(token, LLMatcher.consume_token)
 
     def advance_ahead(self, token: int, consume: Callable[[LLMatcher, int], bool]) -> None:
         """Does the work of the `advance` that will follow."""
         self._taken_ahead.append(self.take(token, consume))
 
-    def take(self, token: int, consume: Callable[[LLMatcher, int], bool]) -> Ending | None:
+    def take(self, token: int, consume: Callable[[LLMatcher, int], bool]) -> Finish | None:
         if token >= self._num_text_tokens:
             return _failure(f"token {token} has no text")
         self.tokens.append(token)
@@ -110,8 +110,8 @@ class MatcherGuide:
         is_text = all(token < self._num_text_tokens and token not in self._stop_ids for token in tokens)
         return is_text and not self._matcher.is_stopped() and self._matcher.validate_tokens(tokens) == len(tokens)
 
-    def fork(self) -> "MatcherGuide":
-        return MatcherGuide(self._matcher.deep_copy(), self._num_text_tokens, self._vocab_size, self._stop_ids)
+    def fork(self) -> "LLGuidanceMatcher":
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._num_text_tokens, self._vocab_size, self._stop_ids)
 
 
 class _Compiled(NamedTuple):
@@ -120,7 +120,7 @@ class _Compiled(NamedTuple):
     first_mask_s: float
 
 
-class GuideMaker:
+class MatcherFactory:
     """Compiles grammars and works for their guides, on threads of its own. The vocabulary is read at the first one."""
 
     def __init__(self, read_spellings: Callable[[], list[bytes]], vocab_size: int) -> None:
@@ -136,77 +136,77 @@ class GuideMaker:
         self._background = OrderedThreads(_THREADS, "slow grammar", background=True)
         self.step_threads = ThreadPoolExecutor(4 * _THREADS, "masks")  # One is at work, and others end late masks.
 
-    def submit(self, sequence: Sequence) -> Future[MatcherGuide | Ending]:
+    def submit(self, sequence: Sequence) -> Future[LLGuidanceMatcher | Finish]:
         """Does what `make` does. Cancelling the future also stops a replay."""
-        request, future = sequence.request, Future[MatcherGuide | Ending]()
+        request, future = sequence.request, Future[LLGuidanceMatcher | Finish]()
 
-        def start() -> MatcherGuide | Ending | None:
-            guide = self._start(request, timed=True)
-            return guide if isinstance(guide, Ending) else self._replay(guide, request, future)
+        def start() -> LLGuidanceMatcher | Finish | None:
+            matcher = self._start(request, timed=True)
+            return matcher if isinstance(matcher, Finish) else self._replay(matcher, request, future)
 
         compiled = self._compiled.peek(request.params.grammar or "") is not None
         (self._replayers if compiled else self._compilers).submit(Job(sequence.key, owner_of(request), future, start))
         return future
 
-    def advance(self, sequence: Sequence, token: int | None) -> Future[MatcherGuide | Ending]:
-        """Has its guide take the token ahead of `Guide.advance`, and work out the next mask."""
-        guide, future = sequence.guide, Future[MatcherGuide | Ending]()
-        assert isinstance(guide, MatcherGuide)
+    def advance(self, sequence: Sequence, token: int | None) -> Future[LLGuidanceMatcher | Finish]:
+        """Has its guide take the token ahead of `GrammarMatcher.advance`, and work out the next mask."""
+        matcher, future = sequence.matcher, Future[LLGuidanceMatcher | Finish]()
+        assert isinstance(matcher, LLGuidanceMatcher)
 
-        def work() -> MatcherGuide:
+        def work() -> LLGuidanceMatcher:
             if token is not None:
-                guide.advance_ahead(token, self._consume)
-            guide.prepare_mask()
-            return guide
+                matcher.advance_ahead(token, self._consume)
+            matcher.prepare_mask()
+            return matcher
 
-        self._work_in_background(sequence.request, guide.seconds, future, work)
+        self._work_in_background(sequence.request, matcher.seconds, future, work)
         return future
 
-    def make(self, request: Request) -> MatcherGuide | Ending:
+    def make(self, request: Request) -> LLGuidanceMatcher | Finish:
         """The guide after `request.output`, or the error that ends the request."""
-        if isinstance(guide := self._start(request, timed=False), Ending):
-            return guide
-        return next(filter(None, map(guide.advance, request.output)), guide)
+        if isinstance(matcher := self._start(request, timed=False), Finish):
+            return matcher
+        return next(filter(None, map(matcher.advance, request.output)), matcher)
 
     def close(self) -> None:
         for threads in (self._compilers, self._replayers, self._background):
             threads.close()
         self.step_threads.shutdown()
 
-    def _start(self, request: Request, *, timed: bool) -> MatcherGuide | Ending:
+    def _start(self, request: Request, *, timed: bool) -> LLGuidanceMatcher | Finish:
         params = request.params
         assert params.grammar is not None
         try:
-            matcher, first_bits, first_mask_s = self._compiled.get(params.grammar)
+            compiled, first_bits, first_mask_s = self._compiled.get(params.grammar)
         except GrammarError as error:
             return _failure(str(error))
         except Exception as bug:  # A checkpoint's tokenizer may raise anything, and other requests do not need it.
             logger.error("A grammar was not prepared.\n%s", without_messages(bug), extra={"request_id": request.id})
             return _failure("the worker could not prepare it, and its log says why")
         num_text_tokens = min(self._text_tokenizer().eos_token, self._vocab_size)
-        guide = MatcherGuide(matcher.deep_copy(), num_text_tokens, self._vocab_size, params.stop_token_ids)
-        guide.bits, guide.seconds = first_bits, first_mask_s * _SMOOTHING if timed else 0.0
-        return guide
+        matcher = LLGuidanceMatcher(compiled.deep_copy(), num_text_tokens, self._vocab_size, params.stop_token_ids)
+        matcher.bits, matcher.seconds = first_bits, first_mask_s * _SMOOTHING if timed else 0.0
+        return matcher
 
     def _replay(
-        self, guide: MatcherGuide, request: Request, future: Future[MatcherGuide | Ending]
-    ) -> MatcherGuide | Ending | None:
+        self, matcher: LLGuidanceMatcher, request: Request, future: Future[LLGuidanceMatcher | Finish]
+    ) -> LLGuidanceMatcher | Finish | None:
         """None: the rest follows in the background."""
         began, let_go_at = time.monotonic(), -inf
-        while len(guide.tokens) < len(request.output):
+        while len(matcher.tokens) < len(request.output):
             if (now := time.monotonic()) - began > _REPLAY_SLICE_S:
-                self._work_in_background(request, now - began, future, partial(self._replay, guide, request, future))
+                self._work_in_background(request, now - began, future, partial(self._replay, matcher, request, future))
                 return None
             # Letting go of the GIL costs as much as dozens of cheap tokens. After a slow token, it is always due.
             let_go_at = now if (is_due := now - let_go_at > _GIL_S) else let_go_at
             consume = self._consume if is_due else LLMatcher.consume_token
-            if failure := guide.take(request.output[len(guide.tokens)], consume):
+            if failure := matcher.take(request.output[len(matcher.tokens)], consume):
                 return failure
-            guide.seconds += (time.monotonic() - now - guide.seconds) * _SMOOTHING
-        return guide
+            matcher.seconds += (time.monotonic() - now - matcher.seconds) * _SMOOTHING
+        return matcher
 
     def _work_in_background(
-        self, request: Request, seconds: float, future: Future[MatcherGuide | Ending], work: Callable[[], object]
+        self, request: Request, seconds: float, future: Future[LLGuidanceMatcher | Finish], work: Callable[[], object]
     ) -> None:
         # By when each could end. These jobs come back without end, so by the service key the oldest would take all.
         self._background.submit(Job((time.monotonic() + seconds,), owner_of(request), future, work))
@@ -231,5 +231,5 @@ class GuideMaker:
             return self._tokenizer
 
 
-def _failure(cause: str) -> Ending:
-    return Ending("error", f"The output's grammar could not be followed: {cause.rstrip('.')}.")
+def _failure(cause: str) -> Finish:
+    return Finish("error", f"The output's grammar could not be followed: {cause.rstrip('.')}.")

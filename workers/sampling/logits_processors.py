@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kvrelay.workers.engine.step import Chunk, Ending, Histories, History
+from kvrelay.workers.engine.step import Chunk, Finish, Histories, History
 from kvrelay.workers.sampling.allowed_tokens import allowed_tokens
 from kvrelay.workers.tensors.batch import to_device
 
@@ -55,25 +55,25 @@ def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Histories) -> Ten
     return flat.view_as(logits)
 
 
-def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> tuple[Tensor, dict[int, Ending]]:
+def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> tuple[Tensor, dict[int, Finish]]:
     """Rules out what masks and grammars forbid, in a copy. Also returns, by index, the ends of those with no token.
 
     The host works out the masks while the device runs the forward pass.
     """
     masks: dict[int, npt.NDArray[np.uint8]] = {}
-    endings: dict[int, Ending] = {}
+    finishes: dict[int, Finish] = {}
     for index, chunk in enumerate(chunks):
         p = chunk.request.params
         if not (histories or p.token_mask or p.first_token_mask):
             continue
-        mask = allowed_tokens(chunk, histories.get(chunk.row, _NO_HISTORY).guide)
-        if isinstance(mask, Ending):
-            endings[index] = mask
+        mask = allowed_tokens(chunk, histories.get(chunk.row, _NO_HISTORY).matcher)
+        if isinstance(mask, Finish):
+            finishes[index] = mask
         elif mask is not None:
             masks[index] = mask
     if not masks:
-        return scores, endings
+        return scores, finishes
     packed = np.full((len(chunks), -(-scores.shape[1] // 8)), 0xFF, np.uint8)
     packed[list(masks)] = list(masks.values())
     bits = to_device(packed, scores.device)[:, :, None] & to_device(_BITS, scores.device)  # [rows, bytes, 8]
-    return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf), endings
+    return scores.masked_fill(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf), finishes

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.protocol.wire import SamplingParams, Token
-from kvrelay.workers.engine.step import Chunk, Ending, Histories, Outcome
+from kvrelay.workers.engine.step import Chunk, Finish, Histories, SamplerOutput
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.sampling import logits_processors
 from kvrelay.workers.sampling.logprobs import Logprobs
 from kvrelay.workers.tensors.batch import copy_to, to_device, to_host
 
-NOT_FINITE = Ending("error", "The model's scores for the next token were not finite numbers.")
+NOT_FINITE = Finish("error", "The model's scores for the next token were not finite numbers.")
 
 _NO_KEYS = bytes(8)  # A greedy row needs none.
 
@@ -30,17 +30,17 @@ class Sampled:
     """Results that may still be on their way from the device. The numbers are indices of `ids`."""
 
     ids: Tensor  # -1 where the scores were not finite.
-    endings: dict[int, Ending]  # Where a grammar allows no token.
+    finishes: dict[int, Finish]  # Where a grammar allows no token.
     reported: list[int]  # Those that asked for log probabilities.
     logprobs: Logprobs | None
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[SamplerOutput]:
         tokens = list(map(Token, self.ids.tolist()))
         for index, token in zip(self.reported, self.logprobs.tokens() if self.logprobs else (), strict=True):
             tokens[index] = token
-        outcomes = [Outcome((token,)) if token.id >= 0 else Outcome(ending=NOT_FINITE) for token in tokens]
-        for index, ending in self.endings.items():
-            outcomes[index] = Outcome(ending=ending)
+        outcomes = [SamplerOutput((token,)) if token.id >= 0 else SamplerOutput(finish=NOT_FINITE) for token in tokens]
+        for index, finish in self.finishes.items():
+            outcomes[index] = SamplerOutput(finish=finish)
         return outcomes
 
 
@@ -64,7 +64,7 @@ class Sampler:
     ) -> Sampled:
         """`logits` has a row for each chunk. `graph` replays `draw` on them. Nothing here waits for the device."""
         self._load(chunks)
-        scores, endings = logits_processors.constrain(
+        scores, finishes = logits_processors.constrain(
             logits_processors.adjust(logits, chunks, histories), chunks, histories
         )
         if graph and scores is logits:
@@ -76,7 +76,7 @@ class Sampler:
             rows = to_device(np.array(reported), logits.device)
             counts = [chunks[index].request.params.logprobs or 0 for index in reported]
             logprobs = Logprobs(logits.index_select(0, rows), ids.index_select(0, rows), counts)
-        return Sampled(to_host(ids), endings, reported, logprobs)
+        return Sampled(to_host(ids), finishes, reported, logprobs)
 
     def draw(self, scores: Tensor) -> None:
         """The part that a CUDA graph can hold. Rows beyond the step's are drawn greedily, and never read."""

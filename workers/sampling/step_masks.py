@@ -10,20 +10,20 @@ from collections import defaultdict, deque
 from concurrent.futures import Executor, Future
 
 from kvrelay.workers.engine.step import CHEAP_MASK_S, Histories, Step
-from kvrelay.workers.sampling.grammar_matcher import MatcherGuide, owner_of
+from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, owner_of
 
 _PATIENCE_S = 0.01  # For each client's request, on top of what as many cheap masks take.
 
-_Rows = deque[tuple[int, MatcherGuide]]
+_Rows = deque[tuple[int, LLGuidanceMatcher]]
 
 
 class StepMasks:
     def __init__(self, step: Step, histories: Histories, threads: Executor) -> None:
         by_owner: defaultdict[str, _Rows] = defaultdict(deque)
         for chunk in step:
-            guide = histories[chunk.row].guide if chunk.row in histories else None
-            if isinstance(guide, MatcherGuide) and not guide.has_mask:
-                by_owner[owner_of(chunk.request)].append((chunk.row, guide))
+            matcher = histories[chunk.row].matcher if chunk.row in histories else None
+            if isinstance(matcher, LLGuidanceMatcher) and not matcher.has_mask:
+                by_owner[owner_of(chunk.request)].append((chunk.row, matcher))
         self._todo = deque(by_owner.values())  # The first row of the first request is being worked on.
         self._began_at: float | None = None  # When a thread began on that request.
         self._num_rows = 0  # That it had then.
@@ -71,5 +71,5 @@ class StepMasks:
                     return
                 if self._began_at is None:
                     self._began_at, self._num_rows = time.monotonic(), len(self._todo[0])
-                row, guide = self._todo[0][0]
-            guide.prepare_mask()
+                row, matcher = self._todo[0][0]
+            matcher.prepare_mask()

@@ -8,9 +8,9 @@ from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.workers.engine.sequence import conclude
-from kvrelay.workers.engine.step import STOP, Chunk, Ending, Histories, Outcome, Step, StepResult
+from kvrelay.workers.engine.step import STOP, Chunk, Finish, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.sampling.allowed_tokens import chunk_mask
-from kvrelay.workers.sampling.grammar_matcher import MatcherGuide
+from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher
 from kvrelay.workers.sim.filler import Filler
 
 _QUOTED_TOKENS = 12
@@ -43,42 +43,45 @@ class SimRunner:
         outcomes = tuple(self._outcome(chunk, histories) for chunk in step)
         return SimulatedStep(StepResult(outcomes, self._seconds), self._busy_until)
 
-    def _outcome(self, chunk: Chunk, histories: Histories) -> Outcome:
+    def _outcome(self, chunk: Chunk, histories: Histories) -> SamplerOutput:
         scores = tuple(_certain(chunk.request.prompt[at + 1], chunk) for at in chunk.scored) if chunk.scored else ()
         if not chunk.samples:
-            return Outcome(scores=scores)
-        script, guide = chunk.request.params.sim_output, histories[chunk.row].guide if chunk.row in histories else None
-        assert guide is None or isinstance(guide, MatcherGuide)
+            return SamplerOutput(scores=scores)
+        script, matcher = (
+            chunk.request.params.sim_output,
+            histories[chunk.row].matcher if chunk.row in histories else None,
+        )
+        assert matcher is None or isinstance(matcher, LLGuidanceMatcher)
         if script is not None:
-            token = self._scripted(chunk, script, guide)
+            token = self._scripted(chunk, script, matcher)
         else:
-            token = self._filler.guided(chunk, guide) if guide else self._filler.word(chunk)
-        if isinstance(token, Ending):
-            return Outcome(ending=token, scores=scores)
-        return Outcome((_certain(token, chunk),), scores=scores)
+            token = self._filler.guided(chunk, matcher) if matcher else self._filler.word(chunk)
+        if isinstance(token, Finish):
+            return SamplerOutput(finish=token, scores=scores)
+        return SamplerOutput((_certain(token, chunk),), scores=scores)
 
-    def _scripted(self, chunk: Chunk, script: list[int], guide: MatcherGuide | None) -> int | Ending:
+    def _scripted(self, chunk: Chunk, script: list[int], matcher: LLGuidanceMatcher | None) -> int | Finish:
         position = chunk.num_output
         if position >= len(script):
-            return conclude(guide)
+            return conclude(matcher)
         token = script[position]
         # The script is held to the very mask that a model would be.
         if (own := chunk_mask(chunk)) and not allows(own, token):
-            return Ending("error", f"Token {position} of sim_output is suppressed, or is not in allowed_token_ids.")
-        if guide is None:
+            return Finish("error", f"Token {position} of sim_output is suppressed, or is not in allowed_token_ids.")
+        if matcher is None:
             return token
-        mask = guide.mask()
-        if isinstance(mask, Ending):
+        mask = matcher.mask()
+        if isinstance(mask, Finish):
             if mask.error:
                 return mask
         elif allows(mask.tobytes(), token):
             return token
-        if guide.accepting and token in chunk.request.params.stop_token_ids:
+        if matcher.accepting and token in chunk.request.params.stop_token_ids:
             return token
-        if guide.accepting and position == len(script) - 1 and token in self._vocabulary.special_ids:
+        if matcher.accepting and position == len(script) - 1 and token in self._vocabulary.special_ids:
             return STOP  # The script's own stop token, in a request that ignores it.
         before, text = self._text(script[max(0, position - _QUOTED_TOKENS) : position]), self._text([token])
-        return Ending("error", f"The grammar forbids {text!r} after {before!r}, at token {position} of sim_output.")
+        return Finish("error", f"The grammar forbids {text!r} after {before!r}, at token {position} of sim_output.")
 
     def _text(self, tokens: list[int]) -> str:
         return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace")

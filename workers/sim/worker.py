@@ -13,7 +13,7 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
 from kvrelay.workers.loop.worker_loop import WorkerLoop
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.timing import step_seconds
 from kvrelay.workers.startup import interface
@@ -39,7 +39,7 @@ class SimTransport:
 
 
 class SimWorker:
-    """The `Stages` of the simulated engine."""
+    """The `WorkerInterface` of the simulated engine."""
 
     device_name = "sim"
     dtype_name = "no weights"
@@ -57,7 +57,7 @@ class SimWorker:
             step_seconds, token_ms=config.sim_token_ms, prefill_tokens_per_s=config.sim_prefill_tokens_per_s
         )
         self._runner = SimRunner(tokenizer, timing)
-        self._guides = GuideMaker(partial(spellings_of, tokenizer), self._vocab_size)
+        self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size)
         self._model_thread = ThreadPoolExecutor(1, "model")
 
     def check_room(self, sharers: int) -> None:
@@ -66,7 +66,7 @@ class SimWorker:
     def load(self) -> None:
         """There are no weights to load."""
 
-    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+    def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         config = self._config
         blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
         return blocks, interface.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
@@ -79,7 +79,7 @@ class SimWorker:
             engine,
             self._runner,
             self._model_thread,
-            self._guides,
+            self._matchers,
             self.transport,
             host,
             secret,
@@ -90,7 +90,7 @@ class SimWorker:
 
     def close(self) -> None:
         self._model_thread.shutdown()
-        self._guides.close()
+        self._matchers.close()
 
 
 def default_blocks(config: ServeConfig, max_model_len: int) -> int:

@@ -87,8 +87,8 @@ class Follower:
                 return rank.load()
             case messages.WarmUp():
                 return rank.warm_up()
-            case messages.PlanPool(sharers, untouched):
-                return rank.plan_pool(sharers, untouched)
+            case messages.SizePool(sharers, untouched):
+                return rank.size_pool(sharers, untouched)
             case messages.Start(num_blocks):
                 return rank.start(num_blocks, self._host, self._secret)
         return None

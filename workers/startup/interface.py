@@ -18,8 +18,8 @@ from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 
 
-class Stages(Protocol):
-    """Call `check_room`, `load`, `plan_pool` and `start` in turn. Each waits for the one before on all sharers."""
+class WorkerInterface(Protocol):
+    """Call `check_room`, `load`, `size_pool` and `start` in turn. Each waits for the one before on all sharers."""
 
     device_name: str
     dtype_name: str
@@ -30,7 +30,7 @@ class Stages(Protocol):
 
     def load(self) -> None: ...
 
-    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+    def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         """The number of blocks to allocate, and what the worker could then take.
 
         Its running neighbours have `untouched` blocks that they have not used yet. On a CPU, their room looks free.
@@ -62,7 +62,7 @@ def pool_limits(config: ServeConfig, num_blocks: int, max_model_len: int, vocab_
     return Limits(min(max_model_len, capacity), vocab_size)
 
 
-def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: Stages) -> dict[str, str]:
+def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInterface) -> dict[str, str]:
     return {
         "model": checkpoint.name,
         "revision": checkpoint.revision,

@@ -100,7 +100,7 @@ class Rank:
             warmup.run_largest_steps(runner)
         return Done(self._shard.rank)
 
-    def plan_pool(self, sharers: int, untouched: int = 0) -> Done:
+    def size_pool(self, sharers: int, untouched: int = 0) -> Done:
         config = self._config
         block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
         promised = untouched * block_bytes * self._shard.size

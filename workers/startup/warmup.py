@@ -18,7 +18,7 @@ _CHECKED = Capacity(sequences=96, tokens=200, model_len=200)
 
 
 class _AnyText:
-    """A `Guide` that allows every token."""
+    """A `GrammarMatcher` that allows every token."""
 
     accepting, complete, seconds = True, False, 0.0
 
@@ -83,7 +83,7 @@ def run_largest_steps(runner: Runner) -> None:
         sequences = made_up_sequences(lengths, runner, overlap=True)
         chunks, spare = [], MAX_SCORED
         for sequence, length in zip(sequences, lengths, strict=True):
-            sequence.guide = _AnyText(runner.model.vocab_size)
+            sequence.matcher = _AnyText(runner.model.vocab_size)
             chunks.append(sequence.chunk(0, length, True, range(min(length - 1, max(1, spare)))))
             spare -= len(chunks[-1].scored)
         runner.run(tuple(chunks), {sequence.row: sequence.history() for sequence in sequences})

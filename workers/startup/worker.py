@@ -21,9 +21,9 @@ from kvrelay.workers.engine.step import Histories, PendingResult, Step
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.parallel import messages
-from kvrelay.workers.parallel.driver import Leader
+from kvrelay.workers.parallel.driver import Driver
 from kvrelay.workers.parallel.messages import Done
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
@@ -33,7 +33,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 
 class Worker:
-    """The `Stages` of the torch engine, and its `StepRunner`. With a `size` above 1, call `open_group` first."""
+    """The torch engine's `WorkerInterface` and `StepRunner`. With a `size` above 1, call `open_group` first."""
 
     runner: Runner
     loop: WorkerLoop
@@ -55,12 +55,12 @@ class Worker:
         self._find_tokenizer = find_tokenizer or (lambda: checkpoint.path)  # Called at the first grammar.
         self._size = size
         self._step_failed = False
-        self._group: Leader | None = None
-        self._guides: GuideMaker | None = None
+        self._group: Driver | None = None
+        self._matchers: MatcherFactory | None = None
 
     def open_group(self, host: str, secret: bytes) -> str:
         """Returns the address that each `Follower` is to be given."""
-        self._group = Leader(self._size, host, secret, self._config.worker_timeout_s)
+        self._group = Driver(self._size, host, secret, self._config.worker_timeout_s)
         return self._group.address
 
     def check_room(self, sharers: int) -> None:
@@ -77,9 +77,9 @@ class Worker:
         self._on_every_rank(messages.Load(), load)
         self._on_every_rank(messages.WarmUp(), self.rank.warm_up)
 
-    def plan_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
-        order = messages.PlanPool(sharers, untouched)
-        ranks = self._on_every_rank(order, partial(self.rank.plan_pool, sharers, untouched))
+    def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
+        order = messages.SizePool(sharers, untouched)
+        ranks = self._on_every_rank(order, partial(self.rank.size_pool, sharers, untouched))
         blocks = min(done.num_blocks for done in ranks)
         return blocks, self._limits(blocks)
 
@@ -101,12 +101,12 @@ class Worker:
             fingerprint, self.transport.endpoint if self.transport else b"", self._size * pool[0].nbytes
         )
         engine = interface.build_engine(config, identity, secret, num_blocks, rank.max_num_seqs, rank.max_step_tokens)
-        self._guides = GuideMaker(self._read_spellings, rank.model.vocab_size)
+        self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
             self,
             rank.model_thread,
-            self._guides,
+            self._matchers,
             self.transport,
             host,
             secret,
@@ -124,8 +124,8 @@ class Worker:
                 self._group.wait_for(self.rank.submit(lambda: None))
             self._group.close()
         self.rank.model_thread.shutdown(wait=self._group is None)
-        if self._guides:
-            self._guides.close()
+        if self._matchers:
+            self._matchers.close()
         if transport := self.transport or self.rank.transport:
             transport.close()
 

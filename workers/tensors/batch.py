@@ -44,7 +44,7 @@ class Batch:
     block_ids: Tensor  # Each sequence's block table begins at its `block_starts`.
     spans: list[Span]
     num_decodes: int  # The leading sequences that have one row each.
-    plans: dict[Any, Any] = field(default_factory=dict)  # What kernels work out once and use in every layer.
+    kernel_metadata: dict[Any, Any] = field(default_factory=dict)  # What kernels work out once and use in every layer.
 
     @property
     def wants_all_logits(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 _MOST_RANKS = 64
 
 
-class Cut(NamedTuple):
+class ShardSlice(NamedTuple):
     """A run along one axis of a weight."""
 
     start: int
@@ -17,8 +17,8 @@ class Cut(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
-    def times(self, factor: int) -> "Cut":
-        return Cut(self.start * factor, self.stop * factor, self.total * factor)
+    def times(self, factor: int) -> "ShardSlice":
+        return ShardSlice(self.start * factor, self.stop * factor, self.total * factor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +26,14 @@ class Shard:
     rank: int = 0
     size: int = 1
 
-    def cut(self, total: int) -> Cut:
+    def cut(self, total: int) -> ShardSlice:
         """The ranks' cuts cover the axis once, and differ in length by one at most."""
-        return Cut(total * self.rank // self.size, total * (self.rank + 1) // self.size, total)
+        return ShardSlice(total * self.rank // self.size, total * (self.rank + 1) // self.size, total)
 
-    def kv_heads(self, total: int) -> Cut:
+    def kv_heads(self, total: int) -> ShardSlice:
         """Those that the rank's query heads use. With fewer heads than ranks, neighbours hold the same one."""
         first = total * self.rank // self.size
-        return Cut(first, first + max(1, total // self.size), total)
+        return ShardSlice(first, first + max(1, total // self.size), total)
 
 
 WHOLE = Shard()

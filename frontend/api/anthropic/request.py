@@ -16,7 +16,7 @@ from kvrelay.frontend.api.fields.formats import FormatFields
 from kvrelay.frontend.api.fields.reasoning import ReasoningFields
 from kvrelay.frontend.api.fields.sampling import MAX_STOPS, SamplingFields, StopString, TokenLimit
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest, Message, Options, OutputFormat
-from kvrelay.frontend.generation.request import NO_LIMIT, GenerationRequest, Job
+from kvrelay.frontend.generation.request import NO_LIMIT, ChildRequest, GenerationRequest
 
 
 class _Thinking(Fields):
@@ -72,7 +72,7 @@ class _PromptFields(PromptBody, FormatFields, ReasoningFields):
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
-    def is_quick_to_plan(self) -> bool:
+    def is_quick_to_preprocess(self) -> bool:
         return not (self.tools or self.output_config.format or self.output_format or self._has_format)
 
     def _request(self, options: Options) -> GenerationRequest:
@@ -131,7 +131,7 @@ class MessagesBody(_PromptFields, GenerationBody, SamplingFields):
         )
 
     def encoder(
-        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> MessagesEncoder:
         hides_thinking = self.thinking is not None and self.thinking.display == "omitted"
         return MessagesEncoder(reply_id, model, self.max_tokens, hides_thinking=hides_thinking)

@@ -11,7 +11,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.json_input import load_object
 from kvrelay.core.tokenization.vocabulary import Vocabulary
 from kvrelay.frontend.api.fields import other_servers
-from kvrelay.frontend.generation.request import GenerationRequest, Job
+from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.http.delivery import Encoder
 from kvrelay.frontend.ignored_fields import is_strict, note_ignored, note_unknown
 
@@ -112,7 +112,7 @@ class Body(Fields):
     model: str = ""
 
     @property
-    def is_quick_to_plan(self) -> bool:
+    def is_quick_to_preprocess(self) -> bool:
         """Whether a small body means little work. A small schema can take long to compile."""
         return True
 
@@ -154,7 +154,7 @@ class GenerationBody(PromptBody):
 
     @abstractmethod
     def encoder(
-        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> Encoder: ...
 
 

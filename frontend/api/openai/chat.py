@@ -14,7 +14,7 @@ from kvrelay.frontend.api.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.api.openai.messages import Message, ToolDefinition
 from kvrelay.frontend.api.openai.tool_choice import ToolChoice, set_tools
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
-from kvrelay.frontend.generation.request import NO_LIMIT, GenerationRequest, Job
+from kvrelay.frontend.generation.request import NO_LIMIT, ChildRequest, GenerationRequest
 from kvrelay.frontend.output.events import Call, Delta, Usage
 from kvrelay.frontend.parsing.reasoning import Thought
 
@@ -61,8 +61,8 @@ class ChatBody(OpenAIBody, ReasoningFields):
     continue_final_message: bool = False
 
     @property
-    def is_quick_to_plan(self) -> bool:
-        return super().is_quick_to_plan and not (
+    def is_quick_to_preprocess(self) -> bool:
+        return super().is_quick_to_preprocess and not (
             self.tools or self.chat_template or any(m.tools for m in self.messages)
         )
 
@@ -105,7 +105,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
         return request
 
     def encoder(
-        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> "ChatEncoder":
         return ChatEncoder(request, reply_id, model, vocabulary)
 

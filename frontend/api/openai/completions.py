@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator
 from kvrelay.core.tokenization.vocabulary import Vocabulary
 from kvrelay.frontend.api.openai.completion_encoder import CompletionEncoder
 from kvrelay.frontend.api.openai.fields import MAX_LOGPROBS, OpenAIBody
-from kvrelay.frontend.generation.request import NO_LIMIT, GenerationRequest, Job
+from kvrelay.frontend.generation.request import NO_LIMIT, ChildRequest, GenerationRequest
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
@@ -45,6 +45,6 @@ class CompletionBody(OpenAIBody):
         )
 
     def encoder(
-        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> CompletionEncoder:
         return CompletionEncoder(request, reply_id, model, vocabulary)

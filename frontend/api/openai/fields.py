@@ -39,7 +39,7 @@ class OpenAIBody(GenerationBody, SamplingFields, FormatFields):
     return_token_ids: bool = False
 
     @property
-    def is_quick_to_plan(self) -> bool:
+    def is_quick_to_preprocess(self) -> bool:
         return not self._has_format
 
     def _request(self, prompts: list[Prompt], logprobs: int | None, **particular: Any) -> GenerationRequest:

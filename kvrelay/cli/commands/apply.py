@@ -52,7 +52,7 @@ def change_request(now: Any, named: Given, allow_downtime: bool) -> Any:
     config = _changed(running, now.sizes, named)
     sizes = declared_sizes(config, running) if named.keys() & {"prefill", "decode"} else None
     return ChangeRequest(
-        prepare(config, now.plans, named), now.version, sizes, allow_downtime, rereads_weights="model" in named
+        prepare(config, now.launches, named), now.version, sizes, allow_downtime, rereads_weights="model" in named
     )
 
 
@@ -60,7 +60,7 @@ def keys_alone(now: Any, named: Given) -> list[ServeConfig]:
     """For a file with nothing else, during a change. A key file must first be tried, as any other setting."""
     if not (now.is_changing and named and named.keys() <= {"api_key", "no_api_key"}):
         return []
-    return [_changed(plan.config, now.sizes, named) for plan in now.plans]
+    return [_changed(launch.config, now.sizes, named) for launch in now.launches]
 
 
 def _changed(running: ServeConfig, sizes: tuple[int, int], named: Given) -> ServeConfig:

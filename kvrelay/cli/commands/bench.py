@@ -19,7 +19,7 @@ from kvrelay.benchmarks.bench.measure import measure
 from kvrelay.benchmarks.bench.report import render_report
 from kvrelay.benchmarks.bench.runs import Run, encode_run, read_run
 from kvrelay.benchmarks.bench.settings import BenchSettings
-from kvrelay.benchmarks.bench.workloads import Conversation, plan_conversations
+from kvrelay.benchmarks.bench.workloads import Conversation, make_conversations
 from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.cli.terminal.results import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal.safe_text import one_line
@@ -61,7 +61,7 @@ class _Progress:
 def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_json: bool) -> int:
     """Returns the exit status."""
     check_outputs([save, html], [settings.trace])
-    conversations = plan_conversations(settings)
+    conversations = make_conversations(settings)
     gc.freeze()  # A full collection of the imports and the plan would stall the generator.
     try:
         run, interrupted = uvloop.run(_measure(settings, conversations))

@@ -56,7 +56,7 @@ class Finding(NamedTuple):
 
 def run_doctor(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> int:
     with Progress() as progress:
-        membership, facts = _examine_running(choice, trial_flags) or _examine_trial(choice, trial_flags, progress)
+        membership, facts = _diagnose_running(choice, trial_flags) or _diagnose_trial(choice, trial_flags, progress)
     found = list(findings(membership, facts))
     table = Table(box=None, show_header=False, pad_edge=False)
     for verdict, subject, text in found:
@@ -134,7 +134,7 @@ def _advice(facts: dict[str, str], source: dict[str, str], *, apart: bool) -> st
     return f"The reader has {facts['rdma']}, and may lock {facts['memlock']}. RDMA needs IPC_LOCK and GPUDirect."
 
 
-def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> tuple[Membership, Facts] | None:
+def _diagnose_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> tuple[Membership, Facts] | None:
     with find_controller(choice) as controller:
         if controller is None:
             if choice.port or choice.url:
@@ -142,20 +142,20 @@ def _examine_running(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> t
             return None
         if given := [name for name, value in trial_flags.items() if value is not None]:
             raise StartupError(f"{flag_name(given[0])} is for a trial, and a cluster is running. Use another --name.")
-        return _examine(controller)
+        return _diagnose(controller)
 
 
-def _examine_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Progress) -> tuple[Membership, Facts]:
+def _diagnose_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: Progress) -> tuple[Membership, Facts]:
     progress.show(f"No cluster named {choice.name!r} is running, so a trial one starts")
     with StopSignals() as signals, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         write_checkpoint(Path(folder), _TRIAL_MODEL)
         own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
-        plan = prepare(stack.enter_context(held_port(load_config({**flags, **_TRIAL, **own}, {})))).shipping()
-        cluster = stack.enter_context(open_cluster(plan, progress.console.print, signals.interruptible))
+        launch = prepare(stack.enter_context(held_port(load_config({**flags, **_TRIAL, **own}, {})))).shipping()
+        cluster = stack.enter_context(open_cluster(launch, progress.console.print, signals.interruptible))
         signals.interruptible(partial(cluster.start, progress.show))
-        return signals.interruptible(partial(_examine, cluster.controller))
+        return signals.interruptible(partial(_diagnose, cluster.controller))
 
 
-def _examine(controller: Any) -> tuple[Membership, Facts]:
-    membership, facts = outcome(controller, controller.examine.remote(), lambda _: None)
+def _diagnose(controller: Any) -> tuple[Membership, Facts]:
+    membership, facts = outcome(controller, controller.diagnose.remote(), lambda _: None)
     return membership, facts

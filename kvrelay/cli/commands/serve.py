@@ -27,9 +27,9 @@ def run_cluster(config: ServeConfig) -> int:
             ApiKeys(config)  # The frontends will be on this machine, so a bad file can be refused before the download.
         config = stack.enter_context(held_port(config))
         console.print(f"Fetching {config.model} ...")
-        plan = signals.interruptible(partial(prepare, config))
+        launch = signals.interruptible(partial(prepare, config))
         progress.show("Joining Ray" if config.ray_address else "Starting Ray")
-        cluster = stack.enter_context(open_cluster(plan, console.print, signals.interruptible))
+        cluster = stack.enter_context(open_cluster(launch, console.print, signals.interruptible))
         summary = signals.interruptible(partial(cluster.start, progress.show))
         progress.stop()
         print(banner(summary.config, summary, time.monotonic() - started, cluster.key_file), flush=True)

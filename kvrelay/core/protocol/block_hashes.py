@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 BlockHash = bytes
-_NAME_BYTES = 16
+_HASH_BYTES = 16
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
@@ -20,7 +20,7 @@ def derive_key(secret: bytes, purpose: str) -> bytes:
 class BlockHasher:
     def __init__(self, secret: bytes, block_size: int) -> None:
         self.block_size = block_size
-        self._keyed = blake2b(key=derive_key(secret, "block names"), digest_size=_NAME_BYTES)
+        self._keyed = blake2b(key=derive_key(secret, "block hashes"), digest_size=_HASH_BYTES)
 
     def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
         """Appends to `hashes` the names of the full blocks of `tokens` that it lacks."""
@@ -29,19 +29,19 @@ class BlockHasher:
             return
         data = array("I", tokens[first:] if first else tokens).tobytes()
         # The leading byte keeps a chosen salt from posing as a parent and its tokens.
-        name, fresh_state = hashes[-1] if hashes else self._digest(b"\0" + salt.encode()), self._keyed.copy
+        block_hash, fresh_state = hashes[-1] if hashes else self._digest(b"\0" + salt.encode()), self._keyed.copy
         for start in range(0, len(data) - width + 1, width):
             state = fresh_state()
-            state.update(b"\1" + name + data[start : start + width])
-            hashes.append(name := state.digest())
+            state.update(b"\1" + block_hash + data[start : start + width])
+            hashes.append(block_hash := state.digest())
 
     def unpack(self, joined: bytes, tokens: Sequence[int], salt: str) -> list[BlockHash]:
         """The names in `joined`, or none if they were made with another key or block size."""
         first: list[BlockHash] = []
         self.extend(first, tokens[: self.block_size], salt)
-        if first != [joined[:_NAME_BYTES]]:
+        if first != [joined[:_HASH_BYTES]]:
             return []
-        return [joined[at : at + _NAME_BYTES] for at in range(0, len(joined), _NAME_BYTES)]
+        return [joined[at : at + _HASH_BYTES] for at in range(0, len(joined), _HASH_BYTES)]
 
     def _digest(self, data: bytes) -> BlockHash:
         state = self._keyed.copy()

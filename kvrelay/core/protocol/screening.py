@@ -12,7 +12,7 @@ from msgspec.structs import astuple
 from kvrelay.core.protocol import wire
 
 _ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*):(?P<port>[1-9][0-9]{0,4})")
-_NAME_BYTES = 16
+_HASH_BYTES = 16
 _MAX_NUMBER = 1e30  # Sums and products of these stay finite.
 
 
@@ -33,7 +33,7 @@ def fault_in(message: wire.Message, limits: wire.Limits, block_size: int) -> str
 
 
 def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: int) -> str | None:
-    p, (names, spare_bytes) = request.params, divmod(len(request.names), _NAME_BYTES)
+    p, (hashes, spare_bytes) = request.params, divmod(len(request.block_hashes), _HASH_BYTES)
     numbers = (p.temperature, p.repetition_penalty, p.presence_penalty, p.frequency_penalty, *p.logit_bias.values())
     checks = {
         "prompt": bool(request.prompt),
@@ -43,7 +43,7 @@ def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: in
             for ids in (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
         ),
         "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
-        "block names": not spare_bytes and names <= len(request.prompt) // block_size,
+        "block hashes": not spare_bytes and hashes <= len(request.prompt) // block_size,
         "sampling": all(map(isfinite, numbers))
         and min(p.temperature, p.top_k, p.logprobs or 0) >= 0
         and p.repetition_penalty > 0

@@ -60,7 +60,9 @@ class Request(Record):
     output: list[int] = []
     attempt: int = 0
     cache_salt: str = ""
-    names: bytes = b""  # Of the prompt's blocks, end to end. The router has them anyway, and workers need not hash.
+    block_hashes: bytes = (
+        b""  # Of the prompt's blocks, end to end. The router has them anyway, and workers need not hash.
+    )
     order: Order = Order()
     isolated_tokens: int = 0  # It is suspected of killing workers, and is to generate so many with no other running.
 

@@ -5,19 +5,19 @@ import pytest
 
 from kvrelay.benchmarks.bench.prompts import Writer
 from kvrelay.benchmarks.bench.settings import BenchSettings
-from kvrelay.benchmarks.bench.workloads import Passage, Turn, plan_conversations
+from kvrelay.benchmarks.bench.workloads import Passage, Turn, make_conversations
 
 
 @pytest.mark.parametrize(("workload", "mean_gap"), [("fixed", 0.1), ("multi-turn", 0.4)])
 def test_poisson_arrivals_give_the_rate_in_requests(workload, mean_gap):
-    conversations = plan_conversations(BenchSettings(workload=workload, rate=10, requests=8000))
+    conversations = make_conversations(BenchSettings(workload=workload, rate=10, requests=8000))
     gaps = np.diff([conversation.start_s for conversation in conversations]).tolist()
     assert (fmean(gaps), stdev(gaps)) == pytest.approx((mean_gap, mean_gap), rel=0.1)
 
 
 def test_the_seed_fixes_the_plan():
     first, again, other = (
-        plan_conversations(BenchSettings(workload="shared-prefix", prefixes=9, rate=1, seed=seed)) for seed in (1, 1, 2)
+        make_conversations(BenchSettings(workload="shared-prefix", prefixes=9, rate=1, seed=seed)) for seed in (1, 1, 2)
     )
     assert first == again != other
 

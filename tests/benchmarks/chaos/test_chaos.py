@@ -12,7 +12,7 @@ import pytest
 from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
-from kvrelay.benchmarks.chaos.report import Report, Tally
+from kvrelay.benchmarks.chaos.report import Counts, Report
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from tests.support.threads import sim_cluster
 
@@ -65,36 +65,36 @@ def call_server(answer, *, hangs=False):
     ids=range(11),
 )
 def test_each_answer_gets_its_verdict(answer, verdict):
-    assert Tally().add(call_server(answer), []) == verdict
+    assert Counts().add(call_server(answer), []) == verdict
 
 
 def test_a_stream_that_stands_still_is_hung():
-    assert Tally().add(call_server(HEAD + text("a"), hangs=True), []) == "hung"
+    assert Counts().add(call_server(HEAD + text("a"), hangs=True), []) == "hung"
 
 
 def test_a_frontends_death_excuses_only_its_own_streams_at_that_time():
     call = call_server(HEAD + text("ab"))
     outages = Outage(0, {call.local_port}), Outage(0, {1}), Outage(0, {call.local_port}, call.began_at - 1)
-    assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
+    assert [Counts().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
 
 
 def test_a_frontend_that_is_killed_just_after_a_pause_excuses_only_the_streams_that_broke_at_that_moment():
     call = call_server(HEAD)
     outages = [Outage(0, died_awake_at=call.ended_at + seconds) for seconds in (0.01, 1, -1)]
-    assert [Tally().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
+    assert [Counts().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
 
 
-GOOD = Report(burst=Tally(errors=Counter(["429 Busy"])), stormy=Tally(Counter(right=9), migrated=1), offered=1)
+GOOD = Report(burst=Counts(errors=Counter(["429 Busy"])), stormy=Counts(Counter(right=9), migrated=1), offered=1)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        *(({"calm": Tally(Counter([name]))}, name) for name in ("wrong", "hung", "lost")),
-        ({"burst": Tally(errors=Counter(["503 No"]))}, "no fault"),
-        ({"burst": Tally()}, "never refused"),
-        ({"stormy": Tally(Counter(right=9, error=1), migrated=1)}, "too many"),
-        ({"stormy": Tally()}, "tested nothing"),
+        *(({"calm": Counts(Counter([name]))}, name) for name in ("wrong", "hung", "lost")),
+        ({"burst": Counts(errors=Counter(["503 No"]))}, "no fault"),
+        ({"burst": Counts()}, "never refused"),
+        ({"stormy": Counts(Counter(right=9, error=1), migrated=1)}, "too many"),
+        ({"stormy": Counts()}, "tested nothing"),
         ({"capacity": 1}, "fell short"),
         ({"first_token_ms": (30, 300)}, "latency"),
         ({"pinned": 1}, "pinned"),
@@ -109,13 +109,13 @@ def test_each_bad_result_fails_the_run(change, words):
     assert words in failure
 
 
-SERVED = greedy.Turn(greedy.GREEDS[1], Tally(Counter(right=9)), [0.5], Counter([200, 429]))
+SERVED = greedy.Turn(greedy.GREEDS[1], Counts(Counter(right=9)), [0.5], Counter([200, 429]))
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"others": Tally(Counter(right=9, error=1))}, "not every other reply"),
+        ({"others": Counts(Counter(right=9, error=1))}, "not every other reply"),
         ({"reply_s": [0.5, 20]}, "waited"),
         ({"growth_mib": 2000}, "memory grew"),
         ({"statuses": Counter([200, 500])}, "5xx"),

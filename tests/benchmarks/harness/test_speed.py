@@ -39,8 +39,8 @@ def test_the_floor_times_each_product_that_a_step_needs_and_no_other(monkeypatch
     monkeypatch.setattr(floor, "_timer", operations)
     qkv, rest, head = 128 * 256, 128 * 128 + 3 * 128 * 256, 128 * 512
     parts = floor.parts(Workload(streams=3, input_tokens=10, output_tokens=5), bandwidth=2)
-    assert parts.prompt_products == 2 * (30 * (2 * qkv + rest) + 3 * (rest + head))
-    assert parts.decode_products == 4 * 2 * 3 * (2 * qkv + 2 * rest + head)
+    assert parts.prompt_matmuls == 2 * (30 * (2 * qkv + rest) + 3 * (rest + head))
+    assert parts.decode_matmuls == 4 * 2 * 3 * (2 * qkv + 2 * rest + head)
     assert parts.kv_reads == 3 * (10 + 11 + 12 + 13 + 14) * (2 * 2 * 64 * 2) / 2
 
 

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
 from kvrelay.core.tokenization.token_cache import TokenCache, safe_markers
 from kvrelay.core.tokenizer import Tokenizer
-from tests.support.checkpoints import HI, TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import HI, TURNS, Preprocessed, make_checkpoint
 
 WORDS = ["a", "b", "ab", "B", " ", "  ", "\n", "1", "é", "\u0301", "<", ">", "[", "]", "'s"]
 MARKERS = ["<s>", "<t>", "[I]", "< >"]
@@ -111,8 +111,8 @@ def test_a_checkpoint_that_splits_its_special_tokens_is_not_cut_at_them(tmp_path
 def test_a_request_has_its_earlier_turns_tokenised_once_for_each_cache_salt(tmp_path, monkeypatch):
     tokenised, encode = [], Tokenizer._encode_pieces
     monkeypatch.setattr(Tokenizer, "_encode_pieces", lambda *call: tokenised.append(call[1]) or encode(*call))
-    planned = Planned(make_checkpoint(tmp_path, "llama", TURNS.replace("[", "<s>[")))
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, "llama", TURNS.replace("[", "<s>[")))
     messages = [{"role": "user", "content": "tide " * 200}, {"role": "assistant", "content": "Yes."}, *HI]
-    prompts = {planned.prompt(messages=messages, cache_salt=salt) for salt in ("ours", "ours", "theirs")}
+    prompts = {preprocessed.prompt(messages=messages, cache_salt=salt) for salt in ("ours", "ours", "theirs")}
     assert prompts == {f"<s>[user]{'tide ' * 200}<s>[assistant]Yes.<s>[user]Hi"}
     assert ["tide" in "".join(texts) for texts in tokenised] == [True, False, True]

@@ -13,7 +13,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.deploy.control.making_room import choose_victims
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.launch.scopes import NO_WORKER_FIELDS
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from tests.support.checkpoints import make_checkpoint
 
 EVERY = ServeConfig.model_fields
@@ -52,8 +52,8 @@ def test_a_new_commit_on_the_hub_is_taken_only_when_the_revision_changes(tmp_pat
         return snapshots / (newest if revision in (None, "main") else revision)
 
     def commits(**change):
-        plan = prepare(running.config.model_copy(update=change), [running], EVERY)
-        return plan.checkpoint.revision, plan.tokenizer_folder.name
+        launch = prepare(running.config.model_copy(update=change), [running], EVERY)
+        return launch.checkpoint.revision, launch.tokenizer_folder.name
 
     with mock.patch.object(hub, "_download", download):
         running, newest = prepare(ServeConfig(model="org/m", tokenizer="org/m", engine="sim")), "b"
@@ -90,4 +90,4 @@ def test_a_folder_is_read_again_only_if_it_is_named(tmp_path, monkeypatch):
 def test_the_fewest_old_workers_make_room_and_none_goes_in_vain(devices, labels, free, victims):
     nodes = {name: Node(name, {"GPU": 4}, {"pool": name}) for name in "ab"}
     held = {"a0": [("a", {"GPU": 1})], "b0": [("b", {"GPU": 1})] * 2, "a1": [("a", {"GPU": 1})]}
-    assert choose_victims(Needs(devices, {"GPU": 1}, labels), nodes, {"a": {"GPU": free}}, held) == victims
+    assert choose_victims(ResourceRequest(devices, {"GPU": 1}, labels), nodes, {"a": {"GPU": free}}, held) == victims

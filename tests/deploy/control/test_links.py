@@ -12,7 +12,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import Link, Member, Membership
 from kvrelay.deploy.control import links
 from kvrelay.deploy.control.links import Links, judge, may_mend, warning_for
-from kvrelay.deploy.launch.launch_config import ClusterPlan
+from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime.roster import Board, Roster
 
 FACTS = {
@@ -43,7 +43,7 @@ class Fabric:
 
     def add_set(self, transport):
         config = ServeConfig(model="m", require_fast_transfer=True)
-        number = self.roster.add_version(ClusterPlan(config, *[None] * 5))
+        number = self.roster.add_version(LaunchConfig(config, *[None] * 5))
         self.roster.sets[number].device, self.roster.sets[number].transport = "cuda", transport
         return number
 

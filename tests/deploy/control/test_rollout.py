@@ -83,7 +83,7 @@ async def test_an_undo_asks_for_the_weights_that_were_served(control, monkeypatc
     cluster = control()
     cluster.roster.sets[0].weights = {"file": "old"}
     monkeypatch.setattr(cluster, "has_current_weights", lambda _: asyncio.sleep(0, False))
-    assert await cluster.apply(model=cluster.plan.config.model) is None
+    assert await cluster.apply(model=cluster.launch.config.model) is None
     assert cluster.roster.sets[cluster.roster.current_set].weights == {}
     assert (await cluster.controller.undo_change(False)).restarts == 2
     assert cluster.roster.sets[cluster.roster.target].weights == {"file": "old"}
@@ -182,7 +182,7 @@ async def test_it_does_not_claim_that_the_old_settings_serve_if_they_cannot_star
 async def test_a_command_whose_settings_fail_leaves_the_cluster_that_it_adopted_serving(control):
     cluster = control()
     cluster.fails = is_new
-    cluster.controller = Controller(prepare(cluster.plan.config.model_copy(update={"kv_blocks": 7, "api_key": "k"})))
+    cluster.controller = Controller(prepare(cluster.launch.config.model_copy(update={"kv_blocks": 7, "api_key": "k"})))
     assert "It is broken" in (await cluster.controller.start(True)).warning and cluster.workers == OLD
     assert cluster.roster.config.api_key == "k"
 

@@ -37,46 +37,46 @@ def start(tmp_path):
     return lambda: prepare(config)
 
 
-def read_on(node, plan):
+def read_on(node, launch):
     """All that a process on that node would read."""
     node.mkdir(exist_ok=True)
-    plan = plan.copy_files(node, node.name, with_weights=True)
-    files = [*plan.checkpoint.path.iterdir(), *plan.tokenizer_folder.iterdir(), node / plan.config.chat_template]
-    return plan.checkpoint.config, [(file.name, file.read_bytes()) for file in sorted(files)]
+    launch = launch.copy_files(node, node.name, with_weights=True)
+    files = [*launch.checkpoint.path.iterdir(), *launch.tokenizer_folder.iterdir(), node / launch.config.chat_template]
+    return launch.checkpoint.config, [(file.name, file.read_bytes()) for file in sorted(files)]
 
 
 @pytest.mark.parametrize("name", SMALL_FILES)
 def test_a_node_keeps_the_original_of_a_changed_file_and_a_new_node_refuses_it(tmp_path, start, name):
-    plan = start()
-    original = read_on(tmp_path / "old", plan)
+    launch = start()
+    original = read_on(tmp_path / "old", launch)
     overwrite(tmp_path / name)
-    assert plan.changed_files() == [tmp_path / name]
-    assert read_on(tmp_path / "old", plan) == original
+    assert launch.changed_files() == [tmp_path / name]
+    assert read_on(tmp_path / "old", launch) == original
     with pytest.raises(StartupError, match=f"{tmp_path / name} on new has changed"):
-        read_on(tmp_path / "new", plan)
+        read_on(tmp_path / "new", launch)
     overwrite(tmp_path / name)
-    assert read_on(tmp_path / "new", plan) == original and not plan.changed_files()
+    assert read_on(tmp_path / "new", launch) == original and not launch.changed_files()
 
 
 def test_files_that_are_added_or_removed_and_the_templates_file_change_nothing(tmp_path, start):
-    plan = start()
-    original = read_on(tmp_path / "old", plan)
+    launch = start()
+    original = read_on(tmp_path / "old", launch)
     (tmp_path / "words/chat_template.jinja").write_text("another")
     (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 5}')
     (tmp_path / "chat.jinja").unlink()
-    assert read_on(tmp_path / "new", plan) == original
+    assert read_on(tmp_path / "new", launch) == original
     shutil.rmtree(tmp_path / "model")
-    assert read_on(tmp_path / "old", plan) == original
+    assert read_on(tmp_path / "old", launch) == original
     with pytest.raises(StartupError, match="The node third has no folder"):
-        read_on(tmp_path / "third", plan)
+        read_on(tmp_path / "third", launch)
 
 
 def test_a_damaged_copy_is_made_again(tmp_path, start):
-    plan = start()
-    original = read_on(tmp_path / "node", plan)
+    launch = start()
+    original = read_on(tmp_path / "node", launch)
     for file in (tmp_path / "node").glob("*/*"):
         overwrite(file)
-    assert read_on(tmp_path / "node", plan) == original
+    assert read_on(tmp_path / "node", launch) == original
 
 
 @pytest.mark.parametrize("name", ["model/tokenizer.json", "words/tokenizer.json", "chat.jinja"])
@@ -138,10 +138,10 @@ def test_a_checkpoints_own_code_finds_its_other_files_and_a_growing_log_does_no_
     (folder / "pieces").mkdir()
     for name in ("nohup.out", "pieces/all.bin", "rules.yaml"):
         (folder / name).write_text("first")
-    plan = prepare(ServeConfig(model=str(folder), engine="sim", trust_remote_code=True))
+    launch = prepare(ServeConfig(model=str(folder), engine="sim", trust_remote_code=True))
     for name in ("nohup.out", "later.json"):
         (folder / name).write_text("second")
-    copy = plan.copy_files(tmp_path, "node", with_weights=True).tokenizer_folder
+    copy = launch.copy_files(tmp_path, "node", with_weights=True).tokenizer_folder
     (folder / "rules.yaml").write_text("second")
     assert (copy / "pieces/all.bin").read_text() == (copy / "rules.yaml").read_text() == "first"
-    assert plan.changed_files() == [folder / "rules.yaml"] and not (copy / "later.json").exists()
+    assert launch.changed_files() == [folder / "rules.yaml"] and not (copy / "later.json").exists()

@@ -28,9 +28,9 @@ def write(folder, files, **config):
     return folder
 
 
-def weights_on_node(plan, scratch):
+def weights_on_node(launch, scratch):
     scratch.mkdir(exist_ok=True)
-    copy = plan.fetch_files(with_weights=True).copy_files(scratch, "node", with_weights=True).checkpoint
+    copy = launch.fetch_files(with_weights=True).copy_files(scratch, "node", with_weights=True).checkpoint
     assert all((copy.path / name).is_file() for name in copy.weight_files())
     return copy.weight_files()
 
@@ -68,9 +68,9 @@ def test_a_named_file_wins_and_then_a_whole_one(place, files, named, expected, t
     folder = write(tmp_path / "model", files, transformers_weights=named)
     address = "auto" if place == "hub, by each node" else None
     config = ServeConfig(model=str(folder) if place == "folder" else "acme/model", prefill=0, ray_address=address)
-    plan = prepare(config)
-    assert weights_on_node(plan, tmp_path / "node") == expected
-    assert prepare(config).identity == plan.identity
+    launch = prepare(config)
+    assert weights_on_node(launch, tmp_path / "node") == expected
+    assert prepare(config).identity == launch.identity
     if place != "folder":
         assert sorted(str(file.relative_to(snapshot)) for file in snapshot.rglob("*.safetensors")) == expected
 
@@ -105,8 +105,8 @@ def test_an_adapter_is_named_beside_weights_and_refused_alone(tmp_path, snapshot
     folder = write(tmp_path / "model", WHOLE | {"adapter_config.json": {}})
     prepare(ServeConfig(model="acme/model", prefill=0))
     assert "acme/model is served without the PEFT adapter" in caplog.text
-    plan = prepare(ServeConfig(model=str(folder), prefill=0, trust_remote_code=True))
-    assert not (plan.copy_files(tmp_path, "node", with_weights=True).checkpoint.path / "adapter_config.json").exists()
+    launch = prepare(ServeConfig(model=str(folder), prefill=0, trust_remote_code=True))
+    assert not (launch.copy_files(tmp_path, "node", with_weights=True).checkpoint.path / "adapter_config.json").exists()
     (folder / "config.json").unlink()
     with pytest.raises(StartupError, match="is a PEFT adapter"):
         prepare(ServeConfig(model=str(folder), prefill=0))

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.deploy.runtime.resource_requests import Needs
+from kvrelay.deploy.runtime.resource_requests import ResourceRequest
 from tests.support.paths import ROOT
 
 FILES = ROOT / "deploy/ray"
@@ -47,7 +47,7 @@ def with_hosts(addresses):
 
 def groups(config, strategy):
     """A placement group for each worker. It is strict if some node may hold it whole."""
-    needs = [Needs.of(config, role, 1) for role in ["prefill"] * config.prefill + ["decode"] * config.decode]
+    needs = [ResourceRequest.of(config, role, 1) for role in ["prefill"] * config.prefill + ["decode"] * config.decode]
     return [([it.resources] * it.devices, strategy) for it in needs]
 
 

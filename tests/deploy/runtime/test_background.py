@@ -38,17 +38,17 @@ def test_a_thread_that_dies_fails_its_actor_with_the_cause_and_not_the_message(m
 
 
 def test_a_frontend_on_serve_that_can_no_longer_follow_the_controller_is_unhealthy(monkeypatch, tmp_path):
-    plan = prepare(ServeConfig(model=str(write_checkpoint(tmp_path, {"vocab_size": 256})), engine="sim"))
+    launch = prepare(ServeConfig(model=str(write_checkpoint(tmp_path, {"vocab_size": 256})), engine="sim"))
     replica = SimpleNamespace(replica_id=SimpleNamespace(unique_id="f0"))
     monkeypatch.setattr(serve_app.serve, "get_replica_context", lambda: replica)
-    monkeypatch.setattr(serve_app.node, "settle_in", lambda plan, **_: plan)
+    monkeypatch.setattr(serve_app.node, "settle_in", lambda launch, **_: launch)
     monkeypatch.setattr(serve_app.node, "address", lambda: "127.0.0.1")
     for name in ("log_as", "freeze_heap"):
         monkeypatch.setattr(serve_app, name, mock.Mock())
 
     async def run():
         answers = asyncio.Queue()
-        for answer in (Update(Membership(), {0: plan}), Update(Membership(), {})):
+        for answer in (Update(Membership(), {0: launch}), Update(Membership(), {})):
             answers.put_nowait(answer)
 
         class Frontend(serve_app.Frontend):
@@ -57,7 +57,7 @@ def test_a_frontend_on_serve_that_can_no_longer_follow_the_controller_is_unhealt
             async def _call(self, *_):
                 return await answers.get()
 
-        await (frontend := Frontend.__new__(Frontend)).__init__(plan.config)
+        await (frontend := Frontend.__new__(Frontend)).__init__(launch.config)
         await frontend.check_health()
         answers.put_nowait("no update that it can read")
         await asyncio.wait([frontend._following])

@@ -2,7 +2,7 @@ import pytest
 
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 
 NODES = [
     Node("head", {}, {"zone": "a"}),
@@ -12,7 +12,7 @@ NODES = [
 
 
 def needs(role="decode", gpu_share=1, **flags):
-    return Needs.of(load_config({"model": "m", "ray_address": "auto", **flags}, {}), role, gpu_share)
+    return ResourceRequest.of(load_config({"model": "m", "ray_address": "auto", **flags}, {}), role, gpu_share)
 
 
 @pytest.mark.parametrize(

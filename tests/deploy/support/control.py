@@ -11,7 +11,7 @@ from kvrelay.deploy.control import controller, links, making_room, pools, rollou
 from kvrelay.deploy.control.startup import Startup
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.runtime import roster
-from kvrelay.deploy.runtime.resource_requests import Needs, Node
+from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from kvrelay.deploy.runtime.updates import FrontendStatus
 
 
@@ -24,13 +24,13 @@ class Control:
         self.unloadable, self.may_start, self.fewest_ready = set(), asyncio.Event(), 99
         self.may_start.set()
         self._stand_in(patch)
-        self.plan = prepare(ServeConfig(model=model, engine="sim", ray_address="auto", host="0.0.0.0", **settings))
-        first = Startup(self.plan).roster
+        self.launch = prepare(ServeConfig(model=model, engine="sim", ray_address="auto", host="0.0.0.0", **settings))
+        first = Startup(self.launch).roster
         for entry in first.workers:
             entry.state, entry.is_new, self.held[entry.id] = "ready", False, entry.devices
         first.sets[0].is_open, first.sets[0].limits, first.sets[0].transport = True, Limits(9, 9), transport
         first.save()
-        self.controller = controller.Controller(self.plan)
+        self.controller = controller.Controller(self.launch)
         self._frontend = asyncio.create_task(self._follow())
 
     @property
@@ -39,7 +39,7 @@ class Control:
 
     @property
     def workers(self):
-        configs = (self.roster.plan_of(it.worker_set).config for it in self.roster.workers)
+        configs = (self.roster.launch_of(it.worker_set).config for it in self.roster.workers)
         return sorted(
             ((it.role, it.state, of.kv_blocks) for it, of in zip(self.roster.workers, configs, strict=True)), key=str
         )
@@ -85,16 +85,16 @@ class Control:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._store.update(saved[0])
-        self.held, self._waiting, self.controller = *saved[1:], controller.Controller(self.plan)
+        self.held, self._waiting, self.controller = *saved[1:], controller.Controller(self.launch)
         await self.controller.supervise()
 
     # As the launcher, and as its `Places`.
 
     def places(self, number):
-        config = self.roster.plan_of(number).config if self.controller._running else self.plan.config
+        config = self.roster.launch_of(number).config if self.controller._running else self.launch.config
         return SimpleNamespace(
             groups=self.held | self._waiting,
-            needs=lambda role: Needs(config.devices_of(role), {"seat": 1}, {}),
+            needs=lambda role: ResourceRequest(config.devices_of(role), {"seat": 1}, {}),
             may_switch=lambda worker, role: worker.devices == config.devices_of(role),
             bundles_of=lambda worker: [("node", {"seat": 1})] * self.held.get(worker.id, 0),
             release=self._release,
@@ -135,7 +135,7 @@ class Control:
         member, status = FrontendMember("f0", "node", 1, "ready"), FrontendStatus()
         while True:
             await asyncio.sleep(0.001)
-            if update := await self.controller.follow(self.plan.secret, member, status, -1):
+            if update := await self.controller.follow(self.launch.secret, member, status, -1):
                 numbers, members = {it.number for it in update.membership.versions}, update.membership
                 loaded = {number: {"template": None} for number in numbers - self.unloadable}
                 status = FrontendStatus(
@@ -152,14 +152,16 @@ class Control:
             await keeper._place(entry)
             await asyncio.sleep(0.005)
             await self.may_start.wait()
-            if self.fails(entry, keeper._roster.plan_of(entry.worker_set).config):
+            if self.fails(entry, keeper._roster.launch_of(entry.worker_set).config):
                 raise StartupError("It is broken")
             keeper._roster.sets[entry.worker_set].limits = Limits(9, 9)
             entry.state, entry.is_new = "ready", False
             keeper._board.publish()
 
         async def watch(keeper, _, entry):
-            await self.until(lambda: entry.leaving or self.dies(entry, keeper._roster.plan_of(entry.worker_set).config))
+            await self.until(
+                lambda: entry.leaving or self.dies(entry, keeper._roster.launch_of(entry.worker_set).config)
+            )
             if not entry.leaving:
                 raise StartupError("It died")
 

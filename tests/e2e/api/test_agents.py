@@ -14,7 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.api.anthropic.request import MessagesBody
 from kvrelay.frontend.api.openai.chat import ChatBody
-from tests.support.checkpoints import CALL, HI, TIDE, TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import CALL, HI, TIDE, TURNS, Preprocessed, make_checkpoint
 from tests.support.clients import client
 from tests.support.paths import ROOT
 from tests.support.threads import sim_cluster
@@ -37,8 +37,8 @@ def server(folder):
 
 
 @pytest.fixture(scope="module")
-def planned(folder):
-    return Planned(folder)
+def preprocessed(folder):
+    return Preprocessed(folder)
 
 
 def billing(nonce):
@@ -117,22 +117,24 @@ def gateway():
     }
 
 
-def prompt_for(planned, body_type, body):
-    ids, _ = planned._planner.prompt_ids(body_type.parse(json.dumps(body).encode()).to_request())
-    return b"".join(map(planned.tokenizer.vocabulary.bytes_of, ids)).decode()
+def prompt_for(preprocessed, body_type, body):
+    ids, _ = preprocessed._planner.prompt_ids(body_type.parse(json.dumps(body).encode()).to_request())
+    return b"".join(map(preprocessed.tokenizer.vocabulary.bytes_of, ids)).decode()
 
 
-def test_the_prompt_for_claude_codes_request(planned):
-    opening = planned.prompt(messages=[{"role": "system", "content": "You are an agent.\nBe brief."}], tools=[TIDE])
-    assert prompt_for(planned, MessagesBody, claude_code()) == opening + (
+def test_the_prompt_for_claude_codes_request(preprocessed):
+    opening = preprocessed.prompt(
+        messages=[{"role": "system", "content": "You are an agent.\nBe brief."}], tools=[TIDE]
+    )
+    assert prompt_for(preprocessed, MessagesBody, claude_code()) == opening + (
         '[user]Context\nHi[system]Skills[assistant]Looking.\n<tool_call>\n{"name": "get_tide", "arguments": {}}\n'
         "</tool_call>[user]<tool_response>\nError: No port\n</tool_response>[user]Ports\nBrest"
     )
 
 
-def test_the_prompt_for_a_gateways_replayed_chat(planned):
-    opening = planned.prompt(messages=[{"role": "system", "content": "Be brief."}], tools=[TIDE])
-    assert planned.prompt(**gateway()) == opening + (
+def test_the_prompt_for_a_gateways_replayed_chat(preprocessed):
+    opening = preprocessed.prompt(messages=[{"role": "system", "content": "Be brief."}], tools=[TIDE])
+    assert preprocessed.prompt(**gateway()) == opening + (
         '[user][assistant]No.[user]Hi[assistant]<tool_call>\n{"name": "get_tide", "arguments": {}}\n</tool_call>'
         "[user]<tool_response>\n\n</tool_response>[system]Hurry."
         '[assistant]<tool_call>\n{"name": "old", "arguments": {}}\n</tool_call>'
@@ -176,9 +178,9 @@ def test_the_billing_line_does_not_defeat_the_prefix_cache(server, route):
     [[billing("1") + joint + "Be brief."] for joint in ("", " ", "\r\n\r\n")]
     + [[[text(billing("1")), text("Be brief.")]], [billing("1"), "Be brief."]],
 )
-def test_the_billing_line_goes_however_a_gateway_joined_it_and_a_users_text_stays(planned, opening):
+def test_the_billing_line_goes_however_a_gateway_joined_it_and_a_users_text_stays(preprocessed, opening):
     messages = [*({"role": "system", "content": c} for c in opening), {"role": "user", "content": billing("2")}]
-    assert planned.prompt(messages=messages) == f"[system]Be brief.[user]{billing('2')}"
+    assert preprocessed.prompt(messages=messages) == f"[system]Be brief.[user]{billing('2')}"
 
 
 @pytest.mark.parametrize(
@@ -237,11 +239,11 @@ ODD = [
 
 @settings(max_examples=200)
 @given(st.sampled_from([(MessagesBody, claude_code), (ChatBody, gateway)]), st.data())
-def test_odd_values_anywhere_give_a_prompt_or_a_400(planned, api, data):
+def test_odd_values_anywhere_give_a_prompt_or_a_400(preprocessed, api, data):
     body_type, body = api[0], json.loads(json.dumps(api[1]()))
     for parent, key in data.draw(st.lists(st.sampled_from(list(places(body))), min_size=1, max_size=2)):
         parent[key] = data.draw(st.sampled_from(ODD))
     try:
-        assert prompt_for(planned, body_type, body).startswith("[")
+        assert prompt_for(preprocessed, body_type, body).startswith("[")
     except InvalidRequestError as error:
         assert str(error).encode()

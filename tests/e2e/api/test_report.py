@@ -63,7 +63,7 @@ def test_a_recomputation_after_a_migration_is_counted_once(folder):
         dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
         began = time.monotonic()
         stream = Stream(cluster, prompt="a", max_tokens=400).read(200)
-        (flight,) = dispatcher.flights.values()
-        cluster.workers[int(flight.decode_worker[1:])].loop.stop()
+        (state,) = dispatcher.states.values()
+        cluster.workers[int(state.decode_worker[1:])].loop.stop()
         report = stream.read().chunks[-1]["kvrelay"]
         assert report["migrations"] == 1 and total_ms(report) <= (time.monotonic() - began) * 1000 + ROUNDING_MS

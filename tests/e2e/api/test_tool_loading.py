@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response
 
 from tests.support.apis import CHATS, ask, continued, events, post, prompts_of, tool_for
-from tests.support.checkpoints import CALL, HI, TIDE, TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import CALL, HI, TIDE, TURNS, Preprocessed, make_checkpoint
 
 MOON = {"name": "get_moon", "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}}}
 HOSTED = {
@@ -42,10 +42,10 @@ def test_the_choice_of_tools_leaves_the_prompt_as_it_is(qwen, api, monkeypatch):
 
 
 def test_a_model_that_may_call_nothing_is_kept_from_opening_a_call(tmp_path):
-    planned = Planned(make_checkpoint(tmp_path, None, TURNS, ["<tool_call>"]), tool_call_parser="hermes")
-    [opener] = planned.tokenizer.encode("<tool_call>")
-    assert planned.plan(tools=[TIDE], tool_choice="none")[1].params.logit_bias == {opener: -100}
-    assert planned.plan(tools=[TIDE])[1].params.logit_bias == {}
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, None, TURNS, ["<tool_call>"]), tool_call_parser="hermes")
+    [opener] = preprocessed.tokenizer.encode("<tool_call>")
+    assert preprocessed.plan(tools=[TIDE], tool_choice="none")[1].params.logit_bias == {opener: -100}
+    assert preprocessed.plan(tools=[TIDE])[1].params.logit_bias == {}
 
 
 def test_a_tool_that_claude_code_finds_is_shown_in_the_searchs_result(qwen, monkeypatch):

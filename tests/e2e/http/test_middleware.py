@@ -11,7 +11,7 @@ import httpx
 import pytest
 import schemathesis
 
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 from kvrelay.frontend.grammar import helper_pool
 from kvrelay.frontend.http import uploads
 from tests.support.checkpoints import HI, QWEN, TIDE, make_checkpoint
@@ -130,7 +130,7 @@ def test_both_sdks_list_the_model_and_there_is_no_cors_by_default(serve):
 
 
 def test_a_bug_is_a_500_whose_log_has_the_id_and_not_the_prompt(http, monkeypatch, caplog):
-    monkeypatch.setattr(JobPlanner, "plan", lambda _, request, limits: int(request.prompts[0]))
+    monkeypatch.setattr(Preprocessor, "preprocess", lambda _, request, limits: int(request.prompts[0]))
     with caplog.at_level(logging.INFO):
         response = http.post("/v1/completions", json={"prompt": "my secret"})
     assert response.status_code == 500 and "secret" not in response.text + caplog.text
@@ -233,7 +233,7 @@ def test_slow_grammars_hold_up_no_request_that_needs_none(server, http, monkeypa
         release.wait(60)
         return helper_pool.GrammarError("it takes too long to compile")
 
-    monkeypatch.setattr(helper_pool.Trials, "_ask", ask)
+    monkeypatch.setattr(helper_pool.HelperPool, "_ask", ask)
     with ThreadPoolExecutor(40) as pool:
         bodies = [CHAT | {"structured_outputs": {"regex": f"a{index}"}} for index in range(40)]
         slow = [pool.submit(http.post, "/v1/chat/completions", json=body) for body in bodies]

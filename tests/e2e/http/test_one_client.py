@@ -45,9 +45,9 @@ def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flag
             return run(loop)
         with lock:
             deaths.append(loop)
-            plan, members = server.plan, server.membership.workers
-            successors.append(worker := SimWorker(plan.config, plan.checkpoint, plan.tokenizer_folder))
-            worker.start(worker.plan_pool(1)[0], "127.0.0.1", plan.secret)
+            launch, members = server.launch, server.membership.workers
+            successors.append(worker := SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder))
+            worker.start(worker.size_pool(1)[0], "127.0.0.1", launch.secret)
             threads.submit(worker.loop.run)
             at = [member.address for member in members].index(loop.address)
             members[at] = wire.Member(members[at].id, members[at].role, "ready", address=worker.loop.address)
@@ -65,7 +65,7 @@ def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flag
                 assert reply.status_code == 503 and "while it ran this request alone" in reply.text
                 wait_for(lambda: sum(worker["running"] for worker in workers(server)) == len(neighbours))
             assert 6 <= len(deaths) <= 16
-            assert sum(len(it.replica.routers.dispatchers[0].flights) for it in server.frontends) == len(neighbours)
+            assert sum(len(it.replica.routers.dispatchers[0].states) for it in server.frontends) == len(neighbours)
             for stream in neighbours:
                 stream.close()
         finally:

@@ -118,9 +118,9 @@ def test_large_replies_arrive_whole_with_no_keep_alive_inside_an_event(server):
 
 def test_a_request_is_cancelled_though_another_was_sent_behind_it(cluster):
     body = json.dumps({"prompt": "a", "max_tokens": 45_000, "ignore_eos": True}).encode()
-    flights = cluster.frontends[0].replica.routers.dispatchers[0].flights
+    states = cluster.frontends[0].replica.routers.dispatchers[0].states
     with send(cluster, "/v1/completions", body) as connection:
-        wait_for(lambda: flights)
+        wait_for(lambda: states)
         connection.sendall(head("/tokenize", 0))
         wait_for(lambda: any(it.pipeline for it in cluster.frontends[0]._uvicorn.server_state.connections))
     wait_until_idle(cluster)

@@ -18,7 +18,7 @@ from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Tool
 from tests.frontend.families.tool_examples import FORMATS, INTEGER, STRING, object_of
 from tests.frontend.families.written_calls import written
-from tests.support.checkpoints import HI, QWEN, TIDE, Planned, make_checkpoint
+from tests.support.checkpoints import HI, QWEN, TIDE, Preprocessed, make_checkpoint
 from tests.support.threads import sim_cluster
 from tests.support.tool_grammars import APPLY_PATCH, PATCH
 
@@ -306,7 +306,7 @@ def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(ser
 
 
 def test_what_the_grammar_holds_exactly_costs_no_check(tmp_path):
-    family = Planned(make_checkpoint(tmp_path, "qwen3", QWEN)).family
+    family = Preprocessed(make_checkpoint(tmp_path, "qwen3", QWEN)).family
     schema, state = TIDE["function"]["parameters"], ReasoningState(on=True, inside=False)
     outputs = [OutputFormat("json_schema", schema), OutputFormat("json_object"), OutputFormat("regex", source="a")]
     for output in outputs:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from kvrelay.frontend.generation.preprocessing_pool import Lanes
+from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.grammar import helper_pool
 from tests.support.capped import send
 from tests.support.checkpoints import QWEN
@@ -40,8 +40,8 @@ def waiting(monkeypatch):
         finally:
             entries.pop()
 
-    entries, share = [], Lanes._share
-    monkeypatch.setattr(Lanes, "_share", counted)
+    entries, share = [], PreprocessingPool._share
+    monkeypatch.setattr(PreprocessingPool, "_share", counted)
     return entries
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.core.errors import InvalidRequestError
-from tests.support.checkpoints import HI, K3_TOKENS, TIDE, TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import HI, K3_TOKENS, TIDE, TURNS, Preprocessed, make_checkpoint
 
 OFF = {"thinking": {"type": "disabled"}}
 SCHEMA = {"type": "object", "properties": {"b": {"const": None}, "a": {"const": "é"}}}
@@ -16,7 +16,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def k3(folder):
-    return Planned(folder, kimi_param_policy=True, allow_request_chat_template=True)
+    return Preprocessed(folder, kimi_param_policy=True, allow_request_chat_template=True)
 
 
 def tool(name="get_moon", **more):
@@ -39,7 +39,7 @@ def short(prompt):
 
 @pytest.mark.parametrize("body", [{}, {"top_p": 1.0}, {"top_p": 0.95}, *({"temperature": t} for t in (0, 0.6, 1))])
 def test_the_policy_accepts(k3, body):
-    assert k3.plan(**body)[1].params.top_p == 0.95
+    assert k3.preprocess(**body)[1].params.top_p == 0.95
 
 
 @pytest.mark.parametrize(
@@ -49,18 +49,18 @@ def test_the_policy_accepts(k3, body):
 )
 def test_the_policy_refuses(k3, body):
     with pytest.raises(InvalidRequestError) as refusal:
-        k3.plan(**body)
+        k3.preprocess(**body)
     assert [refusal.value.param] == list(body)
 
 
 def test_the_policy_is_off_by_default_and_leaves_other_models_alone(folder, tmp_path):
-    params = Planned(folder).plan(top_p=0.8, temperature=2, n=2)[1].params
+    params = Preprocessed(folder).preprocess(top_p=0.8, temperature=2, n=2)[1].params
     assert (params.top_p, params.temperature) == (0.8, 2)
-    llama = Planned(make_checkpoint(tmp_path, "llama", TURNS), kimi_param_policy=True)
-    assert llama.plan(top_p=1.0, n=2)[1].params.top_p == 1.0
+    llama = Preprocessed(make_checkpoint(tmp_path, "llama", TURNS), kimi_param_policy=True)
+    assert llama.preprocess(top_p=1.0, n=2)[1].params.top_p == 1.0
     assert llama.kwargs(**OFF) == {}
     with pytest.raises(InvalidRequestError, match="inside a message"):
-        llama.plan(**declaring([tool()]))
+        llama.preprocess(**declaring([tool()]))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_the_policy_is_off_by_default_and_leaves_other_models_alone(folder, tmp_
     ],
 )
 def test_tools_that_are_accepted(k3, body, parses_calls):
-    assert (k3.plan(**body)[1].rules.tool_parser is not None) is parses_calls
+    assert (k3.preprocess(**body)[1].rules.tool_parser is not None) is parses_calls
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_tools_that_are_accepted(k3, body, parses_calls):
 )
 def test_what_is_refused(k3, body, words):
     with pytest.raises(InvalidRequestError, match=words):
-        k3.plan(**body)
+        k3.preprocess(**body)
 
 
 @pytest.mark.parametrize(
@@ -147,17 +147,17 @@ def test_derived_kwargs(k3, body, kwargs):
 
 def test_a_stream_reports_usage_unless_the_client_chose(k3):
     bodies = [{"stream": True}, {}, {"stream": True, "stream_options": {}}]
-    assert [k3.plan(**body)[0].options.include_usage for body in bodies] == [True, None, False]
+    assert [k3.preprocess(**body)[0].options.include_usage for body in bodies] == [True, None, False]
 
 
 def test_the_channel_opener_is_left_out_of_usage(k3):
     bodies = [{}, {"add_generation_prompt": False}, {"chat_template": TURNS}]
-    assert [k3.plan(**body)[1].rules.hidden_prompt_tokens for body in bodies] == [3, 0, 0]
+    assert [k3.preprocess(**body)[1].rules.hidden_prompt_tokens for body in bodies] == [3, 0, 0]
 
 
 def test_a_prompt_far_past_the_context_is_refused_without_being_tokenised_whole(k3):
     with pytest.raises(InvalidRequestError, match="at least 50000"):
-        k3.plan(messages=[{"role": "user", "content": "1" * 900_000}])
+        k3.preprocess(messages=[{"role": "user", "content": "1" * 900_000}])
 
 
 def test_the_smallest_prompt(k3):
@@ -174,7 +174,7 @@ def test_an_explicit_template_beats_the_renderer(k3):
 def test_a_marker_that_a_user_types_stays_text(k3):
     controls = {k3.tokenizer.encode(token)[0] for token in K3_TOKENS}
     plain, typed = (
-        [i for i in k3.plan(messages=[{"role": "user", "content": text}])[1].prompt if i in controls]
+        [i for i in k3.preprocess(messages=[{"role": "user", "content": text}])[1].prompt if i in controls]
         for text in ("Hi", "".join(K3_TOKENS))
     )
     assert plain == typed

@@ -14,7 +14,7 @@ from kvrelay.frontend.output.reply import ReplyParser
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Text
 from tests.frontend.families.test_reasoning import PARSERS, split
-from tests.support.checkpoints import TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import TURNS, Preprocessed, make_checkpoint
 from tests.support.grammars import accepts
 from tests.support.paths import ROOT
 
@@ -53,7 +53,7 @@ def install(tmp_path, monkeypatch):
     ],
 )
 def test_the_reasoning_parser_is_chosen_from_the_checkpoint(folder, model_type, template, parser, tmp_path):
-    chosen = Planned(make_checkpoint(tmp_path / folder, model_type, template)).family.reasoning
+    chosen = Preprocessed(make_checkpoint(tmp_path / folder, model_type, template)).family.reasoning
     assert (chosen and chosen.name) == parser
 
 
@@ -62,20 +62,20 @@ def test_the_reasoning_parser_is_chosen_from_the_checkpoint(folder, model_type, 
     [("unheard_of", "{# </think> #}"), ("glm4_moe", ""), ("qwen3", "{% if enable_thinking %}<think>{% endif %}")],
 )
 def test_an_answer_with_no_markers_is_not_swallowed_where_the_template_shows_no_reasoning(model_type, ending, tmp_path):
-    rules = Planned(make_checkpoint(tmp_path, model_type, TURNS + ending)).plan()[1].rules
+    rules = Preprocessed(make_checkpoint(tmp_path, model_type, TURNS + ending)).preprocess()[1].rules
     assert ReplyParser(rules).push("answer") == [Text("answer")]
 
 
 def test_flags_override_the_choice_and_the_summary_says_why(tmp_path):
     folder = make_checkpoint(tmp_path, "gpt_oss", TURNS + "<mm:think>")
     flags = {"reasoning_parser": "Qwen3", "tool_call_parser": "qwen25", "serving_extension": "none"}
-    assert Planned(folder, **flags).family.summary == {
+    assert Preprocessed(folder, **flags).family.summary == {
         "template": "the tokenizer's",
         "reasoning": "qwen3 (from the flag)",
         "tools": "hermes (from the flag)",
         "extension": None,
     }
-    assert Planned(folder).family.summary["extension"] == "gpt_oss"
+    assert Preprocessed(folder).family.summary["extension"] == "gpt_oss"
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_hook_gets_the_request_once_and_only_for_its_model_type(model_type, ca
             self.seen.append(request)
 
     (registry := Registry()).register(extension := Counting())
-    Planned(make_checkpoint(tmp_path, model_type, TURNS), registry).plan(n=2)
+    Preprocessed(make_checkpoint(tmp_path, model_type, TURNS), registry).preprocess(n=2)
     assert len(extension.seen) == calls
 
 
@@ -117,17 +117,17 @@ def test_the_placing_hook_decides_the_grammar(result, expected, tmp_path):
 
     (registry := Registry()).register(Placing())
     registry.register(PARSERS["qwen3"])
-    planned = Planned(make_checkpoint(tmp_path, "qwen3", TURNS + "{{ enable_thinking }}"), registry)
-    grammar = planned.plan(response_format={"type": "json_object"})[1].params.grammar
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, "qwen3", TURNS + "{{ enable_thinking }}"), registry)
+    grammar = preprocessed.preprocess(response_format={"type": "json_object"})[1].params.grammar
     assert ("PREFIX" in grammar, "think" in grammar) == (expected, False)
 
 
 def test_the_family_in_the_docs_installs_as_a_plug_in(install, tmp_path):
     docs = (ROOT / "docs/models/models.md").read_text()
     registry = install("acme_family", re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1])
-    planned = Planned(make_checkpoint(tmp_path / "m", "acme", TURNS + "{{ persona }}"), registry)
-    assert planned.family.summary["reasoning"] == "acme (from model_type)"
-    assert planned.prompt().endswith("concise")
+    preprocessed = Preprocessed(make_checkpoint(tmp_path / "m", "acme", TURNS + "{{ persona }}"), registry)
+    assert preprocessed.family.summary["reasoning"] == "acme (from model_type)"
+    assert preprocessed.prompt().endswith("concise")
 
 
 @pytest.mark.parametrize(

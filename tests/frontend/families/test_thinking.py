@@ -8,7 +8,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.families.registry import load_registry
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
 from kvrelay.frontend.prompt import thinking
-from tests.support.checkpoints import TURNS, Planned, make_checkpoint
+from tests.support.checkpoints import TURNS, Preprocessed, make_checkpoint
 
 PARSERS = load_registry().reasoning_parsers
 READS_ALL = TURNS + "{{ thinking }}{{ enable_thinking }}{{ thinking_mode }}{{ reasoning_effort }}"
@@ -115,17 +115,21 @@ def switches(on):
     ],
 )
 def test_one_decision_is_written_for_the_template(parser, body, expected, tmp_path):
-    assert Planned(make_checkpoint(tmp_path, template=READS_ALL), reasoning_parser=parser).kwargs(**body) == expected
+    assert (
+        Preprocessed(make_checkpoint(tmp_path, template=READS_ALL), reasoning_parser=parser).kwargs(**body) == expected
+    )
 
 
 def test_only_what_the_template_or_the_parser_reads_is_written(tmp_path):
-    planned = Planned(make_checkpoint(tmp_path, template=TURNS), reasoning_parser="deepseek-v3")
-    assert planned.kwargs(reasoning_effort="high") == {"thinking": True}
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, template=TURNS), reasoning_parser="deepseek-v3")
+    assert preprocessed.kwargs(reasoning_effort="high") == {"thinking": True}
 
 
 def test_the_deployments_default_applies_only_to_a_request_that_does_not_say(tmp_path):
-    planned = Planned(make_checkpoint(tmp_path, template=TURNS), reasoning_parser="qwen3", default_thinking="disabled")
-    assert [planned.kwargs(), planned.kwargs(reasoning_effort="low")] == [
+    preprocessed = Preprocessed(
+        make_checkpoint(tmp_path, template=TURNS), reasoning_parser="qwen3", default_thinking="disabled"
+    )
+    assert [preprocessed.kwargs(), preprocessed.kwargs(reasoning_effort="low")] == [
         {"enable_thinking": on} for on in (False, True)
     ]
 
@@ -144,7 +148,7 @@ def test_the_deployments_default_applies_only_to_a_request_that_does_not_say(tmp
 )
 def test_a_control_that_cannot_be_honoured_is_refused(parser, body, words, tmp_path):
     with pytest.raises(InvalidRequestError, match=words):
-        Planned(make_checkpoint(tmp_path, template=READS_ALL), reasoning_parser=parser).plan(**body)
+        Preprocessed(make_checkpoint(tmp_path, template=READS_ALL), reasoning_parser=parser).preprocess(**body)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +168,6 @@ def test_a_control_that_cannot_be_honoured_is_refused(parser, body, words, tmp_p
     ],
 )
 def test_may_the_stream_hold_all_output(parser, force, control, may_hold, tmp_path):
-    planned = Planned(make_checkpoint(tmp_path, template=M3), reasoning_parser=parser)
-    _, job = planned.plan(chat_template_kwargs={"force_nonempty_content": force} | control)
-    assert job.rules.may_hold_output is may_hold
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, template=M3), reasoning_parser=parser)
+    _, child = preprocessed.preprocess(chat_template_kwargs={"force_nonempty_content": force} | control)
+    assert child.rules.may_hold_output is may_hold

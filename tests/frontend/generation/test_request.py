@@ -12,63 +12,65 @@ from kvrelay.core.protocol.wire import Limits
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
 from kvrelay.frontend.families.selection import ModelFamily
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture
-def plan(smollm, tokenizer):
-    def plan(body, **generation_config):
+def preprocess(smollm, tokenizer):
+    def preprocess(body, **generation_config):
         parsed = (ChatBody if "messages" in body else CompletionBody).parse(json.dumps(body).encode())
         config, checkpoint = ServeConfig(model="m"), replace(smollm, generation_config=generation_config)
-        planner = JobPlanner(config, checkpoint, tokenizer, ModelFamily(config, checkpoint, tokenizer))
-        return planner.plan(parsed.to_request(), Limits(max_model_len=100, vocab_size=49152))
+        preprocessor = Preprocessor(config, checkpoint, tokenizer, ModelFamily(config, checkpoint, tokenizer))
+        return preprocessor.preprocess(parsed.to_request(), Limits(max_model_len=100, vocab_size=49152))
 
-    return plan
+    return preprocess
 
 
-def test_the_checkpoints_defaults_apply_until_the_request_overrides_them(plan):
+def test_the_checkpoints_defaults_apply_until_the_request_overrides_them(preprocess):
     defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "eos_token_id": [7, 8]}
-    params = plan({"prompt": "a", "top_p": 1, "top_k": None, "stop_token_ids": [9]}, **defaults)[0].params
+    params = preprocess({"prompt": "a", "top_p": 1, "top_k": None, "stop_token_ids": [9]}, **defaults)[0].params
     assert (params.temperature, params.top_k, params.top_p, params.stop_token_ids) == (0.6, 20, 1, {2, 7, 8, 9})
-    assert plan({"prompt": "a"}, do_sample=False, temperature=0.6)[0].params.temperature == 0
-    assert plan({"prompt": "a"})[0].params.temperature == 1
+    assert preprocess({"prompt": "a"}, do_sample=False, temperature=0.6)[0].params.temperature == 0
+    assert preprocess({"prompt": "a"})[0].params.temperature == 1
 
 
-def test_defaults_are_given_the_types_that_workers_decode_and_impossible_ones_stop_start_up(plan):
-    params = plan({"prompt": "a"}, top_k=50.0, temperature=True, eos_token_id="</s>")[0].params
+def test_defaults_are_given_the_types_that_workers_decode_and_impossible_ones_stop_start_up(preprocess):
+    params = preprocess({"prompt": "a"}, top_k=50.0, temperature=True, eos_token_id="</s>")[0].params
     assert wire.decode(wire.encode(wire.Submit(wire.Request("r", [1], params)))).request.params.top_k == 50
     with pytest.raises(StartupError, match="impossible top_p"):
-        plan({"prompt": "a"}, top_p="0.9")
+        preprocess({"prompt": "a"}, top_p="0.9")
 
 
-def test_ignore_eos_keeps_the_requests_own_stop_tokens(plan):
-    assert plan({"prompt": "a", "ignore_eos": True, "stop_token_ids": [9]})[0].params.stop_token_ids == {9}
+def test_ignore_eos_keeps_the_requests_own_stop_tokens(preprocess):
+    assert preprocess({"prompt": "a", "ignore_eos": True, "stop_token_ids": [9]})[0].params.stop_token_ids == {9}
 
 
-def test_every_choice_has_its_own_seed(plan):
-    assert [job.params.seed for job in plan({"prompt": "a", "n": 2, "seed": 2**64 - 1})] == [2**64 - 1, 0]
+def test_every_choice_has_its_own_seed(preprocess):
+    assert [child.params.seed for child in preprocess({"prompt": "a", "n": 2, "seed": 2**64 - 1})] == [2**64 - 1, 0]
     for body in ({"prompt": "a"}, {"prompt": "a", "seed": -1}):
-        assert plan(body)[0].params.seed != plan(body)[0].params.seed
+        assert preprocess(body)[0].params.seed != preprocess(body)[0].params.seed
 
 
-def test_the_default_limit_gives_way_to_the_context(plan):
-    assert [job.params.max_tokens for job in plan({"prompt": [[1] * 5, [1] * 90]})] == [16, 10]
-    assert plan({"prompt": [1] * 90, "max_tokens": 10})[0].params.max_tokens == 10
-    [job] = plan({"messages": HELLO})
-    assert job.params.max_tokens == 100 - len(job.prompt)
+def test_the_default_limit_gives_way_to_the_context(preprocess):
+    assert [child.params.max_tokens for child in preprocess({"prompt": [[1] * 5, [1] * 90]})] == [16, 10]
+    assert preprocess({"prompt": [1] * 90, "max_tokens": 10})[0].params.max_tokens == 10
+    [child] = preprocess({"messages": HELLO})
+    assert child.params.max_tokens == 100 - len(child.prompt)
 
 
-def test_the_chat_prompt_is_the_templates(plan, tokenizer):
+def test_the_chat_prompt_is_the_templates(preprocess, tokenizer):
     messages = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": "So", "refusal": None, "annotations": [], "tool_calls": []},
     ]
     text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\na\nb<|im_end|>\n<|im_start|>assistant\nSo"
-    [job] = plan({"messages": messages, "continue_final_message": True, "tools": [], "user": "u", "other": None})
-    assert job.prompt == tokenizer.encode(text, add_special_tokens=False)
+    [child] = preprocess(
+        {"messages": messages, "continue_final_message": True, "tools": [], "user": "u", "other": None}
+    )
+    assert child.prompt == tokenizer.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def test_the_chat_prompt_is_the_templates(plan, tokenizer):
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
     ],
 )
-def test_a_bad_request_is_refused_by_name(plan, body, param, words):
+def test_a_bad_request_is_refused_by_name(preprocess, body, param, words):
     with pytest.raises(InvalidRequestError, match=words) as refusal:
-        plan(body)
+        preprocess(body)
     assert refusal.value.param == param
 
 

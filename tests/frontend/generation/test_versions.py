@@ -33,7 +33,9 @@ def both(tmp_path, monkeypatch):
         sim_cluster(file.parent, served_model_name="new", api_key="next", **flags) as new,
     ):
         replica, membership = old.frontends[0].replica, old.membership
-        replica.add_version(1, ServedModel(new.plan.config, new.plan.checkpoint, new.plan.tokenizer_folder))
+        replica.add_version(
+            1, ServedModel(new.preprocess.config, new.preprocess.checkpoint, new.preprocess.tokenizer_folder)
+        )
         membership.workers.append(replace(new.membership.workers[0], id="w9", worker_set=1))
         membership.versions.append(wire.Version(1, 1, new.membership.versions[0].limits))
         old.publish()
@@ -62,9 +64,9 @@ def test_requests_that_name_neither_are_shared_by_load(both):
 
 def test_a_stream_of_a_closed_version_moves_only_within_its_set_and_keeps_that_busy(both):
     stream = Stream(both, model="old", sim_output=SCRIPT, max_tokens=400).read(2)
-    (flight,) = both.replica.routers.by_set[0].dispatcher.flights.values()
+    (state,) = both.replica.routers.by_set[0].dispatcher.states.values()
     both.membership.versions[0].is_open = False
-    both.membership.workers = [it for it in both.membership.workers if it.id != flight.decode_worker]
+    both.membership.workers = [it for it in both.membership.workers if it.id != state.decode_worker]
     both.publish()
     assert both.replica.versions.busy_sets() == [0]
     assert ask(both, max_tokens=1).json()["model"] == "new" and ask(both, model="old").status_code == 404
@@ -74,8 +76,8 @@ def test_a_stream_of_a_closed_version_moves_only_within_its_set_and_keeps_that_b
 
 
 def test_a_request_that_is_still_being_tokenised_keeps_its_set_busy(both, monkeypatch):
-    planner, begun, go_on = both.replica.versions.loaded[0].planner, threading.Event(), threading.Event()
-    monkeypatch.setattr(planner, "with_defaults", lambda request: (begun.set(), go_on.wait(30), request)[-1])
+    preprocessor, begun, go_on = both.replica.versions.loaded[0].preprocessor, threading.Event(), threading.Event()
+    monkeypatch.setattr(preprocessor, "with_defaults", lambda request: (begun.set(), go_on.wait(30), request)[-1])
     with ThreadPoolExecutor(1) as thread:
         reply = thread.submit(ask, both, model="old", prompt="long " * 1000, max_tokens=1)
         assert begun.wait(30)

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
-from kvrelay.frontend.generation.request import JobPlanner
+from kvrelay.frontend.generation.request import Preprocessor
 from kvrelay.frontend.monitoring import history, monitor, peers
 from kvrelay.frontend.monitoring.journal import Journal
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
@@ -50,7 +50,7 @@ def test_each_frontend_reports_what_all_the_replies_add_up_to(serve):
         prefill_s = sum(reply["kvrelay"]["prefill_ms"] for reply in replies) / 1000
         assert scrape("request_stage_seconds_total", stage="prefill") == pytest.approx(prefill_s)
         assert scrape("transfer_bytes_total", worker="w1") > 0 and scrape("open_requests") == 0
-        assert scrape("worker_kv_blocks", worker="w1") == cluster.workers[1].plan_pool(1)[0]
+        assert scrape("worker_kv_blocks", worker="w1") == cluster.workers[1].size_pool(1)[0]
 
 
 def test_each_way_of_ending_has_its_outcome(serve, monkeypatch):
@@ -66,7 +66,11 @@ def test_each_way_of_ending_has_its_outcome(serve, monkeypatch):
         next(stream.iter_bytes())
     wait_for(lambda: Scrape(cluster, **key)("requests_total", outcome="cancelled"))
     dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
-    for target, name, value in ((JobPlanner, "plan", None), (dispatcher, "_queued", {0}), (dispatcher, "closed", True)):
+    for target, name, value in (
+        (Preprocessor, "preprocess", None),
+        (dispatcher, "_queued", {0}),
+        (dispatcher, "closed", True),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(target, name, value)
             through(cluster, 0, "/v1/completions", {"prompt": "a"}, **key)

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tests.support.chat_templates import every_template, own_and_public, planner
-from tests.support.checkpoints import HI, TIDE, TURNS, Planned, make_checkpoint, needs_templates
+from tests.support.chat_templates import every_template, own_and_public, preprocessor
+from tests.support.checkpoints import HI, TIDE, TURNS, Preprocessed, make_checkpoint, needs_templates
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "tools": [TIDE]}
 CLOSING = [{"role": "assistant", "content": "ANSWER"}, {"role": "user", "content": "NEXT"}]
@@ -24,7 +24,7 @@ def step(number, calls=1, **fields):
 
 @every_template
 def test_reasoning_and_text_come_once_and_before_their_calls(name):
-    prompt = planner(name).prompt(messages=[*HI, *step(0), *CLOSING, *step(1, calls=2), *step(2)], **THINKING)
+    prompt = preprocessor(name).prompt(messages=[*HI, *step(0), *CLOSING, *step(1, calls=2), *step(2)], **THINKING)
     marks = [
         "TEXT0",
         "PORT00",
@@ -41,7 +41,7 @@ def test_reasoning_and_text_come_once_and_before_their_calls(name):
     if name == "harmony-with-no-extension":  # The template takes that text for reasoning, and drops it at the answer.
         marks.remove("TEXT0")
     assert [prompt.count(mark) for mark in marks] == [1] * len(marks) and sorted(marks, key=prompt.index) == marks
-    assert "<tool_response>" not in prompt or "tool_response" in planner(name).family.templates.choose().source
+    assert "<tool_response>" not in prompt or "tool_response" in preprocessor(name).family.templates.choose().source
 
 
 @every_template
@@ -49,7 +49,7 @@ def test_a_tool_loop_keeps_its_prefix(name):
     messages, prompts = list(HI), []
     for number, fields in enumerate([{}, {"content": None}, {"reasoning": None}, {}, {}]):
         messages += step(number, **fields)
-        prompts.append(planner(name).prompt(messages=messages, **THINKING))
+        prompts.append(preprocessor(name).prompt(messages=messages, **THINKING))
     for at in range(4):
         assert prompts[at + 1].startswith(prompts[at][: prompts[at].index(f"RESULTc{at}0")])
 
@@ -58,9 +58,9 @@ def test_a_tool_loop_keeps_its_prefix(name):
 def test_harmony_has_reasoning_in_analysis_until_the_answer_and_a_preamble_in_commentary(name):
     analysis = "<|start|>assistant<|channel|>analysis<|message|>PLAN0<|end|>"
     rest = "<|start|>assistant<|channel|>commentary<|message|>TEXT0<|end|><|start|>assistant to=functions.get_tide<"
-    assert "Hi<|end|>" + analysis + rest in planner(name).prompt(messages=[*HI, *step(0)], tools=[TIDE])
+    assert "Hi<|end|>" + analysis + rest in preprocessor(name).prompt(messages=[*HI, *step(0)], tools=[TIDE])
     for messages in (step(0, reasoning=None), [*step(0), *CLOSING]):
-        assert "Hi<|end|>" + rest in planner(name).prompt(messages=[*HI, *messages], tools=[TIDE])
+        assert "Hi<|end|>" + rest in preprocessor(name).prompt(messages=[*HI, *messages], tools=[TIDE])
 
 
 @pytest.mark.parametrize(
@@ -83,22 +83,24 @@ def test_harmony_has_reasoning_in_analysis_until_the_answer_and_a_preamble_in_co
     ],
 )
 def test_they_are_written_in_the_templates_own_form(name, expected):
-    assert expected in planner(name).prompt(messages=[*HI, *step(0)], **THINKING)
+    assert expected in preprocessor(name).prompt(messages=[*HI, *step(0)], **THINKING)
 
 
 @own_and_public("empty-thinking", "deepseek-ai-DeepSeek-V3.1")
 def test_a_finished_turn_loses_its_block_of_reasoning(name):
-    assert "PLAN0" not in planner(name).prompt(messages=[*HI, *step(0), *CLOSING], **THINKING)
+    assert "PLAN0" not in preprocessor(name).prompt(messages=[*HI, *step(0), *CLOSING], **THINKING)
 
 
 def test_reasoning_stays_beside_calls_that_are_written_as_text(tmp_path):
-    planned = Planned(make_checkpoint(tmp_path, None, TURNS + "{# </think> #}"))
-    assert "[assistant]<think>PLAN0</think>TEXT0\n<tool_call>" in planned.prompt(messages=[*HI, *step(0)], tools=[TIDE])
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, None, TURNS + "{# </think> #}"))
+    assert "[assistant]<think>PLAN0</think>TEXT0\n<tool_call>" in preprocessed.prompt(
+        messages=[*HI, *step(0)], tools=[TIDE]
+    )
 
 
 def test_a_marker_that_a_template_refuses_changes_nothing_else():
     def prompt(text):
-        return planner("harmony").prompt(messages=[*HI, *step(0, reasoning=text), *step(1)], tools=[TIDE])
+        return preprocessor("harmony").prompt(messages=[*HI, *step(0, reasoning=text), *step(1)], tools=[TIDE])
 
     assert prompt("a <|channel|> b") == prompt("MARKER").replace("MARKER", "a <|channel|> b")
 
@@ -139,12 +141,12 @@ def test_no_history_is_refused(name):
     rng = random.Random(0)
     for _ in range(60):
         ending = rng.choice([[], [{"role": "user", "content": "LAST"}]])
-        prompt = planner(name).prompt(messages=awkward(rng) + ending, tools=rng.choice([[], [TIDE]]))
+        prompt = preprocessor(name).prompt(messages=awkward(rng) + ending, tools=rng.choice([[], [TIDE]]))
         assert prompt.count("LAST") == len(ending)
 
 
 def test_a_call_that_a_template_refuses_is_written_as_text():
     turn, result = step(0)
     turn["tool_calls"][0]["function"]["name"] = ""
-    prompt = planner("chunked").prompt(messages=[*HI, turn, result])
+    prompt = preprocessor("chunked").prompt(messages=[*HI, turn, result])
     assert 'TEXT0\n{"name": "", "arguments": {"port": "PORT00"}}[user]<tool_response>\nRESULTc00' in prompt

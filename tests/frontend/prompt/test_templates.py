@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from kvrelay.core.errors import InvalidRequestError, StartupError
 from kvrelay.frontend.output.events import Delta
 from kvrelay.frontend.output.reply import ReplyParser
-from tests.support.checkpoints import HI, SHARED_TEMPLATES, TIDE, TURNS, Planned, make_checkpoint, needs_templates
+from tests.support.checkpoints import HI, SHARED_TEMPLATES, TIDE, TURNS, Preprocessed, make_checkpoint, needs_templates
 
 NAMED = [{"name": "default", "template": "D"}, {"name": "tool_use", "template": "U"}]
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
@@ -18,7 +18,9 @@ ARGUMENTS = "{{ messages[0].tool_calls[0].function.arguments | tojson }}"
 @pytest.fixture
 def model(tmp_path):
     def model(template=TURNS, files=None, **flags):
-        return Planned(make_checkpoint(tmp_path, None, template, files=files), **{"tool_call_parser": "hermes"} | flags)
+        return Preprocessed(
+            make_checkpoint(tmp_path, None, template, files=files), **{"tool_call_parser": "hermes"} | flags
+        )
 
     return model
 
@@ -53,10 +55,10 @@ def test_the_jinja_file_beats_the_configs_entry_and_the_flag_may_name_a_file(mod
 
 @pytest.mark.parametrize("options", [{"template": None}, {"chat_template": "none"}])
 def test_with_no_template_chat_is_a_400(model, options):
-    planned = model(**options)
-    assert planned.family.summary["template"] is None
+    preprocessed = model(**options)
+    assert preprocessed.family.summary["template"] is None
     with pytest.raises(InvalidRequestError, match="no chat template"):
-        planned.plan()
+        preprocessed.preprocess()
 
 
 @pytest.mark.parametrize(("flag", "words"), [("absent.jinja", "absent.jinja is not"), ("{% if %}", "not valid Jinja")])
@@ -67,11 +69,11 @@ def test_a_bad_template_flag_stops_start_up(model, flag, words):
 
 def test_a_requests_own_template_needs_permission(model):
     with pytest.raises(InvalidRequestError, match="--allow-request-chat-template"):
-        model().plan(chat_template="R")
+        model().preprocess(chat_template="R")
     assert model(allow_request_chat_template=True).prompt(chat_template="R") == "R"
     for broken in ("{% break %}", '{{ "\\ud800" }}'):
         with pytest.raises(InvalidRequestError):
-            model(allow_request_chat_template=True).plan(chat_template=broken)
+            model(allow_request_chat_template=True).preprocess(chat_template=broken)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_a_requests_own_template_needs_permission(model):
 )
 def test_a_templates_exception_is_a_400_and_it_runs_in_a_sandbox(model, template, words):
     with pytest.raises(InvalidRequestError, match=words):
-        model(template).plan()
+        model(template).preprocess()
 
 
 def test_the_environment_is_transformers(model):
@@ -135,7 +137,7 @@ def test_a_template_that_knows_no_calls_gets_them_as_the_model_wrote_them(model)
 )
 def test_a_bad_call_in_history_is_named(model, messages, param):
     with pytest.raises(InvalidRequestError) as refusal:
-        model(ARGUMENTS).plan(messages=messages)
+        model(ARGUMENTS).preprocess(messages=messages)
     assert refusal.value.param == param
 
 
@@ -144,25 +146,25 @@ def test_a_kwarg_that_nothing_reads_is_refused_or_warned_of_once(model, caplog):
     fine = {"in_macro": "!", "enable_thinking": True, "force_nonempty_content": True, "bos_token": "b"}
     assert model(template).prompt(chat_template_kwargs=fine) == "quoted!"
     with pytest.raises(InvalidRequestError, match=r"never reads: commented, quoted\."):
-        model(template).plan(chat_template_kwargs={"quoted": 1, "commented": 1})
+        model(template).preprocess(chat_template_kwargs={"quoted": 1, "commented": 1})
     lenient = model(template, allow_unused_chat_template_kwargs=True)
     assert [lenient.prompt(chat_template_kwargs={"quoted": 1}) for _ in range(2)] == ["quoted"] * 2
     assert caplog.text.count("'quoted'") == 1
     with pytest.raises(InvalidRequestError, match="may not set messages"):
-        lenient.plan(chat_template_kwargs={"messages": []})
+        lenient.preprocess(chat_template_kwargs={"messages": []})
 
 
 def test_a_model_with_no_tool_format_is_taught_one(model):
-    planned = model(tool_call_parser=None)
-    assert planned.family.summary["tools"].startswith("hermes (none is known")
-    system, turns = planned.prompt(messages=conversation('{"days": 2}'), tools=[TIDE]).split("[user]", 1)
+    preprocessed = model(tool_call_parser=None)
+    assert preprocessed.family.summary["tools"].startswith("hermes (none is known")
+    system, turns = preprocessed.prompt(messages=conversation('{"days": 2}'), tools=[TIDE]).split("[user]", 1)
     assert system.startswith("[system]Be brief.\n\n# Tools") and json.dumps(TIDE["function"]) in system
     assert system.endswith('{"name": "tool_name", "arguments": {"argument_name": "value"}}\n</tool_call>')
     assert '{"days": 2}}\n</tool_call>[user]<tool_response>\nsix\n</tool_response>[assistant]' in turns
     for choice in ("none", "required"):
-        assert planned.prompt(tools=[TIDE], tool_choice=choice) == planned.prompt(tools=[TIDE])
-    assert planned.plan(tools=[TIDE], tool_choice="required")[1].params.grammar
-    assert planned.plan(tools=[TIDE], tool_choice="none")[1].rules.tool_parser is None
+        assert preprocessed.prompt(tools=[TIDE], tool_choice=choice) == preprocessed.prompt(tools=[TIDE])
+    assert preprocessed.preprocess(tools=[TIDE], tool_choice="required")[1].params.grammar
+    assert preprocessed.preprocess(tools=[TIDE], tool_choice="none")[1].rules.tool_parser is None
 
 
 TOKENIZER_CODE = """
@@ -187,10 +189,14 @@ def test_a_tokenizer_in_python_loads_only_when_trusted_and_without_torch(tmp_pat
     make_checkpoint(tmp_path, files={"tokenizer_config.json": settings, "letters.py": TOKENIZER_CODE})
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(StartupError, match="--trust-remote-code"):
-        Planned(tmp_path)
-    planned = Planned(tmp_path, trust_remote_code=True)
-    assert planned.prompt() == "[user]Hi</s>" and planned.plan()[1].prompt[-3:] == [ord("H"), ord("i"), 128]
-    assert planned.tokenizer.encode_plain(["a</s>"]) == [list(b"a</s>")]
+        Preprocessed(tmp_path)
+    preprocessed = Preprocessed(tmp_path, trust_remote_code=True)
+    assert preprocessed.prompt() == "[user]Hi</s>" and preprocessed.preprocess()[1].prompt[-3:] == [
+        ord("H"),
+        ord("i"),
+        128,
+    ]
+    assert preprocessed.tokenizer.encode_plain(["a</s>"]) == [list(b"a</s>")]
     script = "import sys, pathlib, kvrelay.core.tokenizer as t; t.Tokenizer(pathlib.Path(sys.argv[1]), True); "
     subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules", tmp_path], check=True)
 
@@ -218,7 +224,7 @@ WITHOUT_TOOLS = ["deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSe
 
 
 def public(name, tmp_path, model_type):
-    return Planned(make_checkpoint(tmp_path / name, model_type, (SHARED_TEMPLATES / f"{name}.jinja").read_text()))
+    return Preprocessed(make_checkpoint(tmp_path / name, model_type, (SHARED_TEMPLATES / f"{name}.jinja").read_text()))
 
 
 def conversation(arguments):
@@ -237,8 +243,11 @@ def conversation(arguments):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers(name, tmp_path):
     model_type, reasoning, tools = PUBLIC[name]
-    planned = public(name, tmp_path, model_type)
-    assert (planned.family.reasoning and planned.family.reasoning.name, planned.family.tool_format.name) == (
+    preprocessed = public(name, tmp_path, model_type)
+    assert (
+        preprocessed.family.reasoning and preprocessed.family.reasoning.name,
+        preprocessed.family.tool_format.name,
+    ) == (
         reasoning,
         tools,
     )
@@ -254,28 +263,28 @@ def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers
             if more and name in WITHOUT_TOOLS:
                 more = {}
             expected = stock.apply_chat_template(given, tokenize=False, add_generation_prompt=True, **more, **kwargs)
-            assert planned.prompt(messages=sent, chat_template_kwargs=kwargs, **more) == expected
+            assert preprocessed.prompt(messages=sent, chat_template_kwargs=kwargs, **more) == expected
     prefixed = [*HI, {"role": "assistant", "content": "Well, "}]
     expected = stock.apply_chat_template(prefixed, tokenize=False, continue_final_message=True)
-    assert planned.prompt(messages=prefixed, continue_final_message=True) == expected
+    assert preprocessed.prompt(messages=prefixed, continue_final_message=True) == expected
 
 
 @needs_templates
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_template_takes_what_clients_send_and_its_markers_suffice_to_split_a_reply(name, tmp_path):
-    planned, messages = public(name, tmp_path, None), conversation('{"port": "Brest", "days": 2}')
-    expected = planned.prompt(messages=messages, tools=[TIDE])
+    preprocessed, messages = public(name, tmp_path, None), conversation('{"port": "Brest", "days": 2}')
+    expected = preprocessed.prompt(messages=messages, tools=[TIDE])
     assert "Brest" in expected
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}] if m["content"] else None} for m in messages]
-    prompt = planned.prompt(messages=[as_parts[0] | {"role": "developer"}, *as_parts[1:]], tools=[TIDE])
+    prompt = preprocessed.prompt(messages=[as_parts[0] | {"role": "developer"}, *as_parts[1:]], tools=[TIDE])
     assert all(text in prompt for text in ("Be brief.", "señor", "Brest", "six", "Thanks."))
     assert "'text'" not in prompt and prompt.count("None") == expected.count("None")
 
     # With no model_type to go by, the template's own markers choose a parser that reads its replies.
-    inferred = planned.family.reasoning
+    inferred = preprocessed.family.reasoning
     assert (inferred is None) == (PUBLIC[name][1] is None)
     if inferred and inferred.start == "<think>":
-        parser = ReplyParser(planned.plan(thinking=True)[1].rules)
+        parser = ReplyParser(preprocessed.preprocess(thinking=True)[1].rules)
         delta = Delta(0, parser.push("<think>plan</think>done") + parser.finish(by_itself=True), [])
         assert (delta.reasoning, delta.text) == ("plan", "done")
 
@@ -297,7 +306,7 @@ def test_gpt_oss_history_keeps_parallel_calls_and_their_reasoning(tmp_path):
 )
 def test_with_thinking_on_a_direct_answer_to_a_tools_result_is_content(name, tmp_path):
     body = {"messages": conversation("{}")[:4], "tools": [TIDE], "thinking": True}
-    parser = ReplyParser(public(name, tmp_path, PUBLIC[name][0]).plan(**body)[1].rules)
+    parser = ReplyParser(public(name, tmp_path, PUBLIC[name][0]).preprocess(**body)[1].rules)
     assert Delta(0, parser.push("At six.") + parser.finish(by_itself=True), []).text == "At six."
 
 

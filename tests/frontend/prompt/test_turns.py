@@ -7,7 +7,7 @@ import pytest
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.prompt.templates import loops
 from tests.frontend.prompt.test_templates import PUBLIC, public
-from tests.support.checkpoints import HI, TIDE, TURNS, Planned, make_checkpoint, needs_templates
+from tests.support.checkpoints import HI, TIDE, TURNS, Preprocessed, make_checkpoint, needs_templates
 
 # Like Gemma 2's: no system message, no tools, and strict alternation.
 STRICT = (
@@ -28,9 +28,11 @@ LOOSE = {"type": "function", "function": {"name": "loose", "parameters": {"prope
 
 
 @pytest.fixture(scope="module", params=[*OWN, *(pytest.param(name, marks=needs_templates) for name in PUBLIC)])
-def planned(request, tmp_path_factory):
+def preprocessed(request, tmp_path_factory):
     folder, name = tmp_path_factory.mktemp("model"), request.param
-    return Planned(make_checkpoint(folder, None, OWN[name])) if name in OWN else public(name, folder, PUBLIC[name][0])
+    return (
+        Preprocessed(make_checkpoint(folder, None, OWN[name])) if name in OWN else public(name, folder, PUBLIC[name][0])
+    )
 
 
 def said(role, text):
@@ -66,16 +68,16 @@ def tangled(rng):
     return messages, marks
 
 
-def test_every_text_of_any_conversation_reaches_the_model_once(planned):
+def test_every_text_of_any_conversation_reaches_the_model_once(preprocessed):
     rng = random.Random(0)
     for _ in range(60):
         messages, marks = tangled(rng)
-        prompt = planned.prompt(messages=messages, tools=rng.choice([[], [TIDE]]))
+        prompt = preprocessed.prompt(messages=messages, tools=rng.choice([[], [TIDE]]))
         assert [mark for mark in marks if prompt.count(mark) != 1] == [], messages
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
-def test_a_later_instruction_stays_in_its_place_and_leaves_the_prompt_before_it_alone(planned, role):
+def test_a_later_instruction_stays_in_its_place_and_leaves_the_prompt_before_it_alone(preprocessed, role):
     loop = [calling("Brest") | {"reasoning_content": "My plan"}, said("tool", "LAST")]
     for before, after in [
         ([said("user", "LAST")], []),
@@ -83,20 +85,20 @@ def test_a_later_instruction_stays_in_its_place_and_leaves_the_prompt_before_it_
         ([*HI, said("assistant", "LAST")], [said("user", "Next")]),
     ]:
         before = [said("system", "Be brief."), *before]
-        without = planned.prompt(messages=before + after, tools=[TIDE])
-        prompt = planned.prompt(messages=[*before, said(role, "REMINDER"), *after], tools=[TIDE])
+        without = preprocessed.prompt(messages=before + after, tools=[TIDE])
+        prompt = preprocessed.prompt(messages=[*before, said(role, "REMINDER"), *after], tools=[TIDE])
         assert prompt.partition("LAST")[0] == without.partition("LAST")[0]
         assert prompt.index("LAST") < prompt.index("REMINDER") < (prompt + "Next").index("Next")
 
 
-def test_tools_with_little_or_loose_schemas_reach_the_model(planned):
-    prompt = planned.prompt(tools=[BARE, LOOSE])
+def test_tools_with_little_or_loose_schemas_reach_the_model(preprocessed):
+    prompt = preprocessed.prompt(tools=[BARE, LOOSE])
     assert all(word in prompt for word in ("bare", "loose", *LOOSE_PROPERTIES))
 
 
 def test_what_a_strict_template_is_given(tmp_path):
     messages = [said("system", "a"), *HI, said("user", "b"), said("developer", "c"), said("assistant", "d")]
-    prompt = Planned(make_checkpoint(tmp_path, None, STRICT)).prompt(messages=[*messages, said("assistant", "e")])
+    prompt = Preprocessed(make_checkpoint(tmp_path, None, STRICT)).prompt(messages=[*messages, said("assistant", "e")])
     assert prompt == "[user]a\n\nHi\n\nb\n\n<system>\nc\n</system>[assistant]d\n\ne"
 
 
@@ -105,17 +107,17 @@ def test_results_that_lack_ids_are_paired_by_order_in_the_same_way_each_time(tmp
         "{% for m in messages %}{% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments.values() | join }}"
         "{% endfor %}{{ m.tool_call_id }}{{ m.content }}{% endfor %}"
     )
-    planned = Planned(make_checkpoint(tmp_path, None, template), tool_call_parser="none")
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, None, template), tool_call_parser="none")
     results = [said("tool", "=B") | {"tool_call_id": "c1"}, said("tool", "=A")]
-    assert planned.prompt(messages=[*HI, calling("a", "b", prefix="c"), *results]) == "Hic0ac1bc1=Bc0=A"
-    assert planned.prompt(messages=[*HI, calling("a", prefix=None), results[1]]) == "Hicall00000acall00000=A"
+    assert preprocessed.prompt(messages=[*HI, calling("a", "b", prefix="c"), *results]) == "Hic0ac1bc1=Bc0=A"
+    assert preprocessed.prompt(messages=[*HI, calling("a", prefix=None), results[1]]) == "Hicall00000acall00000=A"
 
 
 def test_a_template_that_has_used_up_its_time_is_a_400(tmp_path, monkeypatch):
-    planned = Planned(make_checkpoint(tmp_path, None, TURNS))
+    preprocessed = Preprocessed(make_checkpoint(tmp_path, None, TURNS))
     monkeypatch.setattr(loops, "CPU_SECONDS", -1)
     with pytest.raises(InvalidRequestError, match="Send fewer messages"):
-        planned.plan()
+        preprocessed.preprocess()
 
 
 @pytest.mark.parametrize(
@@ -131,4 +133,4 @@ def test_a_template_that_has_used_up_its_time_is_a_400(tmp_path, monkeypatch):
 def test_a_loop_ends_early_only_when_the_rest_would_do_nothing(tmp_path, body, expected, left):
     start = "{% set ns = namespace(found=false) %}{% set items = range(1, 7) | select %}{% for i in items %}"
     template = start + body + "{% endfor %}|{{ items | join }}"
-    assert Planned(make_checkpoint(tmp_path, None, template)).prompt() == f"{expected}|{left}"
+    assert Preprocessed(make_checkpoint(tmp_path, None, template)).prompt() == f"{expected}|{left}"

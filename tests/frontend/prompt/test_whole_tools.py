@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel, Field
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.support.chat_templates import every_template, own_and_public, planner
-from tests.support.checkpoints import HI, SHARED_TEMPLATES, TIDE, Planned, make_checkpoint, needs_templates
+from tests.support.chat_templates import every_template, own_and_public, preprocessor
+from tests.support.checkpoints import HI, SHARED_TEMPLATES, TIDE, Preprocessed, make_checkpoint, needs_templates
 
 GPT_OSS, GEMMA = "openai-gpt-oss-120b", "google-gemma-4-31B-it"
 STRING, NULL = {"type": "string"}, {"type": "null"}
@@ -99,7 +99,7 @@ def test_all_of_a_schema_is_in_the_prompt(name):
     for title, schema in SCHEMAS.items():
         if title == "malformed" and ("Coder" in name or "Nemotron" in name):
             continue  # They print every keyword as it is, and nothing for a parameter that is no schema.
-        prompt = planner(name).prompt(tools=[tool(schema)])
+        prompt = preprocessor(name).prompt(tools=[tool(schema)])
         assert {word for word in re.findall(r"x_\w+|7\d{3}", json.dumps(schema)) if word not in prompt} == set(), title
 
 
@@ -111,7 +111,7 @@ def test_a_tool_needs_no_description_or_parameters(name):
         {"parameters": {}},
         {"parameters": {"type": "object"}},
     ):
-        prompt = planner(name).prompt(tools=[{"type": "function", "function": {"name": "bare"} | fields}])
+        prompt = preprocessor(name).prompt(tools=[{"type": "function", "function": {"name": "bare"} | fields}])
         assert "bare" in prompt and "None" not in prompt
 
 
@@ -132,14 +132,14 @@ def test_a_tool_needs_no_description_or_parameters(name):
     ],
 )  # fmt: skip
 def test_a_schema_is_shown_as_its_plain_equivalent_would_be(name, sent, plain):
-    assert planner(name).prompt(tools=[tool(sent)]) == planner(name).prompt(tools=[tool(plain)])
+    assert preprocessor(name).prompt(tools=[tool(sent)]) == preprocessor(name).prompt(tools=[tool(plain)])
 
 
 @own_and_public("declaring", GEMMA)
 def test_a_parameter_named_as_a_keyword_is_shown_as_any_other(name):
     def prompt(first, second):
         properties = {first: STRING | {"description": "marlinspike"}, second: STRING | {"description": "binnacle"}}
-        return planner(name).prompt(tools=[tool(object_of(**properties) | {"required": [first, second]})])
+        return preprocessor(name).prompt(tools=[tool(object_of(**properties) | {"required": [first, second]})])
 
     assert prompt("description", "type") == prompt("AAA", "BBB").replace("AAA", "description").replace("BBB", "type")
 
@@ -147,14 +147,14 @@ def test_a_parameter_named_as_a_keyword_is_shown_as_any_other(name):
 @own_and_public("declaring", GEMMA)
 def test_an_open_objects_keywords_do_not_pass_for_its_properties(name):
     schema = object_of(options={"type": "object", "title": "Options", "additionalProperties": True, "x-order": 1})
-    assert not re.search("title|additionalProperties|x-order", planner(name).prompt(tools=[tool(schema)]))
+    assert not re.search("title|additionalProperties|x-order", preprocessor(name).prompt(tools=[tool(schema)]))
 
 
 def test_what_has_no_place_goes_into_the_nearest_description_that_is_shown():
     schema = object_of(berth=object_of(draught={"type": "integer", "minimum": 3}) | {"description": "Where."})
     note = '(schema: {"properties": {"draught": {"minimum": 3}}})'
-    assert f"/* Where. {note} */berth?: {{draught?: integer;}};" in planner("harmony").prompt(tools=[tool(schema)])
-    assert 'draught:{integer,(schema: {"minimum": 3})}' in planner("declaring").prompt(tools=[tool(schema)])
+    assert f"/* Where. {note} */berth?: {{draught?: integer;}};" in preprocessor("harmony").prompt(tools=[tool(schema)])
+    assert 'draught:{integer,(schema: {"minimum": 3})}' in preprocessor("declaring").prompt(tools=[tool(schema)])
 
 
 @every_template
@@ -166,13 +166,13 @@ def test_a_tool_that_is_shown_whole_is_rendered_as_in_transformers(name):
         stops={"type": "array", "items": object_of(at=STRING)},
     )
     tools = [TIDE, tool(schema | {"$schema": "http://json-schema.org/draft-07/schema#"})]
-    template = planner(name).family.templates.choose()
+    template = preprocessor(name).family.templates.choose()
     if name == "demanding" or "tools" not in template.variables:
         tools = [tool(object_of(side=STRING | {"description": "Which."}))] if name == "demanding" else []
     [expected], _ = render_jinja_template(
         [HI], tools, chat_template=template.source, add_generation_prompt=True, bos_token="<s>", eos_token="</s>"
     )
-    assert planner(name).prompt(tools=tools) == expected
+    assert preprocessor(name).prompt(tools=tools) == expected
 
 
 @pytest.mark.parametrize("name", ["harmony", "declaring"])
@@ -182,7 +182,7 @@ def test_definitions_that_multiply_or_chain_stay_in_proportion(name, uses):
         return object_of(**{use: {"$ref": f"#/$defs/d{at + 1}"} for use in uses})
 
     schema = level(-1) | {"$defs": {f"d{at}": level(at) for at in range(80)} | {"d80": object_of(bottom=STRING)}}
-    prompt = planner(name).prompt(tools=[tool(schema)])
+    prompt = preprocessor(name).prompt(tools=[tool(schema)])
     assert "bottom" in prompt and len(prompt) < 6 * len(json.dumps(schema))
 
 
@@ -192,7 +192,9 @@ def test_a_schema_that_a_template_refuses_in_any_form_is_described(tmp_path):
         "{{ raise_exception('Too many.') if t.function.parameters.properties | length > 1 }}"
         "{{ t.function.parameters | tojson }}{% endfor %}"
     )
-    prompt = Planned(make_checkpoint(tmp_path, None, template), tool_call_parser="hermes").prompt(tools=[tool(BERTH)])
+    prompt = Preprocessed(make_checkpoint(tmp_path, None, template), tool_call_parser="hermes").prompt(
+        tools=[tool(BERTH)]
+    )
     assert prompt.startswith(f"Books. (schema: {json.dumps(BERTH)})")
 
 
@@ -216,6 +218,6 @@ def texts_of(schema, root, seen):
 def test_schemas_from_real_projects_are_shown_whole(name):
     for line in (SHARED_TEMPLATES.parent / "schemas/jsonschemabench.jsonl").read_text().splitlines():
         schema = json.loads(line)["schema"]
-        prompt = planner(name).prompt(tools=[tool(schema)])
+        prompt = preprocessor(name).prompt(tools=[tool(schema)])
         texts = texts_of(schema, schema, set())
         assert [t for t in texts if t not in prompt and json.dumps(t, ensure_ascii=False)[1:-1] not in prompt] == []

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from kvrelay.workers.engine.block_pool import BlockPool
 
 
-def cache(pool, *names):
-    blocks = pool.allocate(len(names))
-    for block, name in zip(blocks, names, strict=True):
-        pool.publish(block, name)
+def cache(pool, *block_hashes):
+    blocks = pool.allocate(len(block_hashes))
+    for block, name in zip(blocks, block_hashes, strict=True):
+        pool.cache_full_block(block, name)
     pool.release(blocks)
     return blocks
 

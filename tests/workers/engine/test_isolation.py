@@ -27,7 +27,7 @@ def history_of(rig, node):
     node.forward, node.reply = note_step, note_notice
     while not node.engine.is_idle:
         rig.run()
-        rig.now = node.turn.feed.due_at
+        rig.now = node.turn.publisher.due_at
     rig.assert_idle()
     return history
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.protocol.wire import Token
-from kvrelay.workers.engine.step import Outcome, StepResult
+from kvrelay.workers.engine.step import SamplerOutput, StepResult
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.models.loader import ModelLoader
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.support.rig import Rig, toy_output
 from tests.workers.models.tiny_models import save_random
@@ -40,10 +40,10 @@ def model(tmp_path_factory):
 def serve(model, overlap, blocks, via):
     """Requests of every kind arrive and are cancelled between steps. Returns what the others got."""
     rng, rig = random.Random(0), Rig(overlap)
-    guides = GuideMaker(lambda: [bytes([byte]) for byte in range(120)], 120)
+    matchers = MatcherFactory(lambda: [bytes([byte]) for byte in range(120)], 120)
     for name in ("prefill", "decode"):
         runner = Runner(model, allocate_pool(model.kv_shape, blocks, 4, torch.float32, CPU), Capacity(8, 16, 64))
-        rig.add(name, runner, transport=via and "tcp", guides=guides)
+        rig.add(name, runner, transport=via and "tcp", matchers=matchers)
     for index, params in enumerate(SETTINGS * 3):
         rig.submit(str(index), rng.choices(range(120), k=rng.randint(1, 30)), 20, via=via, seed=index, **params)
         rig.submit(f"doomed {index}", [index] * 3, 20, **params)
@@ -71,19 +71,19 @@ def test_a_position_whose_mask_was_late_gives_the_same_token_when_it_is_computed
     def tokens_with(late_share):
         rng, rig = random.Random(0), Rig(overlap)
         runner = Runner(model, allocate_pool(model.kv_shape, 64, 4, torch.float32, CPU), Capacity(8, 16, 64))
-        node = rig.add("decode", runner, guides=GuideMaker(lambda: [bytes([byte]) for byte in range(120)], 120))
+        node = rig.add("decode", runner, matchers=MatcherFactory(lambda: [bytes([byte]) for byte in range(120)], 120))
 
         def sample(step, histories):
-            late = frozenset(row for row, it in histories.items() if it.guide and rng.random() < late_share)
+            late = frozenset(row for row, it in histories.items() if it.matcher and rng.random() < late_share)
             pending = runner.sample(step, {row: it for row, it in histories.items() if row not in late})
             node.pending.append(SimpleNamespace(wait=lambda: replace(pending.wait(), late_rows=late)))
 
         node.sample = sample
         for index in range(6):
             rig.submit(str(index), [index] * 5, 20, seed=index, presence_penalty=0.5, **SETTINGS[4 if index else 1])
-        while node.step() or node.guides_behind:
-            while node.guides_behind:
-                node.engine.guide_advanced(node.guides_behind.popleft()[0])
+        while node.step() or node.matchers_behind:
+            while node.matchers_behind:
+                node.engine.matcher_advanced(node.matchers_behind.popleft()[0])
         rig.assert_idle()
         return rig.tokens, rig.finishes, node.scheduler.computed_tokens
 
@@ -161,6 +161,6 @@ def test_a_step_with_lookahead_returns_several_tokens_and_gives_back_the_unused_
     node.step()
     node.begin_step()
     assert node.pool.num_pinned == 4
-    node.engine.finish_step(StepResult((Outcome(tuple(map(Token, returned))),)))
+    node.engine.finish_step(StepResult((SamplerOutput(tuple(map(Token, returned))),)))
     rig.collect()
     assert rig.tokens["a"][1:] == kept and node.pool.num_pinned == (0 if 99 in kept else 1)

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.workers.engine.step import Ending, Outcome, StepResult
+from kvrelay.workers.engine.step import Finish, SamplerOutput, StepResult
 from tests.support.rig import Rig, toy_output
 
 
@@ -108,7 +108,7 @@ def test_scores_that_are_not_finite_fail_only_their_request():
     rig.submit("good", [2], 3)
     node.begin_step()
     good = node.pending.popleft().wait().outcomes[1]
-    node.engine.finish_step(StepResult((Outcome(ending=Ending("error", "Not finite.")), good)))
+    node.engine.finish_step(StepResult((SamplerOutput(finish=Finish("error", "Not finite.")), good)))
     rig.run()
     assert rig.finishes == {"bad": "error", "good": "length"}
     rig.assert_idle()
@@ -149,4 +149,4 @@ def test_a_follower_waits_for_the_oldest_of_the_imports_that_could_lead_it():
     rig.submit("follower", range(9), 3)
     node.begin_step()
     assert [sequence.request.id for sequence in node.scheduler.importing] == list("abcdef")
-    assert node.scheduler.waiting[0].leader[0].request.id == "a"
+    assert node.scheduler.waiting[0].prefix_owner[0].request.id == "a"

@@ -77,15 +77,15 @@ def test_a_product_of_any_size_matches_torch(kernels):
     for rows in [*range(1, 21), 35, 36, 47, 48, 96, 97, 200]:
         for width, depth in [(rows + 14, 33), (96, 64), (101, 1), (150, 70), (50, 4001)]:
             weight, bias = torch.randn(width, depth), torch.randn(width)
-            CheckedKernels(kernels).own_product(weight, bias if rows % 2 else None)(torch.randn(rows, depth))
+            CheckedKernels(kernels).own_matmul(weight, bias if rows % 2 else None)(torch.randn(rows, depth))
 
 
 @needs_gcc
 def test_weights_that_share_a_mapping_may_be_handed_over_in_and_out_of_inference_mode():
     kernels, weights = CompiledKernels(), torch.randn(2, 5, 7)
     with torch.inference_mode():
-        first = kernels.own_product(weights[0], None)
-    second = kernels.own_product(weights[1], None)
+        first = kernels.own_matmul(weights[0], None)
+    second = kernels.own_matmul(weights[1], None)
     assert torch.equal(torch.stack([first(torch.eye(7)), second(torch.eye(7))]), weights.mT)
 
 
@@ -93,10 +93,10 @@ def test_weights_that_share_a_mapping_may_be_handed_over_in_and_out_of_inference
 def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
     torch.manual_seed(0)
     for width in range(1, 500, 13):
-        product = kernels.own_product(torch.randn(width, 33), torch.randn(width) if width % 2 else None)
+        matmul = kernels.own_matmul(torch.randn(width, 33), torch.randn(width) if width % 2 else None)
         x = torch.randn(111, 33)
         for rows in (1, 3, 15, 16, 50):
-            assert torch.equal(product(x[1 : 1 + rows]), product(x)[1 : 1 + rows])
+            assert torch.equal(matmul(x[1 : 1 + rows]), matmul(x)[1 : 1 + rows])
 
 
 @needs_gcc

@@ -7,7 +7,7 @@ import torch
 
 from kvrelay.workers.execution.cuda_graphs import MIXED_SIZES
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.moe_cases import MIXTURE_CASES, MixtureCase, run_mixture_case
+from kvrelay.workers.kernels.moe_cases import MOE_CASES, MoECase, run_moe_case
 from kvrelay.workers.kernels.reference import Kernels
 
 moe = pytest.importorskip("kvrelay.workers.kernels.cuda.moe", reason="Triton exists only for Linux")
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 def check(case, dtype):
     from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
-    run_mixture_case(CheckedKernels(TritonKernels.for_device(CPU)), case, CPU, dtype)
+    run_moe_case(CheckedKernels(TritonKernels.for_device(CPU)), case, CPU, dtype)
 
 
 @pytest.fixture
@@ -27,15 +27,15 @@ def routed_by_torch(monkeypatch):
 
 
 @pytest.mark.usefixtures("routed_by_torch")
-@pytest.mark.parametrize("name", MIXTURE_CASES)
+@pytest.mark.parametrize("name", MOE_CASES)
 def test_every_tier_matches_the_reference(name):
-    check(MIXTURE_CASES[name], torch.float16)
+    check(MOE_CASES[name], torch.float16)
 
 
 def test_the_cases_take_every_tier():
     taken = {
         moe.tiles_for(rows, case.per_token, case.experts, torch.float16)
-        for case in MIXTURE_CASES.values()
+        for case in MOE_CASES.values()
         for rows in case.rows
     }
     assert taken == {moe.tiles_for(rows, 2, 8, torch.float16) for rows in range(1, 8193)}
@@ -43,7 +43,7 @@ def test_the_cases_take_every_tier():
 
 @pytest.mark.parametrize("normalised", [False, True])
 def test_the_router_and_the_products_match_the_reference_in_float32(normalised):
-    check(MixtureCase(experts=5, per_token=3, hidden=24, inner=10, rows=(1, 7), normalised=normalised), torch.float32)
+    check(MoECase(experts=5, per_token=3, hidden=24, inner=10, rows=(1, 7), normalised=normalised), torch.float32)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

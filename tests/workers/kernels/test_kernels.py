@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MIXTURE, write_checkpoint
+from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MOE, write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
@@ -29,7 +29,7 @@ def triton_kernels(multiprocessors):
 
 def tiny_runner(folder, kernels):
     """One dense layer, and one mixture."""
-    config = TINY_LLAMA | TINY_MIXTURE | {"mlp_only_layers": [0]}
+    config = TINY_LLAMA | TINY_MOE | {"mlp_only_layers": [0]}
     loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, config)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
     return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))

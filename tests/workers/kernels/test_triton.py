@@ -11,7 +11,7 @@ from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda import attention_metadata
 from kvrelay.workers.kernels.cuda import kernels as launches
-from kvrelay.workers.kernels.cuda.attention_metadata import plan_attention
+from kvrelay.workers.kernels.cuda.attention_metadata import build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import Card, Tiling, tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.kernels.reference import AttentionSpec
@@ -37,26 +37,26 @@ def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monke
     blocks = torch.randperm(50, generator=generator).tolist()
     batch = lay_out([(199, 200, blocks), (3, 5, blocks), (125, 131, blocks[::-1])], 5, CPU, (10, 4))
     CheckedKernels(TritonKernels(Card(14))).attend(torch.randn(10, 6, 24, generator=generator), pool, 0, batch, spec)
-    ((plan, _),) = batch.plans.values()
-    assert [parts for _, _, parts, _ in records(plan.merges)] == [6, *[3] * 6, 0]
+    ((metadata, _),) = batch.kernel_metadata.values()
+    assert [parts for _, _, parts, _ in records(metadata.merges)] == [6, *[3] * 6, 0]
 
 
 def test_the_plan_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
     monkeypatch.setattr(attention_metadata, "_CHUNK", attention_metadata.tl.constexpr(2))
     sequences = [(90, 1), (9_000, 1), (10, 3), (0, 200), (5_000, 40)]
-    in_chunks = plan_for(sequences, graph=(256, 5))
+    in_chunks = metadata_for(sequences, graph=(256, 5))
     monkeypatch.undo()
-    at_once = plan_for(sequences, graph=(256, 5))
+    at_once = metadata_for(sequences, graph=(256, 5))
     for a, b in zip(in_chunks.launches, at_once.launches, strict=True):
         assert records(a.items) == records(b.items)
     assert records(in_chunks.merges[:, :3]) == records(at_once.merges[:, :3])
 
 
-def plan_for(sequences, graph=None):
+def metadata_for(sequences, graph=None):
     """Of Llama-3.1-8B on an H100, from each sequence's (cached tokens, new tokens)."""
     batch = lay_out([(cached, cached + new, [0]) for cached, new in sequences], 2**20, CPU, graph)
     query = torch.empty(len(batch.positions), 32, 128, device="meta")
-    return plan_attention(batch, query, 8, 0, H100, tilings(H100, 128, 2))
+    return build_attention_metadata(batch, query, 8, 0, H100, tilings(H100, 128, 2))
 
 
 def records(listed):
@@ -65,13 +65,13 @@ def records(listed):
 
 
 def test_a_long_stream_among_short_ones_is_cut_into_parts_that_start_first():
-    (launch,) = plan_for([(500, 1)] * 7 + [(64_000, 1)], graph=(8, 8)).launches
+    (launch,) = metadata_for([(500, 1)] * 7 + [(64_000, 1)], graph=(8, 8)).launches
     lengths = [seq_len // parts for _, _, seq_len, _, _, _, parts, _ in records(launch.items)]
     assert lengths == sorted(lengths, reverse=True) and lengths[0] < 2_000
 
 
 def test_a_short_turn_on_a_long_prefix_fills_the_card_once():
-    (launch,) = plan_for([(64_000, 32)]).launches
+    (launch,) = metadata_for([(64_000, 32)]).launches
     assert 0.9 * H100.multiprocessors < 8 * len(records(launch.items)) <= H100.multiprocessors
 
 
@@ -79,8 +79,8 @@ def test_a_short_turn_on_a_long_prefix_fills_the_card_once():
 def test_a_graphs_plan_has_each_part_once_and_fits_its_buffers(seed):
     rng = random.Random(seed)
     sequences = [(rng.choice([0, 900, 120_000]), rng.choice([1, 1, 4, 5, 33, 70])) for _ in range(7)]
-    plan = plan_for(sequences, graph=(512, 8))
-    items = [item for launch in plan.launches for item in records(launch.items)]
+    metadata = metadata_for(sequences, graph=(512, 8))
+    items = [item for launch in metadata.launches for item in records(launch.items)]
     rows_of_a_tile = {tokens: 16 if tokens <= 4 else 128 for _, tokens in sequences}
     assert sorted((first, tile, part) for first, _, _, _, tile, part, _, _ in items) == [
         (first, tile, part)
@@ -88,8 +88,8 @@ def test_a_graphs_plan_has_each_part_once_and_fits_its_buffers(seed):
         for tile in range(-(-4 * tokens // rows_of_a_tile[tokens]))
         for part in range(parts)
     ]
-    merges = records(plan.merges)
+    merges = records(metadata.merges)
     whole = {first + token for first, tokens, *_, parts, _ in items if parts == 1 for token in range(tokens)}
     assert sorted([*whole, *(token for token, *_ in merges)]) == list(range(512))
     partials = [first + part for _, first, parts, _ in merges for part in range(parts)]
-    assert len(set(partials)) == len(partials) and max(partials) < len(plan.partials)
+    assert len(set(partials)) == len(partials) and max(partials) < len(metadata.partials)

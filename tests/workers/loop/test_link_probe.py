@@ -23,7 +23,7 @@ def test_a_pool_full_of_cache_is_probed_into_and_keeps_all_of_it(tmp_path, trans
         books = loop._engine.scheduler.pool
         # A request leaves its last block unnamed.
         target.receive(wire.Status)
-        books.publish((last := books.allocate(1))[0], b"last")
+        books.cache_full_block((last := books.allocate(1))[0], b"last")
         books.release(last)
         assert books.num_cached == BLOCKS
         before = pool.clone()

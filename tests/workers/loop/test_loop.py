@@ -15,7 +15,7 @@ from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.loop.worker_loop import StuckStepError, WorkerLoop
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from tests.support.clients import wait_for
 from tests.support.rig import ToyRunner, toy_output
 
@@ -35,8 +35,8 @@ def vocabulary_read():
 
 
 @pytest.fixture
-def guides(vocabulary_read):
-    maker = GuideMaker(lambda: vocabulary_read.wait() and [b"a"] * 1000, 1000)
+def matchers(vocabulary_read):
+    maker = MatcherFactory(lambda: vocabulary_read.wait() and [b"a"] * 1000, 1000)
     yield maker
     vocabulary_read.set()
     maker.close()
@@ -57,7 +57,7 @@ def transport():
 
 
 @pytest.fixture
-def make_loop(gate, guides, transport):
+def make_loop(gate, matchers, transport):
     runner = ToyRunner(8, 4)
     engine = Engine(Scheduler(BlockPool(8), BlockHasher(b"s", 4), 4, 16), Identity({}, b"", 1), 600, time.monotonic)
 
@@ -65,7 +65,7 @@ def make_loop(gate, guides, transport):
     runner.forward = lambda step: gate.wait() and forward(step)
     with ThreadPoolExecutor(1) as model_thread:
         limits = wire.Limits(32, 1000)
-        yield partial(WorkerLoop, engine, runner, model_thread, guides, transport, "127.0.0.1", b"s", limits)
+        yield partial(WorkerLoop, engine, runner, model_thread, matchers, transport, "127.0.0.1", b"s", limits)
         gate.set()
 
 
@@ -149,12 +149,14 @@ def test_a_subscriber_gets_a_snapshot_and_then_numbered_events(connect):
     link.send(wire.encode(wire.Subscribe(cache_events=True)))
     assert receive(link, wire.CacheEvents) == wire.CacheEvents(0, [], [], snapshot=True)
     submit(link, "a", prompt := list(range(9)), 1)
-    BlockHasher(b"s", 4).extend(names := [], prompt)
-    assert receive(link, wire.CacheEvents) == wire.CacheEvents(1, names, [])
+    BlockHasher(b"s", 4).extend(block_hashes := [], prompt)
+    assert receive(link, wire.CacheEvents) == wire.CacheEvents(1, block_hashes, [])
 
 
-def request(prompt=(1, 2), max_tokens=2, output=(), names=b"", **params):
-    return wire.Request("bad", list(prompt), wire.SamplingParams(max_tokens, **params), list(output), names=names)
+def request(prompt=(1, 2), max_tokens=2, output=(), block_hashes=b"", **params):
+    return wire.Request(
+        "bad", list(prompt), wire.SamplingParams(max_tokens, **params), list(output), block_hashes=block_hashes
+    )
 
 
 def assert_serves_and_is_idle(link):
@@ -174,8 +176,8 @@ NONSENSE = [
     request(output=[1, 2]),
     request(max_tokens=0),
     request(max_tokens=31),
-    request(names=b"x" * 16),
-    request(prompt=[1] * 4, names=b"x" * 5),
+    request(block_hashes=b"x" * 16),
+    request(prompt=[1] * 4, block_hashes=b"x" * 5),
     request(logit_bias={1000: 1}),
     request(logit_bias={1: NAN}),
     request(stop_token_ids=frozenset([-1])),

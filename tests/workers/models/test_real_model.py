@@ -13,7 +13,7 @@ from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.models.loader import ModelLoader
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.support.rig import Rig
 
@@ -28,19 +28,19 @@ def model(smollm):
 
 
 @pytest.fixture(scope="module")
-def guides(model, tokenizer):
-    return GuideMaker(lambda: spellings_of(tokenizer), model.vocab_size)
+def matchers(model, tokenizer):
+    return MatcherFactory(lambda: spellings_of(tokenizer), model.vocab_size)
 
 
 @pytest.fixture
-def cluster(model, guides):
+def cluster(model, matchers):
     rigs = []
 
     def build(transport, blocks=64):
         rigs.append(rig := Rig())
         for name in ["prefill", "decode"] if transport else ["decode"]:
             runner = Runner(model, allocate_pool(model.kv_shape, blocks, 16, torch.float32, CPU), Capacity(8, 256, 256))
-            rig.add(name, runner, block_size=16, step_tokens=24, transport=transport, guides=guides)
+            rig.add(name, runner, block_size=16, step_tokens=24, transport=transport, matchers=matchers)
         return rig, {"via": "prefill"} if transport else {}
 
     yield build

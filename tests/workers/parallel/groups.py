@@ -99,7 +99,7 @@ class Group:
         worker = self.worker
         worker.check_room(1)
         worker.load()
-        worker.start(worker.plan_pool(1)[0], HOST, SECRET)
+        worker.start(worker.size_pool(1)[0], HOST, SECRET)
         self.running = self._exits.enter_context(ThreadPoolExecutor(1)).submit(worker.loop.run)
         self._exits.callback(worker.loop.stop)
         self.link = self._exits.enter_context(self._exits.enter_context(zmq.Context()).socket(zmq.DEALER))

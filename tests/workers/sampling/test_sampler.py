@@ -13,7 +13,7 @@ from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import STOP
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.sampling import _lowest_in_top_p
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sampling.sampler import NOT_FINITE, Sampler
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
@@ -27,7 +27,7 @@ def choose(logits, *sequences):
     chunks = [replace(it.chunk(0, len(it.tokens), True), row=row) for row, it in enumerate(sequences)]
     sampler = Sampler(Kernels(), torch.zeros(len(chunks), dtype=torch.int32))
     sampled = sampler.sample(logits.expand(len(chunks), -1), chunks, dict(enumerate(it.history() for it in sequences)))
-    return [outcome.ending or outcome.tokens[0] for outcome in sampled.outcomes()]
+    return [outcome.finish or outcome.tokens[0] for outcome in sampled.outcomes()]
 
 
 def assert_drawn_from(tokens, expected):
@@ -158,12 +158,12 @@ def test_a_row_with_nan_gives_no_token_and_spares_the_others(params):
 
 
 # The model has two more tokens than the tokenizer, and token 5 is special.
-GUIDES = GuideMaker(lambda: [b"a", b"b", b"c", b"d", b"e", b"<end>"], len(LOGITS))
+GUIDES = MatcherFactory(lambda: [b"a", b"b", b"c", b"d", b"e", b"<end>"], len(LOGITS))
 
 
 def guided(pattern, output=(), **params):
     made = sequence(output=output, grammar=to_grammar(Regex(pattern)), **params)
-    made.guide = GUIDES.make(made.request)
+    made.matcher = GUIDES.make(made.request)
     return made
 
 
@@ -192,7 +192,7 @@ def test_a_stop_token_comes_only_where_the_grammar_accepts_and_never_as_text(sto
 
 def test_a_row_with_no_text_left_ends_and_its_neighbours_go_on():
     done, stuck, free = choose(LOGITS, guided("az?", [0], min_tokens=5), guided("az", [0]), sequence())
-    assert (done, stuck.finish, free.id) == (STOP, "error", 0)
+    assert (done, stuck.reason, free.id) == (STOP, "error", 0)
 
 
 def without(*suppressed):

@@ -21,7 +21,7 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.loop.worker_loop import WorkerLoop
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker, MatcherGuide
+from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, MatcherFactory
 from kvrelay.workers.sampling.ordered_threads import Job, OrderedThreads
 from kvrelay.workers.sim.runner import SimRunner
 from tests.support.rig import Rig
@@ -32,8 +32,8 @@ EOS = frozenset({2})
 
 
 @pytest.fixture(scope="module")
-def guides(tokenizer):
-    maker = GuideMaker(lambda: spellings_of(tokenizer), tokenizer.size)
+def matchers(tokenizer):
+    maker = MatcherFactory(lambda: spellings_of(tokenizer), tokenizer.size)
     yield maker
     maker.close()
 
@@ -61,13 +61,13 @@ class Client:
 
 
 @pytest.fixture
-def client(tokenizer, guides):
+def client(tokenizer, matchers):
     """Of a real worker's loop."""
     scheduler = Scheduler(BlockPool(256), BlockHasher(b"s", 4), 16, 64)
     engine, runner = Engine(scheduler, Identity({}, b"", 1), 600, time.monotonic), SimRunner(tokenizer, lambda _: 0)
     with ThreadPoolExecutor(1) as model_thread, ThreadPoolExecutor(1) as thread, zmq.Context() as context:
         limits = wire.Limits(512, tokenizer.size)
-        loop = WorkerLoop(engine, runner, model_thread, guides, None, "127.0.0.1", b"s", limits)
+        loop = WorkerLoop(engine, runner, model_thread, matchers, None, "127.0.0.1", b"s", limits)
         running = thread.submit(loop.run)
         sockets.connect(link := context.socket(zmq.DEALER), loop.address, b"s")
         yield Client(link)
@@ -77,10 +77,10 @@ def client(tokenizer, guides):
     assert engine.is_idle
 
 
-def undisturbed(tokenizer, guides, max_tokens, **params):
+def undisturbed(tokenizer, matchers, max_tokens, **params):
     """With every mask worked out within its step."""
     rig = Rig()
-    rig.add("decode", pooled(tokenizer), guides=guides)
+    rig.add("decode", pooled(tokenizer), matchers=matchers)
     rig.submit("a", [5, 6], max_tokens, **params)
     rig.run()
     return rig.tokens["a"], rig.errors.get("a") or rig.finishes["a"]
@@ -95,15 +95,15 @@ def pooled(tokenizer):
 @contextmanager
 def masks_that_hang(monkeypatch, hangs):
     """Yields an event that is set once one does."""
-    hanging, released, prepare = threading.Event(), threading.Event(), MatcherGuide.prepare_mask
+    hanging, released, prepare = threading.Event(), threading.Event(), LLGuidanceMatcher.prepare_mask
 
-    def prepare_mask(guide):
-        if hangs(guide):
+    def prepare_mask(matcher):
+        if hangs(matcher):
             hanging.set()
             assert released.wait(60)
-        prepare(guide)
+        prepare(matcher)
 
-    monkeypatch.setattr(MatcherGuide, "prepare_mask", prepare_mask)
+    monkeypatch.setattr(LLGuidanceMatcher, "prepare_mask", prepare_mask)
     try:
         yield hanging
     finally:
@@ -111,9 +111,9 @@ def masks_that_hang(monkeypatch, hangs):
 
 
 @pytest.mark.parametrize("position", [1, 4])
-def test_others_finish_while_a_mask_that_gave_no_warning_goes_on(client, monkeypatch, tokenizer, guides, position):
+def test_others_finish_while_a_mask_that_gave_no_warning_goes_on(client, monkeypatch, tokenizer, matchers, position):
     names = [f"slow {index}" for index in range(8)]
-    with masks_that_hang(monkeypatch, lambda guide: guide._stop_ids and len(guide.tokens) == position) as hanging:
+    with masks_that_hang(monkeypatch, lambda matcher: matcher._stop_ids and len(matcher.tokens) == position) as hanging:
         for index, name in enumerate(names):
             client.submit(name, 6, ("slow", index), grammar=CHEAP, stop_token_ids=EOS)
         assert hanging.wait(30)
@@ -122,7 +122,7 @@ def test_others_finish_while_a_mask_that_gave_no_warning_goes_on(client, monkeyp
         client.wait_for("plain", "guided")
         assert len(client.ends) == 2
     client.wait_for(*names)
-    expected = undisturbed(tokenizer, guides, 6, grammar=CHEAP, stop_token_ids=EOS)
+    expected = undisturbed(tokenizer, matchers, 6, grammar=CHEAP, stop_token_ids=EOS)
     assert [(client.tokens[name], client.ends[name]) for name in names] == [expected] * 8
 
 
@@ -131,19 +131,19 @@ def test_others_finish_while_a_mask_that_gave_no_warning_goes_on(client, monkeyp
     [(Json({"type": "object", "required": ["a", "b"]}), 60), (Regex("abc"), 3), (Regex("abc"), 9), (Regex("a*"), 4)],
 )
 def test_a_slow_grammar_gives_the_tokens_and_the_end_of_a_cheap_one(
-    client, monkeypatch, tokenizer, guides, constraint, max_tokens
+    client, monkeypatch, tokenizer, matchers, constraint, max_tokens
 ):
     params = {"grammar": to_grammar(constraint), "stop_token_ids": EOS, "min_tokens": 2}
-    expected = undisturbed(tokenizer, guides, max_tokens, **params)
+    expected = undisturbed(tokenizer, matchers, max_tokens, **params)
     monkeypatch.setattr("kvrelay.workers.engine.grammar_waits.CHEAP_MASK_S", -1)
     client.submit("a", max_tokens, **params)
     client.wait_for("a")
     assert (client.tokens["a"], client.ends["a"]) == expected
 
 
-def test_an_ambiguous_grammar_leaves_the_steps_and_a_cheap_one_stays(tokenizer, guides):
+def test_an_ambiguous_grammar_leaves_the_steps_and_a_cheap_one_stays(tokenizer, matchers):
     rig = Rig()
-    node = rig.add("decode", pooled(tokenizer), seqs=16, guides=guides)
+    node = rig.add("decode", pooled(tokenizer), seqs=16, matchers=matchers)
     for group, grammar in [("ambiguous", AMBIGUOUS), ("cheap", CHEAP)]:
         for index in range(8):
             rig.submit(f"{group} {index}", [5], 12, order=(group, index), grammar=grammar)
@@ -151,13 +151,13 @@ def test_an_ambiguous_grammar_leaves_the_steps_and_a_cheap_one_stays(tokenizer, 
 
     def sample_as_the_loop_does(step, histories):
         for history in histories.values():
-            history.guide.prepare_mask()
+            history.matcher.prepare_mask()
         sample(step, histories)
 
     node.sample = sample_as_the_loop_does
     rig.run()
     assert sorted(rig.finishes) == [f"cheap {index}" for index in range(8)]
-    assert sorted(it.request.id for it, _ in node.guides_behind) == [f"ambiguous {index}" for index in range(8)]
+    assert sorted(it.request.id for it, _ in node.matchers_behind) == [f"ambiguous {index}" for index in range(8)]
     for index in range(8):
         rig.cancel(f"ambiguous {index}")
     rig.assert_idle()
@@ -168,24 +168,24 @@ def moved(tokenizer, name, grammar, repeats):
     return Sequence(wire.Request(name, [5], wire.SamplingParams(999, grammar=grammar), output), b"", 0)
 
 
-def test_long_replays_hold_up_no_other_and_end_with_their_requests(tokenizer, guides):
-    guides.submit(moved(tokenizer, "first", AMBIGUOUS, 0)).result(30)
-    endless = [guides.submit(moved(tokenizer, str(index), AMBIGUOUS, 500)) for index in range(6)]
+def test_long_replays_hold_up_no_other_and_end_with_their_requests(tokenizer, matchers):
+    matchers.submit(moved(tokenizer, "first", AMBIGUOUS, 0)).result(30)
+    endless = [matchers.submit(moved(tokenizer, str(index), AMBIGUOUS, 500)) for index in range(6)]
     try:
-        assert len(guides.submit(moved(tokenizer, "short", AMBIGUOUS, 2)).result(30).tokens) == 2
+        assert len(matchers.submit(moved(tokenizer, "short", AMBIGUOUS, 2)).result(30).tokens) == 2
     finally:
         were_unfinished = [future.cancel() for future in endless]
     assert all(were_unfinished)
 
 
-def test_a_slow_guide_takes_a_token_without_the_gil(tokenizer, guides):
+def test_a_slow_guide_takes_a_token_without_the_gil(tokenizer, matchers):
     sequence = moved(tokenizer, "a", AMBIGUOUS, 8)
-    guide, began, turns = guides.make(sequence.request), threading.Event(), []
+    matcher, began, turns = matchers.make(sequence.request), threading.Event(), []
 
     def take():
-        guides._consume(guide.fork()._matcher, guide.tokens[0])  # A thread's first call does more.
+        matchers._consume(matcher.fork()._matcher, matcher.tokens[0])  # A thread's first call does more.
         began.set()
-        guide.take(guide.tokens[0], guides._consume)
+        matcher.take(matcher.tokens[0], matchers._consume)
         turns.append("taken")
 
     interval = sys.getswitchinterval()

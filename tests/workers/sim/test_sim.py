@@ -15,7 +15,7 @@ from kvrelay.core.protocol.wire import Limits, Request, SamplingParams, Token
 from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.sampling.grammar_matcher import GuideMaker
+from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.timing import step_seconds
 from kvrelay.workers.sim.worker import SimWorker
@@ -40,8 +40,8 @@ OBJECT = Json({"type": "object"})
 
 
 @pytest.fixture(scope="module")
-def guides(tokenizer):
-    maker = GuideMaker(lambda: spellings_of(tokenizer), tokenizer.size + 13)
+def matchers(tokenizer):
+    maker = MatcherFactory(lambda: spellings_of(tokenizer), tokenizer.size + 13)
     yield maker
     maker.close()
 
@@ -59,10 +59,10 @@ def via(request):
 
 
 @pytest.fixture(params=[True, False], ids=["overlapped", "in turn"])
-def rig(runner, guides, request):
+def rig(runner, matchers, request):
     rig = Rig(request.param)
     for name in ("prefill", "decode"):
-        rig.add(name, runner, guides=guides)
+        rig.add(name, runner, matchers=matchers)
     yield rig
     rig.assert_idle()
 
@@ -185,16 +185,16 @@ def test_a_grammar_that_leads_to_one_of_the_requests_stop_tokens_fails_there(rig
     assert (tokenizer.decode(rig.tokens["a"]), rig.finishes["a"]) == ("ab", "error")
 
 
-def test_a_cancel_while_the_prefill_worker_compiles_frees_both_workers(rig, guides):
+def test_a_cancel_while_the_prefill_worker_compiles_frees_both_workers(rig, matchers):
     prefill = rig.nodes["prefill"]
-    prefill.guides = None
+    prefill.matchers = None
     rig.submit("a", PROMPT, 5, via="prefill", grammar=to_grammar(OBJECT))
     rig.submit("behind", PROMPT, 5, via="prefill")
     rig.run()
     assert rig.finishes == {"behind": "length"} and prefill.engine.status().waiting == 1
     rig.cancel("a")
     rig.run()
-    prefill.guides = guides
+    prefill.matchers = matchers
     rig.run()
     assert rig.tokens["a"] == []
 
@@ -227,7 +227,7 @@ def test_limits_come_from_any_config_or_none(smollm, tokenizer, tmp_path, monkey
 
     def limits(**flags):
         checkpoint = Checkpoint.from_folder(tmp_path, needs_config=False)
-        return SimWorker(ServeConfig(model="m", engine="sim", **flags), checkpoint, smollm.path).plan_pool(1)[1]
+        return SimWorker(ServeConfig(model="m", engine="sim", **flags), checkpoint, smollm.path).size_pool(1)[1]
 
     assert limits() == Limits(32768, tokenizer.size)
     assert limits(max_model_len=10**6).max_model_len == 10**6

@@ -31,19 +31,19 @@ def loaded(tmp_path):
 def test_the_pool_is_sized_from_free_memory_and_split_between_sharers(loaded, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1000 * BLOCK_BYTES)
     worker = loaded()
-    assert [worker.plan_pool(sharers)[0] for sharers in (1, 2)] == [400, 200]
-    assert worker.plan_pool(2)[1].max_model_len == 200 * 16
+    assert [worker.size_pool(sharers)[0] for sharers in (1, 2)] == [400, 200]
+    assert worker.size_pool(2)[1].max_model_len == 200 * 16
 
 
 def test_workers_that_join_one_by_one_never_promise_more_memory_than_there_is(loaded, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1000 * BLOCK_BYTES)
     worker, pools = loaded(), [200, 200]
     for _ in range(6):
-        pools.append(worker.plan_pool(1, sum(pools))[0])
+        pools.append(worker.size_pool(1, sum(pools))[0])
     assert pools[2:4] == [240, 144] and sum(pools) < 1000
-    assert loaded(kv_blocks=300).plan_pool(1, 600)[0] == 300
+    assert loaded(kv_blocks=300).size_pool(1, 600)[0] == 300
     with pytest.raises(StartupError, match="Lower --kv-blocks"):
-        loaded(kv_blocks=300).plan_pool(1, 900)
+        loaded(kv_blocks=300).size_pool(1, 900)
 
 
 def test_on_a_gpu_the_pools_fill_it_to_the_given_share(monkeypatch):
@@ -61,7 +61,7 @@ def test_on_a_gpu_the_pools_fill_it_to_the_given_share(monkeypatch):
 )
 def test_impossible_sizes_are_refused_with_the_numbers(loaded, flags, words):
     with pytest.raises(StartupError, match=words):
-        loaded(**flags).plan_pool(1)
+        loaded(**flags).size_pool(1)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

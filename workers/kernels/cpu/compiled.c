@@ -70,9 +70,9 @@ static void team_rope_store(float *query, float *qkv, const Paging *p, i64 layer
     }
 }
 
-void product(float *out, const float *x, const Linear *w, i64 rows) {
+void matmul(float *out, const float *x, const Linear *w, i64 rows) {
 #pragma omp parallel
-    team_product(out, x, *w, rows);
+    team_matmul(out, x, *w, rows);
 }
 
 void add_norm(float *out, float *total, const float *x, const float *weight, i64 rows, i64 width, float eps) {
@@ -127,7 +127,7 @@ typedef struct {
 } Layer;
 
 // A dense model's first `count` layers. `total` comes with the embeddings and leaves as the residual, and `x` leaves
-// with what is still to be added to it. `a` and `b` are room for any product's output.
+// with what is still to be added to it. `a` and `b` are room for any matmul's output.
 void dense_layers(float *x, float *total, float *a, float *b, const Layer *layers, i64 count, const Paging *p,
                   const float *cos, const float *sin, float eps) {
     i64 rows = p->row_starts[p->sequences], hidden = layers->qkv.depth, heads = layers->out.depth / p->dim;
@@ -135,13 +135,13 @@ void dense_layers(float *x, float *total, float *a, float *b, const Layer *layer
     for (i64 index = 0; index < count; index++) {
         const Layer *l = layers + index;
         team_add_norm(b, total, index ? x : NULL, l->attention_norm, rows, hidden, eps);
-        team_product(a, b, l->qkv, rows);
+        team_matmul(a, b, l->qkv, rows);
         team_rope_store(b, a, p, index, heads, l->rope ? cos : NULL, sin, l->head_norms);
         team_attend(a, b, p, index, heads, l->attention);
-        team_product(x, a, l->out, rows);
+        team_matmul(x, a, l->out, rows);
         team_add_norm(b, total, x, l->mlp_norm, rows, hidden, eps);
-        team_product(a, b, l->gate_up, rows);
+        team_matmul(a, b, l->gate_up, rows);
         team_silu_mul(b, a, rows, l->down.depth);
-        team_product(x, b, l->down, rows);
+        team_matmul(x, b, l->down, rows);
     }
 }

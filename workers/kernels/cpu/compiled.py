@@ -16,7 +16,7 @@ from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Product
+from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Matmul
 from kvrelay.workers.kernels.sampling import GREEDY_BELOW
 from kvrelay.workers.tensors.batch import Batch
 from kvrelay.workers.tensors.memory import map_pages
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("compiled.c")
 _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
-    "product": "pppi",
+    "matmul": "pppi",
     "add_norm": "ppppiif",
     "silu_mul": "ppii",
     "rope_store": "pppiippp",
@@ -90,7 +90,7 @@ def fastest_cpu_kernels(dtype: torch.dtype) -> Kernels:
     return CpuKernels()
 
 
-class _Product:
+class _Matmul:
     def __init__(self, library: ctypes.CDLL, panels: Tensor, bias: Tensor, width: int) -> None:
         self._c = library
         self._tensors = panels, bias  # `linear` holds only their addresses.
@@ -100,7 +100,7 @@ class _Product:
         rows, depth = x.shape
         assert depth == self.linear.depth
         out = x.new_empty(rows, self.linear.width)
-        self._c.product(out.data_ptr(), _address(x), byref(self.linear), rows)
+        self._c.matmul(out.data_ptr(), _address(x), byref(self.linear), rows)
         return out
 
 
@@ -115,14 +115,14 @@ class CompiledKernels(Kernels):
         self._room_lock = threading.Lock()
 
     @torch.inference_mode()  # A mapping that was made in this mode can be written only in it.
-    def own_product(self, weight: Tensor, bias: Tensor | None) -> Product:
+    def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul:
         (width, depth), columns = weight.shape, self._c.panel_width()
         whole, rest = divmod(width, columns)
         panels = self._zeros((whole + bool(rest)) * depth * columns).view(-1, depth, columns)
         panels[:whole] = weight[: width - rest].reshape(whole, columns, depth).mT
         panels[whole:, :, :rest] = weight[width - rest :].T
         padded_bias = functional.pad(weight.new_zeros(width) if bias is None else bias, (0, -width % columns))
-        return _Product(self._c, panels, padded_bias, width)
+        return _Matmul(self._c, panels, padded_bias, width)
 
     def _zeros(self, count: int) -> Tensor:
         with self._room_lock:
@@ -199,7 +199,7 @@ def _attention(spec: AttentionSpec) -> _Attention:
 
 
 def _layer(layer: DenseLayer) -> _Layer:
-    qkv, out, gate_up, down = (product.linear for product in layer.products if isinstance(product, _Product))
+    qkv, out, gate_up, down = (matmul.linear for matmul in layer.matmuls if isinstance(matmul, _Matmul))
     return _Layer(
         _address(layer.attention_norm), _address(layer.mlp_norm), qkv, out, gate_up, down,
         _head_norms(layer.head_norms), _attention(layer.attention), layer.rope,
@@ -214,10 +214,10 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def _paging(pool: Tensor, batch: Batch) -> _Paging:
-    if (paging := batch.plans.get("paging")) is None:
+    if (paging := batch.kernel_metadata.get("paging")) is None:
         blocks, kv_heads, layers, _, block_size, dim = pool.shape
         assert batch.block_ids.numpy().max() < blocks  # C checks no bounds.
         indices = (getattr(batch, name).data_ptr() for name in _INDICES)
         paging = _Paging(_address(pool), *indices, len(batch.spans), kv_heads, layers, block_size, dim)
-        batch.plans["paging"] = paging
+        batch.kernel_metadata["paging"] = paging
     return paging

@@ -183,7 +183,7 @@ INLINE void score_few(float scores[FEW][RUN], const float *queries, Run run, Run
     }
 }
 
-// The two products run across keys, and across a value. `dim` must be a multiple of PAIR.
+// The two matmuls run across keys, and across a value. `dim` must be a multiple of PAIR.
 static void attend_few(float *out, const float *query, Queries *q) {
     const i64 dim = q->paging->dim;
     float queries[FEW][dim] ALIGNED, sums[FEW][dim] ALIGNED, scores[FEW][RUN] ALIGNED;

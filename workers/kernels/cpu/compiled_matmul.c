@@ -60,7 +60,7 @@ static void band_times_panel(float *out, const float *x, Linear w, i64 rows, i64
 }
 
 // The loops are guided, so that a thread which another process has interrupted is left less to do.
-static void team_product(float *out, const float *x, Linear w, i64 rows) {
+static void team_matmul(float *out, const float *x, Linear w, i64 rows) {
     if (rows == 1) {
         // One row waits only for memory, which gives a core more when it reads in two places at once.
         i64 half = ceil_div(w.width, 2 * PANEL) * PANEL;

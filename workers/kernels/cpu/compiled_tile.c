@@ -1,4 +1,4 @@
-// Part of compiled.c: vectors, and the register tile that does the arithmetic of products and of attention.
+// Part of compiled.c: vectors, and the register tile that does the arithmetic of matmuls and of attention.
 
 #include <math.h>
 #include <stdint.h>

@@ -61,18 +61,18 @@ class CpuKernels(Kernels):
         if rotation:
             rotated = qkv[:, :-kv_heads]
             rotated.copy_(reference.rotate(rotated, *rotation))
-        if "store" not in batch.plans:
+        if "store" not in batch.kernel_metadata:
             slots = batch.slots.long()
             key_rows = _key_rows(pool, slots // block_size, slots % block_size).T
-            batch.plans["store"] = torch.cat([key_rows, key_rows + block_size], 1).flatten()
-        _table(pool, layer).index_copy_(0, batch.plans["store"], qkv[:, heads:].reshape(-1, dim))
+            batch.kernel_metadata["store"] = torch.cat([key_rows, key_rows + block_size], 1).flatten()
+        _table(pool, layer).index_copy_(0, batch.kernel_metadata["store"], qkv[:, heads:].reshape(-1, dim))
         return qkv[:, :heads]
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
         table = _table(pool, layer)
-        if (plan := ("decode", spec.window, query.shape[1])) not in batch.plans:
-            batch.plans[plan] = _plan_decodes(pool, batch, spec.window, query.shape[1])
-        groups: list[_DecodeGroup] = batch.plans[plan]
+        if (metadata := ("decode", spec.window, query.shape[1])) not in batch.kernel_metadata:
+            batch.kernel_metadata[metadata] = _group_decodes(pool, batch, spec.window, query.shape[1])
+        groups: list[_DecodeGroup] = batch.kernel_metadata[metadata]
         if len(groups) == 1 and batch.num_decodes == len(query):
             return _attend_group(query, table, groups[0], spec)
         out = query.new_empty(query.shape)
@@ -82,9 +82,9 @@ class CpuKernels(Kernels):
             if spec.softcap or spec.sinks is not None:  # torch's fused attention has neither.
                 out[span.rows] = reference.attend_span(query, pool, layer, batch, span, spec)
                 continue
-            if (prefill := (span, spec.window)) not in batch.plans:
-                batch.plans[prefill] = _plan_prefill(pool, batch, span, spec.window)
-            rows, mask = batch.plans[prefill]
+            if (prefill := (span, spec.window)) not in batch.kernel_metadata:
+                batch.kernel_metadata[prefill] = _prepare_prefill(pool, batch, span, spec.window)
+            rows, mask = batch.kernel_metadata[prefill]
             key, value = table.index_select(0, rows).view(2, 1, pool.shape[1], -1, pool.shape[5])
             out[span.rows] = functional.scaled_dot_product_attention(
                 query[None, span.rows].transpose(1, 2), key, value, mask,
@@ -109,7 +109,7 @@ def _key_rows(pool: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
     return heads * (layers * 2 * block_size) + offsets[..., None, :]
 
 
-def _plan_prefill(pool: Tensor, batch: Batch, span: Span, window: int) -> tuple[Tensor, Tensor | None]:
+def _prepare_prefill(pool: Tensor, batch: Batch, span: Span, window: int) -> tuple[Tensor, Tensor | None]:
     block_size = pool.shape[4]
     first = max(0, span.seq_len - span.num_rows - window + 1) if window else 0
     positions = torch.arange(first, span.seq_len)
@@ -120,7 +120,7 @@ def _plan_prefill(pool: Tensor, batch: Batch, span: Span, window: int) -> tuple[
     return rows, torch.where(reference.visible(span, positions, window), 0.0, -torch.inf).to(pool.dtype)
 
 
-def _plan_decodes(pool: Tensor, batch: Batch, window: int, heads: int) -> list[_DecodeGroup]:
+def _group_decodes(pool: Tensor, batch: Batch, window: int, heads: int) -> list[_DecodeGroup]:
     def length(span: Span) -> int:
         return min(span.seq_len, window or span.seq_len)
 
@@ -133,10 +133,10 @@ def _plan_decodes(pool: Tensor, batch: Batch, window: int, heads: int) -> list[_
             groups.append([])
             longest, padding = length(span), 0
         groups[-1].append(span)
-    return [_plan_group(pool, batch, sorted(spans), length(spans[0]), heads) for spans in groups]
+    return [_prepare_group(pool, batch, sorted(spans), length(spans[0]), heads) for spans in groups]
 
 
-def _plan_group(pool: Tensor, batch: Batch, spans: list[Span], length: int, heads: int) -> _DecodeGroup:
+def _prepare_group(pool: Tensor, batch: Batch, spans: list[Span], length: int, heads: int) -> _DecodeGroup:
     _, kv_heads, _, _, block_size, dim = pool.shape
     rows, _, seq_lens, first_blocks = torch.tensor(spans).T[:, :, None]
     # Only a window makes a sequence longer than `length`, and then it is the window's length.

@@ -1,4 +1,4 @@
-"""Paged attention in Triton, over the items that `attention_plan` lists.
+"""Paged attention in Triton, over the items that `attention_metadata` lists.
 
 It runs an online softmax in base 2 over tiles of keys. Offsets into the pool are 64-bit, as it outgrows 2**31
 elements. `cache_ptr` points at one layer's keys in block 0, and a block's values follow its keys.

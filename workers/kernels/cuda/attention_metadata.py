@@ -33,14 +33,14 @@ class Launch:
 
 
 @dataclass(frozen=True, slots=True)
-class AttentionPlan:
+class AttentionMetadata:
     launches: list[Launch]
     merges: Tensor
     partials: Tensor  # [rows, heads, dim], float32. A token's parts are adjacent rows.
     log_totals: Tensor  # [rows, heads]: log2 of each part's sum of weights.
 
 
-def plan_attention(
+def build_attention_metadata(
     batch: Batch,
     query: Tensor,
     kv_heads: int,
@@ -48,7 +48,7 @@ def plan_attention(
     card: Card,
     tilings: tuple[Tiling, Tiling],
     left_out: Collection[int] = (),
-) -> AttentionPlan:
+) -> AttentionMetadata:
     """`left_out` are sequences, by index, that a library attends to."""
     tokens, heads, dim = query.shape
     group, sequences = heads // kv_heads, len(batch.seq_lens)
@@ -78,13 +78,13 @@ def plan_attention(
     seq_lens = batch.seq_lens.clone() if left_out else batch.seq_lens
     for index in left_out:
         seq_lens[index].fill_(-1)
-    plan_kernel[(sequences,)](
+    metadata_kernel[(sequences,)](
         seq_lens, batch.row_starts, batch.block_starts, launches[0].items, launches[1].items, merges,
         tokens, window or 2**30, group, few, *settings,
     )  # fmt: skip
     partials = query.new_empty((partial_rows, heads, dim), dtype=torch.float32)
     log_totals = partials.new_empty(partial_rows, heads)
-    return AttentionPlan([launch for launch in launches if launch.programs], merges, partials, log_totals)
+    return AttentionMetadata([launch for launch in launches if launch.programs], merges, partials, log_totals)
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def _part_length(
     ],
     do_not_specialize_on_alignment=["seq_lens_ptr", "row_starts_ptr", "block_starts_ptr"],
 )  # fmt: skip
-def plan_kernel(
+def metadata_kernel(
     seq_lens_ptr: tl.tensor,
     row_starts_ptr: tl.tensor,
     block_starts_ptr: tl.tensor,

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
-from kvrelay.workers.kernels.cuda.attention_metadata import AttentionPlan, plan_attention
+from kvrelay.workers.kernels.cuda.attention_metadata import AttentionMetadata, build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
 from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
 from kvrelay.workers.tensors.batch import Batch
@@ -21,7 +21,7 @@ _ROPE_HEADS = 32
 _SILU_COLUMNS = 1024
 _MERGED_PARTS = 32
 
-_Plan = tuple[AttentionPlan, dict[int, libraries.Library]]  # Our share, and the spans that libraries take.
+_Prepared = tuple[AttentionMetadata, dict[int, libraries.Library]]  # Our share, and the spans that libraries take.
 
 
 class TritonKernels(Kernels):
@@ -91,7 +91,7 @@ class TritonKernels(Kernels):
         assert query.is_contiguous()
         tokens, heads, dim = query.shape
         geometry = _geometry(query, pool)
-        plan, chosen = self._plan(query, pool, batch, spec)
+        metadata, chosen = self._prepare(query, pool, batch, spec)
         out, cache = torch.empty_like(query), pool[:, :, layer]
         for index, library in chosen.items():
             assert self._choice
@@ -99,15 +99,15 @@ class TritonKernels(Kernels):
             out[span.rows] = libraries.attend_span(
                 library, query, cache, batch.block_ids, span, spec.scale, self._choice.room
             )
-        for launch in plan.launches:
+        for launch in metadata.launches:
             tiling = launch.tiling
             attention.attend_kernel[(launch.programs,)](
-                query, out, cache, spec.sinks, batch.block_ids, launch.items, plan.partials,
-                plan.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys, TILE_ROWS=tiling.rows,
+                query, out, cache, spec.sinks, batch.block_ids, launch.items, metadata.partials,
+                metadata.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys, TILE_ROWS=tiling.rows,
                 num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
             )  # fmt: skip
         attention.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
-            plan.merges, plan.partials, plan.log_totals, out, heads, dim, geometry["TILE_DIM"], _MERGED_PARTS,
+            metadata.merges, metadata.partials, metadata.log_totals, out, heads, dim, geometry["TILE_DIM"], _MERGED_PARTS,
             **self._overlap,
         )  # fmt: skip
         return out
@@ -115,15 +115,15 @@ class TritonKernels(Kernels):
     def sample(self, scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         return sampling.sample(scores, settings, keys)
 
-    def _plan(self, query: Tensor, pool: Tensor, batch: Batch, spec: AttentionSpec) -> _Plan:
+    def _prepare(self, query: Tensor, pool: Tensor, batch: Batch, spec: AttentionSpec) -> _Prepared:
         heads = query.shape[1]
-        if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.plans:
+        if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.kernel_metadata:
             chosen = self._choice.choose(batch, heads, spec) if self._choice else {}
             tiles = tilings(self.card, triton.next_power_of_2(query.shape[2]), query.itemsize)
-            ours = plan_attention(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen)
-            batch.plans[key] = ours, chosen
-        plan: _Plan = batch.plans[key]
-        return plan
+            ours = build_attention_metadata(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen)
+            batch.kernel_metadata[key] = ours, chosen
+        metadata: _Prepared = batch.kernel_metadata[key]
+        return metadata
 
 
 def _geometry(query: Tensor, pool: Tensor) -> dict[str, Any]:

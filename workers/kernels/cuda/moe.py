@@ -71,7 +71,7 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> 
         (active, experts.down, results, shares, 1),
     ):
         programs = triton.cdiv(most_tiles, tiles.band) * tiles.band * triton.cdiv(weight.shape[1], tiles.columns)
-        expert_product_kernel[(programs,)](
+        expert_matmul_kernel[(programs,)](
             source, weight, out, scale, pairs, counts, triton.cdiv(source.shape[1], depth), pairs_per_row,
             source.shape[1], out.shape[1], count, triton.next_power_of_2(count), tiles.rows, tiles.columns, depth,
             tiles.band, num_warps=tiles.warps, num_stages=tiles.stages,
@@ -157,7 +157,7 @@ def group_pairs_kernel(
 
 
 @triton.jit(do_not_specialize=["turns"])
-def expert_product_kernel(
+def expert_matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,

@@ -21,7 +21,7 @@ from kvrelay.frontend.api.openai.responses.items import ConfigurationItem, Input
 from kvrelay.frontend.api.openai.responses.tools import HostedTool, Tool, ToolChoiceField
 from kvrelay.frontend.api.openai.responses.toolset import Toolset
 from kvrelay.frontend.chat_request import MAX_TOOLS, ChatRequest, OutputFormat
-from kvrelay.frontend.generation.request import NO_LIMIT, GenerationRequest, Job
+from kvrelay.frontend.generation.request import NO_LIMIT, ChildRequest, GenerationRequest
 from kvrelay.frontend.ignored_fields import note_ignored
 
 _CHAT = ChatBody.model_fields
@@ -134,7 +134,7 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
     continue_final_message: bool = False
 
     @property
-    def is_quick_to_plan(self) -> bool:
+    def is_quick_to_preprocess(self) -> bool:
         has_tools = self.tools or any(isinstance(item, ToolsItem) for item in self.input)
         return not has_tools and self.text.format.type == "text" and not self._has_format
 
@@ -164,12 +164,14 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
         return "input" if param and param.startswith("messages") else "top_logprobs" if param == "logprobs" else param
 
     def encoder(
-        self, request: GenerationRequest, job: Job, reply_id: str, model: str, vocabulary: Vocabulary
+        self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> ResponsesEncoder:
-        settings = {"model": model} | self._settings | {name: getattr(job.params, name) for name in _REPEATED_SAMPLING}
+        settings = (
+            {"model": model} | self._settings | {name: getattr(child.params, name) for name in _REPEATED_SAMPLING}
+        )
         # Codex, which this field marks, compacts its history after such a failure. After an incomplete reply it sends
         # the same request again, for ever.
-        fails = job.fills_context and self.max_output_tokens is None and self.client_metadata is not None
+        fails = child.fills_context and self.max_output_tokens is None and self.client_metadata is not None
         return ResponsesEncoder(reply_id, settings, self._toolset.callees, vocabulary, fails_when_cut_off=fails)
 
     def _as_chat(self) -> ChatBody:

@@ -163,8 +163,8 @@ class Links:
 
     def _ready(self) -> dict[End, WorkerEntry]:
         roster = self._board.roster
-        linked = (it for it in roster.workers if roster.sets[it.worker_set].transport not in (None, "sim"))
-        return {End.of(worker): worker for worker in linked if worker.state == "ready"}
+        linked = {n for n, it in roster.sets.items() if it.transport and roster.launch_of(n).config.abilities.moves_kv}
+        return {End.of(it): it for it in roster.workers if it.worker_set in linked and it.state == "ready"}
 
 
 def new_pairs(ends: Sequence[End], known: Collection[Pair], checked: Collection[End]) -> list[Pair]:

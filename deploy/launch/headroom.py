@@ -7,19 +7,15 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import free_ram, gib, own_bytes
 from kvrelay.core.protocol.wire import Member
 
-# What a process takes for its libraries and a small tokenizer. Workers check the room for their weights themselves.
-_TORCH_BYTES = 280 * 2**20
-_PLAIN_BYTES = 130 * 2**20
+_PLAIN_BYTES = 130 * 2**20  # What a process without torch takes for its libraries and a small tokenizer.
 
 
 def check_headroom(config: ServeConfig) -> None:
-    """Before the start, when there is no process to measure."""
+    """Before the start, when there is no process to measure. Workers check the room for their weights themselves."""
     workers = config.prefill + config.decode
-    if config.engine == "sim":
-        needed = workers * _PLAIN_BYTES
-    else:
-        needed = config.count_devices(config.prefill, config.decode) * _TORCH_BYTES
-    if (needed := needed + config.frontends * _PLAIN_BYTES) > (free := free_ram()):
+    processes = config.count_devices(config.prefill, config.decode) if config.abilities.has_rank_actors else workers
+    needed = processes * config.abilities.process_bytes + config.frontends * _PLAIN_BYTES
+    if needed > (free := free_ram()):
         raise StartupError(
             f"Too little memory for {workers} worker(s) and {config.frontends} frontend(s): their processes take "
             f"about {gib(needed)}, and {gib(free)} is free on this machine. Lower --prefill, --decode or --frontends."

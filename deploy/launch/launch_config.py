@@ -46,7 +46,7 @@ class LaunchConfig:
 
     @property
     def reads_weights(self) -> bool:
-        return self.config.engine != "sim" and self.config.load_format != "dummy"
+        return self.config.abilities.loads_model and self.config.load_format != "dummy"
 
     @property
     def pinned(self) -> list[PinnedFiles]:
@@ -135,7 +135,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
     checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
-    if config.engine != "sim":
+    if config.abilities.loads_model:
         check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder
@@ -152,14 +152,16 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
 
 
 def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
-    real, trusted, name, revision = config.engine != "sim", config.trust_remote_code, config.model, config.revision
+    loads_model, trusted = config.abilities.loads_model, config.trust_remote_code
+    name, revision = config.model, config.revision
     if running and (running.checkpoint.revision or not is_named):
         if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
             return running.checkpoint, running.model_files
         revision = running.checkpoint.revision or None
         name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
-    checkpoint = replace(hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=real), name=config.model)
-    if real:
+    fetched = hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=loads_model)
+    checkpoint = replace(fetched, name=config.model)
+    if loads_model:
         check_supported(checkpoint)
     for warning in checkpoint.warnings():
         logger.warning("%s", warning)

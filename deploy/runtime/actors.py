@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import uvloop
@@ -139,16 +140,19 @@ class WorkerActor(_RankShell):
         return _placement(self._worker.device_name, self._worker.dtype_name)
 
     def _make(self, launch: LaunchConfig, size: int, ranks_here: int) -> "WorkerInterface":
-        if launch.config.engine == "sim":
-            from kvrelay.workers.sim.worker import SimWorker
+        from kvrelay.workers.startup.interface import WorkerSetup
 
-            return SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder)
-        from kvrelay.workers.startup.worker import Worker
-
-        _require_given_gpu(launch)
-        cores = _claim_cores(ranks_here)
-        worker = Worker(launch.config, launch.checkpoint, cores, lambda: self._renew_copies().tokenizer_folder, size)
-        self._group_address = worker.open_group(node.address(), launch.secret) if size > 1 else ""
+        abilities, cores = launch.config.abilities, None
+        worker_type: type[WorkerInterface] = resolve_name(abilities.worker)
+        if abilities.uses_devices:
+            _require_given_gpu(launch)
+            cores = _claim_cores(ranks_here)
+        setup = WorkerSetup(
+            launch.config, launch.checkpoint, lambda: self._renew_copies().tokenizer_folder, size, cores
+        )
+        worker = worker_type.create(setup)
+        has_followers = abilities.has_rank_actors and size > 1
+        self._group_address = worker.open_group(node.address(), launch.secret) if has_followers else ""
         return worker
 
     def group_address(self) -> str:

@@ -33,8 +33,7 @@ def diagnose(worker: Any) -> dict[str, str]:
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     facts["memlock"] = "unlimited" if locked == resource.RLIM_INFINITY else f"{locked // 2**20} MiB"
     facts["visible gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    if worker.device_name != "sim":
-        kind = type(worker.rank.model.kernels).__name__
+    if kind := worker.kernels_name:
         facts["kernels"] = _KERNELS.get(kind, kind)
     if worker.device_name == "cuda":
         facts["hardware"] = _describe_gpu()

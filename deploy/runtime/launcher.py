@@ -45,10 +45,9 @@ class Launcher:
         return [self._spawn_rank(RankActor if rank else WorkerActor, entry, rank) for rank in self.ranks_of(entry)]
 
     def ranks_of(self, entry: Entry) -> range:
-        """A simulated worker holds all of its devices, and is one process."""
-        if isinstance(entry, FrontendEntry) or self._roster.launch_of(entry.worker_set).config.engine == "sim":
+        if isinstance(entry, FrontendEntry):
             return range(1)
-        return range(entry.devices)
+        return range(entry.devices if self._roster.launch_of(entry.worker_set).config.abilities.has_rank_actors else 1)
 
     def find(self, entry: Entry, rank: int = 0) -> Any:
         """None if it is dead."""

@@ -169,7 +169,7 @@ class Places:
 
 def choose_gpu_share(config: ServeConfig) -> float:
     """A GPU each. Only on a private Ray with too few do workers share them, as evenly as they can."""
-    if config.device == "cpu" or config.engine == "sim":
+    if config.device == "cpu" or not config.abilities.uses_devices:
         return 0
     gpus = ray.cluster_resources().get("GPU", 0)
     if config.ray_address:

@@ -26,7 +26,7 @@ class ResourceRequest:
     @classmethod
     def of(cls, config: ServeConfig, role: Role, gpu_share: float) -> "ResourceRequest":
         """On a cluster, a worker that computes on CPUs takes one, so that they spread over the nodes."""
-        takes_cpu = config.ray_address is not None and config.engine != "sim" and not gpu_share
+        takes_cpu = config.ray_address is not None and config.abilities.uses_devices and not gpu_share
         resources = ({"GPU": gpu_share} if gpu_share else {}) | {"CPU": 1 if takes_cpu else _TOKEN_CPU}
         if role == "prefill":
             return cls(config.devices_of(role), resources | config.prefill_resources, config.prefill_labels)

@@ -79,7 +79,7 @@ class WorkerSet(msgspec.Struct):
     @property
     def settled(self) -> dict[str, str]:
         """What `auto` came to in each setting. A later worker must not choose again."""
-        if self.device in ("", "sim"):
+        if self.device not in ("cpu", "cuda"):  # No worker has started, or its engine uses no device.
             return {}
         return {"device": self.device} | ({"transfer": self.transport} if self.transport else {})
 

@@ -78,7 +78,7 @@ class Preprocessor:
         self._chats = ChatPreprocessor(config, family, tokenizer)
         self._grammars = GrammarChecker(tokenizer)
         self._clamps = config.clamp_max_tokens
-        self._simulated = config.engine == "sim"
+        self._takes_scripts = config.abilities.takes_scripts
         self._generation = checkpoint.generation
         named = [i for i, text in tokenizer.vocabulary.added.items() if text in family.extension.stop_tokens]
         self._eos_ids = [i for i in {*checkpoint.stop_token_ids, tokenizer.eos_token_id, *named} if i is not None]
@@ -186,7 +186,7 @@ class Preprocessor:
         if reply.constraint is not None:
             params.grammar = self._grammars.compile(reply.constraint, _constraint_field(request))
         if request.sim_output is not None:
-            if not self._simulated:
+            if not self._takes_scripts:
                 raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")
             script = encode_reply(self._tokenizer, request.sim_output, reply.rules.dummy_spaces)
             params.sim_output = (script + eos_ids[:1])[: params.max_tokens + 1]

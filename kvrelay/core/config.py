@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
+from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
 
@@ -236,6 +237,10 @@ class ServeConfig(BaseModel):
     @classmethod
     def _respell(cls, value: object, about: ValidationInfo) -> object:
         return _VLLM_VALUES.get((about.field_name, str(value)), value)
+
+    @property
+    def abilities(self) -> EngineAbilities:
+        return ENGINES[self.engine]
 
     @property
     def has_api_key(self) -> bool:

@@ -12,8 +12,11 @@ from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import SamplerOutput, StepResult
 from kvrelay.workers.engine.turn import Turn
+from kvrelay.workers.sim.runner import SimRunner
+from kvrelay.workers.sim.scripted_sequence import ScriptedSequence
 
 TIMEOUT_S = 10
 
@@ -67,7 +70,8 @@ class Node:
         self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
-        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now)
+        sequence_type = ScriptedSequence if isinstance(runner, SimRunner) else Sequence
+        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now, sequence_type)
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.

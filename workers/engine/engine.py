@@ -39,7 +39,14 @@ class EngineOutbox(Outbox):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, identity: Identity, timeout_s: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        identity: Identity,
+        timeout_s: float,
+        clock: Callable[[], float],
+        sequence_type: type[Sequence] = Sequence,
+    ) -> None:
         self.scheduler = scheduler
         self.outbox = EngineOutbox()
         self.clock = clock
@@ -47,6 +54,7 @@ class Engine:
         self.block_bytes = identity.block_bytes  # In all of the worker's ranks.
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self.step_began_at = 0.0  # Of the oldest step in flight.
+        self._sequence_type = sequence_type
         self._speeds = Speeds(clock)
         self._transfers = wire.Transfers()
         self._transport = identity.fingerprint.get("transport")
@@ -70,7 +78,7 @@ class Engine:
         """Handles a message from a frontend, or from a worker that wants a prompt computed."""
         match message:
             case wire.Submit(request, prefill) if request.key not in self._streams:
-                sequence = Sequence(request, sender, self.clock(), source=prefill)
+                sequence = self._sequence_type(request, sender, self.clock(), source=prefill)
                 self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
@@ -78,7 +86,7 @@ class Engine:
             case wire.Hello():
                 self._exporter.greet(sender, message)
             case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
-                self._take_prefill(Sequence(request, sender, self.clock()))
+                self._take_prefill(self._sequence_type(request, sender, self.clock()))
             case wire.Renew(key):
                 self._exporter.renew(key)
             case wire.Confirm(key, lease):
@@ -240,7 +248,7 @@ class Engine:
 
     def _queue(self, sequence: Sequence) -> None:
         # A hand-off must bring a token, and its guide takes that token on this thread.
-        if sequence.exhausted or (sequence.num_output and self._grammar_waits.is_slow(sequence)):
+        if sequence.natural_finish() or (sequence.num_output and self._grammar_waits.is_slow(sequence)):
             sequence.source = None
         if sequence.request.isolated_tokens > 0:
             self.isolation.add(sequence)

@@ -111,21 +111,8 @@ class Sequence:
             return STOP
         if self.matcher and (failure := self.matcher.advance(token)):
             return failure
-        if self.exhausted:
-            return conclude(self.matcher)
-        return LENGTH if self.num_output >= params.max_tokens else None
+        return self.natural_finish() or (LENGTH if self.num_output >= params.max_tokens else None)
 
-    @property
-    def exhausted(self) -> bool:
-        """Its script or its grammar leaves nothing more to generate."""
-        # A script goes on past a complete grammar, so that what it holds beyond is refused and not dropped.
-        if (script := self.request.params.sim_output) is not None:
-            return self.num_output >= len(script)
-        return self.matcher is not None and self.matcher.complete
-
-
-def conclude(matcher: GrammarMatcher | None) -> Finish:
-    """How a sequence ends once it is exhausted."""
-    if matcher is None or matcher.accepting:
-        return STOP
-    return Finish("error", "The grammar forbids the output to end where sim_output does.")
+    def natural_finish(self) -> Finish | None:
+        """Set once nothing more can be generated, whatever its stop tokens and `max_tokens` say."""
+        return STOP if self.matcher and self.matcher.complete else None

@@ -36,7 +36,7 @@ def owner_of(request: Request) -> str:
 
 
 class LLGuidanceMatcher:
-    """A `GrammarMatcher` on llguidance. The engine, the runner and the threads that prepare its masks take turns with it."""
+    """A `GrammarMatcher` on llguidance. The engine, the runner and the mask threads take turns with it."""
 
     def __init__(self, matcher: LLMatcher, num_text_tokens: int, vocab_size: int, stop_ids: frozenset[int]) -> None:
         self._matcher = matcher

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.workers.engine.sequence import conclude
 from kvrelay.workers.engine.step import STOP, Chunk, Finish, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.sampling.allowed_tokens import chunk_mask
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher
 from kvrelay.workers.sim.filler import Filler
+from kvrelay.workers.sim.scripted_sequence import end_of_script
 
 _QUOTED_TOKENS = 12
 
@@ -47,10 +47,8 @@ class SimRunner:
         scores = tuple(_certain(chunk.request.prompt[at + 1], chunk) for at in chunk.scored) if chunk.scored else ()
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        script, matcher = (
-            chunk.request.params.sim_output,
-            histories[chunk.row].matcher if chunk.row in histories else None,
-        )
+        script = chunk.request.params.sim_output
+        matcher = histories[chunk.row].matcher if chunk.row in histories else None
         assert matcher is None or isinstance(matcher, LLGuidanceMatcher)
         if script is not None:
             token = self._scripted(chunk, script, matcher)
@@ -63,7 +61,7 @@ class SimRunner:
     def _scripted(self, chunk: Chunk, script: list[int], matcher: LLGuidanceMatcher | None) -> int | Finish:
         position = chunk.num_output
         if position >= len(script):
-            return conclude(matcher)
+            return end_of_script(matcher)
         token = script[position]
         # The script is held to the very mask that a model would be.
         if (own := chunk_mask(chunk)) and not allows(own, token):

@@ -1,8 +1,9 @@
-"""Brings a simulated worker up, through the same stages as a real one."""
+"""Brings a simulated worker up, through the same interface as a real one."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
@@ -15,6 +16,7 @@ from kvrelay.kvtransfer.transport import ReadEnded, Transport
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import SimRunner
+from kvrelay.workers.sim.scripted_sequence import ScriptedSequence
 from kvrelay.workers.sim.timing import step_seconds
 from kvrelay.workers.startup import interface
 
@@ -43,6 +45,7 @@ class SimWorker:
 
     device_name = "sim"
     dtype_name = "no weights"
+    kernels_name = ""
     loop: WorkerLoop
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path) -> None:
@@ -60,6 +63,13 @@ class SimWorker:
         self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size)
         self._model_thread = ThreadPoolExecutor(1, "model")
 
+    @classmethod
+    def create(cls, setup: interface.WorkerSetup) -> Self:
+        return cls(setup.config, setup.checkpoint, setup.find_tokenizer())
+
+    def open_group(self, host: str, secret: bytes) -> str:
+        raise AssertionError("A simulated worker has no further ranks.")
+
     def check_room(self, sharers: int) -> None:
         """There are no weights to make room for."""
 
@@ -74,7 +84,7 @@ class SimWorker:
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
         config = self._config
         identity = Identity(interface.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
-        engine = interface.build_engine(config, identity, secret, num_blocks, *step_limits(config))
+        engine = interface.build_engine(config, identity, secret, num_blocks, *step_limits(config), ScriptedSequence)
         self.loop = WorkerLoop(
             engine,
             self._runner,

@@ -31,6 +31,10 @@ class Follower:
         self._timeout_s = config.worker_timeout_s
         self._failure: BaseException | None = None
 
+    @property
+    def kernels_name(self) -> str:
+        return type(self.rank.model.kernels).__name__
+
     def run(self, address: str, host: str, secret: bytes) -> None:
         """Returns when the leader closes the group. `address` is from its `open_group`, and `host` is this rank's.
 

@@ -1,9 +1,12 @@
-"""What the torch engine and the simulated one share in bringing a worker up."""
+"""What an engine implements to be a worker, and the start-up code that engines share. `core/engines.py` lists them."""
 
 import hashlib
 import json
 import time
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, Self
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
@@ -15,16 +18,39 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.loop.worker_loop import WorkerLoop
+
+if TYPE_CHECKING:  # It imports torch.
+    from kvrelay.workers.startup.cores import CoreShare
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSetup:
+    config: ServeConfig
+    checkpoint: Checkpoint
+    find_tokenizer: Callable[[], Path]  # Returns its folder.
+    size: int  # The number of its ranks.
+    cores: "CoreShare | None"  # None for an engine that uses no device.
 
 
 class WorkerInterface(Protocol):
-    """Call `check_room`, `load`, `size_pool` and `start` in turn. Each waits for the one before on all sharers."""
+    """Call `check_room`, `load`, `size_pool` and `start` in turn. Workers that share a device do each together."""
 
     device_name: str
     dtype_name: str
     transport: Transport | None
     loop: WorkerLoop
+
+    @classmethod
+    def create(cls, setup: WorkerSetup) -> Self: ...
+
+    @property
+    def kernels_name(self) -> str:
+        """For `kvrelay doctor`, once it has loaded. Empty if it has no kernels."""
+
+    def open_group(self, host: str, secret: bytes) -> str:
+        """Called before the rest, if it has rank actors and several ranks. Returns the address for them to join."""
 
     def check_room(self, sharers: int) -> None: ...
 
@@ -76,7 +102,13 @@ def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInter
 
 
 def build_engine(
-    config: ServeConfig, identity: Identity, secret: bytes, num_blocks: int, max_num_seqs: int, max_step_tokens: int
+    config: ServeConfig,
+    identity: Identity,
+    secret: bytes,
+    num_blocks: int,
+    max_num_seqs: int,
+    max_step_tokens: int,
+    sequence_type: type[Sequence] = Sequence,
 ) -> Engine:
     scheduler = Scheduler(BlockPool(num_blocks), BlockHasher(secret, config.block_size), max_num_seqs, max_step_tokens)
-    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic)
+    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
@@ -57,6 +58,14 @@ class Worker:
         self._step_failed = False
         self._group: Driver | None = None
         self._matchers: MatcherFactory | None = None
+
+    @classmethod
+    def create(cls, setup: interface.WorkerSetup) -> Self:
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.size)
+
+    @property
+    def kernels_name(self) -> str:
+        return type(self.rank.model.kernels).__name__
 
     def open_group(self, host: str, secret: bytes) -> str:
         """Returns the address that each `Follower` is to be given."""

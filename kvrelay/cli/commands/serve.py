@@ -63,7 +63,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         )
     variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 or config.api_key_file else "KVRELAY_API_KEY"
     key = f' -H "Authorization: Bearer ${variable}"' if config.has_api_key else ""
-    chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.engine != "sim" else ""
+    chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.abilities.moves_kv else ""
     transport = f"{summary.transport}{chosen}" if summary.transport and summary.prefill else None
     speed = f", measured at {summary.gb_per_s:.2f} GB/s or more" if summary.gb_per_s else ""
     sizes = config.devices_of("prefill"), config.devices_of("decode")

@@ -11,11 +11,10 @@ from typing import Any
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.launch_config import ClusterSummary, LaunchConfig, prepare
 from kvrelay.deploy.runtime.connection import existing_ray
-from kvrelay.deploy.runtime.health import POLL_S, STARTING_TIMEOUT_S, LostError, Silence
+from kvrelay.deploy.runtime.health import DRAIN_MARGIN_S, POLL_S, STARTING_TIMEOUT_S, LostError, Silence
 from kvrelay.deploy.runtime.local_ray import LocalRay, local_ray
 
 _CHECK_INTERVAL_S = 1.0
-DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
 
 
 class ClusterLostError(Exception):

@@ -11,7 +11,7 @@ from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import IDLE_TIMEOUT_S, bind, is_loopback
 from kvrelay.deploy.api_key import forget_key, make_key, needs_key
-from kvrelay.deploy.serve_app import FAST_PATH, frontends
+from kvrelay.deploy.serve_frontend import FAST_PATH, frontends
 
 _ENVIRONMENT = FAST_PATH | {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # HAProxy tries another frontend when one refuses.

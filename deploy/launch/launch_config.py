@@ -135,8 +135,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
     checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
-    if config.abilities.loads_model:
-        check_parallel(checkpoint, config)
+    check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder
     if not running:  # A change's is checked by the frontends, as this machine may not have it.

@@ -13,6 +13,7 @@ from kvrelay.core.protocol import sockets, wire
 POLL_S = 0.25
 # A process that is starting may hold the GIL for long, while it loads a library from a cold disk.
 STARTING_TIMEOUT_S = 60.0
+DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
 
 
 class LostError(Exception):

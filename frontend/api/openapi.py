@@ -9,8 +9,8 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
+from kvrelay.frontend.api.errors import is_anthropic
 from kvrelay.frontend.api.fields.bodies import Body
-from kvrelay.frontend.http.middleware import is_anthropic
 from kvrelay.frontend.monitoring.views import STAGES
 
 Schema = dict[str, Any]

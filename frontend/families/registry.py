@@ -79,7 +79,8 @@ def load_registry() -> Registry:
 
 def _built_in_modules() -> Iterator[ModuleType]:
     for module in pkgutil.walk_packages(families.__path__, f"{families.__name__}."):
-        yield importlib.import_module(module.name)
+        if module.name.rpartition(".")[2] not in ("registry", "selection"):
+            yield importlib.import_module(module.name)
 
 
 def _add(table: dict[str, D], item: D) -> None:

@@ -11,6 +11,7 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.families.registry import GENERIC, Registry, load_registry, require
 from kvrelay.frontend.parsing.reasoning import ModelFacts, ReasoningParser
 from kvrelay.frontend.parsing.tools import ToolFormat
+from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.prompt.templates.resolution import Templates
 
 logger = logging.getLogger(__name__)
@@ -31,53 +32,64 @@ def check_names(config: ServeConfig) -> None:
         require(registry.extensions, config.serving_extension or "", "--serving-extension")
 
 
-class ModelFamily:
-    def __init__(
-        self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, registry: Registry | None = None
-    ) -> None:
-        registry = registry or load_registry()
-        self.templates = Templates(tokenizer, config.chat_template)
-        template = self.templates.choose(with_tools=True)
-        facts = ModelFacts(
-            # Not the whole path, whose other folders could say anything.
-            checkpoint.name.rstrip("/").rpartition("/")[2],
-            checkpoint.config.get("model_type"),
-            template.source if template else None,
-            tuple(tokenizer.vocabulary.added.values()),
-        )
-        reasoning, why_reasoning = _choose_reasoning(registry, config.reasoning_parser, facts)
-        self.reasoning = reasoning and reasoning.adapt(reasoning, facts)
-        # Whether a reply can begin inside reasoning. A renderer in code may open a block.
-        self.may_start_inside = template is None or bool(self.reasoning and self.reasoning.starts_inside != "never")
-        if self.reasoning and template and template.opens_with(self.reasoning.start):
-            # It opens a block where it wants one, and after a tool's result may not.
-            self.reasoning, self.may_start_inside = replace(self.reasoning, starts_inside="never"), True
-        self.tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
-        # A model with no known format is taught one, by the prompt.
-        unknown = self.tool_format is None and config.tool_call_parser is None
-        self.taught_format = registry.tool_formats.get(_TAUGHT_FORMAT) if unknown else None
+def select_family(
+    config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, registry: Registry | None = None
+) -> ModelFamily:
+    registry = registry or load_registry()
+    templates = Templates(tokenizer, config.chat_template)
+    template = templates.choose(with_tools=True)
+    facts = ModelFacts(
+        # Not the whole path, whose other folders could say anything.
+        checkpoint.name.rstrip("/").rpartition("/")[2],
+        checkpoint.config.get("model_type"),
+        template.source if template else None,
+        tuple(tokenizer.vocabulary.added.values()),
+    )
+    chosen, why_reasoning = _choose_reasoning(registry, config.reasoning_parser, facts)
+    reasoning = chosen and chosen.adapt(chosen, facts)
+    # A renderer in code may open a block.
+    may_start_inside = template is None or bool(reasoning and reasoning.starts_inside != "never")
+    if reasoning and template and template.opens_with(reasoning.start):
+        # It opens a block where it wants one, and after a tool's result may not.
+        reasoning, may_start_inside = replace(reasoning, starts_inside="never"), True
+    tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
+    # A model with no known format is taught one, by the prompt.
+    unknown = tool_format is None and config.tool_call_parser is None
+    taught_format = registry.tool_formats.get(_TAUGHT_FORMAT) if unknown else None
 
-        if config.serving_extension is None:
-            self.extension = registry.extension_for_model(facts.model_type)
-            self.placer = registry.extension_for_parser(reasoning.name if reasoning else None)
-        elif _names_one(config.serving_extension):
-            self.extension = self.placer = require(registry.extensions, config.serving_extension, "--serving-extension")
-            if not (reasoning and reasoning.name in self.extension.reasoning_parsers):
-                self.placer = registry.extension_for_parser(reasoning.name if reasoning else None)
-        else:
-            self.extension = self.placer = GENERIC
+    if config.serving_extension is None:
+        extension = registry.extension_for_model(facts.model_type)
+        placer = registry.extension_for_parser(chosen.name if chosen else None)
+    elif _names_one(config.serving_extension):
+        extension = placer = require(registry.extensions, config.serving_extension, "--serving-extension")
+        if not (chosen and chosen.name in extension.reasoning_parsers):
+            placer = registry.extension_for_parser(chosen.name if chosen else None)
+    else:
+        extension = placer = GENERIC
 
-        tools = f"{self.tool_format.name} ({why_tools})" if self.tool_format else None
-        if self.taught_format and template:
-            tools = f"{self.taught_format.name} (none is known, so the system prompt teaches it)"
-        in_code = f"the {self.extension.name} extension's, in code" if self.extension.renders else None
-        extensions = dict.fromkeys(e.name for e in (self.extension, self.placer) if e is not GENERIC)
-        self.summary: dict[str, str | None] = {
-            "template": (self.templates.choose() or template).origin if template else in_code,
-            "reasoning": f"{self.reasoning.name} ({why_reasoning})" if self.reasoning else None,
-            "tools": tools,
-            "extension": ", ".join(extensions) or None,
-        }
+    tools = f"{tool_format.name} ({why_tools})" if tool_format else None
+    if taught_format and template:
+        tools = f"{taught_format.name} (none is known, so the system prompt teaches it)"
+    in_code = f"the {extension.name} extension's, in code" if extension.renders else None
+    extensions = dict.fromkeys(e.name for e in (extension, placer) if e is not GENERIC)
+    summary: dict[str, str | None] = {
+        "template": (templates.choose() or template).origin if template else in_code,
+        "reasoning": f"{reasoning.name} ({why_reasoning})" if reasoning else None,
+        "tools": tools,
+        "extension": ", ".join(extensions) or None,
+    }
+    return ModelFamily(
+        templates,
+        reasoning,
+        may_start_inside,
+        tool_format,
+        taught_format,
+        extension,
+        placer,
+        list(registry.reasoning_parsers.values()),
+        list(registry.tool_formats.values()),
+        summary,
+    )
 
 
 def _names_one(flag: str | None) -> bool:

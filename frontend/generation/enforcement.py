@@ -8,14 +8,14 @@ from kvrelay.core.grammars import GrammarError
 from kvrelay.frontend.chat_request import ChatRequest, OutputFormat
 from kvrelay.frontend.constraints import Checked, Constraint, Expectation, Json, OneOf
 from kvrelay.frontend.extensions import ContentKind, Placement
-from kvrelay.frontend.families.selection import ModelFamily
-from kvrelay.frontend.grammar.compiler import cannot_enforce
+from kvrelay.frontend.grammar.checker import cannot_enforce
 from kvrelay.frontend.grammar.output_check import OutputCheck
 from kvrelay.frontend.output.reply import ReplyCheck
 from kvrelay.frontend.parsing.json_calls import arguments_schema
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState
 from kvrelay.frontend.parsing.tools import Text, Tool, ToolFormat
+from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.schemas.normal_form import normalized
 from kvrelay.frontend.schemas.relaxation import is_held_exactly
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
-from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES, GrammarCheck, GrammarPendingError, without_waiting
+from kvrelay.frontend.grammar.checker import GrammarCheck, GrammarPendingError, without_waiting
+from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
 
 
 class _Parsed(Protocol):
@@ -68,7 +69,7 @@ class PreprocessingPool:
         self._large_grammars = _Threads(
             "grammar-large", MAX_PROCESSES // 2
         )  # The other processes are left to the rest.
-        self._trials: dict[tuple[object, bytes], _SharedCheck] = {}
+        self._checks: dict[tuple[object, bytes], _SharedCheck] = {}
 
     async def preprocess(
         self,
@@ -87,7 +88,7 @@ class PreprocessingPool:
                 with without_waiting():
                     return (whole(),)
             except GrammarPendingError as pending:
-                return pending.trial
+                return pending.check
 
         if self.inline and len(raw) <= _INLINE_BYTES:
             await self._places.acquire()
@@ -111,16 +112,16 @@ class PreprocessingPool:
         """For a reply with that many log probabilities."""
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
-    async def _share(self, trial: GrammarCheck) -> None:
+    async def _share(self, check: GrammarCheck) -> None:
         """Equal grammars are tried once, for as long as any request waits for them."""
-        key = trial.checker, trial.pickled_constraint
-        if (shared := self._trials.get(key)) is None:
-            lane = self._large_grammars if len(trial.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
-            shared = self._trials[key] = _SharedCheck(asyncio.create_task(lane.run(trial.run)))
+        key = check.checker, check.pickled_constraint
+        if (shared := self._checks.get(key)) is None:
+            lane = self._large_grammars if len(check.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
+            shared = self._checks[key] = _SharedCheck(asyncio.create_task(lane.run(check.run)))
         shared.waiters += 1
         try:
             await asyncio.shield(shared.task)
         finally:
             shared.waiters -= 1
             if not shared.waiters:
-                self._trials.pop(key).task.cancel()
+                self._checks.pop(key).task.cancel()

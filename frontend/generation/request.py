@@ -12,12 +12,12 @@ from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import Limits, SamplingParams
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.frontend.chat_request import ChatRequest, Options
-from kvrelay.frontend.families.selection import ModelFamily
 from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
-from kvrelay.frontend.grammar.compiler import GrammarChecker
+from kvrelay.frontend.grammar.checker import GrammarChecker
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
+from kvrelay.frontend.prompt.model_family import ModelFamily
 
 MAX_CHOICES = 128
 NO_LIMIT = -1

@@ -6,7 +6,7 @@ from pathlib import Path
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend.families.selection import ModelFamily
+from kvrelay.frontend.families.selection import select_family
 from kvrelay.frontend.generation.request import Preprocessor
 
 _MAX_NAME_CHARS = 1024
@@ -24,7 +24,7 @@ class ServedModel:
         self.tokenizer: Tokenizer = (
             beside.tokenizer if beside and beside._source == self._source else Tokenizer(*self._source)
         )
-        self.family = ModelFamily(config, checkpoint, self.tokenizer)
+        self.family = select_family(config, checkpoint, self.tokenizer)
         self.preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
         self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]
         self._patterns = [name for name in config.model_names if "*" in name]

@@ -1,4 +1,4 @@
-"""Compiles a constraint to llguidance's Lark, and refuses one that a worker could not follow.
+"""Compiles a constraint to llguidance's Lark.
 
 llguidance's lexer is greedy and never goes back, so two lexemes in a row do not match every text
 that their concatenation does. All the text between one JSON value (or client's grammar) and the
@@ -8,15 +8,11 @@ left-recursive, which is the cheap direction for an Earley parser.
 
 import hashlib
 import json
-import pickle
 from collections.abc import Iterable
-from functools import cache, partial
 from itertools import takewhile
 from typing import assert_never
 
-from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.grammars import GrammarError, Recent, spellings_of
-from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.core.grammars import GrammarError
 from kvrelay.frontend.constraints import (
     AnyOrder,
     Checked,
@@ -34,7 +30,6 @@ from kvrelay.frontend.constraints import (
     Until,
 )
 from kvrelay.frontend.grammar.flattening import flattened
-from kvrelay.frontend.grammar.helper_pool import GrammarCheck, HelperPool, wait_for_check
 from kvrelay.frontend.grammar.lark_syntax import (
     MAX_GRAMMAR_BYTES,
     lark_any_order,
@@ -49,7 +44,6 @@ from kvrelay.frontend.schemas.strings import string_regexes
 
 _MAX_STEPS = 200_000
 _MAX_WAYS_ROUND_A_LOOP = 8
-_CACHED_GRAMMARS = 64
 _ANY = f"/{ANY_TEXT}/"
 # For a negation. With `_ANY` there, llguidance runs out of fuel as it searches a counted regex for a way on.
 _ANY_BYTES, _SOME_BYTES = "(~/[a&&b]/)", '(~"")'
@@ -71,34 +65,6 @@ def to_grammar(constraint: Constraint) -> str:
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise too_large(MAX_GRAMMAR_BYTES)
     return grammar
-
-
-def cannot_enforce(param: str, cause: GrammarError) -> InvalidRequestError:
-    return InvalidRequestError(f"Cannot enforce {param}: {str(cause).rstrip('.')}.", param=param)
-
-
-class GrammarChecker:
-    """Safe to share between threads. Nothing is read or started before the first grammar."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._verdicts = Recent(_CACHED_GRAMMARS, HelperPool(cache(partial(spellings_of, tokenizer))).run)
-
-    def compile(self, constraint: Constraint, param: str) -> str:
-        """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
-        verdict = self._judge(constraint)
-        if isinstance(verdict, GrammarError):
-            raise cannot_enforce(param, verdict)
-        return verdict
-
-    def _judge(self, constraint: Constraint) -> str | GrammarError:
-        try:
-            pickled = pickle.dumps(constraint)
-        except RecursionError:
-            return GrammarError("it is nested too deeply")
-        if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
-            return too_large(MAX_GRAMMAR_BYTES)
-        verdicts = self._verdicts
-        return verdicts.peek(pickled) or wait_for_check(GrammarCheck(self, pickled, partial(verdicts.get, pickled)))
 
 
 class _Writer:

@@ -1,37 +1,30 @@
-"""Tries clients' grammars, and checks replies against them, in processes of their own. Run as a module, this is one.
+"""Compiles clients' grammars, and checks replies against them, in helper processes.
 
 llguidance's limits do not cover everything: a long chain of references overflows its stack, which
 kills the process, and some small inputs keep it busy for minutes or take gigabytes. What passes here
 is safe for a worker, whose threads have more stack. A schema's validator has the same faults.
-Only this module's two ends read the pickles in the pipes.
+Only this module and `helper_process` read the pickles in the pipes.
 """
 
 import os
 import pickle
-import resource
 import select
 import signal
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 
-import psutil
-
-from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
+from kvrelay.core.grammars import GrammarError
 from kvrelay.core.process.cancellation import WorkCancelled, stop_if_cancelled
-from kvrelay.frontend.constraints import Checked, Constraint, Expectation, Sample
 
 MAX_COMPILE_CPU_S = 5.0
 MAX_CHECK_CPU_S = 1.0
-MAX_COMPILE_BYTES = 2**28  # Beyond what a process needs for the vocabulary. Only Linux enforces it.
+
 
 MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
-_STACK_BYTES = 2**20
 _POLL_MS = 50
 _DEATHS = {
     -signal.SIGPROF: "it takes too long to {}",
@@ -39,37 +32,6 @@ _DEATHS = {
     -signal.SIGBUS: "it is nested too deeply",
     -signal.SIGABRT: "it takes too much memory to {}",
 }
-_may_wait = ContextVar("may_wait", default=True)
-
-
-@dataclass(frozen=True, slots=True)
-class GrammarCheck:
-    checker: object  # Each model has its own, since a grammar depends on the tokenizer.
-    pickled_constraint: bytes
-    run: Callable[[], str | GrammarError]
-
-
-class GrammarPendingError(Exception):
-    """A grammar has not been tried yet. Run `trial` on a thread that may wait, and then start again."""
-
-    def __init__(self, trial: GrammarCheck) -> None:
-        self.trial = trial
-
-
-@contextmanager
-def without_waiting() -> Iterator[None]:
-    """Inside, a grammar that has not been tried raises `GrammarPendingError`."""
-    token = _may_wait.set(False)
-    try:
-        yield
-    finally:
-        _may_wait.reset(token)
-
-
-def wait_for_check(trial: GrammarCheck) -> str | GrammarError:
-    if not _may_wait.get():
-        raise GrammarPendingError(trial)
-    return trial.run()
 
 
 class HelperPool:
@@ -120,7 +82,7 @@ class HelperPool:
 
 def _start() -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", "-m", f"{__package__}.helper_process"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
@@ -132,51 +94,3 @@ def _end_all(processes: list["subprocess.Popen[bytes]"]) -> None:
     for process in processes:
         with suppress(OSError), process:  # Closes the pipes, and waits.
             pass
-
-
-def _limit_memory() -> None:
-    if sys.platform == "linux":
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        wanted = psutil.Process().memory_info().data + MAX_COMPILE_BYTES
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted), hard)
-        )
-
-
-def _serve(
-    compile_constraint: Callable[[Constraint], str], judge: Callable[[Expectation], Callable[[str], str]]
-) -> None:
-    with suppress(EOFError, BrokenPipeError):
-        spellings, compile_s, check_s = pickle.load(sys.stdin.buffer)
-        tokenizer = text_tokenizer(spellings)
-        _limit_memory()
-        while True:
-            job = pickle.load(sys.stdin.buffer)
-            signal.setitimer(signal.ITIMER_PROF, compile_s)  # Its signal kills.
-            answer: str | GrammarError
-            try:
-                if isinstance(job, Sample):
-                    find_fault = judge(job.expectation)
-                    signal.setitimer(signal.ITIMER_PROF, check_s)
-                    answer = find_fault(job.text)
-                else:
-                    start_matcher(tokenizer, answer := compile_constraint(job))
-                    for expectation in job.expectations if isinstance(job, Checked) else ():
-                        judge(expectation)
-            except GrammarError as error:
-                answer = error
-            except MemoryError:
-                os.abort()  # As llguidance does.
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            pickle.dump(answer, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    from kvrelay.frontend.grammar.compiler import to_grammar
-    from kvrelay.frontend.grammar.validation import judge
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    (thread := threading.Thread(target=_serve, args=[to_grammar, judge])).start()
-    thread.join()

@@ -15,13 +15,12 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
-from kvrelay.frontend.api.openai.errors import error_body
 from kvrelay.frontend.http.budget import Budget, Hold
 from kvrelay.frontend.http.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.http.delivery import BODY_WRITER
 from kvrelay.frontend.http.framing import ClosingCycle, StreamWriter
-from kvrelay.frontend.http.middleware import new_request_id
+from kvrelay.frontend.http.middleware import ErrorEncoder, new_request_id
 
 FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
 MAX_HEAD_BYTES = 2**16
@@ -48,10 +47,11 @@ class _NotAProxyError(InvalidRequestError):
 class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
-    def __init__(self, budget: Budget, limit: ConnectionLimit, **settings: Any) -> None:
+    def __init__(self, budget: Budget, limit: ConnectionLimit, encode_error: ErrorEncoder, **settings: Any) -> None:
         super().__init__(**settings)
         self._budget = budget
         self._limit = limit
+        self._encode_error = encode_error
         self._hold: Hold | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -234,7 +234,8 @@ class BoundedHttp(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not (self.pipeline or (self.cycle and self.cycle.response_started and not self.cycle.response_complete)):
-            body, status, request_id = msgspec.json.encode(error_body(error)), error.status, new_request_id()
+            status, request_id = error.status, new_request_id()
+            body = msgspec.json.encode(self._encode_error(error, "", request_id))  # No path has been read.
             retry = f"retry-after: {error.retry_after_s}\r\n" if error.retry_after_s else ""
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"

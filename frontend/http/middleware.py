@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,8 +16,6 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import AuthenticationError, InvalidRequestError, RequestError
 from kvrelay.core.ports import is_loopback
 from kvrelay.core.process.tracebacks import without_messages
-from kvrelay.frontend.api.anthropic import errors as anthropic_errors
-from kvrelay.frontend.api.openai import errors as openai_errors
 from kvrelay.frontend.http.api_keys import ApiKeys
 from kvrelay.frontend.http.delivery import JsonResponse
 from kvrelay.frontend.http.local_only import ForbiddenError, LocalOnly
@@ -27,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 VISIT = "kvrelay.visit"  # Its key in the ASGI scope.
 
+ErrorEncoder = Callable[[RequestError, str, str], object]  # Makes a body from an error, a path and a request id.
+
 _ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
@@ -35,8 +35,14 @@ class Middleware:
     """The ASGI app. Anyone may use `open_routes`. The others need the key or, on loopback with none, a local client."""
 
     def __init__(
-        self, config: ServeConfig, routes: Sequence[BaseRoute], open_routes: Sequence[BaseRoute], journal: Journal
+        self,
+        config: ServeConfig,
+        routes: Sequence[BaseRoute],
+        open_routes: Sequence[BaseRoute],
+        journal: Journal,
+        encode_error: ErrorEncoder,
     ) -> None:
+        self._encode_error = encode_error
         self._journal = journal
         self._router = Router([*routes, *open_routes], redirect_slashes=False)
         # A model's name may be a folder, whose slashes count.
@@ -59,7 +65,7 @@ class Middleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             if "websocket.http.response" in scope.get("extensions", {}):  # Ray Serve hands a handshake over as such.
-                return await _no_websocket()(scope, receive, send)
+                return await self._no_websocket()(scope, receive, send)
             return await self._router(scope, receive, send)
         if "//" in (path := scope["path"]) or path.endswith("/"):  # Behind a proxy, a redirect would lead astray.
             scope["path"] = self._model_paths.get(path := _tidy(path), path)
@@ -98,9 +104,9 @@ class Middleware:
                 raise AuthenticationError("Send this server's key as `Authorization: Bearer` or `x-api-key`.")
             return await self._router(scope, receive, send)
         except RequestError as refusal:
-            response = _error_response(scope, refusal, headers)
+            response = self._error_response(scope, refusal, headers)
         except HTTPException as unrouted:
-            response = _unrouted_response(scope, unrouted)
+            response = self._unrouted_response(scope, unrouted)
         except Exception as bug:
             about = {"request_id": (request_id := scope[VISIT].id)}
             if self._logs_requests:
@@ -108,7 +114,7 @@ class Middleware:
             else:
                 logger.error("Request %s failed.\n%s", request_id, without_messages(bug), extra=about)
             message = f"The server met an error of its own. Its log has the details, under {request_id}."
-            response = _error_response(scope, RequestError(message), headers)
+            response = self._error_response(scope, RequestError(message), headers)
         if _ANSWERED not in scope:  # Otherwise the server sees an unfinished response, and drops the connection.
             await response(scope, receive, send)
         return None
@@ -122,43 +128,33 @@ class Middleware:
     def _is_open(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] is not Match.NONE for route in self._open_routes)
 
+    def _no_websocket(self) -> Response:
+        """On 426, Codex turns to HTTP at once. On any other status, it first tries again several times."""
+        error = InvalidRequestError("There is no WebSocket API. Use HTTP.")
+        return JsonResponse(self._encode_error(error, "", ""), 426)
+
+    def _unrouted_response(self, scope: Scope, unrouted: HTTPException) -> Response:
+        if _header(scope, b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
+            return self._no_websocket()
+        if scope["method"] == "OPTIONS" and unrouted.status_code == 405:
+            return Response(status_code=204, headers=unrouted.headers)
+        error = InvalidRequestError(f"{unrouted.detail}: {scope['method']} {scope['path'][:200]}")
+        error.status = unrouted.status_code
+        return self._error_response(scope, error, dict(unrouted.headers or {}))
+
+    def _error_response(self, scope: Scope, error: RequestError, headers: dict[str, str]) -> Response:
+        scope[VISIT].error = error
+        if error.retry_after_s is not None:
+            headers["retry-after"] = str(error.retry_after_s)
+        return JsonResponse(self._encode_error(error, scope["path"], scope[VISIT].id), error.status, headers)
+
 
 def new_request_id() -> str:
     return f"req_{secrets.token_hex(16)}"
 
 
-def is_anthropic(path: str) -> bool:
-    return path == "/v1/messages" or path.startswith("/v1/messages/")
-
-
 def _tidy(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
-
-
-def _no_websocket() -> Response:
-    """On 426, Codex turns to HTTP at once. On any other status, it first tries again several times."""
-    return JsonResponse(openai_errors.error_body(InvalidRequestError("There is no WebSocket API. Use HTTP.")), 426)
-
-
-def _unrouted_response(scope: Scope, unrouted: HTTPException) -> Response:
-    if _header(scope, b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
-        return _no_websocket()
-    if scope["method"] == "OPTIONS" and unrouted.status_code == 405:
-        return Response(status_code=204, headers=unrouted.headers)
-    error = InvalidRequestError(f"{unrouted.detail}: {scope['method']} {scope['path'][:200]}")
-    error.status = unrouted.status_code
-    return _error_response(scope, error, dict(unrouted.headers or {}))
-
-
-def _error_response(scope: Scope, error: RequestError, headers: dict[str, str]) -> Response:
-    scope[VISIT].error = error
-    if error.retry_after_s is not None:
-        headers["retry-after"] = str(error.retry_after_s)
-    if is_anthropic(scope["path"]):
-        body = anthropic_errors.error_body(error) | {"request_id": scope[VISIT].id}
-    else:
-        body = openai_errors.error_body(error)
-    return JsonResponse(body, error.status, headers)
 
 
 def _header(scope: Scope, wanted: bytes) -> bytes:

@@ -18,10 +18,9 @@ from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.tokenization.control_tokens import ESCAPE, Finder, any_of, ends_of, escape_at
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.chat_request import ChatRequest, Message
-from kvrelay.frontend.families.registry import load_registry
-from kvrelay.frontend.families.selection import ModelFamily
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 from kvrelay.frontend.parsing.tools import ToolFormat
+from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.prompt.templates.sandbox import ENVIRONMENT
 from kvrelay.frontend.prompt.templates.template import ChatTemplate
 
@@ -153,9 +152,9 @@ def _declared_markers(family: ModelFamily, template: ChatTemplate) -> set[str]:
         matching = (it for it in candidates if it.template_markers)
         return [it for it in matching if all(marker in template.source for marker in it.template_markers)]
 
-    registry, tool_format = load_registry(), family.tool_format or family.taught_format
-    parsers = [family.reasoning] if family.reasoning else shown(registry.reasoning_parsers.values())
-    formats = [tool_format] if tool_format else shown(registry.tool_formats.values())
+    tool_format = family.tool_format or family.taught_format
+    parsers = [family.reasoning] if family.reasoning else shown(family.known_parsers)
+    formats = [tool_format] if tool_format else shown(family.known_formats)
     return {marker for declarer in (*parsers, *formats) for marker in declarer.markers}
 
 

@@ -9,10 +9,10 @@ from kvrelay.core.tokenization.control_tokens import unescape
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.chat_request import ChatRequest, decode_arguments
 from kvrelay.frontend.extensions import Rendered
-from kvrelay.frontend.families.selection import ModelFamily
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.prompt import history, thinking
 from kvrelay.frontend.prompt.escaping import Escaper
+from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.prompt.templates.kwargs import check_kwargs
 from kvrelay.frontend.prompt.templates.results import with_calls_as_text, with_result_as_text
 from kvrelay.frontend.prompt.templates.template import ChatTemplate

@@ -15,6 +15,7 @@ from kvrelay.core.tokenizer import TooManyTokensError
 from kvrelay.frontend.api import tokenize
 from kvrelay.frontend.api.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.api.cluster_routes import ClusterRoutes
+from kvrelay.frontend.api.errors import encode_error
 from kvrelay.frontend.api.fields.bodies import Body, GenerationBody, PromptBody
 from kvrelay.frontend.api.model_routes import ModelRoutes
 from kvrelay.frontend.api.openai.chat import ChatBody
@@ -87,7 +88,9 @@ class Frontend:
 
     def add_version(self, model: ServedModel) -> None:
         """Raises if its keys cannot be read."""
-        self._middlewares[model] = Middleware(model.config, self._routes, self._open_routes, self._journal)
+        self._middlewares[model] = Middleware(
+            model.config, self._routes, self._open_routes, self._journal, encode_error
+        )
 
     def follow_versions(self) -> None:
         """Takes the settings that hold for the frontend as a whole, for the requests that come from now on."""

@@ -9,6 +9,7 @@ from functools import partial
 import uvicorn
 
 from kvrelay.core.ports import IDLE_TIMEOUT_S, bind
+from kvrelay.frontend.api.errors import encode_error
 from kvrelay.frontend.http.connections import BoundedHttp
 from kvrelay.frontend.server.replica import Replica
 
@@ -38,7 +39,7 @@ class FrontendServer:
         self.replica, config = replica, replica.config
         settings = uvicorn.Config(
             replica.app,
-            http=partial(BoundedHttp, replica.budget, replica.connection_limit),  # type: ignore[arg-type]
+            http=partial(BoundedHttp, replica.budget, replica.connection_limit, encode_error),  # type: ignore[arg-type]
             backlog=_ACCEPTED_IN_A_TURN,
             ws="none",
             lifespan="off",

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.core.checkpoints import hub
-from kvrelay.deploy.serve_app import FAST_PATH
+from kvrelay.deploy.serve_frontend import FAST_PATH
 from tests.deploy.support.nodes import ADDRESS, HEAD, command, needs_namespaces, ray_nodes
 from tests.support.changes import applier, processes, steady_load, view
 from tests.support.clients import wait_for

@@ -11,7 +11,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.api.openai.chat import ChatBody
-from kvrelay.frontend.families.selection import ModelFamily
+from kvrelay.frontend.families.selection import select_family
 from kvrelay.frontend.generation.request import Preprocessor
 from tests.support.paths import SHARED_DATA
 
@@ -56,7 +56,7 @@ class Preprocessed:
     def __init__(self, folder, registry=None, **flags):
         config, checkpoint = ServeConfig(model=str(folder), **flags), Checkpoint.from_folder(folder)
         self.tokenizer = Tokenizer(folder, config.trust_remote_code)
-        self.family = ModelFamily(config, checkpoint, self.tokenizer, registry)
+        self.family = select_family(config, checkpoint, self.tokenizer, registry)
         self._planner = Preprocessor(config, checkpoint, self.tokenizer, self.family)
 
     def preprocess(self, **body):

@@ -15,7 +15,7 @@ from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done, Message, Order
 from kvrelay.workers.tensors.group_errors import CAUSE_WAIT_S, GroupBrokenError
-from kvrelay.workers.tensors.group_store import GroupStore
+from kvrelay.workers.tensors.group_store import GroupStore, Stored
 
 _JOIN_TIMEOUT_S = 60  # A follower has made its imports before it is given the address.
 _POLL_S = 0.2  # How soon the thread sees that the group is over.
@@ -107,7 +107,7 @@ class Driver:
                 self._notify()
             case messages.Pulled(rank, read_id, error):
                 self._transports[rank].end(read_id, error)
-            case messages.Stored():
+            case Stored():
                 self.store.take(message)
                 self._mailbox.send(message)
             case messages.Join(rank, size, address):

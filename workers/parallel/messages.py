@@ -7,6 +7,7 @@ from kvrelay.core.protocol.wire import Tagged
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.execution.inputs import PackedStep, Shape
 from kvrelay.workers.tensors.batch import Span
+from kvrelay.workers.tensors.group_store import Stored
 
 # Driver to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
 
@@ -100,13 +101,6 @@ class Failed(Tagged):
 
 
 # Both ways.
-
-
-class Stored(Tagged):
-    """An entry of the store through which the collectives find each other."""
-
-    key: str
-    value: bytes
 
 
 Message = Order | Pull | Forget | Close | Join | Done | Pulled | Failed | Stored

@@ -14,7 +14,7 @@ from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
 from kvrelay.workers.tensors.group_errors import CAUSE_WAIT_S, GroupBrokenError
-from kvrelay.workers.tensors.group_store import GroupStore
+from kvrelay.workers.tensors.group_store import GroupStore, Stored
 from kvrelay.workers.tensors.shard import Shard
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Follower:
                     rank.transport.read(read, partial(self._pulled, read.id))
                 case messages.Forget(endpoint) if rank.transport:
                     rank.transport.forget(endpoint)
-                case messages.Stored():
+                case Stored():
                     self._store.take(message)
                 case messages.Close():
                     rank.model_thread.shutdown()

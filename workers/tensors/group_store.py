@@ -10,11 +10,18 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from kvrelay.workers.parallel.messages import Stored
+from kvrelay.core.protocol.wire import Tagged
 from kvrelay.workers.tensors.group_errors import GroupBrokenError
 
 # How far one rank may be behind the others. A lost rank is noticed by its sockets, long before this.
 PATIENCE = timedelta(minutes=10)
+
+
+class Stored(Tagged):
+    """An entry of the store through which the collectives find each other."""
+
+    key: str
+    value: bytes
 
 
 class GroupStore(Store):

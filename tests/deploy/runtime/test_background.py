@@ -13,7 +13,7 @@ from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.process import background
 from kvrelay.core.protocol.wire import Membership
-from kvrelay.deploy import serve_app
+from kvrelay.deploy import serve_frontend
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.runtime import actors
 from kvrelay.deploy.runtime.updates import Update
@@ -40,18 +40,18 @@ def test_a_thread_that_dies_fails_its_actor_with_the_cause_and_not_the_message(m
 def test_a_frontend_on_serve_that_can_no_longer_follow_the_controller_is_unhealthy(monkeypatch, tmp_path):
     launch = prepare(ServeConfig(model=str(write_checkpoint(tmp_path, {"vocab_size": 256})), engine="sim"))
     replica = SimpleNamespace(replica_id=SimpleNamespace(unique_id="f0"))
-    monkeypatch.setattr(serve_app.serve, "get_replica_context", lambda: replica)
-    monkeypatch.setattr(serve_app.node, "settle_in", lambda launch, **_: launch)
-    monkeypatch.setattr(serve_app.node, "address", lambda: "127.0.0.1")
+    monkeypatch.setattr(serve_frontend.serve, "get_replica_context", lambda: replica)
+    monkeypatch.setattr(serve_frontend.node, "settle_in", lambda launch, **_: launch)
+    monkeypatch.setattr(serve_frontend.node, "address", lambda: "127.0.0.1")
     for name in ("log_as", "freeze_heap"):
-        monkeypatch.setattr(serve_app, name, mock.Mock())
+        monkeypatch.setattr(serve_frontend, name, mock.Mock())
 
     async def run():
         answers = asyncio.Queue()
         for answer in (Update(Membership(), {0: launch}), Update(Membership(), {})):
             answers.put_nowait(answer)
 
-        class Frontend(serve_app.Frontend):
+        class Frontend(serve_frontend.Frontend):
             __del__ = object.__init__  # Only Serve would await it.
 
             async def _call(self, *_):

@@ -11,7 +11,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Limits
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
-from kvrelay.frontend.families.selection import ModelFamily
+from kvrelay.frontend.families.selection import select_family
 from kvrelay.frontend.generation.request import Preprocessor
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -22,7 +22,7 @@ def preprocess(smollm, tokenizer):
     def preprocess(body, **generation_config):
         parsed = (ChatBody if "messages" in body else CompletionBody).parse(json.dumps(body).encode())
         config, checkpoint = ServeConfig(model="m"), replace(smollm, generation_config=generation_config)
-        preprocessor = Preprocessor(config, checkpoint, tokenizer, ModelFamily(config, checkpoint, tokenizer))
+        preprocessor = Preprocessor(config, checkpoint, tokenizer, select_family(config, checkpoint, tokenizer))
         return preprocessor.preprocess(parsed.to_request(), Limits(max_model_len=100, vocab_size=49152))
 
     return preprocess

@@ -26,7 +26,8 @@ from kvrelay.frontend.constraints import (
     Until,
     optional,
 )
-from kvrelay.frontend.grammar.compiler import GrammarChecker, to_grammar
+from kvrelay.frontend.grammar.checker import GrammarChecker
+from kvrelay.frontend.grammar.compiler import to_grammar
 from tests.support.grammars import accepts, sample
 
 OBJECT, NUMBER = Json({"type": "object"}), Json({"type": "number"})

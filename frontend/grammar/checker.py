@@ -1,0 +1,81 @@
+"""Refuses a grammar that a worker could not follow. Each new one is compiled in a helper process first."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+
+from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.grammars import GrammarError, Recent, spellings_of
+from kvrelay.core.tokenizer import Tokenizer
+from kvrelay.frontend.constraints import (
+    Constraint,
+)
+from kvrelay.frontend.grammar.helper_pool import HelperPool
+from kvrelay.frontend.grammar.lark_syntax import (
+    MAX_GRAMMAR_BYTES,
+    too_large,
+)
+
+_CACHED_GRAMMARS = 64
+_may_wait = ContextVar("may_wait", default=True)
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarCheck:
+    checker: object  # Each model has its own, since a grammar depends on the tokenizer.
+    pickled_constraint: bytes
+    run: Callable[[], str | GrammarError]
+
+
+class GrammarPendingError(Exception):
+    """A grammar has not been tried yet. Run `trial` on a thread that may wait, and then start again."""
+
+    def __init__(self, trial: GrammarCheck) -> None:
+        self.check = trial
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Inside, a grammar that has not been tried raises `GrammarPendingError`."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+def wait_for_check(trial: GrammarCheck) -> str | GrammarError:
+    if not _may_wait.get():
+        raise GrammarPendingError(trial)
+    return trial.run()
+
+
+def cannot_enforce(param: str, cause: GrammarError) -> InvalidRequestError:
+    return InvalidRequestError(f"Cannot enforce {param}: {str(cause).rstrip('.')}.", param=param)
+
+
+class GrammarChecker:
+    """Safe to share between threads. Nothing is read or started before the first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._verdicts = Recent(_CACHED_GRAMMARS, HelperPool(cache(partial(spellings_of, tokenizer))).run)
+
+    def compile(self, constraint: Constraint, param: str) -> str:
+        """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
+        verdict = self._judge(constraint)
+        if isinstance(verdict, GrammarError):
+            raise cannot_enforce(param, verdict)
+        return verdict
+
+    def _judge(self, constraint: Constraint) -> str | GrammarError:
+        try:
+            pickled = pickle.dumps(constraint)
+        except RecursionError:
+            return GrammarError("it is nested too deeply")
+        if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
+            return too_large(MAX_GRAMMAR_BYTES)
+        verdicts = self._verdicts
+        return verdicts.peek(pickled) or wait_for_check(GrammarCheck(self, pickled, partial(verdicts.get, pickled)))

@@ -1,0 +1,62 @@
+"""The program that `helper_pool` runs: it compiles grammars and checks replies, within limits on time and memory."""
+
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+import psutil
+
+from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
+from kvrelay.frontend.constraints import Checked, Sample
+from kvrelay.frontend.grammar.compiler import to_grammar
+from kvrelay.frontend.grammar.validation import judge
+
+MAX_COMPILE_BYTES = 2**28  # Beyond what a process needs for the vocabulary. Only Linux enforces it.
+_STACK_BYTES = 2**20
+
+
+def _limit_memory() -> None:
+    if sys.platform == "linux":
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        wanted = psutil.Process().memory_info().data + MAX_COMPILE_BYTES
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted), hard)
+        )
+
+
+def _serve() -> None:
+    with suppress(EOFError, BrokenPipeError):
+        spellings, compile_s, check_s = pickle.load(sys.stdin.buffer)
+        tokenizer = text_tokenizer(spellings)
+        _limit_memory()
+        while True:
+            job = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, compile_s)  # Its signal kills.
+            answer: str | GrammarError
+            try:
+                if isinstance(job, Sample):
+                    find_fault = judge(job.expectation)
+                    signal.setitimer(signal.ITIMER_PROF, check_s)
+                    answer = find_fault(job.text)
+                else:
+                    start_matcher(tokenizer, answer := to_grammar(job))
+                    for expectation in job.expectations if isinstance(job, Checked) else ():
+                        judge(expectation)
+            except GrammarError as error:
+                answer = error
+            except MemoryError:
+                os.abort()  # As llguidance does.
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    (thread := threading.Thread(target=_serve)).start()
+    thread.join()

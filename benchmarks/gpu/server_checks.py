@@ -103,8 +103,8 @@ def _compare_ranks(setup: Setup) -> str:
 def _check_nccl_alone() -> str:
     import torch
 
-    from kvrelay.workers.tensors.collectives import Collectives
-    from kvrelay.workers.tensors.group_store import GroupStore
+    from kvrelay.workers.collectives.collectives import Collectives
+    from kvrelay.workers.collectives.group_store import GroupStore
     from kvrelay.workers.tensors.shard import WHOLE
 
     x = torch.zeros(2, 8, device="cuda")

@@ -28,7 +28,7 @@ from kvrelay.deploy.runtime.diagnostics import diagnose
 from kvrelay.deploy.runtime.health import beat
 from kvrelay.deploy.runtime.pinned_weights import WeightFiles, stamp_weights
 from kvrelay.deploy.runtime.updates import FrontendStatus, Loader, Update
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:

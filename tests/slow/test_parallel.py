@@ -12,7 +12,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol import wire
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.tensors.shard import Shard
 from tests.workers.models.tiny_models import EXPERTS, save_random
 from tests.workers.parallel import groups

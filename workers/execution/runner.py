@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.workers.collectives.collectives import Collectives
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import Capacity, PackedStep, StepInputs
@@ -17,8 +19,6 @@ from kvrelay.workers.models.model import Model
 from kvrelay.workers.sampling.logprobs import Logprobs
 from kvrelay.workers.sampling.sampler import Sampled, Sampler
 from kvrelay.workers.tensors.batch import to_device, to_host
-from kvrelay.workers.tensors.collectives import Collectives
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
 
 _Moment = torch.cuda.Event | float
 

@@ -9,6 +9,7 @@ import transformers
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.models.native import NativeDecoder
@@ -16,7 +17,6 @@ from kvrelay.workers.models.native_spec import native_spec
 from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
 from kvrelay.workers.models.tensor_report import warn_of_unused
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights
-from kvrelay.workers.tensors.collectives import Collectives
 from kvrelay.workers.tensors.shard import WHOLE, Shard, size_obstacle
 
 logger = logging.getLogger(__name__)

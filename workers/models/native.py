@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels
 from kvrelay.workers.models.linear import Linear, pack_weights
 from kvrelay.workers.models.mlp import DenseMlp, ExpertMlp
@@ -15,7 +16,6 @@ from kvrelay.workers.models.native_spec import NativeSpec
 from kvrelay.workers.models.rope import Rope
 from kvrelay.workers.models.weights import Weights, load_linear
 from kvrelay.workers.tensors.batch import Batch
-from kvrelay.workers.tensors.collectives import Collectives
 from kvrelay.workers.tensors.kv_cache import KVShape
 from kvrelay.workers.tensors.shard import Shard
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded
+from kvrelay.workers.collectives.group_errors import CAUSE_WAIT_S, GroupBrokenError
+from kvrelay.workers.collectives.group_store import GroupStore, Stored
 from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done, Message, Order
-from kvrelay.workers.tensors.group_errors import CAUSE_WAIT_S, GroupBrokenError
-from kvrelay.workers.tensors.group_store import GroupStore, Stored
 
 _JOIN_TIMEOUT_S = 60  # A follower has made its imports before it is given the address.
 _POLL_S = 0.2  # How soon the thread sees that the group is over.

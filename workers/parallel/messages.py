@@ -5,9 +5,9 @@ import numpy as np
 
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.kvtransfer.handoff import Read
+from kvrelay.workers.collectives.group_store import Stored
 from kvrelay.workers.execution.inputs import PackedStep, Shape
 from kvrelay.workers.tensors.batch import Span
-from kvrelay.workers.tensors.group_store import Stored
 
 # Driver to follower. Each of these is work for the model's thread, and all but `Forward` are answered with `Done`.
 

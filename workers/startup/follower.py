@@ -8,13 +8,13 @@ from functools import partial
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
+from kvrelay.workers.collectives.group_errors import CAUSE_WAIT_S, GroupBrokenError
+from kvrelay.workers.collectives.group_store import GroupStore, Stored
 from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
-from kvrelay.workers.tensors.group_errors import CAUSE_WAIT_S, GroupBrokenError
-from kvrelay.workers.tensors.group_store import GroupStore, Stored
 from kvrelay.workers.tensors.shard import Shard
 
 logger = logging.getLogger(__name__)

@@ -13,6 +13,8 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import gib
 from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.collectives.collectives import Collectives
+from kvrelay.workers.collectives.group_store import GroupStore
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import KernelMismatchError
@@ -25,8 +27,6 @@ from kvrelay.workers.startup import interface, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
 from kvrelay.workers.tensors import memory
-from kvrelay.workers.tensors.collectives import Collectives
-from kvrelay.workers.tensors.group_store import GroupStore
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from kvrelay.workers.tensors.shard import Shard
 

@@ -18,6 +18,7 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.sharded import ShardedTransport
 from kvrelay.kvtransfer.transport import Transport
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, PendingResult, Step
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.loop.worker_loop import WorkerLoop
@@ -28,7 +29,6 @@ from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
 from kvrelay.workers.tensors.kv_cache import LAYOUT
 from kvrelay.workers.tensors.shard import Shard
 

@@ -1,1 +1,1 @@
-"""What models and kernels work on: the batch, the KV pool's memory, shards and collectives."""
+"""What models and kernels work on: the batch, the KV pool's memory, and each rank's shard."""

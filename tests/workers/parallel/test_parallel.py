@@ -14,9 +14,9 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol import wire
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.models.support import check_parallel
 from kvrelay.workers.startup.worker import Worker
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
 from tests.workers.models.tiny_models import EXPERTS, save_random
 from tests.workers.parallel.groups import Group, assert_same, serving
 

@@ -103,12 +103,12 @@ class TritonKernels(Kernels):
             tiling = launch.tiling
             attention.attend_kernel[(launch.programs,)](
                 query, out, cache, spec.sinks, batch.block_ids, launch.items, metadata.partials,
-                metadata.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys, TILE_ROWS=tiling.rows,
-                num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
+                metadata.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys,
+                TILE_ROWS=tiling.rows, num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
             )  # fmt: skip
         attention.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
-            metadata.merges, metadata.partials, metadata.log_totals, out, heads, dim, geometry["TILE_DIM"], _MERGED_PARTS,
-            **self._overlap,
+            metadata.merges, metadata.partials, metadata.log_totals, out, heads, dim, geometry["TILE_DIM"],
+            _MERGED_PARTS, **self._overlap,
         )  # fmt: skip
         return out
 

@@ -11,10 +11,10 @@ import threading
 
 import torch
 
+from kvrelay.workers.collectives import one_shot
+from kvrelay.workers.collectives.collectives import Collectives
+from kvrelay.workers.collectives.group_store import GroupStore
 from kvrelay.workers.kernels.cuda import all_reduce
-from kvrelay.workers.tensors import one_shot
-from kvrelay.workers.tensors.collectives import Collectives
-from kvrelay.workers.tensors.group_store import GroupStore
 from kvrelay.workers.tensors.shard import Shard
 
 RANKS, CPU = 3, torch.device("cpu")

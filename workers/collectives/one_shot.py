@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvrelay.workers.collectives.group_store import GroupStore
+from kvrelay.workers.collectives.peer_memory import PeerMemory
 from kvrelay.workers.kernels.cuda.all_reduce import DTYPES, OneShotSum, inbox_bytes
-from kvrelay.workers.tensors.group_store import GroupStore
-from kvrelay.workers.tensors.peer_memory import PeerMemory
 from kvrelay.workers.tensors.shard import Shard
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
-from kvrelay.workers.tensors.group_store import PATIENCE, GroupStore
-from kvrelay.workers.tensors.peer_memory import PeerMemory
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
+from kvrelay.workers.collectives.group_store import PATIENCE, GroupStore
+from kvrelay.workers.collectives.peer_memory import PeerMemory
 from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Collectives:
         # NCCL connects at the first use of each kind, which a graph could not hold.
         self.join_columns(self.sum(torch.zeros(1, 1, device=device)), shard.size)
         if device.type == "cuda" and shard.size > 1:
-            from kvrelay.workers.tensors.one_shot import open_one_shot  # Triton exists only for Linux.
+            from kvrelay.workers.collectives.one_shot import open_one_shot  # Triton exists only for Linux.
 
             self._one_shot = open_one_shot(store, shard, device, PeerMemory(device), self.sum)
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from kvrelay.core.protocol.wire import Tagged
-from kvrelay.workers.tensors.group_errors import GroupBrokenError
+from kvrelay.workers.collectives.group_errors import GroupBrokenError
 
 # How far one rank may be behind the others. A lost rank is noticed by its sockets, long before this.
 PATIENCE = timedelta(minutes=10)

@@ -123,7 +123,7 @@ def test_the_placing_hook_decides_the_grammar(result, expected, tmp_path):
 
 
 def test_the_family_in_the_docs_installs_as_a_plug_in(install, tmp_path):
-    docs = (ROOT / "docs/models/models.md").read_text()
+    docs = (ROOT / "docs/models/adding-a-family.md").read_text()
     registry = install("acme_family", re.search(r"```python\n(.*?)```", docs, re.DOTALL)[1])
     preprocessed = Preprocessed(make_checkpoint(tmp_path / "m", "acme", TURNS + "{{ persona }}"), registry)
     assert preprocessed.family.summary["reasoning"] == "acme (from model_type)"

@@ -18,6 +18,7 @@ This page lists the flags of every command. [Configuration](../deploying/configu
 
 ```sh
 kvrelay serve --help    # the same list, in the terminal
+kvrelay --version
 ```
 
 A switch is off unless its row says otherwise. A flag with `...` after it may be repeated."""

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -22,6 +21,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.internals import pack_arguments, without_function_modes
 from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
 from kvrelay.benchmarks.gpu_dry_run.tensors import is_pinned, tensors_in
 
@@ -48,11 +48,12 @@ class Launches:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with (
-            mock.patch.object(JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs)),
-            mock.patch.object(driver, "_active", SimpleNamespace(get_current_target=lambda: self._target)),
-        ):
-            yield
+        driver.set_active(SimpleNamespace(get_current_target=lambda: self._target))
+        try:
+            with mock.patch.object(JITFunction, "run", lambda *args, **kwargs: self._launch(*args, **kwargs)):
+                yield
+        finally:
+            driver.set_active(None)  # `reset_active` would look for a GPU.
 
     def compile(self, hot: set[Hashable]) -> list[Build]:
         """Tells the ledger of each variant that does not compile or fit, and of each `hot` one that spills."""
@@ -81,10 +82,10 @@ class Launches:
         if (binder := self._binders.get(id(function))) is None:
             binder = create_function_from_signature(function.signature, function.params, self._backend)
             self._binders[id(function)] = binder
-        with torch._C.DisableTorchFunction():  # The tensors are seen as they are: those on the card are `meta`.
+        with without_function_modes():  # The tensors are seen as they are: those on the card are `meta`.
             bound, specialisation, options = binder(*args, **kwargs)
             if (key := (id(function), tuple(specialisation), tuple(options.items()))) not in self._variants:
-                parsed, *parts = function._pack_args(self._backend, kwargs, bound, specialisation, options)
+                parsed, *parts = pack_arguments(function, self._backend, kwargs, bound, specialisation, options)
                 self._variants[key] = ASTSource(function, *parts), parsed
                 if ledger.serving:
                     ledger.fault_here("late compile", f"A request waits for {_describe(*self._variants[key])}")

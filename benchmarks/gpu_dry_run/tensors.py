@@ -6,25 +6,22 @@ stay real, so code that fills pinned buffers through NumPy runs as it is. Whatev
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo  # torch's shape rules import it at their first use, when it would meet the stand-ins.
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvrelay.benchmarks.gpu_dry_run import internals
 from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
 
 aten = torch.ops.aten
 _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAUNCH_NOTHING = {
-    aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view,
+    aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, internals.UNSAFE_VIEW,
 }  # fmt: skip
-_TAKE_INDEX_LISTS = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_TAKE_INDEX_LISTS = {aten.index, aten.index_put, aten.index_put_, internals.INDEX_PUT_IMPL}
 _INDEX_THEIR_FIRST = _TAKE_INDEX_LISTS | {
     aten.embedding, aten.gather, aten.index_select, aten.index_add_, aten.index_copy_, aten.index_fill_,
     aten.scatter_, aten.scatter_add_,
@@ -87,7 +84,7 @@ class CudaAsMeta(TorchFunctionMode):
         return tensor.to(*map(_renamed, args), **kwargs)
 
 
-class FakeOperators(TorchDispatchMode):
+class FakeOperators(internals.DispatchMode):
     """The operators' side: it works out each result's shape, and tells the ledger."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -96,21 +93,18 @@ class FakeOperators(TorchDispatchMode):
         # torch works most shapes out in Python, slowly, and every layer repeats the first one's.
         self._results: dict[Hashable, tuple[Any, ...] | None] = {}
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled here, and its wrapper would slow every operator.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = list(tensors_in([*args, *kwargs.values()]))
-        if not (any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == _META or _moves(func)):
+        on_card = any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == _META
+        if not on_card and func.overloadpacket is not aten.to:
             return func(*args, **kwargs)
-        if _is_composite(func):
+        if internals.is_composite(func):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return internals.decompose(func, *args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
-        if func is aten._to_copy.default and (device := kwargs.get("device") or args[0].device) != args[0].device:
+        if func is internals.TO_COPY and (device := kwargs.get("device") or args[0].device) != args[0].device:
             non_blocking = kwargs.get("non_blocking", False)
             target = torch.empty_like(args[0], dtype=kwargs.get("dtype"), device=device)
             return self._copy(_pin(target) if non_blocking and target.is_cpu else target, args[0], non_blocking)
@@ -118,9 +112,7 @@ class FakeOperators(TorchDispatchMode):
             return self._copy(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags:
             self._ledger.wait("Reading a value")
-            return torch.zeros(
-                (), dtype=args[0].dtype if func is aten._local_scalar_dense.default else torch.bool
-            ).item()
+            return torch.zeros((), dtype=args[0].dtype if func is internals.READ_SCALAR else torch.bool).item()
         self._check(func, args, inputs)
         result = self._result(func, args, kwargs)
         outputs = [tensor for tensor in tensors_in([result]) if tensor.is_meta]
@@ -167,7 +159,7 @@ class FakeOperators(TorchDispatchMode):
         result = func(*args, **kwargs)
         if args and result is args[0] and torch.Tag.inplace_view not in func.tags:
             self._results[key] = None
-        elif isinstance(result, Tensor) and result.is_meta and _allocates(func):
+        elif isinstance(result, Tensor) and result.is_meta and internals.allocates(func):
             self._results[key] = result.shape, result.stride(), result.dtype
         return result
 
@@ -187,18 +179,4 @@ def _signature(value: Any) -> Any:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
-    return None if isinstance(value, torch._C.Generator) else (type(value), value)
-
-
-def _moves(func: Any) -> bool:
-    return func.overloadpacket is aten.to
-
-
-def _allocates(func: Any) -> bool:
-    return not func._schema.is_mutable and func.overloadpacket is not aten._unsafe_view
-
-
-@cache
-def _is_composite(func: Any) -> bool:
-    """Under `inference_mode`, operators such as `linear` and `reshape` arrive before torch has broken them up."""
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE))
+    return None if isinstance(value, Generator) else (type(value), value)

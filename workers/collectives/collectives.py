@@ -16,6 +16,7 @@ from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.collectives.group_store import PATIENCE, GroupStore
 from kvrelay.workers.collectives.peer_memory import PeerMemory
 from kvrelay.workers.tensors.shard import Shard
+from kvrelay.workers.tensors.torch_internals import gloo_backend, nccl_backend
 
 if TYPE_CHECKING:
     from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
@@ -28,7 +29,7 @@ class Collectives:
         self._shard = shard
         self._device = device
         self._store = store  # The back end does not keep a Python store alive.
-        self._backend = (_nccl if device.type == "cuda" else _gloo)(store, shard, host)
+        self._backend = _open_backend(store, shard, device, host)
         self._one_shot: OneShotSum | None = None
         # NCCL connects at the first use of each kind, which a graph could not hold.
         self.join_columns(self.sum(torch.zeros(1, 1, device=device)), shard.size)
@@ -77,20 +78,12 @@ def _finish(work: Any) -> None:
         raise GroupBrokenError(f"A collective failed: {error}") from error
 
 
-def _gloo(store: GroupStore, shard: Shard, host: str) -> Any:
-    backend: Any = distributed.ProcessGroupGloo
-    options = backend._Options()
-    options._devices, options._timeout, options._threads = [backend.create_device(hostname=host)], PATIENCE, 1
-    return backend(store, shard.rank, shard.size, options)
-
-
-def _nccl(store: GroupStore, shard: Shard, host: str) -> Any:
+def _open_backend(store: GroupStore, shard: Shard, device: torch.device, host: str) -> Any:
+    if device.type != "cuda":
+        return gloo_backend(store, shard.rank, shard.size, PATIENCE, host)
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its diagnostics listen on a fixed port.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # For that, a thread of torch's would poll the store.
-    backend: Any = distributed.ProcessGroupNCCL
-    options = backend.Options()
-    options._timeout = PATIENCE
-    return backend(store, shard.rank, shard.size, options)
+    return nccl_backend(store, shard.rank, shard.size, PATIENCE)

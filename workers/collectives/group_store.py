@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 
-from torch._C._distributed_c10d import Store
+from torch.distributed import Store
 
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.workers.collectives.group_errors import GroupBrokenError

@@ -8,7 +8,7 @@ the processor, so that is measured.
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.kernels.reference import Kernels, Matmul
-from kvrelay.workers.tensors import memory
+from kvrelay.workers.tensors import memory, torch_internals
 
 _TYPICAL_ROWS = 16
 # Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.
@@ -32,7 +32,7 @@ class Linear:
         self.plain = weight
         self._bias = bias
         self._own: Matmul | None = None
-        self._packed: Tensor | None = None
+        self._packed: Matmul | None = None
         self._plain_rows = math.inf  # The plain weight serves inputs of up to this many rows.
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Linear:
             return self._own(x)
         if x.shape[0] <= self._plain_rows:
             return functional.linear(x, self.plain, self._bias)
-        return self._widened_matmul(x) if self._packed is None else self.packed_matmul(x)
+        return self._widened_matmul(x) if self._packed is None else self._packed(x)
 
     @property
     def matmul(self) -> Matmul:
@@ -52,10 +52,11 @@ class Linear:
             self.drop_plain()
         return self._own is not None
 
-    def pack(self) -> None:
+    def pack(self) -> Matmul:
         if self._packed is None:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.plain, _TYPICAL_ROWS)
+            self._packed = torch_internals.onednn_matmul(self.plain, self._bias, _TYPICAL_ROWS)
             self._plain_rows = 1
+        return self._packed
 
     def drop_plain(self) -> None:
         self.plain, self._plain_rows = self.plain.new_empty(0), -1
@@ -70,10 +71,6 @@ class Linear:
         out = torch.cat([functional.linear(wide, part.float()) for part in self.plain.split(1024)], dim=1)
         return (out if self._bias is None else out + self._bias).to(x.dtype)
 
-    def packed_matmul(self, x: Tensor) -> Tensor:
-        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
-        return out
-
 
 def pack_weights(linears: list[Linear], kernels: Kernels) -> None:
     if all(linear.hand_to(kernels) for linear in linears):
@@ -85,10 +82,9 @@ def pack_weights(linears: list[Linear], kernels: Kernels) -> None:
         return
     totals = list(accumulate(linear.plain.nbytes for linear in linears))
     sample = linears[: bisect_left(totals, _SAMPLE_BYTES) + 1]
-    for linear in sample:
-        linear.pack()
+    packed = [linear.pack() for linear in sample]
     room_for_both = 8 * totals[-1] < memory.free_bytes(torch.device("cpu"))
-    keep_plain = room_for_both and _plain_wins_on_one_row(sample)
+    keep_plain = room_for_both and _plain_wins_on_one_row(sample, packed)
     for linear in linears:
         linear.pack()
         if not keep_plain:
@@ -99,18 +95,18 @@ def _can_pack(weight: Tensor) -> bool:
     if weight.is_cuda or not torch.backends.mkldnn.is_available():
         return False
     if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return torch_internals.onednn_has_bfloat16()
     return weight.dtype == torch.float32
 
 
-def _plain_wins_on_one_row(sample: list[Linear]) -> bool:
+def _plain_wins_on_one_row(sample: list[Linear], packed: list[Matmul]) -> bool:
     rows = [linear.plain[:1].clone() for linear in sample]
 
-    def seconds(matmul: Callable[[Linear, Tensor], Tensor]) -> float:
+    def seconds(matmuls: Sequence[Matmul]) -> float:
         start = time.perf_counter()
-        for linear, row in zip(sample, rows, strict=True):
-            matmul(linear, row)
+        for matmul, row in zip(matmuls, rows, strict=True):
+            matmul(row)
         return time.perf_counter() - start
 
-    plain, packed = zip(*[(seconds(Linear.__call__), seconds(Linear.packed_matmul)) for _ in range(6)], strict=True)
-    return bool(min(plain) < _WORTH_A_COPY * min(packed))
+    plain_s, packed_s = zip(*[(seconds(sample), seconds(packed)) for _ in range(6)], strict=True)
+    return bool(min(plain_s) < _WORTH_A_COPY * min(packed_s))

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.tensors.batch import Span
+from kvrelay.workers.tensors.torch_internals import cudnn_attention, flash_attention
 
 LENGTH_STEP = 1024
 _GATHERED_KEYS = 32
@@ -36,19 +36,6 @@ class Library:
         return -(-seq_len // LENGTH_STEP) * LENGTH_STEP if self.fixed_shapes else seq_len
 
 
-def _cudnn(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    inputs = (part[None].transpose(1, 2) for part in (query, keys, values))
-    out: Tensor = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, False, 0.0, True, scale=scale)[0]
-    return out[0].transpose(0, 1)
-
-
-def _flash(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    # Unlike `scaled_dot_product_attention`, this operator aligns the mask with the last key.
-    inputs = (part[None].transpose(1, 2) for part in (query, keys, values))
-    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(*inputs, 0.0, True, scale=scale)[0]
-    return out[0].transpose(0, 1)
-
-
 def _flash_3(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     attend = import_module("flash_attn_interface").flash_attn_func
     out = attend(query[None], keys[None], values[None], softmax_scale=scale, causal=True)
@@ -64,8 +51,8 @@ def _flashinfer(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Te
 
 
 _LIBRARIES = [
-    Library("cuDNN", "torch", _cudnn, fixed_shapes=True),
-    Library("torch's FlashAttention", "torch", _flash),
+    Library("cuDNN", "torch", cudnn_attention, fixed_shapes=True),
+    Library("torch's FlashAttention", "torch", flash_attention),
     Library("FlashAttention 3", "flash_attn_interface", _flash_3),
     Library("FlashInfer", "flashinfer", _flashinfer),
 ]

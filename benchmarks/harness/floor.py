@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.benchmarks.harness.load import Workload
+from kvrelay.workers.tensors.torch_internals import onednn_matmul
 
 Timer = Callable[[], float]  # Runs its work once, and returns the seconds.
 
@@ -120,8 +121,7 @@ def _plain(x: Tensor, weight: Tensor) -> Callable[[], Any]:
 
 
 def _packed(x: Tensor, weight: Tensor) -> Callable[[], Any]:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
-    return partial(torch.ops.mkldnn._linear_pointwise.default, x, packed, None, "none", [], "")
+    return partial(onednn_matmul(weight, None, len(x)), x)
 
 
 def _best(timers: list[Timer]) -> list[float]:

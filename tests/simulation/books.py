@@ -40,11 +40,11 @@ def _sequences(engine):
 
 
 def remains(worker, request_id, cancelled_by):
-    """What a worker still has of a request, but for open reads and steps that were planned by `cancelled_by`."""
+    """What a worker still has of a request, but for open reads and steps that were scheduled by `cancelled_by`."""
     engine, scheduler = worker.engine, worker.engine.scheduler
     sequences = _sequences(engine)
     stepping = [sequence for step in scheduler.in_flight for sequence in step.sequences]
-    later = [it.step for it, at in zip(scheduler.in_flight, worker.planned_at, strict=True) if at > cancelled_by]
+    later = [it.step for it, at in zip(scheduler.in_flight, worker.scheduled_at, strict=True) if at > cancelled_by]
     keys = {
         "a stream": engine._streams,
         "a prefill": engine._prefills,
@@ -102,10 +102,10 @@ def _of_router(dispatcher, workers):
         return {"a wrong list of workers": True}
     holders = {}
     for view in views:
-        for name in workers[view.member.address].pool.block_hashes:
-            holders[name] = holders.get(name, 0) | 1 << view.slot
+        for block_hash in workers[view.member.address].pool.block_hashes:
+            holders[block_hash] = holders.get(block_hash, 0) | 1 << view.slot
     return {
-        "flights": dispatcher.states or dispatcher._queued,
+        "request states": dispatcher.states or dispatcher._queued,
         "bookings": any(index._booked) or any(view.unreported for view in views),
         "a load that is not there": any(
             view.requests or view.backlog_tokens or view.free_blocks != view.status.total_blocks for view in views

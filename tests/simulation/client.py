@@ -7,8 +7,8 @@ from functools import partial
 from kvrelay.core.errors import OverloadedError, UnavailableError
 from kvrelay.router.request_state import RequestState
 from tests.simulation import books
-from tests.simulation.model import Truth
 from tests.simulation.world import ViolationError
+from tests.support.toy_model import Truth
 
 _FEWEST_TRIES = 3
 _COUNTED_AS_OUTAGES = ("worker crash", "frontend crash", "poison", "drain")

@@ -6,8 +6,9 @@ from itertools import cycle
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from tests.simulation.model import GRAMMARS, VOCABULARY, undisturbed
+from tests.support.toy_model import GRAMMARS, undisturbed
 
+VOCABULARY = 48  # Small, so that stop tokens come up.
 START_S = 0.1  # By now the routers have heard from the workers.
 
 
@@ -64,7 +65,7 @@ class Scenario:
 
         self.hasher = BlockHasher(b"simulation", config.block_size)
         self.truths = {}  # By request id.
-        self.contents = {}  # By block name.
+        self.contents = {}  # By block hash.
         self.poison = {}  # By request id, the position from which computing it kills a worker.
         self._stems = [self._tokens(self.max_model_len) for _ in range(pick([1, 2, 5]))]
         self._impatience = pick([0, 0.1, 0.4])
@@ -137,11 +138,11 @@ class Scenario:
         return order
 
     def _learn(self, request):
-        truth = self.truths[request.id] = undisturbed(request)
+        truth = self.truths[request.id] = undisturbed(request, VOCABULARY)
         block_hashes, size = [], self.config.block_size
         self.hasher.extend(block_hashes, request.prompt + truth.tokens, request.cache_salt)
-        for index, name in enumerate(block_hashes):
-            self.contents[name] = truth.slots[index * size : (index + 1) * size]
+        for index, block_hash in enumerate(block_hashes):
+            self.contents[block_hash] = truth.slots[index * size : (index + 1) * size]
 
     def _tokens(self, count):
         return self._rng.choices(range(VOCABULARY), k=count)

@@ -28,7 +28,7 @@ PATHS = {
         "preemption",
         "prefix hit",
         "seeds with no fault",
-        "steps while a request waits for its leader",
+        "steps while a request waits for its prefix owner",
         "steps with both sides full",
         "tokens of an attempt that was given up",
     ],

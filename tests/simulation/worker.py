@@ -14,9 +14,11 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
 from tests.simulation import books
-from tests.simulation.model import VOCABULARY, CheckedPool, make_matcher
+from tests.simulation.checked_kv import CheckedPool, CheckedRunner
 from tests.simulation.network import Link, describe
+from tests.simulation.scenario import VOCABULARY
 from tests.simulation.world import Process, ViolationError
+from tests.support.toy_model import make_matcher
 
 # By words of its reason: how a hand-off failed, and whether that takes a fault.
 _FAILURES = {
@@ -39,7 +41,8 @@ class Worker(Process):
         self._cluster = cluster
         self._scenario = scenario = cluster.scenario
         config = scenario.config
-        self.pool = CheckedPool(scenario.num_blocks[seat], config.block_size, scenario.truths, scenario.contents)
+        self._runner = CheckedRunner(scenario.num_blocks[seat], config.block_size, scenario.truths)
+        self.pool = CheckedPool(self._runner, scenario.contents)
         scheduler = Scheduler(self.pool, scenario.hasher, config.max_num_seqs, config.max_num_batched_tokens)
         scheduler.queues.patience_s = scenario.patience_s
         block_bytes = imports._MAX_READ_BYTES // scenario.blocks_in_a_read
@@ -49,7 +52,7 @@ class Worker(Process):
         self.engine._importer.events = _Watched(self._note_import)
         self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
         self.publisher = self.turn.publisher
-        self.planned_at = deque()  # Of the steps in flight.
+        self.scheduled_at = deque()  # Of the steps in flight.
         self._orders = deque()  # What the device has yet to finish, in order.
         self.reads = {}  # By id, those whose end the engine has not been told of.
         self._links = {}
@@ -158,7 +161,7 @@ class Worker(Process):
 
     def forward(self, step):
         world, scheduler = self.world, self.engine.scheduler
-        self.planned_at.append(world.now)
+        self.scheduled_at.append(world.now)
         if scheduler.preemptions > self._preemptions:
             self._preemptions = scheduler.preemptions
             world.reach("preemption", self.name)
@@ -168,7 +171,9 @@ class Worker(Process):
         if self.seat[0] == "p" and books.is_full(self):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if books.is_full(worker)}
             world.counts["steps with both sides full"] += "d" in full
-        world.counts["steps while a request waits for its leader"] += any(it.prefix_owner for it in scheduler.waiting)
+        world.counts["steps while a request waits for its prefix owner"] += any(
+            it.prefix_owner for it in scheduler.waiting
+        )
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
             world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.blocks}" for c in step))
@@ -210,10 +215,10 @@ class Worker(Process):
 
     def _conclude(self, step, histories):
         late_rows = frozenset(row for row in histories if self.world.rng.random() < 0.1)
-        self._call_soon(self._finish_step, self.pool.conclude(step, histories, late_rows))
+        self._call_soon(self._finish_step, self._runner.conclude(step, histories, late_rows))
 
     def _finish_step(self, result):
-        self.planned_at.popleft()
+        self.scheduled_at.popleft()
         sequences = self.engine.scheduler.in_flight[0].sequences
         self.world.counts["a step ends after its request"] += any(it.queue is None for it in sequences)
         self.engine.finish_step(result)
@@ -223,9 +228,9 @@ class Worker(Process):
         self.reads[read.id] = read
         pairs = list(zip(read.remote, read.local, strict=True))
         self.world.rng.shuffle(pairs)
-        self._plan_copy(read, self._cluster.workers[read.endpoint.decode()], pairs)
+        self._schedule_copy(read, self._cluster.workers[read.endpoint.decode()], pairs)
 
-    def _plan_copy(self, read, source, pairs):
+    def _schedule_copy(self, read, source, pairs):
         # The world's timer and not the process's: a device goes on copying into a frozen process.
         stall_s, fails = self._cluster.faults.meddle_with_copy(self)
         delay = stall_s + self._scenario.copy_s * self.world.rng.random()
@@ -242,7 +247,7 @@ class Worker(Process):
         self.world.log(self.name, f"read {read.id} {'tears' if fails else 'fills'} block {local}")
         self.pool.overwrite(local, ["torn"] * len(self.pool.memory[local]) if fails else source.pool.memory[remote])
         if pairs and not fails:
-            self._plan_copy(read, source, pairs)
+            self._schedule_copy(read, source, pairs)
         else:
             self.do(self._call_soon, self._end_read, read, "the read failed" if fails else None)
 

@@ -1,9 +1,7 @@
 """Real engines joined in memory, in virtual time. Tests decide when each message, read and step happens."""
 
 import queue
-import zlib
 from collections import defaultdict, deque
-from types import SimpleNamespace
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
@@ -13,51 +11,12 @@ from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import SamplerOutput, StepResult
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.scripted_sequence import ScriptedSequence
+from tests.support.toy_model import ToyRunner
 
 TIMEOUT_S = 10
-
-
-def _digest(values):
-    return zlib.crc32(repr(list(values)).encode())
-
-
-def toy_output(prompt, count):
-    """What `ToyRunner` must generate."""
-    tokens, slots = list(prompt), []
-    for _ in range(count):
-        for token in tokens[len(slots) :]:
-            slots.append(_digest([*slots[-1:], token]))
-        tokens.append(_digest(slots) % 1000)
-    return tokens[len(prompt) :]
-
-
-class ToyRunner:
-    """A slot holds a digest of its prefix, and the next token is a digest of the slots. Any wrong KV shows."""
-
-    def __init__(self, num_blocks, block_size):
-        self.block_size = block_size
-        self.pool = [[None] * block_size for _ in range(num_blocks)]
-        self._sampled = {}  # By row, in the last step.
-
-    def forward(self, step):
-        for chunk in step:
-            for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
-                slot = _digest([*self._slots(chunk, at)[-1:], token])
-                self.pool[chunk.blocks[at // self.block_size]][at % self.block_size] = slot
-
-    def sample(self, step, histories):
-        self._sampled = {c.row: _digest(self._slots(c, c.end)) % 1000 for c in step if c.samples}
-        outcomes = tuple(
-            SamplerOutput((wire.Token(self._sampled[c.row]),)) if c.samples else SamplerOutput() for c in step
-        )
-        return SimpleNamespace(wait=lambda: StepResult(outcomes))
-
-    def _slots(self, chunk, length):
-        return [slot for block in chunk.blocks for slot in self.pool[block]][:length]
 
 
 class Node:
@@ -77,7 +36,7 @@ class Node:
         self.steps = []  # Each as (start, end) pairs.
         self.matchers_behind = deque()  # For the test to answer.
         self._rig = rig
-        self._guides_wanted = deque()
+        self._matchers_wanted = deque()
 
     def forward(self, step):
         self.steps.append([(chunk.start, chunk.end) for chunk in step])
@@ -104,7 +63,7 @@ class Node:
         pass
 
     def make_matcher(self, sequence):
-        self._guides_wanted.append(sequence)
+        self._matchers_wanted.append(sequence)
 
     def advance_matcher(self, sequence, token):
         self.matchers_behind.append((sequence, token))
@@ -120,17 +79,17 @@ class Node:
             self.engine.finish_step(self.pending.popleft().wait())
         return ended
 
-    def make_guides(self):
+    def make_matchers(self):
         """A node with no `matchers` leaves its grammars compiling."""
-        made = bool(self.matchers and self._guides_wanted)
-        while self.matchers and self._guides_wanted:
-            sequence = self._guides_wanted.popleft()
+        made = bool(self.matchers and self._matchers_wanted)
+        while self.matchers and self._matchers_wanted:
+            sequence = self._matchers_wanted.popleft()
             self.engine.matcher_made(sequence, self.matchers.make(sequence.request))
         return made
 
     def step(self):
         self.turn.send()
-        made = self.make_guides()
+        made = self.make_matchers()
         self.begin_step()
         return self.end_step() or made
 

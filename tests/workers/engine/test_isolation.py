@@ -3,7 +3,8 @@
 from itertools import pairwise
 
 from kvrelay.core.protocol import wire
-from tests.support.rig import Rig, toy_output
+from tests.support.rig import Rig
+from tests.support.toy_model import toy_output
 
 
 def submit_suspect(rig, name, prompt, max_tokens, alone):

@@ -4,7 +4,8 @@ import pytest
 
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.block_pool import BlockPool
-from tests.support.rig import Rig, toy_output
+from tests.support.rig import Rig
+from tests.support.toy_model import toy_output
 
 PATIENCE_S = 5
 

@@ -16,7 +16,8 @@ from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.tensors.kv_cache import allocate_pool
-from tests.support.rig import Rig, toy_output
+from tests.support.rig import Rig
+from tests.support.toy_model import toy_output
 from tests.workers.models.tiny_models import save_random
 
 CPU = torch.device("cpu")

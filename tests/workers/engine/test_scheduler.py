@@ -1,7 +1,8 @@
 import pytest
 
 from kvrelay.workers.engine.step import Finish, SamplerOutput, StepResult
-from tests.support.rig import Rig, toy_output
+from tests.support.rig import Rig
+from tests.support.toy_model import toy_output
 
 
 def one_worker(**options):

@@ -17,7 +17,7 @@ from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.loop.worker_loop import StuckStepError, WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from tests.support.clients import wait_for
-from tests.support.rig import ToyRunner, toy_output
+from tests.support.toy_model import ToyRunner, toy_output
 
 NESTED = b"\x93\xa6Cancel\x92\xa1a\x00" + b"\x91" * 100_000 + b"\x00"
 NAN = float("nan")

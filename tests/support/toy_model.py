@@ -1,0 +1,147 @@
+"""A toy model whose KV can be checked, toy grammars, and what an undisturbed request must produce.
+
+A slot of KV is a digest of the salt and of every token up to it, so each position has one right value. The next
+token is a digest of all the slots, so any wrong KV shows. Python's `hash` of integers is the same in every process.
+"""
+
+from dataclasses import dataclass
+from itertools import chain
+from types import SimpleNamespace
+
+from kvrelay.core.protocol import wire
+from kvrelay.workers.engine.step import STOP, Finish, SamplerOutput, StepResult
+
+VOCAB_SIZE = 1000
+GRAMMARS = ("ends", "runs dry", "gives up", "does not compile")
+_GAVE_UP = Finish("error", "The grammar gave up.")
+_DID_NOT_COMPILE = Finish("error", "The grammar did not compile.")
+
+
+def _root(salt):
+    return int.from_bytes(salt.encode(), "big")
+
+
+def _draw(slots, params, state, vocab_size):
+    return hash((*slots, params.seed, state)) % vocab_size
+
+
+def _score(slot, token):
+    return wire.Token(token, -float(slot % 1000))
+
+
+class ToyMatcher:
+    """`kind:length`. Its state bends every token, so a matcher that missed one, or took one twice, shows."""
+
+    def __init__(self, grammar):
+        self._kind, _, length = grammar.partition(":")
+        self._left = int(length)
+        self._is_uneven = self._left % 2
+        self.state = 1
+
+    @property
+    def seconds(self):
+        """Grammars of an odd length have stretches of slow masks."""
+        return self._is_uneven * (self.state % 3 > 0)
+
+    @property
+    def accepting(self):
+        return self._left == 0
+
+    @property
+    def complete(self):
+        return self._kind == "ends" and self.accepting
+
+    def mask(self):
+        return STOP if self.accepting and self._kind != "gives up" else None
+
+    def advance(self, token):
+        if self._left == 0:
+            return _GAVE_UP
+        self._left, self.state = self._left - 1, hash((self.state, token))
+        return None
+
+
+def make_matcher(request):
+    if request.params.grammar.startswith("does not compile"):
+        return _DID_NOT_COMPILE
+    matcher = ToyMatcher(request.params.grammar)
+    for token in request.output:
+        matcher.advance(token)
+    return matcher
+
+
+@dataclass(slots=True)
+class Truth:
+    tokens: list[int]
+    finish: Finish
+    slots: list[int]  # Of the prompt and the output.
+    scores: list[wire.Token]
+
+
+def undisturbed(request, vocab_size=VOCAB_SIZE):
+    """Generates with no engine, no blocks and no cache."""
+    params, slots = request.params, [_root(request.cache_salt)]
+    for token in request.prompt:
+        slots.append(hash((slots[-1], token)))
+    scores = list(map(_score, slots[1:], request.prompt[1:]))
+    kind, _, length = (params.grammar or ":-1").partition(":")
+    tokens, state = [], 1 if kind else 0
+    finish = _DID_NOT_COMPILE if kind == "does not compile" else None
+    while finish is None:
+        token, is_whole = _draw(slots[1:], params, state, vocab_size), len(tokens) == int(length)
+        if is_whole and kind != "gives up":
+            finish = STOP
+        elif is_whole and token not in params.stop_token_ids:
+            finish = _GAVE_UP
+        else:
+            tokens.append(token)
+            slots.append(hash((slots[-1], token)))
+            state = hash((state, token)) if kind else 0
+            if token in params.stop_token_ids or (kind == "ends" and len(tokens) == int(length)):
+                finish = STOP
+            elif len(tokens) == params.max_tokens:
+                finish = Finish("length")
+    return Truth(tokens, finish, slots[1:], scores)
+
+
+def toy_output(prompt, count):
+    """What `ToyRunner` must generate for a request with no options."""
+    return undisturbed(wire.Request("", list(prompt), wire.SamplingParams(count))).tokens if count else []
+
+
+class ToyRunner:
+    """The model as a `StepRunner`. It obeys only toy grammars."""
+
+    def __init__(self, num_blocks, block_size, vocab_size=VOCAB_SIZE):
+        self.block_size = block_size
+        self.pool = [[None] * block_size for _ in range(num_blocks)]
+        self._vocab_size = vocab_size
+        self._sampled = {}  # By row, in the last step.
+
+    def forward(self, step):
+        for chunk in step:
+            self.compute(chunk)
+
+    def compute(self, chunk):
+        context = self._read(chunk, chunk.start)
+        slot = context[-1] if context else _root(chunk.request.cache_salt)
+        for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
+            self.pool[chunk.blocks[at // self.block_size]][at % self.block_size] = slot = hash((slot, token))
+
+    def sample(self, step, histories):
+        self._sampled = {}
+        matchers = {row: it.matcher for row, it in histories.items() if isinstance(it.matcher, ToyMatcher)}
+        result = StepResult(tuple(self._sample(chunk, matchers.get(chunk.row)) for chunk in step))
+        return SimpleNamespace(wait=lambda: result)
+
+    def _sample(self, chunk, matcher):
+        slots = self._read(chunk, chunk.end)  # Once more, as a later layer would.
+        scores = tuple(_score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
+        if not chunk.samples:
+            return SamplerOutput(scores=scores)
+        token = _draw(slots, chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
+        self._sampled[chunk.row], finish = token, matcher and matcher.mask()
+        return SamplerOutput(() if finish else (wire.Token(token),), finish, scores)
+
+    def _read(self, chunk, length):
+        return list(chain.from_iterable(map(self.pool.__getitem__, chunk.blocks)))[:length]

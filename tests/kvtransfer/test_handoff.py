@@ -3,7 +3,8 @@ import random
 import pytest
 
 from kvrelay.core.protocol import wire
-from tests.support.rig import TIMEOUT_S, Rig, toy_output
+from tests.support.rig import TIMEOUT_S, Rig
+from tests.support.toy_model import toy_output
 
 PROMPT = list(range(22))
 

@@ -28,12 +28,6 @@ class _Event:
     def record(self, stream: object = None) -> None:
         self._at = self._ledger.triton_launches
 
-    def wait(self, stream: object = None) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
     def elapsed_time(self, end: Self) -> float:
         return end._at - self._at + 0.001
 
@@ -44,15 +38,6 @@ class _Event:
 class _Stream:
     def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
         self._ledger = ledger
-
-    def wait_stream(self, other: object) -> None:
-        pass
-
-    def wait_event(self, event: object) -> None:
-        pass
-
-    def record_event(self, event: _Event | None = None) -> _Event:
-        return event or _Event(self._ledger)
 
     def synchronize(self) -> None:
         self._ledger.wait("A stream's synchronize()")

@@ -56,11 +56,10 @@ class CudaAsMeta(TorchFunctionMode):
         self._stand_ins: dict[Any, Callable[..., Any]] = {
             tensor.device.__get__: lambda x: _CUDA if x.is_meta else x.device,
             tensor.is_cuda.__get__: lambda x: x.is_meta,
-            tensor.to: self._to,
+            tensor.to: lambda x, *args, **kwargs: x.to(*map(_renamed, args), **kwargs),
             tensor.cuda: lambda x, device=None, non_blocking=False: x.to(_META, non_blocking=non_blocking),
             tensor.pin_memory: lambda x: x if is_pinned(x) else _pin(x.clone()),
             tensor.is_pinned: is_pinned,
-            tensor.record_stream: lambda x, stream: None,
             tensor.tolist: lambda x: x.cpu().tolist(),
         }
 
@@ -79,9 +78,6 @@ class CudaAsMeta(TorchFunctionMode):
             if any(isinstance(index, list | range | np.ndarray) for index in indices):
                 self._ledger.wait("An index from the host")
         return func(*args, **kwargs)
-
-    def _to(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return tensor.to(*map(_renamed, args), **kwargs)
 
 
 class FakeOperators(internals.DispatchMode):

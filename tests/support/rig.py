@@ -12,8 +12,7 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.turn import Turn
-from kvrelay.workers.sim.runner import SimRunner
-from kvrelay.workers.sim.scripted_sequence import ScriptedSequence
+from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
 from tests.support.toy_model import ToyRunner
 
 TIMEOUT_S = 10

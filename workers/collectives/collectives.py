@@ -68,7 +68,7 @@ class Collectives:
             return x.new_empty(len(x), 0)
         parts = list(x.new_empty(size, *x.shape))
         _finish(self._backend.gather([parts], [x], options))
-        return torch.cat([part[:, : Shard(rank, size).cut(total).length] for rank, part in enumerate(parts)], 1)
+        return torch.cat([part[:, : Shard(rank, size).slice_of(total).length] for rank, part in enumerate(parts)], 1)
 
 
 def _finish(work: Any) -> None:

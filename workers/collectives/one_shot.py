@@ -14,7 +14,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_POLLS = 2**22  # A few seconds, so that a link that drops writes fails the trial and does not hang it.
+_CHECK_POLLS = 2**22  # A few seconds, so that a link that drops writes fails the trial and does not hang it.
 
 
 class _RefusedError(Exception):
@@ -71,4 +71,4 @@ def _matches(one_shot: OneShotSum, trusted_sum: Callable[[Tensor], Tensor], shar
         for count in (one_shot.most_bytes // dtype.itemsize, 1001)
     ]
     expected = [trusted_sum(x.clone()) for x in inputs]
-    return all(map(torch.equal, [one_shot(x, _TRIAL_POLLS) for x in inputs], expected))
+    return all(map(torch.equal, [one_shot(x, _CHECK_POLLS) for x in inputs], expected))

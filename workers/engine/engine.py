@@ -133,7 +133,7 @@ class Engine:
             self._finish(self._streams[sequence.request.key], matcher)
 
     def matcher_advanced(self, sequence: Sequence) -> None:
-        if token := self._grammar_waits.token_of(sequence):
+        if token := self._grammar_waits.tokens.get(sequence):
             stream = self._streams[sequence.request.key]
             self._emit(stream, (token,), stream.report_local_prompt())
         self._grammar_waits.end(sequence)

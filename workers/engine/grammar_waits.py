@@ -44,9 +44,6 @@ class GrammarWaits:
             if chunk.row in rows and not sequence.discards:
                 self._begin(sequence, None)
 
-    def token_of(self, sequence: Sequence) -> Token | None:
-        return self.tokens.get(sequence)
-
     def end(self, sequence: Sequence) -> bool:
         """Lets it sample once, with the mask that is ready. Says whether it was waiting."""
         if was_waiting := sequence in self.tokens:

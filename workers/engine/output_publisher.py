@@ -90,11 +90,11 @@ class OutputPublisher:
         events, status = engine.scheduler.pool.take_events(), engine.status()
         status.draining = self._draining_since is not None
         status.arrived, engine.outbox.arrived = engine.outbox.arrived, []
-        subscribed = {name: it.subscription for name, it in self._frontends.items() if it.subscription}
+        subscribed = {owner: it.subscription for owner, it in self._frontends.items() if it.subscription}
         messages: list[tuple[bytes, wire.Message]] = []
         if events:
-            messages += [(name, events) for name, subscription in subscribed.items() if subscription.cache_events]
-        return messages + [(name, status) for name in subscribed]
+            messages += [(owner, events) for owner, subscription in subscribed.items() if subscription.cache_events]
+        return messages + [(owner, status) for owner in subscribed]
 
     def _progress(self) -> list[tuple[bytes, wire.Message]]:
         lengths = defaultdict(list)

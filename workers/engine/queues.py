@@ -38,25 +38,25 @@ class Queues:
         self.free_rows = list(reversed(range(num_rows)))
         # What the sequences with no blocks need. Kept as totals, since every status reports them.
         self.waiting_tokens = self.waiting_blocks = 0
-        self._needs: dict[Sequence, tuple[int, int]] = {}
+        self._demands: dict[Sequence, tuple[int, int]] = {}
         self._block_size = block_size
         self._groups: dict[str, _Group] = {}
         self._changed: dict[_Group, None] = {}  # Their indices are out of date.
         self._next_aging = 0.0
 
     def add(self, sequence: Sequence) -> None:
-        if name := sequence.request.order.group:
-            group = self._groups.setdefault(name, _Group(sequence.arrived_at))
+        if group_id := sequence.request.order.group:
+            group = self._groups.setdefault(group_id, _Group(sequence.arrived_at))
             insort(group.choices, sequence, key=attrgetter("request.order.choice"))
             self._changed[group] = None
         self.move(sequence, self.waiting_imports if sequence.source else self.waiting)
 
     def remove(self, sequence: Sequence) -> None:
-        if group := self._groups.get(name := sequence.request.order.group):
+        if group := self._groups.get(group_id := sequence.request.order.group):
             group.choices.remove(sequence)
             self._changed[group] = None
             if not group.choices:
-                del self._groups[name]
+                del self._groups[group_id]
         self.move(sequence, None)
 
     def move(self, sequence: Sequence, queue: list[Sequence] | None) -> None:
@@ -71,12 +71,12 @@ class Queues:
 
     def recount(self, sequence: Sequence) -> None:
         """Brings its part of the totals up to date."""
-        old_tokens, old_blocks = self._needs.pop(sequence, (0, 0))
+        old_tokens, old_blocks = self._demands.pop(sequence, (0, 0))
         tokens = blocks = 0
         if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
             tokens = 0 if sequence.source or sequence.prefix_owner else len(sequence.tokens) - sequence.expected_hit
             blocks = len(sequence.tokens) // self._block_size + 1
-            self._needs[sequence] = tokens, blocks
+            self._demands[sequence] = tokens, blocks
         self.waiting_tokens += tokens - old_tokens
         self.waiting_blocks += blocks - old_blocks
 

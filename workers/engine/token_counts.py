@@ -3,7 +3,8 @@
 from array import array
 
 import numpy as np
-import numpy.typing as npt
+
+from kvrelay.workers.engine.step import CountedIds
 
 
 class TokenCounts:
@@ -15,7 +16,7 @@ class TokenCounts:
         self._counts = array("q")
         self._num_read = 0
 
-    def read(self, tokens: list[int], start: int = 0) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+    def read(self, tokens: list[int], start: int = 0) -> CountedIds:
         """The distinct ids of `tokens[start:]`, and their counts. `tokens` may only have grown since last time."""
         for token in tokens[start + self._num_read :]:
             if (place := self._places.setdefault(token, len(self._ids))) == len(self._ids):

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.kernels import sampling
-from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Matmul
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Matmul, Rotation
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
@@ -48,19 +48,13 @@ class CheckedKernels(Kernels):
         expected = super().mix_experts(x, experts, chosen, shares)
         return compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Rotation:
         cos, sin = super().rotation(positions, frequencies, scale)
         fast_cos, fast_sin = self._fast.rotation(positions, frequencies, scale)
         return compare("RoPE's cosine", fast_cos, cos), compare("RoPE's sine", fast_sin, sin)
 
     def rope_store(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        batch: Batch,
-        rotation: tuple[Tensor, Tensor] | None = None,
-        norms: HeadNorms | None = None,
+        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
     ) -> Tensor:
         slots = batch.slots[batch.slots != NO_SLOT]
         written = slots // pool.shape[4], slice(None), layer, slice(None), slots % pool.shape[4]

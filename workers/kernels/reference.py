@@ -11,8 +11,9 @@ from kvrelay.workers.kernels import sampling
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span
 
 Matmul = Callable[[Tensor], Tensor]  # [rows, inputs] to [rows, outputs]
+Rotation = tuple[Tensor, Tensor]  # RoPE's cos and sin, each float32 [tokens, 1, dim]. Sin's first half is negated.
 # From the embeddings, the pool, the batch and the rotation, to the last MLP's output and the residual.
-Layers = Callable[[Tensor, Tensor, Batch, tuple[Tensor, Tensor]], tuple[Tensor, Tensor]]
+Layers = Callable[[Tensor, Tensor, Batch, Rotation], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,24 +94,17 @@ class Kernels:
             results[rows, places] = functional.linear(functional.silu(gate) * up, experts.down[expert])
         return (results * shares[..., None]).to(x.dtype).sum(1)
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Rotation:
         """The scaled cos and sin of each position times each frequency, as `rope_store` takes them."""
         angles = positions[:, None, None] * frequencies
         return angles.cos() * scale, angles.sin() * scale
 
     def rope_store(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        batch: Batch,
-        rotation: tuple[Tensor, Tensor] | None = None,
-        norms: HeadNorms | None = None,
+        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
     ) -> Tensor:
         """Norms and rotates queries and keys, writes keys and values to the pool, and returns the queries.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, dim], and may be overwritten. `rotation` is cos and sin,
-        each float32 [tokens, 1, dim], with the first half of sin negated.
+        `qkv` is [tokens, heads + 2 * kv_heads, dim], and may be overwritten.
         """
         kv_heads, block_size = pool.shape[1], pool.shape[4]
         query, key, value = torch.split(qkv, [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)

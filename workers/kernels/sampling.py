@@ -53,16 +53,16 @@ def _nearly_wins(token: int, scores: Tensor, settings: Tensor, keys: Tensor) -> 
     """Whether some cut that rounding allows keeps the token, and no token that beats it clearly. There is one row."""
     scores = scores - scores.max()
     scaled = scores / settings[:, :1]
-    cuts = []
+    cutoffs = []
     for sign in (1, -1):
         moved = settings.clone()
         moved[:, 2] *= 1 + sign * _MASS_ROUNDING * (settings[:, 2] < 1)
         moved[:, 3] *= 1 + sign * _SCORE_ROUNDING
-        cuts.append(_lowest_kept(scaled, moved))
-    loose, strict = cuts
+        cutoffs.append(_lowest_kept(scaled, moved))
+    loose, strict = cutoffs
     # The division can make a tie of scores that differ. At the cut, only the best of those is sure to stay.
-    at_cut = scores.masked_fill(scaled != strict, -math.inf).max()
-    rivals = ((scaled >= strict) & (scores >= at_cut)) | (scores >= scores[0, token])
+    at_cutoff = scores.masked_fill(scaled != strict, -math.inf).max()
+    rivals = ((scaled >= strict) & (scores >= at_cutoff)) | (scores >= scores[0, token])
     noisy = _add_noise(scaled, keys)
     return bool(scaled[0, token] >= loose and noisy[0, token] >= noisy[rivals].max() - _NOISE_ROUNDING)
 

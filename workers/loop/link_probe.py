@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
@@ -29,10 +28,8 @@ class Probe:
         self._post()
 
     def _post(self) -> None:
-        self._transport.read(self._read, partial(self._note_end, time.perf_counter()))
-
-    def _note_end(self, began: float, error: str | None) -> None:
-        self._call_soon(self._go_on, time.perf_counter() - began, error)
+        began = time.perf_counter()
+        self._transport.read(self._read, lambda error: self._call_soon(self._go_on, time.perf_counter() - began, error))
 
     def _go_on(self, seconds: float, error: str | None) -> None:
         self._seconds.append(seconds)

@@ -17,7 +17,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
-from kvrelay.workers.models.tensor_report import describe_missing, warn_of_unused
+from kvrelay.workers.models.weights import describe_missing, warn_of_unused
 from kvrelay.workers.tensors.batch import Batch, lay_out
 from kvrelay.workers.tensors.kv_cache import KVShape, allocate_pool
 
@@ -36,7 +36,7 @@ def _paged_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any
     if (repeats := pool.shape[1] // call.kv_heads) > 1:
         parts[1:] = [part.repeat_interleave(repeats, dim=1) for part in parts[1:]]
     parts = [functional.pad(p, (0, pool.shape[5] - p.shape[2])) if p.shape[2] < pool.shape[5] else p for p in parts]
-    stored = kernels.rope_store(torch.cat(parts, dim=1).to(pool.dtype), pool, layer, batch)
+    stored = kernels.rope_store(torch.cat(parts, dim=1).to(pool.dtype), pool, layer, batch, None, None)
     out = kernels.attend(stored, pool, layer, batch, call.spec)
     return out[None, :, :, : value.shape[3]].to(value.dtype).contiguous(), None
 
@@ -102,11 +102,9 @@ class GenericLoader:
             stock = run().logits
             # Exact, since the comparison below can miss a weak dependence on the row's index.
             spread = 2 * torch.arange(10, device=device).expand(2, -1)
-            ignores_positions = torch.equal(
-                stock, run(position_ids=spread, attention_mask=torch.ones_like(spread)).logits
-            )
+            moved = run(position_ids=spread, attention_mask=torch.ones_like(spread)).logits
             model = GenericModel(module, kernels)
-            if ignores_positions:
+            if torch.equal(stock, moved):
                 raise NotPageableError("it ignores position_ids, so it cannot tell where a token of a batch stands")
             _check_against_stock(model, tokens.tolist(), stock[..., : model.vocab_size], dtype)
         return model

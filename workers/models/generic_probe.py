@@ -78,12 +78,8 @@ def _causal_window(mask_function: Callable[..., Tensor], window: int, device: to
 
 def _spec(arguments: dict[str, Any], window: int, dim: int) -> AttentionSpec:
     given = {name: value for name, value in arguments.items() if value is not None and name not in _BYSTANDERS}
-    spec = AttentionSpec(
-        float(given.pop("scaling", dim**-0.5)),
-        window,
-        float(given.pop("softcap", 0)),
-        given.pop("s_aux", None),
-    )
+    scale, softcap = float(given.pop("scaling", dim**-0.5)), float(given.pop("softcap", 0))
+    spec = AttentionSpec(scale, window, softcap, given.pop("s_aux", None))
     for name, neutral in (("dropout", 0), ("is_causal", True)):
         if given.get(name) == neutral:
             del given[name]

@@ -12,7 +12,7 @@ from kvrelay.workers.tensors.shard import Shard, ShardSlice
 
 class DenseMlp:
     def __init__(self, weights: Weights, layer: str, hidden: int, width: int, bias: bool, shard: Shard) -> None:
-        inner, module = shard.cut(width), f"{layer}.mlp"
+        inner, module = shard.slice_of(width), f"{layer}.mlp"
         self._gate_up = load_linear(weights, module, hidden, bias, gate_proj=inner, up_proj=inner)
         self._down = load_linear(weights, module, inner, bias and shard.rank == 0, down_proj=hidden)
         self.linears = [self._gate_up, self._down]
@@ -21,7 +21,7 @@ class DenseMlp:
         return self._down(kernels.silu_mul(self._gate_up(x)))
 
 
-class ExpertMlp:
+class MoEMlp:
     """Every rank has a cut of every expert, so the ranks have equal work wherever the tokens are routed."""
 
     def __init__(self, weights: Weights, layer: str, hidden: int, moe: MoE, shard: Shard) -> None:
@@ -31,7 +31,7 @@ class ExpertMlp:
         load = _load_stacked if stacked else _load_each
         self._moe = moe
         self._router = Linear(weights.get(f"{module}.gate.weight", moe.count, hidden))
-        self._experts = load(weights, f"{module}.experts", hidden, shard.cut(moe.width), moe)
+        self._experts = load(weights, f"{module}.experts", hidden, shard.slice_of(moe.width), moe)
         self.linears = [self._router]
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:

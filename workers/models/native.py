@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels
 from kvrelay.workers.models.linear import Linear, pack_weights
-from kvrelay.workers.models.mlp import DenseMlp, ExpertMlp
+from kvrelay.workers.models.mlp import DenseMlp, MoEMlp
 from kvrelay.workers.models.native_spec import NativeSpec
 from kvrelay.workers.models.rope import Rope
 from kvrelay.workers.models.weights import Weights, load_linear
@@ -29,7 +29,7 @@ class _Layer:
     attention: AttentionSpec
     out: Linear
     mlp_norm: Tensor
-    mlp: DenseMlp | ExpertMlp
+    mlp: DenseMlp | MoEMlp
 
     def as_dense(self) -> DenseLayer:
         matmuls = [linear.matmul for linear in (self.qkv, self.out, *self.mlp.linears)]
@@ -49,10 +49,10 @@ class NativeDecoder:
         self.kv_shape = KVShape(len(spec.layers), shard.kv_heads(self.total_kv_heads).length, spec.head_dim)
         self.vocab_size: int = config.vocab_size
         self._ranks = ranks
-        self._heads = shard.cut(config.num_attention_heads).length
+        self._heads = shard.slice_of(config.num_attention_heads).length
         self._eps: float = config.rms_norm_eps
         self._rope = Rope(config, spec.head_dim, weights.device)
-        self._vocab = vocab = shard.cut(config.vocab_size)
+        self._vocab = vocab = shard.slice_of(config.vocab_size)
         embeddings, head = _vocabulary_names(weights, config.tie_word_embeddings)
         self._embeddings = weights.get(embeddings, vocab, config.hidden_size)
         self._layers = [_load_layer(spec, index, weights, shard) for index in range(len(spec.layers))]
@@ -116,7 +116,7 @@ def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) ->
     config, traits, head_dim = spec.config, spec.layers[index], spec.head_dim
     layer, hidden = f"model.layers.{index}", config.hidden_size
     attention = f"{layer}.self_attn"
-    queries = shard.cut(config.num_attention_heads).times(head_dim)
+    queries = shard.slice_of(config.num_attention_heads).times(head_dim)
     keys = shard.kv_heads(config.num_key_value_heads).times(head_dim)
     head_norms = None
     if traits.head_norms:
@@ -131,7 +131,7 @@ def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) ->
         # The ranks' results are added up, so only one of them may add the bias.
         out=load_linear(weights, attention, queries, traits.out_bias and shard.rank == 0, o_proj=hidden),
         mlp_norm=weights.get(f"{layer}.post_attention_layernorm.weight", hidden),
-        mlp=ExpertMlp(weights, layer, hidden, traits.moe, shard)
+        mlp=MoEMlp(weights, layer, hidden, traits.moe, shard)
         if traits.moe
         else DenseMlp(weights, layer, hidden, config.intermediate_size, traits.mlp_bias, shard),
     )

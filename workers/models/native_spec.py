@@ -54,11 +54,7 @@ FAMILIES: dict[str, Callable[[Any, int], Traits]] = {
     "qwen3": lambda c, layer: Traits(c.attention_bias, c.attention_bias, head_norms=True, window=_window(c, layer)),
     "qwen3_moe": _qwen3_moe,
     "smollm3": lambda c, layer: Traits(
-        c.attention_bias,
-        c.attention_bias,
-        c.mlp_bias,
-        window=_window(c, layer),
-        rope=bool(c.no_rope_layers[layer]),
+        c.attention_bias, c.attention_bias, c.mlp_bias, window=_window(c, layer), rope=bool(c.no_rope_layers[layer])
     ),
 }
 
@@ -78,11 +74,11 @@ class NativeSpec:
     def count_parameters(self, shard: Shard) -> int:
         """Of one rank's matrices, which is nearly all that it holds."""
         c = self.config
-        heads = shard.cut(c.num_attention_heads).length + shard.kv_heads(c.num_key_value_heads).length
-        rows = shard.cut(c.vocab_size).length * (1 if c.tie_word_embeddings else 2)
+        heads = shard.slice_of(c.num_attention_heads).length + shard.kv_heads(c.num_key_value_heads).length
+        rows = shard.slice_of(c.vocab_size).length * (1 if c.tie_word_embeddings else 2)
         for moe in (layer.moe for layer in self.layers):
             count, width = (moe.count, moe.width) if moe else (1, c.intermediate_size)
-            rows += 2 * heads * self.head_dim + 3 * count * shard.cut(width).length
+            rows += 2 * heads * self.head_dim + 3 * count * shard.slice_of(width).length
         return int(c.hidden_size * rows)
 
 

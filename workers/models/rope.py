@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.reference import Kernels, Rotation
 
 
 class Rope:
@@ -20,5 +19,5 @@ class Rope:
         # Negative angles for the first half negate its sines, as `Kernels.rope_store` wants them.
         self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
 
-    def rotation(self, positions: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    def rotation(self, positions: torch.Tensor, kernels: Kernels) -> Rotation:
         return kernels.rotation(positions, self._frequencies, self._scale)

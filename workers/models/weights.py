@@ -1,7 +1,9 @@
-"""Where the native decoder's tensors come from."""
+"""Reads a checkpoint's weights for the native decoder, and reports tensors that are missing or unused."""
 
+import logging
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -11,9 +13,11 @@ from torch import Tensor
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.linear import Linear
-from kvrelay.workers.models.tensor_report import describe_missing
 from kvrelay.workers.tensors.shard import ShardSlice
 
+logger = logging.getLogger(__name__)
+
+_REBUILT = ("rotary_emb.inv_freq", ".masked_bias")  # Buffers that older versions of transformers saved.
 _UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Axis = int | ShardSlice  # A length, all of which is wanted, or a part of one.
@@ -59,11 +63,10 @@ class StoredWeights:
         if tensor.dtype not in _UNQUANTISED:
             raise UnsupportedModelError(model, f"{name} is quantised ({tensor.dtype})")
         if tensor.shape != (shape := _whole_shape(axes)):
-            raise UnsupportedModelError(
-                model, f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
-            )
+            reason = f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
+            raise UnsupportedModelError(model, reason)
         # A copy, because a view of the file could be paged out, or change under us.
-        return _cut(tensor, axes).to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return _slice(tensor, axes).to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _open(self, file: str) -> Any:
         try:
@@ -86,7 +89,7 @@ class RandomWeights:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(_whole_shape(axes), dtype=self.dtype, device=self.device)
         tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
-        part = _cut(tensor, axes)
+        part = _slice(tensor, axes)
         return tensor if part.shape == tensor.shape else part.clone(memory_format=torch.contiguous_format)
 
 
@@ -95,6 +98,20 @@ def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outpu
     weight = torch.cat([weights.get(f"{module}.{name}.weight", axis, inputs) for name, axis in outputs.items()])
     biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
     return Linear(weight, torch.cat(biases) if biases else None)
+
+
+def describe_missing(name: str, stored: Iterable[str]) -> str:
+    """Points at a prefix that a wrapper left, such as `_orig_mod.`. transformers would use random weights."""
+    tail = "." + name.removeprefix("model.")
+    similar = min((other for other in stored if other.endswith(tail)), default=None)
+    return f"its weights lack {name}" + (f". They have {similar}, which would need renaming" if similar else "")
+
+
+def warn_of_unused(model: str, names: Iterable[str]) -> None:
+    if unused := sorted(name for name in names if not name.endswith(_REBUILT)):
+        examples = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else ".")
+        message = "%s has %d tensor(s) that its config.json has no place for, and they are not used: %s"
+        logger.warning(message, model, len(unused), examples)
 
 
 def _common_form(name: str) -> str:
@@ -106,5 +123,5 @@ def _whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
     return tuple(axis.total if isinstance(axis, ShardSlice) else axis for axis in axes)
 
 
-def _cut(tensor: Tensor, axes: tuple[Axis, ...]) -> Tensor:
+def _slice(tensor: Tensor, axes: tuple[Axis, ...]) -> Tensor:
     return tensor[tuple(slice(axis.start, axis.stop) if isinstance(axis, ShardSlice) else slice(None) for axis in axes)]

@@ -118,9 +118,8 @@ class Driver:
             case messages.Failed(rank, reason):
                 raise GroupBrokenError(f"Rank {rank} of {self._size} failed: {reason}")
             case Lost(rank) if self._close_by == inf:
-                raise GroupBrokenError(
-                    f"Rank {rank} of {self._size} has died, or was silent for {self._timeout_s:g} s."
-                )
+                reason = f"has died, or was silent for {self._timeout_s:g} s"
+                raise GroupBrokenError(f"Rank {rank} of {self._size} {reason}.")
 
 
 class FollowerTransport:

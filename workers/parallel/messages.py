@@ -100,9 +100,6 @@ class Failed(Tagged):
     reason: str
 
 
-# Both ways.
-
-
-Message = Order | Pull | Forget | Close | Join | Done | Pulled | Failed | Stored
+Message = Order | Pull | Forget | Close | Join | Done | Pulled | Failed | Stored  # `Stored` goes both ways.
 
 decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

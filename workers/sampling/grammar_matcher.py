@@ -51,10 +51,6 @@ class LLGuidanceMatcher:
         self._lock = threading.Lock()  # A mask that was late for its step is still being worked out.
 
     @property
-    def has_mask(self) -> bool:
-        return self.bits is not None
-
-    @property
     def accepting(self) -> bool:
         return self._matcher.is_accepting()
 
@@ -221,8 +217,8 @@ class MatcherFactory:
 
     def _compile(self, grammar: str) -> _Compiled:
         matcher = start_matcher(self._text_tokenizer(), grammar)
-        trial, began = matcher.deep_copy(), time.thread_time()
-        return _Compiled(matcher, trial.compute_bitmask(), time.thread_time() - began)
+        copy, began = matcher.deep_copy(), time.thread_time()
+        return _Compiled(matcher, copy.compute_bitmask(), time.thread_time() - began)
 
     def _text_tokenizer(self) -> LLTokenizer:
         with self._lock:

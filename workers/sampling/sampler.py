@@ -64,9 +64,8 @@ class Sampler:
     ) -> Sampled:
         """`logits` has a row for each chunk. `graph` replays `draw` on them. Nothing here waits for the device."""
         self._load(chunks)
-        scores, finishes = logits_processors.constrain(
-            logits_processors.adjust(logits, chunks, histories), chunks, histories
-        )
+        scores = logits_processors.adjust(logits, chunks, histories)
+        scores, finishes = logits_processors.constrain(scores, chunks, histories)
         if graph and scores is logits:
             graph(len(chunks))
         else:
@@ -92,9 +91,8 @@ class Sampler:
                 self._params[chunk.row] = p
                 floor = math.log(p.min_p) if p.min_p else -math.inf
                 self._row_settings[chunk.row] = p.temperature, p.top_k, p.top_p, floor
-            keys.append(
-                blake2b(f"{p.seed},{chunk.end}".encode(), digest_size=8).digest() if p.temperature else _NO_KEYS
-            )
+            key = blake2b(f"{p.seed},{chunk.end}".encode(), digest_size=8).digest() if p.temperature else _NO_KEYS
+            keys.append(key)
         data, keys_at = np.zeros(len(self._buffer), np.int32), self._row_settings.size
         data[: 4 * len(chunks)] = self._row_settings[[chunk.row for chunk in chunks]].view(np.int32).ravel()
         data[keys_at : keys_at + 2 * len(chunks)] = np.frombuffer(b"".join(keys), "<i4")

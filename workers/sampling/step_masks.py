@@ -22,7 +22,7 @@ class StepMasks:
         by_owner: defaultdict[str, _Rows] = defaultdict(deque)
         for chunk in step:
             matcher = histories[chunk.row].matcher if chunk.row in histories else None
-            if isinstance(matcher, LLGuidanceMatcher) and not matcher.has_mask:
+            if isinstance(matcher, LLGuidanceMatcher) and matcher.bits is None:
                 by_owner[owner_of(chunk.request)].append((chunk.row, matcher))
         self._todo = deque(by_owner.values())  # The first row of the first request is being worked on.
         self._began_at: float | None = None  # When a thread began on that request.

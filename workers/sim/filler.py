@@ -38,7 +38,7 @@ class Filler:
         others = (token for token in range(self._tokenizer.size) if token not in stop_ids and self._is_printable(token))
         return next(others, Finish("error", "The simulated engine has no printable token that is not a stop token."))
 
-    def guided(self, chunk: Chunk, matcher: LLGuidanceMatcher) -> int | Finish:
+    def constrained(self, chunk: Chunk, matcher: LLGuidanceMatcher) -> int | Finish:
         """A token that the grammar allows, on a short way to its end."""
         if isinstance(mask := allowed_tokens(chunk, matcher), Finish):
             return mask
@@ -87,9 +87,9 @@ class Filler:
         for rest in sorted(rests, key=len):
             tokens = [self._byte_tokens[byte] for byte in rest if byte in self._byte_tokens]
             if len(tokens) == len(rest) and matcher.allows(tokens):
-                trial = matcher.fork()
-                if not any(map(trial.advance, tokens)) and (trial.accepting or not self._is_free(trial)):
-                    found.append((tokens[0], trial.accepting))
+                fork = matcher.fork()
+                if not any(map(fork.advance, tokens)) and (fork.accepting or not self._is_free(fork)):
+                    found.append((tokens[0], fork.accepting))
         return [token for token, ends in found if ends] or [token for token, _ in found]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Runs steps without a model. Tokens come from the request's script, or are filler."""
+"""Runs steps without a model. Tokens come from the request's script (`sim_output`), or are filler."""
 
 import time
 from collections.abc import Callable
@@ -7,13 +7,25 @@ from typing import NamedTuple
 from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.workers.engine.step import STOP, Chunk, Finish, Histories, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.sampling.allowed_tokens import chunk_mask
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher
 from kvrelay.workers.sim.filler import Filler
-from kvrelay.workers.sim.scripted_sequence import end_of_script
 
 _QUOTED_TOKENS = 12
+
+
+class ScriptedSequence(Sequence):
+    """A sequence that ends where its request's script does."""
+
+    __slots__ = ()
+
+    def natural_finish(self) -> Finish | None:
+        if (script := self.request.params.sim_output) is None:
+            return super().natural_finish()
+        # A script goes on past a complete grammar, so that the extra text is refused and not dropped.
+        return _end_of_script(self.matcher) if self.num_output >= len(script) else None
 
 
 class SimulatedStep(NamedTuple):
@@ -53,7 +65,7 @@ class SimRunner:
         if script is not None:
             token = self._scripted(chunk, script, matcher)
         else:
-            token = self._filler.guided(chunk, matcher) if matcher else self._filler.word(chunk)
+            token = self._filler.constrained(chunk, matcher) if matcher else self._filler.word(chunk)
         if isinstance(token, Finish):
             return SamplerOutput(finish=token, scores=scores)
         return SamplerOutput((_certain(token, chunk),), scores=scores)
@@ -61,7 +73,7 @@ class SimRunner:
     def _scripted(self, chunk: Chunk, script: list[int], matcher: LLGuidanceMatcher | None) -> int | Finish:
         position = chunk.num_output
         if position >= len(script):
-            return end_of_script(matcher)
+            return _end_of_script(matcher)
         token = script[position]
         # The script is held to the very mask that a model would be.
         if (own := chunk_mask(chunk)) and not allows(own, token):
@@ -83,6 +95,12 @@ class SimRunner:
 
     def _text(self, tokens: list[int]) -> str:
         return b"".join(map(self._vocabulary.bytes_of, tokens)).decode(errors="replace")
+
+
+def _end_of_script(matcher: GrammarMatcher | None) -> Finish:
+    if matcher is None or matcher.accepting:
+        return STOP
+    return Finish("error", "The grammar forbids the output to end where sim_output does.")
 
 
 def _certain(token: int, chunk: Chunk) -> Token:

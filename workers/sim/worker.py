@@ -15,8 +15,7 @@ from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
-from kvrelay.workers.sim.runner import SimRunner
-from kvrelay.workers.sim.scripted_sequence import ScriptedSequence
+from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
 from kvrelay.workers.sim.timing import step_seconds
 from kvrelay.workers.startup import interface
 

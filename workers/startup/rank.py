@@ -104,9 +104,8 @@ class Rank:
         config = self._config
         block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
         promised = untouched * block_bytes * self._shard.size
-        room = memory.pool_bytes(
-            self.device, sharers, config.gpu_memory_utilization, promised, explicit=config.kv_blocks is not None
-        )
+        explicit = config.kv_blocks is not None
+        room = memory.pool_bytes(self.device, sharers, config.gpu_memory_utilization, promised, explicit=explicit)
         if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
             longest = min(self.max_model_len, room // block_bytes * config.block_size)
             room = max(0, room - 4 * self.max_num_seqs * -(-longest // config.block_size))

@@ -42,7 +42,7 @@ def made_up_sequences(lengths: list[int], runner: Runner, *, overlap: bool = Fal
     rng.shuffle(blocks)
     sequences = []
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
-        request = Request("trial", rng.choices(range(runner.model.vocab_size), k=length), _HEAVIEST)
+        request = Request("warm-up", rng.choices(range(runner.model.vocab_size), k=length), _HEAVIEST)
         sequences.append(Sequence(request, b"", 0, row=row, blocks=tuple(blocks.pop() for _ in range(count))))
     return sequences
 
@@ -55,10 +55,10 @@ def check_kernels(runner: Runner) -> None:
     length = min(_CHECKED.model_len, runner.capacity.model_len, len(runner.pool) // 2 * runner.pool.shape[4])
     if length >= 8:
         long, short = made_up_sequences([length, length // 2], runner)
-        cut, end = length // 3, length // 2
+        split, end = length // 3, length // 2
         steps: list[Step] = [
-            (long.chunk(0, cut, False), short.chunk(0, end - 2, False)),
-            (short.chunk(end - 2, end - 1, True), long.chunk(cut, length - 1, False)),
+            (long.chunk(0, split, False), short.chunk(0, end - 2, False)),
+            (short.chunk(end - 2, end - 1, True), long.chunk(split, length - 1, False)),
             (short.chunk(end - 1, end, True), long.chunk(length - 1, length, True)),
             # A slot for each row: rows that shared one could differ in rounding, and either might be stored.
             tuple(long.chunk(at, at + 1, True) for at in range(length)[-_CHECKED.sequences :]),

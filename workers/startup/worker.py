@@ -102,13 +102,12 @@ class Worker:
         if rank.transport:
             others = [group.transport_of(done) for done in started[1:]] if group else []
             heads = [Shard(index, self._size).kv_heads(kv_heads) for index in range(self._size)]
-            bounds = [(cut.start, cut.stop) for cut in heads]
+            bounds = [(own.start, own.stop) for own in heads]
             self.transport = ShardedTransport([rank.transport, *others], bounds, pool[0, 0].nbytes)
         fingerprint = interface.fingerprint(config, self._checkpoint, self)
         fingerprint["layout"] = f"{LAYOUT} {(kv_heads, *pool.shape[2:])}"
-        identity = Identity(
-            fingerprint, self.transport.endpoint if self.transport else b"", self._size * pool[0].nbytes
-        )
+        endpoint = self.transport.endpoint if self.transport else b""
+        identity = Identity(fingerprint, endpoint, self._size * pool[0].nbytes)
         engine = interface.build_engine(config, identity, secret, num_blocks, rank.max_num_seqs, rank.max_step_tokens)
         self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(

@@ -26,7 +26,7 @@ class Shard:
     rank: int = 0
     size: int = 1
 
-    def cut(self, total: int) -> ShardSlice:
+    def slice_of(self, total: int) -> ShardSlice:
         """The ranks' cuts cover the axis once, and differ in length by one at most."""
         return ShardSlice(total * self.rank // self.size, total * (self.rank + 1) // self.size, total)
 

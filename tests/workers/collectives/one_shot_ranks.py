@@ -65,7 +65,7 @@ def run_rank(rank):
     ranks = Collectives(store, shard, CPU, "127.0.0.1")
     for scenario in SCENARIOS:
         ranks._one_shot = None
-        one_shot._TRIAL_POLLS = 2 if scenario == "lost writes" else 2**22
+        one_shot._CHECK_POLLS = 2 if scenario == "lost writes" else 2**22
         prefixed = torch.distributed.PrefixStore(scenario, store)
         ranks._one_shot = one_shot.open_one_shot(prefixed, shard, CPU, HostMemory(scenario, rank), ranks.sum)
         seen[scenario] = "refused" if ranks._one_shot is None else sums_are_right(ranks, rank)

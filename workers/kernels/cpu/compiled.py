@@ -16,7 +16,7 @@ from kvrelay.workers.kernels.cases import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Matmul
+from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Matmul, Rotation
 from kvrelay.workers.kernels.sampling import GREEDY_BELOW
 from kvrelay.workers.tensors.batch import Batch
 from kvrelay.workers.tensors.memory import map_pages
@@ -34,6 +34,7 @@ _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
     "dense_layers": "pppppipppf",
 }
 _INDICES = ("slots", "seq_lens", "row_starts", "block_starts", "block_ids")
+_POOL_SIZES = ("kv_heads", "layers", "block_size", "dim")
 _MAPPING_BYTES = 2**26  # Small weights share a mapping, so that huge pages cover them too.
 
 
@@ -42,9 +43,7 @@ def _fields(kind: type, *names: str) -> list[tuple[str, Any]]:
 
 
 class _Paging(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "pool", *_INDICES) + _fields(
-        c_int64, "sequences", "kv_heads", "layers", "block_size", "dim"
-    )
+    _fields_ = _fields(c_void_p, "pool", *_INDICES) + _fields(c_int64, "sequences", *_POOL_SIZES)
 
 
 class _Linear(ctypes.Structure):
@@ -135,7 +134,7 @@ class CompiledKernels(Kernels):
         table = (_Layer * len(layers))(*map(_layer, layers))  # Only addresses. `run` keeps `layers` alive.
         widest = max(max(at.qkv.depth, at.qkv.width, at.gate_up.width) for at in table)
 
-        def run(total: Tensor, pool: Tensor, batch: Batch, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        def run(total: Tensor, pool: Tensor, batch: Batch, rotation: Rotation) -> tuple[Tensor, Tensor]:
             paging, x, room = _paging(pool, batch), torch.empty_like(total), total.new_empty(2, len(total), widest)
             assert len(layers) <= paging.layers
             self._c.dense_layers(
@@ -159,13 +158,7 @@ class CompiledKernels(Kernels):
         return out
 
     def rope_store(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        batch: Batch,
-        rotation: tuple[Tensor, Tensor] | None = None,
-        norms: HeadNorms | None = None,
+        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
     ) -> Tensor:
         paging, (rows, all_heads, dim) = _paging(pool, batch), qkv.shape
         heads = all_heads - 2 * paging.kv_heads

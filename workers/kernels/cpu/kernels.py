@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.kernels import reference
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels, Rotation
 from kvrelay.workers.tensors.batch import Batch, Span
 
 _MAX_GROUP_BYTES = 4 * 2**20  # Of gathered keys, which should still be in the cache when they are read.
@@ -45,13 +45,7 @@ class CpuKernels(Kernels):
         return functional.silu(gate).mul_(up)
 
     def rope_store(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        batch: Batch,
-        rotation: tuple[Tensor, Tensor] | None = None,
-        norms: HeadNorms | None = None,
+        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
     ) -> Tensor:
         _, kv_heads, _, _, block_size, dim = pool.shape
         heads = qkv.shape[1] - 2 * kv_heads
@@ -70,9 +64,9 @@ class CpuKernels(Kernels):
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
         table = _table(pool, layer)
-        if (metadata := ("decode", spec.window, query.shape[1])) not in batch.kernel_metadata:
-            batch.kernel_metadata[metadata] = _group_decodes(pool, batch, spec.window, query.shape[1])
-        groups: list[_DecodeGroup] = batch.kernel_metadata[metadata]
+        if (decodes := ("decode", spec.window, query.shape[1])) not in batch.kernel_metadata:
+            batch.kernel_metadata[decodes] = _group_decodes(pool, batch, spec.window, query.shape[1])
+        groups: list[_DecodeGroup] = batch.kernel_metadata[decodes]
         if len(groups) == 1 and batch.num_decodes == len(query):
             return _attend_group(query, table, groups[0], spec)
         out = query.new_empty(query.shape)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kvrelay.workers.kernels.cuda.attention_metadata import ITEM, MERGE
-from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
+from kvrelay.workers.kernels.cuda.card import wait_for_inputs
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row with no visible key yet gives no NaN.

@@ -1,8 +1,11 @@
-"""What the launches need to know of a GPU, and the attention tiles that suit each architecture."""
+"""What depends on the GPU's architecture: overlapped kernel launches, and the sizes of attention's tiles."""
 
 from dataclasses import dataclass, replace
 
 import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT = 16  # The shortest side that `tl.dot` takes.
 
@@ -22,8 +25,19 @@ class Card:
 
     @property
     def overlap(self) -> dict[str, bool]:
-        """Launch options with which a kernel starts while the one before it ends (programmatic dependent launch)."""
+        """Options for programmatic dependent launch (PDL): a kernel starts while the last one ends. Not yet timed."""
         return {"PDL": True, "launch_pdl": True} if self.capability == (9, 0) else {"PDL": False}
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Under PDL, waits for the kernel before, and lets the next one start.
+
+    Every program must call it. Before that it may read only weights, and write nothing.
+    """
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +68,6 @@ def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
     shrink = max(1, tile_dim * itemsize // 256)
     narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
     if itemsize == 4:  # Without tensor cores, both operands of a product are in registers.
-        return replace(narrow, keys=MIN_DOT, stages=2), replace(
-            wide, rows=32 if shrink <= 2 else MIN_DOT, keys=MIN_DOT, warps=4, stages=2
-        )
+        rows = 32 if shrink <= 2 else MIN_DOT
+        return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=rows, keys=MIN_DOT, warps=4, stages=2)
     return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
+from kvrelay.workers.kernels.cuda.card import wait_for_inputs
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
 from kvrelay.workers.kernels.cuda.attention_metadata import AttentionMetadata, build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
-from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels
+from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Rotation
 from kvrelay.workers.tensors.batch import Batch
 
 _ROPE_HEADS = 32
@@ -62,20 +62,14 @@ class TritonKernels(Kernels):
     def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
         return moe.route(logits, per_token, normalised)
 
-    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Rotation:
         tokens, dim = len(positions), len(frequencies)
         cos, sin = frequencies.new_empty(tokens, 1, dim), frequencies.new_empty(tokens, 1, dim)
         fused.rotation_kernel[(tokens,)](positions, frequencies, cos, sin, scale, dim, triton.next_power_of_2(dim))
         return cos, sin
 
     def rope_store(
-        self,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        batch: Batch,
-        rotation: tuple[Tensor, Tensor] | None = None,
-        norms: HeadNorms | None = None,
+        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
     ) -> Tensor:
         assert qkv.is_contiguous()
         tokens, all_heads, dim = qkv.shape
@@ -95,10 +89,8 @@ class TritonKernels(Kernels):
         out, cache = torch.empty_like(query), pool[:, :, layer]
         for index, library in chosen.items():
             assert self._choice
-            span = batch.spans[index]
-            out[span.rows] = libraries.attend_span(
-                library, query, cache, batch.block_ids, span, spec.scale, self._choice.room
-            )
+            span, room = batch.spans[index], self._choice.room
+            out[span.rows] = libraries.attend_span(library, query, cache, batch.block_ids, span, spec.scale, room)
         for launch in metadata.launches:
             tiling = launch.tiling
             attention.attend_kernel[(launch.programs,)](

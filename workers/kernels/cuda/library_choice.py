@@ -68,7 +68,8 @@ def measure(
     except torch.OutOfMemoryError:
         return None
     generator = torch.Generator(like.device).manual_seed(0)
-    for tensor in pool[:, :, 0], query:
+    cache = pool[:, :, 0]
+    for tensor in cache, query:
         tensor.normal_(generator=generator)
     blocks = list(reversed(range(len(pool))))
 
@@ -80,9 +81,7 @@ def measure(
         def theirs() -> Tensor:
             out = torch.empty_like(rows)
             for span in batch.spans:
-                out[span.rows] = libraries.attend_span(
-                    library, rows, pool[:, :, 0], batch.block_ids, span, spec.scale, room
-                )
+                out[span.rows] = libraries.attend_span(library, rows, cache, batch.block_ids, span, spec.scale, room)
             return out
 
         compare(library.name, theirs(), ours(rows, pool, 0, batch, spec))
@@ -94,12 +93,8 @@ def measure(
             speedup(library, LENGTH_STEP // 3, LENGTH_STEP - 7)  # For its check of a cached prefix and a ragged end.
             if speedup(library, 0, longest) > _WORTH_IT:
                 speedups[library] = {at: speedup(library, 0, at) for at in range(LENGTH_STEP, longest + 1, LENGTH_STEP)}
-                logger.info(
-                    "%s attends to %d tokens at %.2f times our speed.",
-                    library.name,
-                    longest,
-                    speedups[library][longest],
-                )
+                ratio = speedups[library][longest]
+                logger.info("%s attends to %d tokens at %.2f times our speed.", library.name, longest, ratio)
         except Exception as error:  # Each library has its own ways to refuse a card or a shape.
             logger.info("%s is not used for attention: %s", library.name, error)
     if not speedups:

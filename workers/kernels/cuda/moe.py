@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.workers.kernels.cuda import moe_gemv
-from kvrelay.workers.kernels.cuda.card import Card
-from kvrelay.workers.kernels.cuda.overlap import wait_for_inputs
+from kvrelay.workers.kernels.cuda.card import Card, wait_for_inputs
 from kvrelay.workers.kernels.reference import Experts
 
 
@@ -41,17 +40,8 @@ def route(logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Ten
     assert logits.is_contiguous()
     rows, count = logits.shape
     chosen, shares = (logits.new_empty((rows, per_token), dtype=dtype) for dtype in (torch.int64, torch.float32))
-    route_kernel[(rows,)](
-        logits,
-        chosen,
-        shares,
-        count,
-        triton.next_power_of_2(count),
-        per_token,
-        normalised,
-        num_warps=1,
-        **_card().overlap,
-    )
+    tile = triton.next_power_of_2(count)
+    route_kernel[(rows,)](logits, chosen, shares, count, tile, per_token, normalised, num_warps=1, **_card().overlap)
     return chosen, shares
 
 
@@ -135,11 +125,7 @@ def route_kernel(
 
 @triton.jit(do_not_specialize=["num_pairs"])
 def group_pairs_kernel(
-    chosen_ptr: tl.tensor,
-    pairs_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    num_pairs: tl.tensor,
-    TILE: tl.constexpr,
+    chosen_ptr: tl.tensor, pairs_ptr: tl.tensor, counts_ptr: tl.tensor, num_pairs: tl.tensor, TILE: tl.constexpr
 ) -> None:
     """One program an expert. It counts its pairs, and lists them after those of the experts before it."""
     expert = tl.program_id(0)
@@ -219,6 +205,5 @@ def expert_matmul_kernel(
     else:
         out = (total.to(narrow).to(tl.float32) * tl.load(shares_ptr + pairs)[:, None]).to(narrow)
     columns = first_column + tl.arange(0, OUT_COLUMNS)
-    tl.store(
-        out_ptr + (pairs * WIDTH)[:, None] + columns[None, :], out, mask=present[:, None] & (columns < WIDTH)[None, :]
-    )
+    inside = present[:, None] & (columns < WIDTH)[None, :]
+    tl.store(out_ptr + (pairs * WIDTH)[:, None] + columns[None, :], out, mask=inside)

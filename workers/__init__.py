@@ -1,1 +1,1 @@
-"""The engine: scheduler, block pool, models, kernels, sampler, and the socket loop."""
+"""A prefill or decode worker. Start at `engine/`, its logic. `loop/` gives that I/O, and `execution/` runs steps."""

@@ -1,4 +1,4 @@
-"""What the fake card was asked to do, and the faults in that."""
+"""Records what the fake card was asked to do, what that cost, and the faults that were found."""
 
 import traceback
 from collections.abc import Hashable, Iterable, Iterator
@@ -52,7 +52,7 @@ class Ledger:
         self.faults[Fault(kind, text)] = None
 
     def fault_here(self, kind: Kind, text: str) -> None:
-        """Adds the line that caused it."""
+        """Records a fault together with the source line that caused it."""
         ours, stack = str(Path(__file__).parent), traceback.extract_stack()
         at = next(it for it in stack[::-1] if not it.filename.startswith(ours) and "-packages" not in it.filename)
         self.fault(kind, f"{text}, at {Path(at.filename).name}:{at.lineno}: {at.line}")

@@ -84,7 +84,7 @@ def run_cases(card: FakeCard) -> Report:
 
 @contextmanager
 def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
-    """It has no sockets. Its self-check launches the kernels, but has no values to compare."""
+    """A real worker with no sockets. Its self-check launches the kernels, but has no values to compare."""
 
     def allocate(*args: Any) -> torch.Tensor:
         ledger.kv_pool = ledger.memory.allocation_of(pool := allocate_pool(*args))
@@ -108,7 +108,7 @@ def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
 
 
 def _start(worker: Worker, card: FakeCard, ledger: Ledger, report: Report) -> int:
-    """Returns the room that torch's cache holds for steps."""
+    """Starts the worker, and returns the bytes that torch's cache holds for steps."""
     memory = ledger.memory
     worker.check_room(1)
     worker.load()
@@ -139,7 +139,7 @@ def _check_sampler(cost: Cost, ledger: Ledger) -> None:
 
 @contextmanager
 def _going_on(ledger: Ledger, name: str) -> Iterator[None]:
-    """After a failure, so that one run shows every fault."""
+    """Records an exception as a fault and goes on, so that one run shows every fault."""
     try:
         yield
     except StoppedError:

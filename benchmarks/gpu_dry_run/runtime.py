@@ -104,7 +104,7 @@ def _capturing(ledger: Ledger, graph: _Graph, pool: Hashable = None, **_: Any) -
 
 @contextmanager
 def fake_tensors(ledger: Ledger) -> Iterator[None]:
-    """On this thread only."""
+    """Makes CUDA tensors fake, on this thread only."""
     with CudaAsMeta(ledger), FakeOperators(ledger):
         yield
 

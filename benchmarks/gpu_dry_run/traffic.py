@@ -22,7 +22,7 @@ _LONG_ENOUGH = 8  # Tokens. No stream ends before the step that is shown.
 
 @dataclass(slots=True)
 class StepCost:
-    kv_tokens: int  # That attention reads.
+    kv_tokens: int  # The tokens whose KV attention reads.
     forward: Cost = field(default_factory=Cost)
     sampling: Cost = field(default_factory=Cost)
     peak_bytes: int = 0  # Outside graphs, above what was in use when start-up ended.
@@ -33,7 +33,7 @@ class StepCost:
 
 
 class Traffic:
-    """Also the `Ports` that `Turn.schedule` uses."""
+    """Implements the part of `Ports` that `Turn.schedule` uses."""
 
     def __init__(self, config: ServeConfig, worker: Worker, ledger: Ledger, idle_bytes: int) -> None:
         rank = worker.rank
@@ -47,7 +47,7 @@ class Traffic:
         self._matchers = MatcherFactory(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []
         self._pending: deque[tuple[StepCost, PendingResult]] = deque()
-        self._tokens: dict[str, int] = {}  # That each request has been given.
+        self._tokens: dict[str, int] = {}  # How many tokens each request has been given.
 
     def play(self, scenario: Scenario) -> tuple[StepCost, list[StepCost]]:
         """The step to show, and all of them."""

@@ -31,7 +31,7 @@ class Collectives:
         self._store = store  # The back end does not keep a Python store alive.
         self._backend = _open_backend(store, shard, device, host)
         self._one_shot: OneShotSum | None = None
-        # NCCL connects at the first use of each kind, which a graph could not hold.
+        # NCCL connects at the first use of each collective, which must not happen inside a CUDA graph.
         self.join_columns(self.sum(torch.zeros(1, 1, device=device)), shard.size)
         if device.type == "cuda" and shard.size > 1:
             from kvrelay.workers.collectives.one_shot import open_one_shot  # Triton exists only for Linux.
@@ -46,15 +46,15 @@ class Collectives:
         return x
 
     def count_absent(self) -> Tensor:
-        """A step's last collective. Once it has given 0, every rank has done all of the step, and so written its KV.
+        """How many ranks did not finish the step. It is a step's last collective, so 0 means that all KV is written.
 
-        An NCCL collective that was aborted ends with no error, and this shows it.
+        It is needed because an NCCL collective that was aborted ends with no error.
         """
         size = self._shard.size
         return self.sum(torch.full((1,), -1 if self._shard.rank else size - 1, dtype=torch.int32, device=self._device))
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
-        """[rows, this rank's cut of `total`] to [rows, total] on the first rank, and to [rows, 0] on the others.
+        """[rows, this rank's slice of `total`] to [rows, total] on the driver rank, and to [rows, 0] on the others.
 
         NCCL's gather is a send from each rank, so the parts keep their places. Its all-gather can swap them when the
         ranks are not in the GPUs' order, and Ray promises no order: https://github.com/NVIDIA/nccl/issues/1906

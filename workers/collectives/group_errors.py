@@ -1,4 +1,4 @@
-"""Apart from the rest, so that an actor can catch it without importing torch."""
+"""The error for a lost rank. It has its own module so that an actor can catch it without importing torch."""
 
 # A lost rank breaks the others' collectives too. Such an error waits this long for the first cause to come in.
 CAUSE_WAIT_S = 1.0

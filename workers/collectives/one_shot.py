@@ -14,7 +14,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 logger = logging.getLogger(__name__)
 
-_CHECK_POLLS = 2**22  # A few seconds, so that a link that drops writes fails the trial and does not hang it.
+_CHECK_POLLS = 2**22  # A few seconds, so that a link that drops writes fails the check and does not hang it.
 
 
 class _RefusedError(Exception):
@@ -52,9 +52,9 @@ def open_one_shot(
 
         one_shot = OneShotSum(inboxes, shard.rank, device)
         for dtype in DTYPES:
-            one_shot(torch.empty(0, dtype=dtype, device=device))  # Compiles, so that no rank is late for the trial.
+            one_shot(torch.empty(0, dtype=dtype, device=device))  # Compiles, so that no rank is late for the check.
         agree("compiled", "")
-        agree("tried", "" if _matches(one_shot, trusted_sum, shard, device) else "its trial gave a wrong sum")
+        agree("tried", "" if _matches(one_shot, trusted_sum, shard, device) else "its self-check gave a wrong sum")
     except _RefusedError as reason:
         logger.info("Small sums go through NCCL too: %s.", reason)
         return None

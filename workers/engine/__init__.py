@@ -1,1 +1,1 @@
-"""A worker's logic: the scheduler, its sequences and the block pool. It imports no torch, socket or clock."""
+"""A worker's logic, with no torch, socket or clock. Read `step`, `sequence`, `scheduler`, `engine` and then `turn`."""

@@ -1,6 +1,7 @@
-"""Decides which sequences have blocks and a place in the batch. The best key is served first, and the worst gives way.
+"""Admission and preemption: decides which sequences get KV blocks and a row in the batch.
 
-A sequence that fits may pass one that does not. Once that one is overdue, the room that it needs is kept for it.
+The lowest `ServiceKey` is served first, and the highest is preempted first. A sequence that fits may pass one that
+does not, until that one has waited `patience_s`. From then on, blocks are kept free for it.
 """
 
 from collections import deque
@@ -13,12 +14,12 @@ from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.queues import ISOLATED, Queues, by_key
 from kvrelay.workers.engine.sequence import NO_ROW, Sequence
 
-# These bound a step's work on a long queue: how many sequences that do not fit are passed, and how many are tried.
+# These bound a step's work on a long queue: how many sequences are skipped as too large, and how many fail to fit.
 _MAX_PASSED = 256
 _MAX_TRIED = 16
-_LENT_SHARE = 1 / 16  # Of the pool: what may pass an overdue sequence while better keys hold its room anyway.
-_HEADROOM_TOKENS = 128  # For each running sequence to grow by.
-_HEADROOM_SHARE = 1 / 64  # Of the pool: the most for all of them.
+_LENT_SHARE = 1 / 16  # Of the pool: what may pass an overdue sequence that has to wait for better keys anyway.
+_HEADROOM_TOKENS = 128  # Kept free for each running sequence to grow by.
+_HEADROOM_SHARE = 1 / 64  # Of the pool: the most headroom for all of them together.
 
 
 class Admission:
@@ -44,45 +45,45 @@ class Admission:
         self._queues.add(sequence)
 
     def refresh(self, now: float) -> None:
-        """Call it before anything is allocated."""
+        """Updates the keys, and drops the `releasing` blocks that are free by now. Call it before any allocation."""
         self._queues.update_keys(now)
         if self.releasing:
             self.releasing = [block for block in self.releasing if self._pool.holders(block)]
 
     def resume(self) -> None:
-        """Gives rows to the best of the suspended sequences."""
+        """Gives rows to the suspended sequences with the best keys."""
         queues, index = self._queues, 0
         while index < len(queues.suspended):
             sequence = queues.suspended[index]
             if not queues.free_rows and queues.running[-1].key < sequence.key:
                 return
-            if sequence.num_scheduled > sequence.num_computed:  # Its next input is still tied to its old row.
+            if sequence.num_scheduled > sequence.num_computed:  # Its next token will be sampled into its old row.
                 index += 1
             else:
                 self._run(sequence)
 
     def grow(self, sequences: list[Sequence]) -> None:
-        """Gives each one more block. One that finds none sits the step out, or has been preempted itself."""
-        coming = 0
+        """Gives each one more block, preempting if need be. One that gets none skips the step, or was the victim."""
+        promised = 0
         for sequence in sequences:
             while sequence.row != NO_ROW:
                 if blocks := self._pool.allocate(1):
                     sequence.blocks += (*blocks,)
                     break
-                if self._in_flight:  # That step uses the victims' blocks, and may free others.
+                if self._in_flight:  # No preemption yet: that step uses the victim's blocks, and may free others.
                     self.awaits_steps = True
                     return
-                if coming < len(self.releasing):
-                    coming += 1
+                if promised < len(self.releasing):
+                    promised += 1
                     break
                 self._preempt(self._queues.worst_holder())
 
     def admit(self, queue: list[Sequence], now: float, has_budget: Callable[[Sequence], bool]) -> list[Sequence]:
-        """Gives blocks for the tokens that they have now to sequences of `waiting` or of `waiting_imports`."""
+        """Admits sequences from `waiting` or `waiting_imports`, with blocks for the tokens that they have now."""
         queues, admitted = self._queues, list[Sequence]()
         other = queues.waiting_imports if queue is queues.waiting else queues.waiting
         first_other = next(filterfalse(self._is_held, other), None)
-        first_misfit, too_many = None, inf  # No later sequence gets so many blocks.
+        first_misfit, too_many = None, inf  # A later sequence that lacks `too_many` blocks cannot fit either.
         index = passed = tried = 0
         while index < len(queue) and passed < _MAX_PASSED and tried < _MAX_TRIED and not self.awaits_steps:
             sequence, index = queue[index], index + 1
@@ -99,7 +100,7 @@ class Admission:
             needed = sequence.num_lacking + self._pool.num_unpinned(prefix)
             ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
             left = min((self._left_by(it, now) for it in ahead), default=inf)
-            # One that passes, or an import, would be the next victim. So it leaves the streams some room to grow.
+            # An import, or one that passes another, would be preempted next. So it leaves the others room to grow.
             headroom = self._headroom(sequence) if sequence.source or ahead else 0
             if needed <= left and self._allocate(sequence, prefix, needed + headroom, now):
                 admitted.append(sequence)
@@ -109,7 +110,7 @@ class Admission:
         return admitted
 
     def requeue(self, sequence: Sequence) -> None:
-        """Its tokens will be computed here, in other blocks."""
+        """Frees its blocks and makes it wait again. Its tokens will then be computed on this worker."""
         self.free(sequence)
         sequence.source, sequence.queued_at, sequence.num_lacking = None, next(self._serials), 0
         self._queues.move(sequence, self._queues.waiting)
@@ -138,7 +139,7 @@ class Admission:
         return min(wanted, int(_HEADROOM_SHARE * total), total - -(-len(sequence.tokens) // size))
 
     def _left_by(self, first: Sequence, now: float) -> float:
-        """How many blocks a sequence may take in passing `first`."""
+        """The most blocks that a later sequence may take while `first` still waits."""
         pool, prefix = self._pool, self._match(first)
         needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
         if (spare := pool.num_free - needed) >= 0:
@@ -173,7 +174,7 @@ class Admission:
         return True
 
     def _choose_victims(self, sequence: Sequence, prefix: set[int], short: int, now: float) -> list[Sequence]:
-        """Worse keys whose blocks would make it fit, if there are enough."""
+        """The sequences with worse keys to preempt so that it fits. Empty if they hold too few blocks."""
         behind = sorted(self._queues.holders_behind(sequence), key=by_key, reverse=True)
         if victims := self._enough([it for it in behind if it.admitted_at < sequence.queued_at], prefix, short):
             return victims
@@ -200,7 +201,7 @@ class Admission:
         return []
 
     def _match(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that it can use. A position whose logits are wanted must be computed."""
+        """Its prefix-cache hit, which ends before the first position whose logits are needed. Sets `num_lacking`."""
         self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
         unscored = sequence.unscored
         first_needed = unscored.start if unscored and not sequence.source else len(sequence.tokens) - 1
@@ -209,7 +210,7 @@ class Admission:
         return prefix
 
     def _is_held(self, sequence: Sequence) -> bool:
-        """It waits for its grammar, or for a leader that is at work."""
+        """Whether it waits for its grammar matcher, or for its prefix owner to cache their shared blocks."""
         if sequence.prefix_owner is None:
             return not sequence.limit
         prefix_owner, block = sequence.prefix_owner
@@ -226,13 +227,13 @@ class Admission:
         if num_matched == num_full or sequence.unscored or sequence.key.choice == ISOLATED:
             return False
         middle = (num_matched + num_full) // 2
-        # An import that ends with its first token caches nothing, so followers must not queue behind each in turn.
+        # An import that ends at its first token caches nothing. So a sequence that has waited once skips the imports.
         for other in queues.running if sequence.prefix_owner else chain(queues.running, queues.importing):
             if (
                 other.num_cached_blocks <= middle < len(other.hashes)
                 and other.hashes[middle] == sequence.hashes[middle]
             ):
-                if other.key.choice > sequence.key.choice:  # It may be served last.
+                if other.key.choice > sequence.key.choice:  # A later choice may be served last, so do not wait for it.
                     continue
                 sequence.prefix_owner, sequence.num_lacking = (other, middle), 0
                 queues.recount(sequence)

@@ -1,4 +1,4 @@
-"""The books of the KV pool: who holds each block, and which blocks can be found by name."""
+"""The KV block allocator and the prefix cache: each block's reference count, and the cached blocks by hash."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from kvrelay.core.protocol.wire import CacheEvents
 
 
 class BlockPool:
-    """A block is pinned (someone holds it), cached (named, and evictable), or empty."""
+    """A block is pinned (someone holds it), cached (nobody does, but it has a hash until it is evicted), or empty."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -18,7 +18,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._hash_of: dict[int, BlockHash] = {}
         self._block_of: dict[BlockHash, int] = {}
-        self._changes: dict[BlockHash, bool] = {}  # True: stored. False: removed.
+        self._changes: dict[BlockHash, bool] = {}  # Since the last `take_events`. True: stored. False: removed.
         self.event_number = 0
 
     @property
@@ -37,11 +37,11 @@ class BlockPool:
         return self._holders[block]
 
     def num_unpinned(self, blocks: Iterable[int]) -> int:
-        """Of cached blocks: how many count as free until they are pinned."""
+        """How many of these blocks nobody holds. Pinning them lowers `num_free` by that many."""
         return sum(map(self._cached.__contains__, blocks))
 
     def match(self, hashes: Iterable[BlockHash]) -> list[int]:
-        """The blocks of the longest known prefix. Pins nothing."""
+        """The blocks of the longest cached prefix. Pins nothing."""
         blocks = []
         for block_hash in hashes:
             if (block := self._block_of.get(block_hash)) is None:
@@ -78,7 +78,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def cache_full_block(self, block: int, block_hash: BlockHash) -> None:
-        """Makes a full, trusted block findable. Where two requests computed the same one, the first stays."""
+        """Adds a block whose KV is complete to the prefix cache. If another block has that hash, that one stays."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
@@ -96,12 +96,12 @@ class BlockPool:
         )
 
     def snapshot(self) -> CacheEvents:
-        """Every name as of the last `take_events`, so that the next events apply on top of it."""
+        """Every cached block hash as of the last `take_events`, so that the next events apply on top of it."""
         block_hashes = self._block_of.keys() ^ self._changes.keys()
         return CacheEvents(self.event_number, stored=list(block_hashes), removed=[], snapshot=True)
 
     def check(self) -> None:
-        """Asserts that the books balance."""
+        """Asserts that the reference counts, the free lists and the hashes agree."""
         unheld = {block for block, holders in enumerate(self._holders) if holders == 0}
         assert len(unheld) == self.num_free and unheld == {*self._empty, *self._cached}
         assert self._cached.keys() == unheld & self._hash_of.keys()
@@ -115,6 +115,6 @@ class BlockPool:
         return block
 
     def _record(self, block_hash: BlockHash, *, stored: bool) -> None:
-        # A name's changes alternate, so a second one cancels the first.
+        # A hash is stored and removed in turn, so a second change cancels the first.
         if self._changes.pop(block_hash, None) is None:
             self._changes[block_hash] = stored

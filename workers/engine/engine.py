@@ -1,7 +1,7 @@
 """One worker's logic, with no I/O: messages, step results and read results in; messages and reads out.
 
-Prefill and decode are not built in. A `Submit` from a frontend is decoded here, and a `Prefill`
-from a peer is computed here and handed back.
+The engine has no role of its own. A `Submit` from a frontend is decoded here, and a `Prefill` from a peer is computed
+here and handed back. The decode side of such a hand-off is called an import, and the prefill side an export.
 """
 
 import logging
@@ -33,7 +33,7 @@ class EngineOutbox(Outbox):
     outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
     arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
     matchers_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `matcher_made`.
-    # Each is to take the token, if there is one, and work out its next mask. Answered with `matcher_advanced`.
+    # Each matcher must take the token, if there is one, and compute its next mask. Answered with `matcher_advanced`.
     matchers_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
     matchers_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
@@ -51,7 +51,7 @@ class Engine:
         self.outbox = EngineOutbox()
         self.clock = clock
         self.timeout_s = timeout_s
-        self.block_bytes = identity.block_bytes  # In all of the worker's ranks.
+        self.block_bytes = identity.block_bytes  # Summed over the worker's ranks.
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self.step_began_at = 0.0  # Of the oldest step in flight.
         self._sequence_type = sequence_type
@@ -62,7 +62,7 @@ class Engine:
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._streams: dict[RequestKey, Stream] = {}
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
-        self._compiling: set[Sequence] = set()  # Outside the scheduler, so that they hold up nobody.
+        self._compiling: set[Sequence] = set()  # Their grammars compile. They are not in the scheduler yet.
         self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.matchers_behind)
         self.isolation = Isolation(scheduler, clock)
 
@@ -108,7 +108,7 @@ class Engine:
             self._end_prefill(key)
 
     def peer_probed(self, peer: wire.Peer, endpoint: bytes) -> None:
-        """Its pool is read outside any hand-off, and must be let go all the same when it is lost."""
+        """Records the pool that a link probe reads, so that the transport lets go of it when the peer is lost."""
         self._importer.note_endpoint(peer, endpoint)
 
     def peer_lost(self, peer: wire.Peer) -> None:
@@ -145,7 +145,7 @@ class Engine:
         self._follow_imports()
 
     def start_imports(self) -> None:
-        """Reserves room for waiting prompts, and only then asks their prefill workers for them."""
+        """Reserves blocks for the waiting imports, and only then asks their prefill workers to compute them."""
         scheduler, now = self.scheduler, self.clock()
         reserved = scheduler.reserve_imports(now)
         self._follow_preemptions()
@@ -164,7 +164,7 @@ class Engine:
         return step
 
     def histories(self) -> Histories | None:
-        """For sampling the newest step. None while that depends on a token which the step before has yet to bring."""
+        """What the newest step's sampling needs. None while that includes a token from the step still before it."""
         histories = {}
         for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
             if chunk.samples and sequence.needs_history and not sequence.discards:
@@ -174,26 +174,26 @@ class Engine:
         return {row: sequence.history() for row, sequence in histories.items()}
 
     def finish_step(self, result: StepResult) -> None:
-        """Takes the result of the oldest step in flight. What it has for a sequence that has ended is dropped."""
+        """Takes the result of the oldest step in flight. Outputs for sequences that have ended are dropped."""
         scheduler, waits = self.scheduler, self._grammar_waits
         seconds = self.clock() - self.step_began_at
         self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
         if result.late_rows:
             waits.begin_for_late_masks(result.late_rows)
-        for chunk, sequence, outcome in zip(*scheduler.update(), result.outcomes, strict=True):
+        for chunk, sequence, output in zip(*scheduler.update(), result.outcomes, strict=True):
             if sequence.num_computed < chunk.end:
                 self.milestones += not sequence.blocks
                 continue
-            if outcome.scores:
-                sequence.prompt_scores += outcome.scores
+            if output.scores:
+                sequence.prompt_scores += output.scores
             if self._prefills and self._is_prefill(sequence):
-                self._export(sequence, chunk, outcome)
+                self._export(sequence, chunk, output)
             elif chunk.samples:
                 stream = self._streams[sequence.request.key]
-                if outcome.finish:
-                    self._finish(stream, outcome.finish, stream.report_local_prompt())
-                elif not (sequence.matcher and waits.begin_if_slow(sequence, outcome.tokens[0])):
-                    self._emit(stream, outcome.tokens, stream.report_local_prompt())
+                if output.finish:
+                    self._finish(stream, output.finish, stream.report_local_prompt())
+                elif not (sequence.matcher and waits.begin_if_slow(sequence, output.tokens[0])):
+                    self._emit(stream, output.tokens, stream.report_local_prompt())
                     if chunk.lookahead and not sequence.discards:
                         scheduler.settle_lookahead(sequence)
         if scheduler.in_flight:
@@ -229,7 +229,7 @@ class Engine:
                 sequence.started_at = now
 
     def _take_prefill(self, sequence: Sequence) -> None:
-        # After a change of roles, two workers could each fill their pool with room for what the other is to compute.
+        # After a role change, two workers could deadlock, each with a pool full of imports that the other must compute.
         if self.scheduler.importing:
             self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
         else:
@@ -247,7 +247,7 @@ class Engine:
             self.outbox.matchers_wanted.append(sequence)
 
     def _queue(self, sequence: Sequence) -> None:
-        # A hand-off must bring a token, and its guide takes that token on this thread.
+        # No hand-off if there is no token to generate, or if a slow matcher would have to take it on this thread.
         if sequence.natural_finish() or (sequence.num_output and self._grammar_waits.is_slow(sequence)):
             sequence.source = None
         if sequence.request.isolated_tokens > 0:
@@ -258,15 +258,15 @@ class Engine:
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
 
-    def _export(self, sequence: Sequence, chunk: Chunk, outcome: SamplerOutput) -> None:
+    def _export(self, sequence: Sequence, chunk: Chunk, output: SamplerOutput) -> None:
         key = sequence.request.key
         if not chunk.samples:
             self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
-        elif outcome.finish:
-            self._refuse_prefill(sequence, outcome.finish)
+        elif output.finish:
+            self._refuse_prefill(sequence, output.finish)
         else:
             prefill_ms = sequence.running_ms(self.clock())
-            first = wire.FirstToken(outcome.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
+            first = wire.FirstToken(output.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
             self._exporter.offer(key, sequence.blocks, first)
             self._end_prefill(key)
 

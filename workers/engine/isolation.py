@@ -1,7 +1,7 @@
 """Runs the requests that are suspected of killing workers, one at a time and with no other in their steps.
 
-The router is told before each begins. If the worker then dies, the router knows which request did it, although it
-hears nothing of other frontends' requests. Like the engine, this has no I/O.
+The router is told before each begins. If the worker then dies, the router knows which request killed it, even though
+it cannot see the requests of other frontends.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from kvrelay.workers.engine.queues import by_key
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 
-# No step begins for this long before and after, so that the notice, and then the last token, leave a living worker.
+# No step begins for this long before and after a suspect, so that its notice and its last token go out before a crash.
 _QUIET_S = 0.025
 
 
@@ -23,7 +23,7 @@ class Isolation:
         self._scheduler = scheduler
         self._clock = clock
         self._suspect: Sequence | None = None
-        self._others_are_due = False  # They get a step between two suspects.
+        self._others_are_due = False  # The other requests get a step between two suspects.
 
     def add(self, sequence: Sequence) -> None:
         sequence.source = None
@@ -33,7 +33,7 @@ class Isolation:
         self.waiting.pop(sequence, None)
 
     def holds_steps(self) -> bool:
-        """Call it before each step is planned. True: none may be planned now."""
+        """Call it before each step is scheduled. True: none may be scheduled now."""
         scheduler, now = self._scheduler, self._clock()
         if (suspect := self._suspect) and (suspect.queue is None or _is_cleared(suspect)):
             scheduler.isolate(None)

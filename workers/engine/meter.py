@@ -1,4 +1,4 @@
-"""A worker's own speeds, from which routers predict, and its totals, from which the planner does."""
+"""Measures a worker's recent speeds, for the routers, and its running totals, for the planner."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,11 @@ from kvrelay.core.protocol.wire import Sample, Work
 from kvrelay.workers.engine.scheduler import ScheduledStep
 from kvrelay.workers.engine.step import StepResult
 
-_HALF_LIFE_S = 30.0  # Old evidence fades, so that a worker or a link that was slow is tried again.
+_HALF_LIFE_S = 30.0  # Old samples fade, so that a worker or a link that was slow is tried again.
 
 
 class Meter:
-    """Recent work, and the time that it took."""
+    """An amount of work and the time that it took, both decaying exponentially."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -35,27 +35,27 @@ class Speeds:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.prefill = Meter(clock)  # Prompt tokens.
         self.decode = Meter(clock)  # Steps that only decode.
-        self.link = Meter(clock)  # Imported tokens, and the part of their transfer that their prefill did not hide.
+        self.link = Meter(clock)  # Imported tokens, and the transfer time that did not overlap their prefill.
         self.work = Work()
         self.shortest_step_s = 0.0
 
     def add_step(self, scheduled: ScheduledStep, result: StepResult, seconds: float, share_in_use: float) -> bool:
-        """Returns whether it computed any of a prompt.
+        """Returns whether the step computed any prompt tokens.
 
         `seconds` is the time since the step before ended, or since this one was launched if that was later.
         """
         step, sequences = scheduled
         prompts = [(c.end - c.start, s.num_output) for c, s in zip(step, sequences, strict=True) if not c.decodes]
         decodes, prompt_tokens = len(step) - len(prompts), sum(tokens for tokens, _ in prompts)
-        recomputed = sum(tokens for tokens, num_output in prompts if num_output)  # After a preemption or a move.
+        recomputed = sum(tokens for tokens, num_output in prompts if num_output)  # After a preemption or migration.
         # Routers predict the time between tokens, so a step that gives each stream several counts as several.
         count = max(1, *(len(outcome.tokens) for outcome in result.outcomes)) if step[0].lookahead else 1
         work, new_s = self.work, 0.0
         if not prompt_tokens:
             self.decode.add(count, seconds)
-            whole_s = max(seconds, result.seconds) / count  # A result that is taken late makes the next look short.
+            whole_s = max(seconds, result.seconds) / count  # `seconds` is too short if the last result came late.
             self.shortest_step_s = min(self.shortest_step_s or whole_s, whole_s)
-        else:  # The streams would have taken a step anyway.
+        else:  # The prompts are charged only the time beyond that of a decode step.
             prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
             self.prefill.add(prompt_tokens, prompt_s)
             new_s = prompt_s * (1 - recomputed / prompt_tokens)

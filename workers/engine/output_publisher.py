@@ -1,4 +1,4 @@
-"""What a worker tells its frontends, and what it does when one falls silent. Like the engine, it has no I/O."""
+"""Sends a worker's outputs, status and cache events to its frontends, and drops a frontend that falls silent."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class OutputPublisher:
             for connection, frontend in list(self._frontends.items()):
                 if now - frontend.heard_at > engine.timeout_s:
                     self.forget(connection)
-        # A router that has seen a request begin or end thus knows the load and the cache that followed from it.
+        # The status precedes the outputs, so a router that sees a request begin or end already knows the new load.
         if (state := (engine.milestones, engine.scheduler.pool.num_pinned == 0)) != self._announced or is_due:
             self._announced = state
             messages += self._announce()

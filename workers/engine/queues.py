@@ -1,4 +1,4 @@
-"""A worker's sequences by state. Every queue is sorted by the one key, best first."""
+"""The scheduler's queues, one for each state of a sequence. Each is sorted by `ServiceKey`, best first."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from kvrelay.workers.engine.sequence import NO_ROW, Sequence
 
-ISOLATED = -1  # In place of a choice's index: it goes before all others.
+ISOLATED = -1  # The `choice` in an isolated sequence's key, which sorts it before all others.
 
 by_key = attrgetter("key")
 
@@ -21,27 +21,27 @@ def num_ahead(queue: list[Sequence], sequence: Sequence) -> int:
 class _Group:
     """The unfinished choices of one client's request on this worker."""
 
-    served_at: float  # When a choice beyond its first ones last had a place.
+    served_at: float  # When one of its later choices last ran or was imported.
     choices: list[Sequence] = field(default_factory=list)
-    num_first: int = 1  # So many have the index 0.
+    num_first: int = 1  # This many count as first choices: their keys have the index 0.
 
 
 class Queues:
     def __init__(self, num_rows: int, block_size: int) -> None:
-        self.running: list[Sequence] = []  # These have a row.
+        self.running: list[Sequence] = []  # These have a row in the batch.
         self.suspended: list[Sequence] = []  # These have blocks with their KV, and wait for a row.
         self.importing: list[Sequence] = []  # These have blocks that another worker's KV will fill.
         self.waiting: list[Sequence] = []  # These have no blocks, and will be computed here.
         self.waiting_imports: list[Sequence] = []  # These have no blocks, and will be computed by another worker.
-        self.patience_s = 5.0  # How long others may go first before a sequence's waiting counts for it.
+        self.patience_s = 5.0  # How long a sequence may be passed over before it gains priority.
         self.num_rows = num_rows
         self.free_rows = list(reversed(range(num_rows)))
-        # What the sequences with no blocks need. Kept as totals, since every status reports them.
+        # What the waiting sequences need. These are running totals, because every status reports them.
         self.waiting_tokens = self.waiting_blocks = 0
         self._demands: dict[Sequence, tuple[int, int]] = {}
         self._block_size = block_size
         self._groups: dict[str, _Group] = {}
-        self._changed: dict[_Group, None] = {}  # Their indices are out of date.
+        self._changed: dict[_Group, None] = {}  # Their choices' indices are out of date.
         self._next_aging = 0.0
 
     def add(self, sequence: Sequence) -> None:
@@ -62,7 +62,7 @@ class Queues:
     def move(self, sequence: Sequence, queue: list[Sequence] | None) -> None:
         if sequence.queue is not None:
             del sequence.queue[num_ahead(sequence.queue, sequence)]
-        if sequence.row != NO_ROW:  # It is free at once, because a runner takes steps in order.
+        if sequence.row != NO_ROW:  # The row is free at once, because a runner takes steps in order.
             self.free_rows.append(sequence.row)
         sequence.queue, sequence.row = queue, self.free_rows.pop() if queue is self.running else NO_ROW
         if queue is not None:
@@ -70,7 +70,7 @@ class Queues:
         self.recount(sequence)
 
     def recount(self, sequence: Sequence) -> None:
-        """Brings its part of the totals up to date."""
+        """Updates its part of `waiting_tokens` and `waiting_blocks`."""
         old_tokens, old_blocks = self._demands.pop(sequence, (0, 0))
         tokens = blocks = 0
         if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
@@ -81,14 +81,14 @@ class Queues:
         self.waiting_blocks += blocks - old_blocks
 
     def holders_behind(self, sequence: Sequence) -> Iterator[Sequence]:
-        """Those that have blocks and a worse key, for a sequence that has none."""
+        """The sequences that hold blocks and have a worse key than this waiting one."""
         return chain(*(it[num_ahead(it, sequence) :] for it in (self.running, self.suspended, self.importing)))
 
     def worst_holder(self) -> Sequence:
         return max((it[-1] for it in (self.running, self.suspended, self.importing) if it), key=by_key)
 
     def has_place(self, sequence: Sequence) -> bool:
-        """The batch has a place for it, if need be that of a worse key. An import has its place kept."""
+        """Whether it can have a row, if need be from a sequence with a worse key. Each import has a row reserved."""
         return num_ahead(self.running, sequence) + num_ahead(self.importing, sequence) < self.num_rows
 
     def num_choices(self, sequence: Sequence) -> int:
@@ -104,9 +104,9 @@ class Queues:
             self.recount(sequence)
 
     def update_keys(self, now: float) -> None:
-        """A choice's index counts only the earlier choices that are still here, so each comes to be a first one.
+        """Renumbers each request's unfinished choices, so that each in its turn becomes a first choice.
 
-        A request whose later choices all go on waiting also gains first ones, up to half of the batch.
+        If none of its later choices has run for `patience_s`, a request gains a first choice, up to half of the batch.
         """
         if now >= self._next_aging:
             self._next_aging = now + self.patience_s / 10

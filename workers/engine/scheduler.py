@@ -1,9 +1,9 @@
 """Decides what each step computes.
 
-There are no phases. A sequence has computed some of its tokens, and one budget a step closes the
-gap. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
+There is no prefill phase and no decode phase. Each sequence has tokens that are not computed yet, and each step shares
+one token budget among them. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
 
-A step may be planned while the one before it runs. It then counts on the tokens that the earlier one will sample.
+A step may be scheduled while the one before it runs. Its inputs then include the tokens that the earlier one samples.
 """
 
 from collections import deque
@@ -32,7 +32,7 @@ class Scheduler:
         self.queues = queues = Queues(self.max_num_seqs, self.block_size)
         self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
-        # Given a step's sequences if they only decode: how many tokens beyond one the runner may give each.
+        # Given the sequences of a decode-only step, returns how many extra tokens the runner may give each.
         self.lookahead: Callable[[list[Sequence]], int] | None = None
         self.computed_tokens = 0
         self._admission = Admission(pool, hasher, queues, self.in_flight)
@@ -61,12 +61,12 @@ class Scheduler:
             self._admission.free(sequence)
 
     def hold(self, sequence: Sequence) -> None:
-        """It sits out the steps until its `limit` is raised. What those in flight compute for it is dropped."""
+        """It is not scheduled until its `limit` is raised. What the steps in flight compute for it is dropped."""
         sequence.limit = 0
         sequence.discards = sequence.num_scheduled > sequence.num_computed
 
     def isolate(self, sequence: Sequence | None) -> None:
-        """Steps hold only this sequence from now on, and it may take any other's room. None ends that."""
+        """From now on only this sequence is scheduled, and it may preempt any other. None ends the isolation."""
         if earlier := self._admission.isolated:
             self.queues.end_isolation(earlier)
         if sequence:
@@ -83,7 +83,7 @@ class Scheduler:
         return admission.admit(waiting, now, lambda _: True)
 
     def schedule(self, now: float) -> Step:
-        """Plans the next step, with at most one in flight. Unless it is empty, `update` must follow its end."""
+        """Schedules the next step. At most one may be in flight. Unless it is empty, call `update` when it has run."""
         assert len(self.in_flight) <= 1
         # After a step with lookahead, the positions depend on how many tokens it returns.
         if self.in_flight and self.in_flight[0].step[0].lookahead:
@@ -119,7 +119,7 @@ class Scheduler:
         return scheduled
 
     def settle_lookahead(self, sequence: Sequence) -> None:
-        """It has taken the tokens of a chunk with lookahead. The room that they did not use is given back."""
+        """Call it once the sequence has the tokens of a chunk with lookahead. Frees the blocks that they left empty."""
         self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
         sequence.num_scheduled = len(sequence.tokens) - 1
         self._advance(sequence, sequence.num_scheduled)
@@ -128,18 +128,19 @@ class Scheduler:
         sequence.blocks = sequence.blocks[:used]
 
     def backlog(self) -> tuple[int, int]:
-        """The prompt tokens that it has yet to compute, and the blocks that the waiting sequences need."""
+        """The prompt tokens that are still to be computed, and the blocks that the waiting sequences need."""
         queues = self.queues
         left = [len(it.tokens) - 1 - it.num_computed for it in chain(self.running, queues.suspended)]
         return sum(left) + left.count(-1) + queues.waiting_tokens, queues.waiting_blocks  # -1: it awaits its grammar.
 
     def share_in_use(self) -> float:
-        """Of its places or its blocks, by the running sequences. An import's wait is the prefill pool's doing."""
+        """The share of the rows or of the blocks that is in use, whichever is larger."""
+        # Blocks reserved for imports are left out, so that a slow prefill pool does not make this worker look full.
         blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_cached_blocks for s in self.importing)
         return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
 
     def finish_import(self, sequence: Sequence) -> None:
-        """The KV of all but its last token has arrived, and can be trusted."""
+        """Call it when the KV of all but its last token has arrived, and the prefill worker has confirmed it."""
         sequence.source = None
         sequence.num_scheduled = len(sequence.tokens) - 1
         self._advance(sequence, sequence.num_scheduled)
@@ -150,7 +151,7 @@ class Scheduler:
         self._admission.requeue(sequence)
 
     def _choose(self, now: float) -> list[Sequence]:
-        """The sequences of the next step, best first. Each has room for its next position."""
+        """The sequences of the next step, best first. Each has a block for its next position."""
         admission, size = self._admission, self.block_size
         admission.awaits_steps &= bool(self.in_flight)
         admission.refresh(now)
@@ -161,9 +162,9 @@ class Scheduler:
         if admission.awaits_steps:
             return []
         sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
-        return (
-            [it for it in sequences if it.num_scheduled < len(it.blocks) * size] if admission.releasing else sequences
-        )
+        if admission.releasing:  # Some may still wait for the block that `grow` promised them.
+            return [it for it in sequences if it.num_scheduled < len(it.blocks) * size]
+        return sequences
 
     def _runnable(self) -> list[Sequence]:
         if (isolated := self._admission.isolated) is None:
@@ -171,7 +172,7 @@ class Scheduler:
         return [] if isolated.row == NO_ROW else [isolated]
 
     def _budget(self) -> Callable[[Sequence], bool]:
-        """Tells, for waiting sequences in their order, whether the better keys leave each a token of the next step."""
+        """A test of whether the better keys leave a waiting sequence a token of the step. Call it in queue order."""
         running, seen, taken = self.running, 0, 0
 
         def has_budget(sequence: Sequence) -> bool:
@@ -186,7 +187,7 @@ class Scheduler:
         return has_budget
 
     def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
-        """Their chunks again, with room for as many more tokens as the limits and the free blocks allow."""
+        """Their chunks with lookahead, as far as `max_tokens` and the free blocks allow. None if they allow none."""
         left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
         if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
             return None

@@ -1,4 +1,4 @@
-"""A request inside one worker."""
+"""A request's state inside one worker: its tokens, its blocks and its place in the order of service."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -13,21 +13,21 @@ NO_ROW = -1
 
 
 class ServiceKey(NamedTuple):
-    """The order of service: the lowest is served first, and the highest gives way first.
+    """The order of service: the lowest is served first, and the highest is preempted first.
 
-    Keys are only ever compared whole, so a coarser criterion, such as a priority class, is one more field at the top.
+    Keys are always compared whole, so a priority class would need only one more field at the top.
     """
 
     choice: int  # Its index within its client's request.
-    arrival: float  # At the frontend, on this worker's clock.
-    serial: int = 0  # Of its arrival in the scheduler, so that no two keys are equal.
+    arrival: float  # When it reached the frontend, on this worker's clock.
+    serial: int = 0  # Counts arrivals in the scheduler, so that no two keys are equal.
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """Lengths carry the state: `num_computed <= num_scheduled <= len(blocks) * block_size` while it runs.
+    """While it runs, `num_computed <= num_scheduled <= len(blocks) * block_size`.
 
-    A step in flight may be about to add to `tokens`, and the step after it may already have that position.
+    `num_scheduled` can exceed `len(tokens)`, because a step may take as input a token that is still being sampled.
     """
 
     request: Request
@@ -39,25 +39,25 @@ class Sequence:
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
     num_scheduled: int = 0  # Those, and the ones in steps that are in flight.
     max_length: int = field(init=False)  # The most tokens that it can come to have on this worker.
-    # Steps are planned for it while `num_scheduled` is below this. 0 while it waits for its grammar.
+    # It is scheduled while `num_scheduled` is below this. 0 while it waits for its grammar.
     limit: int = field(init=False)
     discards: bool = False  # What the steps in flight compute for it is not wanted.
     queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
     row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
-    num_cached_blocks: int = 0  # Blocks that have been offered to the prefix cache.
+    num_cached_blocks: int = 0  # Its leading blocks that have been offered to the prefix cache.
     blocks: tuple[int, ...] = ()
-    hashes: list[BlockHash] = field(default_factory=list)
+    hashes: list[BlockHash] = field(default_factory=list)  # The block hashes of its full blocks.
     key: ServiceKey = field(init=False)
-    num_lacking: int = 0  # While it waits: its blocks that the cache did not have at the last look.
+    num_lacking: int = 0  # While it waits: the blocks that it needs beyond its last prefix-cache hit.
     queued_at: int = 0  # This and the next are serial numbers, which show who passed whom.
     admitted_at: int = 0
-    stalled_at: float = inf  # Since when only sequences that passed it have held the room that it needs.
+    stalled_at: float = inf  # Since then, it could have fitted by preempting the sequences that passed it.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     expected_hit: int = 0  # Its tokens that were in the cache when it came.
     started_at: float | None = None  # When its first step began.
     matcher: GrammarMatcher | None = None  # If it has a grammar, this is set before it is scheduled.
     all_seen: TokenCounts = field(default_factory=TokenCounts)  # For the repetition penalty.
-    output_seen: TokenCounts = field(default_factory=TokenCounts)  # For the other two.
+    output_seen: TokenCounts = field(default_factory=TokenCounts)  # For the presence and frequency penalties.
     prompt_scores: list[Token] = field(default_factory=list)  # Entry i is of prompt token i + 1.
     # A sequence that is about to cache most of this one's prompt, and a block of it to wait for.
     prefix_owner: "tuple[Sequence, int] | None" = None
@@ -82,7 +82,7 @@ class Sequence:
 
     @property
     def needs_history(self) -> bool:
-        """Its next token cannot be sampled before the host knows the last one."""
+        """Whether a grammar or a penalty needs its last token on the host before the next can be sampled."""
         p = self.request.params
         return bool(self.matcher or p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty)
 
@@ -104,7 +104,7 @@ class Sequence:
         return Chunk(self.request, self.row, start, end, tokens, self.blocks, samples, scored, lookahead)
 
     def append(self, token: int) -> Finish | None:
-        """Returns the request's end, if this is it. With an error, the token must not reach the client."""
+        """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""
         params = self.request.params
         self.tokens.append(token)
         if token in params.stop_token_ids:
@@ -114,5 +114,5 @@ class Sequence:
         return self.natural_finish() or (LENGTH if self.num_output >= params.max_tokens else None)
 
     def natural_finish(self) -> Finish | None:
-        """Set once nothing more can be generated, whatever its stop tokens and `max_tokens` say."""
+        """The finish reason if its grammar allows no more text. Stop tokens and `max_tokens` play no part."""
         return STOP if self.matcher and self.matcher.complete else None

@@ -1,4 +1,4 @@
-"""What passes between the engine and a runner. The records are frozen, so a step can run while the next is planned."""
+"""The records between the engine and a model runner. They are frozen, so a step can run while the next is scheduled."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from kvrelay.core.protocol.wire import FinishReason, Request, Token
 
-MAX_SCORED = 256  # Prompt positions in a step. Each needs logits for the whole vocabulary.
+MAX_SCORED = 256  # The most prompt log probabilities in a step. Each needs logits for the whole vocabulary.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
 CountedIds = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
@@ -28,9 +28,9 @@ LENGTH = Finish("length")
 
 
 class GrammarMatcher(Protocol):
-    """A request's place in its grammar."""
+    """Follows a request's output through its grammar."""
 
-    seconds: float  # What a token has lately cost it, mask included.
+    seconds: float  # Its recent time for one token, mask included.
 
     @property
     def accepting(self) -> bool:
@@ -38,17 +38,17 @@ class GrammarMatcher(Protocol):
 
     @property
     def complete(self) -> bool:
-        """It is a whole match, and nothing can follow. `mask` also finds the cases that this misses."""
+        """The text is a whole match, and nothing can follow. This may miss such a case, which `mask` then finds."""
 
     def mask(self) -> npt.NDArray[np.uint8] | Finish:
-        """A bit for each token of the model, lowest first, set if it may come next. An end if no text can."""
+        """A bit for each token of the model, lowest first, set if it may come next. A `Finish` if no text can."""
 
     def advance(self, token: int) -> Finish | None:
-        """Takes a token as text, or returns the error."""
+        """Accepts the next token, or returns the error."""
 
 
 class Chunk(msgspec.Struct, frozen=True, gc=False):
-    """Compute a sequence's positions from `start` to `end`."""
+    """One sequence's part of a step: its positions from `start` up to `end`."""
 
     request: Request
     row: int  # In the runner's persistent arrays. A sequence keeps it while it runs.
@@ -56,9 +56,9 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     end: int
     tokens: tuple[int, ...]  # At those positions. Empty: the one that the step before samples for this row.
     blocks: tuple[int, ...]
-    samples: bool  # Then choose the next token.
+    samples: bool  # Whether the next token is sampled after it.
     scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
-    lookahead: int = 0  # So many more tokens may be returned. `blocks` has room for the KV of all but the last.
+    lookahead: int = 0  # This many extra tokens may be returned. `blocks` has room for the KV of all but the last.
 
     @property
     def num_output(self) -> int:
@@ -76,9 +76,9 @@ Step = tuple[Chunk, ...]  # One-token chunks come first.
 class History(msgspec.Struct, frozen=True):
     """What a chunk's sampling needs to know of the tokens before it. Its forward pass does not wait for this."""
 
-    matcher: GrammarMatcher | None = None  # The runner's to read until the step's result is back.
+    matcher: GrammarMatcher | None = None  # The runner may read it until the step's result is back.
     seen: CountedIds | None = None  # In the prompt and the output, for the repetition penalty.
-    generated: CountedIds | None = None  # In the output, for the other two.
+    generated: CountedIds | None = None  # In the output, for the presence and frequency penalties.
 
 
 Histories = Mapping[int, History]  # By row, for those that have a grammar or a penalty.

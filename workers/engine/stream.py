@@ -1,4 +1,4 @@
-"""A request that a frontend is waiting on: the outputs and the reports that it is sent."""
+"""Builds the outputs and reports of one request that a frontend is waiting on."""
 
 from collections.abc import Callable
 from copy import copy
@@ -31,7 +31,7 @@ class Stream:
         return self.output(taken, report, finish)
 
     def output(self, tokens: list[Token], report: Report | None, finish: Finish | None = None) -> Output:
-        """`tokens` are the sequence's last."""
+        """`tokens` must already be at the end of the sequence."""
         sequence = self.sequence
         output = Output(sequence.request.key, sequence.num_output - len(tokens), tokens, None, report and copy(report))
         if finish:
@@ -41,12 +41,12 @@ class Stream:
         return output
 
     def report_local_prompt(self) -> Report | None:
-        """The report to send with a token that was chosen here, if it has changed."""
+        """The report to send with a token that was sampled on this worker. None if it has not changed."""
         if self.report is None:
             return self._open_report(self.sequence.running_ms(self.clock()))
         if self.report.cached_tokens == self.sequence.cached_tokens:
             return None
-        self.report.cached_tokens = self.sequence.cached_tokens  # A preemption cost it part of its hit.
+        self.report.cached_tokens = self.sequence.cached_tokens  # A preemption cost it some cached tokens.
         return self.report
 
     def report_remote_prompt(self, first: FirstToken, peer: Peer, transport: str | None) -> Report:
@@ -64,7 +64,7 @@ class Stream:
 
     def _open_report(self, prefill_ms: float) -> Report:
         self.first_token_at = self.clock()
-        if not self.sequence.num_output:  # It has not moved here, nor had a first token from a hand-off that failed.
+        if not self.sequence.num_output:  # Otherwise it migrated here, or had its first token before a failed hand-off.
             self.work.first_tokens += 1
             self.work.first_token_s += self.first_token_at - self.sequence.arrived_at
         self.report = Report(self.sequence.cached_tokens, prefill_ms)

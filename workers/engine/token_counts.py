@@ -1,4 +1,4 @@
-"""Which tokens a sequence holds, kept up as it grows, so that penalties cost no pass over it at each step."""
+"""Counts a sequence's tokens as it grows, so that the penalties need no pass over all of them at each step."""
 
 from array import array
 

@@ -1,4 +1,4 @@
-"""What a worker does after anything has happened to its engine: it plans, and sends what is waiting.
+"""One turn of a worker's loop: after any event, it schedules steps and sends what is in the engine's outbox.
 
 Like the engine, it has no I/O. The socket loop, trace replay and the tests each give it their own `Ports`.
 """
@@ -14,7 +14,7 @@ from kvrelay.workers.engine.step import Histories, Step
 
 
 class Ports(Protocol):
-    """A worker's ways out. Each call returns at once, and none calls the engine before it has returned."""
+    """A worker's I/O. Each call returns at once, and any answer reaches the engine only after that."""
 
     def forward(self, step: Step) -> None:
         """Has the runner compute the step, after all that it was given before."""
@@ -37,10 +37,7 @@ class Ports(Protocol):
         """Answer with `Engine.matcher_made`."""
 
     def advance_matcher(self, sequence: Sequence, token: int | None) -> None:
-        """Has its guide take the token and work out the next mask, away from the steps.
-
-        Answer with `Engine.matcher_advanced`.
-        """
+        """Has its matcher take the token and prepare a mask in the background. Answer: `Engine.matcher_advanced`."""
 
     def drop_matcher(self, sequence: Sequence) -> None:
         """The answer to `make_matcher` or `advance_matcher` is no longer needed."""
@@ -68,7 +65,7 @@ class Turn:
         while len(in_flight) < self._most_in_flight and (step := engine.start_step()):
             self._ports.forward(step)
             self._sample(step)
-            engine.start_imports()  # Room may have been kept for a prompt that is now in the step.
+            engine.start_imports()  # Imports may have waited behind a prompt that is now in the step.
 
     def send(self) -> None:
         outbox, ports = self.engine.outbox, self._ports

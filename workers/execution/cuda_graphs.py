@@ -1,7 +1,7 @@
 """CUDA graphs for small steps, where launching a few hundred kernels would cost more than running them.
 
-A graph holds a whole forward pass, as attention plans its work on the device. Sampling has graphs of its own, so that
-a grammar's mask or a penalty can come between the two.
+A graph holds a whole forward pass, as attention's metadata is built on the device. Sampling has graphs of its own, so
+that a grammar's mask or a penalty can come between the two.
 """
 
 import time
@@ -17,7 +17,7 @@ from kvrelay.workers.execution.inputs import Capacity, Shape, StepInputs
 from kvrelay.workers.sampling.sampler import Sampler
 
 DECODE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
-MIXED_SIZES = [16, 32, 48, *range(64, 513, 32)]  # Beyond these, the products take longer than the host's launches.
+MIXED_SIZES = [16, 32, 48, *range(64, 513, 32)]  # Beyond these, the matmuls take longer than the host's launches.
 
 
 class StepGraphs:
@@ -43,7 +43,7 @@ class StepGraphs:
         for shape in sorted(self._decodes + self._mixed, reverse=True):
             inputs.load(inputs.pack((), shape))
             self._forwards[shape] = self._capture(partial(self._keep_logits, forward, shape))
-        for size in reversed(rows) if self._logits.shape[1] else ():  # Only the first rank has logits.
+        for size in reversed(rows) if self._logits.shape[1] else ():  # Only the driver rank has logits.
             self._samplings[size] = self._capture(partial(sampler.draw, self._logits[:size]))
         self.capture_s = time.monotonic() - started
 
@@ -68,7 +68,7 @@ class StepGraphs:
         self._logits[: shape.logits].copy_(forward(shape))
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Not by `torch.cuda.graph`, which empties torch's cache and so gives up the room that the warm-up holds."""
+        """Avoids `torch.cuda.graph`, which empties torch's cache and so frees the memory that the warm-up reserved."""
         work()  # Compiling and cuBLAS's set-up cannot be captured.
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()

@@ -1,6 +1,6 @@
-"""A step's way to the device: persistent block tables, and one buffer that holds the rest of its batch.
+"""Copies a step's inputs to the device: persistent block tables, and one buffer for the rest of the batch.
 
-The ids that the last step sampled lie at the start of that buffer, so a step can take them as input unseen by the host.
+The last step's sampled ids lie at the start of that buffer, so the next step can use them without waiting for the host.
 """
 
 from functools import lru_cache
@@ -55,7 +55,7 @@ class StepInputs:
         self._buffer = torch.zeros(self._data_at + room, dtype=torch.int32, device=pool.device)
         self.sampled_ids = self._buffer[:rows]  # In the order of the last step's chunks that sample.
         self._tables = torch.zeros(rows * self._width, dtype=torch.int32, device=pool.device)
-        # What the host knows of each row: its blocks, twice, and its place in `sampled_ids`.
+        # The host's view of each row: its blocks, a copy of its block table, and its place in `sampled_ids`.
         self._blocks: list[tuple[int, ...]] = [()] * rows
         self._host_tables = np.zeros(rows * self._width, np.int32)
         self._sampled_at = np.zeros(rows, np.int32)
@@ -99,7 +99,7 @@ class StepInputs:
             self._tables.index_put_((places,), blocks)
 
     def batch(self, shape: Shape, spans: list[Span]) -> Batch:
-        """Of the step that was last loaded. A graph must capture this call, which gathers the token ids."""
+        """The batch of the last loaded step. A graph must capture this call, which gathers the token ids."""
         data = self._buffer[self._data_at :]
         _, sources, positions, slots, logit_rows, seq_lens, row_starts, block_starts = (
             data[section] for section in _sections(shape)
@@ -126,7 +126,7 @@ class StepInputs:
 
 @lru_cache(256)
 def _sections(shape: Shape) -> list[slice]:
-    """Known ids, where each token's id is in the buffer, and then `Batch`'s fields from `positions` on."""
+    """The buffer's parts: the known ids, the index of each token's id, and `Batch`'s fields from `positions` on."""
     lengths = [*[shape.tokens] * 4, shape.logits, shape.sequences, shape.sequences + 1, shape.sequences]
     starts = accumulate(map(_aligned, lengths), initial=0)
     return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]

@@ -1,4 +1,4 @@
-"""Launches steps on the device. Only `LaunchedStep.wait` waits for a GPU, so the next step can be queued behind."""
+"""The model runner. Only `LaunchedStep.wait` waits for a GPU, so the next step can be queued behind a running one."""
 
 import time
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class LaunchedStep:
     prompt_scores: Logprobs | None = None
 
     def wait(self) -> StepResult:
-        """A step that samples nothing needs the wait too: its blocks are offered next."""
+        """A step that samples nothing needs the wait too: its blocks may be handed off next."""
         if isinstance(self.ended, float):
             assert isinstance(self.began, float)
             seconds = self.ended - self.began
@@ -54,7 +54,7 @@ class LaunchedStep:
 
 
 class Runner:
-    """The torch engine's `StepRunner`. On a rank after the first, `follow` takes the place of both its calls."""
+    """The torch engine's `StepRunner`. A follower rank calls `follow` in place of `forward` and `sample`."""
 
     @torch.inference_mode()
     def __init__(self, model: Model, pool: Tensor, capacity: Capacity, ranks: Collectives | None = None) -> None:
@@ -98,7 +98,7 @@ class Runner:
     def sample(self, step: Step, histories: Histories) -> LaunchedStep:
         assert self._unsampled and self._unsampled[0].step is step
         (launched, logits, graphed), self._unsampled = self._unsampled, None
-        if logits.numel():  # In start-up's trial steps, the ranks after the first have none.
+        if logits.numel():  # Follower ranks come here during the warm-up, and have no logits.
             if any(chunk.scored for chunk in step):
                 launched.prompt_scores, logits = _score_prompts(logits, step)
             if chunks := [chunk for chunk in step if chunk.samples]:
@@ -109,7 +109,7 @@ class Runner:
 
     @torch.inference_mode()
     def follow(self, packed: PackedStep) -> None:
-        """This rank's part in a step that the first rank runs."""
+        """This rank's part in a step that the driver rank runs."""
         assert self.ranks
         if packed.takes_sampled_ids:
             self._inputs.sampled_ids.zero_()
@@ -120,7 +120,7 @@ class Runner:
         inputs = self._inputs
         inputs.load(packed)
         if self.ranks and packed.takes_sampled_ids:
-            self.ranks.sum(inputs.sampled_ids)  # The first rank's, as the others add zeros.
+            self.ranks.sum(inputs.sampled_ids)  # A broadcast from the driver rank, as the others add zeros.
         if packed.spans:
             return self.model.forward(inputs.batch(packed.shape, packed.spans), self.pool)
         assert self.graphs

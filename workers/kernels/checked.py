@@ -17,7 +17,7 @@ class KernelMismatchError(Exception):
 
 
 class CheckedKernels(Kernels):
-    """Returns the fast path's results, so a model that runs on it checks the very shapes that it will use."""
+    """Returns the fast path's results, so a model that runs on it checks exactly the shapes that it will use."""
 
     def __init__(self, fast: Kernels) -> None:
         self._fast = fast
@@ -25,7 +25,7 @@ class CheckedKernels(Kernels):
     def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul | None:
         if (fast := self._fast.own_matmul(weight, bias)) is None:
             return None
-        return lambda x: compare("the matrix product", fast(x), functional.linear(x, weight, bias))
+        return lambda x: compare("the matmul", fast(x), functional.linear(x, weight, bias))
 
     def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, total = super().add_norm(x, residual, weight, eps)

@@ -1,4 +1,4 @@
-"""Mixtures of experts that between them take every branch of a fast path."""
+"""MoE shapes that between them take every branch of a fast path."""
 
 from dataclasses import dataclass
 

@@ -57,11 +57,11 @@ class DenseLayer:
 
 class Kernels:
     def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul | None:
-        """`functional.linear` on a copy of the weight in this path's own layout. None leaves products to torch."""
+        """`functional.linear` on a copy of the weight in this path's own layout. None leaves matmuls to torch."""
         return None
 
     def own_layers(self, layers: list[DenseLayer], eps: float) -> Layers | None:
-        """A model's first layers in one call, given this path's own products. None leaves them to the model."""
+        """A model's first layers in one call, given this path's own matmuls. None leaves them to the model."""
         return None
 
     def tune(self, pool: Tensor, heads: int, spec: AttentionSpec, max_step_tokens: int, max_model_len: int) -> None:
@@ -119,10 +119,7 @@ class Kernels:
         return query
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
-        """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV in the pool.
-
-        A padding token's result is zero.
-        """
+        """Causal attention of `query`, [tokens, heads, dim], over each sequence's KV. A padding token gets zeros."""
         out = torch.zeros_like(query)
         for span in batch.spans or _read_spans(batch):
             if span.num_rows and span.seq_len:
@@ -135,7 +132,7 @@ class Kernels:
 
 
 def _read_spans(batch: Batch) -> list[Span]:
-    """Of a graph's batch, from the device."""
+    """A CUDA graph's batch has no spans, so this reads them back from the device."""
     columns = batch.row_starts[:-1], batch.row_starts.diff(), batch.seq_lens, batch.block_starts
     return list(map(Span, *(column.tolist() for column in columns)))
 

@@ -1,7 +1,7 @@
 """The choice of a token from a row of scores, in torch's operators.
 
 Sampling is counter-based: it takes the largest of score plus Gumbel noise, and the noise is a hash of the row's keys
-and the token id. A request therefore draws the same tokens on any worker and beside any neighbours.
+and the token id. A request therefore draws the same tokens on any worker and in any batch.
 """
 
 import math
@@ -50,7 +50,7 @@ def fault_in(ids: Tensor, scores: Tensor, settings: Tensor, keys: Tensor) -> str
 
 
 def _nearly_wins(token: int, scores: Tensor, settings: Tensor, keys: Tensor) -> bool:
-    """Whether some cut that rounding allows keeps the token, and no token that beats it clearly. There is one row."""
+    """For one row: whether some cutoff within rounding error keeps the token, and none that clearly beats it."""
     scores = scores - scores.max()
     scaled = scores / settings[:, :1]
     cutoffs = []
@@ -60,7 +60,7 @@ def _nearly_wins(token: int, scores: Tensor, settings: Tensor, keys: Tensor) -> 
         moved[:, 3] *= 1 + sign * _SCORE_ROUNDING
         cutoffs.append(_lowest_kept(scaled, moved))
     loose, strict = cutoffs
-    # The division can make a tie of scores that differ. At the cut, only the best of those is sure to stay.
+    # The division can make a tie of scores that differ. At the cutoff, only the best of those is sure to stay.
     at_cutoff = scores.masked_fill(scaled != strict, -math.inf).max()
     rivals = ((scaled >= strict) & (scores >= at_cutoff)) | (scores >= scores[0, token])
     noisy = _add_noise(scaled, keys)
@@ -76,7 +76,7 @@ def _draw(scores: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
 
 
 def _lowest_kept(scores: Tensor, settings: Tensor) -> Tensor:
-    """[rows, 1]: where the filters cut scores that are already divided by the temperature."""
+    """[rows, 1]: the filters' cutoff, for scores that are already divided by the temperature."""
     _, top_k, top_p, floor = settings.split(1, dim=1)
     lowest = torch.full_like(floor, -math.inf)
     with_k = ((top_k > 0) & (top_k < scores.shape[1]))[:, 0]

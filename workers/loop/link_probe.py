@@ -12,7 +12,7 @@ _READS = 4  # The first also connects, and a request's read may get ahead of ano
 
 
 class Probe:
-    """Every block lands in one scratch block, which the scheduler does not know. A full pool is thus no obstacle."""
+    """Every block is read into one scratch block outside the scheduler's pool, so it works when the pool is full."""
 
     def __init__(self, transport: Transport, scratch: int, block_bytes: int, call_soon: Callable[..., None]) -> None:
         self.result: Future[float] = Future()  # Bytes a second.

@@ -1,7 +1,7 @@
 """Connects an engine to its sockets, its transport and its model.
 
-One thread owns the engine and every socket. A second launches steps and a third waits for their results. Reads and
-grammars have others, so a cancel, an offer or a confirmation never waits for a step, nor a step for them.
+One thread owns the engine and every socket. A second launches steps and a third waits for their results. KV reads
+and grammars have their own threads. So no message waits for a step, and no step waits for a read or a grammar.
 """
 
 import logging
@@ -46,7 +46,7 @@ class _PeerLink(NamedTuple):
 
 
 class WorkerLoop:
-    """Also the `Ports` of its turn."""
+    """Implements `Ports` with real sockets and threads."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class WorkerLoop:
         probe = Probe(self._transport, scratch, self._engine.block_bytes, self._call_soon)
 
         def start() -> None:
-            self._link_to(peer)  # Its break tells of the peer's death, even if no hand-off ever uses it.
+            self._link_to(peer)  # When this link breaks, we learn of the peer's death even with no hand-off.
             self._engine.peer_probed(peer, endpoint)
             probe.start(endpoint, peer_blocks)
 
@@ -211,7 +211,7 @@ class WorkerLoop:
                 self._drop_link(peer)
 
     def _screen(self, frame: bytes, sender: bytes = b"") -> wire.Message | None:
-        """The message, if the engine may see it. Whoever waits on a request that makes no sense is told so."""
+        """Decodes and validates a message. None if it is invalid, and the sender of an invalid request is told why."""
         message = None
         with suppress(RecursionError):  # msgspec follows nesting in the fields that it skips.
             message = wire.decode(frame)

@@ -1,8 +1,7 @@
-"""Matrix products, with CPU weights packed once where that is faster.
+"""Linear layers, with CPU weights packed once where that is faster.
 
-Kernels that have a product of their own take the weights. Otherwise oneDNN's packed layout wins by up to
-three times on a few rows. On one row the product is bound by memory, and which layout wins depends on
-the processor, so that is measured.
+Kernels that have their own matmul take the weights. Otherwise oneDNN's packed layout is up to three times faster on a
+few rows. On one row the matmul is bound by memory, and the faster layout depends on the processor, so that is measured.
 """
 
 import math
@@ -19,10 +18,10 @@ from kvrelay.workers.kernels.reference import Kernels, Matmul
 from kvrelay.workers.tensors import memory, torch_internals
 
 _TYPICAL_ROWS = 16
-# Without hardware for it, a 16-bit product of 128 rows takes five times as long as converting the weight and all.
+# Without hardware for it, a 16-bit matmul of 128 rows takes five times as long as converting to float32 first.
 _WIDEN_ABOVE_ROWS = 24
 _SAMPLE_BYTES = 256 * 2**20  # More than the caches hold, as in a real step.
-_WORTH_A_COPY = 0.8  # Plain weights are kept beside the packed ones if they take this share of the time.
+_WORTH_A_COPY = 0.8  # Plain weights are kept beside the packed ones if they take at most this share of the time.
 
 
 class Linear:

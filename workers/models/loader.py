@@ -1,4 +1,4 @@
-"""Chooses the path that a checkpoint takes."""
+"""Loads a checkpoint, with the native decoder where that supports it, and otherwise through transformers."""
 
 import logging
 from typing import Any

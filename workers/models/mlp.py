@@ -1,4 +1,4 @@
-"""A native layer's second half: one gated MLP, or a mixture of them. Each rank holds a cut of the inner axis."""
+"""A native layer's second half: one gated MLP, or an MoE. Each rank holds a slice of the inner axis."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class DenseMlp:
 
 
 class MoEMlp:
-    """Every rank has a cut of every expert, so the ranks have equal work wherever the tokens are routed."""
+    """Every rank has a slice of every expert, so the ranks have equal work wherever the tokens are routed."""
 
     def __init__(self, weights: Weights, layer: str, hidden: int, moe: MoE, shard: Shard) -> None:
         # transformers can also save a model as it holds it: under `mlp`, with the experts stacked.

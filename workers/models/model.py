@@ -19,8 +19,8 @@ class Model(Protocol):
     def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
         """Lets the kernels measure their options. `pool` shows only the layout, so one block is enough.
 
-        It must run on the thread that will run the steps, as torch keeps cuDNN's plans for each thread. It keeps
-        some memory, so it comes before the pool is sized.
+        It must run on the thread that will run the steps, as torch keeps cuDNN's execution plans for each thread. It
+        keeps some memory, so it comes before the pool is sized.
         """
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""The fused decoder for Llama-like models: four matrix products and five kernels a dense layer.
+"""The fused decoder for Llama-like models: four matmuls and five kernels a dense layer.
 
-Across several ranks, each computes its own heads and its cut of the MLP, and the ranks add up their results
-after each half of a layer. The embeddings and the head are cut by token id.
+Across several ranks, each computes its own heads and its slice of the MLP, and the ranks add up their results
+after each half of a layer. The embeddings and the head are split by token id.
 """
 
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ class NativeDecoder:
         self._head = Linear(self._embeddings if head == embeddings else weights.get(head, vocab, config.hidden_size))
         matmuls = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
         pack_weights([*matmuls, self._head], kernels)
-        early = self._layers[:-1]  # The last layer drops rows.
+        early = self._layers[:-1]  # The last layer is apart, as it drops the rows that need no logits.
         dense = early and not ranks and all(isinstance(layer.mlp, DenseMlp) for layer in early)
         self._early_layers = kernels.own_layers([layer.as_dense() for layer in early], self._eps) if dense else None
 
@@ -70,7 +70,7 @@ class NativeDecoder:
 
     def forward(self, batch: Batch, pool: Tensor) -> Tensor:
         kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
-        batch.kernel_metadata.clear()  # A graph must capture the planning too, even of a batch that has run before.
+        batch.kernel_metadata.clear()  # A graph must capture the building of this too, even for a batch that has run.
         rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None

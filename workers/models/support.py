@@ -1,4 +1,4 @@
-"""Refusals that config.json alone justifies, made before any weight is downloaded.
+"""Refuses the models that config.json alone shows to be unsupported, before any weight is downloaded.
 
 These give the quick, specific message. What they miss is caught when the model is probed.
 """

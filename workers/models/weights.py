@@ -57,7 +57,7 @@ class StoredWeights:
         if not self.has(name):
             raise UnsupportedModelError(model, describe_missing(name, self._files))
         self._read.add(name := self._stored_names[_common_form(name)])
-        # A view of the mapped file, of which only the cut is touched. Each tensor maps the file anew, because
+        # A view of the mapped file, of which only the slice is touched. Each tensor maps the file anew, because
         # every page that was touched counts as this process's memory for as long as its mapping lasts.
         tensor: Tensor = self._open(self._files[name]).get_tensor(name)
         if tensor.dtype not in _UNQUANTISED:
@@ -94,14 +94,14 @@ class RandomWeights:
 
 
 def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outputs: Axis) -> Linear:
-    """Merges the named projections of `module` into one product."""
+    """Merges the named projections of `module` into one matmul."""
     weight = torch.cat([weights.get(f"{module}.{name}.weight", axis, inputs) for name, axis in outputs.items()])
     biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
     return Linear(weight, torch.cat(biases) if biases else None)
 
 
 def describe_missing(name: str, stored: Iterable[str]) -> str:
-    """Points at a prefix that a wrapper left, such as `_orig_mod.`. transformers would use random weights."""
+    """The reason to refuse a checkpoint that lacks a tensor. It points out a stray prefix, such as `_orig_mod.`."""
     tail = "." + name.removeprefix("model.")
     similar = min((other for other in stored if other.endswith(tail)), default=None)
     return f"its weights lack {name}" + (f". They have {similar}, which would need renaming" if similar else "")

@@ -1,1 +1,1 @@
-"""How the first rank of a tensor-parallel worker gives the others their orders."""
+"""How the driver rank of a tensor-parallel worker gives the others their orders."""

@@ -1,4 +1,4 @@
-"""The leader's side of a group: gives the followers their orders, and notices when one is lost."""
+"""The driver rank's side of a tensor-parallel group: gives the followers their orders, and notices when one is lost."""
 
 import threading
 import time
@@ -55,7 +55,7 @@ class Driver:
         self._wait(work.done)
 
     def raise_if_broken(self) -> None:
-        """For when this rank's work has failed. A collective fails when another rank does, and says less about why."""
+        """Call it when this rank's work has failed. If another rank was the cause, this raises that clearer error."""
         self._wait(lambda: False, CAUSE_WAIT_S)
 
     def transport_of(self, started: Done) -> "FollowerTransport":
@@ -89,7 +89,7 @@ class Driver:
     def _listen(self) -> None:
         mailbox = self._mailbox
         try:
-            # The followers hang up first. Otherwise one might see the leader go before it has read `Close`.
+            # The followers hang up first. Otherwise one might see the driver go before it has read `Close`.
             while not self.broken.done() and time.monotonic() < self._close_by:
                 if self._close_by < inf and not mailbox.ranks:
                     break
@@ -123,7 +123,7 @@ class Driver:
 
 
 class FollowerTransport:
-    """A follower's `Transport`, as the leader uses it. If the follower is lost, its reads end only with `close`."""
+    """A follower's `Transport`, as the driver uses it. If the follower is lost, its reads end only with `close`."""
 
     def __init__(self, mailbox: Mailbox, started: Done) -> None:
         self.name, self.endpoint = started.transport, started.endpoint

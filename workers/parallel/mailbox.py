@@ -41,7 +41,7 @@ class Mailbox:
 
     def connect(self, rank: int, address: str) -> None:
         link = self._context.socket(zmq.DEALER)
-        # ZeroMQ's own thread answers these pings, so a long step is no silence and a frozen process is.
+        # ZeroMQ's own thread answers these pings, so a frozen process times out and a long step does not.
         link.heartbeat_ivl = int(wire.heartbeat_s(self._timeout_s) * 1000)
         link.heartbeat_timeout = int(min(self._timeout_s, 3600) * 1000)
         self._monitors[rank] = sockets.monitor(link, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)

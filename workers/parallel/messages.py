@@ -1,4 +1,4 @@
-"""Every message between the ranks of one worker. Rank 0 leads, and each follower talks only to it."""
+"""Every message between the ranks of one worker. Rank 0 is the driver, and each follower talks only to it."""
 
 import msgspec
 import numpy as np
@@ -21,7 +21,7 @@ class Load(Tagged):
 
 
 class WarmUp(Tagged):
-    """Apart from `Load`, so that no rank waits in a collective while another reads from a slow disk."""
+    """Separate from `Load`, so that no rank waits in a collective while another reads from a slow disk."""
 
 
 class SizePool(Tagged):
@@ -34,7 +34,7 @@ class Start(Tagged):
 
 
 class Forward(Tagged):
-    """A step's batch. Sampling is the leader's, so nothing else about a request leaves it."""
+    """A step's batch. Only the driver samples, so the followers need nothing else about a request."""
 
     shape: Shape
     data: bytes
@@ -70,7 +70,7 @@ class Close(Tagged):
     """The worker has ended in good order."""
 
 
-# Follower to leader.
+# Follower to driver.
 
 
 class Join(Tagged):

@@ -1,4 +1,4 @@
-"""Holds requests to their grammars. A guide is rebuilt from the output so far, so none moves between workers."""
+"""Grammar matchers on llguidance. A matcher is rebuilt from the output so far, so none moves between workers."""
 
 import logging
 import threading
@@ -25,13 +25,13 @@ logger = logging.getLogger(__name__)
 _CACHED_GRAMMARS = 64
 _THREADS = 4  # In each pool, so that a slow grammar does not hold up the next one.
 _REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
-_GIL_S = 0.001  # How long a replay may hold it.
-_SMOOTHING = 0.25  # The weight of a guide's last mask in its `seconds`. Cheap grammars have a dear one now and then.
+_GIL_S = 0.001  # How long a replay may hold the GIL.
+_SMOOTHING = 0.25  # The last mask's weight in a matcher's `seconds`. Even cheap grammars have an occasional slow mask.
 _STOPPED_SHORT = Finish("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
 
 
 def owner_of(request: Request) -> str:
-    """The client's request that it is a choice of."""
+    """The id of the client's request, which all of its choices share."""
     return request.order.group or request.id
 
 
@@ -79,7 +79,7 @@ class LLGuidanceMatcher:
         return mask
 
     def prepare_mask(self) -> None:
-        """Does the dear part of `mask` ahead of it, without the GIL."""
+        """Does the costly part of `mask` in advance, without the GIL."""
         with self._lock:
             if self.bits is None and not self._was_stopped:
                 began = time.thread_time()
@@ -117,7 +117,7 @@ class _Compiled(NamedTuple):
 
 
 class MatcherFactory:
-    """Compiles grammars and works for their guides, on threads of its own. The vocabulary is read at the first one."""
+    """Compiles grammars and advances their matchers, on its own threads. The first grammar loads the vocabulary."""
 
     def __init__(self, read_spellings: Callable[[], list[bytes]], vocab_size: int) -> None:
         self._read_spellings = read_spellings
@@ -130,10 +130,10 @@ class MatcherFactory:
         # A grammar that is already compiled never queues behind those that are not.
         self._replayers = OrderedThreads(_THREADS, "replay")
         self._background = OrderedThreads(_THREADS, "slow grammar", background=True)
-        self.step_threads = ThreadPoolExecutor(4 * _THREADS, "masks")  # One is at work, and others end late masks.
+        self.step_threads = ThreadPoolExecutor(4 * _THREADS, "masks")  # The spare ones finish the masks that were late.
 
     def submit(self, sequence: Sequence) -> Future[LLGuidanceMatcher | Finish]:
-        """Does what `make` does. Cancelling the future also stops a replay."""
+        """`make`, on another thread. Cancelling the future also stops a replay."""
         request, future = sequence.request, Future[LLGuidanceMatcher | Finish]()
 
         def start() -> LLGuidanceMatcher | Finish | None:
@@ -145,7 +145,7 @@ class MatcherFactory:
         return future
 
     def advance(self, sequence: Sequence, token: int | None) -> Future[LLGuidanceMatcher | Finish]:
-        """Has its guide take the token ahead of `GrammarMatcher.advance`, and work out the next mask."""
+        """Has its matcher take the token ahead of `GrammarMatcher.advance`, and work out the next mask."""
         matcher, future = sequence.matcher, Future[LLGuidanceMatcher | Finish]()
         assert isinstance(matcher, LLGuidanceMatcher)
 
@@ -159,7 +159,7 @@ class MatcherFactory:
         return future
 
     def make(self, request: Request) -> LLGuidanceMatcher | Finish:
-        """The guide after `request.output`, or the error that ends the request."""
+        """The matcher after `request.output`, or the error that ends the request."""
         if isinstance(matcher := self._start(request, timed=False), Finish):
             return matcher
         return next(filter(None, map(matcher.advance, request.output)), matcher)
@@ -187,7 +187,7 @@ class MatcherFactory:
     def _replay(
         self, matcher: LLGuidanceMatcher, request: Request, future: Future[LLGuidanceMatcher | Finish]
     ) -> LLGuidanceMatcher | Finish | None:
-        """None: the rest follows in the background."""
+        """Feeds `request.output` to the matcher. None: that is slow, and goes on in the background."""
         began, let_go_at = time.monotonic(), -inf
         while len(matcher.tokens) < len(request.output):
             if (now := time.monotonic()) - began > _REPLAY_SLICE_S:
@@ -204,7 +204,7 @@ class MatcherFactory:
     def _work_in_background(
         self, request: Request, seconds: float, future: Future[LLGuidanceMatcher | Finish], work: Callable[[], object]
     ) -> None:
-        # By when each could end. These jobs come back without end, so by the service key the oldest would take all.
+        # Ordered by expected end. These jobs recur for every token, so in service order the oldest would starve others.
         self._background.submit(Job((time.monotonic() + seconds,), owner_of(request), future, work))
 
     def _consume(self, matcher: LLMatcher, token: int) -> bool:

@@ -56,7 +56,7 @@ def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Histories) -> Ten
 
 
 def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> tuple[Tensor, dict[int, Finish]]:
-    """Rules out what masks and grammars forbid, in a copy. Also returns, by index, the ends of those with no token.
+    """Rules out what masks and grammars forbid, in a copy. Also returns the finish of each row that has no token.
 
     The host works out the masks while the device runs the forward pass.
     """

@@ -22,7 +22,7 @@ class Job(NamedTuple):
 
 class OrderedThreads:
     def __init__(self, count: int, name: str, *, background: bool = False) -> None:
-        """In the `background`, its threads yield their cores to the model's."""
+        """With `background`, its threads have a lower priority than the model's."""
         self._threads = ThreadPoolExecutor(count, name, _lower_priority if background else None)
         self._lock = threading.Lock()
         self._jobs: list[Job] = []

@@ -1,7 +1,7 @@
 """Chooses a step's tokens from its logits, and leaves their ids on the device for the next step.
 
 The noise of a draw depends only on (seed, position, token id), so a request gets the same tokens on any worker and
-beside any neighbours.
+in any batch.
 """
 
 import math
@@ -27,7 +27,7 @@ _NO_KEYS = bytes(8)  # A greedy row needs none.
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
-    """Results that may still be on their way from the device. The numbers are indices of `ids`."""
+    """Results that may still be on their way from the device. `finishes` and `reported` hold indices of `ids`."""
 
     ids: Tensor  # -1 where the scores were not finite.
     finishes: dict[int, Finish]  # Where a grammar allows no token.

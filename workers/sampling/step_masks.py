@@ -1,4 +1,4 @@
-"""Works out a step's masks beside its forward pass, and lets the step go on without those that take too long.
+"""Computes a step's grammar masks during its forward pass, and lets the step go on without those that are late.
 
 A mask cannot be interrupted, and one may be a hundred times slower than the last. So the model's thread never
 computes one: it waits for another thread, and for each client's request only for a moment.
@@ -26,14 +26,14 @@ class StepMasks:
                 by_owner[owner_of(chunk.request)].append((chunk.row, matcher))
         self._todo = deque(by_owner.values())  # The first row of the first request is being worked on.
         self._began_at: float | None = None  # When a thread began on that request.
-        self._num_rows = 0  # That it had then.
+        self._num_rows = 0  # The rows that the request had then.
         self._late: set[int] = set()
         self._lock = threading.Lock()
         self._threads = threads
         self._work_in_progress: Future[None] | None = threads.submit(self._work) if self._todo else None
 
     def wait(self) -> frozenset[int]:
-        """The rows whose masks are late. The guides of all others have theirs ready."""
+        """The rows whose masks are late. The matchers of all others have theirs ready."""
         waiting_since, timeout_s = time.monotonic(), _PATIENCE_S
         while self._work_in_progress:
             try:

@@ -1,1 +1,1 @@
-"""The simulated engine: the real worker, with a timing model in place of the network. It never imports torch."""
+"""The simulated engine: the real worker, with a timing model in place of the LLM. It never imports torch."""

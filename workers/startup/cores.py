@@ -1,8 +1,8 @@
 """Shares one machine's cores between its CPU workers' ranks, step by step.
 
 Workers that each spin on every core starve one another, and a fixed split wastes the cores of an
-idle one. So each worker posts in a shared file whether it is busy, and takes an equal share among
-those that are. A worker that dies in a step leaves its post behind, so each post names its process.
+idle one. So each worker posts in a shared file whether it is busy, and the busy ones take equal shares. Each post
+has its process id, so that the post of a worker that died in a step can be ignored.
 """
 
 import fcntl

@@ -7,7 +7,7 @@ import torch
 
 from kvrelay.core.errors import StartupError
 
-# Older cards have no bfloat16 products, and too little shared memory for the attention kernels.
+# Older cards have no bfloat16 matmuls, and too little shared memory for the attention kernels.
 LEAST_CAPABILITY = (8, 0)
 # By CUDA's major version: docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
 _LEAST_DRIVER = {"12": 525, "13": 580}

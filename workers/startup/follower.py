@@ -1,4 +1,4 @@
-"""A rank after the first. It holds a shard of the weights and of the KV pool, and does as the leader says."""
+"""A rank after the first. It holds a shard of the weights and of the KV pool, and carries out the driver's orders."""
 
 import logging
 import time
@@ -36,7 +36,7 @@ class Follower:
         return type(self.rank.model.kernels).__name__
 
     def run(self, address: str, host: str, secret: bytes) -> None:
-        """Returns when the leader closes the group. `address` is from its `open_group`, and `host` is this rank's.
+        """Returns when the driver closes the group. `address` is from its `open_group`, and `host` is this rank's.
 
         If it raises, the model's thread may be stuck in a collective, and only the process's end frees the device.
         """
@@ -72,7 +72,7 @@ class Follower:
                         rank.transport.close()
                     return
                 case Lost():
-                    raise GroupBrokenError("The worker's first rank has ended the group, or is lost.")
+                    raise GroupBrokenError("The worker's driver rank has ended the group, or is lost.")
                 case _:
                     assert isinstance(message, messages.Order)
                     rank.submit(partial(self._carry_out, rank, message)).add_done_callback(self._answer)
@@ -107,7 +107,7 @@ class Follower:
         self._mailbox.send(messages.Pulled(self._index, read_id, error))
 
     def _report(self, error: Exception) -> None:
-        """Stays until the leader hangs up, so that it learns the reason before it sees this rank go."""
+        """Stays until the driver hangs up, so that the driver learns the reason before it sees this rank go."""
         reason = str(error)
         if isinstance(error, GroupBrokenError):
             self._wait_for_hang_up(CAUSE_WAIT_S)

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Rank:
-    """Its stages run through `submit`, on every rank at once. Their trial steps are seeded, so the ranks' agree."""
+    """Each start-up method runs through `submit`, on every rank at once. Warm-up steps are seeded, so ranks agree."""
 
     model: Model
     runner: Runner

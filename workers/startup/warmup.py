@@ -1,4 +1,4 @@
-"""Made-up steps that a worker runs before it serves: to check its kernels, and to measure its memory."""
+"""The warm-up: made-up steps that a worker runs before it serves: to check its kernels, and to measure its memory."""
 
 import random
 

@@ -1,6 +1,6 @@
-"""Brings a worker up, in stages, since workers that share a device must size their pools together.
+"""Starts a torch worker, one phase at a time, since workers that share a device must size their pools together.
 
-A worker is one rank or several behind one scheduler. This is the first rank, and it leads the others.
+A worker is one rank or several behind one scheduler. This is rank 0, the driver rank.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""How much memory a worker may take, and how it takes the CPU's."""
+"""How much memory a worker may take, and how it allocates and frees host memory."""
 
 import ctypes
 import mmap
@@ -34,12 +34,12 @@ def pool_bytes(device: torch.device, sharers: int, gpu_utilization: float, promi
 def map_pages(size: int, dtype: torch.dtype) -> Tensor:
     """`size` bytes of zeros, which take memory only as they are written."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # Only Linux has them. They spare page faults and TLB misses.
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages. They spare page faults and TLB misses.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)
 
 
 def give_back_freed() -> None:
-    """glibc keeps a freed weight, and yet cannot fit an aligned one of the same size in its place."""
+    """Returns freed memory to the system. glibc would keep a freed weight, but cannot reuse it for an aligned one."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

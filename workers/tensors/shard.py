@@ -7,7 +7,7 @@ _MOST_RANKS = 64
 
 
 class ShardSlice(NamedTuple):
-    """A run along one axis of a weight."""
+    """One rank's range along one axis of a weight."""
 
     start: int
     stop: int
@@ -27,11 +27,11 @@ class Shard:
     size: int = 1
 
     def slice_of(self, total: int) -> ShardSlice:
-        """The ranks' cuts cover the axis once, and differ in length by one at most."""
+        """This rank's part of an axis. The ranks' slices cover the axis once, and differ in length by one at most."""
         return ShardSlice(total * self.rank // self.size, total * (self.rank + 1) // self.size, total)
 
     def kv_heads(self, total: int) -> ShardSlice:
-        """Those that the rank's query heads use. With fewer heads than ranks, neighbours hold the same one."""
+        """The KV heads that the rank's query heads use. With fewer heads than ranks, neighbours share one."""
         first = total * self.rank // self.size
         return ShardSlice(first, first + max(1, total // self.size), total)
 

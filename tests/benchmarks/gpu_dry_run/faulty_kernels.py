@@ -15,7 +15,7 @@ def sine(x_ptr):
 
 
 @JITFunction
-def product(x_ptr, depth, TILE: tl.constexpr):
+def matmul(x_ptr, depth, TILE: tl.constexpr):
     ptrs = x_ptr + tl.arange(0, TILE)[:, None] * depth + tl.arange(0, TILE)[None, :]
     total = tl.full((TILE, TILE), 0, tl.float32)
     for start in range(0, depth, TILE):

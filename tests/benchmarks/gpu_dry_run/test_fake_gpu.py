@@ -156,7 +156,7 @@ class TestKernels:
         x = torch.zeros(64, dtype=torch.float16, device="cuda")
         kernels.fill[(1,)](x, 16, 63)
         for stages in (2, 16):
-            kernels.product[(1,)](x, 1024, 64, num_stages=stages)
+            kernels.matmul[(1,)](x, 1024, 64, num_stages=stages)
         small, large = launches.compile(ledger.cost.variants)
         assert kinds(ledger) == ["compile", "fit"] and small.shared_bytes < 99 * 1024 < large.shared_bytes
 
@@ -164,7 +164,7 @@ class TestKernels:
         x = torch.zeros(64, dtype=torch.float16, device="cuda")
         kernels.sine[(1,)](x)
         hot = set(ledger.cost.variants)
-        kernels.product[(1,)](x, 1024, 64, num_stages=1, maxnreg=32)
+        kernels.matmul[(1,)](x, 1024, 64, num_stages=1, maxnreg=32)
         assert [bool(build.spilled_bytes) for build in launches.compile(hot)] == [False, True] and not ledger.faults
         launches.compile(ledger.cost.variants)
         assert kinds(ledger) == ["spill"]

@@ -6,8 +6,8 @@ from kvrelay.workers.engine.block_pool import BlockPool
 
 def cache(pool, *block_hashes):
     blocks = pool.allocate(len(block_hashes))
-    for block, name in zip(blocks, block_hashes, strict=True):
-        pool.cache_full_block(block, name)
+    for block, block_hash in zip(blocks, block_hashes, strict=True):
+        pool.cache_full_block(block, block_hash)
     pool.release(blocks)
     return blocks
 

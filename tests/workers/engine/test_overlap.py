@@ -130,7 +130,7 @@ def test_a_prompt_waits_for_at_most_one_step_beyond_the_one_that_runs():
     assert (0, 7) in node.steps[running + 2]
 
 
-def test_no_step_is_planned_past_the_limit_and_one_past_a_stop_token_is_dropped():
+def test_no_step_is_scheduled_past_the_limit_and_one_past_a_stop_token_is_dropped():
     rig = Rig()
     node = rig.add("decode")
     rig.submit("limit", [1, 2], 3)
@@ -142,7 +142,7 @@ def test_no_step_is_planned_past_the_limit_and_one_past_a_stop_token_is_dropped(
     rig.assert_idle()
 
 
-def test_a_planned_step_does_not_change_when_its_sequence_does():
+def test_a_scheduled_step_does_not_change_when_its_sequence_does():
     rig = Rig()
     node = rig.add("decode")
     rig.submit("a", [1, 2, 3], 20)

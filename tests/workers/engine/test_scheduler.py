@@ -119,7 +119,7 @@ def test_scores_that_are_not_finite_fail_only_their_request():
 def test_copies_of_a_prompt_share_its_prefill(via):
     rig, _ = one_worker()
     rig.add("prefill")
-    rig.submit("leader", range(42), 3, via=via)
+    rig.submit("owner", range(42), 3, via=via)
     for name in "abc":
         rig.submit(name, range(42), 3)
     rig.run()
@@ -128,15 +128,15 @@ def test_copies_of_a_prompt_share_its_prefill(via):
     rig.assert_idle()
 
 
-def test_followers_hold_up_nobody_and_outlive_their_leader():
+def test_followers_hold_up_nobody_and_outlive_their_prefix_owner():
     rig, node = one_worker()
     rig.add("prefill")
-    rig.submit("leader", range(42), 3, via="prefill")
+    rig.submit("owner", range(42), 3, via="prefill")
     rig.submit("follower", range(42), 3)
     rig.submit("other", [7, 7], 3)
     rig.run(reads=False)
     assert set(rig.finishes) == {"other"} and len(node.scheduler.waiting) == 1
-    rig.cancel("leader")
+    rig.cancel("owner")
     rig.run()
     assert rig.tokens["follower"] == toy_output(range(42), 3)
     rig.assert_idle()

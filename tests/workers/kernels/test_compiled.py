@@ -72,7 +72,7 @@ def test_they_match_the_reference_at_any_geometry(kernels, kv_heads, group, dim,
 
 
 @needs_gcc
-def test_a_product_of_any_size_matches_torch(kernels):
+def test_a_matmul_of_any_size_matches_torch(kernels):
     torch.manual_seed(0)
     for rows in [*range(1, 21), 35, 36, 47, 48, 96, 97, 200]:
         for width, depth in [(rows + 14, 33), (96, 64), (101, 1), (150, 70), (50, 4001)]:

@@ -1,4 +1,4 @@
-"""The GPU's mixture of experts in Triton's interpreter."""
+"""The GPU's MoE in Triton's interpreter."""
 
 import math
 
@@ -42,7 +42,7 @@ def test_the_cases_take_every_tier():
 
 
 @pytest.mark.parametrize("normalised", [False, True])
-def test_the_router_and_the_products_match_the_reference_in_float32(normalised):
+def test_the_router_and_the_matmuls_match_the_reference_in_float32(normalised):
     check(MoECase(experts=5, per_token=3, hidden=24, inner=10, rows=(1, 7), normalised=normalised), torch.float32)
 
 

@@ -72,7 +72,7 @@ def test_the_check_allows_either_of_two_tokens_whose_noisy_scores_nearly_tie(lea
 
 
 @pytest.mark.parametrize(("offset", "tokens"), [(-1e-4, [0]), (-2e-6, [0, 1]), (2e-6, [0, 1]), (1e-4, [1])])
-def test_the_check_allows_either_side_of_a_cut_that_nearly_meets_top_p(offset, tokens):
+def test_the_check_allows_either_side_of_a_cutoff_that_nearly_meets_top_p(offset, tokens):
     scores = torch.tensor([0.6, 0.3, 0.1]).log()
     assert accepted(scores, top_p=0.6 + offset, seed=seed_favouring(1, 3)) == tokens
 

@@ -28,7 +28,7 @@ def triton_kernels(multiprocessors):
 
 
 def tiny_runner(folder, kernels):
-    """One dense layer, and one mixture."""
+    """One dense layer, and one MoE."""
     config = TINY_LLAMA | TINY_MOE | {"mlp_only_layers": [0]}
     loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, config)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
@@ -74,7 +74,7 @@ def test_the_start_up_check_catches_a_wrong_kernel(tmp_path):
         warmup.check_kernels(tiny_runner(tmp_path, Forgetful()))
 
 
-def test_the_start_up_check_catches_a_wrong_mixture(tmp_path):
+def test_the_start_up_check_catches_a_wrong_moe(tmp_path):
     class Misrouted(CpuKernels):
         def mix_experts(self, x, experts, chosen, shares):
             return super().mix_experts(x, experts, chosen.flip(1), shares)

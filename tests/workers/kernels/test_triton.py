@@ -41,7 +41,7 @@ def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monke
     assert [parts for _, _, parts, _ in records(metadata.merges)] == [6, *[3] * 6, 0]
 
 
-def test_the_plan_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
+def test_the_metadata_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
     monkeypatch.setattr(attention_metadata, "_CHUNK", attention_metadata.tl.constexpr(2))
     sequences = [(90, 1), (9_000, 1), (10, 3), (0, 200), (5_000, 40)]
     in_chunks = metadata_for(sequences, graph=(256, 5))
@@ -64,7 +64,7 @@ def records(listed):
     return listed[1 : 1 + listed[0, 0]].tolist()
 
 
-def test_a_long_stream_among_short_ones_is_cut_into_parts_that_start_first():
+def test_a_long_stream_among_short_ones_is_split_into_parts_that_start_first():
     (launch,) = metadata_for([(500, 1)] * 7 + [(64_000, 1)], graph=(8, 8)).launches
     lengths = [seq_len // parts for _, _, seq_len, _, _, _, parts, _ in records(launch.items)]
     assert lengths == sorted(lengths, reverse=True) and lengths[0] < 2_000
@@ -76,7 +76,7 @@ def test_a_short_turn_on_a_long_prefix_fills_the_card_once():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_graphs_plan_has_each_part_once_and_fits_its_buffers(seed):
+def test_a_graphs_metadata_has_each_part_once_and_fits_its_buffers(seed):
     rng = random.Random(seed)
     sequences = [(rng.choice([0, 900, 120_000]), rng.choice([1, 1, 4, 5, 33, 70])) for _ in range(7)]
     metadata = metadata_for(sequences, graph=(512, 8))

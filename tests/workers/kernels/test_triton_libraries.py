@@ -74,9 +74,9 @@ def test_the_fastest_library_takes_the_long_prompts_and_ours_the_rest(measure, p
     assert (shapes, faster_shapes) == ([], [(40, 90), (20, 20)])
 
 
-def test_a_library_that_plans_each_shape_gets_only_shapes_that_start_up_ran(measure, pool):
-    planner, shapes = library(0.6, fixed_shapes=True)
-    choice = measure(planner)
+def test_a_library_that_compiles_each_shape_gets_only_shapes_that_start_up_ran(measure, pool):
+    compiling, shapes = library(0.6, fixed_shapes=True)
+    choice = measure(compiling)
     assert set(shapes) == {(32, 32), (64, 64)}
     shapes.clear()
     attend(choice, pool, [(5, 61), (0, 35), (0, 70)])  # The second would be mostly padding, and the third is too long.

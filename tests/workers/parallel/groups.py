@@ -1,4 +1,4 @@
-"""Workers of several ranks, with no Ray. Each first rank is in this process, and each other rank has its own."""
+"""Workers of several ranks, with no Ray. Each driver rank is in this process, and each other rank has its own."""
 
 import multiprocessing
 import os

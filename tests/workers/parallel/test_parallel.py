@@ -25,7 +25,7 @@ PROMPTS = [list(range(3, 40)), [299], list(range(300, 140, -20))]
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """A dense layer and a mixture, with biases. Four ranks cannot split its vocabulary or its MLPs evenly."""
+    """A dense layer and an MoE, with biases. Four ranks cannot split its vocabulary or its MLPs evenly."""
     folder = write_checkpoint(tmp_path_factory.mktemp("mixed"), {"vocab_size": 301})
     sizes = {"vocab_size": 301, "num_hidden_layers": 2, "intermediate_size": 30, "moe_intermediate_size": 18}
     save_random(folder, "qwen3_moe", EXPERTS | sizes | {"mlp_only_layers": [0], "attention_bias": True})
@@ -113,7 +113,7 @@ def test_the_smallest_ranks_pool_is_the_groups(dummy):
         assert group.worker.size_pool(1) == (9, wire.Limits(36, 512))
 
 
-def test_a_followers_refusal_comes_out_of_the_leaders_stage(dummy):
+def test_a_followers_refusal_comes_out_of_the_drivers_start_up(dummy):
     with Group(dummy, 2, followers={"load_format": "auto"}, load_format="dummy") as group:
         with pytest.raises(StartupError, match=r"Rank 1 of 2 failed: .*safetensors cannot be read"):
             group.serve()

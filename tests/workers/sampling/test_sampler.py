@@ -158,18 +158,18 @@ def test_a_row_with_nan_gives_no_token_and_spares_the_others(params):
 
 
 # The model has two more tokens than the tokenizer, and token 5 is special.
-GUIDES = MatcherFactory(lambda: [b"a", b"b", b"c", b"d", b"e", b"<end>"], len(LOGITS))
+MATCHERS = MatcherFactory(lambda: [b"a", b"b", b"c", b"d", b"e", b"<end>"], len(LOGITS))
 
 
-def guided(pattern, output=(), **params):
+def matched(pattern, output=(), **params):
     made = sequence(output=output, grammar=to_grammar(Regex(pattern)), **params)
-    made.matcher = GUIDES.make(made.request)
+    made.matcher = MATCHERS.make(made.request)
     return made
 
 
 def test_a_grammar_applies_before_top_k_and_to_its_own_row_only():
-    sequences = [guided("[c-e]", temperature=1, top_k=2, seed=seed) for seed in range(500)]
-    *drawn, greedy, free = choose(LOGITS, *sequences, guided("[de]", logit_bias={0: 100}), sequence())
+    sequences = [matched("[c-e]", temperature=1, top_k=2, seed=seed) for seed in range(500)]
+    *drawn, greedy, free = choose(LOGITS, *sequences, matched("[de]", logit_bias={0: 100}), sequence())
     assert_drawn_from(
         drawn, LOGITS.masked_fill(~torch.isin(torch.arange(8), torch.tensor([2, 3])), -torch.inf).softmax(0)
     )
@@ -177,7 +177,7 @@ def test_a_grammar_applies_before_top_k_and_to_its_own_row_only():
 
 
 def test_logprobs_under_a_grammar_are_the_models_own():
-    (token,) = choose(LOGITS, guided("e", logprobs=1))
+    (token,) = choose(LOGITS, matched("e", logprobs=1))
     assert token.logprob == pytest.approx(LOGITS.log_softmax(0)[4].item()) and token.top_logprobs[0][0] == 0
 
 
@@ -185,13 +185,13 @@ def test_logprobs_under_a_grammar_are_the_models_own():
 def test_a_stop_token_comes_only_where_the_grammar_accepts_and_never_as_text(stop):
     eager = {"stop_token_ids": frozenset({stop}), "logit_bias": {stop: 50, 6: 100}}
     tokens = choose(
-        LOGITS, guided(".*b", **eager), guided(".*b", [1], **eager), guided(".*b", [1], min_tokens=5, **eager)
+        LOGITS, matched(".*b", **eager), matched(".*b", [1], **eager), matched(".*b", [1], min_tokens=5, **eager)
     )
     assert [token.id for token in tokens] == [0, stop, 0]
 
 
 def test_a_row_with_no_text_left_ends_and_its_neighbours_go_on():
-    done, stuck, free = choose(LOGITS, guided("az?", [0], min_tokens=5), guided("az", [0]), sequence())
+    done, stuck, free = choose(LOGITS, matched("az?", [0], min_tokens=5), matched("az", [0]), sequence())
     assert (done, stuck.reason, free.id) == (STOP, "error", 0)
 
 
@@ -210,6 +210,6 @@ def test_a_suppressed_token_never_comes_whatever_its_bias():
 
 def test_a_grammar_and_a_token_mask_both_apply():
     settings = {"token_mask": without(0), "stop_token_ids": frozenset({5})}
-    rows = guided("[ac]", **settings), guided("ba?", [1], min_tokens=5, **settings), guided("ba", [1], **settings)
+    rows = matched("[ac]", **settings), matched("ba?", [1], min_tokens=5, **settings), matched("ba", [1], **settings)
     other, done, stuck = choose(LOGITS, *rows)
     assert (other.id, done) == (2, STOP) and "suppressed" in stuck.error

@@ -118,8 +118,8 @@ def test_others_finish_while_a_mask_that_gave_no_warning_goes_on(client, monkeyp
             client.submit(name, 6, ("slow", index), grammar=CHEAP, stop_token_ids=EOS)
         assert hanging.wait(30)
         client.submit("plain", 20)
-        client.submit("guided", 20, grammar=CHEAP)
-        client.wait_for("plain", "guided")
+        client.submit("constrained", 20, grammar=CHEAP)
+        client.wait_for("plain", "constrained")
         assert len(client.ends) == 2
     client.wait_for(*names)
     expected = undisturbed(tokenizer, matchers, 6, grammar=CHEAP, stop_token_ids=EOS)
@@ -178,7 +178,7 @@ def test_long_replays_hold_up_no_other_and_end_with_their_requests(tokenizer, ma
     assert all(were_unfinished)
 
 
-def test_a_slow_guide_takes_a_token_without_the_gil(tokenizer, matchers):
+def test_a_slow_matcher_takes_a_token_without_the_gil(tokenizer, matchers):
     sequence = moved(tokenizer, "a", AMBIGUOUS, 8)
     matcher, began, turns = matchers.make(sequence.request), threading.Event(), []
 

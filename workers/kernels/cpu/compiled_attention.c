@@ -4,9 +4,9 @@
 // their keys. Each sum has the same order in both, so a token gets the same bits in a decode step as in a prompt.
 
 enum {
-    FEW = 4,           // Up to so many queries would leave most lanes idle, if each had one.
+    FEW = 4,           // With at most this many queries, a vector lane for each would leave most lanes idle.
     RUN = 16,          // Keys between two updates of the softmax.
-    PAIR = 2 * LANES,  // Numbers of a value that few queries take at once.
+    PAIR = 2 * LANES,  // Floats of a value vector that `attend_few` takes at once.
 };
 
 // A step's batch and the pool, [block, kv_head, layer, k/v, token, dim]. `_Paging` in compiled.py mirrors it.
@@ -57,7 +57,7 @@ INLINE void find_queries(Queries *q, const Paging *p, Attention a, i64 layer, i6
     q->end = q->positions[PANEL - 1] + 1;
 }
 
-// Keys that lie together. Where a run ends depends only on the block size, and on the last query.
+// Keys that are adjacent in memory. Where a run ends depends only on the block size, and on the last query.
 typedef struct { const float *keys, *values; int32_t at, length; } Run;
 
 // Past the end, an empty run whose memory may be fetched.
@@ -103,7 +103,7 @@ static void into_lanes(float columns[][PANEL], const float *query, const Queries
         for (int l = 0; l < LANES; l++) columns[d][first + l] = query[offsets[l] + d] * q->scale;
 }
 
-// The way back, divided by the softmax's totals. A spare lane writes the last query's result again.
+// The inverse of `into_lanes`, with each result divided by its softmax total. A spare lane repeats the last query.
 static void out_of_lanes(float *out, const float columns[][PANEL], const Queries *q, i64 first) {
     i64 dim = q->paging->dim, d = 0;
     const i64 *offsets = q->offsets + first;
@@ -183,7 +183,7 @@ INLINE void score_few(float scores[FEW][RUN], const float *queries, Run run, Run
     }
 }
 
-// The two matmuls run across keys, and across a value. `dim` must be a multiple of PAIR.
+// The scores take a lane for each key, and the sums a lane for each float of a value. PAIR must divide `dim`.
 static void attend_few(float *out, const float *query, Queries *q) {
     const i64 dim = q->paging->dim;
     float queries[FEW][dim] ALIGNED, sums[FEW][dim] ALIGNED, scores[FEW][RUN] ALIGNED;

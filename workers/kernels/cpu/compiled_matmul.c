@@ -2,7 +2,7 @@
 
 enum {
     BAND = 96,             // Rows of x that stay in the cache while the weight passes by.
-    FEW_TILES = 6,         // Fewer wait for memory more than for arithmetic.
+    FEW_TILES = 6,         // With fewer tiles than this, the matmul is bound by memory.
     THIN = 32,             // A slice: rows of a panel that stay in the first-level cache while few tiles pass by,
     DEEP = 30720 / PANEL,  // or in the second-level cache while many do.
     LEAD = 8,              // Rows of a panel that many tiles fetch ahead from that cache.
@@ -59,10 +59,10 @@ static void band_times_panel(float *out, const float *x, Linear w, i64 rows, i64
         for (i64 r = 0; r < rows; r++) memcpy(out + r * w.width + column, sums[r], columns * sizeof *out);
 }
 
-// The loops are guided, so that a thread which another process has interrupted is left less to do.
+// OpenMP's guided schedule leaves less work to a thread that another process has interrupted.
 static void team_matmul(float *out, const float *x, Linear w, i64 rows) {
     if (rows == 1) {
-        // One row waits only for memory, which gives a core more when it reads in two places at once.
+        // One row is bound by memory, and a core gets more bandwidth when it reads in two places at once.
         i64 half = ceil_div(w.width, 2 * PANEL) * PANEL;
 #pragma omp for schedule(guided) nowait
         for (i64 column = 0; column < half; column += PANEL)

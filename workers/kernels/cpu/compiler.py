@@ -60,7 +60,7 @@ def _compiler(*arguments: str) -> str:
 
 
 def _private_cache() -> Path | None:
-    """None unless this user, and nobody else, can write there: what it holds is run."""
+    """None unless this user, and nobody else, can write there: its files are loaded as code."""
     with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvrelay").absolute()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

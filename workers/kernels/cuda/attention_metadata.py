@@ -1,8 +1,8 @@
-"""Divides a step's attention into items of like size. It runs on the device, so a CUDA graph can hold it.
+"""Attention's metadata: a step's work as items of similar size. It is built on the device, so a graph can hold it.
 
-A sequence's queries for one KV head are packed as rows of (token, head in the group), and cut into tiles. An item
-is a tile and one part of its keys, and stands for a program for each KV head. A sequence is split into parts in
-proportion to its share of the step's work. The parts' results go to rows of `partials`, and are then merged.
+A sequence's queries for one KV head are packed as rows of (token, head in the group), and divided into tiles. An
+item is a tile and one part of its keys, and stands for a program for each KV head. A sequence is split into parts
+in proportion to its share of the step's work. The parts' results go to rows of `partials`, and are then merged.
 
 Sequences that fit a narrow tile have one list of items, and the rest another. Each list has the longest items first.
 """

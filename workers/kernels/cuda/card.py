@@ -42,7 +42,7 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """How one attention launch cuts its work."""
+    """How one attention launch divides its work."""
 
     rows: int  # Of a tile of queries. A row is one head of one token.
     keys: int  # Read in each turn of the loop.
@@ -67,7 +67,7 @@ def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
     narrow, wide = _TILINGS.get(card.capability, _SMALL_MEMORY)
     shrink = max(1, tile_dim * itemsize // 256)
     narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
-    if itemsize == 4:  # Without tensor cores, both operands of a product are in registers.
+    if itemsize == 4:  # Without tensor cores, both operands of a matmul are in registers.
         rows = 32 if shrink <= 2 else MIN_DOT
         return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=rows, keys=MIN_DOT, warps=4, stages=2)
     return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))

@@ -1,4 +1,4 @@
-"""Triton kernels for the steps between the matrix products. Each rounds where the reference does."""
+"""Triton kernels for the operations between the matmuls. Each rounds where the reference does."""
 
 import triton
 import triton.language as tl
@@ -66,7 +66,7 @@ def rotation_kernel(
 
 @triton.jit
 def _load_halves(ptr: tl.tensor, mask: tl.tensor, DIM: tl.constexpr, TILE_DIM: tl.constexpr) -> tl.tuple:
-    """RoPE pairs each element of a head's first half with its like in the second."""
+    """RoPE pairs each element of a head's first half with its counterpart in the second."""
     dims = tl.arange(0, TILE_DIM // 2)[None, :]
     low = tl.load(ptr + dims, mask=mask & (dims < DIM // 2), other=0.0)
     return low, tl.load(ptr + DIM // 2 + dims, mask=mask & (dims < DIM - DIM // 2), other=0.0)

@@ -28,7 +28,7 @@ class Library:
     module: str
     # (query, keys, values, scale), each tensor [tokens, heads, dim]. The last query sees every key.
     attend: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-    # It builds a plan for each new shape, which no request may wait for. So it gets only shapes that start-up
+    # It compiles for each new shape, which no request may wait for. So it gets only shapes that start-up
     # has run: as many queries as keys, and a multiple of LENGTH_STEP.
     fixed_shapes: bool = False
 

@@ -1,6 +1,6 @@
-"""A mixture of experts in Triton: the router's choice, and two matrix products for each chosen expert.
+"""A mixture of experts (MoE) in Triton: the router's choice, and two matmuls for each chosen expert.
 
-A pair is one token and one of its experts. The pairs are listed by expert, and each expert's run is cut into
+A pair is one token and one of its experts. The pairs are listed by expert, and each expert's run is divided into
 tiles of rows. The host never learns how long the runs are: it launches enough programs for the worst case,
 and each finds its own tile, or ends at once. A step of one token goes to `moe_gemv` instead.
 """
@@ -19,7 +19,7 @@ from kvrelay.workers.kernels.reference import Experts
 
 class Tiles(NamedTuple):
     rows: int
-    columns: int  # Of the weight, so the gated product writes half as many.
+    columns: int  # Of the weight, so the gated matmul writes half as many.
     depth_bytes: int
     warps: int
     stages: int
@@ -31,7 +31,7 @@ _SHORT = Tiles(16, 64, 256, 4, 3)
 _MEDIUM = Tiles(64, 128, 128, 4, 3)
 _TALL = Tiles(128, 128, 128, 8, 3)
 _TALL_ON_HOPPER = Tiles(128, 256, 128, 8, 4)
-_FLOAT32 = Tiles(16, 64, 128, 4, 2)  # Exact float32 products use no tensor cores, so their operands are in registers.
+_FLOAT32 = Tiles(16, 64, 128, 4, 2)  # Exact float32 matmuls use no tensor cores, so their operands are in registers.
 _GROUPED_AT_ONCE = 2048
 
 
@@ -163,7 +163,7 @@ def expert_matmul_kernel(
 ) -> None:
     """Writes a row for each pair: x's row times its expert's weight, scaled by the pair's share.
 
-    With no shares this is the first product. The weight is then the gate above the up projection, and the
+    With no shares this is the first matmul. The weight is then the gate above the up projection, and the
     result is silu(gate) * up. It rounds where the reference does.
     """
     PARTS: tl.constexpr = 2 if shares_ptr is None else 1
@@ -184,7 +184,7 @@ def expert_matmul_kernel(
     present = rows < tl.load(counts_ptr + expert)
     pairs = tl.load(pairs_ptr + tl.sum(tl.where(earlier, counts, 0)) + rows, mask=present, other=0).to(tl.int64)
 
-    # Gate and up alternate, so one product makes both, and each pair of them ends in one thread's registers.
+    # Gate and up alternate, so one matmul makes both, and each pair of them ends in one thread's registers.
     lanes, depths = tl.arange(0, TILE_COLUMNS), tl.arange(0, TILE_DEPTH)
     weight_rows = lanes % PARTS * WIDTH + tl.minimum(first_column + lanes // PARTS, WIDTH - 1)
     weight_ptr += expert.to(tl.int64) * (PARTS * WIDTH * DEPTH)

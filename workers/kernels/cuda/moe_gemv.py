@@ -1,7 +1,7 @@
-"""A mixture of experts for a step of one token, as matrix-vector products in two launches.
+"""An MoE for a step of one token, as two launches of matrix-vector multiplies (GEMV).
 
 Such a step only streams weights. Narrow programs spread them over every multiprocessor, the pairs need no grouping,
-and the second product also adds up a token's experts.
+and the second launch also adds up a token's experts.
 """
 
 import triton

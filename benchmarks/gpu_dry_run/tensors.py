@@ -5,7 +5,7 @@ stay real, so code that fills pinned buffers through NumPy runs as it is. Whatev
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class CudaAsMeta(TorchFunctionMode):
         super().__init__()
         self._ledger = ledger
         tensor: Any = Tensor
-        self._stand_ins: dict[Any, Callable[..., Any]] = {
+        self._stand_ins: dict[Any, Any] = {
             tensor.device.__get__: lambda x: _CUDA if x.is_meta else x.device,
             tensor.is_cuda.__get__: lambda x: x.is_meta,
             tensor.to: lambda x, *args, **kwargs: x.to(*map(_renamed, args), **kwargs),

@@ -37,7 +37,7 @@ def flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -
     return out[0].transpose(0, 1)
 
 
-def gloo_backend(store: distributed.Store, rank: int, size: int, timeout: timedelta, host: str) -> Any:
+def gloo_backend(store: Any, rank: int, size: int, timeout: timedelta, host: str) -> Any:
     """It listens only on `host`, and has one thread."""
     backend: Any = distributed.ProcessGroupGloo
     options = backend._Options()
@@ -45,7 +45,7 @@ def gloo_backend(store: distributed.Store, rank: int, size: int, timeout: timede
     return backend(store, rank, size, options)
 
 
-def nccl_backend(store: distributed.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def nccl_backend(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     backend: Any = distributed.ProcessGroupNCCL
     options = backend.Options()
     options._timeout = timeout

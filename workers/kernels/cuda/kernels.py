@@ -27,7 +27,7 @@ _Prepared = tuple[AttentionMetadata, dict[int, libraries.Library]]  # Our share,
 class TritonKernels(Kernels):
     def __init__(self, card: Card) -> None:
         self.card = card
-        self._overlap = card.overlap
+        self._pdl = card.overlap
         self._choice: library_choice.LibraryChoice | None = None
 
     @classmethod
@@ -42,18 +42,16 @@ class TritonKernels(Kernels):
         assert x.is_contiguous() and (residual is None or residual.is_contiguous())
         out = torch.empty_like(x)
         tile = triton.next_power_of_2(x.shape[1])
-        fused.add_norm_kernel[(len(x),)](
-            x, residual, weight, out, eps, x.shape[1], tile, num_warps=min(max(tile // 512, 1), 16), **self._overlap
-        )
+        warps = min(max(tile // 512, 1), 16)
+        fused.add_norm_kernel[(len(x),)](x, residual, weight, out, eps, x.shape[1], tile, num_warps=warps, **self._pdl)
         return out, x if residual is None else residual
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         assert gate_up.is_contiguous()
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
-        fused.silu_mul_kernel[(rows * triton.cdiv(width, _SILU_COLUMNS),)](
-            gate_up, out, width, _SILU_COLUMNS, **self._overlap
-        )
+        programs = rows * triton.cdiv(width, _SILU_COLUMNS)
+        fused.silu_mul_kernel[(programs,)](gate_up, out, width, _SILU_COLUMNS, **self._pdl)
         return out
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -77,7 +75,7 @@ class TritonKernels(Kernels):
         fused.rope_store_kernel[(triton.cdiv(tokens * all_heads, _ROPE_HEADS),)](
             qkv, query, pool[:, :, layer], batch.slots, tokens, *(rotation or (None, None)),
             *((norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)),
-            TILE_HEADS=_ROPE_HEADS, **_geometry(query, pool), **self._overlap,
+            TILE_HEADS=_ROPE_HEADS, **_geometry(query, pool), **self._pdl,
         )  # fmt: skip
         return query
 
@@ -96,11 +94,11 @@ class TritonKernels(Kernels):
             attention.attend_kernel[(launch.programs,)](
                 query, out, cache, spec.sinks, batch.block_ids, launch.items, metadata.partials,
                 metadata.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys,
-                TILE_ROWS=tiling.rows, num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._overlap,
+                TILE_ROWS=tiling.rows, num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._pdl,
             )  # fmt: skip
         attention.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
             metadata.merges, metadata.partials, metadata.log_totals, out, heads, dim, geometry["TILE_DIM"],
-            _MERGED_PARTS, **self._overlap,
+            _MERGED_PARTS, **self._pdl,
         )  # fmt: skip
         return out
 

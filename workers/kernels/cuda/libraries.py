@@ -44,9 +44,8 @@ def _flash_3(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tenso
 
 
 def _flashinfer(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    out: Tensor = import_module("flashinfer").single_prefill_with_kv_cache(
-        query, keys, values, causal=True, sm_scale=scale
-    )
+    attend = import_module("flashinfer").single_prefill_with_kv_cache
+    out: Tensor = attend(query, keys, values, causal=True, sm_scale=scale)
     return out
 
 

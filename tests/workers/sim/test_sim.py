@@ -241,7 +241,7 @@ def test_limits_come_from_any_config_or_none(smollm, tokenizer, tmp_path, monkey
 _PAIR = """
 import sys, threading, zmq
 from pathlib import Path
-from kvrelay.core import sockets, wire
+from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.workers.sim.worker import SimWorker

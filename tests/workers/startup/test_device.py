@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.runtime import actors, node
 from kvrelay.workers.startup import device
@@ -32,7 +33,7 @@ def card(monkeypatch, name, major, minor):
 
 @pytest.mark.parametrize("actor", [actors.WorkerActor, actors.RankActor])
 def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor):
-    launch = SimpleNamespace(config=SimpleNamespace(device="auto", engine="torch"), pinned=[])
+    launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[])
     monkeypatch.setattr(node, "settle_in", lambda launch, with_weights: launch)
     monkeypatch.setattr(node, "own_gpu", lambda: "3")
     monkeypatch.setattr(node, "address", lambda: "10.0.0.7")

@@ -33,13 +33,11 @@ def running_controller(ray_address: str, name: str, *, is_private: bool) -> Iter
 
 def api_address(controller: Any) -> tuple[str, int]:
     """A host and a port at which this node reaches the API."""
-    from ray.serve.context import _get_global_client
+    from kvrelay.deploy.runtime.ray_internals import serve_address
 
     config = ask(controller, "settings").config
-    if config.uses_serve and (serve := _get_global_client(raise_if_no_controller_running=False)):
-        host, port = serve.http_config.host, serve.http_config.port  # Under `serve deploy`, the plan has no port.
-    else:
-        host, port = config.host, config.port
+    # Under `serve deploy`, only Serve knows the port.
+    host, port = (serve_address() if config.uses_serve else None) or (config.host, config.port)
     # Whatever hosts the frontends, their nodes have the port open.
     nodes = ask(controller, "frontend_nodes")
     return nodes[0] if nodes and is_wildcard(host) else host, port

@@ -12,14 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import ray
-from ray.experimental import internal_kv
-from ray.serve.context import _get_global_client
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_loopback
+from kvrelay.deploy.runtime.ray_internals import ON_HEAD, serve_address, store_delete, store_get, store_put
 
 logger = logging.getLogger(__name__)
+
+_ENTRY = "kvrelay/{}/api-key"  # In Ray's key-value store, by the cluster's name.
 
 
 def needs_key(config: ServeConfig) -> bool:
@@ -33,8 +34,8 @@ def make_key(cluster: str) -> tuple[str, Path]:
     with suppress(OSError, UnicodeError):
         if (status := file.stat()).st_uid == os.getuid() and not status.st_mode & 0o077:
             saved = file.read_text().strip()
-    internal_kv._internal_kv_put(_entry(cluster), (saved or secrets.token_hex(24)).encode(), overwrite=False)
-    key = internal_kv._internal_kv_get(_entry(cluster)).decode()
+    store_put(_ENTRY.format(cluster), (saved or secrets.token_hex(24)).encode(), overwrite=False)
+    key = store_get(_ENTRY.format(cluster)).decode()
     if key != saved:
         _save(key, file)
     return key, file
@@ -42,20 +43,19 @@ def make_key(cluster: str) -> tuple[str, Path]:
 
 def forget_key(cluster: str) -> None:
     """The file stays, so that clients keep their key."""
-    internal_kv._internal_kv_del(_entry(cluster))
+    store_delete(_ENTRY.format(cluster))
 
 
 def for_serve_application(config: ServeConfig) -> ServeConfig:
     """With the host that Serve listens on, and with a key if that needs one. Its file is on the head."""
     # `serve run` and `serve build` make the application before they join Ray, so the host is not known.
-    running = _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None
-    config = config.model_copy(update={"host": running.http_config.host if running else "0.0.0.0"})
+    running = serve_address() if ray.is_initialized() else None
+    config = config.model_copy(update={"host": running[0] if running else "0.0.0.0"})
     if not needs_key(config):
         return config
     if not running:
         raise StartupError("Only `serve deploy` can make an API key. Set KVRELAY_API_KEY, or no-api-key in the args.")
-    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(make_key)
-    key, file = ray.get(on_head.remote(config.name))
+    key, file = ray.get(ray.remote(**ON_HEAD)(make_key).remote(config.name))
     logger.warning("The API listens on %s, so it needs a key. It is in %s on the head.", config.host, file)
     return config.model_copy(update={"api_key": key})
 
@@ -71,7 +71,3 @@ def _save(key: str, file: Path) -> None:
         raise StartupError(
             f"Cannot save an API key in {file}: {error.strerror}. Give one with --api-key, or use --no-api-key."
         ) from None
-
-
-def _entry(cluster: str) -> bytes:
-    return f"kvrelay/{cluster}/api-key".encode()

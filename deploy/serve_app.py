@@ -31,13 +31,12 @@ from kvrelay.deploy.launch.launch_config import LaunchConfig, prepare
 from kvrelay.deploy.launch.scopes import settings_digest
 from kvrelay.deploy.runtime.health import DRAIN_MARGIN_S
 from kvrelay.deploy.runtime.launcher import remove_members
+from kvrelay.deploy.runtime.ray_internals import ON_HEAD
 from kvrelay.deploy.runtime.roster import Roster
 from kvrelay.deploy.serve_frontend import frontends
 
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
-
-_ON_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -56,12 +55,12 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     keeper = serve.deployment(
         Keeper,
         name="Controller",
-        ray_actor_options=_ON_HEAD,
+        ray_actor_options=ON_HEAD,
         graceful_shutdown_timeout_s=config.drain_timeout_s + config.worker_timeout_s + 2 * DRAIN_MARGIN_S,
         graceful_shutdown_wait_loop_s=0.1,
         max_constructor_retry_count=3,
     )
-    rollout = serve.deployment(Declarer, name="Rollout", ray_actor_options=_ON_HEAD, max_constructor_retry_count=1)
+    rollout = serve.deployment(Declarer, name="Rollout", ray_actor_options=ON_HEAD, max_constructor_retry_count=1)
     # Only by being bound do those two join the application.
     bound = keeper.bind(config), rollout.bind(config, allow_downtime)
     application: serve.Application = frontends(config).bind(config, *bound)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import IDLE_TIMEOUT_S, bind, is_loopback
 from kvrelay.deploy.api_key import forget_key, make_key, needs_key
+from kvrelay.deploy.runtime.ray_internals import serve_address, serve_routes
 from kvrelay.deploy.serve_frontend import FAST_PATH, frontends
 
 _ENVIRONMENT = FAST_PATH | {
@@ -37,12 +37,9 @@ class ServeIngress:
 
     def _find_address(self) -> None:
         config = self.config
-        if running := _get_global_client(raise_if_no_controller_running=False):
-            self._take(host=running.http_config.host, port=running.http_config.port)
-            apps = serve.status().applications.keys() - {config.name}
-            if taken := [
-                name for name in apps if running.get_serve_details()["applications"][name]["route_prefix"] == "/"
-            ]:
+        if running := serve_address():
+            self._take(host=running[0], port=running[1])
+            if taken := [name for name, route in serve_routes().items() if route == "/" and name != config.name]:
                 raise StartupError(f"Ray Serve's application {taken[0]!r} has the route /. Use --ingress direct.")
             return
         self._is_ours = True
@@ -76,7 +73,7 @@ class ServeIngress:
 
     def close(self) -> None:
         forget_key(self.config.name)
-        if not _get_global_client(raise_if_no_controller_running=False):  # It never started.
+        if not serve_address():  # It never started.
             return
         if self._is_ours and serve.status().applications.keys() <= {self.config.name}:
             serve.shutdown()

@@ -6,7 +6,7 @@ import logging
 from kvrelay.deploy.control.supervisor import Supervisor
 from kvrelay.deploy.runtime.health import POLL_S
 from kvrelay.deploy.runtime.launcher import Launcher
-from kvrelay.deploy.runtime.placement import draining_nodes
+from kvrelay.deploy.runtime.ray_internals import draining_nodes
 from kvrelay.deploy.runtime.roster import Board, Roster, WorkerEntry
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,8 @@ from dataclasses import replace
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.headroom import lack_of_memory
 from kvrelay.deploy.runtime.launcher import Launcher
-from kvrelay.deploy.runtime.placement import free_resources, usable_nodes
+from kvrelay.deploy.runtime.placement import usable_nodes
+from kvrelay.deploy.runtime.ray_internals import free_resources
 from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from kvrelay.deploy.runtime.roster import Roster, WorkerEntry, is_serving
 

@@ -1,12 +1,9 @@
 """Joins a Ray that is running already."""
 
-import logging
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-from unittest import mock
 
 from kvrelay.core.errors import StartupError
 
@@ -14,35 +11,23 @@ _CONNECT_TIMEOUT_S = 5.0
 
 
 def prepare_driver(log_format: str) -> None:
-    """Ray reads these when it is imported."""
+    """Call it before Ray is imported, which is when Ray reads these variables."""
     os.environ.update(RAY_ENABLE_UV_RUN_RUNTIME_ENV="0", RAY_DEDUP_LOGS="0")  # Or `uv run` uploads the folder.
     if log_format == "json":
         os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
 
 
-def init_ray(**options: Any) -> None:
-    """Leaves this process's signals alone.
-
-    Ray would put in two handlers for SIGTERM, and at its shutdown the default action, which would end our clean-up.
-    """
-    import ray
-
-    with (
-        mock.patch.object(ray._private.utils, "set_sigterm_handler"),
-        mock.patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-    ):
-        ray.init(logging_level=logging.ERROR, **options)
-
-
 @contextmanager
 def existing_ray(address: str, log_format: str = "text", *, with_logs: bool = True) -> Iterator[None]:
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     prepare_driver(log_format)
     import ray
 
+    from kvrelay.deploy.runtime import ray_internals
+
     try:
-        init_ray(address=address, log_to_driver=with_logs)
+        ray_internals.init(address=address, log_to_driver=with_logs)
     except ray.exceptions.AuthenticationError:
         raise StartupError(
             f"The Ray at {address} wants its token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
@@ -58,8 +43,8 @@ def existing_ray(address: str, log_format: str = "text", *, with_logs: bool = Tr
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails quickly if nothing listens there. Ray itself would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not (host and port.isdecimal() and int(port) < 2**16):
         raise StartupError(f"--ray-address {address} should be auto, or the head's HOST:PORT, such as 10.0.0.1:6379.")

@@ -11,14 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
-from unittest import mock
 
 import msgspec
 import psutil
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.runtime.connection import init_ray, prepare_driver
+from kvrelay.deploy.runtime.connection import prepare_driver
 
 _FOLDER_PREFIX = "kvrelay-"
 _ACCESS_FILE = "access.json"
@@ -33,7 +32,7 @@ _ENVIRONMENT = {
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # See `node.py`.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_kill_worker_timeout_milliseconds": "200",  # From `ray.kill` to SIGKILL. A frozen actor needs that.
-    # Ray is only the control plane. Without these it takes half as long again to start, and idles at 27%.
+    # Ray is only the control plane. Without these it starts 50% more slowly, and idles at 27% of a core.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",
@@ -42,8 +41,8 @@ _ENVIRONMENT = {
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a worker because some other program grew.
 }
 
-# If we are killed, Ray's own processes and actors die, but the agents in the raylet's group stay, as does the folder.
-# Its input names that group, and closes when we die.
+# Cleans up if we are killed: Ray's main processes and actors then die, but the raylet's agents and the folder stay.
+# It reads the id of the raylet's process group from its input, and waits for our death to close that input.
 _SWEEPER = """trap '' HUP INT TERM; read group && { read _; kill -s KILL -- "-$group"; }; sleep 1; rm -rf -- "$1" """
 
 
@@ -84,7 +83,7 @@ class Access(msgspec.Struct):
     pid: int
     address: str
     token: str
-    host: str = "127.0.0.1"  # Of the API, as `port` is.
+    host: str = "127.0.0.1"  # With `port`, the API's address.
 
     def adopt_credentials(self) -> str:
         """Call it before Ray is imported. Returns the address."""
@@ -114,15 +113,14 @@ def local_ray(config: ServeConfig) -> Iterator[LocalRay]:
         try:
             scratch, sweeper = stack.enter_context(_swept_folder())
             stack.callback(_stop_ray, set(psutil.Process().children(recursive=True)))
-            _start_ray(scratch / "r", sweeper)  # Ray opens its own folder to every user. Ours stays closed.
-            node: Any = ray._private.worker._global_node
+            # Ray opens its own folder to every user, so that lies inside ours, which stays closed.
+            vital, context = _start_ray(scratch / "r", sweeper), ray.get_runtime_context()
             token = os.environ["RAY_AUTH_TOKEN"]
-            access = Access(config.name, config.port, os.getpid(), node.gcs_address, token, config.host)
+            access = Access(config.name, config.port, os.getpid(), context.gcs_address, token, config.host)
             (scratch / _ACCESS_FILE).write_bytes(msgspec.json.encode(access))
         except Exception as error:  # Ray raises the base class, as when a busy machine makes it time out.
             raise StartupError(f"Ray could not start: {' '.join(str(error).split())}") from error
-        vital = {name: node.all_processes[name][0].process for name in ("raylet", "gcs_server")}
-        yield LocalRay(vital, Path(node.get_session_dir_path()))
+        yield LocalRay(vital, Path(context.get_temp_dir(), context.get_session_name()))
 
 
 @contextmanager
@@ -139,36 +137,31 @@ def _swept_folder() -> Iterator[tuple[Path, IO[bytes]]]:
             sweeper.kill()
 
 
-def _start_ray(folder: Path, sweeper: IO[bytes]) -> None:
-    from ray._private.node import Node
-    from ray._private.services import ConsolePopen
+def _start_ray(folder: Path, sweeper: IO[bytes]) -> dict[str, "subprocess.Popen[bytes]"]:
+    """Returns the processes that Ray cannot run without, by name."""
+    from kvrelay.deploy.runtime.ray_internals import start_private
 
-    def in_own_group(process: "subprocess.Popen[bytes]", command: list[str], **options: Any) -> None:
+    started: dict[str, subprocess.Popen[bytes]] = {}  # By program.
+
+    def in_own_group(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         """In our process group, a SIGTERM or hang-up meant for us would kill Ray in the middle of the drain."""
-        subprocess.Popen.__init__(process, command, process_group=0, **options)
-        if Path(command[0]).name == "raylet":
+        started[program := Path(command[0]).name] = process = subprocess.Popen(command, process_group=0, **options)
+        if program == "raylet":
             sweeper.write(b"%d\n" % process.pid)
+        return process
 
-    # Even with no dashboard and no usage statistics, Ray's API server asks the cloud metadata
-    # address what machine this is. Nothing here needs that server, or the autoscaler's monitor.
-    with (
-        mock.patch.object(Node, "start_api_server"),
-        mock.patch.object(Node, "start_monitor"),
-        mock.patch.object(ConsolePopen, "__init__", in_own_group),
-    ):
-        init_ray(address="local", include_dashboard=False, object_store_memory=100 * 2**20, _temp_dir=str(folder))
+    start_private(folder, in_own_group)
+    return {name: started[name] for name in ("raylet", "gcs_server")}
 
 
 def _stop_ray(others: set[psutil.Process]) -> None:
     """Ends all of our descendants but `others`."""
-    import ray
-    from ray._private.node import Node
+    from kvrelay.deploy.runtime.ray_internals import disconnect
 
     us = psutil.Process()
     children, ours = set(us.children()) - others, set(us.children(recursive=True)) - others
     try:
-        with mock.patch.object(Node, "kill_all_processes"):  # It would orphan a worker that the raylet starts just now.
-            ray.shutdown()
+        disconnect()
     finally:
         for child in children:
             with suppress(psutil.Error):

@@ -8,15 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray._private.state import state as ray_state
-from ray.core.generated import autoscaler_pb2
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Member, Role
 from kvrelay.deploy.runtime.health import LostError
+from kvrelay.deploy.runtime.ray_internals import autoscaler_report, draining_nodes, may_bring_node
 from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 
 _GRACE_S = 3.0  # Ray takes a moment to see that resources have come free.
@@ -108,7 +106,7 @@ class Places:
         tables = {it.id: self._table(it) for it in workers if it.id in self.groups}
         large = any(it.devices > 1 for it in workers)
         # The nodes are read last, so that they include any that a group is on or that the autoscaler has started.
-        autoscaler = _autoscaler() if large and self._config.placement_timeout_s else None
+        autoscaler = autoscaler_report() if large and self._config.placement_timeout_s else None
         nodes = list(usable_nodes().values()) if large else []
         fits = {role: self.needs(role).fits_one_of(nodes) for role in {it.role for it in workers}}
         patient = waited_s < min(_VERDICT_S, self._config.placement_timeout_s / 2)
@@ -120,7 +118,7 @@ class Places:
                 continue
             # Asked for single devices, the autoscaler might start small nodes although it could start a large one.
             if not whole and autoscaler and table.get("strategy") != "PACK":
-                whole = _may_bring_node(autoscaler, table.get("placement_group_id"), patient=patient)
+                whole = may_bring_node(autoscaler, table.get("placement_group_id"), patient=patient)
             if (strategy := "STRICT_PACK" if whole else "PACK") != table.get("strategy"):
                 self._request(worker, strategy)
                 table = self._table(worker)
@@ -191,30 +189,6 @@ def _find_groups(name: str) -> dict[str, PlacementGroup]:
         for group_id, table in ray.util.placement_group_table().items()
         if table["name"].startswith(_prefix(name)) and table["state"] != "REMOVED"
     }
-
-
-def draining_nodes() -> set[str]:
-    """The ids of those that are about to go, as a deleted pod is. Ray still lists them as alive."""
-    return set(ray_state.get_draining_nodes())
-
-
-def free_resources() -> dict[str, dict[str, float]]:
-    """By node id."""
-    return dict(ray_state.available_resources_per_node())
-
-
-def _autoscaler() -> Any:
-    """Its last `AutoscalingState`, or None. Only version 2 reports one."""
-    messages: Any = autoscaler_pb2
-    status = messages.GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())
-    return status.autoscaling_state if status.HasField("autoscaling_state") else None
-
-
-def _may_bring_node(report: Any, group_id: str | None, *, patient: bool) -> bool:
-    """Whether a node that holds the whole group may yet come. Unless `patient`, nodes must be on their way."""
-    if group_id and any(group_id in request.details for request in report.infeasible_gang_resource_requests):
-        return False
-    return patient or bool(report.pending_instance_requests or report.pending_instances)
 
 
 def usable_nodes() -> dict[str, Node]:

@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
-from ray.experimental import internal_kv
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import FrontendMember, Limits, Link, Member, Membership, Role, Status, Version
@@ -19,7 +18,10 @@ from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.scopes import cluster_identity
 from kvrelay.deploy.runtime.health import POLL_S
 from kvrelay.deploy.runtime.node import Placement
+from kvrelay.deploy.runtime.ray_internals import store_delete, store_get, store_put
 from kvrelay.deploy.runtime.updates import FrontendStatus, Update
+
+_KEY = "kvrelay/{}/roster"  # In Ray's key-value store, by the cluster's name.
 
 
 class WorkerEntry(Member):
@@ -206,24 +208,24 @@ class Roster(msgspec.Struct):
         return WorkerEntry(f"w{self.hired - 1}", role, devices=devices, worker_set=worker_set)
 
     def save(self) -> None:
-        internal_kv._internal_kv_put(_key(self.name), msgspec.msgpack.encode(self), overwrite=True)
+        store_put(_KEY.format(self.name), msgspec.msgpack.encode(self), overwrite=True)
 
     @staticmethod
     def load(config: ServeConfig) -> "Roster | None":
         """None unless a cluster that can move to those settings has started, and has not ended."""
         try:
-            roster = msgspec.msgpack.decode(internal_kv._internal_kv_get(_key(config.name)) or b"", type=Roster)
+            roster = msgspec.msgpack.decode(store_get(_KEY.format(config.name)), type=Roster)
         except msgspec.DecodeError:  # There is none, or another release wrote it.
             return None
         return roster if roster.identity == cluster_identity(config) else None
 
     @staticmethod
     def exists(name: str) -> bool:
-        return bool(internal_kv._internal_kv_exists(_key(name)))
+        return bool(store_get(_KEY.format(name)))
 
     @staticmethod
     def delete(name: str) -> None:
-        internal_kv._internal_kv_del(_key(name))
+        store_delete(_KEY.format(name))
 
 
 class Board:
@@ -282,7 +284,3 @@ class Board:
 
 def is_serving(entry: Entry) -> bool:
     return entry.state in ("ready", "draining")
-
-
-def _key(name: str) -> bytes:
-    return f"kvrelay/{name}/roster".encode()

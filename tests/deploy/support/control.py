@@ -171,7 +171,8 @@ class Control:
         def put(key, value, overwrite):
             self._store[key] = value
 
-        patch(roster, "internal_kv", SimpleNamespace(_internal_kv_put=put, _internal_kv_get=self._store.get))
+        patch(roster, "store_put", put)
+        patch(roster, "store_get", lambda key: self._store.get(key, b""))
         patch(controller, "Launcher", lambda _: self)
         patch(controller, "log_as", lambda *_: None)
         patch(controller, "follow_evictions", lambda *_: soon(None))

@@ -1,14 +1,9 @@
-"""Reads a peer's DRAM or VRAM through NIXL's UCX back end.
-
-This uses NIXL's bindings and not its `nixl_agent` wrapper, which fixes the progress thread's delay
-at zero and so spins a whole core when idle.
-"""
+"""Reads a peer's DRAM or VRAM through NIXL's UCX back end."""
 
 import ipaddress
 import os
 import queue
 import time
-import uuid
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,9 +14,9 @@ import torch
 from kvrelay.core.process.background import start_thread
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.local_ucx import PeerProcess, close_port
+from kvrelay.kvtransfer.nixl_internals import Agent
 from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, part_to_read
 
-_PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
 # A read over TCP advances only while it is polled or the progress thread runs. One that stays open
 # has a frozen peer, and is polled less and less often.
 _POLL_S = (50e-6, 0.05)
@@ -36,11 +31,11 @@ class _Region(msgspec.Struct):
     device: int
     block_bytes: int
     num_blocks: int
-    pid: int | None = None  # Of its process, if that has no port.
+    pid: int | None = None  # Only if UCX has no TCP port, so that a reader can notice this process's death.
 
 
 class _Pool(NamedTuple):
-    name: str  # Its agent's.
+    name: str  # Of its NIXL agent.
     region: _Region
     descriptors: dict[tuple[int, int], int]  # Prepared lists, by the offset and the size of their run in a block.
     process: PeerProcess | None = None
@@ -53,28 +48,13 @@ class NixlTransport:
         if pool.is_cuda:  # Without this, UCX reads another process's VRAM 500 times more slowly, and says nothing.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         has_no_port = ipaddress.ip_address(host).is_loopback and close_port(on_gpu=pool.is_cuda)
-        from nixl import _bindings  # Here, because the package exists only for Linux.
-
-        self._nixl = _bindings
         self._pool = pool
-        config = _bindings.nixlAgentConfig()
-        config.useProgThread = True  # Without it, peers' reads from us stall.
-        config.useListenThread = False
-        config.pthrDelay = _PROGRESS_DELAY_US
-        # Peers remember an agent by name, so each start takes a new one.
-        self._agent = _bindings.nixlAgent(f"kvrelay-{uuid.uuid4().hex}", config)
-        if "UCX" not in self._agent.getAvailPlugins():
-            raise RuntimeError("its UCX plugin is missing")
-        self._agent.createBackend("UCX", {})
-
         memory, device = ("VRAM_SEG", pool.device.index) if pool.is_cuda else ("DRAM_SEG", 0)
-        whole = [(pool.data_ptr(), pool.nbytes, device, "")]
-        self._registration = _bindings.nixlRegDList(getattr(_bindings, memory), whole)
-        self._agent.registerMem(self._registration, [])
-        region = _Region(self._agent.getLocalMD(), memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
+        self._agent = Agent(memory, pool.data_ptr(), pool.nbytes, device)
+        region = _Region(self._agent.metadata, memory, pool.data_ptr(), device, pool[0].nbytes, len(pool))
         region.pid = os.getpid() if has_no_port else None
         self.endpoint = msgspec.msgpack.encode(region)
-        self._local = _Pool(_bindings.NIXL_INIT_AGENT, region, {})
+        self._local = _Pool(self._agent.local_name, region, {})
         self._describe(self._local, 0, region.block_bytes)
         self._peers: dict[bytes, _Pool] = {}  # By endpoint.
         self._forgotten: set[bytes] = set()  # To be disconnected once their open reads have ended.
@@ -125,19 +105,18 @@ class NixlTransport:
             local = self._describe(self._local, part.local_offset, part.size)
             remote = self._describe(peer, part.remote_offset, part.size)
             ours, theirs = np.array(read.local, np.int32), np.array(read.remote, np.int32)
-            # NIXL merges neighbouring blocks into one descriptor.
-            handle = self._agent.makeXferReq(self._nixl.NIXL_READ, local, ours, remote, theirs)
-            self._agent.postXferReq(handle)  # On one host this does the whole copy, without the GIL.
+            handle = self._agent.new_read(local, ours, remote, theirs)
+            self._agent.post(handle)  # On one host this does the whole copy, without the GIL.
         except Exception as error:
             self._end(handle, read, ended, error)
             return None
-        return int(handle)
+        return handle
 
     def _has_ended(self, handle: int, read: Read, ended: ReadEnded) -> bool:
         # Releasing a handle does not stop its writes, so a read is never given up: it ends when NIXL says,
         # or when its peer is gone.
         try:
-            if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
+            if self._agent.is_running(handle):
                 if (process := self._peers[read.endpoint].process) and process.is_gone():
                     raise ConnectionError("the peer has died")
                 return False
@@ -152,13 +131,13 @@ class NixlTransport:
             self._forgotten.add(read.endpoint)
         if handle is not None:
             with suppress(Exception):  # It may have gone with its peer.
-                self._agent.releaseXferReq(handle)
+                self._agent.release_read(handle)
         ended(None if error is None else f"NIXL read failed: {type(error).__name__}: {error}")
 
     def _connect(self, endpoint: bytes) -> _Pool:
         region = msgspec.msgpack.decode(endpoint, type=_Region)
         process = PeerProcess(region.pid) if region.pid else None
-        self._peers[endpoint] = _Pool(self._agent.loadRemoteMD(region.agent).decode(), region, {}, process)
+        self._peers[endpoint] = _Pool(self._agent.connect(region.agent).decode(), region, {}, process)
         return self._peers[endpoint]
 
     def _disconnect(self, endpoint: bytes) -> None:
@@ -166,7 +145,7 @@ class NixlTransport:
         if peer := self._peers.pop(endpoint, None):
             self._release(peer)
             with suppress(Exception):  # NIXL has done so itself if a read met the peer's death.
-                self._agent.invalidateRemoteMD(peer.name)
+                self._agent.disconnect(peer.name)
 
     def _describe(self, pool: _Pool, offset: int, size: int) -> int:
         """One descriptor for that run of each block, prepared once, so that a read names blocks by index."""
@@ -175,21 +154,20 @@ class NixlTransport:
             rows = np.empty((region.num_blocks, 3), np.uint64)
             rows[:, 0] = region.address + offset + np.arange(region.num_blocks, dtype=np.uint64) * region.block_bytes
             rows[:, 1:] = size, region.device
-            descriptors = self._nixl.nixlXferDList(getattr(self._nixl, region.memory), rows)
-            pool.descriptors[offset, size] = self._agent.prepXferDlist(pool.name, descriptors, [])
+            pool.descriptors[offset, size] = self._agent.prepare(pool.name, region.memory, rows)
         return pool.descriptors[offset, size]
 
     def _release(self, pool: _Pool) -> None:
         for descriptors in pool.descriptors.values():
-            self._agent.releasedDlistH(descriptors)
+            self._agent.release_descriptors(descriptors)
 
     def _shut_down(self, open_reads: dict[int, tuple[Read, ReadEnded]]) -> None:
         for handle in open_reads:
             with suppress(Exception):
-                self._agent.releaseXferReq(handle)
+                self._agent.release_read(handle)
         for pool in [*self._peers.values(), self._local]:
             self._release(pool)
-        self._agent.deregisterMem(self._registration, [])
+        self._agent.deregister()
         del self._agent  # Destroying the agent closes its connections. Only then has every read ended.
         for _, ended in open_reads.values():
             ended("the transport was closed")

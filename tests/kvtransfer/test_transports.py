@@ -126,8 +126,8 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
     agent_name = transport._peers[link.endpoint].name if transport.name == "nixl" else None
 
     def nixl_knows():
-        nixl = transport._nixl
-        return transport._agent.checkRemoteMD(agent_name, nixl.nixlXferDList(nixl.DRAM_SEG)) == nixl.NIXL_SUCCESS
+        nixl, agent = transport._agent._nixl, transport._agent._agent
+        return agent.checkRemoteMD(agent_name, nixl.nixlXferDList(nixl.DRAM_SEG)) == nixl.NIXL_SUCCESS
 
     assert not agent_name or nixl_knows()
     reads = [link.start([block], [block]) for block in range(4)]

@@ -31,10 +31,10 @@ from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.generation.versions import Backend, Versions, choose
 from kvrelay.frontend.http.budget import HOLD, Budget, Hold
 from kvrelay.frontend.http.budgeted_route import BudgetedRoute
-from kvrelay.frontend.http.connections import FIRST_BYTE_AT
 from kvrelay.frontend.http.delivery import GenerationResponse, JsonResponse, watching_client
 from kvrelay.frontend.http.middleware import VISIT, Middleware
 from kvrelay.frontend.http.uploads import read_body
+from kvrelay.frontend.http.uvicorn_internals import FIRST_BYTE_AT
 from kvrelay.frontend.ignored_fields import Ignored
 from kvrelay.frontend.monitoring.journal import Visit
 from kvrelay.frontend.monitoring.monitor import Monitor

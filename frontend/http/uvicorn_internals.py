@@ -1,4 +1,8 @@
-"""uvicorn's HTTP protocol, with bounds on what a connection may send, or fail to send or read, outside the app."""
+"""Our subclasses of uvicorn's undocumented classes. They bound what a connection may send, or fail to send or read.
+
+No other module uses uvicorn's insides, and uvicorn's version is capped for this one's sake. The protocol reads its
+base's attributes directly, because each request passes here. `test_uvicorn_internals.py` lists them.
+"""
 
 import asyncio
 import socket
@@ -12,6 +16,8 @@ from typing import Any
 
 import httptools
 import msgspec
+import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
@@ -19,7 +25,6 @@ from kvrelay.frontend.http.budget import Budget, Hold
 from kvrelay.frontend.http.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.http.delivery import BODY_WRITER
-from kvrelay.frontend.http.framing import ClosingCycle, StreamWriter
 from kvrelay.frontend.http.middleware import ErrorEncoder, new_request_id
 
 FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.
@@ -27,9 +32,10 @@ MAX_HEAD_BYTES = 2**16
 _HEAD_TIMEOUT_S = 75.0  # From a head's first byte.
 _CLOSING_TIMEOUT_S = 75.0  # For a client to read the last response, or to stop sending a body that was refused.
 _MAX_PIPELINED = 16
-_HEADER_BYTES = 150  # In memory, besides its text.
+_HEADER_BYTES = 150  # What one header takes in memory, besides its text.
 _UNCOUNTED_BYTES = 2**14  # A connection with less in its buffers needs no hold on the budget.
 _PROGRESS_BYTES = 1024  # Of a body. A connection that trickles less is as good as idle.
+_BACKLOG = 2048
 _RESET = struct.pack("ii", 1, 0)  # For SO_LINGER.
 
 
@@ -44,6 +50,70 @@ class _NotAProxyError(InvalidRequestError):
     status = 405
 
 
+class Server(uvicorn.Server):
+    """Run it off the main thread, where uvicorn would take the process's signals."""
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Lengthens the queue again: asyncio takes `backlog` as both its length and what it accepts in a turn."""
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)
+
+    def stop_accepting(self) -> None:
+        self.should_exit = True
+
+    def abort(self) -> None:
+        """Drops the connections that are left, and ends `serve`."""
+        for connection in list(self.server_state.connections):
+            connection.abort()  # type: ignore[union-attr]
+        self.force_exit = True
+
+
+class StreamWriter:
+    """The `BodyWriter` of a response with no stated length. It writes chunks or, for HTTP/1.0, plain bytes."""
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl, *, chunked: bool) -> None:
+        self._transport = transport
+        self._flow = flow
+        self._chunked = chunked
+        self._pieces: list[bytes] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def is_ready(self) -> bool:
+        return not (self._flow.write_paused or self._transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        """One system call takes all that this turn of the loop brings. A task that is woken later runs after it."""
+        if not self._pieces:
+            self._call_soon(self._flush)
+        self._pieces.append(data)
+
+    def _flush(self) -> None:
+        data, self._pieces = b"".join(self._pieces), []
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+
+class ClosingCycle(RequestResponseCycle):
+    """An exchange that may be its connection's last: HTTP/1.0, `Connection: close` or `Expect: 100-continue`.
+
+    uvicorn sends chunks even to HTTP/1.0. It also closes a socket on which a refused body is still arriving, and
+    the kernel's reset then destroys the refusal, so that nginx reports a 502 in place of a 401 or a 413.
+    """
+
+    lingers = False  # The response is over, and the connection is to be closed once the client stops sending.
+
+    async def send(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            if self.waiting_for_100_continue and self.more_body:  # The next bytes could be the body, or a request.
+                self.keep_alive = False
+        elif self.more_body and not (self.keep_alive or message.get("more_body")):
+            self.lingers = self.keep_alive = True
+        if self.scope["http_version"] != "1.1":
+            self.chunked_encoding, self.expected_content_length = False, len(message.get("body", b""))
+        await super().send(message)
+
+
 class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
@@ -56,7 +126,7 @@ class BoundedHttp(HttpToolsProtocol):
         self._write_timer: asyncio.TimerHandle | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._loose_bytes = 0  # Received since the last piece of a body, or the end of a head.
-        self._head_bytes = 0  # In memory, of the largest head so far.
+        self._head_bytes = 0  # What the largest head so far takes in memory.
         self._first_byte_at = 0.0  # Of the head that is being read.
         self._lingers = False
 
@@ -184,7 +254,7 @@ class BoundedHttp(HttpToolsProtocol):
             self._limit.note_idle(self)
 
     def _count_buffers(self) -> None:
-        """Heads, requests that were sent ahead, and what the client has not read yet."""
+        """Charges the budget for heads, pipelined requests, and what the client has not read yet."""
         if self.parser is None:
             return
         size = self._head_bytes * (1 + len(self.pipeline)) + self.transport.get_write_buffer_size()
@@ -202,7 +272,7 @@ class BoundedHttp(HttpToolsProtocol):
                 hold.end(error)
 
     def _give_way(self, error: RequestError) -> None:
-        if self.cycle is None or self._unanswered:  # Any other has had its replies, and expects nothing.
+        if self.cycle is None or self._unanswered:  # Otherwise the client has had its replies, and expects none.
             self._refuse(error)
         self._let_go()
         self.loop.call_soon(self.abort)  # After the refusal has been written.

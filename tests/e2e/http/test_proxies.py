@@ -7,7 +7,7 @@ import time
 import httpx
 import pytest
 
-from kvrelay.frontend.http import connections
+from kvrelay.frontend.http import uvicorn_internals
 from tests.cli.scripted import kvrelay
 from tests.support.checkpoints import HI, QWEN, make_checkpoint
 from tests.support.threads import sim_cluster
@@ -127,7 +127,7 @@ def test_a_websocket_is_declined_with_the_status_that_makes_clients_use_http(htt
 
 
 def test_an_idle_connection_outlasts_the_time_for_a_head(server, monkeypatch):
-    monkeypatch.setattr(connections, "_HEAD_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(uvicorn_internals, "_HEAD_TIMEOUT_S", 0.05)
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
         for _ in range(2):
             time.sleep(0.15)

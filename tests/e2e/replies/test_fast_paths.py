@@ -7,8 +7,8 @@ import pytest
 
 from kvrelay.frontend.api.openai.encoder import OpenAIEncoder
 from kvrelay.frontend.generation.choice import Choice
-from kvrelay.frontend.http import connections
-from kvrelay.frontend.http.framing import StreamWriter
+from kvrelay.frontend.http import uvicorn_internals
+from kvrelay.frontend.http.uvicorn_internals import StreamWriter
 from tests.support.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.support.threads import sim_cluster
 
@@ -52,7 +52,7 @@ def test_a_stream_is_the_same_through_plain_asgi_with_each_chunk_encoded_in_full
     assert written_at_once
 
     written_at_once.clear()
-    monkeypatch.setattr(connections, "BODY_WRITER", "a name that the app does not know")
+    monkeypatch.setattr(uvicorn_internals, "BODY_WRITER", "a name that the app does not know")
     monkeypatch.setattr(OpenAIEncoder, "stream_delta", lambda self, delta: self.stream_in_full(delta))
     monkeypatch.setattr(Choice, "push", Choice._push_through_stages)
     assert events() == fast

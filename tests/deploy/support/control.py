@@ -1,6 +1,7 @@
 """The real controller, with stand-ins for Ray, for the workers' processes and for one frontend."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 from kvrelay.cli.commands.apply import change_request, keys_alone
@@ -24,6 +25,9 @@ class Control:
         self.unloadable, self.may_start, self.fewest_ready = set(), asyncio.Event(), 99
         self.may_start.set()
         self._stand_in(patch)
+        if transport:  # Only an engine that moves KV has links to measure.
+            abilities = replace(ServeConfig(model=model, engine="sim").abilities, moves_kv=True)
+            patch(ServeConfig, "abilities", abilities)
         self.launch = prepare(ServeConfig(model=model, engine="sim", ray_address="auto", host="0.0.0.0", **settings))
         first = Startup(self.launch).roster
         for entry in first.workers:

@@ -38,7 +38,7 @@ class RouterCounts(Record):
     inter_token: Histogram = msgspec.field(default_factory=lambda: Histogram.of_ms(_INTER_TOKEN_MS))
 
     def add_tokens(self, earlier: list[float | None], now: float) -> None:
-        """`earlier` has when each one's predecessor came. In a step, nearly all have the same time."""
+        """`earlier` has, for each token, when its stream's last one came. In a step, nearly all are equal."""
         self.output_tokens += len(earlier)
         for moment in set(earlier):
             if moment is not None:

@@ -17,9 +17,9 @@ from kvrelay.router.losses import Blame
 from kvrelay.router.policy import Policy
 from kvrelay.router.request_state import RequestState, shared_workers
 
-# What one client's request may have waiting for first tokens. Others get their turns in between.
-_SHARE_S = 0.5  # Of prompt work, for each worker.
-_SHARE_TOKENS = 2**18  # With the copies for further choices, which are only sent and read.
+# How much of one client's request may wait on the workers for first tokens, so that other clients get their turns.
+_SHARE_S = 0.5  # Seconds of prefill, for each worker.
+_SHARE_TOKENS = 2**18  # Prompt tokens. Further choices count too: they share a prefill, but each copy must be sent.
 
 
 class Dispatcher:
@@ -48,7 +48,7 @@ class Dispatcher:
         return len(self._queued)
 
     def configure(self, config: ServeConfig) -> None:
-        """For settings that differ only in what leaves the workers as they are."""
+        """Takes new settings that need no new workers."""
         self._config, self.policy.mode, self.policy.disagg = config, config.router, config.disagg
 
     def check_ready(self) -> None:
@@ -78,39 +78,35 @@ class Dispatcher:
         beside: RequestState | None = None,
         group: list[RequestState] | None = None,
     ) -> RequestState:
-        """`block_hashes` spares the hashing. `beside` has the same prompt, and will share its prefill.
+        """`block_hashes` are the prompt's, if known. `beside` has the same prompt, and will share its prefill.
 
-        It is added to `group`, whose flights are sent a few at a time.
+        The new request joins `group`, the choices of one client's request, which are sent a few at a time.
         """
         self.check_ready()
-        block_hashes, arrived_at = (
-            [] if block_hashes is None else block_hashes,
-            group[0].arrived_at if group else self._clock(),
-        )
-        state = RequestState(
-            request, on_tokens, on_error, block_hashes, array("q", request.output), arrived_at, len(group or ())
-        )
+        hashes = [] if block_hashes is None else block_hashes
+        arrived_at, choice = (group[0].arrived_at, len(group)) if group else (self._clock(), 0)
+        state = RequestState(request, on_tokens, on_error, hashes, array("q", request.output), arrived_at, choice)
         self.hasher.extend(state.block_hashes, request.prompt, request.cache_salt)
         request.block_hashes = beside.request.block_hashes if beside else b"".join(state.block_hashes)
         state.beside = beside
         self.states[request.id] = state
         self._queued.add(state)
         if group is None:
-            self._launch(state)
+            self._route_and_send(state)
         else:
             state.group, state.held = group, True
             group.append(state)
-            self._release(group)
+            self._send_held(group)
         return state
 
     def cancel(self, state: RequestState) -> None:
         """Does nothing if it has ended."""
-        self._recall(state)
-        self._land(state)
+        self._withdraw(state)
+        self._close(state)
 
     def pause(self, state: RequestState) -> None:
         """Frees its worker until `resume`, which recomputes whatever the caches have lost by then."""
-        self._recall(state)
+        self._withdraw(state)
         self._queued.discard(state)
         state.paused = True
 
@@ -119,14 +115,14 @@ class Dispatcher:
             state.paused, state.heard_at, state.token_at = False, self._clock(), None
             if state.report is None:
                 self._queued.add(state)
-            self._relaunch(state)
+            self._send_when_possible(state)
 
     def redirect(self, state: RequestState, output: list[int], params: wire.SamplingParams) -> None:
-        """Has it go on from another output, as a migration would. Call it from `on_tokens`, even for its last."""
-        self._recall(state)
+        """Continues the request from another output, as a migration would. `on_tokens` may call it, even at the end."""
+        self._withdraw(state)
         self.states[state.request.id] = state
         state.request, state.output = replace(state.request, params=params), array("q", output)
-        self._relaunch(state)
+        self._send_when_possible(state)
 
     def fail_all(self, error: RequestError) -> None:
         for state in list(self.states.values()):
@@ -136,7 +132,7 @@ class Dispatcher:
         gone = self.fleet.set_members(members)
         self._rescue()
         for worker in gone:
-            self.fleet.discard(worker)
+            self.fleet.index.remove_slot(worker.slot)
 
     def disconnected(self, worker_id: str) -> None:
         if (worker := self.fleet.workers.get(worker_id)) and worker.live:
@@ -158,7 +154,7 @@ class Dispatcher:
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (state := self._current(key)) is None:
-                        self._send(worker_id, wire.Cancel(key))  # The first was lost, or the worker was frozen.
+                        self._send(worker_id, wire.Cancel(key))  # An earlier Cancel was lost, or the worker froze.
                     elif self._follows(state, length):
                         state.heard_at = self._clock()
 
@@ -179,7 +175,7 @@ class Dispatcher:
         self.counts.add_tokens(earlier, now)
 
     def _current(self, key: wire.RequestKey) -> RequestState | None:
-        """An attempt that has been given up has no say in its stream, whatever its worker does later."""
+        """None for an attempt that has been given up, so that its worker's late messages are ignored."""
         state = self.states.get(key[0])
         return state if state and state.route and state.request.attempt == key[1] else None
 
@@ -200,7 +196,7 @@ class Dispatcher:
             state.token_at = now
             state.output.append(token.id)
         if report := output.report:
-            if state.report or state.request.attempt:  # Finding its own earlier work in a cache is no hit.
+            if state.report or state.request.attempt:  # Its own earlier work in a cache is not a cache hit.
                 before = state.report.cached_tokens if state.report else state.expected_hit
                 report.cached_tokens = min(report.cached_tokens, before)
             if not (state.report or state.beside):
@@ -215,15 +211,15 @@ class Dispatcher:
             self._unbook(state)
         if output.finish:
             self.policy.note_holding_time(self._clock() - state.sent_at)
-            self._land(state)
+            self._close(state)
         if output.error:
             state.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
         elif tokens or output.finish:
             state.on_tokens(tokens, output.finish)
         if report:
-            self._release(state.group)
+            self._send_held(state.group)
 
-    def _release(self, group: list[RequestState]) -> None:
+    def _send_held(self, group: list[RequestState]) -> None:
         share_s, work_s, tokens = _SHARE_S * sum(map(len, self.fleet.open.values())), 0.0, 0
         for state in filter(self._queued.__contains__, group):
             is_first, length = not tokens, len(state.request.prompt)
@@ -233,16 +229,16 @@ class Dispatcher:
                 if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not state.beside)):
                     return
                 state.held, state.heard_at = False, self._clock()
-                self._relaunch(state)
+                self._send_when_possible(state)
 
     def _rescue(self) -> None:
         troubled = sorted(filter(self._is_in_trouble, self.states.values()), key=attrgetter("choice", "arrived_at"))
         shared = shared_workers(troubled)
         for state in troubled:
-            if state.request.id not in self.states or not self._is_in_trouble(state):  # An earlier one's doing.
+            if state.request.id not in self.states or not self._is_in_trouble(state):  # Changed by this loop.
                 continue
             if (route := state.route) is None:
-                self._relaunch(state)
+                self._send_when_possible(state)
             elif (lost := state.lost_worker) is None:
                 self._migrate(state, f"Worker {state.decode_worker} does not have the request")
             elif not lost.is_draining:
@@ -256,29 +252,29 @@ class Dispatcher:
     def _is_in_trouble(self, state: RequestState) -> bool:
         if (route := state.route) is None:
             return not state.paused
-        # By when the worker last spoke, or a frozen one would cost two tries: this, and then its loss.
+        # Timed to the worker's last message and not to now, or a frozen worker would cost the request two tries.
         return bool(state.lost_worker) or route.decode.heard_at - state.heard_at > self._config.worker_timeout_s
 
     def _migrate(self, state: RequestState, cause: str, blame: Blame = Blame.MESSAGES) -> None:
-        self._recall(state)
+        self._withdraw(state)
         state.migrations += 1
         self.counts.migrations += 1
         if reason := state.losses.add(len(state.output), blame):
             self._fail(state, UnavailableError(f"{cause}, {reason}."))
         else:
-            self._relaunch(state)
+            self._send_when_possible(state)
 
-    def _relaunch(self, state: RequestState) -> None:
-        """With no worker to go to, it waits for one that is starting."""
+    def _send_when_possible(self, state: RequestState) -> None:
+        """With no worker to go to, the request waits for one that is starting, and `tick` tries again."""
         if state.held:
-            self._release(state.group)
+            self._send_held(state.group)
             return
         if any(self.fleet.open.values()):
             if self._awaits_signs_of_life(state):
                 return
             if state.last_route:
                 state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
-            self._launch(state)
+            self._route_and_send(state)
             return
         config = self._config
         coming = any(worker.is_starting for worker in self.fleet.workers.values())
@@ -289,7 +285,7 @@ class Dispatcher:
     def _awaits_signs_of_life(self, state: RequestState) -> bool:
         """Workers that die together are found dead one by one, and each would cost a try.
 
-        So after two losses with no token between them, it waits until every other worker has spoken or is lost too.
+        So after two losses with no token between them, a request waits until each worker is heard from or is lost.
         """
         return (
             state.losses.lengths[-2:] == [len(state.output)] * 2
@@ -297,7 +293,7 @@ class Dispatcher:
             and any(worker.heard_at < state.heard_at for pool in self.fleet.open.values() for worker in pool)
         )
 
-    def _launch(self, state: RequestState) -> None:
+    def _route_and_send(self, state: RequestState) -> None:
         request, size = state.request, self.hasher.block_size
         num_tokens = len(request.prompt) + len(request.output)
         beside = state.beside.last_route if state.beside and not state.last_route else None
@@ -321,14 +317,14 @@ class Dispatcher:
         peer = wire.Peer(route.prefill.member.id, route.prefill.member.address) if route.prefill else None
         self._send(state.decode_worker, wire.Submit(request, peer))
 
-    def _recall(self, state: RequestState) -> None:
-        """Takes it from its workers. The decode worker passes the word on to the prefill worker."""
+    def _withdraw(self, state: RequestState) -> None:
+        """Cancels the request on its decode worker, which tells the prefill worker."""
         if state.route:
             self._send(state.decode_worker, wire.Cancel(state.request.key))
             self._unbook(state)
             state.route, state.heard_at = None, self._clock()
 
-    def _land(self, state: RequestState) -> None:
+    def _close(self, state: RequestState) -> None:
         self._unbook(state)
         state.route = None
         self.states.pop(state.request.id, None)

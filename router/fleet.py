@@ -11,7 +11,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.index import PrefixIndex
 
-# A worker's own rate counts for as much as the fleet's once it has this many recent tokens behind it.
+# A worker's own measured rate weighs as much as the fleet's once it rests on this many recent tokens.
 _EVIDENCE_TOKENS = 1024
 _SAME_RATE = 1.3  # Rates within this factor differ by noise, which must not outweigh a cached prefix.
 
@@ -24,7 +24,7 @@ class WorkerView:
     live: bool = False
     heard_at: float = -inf
     event_number: int | None = None  # Of the last cache event that was applied. None: a snapshot is needed.
-    unreported: "dict[str, Booking]" = field(default_factory=dict)  # By request id: those that `status` lacks.
+    unreported: "dict[str, Booking]" = field(default_factory=dict)  # By request id: those not yet in `status`.
     dispatches: int = 0  # The requests that this router has booked on it.
     # Its last status, plus `unreported`.
     requests: int = 0
@@ -36,7 +36,7 @@ class WorkerView:
 
     @property
     def is_starting(self) -> bool:
-        """For this router it is, until it has heard from it."""
+        """A ready worker counts as starting until this router has its first status."""
         return self.member.state == "starting" or (self.member.state == "ready" and not self.status.total_blocks)
 
     @property
@@ -69,7 +69,7 @@ class Fleet:
         self._next_greeting = 0.0
 
     def set_members(self, members: list[wire.Member]) -> list[WorkerView]:
-        """Returns the workers that are no more. Pass each to `discard` once its requests have moved."""
+        """Returns the workers that are no more. Remove each one's index slot once its requests have moved."""
         gone, self.workers = self.workers, {}
         for member in members:
             # A restarted worker keeps its id, and nothing else.
@@ -81,12 +81,9 @@ class Fleet:
             worker.member, self.workers[member.id] = member, worker
         for worker in gone.values():
             worker.live = False
-        self._judge()
+        self._update_liveness()
         self._greet(worker for worker in self.workers.values() if not worker.live)
         return list(gone.values())
-
-    def discard(self, worker: WorkerView) -> None:
-        self.index.remove_slot(worker.slot)
 
     def receive(self, worker: WorkerView, message: wire.Message) -> None:
         worker.heard_at = self._clock()
@@ -94,16 +91,16 @@ class Fleet:
             changed = not worker.live or worker.status.draining != message.draining
             self._take_status(worker, message)
             if changed:
-                self._judge()
+                self._update_liveness()
         elif isinstance(message, wire.CacheEvents):
             self._take_events(worker, message)
 
     def disconnected(self, worker: WorkerView) -> None:
         worker.heard_at = -inf
-        self._judge()
+        self._update_liveness()
 
     def tick(self) -> None:
-        self._judge()
+        self._update_liveness()
         statuses = [worker.status for worker in self.workers.values() if worker.live]
         self.token_s = _pooled([status.prefill for status in statuses]) or self.token_s
         self.step_s = _pooled([status.decode for status in statuses]) or self.step_s
@@ -171,14 +168,13 @@ class Fleet:
             if worker.member.state in ("ready", "draining"):
                 self._send(worker.member.id, wire.Subscribe(cache_events=True, snapshot=worker.event_number is None))
 
-    def _judge(self) -> None:
+    def _update_liveness(self) -> None:
         oldest = self._clock() - self._timeout_s
         self.open = {"prefill": [], "decode": []}
         for worker in self.workers.values():
             member, status = worker.member, worker.status
-            worker.live = (
-                member.state in ("ready", "draining") and worker.heard_at >= oldest and status.total_blocks > 0
-            )
+            is_heard = worker.heard_at >= oldest and status.total_blocks > 0
+            worker.live = is_heard and member.state in ("ready", "draining")
             if worker.live and member.state == "ready" and not status.draining:
                 self.open[member.role].append(worker)
 

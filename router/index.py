@@ -7,7 +7,7 @@ from kvrelay.core.protocol.block_hashes import BlockHash
 
 
 class PrefixIndex:
-    """Workers are numbered by slot. It holds their pools' names and those of prompts on their way, and no others."""
+    """Workers are numbered by slot. It holds the block hashes of their caches, and of prompts on their way."""
 
     def __init__(self) -> None:
         self._holders: dict[BlockHash, int] = {}  # A bit for each slot.
@@ -55,7 +55,7 @@ class PrefixIndex:
         self._clear(slot, gone)
 
     def match(self, block_hashes: Sequence[BlockHash]) -> list[int]:
-        """By slot, how many of the leading names it has."""
+        """By slot, how many of the leading blocks that worker has."""
         depths = [0] * len(self._stored)
         holders = self._holders
         remaining = holders.get(block_hashes[0], 0) if block_hashes else 0

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 import zmq
@@ -39,7 +40,7 @@ class _Link:
         on_break: Callable[[], None],
     ) -> None:
         self.address = address
-        self.behind_since = inf  # When it last had more messages than time, unless it has caught up.
+        self.behind_since = inf  # Since when it has had more messages than time to read them.
         self._socket = socket
         self._on_frame = on_frame
         self._on_break = on_break
@@ -78,13 +79,13 @@ class _Link:
                 return
             self._on_frame(self._socket.recv())
         self.behind_since = inf
-        # Its last words come first: they may end streams, and would pass for a sign of life afterwards.
+        # A dead worker's last messages are read first: they may end streams, and later would make it seem alive.
         if self._broke:
             self._broke = False
             self._on_break()
 
     def _watch(self) -> None:
-        """A killed worker's connection closes at once, so its streams need wait for no timeout and no controller."""
+        """A killed worker's connection closes at once, so its streams move without waiting for a timeout."""
         while _has_message(self._monitor):
             self._monitor.recv_multipart()
             self._broke = True
@@ -117,13 +118,8 @@ class Router:
         self._context.term()
 
     def _connect(self, worker_id: str, address: str) -> None:
-        self._links[worker_id] = _Link(
-            self._context.socket(zmq.DEALER),
-            address,
-            self._secret,
-            lambda frame: self._receive(worker_id, frame),
-            lambda: self.dispatcher.disconnected(worker_id),
-        )
+        on_frame, on_break = partial(self._receive, worker_id), partial(self.dispatcher.disconnected, worker_id)
+        self._links[worker_id] = _Link(self._context.socket(zmq.DEALER), address, self._secret, on_frame, on_break)
 
     def _send(self, worker_id: str, message: wire.Message) -> None:
         if link := self._links.get(worker_id):

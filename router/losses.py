@@ -1,4 +1,4 @@
-"""The workers that a request has lost, and what follows from that: the request itself may be what kills them.
+"""Counts the workers that a request has lost, and fails it if it may be what kills them.
 
 A loss that it shared with other requests says little about it, and costs no try. After two in a row it is a suspect,
 and its next worker runs it alone for a few tokens. A worker that dies just then was killed by it.
@@ -28,8 +28,8 @@ class Blame(Enum):
 class Losses:
     lengths: list[int] = field(default_factory=list)  # Of its output, at each loss.
     is_isolated: bool = False  # Its worker has said that it runs alone.
-    _tries: list[int] = field(default_factory=list)  # The same, at the losses that cost it a try.
-    _deaths: list[int] = field(default_factory=list)  # The same, at those that make it a suspect.
+    _tries: list[int] = field(default_factory=list)  # Its output's length at each loss that cost it a try.
+    _deaths: list[int] = field(default_factory=list)  # And at each that counts towards making it a suspect.
     _suspect_until: int = 0  # The length of output that clears it.
     _was_excused: bool = False
 

@@ -1,4 +1,4 @@
-"""Which workers get a request: the plan that is predicted to cost the least time, to it and to everyone else."""
+"""Which workers get a request: the route that is predicted to cost the least time, to it and to everyone else."""
 
 import random
 from collections import OrderedDict
@@ -15,13 +15,13 @@ Disagg = Literal["auto", "always", "never"]
 
 # Each weight multiplies a time that the workers measure, so none depends on the model or the hardware.
 _COMPUTE = 3.0  # A computed token delays its own request, and those that will queue behind it.
-_QUEUE = 1.0  # For each request on its prefill worker: about as many will come and wait behind it.
+_QUEUE = 1.0  # For each request on its prefill worker, since about as many will arrive and wait behind it.
 _STORE = 1.0  # A token that its decode worker lacks pushes another out of that cache.
 _STALL = 0.25  # For each stream that stands still while its worker computes a prompt.
 _CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
 _HAND_OFF = 0.25  # Decode steps, for the messages of a hand-off.
 _COMING_STREAMS = 2  # An idle decode worker is about to have some, so a long prompt should leave it free.
-_TOGETHER = 4  # Choices stay with their prompt until its worker has at least so many requests more than another.
+_TOGETHER = 4  # Further choices stay on the first one's worker until it has this many more requests than another.
 
 _POPULARITY_HALF_LIFE_S = 10.0
 _POPULAR_PREFIXES = 4096
@@ -58,7 +58,7 @@ class Policy:
         *,
         is_suspect: bool = False,
     ) -> Route | None:
-        """None if no worker takes requests. `beside` is the plan of another choice for the same prompt.
+        """None if no worker takes requests. `beside` is the route of another choice for the same prompt.
 
         A request that is suspected of killing workers gets only one, and the one with the fewest others.
         """
@@ -83,8 +83,7 @@ class Policy:
         deepest = max(depths)
         # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
         popularity = self._popularity_of(block_hashes[deepest - 1]) if deepest else 0.0
-        lacking = _Lacking(num_tokens - deepest * self._block_size, deepest, self._block_size / (1 + popularity))
-        decode, prefill = self._cheapest(decoders, prefillers, depths, lacking, -(-num_tokens // self._block_size))
+        decode, prefill = self._cheapest(decoders, prefillers, depths, deepest, num_tokens, popularity)
         if deepest and any(worker.requests < decode.requests for worker in decoders):
             self._popularity[block_hashes[deepest - 1]] = popularity + 1, self._clock()
             self._popularity.move_to_end(block_hashes[deepest - 1])
@@ -117,12 +116,15 @@ class Policy:
         decoders: list[WorkerView],
         prefillers: list[WorkerView],
         depths: list[int],
-        lacking: "_Lacking",
-        blocks: int,
+        deepest: int,
+        num_tokens: int,
+        popularity: float,
     ) -> tuple[WorkerView, WorkerView | None]:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
-        step_s, (new_tokens, deepest, tokens_per_block) = self._fleet.step_s, lacking
-        crowding_s = _CROWDING * step_s
+        step_s, size = self._fleet.step_s, self._block_size
+        # A worker is charged for the tokens that no worker has, and at a discount for popular blocks that others have.
+        new_tokens, tokens_per_block = num_tokens - deepest * size, size / (1 + popularity)
+        crowding_s, blocks = _CROWDING * step_s, -(-num_tokens // size)
         prefill, remote_s, remote_depth = None, inf, deepest
         if prefillers:
             costs = []
@@ -139,7 +141,7 @@ class Policy:
             depth, requests = depths[worker.slot], worker.requests
             tokens = new_tokens + (deepest - depth) * tokens_per_block
             stall_s = work_s = tokens * worker.token_s
-            if depth > remote_depth:  # To spare streams a stall of under a step, nothing is worth computing twice.
+            if depth > remote_depth:  # A stall of under a step is not worth computing cached blocks again.
                 stall_s = max(0, work_s - step_s)
             here = worker.backlog_tokens * worker.token_s + _COMPUTE * work_s
             here += _STALL * stall_s * (requests + _COMING_STREAMS)
@@ -154,14 +156,14 @@ class Policy:
         return decoders[best], None if stays[best] else prefill
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
-        """A worker turns over all of its blocks and places in about one holding time."""
+        """In seconds. A worker frees all of its blocks and batch slots in about one holding time."""
         status = worker.status
         short = (blocks - worker.free_blocks) / status.total_blocks, (worker.requests + 1) / status.max_running - 1
         return self._holding_s * max(short)
 
-    def _popularity_of(self, name: BlockHash) -> float:
+    def _popularity_of(self, block_hash: BlockHash) -> float:
         """Lately, how many requests for this prefix went to a worker although another had fewer."""
-        times, at = self._popularity.get(name, (0.0, self._clock()))
+        times, at = self._popularity.get(block_hash, (0.0, self._clock()))
         return float(times * 0.5 ** ((self._clock() - at) / _POPULARITY_HALF_LIFE_S))
 
     def _by_baseline(self, workers: list[WorkerView], pool: int) -> list[WorkerView]:
@@ -175,11 +177,3 @@ class Policy:
         """Ties break at random, or several routers would all pick the same worker."""
         lowest = min(costs)
         return self._rng.choice([index for index, cost in enumerate(costs) if cost == lowest])
-
-
-class _Lacking(NamedTuple):
-    """A worker with `depth` blocks is charged `new_tokens + (deepest - depth) * tokens_per_block` tokens."""
-
-    new_tokens: int  # Those that no worker has.
-    deepest: int
-    tokens_per_block: float

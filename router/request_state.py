@@ -26,20 +26,20 @@ class RequestState:
     choice: int = 0  # Its index in `group`.
     report: wire.Report | None = None  # Known from the first token on.
     prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
-    decode_worker: str = ""  # The latest.
+    decode_worker: str = ""  # The id of its latest one.
     migrations: int = 0
 
     route: Route | None = None  # None while no worker has it.
     bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
     last_route: Route | None = None
-    expected_hit: int = 0  # The prompt tokens that the index had on the worker that was first to compute it.
+    expected_hit: int = 0  # Prompt tokens that the index showed as cached where its first attempt was prefilled.
     beside: "RequestState | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
     group: "list[RequestState]" = field(default_factory=list)  # All the choices of its client's request, if several.
-    held: bool = False  # Not sent yet, as its group has enough waiting on the workers.
+    held: bool = False  # Not sent yet, because enough of its group waits on the workers already.
     paused: bool = False
     sent_at: float = 0.0
-    token_at: float | None = None  # When its last token came. A pause clears it, as that gap is the client's doing.
-    heard_at: float = 0.0  # With no plan, when it lost its last.
+    token_at: float | None = None  # When its last token came. A pause clears it, since the client caused that gap.
+    heard_at: float = 0.0  # When its worker last reported on it or, with no route, when it lost its route.
     losses: Losses = field(default_factory=Losses)
 
     @property
@@ -53,6 +53,6 @@ class RequestState:
 
 
 def shared_workers(states: list[RequestState]) -> set[WorkerView]:
-    """The workers that these flights have lost, and that had more than one request, of any frontend."""
+    """The workers that these requests have lost, and that had more than one request, from any frontend."""
     counts = Counter(state.lost_worker for state in states)
     return {worker for worker, count in counts.items() if worker and max(count, worker.requests) > 1}

@@ -185,17 +185,17 @@ def test_a_batch_of_long_prompts_is_sent_a_second_of_work_at_a_time():
 
 def test_held_choices_follow_their_leader_after_it_has_ended_and_survive_a_pause():
     harness, group = Harness(prefill=0, decode=2, router="round-robin"), []
-    leader = harness.submit("0", [1] * 50_000, group=group)
-    followers = [harness.submit(str(index), [1] * 50_000, beside=leader, group=group) for index in range(1, 9)]
+    first_choice = harness.submit("0", [1] * 50_000, group=group)
+    further = [harness.submit(str(index), [1] * 50_000, beside=first_choice, group=group) for index in range(1, 9)]
     assert len(harness.sent) == 5
-    first_token(harness, leader, "length")
+    first_token(harness, first_choice, "length")
     for action in (harness.dispatcher.pause, harness.dispatcher.resume):
-        for state in followers:
+        for state in further:
             action(state)
-    assert [state.route is not None for state in followers] == [True] * 5 + [False] * 3
-    for state in followers:
+    assert [state.route is not None for state in further] == [True] * 5 + [False] * 3
+    for state in further:
         first_token(harness, state, "length")
-    assert followers[-1].decode_worker == leader.decode_worker and not harness.dispatcher.states
+    assert further[-1].decode_worker == first_choice.decode_worker and not harness.dispatcher.states
 
 
 def test_cancelling_a_batch_sends_none_of_its_held_prompts():

@@ -8,8 +8,8 @@ from kvrelay.core.protocol import wire
 from kvrelay.router.index import PrefixIndex
 from tests.router.harness import Harness, names_of
 
-NAMES = [bytes([n]) for n in range(5)]
-SOME = st.lists(st.sampled_from(NAMES), unique=True)
+HASHES = [bytes([n]) for n in range(5)]
+SOME = st.lists(st.sampled_from(HASHES), unique=True)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["store", "remove", "replace", "book", "unbook"]), st.integers(0, 2), SOME)))
@@ -32,7 +32,7 @@ def test_the_index_equals_a_set_for_each_worker(operations):
         elif booked[slot]:
             index.unbook(slot, booked[slot].pop(0))
         held = [ours.union(*promised) for ours, promised in zip(stored, booked, strict=True)]
-        assert index.match(NAMES) == [len(list(takewhile(has.__contains__, NAMES))) for has in held]
+        assert index.match(HASHES) == [len(list(takewhile(has.__contains__, HASHES))) for has in held]
         assert len(index) == len(set().union(*held))
 
 

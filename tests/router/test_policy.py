@@ -111,8 +111,8 @@ def test_always_and_never_mean_it():
 @pytest.mark.parametrize("router", ["kv", "round-robin"])
 def test_a_requests_choices_stay_together(router):
     harness = Harness(prefill=2, decode=4, disagg="auto", router=router)
-    leader = harness.submit(prompt=LONG)
-    assert {harness.route(LONG, beside=leader) for _ in range(20)} == {(leader.decode_worker, None)}
+    first_choice = harness.submit(prompt=LONG)
+    assert {harness.route(LONG, beside=first_choice) for _ in range(20)} == {(first_choice.decode_worker, None)}
 
 
 @pytest.mark.parametrize("router", ["kv", "round-robin"])
@@ -121,6 +121,6 @@ def test_many_choices_spread_if_their_prompt_is_cheap_or_their_worker_is_full(ro
     harness = Harness(prefill=0, decode=2, router=router)
     for worker in ("d0", "d1"):
         harness.status(worker, max_running=places, total_blocks=10**6)
-    leader = harness.submit(prompt=(prompt := [1] * length))
-    others = [harness.route(prompt, beside=leader, block_hashes=leader.block_hashes)[0] for _ in range(63)]
-    assert 32 <= 1 + others.count(leader.decode_worker) <= most
+    first_choice = harness.submit(prompt=(prompt := [1] * length))
+    others = [harness.route(prompt, beside=first_choice, block_hashes=first_choice.block_hashes)[0] for _ in range(63)]
+    assert 32 <= 1 + others.count(first_choice.decode_worker) <= most

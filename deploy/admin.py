@@ -64,9 +64,8 @@ def ask_patiently(
     while time.monotonic() - seen_at < patience_s:
         if controller := find_actor(cluster, CONTROLLER):
             with suppress(ControllerLostError):
-                if (
-                    answer := outcome(controller, getattr(controller, method).remote(*arguments), on_stage)
-                ) is not None:
+                answer = outcome(controller, getattr(controller, method).remote(*arguments), on_stage)
+                if answer is not None:
                     return answer
             seen_at = time.monotonic()
         time.sleep(POLL_S)

@@ -89,13 +89,13 @@ class Cluster:
             draining = self.controller.drain.remote()
             while time.monotonic() < deadline:
                 if not (self._has_controller or config.uses_serve):
-                    return self._drain_frontends(deadline)
+                    self._drain_frontends(deadline)
+                    break
                 done = self._is_done(draining)
                 if not self._supervise():
                     draining = self.controller.drain.remote()
                 elif done:
                     break
-        return None
 
     def _drain_frontends(self, deadline: float) -> None:
         """Does not wait for the new controller, since Ray may never start it."""
@@ -182,15 +182,13 @@ class Cluster:
 
 
 def _keeping_commits(launch: LaunchConfig) -> LaunchConfig:
-    """Those of a cluster that it is to adopt, although the hub may have newer ones."""
+    """Keeps the hub commits of a cluster that is to be adopted, even if the hub has newer ones."""
     from kvrelay.deploy.runtime.roster import Roster
 
     roster = Roster.load(launch.config)
-    return (
-        prepare(launch.config, roster.launches, type(launch.config).model_fields)
-        if roster and not roster.closing
-        else launch
-    )
+    if roster is None or roster.closing:
+        return launch
+    return prepare(launch.config, roster.launches, type(launch.config).model_fields)
 
 
 @contextmanager

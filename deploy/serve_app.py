@@ -61,7 +61,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_constructor_retry_count=3,
     )
     rollout = serve.deployment(Declarer, name="Rollout", ray_actor_options=ON_HEAD, max_constructor_retry_count=1)
-    # Only by being bound do those two join the application.
+    # The frontends do not use these two, but a deployment joins the application only by being bound.
     bound = keeper.bind(config), rollout.bind(config, allow_downtime)
     application: serve.Application = frontends(config).bind(config, *bound)
     return application

@@ -49,7 +49,7 @@ def frontends(config: ServeConfig) -> Any:
 
 
 class Frontend:
-    """Its settings come from the controller. `config` only leads it there."""
+    """Its settings come from the controller. `config` only serves to find the controller."""
 
     _following: asyncio.Task[None] | None = None
 

@@ -21,7 +21,7 @@ class Settings:
     """What a cluster has, or is on its way to."""
 
     version: int
-    launches: list[LaunchConfig]  # That version's, and then the one that holds until it is there.
+    launches: list[LaunchConfig]  # That version's, and the current version's.
     sizes: Sizes
     declared: str
     unfit: str | None
@@ -89,7 +89,7 @@ class Changes:
         return self._head_for("apply", target, sizes, request.allow_downtime, declared)
 
     async def change_keys(self, base: int, configs: list[ServeConfig]) -> bool:
-        """During a change, to those of one config for each of `Settings.launches`. False if there is none by now.
+        """Swaps the API keys during a change, with a config for each of `Settings.launches`. False if it has ended.
 
         A key that has leaked must not wait for the last old stream, nor come back if the new workers fail.
         """
@@ -120,14 +120,11 @@ class Changes:
             fitting = (it for it in self._fitting_sets(launch) if roster.sets[it].weights == previous.weights)
             worker_set = next(fitting, None)
             old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (launch, roster.launch))
-            if worker_set is not None and (old, launch.pinned, sizes) == (
-                new,
-                roster.launch.pinned,
-                self.settings.sizes,
-            ):
+            is_same = (old, launch.pinned, sizes) == (new, roster.launch.pinned, self.settings.sizes)
+            if worker_set is not None and is_same:
                 raise StartupError("The last change was only of the keys, which --undo leaves. Apply the old ones.")
             target = self._version_for(launch, worker_set, previous.weights)
-        return self._head_for("undo", target, sizes, allow_downtime)
+        return self._head_for("undo", target, sizes, allow_downtime, None)
 
     async def wait_for(self, number: int) -> Settings:
         """Raises unless that change succeeds."""
@@ -166,29 +163,22 @@ class Changes:
         return number
 
     def _before(self) -> tuple[tuple[int, int], int]:
-        """The pools' sizes and devices under the version that holds."""
+        """The pools' sizes and devices under the current version."""
         if (last := self._roster.change) and last.phase != "committed":
             return last.sizes_before, last.devices
         return (sizes := self.settings.sizes), self._roster.config.count_devices(*sizes)
 
     def _head_for(
-        self,
-        kind: Literal["apply", "undo"],
-        target: int,
-        sizes: Sizes,
-        allow_downtime: bool,
-        declared: str | None = None,
+        self, kind: Literal["apply", "undo"], target: int, sizes: Sizes, allow_downtime: bool, declared: str | None
     ) -> Begun:
         roster, last = self._roster, self._roster.change
         is_repeat = last is not None and (last.kind, last.target, *last.sizes) == (kind, target, *sizes)
-        change = Change(
-            roster.changes + (not is_repeat), kind, target, sizes, *self._before(), allow_downtime, declared
-        )
+        number = roster.changes + (not is_repeat)
         roster.failure = None
-        self._rollout.start(change)
-        version = self._roster.versions[change.target]
-        restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in self._roster.workers)
-        return Begun(change.number, restarts, version.launch.config, sizes)
+        self._rollout.start(Change(number, kind, target, sizes, *self._before(), allow_downtime, declared))
+        version = roster.versions[target]
+        restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in roster.workers)
+        return Begun(number, restarts, version.launch.config, sizes)
 
 
 def with_keys(launch: LaunchConfig, config: ServeConfig) -> LaunchConfig:

@@ -34,13 +34,13 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_EXAM_TIMEOUT_S = 30.0
+_DIAGNOSIS_TIMEOUT_S = 30.0
 _FILE_CHECK_S = 2.0
 _CHANGED = "{} has changed. The cluster goes on with the original, until `kvrelay apply` is given its setting again."
 _STARTING = StartupError("The cluster is still starting. Try again when it is ready.")
 _CLOSING = StartupError("The cluster is shutting down.")
 _CHANGING = StartupError("A change of settings is under way. Wait for it, or give the sizes to `kvrelay apply`.")
-_PLANNED = StartupError(
+_HAS_PLANNER = StartupError(
     "This cluster's planner sets the pools' sizes, and would undo the change. Give it other bounds "
     "(--min-prefill, --min-decode, --min-devices, --max-devices), or turn --planner off."
 )
@@ -67,7 +67,7 @@ class _Running:
             supervisor.run(follow_evictions(board, launcher, supervisor))
 
     async def _report_changed_files(self) -> None:
-        """Whoever has edited one may expect that to have an effect."""
+        """Warns when a model's file is edited, since the user may expect that to have an effect."""
         checked = None
         while True:
             launch = self.roster.versions[self.roster.target].launch
@@ -82,7 +82,7 @@ class _Running:
 
 
 class Controller:
-    """A keeper's first is told to `start`. Each later one takes over at its first `supervise` or `drain`."""
+    """A keeper calls `start` on its first controller. A replacement takes over at its first `supervise` or `drain`."""
 
     def __init__(self, launch: LaunchConfig) -> None:
         log_as("controller", launch.config.log_format)
@@ -100,7 +100,7 @@ class Controller:
         return self._startup.stage if self._startup else "Starting the workers"
 
     async def start(self, declares: bool) -> ClusterSummary | StartupError:
-        """Adopts the cluster that an earlier keeper left. With `declares`, it moves that to this plan."""
+        """Adopts the cluster that an earlier keeper left. With `declares`, it moves that to its own settings."""
         name, roster = self._launch.config.name, Roster.load(self._launch.config)
         if roster is None or roster.closing:
             remove_members(name)
@@ -139,12 +139,9 @@ class Controller:
         if declared == now.declared:
             launch, sizes = launch if settings_digest(now.config) == declared else now.launches[0], None
         requests = [ChangeRequest(launch, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)]
-        if (keyed := with_keys(now.launches[1], launch.config)).config.model_dump() != now.launches[
-            1
-        ].config.model_dump():
-            requests.insert(
-                0, ChangeRequest(keyed, None, None, allow_downtime=True)
-            )  # They hold even if the rest fails.
+        current = now.launches[1]
+        if (keyed := with_keys(current, launch.config)).config.model_dump() != current.config.model_dump():
+            requests.insert(0, ChangeRequest(keyed, None, None, allow_downtime=True))  # Even if the rest fails.
         try:
             for request in requests:
                 await running.changes.wait_for((await running.changes.begin(request)).number)
@@ -168,7 +165,7 @@ class Controller:
         if refusal := (roster.closing and _CLOSING) or (roster.change and _CHANGING):
             return refusal
         if roster.config.planner:
-            return _PLANNED
+            return _HAS_PLANNER
         target = Sizes(pools.sizes.prefill if prefill is None else prefill, decode or pools.sizes.decode)
         if lack := pools.lack_of_memory(target):
             return StartupError(lack)
@@ -181,13 +178,13 @@ class Controller:
         return StartupError(problem) if problem else target
 
     async def diagnose(self) -> tuple[Membership, dict[str, dict[str, str] | str]] | StartupError:
-        """With the links measured anew, and by rank, what it says of itself or why it does not."""
+        """The membership with its links measured anew, and each rank's diagnostics or why it gave none."""
         if (running := self._running) is None:
             return _STARTING
 
         async def ask(actor: Any) -> dict[str, str] | str:
             try:
-                return dict(await asyncio.wait_for(actor.diagnose.remote(), _EXAM_TIMEOUT_S))
+                return dict(await asyncio.wait_for(actor.diagnose.remote(), _DIAGNOSIS_TIMEOUT_S))
             except Exception as error:
                 return describe(error)
 
@@ -218,7 +215,7 @@ class Controller:
     async def finish_change(self, number: int) -> Settings | StartupError | None:
         return await _returning_mistakes(self._running.changes.wait_for(number)) if self._running else None
 
-    # For the frontends that Ray Serve runs. Likewise.
+    # For the frontends that Ray Serve runs. These too return None until then.
 
     async def first_update(self) -> Update | None:
         return self._running.roster.update_for(None) if self._running and not self._is_starting else None

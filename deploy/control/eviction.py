@@ -16,14 +16,10 @@ logger.setLevel(logging.INFO)
 async def follow_evictions(board: Board, launcher: Launcher, supervisor: Supervisor) -> None:
     """Each such worker's successor is asked for at once, so that an autoscaler adds its node during the drain."""
     roster = board.roster
-
-    def nodes_of(entry: WorkerEntry) -> set[str]:
-        return {node for node, _ in launcher.places(entry.worker_set).bundles_of(entry)}
-
     while not roster.closing:
         if draining := await asyncio.to_thread(draining_nodes):
             staying = (it for it in roster.workers if it.is_staying)
-            if evicted := [it for it in staying if not draining.isdisjoint(nodes_of(it))]:
+            if evicted := [it for it in staying if draining & launcher.places(it.worker_set).nodes_of(it)]:
                 supervisor.hire([_evict(roster, entry) for entry in evicted])
         if going := [it for it in roster.workers if it.is_evicted and not it.leaving and _can_go(roster, it)]:
             for entry in going:

@@ -57,7 +57,7 @@ class Links:
         self._launcher = launcher
         self._board = board
         self._measuring = asyncio.Lock()  # Two reads at once on a node would share a link.
-        # The last controller's links stand. Each new Serve config brings another, and a busy link may seem slow.
+        # Keep the last controller's measurements: each Serve config brings a new one, and a busy link may seem slow.
         ends = {end.id: end for end in self._ready()}
         self._known = {
             Pair(ends[link.source], ends[link.target]): link
@@ -113,9 +113,9 @@ class Links:
             return link
         roster, number = self._board.roster, pair.source.worker_set
         config = config or roster.launch_of(number).config
-        lanes = min(map(config.devices_of, ROLES))  # So many slow links side by side would add up to a fast one.
+        parallel = min(map(config.devices_of, ROLES))  # Ranks read side by side, which would hide slow links.
         on_gpu = roster.sets[number].device == "cuda"
-        return replace(link, problem=judge(config, link.transport, link.gb_per_s / lanes, on_gpu=on_gpu))
+        return replace(link, problem=judge(config, link.transport, link.gb_per_s / parallel, on_gpu=on_gpu))
 
     async def _update(self) -> None:
         """Goes on until nothing is left to measure, so that a worker lost meanwhile leaves no gap."""

@@ -29,12 +29,12 @@ async def make_room(
             await places.reserve([entry], 0, lambda _: None)
             return []
     held = {it.id: launcher.places(it.worker_set).bundles_of(it) for it in old}
-    victims = choose_victims(places.needs(entry.role), usable_nodes(), free_resources(), held)
+    victims = choose_victims(places.request_for(entry.role), usable_nodes(), free_resources(), held)
     return [it for it in old if it.id in victims]
 
 
 def choose_victims(
-    needs: ResourceRequest,
+    request: ResourceRequest,
     nodes: Mapping[str, Node],
     free: Mapping[str, Mapping[str, float]],
     held: Mapping[str, Bundles],
@@ -48,10 +48,10 @@ def choose_victims(
                 victims.append(worker)
                 for node, resources in here:
                     left[node].update(resources)
-                if sum(needs.devices_on(replace(nodes[it], resources=left[it])) for it in ids) >= needs.devices:
+                if sum(request.devices_on(replace(nodes[it], resources=left[it])) for it in ids) >= request.devices:
                     return victims
         return []
 
-    useful = [name for name, node in nodes.items() if needs.devices_on(node)]
-    options = map(clear, [[it] for it in useful] if needs.fits_one_of(list(nodes.values())) else [useful])
+    useful = [name for name, node in nodes.items() if request.devices_on(node)]
+    options = map(clear, [[it] for it in useful] if request.fits_one_of(list(nodes.values())) else [useful])
     return min(filter(None, options), key=lambda it: (len(it), list(held).index(it[0])), default=[])

@@ -6,6 +6,7 @@ fails, the same steps lead back to the version that held before.
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -48,7 +49,7 @@ class Rollout:
         self._task: asyncio.Task[None] | None = None
 
     def start(self, change: Change) -> None:
-        """In the place of any that is under way, which takes no further step."""
+        """Replaces any change that is under way, which takes no further step."""
         if self._task and self._task is not asyncio.current_task():
             self._task.cancel()
         self._roster.change, self._roster.changes = change, change.number
@@ -60,9 +61,9 @@ class Rollout:
         while not roster.closing:
             if (change := roster.change) and change.phase != "stopped":
                 self._task = task = asyncio.create_task(self._carry_out(change))
-                await race(_until_done(task), board.until(lambda: roster.closing))
+                await race(asyncio.wait([task]), board.until(lambda: roster.closing))
                 task.cancel()
-                await _until_done(task)
+                await asyncio.wait([task])
                 if not task.cancelled():
                     task.result()
             else:
@@ -96,17 +97,8 @@ class Rollout:
         roster = self._roster
         logger.error("The change of settings has failed: %s", cause)
         if change.target != roster.current:
-            self.start(
-                replace(
-                    change,
-                    kind="rollback",
-                    target=roster.current,
-                    sizes=change.sizes_before,
-                    declared=None,
-                    cause=cause,
-                    stage="",
-                )
-            )
+            back = replace(change, kind="rollback", target=roster.current, sizes=change.sizes_before)
+            self.start(replace(back, declared=None, cause=cause, stage=""))
             return
         change.phase, change.stage = "stopped", "The change has stopped, and old and new workers serve."
         roster.failure = f"{change.cause} {_NOT_RESTORED.format(cause)}".lstrip()
@@ -201,7 +193,7 @@ class Rollout:
             if all(it.restarts - restarts.setdefault(it.id, it.restarts) > _MOST_RESTARTS for it in workers):
                 raise StartupError(f"{workers[0].id} keeps failing. {workers[0].problem}")
             for entry in workers if self._old(number) else ():
-                if entry.id in self._roster.warnings:  # It waits for a node, and its successor can have an old one's.
+                if entry.id in self._roster.warnings:  # It waits for a node. A successor can take an old worker's.
                     entry.dismiss()
             self._show(change, f"It waits for {workers[0].id} to start.")
             await self._board.changed_from(self._board.serial)
@@ -274,7 +266,7 @@ class Rollout:
         return [it for it in self._roster.workers if it.worker_set != number and not it.leaving]
 
     def _by_worth(self, old: list[WorkerEntry], role: Role | None) -> list[WorkerEntry]:
-        """The first to go first: those that serve nobody, then those of that role, then the least busy."""
+        """In retiring order: those that serve nobody, then those of that role, then the least busy."""
 
         def worth(entry: WorkerEntry) -> tuple[bool, bool, int]:
             status = self._board.statuses.get(entry.id)
@@ -295,7 +287,7 @@ class Rollout:
             raise StartupError("Not every frontend can reach the new workers. Is a firewall in the way?") from None
 
     async def _ask_frontends(self, holds: Callable[[FrontendStatus], bool]) -> list[FrontendStatus]:
-        """Publishes the roster, and returns when every frontend has acted on it and says that."""
+        """Publishes the roster, and returns when every frontend has acted on it and its status passes `holds`."""
         board = self._board
         board.publish()
         serial = board.serial
@@ -319,14 +311,8 @@ class Rollout:
         self._board.publish()
 
 
-async def _until_done(task: asyncio.Task[None]) -> None:
-    await asyncio.wait([task])
-
-
 def _most_lacking(workers: list[WorkerEntry], sizes: Sizes) -> Role | None:
-    """So that the new pools grow in proportion."""
-    roles = [worker.role for worker in workers]
-    shares = {
-        role: roles.count(role) / size for role, size in zip(ROLES, sizes, strict=True) if roles.count(role) < size
-    }
+    """The role whose pool is furthest from its size, so that the new pools grow in proportion."""
+    counts = Counter(worker.role for worker in workers)
+    shares = {role: counts[role] / size for role, size in zip(ROLES, sizes, strict=True) if counts[role] < size}
     return min(shares, key=shares.__getitem__, default=None)

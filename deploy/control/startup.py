@@ -53,7 +53,7 @@ class Startup:
         creating = map(launcher.create_worker, groups, roster.workers)
         opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
         placements, families = await gather(gather(*creating), gather(*opening))
-        await self._publish(frontends)
+        await gather(*(frontend.update.remote(roster.update_for(None)) for frontend in frontends))
         worker_set.limits, transport = await self._start_workers(groups, placements)
         worker_set.settle(placements[0][0], transport)
         worker_set.is_open, roster.versions[roster.current].family = True, families[0]
@@ -68,7 +68,7 @@ class Startup:
         return dict(family)
 
     async def _try_family(self) -> dict[str, str | None]:
-        """What Serve's frontends will choose. A bad template fails here plainly, and there in Serve's logs."""
+        """What Serve's frontends will choose. A bad template gets a plain error here, not one in Serve's logs."""
         return (await asyncio.to_thread(load_model, self.roster.launch)).family.summary
 
     async def _start_workers(
@@ -95,9 +95,6 @@ class Startup:
         for entry, (size, _), (address, _) in zip(entries, pools, started, strict=True):
             entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
         return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
-
-    async def _publish(self, frontends: list[Any]) -> None:
-        await gather(*(frontend.update.remote(self.roster.update_for(None)) for frontend in frontends))
 
 
 async def _load_in_turn(workers: list[Any]) -> None:

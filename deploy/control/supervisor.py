@@ -58,19 +58,16 @@ class Supervisor:
             # How far it got is known only to the controller that died. A frontend may have streams, so it is kept.
             if entry.state == "starting" and not (isinstance(entry, FrontendEntry) and launcher.find(entry)):
                 self._lose(entry)
-            self.adopt(entry)
+            self.run(self._keep(entry))
 
     def run(self, job: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(asyncio.create_task(job))
-
-    def adopt(self, entry: Entry) -> None:
-        self.run(self._keep(entry))
 
     def hire(self, entries: list[WorkerEntry]) -> None:
         self._roster.workers += entries
         self._board.publish()
         for entry in entries:
-            self.adopt(entry)
+            self.run(self._keep(entry))
 
     def check(self) -> None:
         """Raises if a task has crashed. A new controller is the remedy."""
@@ -120,8 +117,8 @@ class Supervisor:
                     event, entry.leaving = "could not join", True
                     self._board.failures = [*self._board.failures[-_KEPT_FAILURES:], (entry.id, reason)]
                     self.run(self._warn_for_a_while(f"{entry.id} {event}: {reason}."))
-                launch = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
-                logger.error("%s %s: %s.%s", entry.id, event, reason, launch)
+                then = f" It restarts {f'in {delay_s:g} s' if delay_s else 'now'}." if self._is_wanted(entry) else ""
+                logger.error("%s %s: %s.%s", entry.id, event, reason, then)
             if not self._is_wanted(entry):
                 break
             self._lose(entry)
@@ -192,7 +189,7 @@ class Supervisor:
         logger.info("%s is ready%s.", entry.id, "" if is_new else " again")
 
     async def _place(self, entry: WorkerEntry) -> None:
-        """One that has served before waits for as long as it takes."""
+        """Reserves its devices. A worker that has served before waits for them without a limit."""
 
         def report(shortage: str) -> None:
             if self._board.warn(entry.id, shortage):
@@ -201,9 +198,8 @@ class Supervisor:
         def is_room_coming() -> bool:
             return any(other.leaving for other in self._roster.workers)
 
-        patience_s = (
-            self._roster.versions[self._roster.target].launch.config.placement_timeout_s if entry.is_new else inf
-        )
+        config = self._roster.versions[self._roster.target].launch.config
+        patience_s = config.placement_timeout_s if entry.is_new else inf
         await self._launcher.places(entry.worker_set).reserve([entry], patience_s, report, is_room_coming)
         self._board.warn(entry.id, None)
 
@@ -246,7 +242,7 @@ class Supervisor:
         return int(min(blocks, max(it.num_blocks for it in ours) or blocks))
 
     async def _watch(self, ranks: list[Any], entry: Entry) -> None:
-        """Returns when it has drained, and raises when it is lost. A worker's first rank notices a frozen other."""
+        """Returns when it has drained, and raises when it is lost. The driver rank notices if a further one freezes."""
         if not all(ranks):
             raise _died(ranks.index(None))
         actor = ranks[0]
@@ -280,7 +276,7 @@ class Supervisor:
         if isinstance(entry, FrontendEntry):
             successor = FrontendEntry(entry.id, entry.node, 0, "lost", entry.restarts)
             self._roster.frontends.insert(self._roster.frontends.index(entry) + 1, successor)
-            self.adopt(successor)
+            self.run(self._keep(successor))
         self._board.publish()
 
     async def _inform(self, frontend: Any, entry: FrontendEntry) -> None:

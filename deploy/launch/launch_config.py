@@ -1,4 +1,4 @@
-"""What is settled before any actor starts, and what is known once all have."""
+"""The launch config, which is settled before any actor starts, and the summary of a cluster that has started."""
 
 import logging
 import secrets
@@ -54,7 +54,7 @@ class LaunchConfig:
 
     @property
     def identity(self) -> str:
-        """Equal for the plans that can take over each other's workers, if the weights are equal too."""
+        """Equal for launch configs that can take over each other's workers, if the weights are equal too."""
         tokenizer = self.tokenizer_files.digest if self.tokenizer_files else ""
         return f"{worker_settings(self.config)} {self.model_identity} {tokenizer}"
 
@@ -66,7 +66,7 @@ class LaunchConfig:
         return [file for pinned in self.pinned for file in pinned.changed()]
 
     def shipping(self) -> "LaunchConfig":
-        """For a made-up model, which no node has."""
+        """A copy that carries the model's files, for a made-up model that no node has."""
         return replace(self, model_files=PinnedFiles.shipping(self.model_files.folder, self.model_files.digests))
 
     def fetch_files(self, *, with_weights: bool) -> "LaunchConfig":
@@ -123,7 +123,7 @@ class ClusterSummary:
 def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Container[str] = ()) -> LaunchConfig:
     """Does all that can fail without a cluster, the cheapest first. On one machine, it downloads the model.
 
-    For a change, it keeps a `running` plan's files where their settings are the same. Only a folder or a file
+    For a change, it keeps a `running` launch config's files where their settings are the same. Only a folder or a file
     whose setting is `named` is read again. A hub's commit stays, or each change would bring the newest weights.
     """
     check_planner(config)
@@ -138,7 +138,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder
-    if not running:  # A change's is checked by the frontends, as this machine may not have it.
+    if not running:  # In a change the frontends check the tokenizer, as this machine may not have it.
         check_tokenizer(tokenizer_folder, config.tokenizer or config.model, config.trust_remote_code)
     if "chat_template" not in named and (same := kept("chat_template")):
         template = same.template_file
@@ -168,12 +168,9 @@ def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool
 
 
 def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedFiles:
-    name, commit = config.tokenizer or "", None
-    if (
-        running
-        and (files := running.tokenizer_files)
-        and ((commit := hub.commit_of(name, files.folder)) or not is_named)
-    ):
+    name, files = config.tokenizer or "", running.tokenizer_files if running else None
+    commit = hub.commit_of(name, files.folder) if files else None
+    if running and files and (commit or not is_named):
         if running.config.trust_remote_code == config.trust_remote_code:
             return files
         name = name if commit else str(files.folder)

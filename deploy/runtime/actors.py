@@ -1,4 +1,4 @@
-"""The workers', their further ranks' and the frontends' actors: thin shells, through which no token or request passes.
+"""The Ray actors of workers, their further ranks and frontends. No token or request passes through them.
 
 Each imports its part when it starts, so that only a worker of the torch engine loads torch. Ray builds an
 actor on the main thread, which can take signals, and runs its methods on others.
@@ -60,7 +60,7 @@ class _Shell:
         return node.address(), os.getpid()
 
     def pulse(self, known: Phase, wait_s: float) -> Phase:
-        """Returns after that time, or as soon as the phase is another. Its failure tells of a death at once."""
+        """Returns when the phase changes, or after that time. If the actor dies, the open call fails at once."""
         with self._phase_changed:
             self._phase_changed.wait_for(lambda: self._phase != known, wait_s)
             return self._phase
@@ -125,12 +125,12 @@ class _RankShell(_Shell):
         return stamp_weights(self._launch.checkpoint)
 
     def _renew_copies(self) -> LaunchConfig:
-        """For a later read, since a cleaner of temporary files may have been there."""
+        """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""
         return self._launch.copy_files(node.scratch(), node.address(), with_weights=True)
 
 
 class WorkerActor(_RankShell):
-    """A worker's first rank. Its methods are the worker's `WorkerInterface`, which it leads the other ranks through."""
+    """A worker's driver rank. It passes the controller's calls on to the `WorkerInterface`, which drives all ranks."""
 
     def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
         with _importing():
@@ -142,14 +142,10 @@ class WorkerActor(_RankShell):
     def _make(self, launch: LaunchConfig, size: int, ranks_here: int) -> "WorkerInterface":
         from kvrelay.workers.startup.interface import WorkerSetup
 
-        abilities, cores = launch.config.abilities, None
+        config, abilities = launch.config, launch.config.abilities
         worker_type: type[WorkerInterface] = resolve_name(abilities.worker)
-        if abilities.uses_devices:
-            _require_given_gpu(launch)
-            cores = _claim_cores(ranks_here)
-        setup = WorkerSetup(
-            launch.config, launch.checkpoint, lambda: self._renew_copies().tokenizer_folder, size, cores
-        )
+        cores = _claim_devices(launch, ranks_here) if abilities.uses_devices else None
+        setup = WorkerSetup(config, launch.checkpoint, lambda: self._renew_copies().tokenizer_folder, size, cores)
         worker = worker_type.create(setup)
         has_followers = abilities.has_rank_actors and size > 1
         self._group_address = worker.open_group(node.address(), launch.secret) if has_followers else ""
@@ -188,23 +184,22 @@ class WorkerActor(_RankShell):
 
 
 class RankActor(_RankShell):
-    """A rank after the first. Once it follows, its orders come over the group's own sockets."""
+    """A further rank. After `follow`, the driver rank's orders reach it over the group's own sockets."""
 
     def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
         with _importing():
             self._launch = launch = node.settle_in(launch, with_weights=True)
             from kvrelay.workers.startup.follower import Follower
 
-            _require_given_gpu(launch)
-            self._follower = Follower(launch.config, launch.checkpoint, _claim_cores(ranks_here), shard)
+            self._follower = Follower(launch.config, launch.checkpoint, _claim_devices(launch, ranks_here), shard)
         self._at = _placement(self._follower.device_name, self._follower.dtype_name)
         return self._at
 
     def follow(self, address: str) -> None:
         def work() -> None:
-            with suppress(Exception):  # It has told the first rank why, or else that rank is the cause.
+            with suppress(Exception):  # It has told the driver rank why, or else that rank is the cause.
                 self._follower.run(address, node.address(), self._launch.secret)
-            self._enter("drained")  # However the group ended, the process must.
+            self._enter("drained")  # However the group ended, this process must end too.
 
         # It has nothing of its own to drain. The controller sees its phase, and drains the worker.
         self._serve(work, lambda: None)
@@ -272,17 +267,13 @@ def _importing() -> Iterator[None]:
     freeze_heap()
 
 
-def _require_given_gpu(launch: LaunchConfig) -> None:
-    """With --device auto, the worker would otherwise hold the GPU and serve on the CPU."""
+def _claim_devices(launch: LaunchConfig, ranks_here: int) -> "CoreShare":
+    """Raises if Ray's GPU cannot be used. With --device auto, the worker would hold it and serve on the CPU."""
+    from kvrelay.workers.startup.cores import CoreShare
     from kvrelay.workers.startup.device import require_gpu
 
     if launch.config.device != "cpu" and (gpu := node.own_gpu()):
         require_gpu(f"Ray has given a worker GPU {gpu} of {node.address()}")
-
-
-def _claim_cores(ranks_here: int) -> "CoreShare":
-    from kvrelay.workers.startup.cores import CoreShare
-
     return CoreShare.claim(node.scratch() / "cores", node.count_cores(), ranks_here)
 
 

@@ -1,4 +1,4 @@
-"""What a running worker says of itself to `kvrelay doctor`."""
+"""A running worker's diagnostics, for `kvrelay doctor`."""
 
 import os
 import platform

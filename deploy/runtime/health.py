@@ -1,4 +1,4 @@
-"""How a frozen process is told from a busy one."""
+"""Heartbeats and timeouts that tell a frozen process from a busy one."""
 
 import asyncio
 import time
@@ -15,13 +15,15 @@ POLL_S = 0.25
 STARTING_TIMEOUT_S = 60.0
 DRAIN_MARGIN_S = 15.0  # For the last replies to get out, and for a controller that must first be replaced.
 
+_context = cache(sockets.new_context)
+
 
 class LostError(Exception):
     """A member has stopped serving. The message says how."""
 
 
 class Silence:
-    """Counts only the time in which the listener itself was running, so that its own stall is blamed on nobody."""
+    """How long a process has not been heard from. Time in which the listener itself was stalled does not count."""
 
     def __init__(self, timeout_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.timeout_s = timeout_s
@@ -55,7 +57,7 @@ async def watch_answers(actors: list[Any], silence: Silence) -> None:
 
 async def listen_to_engine(address: str, secret: bytes, silence: Silence, hear: Callable[[wire.Status], None]) -> None:
     """Ends the silence at each status. The engine's loop sends those, during a long step too."""
-    with _socket(zmq.DEALER) as link:
+    with _context().socket(zmq.DEALER) as link:
         sockets.connect(link, address, secret)
         while True:
             link.send(wire.encode(wire.Subscribe()))
@@ -71,7 +73,7 @@ def beat(host: str, secret: bytes) -> str:
 
     A Ray call would not do: its threads can wait seconds for the GIL while a loop that is merely busy holds it.
     """
-    loop, socket = asyncio.get_running_loop(), _socket(zmq.PUB)
+    loop, socket = asyncio.get_running_loop(), _context().socket(zmq.PUB)
 
     def send() -> None:
         socket.send(b"")
@@ -82,7 +84,7 @@ def beat(host: str, secret: bytes) -> str:
 
 
 async def listen_to_beats(address: str, secret: bytes, silence: Silence) -> None:
-    with _socket(zmq.SUB) as link:
+    with _context().socket(zmq.SUB) as link:
         link.subscribe(b"")
         sockets.connect(link, address, secret)
         while True:
@@ -92,7 +94,7 @@ async def listen_to_beats(address: str, secret: bytes, silence: Silence) -> None
                 silence.end()
 
 
-async def race(*jobs: Coroutine[Any, Any, None]) -> None:
+async def race(*jobs: Coroutine[Any, Any, object]) -> None:
     """Ends as the first of them does, and cancels the rest."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
@@ -102,10 +104,3 @@ async def race(*jobs: Coroutine[Any, Any, None]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-_context = cache(sockets.new_context)
-
-
-def _socket(kind: int) -> zmq.Socket[bytes]:
-    return _context().socket(kind)

@@ -70,7 +70,7 @@ class Launcher:
         return list(nodes)
 
     async def create_worker(self, ranks: list[Any], entry: WorkerEntry) -> list[Placement]:
-        """Returns where its ranks are. From then on the first speaks for all."""
+        """Returns where its ranks are. From then on, only the driver rank is called."""
         launch = self._roster.launch_of(entry.worker_set)
         launch = replace(launch, config=launch.config.model_copy(update=self._roster.sets[entry.worker_set].settled))
         nodes = await self.locate(ranks, entry)
@@ -89,13 +89,13 @@ class Launcher:
         return placements
 
     def loading(self, ranks: list[Any], worker_set: int) -> AbstractAsyncContextManager[None]:
-        """Raises unless what those actors load in it is that set's weights."""
+        """A context that raises unless the weights that those actors load inside it are that set's."""
         if not self._roster.launch_of(worker_set).reads_weights:
             return nullcontext()
         return loading_weights(ranks, self._roster.sets[worker_set].weights)
 
     async def has_current_weights(self, worker_set: int) -> bool:
-        """Whether its running workers have what a new start would load. A hub's commit is in the plan's identity."""
+        """Whether its running workers have what a new start would load. A hub's commit is in the launch's identity."""
         launch, pinned = self._roster.launch_of(worker_set), self._roster.sets[worker_set].weights
         if not launch.reads_weights or launch.checkpoint.revision:
             return True
@@ -109,7 +109,7 @@ class Launcher:
 
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
         places = self.places(entry.worker_set)
-        gpus = places.needs(entry.role).resources.get("GPU", 0)
+        gpus = places.request_for(entry.role).resources.get("GPU", 0)
         strategy = PlacementGroupSchedulingStrategy(places.groups[entry.id], rank)
         extra = {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if gpus and not self._roster.launch.is_private else {}
         return self._spawn(kind, entry, rank, num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy, **extra)
@@ -140,7 +140,7 @@ def this_node() -> dict[str, str]:
 
 
 def find_actor(cluster: str, name: str) -> Any:
-    """None if there is none. It waits while Ray's head is away, which under KubeRay times each look-up out in 5 s."""
+    """None if there is none. While Ray's head is down it tries again, as KubeRay ends each look-up after 5 s."""
     while True:
         try:
             return ray.get_actor(name, namespace(cluster))
@@ -151,7 +151,7 @@ def find_actor(cluster: str, name: str) -> Any:
 
 
 def remove_members(cluster: str) -> None:
-    """Leaves nothing of it in Ray but its controller. It needs no roster, so it also clears up after a failed start."""
+    """Removes all of the cluster but its controller. It needs no roster, so it also works after a failed start."""
     Roster.delete(cluster)
     named: Any = ray.util.list_named_actors(all_namespaces=True)
     for name in (it["name"] for it in named if it["namespace"] == namespace(cluster)):

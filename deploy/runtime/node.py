@@ -40,19 +40,19 @@ def node_id() -> str:
 
 
 def settle_in(launch: LaunchConfig, *, with_weights: bool) -> LaunchConfig:
-    """Call it before torch or a tokenizer is imported. Returns the plan with this machine's paths."""
+    """Call it before torch or a tokenizer is imported. Returns the launch config with this machine's paths."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if own := own_gpu():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_resources()["GPU"]))))
-        # First, since CUDA's current device is kept by thread, and every new thread starts with device 0.
+        # Its own GPU comes first, because every new thread starts with CUDA's device 0 as its current one.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([own, *visible.split(",")]))
     return launch.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
 
 
 @contextmanager
 def naming_originals(launch: LaunchConfig) -> Iterator[None]:
-    """Has an error name the user's own file, in place of the node's copy."""
+    """Makes an error's message name the user's own file, and not the node's copy."""
     try:
         yield
     except StartupError as error:

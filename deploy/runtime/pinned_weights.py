@@ -1,4 +1,4 @@
-"""Holds every worker to the weights that the cluster's first ones loaded. These are too large to copy."""
+"""Checks by digests that every worker loads the same weights as the cluster's first. They are too large to copy."""
 
 import os
 from asyncio import gather
@@ -45,7 +45,7 @@ def stamp_weights(checkpoint: Checkpoint) -> dict[str, Stamp | None]:
 
 @asynccontextmanager
 async def loading_weights(ranks: Iterable[Any], pinned: Digests) -> AsyncIterator[None]:
-    """For the time in which those actors load. An empty `pinned` is filled in.
+    """Those actors load their weights inside it. An empty `pinned` is filled in.
 
     The files are hashed before, once for each node. Any write from then on shows in their stamps afterwards.
     """

@@ -28,18 +28,18 @@ class Places:
         self._gpu_share = gpu_share
         self.groups = _find_groups(config.name)  # By worker id.
 
-    def needs(self, role: Role) -> ResourceRequest:
+    def request_for(self, role: Role) -> ResourceRequest:
         return ResourceRequest.of(self._config, role, self._gpu_share)
 
     def may_switch(self, worker: Member, role: Role) -> bool:
         """Whether it could have been placed where it is, had it started in that role."""
-        had, wanted = self.needs(worker.role), self.needs(role)
+        had, wanted = self.request_for(worker.role), self.request_for(role)
         if (had.devices, had.resources) != (wanted.devices, wanted.resources):
             return False
         if had.labels == wanted.labels:
             return True
         nodes = usable_nodes()
-        held = [nodes.get(node_id) for node_id in self._held(worker)]
+        held = [nodes.get(node_id) for node_id in self.nodes_of(worker)]
         return bool(held) and all(node and wanted.admits(node) for node in held)
 
     async def reserve(
@@ -49,9 +49,9 @@ class Places:
         report: Callable[[str], object],
         is_room_coming: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Returns when all have their devices. Meanwhile it reports what is missing, and in the end raises that."""
-        asked = [it for it in workers if not self._is_placed(it) or self._held(it) & draining_nodes()]
-        asked.sort(key=lambda it: -it.devices)  # Small ones first would break the nodes up.
+        """Returns when all have their devices. It reports what is missing, and raises that after `patience_s`."""
+        asked = [it for it in workers if not self._is_placed(it) or self.nodes_of(it) & draining_nodes()]
+        asked.sort(key=lambda it: -it.devices)  # If small ones came first, no whole node might be left.
         began = refused_since = time.monotonic()
         for worker in asked:
             self.release(worker)  # Ray would move only the ranks that lost their node, and so split the group.
@@ -66,12 +66,11 @@ class Places:
                     repacked_on, refused_since = set(nodes), time.monotonic()
                     continue
                 shortage = " ".join(
-                    self.needs(role).shortage(role, count, list(nodes.values())) for role, count in counts.items()
+                    self.request_for(role).shortage(role, count, list(nodes.values())) for role, count in counts.items()
                 )
                 if waited_s > patience_s:
-                    raise StartupError(
-                        shortage if patience_s or not self._config.ray_address else f"{shortage} {_HINT}"
-                    )
+                    needs_hint = self._config.ray_address and not patience_s
+                    raise StartupError(f"{shortage} {_HINT}" if needs_hint else shortage)
                 report(shortage)
             await asyncio.sleep(0.5 if waited_s > 0 else 0.05)
 
@@ -86,7 +85,7 @@ class Places:
     async def watch(self, worker: Member) -> None:
         """Raises when its place is gone. An actor that is still to start there would wait in silence."""
         while self._is_placed(worker):
-            if self._held(worker) & draining_nodes():
+            if self.nodes_of(worker) & draining_nodes():
                 raise LostError("its node is draining")
             await asyncio.sleep(1)
         raise LostError("its node was lost")
@@ -102,13 +101,13 @@ class Places:
             ray.util.remove_placement_group(group)
 
     def _review(self, workers: Sequence[Member], waited_s: float) -> list[tuple[Member, dict[str, Any]]]:
-        """Asks for each place in the way that suits the nodes there are now. Returns those who wait, with tables."""
+        """Requests each group by the strategy that suits the current nodes. Returns who waits, with its table."""
         tables = {it.id: self._table(it) for it in workers if it.id in self.groups}
         large = any(it.devices > 1 for it in workers)
         # The nodes are read last, so that they include any that a group is on or that the autoscaler has started.
         autoscaler = autoscaler_report() if large and self._config.placement_timeout_s else None
         nodes = list(usable_nodes().values()) if large else []
-        fits = {role: self.needs(role).fits_one_of(nodes) for role in {it.role for it in workers}}
+        fits = {role: self.request_for(role).fits_one_of(nodes) for role in {it.role for it in workers}}
         patient = waited_s < min(_VERDICT_S, self._config.placement_timeout_s / 2)
         waiting = []
         for worker in workers:
@@ -120,7 +119,7 @@ class Places:
             if not whole and autoscaler and table.get("strategy") != "PACK":
                 whole = may_bring_node(autoscaler, table.get("placement_group_id"), patient=patient)
             if (strategy := "STRICT_PACK" if whole else "PACK") != table.get("strategy"):
-                self._request(worker, strategy)
+                self._create_group(worker, strategy)
                 table = self._table(worker)
             waiting.append((worker, table))
         return waiting
@@ -131,25 +130,24 @@ class Places:
         Says whether that was worth trying. The next review asks for the small ones' places.
         """
         small = [it for it in workers if it.devices < stuck.devices]
-        if not any(map(self._is_placed, small)) or self.needs(stuck.role).count_whole(nodes) < len(workers) - len(
-            small
-        ):
+        large_fit = self.request_for(stuck.role).count_whole(nodes) >= len(workers) - len(small)
+        if not (large_fit and any(map(self._is_placed, small))):
             return False
         for worker in small:
             self.release(worker)
         await asyncio.sleep(_GRACE_S)
         return True
 
-    def _request(self, worker: Member, strategy: str) -> None:
+    def _create_group(self, worker: Member, strategy: str) -> None:
         self.release(worker)
-        needs = self.needs(worker.role)
+        request = self.request_for(worker.role)
         try:
             self.groups[worker.id] = ray.util.placement_group(
-                [needs.resources] * needs.devices,
+                [request.resources] * request.devices,
                 strategy=strategy,
                 name=_prefix(self._config.name) + worker.id,
                 lifetime="detached",
-                bundle_label_selector=[needs.labels] * needs.devices if needs.labels else None,
+                bundle_label_selector=[request.labels] * request.devices if request.labels else None,
             )
         except ValueError as error:
             raise StartupError(f"Ray refuses --{worker.role}-resources or --{worker.role}-labels: {error}") from None
@@ -157,8 +155,8 @@ class Places:
     def _is_placed(self, worker: Member) -> bool:
         return worker.id in self.groups and self._table(worker)["state"] == "CREATED"
 
-    def _held(self, worker: Member) -> set[str]:
-        """The ids of its nodes."""
+    def nodes_of(self, worker: Member) -> set[str]:
+        """The ids of the nodes that hold its placement group."""
         return set(self._table(worker)["bundles_to_node_id"].values()) if worker.id in self.groups else set()
 
     def _table(self, worker: Member) -> dict[str, Any]:

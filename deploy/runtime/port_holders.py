@@ -43,8 +43,8 @@ def hold_for_frontends(launch: LaunchConfig) -> list[Any]:
         adopted = {entry.node for entry in roster.frontends if launcher.find(entry)}
     else:
         remove_members(config.name)  # The controller would, but a killed keeper's frontends may have the port.
-    needs = ResourceRequest(1, {}, config.frontend_labels or this_node())
-    nodes = [node for node in ray.nodes() if node["Alive"] and needs.admits(Node("", {}, node["Labels"]))]
+    request = ResourceRequest(1, {}, config.frontend_labels or this_node())
+    nodes = [node for node in ray.nodes() if node["Alive"] and request.admits(Node("", {}, node["Labels"]))]
     ids = {node["NodeManagerAddress"]: node["NodeID"] for node in nodes}  # One machine may run several nodes.
     kind: Any = ray.remote(num_cpus=0)(PortHolder)
     holders = {address: kind.options(label_selector={"ray.io/node-id": it}).remote() for address, it in ids.items()}

@@ -18,6 +18,11 @@ from ray.experimental import internal_kv
 
 ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}  # An actor's options.
 
+# Ray's key-value store, which lasts as long as its head. `store_get` returns None for a key that is not there.
+store_put = internal_kv._internal_kv_put
+store_get = internal_kv._internal_kv_get
+store_delete = internal_kv._internal_kv_del
+
 
 def init(**options: Any) -> None:
     """`ray.init` without its signal handlers, which would end this process on SIGTERM before it has cleaned up."""
@@ -42,19 +47,6 @@ def disconnect() -> None:
     """`ray.shutdown` without killing Ray's processes. That would orphan a worker that the raylet starts just then."""
     with _replaced(node.Node, "kill_all_processes"):
         ray.shutdown()
-
-
-def store_put(key: str, value: bytes, *, overwrite: bool) -> None:
-    internal_kv._internal_kv_put(key.encode(), value, overwrite=overwrite)
-
-
-def store_get(key: str) -> bytes:
-    """Empty if Ray's key-value store lacks the key."""
-    return internal_kv._internal_kv_get(key.encode()) or b""
-
-
-def store_delete(key: str) -> None:
-    internal_kv._internal_kv_del(key.encode())
 
 
 def draining_nodes() -> set[str]:

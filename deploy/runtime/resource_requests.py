@@ -1,4 +1,4 @@
-"""What a worker needs from Ray's nodes, and the words for a cluster that lacks it."""
+"""A worker's resource request to Ray, and the message for a cluster that cannot meet it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -46,9 +46,9 @@ class ResourceRequest:
         """Says why that many workers have no place."""
         admitted = list(filter(self.admits, nodes))
         named = [name for name, amount in self.resources.items() if (name, amount) != ("CPU", _TOKEN_CPU)] or ["CPU"]
-        needs = _amounts({name: self.resources[name] * self.devices for name in named})
+        wanted = _amounts({name: self.resources[name] * self.devices for name in named})
         where = " on nodes with " + ",".join(map("=".join, self.labels.items())) if self.labels else ""
-        problem = f"{count} {role} worker(s) have no place. Each needs {needs}{where}."
+        problem = f"{count} {role} worker(s) have no place. Each needs {wanted}{where}."
         if not admitted:
             return f"{problem} None of the cluster's {len(nodes)} node(s) has those labels."
         totals = _amounts({name: sum(node.resources.get(name, 0) for node in admitted) for name in named})

@@ -97,11 +97,11 @@ class Change(msgspec.Struct):
     target: int
     sizes: tuple[int, int]  # Of the pools, at its end.
     sizes_before: tuple[int, int]
-    devices: int  # In use before it began. It keeps about as many at work.
+    devices: int  # In use before it began. About as many keep serving during it.
     allow_downtime: bool
     declared: str | None = None  # What `Roster.declared` becomes at its end.
     cause: str = ""  # Of a rollback.
-    # Committed: its version holds, and the pools are still to be resized. Stopped: it can go neither on nor back.
+    # Committed: its version is current, and the pools are still to be resized. Stopped: it can go neither on nor back.
     phase: Literal["rolling", "committed", "stopped"] = "rolling"
     stage: str = ""
 
@@ -118,14 +118,14 @@ class Roster(msgspec.Struct):
     name: str
     identity: str
     secret: bytes
-    declared: str  # The digest of the last command's or Serve config's settings. A later `apply` holds until another.
+    declared: str  # Digest of the last `serve` command's or Serve config's settings. `apply` lasts until they change.
     workers: list[WorkerEntry] = []
     frontends: list[FrontendEntry] = []
     replicas: dict[str, FrontendMember] = {}  # The frontends that Ray Serve runs.
-    hired: int = 0  # No two workers ever have the same id.
+    hired: int = 0  # Counts every worker ever added, so that no id is used twice.
     versions: dict[int, VersionEntry] = {}
     sets: dict[int, WorkerSet] = {}  # By the number of the version that began each.
-    current: int = 0  # The version that holds until a change has ended.
+    current: int = 0  # The version in force. It stays so until a change is committed.
     next_version: int = 0
     change: Change | None = None
     previous: Previous | None = None
@@ -155,7 +155,7 @@ class Roster(msgspec.Struct):
 
     @property
     def launches(self) -> list[LaunchConfig]:
-        """The one that it is on its way to, and the one that holds."""
+        """The target version's, and the current version's."""
         return [self.versions[self.target].launch, self.launch]
 
     @property
@@ -214,7 +214,7 @@ class Roster(msgspec.Struct):
     def load(config: ServeConfig) -> "Roster | None":
         """None unless a cluster that can move to those settings has started, and has not ended."""
         try:
-            roster = msgspec.msgpack.decode(store_get(_KEY.format(config.name)), type=Roster)
+            roster = msgspec.msgpack.decode(store_get(_KEY.format(config.name)) or b"", type=Roster)
         except msgspec.DecodeError:  # There is none, or another release wrote it.
             return None
         return roster if roster.identity == cluster_identity(config) else None

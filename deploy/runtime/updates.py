@@ -23,14 +23,14 @@ class Update(NamedTuple):
 
     @property
     def secret(self) -> bytes:
-        """Of a frontend's first."""
+        """Only a frontend's first update is sure to have a launch config to take it from."""
         return next(iter(self.launches.values())).secret
 
 
 @dataclass(frozen=True, slots=True)
 class FrontendStatus:
     serial: int = -1  # Of the membership that it acts on.
-    known: frozenset[int] = frozenset()  # The versions whose plans it has.
+    known: frozenset[int] = frozenset()  # The versions whose launch configs it has.
     loaded: dict[int, dict[str, str | None]] = field(default_factory=dict)  # By version, the family that it chose.
     problems: dict[int, str] = field(default_factory=dict)  # Why it cannot load each of those versions.
     busy_sets: frozenset[int] = frozenset()
@@ -74,13 +74,13 @@ class Loader:
 
     @property
     def is_up_to_date(self) -> bool:
-        """It has the version that holds, and one that takes requests if any does."""
+        """Whether it has loaded the current version, and one that takes requests if any does."""
         versions, loaded = self._membership.versions, self.replica.versions.loaded
         is_open = [version.number in loaded for version in versions if version.is_open]
         return versions[0].number in loaded and (any(is_open) or not is_open)
 
     def take(self, update: Update) -> None:
-        """Raises if it could not load the version that now holds."""
+        """Raises if it could not load the current version."""
         if update.membership.serial < self._membership.serial:  # A dead controller's call may arrive late.
             return
         self._membership = membership = update.membership

@@ -80,7 +80,7 @@ def test_a_damaged_copy_is_made_again(tmp_path, start):
 
 
 @pytest.mark.parametrize("name", ["model/tokenizer.json", "words/tokenizer.json", "chat.jinja"])
-def test_other_content_is_another_plan(tmp_path, start, name):
+def test_other_content_is_another_launch_config(tmp_path, start, name):
     first = start()
     (tmp_path / "model/README.md").write_text("Nothing reads this.")
     assert start() == first

@@ -47,8 +47,9 @@ def with_hosts(addresses):
 
 def groups(config, strategy):
     """A placement group for each worker. It is strict if some node may hold it whole."""
-    needs = [ResourceRequest.of(config, role, 1) for role in ["prefill"] * config.prefill + ["decode"] * config.decode]
-    return [([it.resources] * it.devices, strategy) for it in needs]
+    roles = ["prefill"] * config.prefill + ["decode"] * config.decode
+    requests = [ResourceRequest.of(config, role, 1) for role in roles]
+    return [([it.resources] * it.devices, strategy) for it in requests]
 
 
 @pytest.mark.parametrize("cluster", [read("aws.yaml"), with_hosts([])], ids=["aws", "hosts"])

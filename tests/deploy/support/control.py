@@ -98,7 +98,7 @@ class Control:
         config = self.roster.launch_of(number).config if self.controller._running else self.launch.config
         return SimpleNamespace(
             groups=self.held | self._waiting,
-            needs=lambda role: ResourceRequest(config.devices_of(role), {"seat": 1}, {}),
+            request_for=lambda role: ResourceRequest(config.devices_of(role), {"seat": 1}, {}),
             may_switch=lambda worker, role: worker.devices == config.devices_of(role),
             bundles_of=lambda worker: [("node", {"seat": 1})] * self.held.get(worker.id, 0),
             release=self._release,
@@ -176,7 +176,7 @@ class Control:
             self._store[key] = value
 
         patch(roster, "store_put", put)
-        patch(roster, "store_get", lambda key: self._store.get(key, b""))
+        patch(roster, "store_get", self._store.get)
         patch(controller, "Launcher", lambda _: self)
         patch(controller, "log_as", lambda *_: None)
         patch(controller, "follow_evictions", lambda *_: soon(None))

@@ -18,7 +18,7 @@ class _Lease:
     reader: bytes
     first_block: int
     blocks: list[int] = field(default_factory=list)
-    # Queued or computing, the request makes progress by itself. The clock starts at the last offer.
+    # It cannot expire while the prompt is queued or computed. The clock starts at the last offer.
     expires_at: float = inf
 
 
@@ -40,7 +40,7 @@ class Exporter:
         return bool(self._leases)
 
     def forget(self, reader: bytes) -> list[RequestKey]:
-        """Ends its leases, and returns their keys. Should it live after all, it will get no confirmation."""
+        """Ends its leases, and returns their keys. If that peer is alive after all, it gets no confirmation."""
         self._mismatches.pop(reader, None)
         keys = [key for key, lease in self._leases.items() if lease.reader == reader]
         for key in keys:

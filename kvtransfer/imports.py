@@ -44,12 +44,7 @@ class _Import:
 
 class Importer:
     def __init__(
-        self,
-        pool: BlockHolds,
-        identity: Identity,
-        outbox: Outbox,
-        timeout_s: float,
-        clock: Callable[[], float],
+        self, pool: BlockHolds, identity: Identity, outbox: Outbox, timeout_s: float, clock: Callable[[], float]
     ) -> None:
         self.events: deque[FirstTokenArrived | Imported | Failed] = deque()
         self._pool = pool
@@ -104,7 +99,7 @@ class Importer:
             case wire.Offer(key) if pull := self._heard(peer, key):
                 self._accept(pull, message)
             case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:
-                if pull.all_offered and not pull.open_reads:  # Otherwise it answers no question of ours.
+                if pull.all_offered and not pull.open_reads:  # Otherwise we have not asked for it yet.
                     del self._imports[key]
                     self.events.append(Imported(key))
             case wire.Revoked(key, reason) if pull := self._heard(peer, key):
@@ -160,7 +155,7 @@ class Importer:
             self.events.append(FirstTokenArrived(pull.key, offer.first_token, pull.peer))
 
     def _read(self, pull: _Import, remote: list[int], local: list[int]) -> None:
-        # A read cannot be called back. It holds its targets itself until the transport reports its end.
+        # A read cannot be cancelled, so it holds its target blocks until the transport reports its end.
         self._pool.retain(local)
         read = Read(next(self._read_ids), self._endpoints[pull.peer], remote, local)
         self._reads[read.id] = pull, local

@@ -35,7 +35,7 @@ class _Address(msgspec.Struct):
 
 
 class _Reader(threading.local):
-    """Of the thread that reads from one peer."""
+    """The state of the thread that reads from one peer."""
 
     failed_at = -inf  # When its connection last broke or timed out.
 
@@ -53,7 +53,7 @@ class TcpTransport:
         self._served: set[socket.socket] = set()
         # By endpoint. A peer has a thread of its own, so that a frozen one holds up no other.
         self._readers: dict[bytes, ThreadPoolExecutor] = {}
-        self._connections: dict[tuple[bytes, int], socket.socket] = {}  # And by thread, as a forgotten one may linger.
+        self._connections: dict[tuple[bytes, int], socket.socket] = {}  # By endpoint and thread: an old one may linger.
         self._reader = _Reader()
         self._closed = False
         address = _Address(host, self._listener.getsockname()[1], pool[0].nbytes, len(pool))
@@ -82,7 +82,7 @@ class TcpTransport:
             connection.close()
 
     def _pull(self, read: Read, queued_at: float) -> str | None:
-        # Or each read that is queued for a lost node would wait for a timeout in its turn, with its blocks pinned.
+        # Otherwise each read that is queued for a lost node would wait for its own timeout, with its blocks pinned.
         if queued_at < self._reader.failed_at:
             return "TCP read failed: the connection was lost while it was queued"
         try:

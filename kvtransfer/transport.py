@@ -1,4 +1,4 @@
-"""What a transport promises."""
+"""The interface of a transport of KV blocks, and the checks that every transport makes."""
 
 from collections.abc import Callable
 from typing import Protocol

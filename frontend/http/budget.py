@@ -27,7 +27,7 @@ class Hold:
         self._budget = budget
         self._on_end: Callable[[RequestError], None] | None = on_end
         self.size = 0
-        self.size_if_stalled = 0  # What it counts at least, once it has waited for a second.
+        self.size_if_stalled = 0  # Its least size once it has waited a second for its client.
         self.waiting_since = inf  # While it waits for its client to send or to read.
         self.deadline = inf
         self.on_deadline: Callable[[], RequestError] = _crowded_out

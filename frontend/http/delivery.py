@@ -147,15 +147,15 @@ class GenerationResponse(Response):
                 for deltas in [[delta] for delta in ready] if any(delta.echo for delta in ready) else [ready]:
                     encode = partial(b"".join, map(encoder.stream_delta, deltas))
                     await self._write(send, self._opening() + await self._encoded(deltas, encode))
-            ending = encoder.stream_end(generation.usage())
+            last = encoder.stream_end(generation.usage())
         except RequestError as error:
-            if error is not generation.error:  # The budget's. An error event can be as large as what it refused.
+            if error is not generation.error:  # The budget refused, and an error event might be as large.
                 raise
-            ending = encoder.stream_error(error)
+            last = encoder.stream_error(error)
         finally:
             if keeper:
                 keeper.cancel()
-        await send({"type": "http.response.body", "body": ending})
+        await send({"type": "http.response.body", "body": last})
 
     def _opening(self) -> bytes:
         """It goes with the first token, because clients time the first chunk as the first token."""

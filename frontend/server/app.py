@@ -44,7 +44,7 @@ B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
-logger.setLevel(logging.INFO)  # It speaks only if --enable-log-requests asks it to.
+logger.setLevel(logging.INFO)  # It logs only with --enable-log-requests.
 
 _LOGGED_BYTES = 2**14
 _BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
@@ -88,9 +88,8 @@ class Frontend:
 
     def add_version(self, model: ServedModel) -> None:
         """Raises if its keys cannot be read."""
-        self._middlewares[model] = Middleware(
-            model.config, self._routes, self._open_routes, self._journal, encode_error
-        )
+        middleware = Middleware(model.config, self._routes, self._open_routes, self._journal, encode_error)
+        self._middlewares[model] = middleware
 
     def follow_versions(self) -> None:
         """Takes the settings that hold for the frontend as a whole, for the requests that come from now on."""
@@ -107,7 +106,7 @@ class Frontend:
         self._versions.candidates()[0].dispatcher.check_room()
         (backend, body, request, children, size), headers = await self._handle(http, body_type.parse, _preprocess)
         hold: Hold = http.scope[HOLD]
-        hold.resize(size.waiting)  # The body is let go of.
+        hold.resize(size.waiting)  # The raw body is no longer held.
         hold.size_if_stalled = size.paused
         config, vocabulary = backend.model.config, backend.model.tokenizer.vocabulary
         visit: Visit = http.scope[VISIT]

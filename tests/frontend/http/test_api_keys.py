@@ -116,7 +116,7 @@ def test_each_absence_is_logged_once_and_so_is_the_return(file, caplog):
 
 
 def test_a_file_alone_closes_the_api_and_lifts_the_rule_on_host_names(file):
-    edge = Middleware(ServeConfig(model="m", api_key_file=str(file)), [Route("/", Response())], [], None, encode_error)
-    http = TestClient(edge, base_url="http://llm.example")
+    app = Middleware(ServeConfig(model="m", api_key_file=str(file)), [Route("/", Response())], [], None, encode_error)
+    http = TestClient(app, base_url="http://llm.example")
     offers = [{}, {"x-api-key": "sk-b"}, {"x-api-key": "sk-a"}, {"authorization": "Bearer sk-a"}]
     assert [http.get("/", headers=it).status_code for it in offers] == [401, 401, 200, 200]

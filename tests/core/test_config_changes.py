@@ -50,9 +50,9 @@ def test_a_key_ends_no_api_key_and_a_key_file_can_take_a_keys_place(change):
 
 def test_pools_keep_the_sizes_that_they_have_come_to(change):
     assert (config := change("decode: 4", sizes=(3, 2))).prefill == 3 and config.decode == 4
-    preprocessed = {"planner": True, "max_devices": 8}
-    assert change("itl-target-ms: 20", sizes=(3, 2), **preprocessed).device_bounds == (2, 8)
-    check_planner(config := change("planner: false", sizes=(3, 2), **preprocessed))
+    with_planner = {"planner": True, "max_devices": 8}
+    assert change("itl-target-ms: 20", sizes=(3, 2), **with_planner).device_bounds == (2, 8)
+    check_planner(config := change("planner: false", sizes=(3, 2), **with_planner))
     assert (config.prefill, config.decode) == (3, 2)
 
 

@@ -70,7 +70,7 @@ DECLARING = """
   {{ m.content }}
 {%- endfor %}"""
 
-# ResourceRequest every description, type and field. A call has no marker, and text or reasoning beside it is dropped.
+# Needs every description, type and field. A call has no marker, and text or reasoning beside it is dropped.
 DEMANDING = """
 {%- for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }}
   {%- for name, p in t.function.parameters.properties.items() %}{{ ' ' + name + ' ' + p.type + ' ' + p.description }}
@@ -110,7 +110,7 @@ _FOLDER = TemporaryDirectory()
 
 
 @cache
-def planner(name):
+def preprocessor(name):
     """For one of these templates, or a public one."""
     folder = Path(_FOLDER.name) / name
     if name in OWN:

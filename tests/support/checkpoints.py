@@ -57,12 +57,12 @@ class Preprocessed:
         config, checkpoint = ServeConfig(model=str(folder), **flags), Checkpoint.from_folder(folder)
         self.tokenizer = Tokenizer(folder, config.trust_remote_code)
         self.family = select_family(config, checkpoint, self.tokenizer, registry)
-        self._planner = Preprocessor(config, checkpoint, self.tokenizer, self.family)
+        self._preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
 
     def preprocess(self, **body):
-        """The request after every hook has run, and its first job."""
+        """The request after every hook has run, and its first child request."""
         request = ChatBody.parse(json.dumps({"messages": HI} | body).encode()).to_request()
-        return request.prompts[0], self._planner.preprocess(request, Limits(50_000, self.tokenizer.size))[0]
+        return request.prompts[0], self._preprocessor.preprocess(request, Limits(50_000, self.tokenizer.size))[0]
 
     def prompt(self, **body):
         return b"".join(map(self.tokenizer.vocabulary.bytes_of, self.preprocess(**body)[1].prompt)).decode()

@@ -118,7 +118,7 @@ def gateway():
 
 
 def prompt_for(preprocessed, body_type, body):
-    ids, _ = preprocessed._planner.prompt_ids(body_type.parse(json.dumps(body).encode()).to_request())
+    ids, _ = preprocessed._preprocessor.prompt_ids(body_type.parse(json.dumps(body).encode()).to_request())
     return b"".join(map(preprocessed.tokenizer.vocabulary.bytes_of, ids)).decode()
 
 

@@ -135,7 +135,7 @@ def test_every_chunk_can_carry_the_usage_so_far(qwen, api):
 
 
 def test_add_special_tokens_is_on_for_a_raw_prompt_and_off_for_a_chat(serve, tmp_path, monkeypatch):
-    saved = json.loads((serve("qwen3", QWEN).plan.tokenizer_folder / "tokenizer.json").read_text())
+    saved = json.loads((serve("qwen3", QWEN).launch.tokenizer_folder / "tokenizer.json").read_text())
     bos = next(token["id"] for token in saved["added_tokens"] if token["content"] == "<s>")
     single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     saved["post_processor"] = {"type": "TemplateProcessing", "single": single, "pair": single}

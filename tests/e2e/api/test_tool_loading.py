@@ -44,8 +44,8 @@ def test_the_choice_of_tools_leaves_the_prompt_as_it_is(qwen, api, monkeypatch):
 def test_a_model_that_may_call_nothing_is_kept_from_opening_a_call(tmp_path):
     preprocessed = Preprocessed(make_checkpoint(tmp_path, None, TURNS, ["<tool_call>"]), tool_call_parser="hermes")
     [opener] = preprocessed.tokenizer.encode("<tool_call>")
-    assert preprocessed.plan(tools=[TIDE], tool_choice="none")[1].params.logit_bias == {opener: -100}
-    assert preprocessed.plan(tools=[TIDE])[1].params.logit_bias == {}
+    assert preprocessed.preprocess(tools=[TIDE], tool_choice="none")[1].params.logit_bias == {opener: -100}
+    assert preprocessed.preprocess(tools=[TIDE])[1].params.logit_bias == {}
 
 
 def test_a_tool_that_claude_code_finds_is_shown_in_the_searchs_result(qwen, monkeypatch):

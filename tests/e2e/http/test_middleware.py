@@ -25,7 +25,7 @@ CHAT = {"messages": HI, "max_tokens": 2}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = make_checkpoint(tmp_path_factory.mktemp("edge"), "qwen3", QWEN)
+    folder = make_checkpoint(tmp_path_factory.mktemp("middleware"), "qwen3", QWEN)
     with sim_cluster(folder, api_key="clé", allowed_origins=PAGE, served_model_name="org/tiny", prefill=0) as running:
         yield running
 

@@ -33,10 +33,10 @@ def ask(server, regex):
 def waiting(monkeypatch):
     """Has an entry for each request that waits for its grammar."""
 
-    async def counted(lanes, trial):
+    async def counted(pool, check):
         entries.append(None)
         try:
-            await share(lanes, trial)
+            await share(pool, check)
         finally:
             entries.pop()
 

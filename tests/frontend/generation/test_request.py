@@ -1,4 +1,4 @@
-"""From a request's body to the jobs that workers get."""
+"""From a request's body to the child requests that workers get."""
 
 import json
 from dataclasses import replace

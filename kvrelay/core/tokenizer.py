@@ -3,7 +3,7 @@
 import random
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
@@ -15,9 +15,9 @@ from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.tokenization.control_tokens import ESCAPE, Finder, escape_at, escape_reader, is_control, unescape
 from kvrelay.core.tokenization.files import check_tokenizer, class_in_code, load_code, load_files
+from kvrelay.core.tokenization.slicing import safe_cuts, slices
 from kvrelay.core.tokenization.token_cache import TokenCache, safe_markers
 from kvrelay.core.tokenization.vocabulary import Vocabulary
-from kvrelay.core.tokenization.word_cache import WordCache, safe_cuts, slices, splits_into_words
 
 MAX_TOKENS = 2**20  # In one text, unless the caller says otherwise.
 
@@ -26,7 +26,7 @@ _UNCHECKED_CHARS = 2**16
 _MAX_CHARS_PER_TOKEN = 8
 _ALLOWED_CHARS = 2**22  # Whatever the limit.
 _PIECE_CHARS = 2**15
-_BATCH_CHARS = 2**16  # Between two batches the work can be cancelled.
+_BATCH_CHARS = 2**16
 _LARGE_TOKENS = 2**18
 # A text's tokens are estimated from one window in each stretch of it.
 _WINDOW_CHARS = 128
@@ -91,10 +91,7 @@ class Tokenizer:
         markers: frozenset[str] = frozenset()
         if self._backend and not self._backend.encode_special_tokens:
             markers = safe_markers(self._backend.get_added_tokens_decoder().values())
-        by_word = self._backend and splits_into_words(self._backend)
-        contents = self.vocabulary.added.values()
-        self._words = WordCache(self._encode_each, self.vocabulary.bytes_of, contents) if by_word else None
-        self._cuts = safe_cuts(self._backend) if by_word else None
+        self._cuts = safe_cuts(self._backend) if self._backend else None
         self._chats = TokenCache(self._encode_pieces, markers)
 
     @property
@@ -108,7 +105,7 @@ class Tokenizer:
         self._check_tokens(limit, [text])
         if ESCAPE not in text and (len(text) <= _BATCH_CHARS or not self._cuts):
             return self._encode(text, add_special_tokens)
-        [ids] = self._encode_each([self._without_idle_escapes(text)])
+        [ids] = self._encode_pieces([text])
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def encode_chat(self, text: str, cache_salt: str, limit: int = MAX_TOKENS) -> list[int]:
@@ -120,7 +117,7 @@ class Tokenizer:
         """As `encode`, for the parts of a prompt that a family's renderer builds."""
         _check_characters(texts, MAX_TOKENS)
         self._check_tokens(_plain_limit.get(), texts)
-        return self._encode_each(list(map(self._without_idle_escapes, texts)))
+        return self._encode_pieces(texts)
 
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         """No text becomes a control token."""
@@ -195,18 +192,13 @@ class Tokenizer:
         with self._lock:
             return list(self.wrapped(text, add_special_tokens=add_special_tokens)["input_ids"])
 
-    def _encode_pieces(self, texts: list[str], salt: str) -> list[list[int]]:
-        """A salted text shares no words with others, so that no one's timing tells of it."""
+    def _encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        """Long texts go in batches of slices, so that the work can be cancelled between two batches."""
         texts = list(map(self._without_idle_escapes, texts))
-        if salt or not self._words:
-            return self._encode_each(texts)
-        return [self._encode_each([text])[0] if ESCAPE in text else self._words.encode(text) for text in texts]
-
-    def _encode_each(self, texts: list[str]) -> list[list[int]]:
         if sum(map(len, texts)) <= _BATCH_CHARS:
             return self._encode_batch(texts)
         encoded: list[list[int]] = [[] for _ in texts]
-        parts = [(encoded[at], part) for at, text in enumerate(texts) for part in self._slices(text)]
+        parts = [(encoded[at], part) for at, text in enumerate(texts) for part in slices(text, self._cuts)]
         start = chars = 0
         for end, (_, part) in enumerate(parts, 1):
             if (chars := chars + len(part)) >= _BATCH_CHARS or end == len(parts):
@@ -216,9 +208,6 @@ class Tokenizer:
                     ids += more
                 start, chars = end, 0
         return encoded
-
-    def _slices(self, text: str) -> Iterable[str]:
-        return slices(text, self._cuts) if self._cuts else [text]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         if not self._backend:

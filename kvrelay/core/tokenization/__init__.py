@@ -1,1 +1,1 @@
-"""The parts of `core.tokenizer`: its files, its vocabulary, control tokens and the cache of turns."""
+"""The parts of `core.tokenizer`: its files, its vocabulary, control tokens, slicing and the cache of turns."""

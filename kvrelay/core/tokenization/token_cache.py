@@ -33,13 +33,13 @@ def safe_markers(added: Collection[Any]) -> frozenset[str]:
 class TokenCache:
     """Safe to share between threads. It drops the pieces that were used least recently, and holds no text.
 
-    Like a KV block's name, a piece's name covers the salt and all that came before it. So the time that a prompt takes
+    Like a block hash, a piece's hash covers the salt and all that came before it. So the time that a prompt takes
     tells only of earlier prompts that had the same salt and the same beginning.
     """
 
     def __init__(
         self,
-        encode: Callable[[list[str], str], list[list[int]]],
+        encode: Callable[[list[str]], list[list[int]]],
         markers: frozenset[str],
         budget_bytes: int = 2**25,
         piece_chars: int = 512,
@@ -54,19 +54,19 @@ class TokenCache:
     def encode(self, text: str, salt: str, check: Callable[[list[str], int], None] | None = None) -> list[int]:
         """`check` may refuse the pieces that must be tokenised. It also gets the number of tokens before them."""
         pieces = self._cut(text)
-        names, name = [], blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+        hashes, digest = [], blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
         for piece in pieces[:-1]:  # The last is the one that a next turn makes longer.
-            names.append(name := blake2b(name + piece.encode(), digest_size=16).digest())
+            hashes.append(digest := blake2b(digest + piece.encode(), digest_size=16).digest())
         found = []
         with self._lock:
-            for name in names:
-                if (known := self._known.get(name)) is None:
+            for digest in hashes:
+                if (known := self._known.get(digest)) is None:
                     break
                 found.append(known)
         if check:
             check(pieces[len(found) :], sum(map(len, found)))
-        fresh = self._encode(pieces[len(found) :], salt)
-        self._keep(names, [*found, *(array("I", ids) for ids in fresh[:-1])])
+        fresh = self._encode(pieces[len(found) :])
+        self._keep(hashes, [*found, *(array("I", ids) for ids in fresh[:-1])])
         whole: list[int] = []
         for ids in (*found, *fresh):
             whole += ids
@@ -82,14 +82,14 @@ class TokenCache:
                 start, at = match.start(), match.start() + self._piece_chars
         return [*pieces, text[start:]]
 
-    def _keep(self, names: list[bytes], pieces: list["array[int]"]) -> None:
+    def _keep(self, hashes: list[bytes], pieces: list["array[int]"]) -> None:
         with self._lock:
             # Backwards, so that a conversation loses its end first: a piece is no use without those before it.
-            for name, ids in zip(reversed(names), reversed(pieces), strict=True):
-                if name not in self._known:
-                    self._known[name] = ids
+            for digest, ids in zip(reversed(hashes), reversed(pieces), strict=True):
+                if digest not in self._known:
+                    self._known[digest] = ids
                     self._room -= _size(ids)
-                self._known.move_to_end(name)
+                self._known.move_to_end(digest)
             while self._room < 0:
                 self._room += _size(self._known.popitem(last=False)[1])
 

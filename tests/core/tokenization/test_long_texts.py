@@ -7,9 +7,9 @@ from tokenizers import processors
 
 from kvrelay.core import tokenizer as tokenizer_module
 from kvrelay.core.process.cancellation import Cancellation, WorkCancelled, WorkTooLarge
-from kvrelay.core.tokenization import word_cache
+from kvrelay.core.tokenization import slicing
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError
-from tests.core.tokenization.test_word_cache import BITS, KNOWN, OTHERS, trained
+from tests.core.tokenization.test_slicing import BITS, KNOWN, OTHERS, trained
 from tests.support.checkpoints import make_checkpoint
 
 
@@ -25,7 +25,7 @@ def read(monkeypatch):
 @pytest.mark.parametrize("added", ["<s>", "<112>"])
 @pytest.mark.parametrize("splitter", [*KNOWN, OTHERS[3]], ids=range(5))
 def test_the_tokens_are_those_of_the_whole_text(tmp_path, monkeypatch, splitter, added):
-    monkeypatch.setattr(word_cache, "_SLICE_CHARS", 7)
+    monkeypatch.setattr(slicing, "_SLICE_CHARS", 7)
     monkeypatch.setattr(tokenizer_module, "_BATCH_CHARS", 30)
     (backend := trained(splitter)).add_special_tokens([added, "</s>"])
     frame = [(token, backend.token_to_id(token)) for token in (added, "</s>")]

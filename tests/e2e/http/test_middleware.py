@@ -11,7 +11,7 @@ import httpx
 import pytest
 import schemathesis
 
-from kvrelay.frontend.generation.request import Preprocessor
+from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.grammar import helper_pool
 from kvrelay.frontend.http import uploads
 from tests.support.checkpoints import HI, QWEN, TIDE, make_checkpoint

@@ -12,7 +12,7 @@ from kvrelay.core.protocol.wire import Limits
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
 from kvrelay.frontend.families.selection import select_family
-from kvrelay.frontend.generation.request import Preprocessor
+from kvrelay.frontend.generation.preprocessor import Preprocessor
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

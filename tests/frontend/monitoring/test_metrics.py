@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
-from kvrelay.frontend.generation.request import Preprocessor
+from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.monitoring import history, monitor, peers
 from kvrelay.frontend.monitoring.journal import Journal
 from tests.frontend.monitoring.scrapes import Scrape, complete, through

@@ -52,7 +52,7 @@ def validate(given: Given) -> ServeConfig:
     except ValidationError as error:
         problem = error.errors()[0]
         value, source = given[str(problem["loc"][0])]
-        reason = problem["msg"].removeprefix("Value error, ")
+        reason = problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"]
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         quoted = "" if problem["loc"][0] == "api_key" else f" {value!r}"
         raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
@@ -71,7 +71,7 @@ def read_config_file(file: Path, warn: _Warn) -> Given:
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
         mark = error.context_mark or error.problem_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        if problem.startswith("found undefined alias"):
+        if isinstance(error, yaml.composer.ComposerError) and error.context is None:  # An undefined alias.
             problem = "a value that begins with * needs quotes"
         raise StartupError(
             f"{file} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}."

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000, initial_lexer_fuel=20_000_000)
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that is not text. No UTF-8 holds this byte.
 _MAX_CAUSE_CHARS = 300
+# By llguidance's words, since its errors are plain strings.
 _CAUSES = {"NoExtension": "no text can complete it", "recursion limit exceeded": "it is nested too deeply"}
 
 

@@ -24,7 +24,7 @@ _LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
 _SURROGATE = "a \\u escape is cut short, or is half of a surrogate pair (was a string cut inside an emoji?),"
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_A_PAIR = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
-_CAUSES = {
+_CAUSES = {  # By the parser's words, since its errors have no type or code.
     "recursion limit exceeded": f"it is nested more than {MAX_NESTING} levels deep",
     "lone leading surrogate in hex escape": _SURROGATE,
     "unexpected end of hex escape": _SURROGATE,
@@ -34,7 +34,11 @@ _CAUSES = {
 
 
 def load_object(raw: bytes) -> dict[str, Any]:
-    raw = as_utf8(raw)
+    try:
+        raw = raw if (encoding := json.detect_encoding(raw)) == "utf-8" else raw.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        problem = f"begins as {error.encoding} text, and is not that at byte {error.start}"
+        raise InvalidRequestError(f"The request body {problem}. Send UTF-8.") from None
     _check_size(raw)
     try:
         data = from_json(raw, allow_inf_nan=False)
@@ -64,18 +68,6 @@ def _has_history(body: dict[str, Any]) -> bool:
     turns = body.get("messages") or body.get("input")
     roles = (turn.get("role") for turn in turns if isinstance(turn, dict)) if isinstance(turns, list) else ()
     return any(role in ("assistant", None) for role in roles)
-
-
-def as_utf8(raw: bytes) -> bytes:
-    """From UTF-8, 16 or 32, with a byte order mark or without."""
-    if (encoding := json.detect_encoding(raw)) == "utf-8":
-        return raw
-    try:
-        return raw.decode(encoding).encode()
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(
-            f"The request body begins as {error.encoding} text, and is not that at byte {error.start}. Send UTF-8."
-        ) from None
 
 
 def _check_size(raw: bytes) -> None:

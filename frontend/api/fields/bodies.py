@@ -16,7 +16,7 @@ from kvrelay.frontend.http.delivery import Encoder
 from kvrelay.frontend.ignored_fields import is_strict, note_ignored, note_unknown
 
 _MAX_FIELDS = 256  # Each unknown one is an error, and a great many errors take long to list.
-_MAX_REASON_CHARS = 500
+_MAX_REASON_CHARS = 500  # A reason may quote the input.
 
 
 def _stop_at_first_error(schema: Any) -> None:
@@ -169,5 +169,5 @@ def _describe(error: ValidationError) -> InvalidRequestError:
             return InvalidRequestError(f"{param} is required.", param=param)
         case "model_type":
             return InvalidRequestError(f"{param} must be an object.", param=param)
-    reason = problem["msg"].removeprefix("Value error, ")[:_MAX_REASON_CHARS]  # It may quote the input.
+    reason = str(problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"])[:_MAX_REASON_CHARS]
     return InvalidRequestError(f"{param or 'The request body'}: {reason}.", param=param or None)

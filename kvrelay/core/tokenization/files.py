@@ -91,9 +91,9 @@ def _depends_on_class(folder: Path, backend: Any) -> bool:
 
 
 def _without_byte_order_marks(folder: Path, copy: Path) -> Path:
-    """Editors on Windows write them, and neither transformers nor `tokenizers` reads past one."""
-    marked = {file for pattern in _TEXTS for file in folder.glob(pattern) if file.is_file() and _is_marked(file)}
-    if not marked:
+    """The folder, or a `copy` without the marks that Windows editors write, which transformers cannot read."""
+    texts = (file for pattern in _TEXTS for file in folder.glob(pattern) if file.is_file())
+    if not (marked := {file for file in texts if file.read_bytes().startswith(codecs.BOM_UTF8)}):
         return folder
     copy.mkdir()
     for file in folder.iterdir():
@@ -102,11 +102,6 @@ def _without_byte_order_marks(folder: Path, copy: Path) -> Path:
         else:
             (copy / file.name).symlink_to(file.absolute())
     return copy
-
-
-def _is_marked(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return opened.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
 def _settings(folder: Path) -> dict[str, Any]:

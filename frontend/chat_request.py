@@ -81,6 +81,12 @@ class ChatRequest:
         return self.tool_choice in ("required", "named")
 
 
+def custom_parameters(**keywords: str) -> dict[str, Any]:
+    """The schema of a custom tool's arguments. `keywords` describe its one string."""
+    properties = {CUSTOM_ARGUMENT: {"type": "string", **keywords}}
+    return {"type": "object", "properties": properties, "required": [CUSTOM_ARGUMENT], "additionalProperties": False}
+
+
 def text_of(message: Message, separator: str = "\n") -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else separator.join(part["text"] for part in content)

@@ -8,10 +8,7 @@ from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import Constraint, Series, optional
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
-from kvrelay.frontend.parsing.json_calls import (
-    json_arguments,
-    read_arguments,
-)
+from kvrelay.frontend.parsing.json_calls import json_arguments, read_arguments
 from kvrelay.frontend.parsing.literals import read_literal
 from kvrelay.frontend.parsing.raw_constraints import raw_json, raw_string
 from kvrelay.frontend.parsing.raw_values import LITERAL, TEXT, Expected

@@ -5,10 +5,7 @@ from dataclasses import replace
 
 from kvrelay.frontend.constraints import Constraint, Regex, Series
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
-from kvrelay.frontend.parsing.json_calls import (
-    json_arguments,
-    read_arguments,
-)
+from kvrelay.frontend.parsing.json_calls import json_arguments, read_arguments
 from kvrelay.frontend.parsing.literals import quote
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 from kvrelay.frontend.parsing.scanner import Reading

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from kvrelay.frontend.constraints import Constraint, OneOf, Regex, Series, optional
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser, any_call, loosened, one_or_more
-from kvrelay.frontend.parsing.json_calls import (
-    envelope,
-    read_envelope,
-)
+from kvrelay.frontend.parsing.json_calls import envelope, read_envelope
 from kvrelay.frontend.parsing.literals import quote, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tools import Tool

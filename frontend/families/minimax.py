@@ -159,9 +159,8 @@ def _open_container(reply: CallParser, tag: str, branches: list[Branch]) -> Read
 def _omitted_nulls(reply: CallParser, element: _Element) -> str:
     """The model leaves out members that are null, even those that the schema requires."""
     objects = [branch for branch in element.branches if branch["type"] == "object"]
-    missing = (
-        [key for key in dict.fromkeys(required_of(objects[0])) if key not in element.keys] if len(objects) == 1 else []
-    )
+    required = dict.fromkeys(required_of(objects[0])) if len(objects) == 1 else {}
+    missing = [key for key in required if key not in element.keys]
     nulls = [key for key in missing if any(branch["type"] == "null" for branch in reply.schema.member(objects, key))]
     members = "".join(f", {quote(key)}: null" for key in nulls)
     return members if element.keys else members.removeprefix(", ")

@@ -6,12 +6,7 @@ from collections.abc import Sequence
 
 from kvrelay.frontend.constraints import Constraint, OneOf, Regex, Series, optional
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
-from kvrelay.frontend.parsing.json_calls import (
-    envelopes,
-    json_arguments,
-    read_arguments,
-    read_envelopes,
-)
+from kvrelay.frontend.parsing.json_calls import envelopes, json_arguments, read_arguments, read_envelopes
 from kvrelay.frontend.parsing.reasoning import Gate, ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tape import MalformedError

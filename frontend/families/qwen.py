@@ -5,10 +5,7 @@ from typing import Any
 
 from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.parsing.calls import CallFormat, CallParser
-from kvrelay.frontend.parsing.json_calls import (
-    envelope,
-    read_envelope,
-)
+from kvrelay.frontend.parsing.json_calls import envelope, read_envelope
 from kvrelay.frontend.parsing.reasoning import ModelFacts, ReasoningParser
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tagged_calls import TaggedFormat

@@ -56,12 +56,6 @@ def find(table: dict[str, D], name: str) -> D | None:
     return next((item for item in table.values() if _plain(name) in map(_plain, _names(item))), None)
 
 
-def require(table: dict[str, D], name: str, flag: str) -> D:
-    if (item := find(table, name)) is None:
-        raise StartupError(f"{flag} {name} is not known. The choices are: {', '.join(sorted(table))}, none.")
-    return item
-
-
 @cache
 def load_registry() -> Registry:
     registry = Registry()

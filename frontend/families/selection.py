@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend.families.registry import GENERIC, Registry, load_registry, require
+from kvrelay.frontend.families.registry import GENERIC, D, Registry, find, load_registry
 from kvrelay.frontend.parsing.reasoning import ModelFacts, ReasoningParser
 from kvrelay.frontend.parsing.tools import ToolFormat
 from kvrelay.frontend.prompt.model_family import ModelFamily
@@ -24,12 +25,9 @@ P = TypeVar("P", ReasoningParser, ToolFormat)
 def check_names(config: ServeConfig) -> None:
     """Loads every family and plug-in, and refuses an unknown name, before anything slow has started."""
     registry = load_registry()
-    if _names_one(config.reasoning_parser):
-        require(registry.reasoning_parsers, config.reasoning_parser or "", "--reasoning-parser")
-    if _names_one(config.tool_call_parser):
-        require(registry.tool_formats, config.tool_call_parser or "", "--tool-call-parser")
-    if _names_one(config.serving_extension):
-        require(registry.extensions, config.serving_extension or "", "--serving-extension")
+    _named(registry.reasoning_parsers, config.reasoning_parser, "--reasoning-parser")
+    _named(registry.tool_formats, config.tool_call_parser, "--tool-call-parser")
+    _named(registry.extensions, config.serving_extension, "--serving-extension")
 
 
 def select_family(
@@ -57,13 +55,11 @@ def select_family(
     unknown = tool_format is None and config.tool_call_parser is None
     taught_format = registry.tool_formats.get(_TAUGHT_FORMAT) if unknown else None
 
+    placer = registry.extension_for_parser(chosen.name if chosen else None)
     if config.serving_extension is None:
         extension = registry.extension_for_model(facts.model_type)
-        placer = registry.extension_for_parser(chosen.name if chosen else None)
-    elif _names_one(config.serving_extension):
-        extension = placer = require(registry.extensions, config.serving_extension, "--serving-extension")
-        if not (chosen and chosen.name in extension.reasoning_parsers):
-            placer = registry.extension_for_parser(chosen.name if chosen else None)
+    elif named := _named(registry.extensions, config.serving_extension, "--serving-extension"):
+        extension, placer = named, named if chosen and chosen.name in named.reasoning_parsers else placer
     else:
         extension = placer = GENERIC
 
@@ -92,14 +88,19 @@ def select_family(
     )
 
 
-def _names_one(flag: str | None) -> bool:
-    return flag is not None and flag.lower() != "none"
+def _named(table: dict[str, D], name: str | None, flag: str) -> D | None:
+    """What a flag names. None if it is unset or says `none`."""
+    if name is None or name.lower() == "none":
+        return None
+    if (item := find(table, name)) is None:
+        raise StartupError(f"{flag} {name} is not known. The choices are: {', '.join(sorted(table))}, none.")
+    return item
 
 
 def _choose_reasoning(registry: Registry, flag: str | None, facts: ModelFacts) -> tuple[ReasoningParser | None, str]:
     parsers = registry.reasoning_parsers
     if flag is not None:
-        return require(parsers, flag, "--reasoning-parser") if _names_one(flag) else None, "from the flag"
+        return _named(parsers, flag, "--reasoning-parser"), "from the flag"
     if claimants := [parser for parser in reversed(parsers.values()) if facts.model_type in parser.model_types]:
         chosen = next((parser for parser in claimants if parser.applies(facts)), None)
         if chosen and len(claimants) > 1 and facts.template is None:
@@ -115,7 +116,7 @@ def _choose_reasoning(registry: Registry, flag: str | None, facts: ModelFacts) -
 def _choose_tool_format(registry: Registry, flag: str | None, facts: ModelFacts) -> tuple[ToolFormat | None, str]:
     formats = registry.tool_formats
     if flag is not None:
-        return require(formats, flag, "--tool-call-parser") if _names_one(flag) else None, "from the flag"
+        return _named(formats, flag, "--tool-call-parser"), "from the flag"
     # The template comes first: one model_type may stand for several formats, or for no tools at all.
     if inferred := _by_template(formats.values(), facts):
         return inferred, "inferred from the template"

@@ -132,9 +132,8 @@ class Choice:
     async def check(self, finish: Finish) -> None:
         """Raises `RequestError` if a reply that ended by itself is not what was asked for."""
         if (check := self.child.rules.check) and finish.reason != "length" and finish.stop_string is None:
-            await asyncio.get_running_loop().run_in_executor(
-                _CHECKS, check, self._unchecked.text, self._unchecked.calls
-            )
+            answer = self._unchecked
+            await asyncio.get_running_loop().run_in_executor(_CHECKS, check, answer.text, answer.calls)
 
     @property
     def cached_tokens(self) -> int:

@@ -29,7 +29,7 @@ class ClientGoneError(RequestError):
 
 
 class Generation:
-    """Creating one sends its jobs, or raises. `close` must follow, and cancels whatever still runs."""
+    """Creating one sends its child requests, or raises. `close` must follow, and cancels whatever still runs."""
 
     def __init__(
         self,
@@ -56,16 +56,16 @@ class Generation:
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
         dispatcher.check_room(len(children))
-        leaders: dict[int, RequestState] = {}  # By prompt.
+        first_choices: dict[int, RequestState] = {}  # By prompt.
         group: list[RequestState] | None = [] if len(children) > 1 else None
         for index, child in enumerate(children):
             choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at)
-            name = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
-            sent = wire.Request(name, child.prompt, child.params, cache_salt=request.cache_salt)
+            sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
+            sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
             on_tokens = partial(self._on_tokens, choice)
-            beside = leaders.get(child.prompt_index)
+            beside = first_choices.get(child.prompt_index)
             choice.state = dispatcher.submit(sent, on_tokens, self.fail, child.block_hashes, beside, group)
-            leaders.setdefault(child.prompt_index, choice.state)
+            first_choices.setdefault(child.prompt_index, choice.state)
             self._choices.append(choice)
 
     @property
@@ -119,9 +119,7 @@ class Generation:
         prompts: dict[int, list[Choice]] = {}
         for choice in self._choices:
             prompts.setdefault(choice.child.prompt_index, []).append(choice)
-        counted = {
-            index: len(c[0].child.prompt) - c[0].child.rules.hidden_prompt_tokens for index, c in prompts.items()
-        }
+        counted = {at: len(c[0].child.prompt) - c[0].child.rules.hidden_prompt_tokens for at, c in prompts.items()}
         return Usage(
             prompt_tokens=sum(counted.values()),
             cached_tokens=sum(min(counted[index], *(c.cached_tokens for c in prompts[index])) for index in prompts),

@@ -24,7 +24,7 @@ B = TypeVar("B", bound=_Parsed)
 T = TypeVar("T")
 
 _INLINE_BYTES = 2048
-_INLINE_IN_A_TURN = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
+_INLINE_PER_ITERATION = 16  # Of the event loop. A burst that took one turn would stop every stream for seconds.
 _SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**20
 _LARGE_GRAMMAR_BYTES = 2**14
@@ -59,16 +59,14 @@ class PreprocessingPool:
 
     def __init__(self, *, inline: bool) -> None:
         self.inline = inline  # Without it, even a short text is slow to tokenise.
-        self._places = asyncio.Semaphore(_INLINE_IN_A_TURN)
+        self._inline_slots = asyncio.Semaphore(_INLINE_PER_ITERATION)
         self._small = _Threads("preprocess-small", 4, takes_large=False)
         self._medium = _Threads("preprocess-medium", 4, takes_large=False)
         self._large = _Threads("preprocess-large", 1)  # Each may take seconds, and many times its size in memory.
         self._replies = _Threads("reply", 2)  # What workers have computed never waits behind new bodies.
         self._large_replies = _Threads("reply-large", 1)
         self._grammars = _Threads("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
-        self._large_grammars = _Threads(
-            "grammar-large", MAX_PROCESSES // 2
-        )  # The other processes are left to the rest.
+        self._large_grammars = _Threads("grammar-large", MAX_PROCESSES // 2)  # Half, so that small ones find a process.
         self._checks: dict[tuple[object, bytes], _SharedCheck] = {}
 
     async def preprocess(
@@ -91,8 +89,8 @@ class PreprocessingPool:
                 return pending.check
 
         if self.inline and len(raw) <= _INLINE_BYTES:
-            await self._places.acquire()
-            asyncio.get_running_loop().call_soon(self._places.release)
+            await self._inline_slots.acquire()
+            asyncio.get_running_loop().call_soon(self._inline_slots.release)
             if (body := parse(raw)).is_quick_to_preprocess:
                 return work(body)
         with while_waiting():
@@ -116,8 +114,8 @@ class PreprocessingPool:
         """Equal grammars are tried once, for as long as any request waits for them."""
         key = check.checker, check.pickled_constraint
         if (shared := self._checks.get(key)) is None:
-            lane = self._large_grammars if len(check.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
-            shared = self._checks[key] = _SharedCheck(asyncio.create_task(lane.run(check.run)))
+            threads = self._large_grammars if len(check.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
+            shared = self._checks[key] = _SharedCheck(asyncio.create_task(threads.run(check.run)))
         shared.waiters += 1
         try:
             await asyncio.shield(shared.task)

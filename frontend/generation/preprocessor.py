@@ -69,11 +69,9 @@ class Preprocessor:
             tokens += len(ids)
             echoed_bytes += len(msgspec.json.encode(echoed)) * options.n if echoed else 0
             _check_totals(tokens if index else 0, echoed_bytes)
-            block_hashes: list[BlockHash] = []
+            hashes: list[BlockHash] = []  # One list, which all the prompt's choices share.
             fills_context = len(ids) + params.max_tokens == limits.max_model_len
-            children += [
-                ChildRequest(index, ids, own, reply.rules, echoed, block_hashes, fills_context) for own in seeded
-            ]
+            children += [ChildRequest(index, ids, it, reply.rules, echoed, hashes, fills_context) for it in seeded]
         _check_logprobs(request, children)
         return children
 
@@ -177,9 +175,8 @@ class Preprocessor:
                 if is_chat:
                     prompt = self._tokenizer.encode_chat(prompt, request.cache_salt, most)
                 else:
-                    prompt = self._tokenizer.encode(
-                        prompt, add_special_tokens=request.add_special_tokens is not False, limit=most
-                    )
+                    is_framed = request.add_special_tokens is not False
+                    prompt = self._tokenizer.encode(prompt, add_special_tokens=is_framed, limit=most)
             except TooManyTokensError as error:
                 error.param = param
                 if error.unit == "tokens" or len(prompt) >= most * self._tokenizer.max_token_chars:

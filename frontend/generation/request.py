@@ -47,7 +47,5 @@ class ChildRequest:
     params: SamplingParams
     rules: ReplyRules
     echoed: str | None = None  # The prompt's text, if the reply begins with it.
-    block_hashes: list[BlockHash] = field(
-        default_factory=list
-    )  # Of the prompt's blocks, once known. Its choices share it.
+    block_hashes: list[BlockHash] = field(default_factory=list)  # The prompt's, once known. Its choices share them.
     fills_context: bool = False  # Its token limit is all the room that the context has.

@@ -10,14 +10,9 @@ from functools import cache, partial
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.grammars import GrammarError, Recent, spellings_of
 from kvrelay.core.tokenizer import Tokenizer
-from kvrelay.frontend.constraints import (
-    Constraint,
-)
+from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.grammar.helper_pool import HelperPool
-from kvrelay.frontend.grammar.lark_syntax import (
-    MAX_GRAMMAR_BYTES,
-    too_large,
-)
+from kvrelay.frontend.grammar.lark_syntax import MAX_GRAMMAR_BYTES, too_large
 
 _CACHED_GRAMMARS = 64
 _may_wait = ContextVar("may_wait", default=True)
@@ -31,26 +26,20 @@ class GrammarCheck:
 
 
 class GrammarPendingError(Exception):
-    """A grammar has not been tried yet. Run `trial` on a thread that may wait, and then start again."""
+    """A grammar has not been checked yet. Run `check` on a thread that may wait, and then start again."""
 
-    def __init__(self, trial: GrammarCheck) -> None:
-        self.check = trial
+    def __init__(self, check: GrammarCheck) -> None:
+        self.check = check
 
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """Inside, a grammar that has not been tried raises `GrammarPendingError`."""
+    """Inside, a grammar that has not been checked raises `GrammarPendingError`."""
     token = _may_wait.set(False)
     try:
         yield
     finally:
         _may_wait.reset(token)
-
-
-def wait_for_check(trial: GrammarCheck) -> str | GrammarError:
-    if not _may_wait.get():
-        raise GrammarPendingError(trial)
-    return trial.run()
 
 
 def cannot_enforce(param: str, cause: GrammarError) -> InvalidRequestError:
@@ -65,8 +54,7 @@ class GrammarChecker:
 
     def compile(self, constraint: Constraint, param: str) -> str:
         """Blocks, so call it off the event loop. `param` is the request's field that the constraint came from."""
-        verdict = self._judge(constraint)
-        if isinstance(verdict, GrammarError):
+        if isinstance(verdict := self._judge(constraint), GrammarError):
             raise cannot_enforce(param, verdict)
         return verdict
 
@@ -77,5 +65,8 @@ class GrammarChecker:
             return GrammarError("it is nested too deeply")
         if len(pickled) > 2 * MAX_GRAMMAR_BYTES:
             return too_large(MAX_GRAMMAR_BYTES)
-        verdicts = self._verdicts
-        return verdicts.peek(pickled) or wait_for_check(GrammarCheck(self, pickled, partial(verdicts.get, pickled)))
+        if _may_wait.get():
+            return self._verdicts.get(pickled)
+        if verdict := self._verdicts.peek(pickled):
+            return verdict
+        raise GrammarPendingError(GrammarCheck(self, pickled, partial(self._verdicts.get, pickled)))

@@ -23,9 +23,8 @@ def _limit_memory() -> None:
     if sys.platform == "linux":
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         wanted = psutil.Process().memory_info().data + MAX_COMPILE_BYTES
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted), hard)
-        )
+        limit = wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
 def _serve() -> None:
@@ -34,17 +33,17 @@ def _serve() -> None:
         tokenizer = text_tokenizer(spellings)
         _limit_memory()
         while True:
-            job = pickle.load(sys.stdin.buffer)
+            task = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, compile_s)  # Its signal kills.
             answer: str | GrammarError
             try:
-                if isinstance(job, Sample):
-                    find_fault = judge(job.expectation)
+                if isinstance(task, Sample):
+                    find_fault = judge(task.expectation)
                     signal.setitimer(signal.ITIMER_PROF, check_s)
-                    answer = find_fault(job.text)
+                    answer = find_fault(task.text)
                 else:
-                    start_matcher(tokenizer, answer := to_grammar(job))
-                    for expectation in job.expectations if isinstance(job, Checked) else ():
+                    start_matcher(tokenizer, answer := to_grammar(task))
+                    for expectation in task.expectations if isinstance(task, Checked) else ():
                         judge(expectation)
             except GrammarError as error:
                 answer = error

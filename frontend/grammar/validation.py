@@ -44,9 +44,8 @@ def _schema_judge(schema: str) -> _Judge:
             pattern_options=_PATTERNS,
         )
     except ValidationError as error:
-        raise GrammarError(
-            f"the schema is not valid at {_pointer(error.instance_path)}: {_cut(error.message)}"
-        ) from None
+        place = _pointer(error.instance_path)
+        raise GrammarError(f"the schema is not valid at {place}: {_cut(error.message)}") from None
     except ValueError as error:
         raise GrammarError(f"the schema is not valid: {_cut(str(error))}") from None
     return partial(_against_schema, validator)
@@ -80,18 +79,16 @@ def _most_telling(error: ValidationError) -> ValidationError:
     while alternatives := getattr(error.kind, "context", None):
         if not all(alternatives):  # It meets several alternatives of a `oneOf`.
             break
-        fitting = [
-            faults[0] for faults in alternatives if not any(_is_mismatch(f, error.instance_path) for f in faults)
-        ]
+        fitting = [faults[0] for faults in alternatives if not any(_is_mismatch(it, error) for it in faults)]
         if len(fitting) != 1:
             break
         error = fitting[0]
     return error
 
 
-def _is_mismatch(fault: ValidationError, path: list[Any]) -> bool:
+def _is_mismatch(fault: ValidationError, union: ValidationError) -> bool:
     """Whether it shows that another alternative was meant: the type is wrong, or a member's tag."""
-    depth = len(fault.instance_path) - len(path)
+    depth = len(fault.instance_path) - len(union.instance_path)
     return (fault.kind.name == "type" and not depth) or (fault.kind.name == "const" and depth <= 1)
 
 

@@ -103,10 +103,8 @@ class Usage:
     reasoning_tokens: int
 
     def after(self, delta: Delta) -> "Usage":
-        completion, reasoning = (
-            self.completion_tokens + len(delta.tokens),
-            self.reasoning_tokens + delta.reasoning_tokens,
-        )
+        completion = self.completion_tokens + len(delta.tokens)
+        reasoning = self.reasoning_tokens + delta.reasoning_tokens
         return Usage(self.prompt_tokens, self.cached_tokens, completion, reasoning)
 
 

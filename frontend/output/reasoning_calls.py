@@ -28,9 +28,8 @@ class ReasoningCalls:
     def finish(self, names: Set[str], *, parallel: bool) -> tuple[list[Thought], list[ToolEvent]]:
         """The reply has ended here. No grammar held these calls, so they count only if they are whole and allowed."""
         thoughts = self._release(self._parser.finish())
-        if not (
-            self._calls and all(name in names and decode_object("".join(it)) is not None for name, it in self._calls)
-        ):
+        are_valid = all(name in names and decode_object("".join(it)) is not None for name, it in self._calls)
+        if not (self._calls and are_valid):
             return thoughts + self.as_drafts(), []
         events: list[ToolEvent] = []
         for name, pieces in self._calls if parallel else self._calls[:1]:

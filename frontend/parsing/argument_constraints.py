@@ -27,14 +27,7 @@ from kvrelay.frontend.constraints import (
     optional,
 )
 from kvrelay.frontend.parsing.json_calls import arguments_schema
-from kvrelay.frontend.parsing.schemas import (
-    TYPES,
-    Branch,
-    Schema,
-    properties_of,
-    required_of,
-    undeclared_of,
-)
+from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of, undeclared_of
 from kvrelay.frontend.parsing.tools import Tool
 from kvrelay.frontend.schemas.normal_form import BOUNDS, normalized
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT
+from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, custom_parameters
 from kvrelay.frontend.constraints import JSON_SPACE, Constraint, Json, Quoted, Regex, Series, optional
 from kvrelay.frontend.parsing.calls import CallParser, any_call, one_or_more
 from kvrelay.frontend.parsing.literals import JSON, Emit, quote, read_literal
@@ -105,13 +105,7 @@ def read_envelopes(reply: CallParser, *, declared_only: bool = False) -> Reading
 def arguments_schema(tool: Tool) -> dict[str, Any]:
     """A tool without `parameters` takes none."""
     if tool.grammar:
-        properties = {CUSTOM_ARGUMENT: {"type": "string"}}
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": [CUSTOM_ARGUMENT],
-            "additionalProperties": False,
-        }
+        return custom_parameters()
     if tool.parameters is None:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return tool.parameters | {"type": "object"}

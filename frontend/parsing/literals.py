@@ -37,10 +37,7 @@ class Dialect:
 
 
 JSON = Dialect()
-
-
-def quote(text: str) -> str:
-    return encode_basestring(text)
+quote: Callable[[str], str] = encode_basestring  # As a JSON string.
 
 
 def escape(text: str) -> str:

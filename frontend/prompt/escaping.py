@@ -4,7 +4,6 @@ An escape goes where the text spells a control token, and where one could come a
 trimmed or cut it. One that turns out to be idle changes no id.
 """
 
-import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
@@ -18,6 +17,7 @@ from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.tokenization.control_tokens import ESCAPE, Finder, any_of, ends_of, escape_at
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.chat_request import ChatRequest, Message
+from kvrelay.frontend.parsing import literals
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 from kvrelay.frontend.parsing.tools import ToolFormat
 from kvrelay.frontend.prompt.model_family import ModelFamily
@@ -50,9 +50,9 @@ class Escaper:
 
         cuts = _cut_out(tree)
         self._in_text = _finder(markers, cuts, r"\s*+\Z")
-        self._in_json = _finder(map(_quoted, markers), list(map(_quoted, cuts)), _JSON_END)
+        self._in_json = _finder(map(literals.escape, markers), list(map(literals.escape, cuts)), _JSON_END)
         self._endings, self._middles = _completions(tree, markers)
-        endings, middles = any_of(map(_quoted, self._endings)), any_of(map(_quoted, self._middles))
+        endings, middles = any_of(map(literals.escape, self._endings)), any_of(map(literals.escape, self._middles))
         completes = rf'"(?<!"role":"){_JSON_SPACE}(?:{endings}|{middles}{_JSON_END})'
         self._completes = re.compile(completes) if self._endings else None
 
@@ -165,7 +165,3 @@ def _between_turns(template: ChatTemplate) -> str:
         return template.render(ChatRequest(turns), []).partition("TURN1")[2].partition("TURN2")[0]
     except InvalidRequestError:
         return ""
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]

@@ -80,6 +80,10 @@ def with_parts(node: JsonSchema, change: Callable[[Any], object]) -> JsonSchema:
     return {keyword: changed(keyword, value) for keyword, value in node.items()}
 
 
+def without(node: JsonSchema, *keywords: str) -> JsonSchema:
+    return {keyword: value for keyword, value in node.items() if keyword not in keywords}
+
+
 def spelled_out(constant: list[Any] | dict[str, Any]) -> JsonSchema:
     """A constant array or object, as the schema of its parts."""
     if isinstance(constant, list):

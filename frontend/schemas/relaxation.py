@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from kvrelay.frontend.schemas import numbers
-from kvrelay.frontend.schemas.normal_form import BOUNDS, COUNTS, JsonSchema, spelled_out, with_parts
+from kvrelay.frontend.schemas.normal_form import BOUNDS, COUNTS, JsonSchema, spelled_out, with_parts, without
 from kvrelay.frontend.schemas.patterns import whole_text
 from kvrelay.frontend.schemas.strings import WIDER_FORMATS
 
@@ -81,7 +81,7 @@ def _without_long_constants(node: JsonSchema) -> JsonSchema:
 
     for keyword, values in (("const", [node.get("const")]), ("enum", node.get("enum"))):
         if isinstance(values, list) and not numbers.is_read_exactly(values):
-            node = _also(_without(node, keyword), {"anyOf": list(map(near, values))})
+            node = _also(without(node, keyword), {"anyOf": list(map(near, values))})
     return node
 
 
@@ -97,7 +97,7 @@ def _with_ranges(node: JsonSchema) -> JsonSchema:
     if not (ranges := numbers.ranges(node, steps)):  # No number meets it, and llguidance says why.
         return node
     # The whole bounds are what is left if the intersection must go.
-    return _also(_without(node, *BOUNDS, "multipleOf") | numbers.whole_bounds(node), {"anyOf": ranges})
+    return _also(without(node, *BOUNDS, "multipleOf") | numbers.whole_bounds(node), {"anyOf": ranges})
 
 
 def _with_key_pattern(node: JsonSchema, definitions: JsonSchema) -> JsonSchema:
@@ -119,7 +119,7 @@ def _with_key_pattern(node: JsonSchema, definitions: JsonSchema) -> JsonSchema:
 def _without_key_patterns(node: JsonSchema) -> JsonSchema:
     if not isinstance(patterns := node.get("patternProperties"), dict):
         return node
-    rest = _without(node, "patternProperties")
+    rest = without(node, "patternProperties")
     return rest | {"additionalProperties": {"anyOf": [*patterns.values(), node.get("additionalProperties", True)]}}
 
 
@@ -135,10 +135,6 @@ def _without_intersections(node: Any) -> Any:
 def _also(node: JsonSchema, other: JsonSchema) -> JsonSchema:
     earlier = node.get("allOf", [])
     return node | {"allOf": [*earlier, other]} if isinstance(earlier, list) else node
-
-
-def _without(node: JsonSchema, *keywords: str) -> JsonSchema:
-    return {keyword: value for keyword, value in node.items() if keyword not in keywords}
 
 
 def _too_large(node: JsonSchema) -> list[str]:

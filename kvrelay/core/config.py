@@ -118,9 +118,7 @@ class ServeConfig(BaseModel):
     )
 
     max_model_len: int | None = Field(
-        default=None,
-        ge=2,
-        description="Most tokens in a request. Default: what the model and the pool allow.",
+        default=None, ge=2, description="Most tokens in a request. Default: what the model and the pool allow."
     )
     block_size: int = Field(default=16, ge=1, le=1024, description="Tokens in a KV block.")
     kv_blocks: int | None = Field(
@@ -305,9 +303,6 @@ def check_planner(config: ServeConfig) -> None:
             f"The pools start with {at_start} device(s), which is not between --min-devices {fewest} "
             f"and --max-devices {most}."
         )
-    for role, size, least in (
-        ("prefill", config.prefill, config.min_prefill),
-        ("decode", config.decode, config.min_decode),
-    ):
-        if size < least:
+    for role in ("prefill", "decode"):
+        if (size := getattr(config, role)) < (least := getattr(config, f"min_{role}")):
             raise StartupError(f"--{role} {size} is less than --min-{role} {least}.")

@@ -49,7 +49,6 @@ def describe_changes(old: ServeConfig, new: ServeConfig) -> Iterator[tuple[str, 
 
 
 def _shown(value: Any) -> str:
-    text = (
-        "default" if value is None else str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
-    )
+    text = "default" if value is None else " ".join(str(value).split())
+    text = text.lower() if isinstance(value, bool) else text
     return text if len(text) <= _SHOWN_CHARS else f"...{text[-_SHOWN_CHARS:]}"

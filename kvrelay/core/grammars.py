@@ -40,10 +40,10 @@ def spellings_of(tokenizer: Tokenizer) -> list[bytes]:
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Compiles `grammar` and tries its first step. Both release the GIL."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    trial = matcher.deep_copy()
-    trial.compute_bitmask()
-    if trial.is_error():
-        raise GrammarError(cause_of(trial))
+    probe = matcher.deep_copy()
+    probe.compute_bitmask()
+    if probe.is_error():
+        raise GrammarError(cause_of(probe))
     return matcher
 
 

@@ -155,13 +155,7 @@ class ToolResult(_Replayed):
 
 
 Block = Text | Image | ToolChange | Document | SearchResult | Compaction | Thinking | ToolUse | ToolResult
-_Blocks = list[
-    Annotated[
-        Block,
-        Field(discriminator="type"),
-        BeforeValidator(_only(*_BLOCKS)),
-    ]
-]
+_Blocks = list[Annotated[Block, Field(discriminator="type"), BeforeValidator(_only(*_BLOCKS))]]
 
 
 class _TurnConfig(Fields):

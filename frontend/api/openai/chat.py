@@ -62,9 +62,8 @@ class ChatBody(OpenAIBody, ReasoningFields):
 
     @property
     def is_quick_to_preprocess(self) -> bool:
-        return super().is_quick_to_preprocess and not (
-            self.tools or self.chat_template or any(m.tools for m in self.messages)
-        )
+        has_tools = self.tools or any(message.tools for message in self.messages)
+        return super().is_quick_to_preprocess and not (has_tools or self.chat_template)
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:

@@ -14,7 +14,7 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 _Prompt = str | list[int]
 
 
-def _as_prompts(value: Any) -> list[str | list[int]]:
+def _as_prompts(value: Any) -> list[_Prompt]:
     def is_prompt(item: Any) -> bool:
         return isinstance(item, str) or (isinstance(item, list) and all(type(i) is int for i in item))
 
@@ -29,20 +29,13 @@ class CompletionBody(OpenAIBody):
     # No template is applied.
     ignored = OpenAIBody.ignored | {"chat_template_kwargs", "enable_thinking", "thinking", "reasoning_effort"}
 
-    prompt: Annotated[
-        list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt])
-    ]
+    prompt: Annotated[list[_Prompt], PlainValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt])]
     max_tokens: int | None = Field(default=None, ge=NO_LIMIT)
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
     def to_request(self) -> GenerationRequest:
-        return self._request(
-            list(self.prompt),
-            self.logprobs,
-            default_max_tokens=_DEFAULT_MAX_TOKENS,
-            echo=self.echo,
-        )
+        return self._request(list(self.prompt), self.logprobs, default_max_tokens=_DEFAULT_MAX_TOKENS, echo=self.echo)
 
     def encoder(
         self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary

@@ -71,8 +71,7 @@ class Message(Replayed):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        str | list[dict[str, str]] | None,
-        PlainValidator(_content, json_schema_input_type=str | list[_TextPart] | None),
+        str | list[dict[str, str]] | None, PlainValidator(_content, json_schema_input_type=str | list[_TextPart] | None)
     ] = None
     refusal: str | None = None
     name: str | None = None

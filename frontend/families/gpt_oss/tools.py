@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.frontend.constraints import Constraint, OneOf, Series, Triggered, optional
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser, loosened
-from kvrelay.frontend.parsing.json_calls import (
-    json_arguments,
-    read_arguments,
-)
+from kvrelay.frontend.parsing.json_calls import json_arguments, read_arguments
 from kvrelay.frontend.parsing.scanner import Reading
 from kvrelay.frontend.parsing.tools import Tool
 

@@ -38,6 +38,10 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 
 
+def escape_attribute(value: str) -> str:
+    return value.replace("&", "&amp;").replace('"', "&quot;")
+
+
 class _Prompt:
     def __init__(self) -> None:
         self._segments: list[str] = []  # Each is tokenised by itself.
@@ -46,8 +50,7 @@ class _Prompt:
         self._segments.append(text)
 
     def open(self, tag: str, **attributes: object) -> None:
-        escaped = {key: str(value).replace("&", "&amp;").replace('"', "&quot;") for key, value in attributes.items()}
-        head = tag + "".join(f' {key}="{value}"' for key, value in escaped.items())
+        head = tag + "".join(f' {key}="{escape_attribute(str(value))}"' for key, value in attributes.items())
         self._segments += ["<|open|>", head, "<|sep|>"]
 
     @contextmanager
@@ -87,9 +90,8 @@ def render(request: ChatRequest, tools: list[dict[str, Any]], tokenizer: Tokeniz
     _conversation(prompt, earlier if request.continue_final_message else request.messages, thinking)
 
     if (choice := kwargs.get("tool_choice")) in ("required", "none"):
-        prompt.notice(
-            "tool-choice", _CHOICE.format(choice, "call tools" if choice == "required" else "NOT call any tools")
-        )
+        demand = "call tools" if choice == "required" else "NOT call any tools"
+        prompt.notice("tool-choice", _CHOICE.format(choice, demand))
     if (kind := kwargs.get("response_format")) in ("json_object", "json_schema"):
         schema = _SCHEMA.format(_compact(kwargs.get("response_schema"))) if kind == "json_schema" else ""
         prompt.notice("response-format", _FORMAT.format(kind) + schema)

@@ -7,12 +7,10 @@ from functools import partial
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.constraints import AnyOrder, Constraint, OneOf, Regex, Series
+from kvrelay.frontend.families.kimi_k3.renderer import escape_attribute
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
 from kvrelay.frontend.parsing.calls import CallParser
-from kvrelay.frontend.parsing.json_calls import (
-    json_arguments,
-    read_arguments,
-)
+from kvrelay.frontend.parsing.json_calls import json_arguments, read_arguments
 from kvrelay.frontend.parsing.raw_constraints import raw_json, raw_string
 from kvrelay.frontend.parsing.raw_values import LITERAL, TEXT, Expected
 from kvrelay.frontend.parsing.scanner import Reading
@@ -26,10 +24,6 @@ _JSON_END = f"{_CLOSE}json{_SEP}"
 _ATTRIBUTE = re.compile(r"[A-Za-z_]*")
 _KEY = re.compile(r'[^<"\n]*')
 _LITERALS = {kind: (kind,) for kind in ("boolean", "null", "array", "object")} | {"number": ("number", "integer")}
-
-
-def escape_attribute(value: str) -> str:
-    return value.replace("&", "&amp;").replace('"', "&quot;")
 
 
 def _read_attributes(tape: Tape) -> Reading[dict[str, str]]:

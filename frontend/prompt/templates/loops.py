@@ -9,6 +9,7 @@ from kvrelay.core.process.cancellation import stop_if_cancelled
 
 CPU_SECONDS = 5.0
 CHECK = "_kvrelay_check_time"
+TimeCheck = Callable[[], None]  # Raises once the request has used up its time, or is cancelled.
 
 
 def bound_loops(node: nodes.Node, *, in_loop: bool = False) -> None:
@@ -22,7 +23,7 @@ def bound_loops(node: nodes.Node, *, in_loop: bool = False) -> None:
             node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
 
 
-def time_check() -> Callable[[], None]:
+def time_check() -> TimeCheck:
     """For one request, on this thread."""
     deadline = time.thread_time() + CPU_SECONDS
 

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
@@ -20,6 +20,8 @@ from kvrelay.frontend.prompt.templates.tools.fitting import ToolFitter
 from kvrelay.frontend.prompt.templates.tools.probes import ToolProbes
 from kvrelay.frontend.prompt.templates.turns import fit_turns
 
+_Tools = list[dict[str, Any]]
+_Variables = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THINKING = {"add_generation_prompt": True, "thinking": True, "enable_thinking": True, "thinking_mode": "enabled"}
 _QUESTION = [{"role": "user", "content": "x"}]
@@ -44,7 +46,7 @@ class ChatTemplate:
         self._tools = ToolFitter(ToolProbes(self._try_tool, self._words))
         self._call_turns = CallTurns(self._try_turns, has_think_tags="</think>" in source)
 
-    def render(self, request: ChatRequest, tools: list[dict[str, Any]]) -> str:
+    def render(self, request: ChatRequest, tools: _Tools) -> str:
         messages = request.messages
         # To continue the last message, the prompt is cut where a tag at its end comes out.
         tag = f"END{secrets.token_hex(8)} " if request.continue_final_message else ""
@@ -63,7 +65,7 @@ class ChatTemplate:
         """Whether its generation prompt ends with `marker` when thinking is on."""
         return self._try(_QUESTION, _THINKING).rstrip().endswith(marker.rstrip())
 
-    def _render_somehow(self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def _render_somehow(self, messages: list[Message], tools: _Tools, variables: _Variables) -> str:
         check_time, errors = loops.time_check(), []
         for attempt in attempts(messages, tools):
             try:
@@ -74,11 +76,7 @@ class ChatTemplate:
         raise InvalidRequestError(f"The chat template refused the request: {errors[0]}", param="messages")
 
     def _render(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]],
-        variables: dict[str, Any],
-        check_time: Callable[[], None],
+        self, messages: list[Message], tools: _Tools, variables: _Variables, check_time: loops.TimeCheck
     ) -> str:
         knows_developer = "developer" in self._words and any(self._content_shapes["developer"])
         messages = fit_turns(messages, partial(self._shows, bool(tools)), knows_developer=knows_developer)
@@ -89,13 +87,7 @@ class ChatTemplate:
         text.encode()  # It can write a lone surrogate, which no tokenizer takes.
         return text
 
-    def _run(
-        self,
-        messages: list[Message],
-        tools: list[dict[str, Any]],
-        variables: dict[str, Any],
-        check_time: Callable[[], None],
-    ) -> str:
+    def _run(self, messages: list[Message], tools: _Tools, variables: _Variables, check_time: loops.TimeCheck) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
         return self._compiled.render(given | {loops.CHECK: check_time})
 
@@ -163,12 +155,7 @@ class ChatTemplate:
     def _call_turn(self) -> Message:
         return _probe_call(self._call_shapes[0][0], self._call_shapes[1])
 
-    def _try(
-        self,
-        messages: list[Message],
-        variables: dict[str, Any] | None = None,
-        tools: list[dict[str, Any]] | None = None,
-    ) -> str:
+    def _try(self, messages: list[Message], variables: _Variables | None = None, tools: _Tools | None = None) -> str:
         try:
             return self._run(messages, tools or [], variables or {"add_generation_prompt": False}, loops.time_check())
         except Exception:

@@ -35,13 +35,11 @@ def fault_in(message: wire.Message, limits: wire.Limits, block_size: int) -> str
 def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: int) -> str | None:
     p, (hashes, spare_bytes) = request.params, divmod(len(request.block_hashes), _HASH_BYTES)
     numbers = (p.temperature, p.repetition_penalty, p.presence_penalty, p.frequency_penalty, *p.logit_bias.values())
+    id_lists = (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
     checks = {
         "prompt": bool(request.prompt),
         "length": len(request.output) < p.max_tokens <= limits.max_model_len - len(request.prompt),
-        "token ids": all(
-            _are_ids(ids, limits)
-            for ids in (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
-        ),
+        "token ids": all(_are_ids(ids, limits) for ids in id_lists),
         "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
         "block hashes": not spare_bytes and hashes <= len(request.prompt) // block_size,
         "sampling": all(map(isfinite, numbers))

@@ -60,9 +60,7 @@ class Request(Record):
     output: list[int] = []
     attempt: int = 0
     cache_salt: str = ""
-    block_hashes: bytes = (
-        b""  # Of the prompt's blocks, end to end. The router has them anyway, and workers need not hash.
-    )
+    block_hashes: bytes = b""  # The prompt's, joined. The router has computed them, so workers need not.
     order: Order = Order()
     isolated_tokens: int = 0  # It is suspected of killing workers, and is to generate so many with no other running.
 

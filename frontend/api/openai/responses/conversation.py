@@ -29,9 +29,8 @@ def to_messages(items: Iterable[Item], tools: Toolset) -> list[Message]:
             continue
         for item in run:
             if isinstance(item, OutputItem):
-                messages.append(
-                    _result(_content(item.output), item.call_id, flat_name(item.namespace, item.name or ""))
-                )
+                tool = flat_name(item.namespace, item.name or "")
+                messages.append(_result(_content(item.output), item.call_id, tool))
             elif isinstance(item, ToolsItem):
                 notice = tools.load(item.tools, at_start=not has_begun)
                 if item.is_result:
@@ -62,10 +61,8 @@ def _assistant_turn(items: list[Item]) -> list[Message]:
 def _call(item: CallItem) -> dict[str, Any]:
     arguments = {CUSTOM_ARGUMENT: item.input} if item.type == "custom_tool_call" else item.arguments
     named = {"id": call_id} if (call_id := item.call_id or item.id) else {}
-    return named | {
-        "type": "function",
-        "function": {"name": flat_name(item.namespace, item.name), "arguments": arguments},
-    }
+    function = {"name": flat_name(item.namespace, item.name), "arguments": arguments}
+    return named | {"type": "function", "function": function}
 
 
 def _result(content: str | list[dict[str, str]], call_id: str | None, tool: str) -> Message:

@@ -152,16 +152,10 @@ class ResponsesEncoder:
         # Codex reads `response.failed`. The SDKs hand that on quietly, and raise for an event with an `error` object.
         code = "server_error" if error.status >= 500 else "rate_limit_exceeded" if error.status == 429 else None
         problem = {"code": code or "invalid_prompt", "message": str(error)}
-        return (
-            self._frames(
-                [
-                    *([] if self._num_events else self._opening()),
-                    {"type": "error", **problem, "param": error.param, **error_body(error)},
-                    {"type": "response.failed", "response": self._response("failed", error=problem)},
-                ]
-            )
-            + _DONE
-        )
+        events = [] if self._num_events else self._opening()
+        events.append({"type": "error", **problem, "param": error.param, **error_body(error)})
+        events.append({"type": "response.failed", "response": self._response("failed", error=problem)})
+        return self._frames(events) + _DONE
 
     def _opening(self) -> list[Event]:
         response = self._response("in_progress")

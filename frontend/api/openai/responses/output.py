@@ -179,11 +179,8 @@ class BuiltInCallOutput(CallOutput):
 
     def _fields(self) -> dict[str, Any]:
         tool = BUILT_IN[self._type]
-        fields = {
-            "type": f"{self._type}_call",
-            "call_id": self._names["call_id"],
-            tool.field: tool.fit(self._arguments()),
-        }
+        fields: dict[str, Any] = {"type": f"{self._type}_call", "call_id": self._names["call_id"]}
+        fields[tool.field] = tool.fit(self._arguments())
         return fields | {"execution": "client"} if self._type == "tool_search" else fields
 
     def _adding(self, text: str) -> list[Event]:

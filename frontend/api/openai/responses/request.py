@@ -166,9 +166,8 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
     def encoder(
         self, request: GenerationRequest, child: ChildRequest, reply_id: str, model: str, vocabulary: Vocabulary
     ) -> ResponsesEncoder:
-        settings = (
-            {"model": model} | self._settings | {name: getattr(child.params, name) for name in _REPEATED_SAMPLING}
-        )
+        sampling = {name: getattr(child.params, name) for name in _REPEATED_SAMPLING}
+        settings = {"model": model} | self._settings | sampling
         # Codex, which this field marks, compacts its history after such a failure. After an incomplete reply it sends
         # the same request again, for ever.
         fails = child.fills_context and self.max_output_tokens is None and self.client_metadata is not None

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.frontend.api.fields.bodies import Fields
 from kvrelay.frontend.api.openai.responses.builtin_tools import BUILT_IN
-from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, MAX_TOOLS, TOOL_NAME
+from kvrelay.frontend.chat_request import MAX_TOOLS, TOOL_NAME, custom_parameters
 from kvrelay.frontend.constraints import Grammar, Regex
 from kvrelay.frontend.prompt.tool_access import HOSTED_TYPES, is_hosted_type
 
@@ -65,13 +65,7 @@ class CustomTool(_Named):
         about = "The tool's whole input, as plain text."
         if self.format and self.format.definition:
             about += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
-        parameters = {
-            "type": "object",
-            "properties": {CUSTOM_ARGUMENT: {"type": "string", "description": about}},
-            "required": [CUSTOM_ARGUMENT],
-            "additionalProperties": False,
-        }
-        return {"description": self.description or "", "parameters": parameters}
+        return {"description": self.description or "", "parameters": custom_parameters(description=about)}
 
 
 def _callable_tool(value: Any) -> FunctionTool | CustomTool:
@@ -85,13 +79,13 @@ def _callable_tool(value: Any) -> FunctionTool | CustomTool:
     return FunctionTool.model_validate(value)
 
 
+_Callable = FunctionTool | CustomTool
+_InnerTool = Annotated[_Callable, PlainValidator(_callable_tool, json_schema_input_type=_Callable)]
+
+
 class Namespace(_Named):
     type: Literal["namespace"]
-    tools: list[
-        Annotated[
-            FunctionTool | CustomTool, PlainValidator(_callable_tool, json_schema_input_type=FunctionTool | CustomTool)
-        ]
-    ] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_InnerTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
     def described(self) -> dict[str, Any]:
         tools = [tool.described() for tool in self.tools]
@@ -116,9 +110,8 @@ class BuiltInTool(Fields):
     parameters: dict[str, Any] | None = None
 
     def as_function(self) -> dict[str, Any]:
-        return BUILT_IN[self.type].as_function() | self.model_dump(
-            include={"description", "parameters"}, exclude_none=True
-        )
+        given = self.model_dump(include={"description", "parameters"}, exclude_none=True)
+        return BUILT_IN[self.type].as_function() | given
 
     def described(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

@@ -5,7 +5,6 @@ description that it shows.
 """
 
 import json
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -49,7 +48,7 @@ class ToolFitter:
         self._probes = probes
         self._cached = lru_cache(_CACHED_SCHEMAS)(self._fit_json)
 
-    def fit(self, tool: dict[str, Any], check_time: Callable[[], None]) -> dict[str, Any]:
+    def fit(self, tool: dict[str, Any], check_time: loops.TimeCheck) -> dict[str, Any]:
         if not self._probes.works:
             return tool
         check_time()
@@ -62,7 +61,7 @@ class ToolFitter:
         needed = self._probes.function_defaults
         return tool | {"function": function | {name: needed[name] for name in needed if function.get(name) is None}}
 
-    def _fit_schema(self, schema: Schema, check_time: Callable[[], None]) -> tuple[Schema, Schema]:
+    def _fit_schema(self, schema: Schema, check_time: loops.TimeCheck) -> tuple[Schema, Schema]:
         if len(text := json.dumps(schema)) > _CACHED_BYTES:
             return _Fitting(self._probes, check_time).root(schema)
         shown, hidden = json.loads(fitted) if (fitted := self._cached(text)) else (schema, {})
@@ -85,7 +84,7 @@ def described_only(tool: dict[str, Any]) -> dict[str, Any]:
 class _Fitting:
     """Each step returns what to give the template, and a schema of what it would hide."""
 
-    def __init__(self, probes: ToolProbes, check_time: Callable[[], None]) -> None:
+    def __init__(self, probes: ToolProbes, check_time: loops.TimeCheck) -> None:
         self._probes = probes
         self._check_time = check_time
 

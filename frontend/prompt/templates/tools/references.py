@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kvrelay.frontend.prompt.templates.loops import TimeCheck
 from kvrelay.frontend.prompt.templates.tools.rewrites import Schema, as_schema, merged
 from kvrelay.frontend.schemas.pointers import follow, path_of
 
@@ -18,7 +19,7 @@ _MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies") 
 _DEFINITIONS = ("$defs", "definitions")
 
 
-def inlined(root: Schema, check_time: Callable[[], None]) -> tuple[Schema, Schema]:
+def inlined(root: Schema, check_time: TimeCheck) -> tuple[Schema, Schema]:
     """The schema, and the definitions of the references that remain: recursive ones, and those past the bounds."""
     size = len(text := json.dumps(root))
     if '"$ref"' not in text:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
+from kvrelay.frontend.schemas.normal_form import without
+
 Schema = dict[str, Any]
 
 _ANNOTATIONS = ("title", "default", "examples")
@@ -49,7 +51,7 @@ def forms(schema: Schema) -> Iterator[Schema]:
     plain = _with_type(_without_null(_without_union(_without_all_of(schema))))
     if plain.get("nullable") is True and isinstance(plain.get("type"), str):
         yield plain
-        yield _without(plain, "nullable") | {"type": [plain["type"], "null"]}
+        yield without(plain, "nullable") | {"type": [plain["type"], "null"]}
     yield plain
 
 
@@ -59,7 +61,7 @@ def _without_all_of(schema: Schema) -> Schema:
         part = waiting.pop()
         if are_schemas(part.get("allOf")):
             waiting += reversed(part["allOf"])
-            part = _without(part, "allOf")
+            part = without(part, "allOf")
         parts.append(part)
     return reduce(merged, parts) if len(parts) <= _MAX_MERGED else schema
 
@@ -68,7 +70,7 @@ def _without_union(schema: Schema) -> Schema:
     unions = [keyword for keyword in ("anyOf", "oneOf") if keyword in schema]
     if len(unions) != 1 or not are_schemas(branches := schema[unions[0]]):
         return schema
-    rest = _without(schema, unions[0])
+    rest = without(schema, unions[0])
     others = [branch for branch in branches if branch != {"type": "null"}] or branches
     if len(others) < len(branches):
         rest["nullable"] = True
@@ -84,7 +86,7 @@ def _without_union(schema: Schema) -> Schema:
 def _without_null(schema: Schema) -> Schema:
     """Null as `nullable`, and `const` as `enum`."""
     if "const" in schema:
-        schema = _without(schema, "const") | {"enum": [schema["const"]]}
+        schema = without(schema, "const") | {"enum": [schema["const"]]}
     for keyword, null in (("type", "null"), ("enum", None)):
         if isinstance(values := schema.get(keyword), list) and null in values and len(values) > 1:
             schema = schema | {keyword: [value for value in values if value != null], "nullable": True}
@@ -92,7 +94,7 @@ def _without_null(schema: Schema) -> Schema:
         return schema
     if len(types) == 1:
         return schema | {"type": types[0]}
-    return _without(schema, "nullable") | {"type": [*types, "null"]} if schema.get("nullable") is True else schema
+    return without(schema, "nullable") | {"type": [*types, "null"]} if schema.get("nullable") is True else schema
 
 
 def _with_type(schema: Schema) -> Schema:
@@ -102,7 +104,3 @@ def _with_type(schema: Schema) -> Schema:
         return schema | {"type": "object" if "properties" in schema else "array"}
     kinds = {_TYPES.get(type(value)) for value in schema["enum"]} if isinstance(schema.get("enum"), list) else set()
     return schema | {"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else schema
-
-
-def _without(schema: Schema, keyword: str) -> Schema:
-    return {name: value for name, value in schema.items() if name != keyword}

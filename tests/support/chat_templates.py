@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.support.checkpoints import SHARED_TEMPLATES, Preprocessed, make_checkpoint, needs_templates
+from tests.support.family_templates import FAMILIES
 
 # Writes tools as TypeScript, and turns as Harmony.
 HARMONY = """
@@ -109,17 +110,25 @@ PUBLIC = [path.stem for path in sorted(SHARED_TEMPLATES.glob("*.jinja"))]
 _FOLDER = TemporaryDirectory()
 
 
+def source_of(name):
+    """A family's small template, or a public one. It skips the test if that is absent."""
+    if name in FAMILIES:
+        return FAMILIES[name].source
+    if not SHARED_TEMPLATES.is_dir():
+        pytest.skip("the public templates are absent")
+    return (SHARED_TEMPLATES / f"{name}.jinja").read_text()
+
+
 @cache
 def preprocessor(name):
-    """For one of these templates, or a public one."""
+    """For one of these templates, a family's small one, or a public one."""
     folder = Path(_FOLDER.name) / name
     if name in OWN:
         return Preprocessed(make_checkpoint(folder, *OWN[name]), tool_call_parser="hermes")
-    source = (SHARED_TEMPLATES / f"{name}.jinja").read_text()
-    return Preprocessed(make_checkpoint(folder, "gpt_oss" if "gpt-oss" in name else None, source))
+    return Preprocessed(make_checkpoint(folder, "gpt_oss" if "gpt-oss" in name else None, source_of(name)))
 
 
-every_template = pytest.mark.parametrize("name", [*OWN, *PUBLIC])
+every_template = pytest.mark.parametrize("name", [*OWN, *FAMILIES, *PUBLIC])
 
 
 def own_and_public(own, public):

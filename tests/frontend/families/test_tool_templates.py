@@ -3,9 +3,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.frontend.parsing.tools import Tool
 from tests.frontend.families.tool_examples import FORMATS, INTEGER, MOON, STRING, TOOLS, object_of, parse_any_way
-from tests.support.paths import SHARED_DATA
+from tests.support.chat_templates import source_of
+from tests.support.family_templates import FAMILIES
 
-TEMPLATES = SHARED_DATA / "templates"
 CHOICES = {
     "GLM-4.6": "glm45",
     "GLM-4.7-Flash": "glm47",
@@ -23,7 +23,7 @@ CHOICES = {
     "moonshotai-Kimi-K2": "kimi_k2",
     "openai-gpt-oss-120b": "gpt-oss",
     "stepfun-ai-Step-3.5-Flash": "qwen3_coder",
-}
+} | {name: family.tool_format for name, family in FAMILIES.items()}
 ONE_CALL_A_TURN = {"llama3", "gpt-oss"}
 PLAN = Tool(
     "plan_trip",
@@ -46,12 +46,6 @@ ARGUMENTS = {
 }
 
 
-def read_template(name):
-    if not TEMPLATES.is_dir():
-        pytest.skip("needs the chat templates in ../shared/data/templates")
-    return (TEMPLATES / f"{name}.jinja").read_text()
-
-
 def best_formats(source):
     matching = [f for f in FORMATS.values() if f.template_markers and all(m in source for m in f.template_markers)]
     most = max((len(f.template_markers) for f in matching), default=0)
@@ -60,7 +54,7 @@ def best_formats(source):
 
 @pytest.mark.parametrize("template", CHOICES)
 def test_a_template_selects_exactly_its_format(template):
-    assert best_formats(read_template(template)) == [CHOICES[template]]
+    assert best_formats(source_of(template)) == [CHOICES[template]]
 
 
 def test_chatml_selects_a_format_only_if_it_has_tools():
@@ -91,7 +85,7 @@ def test_calls_that_a_template_renders_parse_back(template):
             {"type": "function", "function": {"name": t.name, "description": "", "parameters": t.parameters}}
             for t in TOOLS
         ],
-        chat_template=read_template(template),
+        chat_template=source_of(template),
         bos_token="",
         eos_token="",
     )

@@ -13,19 +13,17 @@ from kvrelay.core.tokenization import control_tokens
 from kvrelay.core.tokenization.control_tokens import ESCAPE
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.prompt import escaping
-from tests.frontend.prompt.test_templates import PUBLIC, TOKENIZER_CODE
+from tests.frontend.prompt.test_templates import KNOWN, TOKENIZER_CODE
 from tests.support import chat_templates
 from tests.support.checkpoints import (
     CALL,
     HARMONY_TOKENS,
     K3_TOKENS,
     QWEN,
-    SHARED_TEMPLATES,
     TIDE,
     TURNS,
     Preprocessed,
     make_checkpoint,
-    needs_templates,
 )
 from tests.support.sentencepieces import make_sentencepiece_checkpoint
 
@@ -83,9 +81,9 @@ def everywhere(text, halves, spoken):
     return {"messages": messages, "tools": [{"type": "function", "function": function}], "chat_template_kwargs": kwargs}
 
 
-@pytest.mark.parametrize("name", [*OWN, *(pytest.param(name, marks=needs_templates) for name in PUBLIC)])
+@pytest.mark.parametrize("name", [*OWN, *KNOWN])
 def test_no_text_adds_a_control_token_or_is_changed(tmp_path, name):
-    model_type, source = OWN.get(name) or (PUBLIC[name][0], (SHARED_TEMPLATES / f"{name}.jinja").read_text())
+    model_type, source = OWN.get(name) or (KNOWN[name][0], chat_templates.source_of(name))
     markers = sorted(set(MARKER.findall(source)))
     frames = "".join(["z</s>", *filter(FRAMING.search, markers)])
     folder = build(tmp_path, source, markers, (), model_type)

@@ -8,7 +8,9 @@ from transformers import PreTrainedTokenizerFast
 from kvrelay.core.errors import InvalidRequestError, StartupError
 from kvrelay.frontend.output.events import Delta
 from kvrelay.frontend.output.reply import ReplyParser
-from tests.support.checkpoints import HI, SHARED_TEMPLATES, TIDE, TURNS, Preprocessed, make_checkpoint, needs_templates
+from tests.support.chat_templates import source_of
+from tests.support.checkpoints import HI, TIDE, TURNS, Preprocessed, make_checkpoint
+from tests.support.family_templates import FAMILIES
 
 NAMED = [{"name": "default", "template": "D"}, {"name": "tool_use", "template": "U"}]
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
@@ -202,7 +204,7 @@ def test_a_tokenizer_in_python_loads_only_when_trusted_and_without_torch(tmp_pat
 
 
 # Each template's model_type, reasoning parser and tool format.
-PUBLIC = {
+KNOWN = {
     "GLM-4.6": ("glm4_moe", "glm45", "glm45"),
     "GLM-4.7-Flash": ("glm4_moe_lite", "glm45", "glm47"),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("nemotron_h", "nemotron_3", "qwen3_coder"),
@@ -219,12 +221,17 @@ PUBLIC = {
     "moonshotai-Kimi-K2": ("kimi_k2", None, "kimi_k2"),
     "openai-gpt-oss-120b": ("gpt_oss", "gpt-oss", "gpt-oss"),
     "stepfun-ai-Step-3.5-Flash": ("step3p5", "step3p5", "qwen3_coder"),
-}
-WITHOUT_TOOLS = ["deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"]
+} | {name: family[:3] for name, family in FAMILIES.items()}
+WITHOUT_TOOLS = [
+    "like-deepseek-r1",
+    "like-deepseek-v3.1",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1",
+]
 
 
-def public(name, tmp_path, model_type):
-    return Preprocessed(make_checkpoint(tmp_path / name, model_type, (SHARED_TEMPLATES / f"{name}.jinja").read_text()))
+def load(name, tmp_path, model_type):
+    return Preprocessed(make_checkpoint(tmp_path / name, model_type, source_of(name)))
 
 
 def conversation(arguments):
@@ -239,11 +246,10 @@ def conversation(arguments):
     ]
 
 
-@needs_templates
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers(name, tmp_path):
-    model_type, reasoning, tools = PUBLIC[name]
-    preprocessed = public(name, tmp_path, model_type)
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_familys_template_gets_the_right_parsers_and_renders_as_in_transformers(name, tmp_path):
+    model_type, reasoning, tools = KNOWN[name]
+    preprocessed = load(name, tmp_path, model_type)
     assert (
         preprocessed.family.reasoning and preprocessed.family.reasoning.name,
         preprocessed.family.tool_format.name,
@@ -254,7 +260,7 @@ def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers
 
     stock, arguments = PreTrainedTokenizerFast.from_pretrained(tmp_path / name), {"port": "Brest", "days": 2}
     for kwargs in ({}, {"enable_thinking": True, "thinking": True}, {"enable_thinking": False, "thinking": False}):
-        if kwargs.get("thinking") is False and name.startswith("openai"):
+        if kwargs.get("thinking") is False and "gpt-oss" in name:
             continue  # It has no off state.
         for sent, given, more in [
             (HI, HI, {}),
@@ -269,10 +275,9 @@ def test_a_public_template_gets_the_right_parsers_and_renders_as_in_transformers
     assert preprocessed.prompt(messages=prefixed, continue_final_message=True) == expected
 
 
-@needs_templates
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_template_takes_what_clients_send_and_its_markers_suffice_to_split_a_reply(name, tmp_path):
-    preprocessed, messages = public(name, tmp_path, None), conversation('{"port": "Brest", "days": 2}')
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_familys_template_takes_what_clients_send_and_its_markers_suffice_to_split_a_reply(name, tmp_path):
+    preprocessed, messages = load(name, tmp_path, None), conversation('{"port": "Brest", "days": 2}')
     expected = preprocessed.prompt(messages=messages, tools=[TIDE])
     assert "Brest" in expected
     as_parts = [m | {"content": [{"type": "text", "text": m["content"]}] if m["content"] else None} for m in messages]
@@ -282,36 +287,38 @@ def test_a_public_template_takes_what_clients_send_and_its_markers_suffice_to_sp
 
     # With no model_type to go by, the template's own markers choose a parser that reads its replies.
     inferred = preprocessed.family.reasoning
-    assert (inferred is None) == (PUBLIC[name][1] is None)
+    assert (inferred is None) == (KNOWN[name][1] is None)
     if inferred and inferred.start == "<think>":
         parser = ReplyParser(preprocessed.preprocess(thinking=True)[1].rules)
         delta = Delta(0, parser.push("<think>plan</think>done") + parser.finish(by_itself=True), [])
         assert (delta.reasoning, delta.text) == ("plan", "done")
 
 
-@needs_templates
-def test_gpt_oss_history_keeps_parallel_calls_and_their_reasoning(tmp_path):
+@pytest.mark.parametrize("template", ["like-gpt-oss", "openai-gpt-oss-120b"])
+def test_gpt_oss_history_keeps_parallel_calls_and_their_reasoning(template, tmp_path):
     calls = [{"id": name, "function": {"name": name}} for name in ("first", "second")]
     results = [{"role": "tool", "tool_call_id": name, "content": f"{name} result"} for name in ("second", "first")]
     messages = [*HI, {"role": "assistant", "reasoning_content": "my plan", "tool_calls": calls}, *results]
     tools = [{"type": "function", "function": {"name": "first"}}]
-    prompt = public("openai-gpt-oss-120b", tmp_path, "gpt_oss").prompt(messages=messages, tools=tools)
+    prompt = load(template, tmp_path, "gpt_oss").prompt(messages=messages, tools=tools)
     marks = ["my plan", "to=functions.first", "first result", "to=functions.second", "second result"]
     assert sorted(marks, key=prompt.index) == marks
 
 
-@needs_templates
 @pytest.mark.parametrize(
-    "name", ["deepseek-ai-DeepSeek-V3.1", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"]
+    "name",
+    [
+        *("like-deepseek-v3.1", "like-gemma-4", "like-ministral-3"),
+        *("deepseek-ai-DeepSeek-V3.1", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"),
+    ],
 )
 def test_with_thinking_on_a_direct_answer_to_a_tools_result_is_content(name, tmp_path):
     body = {"messages": conversation("{}")[:4], "tools": [TIDE], "thinking": True}
-    parser = ReplyParser(public(name, tmp_path, PUBLIC[name][0]).preprocess(**body)[1].rules)
+    parser = ReplyParser(load(name, tmp_path, KNOWN[name][0]).preprocess(**body)[1].rules)
     assert Delta(0, parser.push("At six.") + parser.finish(by_itself=True), []).text == "At six."
 
 
-@needs_templates
 @pytest.mark.parametrize("name", WITHOUT_TOOLS)
 def test_tools_that_a_template_never_shows_are_described_with_the_familys_own_call(name, tmp_path):
-    prompt = public(name, tmp_path, PUBLIC[name][0]).prompt(tools=[TIDE])
+    prompt = load(name, tmp_path, KNOWN[name][0]).prompt(tools=[TIDE])
     assert "High water." in prompt and "<｜tool▁calls▁begin｜>" in prompt and "<tool_call>" not in prompt

@@ -6,8 +6,8 @@ import pytest
 
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.frontend.prompt.templates import loops
-from tests.frontend.prompt.test_templates import PUBLIC, public
-from tests.support.checkpoints import HI, TIDE, TURNS, Preprocessed, make_checkpoint, needs_templates
+from tests.frontend.prompt.test_templates import KNOWN, load
+from tests.support.checkpoints import HI, TIDE, TURNS, Preprocessed, make_checkpoint
 
 # Like Gemma 2's: no system message, no tools, and strict alternation.
 STRICT = (
@@ -27,12 +27,10 @@ LOOSE_PROPERTIES = {
 LOOSE = {"type": "function", "function": {"name": "loose", "parameters": {"properties": LOOSE_PROPERTIES}}}
 
 
-@pytest.fixture(scope="module", params=[*OWN, *(pytest.param(name, marks=needs_templates) for name in PUBLIC)])
+@pytest.fixture(scope="module", params=[*OWN, *KNOWN])
 def preprocessed(request, tmp_path_factory):
     folder, name = tmp_path_factory.mktemp("model"), request.param
-    return (
-        Preprocessed(make_checkpoint(folder, None, OWN[name])) if name in OWN else public(name, folder, PUBLIC[name][0])
-    )
+    return Preprocessed(make_checkpoint(folder, None, OWN[name])) if name in OWN else load(name, folder, KNOWN[name][0])
 
 
 def said(role, text):

@@ -85,6 +85,11 @@ SCHEMAS = {
     "booleans and no types": {"properties": {"x_yes": True, "x_no": False, "x_bare": {"enum": ["x_only"]}}},
     "keywords as names": NAMED_AS_KEYWORDS,
     "keywords as inner names": object_of(x_list={"type": "array", "items": NAMED_AS_KEYWORDS}),
+    "overlapping": object_of(
+        x_both={"allOf": [{"type": "integer", "minimum": 7001}, {"minimum": 7002}]},
+        x_either={"anyOf": [STRING, {"type": "integer"}, NULL]},
+        x_untyped={"properties": {"x_inner": STRING}},
+    ),
     "malformed": object_of(
         x_old={"type": "object", "properties": {"x_inner": STRING}, "required": True},
         x_odd={"type": {"x_type": 1}, "description": ["x_listed"], "enum": "x_enum", "oneOf": 7001},

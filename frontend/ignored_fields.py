@@ -23,7 +23,7 @@ _logged: set[str] = set()
 
 
 class Ignored:
-    """One request's. With `strict`, what the server does not know is refused instead."""
+    """The ignored fields of one request. With `strict`, what the server does not know is refused instead."""
 
     def __init__(self, *, strict: bool) -> None:
         self.strict = strict

@@ -23,7 +23,7 @@ def _always_thinks(facts: ModelFacts) -> bool:
 
 
 def _left_to_the_prompt(parser: ReasoningParser, facts: ModelFacts) -> ReasoningParser:
-    """A template that knows the opener writes it where it wants a block. Qwen3-Instruct-2507's never does."""
+    """If the template has `<think>`, only the prompt opens reasoning. Qwen3-Instruct-2507's never opens it."""
     return replace(parser, starts_inside="never") if parser.start in (facts.template or "") else parser
 
 

@@ -48,7 +48,7 @@ def select_family(
     # A renderer in code may open a block.
     may_start_inside = template is None or bool(reasoning and reasoning.starts_inside != "never")
     if reasoning and template and template.opens_with(reasoning.start):
-        # It opens a block where it wants one, and after a tool's result may not.
+        # The template opens reasoning itself, and may leave it closed after a tool's result.
         reasoning, may_start_inside = replace(reasoning, starts_inside="never"), True
     tool_format, why_tools = _choose_tool_format(registry, config.tool_call_parser, facts)
     # A model with no known format is taught one, by the prompt.

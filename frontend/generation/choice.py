@@ -109,7 +109,7 @@ class Choice:
         return self._answer.attach(parts, self._parser.num_unread) if self._answer else parts
 
     def _is_past(self, limit: ReasoningLimit, token: wire.Token) -> bool:
-        """Whether the closer is to stand in the token's place. A character or a marker that has begun may end first."""
+        """Whether the reasoning budget ends here. A character or a marker that has begun may finish first."""
         excess = self.num_reasoning_tokens - limit.tokens
         if excess < 0 or not self._parser.is_reasoning or token.id in self.child.params.stop_token_ids:
             return False

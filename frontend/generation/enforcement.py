@@ -1,4 +1,4 @@
-"""How a reply is held to its request's format and tools: by a grammar as it is written, and by a check at its end."""
+"""Enforces a request's format and tools: by a grammar while the reply is generated, and by a check at its end."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,4 +1,4 @@
-"""What a generation keeps in the frontend's memory, in rough bytes, for the budget.
+"""Estimates the bytes that a generation keeps in the frontend, for the memory budget.
 
 One prompt and the tokens of running choices are left out. The workers' pools bound those, and a large cluster has more
 of them than any budget would hold. They count once a stream is paused, and a long prompt also until it runs.
@@ -16,7 +16,7 @@ _CHOICE_BYTES = 4096
 _ID_BYTES = 40  # An integer in a list.
 _LOGPROB_BYTES = 100
 _DELTA_BYTES = 400
-_USUAL_PROMPT_TOKENS = 2**14  # `--max-queued-requests` is bound enough for those, and lets a burst of them wait.
+_USUAL_PROMPT_TOKENS = 2**14  # Shorter prompts count nothing while they wait: `--max-queued-requests` bounds them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Footprint:
 
 
 def footprint(request: GenerationRequest, children: list[ChildRequest], repeated_bytes: int) -> Footprint:
-    """With room for what its reply is already known to need, so that it is refused before any worker works on it."""
+    """Includes what the reply is sure to need, so that too large a request is refused before a worker gets it."""
     prompts = {child.prompt_index: child for child in children}.values()
     lengths, params = [len(child.prompt) for child in prompts], children[0].params
     token_bytes = 0 if params.logprobs is None else _LOGPROB_BYTES * (1 + params.logprobs)

@@ -55,15 +55,15 @@ class _SharedCheck:
 
 
 class PreprocessingPool:
-    """Bodies wait as bytes, which are the smallest form that they have. Their requests' holds bound the queues."""
+    """Bodies wait unparsed, as bytes take the least memory. The frontend's memory budget bounds the queues."""
 
     def __init__(self, *, inline: bool) -> None:
-        self.inline = inline  # Without it, even a short text is slow to tokenise.
+        self.inline = inline  # False for a tokenizer that is too slow for the event loop.
         self._inline_slots = asyncio.Semaphore(_INLINE_PER_ITERATION)
         self._small = _Threads("preprocess-small", 4, takes_large=False)
         self._medium = _Threads("preprocess-medium", 4, takes_large=False)
         self._large = _Threads("preprocess-large", 1)  # Each may take seconds, and many times its size in memory.
-        self._replies = _Threads("reply", 2)  # What workers have computed never waits behind new bodies.
+        self._replies = _Threads("reply", 2)  # Finished replies never wait behind new requests.
         self._large_replies = _Threads("reply-large", 1)
         self._grammars = _Threads("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
         self._large_grammars = _Threads("grammar-large", MAX_PROCESSES // 2)  # Half, so that small ones find a process.
@@ -111,7 +111,7 @@ class PreprocessingPool:
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
     async def _share(self, check: GrammarCheck) -> None:
-        """Equal grammars are tried once, for as long as any request waits for them."""
+        """Equal grammars share one check, for as long as any request waits for them."""
         key = check.checker, check.pickled_constraint
         if (shared := self._checks.get(key)) is None:
             threads = self._large_grammars if len(check.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars

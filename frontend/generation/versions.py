@@ -32,7 +32,7 @@ class Versions:
     def __init__(self, routers: Routers, number: int, model: ServedModel) -> None:
         self.routers = routers
         self.loaded = {number: model}
-        self.current = model  # Its keys, and its other settings for the frontend as a whole, are those that hold.
+        self.current = model  # Its API keys and its other frontend-wide settings are in force.
         self.backends: list[Backend] = []  # The newest first.
         self._unrouted = Counter[int]()  # By worker set: the requests that are being tokenised, and may go to it.
 
@@ -58,12 +58,12 @@ class Versions:
         return self.backends if len(self.backends) == 1 else sorted(self.backends, key=_load)
 
     def hold(self, candidates: Sequence[Backend], count: int) -> None:
-        """1 keeps their last workers from leaving, until -1 lets go."""
+        """Counts a request in (1) or out (-1) as it is tokenised, so that their last workers stay meanwhile."""
         for backend in candidates:
             self._unrouted[backend.worker_set] += count
 
     def busy_sets(self) -> list[int]:
-        """Those that have a request of this frontend's, or may be about to get one."""
+        """The worker sets that have a request from this frontend, or may be about to get one."""
         routers = self.routers.by_set.items()
         return [number for number, router in routers if router.dispatcher.states or self._unrouted[number]]
 
@@ -86,6 +86,6 @@ def not_served(name: str, models: Sequence[ServedModel]) -> ModelNotFoundError:
 
 
 def _load(backend: Backend) -> float:
-    """Requests for each device. Those that drain are in neither count."""
+    """Requests per device, over the workers that are not draining."""
     workers = [worker for pool in backend.dispatcher.fleet.open.values() for worker in pool]
     return sum(it.requests for it in workers) / sum(it.member.devices for it in workers) if workers else inf

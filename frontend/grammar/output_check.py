@@ -20,7 +20,7 @@ _REMEMBERED_FAILURES = 64
 class _Judges:
     """Helper processes apart from those that compile, so that a reply never waits for a new grammar.
 
-    An expectation whose last check killed its process gets one at a time, so that a batch with it holds up no other.
+    A schema or grammar whose last check killed its process is checked one reply at a time, so it holds up no other.
     """
 
     def __init__(self) -> None:

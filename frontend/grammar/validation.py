@@ -1,4 +1,4 @@
-"""Says what is wrong with a finished text. It holds the GIL and can run for hours, so only helper processes run it."""
+"""Validates a finished reply. It holds the GIL and can run for hours, so only helper processes run it."""
 
 import json
 import re

@@ -44,7 +44,7 @@ def _describe(worker: WorkerView) -> WorkerCard:
 
 
 def worker_state(worker: WorkerView) -> State:
-    """A router may know better than the controller did."""
+    """The controller's state for the worker, corrected by what this router has heard since."""
     state = worker.member.state
     if state in ("ready", "draining") and not worker.live:
         return "starting" if worker.is_starting else "lost"

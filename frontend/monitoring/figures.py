@@ -1,4 +1,4 @@
-"""What one frontend tells another that must answer for the whole cluster."""
+"""The figures that frontends exchange, so that any of them can report on the whole cluster."""
 
 from typing import NamedTuple
 

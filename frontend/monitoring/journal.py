@@ -15,7 +15,7 @@ from kvrelay.frontend.monitoring.views import STAGES, Outcome, RecentRequest
 from kvrelay.router.counts import Histogram
 
 logger = logging.getLogger(__name__)
-logger.setLevel(logging.INFO)  # Of a request that went well, it speaks only if --enable-log-requests asks it to.
+logger.setLevel(logging.INFO)  # A request that went well is logged only with --enable-log-requests.
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 NUM_RECENT = 20

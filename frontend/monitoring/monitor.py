@@ -33,7 +33,7 @@ class Monitor:
         self._latest = Census(-inf, [], {})
 
     async def census(self) -> Census:
-        """One that began after this call. Those who wait together share it, so a flood costs the others little."""
+        """Every frontend's figures, taken after this call. Concurrent callers share one census, to spare peers."""
         asked_at = time.monotonic()
         async with self._turn:
             if self._latest.began_at <= asked_at:
@@ -61,7 +61,7 @@ class Monitor:
     def _figures(self) -> Figures:
         routers = self._routers
         membership, workers = routers.membership, routers.workers
-        # After a wait for a silent frontend, what is this recent is later than anything which that one has reported.
+        # Older worker counts are left out: a silent frontend may have reported newer ones, and counters must not fall.
         lately = time.monotonic() - PATIENCE_S
         members: list[Member | FrontendMember] = [*membership.workers, *membership.frontends]
         return Figures(

@@ -1,4 +1,4 @@
-"""A reply's text to its parts: reasoning, stop strings, tool calls, then the hold for `force_nonempty_content`."""
+"""Parses a reply's text in stages: reasoning, stop strings, tool calls, and last `force_nonempty_content`."""
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -128,7 +128,7 @@ class ReplyParser:
         return parts + self._end_drafts() if self._drafts and not self.is_reasoning else parts
 
     def _restart_tools(self) -> list[Part]:
-        """Reasoning that stays in the content passes the tool parser by, which must first let go of what it holds."""
+        """Reasoning that stays in the content bypasses the tool parser, so what that holds back is flushed first."""
         assert self._rules.tool_parser
         parts = self._named(self._tools.finish(), "") if self._tools else []
         self._tools, self._undecided = self._rules.tool_parser(), [] if self._rules.text_or_calls_only else None

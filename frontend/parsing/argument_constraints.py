@@ -1,4 +1,4 @@
-"""Holds arguments to a tool's schema in formats that do not write them as one JSON object.
+"""Constrains arguments to a tool's schema, for formats that do not write them as one JSON object.
 
 A constraint may admit more than the schema does, since a strict tool's calls are checked when they end.
 None stands for a part that no value can meet.

@@ -1,7 +1,7 @@
 """Keeps the client's text from becoming control tokens, by escaping it before a template or a renderer reads it.
 
 An escape goes where the text spells a control token, and where one could come about once the template has joined,
-trimmed or cut it. One that turns out to be idle changes no id.
+trimmed or cut it. An escape that turns out to be needless changes no token id.
 """
 
 import re
@@ -78,7 +78,7 @@ class Escaper:
         def in_message(message: Message) -> Message:
             spoken = _SPOKEN if message["role"] == "assistant" else ()
             fields = {k: _mapped(v, but_for_own_markers if k in spoken else escaped) for k, v in message.items()}
-            return fields | {"role": message["role"]}  # It is the server's word, and some templates make a token of it.
+            return fields | {"role": message["role"]}  # Never escaped: some templates make a token of the role.
 
         request.messages = [in_message(it) if self._is_suspect(it) else it for it in request.messages]
         request.template_kwargs = {name: _mapped(it, escaped) for name, it in request.template_kwargs.items()}

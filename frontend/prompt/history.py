@@ -1,4 +1,4 @@
-"""What is done to every conversation, whichever API brought it and whichever model will read it."""
+"""Checks and clean-ups of a conversation's history that apply to every API and every model."""
 
 import re
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""Parts of a conversation that the model cannot take. A client sends them again in every later request, so to refuse
+"""Replaces images, audio and files by notes. A client sends them again in every later request, so to refuse
 one in history would end the conversation for good.
 """
 

@@ -1,4 +1,4 @@
-"""What was chosen for a checkpoint. `families/selection.py` chooses it."""
+"""A checkpoint's templates, parsers and extension, as `families/selection.py` has chosen them."""
 
 from dataclasses import dataclass
 

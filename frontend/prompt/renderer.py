@@ -1,4 +1,4 @@
-"""From a conversation to a prompt."""
+"""Renders a conversation as a prompt, with the chat template or the family's own renderer."""
 
 from functools import lru_cache, partial
 from typing import Any

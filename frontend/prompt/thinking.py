@@ -39,7 +39,7 @@ def is_on(
 
 
 def resolve(parser: ReasoningParser, kwargs: Mapping[str, Any], prompt: str, prefix: str | None) -> ReasoningState:
-    """The prompt's end settles it where it can. `prefix` is the assistant text that the reply continues."""
+    """A marker at the prompt's end decides first. `prefix` is the assistant text that the reply continues."""
     tail = prompt[-4096:].rstrip()
     if tail.endswith(parser.start.rstrip()):
         return ReasoningState(on=True, inside=True)

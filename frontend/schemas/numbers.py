@@ -1,4 +1,4 @@
-"""A number's keywords as a union of the ranges that llguidance spells rightly.
+"""Rewrites a number's bounds as a union of ranges that llguidance compiles correctly.
 
 Its regex for a range lacks the numbers whose digits begin a bound's (99.9 under 99.99), and 0.50 above an exclusive 0.
 It admits an exclusive bound that is whole, if the other is near. It reads every number as a float, and a long one

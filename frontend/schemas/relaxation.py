@@ -1,4 +1,4 @@
-"""What of a schema in normal form llguidance can hold. A relaxed schema admits every value that the schema does."""
+"""Relaxes a schema in normal form to what llguidance can enforce. It still admits every value that was valid."""
 
 import json
 import re

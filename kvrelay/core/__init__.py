@@ -1,1 +1,1 @@
-"""What every part shares: settings, wire messages, errors and block names."""
+"""What every part shares: settings, wire messages, errors and block hashes."""

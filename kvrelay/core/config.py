@@ -133,7 +133,7 @@ class ServeConfig(BaseModel):
     max_num_batched_tokens: int | None = Field(
         default=None, ge=1, description="Most tokens in a step. Default: 8192 on CUDA, 512 on CPU."
     )
-    async_scheduling: bool = Field(default=True, description="Plan and launch the next step while one runs.")
+    async_scheduling: bool = Field(default=True, description="Schedule and launch the next step while one runs.")
 
     router: Literal["kv", "least-loaded", "round-robin", "random"] = Field(
         default="kv", description="How workers are chosen. kv: by cached prefixes and predicted time."
@@ -261,7 +261,7 @@ class ServeConfig(BaseModel):
 
     @property
     def may_hand_off(self) -> bool:
-        """Also with no prefill worker, since the pools can be resized."""
+        """True even with no prefill worker, since a resize may add one."""
         return self.disagg != "never"
 
     @property
@@ -275,7 +275,7 @@ class ServeConfig(BaseModel):
         return self.min_devices or at_start, self.max_devices or at_start
 
     def devices_of(self, role: Role) -> int:
-        """In one worker."""
+        """The number of devices in one worker of that role."""
         own = self.prefill_tensor_parallel_size if role == "prefill" else self.decode_tensor_parallel_size
         return own or self.tensor_parallel_size
 
@@ -292,7 +292,7 @@ def variable_name(field: str) -> str:
 
 
 def check_planner(config: ServeConfig) -> None:
-    """For `serve`, where the planner's settings do nothing else."""
+    """Refuses the planner's settings without --planner, and pools that start outside the planner's bounds."""
     if not config.planner:
         if idle := [field for field in PLANNER_FIELDS if field in config.model_fields_set]:
             raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")

@@ -1,4 +1,4 @@
-"""What a config file makes of a running cluster's settings, for `kvrelay apply`."""
+"""Merges a config file into a running cluster's settings, for `kvrelay apply`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +25,7 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
             {field: given for field, given in (values | wanted).items() if field not in dropped or field in wanted}
         )
 
-    # Two switches decide what else is kept, and only the check can read their values.
+    # These two switches decide which other settings are kept, so they are parsed first.
     switches = validate(
         {"model": (running.model, "")} | {it: wanted[it] for it in ("no_api_key", "planner") if it in wanted}
     )

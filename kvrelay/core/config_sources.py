@@ -31,7 +31,7 @@ def gives_model(environ: Mapping[str, str], file: Path | None) -> bool:
 
 
 def load_settings(settings: Mapping[str, Any], environ: Mapping[str, str], origin: str) -> ServeConfig:
-    """For a config file's keys that come by another way. A variable beats one."""
+    """For a config file's keys that come as a mapping, as from Ray Serve. A variable beats a key."""
     return _merge({}, environ, _by_field(settings.items(), origin, logger.warning))
 
 

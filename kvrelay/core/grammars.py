@@ -29,7 +29,7 @@ class GrammarError(Exception):
 
 
 def text_tokenizer(spellings: Sequence[bytes]) -> LLTokenizer:
-    """An empty spelling is never allowed. Stop tokens differ by request, so the end is one more id, of no model."""
+    """A token with no bytes is never allowed. Stop tokens differ by request, so EOS is an extra id past the last."""
     return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
 
 

@@ -1,4 +1,4 @@
-"""A request's bytes to JSON values, within limits that are checked before anything is built.
+"""Parses a request's JSON body, within limits that are checked before anything is built.
 
 Two bytes of JSON can become eighty of Python objects, and the parser holds the GIL until it is done.
 """

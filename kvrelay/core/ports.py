@@ -1,4 +1,4 @@
-"""The public port.
+"""Binds the API's port, and keeps other servers off it.
 
 Several frontends share it by SO_REUSEPORT, which would let a second server's frontends in too. So a server first takes
 the port for itself alone, and holds it until it ends. One frontend does without that option, since any program of the
@@ -46,7 +46,7 @@ def hold(host: str, port: int, *, shared: bool, beside_ours: bool = False) -> It
 
 
 def _claim(host: str, port: int) -> socket.socket:
-    """A name that only one process can have. A holder that lets in one unshared frontend would let in any server."""
+    """An abstract Unix socket, as a lock. With one frontend, `_holder` must let it bind, and so any server too."""
     host = "0.0.0.0" if _is_dual_stack(host) else host
     with ExitStack() as on_error:
         claim = on_error.enter_context(socket.socket(socket.AF_UNIX))

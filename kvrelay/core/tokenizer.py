@@ -46,7 +46,7 @@ class TooManyTokensError(ContextLengthError):
 
 @contextmanager
 def plain_token_limit(limit: int) -> Iterator[None]:
-    """Inside, `encode_each` gives up on texts that are sure to pass it. A family's renderer does not know it."""
+    """Sets the token limit of `encode_each`, since a family's renderer, which calls that, does not know it."""
     previous = _plain_limit.set(limit)
     try:
         yield
@@ -129,7 +129,7 @@ class Tokenizer:
         return self.encode(_ANCHOR + text)[len(self._encode(_ANCHOR, False)) :]
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
-        """With those that `add_special_tokens` puts around a text."""
+        """Adds the tokens, such as BOS, that `add_special_tokens` puts around a text."""
         framed, bare = self._encode("a", True), self._encode("a", False)
         at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return framed[:at] + ids + framed[at + len(bare) :]
@@ -217,7 +217,7 @@ class Tokenizer:
         return [self._read_escaped(text) if ESCAPE in text else next(encoded) for text in texts]
 
     def _without_idle_escapes(self, text: str) -> str:
-        """Escapes go wherever a control token might come about. If none would, the text goes the ordinary way."""
+        """Drops a text's escapes if none of them prevents a control token, so that it takes the faster path."""
         if ESCAPE not in text:
             return text
         bare = unescape(text)

@@ -101,7 +101,7 @@ _REFUSED = {
 
 
 def takes_value(name: str) -> bool:
-    """Of a flag that is not needed."""
+    """Whether a flag in `_UNNEEDED` is followed by a value."""
     return any(entry.startswith(f"{name}=") for names in _UNNEEDED.values() for entry in names.split())
 
 

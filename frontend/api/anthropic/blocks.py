@@ -24,7 +24,7 @@ _MAX_BLOCKS = Field(max_length=MAX_MESSAGES, fail_fast=True)
 
 
 def _only(*kinds: str) -> Callable[[Any], Any]:
-    """Any other block is left out, or becomes a note."""
+    """A validator that passes blocks of these kinds. It drops any other, or replaces it by a note."""
 
     def check(block: Any) -> Any:
         kind = block.get("type") if isinstance(block, dict) else None
@@ -59,7 +59,7 @@ class Text(_Replayed):
 
 
 class Image(_Replayed):
-    """Stands in for one, with its note."""
+    """An image's place in the conversation. Its text says that the image was left out."""
 
     type: Literal["image"]
     text: str = ""

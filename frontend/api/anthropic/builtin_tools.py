@@ -1,4 +1,4 @@
-"""Anthropic's built-in tools that the client runs. Its models know them by heart, and others need a schema."""
+"""Anthropic's built-in tools that the client runs. Clients send no schema for them, so it is given here."""
 
 from typing import Any
 

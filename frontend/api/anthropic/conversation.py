@@ -10,7 +10,7 @@ from kvrelay.frontend.chat_request import Message, reasoning_keys
 
 
 def to_messages(system: list[blocks.Text], turns: list[blocks.Turn], tools: Toolset) -> list[Message]:
-    """It loads into `tools` those that the turns load."""
+    """Also updates `tools` with the tools that the turns load or remove."""
     messages: list[Message] = [{"role": "system", "content": text}] if (text := _text(system, tools)) else []
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     shown = (turn for at, turn in enumerate(turns) if turn.clear_at == "never" or at >= last_user)
@@ -29,7 +29,7 @@ def to_messages(system: list[blocks.Text], turns: list[blocks.Turn], tools: Tool
 
 
 def _user(content: list[blocks.Block], tools: Toolset, media: str | None) -> Iterator[Message]:
-    """`media` is the kind that its last turn has."""
+    """`media` is the kind of media in the last of the merged turns, if it has any."""
     results = [block for block in content if isinstance(block, blocks.ToolResult)]
     for result in results:
         failed = result.is_error or result.status == "failed"

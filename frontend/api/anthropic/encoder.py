@@ -142,7 +142,7 @@ def _assemble(events: Iterator[Event]) -> list[dict[str, Any]]:
 
 
 def _input(arguments: str) -> Any:
-    """Of a call that was cut off, the values that had ended, which is what the SDKs make of its stream."""
+    """A call that was cut off keeps its complete values, as it does when the SDKs parse its stream."""
     return decode_object(arguments, partial=True) or {}
 
 

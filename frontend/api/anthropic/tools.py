@@ -77,7 +77,7 @@ class Toolset:
         self._removed: set[str] = set()
 
     def load(self, name: str) -> str:
-        """What the model is told. Each of these three returns that."""
+        """Returns the notice for the model, as do `add` and `remove`."""
         self._removed.discard(name)
         if name not in self._unseen:
             return f"The tool {name} is available."

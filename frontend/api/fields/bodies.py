@@ -61,7 +61,7 @@ class Fields(BaseModel):
 
     @classmethod
     def _is_refused(cls, name: str, value: Any) -> bool:
-        """Such a field is left in, so that its error has its whole path."""
+        """A refused field is left in for pydantic to reject, so that the error has the field's whole path."""
         if name in cls.bookkeeping:
             return False
         if name in cls.ignored:
@@ -149,7 +149,7 @@ class GenerationBody(PromptBody):
         return 0
 
     def own_name(self, param: str | None) -> str | None:
-        """This API's name for a field that the shared planner has refused under chat's."""
+        """This API's name for a field that the preprocessor has refused under the chat API's name."""
         return param
 
     @abstractmethod

@@ -18,7 +18,7 @@ class ReasoningFields(Fields):
     thinking_token_budget: int | None = Field(default=None, ge=NO_LIMIT)
 
     def _set_reasoning(self, chat: ChatRequest, budget: int | None) -> None:
-        """What the API's own fields have set stays. `budget` is theirs, and the lower one holds."""
+        """The API's own fields win over these. `budget` comes from them, and the lower of the two budgets holds."""
         chat.reasoning_effort = chat.reasoning_effort or self.reasoning_effort
         chat.include_reasoning &= self.include_reasoning
         if self.enable_thinking is not None:

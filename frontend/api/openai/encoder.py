@@ -39,7 +39,7 @@ class OpenAIEncoder(ABC):
         }
         # The part of every chunk that never changes, without its closing brace.
         self._chunk_start = b"data: " + msgspec.json.encode(self._head)[:-1] + b","
-        self._moulds: dict[tuple[int, type], list[bytes]] = {}  # By choice and kind of part: a chunk, less its text.
+        self._frames: dict[tuple[int, type], list[bytes]] = {}  # By choice and part type: the bytes around the text.
 
     @abstractmethod
     def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
@@ -69,11 +69,11 @@ class OpenAIEncoder(ABC):
             return self.stream_in_full(delta)
         if isinstance(part := delta.parts[0], Call) or not part.text:
             return self.stream_in_full(delta)
-        if (mould := self._moulds.get(key := (delta.index, type(part)))) is None:
+        if (frame := self._frames.get(key := (delta.index, type(part)))) is None:
             mark = f"text of {self._head['id']}"
             chunk = self.stream_in_full(Delta(delta.index, [type(part)(mark)], []))
-            mould = self._moulds[key] = chunk.split(msgspec.json.encode(mark))
-        return msgspec.json.encode(part.text).join(mould)
+            frame = self._frames[key] = chunk.split(msgspec.json.encode(mark))
+        return msgspec.json.encode(part.text).join(frame)
 
     def stream_in_full(self, delta: Delta) -> bytes:
         if delta.finish:

@@ -149,7 +149,7 @@ def _as_sent(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _declared_in(model: type[Fields], fields: dict[str, Any]) -> dict[str, Any]:
-    """Others stay out of the prompt. A cache marker moves between requests, and would take the prefix with it."""
+    """Other fields stay out of the prompt. A cache marker moves between requests, and would change the prefix."""
     return {name: value for name, value in fields.items() if name in model.__pydantic_fields__}
 
 

@@ -115,7 +115,7 @@ class CallTurns:
         return not self._render([user, (self._form or _as_sent)(call | _REASONING), result])
 
     def _openers_after(self, earlier: str) -> tuple[str, str] | None:
-        """What it writes before an answer's text, and before a call's name, from where the two differ."""
+        """What the template writes before an answer's text, and before a call's name, without their common start."""
         (*start, call, result), _ = probes.sample(f"{earlier} call tool")
         to_call, *tagged = _NAME_TAG.split(self._render([*start, _tagged(call, 0), result]))
         to_answer, found, _ = self._render([*start, {"role": "assistant", "content": "ANSWER"}]).partition("ANSWER")

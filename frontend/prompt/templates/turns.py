@@ -62,7 +62,7 @@ def _fit_opening(opening: list[Message], shows: Shows, knows_developer: bool) ->
 
 
 def _fit_later_instructions(messages: list[Message], shows: Shows, knows_developer: bool) -> list[Message]:
-    """One that the template cannot show in place is added to the turn before it.
+    """A later system message that the template cannot show in place is added to the turn before it.
 
     As a user's turn of its own it would end a tool loop, at which templates drop the loop's reasoning.
     """

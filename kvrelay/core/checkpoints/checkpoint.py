@@ -44,7 +44,7 @@ class Checkpoint:
 
     @property
     def stop_token_ids(self) -> frozenset[int]:
-        """Those of config.json may be stale, so they count only if generation_config.json has none."""
+        """config.json's ids may be stale, so they are used only if generation_config.json has none."""
         return _eos_ids(self.generation_config or {}) or _eos_ids(self.config) | _eos_ids(self.text_config)
 
     @property
@@ -57,7 +57,7 @@ class Checkpoint:
         return GenerationConfig.parse(settings, self.stop_token_ids, self._generation_source)
 
     def warnings(self) -> list[str]:
-        """What the checkpoint has that is not acted on."""
+        """One sentence for each part of the checkpoint that kvrelay ignores."""
         warnings = []
         if ignored := self.generation.ignored:
             warnings.append(f"These settings in {self._generation_source} have no effect: {', '.join(ignored)}.")

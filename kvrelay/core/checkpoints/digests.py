@@ -1,4 +1,4 @@
-"""Digests of files' content. They tell accidents apart, at the speed of memory, and are no defence against forgery."""
+"""Fast digests of files' content. They detect an accidental difference, and are no defence against forgery."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import xxhash
 
 Stamp = tuple[int, int, int]
 
-_PIECE_BYTES = 2**27  # One thread's job, so that a single large file is also read in parallel.
+_PIECE_BYTES = 2**27  # What one thread reads, so that a single large file is also read in parallel.
 _READ_BYTES = 2**20
 
 
@@ -30,7 +30,7 @@ def digest_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def stamp(file: Path) -> Stamp | None:
-    """Changes at every write, since programs cannot set the last of the three. None if the file cannot be opened."""
+    """Size, mtime and ctime. No program can set ctime, so every write shows. None if the file cannot be opened."""
     try:
         with file.open("rb") as opened:  # Only opening makes NFS ask its server.
             facts = os.fstat(opened.fileno())

@@ -124,7 +124,7 @@ class GenerationConfig:
         )
 
     def max_tokens(self, prompt_tokens: int) -> int | None:
-        """The default limit. A `max_length` that the prompt has already reached gives way."""
+        """The default limit. `max_length` is ignored if the prompt has already reached it."""
         return self.max_new_tokens or max(self.max_length - prompt_tokens, 0) or None
 
     def sampling_params(

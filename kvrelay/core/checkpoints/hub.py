@@ -74,7 +74,7 @@ def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool =
 
 
 def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]:
-    """What its tokenizer and its code may read. From the hub, only what every node fetches."""
+    """The files that a tokenizer or the checkpoint's code may read. For a hub model, only those every node fetches."""
     patterns = _TOKENIZER_FILES + (_CODE_FILES if with_code else [])
     if not (folder / "tokenizer.json").is_file():
         patterns += _VOCABULARY_FILES
@@ -86,7 +86,7 @@ def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]
 
 
 def model_files(checkpoint: Checkpoint) -> set[str]:
-    """The further small files of a model. For the hub, they must not depend on which weights are downloaded yet."""
+    """The generation config and the weights' index. For a hub model, it does not depend on what is downloaded."""
     index = WEIGHTS_INDEX if checkpoint.revision and not checkpoint.named_weights else checkpoint.weights_index()
     return {name for name in (GENERATION_CONFIG, index) if name and (checkpoint.path / name).is_file()}
 

@@ -1,6 +1,6 @@
-"""Lets work on a thread be stopped, at the points where it asks. Outside a `Cancellation`, asking does nothing.
+"""Cooperative cancellation of work on a thread. Outside `Cancellation.run`, the checks do nothing.
 
-The exceptions are no `Exception`s, so that code which catches a template's or a plug-in's errors lets them pass.
+The exceptions derive from `BaseException`, so that handlers of a template's or a plug-in's errors let them pass.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class WorkCancelled(BaseException):
 
 
 class WorkTooLarge(BaseException):
-    """It must start again where large work takes turns."""
+    """The work must start again on the thread that is kept for large work."""
 
 
 @dataclass(slots=True)

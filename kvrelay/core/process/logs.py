@@ -15,7 +15,7 @@ _MARK = "#"  # No HTTP request's id has one.
 
 
 def choice_id(request_id: str, unique: str, index: int) -> str:
-    """What the router and the workers call one choice. Clients may repeat an id, so that alone would not do."""
+    """A choice's id in the router and the workers. `unique` is needed because clients may repeat a request's id."""
     return f"{request_id}{_MARK}{unique}-{index}"
 
 

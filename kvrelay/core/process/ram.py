@@ -20,7 +20,7 @@ def free_ram(proc: Path = Path("/proc/self")) -> int:
 
 
 def own_bytes(pid: int) -> int:
-    """What a second process like it would add: not the files that both would map. 0 if it is gone."""
+    """The process's resident memory, without mapped files, which other processes share. 0 if it is gone."""
     with suppress(psutil.Error):
         memory = psutil.Process(pid).memory_info()
         return int(memory.rss - getattr(memory, "shared", 0))

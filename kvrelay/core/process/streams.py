@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import TextIO
 
 _MAX_WAITING_BYTES = 2**22
-_LAST_WORDS_S = 2.0  # At exit, for a reader that is behind.
+_EXIT_WAIT_S = 2.0  # How long the exit waits for a slow reader.
 
 
 class _Backlog:
-    """What waits for one pipe, socket or terminal. Their readers may stall, so a thread of its own writes it."""
+    """The unwritten output for one pipe, socket or terminal. Its reader may stall, so a thread does the writing."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -43,7 +43,7 @@ class _Backlog:
 
     def _finish(self) -> None:
         self._queue.put(written := threading.Event())
-        written.wait(_LAST_WORDS_S)
+        written.wait(_EXIT_WAIT_S)
 
 
 # By device and inode, so that output and errors that go to one place keep their order.

@@ -1,7 +1,7 @@
-"""Names for KV blocks.
+"""Hashes of KV blocks, by which the prefix cache finds them.
 
-A block's name covers its tokens and, through its parent's name, every token before them. A
-collision would serve one user's KV to another, so names have 128 bits and are keyed per cluster.
+A block's hash covers its tokens and, through its parent's hash, every token before them. A
+collision would serve one user's KV to another, so hashes have 128 bits and are keyed per cluster.
 """
 
 from array import array
@@ -23,7 +23,7 @@ class BlockHasher:
         self._keyed = blake2b(key=derive_key(secret, "block hashes"), digest_size=_HASH_BYTES)
 
     def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
-        """Appends to `hashes` the names of the full blocks of `tokens` that it lacks."""
+        """Appends to `hashes` those of the full blocks of `tokens` that it lacks."""
         first, width = len(hashes) * self.block_size, self.block_size * array("I").itemsize
         if len(tokens) - first < self.block_size:
             return
@@ -36,7 +36,7 @@ class BlockHasher:
             hashes.append(block_hash := state.digest())
 
     def unpack(self, joined: bytes, tokens: Sequence[int], salt: str) -> list[BlockHash]:
-        """The names in `joined`, or none if they were made with another key or block size."""
+        """The hashes in `joined`, or none if they were made with another key or block size."""
         first: list[BlockHash] = []
         self.extend(first, tokens[: self.block_size], salt)
         if first != [joined[:_HASH_BYTES]]:

@@ -1,4 +1,4 @@
-"""Finds the messages that are well formed and yet make no sense, before they reach an engine or a router.
+"""Finds messages that decode but hold impossible values, before they reach an engine or a router.
 
 Only holders of the secret can send one, so its cause is a bug. It must cost one request, and not a worker.
 """

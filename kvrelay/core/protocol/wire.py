@@ -62,7 +62,7 @@ class Request(Record):
     cache_salt: str = ""
     block_hashes: bytes = b""  # The prompt's, joined. The router has computed them, so workers need not.
     order: Order = Order()
-    isolated_tokens: int = 0  # It is suspected of killing workers, and is to generate so many with no other running.
+    isolated_tokens: int = 0  # If it is suspected of killing workers: the tokens that it must generate alone.
 
     @property
     def key(self) -> "RequestKey":
@@ -151,7 +151,7 @@ class Membership(Record):
 
     workers: list[Member] = []
     frontends: list[FrontendMember] = []
-    # The first is the one whose keys hold, and the last the one that a change leads to.
+    # The first version's API keys are in force. The last is the target of a change.
     versions: list[Version] = msgspec.field(default_factory=lambda: [Version()])
     links: list[Link] = []
     warning: str | None = None  # For the operator: the cluster serves, and yet something is wrong.
@@ -213,7 +213,7 @@ class Progress(Tagged):
 
 
 class Sample(msgspec.Struct, array_like=True, frozen=True):
-    """Recent work, and the time that it took. Both fade with age."""
+    """An amount of recent work, and the time that it took. Both decay with age."""
 
     count: float = 0.0
     seconds: float = 0.0
@@ -238,7 +238,7 @@ class Work(Record):
     prompt_s: float = 0.0  # Spent on new prompts.
     steps: int = 0  # Those that decoded.
     step_s: float = 0.0  # Spent on streams: on those steps, and on computing a stream's KV again.
-    room: float = 0.0  # The sum over those steps of the share of its places or its blocks that was in use.
+    room: float = 0.0  # Summed over those steps: the share of its batch slots or KV blocks that was in use.
 
 
 class Status(Tagged):
@@ -262,7 +262,7 @@ class Status(Tagged):
     draining: bool = False
     transfers: Transfers = msgspec.field(default_factory=Transfers)
     work: Work = msgspec.field(default_factory=Work)
-    shortest_step_s: float = 0.0  # Of those that only decoded: what a step costs however few its streams. 0: none yet.
+    shortest_step_s: float = 0.0  # The shortest decode-only step, which is a step's fixed cost. 0: none yet.
 
 
 class CacheEvents(Tagged):

@@ -1,6 +1,6 @@
-"""Control tokens, and the escape that keeps a text that spells one from becoming it.
+"""Control tokens, and the escape that stops a client's text from being tokenised as one.
 
-`ESCAPE` goes inside such a text. Added tokens are sought while it is there, and all else is done without it, so the
+`ESCAPE` is put inside text that spells one. It is removed only after added tokens have been matched, so the
 text gets the ids that it would have if the tokenizer had no such token.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 from kvrelay.core.process.cancellation import stop_if_cancelled
 
 # Signs that JSON, `repr`, HTML escaping, trimming and a change of case all leave alone. The first occurs once, so no
-# two escapes overlap, and it sorts before any other, so keys keep their order. Chance keeps it out of raw prompts.
+# two escapes overlap, and it sorts before any other, so keys keep their order. It is random, so no prompt holds it.
 ESCAPE = "!" + "".join(secrets.choice("$*+=@^") for _ in range(13))
 
 _BRACKETED = re.compile(r"(?=.*([^\W_]|\|))[<\[\]◁｜].*[>\[\]▷｜]")
@@ -28,7 +28,7 @@ _MARGIN_CHARS = 2**10  # More than any match needs.
 
 
 def is_control(content: str, *, special: bool) -> bool:
-    """Checkpoints add markers such as `<think>` as they add words, runs of spaces and HTML tags: not as special."""
+    """Markers such as `<think>` count even if they are not special. Added words, spaces and HTML tags do not."""
     text = content.strip()
     return len(text) > 1 and (special or bool(_BRACKETED.fullmatch(text) and not _HTML_TAG.fullmatch(text)))
 
@@ -65,7 +65,7 @@ class Finder:
         self._patterns = {first: re.compile(f"{re.escape(first)}(?={rest(first, ends[first])})") for first in ends}
 
     def places(self, text: str) -> Iterator[int]:
-        """After the first character of each, in no order."""
+        """The position after the first character of each match, in no order."""
         for first, pattern in self._patterns.items():
             if first in text:
                 yield from ends_of(pattern, text)

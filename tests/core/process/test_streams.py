@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/f
 START = """
 import logging, os, sys, tracemalloc
 from kvrelay.core import logs, streams
-streams._LAST_WORDS_S = float(sys.argv[1])
+streams._EXIT_WAIT_S = float(sys.argv[1])
 """
 FLOOD = """
 tracemalloc.start()

@@ -1,4 +1,4 @@
-"""OpenAI's built-in tools that the client runs. A model sees each as a function. Their calls are items apart."""
+"""OpenAI's built-in tools that the client runs. A model sees each as a function. Each has its own type of item."""
 
 from dataclasses import dataclass
 from typing import Any

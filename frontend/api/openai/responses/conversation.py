@@ -19,7 +19,7 @@ from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, Message, reasoning_ke
 
 
 def to_messages(items: Iterable[Item], tools: Toolset) -> list[Message]:
-    """The reasoning, text and calls of one reply become one message. It loads into `tools` those that items load."""
+    """The reasoning, text and calls of one reply become one message. Tools that items load are added to `tools`."""
     messages: list[Message] = []
     has_begun = False
     for from_model, run in groupby((item for item in items if not isinstance(item, LeftOutItem)), _is_from_model):

@@ -190,5 +190,5 @@ class BuiltInCallOutput(CallOutput):
         return []
 
     def _arguments(self) -> dict[str, Any]:
-        """None of a call that was cut off, which must not look like one that could be run."""
+        """Empty for a call that was cut off, so that the client does not run it."""
         return decode_object(self.text) or {}

@@ -168,13 +168,13 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
     ) -> ResponsesEncoder:
         sampling = {name: getattr(child.params, name) for name in _REPEATED_SAMPLING}
         settings = {"model": model} | self._settings | sampling
-        # Codex, which this field marks, compacts its history after such a failure. After an incomplete reply it sends
+        # Codex, known by `client_metadata`, compacts its history after a failure. After an incomplete reply it sends
         # the same request again, for ever.
         fails = child.fills_context and self.max_output_tokens is None and self.client_metadata is not None
         return ResponsesEncoder(reply_id, settings, self._toolset.callees, vocabulary, fails_when_cut_off=fails)
 
     def _as_chat(self) -> ChatBody:
-        """Everything but the conversation, the tools and the format, so that it means what it does in chat."""
+        """The shared fields as a chat body, so that they mean the same. It has no conversation, tools or format."""
         shared = (self.model_fields_set & _CHAT.keys()) - _NOT_AS_IN_CHAT
         updates = (item.reasoning.effort for item in reversed(self.input) if isinstance(item, ConfigurationItem))
         return ChatBody.model_construct(

@@ -73,7 +73,7 @@ class Toolset:
         return {name: function.callee for name, function in self._functions.items()}
 
     def load(self, tools: list[Tool], *, at_start: bool) -> str:
-        """What the model is told at that place. Before the conversation has begun, they join the opening."""
+        """Returns the notice for the model. Tools loaded before its first turn join the opening ones, with none."""
         unseen = {it.name: it for it in self._add(tools, "input") if self._seen.get(it.name) != it.fields}
         self._seen |= {name: function.fields for name, function in unseen.items()}
         if at_start:

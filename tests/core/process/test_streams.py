@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/f
 
 START = """
 import logging, os, sys, tracemalloc
-from kvrelay.core import logs, streams
+from kvrelay.core.process import logs, streams
 streams._EXIT_WAIT_S = float(sys.argv[1])
 """
 FLOOD = """

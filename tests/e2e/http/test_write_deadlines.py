@@ -15,7 +15,7 @@ import httpx
 import pytest
 import uvicorn
 
-from kvrelay.frontend.generation import request
+from kvrelay.frontend.generation import preprocessor
 from kvrelay.frontend.http import budget, budgeted_route, delivery
 from tests.support.capped import head, send, status
 from tests.support.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
@@ -146,7 +146,7 @@ def test_choices_that_wait_for_each_other_keep_their_reasoning_calls_and_ids(clu
     ],
 )
 def test_a_request_that_alone_would_hold_too_much_is_refused(cluster, monkeypatch, limit, body, param):
-    monkeypatch.setattr(request, limit, 100)
+    monkeypatch.setattr(preprocessor, limit, 100)
     response = httpx.post(f"{cluster.url}/v1/completions", json=body, verify=False)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 

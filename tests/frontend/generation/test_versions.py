@@ -33,9 +33,7 @@ def both(tmp_path, monkeypatch):
         sim_cluster(file.parent, served_model_name="new", api_key="next", **flags) as new,
     ):
         replica, membership = old.frontends[0].replica, old.membership
-        replica.add_version(
-            1, ServedModel(new.preprocess.config, new.preprocess.checkpoint, new.preprocess.tokenizer_folder)
-        )
+        replica.add_version(1, ServedModel(new.launch.config, new.launch.checkpoint, new.launch.tokenizer_folder))
         membership.workers.append(replace(new.membership.workers[0], id="w9", worker_set=1))
         membership.versions.append(wire.Version(1, 1, new.membership.versions[0].limits))
         old.publish()

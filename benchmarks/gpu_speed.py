@@ -95,7 +95,7 @@ def measure_hand_off(setup: Setup, alone: Figure | None) -> Parts:
     def hand_off() -> str:
         replies = [burst.replies[0] for burst in setup.hand_offs(server, 5)]
         size = setup.long_prompt_tokens * setup.kv_bytes_a_token
-        rate = size / median(reply.last("kvrelay")["transfer_ms"] for reply in replies) / 1e6
+        rate = size / median(reply.report()["transfer_ms"] for reply in replies) / 1e6
         second = median(map(second_token_s, replies))
         added = f", {(second - alone.value) * 1000:.1f} ms added before the second token" if alone else ""
         return (

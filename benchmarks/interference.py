@@ -16,12 +16,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from kvrelay.benchmarks.harness.load import Reply, open_client, random_prompts, stream
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Recording
+from kvrelay.benchmarks.harness.load import completion, random_prompts, stream
 from kvrelay.benchmarks.harness.server import serve
+from kvrelay.benchmarks.records.results import percentile
 from kvrelay.core.checkpoints import hub
 
 _LAYOUTS = {"1 prefill + 1 decode": "--prefill 1 --decode 1", "2 aggregated": "--prefill 0 --decode 2"}
@@ -40,21 +42,18 @@ class Samples:
         times = [*(at for at in token_times if at < end), end]
         self.gaps_ms += [(later - earlier) * 1000 for earlier, later in pairwise(times) if later > start]
 
-    def percentile(self, rank: float) -> float:
-        return float(np.percentile(self.gaps_ms, rank))
-
 
 async def run_round(url: str, shorts: list[list[int]], longs: list[list[int]], period_s: float, into: Samples) -> None:
-    async with open_client(url) as client, asyncio.TaskGroup() as group:
-        running, streams = [Reply() for _ in shorts], []
+    async with Endpoint.at(url) as endpoint, asyncio.TaskGroup() as group:
+        running, streams = [Recording() for _ in shorts], []
         for reply, prompt in zip(running, shorts, strict=True):
-            streams.append(group.create_task(stream(client, reply, prompt, _STREAM_TOKENS)))
+            streams.append(group.create_task(stream(endpoint, reply, completion(prompt, _STREAM_TOKENS))))
         while not all(len(reply.token_times()) > 1 for reply in running):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         start, arrivals, prefills = time.perf_counter(), [], []
         for prompt in longs:
-            arrivals.append(Reply())
-            prefills.append(group.create_task(stream(client, arrivals[-1], prompt, 1)))
+            arrivals.append(Recording())
+            prefills.append(group.create_task(stream(endpoint, arrivals[-1], completion(prompt, 1))))
             await asyncio.sleep(period_s)
         await asyncio.wait(prefills)
         end = time.perf_counter()
@@ -97,10 +96,10 @@ def main() -> None:
     )
     for name, got in samples.items():
         tokens = len(got.gaps_ms) - args.streams * args.rounds  # Each stream's last gap ends with no token.
-        gaps = (f"{got.percentile(rank):.0f}" for rank in (50, 99, 99.9, 100))
+        gaps = (f"{percentile(got.gaps_ms, share):.0f}" for share in (0.5, 0.99, 0.999, 1))
         rates = f"{tokens / got.seconds:.1f}", f"{median(got.first_tokens_s):.1f} s"
         table.add_row(name, str(len(got.gaps_ms)), *gaps, *rates)
-    split, aggregated = (got.percentile(99) for got in samples.values())
+    split, aggregated = (percentile(got.gaps_ms, 0.99) for got in samples.values())
     Console(markup=False, highlight=False, width=130).print(
         f"{args.model}, float32, {os.cpu_count()} cores, {args.streams} streams, "
         f"{args.prompt_tokens} tokens every {args.period_s:g} s, {args.step_tokens} tokens a step",

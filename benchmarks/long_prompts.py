@@ -17,16 +17,18 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
-from statistics import quantiles
 from typing import Any
 
-import httpx
+import msgspec
 import psutil
 from rich.console import Console
 from rich.table import Table
 
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Reply
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B
-from kvrelay.benchmarks.harness.server import serve
+from kvrelay.benchmarks.harness.server import cpu_seconds, serve
+from kvrelay.benchmarks.records.results import percentile
 
 _TOKEN_MS = 10
 _WORDS_IN_A_TURN = 45
@@ -44,37 +46,32 @@ def _turns(words: list[str]) -> list[dict[str, str]]:
 
 
 _SHAPES: dict[str, Shape] = {
-    "chat, 1 turn": lambda words: (
-        "/v1/chat/completions",
-        {"messages": [{"role": "user", "content": " ".join(words)}]},
-    ),
-    "chat, turns of 50": lambda words: ("/v1/chat/completions", {"messages": _turns(words)}),
-    "Messages, turns of 50": lambda words: ("/v1/messages", {"messages": _turns(words)}),
-    "token ids": lambda words: ("/v1/completions", {"prompt": [1000 + sum(word.encode()) for word in words]}),
+    "chat, 1 turn": lambda words: ("chat/completions", {"messages": [{"role": "user", "content": " ".join(words)}]}),
+    "chat, turns of 50": lambda words: ("chat/completions", {"messages": _turns(words)}),
+    "Messages, turns of 50": lambda words: ("messages", {"messages": _turns(words)}),
+    "token ids": lambda words: ("completions", {"prompt": [1000 + sum(word.encode()) for word in words]}),
 }
 
 
-async def _send(client: httpx.AsyncClient, requests: list[tuple[str, bytes]]) -> int:
+async def _send(endpoint: Endpoint, requests: list[tuple[str, bytes]]) -> int:
     """Returns the last prompt's length in tokens."""
     usage = {}
-    for path, body in requests:
-        response = await client.post(path, content=body)
-        if not response.is_success:
-            raise RuntimeError(f"A request failed with status {response.status_code}: {response.text[:500]}")
-        usage = response.json()["usage"]
+    for route, body in requests:
+        usage = (await endpoint.fetch(route, msgspec.Raw(body)))["usage"]
     return int(usage.get("prompt_tokens") or usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0))
 
 
 @asynccontextmanager
-async def _streams(client: httpx.AsyncClient, count: int) -> AsyncIterator[list[float]]:
+async def _streams(endpoint: Endpoint, count: int) -> AsyncIterator[list[float]]:
     """Yields a list that, at the end, holds the gaps between the streams' tokens in milliseconds."""
 
     async def follow(times: list[float], flowing: asyncio.Event) -> None:
-        body = {"prompt": "Go on", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
-        async with client.stream("POST", "/v1/completions", json=body) as response:
-            async for _ in response.raise_for_status().aiter_raw():
-                times.append(time.perf_counter())
-                flowing.set()
+        def on_output(_reasoning: str, _text: str) -> None:
+            times.append(time.perf_counter())
+            flowing.set()
+
+        body = endpoint.encode({"prompt": "Go on", "max_tokens": 100_000, "ignore_eos": True})
+        await endpoint.stream("completions", body, Reply(on_output))
 
     arrivals: list[list[float]] = [[] for _ in range(count)]
     gaps: list[float] = []
@@ -108,7 +105,7 @@ async def _memory(process: psutil.Process) -> AsyncIterator[list[int]]:
 
 
 def _gap_cells(gaps: list[float]) -> list[str]:
-    return [f"{quantiles(gaps, n=100, method='inclusive')[98]:.0f}", f"{max(gaps):.0f}"]
+    return [f"{percentile(gaps, 0.99):.0f}", f"{max(gaps):.0f}"]
 
 
 async def _measure(url: str, lengths: list[int], repeats: int, streams: int) -> Table:
@@ -116,15 +113,15 @@ async def _measure(url: str, lengths: list[int], repeats: int, streams: int) -> 
 
     def fresh(shape: Shape, length: int) -> list[tuple[str, bytes]]:
         made = (shape(rng.choices(words, k=length)) for _ in range(repeats))
-        return [(path, json.dumps(body | {"max_tokens": 1}).encode()) for path, body in made]
+        return [(route, json.dumps(body | {"max_tokens": 1}).encode()) for route, body in made]
 
     table = Table("Prompt", "Tokens", "CPU ms", "CPU µs a token", "Peak MiB", "p99 gap ms", "Max gap ms")
-    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
-        frontend = psutil.Process((await client.get("/cluster")).json()["frontends"][0]["pid"])
+    async with Endpoint.at(url) as endpoint:
+        frontend = psutil.Process((await endpoint.fetch("../cluster"))["frontends"][0]["pid"])
         for shape in _SHAPES.values():
-            await _send(client, fresh(shape, 1000))  # A warm-up.
+            await _send(endpoint, fresh(shape, 1000))  # A warm-up.
         idle_bytes = frontend.memory_info().rss
-        async with _streams(client, streams) as gaps:
+        async with _streams(endpoint, streams) as gaps:
             await asyncio.sleep(3)
         table.add_row("none", "", "", "", "", *_gap_cells(gaps))
 
@@ -132,12 +129,12 @@ async def _measure(url: str, lengths: list[int], repeats: int, streams: int) -> 
             table.add_section()
             for name, shape in _SHAPES.items():
                 alone, beside = fresh(shape, length), fresh(shape, length)
-                before = sum(frontend.cpu_times()[:2])
+                before = cpu_seconds([frontend])
                 async with _memory(frontend) as sizes:
-                    tokens = await _send(client, alone)
-                cpu_s = (sum(frontend.cpu_times()[:2]) - before) / repeats
-                async with _streams(client, streams) as gaps:
-                    await _send(client, beside)
+                    tokens = await _send(endpoint, alone)
+                cpu_s = (cpu_seconds([frontend]) - before) / repeats
+                async with _streams(endpoint, streams) as gaps:
+                    await _send(endpoint, beside)
                 costs = f"{cpu_s * 1e3:.0f}", f"{cpu_s / tokens * 1e6:.2f}", f"{(max(sizes) - idle_bytes) / 2**20:.0f}"
                 table.add_row(name, str(tokens), *costs, *_gap_cells(gaps))
     return table

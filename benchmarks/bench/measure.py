@@ -1,7 +1,6 @@
 """One run from start to end, with a watch on whatever would make its figures mislead."""
 
 import asyncio
-import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,7 @@ from kvrelay.benchmarks.bench.generator import LoadGenerator
 from kvrelay.benchmarks.bench.runs import GeneratorLoad, Run
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation
-from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint, allow_many_sockets
 from kvrelay.benchmarks.records.results import percentile, summarize
 
 _TICK_S = 0.01
@@ -27,7 +26,7 @@ async def measure(
     stop: asyncio.Event | None = None,
 ) -> Run:
     """Once `stop` is set, the open requests are dropped, and the run holds those that had ended."""
-    _allow_many_sockets()
+    allow_many_sockets()
     async with Endpoint(settings) as endpoint:
         dialect, writer = await probe(endpoint, settings)
         generator = LoadGenerator(settings, endpoint, dialect, writer)
@@ -60,7 +59,7 @@ async def _watch(is_over: Callable[[], bool], on_tick: Callable[[], None]) -> Ge
         # A stall also delays the ticks that would have fallen in it.
         lags += [1000 * (late - missed * _TICK_S) for missed in range(int(late / _TICK_S) + 1)]
     cpu_share = (time.process_time() - cpu_before) / (time.perf_counter() - started)
-    return GeneratorLoad(round(cpu_share, 3), round(percentile(sorted(lags), 0.99), 3))
+    return GeneratorLoad(round(cpu_share, 3), round(percentile(lags, 0.99), 3))
 
 
 def _warnings(generator: LoadGenerator, dialect: Dialect, load: GeneratorLoad) -> list[str]:
@@ -78,10 +77,3 @@ def _warnings(generator: LoadGenerator, dialect: Dialect, load: GeneratorLoad) -
     if generator.unsent:
         warnings.append(f"{generator.unsent} turns were not sent, because an earlier turn had failed.")
     return warnings
-
-
-def _allow_many_sockets() -> None:
-    """Each open request is a socket, and the usual soft limit is 256 or 1,024 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 import psutil
 import safetensors.numpy
 
+from kvrelay.benchmarks.harness.client.endpoint import fetch
+from kvrelay.benchmarks.harness.client.stream import ReplyError
+from kvrelay.benchmarks.harness.load import completion
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.harness.server import Server
 
@@ -55,13 +57,13 @@ class WeightsReport:
 class _Client:
     """Every greedy reply must equal the one that the cluster gave before anything changed."""
 
-    def __init__(self, http: httpx.Client) -> None:
+    def __init__(self, url: str) -> None:
         self.report = WeightsReport()
-        self._http = http
+        self._url = url
         self._expected = [self._ask(prompt)["choices"][0]["token_ids"] for prompt in _PROMPTS]
 
     def prefill_worker(self) -> Any:
-        return next(it for it in self._http.get("/cluster").json()["workers"] if it["role"] == "prefill")
+        return next(it for it in fetch(self._url, "../cluster")["workers"] if it["role"] == "prefill")
 
     def check_replies(self) -> bool:
         """Says whether the prefill worker computed any of the prompts."""
@@ -69,7 +71,7 @@ class _Client:
         for prompt, expected in zip(_PROMPTS, self._expected, strict=True):
             try:
                 reply = self._ask(prompt)
-            except httpx.HTTPError:
+            except ReplyError:
                 self.report.replies["error"] += 1
             else:
                 self.report.replies["right" if reply["choices"][0]["token_ids"] == expected else "wrong"] += 1
@@ -83,9 +85,8 @@ class _Client:
         return held
 
     def _ask(self, prompt: list[int]) -> Any:
-        body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        salted = body | {"cache_salt": uuid.uuid4().hex}  # So that every prompt goes through the weights.
-        return self._http.post("/v1/completions", json=salted).raise_for_status().json()
+        """A new salt keeps the prompt out of the prefix cache, so that it goes through the weights."""
+        return fetch(self._url, "completions", completion(prompt, 8) | {"cache_salt": uuid.uuid4().hex})
 
 
 def write_model(folder: Path) -> Path:
@@ -97,23 +98,21 @@ def write_model(folder: Path) -> Path:
 
 def run_changed_weights(server: Server, file: Path) -> WeightsReport:
     """Overwrites the weights, kills the prefill worker, and restores them once its successor has been refused."""
-    original = file.read_bytes()
-    with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http:
-        client = _Client(http)
-        _overwrite(file, _random_weights(seed=1))
-        client.check_replies()
-        psutil.Process(client.prefill_worker()["pid"]).kill()
+    original, client = file.read_bytes(), _Client(server.url)
+    _overwrite(file, _random_weights(seed=1))
+    client.check_replies()
+    psutil.Process(client.prefill_worker()["pid"]).kill()
 
-        def is_judged(_: bool) -> bool:
-            worker = client.prefill_worker()
-            if "has changed" in (worker["problem"] or ""):
-                client.report.refusal = worker["problem"]
-            return bool(client.report.refusal or (worker["restarts"] and worker["state"] == "ready"))
+    def is_judged(_: bool) -> bool:
+        worker = client.prefill_worker()
+        if "has changed" in (worker["problem"] or ""):
+            client.report.refusal = worker["problem"]
+        return bool(client.report.refusal or (worker["restarts"] and worker["state"] == "ready"))
 
-        client.check_until(is_judged)
-        client.check_replies()
-        _overwrite(file, original)
-        client.report.rejoined = client.check_until(lambda handed_off: handed_off)
+    client.check_until(is_judged)
+    client.check_replies()
+    _overwrite(file, original)
+    client.report.rejoined = client.check_until(lambda handed_off: handed_off)
     return client.report
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-import httpx
 import psutil
 
 from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import Server
 
 # A freeze lasts until the process is killed for it. A pause ends at about the timeout, on either side.
@@ -45,9 +46,9 @@ def is_alive(process: psutil.Process) -> bool:
 async def read_members(url: str) -> list[dict[str, Any]]:
     """Tries again, since a frontend that is frozen may get the connection."""
     for _ in range(60):
-        with suppress(httpx.TransportError):
-            async with httpx.AsyncClient(timeout=1, trust_env=False, verify=False) as client:
-                cluster = (await client.get(f"{url}/cluster")).json()
+        with suppress(ReplyError):
+            async with Endpoint.at(url, timeout_s=1) as endpoint:
+                cluster = await endpoint.fetch("../cluster")
                 return [*cluster["workers"], *cluster["frontends"]]
         await asyncio.sleep(0.1)
     raise RuntimeError("No frontend answers.")

@@ -4,17 +4,17 @@ python -m kvrelay.benchmarks.chaos.resume MODEL [flags of serve]
 """
 
 import argparse
-import json
+import asyncio
 import random
 import sys
 import time
-from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
-import httpx
 import psutil
 
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Reply
+from kvrelay.benchmarks.harness.load import completion, stream
 from kvrelay.benchmarks.harness.server import serve
 
 _PROMPT_TOKENS = 256
@@ -22,37 +22,39 @@ _KILL_AT_TOKEN = 32
 _ALLOWANCE_S = 1.0
 
 
-def _stream(client: httpx.Client, prompt: list[int], max_tokens: int) -> Iterator[dict[str, Any]]:
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    with client.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                yield json.loads(line[6:])
-
-
-def _workers(client: httpx.Client) -> list[dict[str, Any]]:
-    return list(client.get("/cluster").json()["workers"])
-
-
-def _trial(client: httpx.Client, rng: random.Random) -> tuple[float, float, float]:
-    """The stream's longest pause, the first token of a new prompt of its length, and the worker's restart."""
+async def _trial(endpoint: Endpoint, rng: random.Random) -> tuple[float, float, float]:
+    """Seconds for the stream's longest pause, for a new prompt of its length, and for the worker's restart."""
     began = time.monotonic()
-    list(_stream(client, rng.choices(range(200), k=_PROMPT_TOKENS + _KILL_AT_TOKEN), 1))
+    await stream(endpoint, Reply(), completion(rng.choices(range(200), k=_PROMPT_TOKENS + _KILL_AT_TOKEN), 1))
     recompute_s = time.monotonic() - began
 
-    arrivals, killed_at, chunk = [], 0.0, {}
-    for chunk in _stream(client, rng.choices(range(200), k=_PROMPT_TOKENS), 4 * _KILL_AT_TOKEN):
-        arrivals += [time.monotonic()] * len(chunk["choices"][0]["token_ids"])
-        if len(arrivals) >= _KILL_AT_TOKEN and not killed_at:
-            psutil.Process(next(worker["pid"] for worker in _workers(client) if worker["running"])).kill()
-            killed_at = time.monotonic()
-    if chunk["kvrelay"]["migrations"] != 1:
+    reply, body = Reply(), completion(rng.choices(range(200), k=_PROMPT_TOKENS), 4 * _KILL_AT_TOKEN)
+    streaming = asyncio.create_task(stream(endpoint, reply, body))
+    while len(reply.token_times) < _KILL_AT_TOKEN and not streaming.done():
+        await asyncio.wait([streaming], timeout=0.005)
+    if busy := [worker for worker in (await endpoint.fetch("../cluster"))["workers"] if worker["running"]]:
+        psutil.Process(busy[0]["pid"]).kill()
+    killed_at = time.monotonic()
+    await streaming
+    if not reply.report or reply.report["migrations"] != 1:
         raise RuntimeError("The stream did not migrate exactly once.")
-    while any(worker["state"] != "ready" for worker in _workers(client)):
+    while any(worker["state"] != "ready" for worker in (await endpoint.fetch("../cluster"))["workers"]):
         if time.monotonic() - killed_at > 600:
             raise RuntimeError("The worker did not come back.")
-        time.sleep(0.2)
-    return max(b - a for a, b in pairwise(arrivals)), recompute_s, time.monotonic() - killed_at
+        await asyncio.sleep(0.2)
+    return max(b - a for a, b in pairwise(reply.token_times)), recompute_s, time.monotonic() - killed_at
+
+
+async def _count_late(url: str, trials: int) -> int:
+    rng, late = random.Random(0), 0
+    async with Endpoint.at(url) as endpoint:
+        await stream(endpoint, Reply(), completion(rng.choices(range(200), k=_PROMPT_TOKENS), 1))  # A warm-up.
+        print("pause s  recompute s  over s  worker back s")
+        for _ in range(trials):
+            pause_s, recompute_s, back_s = await _trial(endpoint, rng)
+            late += pause_s > recompute_s + _ALLOWANCE_S
+            print(f"{pause_s:7.2f}  {recompute_s:11.2f}  {pause_s - recompute_s:6.2f}  {back_s:13.1f}", flush=True)
+    return late
 
 
 def main() -> int:
@@ -60,17 +62,8 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("--trials", type=int, default=5)
     options, flags = parser.parse_known_args()
-    rng, late = random.Random(0), 0
-    with (
-        serve(options.model, "--prefill", "0", "--decode", "2", *flags) as server,
-        httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client,
-    ):
-        list(_stream(client, rng.choices(range(200), k=_PROMPT_TOKENS), 1))
-        print("pause s  recompute s  over s  worker back s")
-        for _ in range(options.trials):
-            pause_s, recompute_s, back_s = _trial(client, rng)
-            late += pause_s > recompute_s + _ALLOWANCE_S
-            print(f"{pause_s:7.2f}  {recompute_s:11.2f}  {pause_s - recompute_s:6.2f}  {back_s:13.1f}", flush=True)
+    with serve(options.model, "--prefill", "0", "--decode", "2", *flags) as server:
+        late = asyncio.run(_count_late(server.url, options.trials))
     print(f"{late} of {options.trials} took longer than the recompute plus {_ALLOWANCE_S:g} s.")
     return 1 if late else 0
 

@@ -10,7 +10,6 @@ Dynamo and Serve listen on every interface, so run those in a network namespace 
 import argparse
 import asyncio
 import os
-import resource
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,6 +24,7 @@ from rich.table import Table
 from kvrelay.benchmarks.frontend_cpu import load, systems
 from kvrelay.benchmarks.frontend_cpu.load import Counts, Excerpts, Prose, Workload
 from kvrelay.benchmarks.frontend_cpu.systems import System
+from kvrelay.benchmarks.harness.client.endpoint import allow_many_sockets
 from kvrelay.core.checkpoints.hub import fetch_checkpoint
 from kvrelay.core.tokenizer import Tokenizer
 
@@ -89,8 +89,7 @@ def main() -> None:
     args = parser.parse_args()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped too.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
+    allow_many_sockets()
     model = fetch_checkpoint(args.model).path
     tokenizer = Tokenizer(model)
     write = (Excerpts(tokenizer, args.text.read_text(errors="replace")) if args.text else Prose(tokenizer)).write
@@ -110,7 +109,7 @@ def main() -> None:
             if workloads:
                 console.print(_compare(running, workloads, write, args.rounds))
             for system in running if with_memory else ():
-                size = asyncio.run(load.resident_bytes(system, _OPEN_STREAMS, partial(write, 64)))
+                size = asyncio.run(load.peak_bytes(system, _OPEN_STREAMS, partial(write, 64)))
                 console.print(f"{system.name}: {size / 1e6:.0f} MB resident with {_OPEN_STREAMS} open streams")
 
 

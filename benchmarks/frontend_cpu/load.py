@@ -1,21 +1,20 @@
-"""The one client that every frontend gets, and the prompts that it sends."""
+"""The prompts and the load, which are the same for every frontend."""
 
 import asyncio
 import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
-from typing import Any
-
-import aiohttp
 
 from kvrelay.benchmarks.frontend_cpu.systems import MODEL_NAME, System
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
+from kvrelay.benchmarks.harness.client.stream import Recording, Reply
+from kvrelay.benchmarks.harness.server import cpu_seconds
 from kvrelay.core.tokenizer import Tokenizer
 
-_PATH = "/v1/chat/completions"
+_ROUTE = "chat/completions"
 _OPENING_TIMEOUT_S = 120
 
 
@@ -72,14 +71,14 @@ class Workload:
         return streams
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Counts:
-    requests: int = 0
-    prompt_tokens: int = 0
-    tokens: int = 0
-    chunks: int = 0
-    cpu_s: float = 0.0
-    wall_s: float = 0.0
+    requests: int
+    prompt_tokens: int
+    tokens: int
+    chunks: int
+    cpu_s: float  # The frontend's.
+    wall_s: float
 
 
 def _body(messages: list[dict[str, str]], tokens: int) -> bytes:
@@ -87,52 +86,37 @@ def _body(messages: list[dict[str, str]], tokens: int) -> bytes:
     return json.dumps(fixed | {"messages": messages, "max_tokens": tokens}).encode()
 
 
-@asynccontextmanager
-async def _client(system: System) -> AsyncIterator[aiohttp.ClientSession]:
-    connector, headers = aiohttp.TCPConnector(limit=0), {"content-type": "application/json"}
-    async with aiohttp.ClientSession(system.url, connector=connector, headers=headers, raise_for_status=True) as client:
-        yield client
-
-
 async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens: int) -> Counts:
-    """The frontend's CPU time is that of all its threads, in user and kernel mode."""
-    replies: list[bytes] = []
+    recordings: list[Recording] = []
 
-    async def follow(client: aiohttp.ClientSession, bodies: Sequence[bytes]) -> None:
+    async def follow(bodies: Sequence[bytes]) -> None:
         for body in bodies:
-            async with client.post(_PATH, data=body) as response:
-                replies.append(await response.read())
+            recordings.append(recording := Recording())
+            await endpoint.stream(_ROUTE, body, recording)
 
-    async with _client(system) as client:
-        cpu_before, started = _cpu_s(system), time.perf_counter()
-        await asyncio.gather(*(follow(client, bodies) for bodies in streams))
-        counts = Counts(cpu_s=_cpu_s(system) - cpu_before, wall_s=time.perf_counter() - started)
+    async with Endpoint.at(system.url) as endpoint:
+        cpu_before, started = cpu_seconds(system.processes), time.perf_counter()
+        await asyncio.gather(*map(follow, streams))
+        cpu_s, wall_s = cpu_seconds(system.processes) - cpu_before, time.perf_counter() - started
+    replies = [recording.parse() for recording in recordings]
     for reply in replies:
-        *chunks, last, done = (line for line in reply.split(b"\n") if line.startswith(b"data:"))
-        usage = json.loads(last[5:]).get("usage") or {}
-        if done != b"data: [DONE]" or usage.get("completion_tokens") != output_tokens:
-            raise RuntimeError(f"{system.name} did not send {output_tokens} tokens. It ended with {reply[-600:]!r}.")
-        counts.requests += 1
-        counts.prompt_tokens += usage["prompt_tokens"]
-        counts.tokens += output_tokens
-        counts.chunks += sum(b'"content":"' in chunk and b'"content":""' not in chunk for chunk in chunks)
-    return counts
+        if not reply.done or reply.usage.completion_tokens != output_tokens:
+            raise RuntimeError(f"{system.name} did not send {output_tokens} tokens and [DONE]. It sent {reply.usage}.")
+    prompt_tokens, chunks = sum(it.usage.prompt_tokens or 0 for it in replies), sum(it.outputs for it in replies)
+    return Counts(len(replies), prompt_tokens, len(replies) * output_tokens, chunks, cpu_s, wall_s)
 
 
-async def resident_bytes(system: System, streams: int, write: Callable[[], str]) -> int:
+async def peak_bytes(system: System, streams: int, write: Callable[[], str]) -> int:
     """The frontend's largest resident size over two seconds in which that many streams all get tokens."""
 
-    async def follow(client: aiohttp.ClientSession, flowing: asyncio.Event) -> None:
-        async with client.post(_PATH, data=_body([{"role": "user", "content": write()}], 4096)) as response:
-            async for data in response.content.iter_any():
-                if b'"content"' in data:
-                    flowing.set()
+    async def follow(flowing: asyncio.Event) -> None:
+        body = _body([{"role": "user", "content": write()}], 4096)
+        await endpoint.stream(_ROUTE, body, Reply(lambda *_: flowing.set()))
         raise RuntimeError(f"{system.name} ended a stream before all {streams} were open.")
 
-    sizes, tasks = [], list[asyncio.Task[Any]]()
-    async with asyncio.timeout(_OPENING_TIMEOUT_S), _client(system) as client, asyncio.TaskGroup() as group:
-        events = [asyncio.Event() for _ in range(streams)]
-        tasks += [group.create_task(follow(client, event)) for event in events]
+    sizes, events = [], [asyncio.Event() for _ in range(streams)]
+    async with asyncio.timeout(_OPENING_TIMEOUT_S), Endpoint.at(system.url) as endpoint, asyncio.TaskGroup() as group:
+        tasks = [group.create_task(follow(event)) for event in events]
         for event in events:
             await event.wait()
         for _ in range(20):
@@ -140,8 +124,4 @@ async def resident_bytes(system: System, streams: int, write: Callable[[], str])
             await asyncio.sleep(0.1)
         for task in tasks:
             task.cancel()
-    return int(max(sizes))
-
-
-def _cpu_s(system: System) -> float:
-    return float(sum(sum(process.cpu_times()[:2]) for process in system.processes))
+    return max(sizes)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import httpx
 import psutil
 
+from kvrelay.benchmarks.harness.client.endpoint import fetch
+from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.core.ports import bind
 
@@ -42,7 +43,7 @@ def kvrelay(model: Path, token_ms: int, ingress: str = "direct") -> Iterator[Sys
         f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000} --ingress {ingress}"
     )
     with serve(str(model), *flags.split()) as server:
-        [frontend] = httpx.get(f"{server.url}/cluster", trust_env=False).json()["frontends"]
+        [frontend] = fetch(server.url, "../cluster")["frontends"]
         processes = [psutil.Process(frontend["pid"])]
         if ingress == "serve":
             time.sleep(_PROXY_SETTLING_S)
@@ -85,10 +86,10 @@ def dynamo(python: str, model: Path, token_ms: int) -> Iterator[System]:
 def _is_whole(url: str) -> bool:
     """Whether it has found all four workers, and answers."""
     body = {"model": MODEL_NAME, "prompt": "Hello", "max_tokens": 2}
-    with suppress(httpx.HTTPError), httpx.Client(base_url=url, trust_env=False) as client:
-        instances = client.get("/health").raise_for_status().json().get("instances", [])
+    with suppress(ReplyError):
+        instances = fetch(url, "../health", timeout_s=5).get("instances", [])
         workers = [instance for instance in instances if instance["endpoint"] == "generate"]
-        return len(workers) == 4 and client.post("/v1/completions", json=body).is_success
+        return len(workers) == 4 and bool(fetch(url, "completions", body, timeout_s=5))
     return False
 
 

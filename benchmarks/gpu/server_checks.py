@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import httpx
-
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
+from kvrelay.benchmarks.harness.client.endpoint import fetch
 from kvrelay.benchmarks.harness.load import TOP_P
 
 _NARROW = {"intermediate_size": 1024}  # The KV keeps its size.
@@ -60,7 +59,7 @@ def check_hand_off(setup: Setup) -> Parts:
     def speed() -> str:
         size = setup.long_prompt_tokens * setup.kv_bytes_a_token
         # The best counts, as other checks share the card.
-        milliseconds = min(burst.replies[0].last("kvrelay")["transfer_ms"] for burst in setup.hand_offs(server, 5))
+        milliseconds = min(burst.replies[0].report()["transfer_ms"] for burst in setup.hand_offs(server, 5))
         rate = size / milliseconds / 1e6
         # Not a speed target. UCX's silent fallback through the host runs at about 0.5 GB/s.
         assert rate > 10 or not setup.on_gpu, f"{rate:.1f} GB/s: the hand-off is not a copy on the device"
@@ -70,7 +69,7 @@ def check_hand_off(setup: Setup) -> Parts:
         (prompt,) = setup.prompts("hand-off", 1, setup.long_prompt_tokens)
         error = _logprob_error(server.url, prompt, _complete(server.url, prompt, 2))
         assert error < 0.1, f"logprobs from transferred and from computed KV differ by {error:.3f}"
-        workers = httpx.get(f"{server.url}/cluster", trust_env=False).json()["workers"]
+        workers = fetch(server.url, "../cluster")["workers"]
         assert not any(worker["kv_blocks"]["pinned"] for worker in workers), workers
         return f"logprobs within {error:.3f} of the prefill worker's"
 
@@ -121,9 +120,7 @@ def _check_nccl_alone() -> str:
 def _complete(url: str, ids: list[int], tokens: int, fields: dict[str, Any] | None = None) -> Any:
     body = {"prompt": ids, "max_tokens": tokens, "return_token_ids": True}
     body |= fields or {"temperature": 0, "logprobs": 20, "ignore_eos": True}
-    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False)
-    assert reply.is_success, f"{reply.status_code}: {reply.text}"
-    return reply.json()["choices"][0]
+    return fetch(url, "completions", body)["choices"][0]
 
 
 def _logprob_error(url: str, prompt: list[int], decoded: Any) -> float:

@@ -75,7 +75,7 @@ class Setup:
     def hand_offs(self, server: Server, count: int) -> list[Burst]:
         """Of the long prompt, after one that connects the workers. Raises unless NIXL moved all of each."""
         bursts = self.bursts(server, Workload(1, self.long_prompt_tokens, 4), count + 1)
-        for report in (burst.replies[0].last("kvrelay") for burst in bursts):
+        for report in (burst.replies[0].report() for burst in bursts):
             assert (report["transport"], report["transferred_tokens"]) == ("nixl", self.long_prompt_tokens), report
         return bursts[1:]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from kvrelay.benchmarks.gpu.setup import Setup
-from kvrelay.benchmarks.harness.load import Reply, Workload, run_streams
+from kvrelay.benchmarks.harness.client.stream import Recording
+from kvrelay.benchmarks.harness.load import Workload, run_streams
 from kvrelay.benchmarks.harness.server import Server
 
 TURN_TOKENS = 32
@@ -112,17 +113,17 @@ def measure_turn(setup: Setup, server: Server, floors: Floors) -> Figure:
         replies += run_streams(server.url, [prefix + turn], 1).replies
         replies[-1].check(len(prefix) + TURN_TOKENS, 1, cached_tokens=len(prefix))
     seconds = median(map(first_token_s, replies))
-    computing = median(reply.last("kvrelay")["prefill_ms"] for reply in replies) / 1000
+    computing = median(reply.report()["prefill_ms"] for reply in replies) / 1000
     floor = floors.of_step(TURN_TOKENS, 1, len(prefix) + TURN_TOKENS)
     text = f"{seconds * 1000:.1f} ms to the first token{_times(seconds, floor)}"
     return Figure(seconds, f"{text}; its step took {computing * 1000:.1f} ms{_times(computing, floor)}")
 
 
-def first_token_s(reply: Reply) -> float:
+def first_token_s(reply: Recording) -> float:
     return reply.token_times()[0] - reply.sent_at
 
 
-def second_token_s(reply: Reply) -> float:
+def second_token_s(reply: Recording) -> float:
     first, second, *_ = reply.token_times()
     return second - first
 

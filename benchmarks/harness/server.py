@@ -1,11 +1,11 @@
-"""Runs `kvrelay serve` as a user would, in a process of its own."""
+"""Runs `kvrelay serve` in a process of its own, and measures what a server's processes use."""
 
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,9 +44,14 @@ class Server:
     def cores_used(self, seconds: float) -> float:
         """The CPU time of all its processes over that period, as a share of one core."""
         processes = self.processes()
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        before = cpu_seconds(processes)
         time.sleep(seconds)
-        return float(sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds
+        return (cpu_seconds(processes) - before) / seconds
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """Of all their threads, in user and kernel mode."""
+    return float(sum(sum(process.cpu_times()[:2]) for process in processes))
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
+from kvrelay.benchmarks.harness.client.endpoint import fetch
+from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import Server
 
 FULL_LENGTH = {"generation_config": json.dumps({"eos_token_id": -1})}  # It refuses `ignore_eos`.
@@ -35,11 +36,10 @@ def serve_transformers(venv: Path, model: Path, streams: int, tokens: int) -> It
         command = [str(venv / "bin" / "transformers"), "serve", str(model), *flags.split()]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | offline, process_group=0)
         try:
-            with httpx.Client(base_url=url, trust_env=False) as client:
-                while not _is_healthy(client):
-                    if process.poll() is not None or time.monotonic() - started > _TIMEOUT_S:
-                        raise RuntimeError("transformers serve did not become ready.")
-                    time.sleep(0.1)
+            while not _is_healthy(url):
+                if process.poll() is not None or time.monotonic() - started > _TIMEOUT_S:
+                    raise RuntimeError("transformers serve did not become ready.")
+                time.sleep(0.1)
             yield Server(url, process, log, time.monotonic() - started)
         except Exception as error:
             error.add_note(f"The log of transformers serve:\n{log.read_text()[-4000:]}")
@@ -53,7 +53,8 @@ def serve_transformers(venv: Path, model: Path, streams: int, tokens: int) -> It
             process.wait()
 
 
-def _is_healthy(client: httpx.Client) -> bool:
-    with suppress(httpx.TransportError):
-        return client.get("/health").is_success
+def _is_healthy(url: str) -> bool:
+    with suppress(ReplyError):
+        fetch(url, "../health", timeout_s=5)
+        return True
     return False

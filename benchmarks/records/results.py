@@ -139,8 +139,9 @@ def summarize(results: Sequence[RequestResult], targets: Targets) -> Summary:
     )
 
 
-def percentile(ordered: Sequence[float], share: float) -> float:
-    """Interpolates between neighbours, as NumPy does by default."""
+def percentile(values: Iterable[float], share: float) -> float:
+    """`share` is from 0 to 1. It interpolates between neighbours, as NumPy does by default."""
+    ordered = sorted(values)
     position = share * (len(ordered) - 1)
     low, high = ordered[math.floor(position)], ordered[math.ceil(position)]
     return low + (high - low) * (position % 1)

@@ -1,1 +1,1 @@
-"""A streaming client for any OpenAI-compatible server. `kvrelay bench` and `kvrelay chat` share it."""
+"""The HTTP client of every benchmark, and of `kvrelay chat` and `status`. It takes any OpenAI-compatible server."""

@@ -1,18 +1,23 @@
-"""HTTP to the server. Every way that a request can fail becomes a `ReplyError`."""
+"""Sends requests to one server. Every way that a request can fail becomes a `ReplyError`.
+
+A route is relative to /v1, as `completions` and `../cluster` are.
+"""
 
 import asyncio
 import os
 import re
+import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from math import inf
 from typing import Any, Self
 
 import aiohttp
 import msgspec
 
 from kvrelay.benchmarks.harness.client.settings import ClientSettings
-from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError, server_message
+from kvrelay.benchmarks.harness.client.stream import Recording, Reply, ReplyError, server_message
 
 _CONNECT_TIMEOUT_S = 30
 _MODELS_TIMEOUT_S = 15
@@ -23,7 +28,7 @@ _MAX_ERROR_BYTES = 2**16
 
 class _Model(msgspec.Struct):
     id: str
-    # A model's several names have one of these in common: the first on vLLM, the second on kvrelay.
+    # Aliases of one model share their `root` on vLLM, and their `display_name` on kvrelay.
     root: str | None = None
     display_name: str | None = None
 
@@ -32,14 +37,29 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
+class _Connector(aiohttp.TCPConnector):
+    local_port = 0  # Of the latest connection. A response forgets its connection as soon as that breaks.
+
+    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*args, **kwargs)
+        if connection.transport and (address := connection.transport.get_extra_info("sockname")):
+            self.local_port = address[1]
+        return connection
+
+
 class Endpoint:
     def __init__(self, settings: ClientSettings) -> None:
         self._settings = settings
 
+    @classmethod
+    def at(cls, url: str, timeout_s: float = 600) -> Self:
+        return cls(ClientSettings(url=url, timeout_s=timeout_s))
+
     async def __aenter__(self) -> Self:
         key = self._settings.api_key
+        self.connector = _Connector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+            connector=self.connector,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
             # A compressor would hold tokens back, and a cookie could pin all the load to one replica.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -54,26 +74,30 @@ class Endpoint:
         if self._settings.model:
             return self._settings.model
         try:
-            async with self._request("GET", "models", None, min(_MODELS_TIMEOUT_S, self._settings.timeout_s)) as answer:
-                models = msgspec.json.decode(await answer.read(), type=_Models).data
+            models = (await self.fetch("models", into=_Models, timeout_s=_MODELS_TIMEOUT_S)).data
         except ReplyError as error:
             if error.status not in (404, 405):
                 raise
             models = []
         except ValueError:
             models = []
-        names = [model.id for model in models]
+        names: list[str] = [model.id for model in models]
         if len({model.root or model.display_name or model.id for model in models}) == 1:
             return names[0]
         listed = f"lists {len(names)} models ({', '.join(names[:5])})" if names else "gives no list of models"
         raise ReplyError(f"{self._settings.url}/models {listed}. Check --url, or name one with --model.")
 
+    async def fetch(self, route: str, body: object = None, into: Any = Any, timeout_s: float = inf) -> Any:
+        """GETs a route, or POSTs `body` as JSON. Decodes the whole answer `into` that type."""
+        async with self.request(route, None if body is None else msgspec.json.encode(body), timeout_s) as answer:
+            return msgspec.json.decode(await answer.read(), type=into)
+
     def encode(self, body: dict[str, Any]) -> bytes:
         return msgspec.json.encode(body | {"stream": True} | (self._settings.extra_body or {}))
 
-    async def stream(self, route: str, body: bytes, reply: Reply) -> float:
+    async def stream(self, route: str, body: bytes, reply: Reply | Recording) -> float:
         """Fills `reply`, with times from `time.perf_counter`, and returns the time of its end."""
-        async with self._request("POST", route, body, self._settings.timeout_s) as answer:
+        async with self.request(route, body) as answer:
             if answer.content_type in ("application/json", "text/html"):
                 raise ReplyError(f"The server did not stream. It sent: {await _read_message(answer)}")
             while not reply.done and (data := await answer.content.readany()):
@@ -86,9 +110,11 @@ class Endpoint:
             return ended
 
     @asynccontextmanager
-    async def _request(
-        self, method: str, route: str, body: bytes | None, timeout_s: float
+    async def request(
+        self, route: str, body: bytes | None, timeout_s: float = inf
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields an answer whose status is 200. `timeout_s` can only shorten the settings' timeout."""
+        method, timeout_s = "POST" if body else "GET", min(timeout_s, self._settings.timeout_s)
         url, headers = f"{self._settings.url}/{route}", {"Content-Type": "application/json"} if body else None
         try:
             async with (
@@ -96,10 +122,11 @@ class Endpoint:
                 self._session.request(method, url, data=body, headers=headers, allow_redirects=False) as answer,
             ):
                 if answer.status != 200:
-                    raise ReplyError(self._refusal(answer.status, await _read_message(answer)), answer.status)
+                    message = self._refusal(answer.status, await _read_message(answer))
+                    raise ReplyError(message, answer.status, answer.headers.get("Retry-After"))
                 yield answer
         except ReplyError as error:
-            raise ReplyError(self._redact(str(error)), error.status) from None
+            raise ReplyError(self._redact(str(error)), error.status, error.retry_after) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ReplyError(self._redact(self._failure(error, timeout_s))) from None
 
@@ -130,6 +157,23 @@ class Endpoint:
         """Servers quote keys in their errors, and errors are saved."""
         key = self._settings.api_key
         return re.sub(rf"(?<![^\W_]){re.escape(key)}(?![^\W_])", "[key]", message) if key else message
+
+
+def fetch(url: str, route: str, body: object = None, timeout_s: float = 60) -> Any:
+    """`Endpoint.fetch` on a new connection, for code that has no event loop."""
+
+    async def run() -> Any:
+        async with Endpoint.at(url, timeout_s) as endpoint:
+            return await endpoint.fetch(route, body)
+
+    return asyncio.run(run())
+
+
+def allow_many_sockets() -> None:
+    """Each open request is a socket, and the usual soft limit is 256 or 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10240) if hard == resource.RLIM_INFINITY else hard, hard))
 
 
 async def _read_message(answer: aiohttp.ClientResponse) -> str:

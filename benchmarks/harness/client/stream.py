@@ -1,5 +1,6 @@
-"""Reads a streamed reply: bytes and their arrival times in, text and timings out. It does no I/O."""
+"""Parses a reply's server-sent events: bytes and their arrival times in, text and timings out. It does no I/O."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,13 @@ _MAX_EVENT_BYTES = 16 * 2**20
 _MAX_MESSAGE_CHARACTERS = 400
 
 
-class ReplyError(Exception):
+class ReplyError(RuntimeError):
     """The server gave no whole reply. The message is one line for the user, and may quote the server."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status = status  # None unless the server refused the request.
+        self.retry_after = retry_after
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -27,6 +29,7 @@ class _Delta(msgspec.Struct, gc=False):
 class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     text: str | None = None
+    token_ids: list[Any] | None = None
     finish_reason: str | None = None
 
 
@@ -68,8 +71,9 @@ class Reply:
         self.usage = Usage()
         self.report: dict[str, Any] | None = None  # The reply's `kvrelay` object.
         self.done = False
+        self.outputs = 0  # Chunks with text, reasoning or a tool call.
+        self.token_times: list[float] = []  # Only if the request set `return_token_ids`.
         self._on_output = on_output
-        self._outputs = 0
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._unfinished_line = b""
@@ -84,12 +88,12 @@ class Reply:
         return "".join(self._reasoning)
 
     def count_output_tokens(self, limit: int | None) -> int:
-        """Without usage, a reply that hit its limit has that many. Any other has one a chunk and a word, at least."""
+        """Without usage it is an estimate: the limit if the reply hit it, or else the count of chunks or of words."""
         if self.usage.completion_tokens is not None:
             return self.usage.completion_tokens
         if self.finish_reason == "length" and limit:
             return limit
-        return max(self._outputs, len(self.reasoning.split()) + len(self.text.split()))
+        return max(self.outputs, len(self.reasoning.split()) + len(self.text.split()))
 
     def feed(self, data: bytes, now: float) -> None:
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
@@ -108,7 +112,7 @@ class Reply:
         if self._unfinished_line.strip().endswith(b"[DONE]") or not self._unfinished_line:
             self.feed(b"\n\n", now)
         cut_in_an_event = not self.done and self._unfinished_line
-        if cut_in_an_event or not (self.finish_reason or (self.done and self._outputs)):
+        if cut_in_an_event or not (self.finish_reason or (self.done and self.outputs)):
             raise ReplyError("The stream ended before the reply did.")
 
     def _take(self, event: bytes, now: float) -> None:
@@ -128,15 +132,17 @@ class Reply:
             reasoning, text = delta.reasoning_content or delta.reasoning or "", delta.content or choice.text or ""
             if reasoning or text or delta.tool_calls:
                 self._add_output(reasoning, text, now)
+            if choice.token_ids:
+                self.token_times += [now] * len(choice.token_ids)
             if choice.finish_reason in ("abort", "error"):
                 raise ReplyError(f"The server ended the reply with the finish reason {choice.finish_reason}.")
             self.finish_reason = choice.finish_reason or self.finish_reason
 
     def _add_output(self, reasoning: str, text: str, now: float) -> None:
-        self._outputs += 1
-        if self._outputs == 1:
+        self.outputs += 1
+        if self.outputs == 1:
             self.first_at = now
-        elif self._outputs == 2:
+        elif self.outputs == 2:
             self.second_at = now
         self.last_at = now
         self._reasoning.append(reasoning)
@@ -145,8 +151,44 @@ class Reply:
             self._on_output(reasoning, text)
 
 
+class Recording:
+    """Takes a stream in place of a `Reply`, and parses it only afterwards, to leave the CPU to the measured server."""
+
+    done = False
+
+    def __init__(self) -> None:
+        self.sent_at = time.perf_counter()
+        self.pieces: list[tuple[float, bytes]] = []
+
+    def feed(self, data: bytes, now: float) -> None:
+        self.pieces.append((now, data))
+
+    def close(self, now: float) -> None:
+        """`check` finds a stream that ended early."""
+
+    def parse(self) -> Reply:
+        reply = Reply()
+        for arrival, data in self.pieces:
+            reply.feed(data, arrival)
+        return reply
+
+    def token_times(self) -> list[float]:
+        return self.parse().token_times
+
+    def report(self) -> dict[str, Any]:
+        return self.parse().report or {}
+
+    def check(self, input_tokens: int, output_tokens: int, cached_tokens: int | None = 0) -> None:
+        """Raises unless the server did all of the work. With `cached_tokens` None, the prompt may be in its cache."""
+        usage = self.parse().usage
+        if (counts := (usage.prompt_tokens, usage.completion_tokens)) != (input_tokens, output_tokens):
+            raise RuntimeError(f"A reply has {counts} tokens in and out, not {(input_tokens, output_tokens)}.")
+        if cached_tokens not in (None, cached := usage.cached_tokens or 0):
+            raise RuntimeError(f"{cached} tokens of a prompt were found in the cache, not {cached_tokens}.")
+
+
 def server_message(body: bytes) -> str:
-    """The words of an error body, on one short line."""
+    """The message in an error's body, on one short line."""
     try:
         parsed = msgspec.json.decode(body)
     except (ValueError, RecursionError):
@@ -157,5 +199,5 @@ def server_message(body: bytes) -> str:
         case _:
             text = body.decode(errors="replace")
     line = " ".join(text.split())
-    # The cut falls between words, so that no part of a quoted key escapes redaction.
+    # Shorten it between words: half of a quoted API key would escape redaction.
     return line if len(line) <= _MAX_MESSAGE_CHARACTERS else line[:_MAX_MESSAGE_CHARACTERS].rpartition(" ")[0] + " ..."

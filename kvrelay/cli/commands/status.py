@@ -28,12 +28,6 @@ _VERDICT_STYLES = {"ready": "bold green", "degraded": "bold yellow"}
 _STATE_STYLES = {"ready": "green", "starting": "cyan", "draining": "yellow", "lost": "bold red"}
 
 
-class _StatusEndpoint(Endpoint):
-    async def read(self) -> bytes:
-        async with self._request("GET", "../status", None, self._settings.timeout_s) as answer:
-            return await answer.read()
-
-
 def run_status(settings: StatusSettings, as_json: bool) -> int:
     """Returns the exit status."""
     console = plain_console(stderr=False)
@@ -68,12 +62,13 @@ def _watch(settings: StatusSettings, console: Console) -> None:
 
 
 def _fetch(settings: StatusSettings) -> StatusView:
-    async def read() -> bytes:
-        async with _StatusEndpoint(settings) as endpoint:
-            return await endpoint.read()
+    async def read() -> StatusView:
+        async with Endpoint(settings) as endpoint:
+            status: StatusView = await endpoint.fetch("../status", into=StatusView)
+            return status
 
     try:
-        return msgspec.json.decode(asyncio.run(read()), type=StatusView)
+        return asyncio.run(read())
     except ReplyError as error:
         if error.status not in (404, 405):
             raise StartupError(str(error)) from None

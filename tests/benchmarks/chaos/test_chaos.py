@@ -5,14 +5,15 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
-import httpx
 import pytest
 
 from kvrelay.benchmarks.chaos import changed_files, greedy
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
 from kvrelay.benchmarks.chaos.report import Counts, Report
+from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from tests.support.threads import sim_cluster
 
@@ -146,13 +147,13 @@ def test_a_frontend_that_read_the_spoilt_tokenizer_would_give_wrong_replies(tmp_
         assert asyncio.run(Call("p", "Some text").send(cluster.port, 60)).verdict == "wrong"
 
 
-def test_a_reply_that_differs_from_the_first_fails_the_run_with_changed_weights():
+def test_a_reply_that_differs_from_the_first_fails_the_run_with_changed_weights(monkeypatch):
     def reply(token):
-        return httpx.Response(200, json={"choices": [{"token_ids": [token]}], "kvrelay": {"transferred_tokens": 0}})
+        return {"choices": [{"token_ids": [token]}], "kvrelay": {"transferred_tokens": 0}}
 
-    answers = iter([*map(reply, (1, 2, 3, 4, 1, 2, 9)), httpx.Response(503)])
-    transport = httpx.MockTransport(lambda _: next(answers))
-    client = changed_files._Client(httpx.Client(base_url="http://localhost", transport=transport))
+    answers = [*map(reply, (1, 2, 3, 4, 1, 2, 9)), ReplyError("HTTP 503", 503)]
+    monkeypatch.setattr(changed_files, "fetch", Mock(side_effect=answers))
+    client = changed_files._Client("http://localhost")
     assert not client.check_replies() and client.report.replies == {"right": 2, "wrong": 1, "error": 1}
     assert len(client.report.failures()) == 4
     assert changed_files.WeightsReport(Counter(right=9), "a has changed", rejoined=True).failures() == []

@@ -8,8 +8,9 @@ import pytest
 
 from kvrelay.benchmarks.bench.bars import bar_chart
 from kvrelay.benchmarks.harness import floor as floor_module
+from kvrelay.benchmarks.harness.client.stream import Recording
 from kvrelay.benchmarks.harness.floor import Floor
-from kvrelay.benchmarks.harness.load import Reply, Workload
+from kvrelay.benchmarks.harness.load import Workload
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA
 from kvrelay.benchmarks.interference import Samples
 
@@ -17,7 +18,7 @@ WHOLE = {"prompt_tokens": 8, "completion_tokens": 4}
 
 
 def reply(*pieces):
-    made = Reply()
+    made = Recording()
     made.pieces = [(float(at), piece) for at, piece in enumerate(pieces)]
     return made
 
@@ -26,7 +27,7 @@ def event(**chunk):
     return f"data: {json.dumps({'choices': []} | chunk)}\n\n".encode()
 
 
-def test_the_floor_times_each_product_that_a_step_needs_and_no_other(monkeypatch):
+def test_the_floor_times_each_matmul_that_a_step_needs_and_no_other(monkeypatch):
     done = []
 
     def operations(work):
@@ -44,7 +45,7 @@ def test_the_floor_times_each_product_that_a_step_needs_and_no_other(monkeypatch
     assert parts.kv_reads == 3 * (10 + 11 + 12 + 13 + 14) * (2 * 2 * 64 * 2) / 2
 
 
-def test_the_floor_takes_the_better_layout_for_each_product(monkeypatch):
+def test_the_floor_takes_the_better_layout_for_each_matmul(monkeypatch):
     monkeypatch.setattr(floor_module, "_best", lambda timers: [1, 9, 1, 9, 1, 9, 2, 9, 2, 9][: len(timers)])
     floor = Floor(TINY_LLAMA, "cpu", "float32")
     assert floor.step_seconds(4, 4) == (1 + 2 + 1 + 2 + 1 if floor_module.torch.backends.mkldnn.is_available() else 21)

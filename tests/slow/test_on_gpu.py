@@ -64,7 +64,7 @@ def ready(server):
 
 def hand_off(setup, server, seed):
     (prompt,) = setup.prompts(seed, 1, 1024)
-    report = run_streams(server.url, [prompt], 4).replies[0].last("kvrelay")
+    report = run_streams(server.url, [prompt], 4).replies[0].report()
     return report["transport"] == "nixl" and report["transferred_tokens"] == 1024
 
 

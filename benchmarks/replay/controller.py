@@ -1,14 +1,13 @@
-"""What the controller does for the planner, in virtual time: it drains, re-roles, starts and removes workers."""
+"""What the controller does for the planner, in virtual time: it switches, starts and removes workers."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
 from kvrelay.core.protocol import wire
-from kvrelay.deploy.autoscaling.planner import Planner, keeps_workers
-from kvrelay.deploy.autoscaling.resizing import Sizes, choose_moves
+from kvrelay.deploy.autoscaling.planner import OBSERVE_INTERVAL_S, Planner, keeps_workers
+from kvrelay.deploy.autoscaling.resizing import Sizes, begin_switch, choose_moves, finish_switch, is_drain_over
 
-_PLAN_S = 1.0
 _POLL_S = 0.25  # Also the shortest drain, in which the requests that were on their way arrive.
 
 
@@ -29,61 +28,58 @@ class VirtualController:
         self._began_at = cluster.now
         self._since = dict.fromkeys(cluster.members, cluster.now)  # When each took its devices.
         self._spent = 0.0  # Device-seconds of those that have left.
-        self._deadlines: dict[str, float] = {}  # Of those that drain.
+        self._drains: dict[str, float] = {}  # When each began.
         if config.planner:
-            self._plan()
+            self._observe()
 
     def device_seconds(self) -> float:
         """A worker counts while it starts and while it drains."""
         cluster = self._cluster
         return self._spent + sum(cluster.members[name].devices * (cluster.now - at) for name, at in self._since.items())
 
-    def _plan(self) -> None:
+    def _observe(self) -> None:
         cluster = self._cluster
         workers = [(member, cluster.workers[name].status()) for name, member in cluster.members.items()]
         if sizes := self._planner.observe(workers):
             self.changes.append(Change(round(cluster.now - self._began_at, 3), *sizes))
             self._resize(workers, sizes)
-        cluster.at(cluster.now + _PLAN_S, self._plan)
+        cluster.at(cluster.now + OBSERVE_INTERVAL_S, self._observe)
 
     def _resize(self, workers: list[tuple[wire.Member, wire.Status]], sizes: Sizes) -> None:
         cluster = self._cluster
         moves = choose_moves(workers, sizes, lambda _member, _role: self._may_switch)
         for name, role in moves.switch.items():
-            member = cluster.members[name]
-            if member.state == "starting":
-                member.role = role
-            elif role == member.role:
-                member.state, member.next_role = "ready", None
-                del self._deadlines[name]
-            else:
-                self._drain(member, role)
+            begin_switch(cluster.members[name], role)
+            self._follow_drain(cluster.members[name])
         for name in moves.leave:
             if (member := cluster.members[name]).state == "starting":
                 self._remove(name)
             else:
-                self._drain(member, None)
+                member.state, member.next_role = "draining", None
+                self._follow_drain(member)
         for role in moves.join:
             cluster.add_worker(role, "starting")
         self._place()
         cluster.publish()
 
-    def _drain(self, member: wire.Member, next_role: wire.Role | None) -> None:
-        member.state, member.next_role = "draining", next_role
-        if member.id not in self._deadlines:
-            self._deadlines[member.id] = deadline = self._cluster.now + self._config.drain_timeout_s
-            self._cluster.at(self._cluster.now + _POLL_S, partial(self._poll, member, deadline))
+    def _follow_drain(self, member: wire.Member) -> None:
+        if member.state != "draining":
+            self._drains.pop(member.id, None)
+        elif member.id not in self._drains:
+            self._drains[member.id] = now = self._cluster.now
+            self._cluster.at(now + _POLL_S, partial(self._poll, member, now))
 
-    def _poll(self, member: wire.Member, deadline: float) -> None:
+    def _poll(self, member: wire.Member, began_at: float) -> None:
         cluster = self._cluster
-        if self._deadlines.get(member.id) != deadline:
+        if self._drains.get(member.id) != began_at:  # That drain was called off.
             return
-        if cluster.now < deadline and not cluster.workers[member.id].engine.is_idle:
-            cluster.at(cluster.now + _POLL_S, partial(self._poll, member, deadline))
+        is_idle = cluster.workers[member.id].engine.is_idle
+        if not is_drain_over(began_at, cluster.now, self._config.drain_timeout_s, is_idle=is_idle):
+            cluster.at(cluster.now + _POLL_S, partial(self._poll, member, began_at))
             return
-        del self._deadlines[member.id]
+        del self._drains[member.id]
         if member.next_role:
-            member.role, member.state, member.next_role = member.next_role, "ready", None
+            finish_switch(member)
         else:
             self._remove(member.id)  # The routers move the streams that it still has.
             self._place()
@@ -94,7 +90,7 @@ class VirtualController:
         self._spent += member.devices * (self._cluster.now - self._since.pop(name, self._cluster.now))
 
     def _place(self) -> None:
-        """A new worker loads once its devices are free, which those that leave may have to make them."""
+        """A new worker starts to load once there are free devices for it, so it may wait for others to leave."""
         cluster = self._cluster
         free = self._config.device_bounds[1] - sum(cluster.members[name].devices for name in self._since)
         for name, member in cluster.members.items():

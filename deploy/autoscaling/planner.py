@@ -15,7 +15,9 @@ from kvrelay.deploy.autoscaling.demand import LONGEST_WINDOW_S, Demand, Gauge
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, pool_of
 from kvrelay.deploy.autoscaling.utilisation import pressure_of, utilisation_of
 
-# Strains.
+OBSERVE_INTERVAL_S = 1.0
+
+# Levels of utilisation.
 _TIGHT = 0.9  # Above this at the best split, devices are added.
 _EASY = 0.75  # Devices are added or removed to come to this.
 _GAIN = 0.92  # Another split must bring the strain down to this share.
@@ -54,7 +56,7 @@ class Planner:
         self._changed: tuple[float, tuple[int, ...]] = -inf, (0, 0)
 
     def observe(self, workers: Sequence[tuple[Member, Status]]) -> Sizes | None:
-        """Takes every member with its latest status, about once a second. Returns new sizes, if it wants any."""
+        """Takes every member with its latest status, each `OBSERVE_INTERVAL_S`. Returns new sizes, or None."""
         now, (fewest, most) = self._clock(), self._config.device_bounds
         self._caution **= 0.5 ** ((now - self._observed_at) / _CAUTION_HALF_LIFE_S)
         self._observed_at = now

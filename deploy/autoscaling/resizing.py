@@ -1,4 +1,7 @@
-"""Which workers change role, leave or join when the pools get new sizes. The controller and trace replay share it."""
+"""Resizing the pools: which workers change role, leave or join, and how one drains and takes its new role.
+
+The controller runs these rules in real time, and trace replay in virtual time.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -29,9 +32,9 @@ def pool_of(member: Member) -> Role | None:
 def choose_moves(
     workers: Sequence[tuple[Member, Status]], target: Sizes, may_switch: Callable[[Member, Role], bool]
 ) -> Moves:
-    """A pool gives up first the workers that serve nobody in it, and then those that will drain soonest.
+    """A pool that shrinks first gives up the workers that are not ready, and then those that will drain soonest.
 
-    No sound worker leaves if it can take the place of one that is down in the other pool.
+    A healthy worker does not leave if it can replace one that is down in the other pool.
     """
 
     def worth(worker: tuple[Member, Status]) -> tuple[bool, int, int]:
@@ -47,12 +50,32 @@ def choose_moves(
     for member in spare:
         if moves.join and may_switch(member, moves.join[-1]):  # With one pool too large, only the other can be short.
             moves.switch[member.id] = moves.join.pop()
-        elif member.state == "ready" and down and may_switch(member, down[-1].role):  # Its own pool has kept none.
+        elif member.state == "ready" and down and may_switch(member, down[-1].role):  # `down` is of the other pool.
             moves.switch[member.id] = down[-1].role
             moves.leave.append(down.pop().id)
         else:
             moves.leave.append(member.id)
     return moves
+
+
+def begin_switch(member: Member, role: Role) -> None:
+    """Any worker can do either job, so the drain only spares its streams the other pool's long steps."""
+    if member.state not in ("ready", "draining"):  # It has no streams to drain.
+        member.role = role
+    else:
+        member.state, member.next_role = "draining", role
+        if role == member.role:  # An earlier switch is called off.
+            finish_switch(member)
+
+
+def is_drain_over(began_at: float, now: float, timeout_s: float, *, is_idle: bool) -> bool:
+    """At the timeout it ends even so: streams go on where they are after a switch, and migrate if the worker leaves."""
+    return is_idle or now >= began_at + timeout_s
+
+
+def finish_switch(member: Member) -> None:
+    assert member.next_role is not None
+    member.role, member.next_role, member.state = member.next_role, None, "ready"
 
 
 def _is_down(member: Member) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from kvrelay.core.protocol.wire import Member, Role, Status
-from kvrelay.deploy.autoscaling.planner import Planner
+from kvrelay.core.protocol.wire import Member, Status
+from kvrelay.deploy.autoscaling import resizing
+from kvrelay.deploy.autoscaling.planner import OBSERVE_INTERVAL_S, Planner
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, choose_moves, pool_of
 from kvrelay.deploy.control.supervisor import Supervisor
 from kvrelay.deploy.launch.headroom import lack_of_memory
@@ -19,7 +20,6 @@ from kvrelay.deploy.runtime.roster import Board, WorkerEntry, is_serving
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)
 
-_PLANNING_INTERVAL_S = 1.0
 _ROLL_CALL_S = 1.5
 
 
@@ -34,7 +34,7 @@ class Pools:
 
     @property
     def sizes(self) -> Sizes:
-        """Once the changes under way are done."""
+        """The sizes that the pools will have once the changes under way are done."""
         pools = [pool_of(member) for member, _ in self._view()]
         return Sizes(*map(pools.count, ROLES))
 
@@ -56,7 +56,7 @@ class Pools:
         return lack_of_memory([it for it in workers if is_serving(it)], added + sum(it.is_new for it in workers))
 
     async def resize(self, target: Sizes, *, restores: bool = False) -> None:
-        """Begins the change. If it `restores` a pool, none is ever dropped."""
+        """Begins the change. With `restores`, as in a rollback, a new worker that cannot start is kept and retried."""
         shrinks = any(new < old for new, old in zip(target, self.sizes, strict=True))
         silent = await self._find_silent() if shrinks else set()
         moves = choose_moves(self._view(silent), target, self._launcher.places(self._roster.current_set).may_switch)
@@ -64,7 +64,7 @@ class Pools:
             if entry.id in moves.leave:
                 entry.dismiss()
             elif role := moves.switch.get(entry.id):
-                self._begin_switch(entry, role)
+                resizing.begin_switch(entry, role)
         self._keep_one_open()
         joining = [self._roster.new_worker(role, self._roster.current_set) for role in moves.join]
         for entry in joining:
@@ -91,17 +91,8 @@ class Pools:
                 return silent
             await asyncio.sleep(0.05)
 
-    def _begin_switch(self, entry: WorkerEntry, role: Role) -> None:
-        """Any worker can do either job, so the drain only spares its streams the other pool's long steps."""
-        if not is_serving(entry):
-            entry.role = role
-        elif role == entry.role:
-            entry.state, entry.next_role = "ready", None
-        else:
-            entry.state, entry.next_role = "draining", role
-
     def _keep_one_open(self) -> bool:
-        """With no other worker ready, a drain would have every new request refused. Says whether it cut one short."""
+        """Ends one drain early if no worker is ready, as every new request would be refused. Says whether it did."""
         switching = [entry for entry in self._roster.workers if entry.next_role]
         if not switching or any(entry.state == "ready" for entry in self._roster.workers):
             return False
@@ -109,7 +100,6 @@ class Pools:
         return True
 
     async def _finish_switches(self) -> None:
-        """At the drain timeout a worker changes role all the same, and its streams go on where they are."""
         began: dict[str, float] = {}
         while True:
             if self._keep_one_open():
@@ -119,19 +109,19 @@ class Pools:
             for entry in switching:
                 status = self._board.statuses.get(entry.id)
                 is_idle = status is not None and not (status.running or status.waiting)
-                if is_idle or now - began[entry.id] >= self._roster.config.drain_timeout_s:
+                if resizing.is_drain_over(began[entry.id], now, self._roster.config.drain_timeout_s, is_idle=is_idle):
                     _switch(entry)
                     self._board.publish()
             await (asyncio.sleep(0.05) if switching else self._board.changed_from(self._board.serial))
 
     async def _follow_planner(self) -> None:
-        """It rests during a change of the settings, and begins anew after it."""
+        """The planner stops during a change of the settings, and a new one starts after it."""
         roster = self._roster
         while not roster.closing:
             await self._board.until(lambda: roster.config.planner and not roster.change)
-            await race(self._plan(), self._board.until(lambda: roster.change or roster.closing))
+            await race(self._run_planner(), self._board.until(lambda: roster.change or roster.closing))
 
-    async def _plan(self) -> None:
+    async def _run_planner(self) -> None:
         planner = Planner(self._roster.config, time.monotonic)
         while True:
             if (target := planner.observe(self._view())) and target != self.sizes:
@@ -140,10 +130,10 @@ class Pools:
                 else:
                     logger.info("The planner goes from %d prefill + %d decode to %d + %d.", *self.sizes, *target)
                     await self.resize(target)
-            await asyncio.sleep(_PLANNING_INTERVAL_S)
+            await asyncio.sleep(OBSERVE_INTERVAL_S)
 
     def _view(self, silent: Container[str] = ()) -> list[tuple[Member, Status]]:
-        """One that drains on SIGTERM will be started again, so it still counts in its pool."""
+        """The workers as the planner sees them. One that drains on SIGTERM will restart, so it counts as starting."""
         view: list[tuple[Member, Status]] = []
         for entry in self._roster.workers:
             is_restarting = entry.state == "draining" and not entry.next_role
@@ -154,6 +144,5 @@ class Pools:
 
 
 def _switch(entry: WorkerEntry) -> None:
-    assert entry.next_role is not None
-    logger.info("%s is now a %s worker.", entry.id, entry.next_role)
-    entry.role, entry.next_role, entry.state = entry.next_role, None, "ready"
+    resizing.finish_switch(entry)
+    logger.info("%s is now a %s worker.", entry.id, entry.role)

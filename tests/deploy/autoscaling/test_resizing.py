@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.core.protocol.wire import Member, Status
-from kvrelay.deploy.autoscaling.resizing import Moves, Sizes, choose_moves, pool_of
+from kvrelay.deploy.autoscaling.resizing import Moves, Sizes, begin_switch, choose_moves, finish_switch, pool_of
 
 
 def always(member, role):
@@ -39,6 +39,20 @@ def test_a_change_under_way_is_called_back_before_another_worker_is_disturbed():
     turning = worker("b", "decode", 7, state="draining", next_role="prefill")
     pool = [worker("p", "prefill"), worker("a", "decode"), turning]
     assert choose_moves(pool, Sizes(1, 2), always) == Moves(switch={"b": "decode"})
+
+
+def test_only_a_serving_worker_drains_before_it_changes_role_and_it_can_be_called_back():
+    starting, _ = worker("a", "decode", state="starting")
+    begin_switch(starting, "prefill")
+    assert starting == Member("a", "prefill", "starting")
+    member, _ = worker("b", "decode")
+    begin_switch(member, "prefill")
+    assert member == Member("b", "decode", "draining", next_role="prefill")
+    begin_switch(member, "decode")
+    assert member == Member("b", "decode", "ready")
+    begin_switch(member, "prefill")
+    finish_switch(member)
+    assert member == Member("b", "prefill", "ready")
 
 
 ROLE = st.sampled_from(["prefill", "decode"])

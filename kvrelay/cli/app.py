@@ -1,4 +1,4 @@
-"""The commands. Each imports what it runs only when it is run, so that `--help` is quick."""
+"""Declares the commands and their flags. Each imports its code only when it runs, so that `--help` is quick."""
 
 import os
 from importlib.metadata import version
@@ -11,9 +11,9 @@ from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
 from kvrelay.cli.flags.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
 from kvrelay.cli.flags.chat_settings import ChatSettings
-from kvrelay.cli.flags.from_settings import checked_settings, client_settings, flags_from, plain_errors, warn
+from kvrelay.cli.flags.from_settings import checked_settings, client_settings, flags_from, warn
 from kvrelay.cli.flags.status_settings import STATUS_FLAGS, StatusSettings
-from kvrelay.cli.flags.typer_commands import Command, CommandWithBareSweep, Group
+from kvrelay.cli.flags.typer_commands import Command, CommandWithBareSweep, Group, Root
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
 from kvrelay.core.config_sources import Given, load_config, read_config_file
 from kvrelay.core.errors import StartupError
@@ -22,6 +22,7 @@ _Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file 
 _Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report with plots.")]
 
 app = typer.Typer(
+    cls=Root,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -61,8 +62,7 @@ def serve(config: _Config = None, **flags: Any) -> None:
     for name in sorted(os.environ):
         if name.startswith(ENV_PREFIX) and name not in known:
             warn(f"{name} is not a setting, and has no effect.")
-    with plain_errors():
-        raise typer.Exit(run_cluster(load_config(flags, os.environ, config, warn)))
+    raise typer.Exit(run_cluster(load_config(flags, os.environ, config, warn)))
 
 
 @app.command(cls=Command)
@@ -71,8 +71,7 @@ def chat(**flags: Any) -> None:
     """Chat with a running server. From a pipe, each line is a turn."""
     from kvrelay.cli.commands.chat import run_chat
 
-    with plain_errors():
-        raise typer.Exit(run_chat(client_settings(ChatSettings, flags)))
+    raise typer.Exit(run_chat(client_settings(ChatSettings, flags)))
 
 
 @app.command(cls=Command)
@@ -86,9 +85,8 @@ def status(
     from kvrelay.cli.commands.find_cluster import find_url
     from kvrelay.cli.commands.status import run_status
 
-    with plain_errors():
-        url = find_url(_cluster_choice(flags))
-        raise typer.Exit(run_status(client_settings(StatusSettings, flags | {"url": url}), as_json))
+    url = find_url(_cluster_choice(flags))
+    raise typer.Exit(run_status(client_settings(StatusSettings, flags | {"url": url}), as_json))
 
 
 @app.command(cls=Command)
@@ -98,9 +96,7 @@ def scale(**flags: Any) -> None:
     """Resize a running cluster's pools, with no failed request. It takes Ray's credentials."""
     from kvrelay.cli.commands.scale import run_scale
 
-    with plain_errors():
-        choice = _cluster_choice(flags)
-        run_scale(choice, checked_settings(ScaleSettings, flags))
+    run_scale(_cluster_choice(flags), checked_settings(ScaleSettings, flags))
 
 
 @app.command(cls=Command)
@@ -119,11 +115,10 @@ def apply(
     """
     from kvrelay.cli.commands.apply import run_apply
 
-    with plain_errors():
-        if (config is None) != undo:
-            raise StartupError("Give either --config FILE or --undo.")
-        named = read_config_file(config, warn) if config else {}
-        run_apply(_cluster_choice(flags, named), config, named, allow_downtime)
+    if (config is None) != undo:
+        raise StartupError("Give either --config FILE or --undo.")
+    named = read_config_file(config, warn) if config else {}
+    run_apply(_cluster_choice(flags, named), config, named, allow_downtime)
 
 
 @app.command(cls=Command)
@@ -136,9 +131,7 @@ def doctor(**flags: Any) -> None:
     """
     from kvrelay.cli.commands.doctor import run_doctor
 
-    with plain_errors():
-        choice = _cluster_choice(flags)
-        raise typer.Exit(run_doctor(choice, flags))
+    raise typer.Exit(run_doctor(_cluster_choice(flags), flags))
 
 
 def _cluster_choice(flags: dict[str, Any], file: Given | None = None) -> ClusterChoice:
@@ -162,11 +155,10 @@ def bench(
     """Load-test any OpenAI-compatible server."""
     from kvrelay.cli.commands.bench import run_bench
 
-    with plain_errors():
-        if context.invoked_subcommand is None:
-            raise typer.Exit(run_bench(client_settings(BenchSettings, flags), save, html, as_json))
-        if save or html or as_json or any(value is not None for value in flags.values()):
-            raise StartupError("`compare` starts no run, and takes no flag before it. Put --html after it.")
+    if context.invoked_subcommand is None:
+        raise typer.Exit(run_bench(client_settings(BenchSettings, flags), save, html, as_json))
+    if save or html or as_json or any(value is not None for value in flags.values()):
+        raise StartupError("`compare` starts no run, and takes no flag before it. Put --html after it.")
 
 
 @_bench.command(cls=Command)
@@ -176,8 +168,7 @@ def compare(
     """Put saved runs side by side."""
     from kvrelay.cli.commands.bench import compare_runs
 
-    with plain_errors():
-        compare_runs(files, html)
+    compare_runs(files, html)
 
 
 @app.command(cls=CommandWithBareSweep)
@@ -191,9 +182,8 @@ def replay(
     """Predict how a cluster would serve TRACE: the real router, scheduler and block pool, in virtual time."""
     from kvrelay.cli.commands.replay import run_replay
 
-    with plain_errors():
-        settings = checked_settings(ReplaySettings, {name: flags.pop(name) for name in ReplaySettings.model_fields})
-        raise typer.Exit(run_replay(settings, flags, config, as_json))
+    settings = checked_settings(ReplaySettings, {name: flags.pop(name) for name in ReplaySettings.model_fields})
+    raise typer.Exit(run_replay(settings, flags, config, as_json))
 
 
 @app.command(cls=Command)
@@ -204,8 +194,7 @@ def profile(
     """Time one worker of MODEL on this machine, for `kvrelay replay --profile`."""
     from kvrelay.cli.commands.replay import run_profile
 
-    with plain_errors():
-        run_profile(load_config(flags, {}), save)
+    run_profile(load_config(flags, {}), save)
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from kvrelay.deploy.launch.scopes import HOSTING_FIELDS
 
 
 def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_downtime: bool) -> None:
-    """With no file, it undoes."""
+    """With no file it is `--undo`. `named` holds the settings that the file names."""
     with find_controller(choice) as controller, Progress() as progress:
         if controller is None:
             raise not_found(choice)
@@ -57,21 +57,24 @@ def change_request(now: Any, named: Given, allow_downtime: bool) -> Any:
 
 
 def keys_alone(now: Any, named: Given) -> list[ServeConfig]:
-    """For a file with nothing else, during a change. A key file must first be tried, as any other setting."""
+    """Each version's config with the new keys, if the file names only keys and another change is under way.
+
+    `api-key-file` does not count, because a key file must first be tested like any other setting.
+    """
     if not (now.is_changing and named and named.keys() <= {"api_key", "no_api_key"}):
         return []
     return [_changed(launch.config, now.sizes, named) for launch in now.launches]
 
 
 def _changed(running: ServeConfig, sizes: tuple[int, int], named: Given) -> ServeConfig:
-    config = _with_running_hosts(change_config(running, sizes, named), running)
+    config = _keep_hosting_fields(change_config(running, sizes, named), running)
     if running.no_api_key and not (config.no_api_key or config.has_api_key or is_loopback(config.host)):
         raise StartupError(f"The API listens on {config.host}, so without `no-api-key: true` it needs an api-key.")
     return config
 
 
-def _with_running_hosts(config: ServeConfig, running: ServeConfig) -> ServeConfig:
-    """Refuses what only a new start can change. Another way to say the same thing is no change."""
+def _keep_hosting_fields(config: ServeConfig, running: ServeConfig) -> ServeConfig:
+    """Refuses a change to a setting that needs a restart, unless the new value means the same (such as port 0)."""
     same = {"port": config.port == 0, "ingress": config.uses_serve == running.uses_serve}
     for field in HOSTING_FIELDS:
         if not (same.get(field) or getattr(config, field) == getattr(running, field)):

@@ -62,14 +62,14 @@ def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_
     """Returns the exit status."""
     check_outputs([save, html], [settings.trace])
     conversations = make_conversations(settings)
-    gc.freeze()  # A full collection of the imports and the plan would stall the generator.
+    gc.freeze()  # A full garbage collection over the modules and the conversations would stall the generator.
     try:
         run, interrupted = uvloop.run(_measure(settings, conversations))
     except ReplyError as error:
         raise StartupError(str(error)) from None
     finally:
         gc.unfreeze()
-    # A closed pipe must not cost the files, nor a full disk the table.
+    # Files come first, as a closed pipe ends the command. The table is printed even if the disk is full.
     try:
         if save:
             write_output(save, encode_run(run))

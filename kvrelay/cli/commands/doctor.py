@@ -1,4 +1,4 @@
-"""`kvrelay doctor`: examines the running cluster, or else a trial one with a tiny random model."""
+"""`kvrelay doctor`: runs diagnostics on the running cluster, or else on a trial cluster with a tiny random model."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ from kvrelay.deploy.cluster import open_cluster
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.runtime.diagnostics import PACKAGES, SLOW_KERNELS
 
-Facts = Mapping[str, dict[str, str] | str]  # By rank (w0, w0.1, ...): what it says of itself, or why it does not.
+Facts = Mapping[str, dict[str, str] | str]  # By rank (w0, w0.1, ...): its diagnostics, or why it gave none.
 
 # Small weights, and blocks of 2 MiB in 16 bits, as an 8B model's are: a link's speed depends on their size.
 _TRIAL_MODEL = TINY_LLAMA | {

@@ -1,4 +1,4 @@
-"""Finds the running cluster that `status`, `scale` or `doctor` is to work on."""
+"""Finds the running cluster that `status`, `scale`, `apply` or `doctor` is to work on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _USUAL_PORT: int = ServeConfig.model_fields["port"].default
 
 
 def find_url(choice: ClusterChoice) -> str:
-    """Where no cluster of this user's is known, another server may still listen, or a forwarded port."""
+    """Falls back to the local port: another user's server may listen there, or it may be forwarded."""
     if choice.url and not choice.is_named:
         return choice.url
     if choice.ray_address:
@@ -55,7 +55,7 @@ def not_found(choice: ClusterChoice) -> StartupError:
 
 
 def _own_cluster(choice: ClusterChoice) -> Access | None:
-    """Among those that this user runs on a private Ray. Of several, the one with `serve`'s defaults."""
+    """Looks among this user's clusters on private Rays, and prefers the one with the default name and port."""
     found = [it for it in find_private_rays() if _fits(it, choice)]
     found = [it for it in found if it.name == choice.name] or found
     found = [it for it in found if it.port == _USUAL_PORT] or found

@@ -16,6 +16,7 @@ from kvrelay.benchmarks.replay.profile import encode_profile, read_profile
 from kvrelay.benchmarks.replay.settings import PLANNER_FLAGS, SIM_FLAGS, ReplaySettings
 from kvrelay.benchmarks.replay.sweep import Outcome, contenders, evaluate, ranked, sweep
 from kvrelay.benchmarks.replay.timing import Hardware, Rates
+from kvrelay.cli.flags.from_settings import warn
 from kvrelay.cli.terminal.results import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.checkpoints import hub
@@ -42,7 +43,7 @@ _COLUMNS = {
 def run_replay(settings: ReplaySettings, flags: Mapping[str, Any], file: Path | None, as_json: bool) -> int:
     """`flags` are those of `serve`. Returns the exit status."""
     config = load_config({**flags, "model": "replay"}, {}, file)
-    _refuse_idle_flags(settings, flags, config)
+    _refuse_unused_flags(settings, flags, config)
     config, hardware = _with_hardware(settings, flags, config)
     targets = Targets(config.ttft_target_ms, config.itl_target_ms)
     trace = read_trace(settings.trace)[: settings.requests]
@@ -54,25 +55,22 @@ def run_replay(settings: ReplaySettings, flags: Mapping[str, Any], file: Path | 
         outcomes = [evaluate(trace, hardware, targets, config)]
     else:
         runs, outcomes = len(contenders(config, settings.sweep)), []
-        _say(
-            f"Replaying {len(trace)} requests on {runs - config.planner} split(s){' and the planner' * config.planner}"
-        )
+        planner = " and the planner" if config.planner else ""
+        _say(f"Replaying {len(trace)} requests on {runs - config.planner} split(s){planner}")
         for outcome in sweep(trace, hardware, targets, config, settings.sweep):
             outcomes.append(outcome)
             _say(f"{len(outcomes)} of {runs} done")
         outcomes = ranked(outcomes)
     if as_json:
-        splits = [outcome.as_json(with_devices=config.planner or _has_groups(config)) for outcome in outcomes]
+        splits = [outcome.as_json(with_devices=config.planner or _is_tensor_parallel(config)) for outcome in outcomes]
         head = {"simulated": True, "router": config.router, "disagg": config.disagg, "targets": targets}
         print(msgspec.json.encode(head | splits[0] | ({} if settings.sweep is None else {"splits": splits})).decode())
     else:
         _print_table(outcomes, config, targets)
     if config.devices_of("prefill") != config.devices_of("decode") and not settings.prefill_profile:
-        print(
-            "warning: The pools' workers differ in size, but were timed alike. See --prefill-profile.", file=sys.stderr
-        )
+        warn("The pools' workers differ in size, but were timed alike. See --prefill-profile.")
     for cause, count in outcomes[0].failures.items():
-        print(f"warning: {count} request(s) failed: {cause}", file=sys.stderr)
+        warn(f"{count} request(s) failed: {cause}")
     return 0 if outcomes[0].summary.completed else 1
 
 
@@ -87,7 +85,7 @@ def run_profile(config: ServeConfig, save: Path) -> None:
     write_output(save, encode_profile(measure_profile(config, checkpoint, _say)))
 
 
-def _refuse_idle_flags(settings: ReplaySettings, flags: Mapping[str, Any], config: ServeConfig) -> None:
+def _refuse_unused_flags(settings: ReplaySettings, flags: Mapping[str, Any], config: ServeConfig) -> None:
     if settings.sweep and (pool := next((name for name in ("prefill", "decode") if flags[name] is not None), None)):
         raise StartupError(f"--sweep {settings.sweep} tries every split, so {flag_name(pool)} does not apply.")
     given = {name for name, value in flags.items() if value is not None} | settings.model_fields_set
@@ -119,7 +117,7 @@ def _with_hardware(
     return config.model_copy(update=measured), Hardware(profile, settings.worker_start_s, prefill, prefill_blocks)
 
 
-def _has_groups(config: ServeConfig) -> bool:
+def _is_tensor_parallel(config: ServeConfig) -> bool:
     return config.count_devices(1, 1) > 2
 
 
@@ -136,7 +134,7 @@ def _print_table(outcomes: list[Outcome], config: ServeConfig, targets: Targets)
         f"Simulated, with --router {config.router} --disagg {config.disagg}. Times are in ms. "
         f"The targets are {targets.ttft_ms:g} to the first token and {targets.itl_ms:g} between tokens.",
     )
-    if _has_groups(config):
+    if _is_tensor_parallel(config):
         console.print(
             f"P:D counts workers, of {config.devices_of('prefill')} and {config.devices_of('decode')} device(s). "
             "A timing is taken as that of a whole worker."

@@ -50,17 +50,11 @@ def _serve(cluster: Cluster, console: Console, signals: StopSignals) -> int:
 
 def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_file: Path | None = None) -> str:
     url = api_url(config.host, config.port)
+    route, body = "completions", json.dumps({"model": config.model_name, "prompt": "The sky is blue because"})
     if summary.family["template"]:
-        route, question = (
-            "chat/completions",
-            {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
-        )
-        body = json.dumps({"model": config.model_name, **question, "max_tokens": min(64, summary.max_model_len // 4)})
-    else:
-        route, body = (
-            "completions",
-            json.dumps({"model": config.model_name, "prompt": "The sky is blue because"}),
-        )
+        messages, most = [{"role": "user", "content": "Why is the sky blue?"}], min(64, summary.max_model_len // 4)
+        route = "chat/completions"
+        body = json.dumps({"model": config.model_name, "messages": messages, "max_tokens": most})
     variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 or config.api_key_file else "KVRELAY_API_KEY"
     key = f' -H "Authorization: Bearer ${variable}"' if config.has_api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.abilities.moves_kv else ""

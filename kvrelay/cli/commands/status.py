@@ -45,7 +45,7 @@ def run_status(settings: StatusSettings, as_json: bool) -> int:
 
 
 def _watch(settings: StatusSettings, console: Console) -> None:
-    """Only the first answer must come. After that, an outage is a thing to watch."""
+    """Fails only if the first request does. Later failures are shown on the screen."""
     with suppress(KeyboardInterrupt), Live(_screen(_fetch(settings)), console=console, auto_refresh=False) as live:
         while True:
             time.sleep(1)

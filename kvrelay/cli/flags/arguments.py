@@ -1,6 +1,6 @@
 """Rewrites a command's arguments before typer reads them, for what typer cannot do.
 
-It drops a repeated flag silently, and knows neither vLLM's spellings nor a flag with several values after it.
+typer drops a repeated flag silently, and knows neither vLLM's spellings nor a flag with several values after it.
 """
 
 import os
@@ -43,7 +43,7 @@ class Arguments:
         return [*self._flags(), "--", *self._positional]
 
     def _read_flag(self, word: str, words: deque[str]) -> str | None:
-        """Returns a flag at which the command ends, with its help or with typer's error."""
+        """Returns the flag if it ends the command: `--help`, or an unknown flag that typer then reports."""
         written, equals, attached = word.partition("=")
         flag = self._respell(written)
         option = self._options.get(flag)

@@ -2,8 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
@@ -39,7 +38,7 @@ def flags_from(
 
 def client_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Settings:
     """Checks the flags of a command that talks to a server. Only the key may also come from a variable."""
-    if (key := flags.get("api_key")) is None:  # The variable is serve's too, so it may list several.
+    if (key := flags.get("api_key")) is None:  # `serve` reads the same variable, where it may list several keys.
         key = next(iter(json_list(os.environ.get(variable_name("api_key"), ""))), None)
     return checked_settings(settings, {**flags, "api_key": key})
 
@@ -58,16 +57,6 @@ def checked_settings(settings: type[_Settings], flags: Mapping[str, Any]) -> _Se
         # The value is not quoted, as it may hold a secret.
         subject = f"Bad value for {_spelling(str(problem['loc'][0]))}: " if problem["loc"] else ""
         raise StartupError(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None
-
-
-@contextmanager
-def plain_errors(status: int = 1) -> Iterator[None]:
-    """Ends the command with a `StartupError`'s message, and no traceback."""
-    try:
-        yield
-    except StartupError as error:
-        typer.echo(printable(f"error: {error}"), err=True)
-        raise typer.Exit(status) from None
 
 
 def warn(words: str) -> None:

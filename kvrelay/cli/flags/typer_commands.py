@@ -1,11 +1,22 @@
-"""typer's commands, with our reading of the arguments, and with help that is grouped and never cuts a name off."""
+"""Subclasses of typer's commands: they rewrite the arguments, group the help under headings, and print our errors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import typer
 from typer.core import TyperCommand, TyperGroup
 
 from kvrelay.cli.flags.arguments import Arguments
-from kvrelay.cli.flags.from_settings import plain_errors, warn
+from kvrelay.cli.flags.from_settings import warn
+from kvrelay.cli.terminal.safe_text import printable
+from kvrelay.core.errors import StartupError
+
+
+class Root(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with _plain_errors(status=1):
+            return super().invoke(ctx)
 
 
 class Command(TyperCommand):
@@ -29,7 +40,7 @@ class Group(TyperGroup):
 
 
 class CommandWithBareSweep(Command):
-    """typer has no flag whose value may be left out."""
+    """Turns a bare `--sweep` into `--sweep 0`, because typer has no flag whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--sweep" in args:
@@ -39,8 +50,18 @@ class CommandWithBareSweep(Command):
         return super().parse_args(ctx, args)
 
 
+@contextmanager
+def _plain_errors(status: int) -> Iterator[None]:
+    """Ends the command with a `StartupError`'s message, and no traceback."""
+    try:
+        yield
+    except StartupError as error:
+        typer.echo(printable(f"error: {error}"), err=True)
+        raise typer.Exit(status) from None
+
+
 def _rewritten(command: Command | Group, ctx: Any, args: list[str]) -> list[str]:
-    with plain_errors(status=2):
+    with _plain_errors(status=2):
         return Arguments(command.get_params(ctx), warn, has_subcommands=isinstance(command, Group)).rewrite(args)
 
 

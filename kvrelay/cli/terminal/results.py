@@ -1,4 +1,4 @@
-"""Where the measuring commands put their results."""
+"""Writes a command's results to the terminal and to files."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ def plain_console(*, stderr: bool) -> Console:
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    """Before the run, which may be long."""
+    """Refuses files that cannot be written, before a long run is spent on them."""
     taken = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
         if path.resolve() in taken:

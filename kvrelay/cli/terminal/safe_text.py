@@ -1,4 +1,4 @@
-"""Other people's text, made safe for a terminal."""
+"""Makes untrusted text, such as a model's or a server's, safe to print on a terminal."""
 
 import re
 
@@ -7,7 +7,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would obey. It goes character by character, so a stream may be cut anywhere."""
+    """Escapes control characters. Each is handled alone, so a stream's chunks may be passed one by one."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
 
 

@@ -10,7 +10,7 @@ _NUMBERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopSignals:
-    """Counts them. They interrupt only what runs through `interruptible`, and so never a clean-up."""
+    """Counts stop signals. They interrupt only what runs through `interruptible`, and so never a clean-up."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -24,7 +24,7 @@ class StopSignals:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number in _NUMBERS:  # As Python exits, it gives a signal that has a handler its default action again.
+        for number in _NUMBERS:  # Python restores the default action as it exits, unless a signal is ignored.
             signal.signal(number, signal.SIG_IGN)
 
     def interruptible(self, work: Callable[[], T], by_signal: int = 1) -> T:
@@ -37,7 +37,7 @@ class StopSignals:
             self._limit = None
 
     def _receive(self, number: int, _: object) -> None:
-        # A terminal that closes sends two hang-ups, the shell's and the kernel's, and neither asks for haste.
+        # A terminal that closes sends two hang-ups, the shell's and the kernel's, so hang-ups count only once.
         self._count = max(self._count, 1) if number == signal.SIGHUP else self._count + 1
         self._check()
 

@@ -47,8 +47,8 @@ def measure_floor(setup: Setup) -> Parts:
 
 def _step_shapes(sizes: Sizes) -> dict[str, tuple[int, int]]:
     decodes = sizes.one.streams, sizes.short.streams + 1, sizes.many.streams
-    shapes = {f"a decode step's products, {rows} row(s)": (rows, rows) for rows in decodes}
-    return shapes | {f"the products of a {TURN_TOKENS}-token turn": (TURN_TOKENS, 1)}
+    shapes = {f"a decode step's matmuls, {rows} row(s)": (rows, rows) for rows in decodes}
+    return shapes | {f"the matmuls of a {TURN_TOKENS}-token turn": (TURN_TOKENS, 1)}
 
 
 def _floors(steps: Steps) -> Floors:
@@ -78,14 +78,11 @@ def measure_aggregated(setup: Setup, floors: Floors, rounds: int) -> Parts:
                 yield str(work), partial(workloads.measure_burst, setup, server, work, floors, rounds)
         yield f"the first token of {setup.long_prompt_tokens:,}", partial(long_prompts, sizes.first_token)
         yield _SECOND_TOKEN, partial(long_prompts, replace(sizes.first_token, output_tokens=4))
-        yield (
-            f"{TURN_TOKENS} tokens on a cached prefix of {sizes.context_tokens:,}",
-            partial(workloads.measure_turn, setup, server, floors),
-        )
-        yield (
-            f"a stream of {sizes.context_tokens:,} among {sizes.short}",
-            partial(workloads.measure_long_among_short, setup, server, floors, rounds),
-        )
+        context = f"{sizes.context_tokens:,}"
+        turn = partial(workloads.measure_turn, setup, server, floors)
+        yield f"{TURN_TOKENS} tokens on a cached prefix of {context}", turn
+        mixed = partial(workloads.measure_long_among_short, setup, server, floors, rounds)
+        yield f"a stream of {context} among {sizes.short}", mixed
         yield "costs", partial(_costs, setup, server)
 
 
@@ -109,7 +106,7 @@ def measure_hand_off(setup: Setup, alone: Figure | None) -> Parts:
 
 
 def measure_worker(setup: Setup) -> Parts:
-    """What a served worker's pool would hide, as that takes whatever memory is left."""
+    """A worker's start time and peak memory. A served worker's pool fills the card, which would hide that peak."""
     import torch
 
     def start() -> str:

@@ -68,16 +68,16 @@ def build_trace(load: str, seed: int, rate: float = _RATE * _DEVICES, phase_s: f
 
 
 def report(runs: Sequence[Sequence[Outcome]]) -> Iterator[str]:
-    """Takes a sweep for each seed. The planner's first lead is over the best fixed split of that seed."""
+    """Takes a sweep for each seed. Compares the planner with that seed's best fixed split, and with aggregated."""
     ordered = [sorted(run, key=lambda it: (it.planner, it.prefill)) for run in runs]
     for outcomes in zip(*ordered, strict=True):
         first, shares = outcomes[0], [outcome.summary.good_ratio for outcome in outcomes]
         name = "planner" if first.planner else f"{first.prefill}:{first.decode}" if first.prefill else "aggregated"
         yield f"{name:10} {fmean(shares):6.1%}  ({min(shares):.1%} to {max(shares):.1%})"
-    for seed, (aggregated, *splits, planned) in enumerate(ordered):
+    for seed, (aggregated, *splits, planner) in enumerate(ordered):
         best = max(splits, key=lambda it: it.summary.good_ratio)
-        leads = [100 * (planned.summary.good_ratio - it.summary.good_ratio) for it in (best, aggregated)]
-        steps = ", ".join(f"{it.prefill}:{it.decode} at {it.at_s:.0f} s" for it in planned.changes)
+        leads = [100 * (planner.summary.good_ratio - it.summary.good_ratio) for it in (best, aggregated)]
+        steps = ", ".join(f"{it.prefill}:{it.decode} at {it.at_s:.0f} s" for it in planner.changes)
         yield (
             f"seed {seed}: {leads[0]:+.1f} points over {best.prefill}:{best.decode}, "
             f"{leads[1]:+.1f} over aggregated; {steps or 'no change'}"

@@ -2,8 +2,8 @@
 
     python -m kvrelay.benchmarks.routing
 
-Each decision is a whole `Dispatcher.submit`: hashing, the index, the costs and the booking. The workers' pools are
-full, all hold one system prompt, and each prompt continues a conversation that some worker has half of.
+Each decision is a whole `Dispatcher.submit`: hashing, the index, the costs and the load accounting. The workers'
+pools are full, all hold one system prompt, and each prompt continues a conversation that some worker has half of.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
         hasher.extend(block_hashes, prompt[: len(prompt) // 2])
         held[members[index % len(members)].id].update(block_hashes)
 
-    gc.freeze()  # The collector's passes over the prompts are the benchmark's cost. Those over the index are ours.
+    gc.freeze()  # So that garbage collection is timed for the index, and not for the benchmark's own prompts.
     dispatcher.set_members(members)
     before = psutil.Process().memory_info().rss
     for member in members:
@@ -68,8 +68,8 @@ def main() -> None:
     print(f"{len(members)} workers, {args.prompt_tokens} tokens in blocks of {args.block_size}")
     print(f"decision: mean {spread.mean:.3f} ms, median {spread.p50:.3f}, p99 {spread.p99:.3f}, most {spread.max:.1f}")
     print(
-        f"index: {size} names before and {len(dispatcher.fleet.index)} after, for {len(members) * args.kv_blocks} "
-        f"blocks; {index_bytes / 2**20:.0f} MiB, {index_bytes / size:.0f} bytes a name"
+        f"index: {size} block hashes before and {len(dispatcher.fleet.index)} after, for "
+        f"{len(members) * args.kv_blocks} blocks; {index_bytes / 2**20:.0f} MiB, {index_bytes / size:.0f} bytes a hash"
     )
 
 

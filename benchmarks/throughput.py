@@ -2,7 +2,7 @@
 
     python -m kvrelay.benchmarks.throughput MODEL
 
-The floor is the model's matrix products alone by torch's fastest call, plus reading its KV once. In each round
+The floor is the model's matmuls alone by torch's fastest call, plus reading its KV once. In each round
 the systems take turns on the same fresh random prompts, so that a machine whose speed drifts treats them alike.
 """
 
@@ -31,7 +31,7 @@ from kvrelay.core.tokenizer import Tokenizer
 Run = Callable[[Workload, list[str]], Burst]
 Rates = dict[tuple[str, Workload], list[float]]  # For a system and a workload, each round's tokens a second.
 
-_FLOOR, _PEER = "floor (products + KV)", "transformers serve"
+_FLOOR, _PEER = "floor (matmuls + KV)", "transformers serve"
 _IDLE_S = 3
 
 console = Console(markup=False, highlight=False, width=120)
@@ -113,9 +113,8 @@ def main() -> None:
         table = Table("Tokens/s (of the floor's)", *map(str, workloads), "Ready in", "Peak memory", "Idle CPU")
         for name, server in servers.items():
             costs = f"{server.startup_s:.1f} s", f"{server.peak_bytes() / 2**30:.2f} GiB"
-            table.add_row(
-                name, *(_cell(rates, name, w) for w in workloads), *costs, f"{server.cores_used(_IDLE_S):.0%}"
-            )
+            cells = (_cell(rates, name, work) for work in workloads)
+            table.add_row(name, *cells, *costs, f"{server.cores_used(_IDLE_S):.0%}")
         table.add_row(_FLOOR, *(_cell(rates, _FLOOR, work) for work in workloads))
     title = f"Output tokens/s: {Path(args.model).name}, float32, {os.cpu_count()} CPU cores"
     console.print(title, table)

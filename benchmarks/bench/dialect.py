@@ -1,4 +1,4 @@
-"""What this server accepts and how it counts, learnt from a few tiny requests before the run."""
+"""Learns which request fields a server accepts and how it counts tokens, from a few tiny requests before the run."""
 
 from dataclasses import dataclass, replace
 from typing import Any

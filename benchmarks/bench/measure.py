@@ -1,4 +1,4 @@
-"""One run from start to end, with a watch on whatever would make its figures mislead."""
+"""Runs one load test, and warns of whatever would make its figures mislead."""
 
 import asyncio
 import time

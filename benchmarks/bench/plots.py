@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 Points = Sequence[tuple[float, float]]
 
@@ -60,17 +60,9 @@ def plot(series: Sequence[Points], x_label: str, y_label: str, *, dots: bool = F
             path, style = "M" + "L".join(places), 'stroke-width="2"'
         if places:
             parts.append(f'<path d="{path}" fill="none" stroke="{colour(index)}" stroke-linecap="round" {style}/>')
+    x, y, middle_x, middle_y = escape(x_label), escape(y_label), (_LEFT + _RIGHT) // 2, (_TOP + _BOTTOM) // 2
     return Markup(
-        '<svg viewBox="0 0 {width} {height}" role="img" aria-label="{y_label} against {x_label}" font-size="12" '
-        'fill="#444">{parts}<text x="{middle_x}" y="{below}" text-anchor="middle">{x_label}</text>'
-        '<text transform="translate(13 {middle_y}) rotate(-90)" text-anchor="middle">{y_label}</text></svg>'
-    ).format(
-        width=_WIDTH,
-        height=_HEIGHT,
-        parts=Markup("".join(parts)),
-        middle_x=(_LEFT + _RIGHT) // 2,
-        middle_y=(_TOP + _BOTTOM) // 2,
-        below=_HEIGHT - 8,
-        x_label=x_label,
-        y_label=y_label,
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{y} against {x}" font-size="12" fill="#444">'
+        f'{"".join(parts)}<text x="{middle_x}" y="{_HEIGHT - 8}" text-anchor="middle">{x}</text>'
+        f'<text transform="translate(13 {middle_y}) rotate(-90)" text-anchor="middle">{y}</text></svg>'
     )

@@ -19,7 +19,7 @@ _DISTINCT_WORDS = 3  # A prompt keeps this many of its own, even if the template
 
 
 def random_words(name: str, count: int) -> str:
-    """For one name, fewer words are the start of more."""
+    """`name` is the seed. For one name, a shorter text is a prefix of a longer one."""
     return " ".join(map(_WORD_OF_BYTE.__getitem__, hashlib.shake_128(name.encode()).digest(count)))
 
 

@@ -129,7 +129,6 @@ def _output_rate(requests: list[RequestResult]) -> Points:
             start = request.first_token_ms / slice_ms
             end = max(request.last_token_ms / slice_ms, start + 1e-6)
             for index in range(max(0, int(start)), min(math.ceil(end), _TIME_SLICES)):
-                tokens[index] += (
-                    (request.output_tokens or 0) * (min(end, index + 1) - max(start, index)) / (end - start)
-                )
+                overlap = min(end, index + 1) - max(start, index)
+                tokens[index] += (request.output_tokens or 0) * overlap / (end - start)
     return [((index + 0.5) * slice_ms / 1000, count * 1000 / slice_ms) for index, count in enumerate(tokens)]

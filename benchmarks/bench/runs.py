@@ -10,9 +10,6 @@ from typing import Any
 from kvrelay.benchmarks.records.results import RequestResult, Summary, Targets
 from kvrelay.benchmarks.records.saved import SavedFormat
 
-FORMAT = "kvrelay-bench"
-VERSION = 1
-
 
 @dataclass(frozen=True, slots=True)
 class GeneratorLoad:
@@ -33,5 +30,5 @@ class Run:
     requests: list[RequestResult]
 
 
-_FILE = SavedFormat(Run, FORMAT, VERSION, "a run that `kvrelay bench` saved")
+_FILE = SavedFormat(Run, "kvrelay-bench", version=1, description="a run that `kvrelay bench` saved")
 encode_run, read_run = _FILE.encode, _FILE.read

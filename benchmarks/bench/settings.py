@@ -83,7 +83,7 @@ class BenchSettings(ClientSettings):
         return defaults | given
 
     @model_validator(mode="after")
-    def _refuse_idle_flags(self) -> Self:
+    def _refuse_unused_flags(self) -> Self:
         if idle := sorted(self._foreign_flags & self.model_fields_set):
             raise ValueError(f"--{idle[0].replace('_', '-')} does not apply to --workload {self.workload}")
         if self.workload == "trace" and not self.trace:

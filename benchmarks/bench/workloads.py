@@ -1,4 +1,4 @@
-"""What is sent and when, as lengths and names. `prompts.py` makes the text."""
+"""The requests of each workload, as arrival times, lengths and seeds. `prompts.py` makes the text."""
 
 import random
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from kvrelay.benchmarks.records.traces import TRACE_BLOCK_TOKENS, TraceRequest, 
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """Passages of one name start with the same text."""
+    """`name` seeds its text, so passages with one name share a prefix."""
 
     name: str
     tokens: int

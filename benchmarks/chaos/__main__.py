@@ -29,7 +29,7 @@ _FLAGS = (
     "--max-num-batched-tokens 128 --sim-token-ms 10 --sim-prefill-tokens-per-s 8000 --max-queued-requests 48 "
     f"--worker-timeout-s {_WORKER_TIMEOUT_S} --drain-timeout-s 10"
 )
-_VICTIMS = ["w1", "w3", "w4", "f1", "controller"]  # The others are spared, so that their memory has a history.
+_VICTIMS = ["w1", "w3", "w4", "f1", "controller"]  # The others never restart, so a leak in them would show.
 _CLIENTS = 40
 _LEAVING = 0.1
 _HANG_S = 60
@@ -79,7 +79,7 @@ class _Run:
         self.report.faults = self._saboteur.done
 
     async def settle(self) -> None:
-        """Blocks get a moment, far less than a lease, so that expiry hides no leak. Restarts get a long one."""
+        """Counts pinned blocks after 1 s, long before a lease's expiry could hide a leak. Then waits for restarts."""
         await asyncio.sleep(1)
         members = await read_members(self._server.url)
         self.report.pinned = sum(member["kv_blocks"]["pinned"] for member in members if "kv_blocks" in member)

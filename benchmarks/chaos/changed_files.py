@@ -1,4 +1,4 @@
-"""Overwrites a model's files under a running cluster. The models are made here, in folders of the run's own."""
+"""Overwrites a model's files under a running cluster. It touches only models that the run itself has made."""
 
 import json
 import os
@@ -125,25 +125,11 @@ def _overwrite(file: Path, content: bytes) -> None:
 
 
 def _random_weights(seed: int) -> bytes:
-    hidden, wide, vocabulary = (TINY_LLAMA[f"{name}_size"] for name in ("hidden", "intermediate", "vocab"))
-    kv = hidden * TINY_LLAMA["num_key_value_heads"] // TINY_LLAMA["num_attention_heads"]
-    layer = {
-        "input_layernorm": [hidden],
-        "self_attn.q_proj": [hidden, hidden],
-        "self_attn.k_proj": [kv, hidden],
-        "self_attn.v_proj": [kv, hidden],
-        "self_attn.o_proj": [hidden, hidden],
-        "post_attention_layernorm": [hidden],
-        "mlp.gate_proj": [wide, hidden],
-        "mlp.up_proj": [wide, hidden],
-        "mlp.down_proj": [hidden, wide],
-    }
-    shapes = {"model.embed_tokens": [vocabulary, hidden], "model.norm": [hidden], "lm_head": [vocabulary, hidden]}
-    for index in range(TINY_LLAMA["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    from transformers import LlamaConfig, LlamaForCausalLM  # It takes seconds, and only this part needs it.
+
+    model = LlamaForCausalLM(LlamaConfig.from_dict(TINY_LLAMA))
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     rng = np.random.default_rng(seed)
     # Large enough that each token depends on the prompt's KV.
-    tensors = {
-        f"{name}.weight": rng.normal(len(shape) == 1, 0.1, shape).astype("float32") for name, shape in shapes.items()
-    }
+    tensors = {name: rng.normal(len(shape) == 1, 0.1, shape).astype("float32") for name, shape in shapes.items()}
     return safetensors.numpy.save(tensors)

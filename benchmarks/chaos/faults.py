@@ -1,4 +1,4 @@
-"""Kills, freezes, pauses and drains a cluster's processes at random, and remembers whom a frontend took with it."""
+"""Kills, freezes, pauses and drains a cluster's processes at random, and records the frontends' outages."""
 
 import asyncio
 import random
@@ -28,10 +28,10 @@ class Outage:
     began_at: float
     client_ports: set[int] = field(default_factory=set)  # Of the connections that it had accepted.
     ended_at: float = inf
-    died_awake_at: float = inf  # After a pause, so it had accepted further connections.
+    died_awake_at: float = inf  # Set if it died just after a pause, when it may have accepted more connections.
 
     def explains(self, call: Call) -> bool:
-        """A connection with no answer may have been in its backlog, where nobody can see it."""
+        """A call with no status is excused too: it may have been in the listen backlog, which cannot be listed."""
         overlaps = call.began_at <= self.ended_at and call.ended_at >= self.began_at
         broke_with_it = abs(call.ended_at - self.died_awake_at) < _SAME_MOMENT_S
         return broke_with_it or (overlaps and (call.status is None or call.local_port in self.client_ports))

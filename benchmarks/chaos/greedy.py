@@ -1,4 +1,4 @@
-"""One client takes all that it can, in one way after another, while four others must be served as usual."""
+"""Checks that four clients are served as usual while a greedy one hogs the server, in one way after another."""
 
 import asyncio
 import random
@@ -152,7 +152,7 @@ async def take_turn(port: int, greed: Greed, turn_s: float, rng: random.Random, 
     request = f"POST {greed.path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
 
     def is_over() -> bool:
-        """Replies cannot pile up unread before they have been made, so such a turn waits for them."""
+        """A turn of unread replies goes on until each has begun, because only then do they take memory."""
         is_owed = not greed.reads and turn.statuses.total() < greed.connections
         return time.monotonic() - began >= turn_s + _HANG_S * is_owed or turn.growth_mib > MAX_GROWTH_MIB
 
@@ -198,12 +198,12 @@ async def _take(port: int, greed: Greed, request: bytes, statuses: Counter[int])
 
 
 def _with_long_prompt(rng: random.Random) -> Call:
-    """It is too long for the event loop, so it needs the threads that the large bodies want."""
+    """The prompt is too long for the event loop, so it competes with large bodies for the preprocessing pool."""
     return Call(rng.randbytes(10_000).hex(), Call.random(rng).script)
 
 
 def _with_new_grammar(rng: random.Random) -> Call:
-    """It needs the compiler that the slow grammars want."""
+    """It competes with the slow grammars for the grammar compiler."""
     script = rng.randbytes(16).hex()
     return Call("a", script, fields={"structured_outputs": {"regex": f"{script[:8]}[0-9a-f]+"}})
 

@@ -1,4 +1,4 @@
-"""A worker with four of the model's layers runs each step from its graphs and eagerly."""
+"""Checks that CUDA graphs and eager launches give the same steps, on a worker with four of the model's layers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,7 +65,7 @@ def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
     sampled = sampler.sample(graphed, step, {})
     expected = eager.forward(step).float()
     errors = (graphed.float() - expected).norm(dim=1) / expected.norm(dim=1)
-    # In a mixture one rounding can pick another expert, which moves that row's logits far more.
+    # In an MoE model one rounding can pick another expert, which moves that row's logits far more.
     worst, typical = errors.max().item(), errors.median().item()
     limit = 0.7 if moe else 0.05  # Unrelated logits differ by 1.4.
     assert worst < limit and (typical < 0.05 or len(step) < 4), f"graph and eager logits differ by {errors.tolist()}"

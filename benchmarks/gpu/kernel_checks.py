@@ -1,4 +1,4 @@
-"""Each Triton kernel beside its reference."""
+"""Checks each Triton kernel against its reference."""
 
 from functools import partial
 

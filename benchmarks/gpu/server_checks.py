@@ -24,7 +24,7 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 
 
 def check_overlap(setup: Setup) -> Parts:
-    """In float32, where the order of sums, which varies with a step's company, all but never changes a token."""
+    """In float32, where the order of sums, which varies with the batch, almost never changes a token."""
     small = setup.changed(_SMALL if setup.on_gpu else {}, "float32")
     # Prompts are cut into chunks, and all the requests together do not fit in the pool.
     flags = "--prefill 0 --disagg never --kv-blocks 96 --max-num-batched-tokens 256 --max-num-seqs 16"

@@ -58,7 +58,7 @@ class Steps:
         return None
 
     def _follow(self, name: str, pipe: Connection) -> int | None:
-        """How many parts the process ran, if another must run the rest."""
+        """Returns how many parts the process ran if a new process must run the rest, and otherwise None."""
         count, part, began = 0, "", time.monotonic()
         while True:
             match message := self._receive(pipe):

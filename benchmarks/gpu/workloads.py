@@ -39,7 +39,7 @@ class Sizes:
 
 @dataclass(frozen=True, slots=True)
 class Floors:
-    """It lacks whatever was not measured. No floor counts sampling, or attention's arithmetic."""
+    """Only the floors that were measured. None counts sampling, or attention's arithmetic."""
 
     bursts: dict[Workload, float]
     matmuls: dict[tuple[int, int], float]  # Of a step, by its rows and its sampled rows.

@@ -1,1 +1,1 @@
-"""What the benchmarks share: one HTTP client, the servers that they start, and the floor."""
+"""What the benchmarks share: one HTTP client, the servers that they start, and the floor (the least possible time)."""

@@ -1,6 +1,6 @@
 """The least time that a workload could take with torch's libraries.
 
-That is the model's matrix products alone, each by its fastest call, plus reading every step's KV once at the
+That is the model's matmuls alone, each by its fastest call, plus reading every step's KV once at the
 measured bandwidth. The prompts are computed first, and then all the streams decode together.
 """
 
@@ -72,7 +72,7 @@ class Floor:
         return Parts(prompts, decode, work.streams * sum(lengths) * self._kv_bytes_a_token / bandwidth)
 
     def step_seconds(self, rows: int, sampled_rows: int) -> float:
-        """Each kind of product takes the layout that is faster for it."""
+        """Each kind of matmul takes the layout that is faster for it."""
         groups = [(weights, rows) for weights in self._for_all_rows]
         groups += [(weights, sampled_rows) for weights in self._for_sampled_rows]
         can_pack = self._device == "cpu" and self._random(1).itemsize == 4 and torch.backends.mkldnn.is_available()

@@ -59,7 +59,7 @@ class Targets:
                 raise StartupError(f"Bad value {value} for {flag}: it must be a number above 0.")
 
     def met_by(self, result: RequestResult) -> bool:
-        # A reply with no output had its whole latency to wait.
+        # For a reply with no output, the whole latency counts as the time to its first token.
         ttft_ms = result.latency_ms if result.ttft_ms is None else result.ttft_ms
         return (
             result.error is None

@@ -16,7 +16,7 @@ _Length = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 
 @dataclass(frozen=True, slots=True)
 class TraceRequest:
-    """Each hash id names `TRACE_BLOCK_TOKENS` of the prompt, the last perhaps fewer. Equal ids mean equal text.
+    """Each hash id covers `TRACE_BLOCK_TOKENS` of the prompt, the last perhaps fewer. Equal ids mean equal text.
 
     Tokens that no id covers are shared with no other request.
     """

@@ -9,9 +9,6 @@ import msgspec
 from kvrelay.benchmarks.records.saved import SavedFormat
 from kvrelay.workers.engine.step import Step
 
-FORMAT = "kvrelay-profile"
-VERSION = 1
-
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Curve = Annotated[list[tuple[_Count, _Seconds]], msgspec.Meta(min_length=1)]
@@ -29,8 +26,8 @@ class Profile(msgspec.Struct, frozen=True):
     prefill_s: Curve  # One prompt, from its start.
     decode_s: Curve  # Streams with short contexts.
     # What attention adds for earlier tokens.
-    decode_context_s: _Seconds  # For each one of a stream.
-    prefill_context_s: _Seconds  # For each pair of one and a prompt token in the step.
+    decode_context_s: _Seconds  # For each context token of a stream.
+    prefill_context_s: _Seconds  # For each pair of a context token and a prompt token in the step.
     transfer_s: _Seconds  # For a token's KV.
 
     def __post_init__(self) -> None:
@@ -52,7 +49,7 @@ class Profile(msgspec.Struct, frozen=True):
         return tokens * self.transfer_s
 
 
-_FILE = SavedFormat(Profile, FORMAT, VERSION, "a profile that `kvrelay profile` saved")
+_FILE = SavedFormat(Profile, "kvrelay-profile", version=1, description="a profile that `kvrelay profile` saved")
 encode_profile, read_profile = _FILE.encode, _FILE.read
 
 

@@ -86,7 +86,7 @@ def _step(runner: Runner, streams: int, start: int, end: int) -> Step:
     sequences = made_up_sequences([end] * streams, runner)
     for sequence in sequences:
         sequence.request.params = SamplingParams(1)
-        runner.pool[list(sequence.blocks)] = 0  # Pages that were never written would all be read from one.
+        runner.pool[list(sequence.blocks)] = 0  # Untouched memory maps to one zero page, which reads too fast.
     return tuple(sequence.chunk(start, end, True) for sequence in sequences)
 
 
@@ -103,7 +103,7 @@ def _transfer(worker: Worker, config: ServeConfig, secret: bytes, stack: ExitSta
         ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         reader.read(Read(0, source.endpoint, blocks[::-1], blocks), ended.put)
         if error := ended.get():
-            raise StartupError(f"The trial transfer failed: {error}.")
+            raise StartupError(f"The timed transfer failed: {error}.")
 
     return transfer, len(blocks) * config.block_size
 

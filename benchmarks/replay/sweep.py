@@ -20,7 +20,7 @@ from kvrelay.core.config import ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.resizing import Sizes
 
-_MAX_PROCESSES = 8  # Each holds a whole cluster's books.
+_MAX_PROCESSES = 8  # Each holds a whole virtual cluster in memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Outcome:
     remote_prefills: int
     preemptions: int
     failures: dict[str, int]  # Counts by cause.
-    devices: int  # At the start, as the sizes are.
+    devices: int  # At the start, like `prefill` and `decode`.
     device_seconds: float
     planner: bool
     changes: list[Change]
@@ -73,7 +73,8 @@ def evaluate(
 def contenders(config: ServeConfig, devices: int | None = None) -> list[ServeConfig]:
     """Aggregated serving and every split that has no room for another worker, and then the planner if it is on.
 
-    With no `devices` they are those of `config`, whose split the planner starts from. Otherwise it starts half-way.
+    With no `devices`, it splits those of `config`, and the planner starts from that split. Otherwise the planner
+    starts from the most even one.
     """
     total = devices or config.count_devices(config.prefill, config.decode)
     splits = []
@@ -82,9 +83,8 @@ def contenders(config: ServeConfig, devices: int | None = None) -> list[ServeCon
         if decode > 0 and (left < config.devices_of("prefill") or not prefill):
             splits.append(Sizes(prefill, decode))
     if not splits:
-        raise StartupError(
-            f"--sweep {total} is less than the {config.devices_of('decode')} devices of a decode worker."
-        )
+        needed = config.devices_of("decode")
+        raise StartupError(f"--sweep {total} is less than the {needed} devices of a decode worker.")
     configs = [config.model_copy(update=split._asdict() | {"planner": False}) for split in splits]
     if config.planner:
         if devices:
@@ -108,8 +108,8 @@ def sweep(
     """Yields the outcome of each of the `contenders` as it is done."""
     splits = contenders(config, devices)
     processes = min(len(splits), os.cpu_count() or 1, _MAX_PROCESSES)
-    deaf = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is for the parent, which then ends them.
-    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, deaf, maxtasksperchild=1) as pool:
+    ignore_sigint = signal.SIGINT, signal.SIG_IGN  # Ctrl-C is for the parent, which then ends them.
+    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, ignore_sigint, maxtasksperchild=1) as pool:
         yield from pool.imap_unordered(partial(evaluate, trace, timing, targets), splits)
 
 
@@ -117,12 +117,7 @@ def ranked(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Best first. Among equals, the one whose requests end sooner."""
 
     def merit(outcome: Outcome) -> tuple[float, float, bool, int]:
-        summary = outcome.summary
-        return (
-            -summary.goodput_per_s,
-            summary.latency_ms.mean if summary.latency_ms else 0,
-            outcome.planner,
-            outcome.prefill,
-        )
+        goodput, latency = outcome.summary.goodput_per_s, outcome.summary.latency_ms
+        return -goodput, latency.mean if latency else 0, outcome.planner, outcome.prefill
 
     return sorted(outcomes, key=merit)

@@ -1,4 +1,4 @@
-"""What the requests ask of a cluster, and the latency that they get, from the workers' running totals."""
+"""Measures a cluster's demand and latency over a window, from the workers' running totals."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Demand:
     shortest_step_s: float = 0.0
     prompt_s: float = 0.0  # For one request.
     unserved: float = 0.0  # How much the queues grew, over the requests that were served.
-    # What the present split made of it.
+    # These depend on the present split.
     ttft_s: float = 0.0
     itl_s: float = 0.0
     fullness: float = 0.0  # The share of the decode pool's places or blocks that is now taken or waited for.

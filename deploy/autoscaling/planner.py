@@ -20,18 +20,18 @@ OBSERVE_INTERVAL_S = 1.0
 # Levels of utilisation.
 _TIGHT = 0.9  # Above this at the best split, devices are added.
 _EASY = 0.75  # Devices are added or removed to come to this.
-_GAIN = 0.92  # Another split must bring the strain down to this share.
-_GAIN_TO_TURN = 0.85  # Or to this, if it lies back the way that the last change came.
+_GAIN = 0.92  # Another split must bring the utilisation down to this share.
+_GAIN_TO_TURN = 0.85  # Or to this, if it would reverse the last change.
 
 _MOST_CAUTION = 2.0
 _CAUTION_HALF_LIFE_S = 1800.0
 
 _WINDOW_S = 10.0
 _RESTART_WINDOW_S = 40.0  # If a change of role is a restart.
-_REGRET_S = 120.0  # To undo a change sooner than this is to flap.
+_REGRET_S = 120.0  # A change that is undone sooner than this counts as flapping.
 _CALM_S = 300.0  # Before devices are given up or asked for again, and before a lengthened window is halved.
 _QUICK_DRAIN_S = 5.0
-_ABSENT_S = 30.0  # A worker that has not served for this long is planned around.
+_ABSENT_S = 30.0  # A worker that has not served for this long is left out of the split.
 
 
 def keeps_workers(config: ServeConfig) -> bool:
@@ -47,9 +47,9 @@ class Planner:
         self._gauge = Gauge()
         self._window_s = self._least_window_s = _WINDOW_S if keeps_workers(config) else _RESTART_WINDOW_S
         self._observed_at = self._window_set_at = self._all_needed_at = clock()
-        self._most_needed = 0  # Devices, since `_all_needed_at`.
-        self._caution = 1.0  # How much more the cluster has been seen to need than the strain says.
-        self._asked = 0  # Devices, at the last change.
+        self._most_needed = 0  # The most devices that were needed since `_all_needed_at`.
+        self._caution = 1.0  # A factor on the utilisation, raised when targets are missed below 1.
+        self._asked = 0  # The devices that the last change asked for.
         self._refused_at = -inf  # When a new worker last failed to join.
         self._absent_since: dict[str, float] = {}
         self._wished: tuple[float, tuple[int, ...]] | None = None  # Since when, and each pool's direction.
@@ -71,7 +71,7 @@ class Planner:
         members = [member for member, _ in workers]
         sizes, demand = _count(members), self._gauge.demand(self._window_s)
         devices = self._config.count_devices(*sizes)
-        if devices < self._asked:  # A worker that has served stays in its pool while it restarts.
+        if devices < self._asked:  # A new worker was dropped. One that only restarts would still count.
             self._asked, self._refused_at = devices, now
         if not (fewest <= devices <= most and self._has_minimums(sizes)):
             demand = demand or Demand()
@@ -112,7 +112,7 @@ class Planner:
         return self._step(demand, sizes, best, sum(moving))
 
     def _step(self, demand: Demand, sizes: Sizes, best: Sizes, moving: int) -> Sizes:
-        """A decode worker may drain for long. Where it shares the prompts, only those that can be spared go at once."""
+        """Limits a move towards `best` to the decode workers that are spare, since their drain may be long."""
         config = self._config
         if config.disagg != "auto" or config.drain_timeout_s <= _QUICK_DRAIN_S or not keeps_workers(config):
             return best
@@ -124,16 +124,15 @@ class Planner:
         """Splits the workers that serve. A pool gives up its absent ones first, so they go to the one that grows."""
         config, serving = self._config, Sizes(sizes.prefill - absent.prefill, sizes.decode - absent.decode)
         best = self._best(demand, serving, config.count_devices(*serving), fewest=0)
-        if best is None or utilisation_of(demand, config, best) >= _GAIN * utilisation_of(
-            demand, self._config, serving
-        ):
+        present = utilisation_of(demand, config, serving)
+        if best is None or utilisation_of(demand, config, best) >= _GAIN * present:
             return None
         if best.prefill > serving.prefill:
             return Sizes(best.prefill + sum(absent), best.decode)
         return Sizes(best.prefill, best.decode + sum(absent))
 
     def _confirm(self, sizes: Sizes, wish: Sizes | None) -> Sizes | None:
-        """A wish must last. One that would undo a recent change is first judged again, on twice the evidence."""
+        """Accepts sizes that were wanted for a quarter of the window. Undoing a recent change doubles it first."""
         now = self._observed_at
         if wish is None or wish == sizes:
             self._wished = None
@@ -153,7 +152,7 @@ class Planner:
         return wish
 
     def _devices_for(self, demand: Demand, sizes: Sizes, utilisation: float) -> int:
-        """The fewest that bring the strain down to this, within the bounds and four times those of now."""
+        """The fewest devices that reach this utilisation, within the bounds and at most four times as many as now."""
         config = self._config
         fewest, most = config.device_bounds
         counts = range(fewest, min(most, 4 * config.count_devices(*sizes)) + 1)
@@ -165,21 +164,19 @@ class Planner:
         return counts[bisect_left(counts, True, hi=len(counts) - 1, key=is_enough)]
 
     def _best(self, demand: Demand, sizes: Sizes, devices: int, fewest: int | None = None) -> Sizes | None:
-        """The split of up to so many devices with the least strain. Among equals, the one most like `sizes`."""
+        """The split of up to so many devices with the least utilisation. Among equals, the one most like `sizes`."""
         config = self._config
         fewest = config.device_bounds[0] if fewest is None else fewest
         splits = (
             Sizes(prefill, (devices - config.count_devices(prefill, 0)) // config.devices_of("decode"))
             for prefill in range(devices // config.devices_of("prefill") + 1)
         )
-        return min(
-            (split for split in splits if self._has_minimums(split) and config.count_devices(*split) >= fewest),
-            key=lambda it: (
-                utilisation_of(demand, config, it),
-                abs(it.prefill * sizes.decode - it.decode * sizes.prefill),
-            ),
-            default=None,
-        )
+        allowed = (split for split in splits if self._has_minimums(split) and config.count_devices(*split) >= fewest)
+
+        def cost(it: Sizes) -> tuple[float, int]:
+            return utilisation_of(demand, config, it), abs(it.prefill * sizes.decode - it.decode * sizes.prefill)
+
+        return min(allowed, key=cost, default=None)
 
     def _has_minimums(self, sizes: Sizes) -> bool:
         return sizes.prefill >= self._config.min_prefill and sizes.decode >= self._config.min_decode

@@ -6,7 +6,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.deploy.autoscaling.demand import Demand
 from kvrelay.deploy.autoscaling.resizing import Sizes
 
-_USABLE = 0.9  # Of a worker's room or time. The rest goes to chance, and to prompts that are being imported.
+_USABLE = 0.9  # Of a worker's room or time. The rest is for random peaks, and for prompts that are being imported.
 _STALL = 1.25  # Prompts stall some streams more than others, and the target is for each.
 _STREAMS_PER_QUEUED = 8  # Under auto, the router lets one more prompt queue before it stalls this many streams.
 
@@ -34,7 +34,7 @@ def utilisation_of(demand: Demand, config: ServeConfig, sizes: Sizes) -> float:
     if config.disagg != "auto":
         return utilisation
     # What a full prefill pool cannot take stays on the decode workers, which helps if its queue is short by then.
-    # That is one more term and not a condition: noise would carry the strain back and forth over any step in it.
+    # The queue is a term and not a condition, because noise would flip a condition back and forth.
     streams = demand.tokens_per_s * min(demand.itl_s, config.itl_target_ms / 1000) / decode
     queued_s = demand.prompt_s * streams / _STREAMS_PER_QUEUED
     overflow = 1.5 * queued_s / _slack_s(demand, config) * prefill / max(prefill, demand.prompts)  # For its share.
@@ -60,7 +60,7 @@ def _decoding(demand: Demand, config: ServeConfig, workers: int, prompts: float 
 
 
 def _slack_s(demand: Demand, config: ServeConfig) -> float:
-    """How long a prompt may queue. The floors here and below keep a target that cannot be met from taking all."""
+    """How long a prompt may queue. It has a floor, as has the step budget, for targets that cannot be met."""
     return max(config.ttft_target_ms / 1000 - demand.prompt_s, demand.prompt_s / 2)
 
 

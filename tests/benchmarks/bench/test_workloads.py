@@ -15,7 +15,7 @@ def test_poisson_arrivals_give_the_rate_in_requests(workload, mean_gap):
     assert (fmean(gaps), stdev(gaps)) == pytest.approx((mean_gap, mean_gap), rel=0.1)
 
 
-def test_the_seed_fixes_the_plan():
+def test_the_seed_fixes_the_conversations():
     first, again, other = (
         make_conversations(BenchSettings(workload="shared-prefix", prefixes=9, rate=1, seed=seed)) for seed in (1, 1, 2)
     )

@@ -31,7 +31,7 @@ def test_decode_is_timed_only_while_every_stream_runs():
     assert SteadyDecode.of([[0, 1], [2, 3]]) is None
 
 
-def test_top_p_is_held_to_the_greedy_floor_and_a_step_to_its_products_and_its_kv():
+def test_top_p_is_held_to_the_greedy_floor_and_a_step_to_its_matmuls_and_its_kv():
     floors = Floors({Workload(1, 2, 3): 5}, {(128, 128): 6}, kv_seconds_a_token=0.5)
     assert floors.of_burst(Workload(1, 2, 3, top_p=True)) == 5
     assert floors.of_step(128, 128, 100) == 56 and floors.of_step(32, 1, 100) is None

@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 CLIENTS := tests/third_party
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-faults test-slow test-cluster test-clients fuzz simulate chaos lint bench bench-interference gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -17,6 +17,10 @@ install: $(INSTALLED)
 # Two processes with a thread each, which is faster on two cores than one with two.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# A real model whose workers are killed and frozen in each phase of a request, and workers of several ranks.
+test-faults: $(INSTALLED)
+	$(BIN)/pytest tests/slow/test_faults.py tests/slow/test_parallel_cluster.py $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)

@@ -24,6 +24,7 @@ class ServedModel:
         self.tokenizer: Tokenizer = (
             beside.tokenizer if beside and beside._source == self._source else Tokenizer(*self._source)
         )
+        self.tokenizer.speed_up_chats()
         self.family = select_family(config, checkpoint, self.tokenizer)
         self.preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
         self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]

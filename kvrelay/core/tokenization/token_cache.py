@@ -39,7 +39,7 @@ class TokenCache:
 
     def __init__(
         self,
-        encode: Callable[[list[str]], list[list[int]]],
+        encode: Callable[[list[str], str], list[list[int]]],  # Of texts, given their salt.
         markers: frozenset[str],
         budget_bytes: int = 2**25,
         piece_chars: int = 512,
@@ -65,7 +65,7 @@ class TokenCache:
                 found.append(known)
         if check:
             check(pieces[len(found) :], sum(map(len, found)))
-        fresh = self._encode(pieces[len(found) :])
+        fresh = self._encode(pieces[len(found) :], salt)
         self._keep(hashes, [*found, *(array("I", ids) for ids in fresh[:-1])])
         whole: list[int] = []
         for ids in (*found, *fresh):

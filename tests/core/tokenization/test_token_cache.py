@@ -37,7 +37,7 @@ class Counted:
         self.backend, self.markers = backend, safe_markers(backend.get_added_tokens_decoder().values())
         self.cache = TokenCache(self.encode, self.markers, **settings)
 
-    def encode(self, texts):
+    def encode(self, texts, salt):
         self.read = "".join(texts)
         return [encoding.ids for encoding in self.backend.encode_batch(texts, add_special_tokens=False)]
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import random
 import statistics
 import sys
@@ -53,7 +52,6 @@ class _Run:
         before_ms = await self._first_token_ms()
 
         rate, began, sent = 10 * report.capacity, time.monotonic(), 0
-        gc.disable()  # Collections would take a third of this process's CPU time, and stall the burst.
         async with asyncio.TaskGroup() as calls:
             while (elapsed := time.monotonic() - began) < _BURST_S:
                 for _ in range(due := int(elapsed * rate) - sent):
@@ -61,7 +59,6 @@ class _Run:
                 sent += due
                 await asyncio.sleep(0.005)
         report.offered, report.backlog_s = sent / elapsed, time.monotonic() - began - elapsed
-        gc.enable()
         report.first_token_ms = before_ms, await self._first_token_ms()
 
     async def storm(self, requests: int, fault_interval_s: float) -> None:

@@ -15,7 +15,7 @@ import msgspec
 import psutil
 from tokenizers import Tokenizer
 
-from kvrelay.benchmarks.chaos.calls import Call
+from kvrelay.benchmarks.chaos.calls import Call, http_post
 from kvrelay.benchmarks.chaos.report import Counts
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.benchmarks.harness.server import Server
@@ -148,8 +148,7 @@ async def run_greed(server: Server, turn_s: float, seed: int) -> GreedReport:
 async def take_turn(port: int, greed: Greed, turn_s: float, rng: random.Random, growth: Callable[[], float]) -> Turn:
     """The greedy client stays until the others have their last replies, so that its leaving is not what serves them."""
     turn, began = Turn(greed), time.monotonic()
-    body = msgspec.json.encode(greed.body())
-    request = f"POST {greed.path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+    request = http_post(greed.path, msgspec.json.encode(greed.body()))
 
     def is_over() -> bool:
         """A turn of unread replies goes on until each has begun, because only then do they take memory."""

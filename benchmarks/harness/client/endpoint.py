@@ -37,16 +37,6 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-class _Connector(aiohttp.TCPConnector):
-    local_port = 0  # Of the latest connection. A response forgets its connection as soon as that breaks.
-
-    async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
-        connection = await super().connect(*args, **kwargs)
-        if connection.transport and (address := connection.transport.get_extra_info("sockname")):
-            self.local_port = address[1]
-        return connection
-
-
 class Endpoint:
     def __init__(self, settings: ClientSettings) -> None:
         self._settings = settings
@@ -57,9 +47,8 @@ class Endpoint:
 
     async def __aenter__(self) -> Self:
         key = self._settings.api_key
-        self.connector = _Connector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S)
         self._session = aiohttp.ClientSession(
-            connector=self.connector,
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
             # A compressor would hold tokens back, and a cookie could pin all the load to one replica.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -89,7 +78,7 @@ class Endpoint:
 
     async def fetch(self, route: str, body: object = None, into: Any = Any, timeout_s: float = inf) -> Any:
         """GETs a route, or POSTs `body` as JSON. Decodes the whole answer `into` that type."""
-        async with self.request(route, None if body is None else msgspec.json.encode(body), timeout_s) as answer:
+        async with self._request(route, None if body is None else msgspec.json.encode(body), timeout_s) as answer:
             return msgspec.json.decode(await answer.read(), type=into)
 
     def encode(self, body: dict[str, Any]) -> bytes:
@@ -97,7 +86,7 @@ class Endpoint:
 
     async def stream(self, route: str, body: bytes, reply: Reply | Recording) -> float:
         """Fills `reply`, with times from `time.perf_counter`, and returns the time of its end."""
-        async with self.request(route, body) as answer:
+        async with self._request(route, body) as answer:
             if answer.content_type in ("application/json", "text/html"):
                 raise ReplyError(f"The server did not stream. It sent: {await _read_message(answer)}")
             while not reply.done and (data := await answer.content.readany()):
@@ -110,7 +99,7 @@ class Endpoint:
             return ended
 
     @asynccontextmanager
-    async def request(
+    async def _request(
         self, route: str, body: bytes | None, timeout_s: float = inf
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields an answer whose status is 200. `timeout_s` can only shorten the settings' timeout."""
@@ -122,11 +111,10 @@ class Endpoint:
                 self._session.request(method, url, data=body, headers=headers, allow_redirects=False) as answer,
             ):
                 if answer.status != 200:
-                    message = self._refusal(answer.status, await _read_message(answer))
-                    raise ReplyError(message, answer.status, answer.headers.get("Retry-After"))
+                    raise ReplyError(self._refusal(answer.status, await _read_message(answer)), answer.status)
                 yield answer
         except ReplyError as error:
-            raise ReplyError(self._redact(str(error)), error.status, error.retry_after) from None
+            raise ReplyError(self._redact(str(error)), error.status) from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ReplyError(self._redact(self._failure(error, timeout_s))) from None
 

@@ -13,10 +13,9 @@ _MAX_MESSAGE_CHARACTERS = 400
 class ReplyError(RuntimeError):
     """The server gave no whole reply. The message is one line for the user, and may quote the server."""
 
-    def __init__(self, message: str, status: int | None = None, retry_after: str | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None unless the server refused the request.
-        self.retry_after = retry_after
 
 
 class _Delta(msgspec.Struct, gc=False):

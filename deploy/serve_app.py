@@ -28,7 +28,7 @@ from kvrelay.deploy.api_key import for_serve_application
 from kvrelay.deploy.cluster import Cluster
 from kvrelay.deploy.control.changes import ChangeRequest, Settings, declared_sizes
 from kvrelay.deploy.launch.launch_config import LaunchConfig, prepare
-from kvrelay.deploy.launch.scopes import settings_digest
+from kvrelay.deploy.launch.setting_scopes import settings_digest
 from kvrelay.deploy.runtime.health import DRAIN_MARGIN_S
 from kvrelay.deploy.runtime.launcher import remove_members
 from kvrelay.deploy.runtime.ray_internals import ON_HEAD

@@ -1,6 +1,6 @@
 """What both sides of a hand-off share.
 
-    decode worker (imports.py)                      prefill worker (exports.py)
+    decode worker (decode_side.py)                  prefill worker (prefill_side.py)
     reserves blocks       ── Hello, Prefill ──▶     opens a lease, queues the prompt
     reads each offer      ◀── Welcome, Offer ──     the lease grows with each chunk
     emits the first token ◀── Offer (last) ──       samples the first token

@@ -13,9 +13,9 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
-from kvrelay.router.losses import Blame
 from kvrelay.router.policy import Policy
 from kvrelay.router.request_state import RequestState, shared_workers
+from kvrelay.router.worker_losses import Blame
 
 # How much of one client's request may wait on the workers for first tokens, so that other clients get their turns.
 _SHARE_S = 0.5  # Seconds of prefill, for each worker.

@@ -9,8 +9,8 @@ from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.fleet import Booking, WorkerView
-from kvrelay.router.losses import Losses
 from kvrelay.router.policy import Route
+from kvrelay.router.worker_losses import Losses
 
 
 @dataclass(slots=True, eq=False)

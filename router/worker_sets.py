@@ -6,10 +6,10 @@ A cluster has several sets only while its workers are replaced by ones with othe
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.protocol import wire
+from kvrelay.router.connections import Router
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import WorkerView
-from kvrelay.router.links import Router
 
 
 class Routers:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from kvrelay.benchmarks.bench.dialect import Dialect, probe
-from kvrelay.benchmarks.bench.generator import LoadGenerator
+from kvrelay.benchmarks.bench.load_generator import LoadGenerator
 from kvrelay.benchmarks.bench.runs import GeneratorLoad, Run
+from kvrelay.benchmarks.bench.server_probe import Dialect, probe
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint, allow_many_sockets

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import uvloop
 
-from kvrelay.benchmarks.chaos import changed_files, greedy
+from kvrelay.benchmarks.chaos import changed_files, greedy_client
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
 from kvrelay.benchmarks.chaos.report import Counts, Findings, Report
@@ -137,8 +137,8 @@ def _faults(folder: Path, options: argparse.Namespace) -> Findings:
 
 
 def _greed(folder: Path, options: argparse.Namespace) -> Findings:
-    with _serve(greedy.write_model(folder), greedy.FLAGS, options.log) as server:
-        return uvloop.run(greedy.run_greed(server, options.greed_s, options.seed))
+    with _serve(greedy_client.write_model(folder), greedy_client.FLAGS, options.log) as server:
+        return uvloop.run(greedy_client.run_greed(server, options.greed_s, options.seed))
 
 
 def _weights(folder: Path, options: argparse.Namespace) -> Findings:

@@ -17,15 +17,15 @@ from kvrelay.core.process.logs import log_as
 from kvrelay.core.protocol.wire import FrontendMember, Membership
 from kvrelay.deploy.autoscaling.resizing import Sizes
 from kvrelay.deploy.control.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes, with_keys
-from kvrelay.deploy.control.eviction import follow_evictions
-from kvrelay.deploy.control.links import Links
+from kvrelay.deploy.control.link_speeds import Links
+from kvrelay.deploy.control.node_drain import follow_evictions
 from kvrelay.deploy.control.pools import Pools
-from kvrelay.deploy.control.replicas import Replicas
 from kvrelay.deploy.control.rollout import FAILED_CHANGE, Rollout
+from kvrelay.deploy.control.serve_replicas import Replicas
 from kvrelay.deploy.control.startup import Startup
 from kvrelay.deploy.control.supervisor import Supervisor
 from kvrelay.deploy.launch.launch_config import ClusterSummary, LaunchConfig
-from kvrelay.deploy.launch.scopes import settings_digest
+from kvrelay.deploy.launch.setting_scopes import settings_digest
 from kvrelay.deploy.runtime.launcher import Launcher, describe, rank_name, remove_members
 from kvrelay.deploy.runtime.roster import Board, Roster
 from kvrelay.deploy.runtime.updates import FrontendStatus, Update

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kvrelay.core.errors import StartupError
-from kvrelay.deploy.launch.headroom import lack_of_memory
+from kvrelay.deploy.launch.ram_check import lack_of_memory
 from kvrelay.deploy.runtime.launcher import Launcher
 from kvrelay.deploy.runtime.placement import usable_nodes
 from kvrelay.deploy.runtime.ray_internals import free_resources

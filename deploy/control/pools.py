@@ -12,7 +12,7 @@ from kvrelay.deploy.autoscaling import resizing
 from kvrelay.deploy.autoscaling.planner import OBSERVE_INTERVAL_S, Planner
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, choose_moves, pool_of
 from kvrelay.deploy.control.supervisor import Supervisor
-from kvrelay.deploy.launch.headroom import lack_of_memory
+from kvrelay.deploy.launch.ram_check import lack_of_memory
 from kvrelay.deploy.runtime.health import POLL_S, race
 from kvrelay.deploy.runtime.launcher import Launcher
 from kvrelay.deploy.runtime.roster import Board, WorkerEntry, is_serving

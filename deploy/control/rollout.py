@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes
-from kvrelay.deploy.control.links import Links
+from kvrelay.deploy.control.link_speeds import Links
 from kvrelay.deploy.control.making_room import make_room
 from kvrelay.deploy.control.pools import Pools
 from kvrelay.deploy.control.supervisor import Supervisor

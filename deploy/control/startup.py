@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Limits
 from kvrelay.deploy.launch.launch_config import LaunchConfig
-from kvrelay.deploy.launch.scopes import cluster_identity, settings_digest
+from kvrelay.deploy.launch.setting_scopes import cluster_identity, settings_digest
 from kvrelay.deploy.runtime.launcher import Launcher, describe
 from kvrelay.deploy.runtime.node import Placement
 from kvrelay.deploy.runtime.placement import choose_gpu_share

@@ -14,11 +14,11 @@ from kvrelay.core.config import ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
 from kvrelay.core.tokenization.files import check_tokenizer
-from kvrelay.deploy.launch.headroom import check_headroom
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
-from kvrelay.deploy.launch.scopes import worker_settings
+from kvrelay.deploy.launch.ram_check import check_headroom
+from kvrelay.deploy.launch.setting_scopes import worker_settings
 from kvrelay.frontend.families.selection import check_names
-from kvrelay.workers.models.support import check_parallel, check_supported
+from kvrelay.workers.models.refusals import check_parallel, check_supported
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import msgspec
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import FrontendMember, Limits, Link, Member, Membership, Role, Status, Version
 from kvrelay.deploy.launch.launch_config import LaunchConfig
-from kvrelay.deploy.launch.scopes import cluster_identity
+from kvrelay.deploy.launch.setting_scopes import cluster_identity
 from kvrelay.deploy.runtime.health import POLL_S
 from kvrelay.deploy.runtime.node import Placement
 from kvrelay.deploy.runtime.ray_internals import store_delete, store_get, store_put

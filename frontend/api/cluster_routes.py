@@ -14,8 +14,8 @@ from kvrelay.frontend.monitoring.cluster_view import describe_cluster
 from kvrelay.frontend.monitoring.health import Health, check_health
 from kvrelay.frontend.monitoring.metrics import CONTENT_TYPE, Scrape
 from kvrelay.frontend.monitoring.monitor import Monitor
+from kvrelay.frontend.monitoring.reply_models import ClusterView
 from kvrelay.frontend.monitoring.summary import Summary
-from kvrelay.frontend.monitoring.views import ClusterView
 
 _FRESH = {"cache-control": "no-store"}
 

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from kvrelay.frontend.api.errors import is_anthropic
 from kvrelay.frontend.api.fields.bodies import Body
-from kvrelay.frontend.monitoring.views import STAGES
+from kvrelay.frontend.monitoring.reply_models import STAGES
 
 Schema = dict[str, Any]
 

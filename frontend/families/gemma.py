@@ -2,12 +2,12 @@
 
 from kvrelay.frontend.constraints import Constraint, Grammar, Series
 from kvrelay.frontend.parsing.argument_constraints import NUMBER, ArgumentConstraints, any_of
+from kvrelay.frontend.parsing.argument_types import Branch
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import BARE_KEY, Dialect, quote, read_literal
 from kvrelay.frontend.parsing.raw_constraints import raw_string
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import Branch
 from kvrelay.frontend.parsing.tape import MalformedError
 from kvrelay.frontend.parsing.tools import Tool
 

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 
 from kvrelay.frontend.constraints import Constraint, Regex, Series
+from kvrelay.frontend.parsing.argument_types import properties_of, required_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.json_calls import json_arguments, read_arguments
 from kvrelay.frontend.parsing.literals import quote
 from kvrelay.frontend.parsing.reasoning import ReasoningParser
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import properties_of, required_of
 from kvrelay.frontend.parsing.tape import MalformedError
 from kvrelay.frontend.parsing.tools import Tool
 

@@ -6,13 +6,13 @@ from functools import partial
 
 from kvrelay.frontend.constraints import Constraint, Grammar, Regex, Repeat, Series, Until
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of
+from kvrelay.frontend.parsing.argument_types import Branch, required_of
 from kvrelay.frontend.parsing.calls import NAME, CallFormat, CallParser
 from kvrelay.frontend.parsing.literals import quote
 from kvrelay.frontend.parsing.raw_constraints import raw_value
 from kvrelay.frontend.parsing.raw_values import Ending, Expected, read_raw_value
 from kvrelay.frontend.parsing.reasoning import Gate, ReasoningParser, Splitter
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import Branch, required_of
 from kvrelay.frontend.parsing.tagged_calls import TaggedFormat
 from kvrelay.frontend.parsing.tape import MalformedError
 from kvrelay.frontend.parsing.tools import Tool

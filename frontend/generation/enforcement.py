@@ -8,8 +8,8 @@ from kvrelay.core.grammars import GrammarError
 from kvrelay.frontend.chat_request import ChatRequest, OutputFormat
 from kvrelay.frontend.constraints import Checked, Constraint, Expectation, Json, OneOf
 from kvrelay.frontend.extensions import ContentKind, Placement
-from kvrelay.frontend.grammar.checker import cannot_enforce
-from kvrelay.frontend.grammar.output_check import OutputCheck
+from kvrelay.frontend.grammar.compile_check import cannot_enforce
+from kvrelay.frontend.grammar.reply_check import OutputCheck
 from kvrelay.frontend.output.reply import ReplyCheck
 from kvrelay.frontend.parsing.json_calls import arguments_schema
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON

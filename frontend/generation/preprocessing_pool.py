@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
-from kvrelay.frontend.grammar.checker import GrammarCheck, GrammarPendingError, without_waiting
+from kvrelay.frontend.grammar.compile_check import GrammarCheck, GrammarPendingError, without_waiting
 from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
 
 

@@ -15,7 +15,7 @@ from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
-from kvrelay.frontend.grammar.checker import GrammarChecker
+from kvrelay.frontend.grammar.compile_check import GrammarChecker
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
 from kvrelay.frontend.prompt.model_family import ModelFamily

@@ -13,7 +13,7 @@ import psutil
 from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
 from kvrelay.frontend.constraints import Checked, Sample
 from kvrelay.frontend.grammar.compiler import to_grammar
-from kvrelay.frontend.grammar.validation import judge
+from kvrelay.frontend.grammar.reply_validation import judge
 
 MAX_COMPILE_BYTES = 2**28  # Beyond what a process needs for the vocabulary. Only Linux enforces it.
 _STACK_BYTES = 2**20

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.generation.generation import ClientGoneError
-from kvrelay.frontend.http.budget import HOLD, Budget, Hold
+from kvrelay.frontend.http.memory_budget import HOLD, Budget, Hold
 
 ABORT = "kvrelay.abort"  # Among the ASGI scope's extensions, a host may offer a function that drops the connection.
 

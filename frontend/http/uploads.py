@@ -6,7 +6,7 @@ from io import BytesIO
 from starlette.requests import Request
 
 from kvrelay.core.errors import BodyTooLargeError, InvalidRequestError
-from kvrelay.frontend.http.budget import HOLD, Hold
+from kvrelay.frontend.http.memory_budget import HOLD, Hold
 
 STALL_TIMEOUT_S = 30.0
 

@@ -21,10 +21,10 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
-from kvrelay.frontend.http.budget import Budget, Hold
 from kvrelay.frontend.http.budgeted_route import ABORT, STREAM_WRITE_TIMEOUT_S
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.http.delivery import BODY_WRITER
+from kvrelay.frontend.http.memory_budget import Budget, Hold
 from kvrelay.frontend.http.middleware import ErrorEncoder, new_request_id
 
 FIRST_BYTE_AT = "kvrelay.first_byte_at"  # Its key in the ASGI scope. The value is from `time.monotonic`.

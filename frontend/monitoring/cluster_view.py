@@ -1,7 +1,7 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
 from kvrelay.core.protocol.wire import State
-from kvrelay.frontend.monitoring.views import ClusterView, FrontendCard, KvBlocks, LinkCard, WorkerCard
+from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, WorkerCard
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
 

@@ -7,7 +7,7 @@ from kvrelay.core.process import background
 from kvrelay.core.protocol.wire import FrontendMember, Member, State
 from kvrelay.frontend.generation.versions import LOADING, Versions
 from kvrelay.frontend.monitoring.cluster_view import worker_state
-from kvrelay.frontend.monitoring.views import Verdict
+from kvrelay.frontend.monitoring.reply_models import Verdict
 from kvrelay.router.worker_sets import Routers
 
 _NUM_NAMED = 8

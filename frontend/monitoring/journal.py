@@ -11,7 +11,7 @@ import msgspec
 from kvrelay.core.errors import RequestError, UnavailableError
 from kvrelay.core.protocol.wire import Record
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
-from kvrelay.frontend.monitoring.views import STAGES, Outcome, RecentRequest
+from kvrelay.frontend.monitoring.reply_models import STAGES, Outcome, RecentRequest
 from kvrelay.router.counts import Histogram
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from kvrelay.core.protocol.wire import Role, State
-from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
-from kvrelay.frontend.monitoring.views import STAGES, ClusterView, WorkerCard
+from kvrelay.frontend.monitoring.frontend_counts import Census, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
 from kvrelay.router.counts import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -11,7 +11,7 @@ from collections import Counter
 from math import inf
 
 from kvrelay.core.protocol.wire import FrontendMember, Member, Status
-from kvrelay.frontend.monitoring.figures import Census, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.frontend_counts import Census, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers

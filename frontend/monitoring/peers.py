@@ -11,7 +11,7 @@ import zmq.asyncio
 from kvrelay.core.process import background
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol import sockets
-from kvrelay.frontend.monitoring.figures import Figures
+from kvrelay.frontend.monitoring.frontend_counts import Figures
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from kvrelay.frontend.constraints import (
     Series,
     optional,
 )
+from kvrelay.frontend.parsing.argument_types import TYPES, Branch, Schema, properties_of, required_of, undeclared_of
 from kvrelay.frontend.parsing.json_calls import arguments_schema
-from kvrelay.frontend.parsing.schemas import TYPES, Branch, Schema, properties_of, required_of, undeclared_of
 from kvrelay.frontend.parsing.tools import Tool
 from kvrelay.frontend.schemas.normal_form import BOUNDS, normalized
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kvrelay.frontend.constraints import Constraint, OneOf, Repeat, Series, Triggered
+from kvrelay.frontend.parsing.argument_types import Schema
 from kvrelay.frontend.parsing.scanner import Reading, StreamParser
-from kvrelay.frontend.parsing.schemas import Schema
 from kvrelay.frontend.parsing.tape import MalformedError, Tape
 from kvrelay.frontend.parsing.tools import CallArguments, CallStart, Text, Tool, ToolEvent, ToolFormat
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kvrelay.frontend.constraints import Constraint, Series, Unquoted, Until
 from kvrelay.frontend.parsing.argument_constraints import ArgumentConstraints, any_of, is_plain_scalar, keywords_of
+from kvrelay.frontend.parsing.argument_types import Branch
 from kvrelay.frontend.parsing.raw_values import FIRST_CHARACTERS
-from kvrelay.frontend.parsing.schemas import Branch
 
 
 def raw_string(

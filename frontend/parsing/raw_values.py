@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from kvrelay.frontend.parsing.argument_types import TYPES, Branch, may_meet
 from kvrelay.frontend.parsing.calls import CallParser
 from kvrelay.frontend.parsing.literals import escape, read_literal
 from kvrelay.frontend.parsing.scanner import Reading
-from kvrelay.frontend.parsing.schemas import TYPES, Branch, may_meet
 from kvrelay.frontend.parsing.tape import MalformedError
 
 # The characters that a literal of each type can begin with.

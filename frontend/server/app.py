@@ -29,9 +29,9 @@ from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.generation.versions import Backend, Versions, choose
-from kvrelay.frontend.http.budget import HOLD, Budget, Hold
 from kvrelay.frontend.http.budgeted_route import BudgetedRoute
 from kvrelay.frontend.http.delivery import GenerationResponse, JsonResponse, watching_client
+from kvrelay.frontend.http.memory_budget import HOLD, Budget, Hold
 from kvrelay.frontend.http.middleware import VISIT, Middleware
 from kvrelay.frontend.http.uploads import read_body
 from kvrelay.frontend.http.uvicorn_internals import FIRST_BYTE_AT

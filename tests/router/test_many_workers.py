@@ -12,7 +12,7 @@ from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import sockets, wire
-from kvrelay.router.links import Router
+from kvrelay.router.connections import Router
 from kvrelay.workers.sim.worker import SimWorker
 
 PEERS, SECRET = 1000, b"s" * 32

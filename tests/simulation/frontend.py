@@ -1,4 +1,4 @@
-"""What `router/links.py` does for a dispatcher."""
+"""What `router/connections.py` does for a dispatcher."""
 
 import random
 from functools import partial

@@ -6,10 +6,10 @@ from math import inf
 import pytest
 
 from kvrelay.core.protocol import wire
-from kvrelay.kvtransfer.imports import Importer
+from kvrelay.kvtransfer.decode_side import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
-from kvrelay.router.losses import Losses
+from kvrelay.router.worker_losses import Losses
 from kvrelay.workers.engine.admission import Admission
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.queues import Queues

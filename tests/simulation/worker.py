@@ -8,7 +8,7 @@ from unittest import mock
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.screening import fault_in
-from kvrelay.kvtransfer import exports, imports
+from kvrelay.kvtransfer import decode_side, prefill_side
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
@@ -45,9 +45,9 @@ class Worker(Process):
         self.pool = CheckedPool(self._runner, scenario.contents)
         scheduler = Scheduler(self.pool, scenario.hasher, config.max_num_seqs, config.max_num_batched_tokens)
         scheduler.queues.patience_s = scenario.patience_s
-        block_bytes = imports._MAX_READ_BYTES // scenario.blocks_in_a_read
+        block_bytes = decode_side._MAX_READ_BYTES // scenario.blocks_in_a_read
         identity = Identity({"transport": "toy"}, self.address.encode(), block_bytes)
-        with mock.patch.object(exports.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
+        with mock.patch.object(prefill_side.secrets, "randbits", lambda _: self.world.rng.getrandbits(30)):
             self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
         self.engine._importer.events = _Watched(self._note_import)
         self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
@@ -260,9 +260,9 @@ class Worker(Process):
         self.engine.read_ended(read.id, error)
 
     def _note_import(self, event):
-        if isinstance(event, imports.Imported):
+        if isinstance(event, decode_side.Imported):
             self.world.reach("hand-off: confirmed", self.name, event.key)
-        elif isinstance(event, imports.Failed):
+        elif isinstance(event, decode_side.Failed):
             path, takes_a_fault = next(value for words, value in _FAILURES.items() if words in event.reason)
             self.world.reach(f"hand-off: {path}", self.name, event.key)
             if takes_a_fault and not self.world.is_disturbed:  # A lost greeting shows only at the next hand-off.

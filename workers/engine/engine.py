@@ -14,16 +14,16 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Output, Report, RequestKey, Token
-from kvrelay.kvtransfer.exports import Exporter
+from kvrelay.kvtransfer.decode_side import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.kvtransfer.handoff import Identity, Outbox
-from kvrelay.kvtransfer.imports import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.kvtransfer.prefill_side import Exporter
 from kvrelay.workers.engine.grammar_waits import GrammarWaits
-from kvrelay.workers.engine.isolation import Isolation
 from kvrelay.workers.engine.meter import Speeds
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
+from kvrelay.workers.engine.suspects import Isolation
 
 logger = logging.getLogger(__package__)
 

@@ -14,7 +14,7 @@ from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.models.native_spec import native_spec
-from kvrelay.workers.models.support import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
+from kvrelay.workers.models.refusals import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
 from kvrelay.workers.models.weights import RandomWeights, StoredWeights, warn_of_unused
 from kvrelay.workers.tensors.shard import WHOLE, Shard, size_obstacle
 

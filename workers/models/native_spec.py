@@ -1,4 +1,4 @@
-"""How each Llama-like family differs. A family is native if it has an entry here."""
+"""How each Llama-like architecture differs. One is native if it has an entry here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def _qwen3_moe(c: Any, layer: int) -> Traits:
     return Traits(c.attention_bias, c.attention_bias, head_norms=True, window=window, moe=moe if sparse else None)
 
 
-FAMILIES: dict[str, Callable[[Any, int], Traits]] = {
+ARCHITECTURES: dict[str, Callable[[Any, int], Traits]] = {
     "llama": lambda c, _: Traits(c.attention_bias, c.attention_bias, c.mlp_bias),
     "mistral": lambda c, _: Traits(window=c.sliding_window or 0),
     "mixtral": _mixtral,
@@ -84,10 +84,10 @@ class NativeSpec:
 
 def native_spec(config: Any) -> NativeSpec | None:
     """None for a model that the native decoder does not compute exactly. It goes through transformers."""
-    # Here, because it imports torch, and `FAMILIES` is also read before the cluster starts.
+    # Here, because it imports torch, and `ARCHITECTURES` is also read before the cluster starts.
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    family = FAMILIES.get(config.model_type)
+    family = ARCHITECTURES.get(config.model_type)
     if (
         family is None
         or config.hidden_act != "silu"

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from kvrelay.frontend.chat_request import Message, text_of
 from kvrelay.frontend.prompt.templates import probes
-from kvrelay.frontend.prompt.templates.masks import MASK
+from kvrelay.frontend.prompt.templates.hidden_text import MASK
 from kvrelay.frontend.prompt.templates.results import CALLS_IN_TEXT, is_query
 
 PREAMBLE_FORM = "preamble_form"  # The key of a message under which an extension may put a `PreambleForm`.

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvrelay.frontend.chat_request import Message
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
-from kvrelay.frontend.prompt.templates.masks import masked_markers
+from kvrelay.frontend.prompt.templates.hidden_text import masked_markers
 from kvrelay.frontend.prompt.templates.results import with_calls_as_text, with_result_as_text
 from kvrelay.frontend.prompt.templates.tools.fitting import described_only
 

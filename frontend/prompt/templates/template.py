@@ -14,7 +14,7 @@ from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
 from kvrelay.frontend.prompt.templates import loops, probes
 from kvrelay.frontend.prompt.templates.call_turns import CallTurns, with_preambles
 from kvrelay.frontend.prompt.templates.fallbacks import attempts
-from kvrelay.frontend.prompt.templates.masks import unmasked
+from kvrelay.frontend.prompt.templates.hidden_text import unmasked
 from kvrelay.frontend.prompt.templates.sandbox import ENVIRONMENT
 from kvrelay.frontend.prompt.templates.tools.fitting import ToolFitter
 from kvrelay.frontend.prompt.templates.tools.probes import ToolProbes

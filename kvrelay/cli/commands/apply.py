@@ -16,7 +16,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_loopback
 from kvrelay.deploy.admin import ask, finish_change
 from kvrelay.deploy.launch.launch_config import prepare
-from kvrelay.deploy.launch.scopes import HOSTING_FIELDS
+from kvrelay.deploy.launch.setting_scopes import HOSTING_FIELDS
 
 
 def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_downtime: bool) -> None:

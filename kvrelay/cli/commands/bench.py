@@ -13,10 +13,10 @@ from rich import box
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from kvrelay.benchmarks.bench import figures
-from kvrelay.benchmarks.bench.generator import LoadGenerator
+from kvrelay.benchmarks.bench import tables
+from kvrelay.benchmarks.bench.html_report import render_report
+from kvrelay.benchmarks.bench.load_generator import LoadGenerator
 from kvrelay.benchmarks.bench.measure import measure
-from kvrelay.benchmarks.bench.report import render_report
 from kvrelay.benchmarks.bench.runs import Run, encode_run, read_run
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation, make_conversations
@@ -86,7 +86,7 @@ def run_bench(settings: BenchSettings, save: Path | None, html: Path | None, as_
 
 def compare_runs(paths: list[Path], html: Path | None) -> None:
     check_outputs([html], paths)
-    runs = figures.with_distinct_labels([read_run(path) for path in paths])
+    runs = tables.with_distinct_labels([read_run(path) for path in paths])
     if html:
         write_output(html, render_report(runs).encode())
     _print_tables(runs)
@@ -118,17 +118,17 @@ def _print_tables(runs: Sequence[Run]) -> None:
         return Table(*left, *right, box=box.SIMPLE_HEAD)
 
     labels, several = [one_line(run.label) for run in runs], len(runs) > 1
-    totals, columns = table([""], labels), [figures.totals(run) for run in runs]
+    totals, columns = table([""], labels), [tables.totals(run) for run in runs]
     for title in columns[0]:
         totals.add_row(title, *(column[title] for column in columns))
-    latency = table(["Latency, ms", *[""] * several], figures.STATISTICS)
-    for field, title in figures.LATENCIES.items():
+    latency = table(["Latency, ms", *[""] * several], tables.STATISTICS)
+    for field, title in tables.LATENCIES.items():
         for index, run in enumerate(runs):
-            latency.add_row("" if index else title, *[labels[index]] * several, *figures.latencies(run, field))
+            latency.add_row("" if index else title, *[labels[index]] * several, *tables.latencies(run, field))
     plain_console(stderr=False).print(totals, latency)
 
 
 def _print_remarks(runs: Sequence[Run]) -> None:
     for run in runs:
-        for remark in figures.remarks(run):
+        for remark in tables.remarks(run):
             print(one_line(f"warning: {f'{run.label}: ' * (len(runs) > 1)}{remark}"), file=sys.stderr)

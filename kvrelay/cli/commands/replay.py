@@ -24,7 +24,7 @@ from kvrelay.core.config import ServeConfig, check_planner, flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.planner import keeps_workers
-from kvrelay.workers.models.support import check_supported
+from kvrelay.workers.models.refusals import check_supported
 
 # The table's columns: a key of the JSON, and its format.
 _COLUMNS = {

@@ -19,7 +19,14 @@ from kvrelay.cli.flags.status_settings import StatusSettings
 from kvrelay.cli.terminal.results import plain_console
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.errors import StartupError
-from kvrelay.frontend.monitoring.views import STAGES, FrontendCard, Latency, RecentRequest, StatusView, WorkerCard
+from kvrelay.frontend.monitoring.reply_models import (
+    STAGES,
+    FrontendCard,
+    Latency,
+    RecentRequest,
+    StatusView,
+    WorkerCard,
+)
 
 _NUM_RECENT = 8
 _PLOT_WIDTH = 30

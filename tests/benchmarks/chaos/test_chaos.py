@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.benchmarks.chaos import changed_files, greedy
+from kvrelay.benchmarks.chaos import changed_files, greedy_client
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
 from kvrelay.benchmarks.chaos.report import Counts, Report
@@ -110,7 +110,7 @@ def test_each_bad_result_fails_the_run(change, words):
     assert words in failure
 
 
-SERVED = greedy.Turn(greedy.GREEDS[1], Counts(Counter(right=9)), [0.5], Counter([200, 429]))
+SERVED = greedy_client.Turn(greedy_client.GREEDS[1], Counts(Counter(right=9)), [0.5], Counter([200, 429]))
 
 
 @pytest.mark.parametrize(
@@ -125,18 +125,18 @@ SERVED = greedy.Turn(greedy.GREEDS[1], Counts(Counter(right=9)), [0.5], Counter(
 )
 def test_each_bad_result_beside_a_greedy_client_fails_the_run(change, words):
     assert SERVED.failures() == []
-    [failure] = greedy.GreedReport([SERVED, replace(SERVED, **change)]).failures()
+    [failure] = greedy_client.GreedReport([SERVED, replace(SERVED, **change)]).failures()
     assert failure.startswith("with 64 choices") and words in failure
 
 
 def test_a_turn_of_greed_serves_every_kind_of_client_and_ends_early_if_memory_grows(tmp_path):
-    greed = greedy.Greed("two", "/v1/completions", lambda: {"prompt": "a", "max_tokens": 1}, 2, admitted=True)
+    greed = greedy_client.Greed("two", "/v1/completions", lambda: {"prompt": "a", "max_tokens": 1}, 2, admitted=True)
     with sim_cluster(
         write_checkpoint(tmp_path, {"vocab_size": 256}), prefill=0, sim_prefill_tokens_per_s=10**7
     ) as cluster:
-        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 0, random.Random(0), lambda: 1))
+        turn = asyncio.run(greedy_client.take_turn(cluster.port, greed, 0, random.Random(0), lambda: 1))
         assert (turn.others.verdicts, turn.statuses) == ({"right": 4}, {200: 2})
-        turn = asyncio.run(greedy.take_turn(cluster.port, greed, 3600, random.Random(0), lambda: 2000))
+        turn = asyncio.run(greedy_client.take_turn(cluster.port, greed, 3600, random.Random(0), lambda: 2000))
         assert any("memory grew" in failure for failure in turn.failures())
 
 

@@ -12,7 +12,7 @@ from kvrelay.core.checkpoints import hub
 from kvrelay.core.config import ServeConfig
 from kvrelay.deploy.control.making_room import choose_victims
 from kvrelay.deploy.launch.launch_config import prepare
-from kvrelay.deploy.launch.scopes import NO_WORKER_FIELDS
+from kvrelay.deploy.launch.setting_scopes import NO_WORKER_FIELDS
 from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest
 from tests.support.checkpoints import make_checkpoint
 

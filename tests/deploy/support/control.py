@@ -8,7 +8,7 @@ from kvrelay.cli.commands.apply import change_request, keys_alone
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import FrontendMember, Limits
-from kvrelay.deploy.control import controller, links, making_room, pools, rollout, supervisor
+from kvrelay.deploy.control import controller, link_speeds, making_room, pools, rollout, supervisor
 from kvrelay.deploy.control.startup import Startup
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.runtime import roster
@@ -188,4 +188,4 @@ class Control:
         patch(supervisor.Supervisor, "_restart", start)
         patch(supervisor.Supervisor, "_watch", watch)
         patch(pools.Pools, "_find_silent", lambda _: soon(set()))
-        patch(links.Links, "_read", lambda *_: soon(1e9))
+        patch(link_speeds.Links, "_read", lambda *_: soon(1e9))

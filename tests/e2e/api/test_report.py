@@ -7,7 +7,7 @@ import anthropic
 import httpx
 import pytest
 
-from kvrelay.frontend.monitoring.views import STAGES
+from kvrelay.frontend.monitoring.reply_models import STAGES
 from tests.support.checkpoints import HI, QWEN, make_checkpoint
 from tests.support.clients import Stream
 from tests.support.threads import sim_cluster

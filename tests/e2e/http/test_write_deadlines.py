@@ -16,7 +16,7 @@ import pytest
 import uvicorn
 
 from kvrelay.frontend.generation import preprocessor
-from kvrelay.frontend.http import budget, budgeted_route, delivery
+from kvrelay.frontend.http import budgeted_route, delivery, memory_budget
 from tests.support.capped import head, send, status
 from tests.support.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.support.clients import wait_for, wait_until_idle
@@ -52,7 +52,7 @@ def server(request, cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_is_not_read_is_cut_off_at_the_deadline(server, monkeypatch, stream):
-    monkeypatch.setattr(budget, "_SWEEP_S", 0.02)
+    monkeypatch.setattr(memory_budget, "_SWEEP_S", 0.02)
     monkeypatch.setattr(budgeted_route, "STREAM_WRITE_TIMEOUT_S" if stream else "WRITE_TIMEOUT_S", 0.2)
     with send(server, "/v1/responses", LARGE | {"stream": stream}) as connection:
         assert status(connection) == 200

@@ -7,7 +7,7 @@ import pytest
 from kvrelay.core.errors import InvalidOutputError
 from kvrelay.frontend.constraints import Grammar, Quoted, Regex
 from kvrelay.frontend.grammar.flattening import flattened
-from kvrelay.frontend.grammar.output_check import OutputCheck
+from kvrelay.frontend.grammar.reply_check import OutputCheck
 from kvrelay.frontend.output.events import Call
 from tests.support.grammars import accepts
 from tests.support.tool_grammars import APPLY_PATCH, PATCH, SUMS

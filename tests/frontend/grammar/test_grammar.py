@@ -26,7 +26,7 @@ from kvrelay.frontend.constraints import (
     Until,
     optional,
 )
-from kvrelay.frontend.grammar.checker import GrammarChecker
+from kvrelay.frontend.grammar.compile_check import GrammarChecker
 from kvrelay.frontend.grammar.compiler import to_grammar
 from tests.support.grammars import accepts, sample
 

@@ -15,7 +15,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol import wire
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
-from kvrelay.workers.models.support import check_parallel
+from kvrelay.workers.models.refusals import check_parallel
 from kvrelay.workers.startup.worker import Worker
 from tests.workers.models.tiny_models import EXPERTS, save_random
 from tests.workers.parallel.groups import Group, assert_same, serving
@@ -150,5 +150,5 @@ def test_the_worker_refuses_what_config_json_does_not_show(tmp_path, changes, si
 
 
 def test_sizes_are_checked_without_torch():
-    code = "import sys, kvrelay.workers.models.support; assert not {'torch', 'transformers'} & set(sys.modules)"
+    code = "import sys, kvrelay.workers.models.refusals; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

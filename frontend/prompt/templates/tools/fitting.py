@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from kvrelay.frontend.prompt.templates import loops
-from kvrelay.frontend.prompt.templates.masks import MASK
+from kvrelay.frontend.prompt.templates.hidden_text import MASK
 from kvrelay.frontend.prompt.templates.tools.probes import PARAMETER, Kind, Place, ToolProbes, inside
 from kvrelay.frontend.prompt.templates.tools.references import inlined
 from kvrelay.frontend.prompt.templates.tools.rewrites import Schema, are_schemas, as_schema, forms

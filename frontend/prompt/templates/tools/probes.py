@@ -6,7 +6,7 @@ from collections.abc import Callable, Set
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from kvrelay.frontend.prompt.templates.masks import MASK
+from kvrelay.frontend.prompt.templates.hidden_text import MASK
 from kvrelay.frontend.prompt.templates.tools.rewrites import Schema, are_schemas
 
 # The keywords that lead from a tool's `parameters` to a schema within.

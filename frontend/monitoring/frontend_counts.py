@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvrelay.core.protocol.wire import Record
 from kvrelay.frontend.monitoring.history import Growth
 from kvrelay.frontend.monitoring.journal import RequestCounts
-from kvrelay.frontend.monitoring.views import RecentRequest
+from kvrelay.frontend.monitoring.reply_models import RecentRequest
 from kvrelay.router.counts import RouterCounts
 
 

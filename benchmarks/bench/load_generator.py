@@ -4,8 +4,8 @@ import asyncio
 import time
 from contextlib import AbstractAsyncContextManager, nullcontext
 
-from kvrelay.benchmarks.bench.dialect import Dialect
 from kvrelay.benchmarks.bench.prompts import Writer
+from kvrelay.benchmarks.bench.server_probe import Dialect
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import Conversation, Turn
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint

@@ -8,7 +8,7 @@ import re
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
-from kvrelay.workers.models.native_spec import FAMILIES
+from kvrelay.workers.models.native_spec import ARCHITECTURES
 from kvrelay.workers.tensors.shard import size_obstacle
 
 ONLY_NATIVE_SPLITS = (
@@ -50,7 +50,7 @@ def runs_own_code(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
 
 def _obstacle_to_splitting(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> str | None:
     config = checkpoint.config
-    is_native = str(config.get("model_type")) in FAMILIES and config.get("hidden_act", "silu") == "silu"
+    is_native = str(config.get("model_type")) in ARCHITECTURES and config.get("hidden_act", "silu") == "silu"
     if not is_native or runs_own_code(checkpoint, trust_remote_code):
         return ONLY_NATIVE_SPLITS
     heads = config.get("num_attention_heads", 0)

@@ -10,8 +10,8 @@ from ray.exceptions import RayActorError
 from kvrelay.cli.commands.doctor import findings
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol.wire import Link, Member, Membership
-from kvrelay.deploy.control import links
-from kvrelay.deploy.control.links import Links, judge, may_mend, warning_for
+from kvrelay.deploy.control import link_speeds
+from kvrelay.deploy.control.link_speeds import Links, judge, may_mend, warning_for
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime.roster import Board, Roster
 
@@ -81,7 +81,7 @@ class Fabric:
 @pytest.fixture(autouse=True)
 def no_ray(monkeypatch):
     monkeypatch.setattr(Roster, "save", lambda self: None)
-    monkeypatch.setattr(links, "_NOTICE_S", 0)
+    monkeypatch.setattr(link_speeds, "_NOTICE_S", 0)
 
 
 LAYOUTS = {
@@ -198,7 +198,7 @@ def test_a_new_controller_keeps_what_the_last_one_measured():
 
 
 def test_only_a_slow_link_is_tried_again_however_often_the_roster_changes(monkeypatch):
-    monkeypatch.setattr(links, "_RETRY_S", 0.05)
+    monkeypatch.setattr(link_speeds, "_RETRY_S", 0.05)
     tries = Counter()
 
     def speed(source, target):

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from kvrelay.core.errors import OverloadedError
-from kvrelay.frontend.http import budget as budget_module
-from kvrelay.frontend.http.budget import Budget
+from kvrelay.frontend.http import memory_budget as budget_module
+from kvrelay.frontend.http.memory_budget import Budget
 
 MIB = 2**20
 

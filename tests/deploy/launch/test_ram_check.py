@@ -6,8 +6,8 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import free_ram, own_bytes
 from kvrelay.core.protocol.wire import Member
-from kvrelay.deploy.launch.headroom import lack_of_memory
 from kvrelay.deploy.launch.launch_config import prepare
+from kvrelay.deploy.launch.ram_check import lack_of_memory
 
 
 def test_more_workers_than_the_memory_holds_are_refused():

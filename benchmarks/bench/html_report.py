@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from kvrelay.benchmarks.bench import figures
+from kvrelay.benchmarks.bench import tables
 from kvrelay.benchmarks.bench.plots import Points, colour, plot
 from kvrelay.benchmarks.bench.runs import Run
 from kvrelay.benchmarks.records.results import RequestResult, percentile
@@ -53,18 +53,18 @@ figcaption { font-weight: 600 }
 </table>
 {% endmacro %}
 <h1>kvrelay bench</h1>
-{% for run in runs %}{% set i = loop.index0 %}{% for remark in figures.remarks(run) %}
+{% for run in runs %}{% set i = loop.index0 %}{% for remark in tables.remarks(run) %}
 <p class="remark"><b>{{ name(i) }}:</b> {{ remark }}</p>
 {% endfor %}{% endfor %}
 <h2>Totals</h2>
 {{ by_run(totals, false) }}
 <h2>Latency, ms</h2>
 <table>
-<thead><tr><th></th><th></th>{% for each in figures.STATISTICS %}<th>{{ each }}</th>{% endfor %}</tr></thead>
+<thead><tr><th></th><th></th>{% for each in tables.STATISTICS %}<th>{{ each }}</th>{% endfor %}</tr></thead>
 <tbody>
-{% for field, title in figures.LATENCIES.items() %}{% for run in runs %}
+{% for field, title in tables.LATENCIES.items() %}{% for run in runs %}
 <tr><th>{{ title if loop.first else "" }}</th><th class="run">{{ name(loop.index0) }}</th>
-{% for cell in figures.latencies(run, field) %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% for cell in tables.latencies(run, field) %}<td>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}{% endfor %}
 </tbody>
 </table>
@@ -78,11 +78,11 @@ figcaption { font-weight: 600 }
 
 
 def render_report(runs: Sequence[Run]) -> str:
-    runs = figures.with_distinct_labels(runs)
+    runs = tables.with_distinct_labels(runs)
     completed = [[request for request in run.requests if request.error is None] for run in runs]
     plots = {
         title: plot([_cumulative(requests, field) for requests in completed], "ms", "% of requests at or below")
-        for field, title in figures.LATENCIES.items()
+        for field, title in tables.LATENCIES.items()
     }
     plots["Time to first token, over the run"] = plot(
         [_first_tokens(requests) for requests in completed], "scheduled at, s", "ms", dots=True
@@ -91,10 +91,10 @@ def render_report(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(_PAGE).render(
         runs=runs,
-        figures=figures,
+        tables=figures,
         colour=colour,
         plots=plots,
-        totals=_rows([figures.totals(run) for run in runs]),
+        totals=_rows([tables.totals(run) for run in runs]),
         settings=_rows([_settings(run) for run in runs]),
     )
 

@@ -8,7 +8,7 @@ import zmq.asyncio
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import sockets, wire
-from kvrelay.router.links import Router
+from kvrelay.router.connections import Router
 
 NAN = wire.Sample(1, float("nan"))
 NOBODY = ("nobody", 0)

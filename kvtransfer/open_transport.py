@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_transport(choice: str, pool: torch.Tensor, host: str, secret: bytes, timeout_s: float) -> Transport:
-    if choice != "tcp":
+    if choice in ("auto", "nixl"):
         try:
             return NixlTransport(pool, host)
         except Exception as error:  # NIXL's exceptions share no base class.

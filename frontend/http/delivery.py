@@ -21,6 +21,7 @@ from kvrelay.frontend.output.events import Delta, Usage, fold
 T = TypeVar("T")
 
 BODY_WRITER = "kvrelay.body_writer"  # Its key among the ASGI scope's extensions.
+KEEP_ALIVE_COMMENT = b":\n\n"  # For the APIs that have no keep-alive event of their own.
 
 _UNFOLDED_DELTAS = 256  # Each takes a hundred times the memory of its text.
 _INLINE_LOGPROBS = 4096

@@ -12,6 +12,7 @@ from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenization.vocabulary import Vocabulary
 from kvrelay.frontend.api.openai.errors import error_body
 from kvrelay.frontend.generation.request import GenerationRequest
+from kvrelay.frontend.http.delivery import KEEP_ALIVE_COMMENT
 from kvrelay.frontend.output.dummy_spaces import shown_bytes
 from kvrelay.frontend.output.events import Call, Delta, Usage
 
@@ -83,7 +84,7 @@ class OpenAIEncoder(ABC):
         return b""
 
     def stream_keep_alive(self) -> bytes:
-        return b":\n\n"
+        return KEEP_ALIVE_COMMENT
 
     def stream_end(self, usage: Usage) -> bytes:
         return (self._chunk(choices=[], usage=_usage(usage)) if self._with_usage else b"") + b"data: [DONE]\n\n"

@@ -20,6 +20,7 @@ from kvrelay.frontend.api.openai.responses.output import (
     ReasoningOutput,
 )
 from kvrelay.frontend.api.openai.responses.toolset import Callee
+from kvrelay.frontend.http.delivery import KEEP_ALIVE_COMMENT
 from kvrelay.frontend.output.events import Call, Delta, Finish, Part, ScoredText, Usage
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
@@ -138,7 +139,7 @@ class ResponsesEncoder:
         return self._frames(self._output.push(delta))
 
     def stream_keep_alive(self) -> bytes:
-        return b":\n\n"
+        return KEEP_ALIVE_COMMENT
 
     def stream_end(self, usage: Usage) -> bytes:
         response = self._finished(usage)

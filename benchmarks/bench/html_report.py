@@ -91,7 +91,7 @@ def render_report(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(_PAGE).render(
         runs=runs,
-        tables=figures,
+        tables=tables,
         colour=colour,
         plots=plots,
         totals=_rows([tables.totals(run) for run in runs]),

@@ -191,7 +191,8 @@ class RankActor(_RankShell):
             self._launch = launch = node.settle_in(launch, with_weights=True)
             from kvrelay.workers.startup.follower import Follower
 
-            self._follower = Follower(launch.config, launch.checkpoint, _claim_devices(launch, ranks_here), shard)
+            cores = _claim_devices(launch, ranks_here)
+            self._follower = Follower(launch.config, launch.checkpoint, cores, shard)
         self._at = _placement(self._follower.device_name, self._follower.dtype_name)
         return self._at
 

@@ -94,9 +94,9 @@ def test_promtool_accepts_the_metrics_and_the_rules(scrape):
 @needs_promtool
 def test_each_fault_fires_its_own_alert_in_its_own_cluster(scrape, tmp_path):
     assert [rule["alert"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]] == [*FAULTS]
-    series = series_of(scrape, namespace="well", child="llm")
+    series = series_of(scrape, namespace="well", job="llm")
     for alert, fault in FAULTS.items():
-        series += series_of(scrape, fault, namespace=alert, child="llm")
+        series += series_of(scrape, fault, namespace=alert, job="llm")
     firing = {f'{{alertname="{alert}", namespace="{alert}", job="llm"}}': 1 for alert in FAULTS}
     query = 'group by (alertname, namespace, job) (ALERTS{alertstate="firing"})'
     run_queries(tmp_path, series, {query: firing}, [ALERTS])
@@ -107,9 +107,9 @@ def test_every_panel_has_data_and_is_the_same_however_many_frontends_are_scraped
     def within(query, namespace):
         return query.replace("$namespace", namespace).replace("$job", "llm").replace("$__rate_interval", "5m")
 
-    series = series_of(scrape, namespace="once", child="llm", instance="service")
+    series = series_of(scrape, namespace="once", job="llm", instance="service")
     for pod in "ab":
-        series += series_of(scrape, namespace="twice", child="llm", instance=pod, pod=pod)
+        series += series_of(scrape, namespace="twice", job="llm", instance=pod, pod=pod)
     alike = "count(abs(({}) - ({})) < 1e-9) > bool 0"
     expected = {alike.format(within(query, "once"), within(query, "twice")): {"{}": 1} for query in queries()}
     run_queries(tmp_path, series, expected)

@@ -7,7 +7,9 @@ from kvrelay.core.protocol.token_masks import allows_other_than
 from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher
 
 _NOTHING_LEFT = Finish(
-    "error", "The output's grammar goes on only with tokens that are suppressed, or are not in allowed_token_ids."
+    "error",
+    "The output's grammar goes on only with tokens that are suppressed, or are not in allowed_token_ids.",
+    is_invalid=True,
 )
 
 

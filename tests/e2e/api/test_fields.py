@@ -163,3 +163,8 @@ def test_aliases_name_the_one_model(serve):
     anything = serve("qwen3", QWEN, served_model_name="local", model_aliases="*")
     assert ask(anything, "chat", "x", model="other").text == "x"
     assert [it["id"] for it in httpx.get(f"{anything.url}/v1/models").json()["data"]] == ["local"]
+
+
+def test_allowed_token_ids_that_the_grammar_forbids_are_the_clients_fault(qwen):
+    response = post(qwen, "completions", structured_outputs={"regex": "ab"}, allowed_token_ids=[0])
+    assert response.status_code == 400 and "allowed_token_ids" in response.json()["error"]["message"]

@@ -160,7 +160,7 @@ def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool
         name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
     fetched = hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=loads_model)
     checkpoint = replace(fetched, name=config.model)
-    if loads_model:
+    if config.abilities.is_native:
         check_supported(checkpoint)
     for warning in checkpoint.warnings():
         logger.warning("%s", warning)

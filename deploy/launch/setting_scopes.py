@@ -27,7 +27,7 @@ _RESOLVED_FIELDS = {"revision", "tensor_parallel_size", "prefill_tensor_parallel
 
 
 def worker_settings(config: ServeConfig) -> str:
-    resolved = config.may_hand_off, config.devices_of("prefill"), config.devices_of("decode")
+    resolved = config.may_hand_off, config.tensor_size_of("prefill"), config.tensor_size_of("decode")
     return f"{config.model_dump_json(exclude=NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
 
 

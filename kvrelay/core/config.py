@@ -1,6 +1,7 @@
 """The settings of `kvrelay serve`. Each field is a flag, a variable and a key of the config file."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ from kvrelay.core.config_values import as_list, comma_separated, one_or_several,
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
+from kvrelay.core.vllm.arguments import count_tensor_groups
 
 ENV_PREFIX = "KVRELAY_"
 
@@ -181,7 +183,15 @@ class ServeConfig(BaseModel):
         default="all", description="Which streams get keep-alives. held: only those that may hold all output back."
     )
 
-    engine: Literal["torch", "sim"] = Field(default="torch", description="sim: a timing model in place of the network.")
+    engine: Literal["torch", "sim", "vllm"] = Field(
+        default="torch", description="vllm: each worker runs vLLM. sim: a timing model in place of the network."
+    )
+    vllm_python: str | None = Field(
+        default=None, min_length=1, description="The interpreter that has vLLM. Default: the one that has kvrelay."
+    )
+    vllm_args: str | None = Field(default=None, description="Further arguments for vLLM, as a shell would split them.")
+    prefill_vllm_args: str | None = Field(default=None, description="Those for prefill workers, after --vllm-args.")
+    decode_vllm_args: str | None = Field(default=None, description="Likewise, for decode workers.")
     sim_token_ms: float = Field(default=10, ge=0, description="The simulated time of a decode step. 0: no delay.")
     sim_prefill_tokens_per_s: float = Field(default=40000, gt=0, description="The simulated prefill rate.")
 
@@ -276,6 +286,13 @@ class ServeConfig(BaseModel):
 
     def devices_of(self, role: Role) -> int:
         """The number of devices in one worker of that role."""
+        return self.tensor_size_of(role) * count_tensor_groups(self.vllm_args_of(role))
+
+    def vllm_args_of(self, role: Role) -> list[str]:
+        own = self.prefill_vllm_args if role == "prefill" else self.decode_vllm_args
+        return [word for text in (self.vllm_args, own) if text for word in shlex.split(text)]
+
+    def tensor_size_of(self, role: Role) -> int:
         own = self.prefill_tensor_parallel_size if role == "prefill" else self.decode_tensor_parallel_size
         return own or self.tensor_parallel_size
 

@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.core import vllm_flags
 from kvrelay.core.config import ServeConfig, flag_name, variable_name
 from kvrelay.core.errors import StartupError
+from kvrelay.core.vllm import flags as vllm_flags
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _by_field(pairs: Iterable[tuple[Any, Any]], origin: object, warn: _Warn) -> 
             raise StartupError(f"The key {key!r} is in {origin} twice.")
         if field in ServeConfig.model_fields:
             settings[field] = value, source
-        elif words := vllm_flags.judge(*_as_flag(name, value), source):
+        elif words := vllm_flags.judge(*_as_flag(name, value), source, ServeConfig.model_fields):
             warn(words)
         else:
             close = difflib.get_close_matches(field, ServeConfig.model_fields, n=1)

@@ -7,11 +7,17 @@ from dataclasses import dataclass
 class EngineAbilities:
     worker: str  # Its `WorkerInterface`, as "module:class". Only a worker's own process imports it.
     process_bytes: int  # What one of its processes takes for its libraries and a small tokenizer.
-    loads_model: bool  # It needs a config.json of a supported architecture, and the weights.
+    loads_model: bool  # It needs a config.json, and the weights.
+    is_native: bool  # It runs kvrelay's own model code, in the actors' processes.
     uses_devices: bool  # It computes on a GPU or on cores, which Ray must reserve.
-    has_rank_actors: bool  # Each device of a worker has an actor. Otherwise one actor holds them all.
-    moves_kv: bool  # Its hand-offs carry KV over a real link, whose speed can be measured.
+    follower: str  # Its `FollowerInterface`, for each device after a worker's first. Empty: one actor holds them all.
+    moves_kv: bool  # Its hand-offs go through kvrelay's own transports, whose speed can be measured.
+    changes_role: bool  # A worker can move to the other pool without a restart.
     takes_scripts: bool  # It generates what a request's `sim_output` says.
+
+    @property
+    def has_rank_actors(self) -> bool:
+        return bool(self.follower)
 
 
 ENGINES = {
@@ -19,18 +25,33 @@ ENGINES = {
         "kvrelay.workers.startup.worker:Worker",
         process_bytes=280 * 2**20,
         loads_model=True,
+        is_native=True,
         uses_devices=True,
-        has_rank_actors=True,
+        follower="kvrelay.workers.startup.follower:Follower",
         moves_kv=True,
+        changes_role=True,
         takes_scripts=False,
     ),
     "sim": EngineAbilities(
         "kvrelay.workers.sim.worker:SimWorker",
         process_bytes=130 * 2**20,
         loads_model=False,
+        is_native=False,
         uses_devices=False,
-        has_rank_actors=False,
+        follower="",
         moves_kv=False,
+        changes_role=True,
         takes_scripts=True,
+    ),
+    "vllm": EngineAbilities(
+        "kvrelay.workers.vllm.worker:VllmWorker",
+        process_bytes=1500 * 2**20,  # With vLLM's own processes.
+        loads_model=True,
+        is_native=False,
+        uses_devices=True,
+        follower="kvrelay.workers.vllm.follower:VllmFollower",
+        moves_kv=False,
+        changes_role=False,
+        takes_scripts=False,
     ),
 }

@@ -9,9 +9,9 @@ from typer.main import get_command
 
 from kvrelay.cli.app import app
 from kvrelay.cli.commands import serve as serve_command
-from kvrelay.core import vllm_flags
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.process import streams
+from kvrelay.core.vllm import flags as vllm_flags
 from tests.cli.scripted import kvrelay
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import typer
 
 from kvrelay.cli.app import app
-from kvrelay.core import config, vllm_flags
+from kvrelay.core import config
+from kvrelay.core.vllm import flags as vllm_flags
 
 REFERENCE = Path(__file__).parents[2] / "docs/reference"
 NOTICE = "<!-- Written by `python -m tests.docs.flags_reference`. -->"

@@ -37,7 +37,7 @@ def check_supported(checkpoint: Checkpoint) -> None:
 
 def check_parallel(checkpoint: Checkpoint, config: ServeConfig) -> None:
     """An empty pool's size is checked too, as the pool may be resized."""
-    for role in ("prefill", "decode") if config.abilities.loads_model else ():
+    for role in ("prefill", "decode") if config.abilities.is_native else ():
         size, own = config.devices_of(role), f"{role}_tensor_parallel_size"
         if size > 1 and (reason := _obstacle_to_splitting(checkpoint, size, config.trust_remote_code)):
             flag = flag_name(own if getattr(config, own) else "tensor_parallel_size")

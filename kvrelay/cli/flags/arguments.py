@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core import vllm_flags
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.config_sources import gives_model
 from kvrelay.core.errors import StartupError
+from kvrelay.core.vllm import flags as vllm_flags
 
 _SPACED = ("--api-key", "--served-model-name")  # vLLM takes several values after one of these.
 
@@ -62,7 +63,7 @@ class Arguments:
             self._given.append((flag, values := [] if value is None else [value]))
             if flag in _SPACED and option.multiple:
                 values += _take_while(words, lambda it: not _is_flag(it))
-        elif self._takes_model and (note := vllm_flags.judge(name, value, written)):
+        elif self._takes_model and (note := vllm_flags.judge(name, value, written, ServeConfig.model_fields)):
             self._warn(note)
             if value is not None and value.isdigit():
                 _take_while(words, str.isdigit)  # A list of sizes.

@@ -20,7 +20,7 @@ _FIRST_FIELDS: dict[type[BaseModel], dict[str, str | None]] = {
         "strict_requests": "Requests",
         "chat_template": "Templates and parsers",
         "sse_keep_alive_ms": "Streams",
-        "engine": "Simulated engine",
+        "engine": "Other engines",
         "max_request_bytes": "Limits and timeouts",
     },
     BenchSettings: {

@@ -3,10 +3,10 @@
 The tables hold names without their dashes, as shell patterns.
 """
 
+from collections.abc import Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 
 RENAMED = {
@@ -105,13 +105,13 @@ def takes_value(name: str) -> bool:
     return any(entry.startswith(f"{name}=") for names in _UNNEEDED.values() for entry in names.split())
 
 
-def judge(name: str, value: str | None, subject: str) -> str | None:
+def judge(name: str, value: str | None, subject: str, our_fields: Iterable[str]) -> str | None:
     """Returns the note for a flag that is not needed, and None for one that is not vLLM's. Raises if it is refused.
 
     `value` is None for a switch, and `subject` is what the user wrote.
     """
     switch = name.removeprefix("no-")
-    if get_close_matches(switch.replace("-", "_"), ServeConfig.model_fields, cutoff=0.93):  # One of ours, misspelt.
+    if get_close_matches(switch.replace("-", "_"), our_fields, cutoff=0.93):  # One of ours, misspelt.
         return None
     reason = _find(_UNNEEDED, name if value is None else f"{name}={value}")
     if switch != name and switch not in _ALWAYS_ON.split() and (_find(_UNNEEDED, switch) or _find(_REFUSED, switch)):

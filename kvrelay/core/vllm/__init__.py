@@ -1,0 +1,1 @@
+"""vLLM's flags and arguments. Nothing here imports vLLM."""

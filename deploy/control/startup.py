@@ -92,7 +92,7 @@ class Startup:
         transports = {transport for _, transport in started}
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
-        for entry, (size, _), (address, _) in zip(entries, pools, started, strict=True):
+        for entry, (size, _), ((address, *_), _) in zip(entries, pools, started, strict=True):
             entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
         return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
 

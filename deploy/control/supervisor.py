@@ -218,7 +218,7 @@ class Supervisor:
             async with self._launcher.loading(ranks, entry.worker_set):
                 await actor.load.remote()
             entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
-            entry.address, transport = await actor.start.remote(entry.num_blocks)
+            (entry.address, *_), transport = await actor.start.remote(entry.num_blocks)
         if not (worker_set := self._roster.sets[entry.worker_set]).device:
             worker_set.settle(placements[0], transport)
 

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -21,7 +22,7 @@ import uvloop
 from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.process import background
 from kvrelay.core.process.logs import log_as
-from kvrelay.core.protocol.wire import Limits, Peer
+from kvrelay.core.protocol.wire import Limits, Peer, Role
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
 from kvrelay.deploy.runtime.diagnostics import diagnose
@@ -33,7 +34,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:
     from kvrelay.workers.startup.cores import CoreShare
-    from kvrelay.workers.startup.interface import WorkerInterface
+    from kvrelay.workers.startup.interface import FollowerInterface, WorkerInterface, WorkerSetup
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +125,19 @@ class _RankShell(_Shell):
     def stamp_weights(self) -> dict[str, Stamp | None]:
         return stamp_weights(self._launch.checkpoint)
 
+    @contextmanager
+    def _settling_in(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> "Iterator[WorkerSetup]":
+        with _importing():
+            self._launch = launch = node.settle_in(launch, with_weights=True)
+            from kvrelay.workers.startup.interface import WorkerSetup
+
+            def find_tokenizer() -> Path:
+                return self._renew_copies().tokenizer_folder
+
+            with node.naming_originals(launch):
+                cores = _claim_devices(launch, ranks_here) if launch.config.abilities.is_native else None
+                yield WorkerSetup(launch.config, launch.checkpoint, find_tokenizer, role, shard, node.own_gpu(), cores)
+
     def _renew_copies(self) -> LaunchConfig:
         """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""
         return self._launch.copy_files(node.scratch(), node.address(), with_weights=True)
@@ -132,24 +146,14 @@ class _RankShell(_Shell):
 class WorkerActor(_RankShell):
     """A worker's driver rank. It passes the controller's calls on to the `WorkerInterface`, which drives all ranks."""
 
-    def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
-        with _importing():
-            self._launch = launch = node.settle_in(launch, with_weights=True)
-            with node.naming_originals(launch):
-                self._worker = self._make(launch, shard.size, ranks_here)
-        return _placement(self._worker.device_name, self._worker.dtype_name)
-
-    def _make(self, launch: LaunchConfig, size: int, ranks_here: int) -> "WorkerInterface":
-        from kvrelay.workers.startup.interface import WorkerSetup
-
-        config, abilities = launch.config, launch.config.abilities
-        worker_type: type[WorkerInterface] = resolve_name(abilities.worker)
-        cores = _claim_devices(launch, ranks_here) if abilities.uses_devices else None
-        setup = WorkerSetup(config, launch.checkpoint, lambda: self._renew_copies().tokenizer_folder, size, cores)
-        worker = worker_type.create(setup)
-        has_followers = abilities.has_rank_actors and size > 1
+    def create(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> node.Placement:
+        abilities = launch.config.abilities
+        with self._settling_in(launch, role, shard, ranks_here) as setup:
+            worker_type: type[WorkerInterface] = resolve_name(abilities.worker)
+            self._worker = worker = worker_type.create(setup)
+        has_followers = abilities.has_rank_actors and shard.size > 1
         self._group_address = worker.open_group(node.address(), launch.secret) if has_followers else ""
-        return worker
+        return _placement(worker.device_name, worker.dtype_name)
 
     def group_address(self) -> str:
         return self._group_address
@@ -161,15 +165,18 @@ class WorkerActor(_RankShell):
         with node.naming_originals(self._launch):
             self._worker.load()
 
+    def progress(self) -> str:
+        return self._worker.progress
+
     def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         return self._worker.size_pool(sharers, untouched)
 
-    def start(self, num_blocks: int) -> tuple[str, str | None]:
-        """Begins to serve. Returns its address and its transport's name."""
+    def start(self, num_blocks: int) -> tuple[list[str], str | None]:
+        """Begins to serve. Returns its addresses and its transport's name."""
         worker = self._worker
         worker.start(num_blocks, node.address(), self._launch.secret)
         self._serve(worker.loop.run, partial(worker.loop.drain, self._launch.config.drain_timeout_s))
-        return worker.loop.address, worker.transport.name if worker.transport else None
+        return worker.loop.addresses, worker.transport_name
 
     def endpoint(self) -> bytes:
         assert self._worker.transport is not None
@@ -177,6 +184,9 @@ class WorkerActor(_RankShell):
 
     def probe(self, peer: Peer, endpoint: bytes, peer_blocks: int) -> float:
         """The bytes a second at which it reads that pool."""
+        from kvrelay.workers.loop.worker_loop import WorkerLoop
+
+        assert isinstance(self._worker.loop, WorkerLoop)
         return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
 
     def diagnose(self) -> dict[str, str]:
@@ -186,13 +196,10 @@ class WorkerActor(_RankShell):
 class RankActor(_RankShell):
     """A further rank. After `follow`, the driver rank's orders reach it over the group's own sockets."""
 
-    def create(self, launch: LaunchConfig, shard: Shard, ranks_here: int) -> node.Placement:
-        with _importing():
-            self._launch = launch = node.settle_in(launch, with_weights=True)
-            from kvrelay.workers.startup.follower import Follower
-
-            cores = _claim_devices(launch, ranks_here)
-            self._follower = Follower(launch.config, launch.checkpoint, cores, shard)
+    def create(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> node.Placement:
+        with self._settling_in(launch, role, shard, ranks_here) as setup:
+            follower_type: type[FollowerInterface] = resolve_name(launch.config.abilities.follower)
+            self._follower = follower_type.create(setup)
         self._at = _placement(self._follower.device_name, self._follower.dtype_name)
         return self._at
 

@@ -76,7 +76,7 @@ class Launcher:
         nodes = await self.locate(ranks, entry)
         placements: list[Placement] = await gather(
             *(
-                actor.create.remote(launch, Shard(rank, len(ranks)), nodes.count(nodes[rank]))
+                actor.create.remote(launch, entry.role, Shard(rank, len(ranks)), nodes.count(nodes[rank]))
                 for rank, actor in enumerate(ranks)
             )
         )

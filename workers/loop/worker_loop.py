@@ -89,6 +89,10 @@ class WorkerLoop:
 
         self._stop_at = inf
 
+    @property
+    def addresses(self) -> list[str]:
+        return [self.address]
+
     def run(self) -> None:
         """Serves until `stop` or the end of a drain.
 

@@ -44,7 +44,7 @@ class SimWorker:
 
     device_name = "sim"
     dtype_name = "no weights"
-    kernels_name = ""
+    kernels_name = progress = ""
     loop: WorkerLoop
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path) -> None:
@@ -65,6 +65,10 @@ class SimWorker:
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
         return cls(setup.config, setup.checkpoint, setup.find_tokenizer())
+
+    @property
+    def transport_name(self) -> str | None:
+        return self.transport.name if self.transport else None
 
     def open_group(self, host: str, secret: bytes) -> str:
         raise AssertionError("A simulated worker has no further ranks.")

@@ -4,6 +4,7 @@ import logging
 import time
 from concurrent.futures import Future
 from functools import partial
+from typing import Self
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
@@ -14,6 +15,7 @@ from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.startup.cores import CoreShare
+from kvrelay.workers.startup.interface import WorkerSetup
 from kvrelay.workers.startup.rank import Rank
 from kvrelay.workers.tensors.shard import Shard
 
@@ -30,6 +32,10 @@ class Follower:
         self._index, self._size = shard.rank, shard.size
         self._timeout_s = config.worker_timeout_s
         self._failure: BaseException | None = None
+
+    @classmethod
+    def create(cls, setup: WorkerSetup) -> Self:
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.shard)
 
     @property
     def kernels_name(self) -> str:

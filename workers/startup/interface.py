@@ -12,14 +12,14 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.wire import Limits, Role
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.loop.worker_loop import WorkerLoop
+from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:  # It imports torch.
     from kvrelay.workers.startup.cores import CoreShare
@@ -27,11 +27,27 @@ if TYPE_CHECKING:  # It imports torch.
 
 @dataclass(frozen=True, slots=True)
 class WorkerSetup:
+    """What each rank of a worker is made from."""
+
     config: ServeConfig
     checkpoint: Checkpoint
     find_tokenizer: Callable[[], Path]  # Returns its folder.
-    size: int  # The number of its ranks.
-    cores: "CoreShare | None"  # None for an engine that uses no device.
+    role: Role
+    shard: Shard
+    gpu: str  # The rank's own, as its machine numbers it. Empty if it has none.
+    cores: "CoreShare | None"  # For the native engine.
+
+
+class Loop(Protocol):
+    @property
+    def addresses(self) -> list[str]:
+        """One for each of the worker's schedulers, which are separate targets for the routers."""
+
+    def run(self) -> None:
+        """Serves until the end of a drain. It raises if the worker has failed."""
+
+    def drain(self, timeout_s: float) -> None:
+        """Safe from any thread, and from a signal handler."""
 
 
 class WorkerInterface(Protocol):
@@ -39,11 +55,21 @@ class WorkerInterface(Protocol):
 
     device_name: str
     dtype_name: str
-    transport: Transport | None
-    loop: WorkerLoop
+    transport: Transport | None  # kvrelay's own.
 
     @classmethod
     def create(cls, setup: WorkerSetup) -> Self: ...
+
+    @property
+    def loop(self) -> Loop: ...
+
+    @property
+    def transport_name(self) -> str | None:
+        """How its KV blocks move, once it has started. None if they do not."""
+
+    @property
+    def progress(self) -> str:
+        """How far a long `load` has come, if the engine can tell. Safe from any thread."""
 
     @property
     def kernels_name(self) -> str:
@@ -68,6 +94,22 @@ class WorkerInterface(Protocol):
     def close(self) -> None: ...
 
 
+class FollowerInterface(Protocol):
+    """A rank after a worker's first."""
+
+    device_name: str
+    dtype_name: str
+
+    @classmethod
+    def create(cls, setup: WorkerSetup) -> Self: ...
+
+    @property
+    def kernels_name(self) -> str: ...
+
+    def run(self, address: str, host: str, secret: bytes) -> None:
+        """Returns or raises when the worker ends. `address` is from its `open_group`, and `host` is this rank's."""
+
+
 def choose_max_model_len(config: ServeConfig, checkpoint: Checkpoint, most: int) -> int:
     if (config.max_model_len or 0) > most:
         raise StartupError(
@@ -85,7 +127,7 @@ def pool_limits(config: ServeConfig, num_blocks: int, max_model_len: int, vocab_
             f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
             f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
         )
-    return Limits(min(max_model_len, capacity), vocab_size)
+    return Limits(min(max_model_len, capacity), vocab_size, config.block_size)
 
 
 def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInterface) -> dict[str, str]:
@@ -97,7 +139,7 @@ def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInter
         "device": worker.device_name,
         "dtype": worker.dtype_name,
         "block size": str(config.block_size),
-        "transport": worker.transport.name if worker.transport else "",
+        "transport": worker.transport_name or "",
     }
 
 

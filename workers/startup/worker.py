@@ -38,6 +38,7 @@ class Worker:
 
     runner: Runner
     loop: WorkerLoop
+    progress = ""
 
     def __init__(
         self,
@@ -61,7 +62,11 @@ class Worker:
 
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.size)
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.shard.size)
+
+    @property
+    def transport_name(self) -> str | None:
+        return self.transport.name if self.transport else None
 
     @property
     def kernels_name(self) -> str:

@@ -1,10 +1,11 @@
 """Every message between frontends and workers. This is the engine's boundary."""
 
+from math import inf
 from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 5
+WIRE_VERSION = 6
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -40,6 +41,7 @@ class SamplingParams(Record):
     score_prompt: bool = False  # Also report the prompt's tokens, with `logprobs` alternatives each.
     token_mask: bytes = b""  # A bit for each token of the model, lowest first, set if it may come. Empty allows all.
     first_token_mask: bytes = b""  # Takes its place for the output's first token, unless it is empty.
+    is_seeded: bool = False  # The client chose the seed. Otherwise an engine may use any noise.
 
 
 class Order(msgspec.Struct, array_like=True, frozen=True):
@@ -87,6 +89,7 @@ class Report(Record):
     transport: str | None = None
     transferred_tokens: int = 0
     transfer_ms: float = 0.0
+    waited_for_kv: bool = False  # The first token came after the transfer, and not while it ran.
 
 
 class Peer(msgspec.Struct, array_like=True, frozen=True):
@@ -120,11 +123,26 @@ class FrontendMember(Record):
     problem: str | None = None  # As a worker's.
 
 
+class SamplingLimits(Record):
+    """What an engine's sampler can take. The defaults set no limit."""
+
+    min_temperature: float = 0.0  # Of those above 0.
+    max_temperature: float = inf
+    max_penalty: float = inf  # The size of the presence penalty, and of the frequency penalty.
+    max_logit_bias: float = inf  # The number of its entries.
+    max_stop_ids_with_min_tokens: float = inf
+    unsupported: dict[str, str] = {}  # By a field of `SamplingParams` that must keep its default: the reason.
+
+
 class Limits(Record):
     """What every worker can take. Known once they have loaded the model and sized their pools."""
 
     max_model_len: int
     vocab_size: int
+    block_size: int = 16
+    sampling: SamplingLimits = msgspec.field(default_factory=SamplingLimits)
+    # What the engine chose that its KV depends on. Workers that are to hand off must agree on it.
+    kv_format: dict[str, str] = {}
 
 
 class Link(Record):
@@ -318,6 +336,7 @@ class FirstToken(Record):
     cached_tokens: int
     prefill_ms: float
     prompt_scores: list[Token] = []
+    ticket: bytes = b""  # For an engine that moves the blocks itself: what tells the receiver's where they are.
 
 
 class Offer(Tagged):

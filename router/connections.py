@@ -102,6 +102,10 @@ class Router:
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 
+    def set_block_size(self, block_size: int) -> None:
+        if block_size != self.dispatcher.hasher.block_size:
+            self.dispatcher.set_hasher(BlockHasher(self._secret, block_size))
+
     def set_members(self, workers: list[wire.Member]) -> None:
         wanted = {member.id: member.address for member in workers if member.state in ("ready", "draining")}
         for worker_id, link in list(self._links.items()):

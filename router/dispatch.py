@@ -51,6 +51,10 @@ class Dispatcher:
         """Takes new settings that need no new workers."""
         self._config, self.policy.mode, self.policy.disagg = config, config.router, config.disagg
 
+    def set_hasher(self, hasher: BlockHasher) -> None:
+        """For the workers' own block size, which is known once they have loaded and so before any request."""
+        self.hasher, self.policy.block_size = hasher, hasher.block_size
+
     def check_ready(self) -> None:
         if self.closed:
             raise UnavailableError("The server is shutting down.")
@@ -206,8 +210,8 @@ class Dispatcher:
             if state.prompt_scores is None:
                 state.prompt_scores = output.prompt_scores
             self._queued.discard(state)
-        # The first token of a hand-off comes before its KV. A worker reports its cache before its outputs.
-        if state.bookings and not (report and report.prefill_worker and tokens):
+        # The first token of a hand-off may come before its KV. A worker reports its cache before its outputs.
+        if state.bookings and not (report and report.prefill_worker and tokens and not report.waited_for_kv):
             self._unbook(state)
         if output.finish:
             self.policy.note_holding_time(self._clock() - state.sent_at)

@@ -40,7 +40,7 @@ class Policy:
         self._fleet = fleet
         self.mode = mode
         self.disagg = disagg
-        self._block_size = block_size
+        self.block_size = block_size
         self._clock = clock
         self._rng = rng
         self._turns = count(), count()
@@ -74,12 +74,12 @@ class Policy:
             if has_prompt:
                 prefill = beside.prefill if self.disagg == "always" else None
                 slots = max(len(beside.depths), decode.slot + 1)
-                return Route(decode, prefill, [(num_tokens - 1) // self._block_size] * slots)
+                return Route(decode, prefill, [(num_tokens - 1) // self.block_size] * slots)
             decoders = [decode]
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
-        depths = fleet.index.match(block_hashes[: (num_tokens - 1) // self._block_size])
+        depths = fleet.index.match(block_hashes[: (num_tokens - 1) // self.block_size])
         deepest = max(depths)
         # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
         popularity = self._popularity_of(block_hashes[deepest - 1]) if deepest else 0.0
@@ -98,14 +98,14 @@ class Policy:
         fewest = min(worker.requests for worker in decoders)
         if first.requests == fewest or first.requests < min(fewest + _TOGETHER, first.status.max_running):
             return first, True
-        full = (num_tokens - 1) // self._block_size
+        full = (num_tokens - 1) // self.block_size
         depths, crowding_s = self._fleet.index.match(block_hashes[:full]), _CROWDING * self._fleet.step_s
 
         def has_prompt(worker: WorkerView) -> bool:
             return worker is first or depths[worker.slot] == full > 0
 
         def cost(worker: WorkerView) -> tuple[bool, float]:
-            work_s = (num_tokens - depths[worker.slot] * self._block_size) * worker.token_s
+            work_s = (num_tokens - depths[worker.slot] * self.block_size) * worker.token_s
             copy_s = 0.0 if has_prompt(worker) else max(_COMPUTE * work_s, _TOGETHER * crowding_s)
             return worker.requests >= worker.status.max_running, worker.requests * crowding_s + copy_s
 
@@ -121,7 +121,7 @@ class Policy:
         popularity: float,
     ) -> tuple[WorkerView, WorkerView | None]:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
-        step_s, size = self._fleet.step_s, self._block_size
+        step_s, size = self._fleet.step_s, self.block_size
         # A worker is charged for the tokens that no worker has, and at a discount for popular blocks that others have.
         new_tokens, tokens_per_block = num_tokens - deepest * size, size / (1 + popularity)
         crowding_s, blocks = _CROWDING * step_s, -(-num_tokens // size)

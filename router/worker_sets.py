@@ -40,12 +40,15 @@ class Routers:
             gone.dispatcher.closed = True
             gone.dispatcher.fail_all(UnavailableError("The workers that had the request were replaced."))
             gone.close()
+        limits = {version.worker_set: version.limits for version in membership.versions}
         for number, config in configs.items():
             if number not in self.by_set:
                 self.by_set[number] = Router(config, self._secret, self.counts)
             router, workers = self.by_set[number], [it for it in membership.workers if it.worker_set == number]
             router.dispatcher.closed = self.closed
             router.dispatcher.configure(config)
+            if known := limits.get(number):
+                router.set_block_size(known.block_size)
             router.set_members(workers)
 
     def refuse_requests(self) -> None:

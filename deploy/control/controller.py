@@ -125,6 +125,7 @@ class Controller:
             worker_set.dtype,
             worker_set.transport,
             min(filter(None, (it.num_blocks for it in roster.workers_of(roster.current_set))), default=0),
+            worker_set.limits.block_size,
             worker_set.limits.max_model_len,
             roster.versions[roster.current].family,
             *running.pools.sizes,

@@ -8,6 +8,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Limits
+from kvrelay.deploy.control.worker_limits import common_limits
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.setting_scopes import cluster_identity, settings_digest
 from kvrelay.deploy.runtime.launcher import Launcher, describe
@@ -80,21 +81,27 @@ class Startup:
         await gather(*(worker.check_room.remote(sharers) for worker, sharers in sharing))
 
         self.stage = f"Loading the weights on {len(workers)} worker(s)"
-        # A node's CPU workers take turns, each with every core, since loading times two layouts to pick the faster.
+        # A node's native CPU workers take turns, each with every core, since loading times two layouts to pick the
+        # faster. Another engine's take turns on a GPU, since each measures the free memory while it loads.
+        is_native = self.roster.config.abilities.is_native
         queues: dict[object, list[Any]] = {}
-        for worker, at in zip(workers, firsts, strict=True):
-            queues.setdefault(at.node if at.device == "cpu" else at, []).append(worker)
+        for worker, entry, at in zip(workers, entries, firsts, strict=True):
+            takes_turns = at.device == "cpu" if is_native else at.device.startswith("cuda")
+            queues.setdefault((at.node, at.device) if takes_turns else entry.id, []).append(worker)
         async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
             await gather(*map(_load_in_turn, queues.values()))
         self.stage = "Preparing the KV pools"
         pools = await gather(*(worker.size_pool.remote(sharers) for worker, sharers in sharing))
+        limits, may_hand_off = pools[0][1], self.roster.config.may_hand_off
+        for entry, (_, own) in zip(entries, pools, strict=True):
+            limits = common_limits(limits, own, f"The {entry.role} worker {entry.id}", may_hand_off=may_hand_off)
         started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))
         transports = {transport for _, transport in started}
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
         for entry, (size, _), ((address, *_), _) in zip(entries, pools, started, strict=True):
             entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
-        return Limits(min(limits.max_model_len for _, limits in pools), pools[0][1].vocab_size), transports.pop()
+        return limits, transports.pop()
 
 
 async def _load_in_turn(workers: list[Any]) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 from ray.exceptions import RayActorError
 
 from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Limits
+from kvrelay.deploy.control.worker_limits import common_limits
 from kvrelay.deploy.runtime.actors import Phase
 from kvrelay.deploy.runtime.health import (
     STARTING_TIMEOUT_S,
@@ -211,13 +213,22 @@ class Supervisor:
             entry.address, entry.peer_address, _ = await actor.start.remote(self._roster.update_for(None))
             return
         placements = await self._launcher.create_worker(ranks, entry)
-        sharers = entry.count_sharers([entry])  # Other workers on its devices have taken their room already.
-        # Newcomers to a device take turns, or each would count on the same free memory.
-        async with nullcontext() if entry.num_blocks else self._turns[entry.node, entry.device]:
+        is_native = self._roster.launch_of(entry.worker_set).config.abilities.is_native
+        # A native worker shares out the memory that is free, and those on its devices have taken theirs already.
+        # Another engine takes a share of the whole, and sizes its pool anew at every start.
+        sharers = entry.count_sharers([entry] if is_native else self._roster.workers)
+        takes_turns = not entry.num_blocks if is_native else entry.device.startswith("cuda")
+        # Without turns, each would count on the same free memory.
+        async with self._turns[entry.node, entry.device] if takes_turns else nullcontext():
             await actor.check_room.remote(sharers)
             async with self._launcher.loading(ranks, entry.worker_set):
                 await actor.load.remote()
-            entry.num_blocks = entry.num_blocks or await self._size_pool(actor, entry, sharers)
+            if not is_native:
+                blocks, limits = await actor.size_pool.remote(sharers)
+                self._take_limits(entry, limits)
+                entry.num_blocks = blocks
+            elif not entry.num_blocks:
+                entry.num_blocks = await self._size_pool(actor, entry, sharers)
             (entry.address, *_), transport = await actor.start.remote(entry.num_blocks)
         if not (worker_set := self._roster.sets[entry.worker_set]).device:
             worker_set.settle(placements[0], transport)
@@ -230,16 +241,21 @@ class Supervisor:
             sharers *= max(1, len(here) - 1)
         in_use = sum(st.pinned_blocks + st.cached_blocks for it in ours if (st := self._board.statuses.get(it.id)))
         blocks, limits = await actor.size_pool.remote(sharers, sum(it.num_blocks for it in ours) - in_use)
-        worker_set = self._roster.sets[entry.worker_set]
-        if worker_set.limits and limits.max_model_len < (promised := worker_set.limits.max_model_len):
-            if entry.worker_set == self._roster.current_set:
-                raise StartupError(
-                    f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
-                    "Lower --max-model-len, or the pools' size with --kv-blocks"
-                )
-            worker_set.limits = None  # While a set starts, its smallest pool decides.
-        worker_set.limits = worker_set.limits or limits
+        self._take_limits(entry, limits)
         return int(min(blocks, max(it.num_blocks for it in ours) or blocks))
+
+    def _take_limits(self, entry: WorkerEntry, limits: Limits) -> None:
+        """Raises if it does not fit its set. While a set starts, its smallest pool decides the longest request."""
+        roster, worker_set = self._roster, self._roster.sets[entry.worker_set]
+        may_hand_off = roster.launch_of(entry.worker_set).config.may_hand_off
+        common = common_limits(worker_set.limits, limits, "it", may_hand_off=may_hand_off)
+        promised = (worker_set.limits or limits).max_model_len
+        if entry.worker_set == roster.current_set and limits.max_model_len < promised:
+            raise StartupError(
+                f"its KV pool would hold {limits.max_model_len} tokens, and requests may have {promised}. "
+                "Lower --max-model-len, or the pools' size with --kv-blocks"
+            )
+        worker_set.limits = common
 
     async def _watch(self, ranks: list[Any], entry: Entry) -> None:
         """Returns when it has drained, and raises when it is lost. The driver rank notices if a further one freezes."""

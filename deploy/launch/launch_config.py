@@ -112,6 +112,7 @@ class ClusterSummary:
     dtype: str
     transport: str | None
     kv_blocks: int  # In the smallest pool.
+    block_size: int
     max_model_len: int
     family: dict[str, str | None]  # What was chosen for the model: its template, parsers and extension.
     prefill: int = 0

@@ -86,7 +86,9 @@ class WorkerSet(msgspec.Struct):
         return {"device": self.device} | ({"transfer": self.transport} if self.transport else {})
 
     def settle(self, first: Placement, transport: str | None) -> None:
-        self.device, self.dtype, self.transport = first.device.partition(":")[0], first.dtype, transport
+        self.device, self.transport = first.device.partition(":")[0], transport
+        # An engine in another process has chosen its dtype only once it has loaded.
+        self.dtype = (self.limits.kv_format if self.limits else {}).get("dtype", first.dtype)
 
 
 class Change(msgspec.Struct):

@@ -50,6 +50,7 @@ class Choice:
         self._wants_no_tokens = request.max_tokens == 0
         self._first_token_at = 0.0
         self._prefill_ms = 0.0  # Of the first token. A later report is of a recomputation, which delays the decode.
+        self._waited_ms: float | None = None  # The transfer's time, if the first token came only after it.
         self._is_plain = not (request.stop or rules.splitter or rules.tool_parser or rules.check or self._answer)
         self._unchecked = Delta(index, [], [])  # The answer so far, if it is to be checked at its end.
 
@@ -64,7 +65,9 @@ class Choice:
         parser, limit, delta = self._parser, self.child.rules.reasoning_limit, Delta(self.index, [], [])
         if not self._first_token_at:
             self._first_token_at, delta.echo = time.monotonic(), self._echo()
-            self._prefill_ms = self.state.report.prefill_ms if self.state.report else 0.0
+            if report := self.state.report:
+                self._prefill_ms = report.prefill_ms
+                self._waited_ms = report.transfer_ms if report.waited_for_kv else None
         if self._wants_no_tokens:
             tokens, reason = [], "length"
         for token in tokens:
@@ -156,7 +159,11 @@ class Choice:
         report = self.state.report or wire.Report(0, prefill_ms=0.0)
         first_token_at = self._first_token_at or now
         before_ms, after_ms = (first_token_at - self._submitted_at) * 1000, (now - first_token_at) * 1000
-        prefill_ms, transfer_ms = min(self._prefill_ms, before_ms), min(report.transfer_ms, after_ms)
+        before_ms -= (prefill_ms := min(self._prefill_ms, before_ms))
+        if self._waited_ms is None:
+            after_ms -= (transfer_ms := min(report.transfer_ms, after_ms))
+        else:
+            before_ms -= (transfer_ms := min(self._waited_ms, before_ms))
         return Timing(
             prefill_worker=report.prefill_worker,
             decode_worker=self.state.decode_worker,
@@ -164,8 +171,8 @@ class Choice:
             transferred_tokens=report.transferred_tokens,
             migrations=self.state.migrations,
             frontend_ms=round((self._submitted_at - self._arrived_at) * 1000, 1),
-            queue_ms=round(before_ms - prefill_ms, 1),
+            queue_ms=round(before_ms, 1),
             prefill_ms=round(prefill_ms, 1),
             transfer_ms=round(transfer_ms, 1),
-            decode_ms=round(after_ms - transfer_ms, 1),
+            decode_ms=round(after_ms, 1),
         )

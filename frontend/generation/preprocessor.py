@@ -15,6 +15,7 @@ from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
+from kvrelay.frontend.generation.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.grammar.compile_check import GrammarChecker
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
@@ -61,7 +62,7 @@ class Preprocessor:
             ids, reply = self._prepare(prompt, request, limits)
             params = self._params(request, reply, len(ids), limits)
             # Every choice has a seed, so that any worker would continue it in the same way.
-            seed = secrets.randbits(64) if request.seed is None or request.seed == _RANDOM_SEED else request.seed
+            seed = request.seed if params.is_seeded and request.seed is not None else secrets.randbits(64)
             seeded = (msgspec.structs.replace(params, seed=(seed + choice) % 2**64) for choice in range(options.n))
             echoed = None
             if request.echo:
@@ -127,8 +128,11 @@ class Preprocessor:
             prompt_tokens=prompt_tokens,
             vocab_size=limits.vocab_size,
         )
-        if reply.discouraged_id is not None and reply.discouraged_id < limits.vocab_size:
-            params.logit_bias = {reply.discouraged_id: _LOWEST_BIAS} | params.logit_bias
+        # This bias is only a hint, so it is left out where it would get the request refused.
+        unwanted = reply.discouraged_id
+        if unwanted is not None and unwanted < limits.vocab_size and has_room_for_bias(params, limits.sampling):
+            params.logit_bias = {unwanted: _LOWEST_BIAS} | params.logit_bias
+        params.is_seeded = request.seed not in (None, _RANDOM_SEED)
         params.score_prompt = request.echo and params.logprobs is not None
         if params.min_tokens > params.max_tokens:
             raise InvalidRequestError(
@@ -145,6 +149,7 @@ class Preprocessor:
                 raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")
             script = encode_reply(self._tokenizer, request.sim_output, reply.rules.dummy_spaces)
             params.sim_output = (script + eos_ids[:1])[: params.max_tokens + 1]
+        check_sampling(params, limits.sampling, sampling, _constraint_field(request))
         return params
 
     def _output_limit(self, prompt_tokens: int, request: GenerationRequest, max_model_len: int) -> int:

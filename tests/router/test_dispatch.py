@@ -235,3 +235,12 @@ def test_requests_move_in_the_order_of_service_and_take_their_age_along():
         ("later", wire.Order("", 0, 3)),
         ("b", wire.Order("a", 1, 5)),
     ]
+
+
+@pytest.mark.parametrize("waited_for_kv", [True, False])
+def test_a_first_token_that_waited_for_its_kv_no_longer_needs_the_prefill_worker(waited_for_kv):
+    harness = Harness()
+    state = harness.submit(prompt=range(40))
+    harness.output(state.decode_worker, 0, 0, [5], report=wire.Report(0, 0, "p0", waited_for_kv=waited_for_kv))
+    harness.set_state("p0", "lost")
+    assert state.migrations == (0 if waited_for_kv else 1)

@@ -69,7 +69,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         "",
         f"  model      {config.model_name}, {summary.dtype} on {summary.device}, up to {summary.max_model_len} tokens",
         f"  pools      {summary.prefill} prefill + {summary.decode} decode{ranks}, "
-        f"{summary.kv_blocks} KV blocks of {config.block_size} tokens each; {config.frontends} frontend(s){hosted}",
+        f"{summary.kv_blocks} KV blocks of {summary.block_size} tokens each; {config.frontends} frontend(s){hosted}",
         f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]

@@ -53,6 +53,11 @@ def test_every_choice_has_its_own_seed(preprocess):
         assert preprocess(body)[0].params.seed != preprocess(body)[0].params.seed
 
 
+def test_only_a_chosen_seed_is_marked_as_such(preprocess):
+    assert [child.params.is_seeded for child in preprocess({"prompt": "a", "n": 2, "seed": 0})] == [True, True]
+    assert not any(preprocess(body)[0].params.is_seeded for body in ({"prompt": "a"}, {"prompt": "a", "seed": -1}))
+
+
 def test_the_default_limit_gives_way_to_the_context(preprocess):
     assert [child.params.max_tokens for child in preprocess({"prompt": [[1] * 5, [1] * 90]})] == [16, 10]
     assert preprocess({"prompt": [1] * 90, "max_tokens": 10})[0].params.max_tokens == 10

@@ -1,0 +1,43 @@
+"""What the workers of a set can all take, and what they must agree on."""
+
+from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Limits, SamplingLimits
+
+
+def common_limits(others: Limits | None, own: Limits, worker: str, *, may_hand_off: bool) -> Limits:
+    """The strictest of both. Raises if that worker, whose limits are `own`, cannot serve beside the others."""
+    if others is None:
+        return own
+    if own.block_size != others.block_size:
+        raise StartupError(
+            f"{worker} has KV blocks of {own.block_size} tokens, and the other workers have blocks of "
+            f"{others.block_size}. Set --block-size to a size that all of them can use."
+        )
+    if may_hand_off and own.kv_format != others.kv_format:
+        differences = "; ".join(
+            f"its {key} is {own.kv_format.get(key, 'not set')}, and theirs is {others.kv_format.get(key, 'not set')}"
+            for key in sorted(own.kv_format | others.kv_format)
+            if own.kv_format.get(key) != others.kv_format.get(key)
+        )
+        raise StartupError(
+            f"{worker} cannot exchange KV blocks with the other workers: {differences}. "
+            "Give both pools the same settings for the KV cache, or use --disagg never."
+        )
+    return Limits(
+        min(others.max_model_len, own.max_model_len),
+        min(others.vocab_size, own.vocab_size),
+        others.block_size,
+        _strictest(others.sampling, own.sampling),
+        others.kv_format,
+    )
+
+
+def _strictest(first: SamplingLimits, second: SamplingLimits) -> SamplingLimits:
+    return SamplingLimits(
+        max(first.min_temperature, second.min_temperature),
+        min(first.max_temperature, second.max_temperature),
+        min(first.max_penalty, second.max_penalty),
+        min(first.max_logit_bias, second.max_logit_bias),
+        min(first.max_stop_ids_with_min_tokens, second.max_stop_ids_with_min_tokens),
+        second.unsupported | first.unsupported,
+    )

@@ -28,7 +28,7 @@ _RESOLVED_FIELDS = {"revision", "tensor_parallel_size", "prefill_tensor_parallel
 
 def worker_settings(config: ServeConfig) -> str:
     resolved = config.may_hand_off, config.tensor_size_of("prefill"), config.tensor_size_of("decode")
-    return f"{config.model_dump_json(exclude=NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
+    return f"{_as_text(config, NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
 
 
 def cluster_identity(config: ServeConfig) -> str:
@@ -38,4 +38,10 @@ def cluster_identity(config: ServeConfig) -> str:
 
 
 def settings_digest(config: ServeConfig) -> str:
-    return hashlib.sha256(config.model_dump_json(exclude={"ray_address"}).encode()).hexdigest()
+    return hashlib.sha256(_as_text(config, {"ray_address"}).encode()).hexdigest()
+
+
+def _as_text(config: ServeConfig, excluded: set[str]) -> str:
+    """vLLM chooses its own block size unless one is given, so the default differs from the same size given."""
+    is_left_to_vllm = config.engine == "vllm" and "block_size" not in config.model_fields_set
+    return config.model_dump_json(exclude=excluded | {"block_size"} if is_left_to_vllm else excluded)

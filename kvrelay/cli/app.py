@@ -13,7 +13,7 @@ from kvrelay.cli.flags.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSe
 from kvrelay.cli.flags.chat_settings import ChatSettings
 from kvrelay.cli.flags.from_settings import checked_settings, client_settings, flags_from, warn
 from kvrelay.cli.flags.status_settings import STATUS_FLAGS, StatusSettings
-from kvrelay.cli.flags.typer_commands import Command, CommandWithBareSweep, Group, Root
+from kvrelay.cli.flags.typer_commands import PASSED_ON, Command, CommandWithBareSweep, Group, Root
 from kvrelay.core.config import ENV_PREFIX, ServeConfig, variable_name
 from kvrelay.core.config_sources import Given, load_config, read_config_file
 from kvrelay.core.errors import StartupError
@@ -48,7 +48,7 @@ def _kvrelay(
 
 @app.command(cls=Command)
 @flags_from(ServeConfig)
-def serve(config: _Config = None, **flags: Any) -> None:
+def serve(context: typer.Context, config: _Config = None, **flags: Any) -> None:
     """Serve MODEL on this machine or on --ray-address, until Ctrl-C.
 
     Each flag is also a key in the --config file, and a variable such as KVRELAY_PORT. One that takes TEXT... may
@@ -62,7 +62,7 @@ def serve(config: _Config = None, **flags: Any) -> None:
     for name in sorted(os.environ):
         if name.startswith(ENV_PREFIX) and name not in known:
             warn(f"{name} is not a setting, and has no effect.")
-    raise typer.Exit(run_cluster(load_config(flags, os.environ, config, warn)))
+    raise typer.Exit(run_cluster(load_config(flags, os.environ, config, warn, context.meta[PASSED_ON])))
 
 
 @app.command(cls=Command)
@@ -117,7 +117,7 @@ def apply(
 
     if (config is None) != undo:
         raise StartupError("Give either --config FILE or --undo.")
-    named = read_config_file(config, warn) if config else {}
+    named = read_config_file(config) if config else {}
     run_apply(_cluster_choice(flags, named), config, named, allow_downtime)
 
 

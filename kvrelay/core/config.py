@@ -11,13 +11,15 @@ from kvrelay.core.config_values import as_list, comma_separated, one_or_several,
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
-from kvrelay.core.vllm.arguments import count_tensor_groups
+from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
 
 ENV_PREFIX = "KVRELAY_"
 
 _Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
 PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
 KEY_FIELDS = ["api_key", "api_key_file"]
+VLLM_ARGS_FIELDS = ["vllm_args", "prefill_vllm_args", "decode_vllm_args"]
+VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
 LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
@@ -239,6 +241,7 @@ class ServeConfig(BaseModel):
         return ",".join(filter(None, comma_separated(value))) or None
 
     _split_pairs = field_validator(*_PAIR_FIELDS, mode="before")(pairs)
+    _check_vllm_args = field_validator(*VLLM_ARGS_FIELDS, mode="before")(normalized)
     _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(token_count)
 
     @field_validator("dtype", "load_format", mode="before")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvrelay.core.config import KEY_FIELDS, PLANNER_FIELDS, ServeConfig, flag_name
+from kvrelay.core.config import KEY_FIELDS, PLANNER_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
 from kvrelay.core.config_sources import Given, validate
 from kvrelay.core.errors import StartupError
 
@@ -18,6 +18,8 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
     kept = {field: value for field, value in running.model_dump(exclude_unset=True).items() if field not in named}
     if any(field in wanted for field in KEY_FIELDS):
         kept.pop("no_api_key", None)
+    if "engine" in named and named["engine"][0] != "vllm":
+        kept = {field: value for field, value in kept.items() if field not in VLLM_FIELDS}
 
     def merged(*dropped: str) -> ServeConfig:
         values = {field: (value, f"the running {flag_name(field)}") for field, value in kept.items()}

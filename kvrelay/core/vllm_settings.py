@@ -1,7 +1,25 @@
 """What our settings mean with `--engine vllm`."""
 
-from kvrelay.core.config import ServeConfig
+import shlex
+from collections.abc import Callable
+
+from kvrelay.core.config import VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
+from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
+from kvrelay.core.vllm.arguments import flags_in
+from kvrelay.core.vllm.engine_flags import conflict, is_server_only
+from kvrelay.core.vllm.flags import RENAMED
+
+# Our settings that must keep their defaults, by the reason.
+UNUSABLE = {
+    "kvrelay does not measure the links that vLLM uses": ["require_fast_transfer", "fast_transfer_gb_per_s"],
+    "it is for --engine sim": ["sim_token_ms", "sim_prefill_tokens_per_s"],
+}
+# vLLM's flag may stand in for one of these, as when the two pools need different values.
+PER_POOL_FIELDS = [
+    "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_blocks", "block_size", "async_scheduling",
+    "load_format",
+]  # fmt: skip
 
 
 def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
@@ -23,3 +41,37 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
         *(flag for flag, is_on in switches.items() if is_on),
         *config.vllm_args_of(role),
     ]
+
+
+def check_engine_settings(config: ServeConfig, source_of: Callable[[str], str]) -> None:
+    """Refuses a setting that the engine would not obey. `source_of` a field says where the user gave it."""
+    if config.engine != "vllm":
+        if field := next((it for it in VLLM_FIELDS if getattr(config, it)), None):
+            raise StartupError(f"{flag_name(field)} has no effect without --engine vllm.")
+        return
+    if config.transfer == "tcp":
+        raise StartupError("--transfer tcp is refused with --engine vllm, whose KV blocks move through NIXL.")
+    for reason, fields in UNUSABLE.items():
+        for field in fields:
+            if getattr(config, field) != ServeConfig.model_fields[field].default:
+                raise StartupError(f"{flag_name(field)} is refused with --engine vllm, since {reason}.")
+    for field in VLLM_ARGS_FIELDS:
+        for name, values in flags_in(shlex.split(getattr(config, field) or "")).items():
+            if advice := _objection(config, name, values[0] if values else None):
+                raise StartupError(f"--{name} is refused in {source_of(field)}. {advice}.")
+
+
+def _objection(config: ServeConfig, name: str, value: str | None) -> str | None:
+    switch = name.removeprefix("no-")
+    field = "kv_blocks" if name == "kv-cache-memory-bytes" else RENAMED.get(switch, switch).replace("-", "_")
+    # With dummy weights, kvrelay must know not to download the real ones.
+    if field in PER_POOL_FIELDS and (field, value) != ("load_format", "dummy"):
+        is_set = field in config.model_fields_set and getattr(config, field) not in (None, "auto")
+        return f"kvrelay's own {flag_name(field)} is set too. Give one of the two" if is_set else None
+    if field in ServeConfig.model_fields:
+        return f"Use kvrelay's own {flag_name(field)}"
+    if name.startswith("kv-offloading-") and config.may_hand_off:
+        return "Its connector would replace the one for hand-offs, so it needs --disagg never"
+    if is_server_only(name):
+        return "It is for vLLM's HTTP server, which does not run"
+    return conflict(name, value)

@@ -12,7 +12,7 @@ from kvrelay.core.errors import StartupError
 def change(tmp_path):
     def run(text, sizes=(1, 1), encoding="utf-8", **running):
         (file := tmp_path / "change.yaml").write_bytes(text.encode(encoding))
-        return change_config(ServeConfig(model="m", **running), sizes, read_config_file(file, pytest.fail))
+        return change_config(ServeConfig(model="m", **running), sizes, read_config_file(file))
 
     return run
 

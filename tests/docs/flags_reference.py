@@ -1,12 +1,13 @@
 """The manual's two generated pages. `python -m tests.docs.flags_reference` writes them, as after a change to a flag."""
 
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import typer
 
 from kvrelay.cli.app import app
-from kvrelay.core import config
+from kvrelay.core import config, vllm_settings
+from kvrelay.core.vllm import engine_flags
 from kvrelay.core.vllm import flags as vllm_flags
 
 REFERENCE = Path(__file__).parents[2] / "docs/reference"
@@ -27,7 +28,7 @@ A switch is off unless its row says otherwise. A flag with `...` after it may be
 VLLM_OPENING = """\
 # Coming from vLLM
 
-A `vllm serve` command line or config file mostly works as it is. This page covers vLLM 0.36.
+A `vllm serve` command line or config file mostly works as it is. This page covers vLLM 0.32 to 0.36.
 
 ```sh
 kvrelay serve --model Qwen/Qwen3-8B --max_model_len 32k --dtype half --enable-auto-tool-choice
@@ -35,6 +36,29 @@ kvrelay serve --model Qwen/Qwen3-8B --max_model_len 32k --dtype half --enable-au
 
 A flag that [kvrelay has too](flags.md#kvrelay-serve) works with `-` or `_`, and vLLM's names for parsers work.
 In a number of tokens, `32k` is 32,000, `32K` is 32,768, and `auto` leaves the choice to the server."""
+
+VLLM_ENGINE = """\
+## With `--engine vllm`
+
+A flag of vLLM's engine is passed on to it, from the command line or as a key of the config file.
+
+```sh
+kvrelay serve Qwen/Qwen3-30B-A3B --engine vllm --quantization fp8 --enable-expert-parallel \\
+    --decode-vllm-args '--data-parallel-size 4 --max-num-seqs 512'
+```
+
+`--vllm-args` takes such flags for both pools, and `--prefill-vllm-args` and `--decode-vllm-args` for one. They also
+take flags that kvrelay does not know. Each is split as a shell would, so JSON needs single quotes around it. In a
+config file, each may be a list. In `kvrelay apply`, a key of vLLM's changes that one flag, and
+`vllm-args` replaces them all.
+
+Where kvrelay has the same flag, such as `--dtype` or `--tensor-parallel-size`, give kvrelay's. These may be given in
+either place, but not in both: {per_pool}. Left out, the limits and the block size are vLLM's defaults.
+
+These flags of kvrelay's are refused: `--transfer tcp`, {unusable}. `--kv-offloading-*` needs `--disagg never`.
+
+The flags of vLLM's HTTP server are refused in `--vllm-args`. Given directly, they are treated as with the native
+engine. The flags below are not passed on either. `*` stands for any text."""
 
 
 def table(header, rows):
@@ -102,15 +126,22 @@ def vllm_page():
         (f"`{config.flag_name(field)} {theirs}`", f"`{ours}`") for (field, theirs), ours in config._VLLM_VALUES.items()
     ]
     *refused, _ = reason_rows(vllm_flags._REFUSED)  # The last entry is patterns for all the rest, with no advice.
+    per_pool, unusable = (
+        ", ".join(f"`{config.flag_name(field)}`" for field in fields)
+        for fields in (vllm_settings.PER_POOL_FIELDS, chain(*vllm_settings.UNUSABLE.values()))
+    )
     parts = [
         VLLM_OPENING,
         "## Other spellings",
         table(("vLLM's", "Stands for"), renamed + values),
-        "## Not needed",
+        VLLM_ENGINE.format(per_pool=per_pool, unusable=unusable),
+        table(("Flags", "Why, or what to do"), reason_rows(engine_flags.CONFLICTS)),
+        "## With the native engine",
+        "### Not needed",
         "The server starts, with a warning that the flag has no effect. Where a value is shown, any other is refused.",
         table(("Flags", "Why"), reason_rows(vllm_flags._UNNEEDED)),
-        "## Refused",
-        "These stop the command, as does any other flag that kvrelay lacks. `*` stands for any text.",
+        "### Refused",
+        "These stop the command, as does any other flag that kvrelay lacks.",
         table(("Flags", "Why, or what to do"), refused),
         NOTICE,
     ]

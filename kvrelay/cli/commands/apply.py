@@ -11,7 +11,7 @@ from kvrelay.cli.terminal.progress import Progress
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.config_changes import change_config, describe_changes
-from kvrelay.core.config_sources import Given
+from kvrelay.core.config_sources import Given, settle_vllm_keys
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_loopback
 from kvrelay.deploy.admin import ask, finish_change
@@ -25,6 +25,7 @@ def run_apply(choice: ClusterChoice, file: Path | None, named: Given, allow_down
         if controller is None:
             raise not_found(choice)
         began, now = time.monotonic(), ask(controller, "settings")
+        named = settle_vllm_keys(named, warn, now.config)
         if file is None:
             begun = ask(controller, "undo_change", allow_downtime)
         elif (configs := keys_alone(now, named)) and ask(controller, "change_keys", now.version, configs):

@@ -86,6 +86,11 @@ def run_profile(config: ServeConfig, save: Path) -> None:
 
 
 def _refuse_unused_flags(settings: ReplaySettings, flags: Mapping[str, Any], config: ServeConfig) -> None:
+    if config.engine == "vllm":
+        raise StartupError(
+            "A replay runs kvrelay's own scheduler, so it cannot predict `engine: vllm`. For a rough guide, give the "
+            "pools and --sim-* rates as flags, without the config file."
+        )
     if settings.sweep and (pool := next((name for name in ("prefill", "decode") if flags[name] is not None), None)):
         raise StartupError(f"--sweep {settings.sweep} tries every split, so {flag_name(pool)} does not apply.")
     given = {name for name, value in flags.items() if value is not None} | settings.model_fields_set

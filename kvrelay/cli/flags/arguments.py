@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core.config import ServeConfig
-from kvrelay.core.config_sources import gives_model
+from kvrelay.core.config import VLLM_ARGS_FIELDS, ServeConfig
+from kvrelay.core.config_sources import value_without_flag
 from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm import flags as vllm_flags
+from kvrelay.core.vllm.arguments import is_flag as is_vllms_flag
+from kvrelay.core.vllm.engine_flags import SHORT, arity, long_name
 
 _SPACED = ("--api-key", "--served-model-name")  # vLLM takes several values after one of these.
 
@@ -28,6 +30,8 @@ class Arguments:
         self._has_subcommands = has_subcommands
         self._given: list[tuple[str, list[str]]] = []  # Each flag with its values. A switch has none.
         self._positional: list[str] = []
+        self._theirs: list[tuple[str, list[str]]] = []  # vLLM's flags as they were written, with their values.
+        self.passed_on: list[str] = []  # Those of them that go to vLLM's engine.
 
     def rewrite(self, arguments: Sequence[str]) -> list[str]:
         words = deque(arguments)
@@ -40,6 +44,7 @@ class Arguments:
             return [*self._flags(), *words]
         self._positional += list(words)[1:]
         if self._takes_model:
+            self._settle_theirs()
             self._settle_model()
         return [*self._flags(), "--", *self._positional]
 
@@ -48,27 +53,26 @@ class Arguments:
         written, equals, attached = word.partition("=")
         flag = self._respell(written)
         option = self._options.get(flag)
-        name = flag.lstrip("-").partition(".")[0]  # vLLM sets one key of a JSON value as --flag.key.
         is_model = flag == "--model" and self._takes_model
         if option is not None and option.is_eager:
             return flag
         value = attached if equals else None
-        if value is None and (not option.is_flag if option else is_model or vllm_flags.takes_value(name)):
-            if not words or self._respell(words[0]) in self._options:
+        if option is None and not is_model:
+            if not (self._takes_model and vllm_flags.is_theirs(_name(written), ServeConfig.model_fields)):
+                return written
+            self._theirs.append((written, [attached] if equals else _take_values(written, words)))
+            return None
+        if value is None and not (option and option.is_flag):
+            takes_flags = option is not None and option.name in VLLM_ARGS_FIELDS
+            if not words or (self._respell(words[0]) in self._options and not takes_flags):
                 raise StartupError(f"{written} needs a value.")
             value = words.popleft()
-        if is_model:
+        if option is None:
             self._positional.append(str(value))
-        elif option is not None:
+        else:
             self._given.append((flag, values := [] if value is None else [value]))
             if flag in _SPACED and option.multiple:
                 values += _take_while(words, lambda it: not _is_flag(it))
-        elif self._takes_model and (note := vllm_flags.judge(name, value, written, ServeConfig.model_fields)):
-            self._warn(note)
-            if value is not None and value.isdigit():
-                _take_while(words, str.isdigit)  # A list of sizes.
-        else:
-            return written
         return None
 
     def _respell(self, written: str) -> str:
@@ -76,12 +80,26 @@ class Arguments:
         ours = f"--{vllm_flags.RENAMED.get(flag.lstrip('-'))}"
         return ours if _is_flag(flag) and ours in self._options else flag
 
+    def _setting(self, field: str) -> object:
+        """Unchecked, from whichever source gives it."""
+        flags = {flag: values[-1] for flag, values in self._given if values}
+        file = Path(flags["--config"]) if "--config" in flags else None
+        return flags.get(f"--{field}") or value_without_flag(field, os.environ, file)
+
+    def _settle_theirs(self) -> None:
+        runs_vllm = bool(self._theirs) and "--engine" in self._options and self._setting("engine") == "vllm"
+        for written, values in self._theirs:
+            if runs_vllm and arity(long_name(written)):
+                self.passed_on += [("-" if _name(written) in SHORT else "--") + written.lstrip("-"), *values]
+            else:
+                self._warn(vllm_flags.judge(_name(written), next(iter(values), None), written, runs_vllm=runs_vllm))
+
     def _settle_model(self) -> None:
         """In `--api-key KEY WORD`, the word is MODEL if nothing else is. A wrong guess would make it a key."""
         runs = [(flag, values) for flag, values in self._given if len(values) > 1]
         if runs and not self._positional:
-            (flag, values), file = runs[0], dict(self._given).get("--config")
-            if len(runs) > 1 or gives_model(os.environ, Path(file[0]) if file else None):
+            flag, values = runs[0]
+            if len(runs) > 1 or self._setting("model"):
                 raise StartupError(
                     f"It is unclear whether MODEL is among the words after {flag}. Put MODEL first, or write {flag} "
                     "before each value."
@@ -99,12 +117,30 @@ class Arguments:
             earlier_flag, earlier = latest.get(option.name, (flag, None))
             if option.multiple:
                 values = [*(earlier or ()), *values]
+            elif option.name in VLLM_ARGS_FIELDS:
+                values = ["\n".join([*(earlier or ()), *values])]
             elif earlier_flag != flag:
                 self._warn(f"{flag} overrides the {earlier_flag} before it.")
             elif earlier not in (None, values):
                 self._warn(f"{flag} is repeated with another value. The last one counts.")
             latest[option.name] = flag, values
         return [word for flag, values in latest.values() for word in [f"{flag}={it}" for it in values] or [flag]]
+
+
+def _name(written: str) -> str:
+    return written.lstrip("-").partition(".")[0].replace("_", "-")  # vLLM sets one key of a JSON value as --flag.key.
+
+
+def _take_values(written: str, words: deque[str]) -> list[str]:
+    """Those of one of vLLM's flags."""
+    kind = arity(long_name(written)) or ("value" if vllm_flags.takes_value(_name(written)) else "switch")
+    if kind == "switch" or written in ("-O0", "-O1", "-O2", "-O3"):
+        return []
+    if not words or is_vllms_flag(words[0]):
+        raise StartupError(f"{written} needs a value.")
+    if (first := words.popleft()).isdigit():
+        return [first, *_take_while(words, str.isdigit)]  # A list of sizes ends before MODEL.
+    return [first, *(_take_while(words, lambda it: not _is_flag(it)) if kind == "list" else ())]
 
 
 def _is_flag(word: str) -> bool:

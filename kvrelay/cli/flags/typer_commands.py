@@ -12,6 +12,8 @@ from kvrelay.cli.flags.from_settings import warn
 from kvrelay.cli.terminal.safe_text import printable
 from kvrelay.core.errors import StartupError
 
+PASSED_ON = "kvrelay.passed_on"  # In a context's `meta`: the flags that are for vLLM's engine.
+
 
 class Root(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
@@ -61,8 +63,11 @@ def _plain_errors(status: int) -> Iterator[None]:
 
 
 def _rewritten(command: Command | Group, ctx: Any, args: list[str]) -> list[str]:
+    arguments = Arguments(command.get_params(ctx), warn, has_subcommands=isinstance(command, Group))
     with _plain_errors(status=2):
-        return Arguments(command.get_params(ctx), warn, has_subcommands=isinstance(command, Group)).rewrite(args)
+        rewritten = arguments.rewrite(args)
+    ctx.meta[PASSED_ON] = arguments.passed_on
+    return rewritten
 
 
 def _write_flags(command: Command | Group, ctx: Any, formatter: Any) -> None:

@@ -1,13 +1,14 @@
 """The flags of `vllm serve` that are not ours too. Each has another name here, is not needed, or is refused.
 
+With `--engine vllm`, those that `engine_flags` passes on do not come here.
 The tables hold names without their dashes, as shell patterns.
 """
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
 from kvrelay.core.errors import StartupError
+from kvrelay.core.vllm.engine_flags import arity, conflict, is_server_only, long_name, matches
 
 RENAMED = {
     "tp": "tensor-parallel-size",
@@ -53,6 +54,7 @@ _UNNEEDED = {
 }
 _ALWAYS_ON = "enable-auto-tool-choice enable-prefix-caching enable-chunked-prefill"
 
+_NOTHING_LIKE_IT = "kvrelay has nothing like it"
 _REFUSED = {
     "Prefixes are always cached. A request's cache_salt keeps it from sharing any": "no-enable-prefix-caching",
     "Prompts are always cut to --max-num-batched-tokens": "no-enable-chunked-prefill",
@@ -87,7 +89,7 @@ _REFUSED = {
     "kvrelay keeps weights and KV blocks on the device": "*offload* *sleep*",
     "kvrelay only generates text from text": """
         runner task convert pooler-config mm-* *-mm-* *media* video-* *encoder* ec-* *-embeds diffusion-config dc""",
-    "kvrelay has nothing like it": """
+    _NOTHING_LIKE_IT: """
         enable-* disable-* *-config ac *-backend *-cls *-plugin* *mamba* *replayssm* all2all-* dbo-* elastic-* expert-*
         *distributed-timeout-* numa-* safetensors-* *-safetensors-* scheduler-* scheduling-policy prefill-hold-*
         prefill-schedule-interval cache-aware-* kv-cache-* kv-sharing-* prefix-* swa-* *-metrics* *-traces* jit-*
@@ -105,23 +107,31 @@ def takes_value(name: str) -> bool:
     return any(entry.startswith(f"{name}=") for names in _UNNEEDED.values() for entry in names.split())
 
 
-def judge(name: str, value: str | None, subject: str, our_fields: Iterable[str]) -> str | None:
-    """Returns the note for a flag that is not needed, and None for one that is not vLLM's. Raises if it is refused.
+def is_theirs(name: str, our_fields: Iterable[str]) -> bool:
+    """Whether a name is vLLM's, whatever the engine and the value."""
+    switch = name.removeprefix("no-")
+    if get_close_matches(switch.replace("-", "_"), our_fields, cutoff=0.93):  # One of ours, misspelt.
+        return False
+    is_listed = takes_value(switch) or _find(_UNNEEDED, switch) or _find(_REFUSED, switch)
+    return bool(is_listed or arity(long_name(name)) or conflict(long_name(name)) or is_server_only(name))
+
+
+def judge(name: str, value: str | None, subject: str, *, runs_vllm: bool) -> str:
+    """Returns the note for a flag of vLLM's that is not needed. Raises if it is refused.
 
     `value` is None for a switch, and `subject` is what the user wrote.
     """
     switch = name.removeprefix("no-")
-    if get_close_matches(switch.replace("-", "_"), our_fields, cutoff=0.93):  # One of ours, misspelt.
-        return None
     reason = _find(_UNNEEDED, name if value is None else f"{name}={value}")
     if switch != name and switch not in _ALWAYS_ON.split() and (_find(_UNNEEDED, switch) or _find(_REFUSED, switch)):
         reason = "kvrelay has no such switch"
     if reason:
         return f"vLLM's {subject} is not needed, and has no effect: {reason}."
-    if advice := _find(_REFUSED, name):
-        raise StartupError(f"vLLM's {subject} is refused, since kvrelay would not do as it asks. {advice}.")
-    return None
+    advice = (runs_vllm and conflict(long_name(name))) or _find(_REFUSED, name) or _NOTHING_LIKE_IT
+    if arity(long_name(name)):
+        advice = f"{advice}. With --engine vllm, the flag is passed on to vLLM"
+    raise StartupError(f"vLLM's {subject} is refused, since kvrelay would not do as it asks. {advice}.")
 
 
 def _find(table: dict[str, str], spelling: str) -> str | None:
-    return next((why for why, names in table.items() if any(fnmatchcase(spelling, it) for it in names.split())), None)
+    return next((why for why, names in table.items() if matches(spelling, names)), None)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvrelay.core.checkpoints import hub
+from kvrelay.core.checkpoints import hub, other_formats
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, check_planner
 from kvrelay.core.errors import StartupError
@@ -75,9 +75,7 @@ class LaunchConfig:
         if self.is_private:
             return self
         if checkpoint.revision:
-            checkpoint = hub.fetch_checkpoint(
-                checkpoint.name, checkpoint.revision, with_code=config.trust_remote_code, needs_config=False
-            )
+            checkpoint = _fetch_checkpoint(config, checkpoint.name, checkpoint.revision)
             if with_weights and self.reads_weights:
                 hub.fetch_weights(checkpoint)
         if tokenizer and config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer.folder)):
@@ -89,10 +87,11 @@ class LaunchConfig:
         """With every path leading into the node's copies, where links stand for the weights."""
         config, origin = self.config, self.model_files.folder
         copy = self.model_files.copy_to(scratch, node)
-        checkpoint = Checkpoint.from_folder(copy, self.checkpoint.name, self.checkpoint.revision, needs_config=False)
+        checkpoint = replace(self.checkpoint, path=copy)
         if with_weights and self.reads_weights:
-            # A folder's choice of files was pinned with its index. A commit's shows only once they are downloaded.
-            for name in (replace(checkpoint, path=origin) if checkpoint.revision else checkpoint).weight_files():
+            # A folder's choice of files was pinned with its index. In other cases, only the files themselves show it.
+            is_pinned = not (checkpoint.revision or checkpoint.takes_other_formats)
+            for name in (checkpoint if is_pinned else replace(checkpoint, path=origin)).weight_files():
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileExistsError):
                     (copy / name).symlink_to(origin / name)
@@ -152,20 +151,31 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
 
 
 def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
-    loads_model, trusted = config.abilities.loads_model, config.trust_remote_code
-    name, revision = config.model, config.revision
+    name, revision, trusted = config.model, config.revision, config.trust_remote_code
     if running and (running.checkpoint.revision or not is_named):
         if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
             return running.checkpoint, running.model_files
         revision = running.checkpoint.revision or None
         name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
-    fetched = hub.fetch_checkpoint(name, revision, with_code=trusted, needs_config=loads_model)
-    checkpoint = replace(fetched, name=config.model)
+    checkpoint = replace(_fetch_checkpoint(config, name, revision), name=config.model)
     if config.abilities.is_native:
         check_supported(checkpoint)
     for warning in checkpoint.warnings():
         logger.warning("%s", warning)
-    return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint))
+    # vLLM chooses among the weights that it finds, so it must find only those that are checked.
+    never_linked = other_formats.WEIGHT_SUFFIXES if checkpoint.takes_other_formats else ()
+    return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint), never_linked=never_linked)
+
+
+def _fetch_checkpoint(config: ServeConfig, name: str, revision: str | None) -> Checkpoint:
+    abilities = config.abilities
+    return hub.fetch_checkpoint(
+        name,
+        revision,
+        with_code=config.trust_remote_code,
+        needs_config=abilities.loads_model,
+        takes_other_formats=abilities.loads_model and not abilities.is_native,
+    )
 
 
 def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedFiles:
@@ -178,10 +188,10 @@ def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: 
     return _pin(config, hub.fetch_tokenizer(name, commit, with_code=config.trust_remote_code), name)
 
 
-def _pin(config: ServeConfig, folder: Path, name: str, *more: str) -> PinnedFiles:
+def _pin(config: ServeConfig, folder: Path, name: str, *more: str, never_linked: tuple[str, ...] = ()) -> PinnedFiles:
     trusted, is_from_hub = config.trust_remote_code, hub.commit_of(name, folder) is not None
     names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
-    return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub)
+    return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub, never_linked=never_linked)
 
 
 def _template_path(config: ServeConfig) -> Path | None:

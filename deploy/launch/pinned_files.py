@@ -22,11 +22,15 @@ class PinnedFiles:
     linked: tuple[str, ...] = ()  # What else the folder had, if its own code might read it. That is not pinned.
 
     @classmethod
-    def of(cls, folder: Path, names: Iterable[str], *, link_rest: bool) -> "PinnedFiles":
+    def of(
+        cls, folder: Path, names: Iterable[str], *, link_rest: bool, never_linked: tuple[str, ...] = ()
+    ) -> "PinnedFiles":
+        """`never_linked` holds suffixes."""
         digests = {name: digest_bytes(_read(folder / name)) for name in sorted(names)}
         rest = {it.name for it in folder.iterdir()} - {Path(name).parts[0] for name in digests} if link_rest else ()
         # transformers would apply an adapter that it found, wherever peft happens to be installed.
-        return cls(folder, digests, linked=tuple(name for name in rest if name != ADAPTER_CONFIG))
+        linked = tuple(name for name in rest if name != ADAPTER_CONFIG and not name.endswith(never_linked))
+        return cls(folder, digests, linked=linked)
 
     @classmethod
     def shipping(cls, folder: Path, names: Iterable[str]) -> "PinnedFiles":

@@ -119,8 +119,8 @@ class _RankShell(_Shell):
     def node_id(self) -> str:
         return node.node_id()
 
-    def hash_weights(self) -> WeightFiles:
-        return WeightFiles.read(self._renew_copies().checkpoint, self._launch.model_files.folder, node.address())
+    def hash_weights(self, names: list[str]) -> WeightFiles:
+        return WeightFiles.read(self._renew_copies().checkpoint, self._launch.model_files.folder, node.address(), names)
 
     def stamp_weights(self) -> dict[str, Stamp | None]:
         return stamp_weights(self._launch.checkpoint)

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.runtime.actors import FrontendActor, RankActor, WorkerActor
 from kvrelay.deploy.runtime.node import KEEP_GPUS_VISIBLE, Placement, node_id
-from kvrelay.deploy.runtime.pinned_weights import are_still_on_disk, loading_weights
+from kvrelay.deploy.runtime.pinned_weights import KnownDigests, are_still_on_disk, loading_weights
 from kvrelay.deploy.runtime.placement import Places, release_all
 from kvrelay.deploy.runtime.roster import Entry, FrontendEntry, Roster, WorkerEntry, is_serving
 from kvrelay.workers.tensors.shard import Shard
@@ -29,6 +29,7 @@ class Launcher:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._places: dict[int, Places] = {}
+        self._digests = KnownDigests()
 
     def places(self, worker_set: int) -> Places:
         roster = self._roster
@@ -92,7 +93,7 @@ class Launcher:
         """A context that raises unless the weights that those actors load inside it are that set's."""
         if not self._roster.launch_of(worker_set).reads_weights:
             return nullcontext()
-        return loading_weights(ranks, self._roster.sets[worker_set].weights)
+        return loading_weights(ranks, self._roster.sets[worker_set].weights, self._digests)
 
     async def has_current_weights(self, worker_set: int) -> bool:
         """Whether its running workers have what a new start would load. A hub's commit is in the launch's identity."""
@@ -105,7 +106,7 @@ class Launcher:
             for (node, _), actor in zip(entry.places, self.find_ranks(entry), strict=True)
             if actor
         ]
-        return await are_still_on_disk(pinned, ranks, launch.config.worker_timeout_s)
+        return await are_still_on_disk(pinned, ranks, launch.config.worker_timeout_s, self._digests)
 
     def _spawn_rank(self, kind: type, entry: WorkerEntry, rank: int) -> Any:
         places = self.places(entry.worker_set)

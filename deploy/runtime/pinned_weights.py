@@ -2,9 +2,9 @@
 
 import os
 from asyncio import gather
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,10 @@ from kvrelay.deploy.runtime.health import LostError, Silence, race, raise_after,
 Digests = dict[str, str]  # By file.
 
 
+class _ChangingError(StartupError):
+    """A file was written to while it was being read."""
+
+
 @dataclass(frozen=True, slots=True)
 class WeightFiles:
     """What one node has."""
@@ -29,14 +33,53 @@ class WeightFiles:
     digests: Digests
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, folder: Path, node: str) -> "WeightFiles":
-        """The checkpoint's files are links into `folder`."""
-        stamps = stamp_weights(checkpoint)
+    def read(cls, checkpoint: Checkpoint, folder: Path, node: str, names: list[str]) -> "WeightFiles":
+        """Hashes only those files, and then stamps them all. The checkpoint's files are links into `folder`."""
         try:
-            return cls(node, folder, stamps, digest_files(checkpoint.path, stamps))
+            digests = digest_files(checkpoint.path, names)
         except OSError as error:
             file = os.path.realpath(error.filename or folder)
             raise StartupError(f"Cannot read {file} on {node}: {error.strerror}.") from None
+        return cls(node, folder, stamp_weights(checkpoint), digests)
+
+
+class KnownDigests:
+    """Has a file read once, however many nodes share its disk and however many workers start.
+
+    A file is known by its name, stamp and inode. Two copies do not share those, and a write changes the stamp.
+    """
+
+    def __init__(self) -> None:
+        self._digests: dict[Hashable, str] = {}
+
+    async def read(self, actors: list[Any]) -> list[WeightFiles]:
+        """What each actor's node has. Nodes that see the same files divide them up."""
+        found: list[WeightFiles] = await gather(*(actor.hash_weights.remote([]) for actor in actors))
+        keys = [{name: _key(name, it) for name, it in files.stamps.items()} for files in found]
+        nodes_of: dict[tuple[str, Hashable], list[int]] = {}
+        for at, by_name in enumerate(keys):
+            for name, key in by_name.items():
+                if key not in self._digests:
+                    nodes_of.setdefault((name, key), []).append(at)
+        shares: list[list[str]] = [[] for _ in actors]
+        for (name, _), nodes in nodes_of.items():
+            min((shares[at] for at in nodes), key=len).append(name)
+        hashed = await gather(*(actor.hash_weights.remote(it) for actor, it in zip(actors, shares, strict=True)))
+        fresh: dict[Hashable, str] = {}
+        for before, after, by_name in zip(found, hashed, keys, strict=True):
+            _check_unchanged(before, after.stamps)
+            fresh |= {by_name[name]: digest for name, digest in after.digests.items()}
+        self._digests |= {key: digest for key, digest in fresh.items() if isinstance(key, tuple)}
+        known = self._digests | fresh
+        return [
+            replace(files, digests={name: known[key] for name, key in by_name.items()})
+            for files, by_name in zip(found, keys, strict=True)
+        ]
+
+
+def _key(name: str, stamp: Stamp | None) -> Hashable:
+    """Equal to no other if the file system keeps whole seconds, as then a write may not show."""
+    return (name, stamp, stamp.inode) if stamp and stamp.ctime_ns % 10**9 else object()
 
 
 def stamp_weights(checkpoint: Checkpoint) -> dict[str, Stamp | None]:
@@ -44,30 +87,40 @@ def stamp_weights(checkpoint: Checkpoint) -> dict[str, Stamp | None]:
 
 
 @asynccontextmanager
-async def loading_weights(ranks: Iterable[Any], pinned: Digests) -> AsyncIterator[None]:
+async def loading_weights(ranks: Iterable[Any], pinned: Digests, known: KnownDigests) -> AsyncIterator[None]:
     """Those actors load their weights inside it. An empty `pinned` is filled in.
 
-    The files are hashed before, once for each node. Any write from then on shows in their stamps afterwards.
+    The files are hashed before. Any write from then on shows in their stamps afterwards.
     """
     readers = await _one_on_each_node(list(ranks))
-    found: list[WeightFiles] = await gather(*(actor.hash_weights.remote() for actor in readers))
-    expected = pinned or found[0].digests
+    found = await known.read(readers)
+    _check_equal(found, pinned)
+    yield
+    for files, stamps in zip(found, await gather(*(actor.stamp_weights.remote() for actor in readers)), strict=True):
+        _check_unchanged(files, stamps)
+    _check_equal(found, pinned)  # Another worker may have filled it in meanwhile.
+    pinned.update(found[0].digests)
+
+
+def _check_equal(found: list[WeightFiles], pinned: Digests) -> None:
     for files in found:
-        if name := _first_difference(files.digests, expected):
+        if name := _first_difference(files.digests, pinned or found[0].digests):
             raise StartupError(
                 describe_change(files.folder / name, files.node)
                 if pinned
                 else f"{files.folder / name} differs between the nodes {found[0].node} and {files.node}. "
                 "Put the same files on every node."
             )
-    yield
-    for files, stamps in zip(found, await gather(*(actor.stamp_weights.remote() for actor in readers)), strict=True):
-        if name := _first_difference(stamps, files.stamps):
-            raise StartupError(f"{files.folder / name} on {files.node} has changed while it was being loaded.")
-    pinned.update(expected)
 
 
-async def are_still_on_disk(pinned: Digests, workers: Iterable[tuple[str, Any]], timeout_s: float) -> bool:
+def _check_unchanged(files: WeightFiles, stamps: dict[str, Stamp | None]) -> None:
+    if name := _first_difference(stamps, files.stamps):
+        raise _ChangingError(f"{files.folder / name} on {files.node} has changed while it was being loaded.")
+
+
+async def are_still_on_disk(
+    pinned: Digests, workers: Iterable[tuple[str, Any]], timeout_s: float, known: KnownDigests
+) -> bool:
     """False if a node has other weights by now. It asks one of those (node, actor) on each.
 
     A node that cannot read any is no reason to give up workers that run.
@@ -75,7 +128,10 @@ async def are_still_on_disk(pinned: Digests, workers: Iterable[tuple[str, Any]],
     verdicts: list[bool] = []
 
     async def compare(actor: Any) -> None:
-        verdicts.append((await actor.hash_weights.remote()).digests == pinned)
+        try:
+            verdicts.append((await known.read([actor]))[0].digests == pinned)
+        except _ChangingError:
+            verdicts.append(False)
 
     async def ask_first_alive(actors: list[Any]) -> None:
         for actor in actors:

@@ -39,7 +39,7 @@ def select_family(
     facts = ModelFacts(
         # Not the whole path, whose other folders could say anything.
         checkpoint.name.rstrip("/").rpartition("/")[2],
-        checkpoint.config.get("model_type"),
+        _known_model_type(registry, checkpoint.model_types),
         template.source if template else None,
         tuple(tokenizer.vocabulary.added.values()),
     )
@@ -86,6 +86,16 @@ def select_family(
         list(registry.tool_formats.values()),
         summary,
     )
+
+
+def _known_model_type(registry: Registry, model_types: list[str]) -> str | None:
+    """A wrapper that no family claims, such as a multimodal one, writes as the language model inside it does."""
+    claimed = {
+        *(kind for parser in registry.reasoning_parsers.values() for kind in parser.model_types),
+        *(kind for tool_format in registry.tool_formats.values() for kind in tool_format.model_types),
+        *(kind for extension in registry.extensions.values() for kind in extension.model_types),
+    }
+    return min(model_types, key=lambda kind: kind not in claimed, default=None)
 
 
 def _named(table: dict[str, D], name: str | None, flag: str) -> D | None:

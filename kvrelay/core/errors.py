@@ -1,6 +1,7 @@
 """Errors whose message is written for the user. Anything else that is raised is a bug of ours."""
 
 _MAX_CHARS = 4096  # A refusal may quote its request, as a template's does, and must still be small.
+_TRY_VLLM = "Try --engine vllm, which serves more architectures, quantisations and sizes."
 
 
 class StartupError(Exception):
@@ -10,11 +11,12 @@ class StartupError(Exception):
 class UnsupportedModelError(StartupError):
     """The checkpoint needs something that the engine cannot compute correctly."""
 
-    def __init__(self, model: str, reason: str) -> None:
-        super().__init__(model, reason)
+    def __init__(self, model: str, reason: str, vllm_may_help: bool = True) -> None:
+        super().__init__(model, reason, vllm_may_help)
 
     def __str__(self) -> str:
-        return "Cannot serve {}: {}.".format(*self.args)
+        model, reason, vllm_may_help = self.args
+        return f"Cannot serve {model}: {reason}." + (f" {_TRY_VLLM}" if vllm_may_help else "")
 
 
 class RequestError(Exception):

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer. A text with an escape inside a control token's spelling gets the ids of plain text."""
 
+import inspect
 import random
 import re
 import threading
@@ -161,6 +162,14 @@ class Tokenizer:
         """Each token as the vocabulary writes it."""
         return [self._token_of(i) or "" for i in ids]
 
+    def tools_variable(self, name: str, tools: list[dict[str, Any]]) -> str:
+        """What the checkpoint's class gives its template under that name, such as the tools in TypeScript, or ""."""
+        if self._backend:
+            return ""
+        messages, source = [{"role": "user", "content": ""}], f"{{{{ {name} or '' }}}}"
+        with self._lock:
+            return str(self.wrapped.apply_chat_template(messages, tools=tools, chat_template=source, tokenize=False))
+
     def _check_tokens(self, limit: int, texts: list[str], before: int = 0) -> None:
         """Gives up on texts that are sure to pass `limit`, with `before` tokens before them, at little cost.
 
@@ -252,12 +261,20 @@ class Tokenizer:
 
     def _encode_plain_in_code(self, text: str) -> list[int]:
         with self._lock:
-            ids = list(self.wrapped(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
+            if self._has_plain_switch:
+                ids = list(self.wrapped.encode(text, allow_special_tokens=False))
+            else:
+                ids = list(self.wrapped(text, add_special_tokens=False, split_special_tokens=True)["input_ids"])
         if self._controls.keys().isdisjoint(ids):
             return ids
         # It matches control tokens whatever it is told, so their text is cut in two.
         cuts = [0, *sorted(self._finder.places(text)), len(text)]
         return [i for start, end in pairwise(cuts) for i in self._encode(text[start:end], False)]
+
+    @cached_property
+    def _has_plain_switch(self) -> bool:
+        """Classes around tiktoken have their own, and do not heed transformers'."""
+        return "allow_special_tokens" in inspect.signature(self.wrapped.encode).parameters
 
     @cached_property
     def _finder(self) -> Finder:

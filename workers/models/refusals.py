@@ -30,9 +30,11 @@ _OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
+    name = f"{checkpoint.name} ({checkpoint.config.get('model_type', 'no model_type')})"
+    if reason := _other_task(checkpoint):
+        raise UnsupportedModelError(name, reason, vllm_may_help=False)
     if reason := _obstacle(checkpoint):
-        kind = checkpoint.config.get("model_type", "no model_type")
-        raise UnsupportedModelError(f"{checkpoint.name} ({kind})", reason)
+        raise UnsupportedModelError(name, reason)
 
 
 def check_parallel(checkpoint: Checkpoint, config: ServeConfig) -> None:
@@ -62,6 +64,8 @@ def _obstacle_to_splitting(checkpoint: Checkpoint, size: int, trust_remote_code:
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.text_config
+    if checkpoint.has_mistral_config:
+        return "it is in Mistral's own format, with params.json and no config.json"
     if quantisation := config.get("quantization_config") or config.get("quantization"):
         method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
         return f"its weights are quantised ({method}), and only unquantised weights are supported"
@@ -71,8 +75,12 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
         return f"it keeps recurrent state ({keys[0]}), which a KV pool cannot hold"
     if others := sorted(set(config.get("layer_types") or ()) - _PAGED_LAYER_TYPES):
         return f"it has {', '.join(others)} layers, and only full and sliding attention is supported"
+    return None
+
+
+def _other_task(checkpoint: Checkpoint) -> str | None:
     architectures = checkpoint.config.get("architectures") or ()
-    if config.get("is_encoder_decoder"):
+    if checkpoint.text_config.get("is_encoder_decoder"):
         return "it is an encoder-decoder model, not a causal one"
     if architectures and all(_OTHER_HEAD.search(name) for name in architectures):
         return f"{architectures[0]} is not a causal language model"

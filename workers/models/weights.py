@@ -72,7 +72,8 @@ class StoredWeights:
         try:
             return safe_open(self._checkpoint.path / file, framework="pt")
         except (OSError, SafetensorError) as error:
-            raise UnsupportedModelError(self._checkpoint.name, f"{file} cannot be read ({error})") from error
+            reason, is_there = f"{file} cannot be read ({error})", (self._checkpoint.path / file).exists()
+            raise UnsupportedModelError(self._checkpoint.name, reason, vllm_may_help=not is_there) from error
 
 
 class RandomWeights:

@@ -79,7 +79,8 @@ class Rank:
             raise StartupError(
                 f"Too little memory on {self.device}: the weights take {gib(needed)} in "
                 f"{self.dtype_name} for each of {self._count(sharers)}, and {gib(free)} is free. "
-                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model."
+                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model. "
+                "--engine vllm also serves quantised weights, and pipeline and expert parallelism."
             )
         return Done(self._shard.rank, device=self.device.type)
 

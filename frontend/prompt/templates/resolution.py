@@ -15,6 +15,7 @@ from kvrelay.frontend.prompt.templates.template import ChatTemplate
 class Templates:
     def __init__(self, tokenizer: Tokenizer, flag: str | None) -> None:
         self._special_tokens = tokenizer.special_tokens
+        self._tools_variable = tokenizer.tools_variable
         self._from_request = lru_cache(maxsize=16)(lambda source: self._compile(source, "the request's"))
         self._named: dict[str, ChatTemplate] = {}
         self._explicit = self._processor = None
@@ -45,7 +46,7 @@ class Templates:
         return self._explicit or self._processor or default
 
     def _compile(self, source: str, origin: str) -> ChatTemplate:
-        return ChatTemplate(source, origin, self._special_tokens)
+        return ChatTemplate(source, origin, self._special_tokens, self._tools_variable)
 
 
 def _by_name(templates: Any) -> dict[str, str]:

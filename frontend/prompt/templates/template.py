@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
@@ -30,7 +30,14 @@ _QUESTION = [{"role": "user", "content": "x"}]
 class ChatTemplate:
     """Raises Jinja's `TemplateSyntaxError` for a source that does not compile."""
 
-    def __init__(self, source: str, origin: str, special_tokens: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        source: str,
+        origin: str,
+        special_tokens: Mapping[str, Any],
+        tools_variable: Callable[[str, _Tools], str] = lambda name, tools: "",
+    ) -> None:
+        """`tools_variable` gives a `tools_...` variable that the tokenizer's own code derives from the tools."""
         self.source = source
         self.origin = origin
         tree = ENVIRONMENT.parse(source)
@@ -42,6 +49,8 @@ class ChatTemplate:
         tree.set_environment(ENVIRONMENT)
         self._compiled = ENVIRONMENT.from_string(tree)
         self._special_tokens = special_tokens
+        self._tools_variable = tools_variable
+        self._derived = [name for name in self.variables if name.startswith("tools_")]
         self._shows = cache(self._shows_sample)
         self._tools = ToolFitter(ToolProbes(self._try_tool, self._words))
         self._call_turns = CallTurns(self._try_turns, has_think_tags="</think>" in source)
@@ -89,6 +98,7 @@ class ChatTemplate:
 
     def _run(self, messages: list[Message], tools: _Tools, variables: _Variables, check_time: loops.TimeCheck) -> str:
         given = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools or None}
+        given |= {name: text for name in self._derived if tools and (text := self._tools_variable(name, tools))}
         return self._compiled.render(given | {loops.CHECK: check_time})
 
     def _fit(self, message: Message) -> Message:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvrelay.core.checkpoints import other_formats
 from kvrelay.core.checkpoints.generation_config import MODEL_CONFIG_FIELDS, GenerationConfig
 from kvrelay.core.errors import StartupError
 
@@ -13,6 +14,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
+_NESTING_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _MERGE_ADVICE = "To serve the adapter, merge it into the weights with PEFT's merge_and_unload()."
 
 
@@ -23,29 +25,45 @@ class Checkpoint:
     revision: str  # The hub's commit. Empty for a folder.
     config: dict[str, Any]
     generation_config: dict[str, Any] | None  # None if there is no such file.
+    takes_other_formats: bool = False  # Its engine is vLLM, which also reads what `other_formats` lists.
+    has_mistral_config: bool = False  # `config` is from params.json, as there is no config.json.
 
     @classmethod
     def from_folder(
-        cls, path: Path, name: str | None = None, revision: str = "", *, needs_config: bool = True
+        cls,
+        path: Path,
+        name: str | None = None,
+        revision: str = "",
+        *,
+        needs_config: bool = True,
+        takes_other_formats: bool = False,
     ) -> "Checkpoint":
-        name, config = name or str(path), path / "config.json"
-        if needs_config and not config.is_file():
+        name, config, mistral_config = name or str(path), path / "config.json", path / other_formats.MISTRAL_CONFIG
+        settings = read_json(config) if config.is_file() else {}
+        if is_mistrals := not config.is_file() and mistral_config.is_file():
+            settings = {"model_type": "mistral"} | read_json(mistral_config)
+        elif needs_config and not config.is_file():
             if (path / ADAPTER_CONFIG).is_file():
                 raise StartupError(f"{name} is a PEFT adapter, and not a whole model. {_MERGE_ADVICE}")
             raise StartupError(f"{name} has no config.json, so it is not a transformers checkpoint.")
         generation = path / GENERATION_CONFIG
         generation_config = read_json(generation) if generation.is_file() else None
-        return cls(name, path, revision, read_json(config) if config.is_file() else {}, generation_config)
+        return cls(name, path, revision, settings, generation_config, takes_other_formats, is_mistrals)
 
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint nests."""
-        return self.config | (self.config.get("text_config") or {})
+        return {key: value for level in self._levels for key, value in level.items()}
+
+    @property
+    def model_types(self) -> list[str]:
+        """The whole model's first, and then that of the language model inside it."""
+        return [kind for level in self._levels if isinstance(kind := level.get("model_type"), str)]
 
     @property
     def stop_token_ids(self) -> frozenset[int]:
         """config.json's ids may be stale, so they are used only if generation_config.json has none."""
-        return _eos_ids(self.generation_config or {}) or _eos_ids(self.config) | _eos_ids(self.text_config)
+        return _eos_ids(self.generation_config or {}) or frozenset().union(*map(_eos_ids, self._levels))
 
     @property
     def generation(self) -> GenerationConfig:
@@ -72,20 +90,41 @@ class Checkpoint:
         return None if name is None else self._inside(name, "config.json")
 
     def weights_index(self) -> str | None:
-        """The index that transformers would follow. A whole file wins, since saving one leaves an old index behind."""
+        """For transformers a whole file wins, since saving one leaves an old index behind. For vLLM the index does."""
         if name := self.named_weights:
             return name if name.endswith(".index.json") else None
-        is_sharded = (self.path / WEIGHTS_INDEX).is_file() and not (self.path / WEIGHTS_FILE).is_file()
-        return WEIGHTS_INDEX if is_sharded else None
+        is_whole = not self.takes_other_formats and (self.path / WEIGHTS_FILE).is_file()
+        return WEIGHTS_INDEX if (self.path / WEIGHTS_INDEX).is_file() and not is_whole else None
+
+    @property
+    def lacks_standard_weights(self) -> bool:
+        """Whether it has nothing under transformers' names for safetensors files."""
+        return not (self.named_weights or self.weights_index() or (self.path / WEIGHTS_FILE).is_file())
 
     def weight_files(self) -> list[str]:
-        """The safetensors files that make up the model. Some repositories hold a second copy beside them."""
+        """The files that make up the model. Some repositories hold a second copy beside them."""
+        if not self.takes_other_formats:
+            return self._standard_weights()
+        patterns = other_formats.WEIGHT_PATTERNS if self.lacks_standard_weights else ()
+        others = next(filter(None, (other_formats.matching_weights(self.path, it) for it in patterns)), None)
+        files = [*(others or self._standard_weights()), *other_formats.part_files(self.path, self.config)]
+        return list(dict.fromkeys(files))
+
+    def _standard_weights(self) -> list[str]:
         if (index := self.weights_index()) is None:
             return [self.named_weights or WEIGHTS_FILE]
         weight_map = read_json(self.path / index).get("weight_map")
         if not (weight_map and isinstance(weight_map, dict)):
             raise StartupError(f"{index} of {self.name} has no weight_map.")
         return [self._inside(file, index) for file in sorted(set(map(str, weight_map.values())))]
+
+    @property
+    def _levels(self) -> list[dict[str, Any]]:
+        """The config, and each that is nested in the one before, down to the language model's."""
+        levels = [self.config]
+        while nested := next((it for it in map(levels[-1].get, _NESTING_KEYS) if it and isinstance(it, dict)), None):
+            levels.append(nested)
+        return levels
 
     @property
     def _generation_source(self) -> str:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+
 
 def context_length(config: dict[str, Any]) -> int | None:
     """None if the config gives no length. It may have the old spellings (`rope_scaling`, `type`) or the new ones."""
-    if not (stated := _positive(config.get("max_position_embeddings"))):
+    if not (stated := next(filter(None, (_positive(config.get(key)) for key in _LENGTH_KEYS)), 0)):
         return None
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     scaling = scaling if isinstance(scaling, dict) else {}

@@ -3,15 +3,24 @@
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import xxhash
 
-Stamp = tuple[int, int, int]
-
 _PIECE_BYTES = 2**27  # What one thread reads, so that a single large file is also read in parallel.
 _READ_BYTES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """No program can set ctime, so every write shows."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    inode: int = field(compare=False)  # Some network file systems renumber a file that has not changed.
 
 
 def digest_bytes(content: bytes) -> str:
@@ -30,13 +39,13 @@ def digest_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def stamp(file: Path) -> Stamp | None:
-    """Size, mtime and ctime. No program can set ctime, so every write shows. None if the file cannot be opened."""
+    """None if the file cannot be opened."""
     try:
         with file.open("rb") as opened:  # Only opening makes NFS ask its server.
             facts = os.fstat(opened.fileno())
     except OSError:
         return None
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return Stamp(facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino)
 
 
 def _digest_piece(file: Path, start: int) -> bytes:

@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, in the local cache, or on the model hub."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
+from kvrelay.core.checkpoints import other_formats
 from kvrelay.core.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
@@ -14,6 +16,7 @@ from kvrelay.core.checkpoints.checkpoint import (
     WEIGHTS_INDEX,
     Checkpoint,
 )
+from kvrelay.core.checkpoints.other_formats import MISTRAL_CONFIG
 from kvrelay.core.errors import StartupError, UnsupportedModelError
 
 _TOKENIZER_FILES = [
@@ -39,15 +42,24 @@ class _NoBar(tqdm):
 
 
 def fetch_checkpoint(
-    name: str, revision: str | None = None, *, with_code: bool = False, needs_config: bool = True
+    name: str,
+    revision: str | None = None,
+    *,
+    with_code: bool = False,
+    needs_config: bool = True,
+    takes_other_formats: bool = False,
 ) -> Checkpoint:
     """Fetches all but the weights, so that a model can be refused before they are downloaded."""
+    read = partial(Checkpoint.from_folder, needs_config=needs_config, takes_other_formats=takes_other_formats)
     if folder := _local_folder(name):
         if revision:
             raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
-        return Checkpoint.from_folder(folder, name, needs_config=needs_config)
-    path = _download_small(name, revision, GENERATION_CONFIG, WEIGHTS_INDEX, ADAPTER_CONFIG, with_code=with_code)
-    checkpoint = Checkpoint.from_folder(path, name, revision=path.name, needs_config=needs_config)
+        return read(folder, name)
+    more = (GENERATION_CONFIG, WEIGHTS_INDEX, ADAPTER_CONFIG, MISTRAL_CONFIG)
+    path = _download_small(name, revision, *more, with_code=with_code)
+    if takes_other_formats:
+        _download(name, path.name, other_formats.SETTINGS_PATTERNS, ignored=["*/*"])
+    checkpoint = read(path, name, path.name)
     if (index := checkpoint.weights_index()) and not (path / index).is_file():
         _download(name, checkpoint.revision, [index])
     return checkpoint
@@ -57,16 +69,35 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
     def missing() -> list[str]:
         return [file for file in checkpoint.weight_files() if not (checkpoint.path / file).is_file()]
 
-    if checkpoint.revision and checkpoint.weights_index() and not checkpoint.named_weights:
+    if checkpoint.revision and checkpoint.takes_other_formats:
+        _fetch_other_formats(checkpoint)
+    elif checkpoint.revision and checkpoint.weights_index() and not checkpoint.named_weights:
         is_first_time = not any(checkpoint.path.glob("*.safetensors"))
         # A whole file would win over the index. The index is asked for too, as the client warns if nothing matches.
         _download(checkpoint.name, checkpoint.revision, [WEIGHTS_FILE, WEIGHTS_INDEX], progress=is_first_time)
     if checkpoint.revision and missing():
         _download(checkpoint.name, checkpoint.revision, missing(), progress=True)
     if missing():
-        raise UnsupportedModelError(
-            checkpoint.name, f"{missing()[0]} is missing, and weights are read from safetensors files only"
-        )
+        may_be_other_format = checkpoint.lacks_standard_weights and not checkpoint.takes_other_formats
+        detail = ", and weights are read from safetensors files only" if may_be_other_format else ""
+        raise UnsupportedModelError(checkpoint.name, f"{missing()[0]} is missing{detail}", may_be_other_format)
+
+
+def _fetch_other_formats(checkpoint: Checkpoint) -> None:
+    """Each format is asked for in turn. What the cache has of one may be a download that was cut short."""
+
+    def download(*patterns: str, ignored: list[str] | None = None, progress: bool = True) -> None:
+        # A config is asked for too, as the client warns if nothing matches.
+        files = [*patterns, "config.json", MISTRAL_CONFIG]
+        _download(checkpoint.name, checkpoint.revision, files, ignored=ignored, progress=progress)
+
+    download(*(f"{part}/*" for part in other_formats.part_patterns(checkpoint.config)), progress=False)
+    if checkpoint.lacks_standard_weights:
+        download(WEIGHTS_FILE)
+    for pattern in other_formats.WEIGHT_PATTERNS if checkpoint.lacks_standard_weights else ():
+        download(pattern, ignored=other_formats.NOT_WEIGHTS)
+        if other_formats.matching_weights(checkpoint.path, pattern):
+            return
 
 
 def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
@@ -78,6 +109,8 @@ def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]
     patterns = _TOKENIZER_FILES + (_CODE_FILES if with_code else [])
     if not (folder / "tokenizer.json").is_file():
         patterns += _VOCABULARY_FILES
+    if with_code and is_from_hub:  # A folder's subfolders are linked instead.
+        patterns.append("*/**/*.py")
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     if with_code and not is_from_hub:  # The checkpoint's own code may have files of other names.
         others = (it for it in folder.glob("[!.]*") if it.is_file() and it.suffix in _DATA_SUFFIXES)
@@ -86,9 +119,13 @@ def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]
 
 
 def model_files(checkpoint: Checkpoint) -> set[str]:
-    """The generation config and the weights' index. For a hub model, it does not depend on what is downloaded."""
+    """The small files that its engine reads. For a hub model, they do not depend on which weights are downloaded."""
     index = WEIGHTS_INDEX if checkpoint.revision and not checkpoint.named_weights else checkpoint.weights_index()
-    return {name for name in (GENERATION_CONFIG, index) if name and (checkpoint.path / name).is_file()}
+    names = {GENERATION_CONFIG, index, MISTRAL_CONFIG if checkpoint.has_mistral_config else None}
+    if checkpoint.takes_other_formats:
+        settings = {file.name for pattern in other_formats.SETTINGS_PATTERNS for file in checkpoint.path.glob(pattern)}
+        names |= {name for name in settings - {WEIGHTS_INDEX, ADAPTER_CONFIG} if not name.startswith(".")}
+    return {name for name in names if name and (checkpoint.path / name).is_file()}
 
 
 def commit_of(name: str, folder: Path) -> str | None:
@@ -110,10 +147,15 @@ def _download_small(name: str, revision: str | None, *more: str, with_code: bool
     return path if (path / "tokenizer.json").is_file() else _download(name, path.name, files + _VOCABULARY_FILES)
 
 
-def _download(name: str, revision: str | None, files: list[str], *, progress: bool = False) -> Path:
+def _download(
+    name: str, revision: str | None, files: list[str], *, ignored: list[str] | None = None, progress: bool = False
+) -> Path:
     try:
         bars = None if progress else _NoBar
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=files, ignore_patterns=ignored, tqdm_class=bars
+        )
+        return Path(folder)
     except errors.HFValidationError:
         problem = "it is neither a folder nor a valid hub name"
     except errors.GatedRepoError:

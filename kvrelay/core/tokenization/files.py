@@ -6,8 +6,12 @@ splits text differently from the publisher's. In other folders the settings and 
 """
 
 import codecs
+import fcntl
+import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -43,8 +47,20 @@ def load_code(folder: Path, reference: str) -> Any:
     # Imported here, as it takes a second that a failing command should not wait for.
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    shipped: Any = get_class_from_dynamic_module(reference, folder)
+    with _locked(folder):  # It copies the code into a cache, where another process could import half a file.
+        shipped: Any = get_class_from_dynamic_module(reference, folder)
     return shipped.from_pretrained(folder, trust_remote_code=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def load_files(folder: Path) -> Any:

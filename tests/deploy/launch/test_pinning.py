@@ -1,18 +1,28 @@
 """A cluster reads what was there at its start, or nothing."""
 
 import asyncio
+import json
 import os
 import shutil
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import WEIGHTS_INDEX, Checkpoint
+from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.launch_config import prepare
-from kvrelay.deploy.runtime.pinned_weights import WeightFiles, are_still_on_disk, loading_weights, stamp_weights
+from kvrelay.deploy.runtime import pinned_weights
+from kvrelay.deploy.runtime.pinned_weights import (
+    KnownDigests,
+    WeightFiles,
+    are_still_on_disk,
+    loading_weights,
+    stamp_weights,
+)
 from tests.support.checkpoints import TURNS, make_checkpoint
 
 SMALL_FILES = ["model/config.json", "model/tokenizer.json", "words/tokenizer.json", "words/tokenizer_config.json"]
@@ -89,26 +99,32 @@ def test_other_content_is_another_launch_config(tmp_path, start, name):
     assert (second.identity == first.identity) == (name == "chat.jinja")  # Workers read no template.
 
 
-def rank(folder, node):
+def rank(folder, node, reads=None):
     """What the controller calls on a rank's actor."""
     folder.mkdir(exist_ok=True)
     if not (folder / "model.safetensors").exists():
         (folder / "model.safetensors").write_bytes(b"weights")
     checkpoint = Checkpoint.from_folder(folder, needs_config=False)
+
+    def hash_weights(names):
+        if reads is not None:
+            reads.extend((node, name) for name in names)
+        return WeightFiles.read(checkpoint, folder, node, names)
+
     methods = {
         "node_id": lambda: node,
         "locate": lambda: (node, 1),
-        "hash_weights": lambda: WeightFiles.read(checkpoint, folder, node),
+        "hash_weights": hash_weights,
         "stamp_weights": lambda: stamp_weights(checkpoint),
     }
     return SimpleNamespace(
-        **{name: SimpleNamespace(remote=lambda work=work: asyncio.to_thread(work)) for name, work in methods.items()}
+        **{name: SimpleNamespace(remote=partial(asyncio.to_thread, work)) for name, work in methods.items()}
     )
 
 
-def load(ranks, pinned, meanwhile=lambda: None):
+def load(ranks, pinned, meanwhile=lambda: None, known=None):
     async def run():
-        async with loading_weights(ranks, pinned):
+        async with loading_weights(ranks, pinned, known or KnownDigests()):
             meanwhile()
 
     asyncio.run(run())
@@ -121,11 +137,43 @@ def test_weights_must_be_equal_on_every_node_and_stay_so(tmp_path):
         load(ranks, pinned)
     overwrite(file)
     load(ranks, pinned)
-    assert asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5))
+    assert asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5, known := KnownDigests()))
     overwrite(file)
     with pytest.raises(StartupError, match=f"{file} on b has changed"):
         load(ranks[1:], pinned)
-    assert not asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5))
+    assert not asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5, known))
+
+
+def test_a_shared_disk_is_read_once_for_all_nodes_and_later_workers_until_a_file_changes(tmp_path):
+    shards = [f"{number}.safetensors" for number in range(4)]
+    (tmp_path / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": dict(zip("wxyz", shards, strict=True))}))
+    for name in shards:
+        (tmp_path / name).write_text(name)
+    reads, pinned, known = [], {}, KnownDigests()
+    *first, later = (rank(tmp_path, node, reads) for node in "abc")
+    (tmp_path / "model.safetensors").unlink()
+    load(first, pinned, known=known)
+    load([later], pinned, known=known)
+    assert sorted(name for _, name in reads) == shards and sorted(node for node, _ in reads) == list("aabb")
+    overwrite(tmp_path / shards[1])
+    with pytest.raises(StartupError, match=f"{shards[1]} on c has changed"):
+        load([later], pinned, known=known)
+    assert reads[4:] == [("c", shards[1])]
+
+
+@pytest.mark.parametrize(("ctime_ns", "inodes"), [(5, [1, 2]), (10**9, [1, 1])], ids=["copies", "whole seconds"])
+def test_stamps_that_are_equal_by_chance_hide_no_difference(tmp_path, monkeypatch, ctime_ns, inodes):
+    ranks = [rank(tmp_path / node, node) for node in "ab"]
+    overwrite(tmp_path / "b/model.safetensors")
+    monkeypatch.setattr(pinned_weights, "stamp", lambda file: Stamp(7, 0, ctime_ns, inodes[file.parent.name == "b"]))
+    with pytest.raises(StartupError, match="differs between the nodes a and b"):
+        load(ranks, {})
+
+
+def test_of_two_first_workers_with_other_weights_only_one_joins(tmp_path):
+    pinned = {}
+    with pytest.raises(StartupError, match="on a has changed, or never was"):
+        load([rank(tmp_path, "a")], pinned, lambda: pinned.update({"model.safetensors": "another worker's"}))
 
 
 def test_weights_that_change_during_the_load_are_refused_even_if_they_change_back(tmp_path):

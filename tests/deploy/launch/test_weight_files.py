@@ -1,11 +1,8 @@
 """Which files hold the weights: in a folder, on the hub, and in a node's pinned copy."""
 
 import json
-import shutil
 
-import huggingface_hub
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.checkpoints.checkpoint import WEIGHTS_FILE, WEIGHTS_INDEX
@@ -33,22 +30,6 @@ def weights_on_node(launch, scratch):
     copy = launch.fetch_files(with_weights=True).copy_files(scratch, "node", with_weights=True).checkpoint
     assert all((copy.path / name).is_file() for name in copy.weight_files())
     return copy.weight_files()
-
-
-@pytest.fixture
-def snapshot(tmp_path, monkeypatch):
-    """The cache's folder, for a hub whose one repository is `tmp_path / "model"`."""
-    source, folder = tmp_path / "model", tmp_path / "models--acme--model/snapshots/c0ffee"
-
-    def download(name, *, allow_patterns, **_):
-        files = [str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()]
-        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source / file, folder / file)
-        return str(folder)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return folder
 
 
 @pytest.mark.parametrize("place", ["folder", "hub", "hub, by each node"])

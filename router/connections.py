@@ -107,7 +107,8 @@ class Router:
             self.dispatcher.set_hasher(BlockHasher(self._secret, block_size))
 
     def set_members(self, workers: list[wire.Member]) -> None:
-        wanted = {member.id: member.address for member in workers if member.state in ("ready", "draining")}
+        serving = (member for member in workers if member.state in ("ready", "draining"))
+        wanted = {target: address for member in serving for target, address in member.targets.items()}
         for worker_id, link in list(self._links.items()):
             if wanted.get(worker_id) != link.address:
                 self._links.pop(worker_id).close()

@@ -139,9 +139,11 @@ class Dispatcher:
             self.fleet.index.remove_slot(worker.slot)
 
     def disconnected(self, worker_id: str) -> None:
-        if (worker := self.fleet.workers.get(worker_id)) and worker.live:
+        if worker := self.fleet.workers.get(worker_id):
+            was_live = worker.live
             self.fleet.disconnected(worker)
-            self._rescue()
+            if was_live:
+                self._rescue()
 
     def tick(self) -> None:
         """Sends heartbeats and applies timeouts. Call it several times a second."""
@@ -307,7 +309,7 @@ class Dispatcher:
         route = self.policy.choose(state.block_hashes, num_tokens, beside, is_suspect=request.isolated_tokens > 0)
         state.route = state.last_route = route
         assert route is not None, "some worker is open"
-        state.decode_worker = route.decode.member.id
+        state.decode_worker = route.decode.id
         hit = route.depths[(route.prefill or route.decode).slot]
         self.counts.add_decision(route.prefill is not None, hit, max(route.depths))
         if not request.attempt:
@@ -318,7 +320,7 @@ class Dispatcher:
             tokens = num_tokens - depth * size if worker is (route.prefill or route.decode) else 0
             booking = Booking(worker, request.id, tokens, -(-num_tokens // size), state.block_hashes[depth:])
             state.bookings.append(self.fleet.book(booking))
-        peer = wire.Peer(route.prefill.member.id, route.prefill.member.address) if route.prefill else None
+        peer = wire.Peer(route.prefill.id, route.prefill.address) if route.prefill else None
         self._send(state.decode_worker, wire.Submit(request, peer))
 
     def _withdraw(self, state: RequestState) -> None:

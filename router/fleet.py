@@ -18,8 +18,14 @@ _SAME_RATE = 1.3  # Rates within this factor differ by noise, which must not out
 
 @dataclass(slots=True, eq=False)
 class WorkerView:
+    """A routing target: a worker, or one of its data-parallel ranks."""
+
+    id: str
+    address: str
     member: wire.Member
     slot: int
+    # All the targets of its worker, itself among them. They are live, drain and are lost together.
+    ranks: "list[WorkerView]" = field(default_factory=list, repr=False)
     status: wire.Status = field(default_factory=wire.Status)
     live: bool = False
     heard_at: float = -inf
@@ -37,11 +43,17 @@ class WorkerView:
     @property
     def is_starting(self) -> bool:
         """A ready worker counts as starting until this router has its first status."""
-        return self.member.state == "starting" or (self.member.state == "ready" and not self.status.total_blocks)
+        state = self.member.state
+        return state == "starting" or (state == "ready" and not all(it.status.total_blocks for it in self.ranks))
 
     @property
     def is_draining(self) -> bool:
-        return self.status.draining or self.member.state == "draining"
+        return self.member.state == "draining" or any(it.status.draining for it in self.ranks)
+
+    @property
+    def all_requests(self) -> int:
+        """On all the ranks of its worker."""
+        return sum(it.requests for it in self.ranks)
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +69,8 @@ class Booking:
 
 class Fleet:
     def __init__(self, send: Callable[[str, wire.Message], None], clock: Callable[[], float], timeout_s: float) -> None:
-        self.workers: dict[str, WorkerView] = {}
+        self.workers: dict[str, WorkerView] = {}  # By the target's id.
+        self.whole_workers: list[list[WorkerView]] = []  # Each one's ranks.
         self.index = PrefixIndex()
         self.open: dict[wire.Role, list[WorkerView]] = {"prefill": [], "decode": []}  # Those that take requests.
         # Over all workers. These first guesses last only until one has run a step.
@@ -70,15 +83,19 @@ class Fleet:
 
     def set_members(self, members: list[wire.Member]) -> list[WorkerView]:
         """Returns the workers that are no more. Remove each one's index slot once its requests have moved."""
-        gone, self.workers = self.workers, {}
+        gone, self.workers, self.whole_workers = self.workers, {}, []
         for member in members:
-            # A restarted worker keeps its id, and nothing else.
-            known = gone.get(member.id)
-            if known and (known.member.address, known.member.pid) == (member.address, member.pid):
-                worker = gone.pop(member.id)
-            else:
-                worker = WorkerView(member, self.index.add_slot(), token_s=self.token_s)
-            worker.member, self.workers[member.id] = member, worker
+            ranks: list[WorkerView] = []
+            for target, address in member.targets.items():
+                # A restarted worker keeps its id, and nothing else.
+                known = gone.get(target)
+                if known and (known.address, known.member.pid) == (address, member.pid):
+                    worker = gone.pop(target)
+                else:
+                    worker = WorkerView(target, address, member, self.index.add_slot(), token_s=self.token_s)
+                worker.member, worker.ranks, self.workers[target] = member, ranks, worker
+                ranks.append(worker)
+            self.whole_workers.append(ranks)
         for worker in gone.values():
             worker.live = False
         self._update_liveness()
@@ -166,17 +183,19 @@ class Fleet:
     def _greet(self, workers: Iterable[WorkerView]) -> None:
         for worker in workers:
             if worker.member.state in ("ready", "draining"):
-                self._send(worker.member.id, wire.Subscribe(cache_events=True, snapshot=worker.event_number is None))
+                self._send(worker.id, wire.Subscribe(cache_events=True, snapshot=worker.event_number is None))
 
     def _update_liveness(self) -> None:
         oldest = self._clock() - self._timeout_s
         self.open = {"prefill": [], "decode": []}
-        for worker in self.workers.values():
-            member, status = worker.member, worker.status
-            is_heard = worker.heard_at >= oldest and status.total_blocks > 0
-            worker.live = is_heard and member.state in ("ready", "draining")
-            if worker.live and member.state == "ready" and not status.draining:
-                self.open[member.role].append(worker)
+        for ranks in self.whole_workers:
+            member = ranks[0].member
+            is_heard = all(it.heard_at >= oldest and it.status.total_blocks > 0 for it in ranks)
+            is_live = is_heard and member.state in ("ready", "draining")
+            for worker in ranks:
+                worker.live = is_live
+            if is_live and not ranks[0].is_draining:
+                self.open[member.role] += ranks
 
 
 def _pooled(samples: list[wire.Sample]) -> float | None:

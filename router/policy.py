@@ -68,7 +68,7 @@ class Policy:
         if not decoders:
             return None
         if is_suspect:
-            decoders, prefillers = [decoders[self._lowest([worker.requests for worker in decoders])]], []
+            decoders, prefillers = [decoders[self._lowest([worker.all_requests for worker in decoders])]], []
         elif beside and beside.decode in decoders and beside.prefill in (None, *prefillers):
             decode, has_prompt = self._for_further_choice(decoders, beside.decode, block_hashes, num_tokens)
             if has_prompt:

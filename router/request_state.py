@@ -53,6 +53,6 @@ class RequestState:
 
 
 def shared_workers(states: list[RequestState]) -> set[WorkerView]:
-    """The workers that these requests have lost, and that had more than one request, from any frontend."""
+    """The workers that these requests have lost, and that had more than one, from any frontend, on any rank."""
     counts = Counter(state.lost_worker for state in states)
-    return {worker for worker, count in counts.items() if worker and max(count, worker.requests) > 1}
+    return {worker for worker in counts if worker and sum(max(counts[it], it.requests) for it in worker.ranks) > 1}

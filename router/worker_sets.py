@@ -26,7 +26,8 @@ class Routers:
 
     @property
     def workers(self) -> list[WorkerView]:
-        return [worker for dispatcher in self.dispatchers for worker in dispatcher.fleet.workers.values()]
+        """Each worker's first target, whose `ranks` has any others."""
+        return [ranks[0] for dispatcher in self.dispatchers for ranks in dispatcher.fleet.whole_workers]
 
     @property
     def num_open_requests(self) -> int:

@@ -36,6 +36,7 @@ class Demand:
 class _Reading(NamedTuple):
     at: float
     work: Work  # Of all workers, since the first reading.
+    per_rank: Work  # The same, with each worker's divided by its data-parallel ranks, which work side by side.
     queued: int  # Requests on decode workers that are not running.
     backlog_s: float  # On prefill workers.
 
@@ -49,17 +50,23 @@ class Gauge:
     def read(self, now: float, workers: Sequence[tuple[Member, Status]]) -> None:
         heard = [(m, status) for m, status in workers if m.state in ("ready", "draining") and is_sound(status)]
         total = astuple(self._readings[-1].work if self._readings else Work())
+        per_rank = astuple(self._readings[-1].per_rank if self._readings else Work())
         seen, self._seen = self._seen, {}
         for member, status in heard:
             key = member.id, member.address, member.pid
             self._seen[key] = status.work
             added = tuple(map(sub, astuple(status.work), astuple(seen.get(key, status.work))))
             if min(added) >= 0:  # Otherwise it has restarted.
-                total = tuple(map(add, total, added))
+                total, ranks = tuple(map(add, total, added)), len(member.targets)
+                per_rank = tuple(before + more / ranks for before, more in zip(per_rank, added, strict=True))
         decoders = [status for member, status in heard if member.role == "decode"]
-        prefillers = [status for member, status in heard if member.role == "prefill" and status.prefill.count > 1]
-        backlog_s = sum(it.backlog_tokens * it.prefill.seconds / it.prefill.count for it in prefillers)
-        self._readings.append(_Reading(now, Work(*total), sum(status.waiting for status in decoders), backlog_s))
+        backlog_s = sum(
+            status.backlog_tokens * status.prefill.seconds / status.prefill.count / len(member.targets)
+            for member, status in heard
+            if member.role == "prefill" and status.prefill.count > 1
+        )
+        queued = sum(status.waiting for status in decoders)
+        self._readings.append(_Reading(now, Work(*total), Work(*per_rank), queued, backlog_s))
         while len(self._readings) > 1 and now - self._readings[1].at >= LONGEST_WINDOW_S:
             self._readings.popleft()
         steps_s = (status.shortest_step_s for status in decoders if status.shortest_step_s)
@@ -77,10 +84,11 @@ class Gauge:
         else:
             return None
         work, step_s = Work(*map(sub, astuple(last.work), astuple(first.work))), self._shortest_step_s
+        busy = Work(*map(sub, astuple(last.per_rank), astuple(first.per_rank)))
         return Demand(
-            prompts=max(0.0, work.prompt_s + last.backlog_s - first.backlog_s) / seconds,
-            streams=max(0.0, work.step_s - work.steps * step_s) / seconds,
-            room=work.room * step_s / seconds,
+            prompts=max(0.0, busy.prompt_s + last.backlog_s - first.backlog_s) / seconds,
+            streams=max(0.0, busy.step_s - busy.steps * step_s) / seconds,
+            room=busy.room * step_s / seconds,
             tokens_per_s=work.tokens / seconds,
             shortest_step_s=step_s,
             prompt_s=work.prompt_s / max(1, requests),

@@ -99,8 +99,9 @@ class Startup:
         transports = {transport for _, transport in started}
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")
-        for entry, (size, _), ((address, *_), _) in zip(entries, pools, started, strict=True):
-            entry.num_blocks, entry.address, entry.state, entry.is_new = size, address, "ready", False
+        for entry, (size, _), (addresses, _) in zip(entries, pools, started, strict=True):
+            entry.address, *entry.further_addresses = addresses
+            entry.num_blocks, entry.state, entry.is_new = size, "ready", False
         return limits, transports.pop()
 
 

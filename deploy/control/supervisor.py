@@ -229,7 +229,7 @@ class Supervisor:
                 entry.num_blocks = blocks
             elif not entry.num_blocks:
                 entry.num_blocks = await self._size_pool(actor, entry, sharers)
-            (entry.address, *_), transport = await actor.start.remote(entry.num_blocks)
+            (entry.address, *entry.further_addresses), transport = await actor.start.remote(entry.num_blocks)
         if not (worker_set := self._roster.sets[entry.worker_set]).device:
             worker_set.settle(placements[0], transport)
 
@@ -265,7 +265,7 @@ class Supervisor:
         silence, secret = Silence(self._timeout_s(entry)), self._roster.secret
         if isinstance(entry, WorkerEntry):
             hear = partial(self._board.hear, entry.id)
-            jobs = [listen_to_engine(entry.address, secret, silence, hear), self._dismiss(actor, entry)]
+            jobs = [listen_to_engine(entry.targets.values(), secret, silence, hear), self._dismiss(actor, entry)]
             jobs += [_follow_rank(ranks, rank) for rank in range(1, len(ranks))]
         else:
             jobs = [listen_to_beats(entry.address, secret, silence), self._inform(actor, entry)]

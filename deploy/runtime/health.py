@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from functools import cache
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import ExitStack
+from functools import cache, reduce
 from typing import Any
 
 import zmq
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from kvrelay.core.protocol import sockets, wire
 
@@ -55,17 +58,41 @@ async def watch_answers(actors: list[Any], silence: Silence) -> None:
         await asyncio.sleep(1)
 
 
-async def listen_to_engine(address: str, secret: bytes, silence: Silence, hear: Callable[[wire.Status], None]) -> None:
-    """Ends the silence at each status. The engine's loop sends those, during a long step too."""
-    with _context().socket(zmq.DEALER) as link:
-        sockets.connect(link, address, secret)
+async def listen_to_engine(
+    addresses: Iterable[str], secret: bytes, silence: Silence, hear: Callable[[wire.Status], None]
+) -> None:
+    """Ends the silence whenever each of a worker's data-parallel ranks has sent a status, and hears their sum.
+
+    The engine's loop sends those, during a long step too.
+    """
+    with ExitStack() as stack:
+        links = {address: stack.enter_context(_context().socket(zmq.DEALER)) for address in addresses}
+        for address, link in links.items():
+            sockets.connect(link, address, secret)
+        statuses: dict[str, wire.Status] = {}
         while True:
-            link.send(wire.encode(wire.Subscribe()))
+            for link in links.values():
+                link.send(wire.encode(wire.Subscribe()))
             await asyncio.sleep(POLL_S)
-            while link.poll(0):
-                if isinstance(status := wire.decode(link.recv()), wire.Status):
-                    silence.end()
-                    hear(status)
+            for address, link in links.items():
+                while link.poll(0):
+                    if isinstance(status := wire.decode(link.recv()), wire.Status):
+                        statuses[address] = status
+            if len(statuses) == len(links):
+                silence.end()
+                hear(sum_of(list(statuses.values())))
+                statuses.clear()
+
+
+def sum_of(ranks: list[wire.Status]) -> wire.Status:
+    """A worker's status, from those of its data-parallel ranks. Times add up too, although the ranks run at once."""
+    total: wire.Status = reduce(_add, ranks)
+    steps_s = (it.shortest_step_s for it in ranks if it.shortest_step_s)
+    return replace(total, draining=any(it.draining for it in ranks), shortest_step_s=min(steps_s, default=0.0))
+
+
+def _add(first: Any, second: Any) -> Any:
+    return type(first)(*map(_add, astuple(first), astuple(second))) if isinstance(first, Struct) else first + second
 
 
 def beat(host: str, secret: bytes) -> str:

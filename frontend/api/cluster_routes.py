@@ -57,7 +57,7 @@ class ClusterRoutes:
     async def _metrics(self, _: Request) -> Response:
         """The whole cluster's metrics, for Prometheus."""
         census = await self._monitor.census()
-        addresses = {member.id: member.address for member in self._versions.routers.membership.workers}
+        addresses = {it.id: list(it.targets.values()) for it in self._versions.routers.membership.workers}
         cluster = self._describe()
         scrape = Scrape(census, cluster, addresses, ready=self._check().problem is None)
         return Response(await asyncio.to_thread(scrape.render), media_type=CONTENT_TYPE, headers=_FRESH)

@@ -88,4 +88,5 @@ def not_served(name: str, models: Sequence[ServedModel]) -> ModelNotFoundError:
 def _load(backend: Backend) -> float:
     """Requests per device, over the workers that are not draining."""
     workers = [worker for pool in backend.dispatcher.fleet.open.values() for worker in pool]
-    return sum(it.requests for it in workers) / sum(it.member.devices for it in workers) if workers else inf
+    devices = sum(it.member.devices / len(it.ranks) for it in workers)
+    return sum(it.requests for it in workers) / devices if workers else inf

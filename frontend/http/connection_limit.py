@@ -38,7 +38,7 @@ class ConnectionLimit:
 
     def reserve_for(self, membership: Membership) -> bool:
         """Call it before sockets are opened to new members. If True, they must wait for connections to close."""
-        members = len(membership.workers) + len(membership.frontends)
+        members = sum(len(it.targets) for it in membership.workers) + len(membership.frontends)
         self._most = max(self._files - self._own_files - _FILES_PER_MEMBER * members, _LEAST_CONNECTIONS)
         is_over = len(self._open) > self._most
         self._make_room()

@@ -1,7 +1,7 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
-from kvrelay.core.protocol.wire import State
-from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, WorkerCard
+from kvrelay.core.protocol.wire import State, Status
+from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
 
@@ -22,7 +22,8 @@ def describe_cluster(model: str, routers: Routers) -> ClusterView:
 
 
 def _describe(worker: WorkerView) -> WorkerCard:
-    member, status = worker.member, worker.status
+    member, statuses = worker.member, [it.status for it in worker.ranks]
+    ranks = [RankCard(it.id, it.status.running, it.status.waiting, _blocks(it.status)) for it in worker.ranks]
     return WorkerCard(
         id=member.id,
         role=member.role,
@@ -34,12 +35,21 @@ def _describe(worker: WorkerView) -> WorkerCard:
         restarts=member.restarts,
         device=member.device,
         devices=member.devices,
-        running=status.running,
-        waiting=status.waiting,
-        kv_blocks=KvBlocks(status.total_blocks, status.pinned_blocks, status.cached_blocks),
-        computed_tokens=status.computed_tokens,
-        preemptions=status.preemptions,
+        running=sum(it.running for it in statuses),
+        waiting=sum(it.waiting for it in statuses),
+        kv_blocks=_blocks(*statuses),
+        computed_tokens=sum(it.computed_tokens for it in statuses),
+        preemptions=sum(it.preemptions for it in statuses),
         problem=member.problem,
+        data_parallel_ranks=ranks if len(ranks) > 1 else [],
+    )
+
+
+def _blocks(*statuses: Status) -> KvBlocks:
+    return KvBlocks(
+        sum(it.total_blocks for it in statuses),
+        sum(it.pinned_blocks for it in statuses),
+        sum(it.cached_blocks for it in statuses),
     )
 
 
@@ -48,4 +58,4 @@ def worker_state(worker: WorkerView) -> State:
     state = worker.member.state
     if state in ("ready", "draining") and not worker.live:
         return "starting" if worker.is_starting else "lost"
-    return "draining" if state == "ready" and worker.status.draining else state
+    return "draining" if state == "ready" and worker.is_draining else state

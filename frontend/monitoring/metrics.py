@@ -46,13 +46,16 @@ _HELP = {
     "worker_info": "Always 1. Its labels say where the worker runs.",
     "worker_up": "1 if the worker is ready or draining.",
     "worker_restarts_total": "Restarts of the worker by the controller.",
-    "worker_devices": "The worker's tensor-parallel size.",
+    "worker_devices": "The devices that the worker computes on.",
     "worker_running_requests": "Requests in the worker's batch.",
     "worker_waiting_requests": "Requests that wait for room on the worker, or for their KV.",
     "worker_kv_blocks": "The worker's KV blocks: pinned, cached or empty.",
     "worker_kv_usage_ratio": "The share of the worker's KV blocks that are pinned.",
     "worker_computed_tokens_total": "Tokens that went through the worker's model.",
     "worker_preemptions_total": "Requests that lost their blocks because the worker's pool ran dry.",
+    "rank_running_requests": "Requests in the batch of one of the worker's data-parallel ranks.",
+    "rank_waiting_requests": "Requests that wait on that rank.",
+    "rank_kv_usage_ratio": "The share of that rank's KV blocks that are pinned.",
     "transfers_total": "Hand-offs to the worker, done or failed.",
     "transfer_bytes_total": "KV that the worker has pulled and had confirmed.",
     "transfer_seconds_total": "From the first token to the confirmation, over the worker's finished hand-offs.",
@@ -67,7 +70,7 @@ class Scrape(Collector):
 
     census: Census
     cluster: ClusterView
-    addresses: Mapping[str, str]  # By worker id.
+    addresses: Mapping[str, list[str]]  # By worker id, those of its data-parallel ranks.
     ready: bool
 
     def render(self) -> bytes:
@@ -99,11 +102,12 @@ class Scrape(Collector):
         for figures in everyone:
             yield from _of_frontend(figures)
         for worker in self.cluster.workers:
-            address = self.addresses[worker.id]
             yield "worker_restarts_total", {"worker": worker.id}, max(it.restarts.get(worker.id, 0) for it in everyone)
             yield from _of_worker(worker)
-            if heard := [it.workers[address] for it in everyone if address in it.workers]:
-                yield from _counted_by_worker(worker.id, max(heard))
+            heard = [[it.workers[at] for it in everyone if at in it.workers] for at in self.addresses[worker.id]]
+            if all(heard):  # A sum that lacked a rank would look like a counter's reset.
+                totals = map(sum, zip(*map(max, heard), strict=True))
+                yield from _counted_by_worker(worker.id, WorkerCounts._make(totals))
 
 
 def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
@@ -156,6 +160,11 @@ def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
         yield "worker_kv_blocks", labels | {"use": "cached"}, blocks.cached
         yield "worker_kv_blocks", labels | {"use": "empty"}, blocks.total - blocks.pinned - blocks.cached
         yield "worker_kv_usage_ratio", labels, blocks.pinned / blocks.total
+        for index, rank in enumerate(worker.data_parallel_ranks):
+            own = labels | {"rank": str(index)}
+            yield "rank_running_requests", own, rank.running
+            yield "rank_waiting_requests", own, rank.waiting
+            yield "rank_kv_usage_ratio", own, rank.kv_blocks.pinned / rank.kv_blocks.total
 
 
 def _counted_by_worker(worker: str, counts: WorkerCounts) -> Iterator[_Sample]:

@@ -63,6 +63,7 @@ class Monitor:
         membership, workers = routers.membership, routers.workers
         # Older worker counts are left out: a silent frontend may have reported newer ones, and counters must not fall.
         lately = time.monotonic() - PATIENCE_S
+        ranks = (rank for worker in workers for rank in worker.ranks)
         members: list[Member | FrontendMember] = [*membership.workers, *membership.frontends]
         return Figures(
             frontend=self._name,
@@ -72,12 +73,12 @@ class Monitor:
             taken_at=time.monotonic(),
             requests=self.journal.counts,
             routing=routers.counts,
-            dispatches={worker.member.id: worker.dispatches for worker in workers},
+            dispatches={worker.member.id: sum(it.dispatches for it in worker.ranks) for worker in workers},
             open_requests=routers.num_open_requests,
             queued_requests=sum(dispatcher.num_queued for dispatcher in routers.dispatchers),
             steps=self._history.steps(),
             recent=self.journal.recent(),
-            workers={it.member.address: _counts(it.status) for it in workers if it.live and it.heard_at >= lately},
+            workers={it.address: _counts(it.status) for it in ranks if it.live and it.heard_at >= lately},
             restarts={member.id: member.restarts for member in sorted(members, key=lambda it: it.restarts)},
         )
 

@@ -26,7 +26,18 @@ class KvBlocks(Struct):
     cached: int
 
 
+class RankCard(Struct):
+    """One of a worker's data-parallel ranks."""
+
+    id: str
+    running: int
+    waiting: int
+    kv_blocks: KvBlocks
+
+
 class WorkerCard(Struct):
+    """Its counts are of all its data-parallel ranks together."""
+
     id: str
     role: Role
     state: State
@@ -43,6 +54,7 @@ class WorkerCard(Struct):
     computed_tokens: int
     preemptions: int
     problem: str | None  # As a frontend's.
+    data_parallel_ranks: list[RankCard] = []  # Empty unless it has several.
 
 
 class LinkCard(Struct):

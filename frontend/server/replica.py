@@ -72,7 +72,7 @@ class Replica:
         while (silent := self.unheard) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         if silent and warn:
-            places = ", ".join(f"{member.id} at {member.address}" for member in silent)
+            places = ", ".join(f"{target} at {address}" for it in silent for target, address in it.targets.items())
             logger.warning("No answer in %g s from %s. Is a firewall in the way?", timeout_s, places)
 
     async def finish_requests(self) -> None:

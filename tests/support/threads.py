@@ -17,8 +17,11 @@ from kvrelay.workers.sim.worker import SimWorker
 
 
 @contextmanager
-def sim_cluster(folder, **flags):
-    """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`."""
+def sim_cluster(folder, ranks=1, **flags):
+    """Yields its `url` and `port`, and its parts for tests that meddle. `flags` are fields of `ServeConfig`.
+
+    Each member has `ranks` of the `workers` behind it, as its data-parallel ranks.
+    """
     config = ServeConfig(**{"model": str(folder), "engine": "sim", "port": 0, "sim_token_ms": 0} | flags)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -30,7 +33,7 @@ def sim_cluster(folder, **flags):
         stack.callback(loop.call_soon_threadsafe, loop.stop)
         launch = prepare(stack.enter_context(held_port(config)))
         members, workers = [], []
-        for index, role in enumerate(launch.roles):
+        for _ in range(ranks * len(launch.roles)):
             worker = SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder)
             blocks, limits = worker.size_pool(1)
             worker.start(blocks, "127.0.0.1", launch.secret)
@@ -38,7 +41,11 @@ def sim_cluster(folder, **flags):
             for undo in (worker.close, thread.join, worker.loop.stop):
                 stack.callback(undo)
             workers.append(worker)
-            members.append(wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", worker.loop.address))
+        for index, role in enumerate(launch.roles):
+            first, *others = (worker.loop.address for worker in workers[index * ranks : (index + 1) * ranks])
+            members.append(
+                wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", first, further_addresses=others)
+            )
         membership = wire.Membership(members, [], [wire.Version(limits=limits)])
 
         async def start():

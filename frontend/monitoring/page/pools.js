@@ -37,7 +37,9 @@ function row(worker) {
   const dot = titled(worker.state, el("span", `dot ${MOODS[worker.state]}`));
   const name = el("div", "name", dot, el("b", "", worker.id), chip(worker), restarts);
   const place = el("div", "quiet", [worker.node, device].filter(Boolean).join(" · "));
-  const who = el("div", "who", name, place, problem(worker));
+  const ranks = serves(worker) ? worker.data_parallel_ranks : [];
+  const spread = ranks.length > 0 && el("div", "quiet", `Running by rank: ${ranks.map((it) => it.running).join(" ")}`);
+  const who = el("div", "who", name, place, spread, problem(worker));
   return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 

@@ -23,6 +23,7 @@ from kvrelay.frontend.monitoring.reply_models import (
     STAGES,
     FrontendCard,
     Latency,
+    RankCard,
     RecentRequest,
     StatusView,
     WorkerCard,
@@ -129,20 +130,25 @@ def _traffic(status: StatusView) -> Table:
 def _workers(workers: Sequence[WorkerCard]) -> Table:
     table = _table("Worker", "Role", "State", "Where", ">Run", ">Wait", "KV pinned, cached", ">Restarts")
     for worker in sorted(workers, key=lambda it: it.role != "prefill"):
-        blocks, serves = worker.kv_blocks, worker.state in ("ready", "draining") and worker.kv_blocks.total > 0
-        load = ("-", "-", "-")
-        if serves:
-            use = f"{blocks.pinned / blocks.total:4.0%} {blocks.cached / blocks.total:4.0%} of {blocks.total:,}"
-            load = (str(worker.running), str(worker.waiting), use)
+        serves = worker.state in ("ready", "draining")
         table.add_row(
             _text(worker.id),
             worker.role + (f" -> {worker.next_role}" if worker.next_role else ""),
             Text(worker.state, _STATE_STYLES[worker.state]),
             _text(f"{worker.node} {worker.device}" + (f" x{worker.devices}" if worker.devices > 1 else "")),
-            *load,
+            *_load(worker, serves),
             str(worker.restarts),
         )
+        for rank in worker.data_parallel_ranks if serves else ():
+            table.add_row(_text(rank.id, "dim"), "", "", "", *_load(rank, serves), "")
     return table
+
+
+def _load(card: WorkerCard | RankCard, serves: bool) -> tuple[str, str, str]:
+    if not (serves and (blocks := card.kv_blocks).total > 0):
+        return "-", "-", "-"
+    use = f"{blocks.pinned / blocks.total:4.0%} {blocks.cached / blocks.total:4.0%} of {blocks.total:,}"
+    return str(card.running), str(card.waiting), use
 
 
 def _others(status: StatusView) -> Iterator[Text]:

@@ -106,11 +106,19 @@ class Member(Record):
     device: str = ""
     address: str = ""
     restarts: int = 0
-    devices: int = 1  # Its tensor-parallel size.
+    devices: int = 1
     next_role: Role | None = None  # It drains in order to take this role.
     rank_pids: list[int] = []  # Of its ranks after the first.
     problem: str | None = None  # Why it was last lost, or last failed to start. None once it is ready again.
     worker_set: int = 0  # The workers of one set have the same model and settings, and only they share requests.
+    further_addresses: list[str] = []  # Of its data-parallel ranks after the first, each with a scheduler of its own.
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """What a router can send a request to: by id, the address of the worker or of each data-parallel rank."""
+        if not self.further_addresses:
+            return {self.id: self.address}
+        return {f"{self.id}/{rank}": it for rank, it in enumerate([self.address, *self.further_addresses])}
 
 
 class FrontendMember(Record):

@@ -1,6 +1,6 @@
 """The planner, driven by the real workers' figures in replay."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -10,9 +10,10 @@ from kvrelay.benchmarks.replay.controller import VirtualController
 from kvrelay.benchmarks.replay.sweep import evaluate
 from kvrelay.benchmarks.replay.timing import Hardware, Rates
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Member, Status, Work
+from kvrelay.core.protocol.wire import Member, Sample, Status, Work
 from kvrelay.deploy.autoscaling.demand import Gauge
 from kvrelay.deploy.autoscaling.planner import Planner
+from kvrelay.deploy.runtime.health import sum_of
 
 TARGETS = Targets(2000, 50)
 # Mean tokens in and out, and requests a second. Each of the first two keeps more than two workers busy.
@@ -123,3 +124,19 @@ def test_a_restart_does_not_disturb_the_measured_demand():
     demand = gauge.demand(20)
     assert (demand.prompts, demand.prompt_s, demand.ttft_s) == pytest.approx((0.5 * 19 / 20, 0.05, 0.3))
     assert gauge.demand(21) is None
+
+
+def test_a_workers_ranks_add_up_in_traffic_and_average_in_busy_time():
+    def demand(ranks):
+        gauge, further = Gauge(), ["b"] * (ranks - 1)
+        prefill, decode = (Member(it, it, "ready", further_addresses=further) for it in ("prefill", "decode"))
+        for at in range(21):
+            work = Work(10 * at, 3.0 * at, 100 * at, 2.0 * at, 0.5 * at, 40 * at, 0.8 * at, 20.0 * at)
+            rank = Status(2, total_blocks=8, max_running=4, work=work, shortest_step_s=0.01)
+            queued = Status(total_blocks=8, backlog_tokens=100 * at, prefill=Sample(1000, 1))
+            gauge.read(at, [(prefill, sum_of([queued] * ranks)), (decode, sum_of([rank] * ranks))])
+        return gauge.demand(20)
+
+    one = demand(1)
+    assert astuple(demand(2)) == pytest.approx(astuple(replace(one, tokens_per_s=200)))
+    assert (one.prompts, one.streams, one.room, one.tokens_per_s) == pytest.approx((0.6, 0.4, 0.2, 100))

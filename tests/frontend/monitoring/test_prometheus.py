@@ -35,7 +35,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def scrape(folder):
-    with sim_cluster(folder, disagg="always", served_model_name='a "quoted\\ name\n') as cluster:
+    with sim_cluster(folder, ranks=2, disagg="always", served_model_name='a "quoted\\ name\n') as cluster:
         cluster.membership.links = [wire.Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()
         wait_for(lambda: complete(cluster, max_tokens=20).json()["kvrelay"]["transferred_tokens"])

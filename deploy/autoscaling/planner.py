@@ -37,7 +37,8 @@ _ABSENT_S = 30.0  # A worker that has not served for this long is left out of th
 def keeps_workers(config: ServeConfig) -> bool:
     """Whether any worker can change its role without a restart."""
     prefill = config.devices_of("prefill"), config.prefill_resources, config.prefill_labels
-    return prefill == (config.devices_of("decode"), config.decode_resources, config.decode_labels)
+    decode = config.devices_of("decode"), config.decode_resources, config.decode_labels
+    return config.abilities.changes_role and prefill == decode
 
 
 class Planner:
@@ -55,8 +56,11 @@ class Planner:
         self._wished: tuple[float, tuple[int, ...]] | None = None  # Since when, and each pool's direction.
         self._changed: tuple[float, tuple[int, ...]] = -inf, (0, 0)
 
-    def observe(self, workers: Sequence[tuple[Member, Status]]) -> Sizes | None:
-        """Takes every member with its latest status, each `OBSERVE_INTERVAL_S`. Returns new sizes, or None."""
+    def observe(self, workers: Sequence[tuple[Member, Status]], load_s: float = 0.0) -> Sizes | None:
+        """Takes every member with its latest status, each `OBSERVE_INTERVAL_S`. Returns new sizes, or None.
+
+        `load_s` is how long a worker takes to load.
+        """
         now, (fewest, most) = self._clock(), self._config.device_bounds
         self._caution **= 0.5 ** ((now - self._observed_at) / _CAUTION_HALF_LIFE_S)
         self._observed_at = now
@@ -76,7 +80,7 @@ class Planner:
         if not (fewest <= devices <= most and self._has_minimums(sizes)):
             demand = demand or Demand()
             return self._best(demand, sizes, min(max(devices, fewest), most)) or self._best(demand, sizes, most)
-        return self._confirm(sizes, self._wish(demand, members, sizes) if demand else None)
+        return self._confirm(sizes, self._wish(demand, members, sizes) if demand else None, load_s)
 
     def _wish(self, demand: Demand, members: list[Member], sizes: Sizes) -> Sizes | None:
         now, config = self._observed_at, self._config
@@ -131,7 +135,7 @@ class Planner:
             return Sizes(best.prefill + sum(absent), best.decode)
         return Sizes(best.prefill, best.decode + sum(absent))
 
-    def _confirm(self, sizes: Sizes, wish: Sizes | None) -> Sizes | None:
+    def _confirm(self, sizes: Sizes, wish: Sizes | None, load_s: float) -> Sizes | None:
         """Accepts sizes that were wanted for a quarter of the window. Undoing a recent change doubles it first."""
         now = self._observed_at
         if wish is None or wish == sizes:
@@ -140,7 +144,11 @@ class Planner:
         directions = _directions(sizes, wish)
         if self._wished is None or _opposed(self._wished[1], directions):
             self._wished = now, directions
-        if now - self._wished[0] < self._window_s / 4:
+        config, patience_s = self._config, self._window_s / 4
+        # A worker that is given up is missing for a whole load. That pays only if the shift lasts about as long.
+        if not config.abilities.changes_role and config.count_devices(*wish) <= config.count_devices(*sizes):
+            patience_s = max(patience_s, load_s if min(directions) < 0 else 0)
+        if now - self._wished[0] < patience_s:
             return None
         self._wished, (changed_at, last) = None, self._changed
         regrets = _opposed(last, directions) and now - changed_at < max(_REGRET_S, 2 * self._window_s)
@@ -148,7 +156,7 @@ class Planner:
             self._window_s, self._window_set_at = min(2 * self._window_s, LONGEST_WINDOW_S), now
             return None
         self._changed, self._window_set_at, self._all_needed_at, self._most_needed = (now, directions), now, now, 0
-        self._asked = self._config.count_devices(*wish)
+        self._asked = config.count_devices(*wish)
         return wish
 
     def _devices_for(self, demand: Demand, sizes: Sizes, utilisation: float) -> int:

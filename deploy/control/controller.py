@@ -96,7 +96,8 @@ class Controller:
         if running := self._running:
             change = running.roster.change
             is_resizing = change is None or change.phase == "committed"
-            return " ".join([*([change.stage] if change else []), *(running.pools.under_way() if is_resizing else [])])
+            steps = [*([change.stage] if change else []), *(running.pools.under_way() if is_resizing else [])]
+            return " ".join(steps and steps + running.roster.progress)
         return self._startup.stage if self._startup else "Starting the workers"
 
     async def start(self, declares: bool) -> ClusterSummary | StartupError:

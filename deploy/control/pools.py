@@ -124,7 +124,8 @@ class Pools:
     async def _run_planner(self) -> None:
         planner = Planner(self._roster.config, time.monotonic)
         while True:
-            if (target := planner.observe(self._view())) and target != self.sizes:
+            load_s = self._roster.sets[self._roster.current_set].load_s
+            if (target := planner.observe(self._view(), load_s)) and target != self.sizes:
                 if lack := self.lack_of_memory(target):
                     logger.warning("The planner would go to %d prefill + %d decode. %s", *target, lack)
                 else:

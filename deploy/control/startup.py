@@ -1,16 +1,20 @@
 """A cluster's first start. Workers go through it in step, since those on one device size their pools together."""
 
 import asyncio
+import time
 from asyncio import gather
+from collections.abc import Iterable
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Limits
+from kvrelay.deploy.control.load_progress import follow_progress
 from kvrelay.deploy.control.worker_limits import common_limits
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.setting_scopes import cluster_identity, settings_digest
+from kvrelay.deploy.runtime.health import race
 from kvrelay.deploy.runtime.launcher import Launcher, describe
 from kvrelay.deploy.runtime.node import Placement
 from kvrelay.deploy.runtime.placement import choose_gpu_share
@@ -28,6 +32,7 @@ class Startup:
         if not config.uses_serve:
             roster.frontends = [FrontendEntry(f"f{index}", "", 0) for index in range(config.frontends)]
         self._launcher = Launcher(roster)
+        self._frontends: list[Any] = []
 
     async def run(self) -> None:
         """Fills the roster in."""
@@ -47,7 +52,7 @@ class Startup:
         launcher, roster = self._launcher, self.roster
         places, worker_set = launcher.places(roster.current_set), roster.sets[roster.current_set]
         await places.check_frontends()
-        frontends = [launcher.spawn(entry)[0] for entry in roster.frontends]
+        frontends = self._frontends = [launcher.spawn(entry)[0] for entry in roster.frontends]
         await places.reserve(roster.workers, roster.config.placement_timeout_s, self._wait_for_nodes)
         self.stage = "Starting the workers"
         groups = [launcher.spawn(entry) for entry in roster.workers]
@@ -84,12 +89,12 @@ class Startup:
         # A node's native CPU workers take turns, each with every core, since loading times two layouts to pick the
         # faster. Another engine's take turns on a GPU, since each measures the free memory while it loads.
         is_native = self.roster.config.abilities.is_native
-        queues: dict[object, list[Any]] = {}
-        for worker, entry, at in zip(workers, entries, firsts, strict=True):
+        queues: dict[object, list[str]] = {}
+        for entry, at in zip(entries, firsts, strict=True):
             takes_turns = at.device == "cpu" if is_native else at.device.startswith("cuda")
-            queues.setdefault((at.node, at.device) if takes_turns else entry.id, []).append(worker)
-        async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
-            await gather(*map(_load_in_turn, queues.values()))
+            queues.setdefault((at.node, at.device) if takes_turns else entry.id, []).append(entry.id)
+        unloaded = {entry.id: worker for entry, worker in zip(entries, workers, strict=True)}
+        await race(self._load(groups, queues.values(), unloaded), self._show_progress(unloaded))
         self.stage = "Preparing the KV pools"
         pools = await gather(*(worker.size_pool.remote(sharers) for worker, sharers in sharing))
         limits, may_hand_off = pools[0][1], self.roster.config.may_hand_off
@@ -104,7 +109,28 @@ class Startup:
             entry.num_blocks, entry.state, entry.is_new = size, "ready", False
         return limits, transports.pop()
 
+    async def _load(self, groups: list[list[Any]], queues: Iterable[list[str]], unloaded: dict[str, Any]) -> None:
+        async def in_turn(names: list[str]) -> None:
+            for name in names:
+                began = time.monotonic()
+                await unloaded[name].load.remote()
+                del unloaded[name]
+                self.roster.sets[self.roster.current_set].load_s = time.monotonic() - began
 
-async def _load_in_turn(workers: list[Any]) -> None:
-    for worker in workers:
-        await worker.load.remote()
+        async with self._launcher.loading([actor for ranks in groups for actor in ranks], self.roster.current_set):
+            await gather(*map(in_turn, queues))
+
+    async def _show_progress(self, unloaded: dict[str, Any]) -> None:
+        """In the stage, and through the frontends, which answer /status already."""
+        roster, stage = self.roster, self.stage
+        try:
+            async for worker, text in follow_progress(unloaded):
+                for entry in roster.workers:
+                    entry.progress = text if entry.id == worker else None
+                self.stage = " ".join([f"{stage}.", *roster.progress])
+                update = roster.update_for(None)
+                await gather(*(frontend.update.remote(update) for frontend in self._frontends), return_exceptions=True)
+        finally:
+            self.stage = stage  # An error quotes it.
+            for entry in roster.workers:
+                entry.progress = None

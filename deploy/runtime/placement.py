@@ -32,7 +32,9 @@ class Places:
         return ResourceRequest.of(self._config, role, self._gpu_share)
 
     def may_switch(self, worker: Member, role: Role) -> bool:
-        """Whether it could have been placed where it is, had it started in that role."""
+        """Whether it could have been placed where it is, had it started in that role, and its engine can switch."""
+        if not self._config.abilities.changes_role:
+            return False
         had, wanted = self.request_for(worker.role), self.request_for(role)
         if (had.devices, had.resources) != (wanted.devices, wanted.resources):
             return False

@@ -77,6 +77,7 @@ class WorkerSet(msgspec.Struct):
     dtype: str = ""
     transport: str | None = None
     weights: dict[str, str] = {}  # The digest of each file that the first workers loaded.
+    load_s: float = 0.0  # How long the latest of them took to load.
 
     @property
     def settled(self) -> dict[str, str]:
@@ -177,6 +178,11 @@ class Roster(msgspec.Struct):
             self.change.stage if self.change else None,
             self.serial,
         )
+
+    @property
+    def progress(self) -> list[str]:
+        """A sentence on the first worker that has told how far it has loaded, if any has."""
+        return [f"{it.id}: {it.progress}." for it in self.workers if it.progress][:1]
 
     def update_for(self, status: FrontendStatus | None) -> Update:
         known = status.known if status else ()

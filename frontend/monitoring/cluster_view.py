@@ -42,6 +42,7 @@ def _describe(worker: WorkerView) -> WorkerCard:
         preemptions=sum(it.preemptions for it in statuses),
         problem=member.problem,
         data_parallel_ranks=ranks if len(ranks) > 1 else [],
+        progress=member.progress,
     )
 
 

@@ -55,6 +55,7 @@ class WorkerCard(Struct):
     preemptions: int
     problem: str | None  # As a frontend's.
     data_parallel_ranks: list[RankCard] = []  # Empty unless it has several.
+    progress: str | None = None  # How far it has come, while it loads.
 
 
 class LinkCard(Struct):

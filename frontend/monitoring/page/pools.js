@@ -39,7 +39,8 @@ function row(worker) {
   const place = el("div", "quiet", [worker.node, device].filter(Boolean).join(" · "));
   const ranks = serves(worker) ? worker.data_parallel_ranks : [];
   const spread = ranks.length > 0 && el("div", "quiet", `Running by rank: ${ranks.map((it) => it.running).join(" ")}`);
-  const who = el("div", "who", name, place, spread, problem(worker));
+  const progress = worker.progress && el("div", "quiet", worker.progress);
+  const who = el("div", "who", name, place, spread, progress, problem(worker));
   return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 

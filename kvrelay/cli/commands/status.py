@@ -106,6 +106,7 @@ def _headlines(status: StatusView) -> Iterator[Text]:
         yield _text(status.outage, "yellow")
     members: list[WorkerCard | FrontendCard] = [*cluster.workers, *cluster.frontends]
     yield from (_text(f"{it.id}: {it.problem}", "red") for it in members if it.problem)
+    yield from (_text(f"{it.id}: {it.progress}", "cyan") for it in cluster.workers if it.progress)
     if status.silent_frontends:
         yield _text(f"No answer from {', '.join(status.silent_frontends)}, whose requests are left out.", "yellow")
 

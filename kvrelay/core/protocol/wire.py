@@ -112,6 +112,7 @@ class Member(Record):
     problem: str | None = None  # Why it was last lost, or last failed to start. None once it is ready again.
     worker_set: int = 0  # The workers of one set have the same model and settings, and only they share requests.
     further_addresses: list[str] = []  # Of its data-parallel ranks after the first, each with a scheduler of its own.
+    progress: str | None = None  # How far it has come, while it loads.
 
     @property
     def targets(self) -> dict[str, str]:

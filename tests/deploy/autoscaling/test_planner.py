@@ -140,3 +140,18 @@ def test_a_workers_ranks_add_up_in_traffic_and_average_in_busy_time():
     one = demand(1)
     assert astuple(demand(2)) == pytest.approx(astuple(replace(one, tokens_per_s=200)))
     assert (one.prompts, one.streams, one.room, one.tokens_per_s) == pytest.approx((0.6, 0.4, 0.2, 100))
+
+
+@pytest.mark.parametrize(("max_devices", "load_s", "waits_s"), [(4, 0, 10), (4, 600, 600), (8, 600, 10)])
+def test_where_a_change_of_role_is_a_restart_no_worker_is_given_up_for_a_short_shift(max_devices, load_s, waits_s):
+    config = ServeConfig(model="m", engine="vllm", planner=True, prefill=1, decode=3, max_devices=max_devices)
+    members = [Member(f"w{index}", "decode" if index else "prefill", "ready") for index in range(4)]
+    at = 0
+    planner = Planner(config.model_copy(update={"disagg": "always"}), lambda: at)
+    while True:
+        work = Work(first_tokens=10 * at, first_token_s=50.0 * at, prompt_s=0.7 * at)
+        if sizes := planner.observe([(member, Status(total_blocks=8, work=work)) for member in members], load_s):
+            break
+        at += 1
+        assert at < 1000
+    assert at == 40 + waits_s and sizes.prefill > 1

@@ -74,6 +74,12 @@ def test_a_refusal_says_when_the_value_is_the_models_default(cluster):
     assert error["param"] == "min_p" and "comes from the model's defaults" in error["message"]
 
 
+def test_the_frontends_own_bias_against_calls_never_gets_a_request_refused(cluster):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    reply = ask(cluster, "chat/completions", tools=tools, tool_choice="none", logit_bias={"1": 1, "2": 1})
+    assert reply.status_code == 200
+
+
 def test_scoring_a_prompt_is_refused_as_echo(cluster):
     assert ask(cluster, echo=True, logprobs=1).json()["error"]["param"] == "echo"
     assert ask(cluster, echo=True).status_code == 200

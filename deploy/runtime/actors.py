@@ -190,7 +190,7 @@ class WorkerActor(_RankShell):
         return self._worker.loop.probe(peer, endpoint, peer_blocks).result(_PROBE_S)
 
     def diagnose(self) -> dict[str, str]:
-        return diagnose(self._worker)
+        return diagnose(self._worker, self._launch.config)
 
 
 class RankActor(_RankShell):
@@ -213,7 +213,7 @@ class RankActor(_RankShell):
         self._serve(work, lambda: None)
 
     def diagnose(self) -> dict[str, str]:
-        return diagnose(self._follower) | {"node": self._at.node, "device": self._at.device}
+        return diagnose(self._follower, self._launch.config) | {"node": self._at.node, "device": self._at.device}
 
 
 class FrontendActor(_Shell):

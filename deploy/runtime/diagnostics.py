@@ -3,14 +3,23 @@
 import os
 import platform
 import resource
+import shutil
+import subprocess
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.core.vllm.environment import check_vllm, read_environment
 from kvrelay.kvtransfer import rdma
 
 PACKAGES = ["kvrelay", "ray", "torch", "triton", "nixl", "transformers"]
+VLLM_PACKAGES = ["vllm", "vllm's python", "vllm's torch", "vllm's nixl"]
 SLOW_KERNELS = "torch's operators"
+
+_SHARED_MEMORY = "/dev/shm"
 
 # A worker serves with the first two only after it has checked them against the reference.
 _KERNELS = {
@@ -20,8 +29,8 @@ _KERNELS = {
 }
 
 
-def diagnose(worker: Any) -> dict[str, str]:
-    """`worker` is its `WorkerInterface`, or a `Follower`."""
+def diagnose(worker: Any, config: ServeConfig) -> dict[str, str]:
+    """`worker` is its `WorkerInterface` or `FollowerInterface`."""
     facts = {"python": platform.python_version(), "dtype": worker.dtype_name, "hardware": platform.machine()}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
@@ -36,8 +45,57 @@ def diagnose(worker: Any) -> dict[str, str]:
     if kind := worker.kernels_name:
         facts["kernels"] = _KERNELS.get(kind, kind)
     if worker.device_name == "cuda":
-        facts["hardware"] = _describe_gpu()
+        facts["hardware"] = _describe_gpu() if config.abilities.is_native else _describe_gpu_without_torch()
+    if config.engine == "vllm":
+        facts |= _vllm_environment(config) | _vllm_surroundings(on_gpu=worker.device_name == "cuda")
     return facts
+
+
+def _vllm_environment(config: ServeConfig) -> dict[str, str]:
+    """As the worker's next start would find it."""
+    facts = {}
+    try:
+        found = read_environment(config.vllm_python)
+        facts = {name if name == "vllm" else f"vllm's {name}": it for name, it in found.versions.items()}
+        facts |= {"vllm's nixl": found.nixl} if found.nixl else {}
+        check_vllm(config.vllm_python, needs_nixl=config.may_hand_off)
+    except StartupError as error:
+        return facts | {"vllm problem": str(error)}
+    return facts | {"vllm problem": ""}
+
+
+def _vllm_surroundings(*, on_gpu: bool) -> dict[str, str]:
+    home_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    cache = Path(os.environ.get("VLLM_CACHE_ROOT") or home_cache / "vllm").expanduser().absolute()
+    existing = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    is_writable = existing.is_dir() and os.access(existing, os.W_OK)
+    compilers = {"gcc": [os.environ.get("CC") or "gcc", "clang"]}
+    if on_gpu:
+        compilers["nvcc"] = ["nvcc", f"{os.environ.get('CUDA_HOME') or '/usr/local/cuda'}/bin/nvcc"]
+    facts = {
+        "unwritable cache": "" if is_writable else str(cache),
+        "compilers missed": " or ".join(name for name, ways in compilers.items() if not any(map(shutil.which, ways))),
+    }
+    with suppress(OSError):
+        facts["shared memory mib"] = str(shutil.disk_usage(_SHARED_MEMORY).total // 2**20)
+    return facts
+
+
+def _describe_gpu_without_torch() -> str:
+    """Ours may be built for CPUs, and a CUDA context would take memory from the engine."""
+    own = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    query = [
+        "nvidia-smi",
+        f"--id={own}",
+        "--query-gpu=name,memory.total,driver_version",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        name, mib, driver = subprocess.check_output(query, text=True, timeout=8).strip().rsplit(", ", 2)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return "a GPU that nvidia-smi does not describe"
+    memory = f", {int(mib) / 2**10:.0f} GiB" if mib.isdigit() else ""  # A GPU that shares the host's memory gives none.
+    return f"{name}{memory}, driver {driver}"
 
 
 def _describe_gpu() -> str:

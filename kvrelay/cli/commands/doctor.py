@@ -25,7 +25,7 @@ from kvrelay.core.protocol.wire import Member, Membership
 from kvrelay.deploy.admin import outcome
 from kvrelay.deploy.cluster import open_cluster
 from kvrelay.deploy.launch.launch_config import prepare
-from kvrelay.deploy.runtime.diagnostics import PACKAGES, SLOW_KERNELS
+from kvrelay.deploy.runtime.diagnostics import PACKAGES, SLOW_KERNELS, VLLM_PACKAGES
 
 Facts = Mapping[str, dict[str, str] | str]  # By rank (w0, w0.1, ...): its diagnostics, or why it gave none.
 
@@ -41,10 +41,12 @@ _TRIAL = {
     "ingress": "direct",
     "port": 0,
     "kv_blocks": 64,
+    "max_model_len": 256,
     "max_num_seqs": 4,
     "max_num_batched_tokens": 64,
 }
 _ONLY_MLX5 = "Its wheel brings only mlx5's. With no other card, KV blocks cross between nodes by TCP."
+_LEAST_SHARED_MIB = 1024  # Each of vLLM's queues between ranks takes up to 240 MiB. Docker's default is 64.
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 
 
@@ -69,14 +71,9 @@ def run_doctor(choice: ClusterChoice, trial_flags: Mapping[str, Any]) -> int:
 
 def findings(membership: Membership, facts: Facts) -> Iterator[Finding]:
     answers = {name: answer for name, answer in facts.items() if isinstance(answer, dict)}
-    for package in ["python", *PACKAGES]:
-        users: dict[str, list[str]] = {}
-        for name, answer in answers.items():
-            users.setdefault(answer.get(package, "not installed"), []).append(name)
-        if len(users) > 1:
-            yield Finding("FAIL", package, "; ".join(f"{it} on {', '.join(names)}" for it, names in users.items()))
-        elif users:
-            yield Finding("note" if "not installed" in users else "ok", package, *users)
+    with_vllm = {name: answer for name, answer in answers.items() if "vllm problem" in answer}
+    yield from _version_findings(["python", *PACKAGES], answers)
+    yield from _version_findings(VLLM_PACKAGES, with_vllm)
     for worker in membership.workers:
         for name in [it for it in facts if it.partition(".")[0] == worker.id] or [worker.id]:
             if name in answers:
@@ -85,7 +82,21 @@ def findings(membership: Membership, facts: Facts) -> Iterator[Finding]:
                 yield Finding("FAIL", name, f"Not examined: {facts.get(name) or f'it is {worker.state}'}.")
     if membership.warning and not any(link.problem for link in membership.links):
         yield Finding("FAIL", "cluster", membership.warning)
-    yield from _link_findings(membership, answers)
+    if with_vllm:
+        yield from _vllm_findings(membership, with_vllm)
+    if membership.links or not with_vllm:
+        yield from _link_findings(membership, answers)
+
+
+def _version_findings(packages: list[str], answers: Mapping[str, dict[str, str]]) -> Iterator[Finding]:
+    for package in packages:
+        users: dict[str, list[str]] = {}
+        for name, answer in answers.items():
+            users.setdefault(answer.get(package, "not installed"), []).append(name)
+        if len(users) > 1:
+            yield Finding("FAIL", package, "; ".join(f"{it} on {', '.join(names)}" for it, names in users.items()))
+        elif users:
+            yield Finding("note" if "not installed" in users else "ok", package, *users)
 
 
 def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator[Finding]:
@@ -101,6 +112,32 @@ def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator
         yield Finding("note", name, f"Its niceness is {facts['niceness']}. Start Ray with RAY_worker_niceness=0.")
     if missed := facts.get("rdma missed"):
         yield Finding("note", name, f"NIXL has no driver for the RDMA card(s) {missed}. {_ONLY_MLX5}")
+
+
+def _vllm_findings(membership: Membership, answers: Mapping[str, dict[str, str]]) -> Iterator[Finding]:
+    """Each is given once for a node, however many ranks it has."""
+    workers = {worker.id: worker for worker in membership.workers}
+    ranks = [(worker, facts) for name, facts in answers.items() if (worker := workers.get(name.partition(".")[0]))]
+    placed = [(facts.get("node", worker.node), facts) for worker, facts in ranks]
+    on_gpus = any(worker.device.startswith("cuda") for worker, _ in ranks)
+    needs_rdma = on_gpus and len({node for node, _ in placed}) > 1
+    yield from dict.fromkeys(it for node, facts in placed for it in _vllm_node_findings(node, facts, needs_rdma))
+    yield Finding("note", "links", "vLLM's are not measured. A reply's transfer_ms says how long its hand-off took.")
+
+
+def _vllm_node_findings(node: str, facts: dict[str, str], needs_rdma: bool) -> Iterator[Finding]:
+    if problem := facts["vllm problem"]:
+        yield Finding("FAIL", node, f"A worker could not start here again. {problem}")
+    if cache := facts["unwritable cache"]:
+        yield Finding("FAIL", node, f"vLLM cannot write to {cache}. Set HOME or VLLM_CACHE_ROOT where Ray starts.")
+    if missed := facts["compilers missed"]:
+        yield Finding("note", node, f"It has no {missed}, and vLLM compiles some models' kernels as it starts.")
+    if (mib := int(facts.get("shared memory mib", _LEAST_SHARED_MIB))) < _LEAST_SHARED_MIB:
+        yield Finding("note", node, f"/dev/shm has {mib} MiB, too little for several ranks. Give it 2 GiB a GPU.")
+    if needs_rdma and not facts["rdma"]:
+        yield Finding("note", node, "It has no RDMA device in /dev/infiniband, so it reaches other nodes by TCP.")
+    elif needs_rdma and facts["memlock"] != "unlimited":
+        yield Finding("note", node, f"It may lock {facts['memlock']}. RDMA needs IPC_LOCK, or `ulimit -l unlimited`.")
 
 
 def _link_findings(membership: Membership, facts: Mapping[str, dict[str, str]]) -> Iterator[Finding]:

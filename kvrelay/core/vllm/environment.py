@@ -1,11 +1,13 @@
 """Looks into the Python environment that runs vLLM, without importing vLLM, which takes many seconds."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from os.path import exists, expanduser
 from pathlib import Path
@@ -35,7 +37,7 @@ def version(*names):
     return "unknown"
 
 found = dict(python=platform.python_version())
-for name in "vllm", "torch", "nixl", "nixl_rocm", "deep_ep", "deep_gemm":
+for name in "vllm", "torch", "nixl", "nixl_rocm", "deep_ep":
     spec = util.find_spec(name)
     if spec and spec.origin:
         found[name] = version(name, name + "-cpu", name + "-cu13", name + "-cu12")
@@ -59,12 +61,13 @@ def check_vllm(python: str | None, needs_nixl: bool) -> str:
     pip = f"{shlex.quote(found.python)} -m pip install"
     install = f"{pip} 'vllm>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}'"
     if (version := found.versions.get("vllm")) is None:
-        raise StartupError(
-            f"{found.python} has no vLLM. Install it in an environment of its own, and name that one's interpreter "
-            "with --vllm-python."
-            if python is None
-            else f"{found.python} has no vLLM. Name another interpreter with --vllm-python, or run: {install}"
-        )
+        if (other := _python_of_command()) not in (None, found.python):
+            fix = f"The `vllm` command has it: give --vllm-python {other}"
+        elif python is None:
+            fix = "Install it in an environment of its own, and name that one's interpreter with --vllm-python."
+        else:
+            fix = f"Name another interpreter with --vllm-python, or run: {install}"
+        raise StartupError(f"{found.python} has no vLLM. {fix}")
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if not OLDEST <= release <= NEWEST:
         raise StartupError(
@@ -110,3 +113,11 @@ def find_python(python: str | None) -> str:
     else:
         problem = "is not executable"
     raise StartupError(f"--vllm-python {python} {problem}. {_FIX}")
+
+
+def _python_of_command() -> str | None:
+    """The interpreter of the `vllm` on the PATH, as in vLLM's image."""
+    with suppress(OSError), Path(shutil.which("vllm") or os.devnull).open(errors="replace") as script:
+        if named := re.fullmatch(r"#!(/\S*python[\d.]*)\n", script.readline(500)):
+            return named[1]
+    return None

@@ -38,6 +38,14 @@ def test_a_checkout_in_the_working_folder_is_no_vllm(tmp_path, monkeypatch):
         check_vllm(None, needs_nixl=False)
 
 
+def test_the_interpreter_of_a_vllm_command_is_suggested(tmp_path, monkeypatch):
+    (tmp_path / "vllm").write_text("#!/usr/bin/python3\nimport sys\n")
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(StartupError, match=r"give --vllm-python /usr/bin/python3$"):
+        check_vllm(make_environment(tmp_path / "own"), needs_nixl=False)
+
+
 def test_the_interpreter_may_be_under_the_home_folder_on_the_path_or_a_talkative_script(tmp_path, monkeypatch):
     python = make_environment(tmp_path / "my env", vllm="0.35.0")
     (script := tmp_path / "with-vllm").write_text(f'#!/bin/sh\nprintf hello\nexec "{python}" "$@"')

@@ -6,15 +6,21 @@ It goes on after a failure, so that one run shows every fault. The steps run sid
 to starting and compiling, and so need about 60 GiB of GPU memory: `--jobs 1` needs 20. With a second card it also
 splits a worker between the two. `--rehearse` runs the same steps on the CPU with a tiny model and Triton's
 interpreter, which tests this script and says nothing about a GPU.
+
+The vllm step runs last and alone. It is skipped unless this interpreter has vLLM, or `--vllm-python` names one.
 """
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import inf
 from pkgutil import resolve_name
 
 from kvrelay.benchmarks.gpu.setup import Setup
-from kvrelay.benchmarks.gpu.steps import Parts, command, parser_for
+from kvrelay.benchmarks.gpu.steps import Parts, Steps, command, parser_for
+from kvrelay.core.errors import StartupError
+from kvrelay.core.vllm.environment import check_vllm
 
 # Each step's function, and how many processes may share its parts. The slowest come first.
 _STEPS = {
@@ -29,19 +35,36 @@ _STEPS = {
 }
 
 
-def _step(function: str, setup: Setup) -> Parts:
+def _step(function: str, setup: Setup, **options: object) -> Parts:
     """Imported in the step's own process, so that a fault in one module spares the other steps."""
-    yield from resolve_name(f"kvrelay.benchmarks.gpu.{function}")(setup)
+    yield from resolve_name(f"kvrelay.benchmarks.gpu.{function}")(setup, **options)
+
+
+def _run_vllm(steps: Steps, python: str | None) -> None:
+    """Alone, since vLLM sizes its pool by how the card's free memory changes while it starts."""
+    try:
+        check_vllm(python, needs_nixl=True)
+    except StartupError as error:
+        print(f"{'skip':6} vllm: {error}", flush=True)
+    else:
+        steps.silence_s = inf  # It compiles for minutes as it starts.
+        steps.run("vllm", partial(_step, "vllm_checks:check_vllm_engine", python=python))
 
 
 def main() -> None:
-    parser = parser_for(__doc__, list(_STEPS))
+    parser = parser_for(__doc__, [*_STEPS, "vllm"])
     parser.add_argument("--jobs", type=int, help="Processes at a time. Default: one for each core, or 1 to rehearse.")
+    parser.add_argument("--vllm-python", help="The interpreter that has vLLM. Default: this one.")
     args = parser.parse_args()
+    if args.vllm_python is not None:
+        try:
+            check_vllm(args.vllm_python, needs_nixl=True)
+        except StartupError as error:
+            sys.exit(f"error: {error}")
     jobs = max(1, args.jobs or (1 if args.rehearse else os.cpu_count() or 1))
     if jobs > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "2")
-    with command(args) as steps, ThreadPoolExecutor(jobs) as pool:
+    with command(args, needs_torch=args.only != ["vllm"]) as steps, ThreadPoolExecutor(jobs) as pool:
         runs = []
         for name in (name for name in _STEPS if name in args.only):
             function, most = _STEPS[name]
@@ -49,6 +72,8 @@ def main() -> None:
             runs += [pool.submit(steps.run, name, partial(_step, function), first, stride) for first in range(stride)]
         for run in runs:
             run.result()
+        if "vllm" in args.only:
+            _run_vllm(steps, args.vllm_python)
 
 
 if __name__ == "__main__":

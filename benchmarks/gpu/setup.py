@@ -49,12 +49,12 @@ class Setup:
         return replace(self, config=config, folder=folder, dtype=dtype or self.dtype)
 
     @contextmanager
-    def serve(self, *flags: str, cards: int = 1) -> Iterator[Server]:
+    def serve(self, *flags: str, cards: int = 1, timeout_s: float = 240) -> Iterator[Server]:
         """At the end it prints the server's log, if that has a complaint."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:cards]
         model = f"--load-format dummy --device {self.device} --dtype {self.dtype}".split()
         env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
-        with serve(str(self.folder), *model, *flags, *self.serve_flags, env=env) as server:
+        with serve(str(self.folder), *model, *flags, *self.serve_flags, env=env, timeout_s=timeout_s) as server:
             yield server
             if complaint := re.search(r"^.*(Traceback|ERROR|WARNING)", log := server.log.read_text(), re.MULTILINE):
                 print(f"From the server's log:\n{log[complaint.start() :][:4000]}", file=sys.stderr, flush=True)

@@ -44,7 +44,7 @@ class Steps:
         self.results: dict[tuple[str, str], Any] = {}  # By step and part.
         self.failures: list[str] = []
         self._deadline = time.monotonic() + limit_s
-        self._silence_s = silence_s
+        self.silence_s = silence_s
 
     def run(self, name: str, step: Step, first: int = 0, stride: int = 1) -> None:
         """Prints a line for each of the parts `first`, `first + stride` and so on. Several threads may call it."""
@@ -73,7 +73,7 @@ class Steps:
                     part, began = "", time.monotonic()
 
     def _receive(self, pipe: Connection) -> str | _Outcome | None:
-        seconds = max(0, min(self._silence_s, self._deadline - time.monotonic()))
+        seconds = max(0, min(self.silence_s, self._deadline - time.monotonic()))
         if not pipe.poll(seconds):
             return _Outcome(error=f"it did not end within {seconds:.0f} s", spoiled=True)
         try:
@@ -155,12 +155,12 @@ def parser_for(description: str | None, names: list[str]) -> argparse.ArgumentPa
 
 
 @contextmanager
-def command(args: argparse.Namespace) -> Iterator[Steps]:
-    """Exits with 1 if anything failed."""
+def command(args: argparse.Namespace, *, needs_torch: bool = True) -> Iterator[Steps]:
+    """Exits with 1 if anything failed. `needs_torch` says that this interpreter's torch must find the GPU."""
     os.environ |= {"TRITON_INTERPRET": str(int(args.rehearse)), "HF_HUB_OFFLINE": "1"}
     if args.rehearse:
         print("A rehearsal on the CPU. No GPU is checked, and no figure says anything about one.", flush=True)
-    else:
+    elif needs_torch:
         import torch
 
         if not torch.cuda.device_count():

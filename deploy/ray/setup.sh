@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs kvrelay on a node, from the files that `ray up` has copied to ~/kvrelay. Arguments are further packages.
 # PYTHON names the interpreter. TORCH_INDEX_URL names an index with another CUDA build of torch.
+# VLLM is a version of vLLM to install too, in ~/kvrelay/vllm.
 set -euo pipefail
 cd ~/kvrelay
 
@@ -31,6 +32,15 @@ fi
 [[ -z $index ]] || venv/bin/pip install -c constraints.txt --no-deps --index-url "$index" torch
 venv/bin/pip install -c constraints.txt "${wheels[0]}" "$@"
 venv/bin/pip install --no-deps --force-reinstall "${wheels[0]}" # It may be new code with the old version number.
+
+if [[ -n ${VLLM:-} ]]; then
+  # Its own environment, since it pins other versions than kvrelay. An upgrade in place could mix two CUDA versions.
+  if [[ ! -x vllm/bin/pip || $(cat vllm/version 2>/dev/null) != "$VLLM" ]]; then
+    "$python" -m venv --clear vllm
+    echo "$VLLM" > vllm/version
+  fi
+  vllm/bin/pip install "vllm==$VLLM" nixl
+fi
 
 line='. ~/kvrelay/ray/node.env'
 grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >> ~/.bashrc

@@ -5,7 +5,7 @@ Users keep their values files, so a key here may gain forms but never lose one.
 
 import json
 
-from kvrelay.core.config import ServeConfig
+from kvrelay.core.config import VLLM_ARGS_FIELDS, ServeConfig
 from tests.support.paths import ROOT
 
 CHART = ROOT / "deploy/helm/kvrelay"
@@ -94,7 +94,7 @@ def setting(field, schema):
         types.append("string")
     if "object" in types:  # The chart refuses these, with the reason.
         rule, types = {}, ["object", "string", "null"]
-    if field in ("allowed_origins", "allowed_hosts", "model_aliases"):
+    if field in ("allowed_origins", "allowed_hosts", "model_aliases", *VLLM_ARGS_FIELDS):
         types.append("array")
     if field in ("api_key", "served_model_name"):
         rule |= {"minLength": 1, "minItems": 1, "items": NAME}

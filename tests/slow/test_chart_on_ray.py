@@ -81,9 +81,8 @@ def test_a_new_cluster_with_a_slow_link_never_runs_so_kuberay_keeps_the_old_one(
 @pytest.mark.skipif(not shutil.which("setcap"), reason="needs setcap")
 def test_with_rdma_ray_starts_as_a_plain_user_who_may_pin_memory_and_finds_the_driver():
     container = Release("--set", "model=m,rdma.resource=rdma/hca").container("decode")
-    (step,) = re.findall(
-        r"^RUN (cp /usr/bin/setpriv.*?)\n\n", (CHART.parents[1] / "Dockerfile").read_text(), re.M | re.S
-    )
+    dockerfile = (CHART.parents[1] / "Dockerfile").read_text()
+    (step,) = set(re.findall(r"^RUN (cp /usr/bin/setpriv.*?)\n\n", dockerfile, re.M | re.S))  # Both targets have it.
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users.
         Path(folder).chmod(0o755)
         subprocess.run(step.replace("/usr/local/bin", folder), shell=True, check=True)

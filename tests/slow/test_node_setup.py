@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay.core.vllm.environment import check_vllm
 from tests.support.paths import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -108,10 +109,26 @@ def test_a_node_changes_to_another_build_of_torch_and_back(node):
     assert (node.folder / "venv/kept").exists()
 
 
+def test_vllm_gets_an_environment_of_its_own_which_a_new_version_replaces(node):
+    write_wheel(node.folder / "dist", "kvrelay", "0.1.0", "torch")
+    index = node.folder.parent / "default"
+    write_wheel(index, "torch", "2.15.0")
+    write_wheel(index, "vllm", "0.32.0", "torch==2.15.0", "cuda12")
+    write_wheel(index, "vllm", "0.33.0", "torch==2.15.0")
+    node.set_up()
+    assert not (node.folder / "vllm").exists()
+    for version in "0.32.0", "0.33.0":
+        node.set_up(VLLM=version)
+        assert check_vllm(str(node.folder / "vllm/bin/python"), needs_nixl=True) == version
+    assert node.run("vllm/bin/pip", "freeze").split() == ["nixl==1", "torch==2.15.0", "vllm==0.33.0"]
+    assert node.says("torch") == "2.13.0"
+
+
+@pytest.mark.parametrize("target", [0, 1], ids=["vllm", "default"])
 @pytest.mark.parametrize(("chosen", "torch", "cuda"), [(False, "2.13.0", "cuda13"), (True, "2.13.0+cu126", "cuda12")])
-def test_the_image_takes_torch_from_the_given_index(node, chosen, torch, cuda):
+def test_the_image_takes_torch_from_the_given_index(node, target, chosen, torch, cuda):
     dockerfile = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
-    step = re.search(r"^ARG TORCH_INDEX_URL=$.*?^RUN cd /opt/kvrelay +&&(.*?)$", dockerfile, re.M | re.S)[1]
+    step = re.findall(r"^ARG TORCH_INDEX_URL=$.*?^RUN cd /opt/kvrelay +&&(.*?)$", dockerfile, re.M | re.S)[target]
     node.check_out("0.1.0")
     node.run(sys.executable, "-m", "venv", "venv")
     node.run("sh", "-c", step, TORCH_INDEX_URL=node.other_index if chosen else "")

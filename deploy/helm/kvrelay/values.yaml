@@ -5,6 +5,9 @@
 #   decode-tensor-parallel-size: 2
 #
 # Four defaults differ from serve's: device cuda, frontends 2, log-format json, placement-timeout-s 1800.
+#
+# `engine: vllm` needs an image built with `--target vllm`, and `vllm-python` then defaults to that image's.
+# The parallel sizes in `vllm-args`, `prefill-vllm-args` and `decode-vllm-args` multiply a worker's devices.
 
 # A hub name, or a folder that every pod has. Required.
 model: ""
@@ -39,7 +42,7 @@ pods:
   all: {}
   head: {}
   frontend: {}
-  prefill: {} # Default devices: those of one worker.
+  prefill: {} # Default devices: those of one worker. With fewer, a worker spans several pods.
   decode: {}
   shared: {} # Default devices: those of one worker of each role.
 

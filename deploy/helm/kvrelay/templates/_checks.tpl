@@ -22,6 +22,24 @@
   {{- fail "port is the Service's port, and cannot be 0." -}}
 {{- end -}}
 
+{{- $vllm := eq (get $settings "engine") "vllm" -}}
+{{- range $key := list "vllm-python" "vllm-args" "prefill-vllm-args" "decode-vllm-args" -}}
+  {{- if and (get $settings $key) (not $vllm) -}}
+    {{- fail (printf "%s has no effect without engine: vllm." $key) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- if $vllm -}}
+  {{- if eq (get $settings "transfer") "tcp" -}}
+    {{- fail "transfer: tcp is refused with engine: vllm, whose KV blocks move through NIXL." -}}
+  {{- end -}}
+  {{- range $key := list "require-fast-transfer" "fast-transfer-gb-per-s" -}}
+    {{- if get $settings $key -}}
+      {{- fail (printf "%s is refused with engine: vllm, since kvrelay does not measure the links that vLLM uses." $key) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
 {{- $key := .Values.secrets.apiKey -}}
 {{- if get $settings "api-key-file" -}}
   {{- fail "api-key-file cannot be set: the chart mounts a Secret as that file. Name yours in secrets.apiKey.name." -}}
@@ -61,6 +79,13 @@
     {{- if and (not $shared) (mod (max $size $group.devices) (min $size $group.devices)) -}}
       {{- fail (printf "pods.%s.devices is %v, which leaves devices idle with workers of %v." $role $group.devices $size) -}}
     {{- end -}}
+    {{- $rank := (include "kvrelay.workerSize" (dict "settings" $settings "role" $role) | fromJson).rank -}}
+    {{- if and $spans (mod (max $rank $group.devices) (min $rank $group.devices)) -}}
+      {{- fail (printf "pods.%s.devices is %v, which splits data-parallel ranks of %v devices unevenly." $role $group.devices $rank) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if and $vllm (gt (int $group.devices) 8) (not (dig $group.name "devices" 0 $.Values.pods)) -}}
+    {{- fail (printf "Each %s pod would ask for %v devices, which few nodes have. Set pods.%s.devices to those of one node." $group.name $group.devices $group.name) -}}
   {{- end -}}
 {{- end -}}
 {{- range $name, $pod := .Values.pods -}}

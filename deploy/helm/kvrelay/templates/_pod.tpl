@@ -70,6 +70,10 @@ spec:
       {{- else }}
       {{- $values.modelCache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
       {{- end }}
+    {{- if and .devices (eq (get $settings "engine") "vllm") }}
+    - name: vllm-home
+      emptyDir: {}
+    {{- end }}
     {{- if eq .name "frontend" }}
     {{- /* Even with no-api-key, so that turning keys on or off changes no pod. */}}
     {{- $keys := include "kvrelay.apiKeysRef" .root | fromYaml }}
@@ -115,6 +119,7 @@ spec:
 {{- $settings := include "kvrelay.settings" .root | fromJson -}}
 {{- $gpus := and .devices (eq (get $settings "device") "cuda") -}}
 {{- $rdma := and .devices $values.rdma.resource -}}
+{{- $vllm := and .devices (eq (get $settings "engine") "vllm") -}}
 annotations:
   {{- if eq .name "head" }}
   cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
@@ -135,6 +140,9 @@ env:
   RAY_BACKEND_LOG_LEVEL: error # It warns of every look-up of an actor that is not there yet.
   RAY_LOGGER_LEVEL: warning
   HF_HOME: /cache
+  {{- if $vllm }}
+  HOME: /vllm-home # vLLM, Triton and FlashInfer compile into it, and the root may be read-only.
+  {{- end }}
   {{- if $values.secrets.hubToken.name }}
   HF_TOKEN:
     secretKeyRef: {{ toJson $values.secrets.hubToken }}
@@ -150,6 +158,9 @@ sharedMemory: {{ max 1 (mul 2 .devices) }}Gi
 volumeMounts:
   - {name: shared-memory, mountPath: /dev/shm}
   - {name: model-cache, mountPath: /cache}
+  {{- if $vllm }}
+  - {name: vllm-home, mountPath: /vllm-home}
+  {{- end }}
   {{- if eq .name "frontend" }}
   - {name: api-keys, mountPath: /run/secrets/kvrelay, readOnly: true}
   {{- end }}

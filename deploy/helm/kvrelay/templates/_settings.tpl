@@ -23,6 +23,9 @@
 {{- if and (ne (get $settings "engine") "sim") (ne (get $settings "device") "cpu") -}}
   {{- $_ := set $settings "device" "cuda" -}}
 {{- end -}}
+{{- if eq (get $settings "engine") "vllm" -}}
+  {{- $_ := set $settings "vllm-python" (get $settings "vllm-python" | default "/usr/bin/python3") -}}
+{{- end -}}
 {{- /* Two ways to say one thing. Told neither, kvrelay would make a key of its own. */ -}}
 {{- if not .Values.secrets.apiKey.enabled -}}
   {{- $_ := set $settings "no-api-key" true -}}
@@ -32,10 +35,57 @@
 
 {{/* Takes the settings. Gives the devices in one worker of each role, and in both pools at the start. */}}
 {{- define "kvrelay.devices" -}}
-{{- $size := get . "tensor-parallel-size" | default 1 -}}
-{{- $prefill := get . "prefill-tensor-parallel-size" | default $size -}}
-{{- $decode := get . "decode-tensor-parallel-size" | default $size -}}
+{{- $prefill := (include "kvrelay.workerSize" (dict "settings" . "role" "prefill") | fromJson).devices -}}
+{{- $decode := (include "kvrelay.workerSize" (dict "settings" . "role" "decode") | fromJson).devices -}}
 {{- dict "prefill" $prefill "decode" $decode "total" (add (mul .prefill $prefill) (mul .decode $decode)) | toJson -}}
+{{- end -}}
+
+{{/* Takes `settings` and a `role`. Gives a worker's `devices`, and those of one of its data-parallel ranks. */}}
+{{- define "kvrelay.workerSize" -}}
+{{- $tensor := get .settings (print .role "-tensor-parallel-size") | default (get .settings "tensor-parallel-size") | default 1 -}}
+{{- $sizes := dict "dp" 1 "pp" 1 "pcp" 1 -}}
+{{- range $key := list "vllm-args" (print .role "-vllm-args") -}}
+  {{- with get $.settings $key -}}
+    {{- $sizes = include "kvrelay.vllmSizes" (dict "key" $key "args" .) | fromJson | mergeOverwrite $sizes -}}
+  {{- end -}}
+{{- end -}}
+{{- $rank := mul $tensor $sizes.pp $sizes.pcp -}}
+{{- dict "devices" (mul $rank $sizes.dp) "rank" $rank | toJson -}}
+{{- end -}}
+
+{{/* Takes vLLM's `args`, as text or a list, and their `key`. Gives the parallel sizes in it, as kvrelay reads them. */}}
+{{- define "kvrelay.vllmSizes" -}}
+{{- $names := dict "data-parallel-size" "dp" "pipeline-parallel-size" "pp" "prefill-context-parallel-size" "pcp"
+      "dp" "dp" "pp" "pp" "pcp" "pcp" -}}
+{{- $shellWord := `(?s)(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+` -}}
+{{- $text := "" -}}
+{{- if kindIs "slice" .args -}}
+  {{- range $item := toStrings .args -}}
+    {{- $text = print $text " " (ternary $item (toJson $item) (regexMatch `^-[\w.+-]+\s` $item)) -}}
+  {{- end -}}
+{{- else -}}
+  {{- /* Comment lines, and backslashes that continue a line. */ -}}
+  {{- $text = regexReplaceAll `(?m)^[ \t]*#.*$|\\\r?\n|(^|\s)\\(\s|$)` .args " " -}}
+{{- end -}}
+{{- if regexReplaceAll $shellWord $text "" | trim -}}
+  {{- fail (printf "%s has a quotation mark that is not closed, or ends in a backslash." .key) -}}
+{{- end -}}
+{{- $words := list -}}
+{{- range regexFindAll $shellWord $text -1 -}}
+  {{- $word := regexReplaceAll `['"\\]` . "" -}}
+  {{- $words = concat $words (regexSplit "=" $word (ternary 2 1 (hasPrefix "-" $word))) -}}
+{{- end -}}
+{{- $sizes := dict -}}
+{{- range $at, $word := $words -}}
+  {{- with and (hasPrefix "-" $word) (trimAll "-" $word | replace "_" "-" | get $names) -}}
+    {{- $size := index (append $words "") (add1 $at) -}}
+    {{- if not (regexMatch "^[1-9][0-9]{0,3}$" $size) -}}
+      {{- fail (printf "%s in %s needs a whole number from 1 to 9999, and has %q." $word $.key $size) -}}
+    {{- end -}}
+    {{- $_ := set $sizes . (atoi $size) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $sizes -}}
 {{- end -}}
 
 {{/*

@@ -25,7 +25,7 @@ LIMITS = wire.SamplingLimits(0.01, 2, 1, 2, 3, {"min_p": "it decodes speculative
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The workers have blocks of 4 tokens, and the frontend's settings say 16."""
-    folder = make_checkpoint(tmp_path_factory.mktemp("limits"), "qwen3", QWEN)
+    folder = make_checkpoint(tmp_path_factory.mktemp("limits"), "qwen3", QWEN, ["<tool_call>"])
     (folder / "generation_config.json").write_text(json.dumps({"min_p": 0.05}))
     with sim_cluster(folder, block_size=4, disagg="always") as cluster:
         launch, replica = cluster.launch, cluster.frontends[0].replica

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
+PROGRESS_DELAY_US = 100_000  # The thread also wakes on traffic, so this adds no latency.
 
 
 class Agent:
@@ -21,7 +21,7 @@ class Agent:
         config = _bindings.nixlAgentConfig()
         config.useProgThread = True  # Without it, peers' reads from us stall.
         config.useListenThread = False
-        config.pthrDelay = _PROGRESS_DELAY_US
+        config.pthrDelay = PROGRESS_DELAY_US
         # Peers remember an agent by name, so each start takes a new one.
         self._nixl, self._agent = _bindings, _bindings.nixlAgent(f"kvrelay-{uuid.uuid4().hex}", config)
         if "UCX" not in self._agent.getAvailPlugins():

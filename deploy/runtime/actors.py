@@ -136,7 +136,8 @@ class _RankShell(_Shell):
 
             with node.naming_originals(launch):
                 cores = _claim_devices(launch, ranks_here) if launch.config.abilities.is_native else None
-                yield WorkerSetup(launch.config, launch.checkpoint, find_tokenizer, role, shard, node.own_gpu(), cores)
+                place = node.address(), node.count_cores(), node.own_gpu(), node.gpu_share()
+                yield WorkerSetup(launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores)
 
     def _renew_copies(self) -> LaunchConfig:
         """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""

@@ -67,6 +67,10 @@ def own_gpu() -> str:
     return str(next(iter(ray.get_gpu_ids()), ""))
 
 
+def gpu_share() -> float:
+    return float(ray.get_runtime_context().get_assigned_resources().get("GPU", 0))
+
+
 def scratch() -> Path:
     """A folder that lasts as long as this node's Ray. Containers may share Ray's folder, and not their process ids."""
     context = ray.get_runtime_context()

@@ -7,11 +7,12 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from kvrelay.core.tokenizer import Tokenizer
+if TYPE_CHECKING:  # vLLM's environment runs this module too, and lacks our tokenizer's packages.
+    from kvrelay.core.tokenizer import Tokenizer
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def text_tokenizer(spellings: Sequence[bytes]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
 
 
-def spellings_of(tokenizer: Tokenizer) -> list[bytes]:
+def spellings_of(tokenizer: "Tokenizer") -> list[bytes]:
     return [tokenizer.vocabulary.bytes_of(token_id) for token_id in range(tokenizer.size)]
 
 

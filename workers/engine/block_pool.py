@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import CacheEvents
+from kvrelay.workers.engine.cache_changes import CacheChanges
 
 
 class BlockPool:
@@ -18,8 +19,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._hash_of: dict[int, BlockHash] = {}
         self._block_of: dict[BlockHash, int] = {}
-        self._changes: dict[BlockHash, bool] = {}  # Since the last `take_events`. True: stored. False: removed.
-        self.event_number = 0
+        self.changes = CacheChanges()
 
     @property
     def num_free(self) -> int:
@@ -82,23 +82,10 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
-            self._record(block_hash, stored=True)
-
-    def take_events(self) -> CacheEvents | None:
-        if not self._changes:
-            return None
-        changes, self._changes = self._changes, {}
-        self.event_number += 1
-        return CacheEvents(
-            self.event_number,
-            stored=[block_hash for block_hash, stored in changes.items() if stored],
-            removed=[block_hash for block_hash, stored in changes.items() if not stored],
-        )
+            self.changes.record(block_hash, stored=True)
 
     def snapshot(self) -> CacheEvents:
-        """Every cached block hash as of the last `take_events`, so that the next events apply on top of it."""
-        block_hashes = self._block_of.keys() ^ self._changes.keys()
-        return CacheEvents(self.event_number, stored=list(block_hashes), removed=[], snapshot=True)
+        return self.changes.snapshot(self._block_of)
 
     def check(self) -> None:
         """Asserts that the reference counts, the free lists and the hashes agree."""
@@ -111,10 +98,5 @@ class BlockPool:
         block, _ = self._cached.popitem(last=False)
         block_hash = self._hash_of.pop(block)
         del self._block_of[block_hash]
-        self._record(block_hash, stored=False)
+        self.changes.record(block_hash, stored=False)
         return block
-
-    def _record(self, block_hash: BlockHash, *, stored: bool) -> None:
-        # A hash is stored and removed in turn, so a second change cancels the first.
-        if self._changes.pop(block_hash, None) is None:
-            self._changes[block_hash] = stored

@@ -48,6 +48,8 @@ class Engine:
         sequence_type: type[Sequence] = Sequence,
     ) -> None:
         self.scheduler = scheduler
+        self.pool = scheduler.pool
+        self.block_size = scheduler.block_size
         self.outbox = EngineOutbox()
         self.clock = clock
         self.timeout_s = timeout_s
@@ -216,7 +218,7 @@ class Engine:
             prefill=speeds.prefill.sample(),
             decode=speeds.decode.sample(),
             link=speeds.link.sample(),
-            event_number=pool.event_number,
+            event_number=pool.changes.event_number,
             transfers=copy(self._transfers),
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,

@@ -50,10 +50,24 @@ class Speeds:
         recomputed = sum(tokens for tokens, num_output in prompts if num_output)  # After a preemption or migration.
         # Routers predict the time between tokens, so a step that gives each stream several counts as several.
         count = max(1, *(len(outcome.tokens) for outcome in result.outcomes)) if step[0].lookahead else 1
+        self.add(seconds, prompt_tokens, decodes, share_in_use, count, recomputed, result.seconds)
+        return prompt_tokens > 0
+
+    def add(
+        self,
+        seconds: float,
+        prompt_tokens: int,
+        decodes: int,
+        share_in_use: float,
+        count: int = 1,
+        recomputed: int = 0,
+        device_s: float = 0.0,
+    ) -> None:
+        """Takes a step in which `decodes` streams got `count` tokens each."""
         work, new_s = self.work, 0.0
         if not prompt_tokens:
             self.decode.add(count, seconds)
-            whole_s = max(seconds, result.seconds) / count  # `seconds` is too short if the last result came late.
+            whole_s = max(seconds, device_s) / count  # `seconds` is too short if the last result came late.
             self.shortest_step_s = min(self.shortest_step_s or whole_s, whole_s)
         else:  # The prompts are charged only the time beyond that of a decode step.
             prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
@@ -66,4 +80,3 @@ class Speeds:
             work.tokens += count * decodes
             work.token_s += seconds * decodes
             work.room += count * share_in_use
-        return prompt_tokens > 0

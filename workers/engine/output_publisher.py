@@ -1,14 +1,72 @@
 """Sends a worker's outputs, status and cache events to its frontends, and drops a frontend that falls silent."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from kvrelay.core.protocol import wire
-from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.cache_changes import CacheChanges
+from kvrelay.workers.engine.engine import EngineOutbox
+from kvrelay.workers.engine.sequence import Sequence
 
 _BUSY_INTERVAL_S = 0.1
 _IDLE_INTERVAL_S = 0.2
 _DRAIN_GRACE_S = 0.5  # For requests that were sent before their frontends heard of the drain.
+
+
+class _Pool(Protocol):
+    changes: CacheChanges
+
+    @property
+    def num_pinned(self) -> int: ...
+
+    def snapshot(self) -> wire.CacheEvents: ...
+
+
+class _Isolation(Protocol):
+    notices: list[tuple[bytes, wire.Message]]
+    quiet_until: float
+
+
+class WireEngine(Protocol):
+    """What speaks the wire protocol for one scheduler: an `Engine`, or the adapter of another program's."""
+
+    outbox: EngineOutbox
+    clock: Callable[[], float]
+    timeout_s: float
+    block_size: int
+    milestones: int
+
+    @property
+    def pool(self) -> _Pool: ...
+
+    @property
+    def isolation(self) -> _Isolation: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def streams(self) -> Iterator[Sequence]: ...
+
+    def status(self) -> wire.Status: ...
+
+    def receive(self, sender: bytes, message: wire.Message) -> None: ...
+
+    def receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None: ...
+
+    def forget(self, connection: bytes) -> None: ...
+
+    def peer_lost(self, peer: wire.Peer) -> None: ...
+
+    def tick(self) -> None: ...
+
+
+class Links(Protocol):
+    def reply(self, receiver: bytes, message: wire.Message) -> bool:
+        """Sends on the worker's own socket. False: the receiver is gone."""
+
+    def send(self, peer: wire.Peer, message: wire.Message) -> None: ...
 
 
 @dataclass(slots=True)
@@ -18,9 +76,9 @@ class _Frontend:
 
 
 class OutputPublisher:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: WireEngine) -> None:
         self.due_at = 0.0  # When `flush` must be called next, even if nothing happens.
-        self._engine = engine
+        self.engine = engine
         self._clock = engine.clock
         self._frontends: dict[bytes, _Frontend] = {}
         self._answers: list[tuple[bytes, wire.Message]] = []
@@ -29,9 +87,13 @@ class OutputPublisher:
         self._draining_since: float | None = None
 
     @property
+    def is_draining(self) -> bool:
+        return self._draining_since is not None
+
+    @property
     def is_drained(self) -> bool:
         since = self._draining_since
-        return since is not None and self._clock() - since >= _DRAIN_GRACE_S and self._engine.is_idle
+        return since is not None and self._clock() - since >= _DRAIN_GRACE_S and self.engine.is_idle
 
     def drain(self) -> None:
         """Asks the frontends to send no more. What they have sent is still served."""
@@ -45,20 +107,28 @@ class OutputPublisher:
             if isinstance(message, wire.Subscribe):
                 is_new, frontend.subscription = frontend.subscription is None, message
                 if message.cache_events and (is_new or message.snapshot):
-                    self._answers.append((sender, self._engine.scheduler.pool.snapshot()))
+                    self._answers.append((sender, self.engine.pool.snapshot()))
                 if is_new:
                     self.due_at = 0.0
                 return
-        self._engine.receive(sender, message)
+        self.engine.receive(sender, message)
 
     def forget(self, connection: bytes) -> None:
         """The frontend or worker at its other end is gone."""
         self._frontends.pop(connection, None)
-        self._engine.forget(connection)
+        self.engine.forget(connection)
+
+    def send(self, links: Links) -> None:
+        """Sends all that is due to frontends and to other workers."""
+        gone = [receiver for receiver, message in self.flush() if not links.reply(receiver, message)]
+        for receiver in dict.fromkeys(gone):
+            self.forget(receiver)
+        while to_peers := self.engine.outbox.to_peers:
+            links.send(*to_peers.popleft())
 
     def flush(self) -> list[tuple[bytes, wire.Message]]:
         """Applies timeouts, and returns all that is to be sent on the worker's own socket, in order."""
-        engine, now = self._engine, self._clock()
+        engine, now = self.engine, self._clock()
         messages, self._answers = self._answers, []
         if is_due := now >= self.due_at:
             self.due_at = now + (_IDLE_INTERVAL_S if engine.is_idle else _BUSY_INTERVAL_S)
@@ -67,7 +137,7 @@ class OutputPublisher:
                 if now - frontend.heard_at > engine.timeout_s:
                     self.forget(connection)
         # The status precedes the outputs, so a router that sees a request begin or end already knows the new load.
-        if (state := (engine.milestones, engine.scheduler.pool.num_pinned == 0)) != self._announced or is_due:
+        if (state := (engine.milestones, engine.pool.num_pinned == 0)) != self._announced or is_due:
             self._announced = state
             messages += self._announce()
         outbox = engine.outbox
@@ -86,9 +156,9 @@ class OutputPublisher:
         return messages
 
     def _announce(self) -> list[tuple[bytes, wire.Message]]:
-        engine = self._engine
-        events, status = engine.scheduler.pool.take_events(), engine.status()
-        status.draining = self._draining_since is not None
+        engine = self.engine
+        events, status = engine.pool.changes.take_events(), engine.status()
+        status.draining = self.is_draining
         status.arrived, engine.outbox.arrived = engine.outbox.arrived, []
         subscribed = {owner: it.subscription for owner, it in self._frontends.items() if it.subscription}
         messages: list[tuple[bytes, wire.Message]] = []
@@ -98,6 +168,6 @@ class OutputPublisher:
 
     def _progress(self) -> list[tuple[bytes, wire.Message]]:
         lengths = defaultdict(list)
-        for sequence in self._engine.streams():
+        for sequence in self.engine.streams():
             lengths[sequence.owner].append((sequence.request.key, sequence.num_output))
         return [(owner, wire.Progress(theirs)) for owner, theirs in lengths.items()]

@@ -1,6 +1,6 @@
 """Builds the outputs and reports of one request that a frontend is waiting on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Stream:
     report: Report | None = None  # Known from the first token on.
     first_token_at: float = 0.0
 
-    def take(self, tokens: tuple[Token, ...], report: Report | None) -> Output:
+    def take(self, tokens: Iterable[Token], report: Report | None) -> Output:
         """Appends the tokens up to the one that ends the request, if any does."""
         sequence, finish = self.sequence, None
         taken = []

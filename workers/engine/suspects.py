@@ -12,7 +12,7 @@ from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 
 # No step begins for this long before and after a suspect, so that its notice and its last token go out before a crash.
-_QUIET_S = 0.025
+QUIET_S = 0.025
 
 
 class Isolation:
@@ -35,9 +35,9 @@ class Isolation:
     def holds_steps(self) -> bool:
         """Call it before each step is scheduled. True: none may be scheduled now."""
         scheduler, now = self._scheduler, self._clock()
-        if (suspect := self._suspect) and (suspect.queue is None or _is_cleared(suspect)):
+        if (suspect := self._suspect) and (suspect.queue is None or is_cleared(suspect)):
             scheduler.isolate(None)
-            self._suspect, self.quiet_until, self._others_are_due = None, now + _QUIET_S, True
+            self._suspect, self.quiet_until, self._others_are_due = None, now + QUIET_S, True
         if now < self.quiet_until:
             return True
         others_are_due, self._others_are_due = self._others_are_due, False
@@ -49,9 +49,9 @@ class Isolation:
             scheduler.add(suspect)
             scheduler.isolate(suspect)
             self.notices.append((suspect.owner, wire.Isolated(suspect.request.key)))
-            self.quiet_until = now + _QUIET_S
+            self.quiet_until = now + QUIET_S
         return True
 
 
-def _is_cleared(suspect: Sequence) -> bool:
+def is_cleared(suspect: Sequence) -> bool:
     return suspect.num_output >= len(suspect.request.output) + suspect.request.isolated_tokens

@@ -5,15 +5,14 @@ Like the engine, it has no I/O. The socket loop, trace replay and the tests each
 
 from typing import Protocol
 
-from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.output_publisher import OutputPublisher
+from kvrelay.workers.engine.output_publisher import Links, OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, Step
 
 
-class Ports(Protocol):
+class Ports(Links, Protocol):
     """A worker's I/O. Each call returns at once, and any answer reaches the engine only after that."""
 
     def forward(self, step: Step) -> None:
@@ -21,11 +20,6 @@ class Ports(Protocol):
 
     def sample(self, step: Step, histories: Histories) -> None:
         """Follows each `forward`. Answer with `Engine.finish_step`, in the order of the steps."""
-
-    def reply(self, receiver: bytes, message: wire.Message) -> bool:
-        """Sends on the worker's own socket. False: the receiver is gone."""
-
-    def send(self, peer: wire.Peer, message: wire.Message) -> None: ...
 
     def read(self, read: Read) -> None:
         """Answer with `Engine.read_ended`."""
@@ -69,11 +63,7 @@ class Turn:
 
     def send(self) -> None:
         outbox, ports = self.engine.outbox, self._ports
-        gone = [receiver for receiver, message in self.publisher.flush() if not ports.reply(receiver, message)]
-        for receiver in dict.fromkeys(gone):
-            self.publisher.forget(receiver)
-        while outbox.to_peers:
-            ports.send(*outbox.to_peers.popleft())
+        self.publisher.send(ports)
         while outbox.reads:
             ports.read(outbox.reads.popleft())
         while outbox.lost_endpoints:

@@ -4,45 +4,34 @@ One thread owns the engine and every socket. A second launches steps and a third
 and grammars have their own threads. So no message waits for a step, and no step waits for a read or a grammar.
 """
 
-import logging
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import sockets, wire
-from kvrelay.core.protocol.screening import fault_in
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Finish, Histories, PendingResult, Step, StepRunner
 from kvrelay.workers.engine.turn import Turn
+from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
 from kvrelay.workers.loop.link_probe import Probe
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, MatcherFactory
 from kvrelay.workers.sampling.step_masks import StepMasks
 
-logger = logging.getLogger(__name__)
-
-_LAST_WORDS_MS = 1000  # How long a drained worker may take to get its last messages out.
-_MAX_READING_S = 0.005  # In one turn. A flood on one socket must not keep the next step from starting.
-
 
 class StuckStepError(RuntimeError):
     """The model's thread is still in the step, so only the end of the process frees the device."""
-
-
-class _PeerLink(NamedTuple):
-    socket: zmq.Socket[bytes]
-    monitor: zmq.Socket[bytes]
 
 
 class WorkerLoop:
@@ -71,20 +60,16 @@ class WorkerLoop:
         self._matchers = matchers
         self._matcher_work: dict[Sequence, Future[LLGuidanceMatcher | Finish]] = {}
         self._transport = transport
-        self._secret = secret
-        self._limits = limits
 
-        self._context = sockets.new_context()
-        self._server = self._context.socket(zmq.ROUTER)
-        self._server.router_mandatory = True  # A message to a closed connection then raises.
-        self.address = sockets.listen(self._server, host, secret)
-        self._peers: dict[wire.Peer, _PeerLink] = {}
+        self._context, self._poller = sockets.new_context(), zmq.Poller()
+        self._endpoint = Endpoint(
+            self._publisher, self._context, self._poller, host, secret, limits, hands_off=transport is not None
+        )
+        self.address = self._endpoint.address
 
         self._calls: deque[Callable[[], None]] = deque()  # From other threads.
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
-        self._poller = zmq.Poller()
-        self._poller.register(self._server, zmq.POLLIN)
         self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
 
         self._stop_at = inf
@@ -107,9 +92,8 @@ class WorkerLoop:
                 self._turn.take()
         finally:
             self._result_thread.shutdown(wait=False, cancel_futures=True)
-            for link in self._peers.values():
-                sockets.close_monitored(*link)
-            self._context.destroy(linger=_LAST_WORDS_MS if self._publisher.is_drained else 0)
+            self._endpoint.close_links()
+            self._context.destroy(linger=LAST_WORDS_MS if self._publisher.is_drained else 0)
             self._wake_reader.close()
             self._wake_writer.close()
 
@@ -140,7 +124,7 @@ class WorkerLoop:
         probe = Probe(self._transport, scratch, self._engine.block_bytes, self._call_soon)
 
         def start() -> None:
-            self._link_to(peer)  # When this link breaks, we learn of the peer's death even with no hand-off.
+            self._endpoint.link_to(peer)  # When it breaks, we learn of the peer's death even with no hand-off.
             self._engine.peer_probed(peer, endpoint)
             probe.start(endpoint, peer_blocks)
 
@@ -166,16 +150,10 @@ class WorkerLoop:
         self._result_thread.submit(finish).add_done_callback(self._raise_if_failed)
 
     def reply(self, receiver: bytes, message: wire.Message) -> bool:
-        try:
-            self._server.send_multipart([receiver, wire.encode(message)])
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
-            return False
-        return True
+        return self._endpoint.reply(receiver, message)
 
     def send(self, peer: wire.Peer, message: wire.Message) -> None:
-        sockets.send(self._link_to(peer), wire.encode(message))
+        self._endpoint.send(peer, message)
 
     def read(self, read: Read) -> None:
         assert self._transport is not None
@@ -203,37 +181,7 @@ class WorkerLoop:
             self._wake_reader.recv(4096)
         while self._calls:
             self._calls.popleft()()
-        for frames in _drain(self._server) if self._server in ready else ():
-            if (message := self._screen(frames[-1], frames[0])) is not None:
-                self._publisher.receive(frames[0], message)
-        for peer, link in list(self._peers.items()):
-            broke = link.monitor in ready
-            for frames in _drain(link.socket) if broke or link.socket in ready else ():
-                if (message := self._screen(frames[-1])) is not None:
-                    self._engine.receive_from_peer(peer, message)
-            if broke:
-                self._drop_link(peer)
-
-    def _screen(self, frame: bytes, sender: bytes = b"") -> wire.Message | None:
-        """Decodes and validates a message. None if it is invalid, and the sender of an invalid request is told why."""
-        message = None
-        with suppress(RecursionError):  # msgspec follows nesting in the fields that it skips.
-            message = wire.decode(frame)
-        if message is None:
-            logger.warning("Dropped a malformed message of %d bytes.", len(frame))
-            return None
-        if (fault := fault_in(message, self._limits, self._engine.scheduler.block_size)) is None:
-            if isinstance(message, wire.Submit) and self._transport is None:
-                message.prefill = None
-            return message
-        reason = f"The worker could make no sense of the message's {fault}."
-        logger.warning("Dropped a %s. %s", type(message).__name__, reason)
-        if sender and isinstance(message, wire.Submit):
-            refusal = wire.Output(message.request.key, len(message.request.output), [], "error", error=reason)
-            self._engine.outbox.outputs[sender].append(refusal)
-        elif sender and isinstance(message, wire.Prefill):
-            self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
-        return None
+        self._endpoint.receive(ready)
 
     def _raise_if_failed(self, work: Future[Any]) -> None:
         if not work.cancelled() and work.exception():
@@ -248,25 +196,6 @@ class WorkerLoop:
         else:
             self._engine.matcher_made(sequence, matcher)
 
-    def _link_to(self, peer: wire.Peer) -> zmq.Socket[bytes]:
-        if peer not in self._peers:
-            link = self._context.socket(zmq.DEALER)
-            # ZeroMQ's own pings close the connection to a peer whose machine has vanished.
-            link.heartbeat_ivl, link.heartbeat_timeout = 1000, int(min(self._engine.timeout_s, 3600) * 1000)
-            monitor = sockets.monitor(link, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-            sockets.connect(link, peer.address, self._secret)
-            self._peers[peer] = _PeerLink(link, monitor)
-            for watched in (link, monitor):
-                self._poller.register(watched, zmq.POLLIN)
-        return self._peers[peer].socket
-
-    def _drop_link(self, peer: wire.Peer) -> None:
-        link = self._peers.pop(peer)
-        for watched in link:
-            self._poller.unregister(watched)
-        sockets.close_monitored(*link)
-        self._engine.peer_lost(peer)
-
     def _call_soon(self, function: Callable[..., None], *args: object) -> None:
         """Has the loop's thread make the call. Safe from any thread."""
         self._calls.append(partial(function, *args))
@@ -275,13 +204,3 @@ class WorkerLoop:
     def _wake(self) -> None:
         with suppress(OSError):  # Full, so the loop wakes anyway; or closed, so it has ended.
             self._wake_writer.send(b"\0")
-
-
-def _drain(link: zmq.Socket[bytes]) -> Iterator[list[bytes]]:
-    deadline = time.monotonic() + _MAX_READING_S
-    while time.monotonic() < deadline:
-        try:
-            frames = link.recv_multipart(zmq.NOBLOCK)
-        except zmq.Again:
-            return
-        yield frames

@@ -25,7 +25,7 @@ class Driver:
     def __init__(self, size: int, host: str, secret: bytes, timeout_s: float) -> None:
         self._size = size
         self._timeout_s = timeout_s
-        self._mailbox = Mailbox(host, secret, timeout_s)
+        self._mailbox = Mailbox(host, secret, timeout_s, messages.decoder)
         self.host, self.address = host, self._mailbox.address
         self.store = GroupStore(self._mailbox.send)
         self.broken: Future[GroupBrokenError] = Future()  # Its result is the first cause.
@@ -125,7 +125,7 @@ class Driver:
 class FollowerTransport:
     """A follower's `Transport`, as the driver uses it. If the follower is lost, its reads end only with `close`."""
 
-    def __init__(self, mailbox: Mailbox, started: Done) -> None:
+    def __init__(self, mailbox: Mailbox[Message], started: Done) -> None:
         self.name, self.endpoint = started.transport, started.endpoint
         self._mailbox = mailbox
         self._rank = started.rank

@@ -4,24 +4,25 @@ No socket is used in both directions, so any thread can send at once while one t
 """
 
 import threading
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 import zmq
 
 from kvrelay.core.protocol import sockets, wire
-from kvrelay.workers.parallel import messages
-from kvrelay.workers.parallel.messages import Message
+
+Message = TypeVar("Message")
 
 
 class Lost(NamedTuple):
     rank: int
 
 
-class Mailbox:
+class Mailbox(Generic[Message]):
     """Only `send` is safe from other threads than the one that calls `receive`."""
 
-    def __init__(self, host: str, secret: bytes, timeout_s: float) -> None:
+    def __init__(self, host: str, secret: bytes, timeout_s: float, decoder: msgspec.msgpack.Decoder[Message]) -> None:
+        self._decoder = decoder
         self._secret = secret
         self._timeout_s = timeout_s
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -61,7 +62,7 @@ class Mailbox:
     def receive(self, timeout_s: float) -> Message | Lost | None:
         ready = dict(self._poller.poll(int(timeout_s * 1000)))
         if self._inbox in ready:
-            return messages.decoder.decode(self._inbox.recv())
+            return self._decoder.decode(self._inbox.recv())
         for rank, monitor in self._monitors.items():
             if monitor in ready:
                 self._disconnect(rank)

@@ -4,6 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvrelay.core.protocol.token_masks import allows_other_than
+from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher
 
 _NOTHING_LEFT = Finish(
@@ -15,19 +16,24 @@ _NOTHING_LEFT = Finish(
 
 def chunk_mask(chunk: Chunk) -> bytes:
     """The request's own mask for the token that the chunk samples. Empty if it has none."""
-    params = chunk.request.params
-    return params.first_token_mask if params.first_token_mask and not chunk.num_output else params.token_mask
+    return _own_mask(chunk.request.params, chunk.num_output)
 
 
-def allowed_tokens(chunk: Chunk, matcher: GrammarMatcher | None) -> npt.NDArray[np.uint8] | Finish | None:
-    """A bit for each token that the chunk may sample, as in `GrammarMatcher.mask`. None if it may sample any."""
-    if not (bits := chunk_mask(chunk)):
+def allowed_tokens(
+    params: SamplingParams, num_output: int, matcher: GrammarMatcher | None
+) -> npt.NDArray[np.uint8] | Finish | None:
+    """A bit for each token that may follow that much output, as in `GrammarMatcher.mask`. None if any may."""
+    if not (bits := _own_mask(params, num_output)):
         return matcher.mask() if matcher else None
     own = np.frombuffer(bits, np.uint8)
     if matcher is None:
         return own
     if isinstance(mask := matcher.mask(), Finish):
         return mask
-    if allows_other_than((both := mask & own).tobytes(), chunk.request.params.stop_token_ids):
+    if allows_other_than((both := mask & own).tobytes(), params.stop_token_ids):
         return both
     return STOP if matcher.accepting else _NOTHING_LEFT
+
+
+def _own_mask(params: SamplingParams, num_output: int) -> bytes:
+    return params.first_token_mask if params.first_token_mask and not num_output else params.token_mask

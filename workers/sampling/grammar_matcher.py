@@ -101,6 +101,12 @@ class LLGuidanceMatcher:
         self.bits, self._was_stopped = None, self._matcher.is_stopped()
         return None if is_taken else _failure(cause_of(self._matcher))
 
+    def roll_back(self, count: int) -> None:
+        """Takes back its last tokens. If the grammar does not let it, the next mask is an error."""
+        self._matcher.rollback(count)
+        del self.tokens[-count:]
+        self.bits, self._was_stopped = None, self._matcher.is_stopped()
+
     def allows(self, tokens: list[int]) -> bool:
         """Whether these tokens can come next as text."""
         is_text = all(token < self._num_text_tokens and token not in self._stop_ids for token in tokens)

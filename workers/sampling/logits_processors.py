@@ -66,7 +66,7 @@ def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> 
         p = chunk.request.params
         if not (histories or p.token_mask or p.first_token_mask):
             continue
-        mask = allowed_tokens(chunk, histories.get(chunk.row, _NO_HISTORY).matcher)
+        mask = allowed_tokens(p, chunk.num_output, histories.get(chunk.row, _NO_HISTORY).matcher)
         if isinstance(mask, Finish):
             finishes[index] = mask
         elif mask is not None:

@@ -40,7 +40,7 @@ class Filler:
 
     def constrained(self, chunk: Chunk, matcher: LLGuidanceMatcher) -> int | Finish:
         """A token that the grammar allows, on a short way to its end."""
-        if isinstance(mask := allowed_tokens(chunk, matcher), Finish):
+        if isinstance(mask := allowed_tokens(chunk.request.params, chunk.num_output, matcher), Finish):
             return mask
         assert mask is not None
         allowed = np.unpackbits(mask, bitorder="little")

@@ -47,7 +47,7 @@ class Follower:
         If it raises, the model's thread may be stuck in a collective, and only the process's end frees the device.
         """
         self._host, self._secret = host, secret
-        self._mailbox = mailbox = Mailbox(host, secret, self._timeout_s)
+        self._mailbox = mailbox = Mailbox(host, secret, self._timeout_s, messages.decoder)
         self._store = GroupStore(mailbox.send)
         try:
             mailbox.connect(0, address)

@@ -34,7 +34,10 @@ class WorkerSetup:
     find_tokenizer: Callable[[], Path]  # Returns its folder.
     role: Role
     shard: Shard
-    gpu: str  # The rank's own, as its machine numbers it. Empty if it has none.
+    host: str  # Its node's address.
+    num_cores: int  # Its node's.
+    gpu: str  # Its own, as its node numbers it. Empty if it has none.
+    gpu_share: float  # How much of that GPU is its.
     cores: "CoreShare | None"  # For the native engine.
 
 
@@ -130,11 +133,15 @@ def pool_limits(config: ServeConfig, num_blocks: int, max_model_len: int, vocab_
     return Limits(min(max_model_len, capacity), vocab_size, config.block_size)
 
 
+def config_digest(checkpoint: Checkpoint) -> str:
+    return hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInterface) -> dict[str, str]:
     return {
         "model": checkpoint.name,
         "revision": checkpoint.revision,
-        "config": hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16],
+        "config": config_digest(checkpoint),
         "load format": config.load_format,
         "device": worker.device_name,
         "dtype": worker.dtype_name,

@@ -24,16 +24,20 @@ class BlockHasher:
 
     def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
         """Appends to `hashes` those of the full blocks of `tokens` that it lacks."""
-        first, width = len(hashes) * self.block_size, self.block_size * array("I").itemsize
-        if len(tokens) - first < self.block_size:
-            return
-        data = array("I", tokens[first:] if first else tokens).tobytes()
+        first = len(hashes) * self.block_size
+        if len(tokens) - first >= self.block_size:
+            hashes += self.chain(hashes[-1] if hashes else None, tokens[first:] if first else tokens, salt)
+
+    def chain(self, parent: BlockHash | None, tokens: Sequence[int], salt: str = "") -> list[BlockHash]:
+        """The hashes of the full blocks of `tokens`, which follow the block `parent`, or begin a prompt."""
+        data, width, hashes = array("I", tokens).tobytes(), self.block_size * array("I").itemsize, []
         # The leading byte keeps a chosen salt from posing as a parent and its tokens.
-        block_hash, fresh_state = hashes[-1] if hashes else self._digest(b"\0" + salt.encode()), self._keyed.copy
+        block_hash, fresh_state = parent or self._digest(b"\0" + salt.encode()), self._keyed.copy
         for start in range(0, len(data) - width + 1, width):
             state = fresh_state()
             state.update(b"\1" + block_hash + data[start : start + width])
             hashes.append(block_hash := state.digest())
+        return hashes
 
     def unpack(self, joined: bytes, tokens: Sequence[int], salt: str) -> list[BlockHash]:
         """The hashes in `joined`, or none if they were made with another key or block size."""

@@ -45,7 +45,7 @@ def test_a_snapshot_and_the_later_events_rebuild_the_cache(actions):
             pool.release(pool.allocate(value % 4))
         elif action == "join":
             mirror, number = set(pool.snapshot().stored), pool.snapshot().number
-        elif events := pool.take_events():
+        elif events := pool.changes.take_events():
             assert events.number == (number := number + 1)
             assert mirror >= set(events.removed) and not mirror & set(events.stored)
             mirror = (mirror | set(events.stored)) - set(events.removed)

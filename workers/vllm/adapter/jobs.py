@@ -1,0 +1,88 @@
+"""The sequences that vLLM has been given. One that starts again gets a new job, so late words of the old are known."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter.sampling import PREFILL_ONLY, vllm_sampling
+
+# vLLM orders by one number, so a later choice counts as that much younger than the one before it.
+CHOICE_DELAY_S = 0.5
+
+
+def place_of(sequence: Sequence) -> float:
+    """The lowest is served first, and the highest is preempted first."""
+    return sequence.key.arrival + CHOICE_DELAY_S * sequence.key.choice
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    number: int
+    sequence: Sequence
+    exports: bool
+    has_begun: bool = False  # vLLM has computed some of it.
+    has_output: bool = False
+
+
+class Jobs:
+    """Also the `BlockHolds` of a lease, whose one "block" is the number of the job that has the real ones."""
+
+    def __init__(self, ready: messages.Ready, num_ranks: int, clock: Callable[[], float]) -> None:
+        self.orders: deque[messages.ToFront | messages.ToPlugin] = deque()  # To be sent.
+        self.by_number: dict[int, Job] = {}
+        self.reports_hits = False
+        self._by_sequence: dict[Sequence, Job] = {}
+        self._leased: set[int] = set()
+        self._numbers = count(ready.rank, num_ranks)  # The ranks share vLLM's front.
+        self._ready = ready
+        self._clock = clock
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._by_sequence
+
+    def add(self, sequence: Sequence, *, exports: bool = False, ticket: bytes = b"") -> Job:
+        job = Job(next(self._numbers), sequence, exports)
+        self.by_number[job.number] = self._by_sequence[sequence] = job
+        request, params = sequence.request, sequence.request.params
+        output = sequence.tokens[len(request.prompt) :]
+        is_constrained = params.grammar is not None or params.token_mask or params.first_token_mask
+        self.orders.append(
+            messages.Add(
+                job.number,
+                self._ready.rank,
+                list(sequence.tokens),
+                request.cache_salt,
+                self._clock() - place_of(sequence),
+                PREFILL_ONLY if exports else vllm_sampling(params, output, self._ready.limits.sampling),
+                replace(request, prompt=[], output=output, block_hashes=b"") if is_constrained else None,
+                exports,
+                ticket,
+                self.reports_hits,
+            )
+        )
+        return job
+
+    def abort(self, sequence: Sequence) -> None:
+        if job := self._by_sequence.get(sequence):
+            self.forget(job)
+            self.orders.append(messages.Abort(job.number))
+
+    def forget(self, job: Job) -> None:
+        del self.by_number[job.number], self._by_sequence[job.sequence]
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        self._leased.update(blocks)
+
+    def release(self, blocks: Iterable[int]) -> None:
+        for number in blocks:
+            self._leased.remove(number)
+            self.orders.append(messages.Release(number))
+
+    def release_strays(self, leased: Iterable[int]) -> None:
+        """Of the jobs whose blocks vLLM keeps. An `Abort` may have come too late, or a `Release` have been lost."""
+        self.orders += (messages.Release(number) for number in leased if number not in self._leased)

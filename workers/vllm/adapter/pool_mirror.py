@@ -1,0 +1,50 @@
+"""Follows vLLM's KV pool by its events, and knows its cached blocks by our hashes, which are what routers look for."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
+from kvrelay.core.protocol.wire import CacheEvents
+from kvrelay.workers.engine.cache_changes import CacheChanges
+from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
+
+
+class PoolMirror:
+    def __init__(self, num_blocks: int, hasher: BlockHasher) -> None:
+        self.num_blocks = self.num_free = num_blocks
+        self.changes = CacheChanges()
+        self._hasher = hasher
+        self._ours: dict[bytes, BlockHash] = {}  # By vLLM's hash.
+        self._cached: set[BlockHash] = set()
+
+    @property
+    def num_pinned(self) -> int:
+        return self.num_blocks - self.num_free
+
+    @property
+    def num_cached(self) -> int:
+        """Of the free blocks. The events do not say which are pinned, so this is exact only while none is."""
+        return max(0, len(self._cached) - self.num_pinned)
+
+    def count_hits(self, hashes: Iterable[BlockHash]) -> int:
+        return sum(1 for _ in takewhile(self._cached.__contains__, hashes))
+
+    def snapshot(self) -> CacheEvents:
+        return self.changes.snapshot(self._cached)
+
+    def apply(self, event: KvEvent) -> None:
+        match event:
+            # A block whose parent is not known cannot be hashed, and no router could find it.
+            case Stored(theirs, parent, tokens, salt) if parent is None or parent in self._ours:
+                ours = self._hasher.chain(None if parent is None else self._ours[parent], tokens, salt)
+                for their_hash, block_hash in zip(theirs, ours, strict=True):
+                    if block_hash not in self._cached:
+                        self._ours[their_hash] = block_hash
+                        self._cached.add(block_hash)
+                        self.changes.record(block_hash, stored=True)
+            case Removed(theirs):
+                for block_hash in filter(None, (self._ours.pop(their_hash, None) for their_hash in theirs)):
+                    self._cached.remove(block_hash)
+                    self.changes.record(block_hash, stored=False)
+            case Cleared():
+                self.apply(Removed(list(self._ours)))

@@ -6,18 +6,17 @@ vLLM schedules, caches and samples. The adapter keeps each request's tokens, so 
 import logging
 from bisect import insort
 from collections.abc import Callable, Iterator
-from copy import copy
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.prefill_side import Exporter
 from kvrelay.workers.engine.engine import EngineOutbox
-from kvrelay.workers.engine.meter import Speeds
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Finish
+from kvrelay.workers.engine.step import STOP, Finish
 from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter.gauges import Gauges
 from kvrelay.workers.vllm.adapter.imports import Import, Imports
 from kvrelay.workers.vllm.adapter.jobs import Job, Jobs, place_of
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
@@ -26,7 +25,13 @@ from kvrelay.workers.vllm.adapter.suspects import Isolation
 logger = logging.getLogger(__name__)
 
 TRANSPORT = "nixl"
-_SPARE_IMPORTS = 1 / 8  # Of the batch: prompts that are computed ahead, so that a slot which comes free has one ready.
+
+
+def _follows_gap(step: messages.Step, last: messages.Step | None) -> bool:
+    if last:
+        return step.number != last.number + 1
+    # The beats from before the adapter began are no loss, but a turn other than this step's own may be.
+    return step.number > 1 and step.turns > (1 if step.seconds else 0)
 
 
 class Adapter:
@@ -46,22 +51,17 @@ class Adapter:
         self.block_size = ready.limits.block_size
         self.milestones = 0  # Counts the changes that routers should hear of at once.
         self.jobs = Jobs(ready, num_ranks, clock)
-        self.isolation = Isolation(clock)
+        self.isolation = Isolation(self.jobs, clock)
         self._hasher = BlockHasher(secret, self.block_size)
         self.pool = PoolMirror(ready.num_blocks, self._hasher)
-        self._ready = ready
         self._role = role
-        self._speeds = Speeds(clock)
-        self._transfers = wire.Transfers()
         self._exporter = Exporter(self.jobs, identity, self.outbox, timeout_s, clock)
         self._imports = Imports(self.jobs, identity, self.outbox, timeout_s, clock)
+        self._gauges = Gauges(ready, self.jobs, self._imports, self.pool, clock)
         self._streams: dict[wire.RequestKey, Stream] = {}
         self._prefills: dict[wire.RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._queue: list[Sequence] = []  # Those that are with neither vLLM nor a peer yet, in order.
         self._last: messages.Step | None = None
-        self._load = messages.Load(free_blocks=ready.num_blocks)
-        self._computed_tokens = 0
-        self._turned_at = clock()
 
     @property
     def is_idle(self) -> bool:
@@ -70,7 +70,11 @@ class Adapter:
     @property
     def stalled_s(self) -> float:
         """How long vLLM has had work, and has ended no step."""
-        return self.clock() - self._turned_at if self.jobs.by_number or self._load.running else 0.0
+        return self._gauges.stalled_s
+
+    def join(self, ranks: "list[Adapter]") -> None:
+        """Takes the adapters of all the worker's data-parallel ranks, which a request kills together."""
+        self.isolation.ranks = [rank.isolation for rank in ranks]
 
     def streams(self) -> Iterator[Sequence]:
         return (stream.sequence for stream in self._streams.values())
@@ -83,7 +87,7 @@ class Adapter:
                 # vLLM scores a prompt only where it computes it, and its connector loads only in a decode worker.
                 if self._role == "decode" and not (sequence.unscored or request.isolated_tokens):
                     sequence.source = peer
-                self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
+                self._streams[request.key] = Stream(sequence, self._gauges.speeds.work, self.clock)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
@@ -122,36 +126,38 @@ class Adapter:
     def schedule(self) -> None:
         """Passes on what may begin. Call it after any event."""
         isolation, queue = self.isolation, self._queue
-        if not (self.jobs.by_number or self._load.running):
-            self._turned_at = self.clock()
-        if isolation.begins(has_others=bool(queue or self.jobs.by_number or self._imports.open)):
-            self._withdraw_all()
-        if not (queue or isolation.suspect) or self.clock() < isolation.quiet_until:
-            return
-        if suspect := isolation.suspect:
-            if suspect not in self.jobs and not self._load.running:
+        self._gauges.skip_idle_time()
+        isolation.choose(has_others=bool(queue or self.jobs.by_number or self._imports.open))
+        if isolation.is_on:
+            self._withdraw_all(but=isolation.suspect)
+            self.jobs.confirm_aborts()
+            if suspect := isolation.admit():
                 self.jobs.add(suspect, exports=self._is_prefill(suspect))
             return
+        if self.clock() < isolation.quiet_until:
+            return
         # Local prompts do not pass an import that waits for room, or vLLM's own queue might never leave it any.
-        while queue and (queue[0].source is None or self._has_room(queue[0])):
+        while queue and (queue[0].source is None or self._gauges.has_room(queue[0])):
             if peer := (sequence := queue.pop(0)).source:
                 self._imports.start(sequence, peer)
             else:
                 self.jobs.add(sequence, exports=self._is_prefill(sequence))
 
     def take_step(self, step: messages.Step) -> None:
-        last, self._last, self._load = self._last, step, step.load
-        if last and step.number != last.number + 1:
+        last, self._last = self._last, step
+        if _follows_gap(step, last):
             self._start_afresh()
-        if last is None or step.turns != last.turns:
-            self._turned_at = self.clock()
         self.pool.num_free = step.load.free_blocks
         for event in step.events:
             self.pool.apply(event)
-        if step.chunks or step.decodes:
-            self._measure(step)
+        self._gauges.take_step(step)
+        self.milestones += bool(step.chunks)
+        for number, _, end in step.chunks:
+            if job := self.jobs.by_number.get(number):
+                self._note_begun(job)
+                job.sequence.num_computed = end
         for output in step.outputs:
-            if job := self.jobs.by_number.get(output.job):
+            if job := self.jobs.answered(output.job):
                 self._take_output(job, output)
         self.jobs.release_strays(step.load.leased)
         for number in step.load.loaded:
@@ -159,35 +165,14 @@ class Adapter:
         self._follow_imports()
 
     def take_refusal(self, refusal: messages.Refused) -> None:
-        if job := self.jobs.by_number.get(refusal.job):
+        self.jobs.awaits_turn = False
+        if job := self.jobs.answered(refusal.job):
             finish = Finish("error", f"vLLM refuses the request: {refusal.reason}", is_invalid=True)
             self._take_output(job, messages.Generated(job.number, [], finish))
             self._follow_imports()
 
     def status(self) -> wire.Status:
-        pool, speeds, count = self.pool, self._speeds, len(self._streams) + len(self._prefills)
-        running = min(self._load.running, count)
-        local = [it for it in self._queue if it.source is None]
-        local += [job.sequence for job in self.jobs.by_number.values() if not (job.has_output or job.sequence.source)]
-        return wire.Status(
-            running=running,
-            waiting=count - running,
-            total_blocks=pool.num_blocks,
-            pinned_blocks=pool.num_pinned,
-            cached_blocks=pool.num_cached,
-            computed_tokens=self._computed_tokens,
-            preemptions=self._load.preemptions,
-            max_running=self._ready.max_running,
-            wanted_blocks=self._count_wanted() + sum(map(self._count_blocks, self._queue)),
-            backlog_tokens=sum(max(0, len(it.tokens) - (it.num_computed or it.expected_hit)) for it in local),
-            prefill=speeds.prefill.sample(),
-            decode=speeds.decode.sample(),
-            link=speeds.link.sample(),
-            event_number=pool.changes.event_number,
-            transfers=copy(self._transfers),
-            work=copy(speeds.work),
-            shortest_step_s=speeds.shortest_step_s,
-        )
+        return self._gauges.status(len(self._streams) + len(self._prefills), self._queue)
 
     def _take(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -203,40 +188,10 @@ class Adapter:
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        """A peer is asked only when vLLM could load its answer, since the lease would not outlast a long queue."""
-        count = len(self.jobs.by_number) + sum(pull.job is None for pull in self._imports.open.values())
-        if count >= self._ready.max_running * (1 + _SPARE_IMPORTS):
-            return False
-        return not count or self._count_wanted() + self._count_blocks(sequence) <= self.pool.num_free
-
-    def _count_wanted(self) -> int:
-        """The blocks of those that are under way, and may have none yet."""
-        new = (job.sequence for job in self.jobs.by_number.values() if not job.has_begun)
-        asked = (pull.sequence for pull in self._imports.open.values() if pull.job is None)
-        return sum(map(self._count_blocks, (*new, *asked)))
-
-    def _count_blocks(self, sequence: Sequence) -> int:
-        return -(-(len(sequence.tokens) - sequence.expected_hit) // self.block_size)
-
-    def _measure(self, step: messages.Step) -> None:
-        prompt_tokens = 0
-        for number, start, end in step.chunks:
-            prompt_tokens += end - start
-            if job := self.jobs.by_number.get(number):
-                self._note_begun(job, step)
-                job.sequence.num_computed = end
-        self._computed_tokens += prompt_tokens + step.decodes
-        self.milestones += prompt_tokens > 0
-        share = max(step.load.running / self._ready.max_running, self.pool.num_pinned / self.pool.num_blocks)
-        # With speculation, a step gives a stream several tokens, and counts as that many.
-        each = 1 if step.chunks else max(1, round(sum(len(it.tokens) for it in step.outputs) / step.decodes))
-        self._speeds.add(step.seconds, prompt_tokens, step.decodes, share, each)
-
-    def _note_begun(self, job: Job, step: messages.Step | None) -> None:
+    def _note_begun(self, job: Job) -> None:
         job.has_begun = True
         if job.sequence.started_at is None:
-            job.sequence.started_at = self.clock() - (step.seconds if step else 0.0)
+            job.sequence.started_at = self.clock() - (self._last.seconds if self._last else 0.0)
 
     def _take_output(self, job: Job, output: messages.Generated) -> None:
         sequence, report, finish = job.sequence, None, output.finish
@@ -244,7 +199,7 @@ class Adapter:
             self.jobs.forget(job)
         if not job.has_output:
             job.has_output = True
-            self._note_begun(job, self._last)
+            self._note_begun(job)
             if (pull := self._imports.open.get(sequence.request.key)) and pull.confirmed_at is None:
                 self._imports.fail(sequence, "vLLM could not load the blocks" if finish else "vLLM loaded no blocks")
                 return
@@ -256,7 +211,8 @@ class Adapter:
             report = self._first_report(sequence, self._imports.close(sequence), output)
         stream = self._streams[sequence.request.key]
         result = stream.take(output.tokens, report)
-        if finish and not result.finish:
+        # A grammar that ends with the last token allowed has stopped, and only the plug-in knows of that.
+        if finish and (not result.finish or (finish == STOP and len(result.tokens) == len(output.tokens))):
             result.finish, result.error, result.is_invalid = finish.reason, finish.error, finish.is_invalid
         self.outbox.outputs[sequence.owner].append(result)
         if result.finish:
@@ -272,10 +228,7 @@ class Adapter:
         tokens, seconds = output.hits[1] if output.hits else 0, pull.confirmed_at - pull.offered_at
         report = stream.report_remote_prompt(pull.offer, pull.peer, TRANSPORT)
         report.transferred_tokens, report.transfer_ms, report.waited_for_kv = tokens, seconds * 1000, True
-        self._speeds.link.add(tokens, seconds)
-        self._transfers.done += 1
-        self._transfers.bytes += tokens * self._ready.block_bytes // self.block_size
-        self._transfers.seconds += seconds
+        self._gauges.add_transfer(tokens, seconds)
         return report
 
     def _export(self, job: Job, output: messages.Generated) -> None:
@@ -294,7 +247,7 @@ class Adapter:
             sequence, reason = self._imports.failures.popleft()
             about = {"request_id": sequence.request.id}
             logger.warning("A hand-off failed, so its prompt is computed here: %s", reason, extra=about)
-            self._transfers.failed += 1
+            self._gauges.transfers.failed += 1
             self._withdraw(sequence)
 
     def _start_afresh(self) -> None:
@@ -302,12 +255,13 @@ class Adapter:
         logger.warning("Messages from vLLM were lost, so its requests go on from the tokens that have arrived.")
         self._withdraw_all()
         self.pool.apply(messages.Cleared())
+        self.jobs.probe = None  # Its answer may have been among them.
         self.jobs.reports_hits = True  # So that the blocks which are still cached come to be known again.
 
-    def _withdraw_all(self) -> None:
-        asked = [pull.sequence for pull in self._imports.open.values() if pull.job is None]
-        for sequence in asked + [job.sequence for job in self.jobs.by_number.values()]:
-            self._withdraw(sequence)
+    def _withdraw_all(self, but: Sequence | None = None) -> None:
+        for sequence in self._imports.asked() + [job.sequence for job in self.jobs.by_number.values()]:
+            if sequence is not but:
+                self._withdraw(sequence)
 
     def _withdraw(self, sequence: Sequence) -> None:
         """It goes back to the queue, to be computed here."""

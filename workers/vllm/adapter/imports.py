@@ -55,6 +55,10 @@ class Imports:
         self._clock = clock
         self._importer = Importer(_HeldByVllm(), identity, outbox, timeout_s, clock)
 
+    def asked(self) -> list[Sequence]:
+        """Those whose peers have made no offer yet."""
+        return [pull.sequence for pull in self.open.values() if pull.job is None]
+
     def start(self, sequence: Sequence, peer: wire.Peer) -> None:
         request = sequence.request
         self.open[request.key] = Import(sequence, peer)

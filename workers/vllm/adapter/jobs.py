@@ -36,6 +36,9 @@ class Jobs:
         self.orders: deque[messages.ToFront | messages.ToPlugin] = deque()  # To be sent.
         self.by_number: dict[int, Job] = {}
         self.reports_hits = False
+        self.awaits_turn = False  # vLLM has not been seen to turn since the last `Add`, even if that job is aborted.
+        self.probe: int | None = None  # The job that `confirm_aborts` has added, until it is answered.
+        self._has_aborted = False  # vLLM may still be running an aborted job.
         self._by_sequence: dict[Sequence, Job] = {}
         self._leased: set[int] = set()
         self._numbers = count(ready.rank, num_ranks)  # The ranks share vLLM's front.
@@ -45,9 +48,14 @@ class Jobs:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._by_sequence
 
+    @property
+    def are_all_over(self) -> bool:
+        return not (self.by_number or self._has_aborted)
+
     def add(self, sequence: Sequence, *, exports: bool = False, ticket: bytes = b"") -> Job:
         job = Job(next(self._numbers), sequence, exports)
         self.by_number[job.number] = self._by_sequence[sequence] = job
+        self.awaits_turn = True
         request, params = sequence.request, sequence.request.params
         output = sequence.tokens[len(request.prompt) :]
         is_constrained = params.grammar is not None or params.token_mask or params.first_token_mask
@@ -71,6 +79,19 @@ class Jobs:
         if job := self._by_sequence.get(sequence):
             self.forget(job)
             self.orders.append(messages.Abort(job.number))
+            self._has_aborted, self.probe = True, None
+
+    def confirm_aborts(self) -> None:
+        """vLLM does not answer an `Abort`. But it takes orders in turn, so its answer to a later job will do."""
+        if self._has_aborted and self.probe is None:
+            self.probe = next(self._numbers)
+            self.orders.append(messages.Add(self.probe, self._ready.rank, [0], "", 0.0, PREFILL_ONLY))
+
+    def answered(self, number: int) -> Job | None:
+        """Takes the number in one of vLLM's outputs or refusals. Returns that job, if it is still wanted."""
+        if number == self.probe:
+            self._has_aborted, self.probe = False, None
+        return self.by_number.get(number)
 
     def forget(self, job: Job) -> None:
         del self.by_number[job.number], self._by_sequence[job.sequence]

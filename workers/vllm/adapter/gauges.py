@@ -1,0 +1,99 @@
+"""How busy and how fast one of vLLM's schedulers is: the figures for routers, and whether an import would fit."""
+
+from collections.abc import Callable
+from copy import copy
+
+from kvrelay.core.protocol import wire
+from kvrelay.workers.engine.meter import Speeds
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter.imports import Imports
+from kvrelay.workers.vllm.adapter.jobs import Jobs
+from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
+
+_SPARE_IMPORTS = 1 / 8  # Of the batch: prompts that are computed ahead, so that a slot which comes free has one ready.
+
+
+class Gauges:
+    def __init__(
+        self, ready: messages.Ready, jobs: Jobs, imports: Imports, pool: PoolMirror, clock: Callable[[], float]
+    ) -> None:
+        self.speeds = Speeds(clock)
+        self.transfers = wire.Transfers()
+        self._ready = ready
+        self._jobs = jobs
+        self._imports = imports
+        self._pool = pool
+        self._clock = clock
+        self._load = messages.Load()
+        self._computed_tokens = 0
+        self._turns = 0
+        self._turned_at = clock()
+
+    @property
+    def stalled_s(self) -> float:
+        return self._clock() - self._turned_at if self._has_work else 0.0
+
+    @property
+    def _has_work(self) -> bool:
+        jobs = self._jobs
+        return bool(jobs.by_number or self._load.running or jobs.awaits_turn or jobs.probe is not None)
+
+    def skip_idle_time(self) -> None:
+        if not self._has_work:
+            self._turned_at = self._clock()
+
+    def take_step(self, step: messages.Step) -> None:
+        self._load = step.load
+        if step.turns != self._turns:
+            self._turns, self._turned_at, self._jobs.awaits_turn = step.turns, self._clock(), False
+        if step.chunks or step.decodes:
+            prompt_tokens = sum(end - start for _, start, end in step.chunks)
+            self._computed_tokens += prompt_tokens + step.decodes
+            share = max(step.load.running / self._ready.max_running, self._pool.num_pinned / self._pool.num_blocks)
+            # With speculation, a step gives a stream several tokens, and counts as that many.
+            each = 1 if step.chunks else max(1, round(sum(len(it.tokens) for it in step.outputs) / step.decodes))
+            self.speeds.add(step.seconds, prompt_tokens, step.decodes, share, each)
+
+    def add_transfer(self, tokens: int, seconds: float) -> None:
+        self.speeds.link.add(tokens, seconds)
+        self.transfers.done += 1
+        self.transfers.bytes += tokens * self._ready.block_bytes // self._ready.limits.block_size
+        self.transfers.seconds += seconds
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """A peer is asked only when vLLM could load its answer, since the lease would not outlast a long queue."""
+        count = len(self._jobs.by_number) + len(self._imports.asked())
+        if count >= self._ready.max_running * (1 + _SPARE_IMPORTS):
+            return False
+        return not count or self._count_wanted([sequence]) <= self._pool.num_free
+
+    def status(self, num_requests: int, queue: list[Sequence]) -> wire.Status:
+        pool, speeds, running = self._pool, self.speeds, min(self._load.running, num_requests)
+        prompts = queue + [job.sequence for job in self._jobs.by_number.values() if not job.has_output]
+        local = (it for it in prompts if it.source is None)
+        return wire.Status(
+            running=running,
+            waiting=num_requests - running,
+            total_blocks=pool.num_blocks,
+            pinned_blocks=pool.num_pinned,
+            cached_blocks=pool.num_cached,
+            computed_tokens=self._computed_tokens,
+            preemptions=self._load.preemptions,
+            max_running=self._ready.max_running,
+            wanted_blocks=self._count_wanted(queue),
+            backlog_tokens=sum(max(0, len(it.tokens) - (it.num_computed or it.expected_hit)) for it in local),
+            prefill=speeds.prefill.sample(),
+            decode=speeds.decode.sample(),
+            link=speeds.link.sample(),
+            event_number=pool.changes.event_number,
+            transfers=copy(self.transfers),
+            work=copy(speeds.work),
+            shortest_step_s=speeds.shortest_step_s,
+        )
+
+    def _count_wanted(self, queued: list[Sequence]) -> int:
+        """The blocks of these, and of those that are under way and may have none yet."""
+        new = [job.sequence for job in self._jobs.by_number.values() if not job.has_begun]
+        size = self._ready.limits.block_size
+        return sum(-(-(len(it.tokens) - it.expected_hit) // size) for it in queued + new + self._imports.asked())

@@ -11,7 +11,7 @@ from tests.simulation.world import ViolationError
 from tests.support.toy_model import Truth
 
 _FEWEST_TRIES = 3
-_COUNTED_AS_OUTAGES = ("worker crash", "frontend crash", "poison", "drain")
+_COUNTED_AS_OUTAGES = ("worker crash", "frontend crash", "vLLM crash", "vLLM stall", "poison", "drain")
 
 
 @dataclass(slots=True)
@@ -118,7 +118,7 @@ class Client:
         self._world.log(choice.id, f"fails: {error}")
         if not isinstance(error, UnavailableError):
             self._check_whole(choice, "error", str(error))
-            self._end(choice, "failed by its grammar")
+            self._end(choice, "refused by vLLM" if "refuses" in str(error) else "failed by its grammar")
         elif "tries" in str(error):
             faults = [fault for fault in self._faults() if fault.kind not in _COUNTED_AS_OUTAGES]
             if len(faults) < _FEWEST_TRIES:

@@ -6,11 +6,14 @@ from math import inf
 
 from kvrelay.core.protocol import wire
 from tests.simulation.frontend import Frontend
-from tests.simulation.worker import Worker
+from tests.simulation.workers.adapted import start_vllm_worker
+from tests.simulation.workers.native import NativeWorker
 from tests.simulation.world import Process
 
 
 class Controller(Process):
+    kind = "controller"
+
     def __init__(self, cluster):
         super().__init__(cluster.world, "controller", "controller")
         self._cluster = cluster
@@ -26,20 +29,24 @@ class Controller(Process):
         for index in range(self._cluster.scenario.config.frontends):
             self._start_frontend(f"f{index}").set_members(self._copy_members())
 
+    def open_outage(self, process):
+        if process not in self._outages:
+            self._outages[process] = self.world.fault("outage", process.seat, inf)
+
     def worker_died(self, worker):
-        self._open_outage(worker)
+        self.open_outage(worker)
         self.after(self._delay(), self._lose, worker)
 
     def worker_froze(self, worker):
         self.after(worker.engine.timeout_s + self._delay(), self._check_on, worker)
 
     def frontend_died(self, frontend):
-        self._open_outage(frontend)
+        self.open_outage(frontend)
         self.after(self._delay(), self._replace_frontend, frontend)
 
     def drain(self, worker, timeout_s):
         """A signal reaches the worker alone. A scale-in is published as well."""
-        self._open_outage(worker)
+        self.open_outage(worker)
         worker.do(worker.drain, timeout_s)
         if self.world.rng.random() < 0.5:
             self.after(self._delay(), self._mark, worker, "draining")
@@ -51,6 +58,12 @@ class Controller(Process):
         if member.address != worker.address or member.state != "ready" or decoders == [member]:
             return
         member.next_role = roles[worker.seat] = "prefill" if member.role == "decode" else "decode"
+        if self._cluster.scenario.is_vllm:
+            self.world.fault("role change", worker.seat)
+            self.world.reach("role change: by a restart", worker.name)
+            self._mark(worker, "draining")
+            self.drain(worker, self.world.rng.choice([0, 0.1, 5]))
+            return
         change = self.world.fault("role change", worker.seat, inf)
         self._mark(worker, "draining")
         self.after(self._delay(), self._take_role, worker, member, change, self.world.rng.choice([0, 3, 20]))
@@ -67,13 +80,9 @@ class Controller(Process):
             self.world.counts["role change: with requests left"] += not worker.engine.is_idle
         change.end = self._publish()
 
-    def _open_outage(self, process):
-        if process not in self._outages:
-            self._outages[process] = self.world.fault("outage", process.seat, inf)
-
     def _check_on(self, worker):
         if worker.frozen and worker.alive:
-            self._open_outage(worker)
+            self.open_outage(worker)
             self._lose(worker)
 
     def _lose(self, worker):
@@ -105,11 +114,10 @@ class Controller(Process):
 
     def _start_worker(self, seat, worker_id):
         cluster, pid = self._cluster, next(self._pids)
-        worker = Worker(cluster, seat, f"{seat}.{pid}")
-        cluster.workers[worker.address] = worker
-        self._members[seat] = wire.Member(
-            worker_id, cluster.scenario.roles[seat], "ready", pid=pid, address=worker.address
-        )
+        worker = (start_vllm_worker if cluster.scenario.is_vllm else NativeWorker)(cluster, seat, f"{seat}.{pid}")
+        cluster.workers |= {rank.address: rank for rank in worker.ranks}
+        self._members[seat] = member = wire.Member(worker_id, cluster.scenario.roles[seat], "ready", pid=pid)
+        member.address, *member.further_addresses = (rank.address for rank in worker.ranks)
 
     def _start_frontend(self, seat):
         frontend = self._cluster.frontends[seat] = Frontend(self._cluster, seat, f"{seat}.{next(self._pids)}")

@@ -6,6 +6,7 @@ A seed uses a few kinds of fault heavily, and the others not at all, which reach
 from typing import get_args
 
 from kvrelay.core.protocol import wire
+from kvrelay.workers.vllm import messages
 from tests.simulation.network import describe
 from tests.simulation.scenario import START_S
 
@@ -24,6 +25,7 @@ class Faults:
         self._mishaps = {}  # By type of message: the chance of one, and the kinds.
         self._cued = {}  # By type of message: a blow for the sender or the receiver of the next.
         self._stall_rate = self._tear_rate = 0.0
+        self._plugin_losses = {}  # By type of message between an adapter and its plug-in: the chance that it is lost.
         self._replay_s = 0.0  # If set, messages come again this much later, so whole conversations repeat.
         if rng.random() < 0.15 and not scenario.is_about_leases:
             return
@@ -46,6 +48,11 @@ class Faults:
             self._mishaps, self._stall_rate = dict.fromkeys(_MESSAGES, (0.8, ["repeated"])), 0
             self._mishaps[wire.Revoked] = 0.9, ["lost", "late"]
         kinds = [self._crash, self._freeze, self._freeze, self._disconnect, self._drain, self._change_role]
+        if scenario.is_vllm:
+            kinds += [self._crash_vllm, self._freeze_vllm, self._stall_vllm]
+            if rng.random() < 0.5:
+                self._plugin_losses = {messages.Step: rng.choice([0, 0.01, 0.1, 0.3])}
+                self._plugin_losses |= dict.fromkeys((messages.Release, messages.Use), rng.choice([0, 0.3, 0.8]))
         blows = rng.choices(kinds, k=2)
         for _ in range(rng.choice([0, 1, 1, 2, 3, 6])):
             at = rng.choice(scenario.orders).at + rng.uniform(-0.05, 0.15)
@@ -64,6 +71,13 @@ class Faults:
                 self._world.fault("failed read", worker.seat, stall_s)
         return stall_s, fails
 
+    def loses(self, worker, message):
+        """Whether a message between an adapter and its plug-in is lost. It is said again, or missed, with a beat."""
+        chance = self._plugin_losses.get(type(message))
+        if is_lost := chance and self._world.now < self.ends_at and self._rng.random() < chance:
+            self._world.fault(f"lost {type(message).__name__}", worker.seat, messages.BEAT_S)
+        return is_lost
+
     def _meddle(self, message, sender, receiver):
         world, rng = self._world, self._rng
         if not START_S < world.now < self.ends_at:
@@ -77,7 +91,7 @@ class Faults:
         delay = 0.0 if kind == "lost" else rng.choice([0.03, 0.3, 1]) * self._a_while()
         if kind == "repeated" and self._replay_s:
             delay = self._replay_s
-        seat = (sender if _kind(sender) == "worker" else receiver).seat
+        seat = (sender if sender.kind == "worker" else receiver).seat
         detail = world.trace and f"{sender.name} -> {receiver.name} {describe(message) or type(message).__name__}"
         world.fault(f"{kind} message", seat, delay, detail)
         return {"lost": (), "late": (delay,), "repeated": (0.0, delay)}[kind]
@@ -91,7 +105,7 @@ class Faults:
 
     def _crash(self, process):
         if process.alive:
-            self._world.fault(f"{_kind(process)} crash", process.seat)
+            self._world.fault(f"{process.kind} crash", process.seat)
             process.die()
 
     def _freeze(self, process):
@@ -99,37 +113,48 @@ class Faults:
             return
         seconds = self._a_while()
         length = "long" if seconds > self._timeout_s else "short"
-        self._world.fault(f"{length} {_kind(process)} freeze", process.seat, seconds, f"for {seconds:.3f} s")
+        self._world.fault(f"{length} {process.kind} freeze", process.seat, seconds, f"for {seconds:.3f} s")
         process.freeze(seconds)
-        if _kind(process) == "worker" and seconds > self._timeout_s:
+        if process.kind == "worker" and seconds > self._timeout_s:
             if self._rng.random() < 0.6:  # Otherwise only the routers and its peers notice.
-                self._cluster.controller.worker_froze(process)
+                self._cluster.controller.worker_froze(process.ranks[0])
             self._world.after(self._timeout_s + self._rng.random(), self._miss_pings, process)
 
     def _miss_pings(self, worker):
         for connection in list(self._cluster.network.connections.values()):
-            if worker.frozen and connection.server is worker and _kind(connection.link.owner) == "worker":
+            if worker.frozen and connection.server in worker.ranks and connection.link.owner.kind == "worker":
                 connection.cut()
 
     def _disconnect(self, process):
         if theirs := [c for c in self._cluster.network.connections.values() if process in (c.server, c.link.owner)]:
             connection = self._rng.choice(theirs)
-            kind = f"broken {_kind(connection.link.owner)} connection"
+            kind = f"broken {connection.link.owner.kind} connection"
             self._world.fault(kind, connection.server.seat, detail=connection.identity.decode())
             connection.cut()
 
     def _drain(self, process):
-        if process.alive and _kind(process) == "worker":
+        if process.alive and process.kind == "worker":
             self._world.fault("drain", process.seat)
-            self._cluster.controller.drain(process, self._rng.choice([0, 0.1, 5]))
+            self._cluster.controller.drain(process.ranks[0], self._rng.choice([0, 0.1, 5]))
 
     def _change_role(self, process):
-        if process.alive and _kind(process) == "worker":
-            self._cluster.controller.change_role(process)
+        if process.alive and process.kind == "worker":
+            self._cluster.controller.change_role(process.ranks[0])
+
+    def _crash_vllm(self, process):
+        if process.alive and process.kind == "worker":
+            self._world.fault("vLLM crash", process.seat)
+            process.lose_vllm()
+
+    def _freeze_vllm(self, process):
+        """Its beats stop too."""
+        if process.alive and process.kind == "worker" and not process.vllm.frozen:
+            self._world.fault("vLLM freeze", process.seat, seconds := self._a_while(), f"for {seconds:.3f} s")
+            process.vllm.freeze(seconds)
+
+    def _stall_vllm(self, process):
+        if process.kind == "worker":
+            process.vllm.stalls_until = self.ends_at
 
     def _a_while(self):
         return self._timeout_s * self._rng.uniform(*self._rng.choice([(0.02, 0.7), (0.7, 1.3), (1.1, 2.2)]))
-
-
-def _kind(process):
-    return type(process).__name__.lower()

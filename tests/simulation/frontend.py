@@ -13,6 +13,8 @@ _TICK_INTERVAL_S = 0.2
 
 
 class Frontend(Process):
+    kind = "frontend"
+
     def __init__(self, cluster, seat, name):
         super().__init__(cluster.world, seat, name)
         self._cluster = cluster
@@ -24,7 +26,8 @@ class Frontend(Process):
 
     def set_members(self, members):
         self.world.log(self.name, f"members {', '.join(f'{m.id} {m.state}' for m in members)}")
-        wanted = {member.id: member.address for member in members if member.state in ("ready", "draining")}
+        serving = (member for member in members if member.state in ("ready", "draining"))
+        wanted = {target: address for member in serving for target, address in member.targets.items()}
         for worker_id, link in list(self._links.items()):
             if wanted.get(worker_id) != link.address:
                 self._links.pop(worker_id).close()

@@ -8,7 +8,7 @@ from tests.simulation.client import Client
 from tests.simulation.controller import Controller
 from tests.simulation.faults import Faults
 from tests.simulation.network import Network
-from tests.simulation.scenario import START_S, Scenario
+from tests.simulation.scenario import START_S, Scenario, runs_vllm
 from tests.simulation.world import ViolationError, World
 
 _LOOK_EVERY_S = 0.1
@@ -21,7 +21,7 @@ _STARVED_S = 8  # With no fault in force and no token for the oldest request. Ea
 class Cluster:
     def __init__(self, seed, trace):
         self.world = world = World(seed, trace)
-        self.scenario = Scenario(world.rng)
+        self.scenario = Scenario(world.rng, is_vllm=runs_vllm(seed))
         self.network = Network(world, self.scenario.latency_s)
         self.workers = {}  # By address, the dead too.
         self.frontends = {}  # By seat.
@@ -53,16 +53,15 @@ class Cluster:
     def live_workers(self):
         return list(self.network.listeners.values())
 
-    def poisoned(self, worker, request):
+    def poisoned(self, worker, request_id):
         """A try can cost a prefill worker, and then the decode worker that steps in for it."""
-        self.world.fault("poison", worker.seat, detail=request.key)
-        self._kills[request.id] += 1
+        self.world.fault("poison", worker.seat, detail=request_id)
+        self._kills[request_id] += 1
         kinds = Counter(fault.kind for fault in self.world.faults)
         tries = 4 if kinds.keys() <= {"poison", "outage"} else 8
-        free_tries = kinds["drain"] + kinds["role change"] + self._clients[request.id].pauses
-        if self._kills[request.id] > 2 * (tries + free_tries):
-            raise ViolationError(f"poison: {request.id} has killed {self._kills[request.id]} workers")
-        worker.die()
+        free_tries = kinds["drain"] + kinds["role change"] + self._clients[request_id].pauses
+        if self._kills[request_id] > 2 * (tries + free_tries):
+            raise ViolationError(f"poison: {request_id} has killed {self._kills[request_id]} workers")
 
     def watch_cancel(self, request_id, faults):
         self._cancels_watched += 1
@@ -72,7 +71,7 @@ class Cluster:
         world = self.world
         if not faults():
             heard_by = cancelled_at + 2 * self.scenario.latency_s + 0.002
-            left = {w.name: found for w in self.live_workers() if (found := books.remains(w, request_id, heard_by))}
+            left = {w.name: found for w in self.live_workers() if (found := w.books.remains(w, request_id, heard_by))}
             if not left:
                 world.counts["a cancel freed both pools in time"] += 1
             elif world.now + _LOOK_EVERY_S <= cancelled_at + _CANCEL_S:
@@ -133,8 +132,9 @@ class Cluster:
 
 def simulate(seed, trace=None):
     """Returns how often each path was reached. Raises if a promise is broken, or if the product does."""
-    logger = logging.getLogger("kvrelay.workers.engine")
-    was_disabled, logger.disabled = logger.disabled, True
+    logger = logging.getLogger("kvrelay.workers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         cluster = Cluster(seed, trace)
         cluster.run()
@@ -142,5 +142,5 @@ def simulate(seed, trace=None):
         error.add_note(f"Replay it with: python -m tests.simulation --seed {seed}")
         raise
     finally:
-        logger.disabled = was_disabled
+        logger.setLevel(level)
     return +cluster.world.counts

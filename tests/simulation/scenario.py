@@ -6,10 +6,18 @@ from itertools import cycle
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.workers.engine.step import Finish
 from tests.support.toy_model import GRAMMARS, undisturbed
 
 VOCABULARY = 48  # Small, so that stop tokens come up.
 START_S = 0.1  # By now the routers have heard from the workers.
+# The toy vLLM refuses a request with either. A prefill worker is given only the salt.
+REFUSED_SALT, REFUSED_MIN_P = "refused", 0.5
+
+
+def runs_vllm(seed):
+    """The last quarter of every thousand seeds has vLLM's adapter in each worker."""
+    return seed % 1000 >= 750
 
 
 @dataclass(slots=True)
@@ -25,8 +33,9 @@ class Order:
 
 
 class Scenario:
-    def __init__(self, rng):
+    def __init__(self, rng, *, is_vllm=False):
         self._rng = rng
+        self.is_vllm = is_vllm
         pick = rng.choice
         # Wrong KV takes several things at once: a lease that is over, a read that goes on, and blocks that are reused.
         self.is_about_leases = leases = rng.random() < 0.2
@@ -83,6 +92,10 @@ class Scenario:
             self.num_blocks = dict.fromkeys(self.roles, fewest)
             self.orders.append(self.order(pick(bursts), 1, length=self.max_model_len - 1))
         self.poison_spares_decode = rng.random() < 0.15
+        if is_vllm:
+            self.num_ranks = {seat: pick([1, 1, 1, 2]) for seat in self.roles}
+            self.front_s = pick([0.0005, 0.005, 0.04])  # The most that an `Add` or an `Abort` takes.
+            self.step_timeout_s = 1.6 * config.worker_timeout_s
 
     def __str__(self):
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
@@ -103,6 +116,10 @@ class Scenario:
         if rng.random() < 0.2:
             options["grammar"] = f"{rng.choices(GRAMMARS, [4, 4, 2, 1])[0]}:{rng.randint(0, 8)}"
         salt, name = rng.choice(["", "", "", "a", "b"]), f"r{len(self.truths)}"
+        if self.is_vllm:
+            options["is_seeded"] = True
+            if rng.random() < 0.02:
+                salt, options["min_p"] = rng.choice([(REFUSED_SALT, 0.0), (salt, REFUSED_MIN_P)])
         requests = [
             wire.Request(f"{name}-{index}", prompt, wire.SamplingParams(seed=rng.randrange(3), **options), [], 0, salt)
             for index, prompt in zip(range(num_choices or rng.choice([1, 1, 1, 1, 2, 3])), cycle(prompts))
@@ -139,6 +156,8 @@ class Scenario:
 
     def _learn(self, request):
         truth = self.truths[request.id] = undisturbed(request, VOCABULARY)
+        if request.cache_salt == REFUSED_SALT or request.params.min_p == REFUSED_MIN_P:
+            truth.tokens, truth.finish = [], Finish("error", "vLLM refuses the request: no")
         block_hashes, size = [], self.config.block_size
         self.hasher.extend(block_hashes, request.prompt + truth.tokens, request.cache_salt)
         for index, block_hash in enumerate(block_hashes):

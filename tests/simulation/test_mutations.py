@@ -1,6 +1,7 @@
 """With a safeguard taken out, some seed must fail, and for the reason that the safeguard is there."""
 
 import random
+from itertools import chain, filterfalse
 from math import inf
 
 import pytest
@@ -14,8 +15,14 @@ from kvrelay.workers.engine.admission import Admission
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.queues import Queues
 from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter import adapter
+from kvrelay.workers.vllm.adapter.imports import Imports
+from kvrelay.workers.vllm.adapter.jobs import Jobs
+from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
+from kvrelay.workers.vllm.child.holds import Holds
 from tests.simulation.run import simulate
-from tests.simulation.scenario import Scenario
+from tests.simulation.scenario import Scenario, runs_vllm
 from tests.simulation.world import ViolationError
 
 
@@ -91,6 +98,66 @@ def no_wait_for_the_last_token_before_a_mask(patch):
     patch.setattr(Engine, "histories", stale)
 
 
+def use_without_confirmation(patch):
+    loaded = Imports.loaded
+    patch.setattr(Imports, "loaded", lambda self, job: (loaded(self, job), self._jobs.orders.append(messages.Use(job))))
+
+
+def freeing_on_the_connectors_own_lease(patch):
+    settle = Holds.settle
+
+    def expiring(self, orders, has_ended):
+        expired, self.seen = getattr(self, "seen", ()), set(self.leased)
+        return settle(self, [*orders, *map(messages.Release, expired)], has_ended)
+
+    patch.setattr(Holds, "settle", expiring)
+
+
+def no_freeing_of_an_aborted_load(patch):
+    settle = Holds.settle
+    patch.setattr(Holds, "settle", lambda self, orders, _: settle(self, orders, lambda _: False))
+
+
+def no_fresh_start_after_a_gap(patch):
+    patch.setattr(adapter.Adapter, "_start_afresh", lambda _: None)
+
+
+def no_gap_before_the_first_step(patch):
+    follows_gap = adapter._follows_gap
+    patch.setattr(adapter, "_follows_gap", lambda step, last: last and follows_gap(step, last))
+
+
+def no_clearing_of_the_mirror_after_a_gap(patch):
+    apply = PoolMirror.apply
+    patch.setattr(PoolMirror, "apply", lambda self, it: isinstance(it, messages.Cleared) or apply(self, it))
+
+
+def no_release_of_strays(patch):
+    patch.setattr(Jobs, "release_strays", lambda *_: None)
+
+
+def no_second_use(patch):
+    loaded = Imports.loaded
+
+    def once(self, job):
+        if any(pull.job == job and pull.confirmed_at is None for pull in self.open.values()):
+            loaded(self, job)
+
+    patch.setattr(Imports, "loaded", once)
+
+
+def no_watch_for_a_stall(patch):
+    patch.setattr(adapter.Adapter, "stalled_s", 0.0)
+
+
+def no_wait_for_aborts_before_a_suspect(patch):
+    patch.setattr(Jobs, "are_all_over", property(lambda self: not self.by_number))
+
+
+def no_isolation_across_ranks(patch):
+    patch.setattr(adapter.Adapter, "join", lambda *_: None)
+
+
 def first_seed_that_fails(seeds, symptom):
     for seed in seeds:
         try:
@@ -119,7 +186,7 @@ def first_seed_that_fails(seeds, symptom):
     ],
 )
 def test_the_simulation_fails_with(mutate, symptom):
-    seeds = range(2000)
+    seeds = filterfalse(runs_vllm, range(2000))
     if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
         seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
     elif symptom == "starved":
@@ -129,3 +196,28 @@ def test_the_simulation_fails_with(mutate, symptom):
         seed = first_seed_that_fails(seeds, symptom)
     assert seed is not None
     simulate(seed)  # With the safeguard back, it passes.
+
+
+@pytest.mark.parametrize(
+    ("mutate", "symptom", "likely_seed"),
+    [
+        (use_without_confirmation, "wrong KV", 758),
+        (freeing_on_the_connectors_own_lease, "wrong KV", 750),
+        (no_freeing_of_an_aborted_load, "slow cancel", 811),
+        (no_fresh_start_after_a_gap, "wrong tokens", 750),
+        (no_gap_before_the_first_step, "wrong tokens", 957),
+        (no_clearing_of_the_mirror_after_a_gap, "books", 750),
+        (no_release_of_strays, "books", 762),
+        (no_second_use, "hang", 750),
+        (no_watch_for_a_stall, "hang", 787),
+        (no_wait_for_aborts_before_a_suspect, "innocent", 1979),
+        (no_isolation_across_ranks, "innocent", 1762),
+    ],
+)
+def test_the_simulation_of_vllm_fails_with(mutate, symptom, likely_seed):
+    """`likely_seed` only saves the search."""
+    with pytest.MonkeyPatch.context() as patch:
+        mutate(patch)
+        seed = first_seed_that_fails(chain([likely_seed], filter(runs_vllm, range(10_000))), symptom)
+    assert seed is not None
+    simulate(seed)

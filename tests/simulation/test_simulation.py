@@ -3,6 +3,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from tests.simulation.run import simulate
 from tests.support.paths import ROOT
 
@@ -52,6 +54,28 @@ PATHS = {
     ],
     "migrated and finished: ": ["in mid-stream", "with a grammar", "with scores", "on a prefill worker"],
 }
+VLLM_PHASES = ["queued", "prefilling", "prefilling remotely", "transferring", "confirming", "decoding"]
+VLLM_PATHS = {
+    "": ["a cancel freed both pools in time", "prefix hit", "role change: by a restart", "seeds with no fault"],
+    "cancel: ": VLLM_PHASES,
+    "pause: ": VLLM_PHASES,
+    "drain: ": ["finished", "timed out"],
+    "end: ": ["finished", "failed by its grammar", "refused by vLLM", "stopped as poison"],
+    "fault: ": ["lost Step", "lost Release", "lost Use", "vLLM crash", "vLLM freeze", "vLLM stall"],
+    "hand-off: ": [
+        *("confirmed", "confirmation refused", "lease expired", "connection broke", "peer silent", "load failed"),
+        *("offers out of order", "not greeted", "refused by vLLM"),
+    ],
+    "migrated and finished: ": ["in mid-stream", "with a grammar", "with scores", "on a prefill worker"],
+    "vLLM: ": [
+        *("a block is cached twice", "hits are announced again", "preemption", "a worker with two ranks"),
+        *("a job goes on from its grammar", "a job goes on from its output", "a stall ends its worker"),
+        *("a load ends after its abort", "a load reads a block that was freed"),
+        *("a suspect waits for aborts", "turns of a suspect alone"),
+        *("an abort comes too late", "an abort comes too late for a lease"),
+        *(f"aborts a job that is {state}" for state in ("compiling", "waiting", "loading", "running")),
+    ],
+}
 
 
 def trace_of(seed):
@@ -60,20 +84,23 @@ def trace_of(seed):
     return lines
 
 
-def test_every_promise_holds_under_faults_that_reach_every_path():
-    counts = sum(map(simulate, range(300)), Counter())
-    assert [group + path for group, paths in PATHS.items() for path in paths if not counts[group + path]] == []
+@pytest.mark.parametrize(
+    ("seeds", "wanted"), [(range(300), PATHS), (range(750, 850), VLLM_PATHS)], ids=["native", "vLLM"]
+)
+def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
+    counts = sum(map(simulate, seeds), Counter())
+    assert [group + path for group, paths in wanted.items() for path in paths if not counts[group + path]] == []
 
 
 def test_a_seed_gives_the_same_run_again_whether_or_not_it_is_traced():
-    for seed in range(12):
+    for seed in (*range(12), *range(750, 754)):
         first, second = [], []
         assert simulate(seed, first.append) == simulate(seed, second.append) == simulate(seed)
         assert first == second
 
 
 def test_a_seed_gives_the_same_run_in_another_process():
-    seeds = range(12, 24)
+    seeds = [*range(12, 24), *range(754, 758)]
     script = f"from tests.simulation.run import simulate\nfor seed in {seeds}: simulate(seed, print)"
     environment = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     root = ROOT

@@ -5,7 +5,7 @@ token is a digest of all the slots, so any wrong KV shows. Python's `hash` of in
 """
 
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from types import SimpleNamespace
 
 from kvrelay.core.protocol import wire
@@ -21,11 +21,15 @@ def _root(salt):
     return int.from_bytes(salt.encode(), "big")
 
 
-def _draw(slots, params, state, vocab_size):
+def right_slots(tokens, salt):
+    return list(accumulate(tokens, lambda slot, token: hash((slot, token)), initial=_root(salt)))[1:]
+
+
+def draw(slots, params, state, vocab_size):
     return hash((*slots, params.seed, state)) % vocab_size
 
 
-def _score(slot, token):
+def score(slot, token):
     return wire.Token(token, -float(slot % 1000))
 
 
@@ -80,15 +84,13 @@ class Truth:
 
 def undisturbed(request, vocab_size=VOCAB_SIZE):
     """Generates with no engine, no blocks and no cache."""
-    params, slots = request.params, [_root(request.cache_salt)]
-    for token in request.prompt:
-        slots.append(hash((slots[-1], token)))
-    scores = list(map(_score, slots[1:], request.prompt[1:]))
+    params, slots = request.params, right_slots(request.prompt, request.cache_salt)
+    scores = list(map(score, slots, request.prompt[1:]))
     kind, _, length = (params.grammar or ":-1").partition(":")
     tokens, state = [], 1 if kind else 0
     finish = _DID_NOT_COMPILE if kind == "does not compile" else None
     while finish is None:
-        token, is_whole = _draw(slots[1:], params, state, vocab_size), len(tokens) == int(length)
+        token, is_whole = draw(slots, params, state, vocab_size), len(tokens) == int(length)
         if is_whole and kind != "gives up":
             finish = STOP
         elif is_whole and token not in params.stop_token_ids:
@@ -101,7 +103,7 @@ def undisturbed(request, vocab_size=VOCAB_SIZE):
                 finish = STOP
             elif len(tokens) == params.max_tokens:
                 finish = Finish("length")
-    return Truth(tokens, finish, slots[1:], scores)
+    return Truth(tokens, finish, slots, scores)
 
 
 def toy_output(prompt, count):
@@ -136,10 +138,10 @@ class ToyRunner:
 
     def _sample(self, chunk, matcher):
         slots = self._read(chunk, chunk.end)  # Once more, as a later layer would.
-        scores = tuple(_score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
+        scores = tuple(score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        token = _draw(slots, chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
+        token = draw(slots, chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
         self._sampled[chunk.row], finish = token, matcher and matcher.mask()
         return SamplerOutput(() if finish else (wire.Token(token),), finish, scores)
 

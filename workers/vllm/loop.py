@@ -27,6 +27,8 @@ class AdapterLoop:
         hands_off: bool,
     ) -> None:
         self._adapters = adapters
+        for adapter in adapters:
+            adapter.join(adapters)
         self._hub = hub
         self._step_timeout_s = step_timeout_s
         self._context, self._poller = hub.socket.context, zmq.Poller()

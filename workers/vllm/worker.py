@@ -31,6 +31,7 @@ class VllmWorker(VllmRank):
         super().__init__(setup)
         self.transport_name = TRANSPORT if setup.config.may_hand_off else None
         self._nodes = Nodes(setup)
+        self._context = sockets.new_context()
         self._sharers = 1
         self._began_at: float | None = None
         self._replicas: list[messages.Ready] = []  # By data-parallel rank.
@@ -53,13 +54,13 @@ class VllmWorker(VllmRank):
 
     def load(self) -> None:
         setup, nodes, self._began_at = self._setup, self._nodes, time.monotonic()
-        self._hub = Hub(sockets.new_context(), nodes.gather(), nodes.key)
-        nodes.launch(self._hub.address, f"model-{interface.config_digest(setup.checkpoint)}", self._sharers)
         try:
+            self._hub = Hub(self._context, nodes.gather(), nodes.key)
+            nodes.launch(self._hub.address, f"model-{interface.config_digest(setup.checkpoint)}", self._sharers)
             spellings = spellings_of(Tokenizer(setup.find_tokenizer(), setup.config.trust_remote_code))
             self._replicas = self._wait_for_vllm(messages.Spellings(spellings))
         except BaseException:
-            nodes.close()
+            self.close()
             raise
         nodes.mark_serving()
         self.dtype_name = self._replicas[0].limits.kv_format["dtype"]
@@ -88,6 +89,7 @@ class VllmWorker(VllmRank):
         if self._watcher:
             self._watcher.join()
         self._nodes.close()
+        self._context.destroy(linger=0)
 
     def _wait_for_vllm(self, spellings: messages.Spellings) -> list[messages.Ready]:
         """It has no time limit, since a large model takes half an hour."""

@@ -251,7 +251,6 @@ def record_failed_start(python, checkpoint, folder, name):
             raise SystemExit(f"vLLM has started with {flags or files}.")
         finally:
             worker.close()
-            worker._hub.socket.context.destroy(0)
     save_log(folder, name, worker._nodes._process.log.lines)
 
 

@@ -136,8 +136,8 @@ class Adapter:
             return
         if self.clock() < isolation.quiet_until:
             return
-        # Local prompts do not pass an import that waits for room, or vLLM's own queue might never leave it any.
-        while queue and (queue[0].source is None or self._gauges.has_room(queue[0])):
+        # A local prompt may wait in vLLM's own queue, but must not pass an import or take the room that one counts on.
+        while queue and (not (queue[0].source or self._imports.open) or self._gauges.has_room(queue[0])):
             if peer := (sequence := queue.pop(0)).source:
                 self._imports.start(sequence, peer)
             else:

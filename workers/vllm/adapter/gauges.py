@@ -11,8 +11,6 @@ from kvrelay.workers.vllm.adapter.imports import Imports
 from kvrelay.workers.vllm.adapter.jobs import Jobs
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 
-_SPARE_IMPORTS = 1 / 8  # Of the batch: prompts that are computed ahead, so that a slot which comes free has one ready.
-
 
 class Gauges:
     def __init__(
@@ -64,7 +62,7 @@ class Gauges:
     def has_room(self, sequence: Sequence) -> bool:
         """A peer is asked only when vLLM could load its answer, since the lease would not outlast a long queue."""
         count = len(self._jobs.by_number) + len(self._imports.asked())
-        if count >= self._ready.max_running * (1 + _SPARE_IMPORTS):
+        if count >= self._ready.max_running:
             return False
         return not count or self._count_wanted([sequence]) <= self._pool.num_free
 

@@ -28,7 +28,7 @@ watch() {
     while IFS= read -r path <&3; do set -- "$@" "$path"; done
     kill -TERM 0; kill -CONT 0; sleep 1; rm -rf -- "$@"; kill -KILL 0
 }
-(watch "$0" >/dev/null 2>&1 &)
+(exec >/dev/null 2>&1; watch "$0" &)
 exec "$@" 3<&-"""
 _OUR_PACKAGES = ("kvrelay", "llguidance")  # The child gets these from our environment, and the rest from its own.
 

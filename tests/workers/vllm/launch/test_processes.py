@@ -61,12 +61,6 @@ class Rig(ExitStack):
             self.following = self.threads.submit(follower.run, worker.open_group(HOST, SECRET), follower_host, SECRET)
         return worker
 
-    def load_in_vain(self, worker):
-        try:
-            worker.load()
-        finally:  # A context that is left to the garbage collector may block it for ever.
-            worker._hub.socket.context.destroy(0)
-
     def serve(self, worker):
         worker.load()
         worker.start(worker.size_pool(1)[0], HOST, SECRET)
@@ -133,7 +127,7 @@ def test_a_process_that_stays_frozen_is_a_problem_and_so_is_one_that_is_killed(r
 
 def test_a_failed_start_shows_its_progress_and_then_raises_one_error_with_vllms_cause(rig, caplog):
     (rig.folder / "slow").touch()
-    loading = rig.threads.submit(rig.load_in_vain, worker := rig.worker())
+    loading = rig.threads.submit((worker := rig.worker()).load)
     wait_for(lambda: worker.progress == "vLLM is reading the weights, 50%")
     front = rig.family()[0]
     rig.fail(0, recording.read("too-little-memory.log"))
@@ -145,7 +139,7 @@ def test_a_failed_start_shows_its_progress_and_then_raises_one_error_with_vllms_
 def test_a_build_for_another_device_is_refused_and_ended(rig, monkeypatch):
     monkeypatch.setenv("STAND_IN_DEVICE", "cuda")
     with pytest.raises(StartupError, match="This vLLM runs on cuda, and the worker was to use cpu"):
-        rig.load_in_vain(rig.worker())
+        rig.worker().load()
     assert not psutil.pid_exists(rig.node()["pids"][0])
 
 

@@ -10,6 +10,7 @@ import argparse
 import os
 import random
 import shlex
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from statistics import median, quantiles
@@ -26,6 +27,7 @@ from kvrelay.core.vllm.environment import check_vllm, find_python
 _OURS, _BARE = "kvrelay", "vllm serve"
 _ENGINE_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--kv-cache-memory-bytes", str(2**30)]
 _START_S = 1800
+_IDLE_S = 10
 _FIRST_TOKEN = Workload(1, 8, 1)  # A short prompt, so that the model's own noise does not hide what is added.
 
 
@@ -37,7 +39,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--input-tokens", type=int, default=256)
     parser.add_argument("--output-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--first-tokens", type=int, default=100, help="Single requests that time the first token.")
     args = parser.parse_args()
     if min(args.streams, args.input_tokens, args.output_tokens, args.rounds) < 1 or args.first_tokens < 2:
@@ -94,7 +96,13 @@ def _throughput(servers: dict[str, Server], work: Workload, rounds: int, rng: ra
     share = sum(seconds[_BARE]) / sum(seconds[_OURS])
     print(f"{work}, tokens/s: {rates}. That is {share:.1%}, and by round {min(shares):.1%} to {max(shares):.1%}.")
     tokens = rounds * work.streams * work.output_tokens
-    print("CPU time a token:", ", ".join(f"{part} {used / tokens * 1e6:.0f} us" for part, used in cpu_s.items()))
+    for name, parts in watched.items():
+        for part, process in parts.items():
+            before = cpu_seconds([process])
+            time.sleep(_IDLE_S)
+            idle_s = (cpu_seconds([process]) - before) / _IDLE_S * sum(seconds[name])
+            whole, idle = (used_s / tokens * 1e6 for used_s in (cpu_s[part], idle_s))
+            print(f"CPU time a token in {part}: {whole:.0f} us, of which it would use {idle:.0f} us when idle.")
 
 
 def _first_tokens(servers: dict[str, Server], count: int, rng: random.Random, vocab_size: int) -> None:

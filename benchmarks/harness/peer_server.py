@@ -52,7 +52,9 @@ def serve_peer(name: str, command: list[str], variables: Mapping[str, str], time
 
 
 def _is_healthy(url: str) -> bool:
-    with suppress(ReplyError):
-        fetch(url, "../health", timeout_s=5)
-        return True
-    return False
+    try:
+        with suppress(ValueError):  # The answer need not be JSON.
+            fetch(url, "../health", timeout_s=5)
+    except ReplyError:
+        return False
+    return True

@@ -28,7 +28,7 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
         "--tensor-parallel-size": config.tensor_size_of(role),
         "--load-format": None if config.load_format == "auto" else config.load_format,
         "--dtype": None if config.dtype == "auto" else config.dtype,
-        "--max-model-len": config.max_model_len,
+        "--max-model-len": config.max_model_len or "auto",  # As much as the model and the pool allow.
         # vLLM's attention backends need sizes of their own, so our default is not imposed.
         "--block-size": config.block_size if "block_size" in config.model_fields_set else None,
         "--num-gpu-blocks-override": config.kv_blocks,

@@ -210,7 +210,7 @@ def test_the_simulation_fails_with(mutate, symptom):
         (no_release_of_strays, "books", 762),
         (no_second_use, "hang", 750),
         (no_watch_for_a_stall, "hang", 787),
-        (no_wait_for_aborts_before_a_suspect, "innocent", 1979),
+        (no_wait_for_aborts_before_a_suspect, "innocent", 12961),
         (no_isolation_across_ranks, "innocent", 1762),
     ],
 )

@@ -49,6 +49,8 @@ class Abort(Tagged):
 class Started(Tagged):
     """vLLM takes requests."""
 
+    kv_format: dict[str, str] = {}  # For `Limits`.
+
 
 class Refused(Tagged):
     job: int

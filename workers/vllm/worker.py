@@ -94,12 +94,13 @@ class VllmWorker(VllmRank):
     def _wait_for_vllm(self, spellings: messages.Spellings) -> list[messages.Ready]:
         """It has no time limit, since a large model takes half an hour."""
         replicas: dict[int, messages.Ready] = {}
-        has_started = False
-        while not has_started or len(replicas) < self._nodes.num_replicas:
+        started: messages.Started | None = None
+        while started is None or len(replicas) < self._nodes.num_replicas:
             self._hub.socket.poll(int(LOOK_EVERY_S * 1000))
             for message in self._hub.receive():
-                has_started = has_started or isinstance(message, messages.Started)
-                if isinstance(message, messages.Ready):
+                if isinstance(message, messages.Started):
+                    started = message
+                elif isinstance(message, messages.Ready):
                     if message.device != self.device_name:
                         raise StartupError(
                             f"This vLLM runs on {message.device}, and the worker was to use {self.device_name}. "
@@ -109,6 +110,8 @@ class VllmWorker(VllmRank):
                     self._hub.send(message.rank, spellings)
             if problem := self._nodes.problem():
                 raise StartupError(f"vLLM failed to start{problem}")
+        for ready in replicas.values():
+            ready.limits.kv_format = started.kv_format
         return [replicas[rank] for rank in sorted(replicas)]
 
     def _watch(self) -> None:

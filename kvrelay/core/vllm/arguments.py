@@ -99,6 +99,8 @@ def _check(word: str, values: list[str]) -> None:
             json.loads(values[0])
         except (ValueError, RecursionError):
             raise ValueError(f"the value of {flag} is not JSON. Put it in single quotes, to keep its own") from None
+    if any(re.search(r'(^|: *")\.\.?/', value) for value in values):
+        raise ValueError(f"{flag} has a relative path, and vLLM runs in a folder of its own. Give an absolute one")
     if name in _SIZES and not (values and re.fullmatch(r"[1-9][0-9]{0,3}", values[0])):
         raise ValueError(f"{flag} takes a whole number from 1 to 9999")
     kind = "switch" if re.fullmatch(r"-O\d", flag) else arity(name)

@@ -17,6 +17,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.child.abilities import kv_format
 from kvrelay.workers.vllm.child.link import connect
 
 
@@ -33,7 +34,7 @@ async def serve(arguments: AsyncEngineArgs) -> None:
 
 async def _take_orders(engine: AsyncLLM) -> None:
     link = connect(zmq.asyncio.Context().socket(zmq.DEALER), messages.FRONT)
-    await link.send(msgspec.msgpack.encode(messages.Started()))
+    await link.send(msgspec.msgpack.encode(messages.Started(kv_format(engine.vllm_config))))
     while True:
         match order := messages.to_front.decode(await link.recv()):
             case messages.Abort(job):

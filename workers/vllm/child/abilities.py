@@ -1,51 +1,54 @@
-"""Reads from a started scheduler what vLLM has chosen, and what it can do."""
+"""Reads what a started vLLM has chosen, and what it can do."""
 
 from typing import Any
 
 import vllm
 from vllm import SamplingParams
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import KVCacheSpecKind, get_kv_cache_spec_kind
 
 from kvrelay.core.protocol.wire import Limits, SamplingLimits
 from kvrelay.workers.vllm.messages import Ready
 
-_WHOLE_CONTEXT = (KVCacheSpecKind.FULL_ATTENTION, KVCacheSpecKind.MLA_ATTENTION, KVCacheSpecKind.SINK_FULL_ATTENTION)
-# The fields of vLLM's config, by section, that a block's contents depend on. Each is also one of its flags.
+_WHOLE_CONTEXT = ("full_attention", "mla_attention", "sink_full_attention")
+# The fields of vLLM's config, by section, that a block's contents depend on. Not every version has all.
 _KV_FIELDS = {
-    "model_config": """quantization quantization_config hf_overrides hf_config_path model_weights model_impl
+    "model_config": """quantization quantization_config hf_overrides model_weights model_impl
         model_class_overrides disable_sliding_window""",
     "cache_config": """cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype
-        kv_sharing_fast_prefill""",
+        kv_sharing_fast_prefill sliding_window_cache_dtype swa_bounded_replay""",
 }
 
 
 def routed_group(scheduler: Any) -> int:
     """The group of layers whose blocks routers follow: one that keeps a whole prompt, if the model has any."""
-    kinds = [get_kv_cache_spec_kind(group.kv_cache_spec) for group in scheduler.kv_cache_config.kv_cache_groups]
+    kinds = [kind for kind, _ in scheduler.kv_cache_manager.kv_cache_event_metadata]
     return next((index for index, kind in enumerate(kinds) if kind in _WHOLE_CONTEXT), 0)
 
 
 def describe(scheduler: Any) -> Ready:
     config, manager, index = scheduler.vllm_config, scheduler.kv_cache_manager, routed_group(scheduler)
-    group = scheduler.kv_cache_config.kv_cache_groups[index]
-    spec = group.kv_cache_spec  # It is that of one layer, unless it lists them all.
-    page_bytes = spec.page_size_bytes * (1 if hasattr(spec, "kv_cache_specs") else len(group.layer_names))
     limits = Limits(
         scheduler.max_model_len,
         config.model_config.get_vocab_size(),
         manager.coordinator.single_type_managers[index].block_size,
         _sampling_limits(config),
-        _kv_format(config),
     )
     return Ready(
         config.parallel_config.data_parallel_index,
         limits,
         manager.block_pool.get_num_free_blocks(),
-        page_bytes * config.parallel_config.world_size,
+        _block_bytes(scheduler.kv_cache_config.kv_cache_groups[index]) * config.parallel_config.world_size,
         scheduler.max_num_running_reqs,
         current_platform.device_type,
     )
+
+
+def _block_bytes(group: Any) -> int:
+    """On one device, over the group's layers."""
+    if not hasattr(group, "page_size_bytes"):  # Before 0.35, its spec is that of one layer, unless it lists them all.
+        spec = group.kv_cache_spec
+        return int(spec.page_size_bytes * (1 if hasattr(spec, "kv_cache_specs") else len(group.layer_names)))
+    return int(group.page_size_bytes)
 
 
 def _sampling_limits(config: Any) -> SamplingLimits:
@@ -60,17 +63,19 @@ def _sampling_limits(config: Any) -> SamplingLimits:
     return SamplingLimits(0.01, 2.0, 2.0, 1024, 128, unsupported)
 
 
-def _kv_format(config: Any) -> dict[str, str]:
+def kv_format(config: Any) -> dict[str, str]:
+    """Give it the front's config. A model edits its own copy as it loads, which on one device is the scheduler's too."""
     model, draft = config.model_config, config.speculative_config
     facts = {
         "vLLM": vllm.__version__,
         "dtype": str(model.dtype).removeprefix("torch."),
         "random weights": config.load_config.load_format == "dummy",
         "hybrid KV cache": not config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "attention backend": config.attention_config.backend,  # The connector refuses a peer that has another.
         "draft model": f"{draft.method} {draft.model}" if draft and draft.draft_model_config is not model else None,
     }
     for section, names in _KV_FIELDS.items():
-        facts |= {name: getattr(getattr(config, section), name) for name in names.split()}
+        facts |= {name: getattr(getattr(config, section), name, None) for name in names.split()}
     if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):  # Its factors depend on the length.
         facts["max_model_len"] = model.max_model_len
     return {name: str(value) for name, value in facts.items()}

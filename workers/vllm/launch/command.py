@@ -68,7 +68,11 @@ def environment(setup: WorkerSetup, launch: Launch, host: str) -> dict[str, str]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KVRELAY_", "RAY_"))}
     inherited.pop("OMP_NUM_THREADS", None)  # Ray's, which is 1.
     own_host = host if launch.num_nodes > 1 else "127.0.0.1"
-    defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600)}
+    defaults = {
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),
+        "VLLM_MAX_STOP_TOKEN_IDS": "2048",  # More than a frontend lets through.
+    }
     if is_loopback(own_host):
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if is_loopback(host):

@@ -26,7 +26,7 @@ _GUARDED = """exec 3<&0 0</dev/null
 watch() {
     trap '' HUP INT TERM
     while IFS= read -r path <&3; do set -- "$@" "$path"; done
-    kill -TERM 0; kill -CONT 0; sleep 1; rm -rf -- "$@"; kill -KILL 0
+    kill -TERM 0; kill -CONT 0; rm -rf -- "$@"; sleep 1; kill -KILL 0
 }
 (exec >/dev/null 2>&1; watch "$0" &)
 exec "$@" 3<&-"""
@@ -112,13 +112,13 @@ class VllmProcess:
 
 
 def _shared_memory_of(family: list[psutil.Process]) -> Iterator[Path]:
-    """The files that Python's multiprocessing has made for them. They would outlast a SIGKILL, and keep their RAM."""
+    """The files that they have made for each other. They would outlast a SIGKILL, and keep their RAM."""
     inodes = set()
     for process in family:
         with suppress(OSError):
             maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
             inodes |= {int(line.split()[4]) for line in maps if " /dev/shm/" in line}
-    for file in chain(*map(Path("/dev/shm").glob, ("psm_*", "sem.mp-*"))):
+    for file in chain(*map(Path("/dev/shm").glob, ("psm_*", "sem.mp-*", "vllm_*"))):
         with suppress(OSError):
             if file.stat().st_ino in inodes:
                 yield file

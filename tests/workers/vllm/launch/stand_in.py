@@ -48,9 +48,9 @@ wait_while((notes / "slow").exists)
 if messages.ADDRESS_VARIABLE in os.environ:
     count = number("--data-parallel-size", 1) // number("--nnodes", 1)
     for rank in reversed(range(node * count, (node + 1) * count)):
-        limits = Limits(100, 256, 32, kv_format={"dtype": "float32", "cache_dtype": "fp8"})
+        limits = Limits(100, 256, 32)
         Reporter(messages.Ready(rank, limits, 20 - rank, 1024, 8, os.environ.get("STAND_IN_DEVICE", "cpu")))
     if not node:
         front = connect(zmq.Context().socket(zmq.DEALER), messages.FRONT)
-        front.send(msgspec.msgpack.encode(messages.Started()))
+        front.send(msgspec.msgpack.encode(messages.Started({"dtype": "float32", "cache_dtype": "fp8"})))
 wait_while(lambda: True)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, GptOssConfig
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.apis import ask
 from tests.support.clients import wait_until_idle
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -17,7 +18,7 @@ SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4, "
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-def test_hand_offs_to_expert_parallel_ranks_give_transformers_tokens(smollm, engine_flags, tmp_path):
+def test_hand_offs_to_ranks_that_share_experts_give_transformers_tokens(smollm, engine_flags, tmp_path, monkeypatch):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(GptOssConfig(vocab_size=49152, initializer_range=0.1, **SIZES)).eval()
     model.save_pretrained(tmp_path)
@@ -26,7 +27,9 @@ def test_hand_offs_to_expert_parallel_ranks_give_transformers_tokens(smollm, eng
     prompts = torch.randint(100, 40000, (4, 300))
     expected = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=12, do_sample=False)
     family = ["--reasoning-parser", "none", "--tool-call-parser", "none", "--serving-extension", "none"]
-    ranks = "--decode-vllm-args=--data-parallel-size 2 --enable-expert-parallel"
+    ranks = "--decode-vllm-args=--data-parallel-size 2"  # Each rank has a share of every expert.
+    ranks += " --worker-extension-cls tests.real_vllm.cpu_collectives.Extension"
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
     with serve(str(tmp_path), *engine_flags, *family, ranks, "--disagg", "always", timeout_s=900) as server:
 

@@ -24,7 +24,7 @@ _CLUTTER = re.compile(
 # These only say that another process has failed.
 _ECHOES = re.compile(
     "(WorkerProc|Engine core) initialization failed|See root cause|EngineDeadError|Executor failed"
-    "|RuntimeError: cancelled"
+    "|RuntimeError: cancelled|gloo.*Connection (closed|reset) by peer"
 )
 _SILENT_DEATH = "one of its processes died without an error, which usually means that memory ran out"
 _STAGES = {

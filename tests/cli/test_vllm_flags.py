@@ -96,6 +96,7 @@ def test_pasted_lines_and_lists_are_read(value):
         ("--kv-cache-dtype", "needs a value"),
         ("\u2014enforce-eager", "typographic"),
         ("-sc \u2018{}\u2019", "typographic"),
+        ("""-sc '{"model": "./draft"}'""", "relative path"),
         ('-sc {"method": "mtp"}', "not JSON.*single quotes"),
         *((f"-dp {size}", "-dp takes a whole number") for size in ("", "0", "-1", "2.0", "two")),
         ("-n2", "not one of vLLM's short flags"),

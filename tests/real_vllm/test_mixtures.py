@@ -1,4 +1,4 @@
-"""A tiny random gpt-oss, which the native engine refuses: experts, attention sinks, and layers with a sliding window."""
+"""A tiny random gpt-oss, which the native engine refuses: experts, attention sinks and sliding windows."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor

@@ -1,8 +1,9 @@
-"""Workers of several ranks, on one node and on two, and vLLM's asynchronous scheduling with speculation."""
+"""Workers of several ranks, on one node and on two, and speculation."""
 
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -34,18 +35,30 @@ def test_a_hand_off_from_three_ranks_to_each_of_two_data_parallel_ranks(smollm, 
         wait_until_idle(server)
 
 
-@needs_namespaces
-def test_a_worker_spans_two_nodes_and_each_rank_is_routed_by_its_own_cache(smollm, engine_flags, native):
+@contextmanager
+def on_two_nodes(model, *flags):
+    """One aggregated worker, which has a device on each."""
     with ray_nodes() as nodes:
         nodes.add("--num-cpus=1", "--include-dashboard=false", '--resources={"seat": 1}')
         nodes.add("--num-cpus=1", '--resources={"seat": 1}')
-        flags = f"--ray-address {ADDRESS} --ingress direct --no-api-key --decode-resources seat=1 --prefill 0"
-        with serve(
-            str(smollm.path), *engine_flags, *flags.split(), "--disagg", "never", "-dp", "2", timeout_s=900
-        ) as server:
-            for salt, first in zip(*spread_over_ranks(server, native), strict=True):
-                again = finish(send(server, "long", max_tokens=2, cache_salt=salt))
-                assert (again.report["decode_worker"], again.cached) == (first.report["decode_worker"], 256)
+        place = f"--ray-address {ADDRESS} --ingress direct --no-api-key --decode-resources seat=1"
+        with serve(model, *flags, *place.split(), "--prefill", "0", "--disagg", "never", timeout_s=900) as server:
+            yield server
+
+
+@needs_namespaces
+def test_a_worker_spans_two_nodes_and_each_rank_is_routed_by_its_own_cache(smollm, engine_flags, native):
+    with on_two_nodes(str(smollm.path), *engine_flags, "--data-parallel-size", "2") as server:
+        for salt, first in zip(*spread_over_ranks(server, native), strict=True):
+            again = finish(send(server, "long", max_tokens=2, cache_salt=salt))
+            assert (again.report["decode_worker"], again.cached) == (first.report["decode_worker"], 256)
+
+
+@needs_namespaces
+def test_one_pipeline_spans_two_nodes(smollm, engine_flags, native):
+    with on_two_nodes(str(smollm.path), *engine_flags, "--pipeline-parallel-size", "2") as server:
+        streams = {name: send(server, name) for name in ("long", "grammar")}
+        assert all(finish(stream).outcome == native[name].outcome for name, stream in streams.items())
 
 
 def test_grammars_hold_with_speculation_and_after_reasoning(smollm, engine_flags, native):

@@ -74,6 +74,8 @@ def check_vllm(python: str | None, needs_nixl: bool) -> str:
             f"{found.python} has vLLM {version}, and kvrelay runs {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}. "
             f"Name another interpreter with --vllm-python, or run: {install}"
         )
+    if tuple(map(int, found.versions["python"].split(".")[:2])) < (3, 11):  # It runs a part of kvrelay too.
+        raise StartupError(f"{found.python} is Python {found.versions['python']}, and kvrelay needs 3.11 or later.")
     if needs_nixl and not found.nixl:
         raise StartupError(
             f"{found.python} has no NIXL, which vLLM hands KV over with. Serve with --disagg never, or run: {pip} nixl"

@@ -64,7 +64,7 @@ def _sampling_limits(config: Any) -> SamplingLimits:
 
 
 def kv_format(config: Any) -> dict[str, str]:
-    """Give it the front's config. A model edits its own copy as it loads, which on one device is the scheduler's too."""
+    """Give it the front's config. A model edits its own as it loads, which on one device is the scheduler's too."""
     model, draft = config.model_config, config.speculative_config
     facts = {
         "vLLM": vllm.__version__,

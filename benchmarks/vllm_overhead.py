@@ -12,6 +12,7 @@ import random
 import shlex
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from statistics import median, quantiles
 
@@ -23,11 +24,13 @@ from kvrelay.benchmarks.harness.peer_server import serve_peer
 from kvrelay.benchmarks.harness.server import Server, cpu_seconds, serve
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.vllm.environment import check_vllm, find_python
+from kvrelay.workers.vllm.launch.command import cpu_threads
 
 _OURS, _BARE = "kvrelay", "vllm serve"
 _ENGINE_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--kv-cache-memory-bytes", str(2**30)]
 _START_S = 1800
 _IDLE_S = 10
+_SPIN_S = 1.1  # vLLM's processes spin for a second after their last step, and would slow the other server.
 _FIRST_TOKEN = Workload(1, 8, 1)  # A short prompt, so that the model's own noise does not hide what is added.
 
 
@@ -40,7 +43,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--input-tokens", type=int, default=256)
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--first-tokens", type=int, default=100, help="Single requests that time the first token.")
+    parser.add_argument("--first-tokens", type=int, default=30, help="Single requests that time the first token.")
     args = parser.parse_args()
     if min(args.streams, args.input_tokens, args.output_tokens, args.rounds) < 1 or args.first_tokens < 2:
         parser.error("every count must be at least 1, and --first-tokens at least 2")
@@ -50,7 +53,7 @@ def _arguments() -> argparse.Namespace:
 def _start(stack: ExitStack, args: argparse.Namespace, folder: str) -> dict[str, Server]:
     python, flags = find_python(args.vllm_python), [*_ENGINE_FLAGS, *shlex.split(args.vllm_args)]
     variables = {  # What a kvrelay worker gives its vLLM on a CPU.
-        "OMP_NUM_THREADS": str(psutil.cpu_count(logical=False)),
+        "OMP_NUM_THREADS": str(cpu_threads(psutil.cpu_count(logical=False) or 1, sharers=1)),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "GOMP_SPINCOUNT": "10000",
         "VLLM_NO_USAGE_STATS": "1",
@@ -76,8 +79,10 @@ def _watched(servers: dict[str, Server]) -> dict[str, dict[str, psutil.Process]]
     }
 
 
-def _in_turn(servers: dict[str, Server], number: int) -> list[tuple[str, Server]]:
-    return list(servers.items())[:: -1 if number % 2 else 1]
+def _in_turn(servers: dict[str, Server], number: int) -> Iterator[tuple[str, Server]]:
+    for name, server in list(servers.items())[:: -1 if number % 2 else 1]:
+        time.sleep(_SPIN_S)
+        yield name, server
 
 
 def _throughput(servers: dict[str, Server], work: Workload, rounds: int, rng: random.Random, vocab_size: int) -> None:

@@ -80,7 +80,7 @@ def environment(setup: WorkerSetup, launch: Launch, host: str) -> dict[str, str]
     if setup.gpu:
         defaults["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"  # As for our own transport.
     else:  # Each worker would otherwise bind its threads to the same cores.
-        threads = max(1, setup.num_cores // launch.sharers)
+        threads = cpu_threads(setup.num_cores, launch.sharers)
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
     # vLLM takes the first GPUs. The others stay visible, or its connector could not read their memory directly.
     visible = [*launch.gpus, *os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")] if setup.gpu else []
@@ -99,6 +99,11 @@ def environment(setup: WorkerSetup, launch: Launch, host: str) -> dict[str, str]
         "PYTHONUNBUFFERED": "1",
     }
     return defaults | inherited | fixed
+
+
+def cpu_threads(num_cores: int, sharers: int) -> int:
+    """One core is left to vLLM's scheduler, which spins while it waits for a step."""
+    return max(1, num_cores // sharers - 1)
 
 
 def _connector(setup: WorkerSetup) -> dict[str, str]:

@@ -74,9 +74,9 @@ def test_workers_that_share_a_gpu_share_its_memory():
     assert flags(gpu="0", gpu_share=0.5, gpu_memory_utilization=0.8)["gpu-memory-utilization"] == "0.4"
 
 
-def test_workers_that_share_a_cpu_share_its_cores():
+def test_workers_that_share_a_cpu_share_its_cores_and_leave_one_to_each_scheduler():
     threads = [variables(replace(ALONE, sharers=count), cores=8)["OMP_NUM_THREADS"] for count in (1, 3, 20)]
-    assert threads == ["8", "2", "1"]
+    assert threads == ["7", "1", "1"]
 
 
 def test_the_users_flags_replace_our_defaults():
@@ -98,7 +98,7 @@ def test_the_users_variables_replace_our_defaults_but_not_what_the_adapter_relie
     os.environ.update(theirs, VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES="1", OMP_NUM_THREADS="1")  # The last is Ray's.
     given = variables(cores=4)
     assert given.items() >= theirs.items()
-    assert (given["VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES"], given["OMP_NUM_THREADS"]) == ("0", "4")
+    assert (given["VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES"], given["OMP_NUM_THREADS"]) == ("0", "3")
 
 
 def test_the_child_gets_its_own_key_and_no_secret_of_ours():

@@ -43,5 +43,4 @@ def settings_digest(config: ServeConfig) -> str:
 
 def _as_text(config: ServeConfig, excluded: set[str]) -> str:
     """vLLM chooses its own block size unless one is given, so the default differs from the same size given."""
-    is_left_to_vllm = config.engine == "vllm" and "block_size" not in config.model_fields_set
-    return config.model_dump_json(exclude=excluded | {"block_size"} if is_left_to_vllm else excluded)
+    return config.model_dump_json(exclude=excluded | {"block_size"} if config.leaves_block_size else excluded)

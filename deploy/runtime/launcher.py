@@ -73,7 +73,11 @@ class Launcher:
     async def create_worker(self, ranks: list[Any], entry: WorkerEntry) -> list[Placement]:
         """Returns where its ranks are. From then on, only the driver rank is called."""
         launch = self._roster.launch_of(entry.worker_set)
-        launch = replace(launch, config=launch.config.model_copy(update=self._roster.sets[entry.worker_set].settled))
+        worker_set = self._roster.sets[entry.worker_set]
+        settled: dict[str, object] = {**worker_set.settled}
+        if worker_set.is_open and worker_set.limits and not launch.config.abilities.is_native:
+            settled["max_model_len"] = worker_set.limits.max_model_len  # Or it would fit the context to its own pool.
+        launch = replace(launch, config=launch.config.model_copy(update=settled))
         nodes = await self.locate(ranks, entry)
         placements: list[Placement] = await gather(
             *(

@@ -254,6 +254,11 @@ class ServeConfig(BaseModel):
         return ENGINES[self.engine]
 
     @property
+    def leaves_block_size(self) -> bool:
+        """vLLM's attention backends need sizes of their own, so our default is not imposed on it."""
+        return self.engine == "vllm" and "block_size" not in self.model_fields_set
+
+    @property
     def has_api_key(self) -> bool:
         return bool(self.api_key or self.api_key_file)
 

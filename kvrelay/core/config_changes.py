@@ -43,11 +43,15 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
 def describe_changes(old: ServeConfig, new: ServeConfig) -> Iterator[tuple[str, str]]:
     """Each key whose value differs, and how. No API key is shown."""
     for field in ServeConfig.model_fields:
-        if (before := getattr(old, field)) != (after := getattr(new, field)):
+        if (before := _value(old, field)) != (after := _value(new, field)):
             if field == "api_key":
                 yield "api-key", "removed" if not after else "changed" if before else "added"
             else:
                 yield field.replace("_", "-"), f"{_shown(before)} -> {_shown(after)}"
+
+
+def _value(config: ServeConfig, field: str) -> Any:
+    return None if field == "block_size" and config.leaves_block_size else getattr(config, field)
 
 
 def _shown(value: Any) -> str:

@@ -29,8 +29,7 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
         "--load-format": None if config.load_format == "auto" else config.load_format,
         "--dtype": None if config.dtype == "auto" else config.dtype,
         "--max-model-len": config.max_model_len or "auto",  # As much as the model and the pool allow.
-        # vLLM's attention backends need sizes of their own, so our default is not imposed.
-        "--block-size": config.block_size if "block_size" in config.model_fields_set else None,
+        "--block-size": None if config.leaves_block_size else config.block_size,
         "--num-gpu-blocks-override": config.kv_blocks,
         "--max-num-seqs": config.max_num_seqs,
         "--max-num-batched-tokens": config.max_num_batched_tokens,
@@ -61,9 +60,14 @@ def check_engine_settings(config: ServeConfig, source_of: Callable[[str], str]) 
                 raise StartupError(f"--{name} is refused in {source_of(field)}. {advice}.")
 
 
-def _objection(config: ServeConfig, name: str, value: str | None) -> str | None:
+def field_for(name: str) -> str:
+    """Our setting that does the work of that flag of vLLM's, if we have one."""
     switch = name.removeprefix("no-")
-    field = "kv_blocks" if name == "kv-cache-memory-bytes" else RENAMED.get(switch, switch).replace("-", "_")
+    return "kv_blocks" if name == "kv-cache-memory-bytes" else RENAMED.get(switch, switch).replace("-", "_")
+
+
+def _objection(config: ServeConfig, name: str, value: str | None) -> str | None:
+    field = field_for(name)
     # With dummy weights, kvrelay must know not to download the real ones.
     if field in PER_POOL_FIELDS and (field, value) != ("load_format", "dummy"):
         is_set = field in config.model_fields_set and getattr(config, field) not in (None, "auto")

@@ -65,3 +65,8 @@ def test_a_bad_value_names_its_key(change, text, words):
 def test_changes_are_described_without_a_key():
     old, new = ServeConfig(model="m", api_key="first"), ServeConfig(model="m", api_key="second", max_num_seqs=4)
     assert dict(describe_changes(old, new)) == {"api-key": "changed", "max-num-seqs": "default -> 4"}
+
+
+def test_giving_vllm_our_default_block_size_is_a_change():
+    left, given = (ServeConfig(model="m", engine="vllm", **size) for size in ({}, {"block_size": 16}))
+    assert list(describe_changes(left, given)) == [("block-size", "default -> 16")]

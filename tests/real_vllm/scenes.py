@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from tests.support.clients import Stream
+from tests.support.clients import Stream, workers
 
 PROMPT = "The lighthouse keeper counted the ships that passed the northern cape each night. " * 20 + "He wrote that"
 _GREEDY = {"prompt": PROMPT, "temperature": 0, "stream_options": {"include_usage": True}}
@@ -45,3 +45,8 @@ def vllm_processes(worker):
     processes = psutil.Process(worker["pid"]).children(recursive=True)
     assert any("EngineCore" in " ".join(it.cmdline()) for it in processes)
     return processes
+
+
+def listening_hosts(server):
+    processes = [it for worker in workers(server) for it in vllm_processes(worker)]
+    return {it.laddr.ip for process in processes for it in process.net_connections() if it.status == "LISTEN"}

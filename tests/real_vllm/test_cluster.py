@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from kvrelay.benchmarks.harness.server import serve
-from tests.real_vllm.scenes import REQUESTS, finish, send, vllm_processes
+from tests.real_vllm.scenes import REQUESTS, finish, listening_hosts, send, vllm_processes
 from tests.support.apis import CHATS, LIMIT, ROUTES, ask, post, tool_for
 from tests.support.clients import kvrelay, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
@@ -105,9 +105,7 @@ def test_load_and_transfers_reach_the_metrics(server):
 
 
 def test_vllm_listens_only_on_loopback(server):
-    processes = [it for worker in workers(server) for it in vllm_processes(worker)]
-    hosts = {it.laddr.ip for process in processes for it in process.net_connections() if it.status == "LISTEN"}
-    assert hosts == {"127.0.0.1"}
+    assert listening_hosts(server) == {"127.0.0.1"}
 
 
 def test_auto_gives_the_same_replies_whichever_way_each_prompt_goes(server, native, tmp_path):

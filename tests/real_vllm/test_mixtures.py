@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, GptOssConfig
 
 from kvrelay.benchmarks.harness.server import serve
+from tests.real_vllm.scenes import listening_hosts
 from tests.support.apis import ask
 from tests.support.clients import wait_until_idle
 from tests.support.paths import ROOT
@@ -42,6 +43,7 @@ def test_hand_offs_to_ranks_that_share_experts_give_transformers_tokens(smollm, 
         assert [it.whole["choices"][0]["token_ids"] for it in replies] == expected[:, 300:].tolist()
         assert {it.whole["kvrelay"]["decode_worker"] for it in replies} == {"w1/0", "w1/1"}
         assert all(it.whole["kvrelay"]["transferred_tokens"] == 300 for it in replies)
+        assert listening_hosts(server) == {"127.0.0.1"}
         wait_until_idle(server)
         again = complete(prompts[0].tolist())  # Alone, so the other rank must be woken to serve its experts.
         assert again.whole["choices"] == replies[0].whole["choices"] and again.cached == 256

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.benchmarks.harness.server import serve
 from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
-from tests.real_vllm.scenes import finish, send
+from tests.real_vllm.scenes import finish, listening_hosts, send
 from tests.support.apis import ask
 from tests.support.clients import wait_until_idle, workers
 
@@ -32,6 +32,7 @@ def test_a_hand_off_from_three_ranks_to_each_of_two_data_parallel_ranks(smollm, 
         assert [worker["devices"] for worker in workers(server)] == [3, 2]
         _, replies = spread_over_ranks(server, native)
         assert all(reply.report["transferred_tokens"] == reply.prompt_tokens for reply in replies)
+        assert listening_hosts(server) == {"127.0.0.1"}
         wait_until_idle(server)
 
 

@@ -17,11 +17,13 @@ from kvrelay.cli.terminal.progress import Progress
 from kvrelay.cli.terminal.results import plain_console
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.cli.terminal.signals import StopSignals
-from kvrelay.core.config import flag_name
+from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import held_port
 from kvrelay.core.protocol.wire import Member, Membership
+from kvrelay.core.vllm.arguments import flags_in
+from kvrelay.core.vllm_settings import field_for
 from kvrelay.deploy.admin import outcome
 from kvrelay.deploy.cluster import open_cluster
 from kvrelay.deploy.launch.launch_config import prepare
@@ -187,10 +189,17 @@ def _diagnose_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: P
     with StopSignals() as signals, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         write_checkpoint(Path(folder), _TRIAL_MODEL)
         own = {"model": folder, "ray_address": choice.ray_address, "name": f"doctor-{choice.name}"[:63]}
-        launch = prepare(stack.enter_context(held_port(load_config({**flags, **_TRIAL, **own}, {})))).shipping()
+        trial = _trial_settings(load_config({**flags, **own}, {}))
+        launch = prepare(stack.enter_context(held_port(load_config({**flags, **trial, **own}, {})))).shipping()
         cluster = stack.enter_context(open_cluster(launch, progress.console.print, signals.interruptible))
         signals.interruptible(partial(cluster.start, progress.show))
         return signals.interruptible(partial(_diagnose, cluster.controller))
+
+
+def _trial_settings(config: ServeConfig) -> dict[str, Any]:
+    """Without the limits that the user has given among vLLM's flags, since those may not be given twice."""
+    given = {field_for(name) for name in flags_in(config.vllm_args_of("prefill") + config.vllm_args_of("decode"))}
+    return {field: value for field, value in _TRIAL.items() if field == "load_format" or field not in given}
 
 
 def _diagnose(controller: Any) -> tuple[Membership, Facts]:

@@ -20,11 +20,14 @@ def free_ram(proc: Path = Path("/proc/self")) -> int:
 
 
 def own_bytes(pid: int) -> int:
-    """The process's resident memory, without mapped files, which other processes share. 0 if it is gone."""
+    """The resident memory of the process and its descendants, without mapped files, which others share. 0 if gone."""
+    total = 0
     with suppress(psutil.Error):
-        memory = psutil.Process(pid).memory_info()
-        return int(memory.rss - getattr(memory, "shared", 0))
-    return 0
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            memory = process.memory_info()
+            total += int(memory.rss - getattr(memory, "shared", 0))
+    return total
 
 
 def gib(size: float) -> str:

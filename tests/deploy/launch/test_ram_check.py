@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -26,3 +28,11 @@ def test_a_start_that_the_memory_cannot_hold_is_refused_before_the_model_is_fetc
         prepare(ServeConfig(**settings))
     with pytest.raises(StartupError, match="Cannot get the model"):  # Other machines may have the room.
         prepare(ServeConfig(**settings, ray_address="auto"))
+
+
+def test_a_workers_size_includes_the_processes_that_it_has_started():
+    hog = "import sys; held = b'x' * 2**27; print(flush=True); sys.stdin.read()"
+    command = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, hog]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        assert own_bytes(shell.pid) > 2**27

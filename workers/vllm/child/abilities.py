@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from kvrelay.core.protocol.wire import Limits, SamplingLimits
 from kvrelay.workers.vllm.messages import Ready
 
+_POOL_SHARE = 0.95
 _WHOLE_CONTEXT = ("full_attention", "mla_attention", "sink_full_attention")
 # The fields of vLLM's config, by section, that a block's contents depend on. Not every version has all.
 _KV_FIELDS = {
@@ -16,6 +17,8 @@ _KV_FIELDS = {
         model_class_overrides disable_sliding_window""",
     "cache_config": """cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype
         kv_sharing_fast_prefill sliding_window_cache_dtype swa_bounded_replay""",
+    "load_config": "load_format model_loader_extra_config",
+    "attention_config": "backend_per_kind indexer_kv_dtype use_non_causal",
 }
 
 
@@ -28,7 +31,7 @@ def routed_group(scheduler: Any) -> int:
 def describe(scheduler: Any) -> Ready:
     config, manager, index = scheduler.vllm_config, scheduler.kv_cache_manager, routed_group(scheduler)
     limits = Limits(
-        scheduler.max_model_len,
+        _promised_length(config),
         config.model_config.get_vocab_size(),
         manager.coordinator.single_type_managers[index].block_size,
         _sampling_limits(config),
@@ -41,6 +44,14 @@ def describe(scheduler: Any) -> Ready:
         scheduler.max_num_running_reqs,
         current_platform.device_type,
     )
+
+
+def _promised_length(config: Any) -> int:
+    """Where vLLM has fitted the context to its pool, a little less, since a later worker's pool may be smaller."""
+    model, cache = config.model_config, config.cache_config
+    is_measured = not (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes)
+    share = _POOL_SHARE * cache.kv_cache_max_concurrency if model.original_max_model_len == -1 and is_measured else 1
+    return int(model.max_model_len * min(1, share))
 
 
 def _block_bytes(group: Any) -> int:
@@ -69,13 +80,14 @@ def kv_format(config: Any) -> dict[str, str]:
     facts = {
         "vLLM": vllm.__version__,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "random weights": config.load_config.load_format == "dummy",
         "hybrid KV cache": not config.scheduler_config.disable_hybrid_kv_cache_manager,
         "attention backend": config.attention_config.backend,  # The connector refuses a peer that has another.
         "draft model": f"{draft.method} {draft.model}" if draft and draft.draft_model_config is not model else None,
     }
     for section, names in _KV_FIELDS.items():
         facts |= {name: getattr(getattr(config, section), name, None) for name in names.split()}
-    if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):  # Its factors depend on the length.
-        facts["max_model_len"] = model.max_model_len
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Its factors go by the length as the model loads, which is before any fit.
+        is_long = model.original_max_model_len == -1 or model.max_model_len > rope["original_max_position_embeddings"]
+        facts["long rope factors"] = is_long
     return {name: str(value) for name, value in facts.items()}

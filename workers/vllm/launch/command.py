@@ -47,7 +47,7 @@ def command(setup: WorkerSetup, launch: Launch) -> list[str]:
         "kv-transfer-config": json.dumps(_connector(setup)) if config.may_hand_off else None,
         "distributed-executor-backend": "mp" if setup.shard.size > 1 else None,
     }
-    defaults = _gpu_defaults(setup) if setup.gpu else _cpu_defaults(launch)
+    defaults = _gpu_defaults(setup) if setup.gpu else _cpu_defaults()
     given = flags_in(settings)
     ours |= {name: value for name, value in defaults.items() if name not in given}
     if launch.num_nodes > 1:
@@ -118,7 +118,7 @@ def _gpu_defaults(setup: WorkerSetup) -> dict[str, Any]:
     return {"gpu-memory-utilization": round(setup.config.gpu_memory_utilization * setup.gpu_share, 4)}
 
 
-def _cpu_defaults(launch: Launch) -> dict[str, Any]:
-    """vLLM would take nine tenths of the machine's memory."""
-    share = psutil.virtual_memory().available // (4 * launch.sharers)
+def _cpu_defaults() -> dict[str, Any]:
+    """vLLM would take nine tenths of the machine's memory. The size must not depend on what is free at a restart."""
+    share = psutil.virtual_memory().total // 8
     return {"dtype": "float32", "kv-cache-memory-bytes": min(_MOST_CPU_KV_BYTES, share)}

@@ -30,6 +30,7 @@ watch() {
 }
 (exec >/dev/null 2>&1; watch "$0" &)
 exec "$@" 3<&-"""
+_ENTRY_POINTS = "[vllm.general_plugins]\nkvrelay = kvrelay.workers.vllm.child.loopback:install\n"
 _OUR_PACKAGES = ("kvrelay", "llguidance")  # The child gets these from our environment, and the rest from its own.
 
 
@@ -47,6 +48,9 @@ class VllmProcess:
         folder = Path(tempfile.mkdtemp(prefix="kvrelay-vllm-", dir="/tmp"))  # Its sockets' paths must be short.
         for name, target in (links | {name: _folder_of(name) for name in _OUR_PACKAGES}).items():
             (folder / name).symlink_to(target)
+        (record := folder / "kvrelay_child-0.dist-info").mkdir()
+        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: kvrelay-child\nVersion: 0\n")
+        (record / "entry_points.txt").write_text(_ENTRY_POINTS)
         python_path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         self._process = subprocess.Popen(
             ["sh", "-c", _GUARDED, str(folder), *command],

@@ -73,8 +73,10 @@ def environment(setup: WorkerSetup, launch: Launch, host: str) -> dict[str, str]
         "VLLM_ENGINE_READY_TIMEOUT_S": str(24 * 3600),
         "VLLM_MAX_STOP_TOKEN_IDS": "2048",  # More than a frontend lets through.
     }
-    if is_loopback(own_host):
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    # gloo would use the address of the machine's name, which is often a loopback one that other nodes cannot reach.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == own_host for address in addresses):
+            defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     if is_loopback(host):
         defaults["UCX_NET_DEVICES"] = "lo"  # UCX otherwise listens on every interface.
     if setup.gpu:

@@ -4,7 +4,9 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -108,11 +110,13 @@ def test_the_child_gets_its_own_key_and_no_secret_of_ours():
     assert "hush" not in str(given) and ALONE.key.hex() not in str(words)  # Any user can read a command.
 
 
-def test_vllm_listens_on_the_nodes_address_only_for_what_must_leave_the_node():
+def test_vllm_listens_on_the_nodes_address_only_for_what_must_leave_the_node(monkeypatch):
+    interfaces = {name: [SimpleNamespace(address=host)] for name, host in (("lo", HOST), ("eth1", OTHER))}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
     names = "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME", "VLLM_NIXL_SIDE_CHANNEL_HOST", "UCX_NET_DEVICES"
     assert list(map(variables().get, names)) == [HOST, "lo", HOST, "lo"]
     assert list(map(variables(host=OTHER).get, names)) == [HOST, "lo", OTHER, None]
-    assert list(map(variables(SECOND, host=OTHER).get, names)) == [OTHER, None, OTHER, None]
+    assert list(map(variables(SECOND, host=OTHER).get, names)) == [OTHER, "eth1", OTHER, None]
 
 
 def test_the_workers_gpus_come_first_and_the_nodes_others_stay_visible():

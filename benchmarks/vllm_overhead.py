@@ -103,9 +103,9 @@ def _throughput(servers: dict[str, Server], work: Workload, rounds: int, rng: ra
     tokens = rounds * work.streams * work.output_tokens
     for name, parts in watched.items():
         for part, process in parts.items():
-            before = cpu_seconds([process])
+            at_rest = cpu_seconds([process])
             time.sleep(_IDLE_S)
-            idle_s = (cpu_seconds([process]) - before) / _IDLE_S * sum(seconds[name])
+            idle_s = (cpu_seconds([process]) - at_rest) / _IDLE_S * sum(seconds[name])
             whole, idle = (used_s / tokens * 1e6 for used_s in (cpu_s[part], idle_s))
             print(f"CPU time a token in {part}: {whole:.0f} us, of which it would use {idle:.0f} us when idle.")
 

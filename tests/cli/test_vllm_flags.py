@@ -48,7 +48,7 @@ def with_vllm(**settings):
 
 
 def test_our_settings_become_vllms_arguments_and_the_users_follow():
-    assert engine_arguments(with_vllm(), "decode") == ["--tensor-parallel-size", "1"]
+    assert engine_arguments(with_vllm(), "decode") == ["--tensor-parallel-size", "1", "--max-model-len", "auto"]
     config = with_vllm(
         decode_tensor_parallel_size=2, dtype="half", load_format="dummy", max_model_len="1k", block_size=16,
         kv_blocks=9, max_num_seqs=3, trust_remote_code=True, async_scheduling=False, vllm_args="-q fp8",

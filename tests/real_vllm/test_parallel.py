@@ -57,7 +57,10 @@ def test_a_worker_spans_two_nodes_and_each_rank_is_routed_by_its_own_cache(smoll
 
 @needs_namespaces
 def test_one_pipeline_spans_two_nodes(smollm, engine_flags, native):
-    with on_two_nodes(str(smollm.path), *engine_flags, "--pipeline-parallel-size", "2") as server:
+    # On a CPU, vLLM makes a pipeline's buffers only as it compiles.
+    flags = [it for it in engine_flags if it != "--enforce-eager"]
+    flags += ["--compilation-config", '{"mode": 2, "backend": "eager"}', "--migration-timeout-s", "0"]
+    with on_two_nodes(str(smollm.path), *flags, "--pipeline-parallel-size", "2") as server:
         streams = {name: send(server, name) for name in ("long", "grammar")}
         assert all(finish(stream).outcome == native[name].outcome for name, stream in streams.items())
 

@@ -40,7 +40,7 @@ def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monke
     monkeypatch.setattr(actors.gc, "disable", lambda: None)
     words = r"GPU 3 of 10\.0\.0\.7.*CUDA 13\.0, which needs driver 580.*is 550\.54\.15.*too old.*--device cpu"
     with pytest.raises(StartupError, match=words):
-        actor.__new__(actor).create(launch, SimpleNamespace(size=1), 1)
+        actor.__new__(actor).create(launch, "decode", SimpleNamespace(size=1), 1)
 
 
 def test_a_build_without_cuda_is_named_as_the_cause(monkeypatch):

@@ -29,3 +29,8 @@ def test_a_context_that_was_fitted_to_the_pool_holds_for_a_worker_that_restarts(
         again = wait_for_restart(server, worker, 400)
         assert "--max-model-len 1024" in " ".join(psutil.Process(again["pid"]).children()[0].cmdline())
         assert ask(server, "completions", prompt=[9] * 1020, max_tokens=4, ignore_eos=True).tokens == 4
+
+
+def test_the_doctors_trial_takes_a_batch_limit_beyond_its_own(engine_flags):
+    flags = [*engine_flags[:4], "--prefill", "0", "--vllm-args", "--enforce-eager --max-num-seqs 512"]
+    assert "Kernels: vLLM" in kvrelay("doctor", "--name", "trial", *flags).stdout

@@ -33,17 +33,14 @@ class VllmWorker(VllmRank):
         self._nodes = Nodes(setup)
         self._context = sockets.new_context()
         self._sharers = 1
-        self._began_at: float | None = None
+        self._has_begun = False
         self._replicas: list[messages.Ready] = []  # By data-parallel rank.
         self._closing = threading.Event()
         self._watcher: threading.Thread | None = None
 
     @property
     def progress(self) -> str:
-        if self._began_at is None or self._replicas:
-            return ""
-        minutes = int(time.monotonic() - self._began_at) // 60
-        return f"vLLM is {self._nodes.stage}" + (f" ({minutes} min)" if minutes else "")
+        return f"vLLM is {self._nodes.stage}" if self._has_begun and not self._replicas else ""
 
     def open_group(self, host: str, secret: bytes) -> str:
         return self._nodes.open(secret)
@@ -53,7 +50,7 @@ class VllmWorker(VllmRank):
         self._sharers = sharers
 
     def load(self) -> None:
-        setup, nodes, self._began_at = self._setup, self._nodes, time.monotonic()
+        setup, nodes, self._has_begun = self._setup, self._nodes, True
         try:
             self._hub = Hub(self._context, nodes.gather(), nodes.key)
             nodes.launch(self._hub.address, f"model-{interface.config_digest(setup.checkpoint)}", self._sharers)

@@ -47,6 +47,7 @@ _TRIAL = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 64,
 }
+_BATCH_LIMITS = {"max_num_seqs", "max_num_batched_tokens"}  # vLLM checks one against the other.
 _ONLY_MLX5 = "Its wheel brings only mlx5's. With no other card, KV blocks cross between nodes by TCP."
 _LEAST_SHARED_MIB = 1024  # Each of vLLM's queues between ranks takes up to 240 MiB. Docker's default is 64.
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
@@ -199,6 +200,8 @@ def _diagnose_trial(choice: ClusterChoice, flags: Mapping[str, Any], progress: P
 def _trial_settings(config: ServeConfig) -> dict[str, Any]:
     """Without the limits that the user has given among vLLM's flags, since those may not be given twice."""
     given = {field_for(name) for name in flags_in(config.vllm_args_of("prefill") + config.vllm_args_of("decode"))}
+    if given & _BATCH_LIMITS:
+        given |= _BATCH_LIMITS
     return {field: value for field, value in _TRIAL.items() if field == "load_format" or field not in given}
 
 

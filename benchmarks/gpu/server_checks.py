@@ -1,5 +1,6 @@
 """Checks through `kvrelay serve` and HTTP. Their models are cut down, so that all fit on one card at once."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -69,8 +70,7 @@ def check_hand_off(setup: Setup) -> Parts:
         (prompt,) = setup.prompts("hand-off", 1, setup.long_prompt_tokens)
         error = _logprob_error(server.url, prompt, _complete(server.url, prompt, 2))
         assert error < 0.1, f"logprobs from transferred and from computed KV differ by {error:.3f}"
-        workers = fetch(server.url, "../cluster")["workers"]
-        assert not any(worker["kv_blocks"]["pinned"] for worker in workers), workers
+        wait_until_unpinned(server.url)
         return f"logprobs within {error:.3f} of the prefill worker's"
 
     with setup.serve_hand_off(*_POOL) as server:
@@ -121,6 +121,14 @@ def _complete(url: str, ids: list[int], tokens: int, fields: dict[str, Any] | No
     body = {"prompt": ids, "max_tokens": tokens, "return_token_ids": True}
     body |= fields or {"temperature": 0, "logprobs": 20, "ignore_eos": True}
     return fetch(url, "completions", body)["choices"][0]
+
+
+def wait_until_unpinned(url: str) -> None:
+    """A reply may end before its workers' statuses arrive. The wait is too short for a lease to expire in it."""
+    deadline = time.monotonic() + 3
+    while any(pinned := [it["kv_blocks"]["pinned"] for it in fetch(url, "../cluster")["workers"]]):
+        assert time.monotonic() < deadline, f"the workers still pin {pinned} blocks"
+        time.sleep(0.1)
 
 
 def _logprob_error(url: str, prompt: list[int], decoded: Any) -> float:

@@ -1,7 +1,6 @@
 """Checks `kvrelay serve --engine vllm` across a hand-off, against transformers on the CPU."""
 
 import re
-import time
 from math import inf
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from kvrelay.benchmarks.gpu.server_checks import wait_until_unpinned
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.benchmarks.harness.client.endpoint import fetch
@@ -50,10 +50,7 @@ def check_vllm_engine(setup: Setup, python: str | None) -> Parts:
         return f"{len(text.split())} words follow it"
 
     def freed() -> str:
-        deadline = time.monotonic() + 10
-        while any(pinned := [it["kv_blocks"]["pinned"] for it in fetch(server.url, "../cluster")["workers"]]):
-            assert time.monotonic() < deadline, f"the workers still pin {pinned} blocks"
-            time.sleep(0.2)
+        wait_until_unpinned(server.url)
         return "no block stays pinned"
 
     engine = ["--engine", "vllm", *(["--vllm-python", python] if python else [])]

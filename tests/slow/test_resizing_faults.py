@@ -12,6 +12,7 @@ import pytest
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.clients import Stream, kvrelay, member, wait_for, wait_until_idle, workers
+from tests.support.node_files import hide
 
 FLAGS = "--engine sim --disagg always --decode 2 --router round-robin --drain-timeout-s 600"
 
@@ -109,7 +110,7 @@ def test_with_the_only_decode_worker_down_the_prefill_worker_takes_its_place_at_
     kvrelay(*scale(server, 1, 1))
     prefill, decode = sorted(workers(server), key=lambda it: it["role"], reverse=True)
     tokenizer = Path(model, "tokenizer.json")
-    hidden = tokenizer.rename(tokenizer.with_name("hidden"))  # So that it cannot restart.
+    hidden = hide(server, tokenizer)
     try:
         os.kill(decode["pid"], signal.SIGKILL)
         wait_for(lambda: member(server, decode["id"])["state"] != "ready")

@@ -1,11 +1,9 @@
 """Drains, failing restarts and a frozen controller, in a real cluster on the simulated engine."""
 
 import os
-import re
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import psutil
@@ -23,6 +21,7 @@ from tests.support.clients import (
     wait_until_idle,
     workers,
 )
+from tests.support.node_files import hide
 
 FLAGS = "--engine sim --disagg always --worker-timeout-s 4 --drain-timeout-s 120 --sim-prefill-tokens-per-s 1000"
 SCRIPT = " ".join(map(str, range(100)))
@@ -41,11 +40,6 @@ def server(model):
 
 def scripted(server, **body):
     return Stream(server, sim_output=SCRIPT, max_tokens=1000, **body)
-
-
-def private_folder(server):
-    raylet = next(process for process in server.processes() if process.name() == "raylet")
-    return Path(re.search(r"=(/\S*?/kvrelay-\w+)/\S*sockets", " ".join(raylet.cmdline()))[1])
 
 
 def logged(server, words):
@@ -101,8 +95,7 @@ def test_a_stream_waits_for_a_restart_when_every_worker_is_dead(server):
 
 def test_a_restart_that_fails_says_why_and_is_tried_again(server, model):
     old, tokenizer = member(server, "w0"), model / "tokenizer.json"
-    hidden = tokenizer.rename(model / "hidden")
-    next(private_folder(server).glob("r/session_latest/kvrelay/*/*/tokenizer.json")).unlink()  # The node's copy.
+    hidden = hide(server, tokenizer)
     os.kill(old["pid"], signal.SIGKILL)
     wait_for(lambda: logged(server, "w0 failed to restart") >= 2, 120)
     assert member(server, "w0")["state"] in ("lost", "starting")

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import psutil
+
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 
@@ -89,6 +91,12 @@ def held_port(config: ServeConfig) -> Iterator[ServeConfig]:
         if config.ray_address is not None or config.uses_serve or not CAN_HOLD:
             held.close()
         yield config.model_copy(update={"port": port})
+
+
+def interface_of(host: str) -> str | None:
+    """The name of this machine's network interface that has the address."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(it.address == host for it in addresses)), None)
 
 
 def is_loopback(host: str) -> bool:

@@ -7,11 +7,11 @@ listen wherever the machine's name resolves to.
 import os
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from kvrelay.core.ports import interface_of
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.collectives.group_store import PATIENCE, GroupStore
 from kvrelay.workers.collectives.peer_memory import PeerMemory
@@ -81,9 +81,8 @@ def _finish(work: Any) -> None:
 def _open_backend(store: GroupStore, shard: Shard, device: torch.device, host: str) -> Any:
     if device.type != "cuda":
         return gloo_backend(store, shard.rank, shard.size, PATIENCE, host)
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if interface := interface_of(host):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its diagnostics listen on a fixed port.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # For that, a thread of torch's would poll the store.
     return nccl_backend(store, shard.rank, shard.size, PATIENCE)

@@ -1,13 +1,12 @@
 """`kvrelay scale` on a real cluster of simulated workers."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.clients import Stream, kvrelay, wait_for, wait_until_idle, workers
+from tests.support.node_files import private_folder
 
 SCRIPT = " ".join(map(str, range(40)))
 
@@ -48,8 +47,7 @@ def test_workers_change_role_join_and_leave_under_load_and_no_request_fails(tiny
             )
             return {worker["pid"] for worker in now}
 
-        raylet = next(process for process in server.processes() if process.name() == "raylet")
-        folder = Path(re.search(r"=(/\S*?/kvrelay-\w+)/\S*sockets", " ".join(raylet.cmdline()))[1])
+        folder = private_folder(server)
         assert (folder / "access.json").exists() and folder.stat().st_mode & 0o777 == 0o700  # It has Ray's token.
 
         pids = {worker["pid"] for worker in workers(server)}

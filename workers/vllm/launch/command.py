@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from kvrelay.core.ports import is_loopback
+from kvrelay.core.ports import interface_of, is_loopback
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.core.vllm.arguments import data_parallel_size, flags_in
 from kvrelay.core.vllm.environment import find_python
@@ -74,9 +74,8 @@ def environment(setup: WorkerSetup, launch: Launch, host: str) -> dict[str, str]
         "VLLM_MAX_STOP_TOKEN_IDS": "2048",  # More than a frontend lets through.
     }
     # gloo would use the address of the machine's name, which is often a loopback one that other nodes cannot reach.
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == own_host for address in addresses):
-            defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if interface := interface_of(own_host):
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     if is_loopback(host):
         defaults["UCX_NET_DEVICES"] = "lo"  # UCX otherwise listens on every interface.
     if setup.gpu:

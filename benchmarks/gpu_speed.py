@@ -114,7 +114,7 @@ def measure_worker(setup: Setup) -> Parts:
         runner = setup.start_worker().runner
         text = f"{time.monotonic() - started:.1f} s"
         if runner.graphs:
-            peak = (torch.cuda.max_memory_reserved() - runner.pool.nbytes) / 2**30
+            peak = (torch.cuda.max_memory_reserved() - runner.pool.blocks.nbytes) / 2**30
             text += f", {runner.graphs.capture_s:.1f} of them for graphs; {peak:.1f} GiB at the peak, without the pool"
         return text
 

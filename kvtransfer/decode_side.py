@@ -1,14 +1,14 @@
 """The decode worker's side of a hand-off: pulls blocks as they are offered, and trusts none unconfirmed."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Peer, RequestKey
-from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox, Read
+from kvrelay.kvtransfer.handoff import NO_BLOCK, BlockHolds, Identity, Outbox, Read
 
 # Each read that ends renews the lease, so a read must be short even on a slow link.
 _MAX_READ_BYTES = 128 * 2**20
@@ -22,6 +22,8 @@ class FirstTokenArrived(NamedTuple):
 
 class Imported(NamedTuple):
     key: RequestKey
+    num_read: int  # Of its blocks.
+    unfilled: set[int]  # Those that the peer had nothing for.
 
 
 class Failed(NamedTuple):
@@ -33,11 +35,15 @@ class Failed(NamedTuple):
 class _Import:
     key: RequestKey
     peer: Peer
+    first_block: int
     blocks: list[int]
-    next_block: int  # The first one that has not been offered.
+    groups: list[int]  # One for each of `blocks`.
     heard_at: float
     spent_lease: int  # A peer's lease ids rise, so one up to this belongs to an earlier hand-off.
     lease: int | None = None
+    num_offered: int = 0
+    num_read: int = 0
+    unfilled: set[int] = field(default_factory=set)
     open_reads: int = 0
     all_offered: bool = False
 
@@ -59,13 +65,13 @@ class Importer:
         self._greeted: set[Peer] = set()
         self._spent_leases: dict[Peer, int] = {}  # The highest that each peer may have confirmed.
 
-    def start(self, peer: Peer, request: wire.Request, blocks: list[int], first_block: int) -> None:
-        """Asks `peer` to compute the request's tokens, and fills `blocks[first_block:]` with their KV."""
+    def start(self, peer: Peer, request: wire.Request, first_block: int, blocks: list[int], groups: list[int]) -> None:
+        """Asks `peer` to compute the request's tokens, and fills `blocks` with their KV from `first_block` on."""
         if peer not in self._greeted:
             self._greeted.add(peer)
             self._outbox.to_peers.append((peer, wire.Hello(wire.WIRE_VERSION, self._identity.fingerprint)))
         spent_lease = self._spent_leases.get(peer, -1)
-        self._imports[request.key] = _Import(request.key, peer, blocks, first_block, self._clock(), spent_lease)
+        self._imports[request.key] = _Import(request.key, peer, first_block, blocks, groups, self._clock(), spent_lease)
         self._outbox.to_peers.append((peer, wire.Prefill(request, first_block)))
 
     def cancel(self, key: RequestKey) -> bool:
@@ -101,7 +107,7 @@ class Importer:
             case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:
                 if pull.all_offered and not pull.open_reads:  # Otherwise we have not asked for it yet.
                     del self._imports[key]
-                    self.events.append(Imported(key))
+                    self.events.append(Imported(key, pull.num_read, pull.unfilled))
             case wire.Revoked(key, reason) if pull := self._heard(peer, key):
                 self._fail(pull, reason)
 
@@ -137,29 +143,38 @@ class Importer:
         return pull
 
     def _accept(self, pull: _Import, offer: wire.Offer) -> None:
-        start, end = offer.first_block, offer.first_block + len(offer.blocks)
+        start = offer.first_block - pull.first_block
+        end = start + len(offer.blocks)
         # The block that holds the prompt's last token comes with the last offer, and only with it.
         ends_right = end == len(pull.blocks) if offer.first_token else end < len(pull.blocks)
-        in_order = start == pull.next_block < end and pull.lease in (None, offer.lease)
+        in_order = start == pull.num_offered < end and pull.lease in (None, offer.lease)
         is_fresh = offer.lease > pull.spent_lease
         if not (ends_right and in_order and is_fresh and pull.peer in self._endpoints):
             self._fail(pull, f"a message from {pull.peer.id} was lost or repeated")
             return
-        pull.lease, pull.next_block = offer.lease, end
-        targets = pull.blocks[start:end]
+        pull.lease, pull.num_offered = offer.lease, end
+        by_group: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for remote, local, group in zip(offer.blocks, pull.blocks[start:end], pull.groups[start:end], strict=True):
+            if remote == NO_BLOCK:
+                pull.unfilled.add(local)
+            elif local != NO_BLOCK:
+                by_group[group][0].append(remote)
+                by_group[group][1].append(local)
         size = max(1, _MAX_READ_BYTES // self._identity.block_bytes)
-        for index in range(0, len(targets), size):
-            self._read(pull, offer.blocks[index : index + size], targets[index : index + size])
+        for group, (sources, targets) in by_group.items():
+            for index in range(0, len(targets), size):
+                self._read(pull, group, sources[index : index + size], targets[index : index + size])
         if offer.first_token:
             pull.all_offered = True
             self.events.append(FirstTokenArrived(pull.key, offer.first_token, pull.peer))
 
-    def _read(self, pull: _Import, remote: list[int], local: list[int]) -> None:
+    def _read(self, pull: _Import, group: int, remote: list[int], local: list[int]) -> None:
         # A read cannot be cancelled, so it holds its target blocks until the transport reports its end.
         self._pool.retain(local)
-        read = Read(next(self._read_ids), self._endpoints[pull.peer], remote, local)
+        read = Read(next(self._read_ids), self._endpoints[pull.peer], remote, local, group=group)
         self._reads[read.id] = pull, local
         pull.open_reads += 1
+        pull.num_read += len(local)
         self._outbox.reads.append(read)
 
     def _fail(self, pull: _Import, reason: str) -> None:

@@ -17,6 +17,8 @@ from typing import NamedTuple, Protocol
 
 from kvrelay.core.protocol import wire
 
+NO_BLOCK = -1  # In a hand-off's list: one side does without this entry.
+
 
 class BlockHolds(Protocol):
     """Keeps blocks out of the pool's free list."""
@@ -62,6 +64,7 @@ class Read:
     remote: list[int]
     local: list[int]
     part: BlockPart | None = None  # Between two ranks: only this much of each block.
+    group: int = 0  # Of layers. It says how the ranks share the blocks' contents.
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from math import inf
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import RequestKey
-from kvrelay.kvtransfer.handoff import BlockHolds, Identity, Outbox
+from kvrelay.kvtransfer.handoff import NO_BLOCK, BlockHolds, Identity, Outbox
 
 
 @dataclass(slots=True)
@@ -17,6 +17,7 @@ class _Lease:
     id: int
     reader: bytes
     first_block: int
+    num_offered: int = 0
     blocks: list[int] = field(default_factory=list)
     # It cannot expire while the prompt is queued or computed. The clock starts at the last offer.
     expires_at: float = inf
@@ -64,13 +65,17 @@ class Exporter:
         self._leases[key] = _Lease(next(self._lease_ids), reader, first_block)
         return True
 
+    def first_block(self, key: RequestKey) -> int:
+        """The reader already has the request's blocks before this one."""
+        return self._leases[key].first_block
+
     def offer(self, key: RequestKey, finished: Sequence[int], first_token: wire.FirstToken | None = None) -> None:
-        """Extends the lease over `finished`, the request's blocks that will not be written again."""
+        """Extends the lease over `finished`, the blocks that the reader lacks and that will not be written again."""
         lease = self._leases[key]
-        start = lease.first_block + len(lease.blocks)
-        blocks = list(finished[start:])
-        self._pool.retain(blocks)
-        lease.blocks += blocks
+        start, blocks = lease.first_block + lease.num_offered, list(finished[lease.num_offered :])
+        self._pool.retain(held := [block for block in blocks if block != NO_BLOCK])
+        lease.blocks += held
+        lease.num_offered += len(blocks)
         if first_token:
             lease.expires_at = self._clock() + self._lease_s
         if blocks or first_token:

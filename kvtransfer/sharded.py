@@ -1,7 +1,8 @@
 """Reads between two workers whose ranks may split the KV heads differently.
 
 Each of our ranks reads its own heads straight from the peer's ranks that hold them. A block's heads lie one
-after another, so what one rank wants of another is one run of bytes in each block.
+after another, so what one rank wants of another is one run of bytes in each block. Each group of layers has
+heads of its own.
 """
 
 import threading
@@ -14,31 +15,30 @@ from kvrelay.kvtransfer.handoff import BlockPart, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
 
 
-class _Holder(msgspec.Struct):
-    first_head: int
-    end_head: int
-    endpoint: bytes
+class HeadSplit(msgspec.Struct):
+    """How a worker's ranks share one group's heads."""
+
+    head_bytes: int  # In one block.
+    ranges: list[tuple[int, int]]  # By rank: its first head, and the one after its last.
 
 
 class _Pools(msgspec.Struct):
-    head_bytes: int  # In one block.
-    ranks: list[_Holder]
+    endpoints: list[bytes]  # By rank.
+    groups: list[HeadSplit]
 
 
 class ShardedTransport:
     """One `Transport` for a worker's ranks. A block has the same number in all of their pools."""
 
-    def __init__(self, ranks: list[Transport], heads: list[tuple[int, int]], head_bytes: int) -> None:
-        """`heads` has each rank's first KV head, and the one after its last."""
+    def __init__(self, ranks: list[Transport], groups: list[HeadSplit]) -> None:
         self.name = ranks[0].name
         self._ranks = ranks
-        holders = [_Holder(*bounds, rank.endpoint) for rank, bounds in zip(ranks, heads, strict=True)]
-        self._ours = _Pools(head_bytes, holders)
-        self.endpoint = msgspec.msgpack.encode(self._ours)
+        self._groups = groups
+        self.endpoint = msgspec.msgpack.encode(_Pools([rank.endpoint for rank in ranks], groups))
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         try:
-            parts = list(self._parts(read.endpoint))
+            parts = list(self._parts(read.endpoint, read.group))
         except (msgspec.DecodeError, ValueError) as error:
             ended(f"the peer's pool cannot be read: {error}")
             return
@@ -48,28 +48,34 @@ class ShardedTransport:
 
     def forget(self, endpoint: bytes) -> None:
         with suppress(msgspec.DecodeError, ValueError):  # Then nothing was read from it.
-            for rank, source, _ in self._parts(endpoint):
+            sources = [part[:2] for group in range(len(self._groups)) for part in self._parts(endpoint, group)]
+            for rank, source in dict.fromkeys(sources):
                 rank.forget(source)
 
     def close(self) -> None:
         for rank in self._ranks:
             rank.close()
 
-    def _parts(self, endpoint: bytes) -> Iterator[tuple[Transport, bytes, BlockPart]]:
-        ours, theirs = self._ours, msgspec.msgpack.decode(endpoint, type=_Pools)
-        size = ours.head_bytes
-        if theirs.head_bytes != size or not theirs.ranks or theirs.ranks[-1].end_head != ours.ranks[-1].end_head:
+    def _parts(self, endpoint: bytes, group: int) -> Iterator[tuple[Transport, bytes, BlockPart]]:
+        peer = msgspec.msgpack.decode(endpoint, type=_Pools)
+        if list(map(_geometry, peer.groups)) != list(map(_geometry, self._groups)):
             raise ValueError("its blocks have another size")
-        for index, (rank, wanted) in enumerate(zip(self._ranks, ours.ranks, strict=True)):
-            head = wanted.first_head
-            while head < wanted.end_head:
-                if not (holders := [holder for holder in theirs.ranks if holder.first_head <= head < holder.end_head]):
+        size, theirs = self._groups[group].head_bytes, list(zip(peer.groups[group].ranges, peer.endpoints, strict=True))
+        for index, (rank, (first, end)) in enumerate(zip(self._ranks, self._groups[group].ranges, strict=True)):
+            head = first
+            while head < end:
+                if not (holders := [holder for holder in theirs if head in range(*holder[0])]):
                     raise ValueError(f"none of its ranks holds KV head {head}")
-                source = holders[index % len(holders)]  # The copies of a replicated head share the load.
-                count = min(wanted.end_head, source.end_head) - head
-                offsets = (head - source.first_head) * size, (head - wanted.first_head) * size
-                yield rank, source.endpoint, BlockPart(*offsets, count * size)
+                # The copies of a replicated head share the load.
+                (held_from, held_to), source = holders[index % len(holders)]
+                count = min(end, held_to) - head
+                yield rank, source, BlockPart((head - held_from) * size, (head - first) * size, count * size)
                 head += count
+
+
+def _geometry(group: HeadSplit) -> tuple[int, int]:
+    """What does not depend on the number of ranks."""
+    return group.head_bytes, max((end for _, end in group.ranges), default=0)
 
 
 def _after_all(count: int, ended: ReadEnded) -> ReadEnded:

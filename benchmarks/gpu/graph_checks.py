@@ -55,7 +55,7 @@ def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
         sequence.request.params = SamplingParams(1, seed=sequence.row, temperature=0.6, top_p=0.9)
         eager.run((sequence.chunk(0, max(1, cached), False),))
     step = tuple(s.chunk(cached, len(s.tokens), True) for s, (cached, _) in zip(sequences, chunks, strict=True))
-    assert not runner.pool.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
+    assert not runner.pool.blocks.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
 
     with _waits_forbidden(runner):
         graphed = runner.forward(step).clone()  # First, so that it cannot read KV that only the eager pass stored.
@@ -88,7 +88,7 @@ def _run_eagerly(runner: Runner) -> str:
 
 @contextmanager
 def _waits_forbidden(runner: Runner) -> Iterator[None]:
-    if not runner.pool.is_cuda:
+    if not runner.pool.blocks.is_cuda:
         yield
         return
     torch.cuda.set_sync_debug_mode("error")

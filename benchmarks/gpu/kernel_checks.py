@@ -6,11 +6,11 @@ import torch
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
-from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, check_case
+from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
+from kvrelay.workers.kernels.cases.sampling import SAMPLING_CASES, run_sampling_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.moe_cases import MOE_CASES, run_moe_case
-from kvrelay.workers.kernels.sampling_cases import SAMPLING_CASES, run_sampling_case
 
 
 def check_kernels(setup: Setup) -> Parts:

@@ -21,12 +21,12 @@ from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.workers.kernels.cases import CASES, run_case
+from kvrelay.workers.kernels.cases.attention import CASES, run_case
+from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
 from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.moe_cases import MOE_CASES, run_moe_case
 from kvrelay.workers.startup.worker import Worker
-from kvrelay.workers.tensors.kv_cache import allocate_pool
+from kvrelay.workers.tensors.kv_cache import allocate_blocks
 
 MIB = 2**20
 _SAMPLER_KERNELS, _SAMPLER_BYTES, _SAMPLER_PEAK = 4, 10**9, 150 * MIB
@@ -87,14 +87,14 @@ def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
     """A real worker with no sockets. Its self-check launches the kernels, but has no values to compare."""
 
     def allocate(*args: Any) -> torch.Tensor:
-        ledger.kv_pool = ledger.memory.allocation_of(pool := allocate_pool(*args))
+        ledger.kv_pool = ledger.memory.allocation_of(pool := allocate_blocks(*args))
         return pool
 
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch("kvrelay.workers.startup.worker.WorkerLoop"),
         mock.patch("kvrelay.workers.startup.warmup.CheckedKernels", lambda fast: fast),
-        mock.patch("kvrelay.workers.startup.rank.allocate_pool", allocate),
+        mock.patch("kvrelay.workers.startup.rank.allocate_blocks", allocate),
     ):
         Path(folder, "config.json").write_text(json.dumps(model))
         worker = Worker(_CONFIG, Checkpoint.from_folder(Path(folder)))
@@ -115,7 +115,7 @@ def _start(worker: Worker, card: FakeCard, ledger: Ledger, report: Report) -> in
     room, warm, times_emptied = memory.cached, memory.reserved, memory.times_emptied
     blocks, _ = worker.size_pool(1)
     worker.start(blocks, "127.0.0.1", b"secret")
-    pool, ledger.serving = worker.runner.pool, True
+    pool, ledger.serving = worker.runner.pool.blocks, True
 
     if memory.times_emptied > times_emptied:
         ledger.fault("memory", f"torch's cache is emptied after the warm-up, which releases its {_mib(room)}")

@@ -42,7 +42,9 @@ class Traffic:
         self._ledger = ledger
         self._idle_bytes = idle_bytes
         sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
-        self._engine = interface.build_engine(config, Identity({}, b"", 0), b"secret", *sizes)
+        self._engine = interface.build_engine(
+            config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups
+        )
         self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
         self._matchers = MatcherFactory(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []

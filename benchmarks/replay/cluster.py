@@ -14,7 +14,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence

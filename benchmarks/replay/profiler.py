@@ -86,13 +86,13 @@ def _step(runner: Runner, streams: int, start: int, end: int) -> Step:
     sequences = made_up_sequences([end] * streams, runner)
     for sequence in sequences:
         sequence.request.params = SamplingParams(1)
-        runner.pool[list(sequence.blocks)] = 0  # Untouched memory maps to one zero page, which reads too fast.
+        runner.pool.blocks[list(sequence.blocks)] = 0  # Untouched memory maps to one zero page, which reads too fast.
     return tuple(sequence.chunk(start, end, True) for sequence in sequences)
 
 
 def _transfer(worker: Worker, config: ServeConfig, secret: bytes, stack: ExitStack) -> tuple[Callable[[], None], int]:
     """A read of the worker's pool by a second transport, and its size in tokens."""
-    source, pool = worker.rank.transport, worker.runner.pool
+    source, pool = worker.rank.transport, worker.runner.pool.blocks
     assert source is not None
     blocks = list(range(max(1, min(len(pool), _TRANSFER_BYTES // pool[0].nbytes))))
     pool[: len(blocks)] = 0

@@ -108,6 +108,12 @@ class ServeConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="Of weights and KV. auto: bfloat16 on CUDA, float32 on CPU."
     )
+    quantization: Literal["fp8", "int8"] | None = Field(
+        default=None, description="Quantise plain weights as they load. Default: as the checkpoint has them."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="fp8: attention's KV takes one byte a value. auto: as --dtype."
+    )
     served_model_name: _OneOrSeveral = Field(
         default=None, description="The model's name in the API, if not MODEL. Further ones are aliases."
     )

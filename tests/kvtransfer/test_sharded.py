@@ -9,7 +9,7 @@ import torch
 
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.open_transport import open_transport
-from kvrelay.kvtransfer.sharded import ShardedTransport
+from kvrelay.kvtransfer.sharded import HeadSplit, ShardedTransport
 from kvrelay.workers.tensors.shard import Shard
 
 NAMES = ["nixl", "tcp"] if sys.platform == "linux" else ["tcp"]
@@ -34,7 +34,7 @@ class Recorder:
 
 def recorded(size, total, head_bytes=8):
     ranks = [Recorder(b"%d" % rank) for rank in range(size)]
-    return ShardedTransport(ranks, heads_of(size, total), head_bytes), ranks
+    return ShardedTransport(ranks, [HeadSplit(head_bytes, heads_of(size, total))]), ranks
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -46,7 +46,7 @@ def test_each_rank_gets_its_own_heads_and_nothing_else_changes(name, total, thei
         def group(content, size):
             pools = [content[:, first:end].clone() for first, end in heads_of(size, total)]
             ranks = [open_transport(name, pool, "127.0.0.1", b"secret", 10) for pool in pools]
-            stack.callback((transport := ShardedTransport(ranks, heads_of(size, total), 200)).close)
+            stack.callback((transport := ShardedTransport(ranks, [HeadSplit(200, heads_of(size, total))])).close)
             return transport, pools
 
         (source, _), (target, pools) = group(whole, theirs), group(expected := torch.zeros_like(whole), ours)

@@ -6,6 +6,7 @@ from itertools import cycle
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL, LayerGroups, Window
 from kvrelay.workers.engine.step import Finish
 from tests.support.toy_model import GRAMMARS, undisturbed
 
@@ -55,7 +56,8 @@ class Scenario:
             migration_timeout_s=pick([0, 1, 60, 60]),
         )
         self.max_model_len = pick([16, 24, 40])
-        fewest = -(-self.max_model_len // config.block_size)
+        self.groups = ALL_FULL if is_vllm or rng.random() < 0.5 else self._draw_groups()
+        fewest = self.groups.most_blocks(self.max_model_len, config.block_size, config.max_num_batched_tokens)
         self.roles = {f"p{index}": "prefill" for index in range(config.prefill)}
         self.roles |= {f"d{index}": "decode" for index in range(config.decode)}
         self.num_blocks = {seat: int(fewest * pick([1, 1, 1.5, 2, 6])) for seat in self.roles}
@@ -99,7 +101,8 @@ class Scenario:
 
     def __str__(self):
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
-        settings = self.config.model_dump(exclude_unset=True) | own | {"blocks": self.num_blocks, "poison": self.poison}
+        settings = self.config.model_dump(exclude_unset=True) | own
+        settings |= {"groups": self.groups, "blocks": self.num_blocks, "poison": self.poison}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
     def order(self, at, num_choices=None, num_prompts=1, length=None):
@@ -124,7 +127,9 @@ class Scenario:
             wire.Request(f"{name}-{index}", prompt, wire.SamplingParams(seed=rng.randrange(3), **options), [], 0, salt)
             for index, prompt in zip(range(num_choices or rng.choice([1, 1, 1, 1, 2, 3])), cycle(prompts))
         ]
+        marks = [] if self.groups.resumes_anywhere else rng.choice([[], [shared], [shared, rng.randint(0, length)]])
         for request in requests:
+            request.resume_marks = marks
             self._learn(request)
         return Order(at, requests)
 
@@ -137,6 +142,12 @@ class Scenario:
         request = self._rng.choice(self._rng.choice(self.orders).requests)
         if tokens := self.truths[request.id].tokens:
             self.poison[request.id] = self._rng.randrange(len(request.prompt) + len(tokens) - 1)
+
+    def _draw_groups(self):
+        rng = self._rng
+        first = FULL if rng.random() < 0.85 else Window(rng.randint(2, 12))
+        others = [Window(rng.randint(1, 12), rng.random() < 0.3) for _ in range(rng.choice([0, 0, 1, 2]))]
+        return LayerGroups((first, *others), rng.choice([0, 1, 3] if others else [1, 2, 3]))
 
     def _impatient(self, order):
         rng = self._rng

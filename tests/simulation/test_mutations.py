@@ -88,7 +88,7 @@ def no_timeout_on_a_hand_off(patch):
 
 def no_hold_on_blocks_in_flight(patch):
     remove = Scheduler.remove
-    patch.setattr(Scheduler, "remove", lambda self, sequence: (remove(self, sequence), self._admission.free(sequence)))
+    patch.setattr(Scheduler, "remove", lambda self, sequence: (remove(self, sequence), self.cache.free(sequence)))
 
 
 def no_wait_for_the_last_token_before_a_mask(patch):

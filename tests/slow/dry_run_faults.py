@@ -58,7 +58,7 @@ def capture_with_torch(real, graphs, work):
 
 def new_buffer_after_capture(real, runner):
     real(runner)
-    runner._inputs._tables = runner._inputs._tables.clone()
+    runner._inputs._tables, runner._inputs._group_tables = (tables := runner._inputs._tables.clone()), [tables]
 
 
 def sample_from_probabilities(real, triton_kernels, scores, *rest):
@@ -73,7 +73,7 @@ FAULTS = {
     "a tile that is no power of two": lambda: mock.patch.object(kernels, "_SILU_COLUMNS", 1000),
     "too many stages": lambda: mock.patch.object(card, "_SMALL_MEMORY", (replace(NARROW, stages=9), WIDE)),
     "too few warps": lambda: mock.patch.object(card, "_SMALL_MEMORY", (NARROW, replace(WIDE, warps=2))),
-    "a tile that depends on the rows": lambda: around(TritonKernels, "silu_mul", tile_by_rows),
+    "a tile that depends on the rows": lambda: around(TritonKernels, "activate", tile_by_rows),
     "half a warm-up": lambda: around(warmup, "run_largest_steps", half_a_warm_up),
     "torch's own capture": lambda: around(StepGraphs, "_capture", capture_with_torch),
     "no reserve for graphs": lambda: mock.patch.object(memory, "_GPU_RESERVE_BYTES", 0),

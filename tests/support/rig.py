@@ -2,12 +2,14 @@
 
 import queue
 from collections import defaultdict, deque
+from copy import copy
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.open_transport import open_transport
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
+from kvrelay.workers.engine.cache.groups import ALL_FULL
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
@@ -23,9 +25,12 @@ class Node:
 
     def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, matchers):
         self.name, self.runner, self.matchers = name, runner, matchers
-        self.transport = transport and open_transport(transport, runner.pool, "127.0.0.1", b"secret", TIMEOUT_S)
+        layout = getattr(runner.pool, "layout", None)  # A real runner's. The others' pools are lists.
+        self.memory = runner.pool.blocks if layout else runner.pool
+        self.transport = transport and open_transport(transport, self.memory, "127.0.0.1", b"secret", TIMEOUT_S)
         self.pool = BlockPool(len(runner.pool))
-        self.scheduler = Scheduler(self.pool, BlockHasher(b"secret", block_size), max_num_seqs, max_step_tokens)
+        hasher, groups = BlockHasher(b"secret", block_size), getattr(layout or runner, "groups", ALL_FULL)
+        self.scheduler = Scheduler(self.pool, hasher, max_num_seqs, max_step_tokens, groups)
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         sequence_type = ScriptedSequence if isinstance(runner, SimRunner) else Sequence
@@ -171,9 +176,9 @@ class Rig:
             node.transport.read(read, ended.put)
             error = ended.get(timeout=30)
         else:
-            source = self.nodes[read.endpoint.decode()].runner.pool
+            source = self.nodes[read.endpoint.decode()].memory
             for remote, local in zip(read.remote, read.local, strict=True):
-                node.runner.pool[local] = ["torn"] * len(source[remote]) if error else list(source[remote])
+                node.memory[local] = ["torn"] * len(source[remote]) if error else copy(source[remote])
         node.engine.read_ended(read.id, error)
 
     def run(self, *, reads=True, drop=(), until=lambda: False):

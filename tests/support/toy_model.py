@@ -1,7 +1,10 @@
 """A toy model whose KV can be checked, toy grammars, and what an undisturbed request must produce.
 
 A slot of KV is a digest of the salt and of every token up to it, so each position has one right value. The next
-token is a digest of all the slots, so any wrong KV shows. Python's `hash` of integers is the same in every process.
+token is a digest of the last slot, which any wrong KV in view spoils. Python's `hash` of integers is the same in
+every process.
+
+With several groups of layers, each keeps the slots in its own way, and a group that differs spoils the result.
 """
 
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ from itertools import accumulate, chain
 from types import SimpleNamespace
 
 from kvrelay.core.protocol import wire
+from kvrelay.workers.engine.cache.groups import ALL_FULL
 from kvrelay.workers.engine.step import STOP, Finish, SamplerOutput, StepResult
 
 VOCAB_SIZE = 1000
@@ -25,8 +29,13 @@ def right_slots(tokens, salt):
     return list(accumulate(tokens, lambda slot, token: hash((slot, token)), initial=_root(salt)))[1:]
 
 
+def block_of(slots, group, part=0):
+    """What a block holds: some slots of an attention group, or one slot as a part of a recurrent state."""
+    return [(group, part, slot) for slot in slots] if group else list(slots)
+
+
 def draw(slots, params, state, vocab_size):
-    return hash((*slots, params.seed, state)) % vocab_size
+    return hash((slots[-1], params.seed, state)) % vocab_size
 
 
 def score(slot, token):
@@ -112,23 +121,29 @@ def toy_output(prompt, count):
 
 
 class ToyRunner:
-    """The model as a `StepRunner`. It obeys only toy grammars."""
+    """The model as a `StepRunner`. It obeys only toy grammars. Its first group must see the token before a query."""
 
-    def __init__(self, num_blocks, block_size, vocab_size=VOCAB_SIZE):
-        self.block_size = block_size
+    def __init__(self, num_blocks, block_size, vocab_size=VOCAB_SIZE, groups=ALL_FULL):
+        self.block_size, self.groups = block_size, groups
         self.pool = [[None] * block_size for _ in range(num_blocks)]
         self._vocab_size = vocab_size
         self._sampled = {}  # By row, in the last step.
+        self._slots = {}  # By row: the right slots, up to the end of its last chunk.
 
     def forward(self, step):
         for chunk in step:
             self.compute(chunk)
 
     def compute(self, chunk):
-        context = self._read(chunk, chunk.start)
-        slot = context[-1] if context else _root(chunk.request.cache_salt)
+        size, slots = self.block_size, {}
+        slot = self._read(chunk, chunk.start, self._state(chunk, 0)) if chunk.start else _root(chunk.request.cache_salt)
         for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
-            self.pool[chunk.blocks[at // self.block_size]][at % self.block_size] = slot = hash((slot, token))
+            slots[at] = slot = hash((slot, token))
+            for group, table in enumerate(chunk.tables[: len(self.groups.windows)]):
+                self.pool[table[at // size]][at % size] = block_of([slot], group)[0]
+        for part, block in enumerate(self._state(chunk, 1)):
+            self.pool[block] = block_of([slot] * size, len(self.groups.windows), part)
+        self._slots[chunk.row] = slots
 
     def sample(self, step, histories):
         self._sampled = {}
@@ -137,13 +152,35 @@ class ToyRunner:
         return SimpleNamespace(wait=lambda: result)
 
     def _sample(self, chunk, matcher):
-        slots = self._read(chunk, chunk.end)  # Once more, as a later layer would.
-        scores = tuple(score(slots[at], chunk.request.prompt[at + 1]) for at in chunk.scored)
+        last = self._read(chunk, chunk.end, self._state(chunk, 1))  # Once more, as a later layer would.
+        scores = tuple(score(self._slots[chunk.row][at], chunk.request.prompt[at + 1]) for at in chunk.scored)
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        token = draw(slots, chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
+        token = draw([last], chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
         self._sampled[chunk.row], finish = token, matcher and matcher.mask()
         return SamplerOutput(() if finish else (wire.Token(token),), finish, scores)
 
-    def _read(self, chunk, length):
-        return list(chain.from_iterable(map(self.pool.__getitem__, chunk.blocks)))[:length]
+    def _state(self, chunk, which):
+        """The blocks that it reads (0), or writes (1)."""
+        return chunk.tables[-1][which::2] if self.groups.state_blocks else ()
+
+    def _in_view(self, chunk, length):
+        """By attention group: the first position that the chunk sees, and what is stored from there up to `length`."""
+        size = self.block_size
+        for window, table in zip(self.groups.windows, chunk.tables, strict=False):
+            first = window.first_seen(chunk.start)
+            stored = list(chain.from_iterable(map(self.pool.__getitem__, table[first // size :])))
+            yield first, stored[first % size :][: length - first]
+
+    def _read(self, chunk, length, state):
+        """The slot before `length`, if all that is in view is right."""
+        request, seen = chunk.request, list(self._in_view(chunk, length))
+        first, slots = seen[0]
+        is_right = all(
+            it[-len(slots) :] == block_of(slots[-len(it) :], group) for group, (_, it) in enumerate(seen) if it
+        )
+        known = right_slots((request.prompt + request.output)[:length], request.cache_salt)[first:]
+        is_right &= slots[: len(known)] == known
+        for part, block in enumerate(state):
+            is_right &= self.pool[block] == block_of(slots[-1:] * self.block_size, len(seen), part)
+        return slots[-1] if is_right else hash((slots[-1], 0))

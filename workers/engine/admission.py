@@ -6,11 +6,12 @@ does not, until that one has waited `patience_s`. From then on, blocks are kept 
 
 from collections import deque
 from collections.abc import Callable, Sized
-from itertools import chain, count, filterfalse, islice, takewhile
+from itertools import chain, count, filterfalse
 from math import inf
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.cache_manager import CacheManager
+from kvrelay.workers.engine.cache.prefix_hits import Hit
 from kvrelay.workers.engine.queues import ISOLATED, Queues, by_key
 from kvrelay.workers.engine.sequence import NO_ROW, Sequence
 
@@ -23,13 +24,14 @@ _HEADROOM_SHARE = 1 / 64  # Of the pool: the most headroom for all of them toget
 
 
 class Admission:
-    def __init__(self, pool: BlockPool, hasher: BlockHasher, queues: Queues, in_flight: Sized) -> None:
+    def __init__(self, cache: CacheManager, hasher: BlockHasher, queues: Queues, in_flight: Sized) -> None:
         self.preemptions = 0
         self.preempted: deque[Sequence] = deque()  # For the engine, which ends their hand-offs.
         self.awaits_steps = False  # A preemption is due, and must wait until no step is in flight.
         self.isolated: Sequence | None = None  # If set, no other sequence is admitted.
         self.releasing: list[int] = []  # Blocks of preempted imports, which reads still write to.
-        self._pool = pool
+        self._cache = cache
+        self._pool = cache.pool
         self._hasher = hasher
         self._block_size = hasher.block_size
         self._queues = queues
@@ -41,7 +43,7 @@ class Admission:
         sequence.queued_at = next(self._serials)
         sequence.key = sequence.key._replace(serial=sequence.queued_at)
         sequence.hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
-        sequence.expected_hit = len(self._match(sequence)) * self._block_size
+        sequence.expected_hit = self._cache.match(sequence).depth * self._block_size
         self._queues.add(sequence)
 
     def refresh(self, now: float) -> None:
@@ -63,18 +65,18 @@ class Admission:
                 self._run(sequence)
 
     def grow(self, sequences: list[Sequence]) -> None:
-        """Gives each one more block, preempting if need be. One that gets none skips the step, or was the victim."""
+        """Gives each room for a token, preempting if need be. One that gets none skips the step, or was the victim."""
         promised = 0
         for sequence in sequences:
             while sequence.row != NO_ROW:
-                if blocks := self._pool.allocate(1):
-                    sequence.blocks += (*blocks,)
+                if self._cache.grow(sequence, sequence.num_scheduled + 1):
                     break
                 if self._in_flight:  # No preemption yet: that step uses the victim's blocks, and may free others.
                     self.awaits_steps = True
                     return
-                if promised < len(self.releasing):
-                    promised += 1
+                needed = self._cache.num_needed(sequence, sequence.num_scheduled + 1)
+                if promised + needed <= self._pool.num_free + len(self.releasing):
+                    promised += needed
                     break
                 self._preempt(self._queues.worst_holder())
 
@@ -94,15 +96,15 @@ class Admission:
                 continue
             if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
                 break
-            prefix = self._match(sequence)
-            if self._find_prefix_owner(sequence, len(prefix)):
+            hit = self._cache.match(sequence)
+            if self._find_prefix_owner(sequence, hit.shared_depth):
                 continue
-            needed = sequence.num_lacking + self._pool.num_unpinned(prefix)
+            needed = sequence.num_lacking + self._pool.num_unpinned(hit.blocks)
             ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
             left = min((self._left_by(it, now) for it in ahead), default=inf)
             # An import, or one that passes another, would be preempted next. So it leaves the others room to grow.
             headroom = self._headroom(sequence) if sequence.source or ahead else 0
-            if needed <= left and self._allocate(sequence, prefix, needed + headroom, now):
+            if needed <= left and self._allocate(sequence, hit, needed + headroom, now):
                 admitted.append(sequence)
                 index -= 1
             else:
@@ -111,14 +113,9 @@ class Admission:
 
     def requeue(self, sequence: Sequence) -> None:
         """Frees its blocks and makes it wait again. Its tokens will then be computed on this worker."""
-        self.free(sequence)
+        self._cache.free(sequence)
         sequence.source, sequence.queued_at, sequence.num_lacking = None, next(self._serials), 0
         self._queues.move(sequence, self._queues.waiting)
-
-    def free(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks)
-        sequence.blocks = ()
-        sequence.num_computed = sequence.num_scheduled = 0
 
     def _run(self, sequence: Sequence) -> None:
         queues = self._queues
@@ -127,7 +124,7 @@ class Admission:
         queues.move(sequence, queues.running)
 
     def _preempt(self, victim: Sequence) -> None:
-        unread = victim.blocks[victim.num_cached_blocks :] if victim.source else ()
+        unread = self._cache.import_targets(victim) if victim.source else ()
         self.preemptions += 1
         self.preempted.append(victim)
         self.requeue(victim)
@@ -136,36 +133,33 @@ class Admission:
     def _headroom(self, sequence: Sequence) -> int:
         size, total = self._block_size, self._pool.num_blocks
         wanted = len(self._queues.running) * -(-_HEADROOM_TOKENS // size)
-        return min(wanted, int(_HEADROOM_SHARE * total), total - -(-len(sequence.tokens) // size))
+        return min(wanted, int(_HEADROOM_SHARE * total), total - self._cache.most_blocks(len(sequence.tokens)))
 
     def _left_by(self, first: Sequence, now: float) -> float:
         """The most blocks that a later sequence may take while `first` still waits."""
-        pool, prefix = self._pool, self._match(first)
+        pool, prefix = self._pool, self._cache.match(first).blocks
         needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
         if (spare := pool.num_free - needed) >= 0:
             return spare
         if not first.num_output and now - first.key.arrival < self._queues.patience_s:
             return inf
         behind = list(self._queues.holders_behind(first))
-        if spare + sum(len(it.blocks) for it in behind) >= 0:
+        if spare + sum(it.blocks.count for it in behind) >= 0:
             return 0
-        return _LENT_SHARE * pool.num_blocks - sum(len(it.blocks) for it in behind if it.admitted_at > first.queued_at)
+        return _LENT_SHARE * pool.num_blocks - sum(it.blocks.count for it in behind if it.admitted_at > first.queued_at)
 
-    def _allocate(self, sequence: Sequence, prefix: list[int], needed: int, now: float) -> bool:
+    def _allocate(self, sequence: Sequence, hit: Hit, needed: int, now: float) -> bool:
         if (short := needed - self._pool.num_free - len(self.releasing)) > 0:
-            if not (victims := self._choose_victims(sequence, set(prefix), short, now)):
+            if not (victims := self._choose_victims(sequence, set(hit.blocks), short, now)):
                 return False
             if self._in_flight:
                 self.awaits_steps = True
                 return False
             for victim in victims:
                 self._preempt(victim)
-        if (blocks := self._pool.allocate(sequence.num_lacking, prefix)) is None:
+        if not self._cache.allocate(sequence, hit):
             return False
-        sequence.blocks, sequence.prefix_owner = tuple(blocks), None
-        sequence.admitted_at, sequence.stalled_at = next(self._serials), inf
-        sequence.num_cached_blocks = len(prefix)
-        sequence.num_computed = sequence.num_scheduled = len(prefix) * self._block_size
+        sequence.admitted_at, sequence.stalled_at, sequence.prefix_owner = next(self._serials), inf, None
         if sequence.source:
             self._queues.move(sequence, self._queues.importing)
         else:
@@ -186,28 +180,12 @@ class Admission:
         return victims if now - sequence.stalled_at >= self._queues.patience_s else []
 
     def _enough(self, candidates: list[Sequence], prefix: set[int], short: int) -> list[Sequence]:
-        def is_unshared(block: int) -> bool:
-            return self._pool.holders(block) == 1 and block not in prefix
-
-        if sum(len(it.blocks) for it in candidates) < short:
+        if sum(it.blocks.count for it in candidates) < short:
             return []
         for index, victim in enumerate(candidates):
-            if victim.source:
-                short -= len(victim.blocks) - victim.num_cached_blocks
-            else:
-                short -= len(list(takewhile(is_unshared, reversed(victim.blocks))))
-            if short <= 0:
+            if (short := short - self._cache.num_freed_by(victim, prefix)) <= 0:
                 return candidates[: index + 1]
         return []
-
-    def _match(self, sequence: Sequence) -> list[int]:
-        """Its prefix-cache hit, which ends before the first position whose logits are needed. Sets `num_lacking`."""
-        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-        unscored = sequence.unscored
-        first_needed = unscored.start if unscored and not sequence.source else len(sequence.tokens) - 1
-        prefix = self._pool.match(islice(sequence.hashes, first_needed // self._block_size))
-        sequence.num_lacking = -(-len(sequence.tokens) // self._block_size) - len(prefix)
-        return prefix
 
     def _is_held(self, sequence: Sequence) -> bool:
         """Whether it waits for its grammar matcher, or for its prefix owner to cache their shared blocks."""
@@ -236,6 +214,7 @@ class Admission:
                 if other.key.choice > sequence.key.choice:  # A later choice may be served last, so do not wait for it.
                     continue
                 sequence.prefix_owner, sequence.num_lacking = (other, middle), 0
+                self._cache.note_branch(other, sequence, num_full)
                 queues.recount(sequence)
                 return True
         return False

@@ -17,6 +17,7 @@ from kvrelay.core.protocol.wire import Output, Report, RequestKey, Token
 from kvrelay.kvtransfer.decode_side import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.kvtransfer.handoff import Identity, Outbox
 from kvrelay.kvtransfer.prefill_side import Exporter
+from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.grammar_waits import GrammarWaits
 from kvrelay.workers.engine.meter import Speeds
 from kvrelay.workers.engine.scheduler import Scheduler
@@ -154,7 +155,8 @@ class Engine:
         for sequence in reserved:
             assert sequence.source is not None
             request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
-            self._importer.start(sequence.source, request, list(sequence.blocks), sequence.num_cached_blocks)
+            blocks, groups = handoff_blocks.reserve_targets(scheduler.cache, sequence)
+            self._importer.start(sequence.source, request, sequence.num_cached_blocks, blocks, groups)
 
     def start_step(self) -> Step:
         if self.isolation.holds_steps():
@@ -262,14 +264,15 @@ class Engine:
 
     def _export(self, sequence: Sequence, chunk: Chunk, output: SamplerOutput) -> None:
         key = sequence.request.key
+        blocks = handoff_blocks.finished_blocks(self.scheduler.cache, sequence, self._exporter.first_block(key))
         if not chunk.samples:
-            self._exporter.offer(key, sequence.blocks[: chunk.end // self.scheduler.block_size])
+            self._exporter.offer(key, blocks)
         elif output.finish:
             self._refuse_prefill(sequence, output.finish)
         else:
             prefill_ms = sequence.running_ms(self.clock())
             first = wire.FirstToken(output.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
-            self._exporter.offer(key, sequence.blocks, first)
+            self._exporter.offer(key, blocks, first)
             self._end_prefill(key)
 
     def _refuse_prefill(self, sequence: Sequence, finish: Finish) -> None:
@@ -295,14 +298,16 @@ class Engine:
             match event:
                 case FirstTokenArrived(_, first, peer):
                     self._emit(stream, (first.token,), stream.report_remote_prompt(first, peer, self._transport))
-                case Imported():
+                case Imported(_, num_read, unfilled):
                     report = stream.report_transfer()
                     tokens, seconds = report.transferred_tokens, report.transfer_ms / 1000
                     self._speeds.link.add(tokens, seconds)
                     self._transfers.done += 1
-                    self._transfers.bytes += int(tokens * self.block_bytes / self.scheduler.block_size)
+                    unused_share = -tokens % self.block_size / self.block_size  # Of the last block.
+                    self._transfers.bytes += int((num_read - unused_share) * self.block_bytes)
                     self._transfers.seconds += seconds
                     self.milestones += 1
+                    handoff_blocks.cache_extras(self.scheduler.cache, sequence, unfilled)
                     self.scheduler.finish_import(sequence)
                     self.outbox.outputs[sequence.owner].append(stream.output([], report))
                 case Failed(key, reason):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvrelay.core.protocol import wire
-from kvrelay.workers.engine.cache_changes import CacheChanges
+from kvrelay.workers.engine.cache.changes import CacheChanges
 from kvrelay.workers.engine.engine import EngineOutbox
 from kvrelay.workers.engine.sequence import Sequence
 

@@ -1,7 +1,7 @@
 """The scheduler's queues, one for each state of a sequence. Each is sorted by `ServiceKey`, best first."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
@@ -27,7 +27,7 @@ class _Group:
 
 
 class Queues:
-    def __init__(self, num_rows: int, block_size: int) -> None:
+    def __init__(self, num_rows: int, most_blocks: Callable[[int], int]) -> None:
         self.running: list[Sequence] = []  # These have a row in the batch.
         self.suspended: list[Sequence] = []  # These have blocks with their KV, and wait for a row.
         self.importing: list[Sequence] = []  # These have blocks that another worker's KV will fill.
@@ -39,7 +39,7 @@ class Queues:
         # What the waiting sequences need. These are running totals, because every status reports them.
         self.waiting_tokens = self.waiting_blocks = 0
         self._demands: dict[Sequence, tuple[int, int]] = {}
-        self._block_size = block_size
+        self._most_blocks = most_blocks  # Of a sequence, by its length.
         self._groups: dict[str, _Group] = {}
         self._changed: dict[_Group, None] = {}  # Their choices' indices are out of date.
         self._next_aging = 0.0
@@ -75,7 +75,7 @@ class Queues:
         tokens = blocks = 0
         if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
             tokens = 0 if sequence.source or sequence.prefix_owner else len(sequence.tokens) - sequence.expected_hit
-            blocks = len(sequence.tokens) // self._block_size + 1
+            blocks = self._most_blocks(len(sequence.tokens) + 1)
             self._demands[sequence] = tokens, blocks
         self.waiting_tokens += tokens - old_tokens
         self.waiting_blocks += blocks - old_blocks

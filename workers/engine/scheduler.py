@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.admission import Admission
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
+from kvrelay.workers.engine.cache.cache_manager import CacheManager
+from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.queues import ISOLATED, Queues, num_ahead
 from kvrelay.workers.engine.sequence import NO_ROW, Sequence
 from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Step
@@ -25,19 +27,26 @@ class ScheduledStep(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, hasher: BlockHasher, max_num_seqs: int, max_step_tokens: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        hasher: BlockHasher,
+        max_num_seqs: int,
+        max_step_tokens: int,
+        groups: LayerGroups = ALL_FULL,
+    ) -> None:
         self.pool = pool
+        self.cache = CacheManager(pool, hasher, groups, max_step_tokens)
         self.block_size = hasher.block_size
         self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
-        self.queues = queues = Queues(self.max_num_seqs, self.block_size)
+        self.queues = queues = Queues(self.max_num_seqs, self.cache.most_blocks)
         self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
         # Given the sequences of a decode-only step, returns how many extra tokens the runner may give each.
         self.lookahead: Callable[[list[Sequence]], int] | None = None
         self.computed_tokens = 0
-        self._admission = Admission(pool, hasher, queues, self.in_flight)
+        self._admission = Admission(self.cache, hasher, queues, self.in_flight)
         self.preempted = self._admission.preempted
-        self._hasher = hasher
         self._max_step_tokens = max_step_tokens
         self._spare_scored = 0
 
@@ -58,7 +67,7 @@ class Scheduler:
         self.queues.remove(sequence)
         sequence.discards = True
         if sequence.num_scheduled == sequence.num_computed:
-            self._admission.free(sequence)
+            self.cache.free(sequence)
 
     def hold(self, sequence: Sequence) -> None:
         """It is not scheduled until its `limit` is raised. What the steps in flight compute for it is dropped."""
@@ -110,22 +119,22 @@ class Scheduler:
         for chunk, sequence in zip(*scheduled, strict=True):
             self.computed_tokens += chunk.end - chunk.start
             if not sequence.discards:
-                self._advance(sequence, chunk.end)
+                self.cache.advance(sequence, chunk.end)
             elif sequence.num_scheduled == chunk.end:
                 if sequence.queue is None:
-                    self._admission.free(sequence)
-                else:
-                    sequence.num_scheduled, sequence.discards = sequence.num_computed, False
+                    self.cache.free(sequence)
+                    continue
+                sequence.num_scheduled, sequence.discards = sequence.num_computed, False
+                if not self.cache.can_rewind:  # It goes on from its last saved state.
+                    self._admission.requeue(sequence)
         return scheduled
 
     def settle_lookahead(self, sequence: Sequence) -> None:
         """Call it once the sequence has the tokens of a chunk with lookahead. Frees the blocks that they left empty."""
         self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
         sequence.num_scheduled = len(sequence.tokens) - 1
-        self._advance(sequence, sequence.num_scheduled)
-        used = -(-sequence.num_computed // self.block_size)
-        self.pool.release(sequence.blocks[used:])
-        sequence.blocks = sequence.blocks[:used]
+        self.cache.advance(sequence, sequence.num_scheduled)
+        self.cache.trim(sequence)
 
     def backlog(self) -> tuple[int, int]:
         """The prompt tokens that are still to be computed, and the blocks that the waiting sequences need."""
@@ -136,14 +145,14 @@ class Scheduler:
     def share_in_use(self) -> float:
         """The share of the rows or of the blocks that is in use, whichever is larger."""
         # Blocks reserved for imports are left out, so that a slow prefill pool does not make this worker look full.
-        blocks = self.pool.num_pinned - sum(len(s.blocks) - s.num_cached_blocks for s in self.importing)
+        blocks = self.pool.num_pinned - sum(it.blocks.count - it.blocks.num_hit for it in self.importing)
         return max(len(self.running) / self.max_num_seqs, blocks / self.pool.num_blocks)
 
     def finish_import(self, sequence: Sequence) -> None:
         """Call it when the KV of all but its last token has arrived, and the prefill worker has confirmed it."""
         sequence.source = None
         sequence.num_scheduled = len(sequence.tokens) - 1
-        self._advance(sequence, sequence.num_scheduled)
+        self.cache.advance(sequence, sequence.num_scheduled)
         self.queues.move(sequence, self.running if self.queues.free_rows else self.queues.suspended)
 
     def abandon_import(self, sequence: Sequence) -> None:
@@ -152,18 +161,18 @@ class Scheduler:
 
     def _choose(self, now: float) -> list[Sequence]:
         """The sequences of the next step, best first. Each has a block for its next position."""
-        admission, size = self._admission, self.block_size
+        admission = self._admission
         admission.awaits_steps &= bool(self.in_flight)
         admission.refresh(now)
         admission.resume()
-        admission.grow([it for it in self._runnable() if len(it.blocks) * size <= it.num_scheduled < it.limit])
+        admission.grow([it for it in self._runnable() if it.blocks.room <= it.num_scheduled < it.limit])
         if self.waiting and self.queues.has_place(self.waiting[0]):
             admission.admit(self.waiting, now, self._budget())
         if admission.awaits_steps:
             return []
         sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
         if admission.releasing:  # Some may still wait for the block that `grow` promised them.
-            return [it for it in sequences if it.num_scheduled < len(it.blocks) * size]
+            return [it for it in sequences if it.num_scheduled < it.blocks.room]
         return sequences
 
     def _runnable(self) -> list[Sequence]:
@@ -188,34 +197,25 @@ class Scheduler:
 
     def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
         """Their chunks with lookahead, as far as `max_tokens` and the free blocks allow. None if they allow none."""
+        assert self.cache.is_plain
         left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
         if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
             return None
         for sequence in sequences:
-            blocks = self.pool.allocate(-(-(len(sequence.tokens) + ahead) // self.block_size) - len(sequence.blocks))
-            assert blocks is not None
-            sequence.blocks += (*blocks,)
+            has_grown = self.cache.grow(sequence, len(sequence.tokens) + ahead)
+            assert has_grown
         return [s.chunk(s.num_computed, s.num_scheduled, True, lookahead=ahead) for s in sequences]
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        start, length = sequence.num_scheduled, len(sequence.tokens)
+        cache, start, length = self.cache, sequence.num_scheduled, len(sequence.tokens)
         if start >= length - 1:  # Its last token, or the one that a step in flight will sample.
-            sequence.num_scheduled = start + 1
+            sequence.num_scheduled = start + 1 if cache.is_plain else cache.prepare_chunk(sequence, start, start + 1)
             return sequence.chunk(start, start + 1, True)
-        end, scored = min(length, start + budget), range(0)
-        if (unscored := sequence.unscored) and start < unscored.stop:
-            first = max(unscored.start, start)
-            end = min(end, first + max(1, self._spare_scored))
-            scored = range(first, min(end, unscored.stop))
-            self._spare_scored -= len(scored)
-        sequence.num_scheduled = end
+        end, unscored = min(length, start + budget), sequence.unscored
+        first_scored = max(unscored.start, start)
+        if first_scored < unscored.stop:
+            end = min(end, first_scored + max(1, self._spare_scored))
+        sequence.num_scheduled = end = end if cache.is_plain else cache.prepare_chunk(sequence, start, end)
+        scored = range(first_scored, min(end, unscored.stop))
+        self._spare_scored -= len(scored)
         return sequence.chunk(start, end, end == length, scored)
-
-    def _advance(self, sequence: Sequence, num_computed: int) -> None:
-        sequence.num_computed = num_computed
-        num_full = num_computed // self.block_size
-        if num_full > sequence.num_cached_blocks:
-            self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-            for index in range(sequence.num_cached_blocks, num_full):
-                self.pool.cache_full_block(sequence.blocks[index], sequence.hashes[index])
-            sequence.num_cached_blocks = num_full

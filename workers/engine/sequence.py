@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import Peer, Request, Token
+from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatcher, History
 from kvrelay.workers.engine.token_counts import TokenCounts
 
@@ -25,7 +26,7 @@ class ServiceKey(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """While it runs, `num_computed <= num_scheduled <= len(blocks) * block_size`.
+    """While it runs, `num_computed <= num_scheduled <= blocks.room`.
 
     `num_scheduled` can exceed `len(tokens)`, because a step may take as input a token that is still being sampled.
     """
@@ -45,7 +46,7 @@ class Sequence:
     queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
     row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
     num_cached_blocks: int = 0  # Its leading blocks that have been offered to the prefix cache.
-    blocks: tuple[int, ...] = ()
+    blocks: HeldBlocks = field(default_factory=HeldBlocks)
     hashes: list[BlockHash] = field(default_factory=list)  # The block hashes of its full blocks.
     key: ServiceKey = field(init=False)
     num_lacking: int = 0  # While it waits: the blocks that it needs beyond its last prefix-cache hit.
@@ -101,7 +102,7 @@ class Sequence:
 
     def chunk(self, start: int, end: int, samples: bool, scored: range = range(0), lookahead: int = 0) -> Chunk:
         tokens = tuple(self.tokens[start:end])
-        return Chunk(self.request, self.row, start, end, tokens, self.blocks, samples, scored, lookahead)
+        return Chunk(self.request, self.row, start, end, tokens, self.blocks.tables, samples, scored, lookahead)
 
     def append(self, token: int) -> Finish | None:
         """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""

@@ -13,6 +13,9 @@ from kvrelay.core.protocol.wire import FinishReason, Request, Token
 MAX_SCORED = 256  # The most prompt log probabilities in a step. Each needs logits for the whole vocabulary.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
+# A block table for each attention group. A window's entries before its first visible key are stale, and must not be
+# read. A recurrent model has one table more: for each block of its state, the one to read and then the one to write.
+Tables = tuple[tuple[int, ...], ...]
 CountedIds = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
 
 
@@ -55,10 +58,10 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     start: int
     end: int
     tokens: tuple[int, ...]  # At those positions. Empty: the one that the step before samples for this row.
-    blocks: tuple[int, ...]
+    tables: Tables
     samples: bool  # Whether the next token is sampled after it.
     scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
-    lookahead: int = 0  # This many extra tokens may be returned. `blocks` has room for the KV of all but the last.
+    lookahead: int = 0  # This many extra tokens may be returned. `tables` have room for the KV of all but the last.
 
     @property
     def num_output(self) -> int:

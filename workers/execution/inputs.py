@@ -3,6 +3,7 @@
 The last step's sampled ids lie at the start of that buffer, so the next step can use them without waiting for the host.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import NamedTuple
@@ -10,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor
 
-from kvrelay.workers.engine.step import Step
+from kvrelay.workers.engine.step import Step, Tables
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span, copy_to, to_device
+from kvrelay.workers.tensors.kv_cache import KVPool
 
 _ALIGNMENT = 4  # In int32s. Triton compiles a kernel again for a pointer that is not 16-byte aligned.
 
@@ -46,18 +47,23 @@ class PackedStep(NamedTuple):
 
 
 class StepInputs:
-    def __init__(self, capacity: Capacity, pool: Tensor) -> None:
+    def __init__(self, capacity: Capacity, pool: KVPool) -> None:
         rows, tokens, model_len = capacity
-        self._block_size = pool.shape[4]
-        self._width = -(-model_len // self._block_size)
+        self._block_size, groups = pool.layout.block_size, pool.layout.groups
+        self._num_attention = len(groups.windows)
+        # By group: the entries that each row has, and where the first row's begin.
+        self._widths = [-(-model_len // self._block_size)] * self._num_attention
+        self._widths += [2 * groups.state_blocks] if groups.state_blocks else []
+        *self._origins, entries = accumulate((_aligned(rows * width) for width in self._widths), initial=0)
         self._data_at = _aligned(rows)
-        room = _sections(Shape(tokens, rows, tokens, 0))[-1].stop
+        room = _sections(Shape(tokens, rows, tokens, 0), len(self._widths))[-1].stop
         self._buffer = torch.zeros(self._data_at + room, dtype=torch.int32, device=pool.device)
         self.sampled_ids = self._buffer[:rows]  # In the order of the last step's chunks that sample.
-        self._tables = torch.zeros(rows * self._width, dtype=torch.int32, device=pool.device)
-        # The host's view of each row: its blocks, a copy of its block table, and its place in `sampled_ids`.
-        self._blocks: list[tuple[int, ...]] = [()] * rows
-        self._host_tables = np.zeros(rows * self._width, np.int32)
+        self._tables = torch.zeros(entries, dtype=torch.int32, device=pool.device)
+        self._group_tables = self._tables.tensor_split(self._origins[1:])
+        # The host's view of each row: its blocks, a copy of its block tables, and its place in `sampled_ids`.
+        self._blocks: list[Tables] = [((),) * len(self._widths)] * rows
+        self._host_tables = np.zeros(entries, np.int32)
         self._sampled_at = np.zeros(rows, np.int32)
 
     def pack(self, step: Step, graph: Shape | None = None) -> PackedStep:
@@ -65,7 +71,7 @@ class StepInputs:
         updates = self._update_tables(step)
         columns = [(chunk.row, chunk.start, chunk.end, chunk.samples, not chunk.tokens) for chunk in step]
         rows, starts, ends, samples, unknown = np.fromiter(chain.from_iterable(columns), np.int32).reshape(-1, 5).T
-        counts, first_blocks = ends - starts, rows * self._width
+        counts, first_blocks = ends - starts, rows * self._widths[0]
         after = counts.cumsum()
         firsts, total = after - counts, int(counts.sum())
         wanted = after[samples > 0] - 1
@@ -74,19 +80,22 @@ class StepInputs:
             wanted = np.sort(np.concatenate([wanted, scored]))
         shape = graph or Shape(total, len(step), len(wanted), int((counts == 1).sum()))
 
-        sections = _sections(shape)
+        sections = _sections(shape, len(self._widths))
         data = np.zeros(sections[-1].stop, np.int32)
-        ids, sources, positions, slots, logit_rows, seq_lens, row_starts, block_starts = (data[s] for s in sections)
+        ids, sources, positions, logit_rows, seq_lens, row_starts, *by_group = (data[s] for s in sections)
         ids[:total] = list(chain.from_iterable([chunk.tokens or (0,) for chunk in step]))
         sources[:] = np.arange(self._data_at, self._data_at + shape.tokens)
         sources[firsts[unknown > 0]] = self._sampled_at[rows[unknown > 0]]
         self._sampled_at[rows[samples > 0]] = np.arange(samples.sum())
         positions[:total] = np.arange(total) + (starts - firsts).repeat(counts)
         block, offset = np.divmod(positions[:total], self._block_size)
-        slots[:total] = self._host_tables[first_blocks.repeat(counts) + block] * self._block_size + offset
-        slots[total:] = NO_SLOT
+        entries = first_blocks.repeat(counts) + block
+        for group, (slots, block_starts) in enumerate(zip(by_group[::2], by_group[1::2], strict=True)):
+            slots[:], block_starts[: len(step)] = NO_SLOT, rows * self._widths[group]
+            if group < self._num_attention:
+                slots[:total] = self._host_tables[self._origins[group] :][entries] * self._block_size + offset
         logit_rows[: len(wanted)] = wanted
-        seq_lens[: len(step)], block_starts[: len(step)] = ends, first_blocks
+        seq_lens[: len(step)] = ends
         row_starts[: len(step)] = firsts
         row_starts[len(step) :] = np.arange(total, shape.tokens + 1) if shape.decodes == shape.tokens else total
         spans = [] if graph else list(map(Span, *(part.tolist() for part in (firsts, counts, ends, first_blocks))))
@@ -101,33 +110,45 @@ class StepInputs:
     def batch(self, shape: Shape, spans: list[Span]) -> Batch:
         """The batch of the last loaded step. A graph must capture this call, which gathers the token ids."""
         data = self._buffer[self._data_at :]
-        _, sources, positions, slots, logit_rows, seq_lens, row_starts, block_starts = (
-            data[section] for section in _sections(shape)
+        _, sources, positions, logit_rows, seq_lens, row_starts, slots, block_starts, *later = (
+            data[section] for section in _sections(shape, len(self._widths))
         )
-        return Batch(
+        batch = Batch(
             self._buffer.index_select(0, sources), positions, slots, logit_rows, seq_lens, row_starts, block_starts,
-            self._tables, spans, shape.decodes,
+            self._group_tables[0], spans, shape.decodes,
         )  # fmt: skip
+        for group, (slots, block_starts) in enumerate(zip(later[::2], later[1::2], strict=True), 1):
+            if (width := self._widths[group]) != self._widths[0]:
+                spans = [span._replace(first_block=span.first_block // self._widths[0] * width) for span in spans]
+            own = replace(batch, slots=slots, block_starts=block_starts, block_ids=self._group_tables[group])
+            own.spans, own.kernel_metadata, own.later_groups = spans, {}, []
+            batch.later_groups.append(own)
+        return batch
 
     def _update_tables(self, step: Step) -> npt.NDArray[np.int32]:
         places: list[int] = []
         blocks: list[int] = []
         for chunk in step:
-            if (new := chunk.blocks) is not (old := self._blocks[chunk.row]):
-                assert len(new) <= self._width
-                first = len(old) if new[: len(old)] == old else 0
-                places += range(chunk.row * self._width + first, chunk.row * self._width + len(new))
-                blocks += new[first:]
-                self._blocks[chunk.row] = new
+            if chunk.tables is self._blocks[chunk.row]:
+                continue
+            groups = zip(chunk.tables, self._blocks[chunk.row], self._origins, self._widths, strict=True)
+            for new, old, origin, width in groups:
+                if new is not old:
+                    assert len(new) <= width
+                    first = len(old) if new[: len(old)] == old else 0
+                    places += range(origin + chunk.row * width + first, origin + chunk.row * width + len(new))
+                    blocks += new[first:]
+            self._blocks[chunk.row] = chunk.tables
         updates = np.array([places, blocks], np.int32)
         self._host_tables[updates[0]] = updates[1]
         return updates
 
 
 @lru_cache(256)
-def _sections(shape: Shape) -> list[slice]:
-    """The buffer's parts: the known ids, the index of each token's id, and `Batch`'s fields from `positions` on."""
-    lengths = [*[shape.tokens] * 4, shape.logits, shape.sequences, shape.sequences + 1, shape.sequences]
+def _sections(shape: Shape, groups: int) -> list[slice]:
+    """The buffer's parts: the known ids, the index of each token's id, and `Batch`'s fields, with each group's last."""
+    lengths = [*[shape.tokens] * 3, shape.logits, shape.sequences, shape.sequences + 1]
+    lengths += [shape.tokens, shape.sequences] * groups
     starts = accumulate(map(_aligned, lengths), initial=0)
     return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
 

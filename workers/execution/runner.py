@@ -19,6 +19,7 @@ from kvrelay.workers.models.model import Model
 from kvrelay.workers.sampling.logprobs import Logprobs
 from kvrelay.workers.sampling.sampler import Sampled, Sampler
 from kvrelay.workers.tensors.batch import to_device, to_host
+from kvrelay.workers.tensors.kv_cache import KVPool
 
 _Moment = torch.cuda.Event | float
 
@@ -57,7 +58,7 @@ class Runner:
     """The torch engine's `StepRunner`. A follower rank calls `follow` in place of `forward` and `sample`."""
 
     @torch.inference_mode()
-    def __init__(self, model: Model, pool: Tensor, capacity: Capacity, ranks: Collectives | None = None) -> None:
+    def __init__(self, model: Model, pool: KVPool, capacity: Capacity, ranks: Collectives | None = None) -> None:
         self.model = model
         self.pool = pool
         self.capacity = capacity
@@ -128,7 +129,7 @@ class Runner:
 
     def _now(self) -> _Moment:
         """On a GPU, the moment at which it will have done all that is launched so far."""
-        if not self.pool.is_cuda:
+        if not self.pool.blocks.is_cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record()

@@ -15,28 +15,30 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
-from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
 from kvrelay.workers.models.weights import describe_missing, warn_of_unused
 from kvrelay.workers.tensors.batch import Batch, lay_out
-from kvrelay.workers.tensors.kv_cache import KVShape, allocate_pool
+from kvrelay.workers.tensors.kv_cache import AttentionState, KVPool, LayerState, PoolLayout, allocate_blocks
 
 _PAGED = "kvrelay_paged"
 
 # Not a keyword argument of the forward pass, since not every model hands those on to its attention.
-_current: ContextVar[tuple[Kernels, Batch, Tensor, Iterator[tuple[int, AttentionCall]]]] = ContextVar("step")
+_current: ContextVar[tuple[Kernels, Batch, KVPool, Iterator[tuple[int, AttentionCall]]]] = ContextVar("step")
 
 
 def _paged_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, dim]. The probe has already seen the other arguments."""
-    kernels, batch, pool, calls = _current.get()
-    layer, call = next(calls)
+    kernels, step, whole_pool, calls = _current.get()
+    index, call = next(calls)
+    pool, layer, batch = whole_pool.of_layer(index, step)
     # Layers may differ in shape. Narrower heads are padded with zeros, and fewer heads are repeated.
     parts = [part[0].transpose(0, 1) for part in (query, key, value)]
     if (repeats := pool.shape[1] // call.kv_heads) > 1:
         parts[1:] = [part.repeat_interleave(repeats, dim=1) for part in parts[1:]]
     parts = [functional.pad(p, (0, pool.shape[5] - p.shape[2])) if p.shape[2] < pool.shape[5] else p for p in parts]
-    stored = kernels.rope_store(torch.cat(parts, dim=1).to(pool.dtype), pool, layer, batch, None, None)
+    qkv = torch.cat(parts, dim=1).to(value.dtype if pool.dtype == FP8 else pool.dtype)
+    stored = kernels.rope_store(qkv, pool, layer, batch, None, None)
     out = kernels.attend(stored, pool, layer, batch, call.spec)
     return out[None, :, :, : value.shape[3]].to(value.dtype).contiguous(), None
 
@@ -52,17 +54,16 @@ class GenericModel:
         self._module = module
         self._calls = probe_attention(module)
         kv_heads, dim = max(c.kv_heads for c in self._calls), max(c.dim for c in self._calls)
-        self.kv_shape = KVShape(len(self._calls), kv_heads, dim)
-        self.total_kv_heads = kv_heads
+        self.layer_states: list[LayerState] = [AttentionState(kv_heads, dim, it.spec.window) for it in self._calls]
         self.vocab_size: int = module.config.get_text_config().vocab_size
         self._selects_rows = "logits_to_keep" in inspect.signature(module.forward).parameters
         module.set_attn_implementation(_PAGED)
 
-    def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
+    def tune(self, pool: KVPool, max_step_tokens: int, max_model_len: int) -> None:
         if call := next((call for call in self._calls if call.spec.is_plain), None):
-            self.kernels.tune(pool, call.heads, call.spec, max_step_tokens, max_model_len)
+            self.kernels.tune(pool.views[0], call.heads, call.spec, max_step_tokens, max_model_len)
 
-    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
+    def forward(self, batch: Batch, pool: KVPool) -> Tensor:
         rows = batch.logit_rows.long()
         previous = _current.set((self.kernels, batch, pool, enumerate(self._calls)))
         try:
@@ -154,10 +155,15 @@ def _check_against_stock(model: GenericModel, prompts: list[list[int]], stock: T
 
     That shows any state outside attention, and any position that is not taken from `position_ids`.
     """
-    pool = allocate_pool(model.kv_shape, len(prompts), 16, dtype, stock.device)
+    layout = PoolLayout(model.layer_states, 16, dtype)
+    pool = KVPool(layout, allocate_blocks(layout, len(prompts) * len(layout.shapes), stock.device))
     errors = []
     for start, end in [(0, 4), *((end - 1, end) for end in range(5, len(prompts[0]) + 1))]:
-        batch = lay_out([(start, end, [block]) for block in range(len(prompts))], 16, stock.device)
+        batch, *later_groups = (
+            lay_out([(start, end, [first + index]) for index in range(len(prompts))], 16, stock.device)
+            for first in range(0, len(pool), len(prompts))
+        )
+        batch.later_groups = later_groups
         batch.token_ids.copy_(torch.tensor([token for prompt in prompts for token in prompt[start:end]]))
         logits = model.forward(batch, pool), stock[:, end - 1]
         paged, expected = (part.float().clamp(min=-1e4) for part in logits)  # Some models ban ids with -inf.

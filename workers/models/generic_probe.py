@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from kvrelay.workers.kernels.reference import AttentionSpec
+from kvrelay.workers.engine.cache.groups import Window
+from kvrelay.workers.kernels.specs import AttentionSpec
 
 _PROBE = "kvrelay_probe"
 _NUM_TOKENS = 3
@@ -79,7 +80,7 @@ def _causal_window(mask_function: Callable[..., Tensor], window: int, device: to
 def _spec(arguments: dict[str, Any], window: int, dim: int) -> AttentionSpec:
     given = {name: value for name, value in arguments.items() if value is not None and name not in _BYSTANDERS}
     scale, softcap = float(given.pop("scaling", dim**-0.5)), float(given.pop("softcap", 0))
-    spec = AttentionSpec(scale, window, softcap, given.pop("s_aux", None))
+    spec = AttentionSpec(scale, Window(window), softcap, given.pop("s_aux", None))
     for name, neutral in (("dropout", 0), ("is_causal", True)):
         if given.get(name) == neutral:
             del given[name]

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.kernels.reference import Kernels, Matmul
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import Matmul, OwnMatmul
 from kvrelay.workers.tensors import memory, torch_internals
+from kvrelay.workers.tensors.packed import Weight, join_rows
 
 _TYPICAL_ROWS = 16
 # Without hardware for it, a 16-bit matmul of 128 rows takes five times as long as converting to float32 first.
@@ -30,9 +32,20 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.plain = weight
         self._bias = bias
-        self._own: Matmul | None = None
+        self._own: OwnMatmul | None = None
         self._packed: Matmul | None = None
         self._plain_rows = math.inf  # The plain weight serves inputs of up to this many rows.
+
+    @classmethod
+    def merged(cls, parts: list[Weight], bias: Tensor | None = None) -> "Linear":
+        """Its output is the parts' outputs, side by side. The parts may differ in format."""
+        weight = join_rows(parts)
+        assert isinstance(weight, Tensor)
+        return cls(weight, bias)
+
+    def rows(self, indices: Tensor, like: Tensor) -> Tensor:
+        """An embedding's lookup, in the dtype of `like`."""
+        return self._own.rows(indices, like) if self._own else self.plain.index_select(0, indices)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._own:

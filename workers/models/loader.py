@@ -27,7 +27,12 @@ class ModelLoader:
     """Knows a model's limits, and the size of one rank's shard, before its weights are read."""
 
     def __init__(
-        self, checkpoint: Checkpoint, dummy: bool = False, trust_remote_code: bool = False, shard: Shard = WHOLE
+        self,
+        checkpoint: Checkpoint,
+        dummy: bool = False,
+        trust_remote_code: bool = False,
+        shard: Shard = WHOLE,
+        quantization: str | None = None,
     ) -> None:
         check_supported(checkpoint)
         self._checkpoint = checkpoint

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvrelay.workers.kernels.reference import Experts, Kernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import SILU, Experts, Routing
 from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.models.native_spec import MoE
 from kvrelay.workers.models.weights import Weights, load_linear
@@ -18,7 +19,7 @@ class DenseMlp:
         self.linears = [self._gate_up, self._down]
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return self._down(kernels.silu_mul(self._gate_up(x)))
+        return self._down(kernels.activate(self._gate_up(x), SILU))
 
 
 class MoEMlp:
@@ -29,13 +30,13 @@ class MoEMlp:
         stacked = weights.has(f"{layer}.mlp.experts.gate_up_proj")
         module = f"{layer}.{'mlp' if weights.has(f'{layer}.mlp.gate.weight') else moe.module}"
         load = _load_stacked if stacked else _load_each
-        self._moe = moe
+        self._routing = Routing(moe.per_token, moe.normalised)
         self._router = Linear(weights.get(f"{module}.gate.weight", moe.count, hidden))
         self._experts = load(weights, f"{module}.experts", hidden, shard.slice_of(moe.width), moe)
         self.linears = [self._router]
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        chosen, shares = kernels.route(self._router(x), self._moe.per_token, self._moe.normalised)
+        chosen, shares = kernels.route(self._router(x), self._routing)
         return kernels.mix_experts(x, self._experts, chosen, shares)
 
 

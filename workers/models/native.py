@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvrelay.workers.collectives.collectives import Collectives
-from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels
+from kvrelay.workers.engine.cache.groups import Window
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import AttentionSpec, DenseLayer, HeadNorms
 from kvrelay.workers.models.linear import Linear, pack_weights
 from kvrelay.workers.models.mlp import DenseMlp, MoEMlp
 from kvrelay.workers.models.native_spec import NativeSpec
 from kvrelay.workers.models.rope import Rope
 from kvrelay.workers.models.weights import Weights, load_linear
 from kvrelay.workers.tensors.batch import Batch
-from kvrelay.workers.tensors.kv_cache import KVShape
+from kvrelay.workers.tensors.kv_cache import AttentionState, KVPool, LayerState
 from kvrelay.workers.tensors.shard import Shard
 
 
@@ -45,8 +47,10 @@ class NativeDecoder:
         assert (ranks is None) == (shard.size == 1)
         config = spec.config
         self.kernels = kernels
-        self.total_kv_heads: int = config.num_key_value_heads
-        self.kv_shape = KVShape(len(spec.layers), shard.kv_heads(self.total_kv_heads).length, spec.head_dim)
+        self.layer_states: list[LayerState] = [
+            AttentionState(config.num_key_value_heads, spec.head_dim, Window(it.window)) for it in spec.layers
+        ]
+        self._head_dim = spec.head_dim
         self.vocab_size: int = config.vocab_size
         self._ranks = ranks
         self._heads = shard.slice_of(config.num_attention_heads).length
@@ -61,30 +65,36 @@ class NativeDecoder:
         matmuls = [linear for at in self._layers for linear in (at.qkv, at.out, *at.mlp.linears)]
         pack_weights([*matmuls, self._head], kernels)
         early = self._layers[:-1]  # The last layer is apart, as it drops the rows that need no logits.
-        dense = early and not ranks and all(isinstance(layer.mlp, DenseMlp) for layer in early)
+        dense = (
+            early
+            and not ranks
+            and len(set(self.layer_states)) == 1
+            and all(isinstance(layer.mlp, DenseMlp) for layer in early)
+        )
         self._early_layers = kernels.own_layers([layer.as_dense() for layer in early], self._eps) if dense else None
 
-    def tune(self, pool: Tensor, max_step_tokens: int, max_model_len: int) -> None:
+    def tune(self, pool: KVPool, max_step_tokens: int, max_model_len: int) -> None:
         if spec := next((layer.attention for layer in self._layers if layer.attention.is_plain), None):
-            self.kernels.tune(pool, self._heads, spec, max_step_tokens, max_model_len)
+            self.kernels.tune(pool.views[0], self._heads, spec, max_step_tokens, max_model_len)
 
-    def forward(self, batch: Batch, pool: Tensor) -> Tensor:
-        kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self.kv_shape.head_dim
-        batch.kernel_metadata.clear()  # A graph must capture the building of this too, even for a batch that has run.
+    def forward(self, batch: Batch, pool: KVPool) -> Tensor:
+        kernels, ranks, eps, head_dim = self.kernels, self._ranks, self._eps, self._head_dim
+        batch.clear_metadata()  # A graph must capture the building of this too, even for a batch that has run.
         rotation = self._rope.rotation(batch.positions, kernels)
         x = self._embed(batch.token_ids)  # [tokens, hidden]
         residual: Tensor | None = None
         first = 0
         if self._early_layers:
-            (x, residual), first = self._early_layers(x, pool, batch, rotation), len(self._layers) - 1
+            (x, residual), first = self._early_layers(x, pool.views[0], batch, rotation), len(self._layers) - 1
         for index, layer in enumerate(self._layers[first:], first):
             x, residual = kernels.add_norm(ranks.sum(x) if ranks else x, residual, layer.attention_norm, eps)
             qkv = layer.qkv(x).view(x.shape[0], -1, head_dim)
-            query = kernels.rope_store(qkv, pool, index, batch, rotation if layer.rope else None, layer.head_norms)
+            place = pool.of_layer(index, batch)
+            query = kernels.rope_store(qkv, *place, rotation if layer.rope else None, layer.head_norms)
             last = layer is self._layers[-1]
             if last and len(batch.logit_rows) == 0:
                 return x.new_empty(0, self.vocab_size)
-            x = kernels.attend(query, pool, index, batch, layer.attention).flatten(1)
+            x = kernels.attend(query, *place, layer.attention).flatten(1)
             if last and not batch.wants_all_logits:  # All KV is stored, so the other rows are done.
                 x, residual = x.index_select(0, batch.logit_rows), residual.index_select(0, batch.logit_rows)
             x = layer.out(x)
@@ -127,7 +137,7 @@ def _load_layer(spec: NativeSpec, index: int, weights: Weights, shard: Shard) ->
         qkv=load_linear(weights, attention, hidden, traits.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
         head_norms=head_norms,
         rope=traits.rope,
-        attention=AttentionSpec(head_dim**-0.5, traits.window),
+        attention=AttentionSpec(head_dim**-0.5, Window(traits.window)),
         # The ranks' results are added up, so only one of them may add the bias.
         out=load_linear(weights, attention, queries, traits.out_bias and shard.rank == 0, o_proj=hidden),
         mlp_norm=weights.get(f"{layer}.post_attention_layernorm.weight", hidden),

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kvrelay.workers.kernels.reference import Kernels, Rotation
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import Rotation
 
 
 class Rope:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.kernels.specs import UNSCALED, KVScales
 from kvrelay.workers.models.linear import Linear
-from kvrelay.workers.tensors.shard import ShardSlice
+from kvrelay.workers.tensors.packed import Weight
+from kvrelay.workers.tensors.shard import Shard, ShardSlice
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +31,44 @@ class Weights(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def get(self, name: str, *axes: Axis) -> Tensor: ...
+    def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor that is never quantised, in the model's dtype unless one is given."""
+
+    def matrix(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
+        """The weight of a linear layer or an embedding, in whatever format the checkpoint has it."""
+
+    def stacked(self, name: str, count: int, outputs: Axis, inputs: Axis, *, transposed: bool = False) -> Weight:
+        """[count, outputs, inputs], for experts that are stored together. `transposed`: if plain, as [.., in, out]."""
+
+    def cut(self, width: int, shard: Shard) -> ShardSlice:
+        """A rank's part of an MLP's inner axis, with its ends where the format can be cut."""
+
+    def kv_scales(self, attention: str) -> KVScales:
+        """That module's scales for an FP8 pool."""
 
 
-class StoredWeights:
+class _Plain:
+    def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def matrix(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
+        return self.get(f"{module}.weight", outputs, inputs)
+
+    def stacked(self, name: str, count: int, outputs: Axis, inputs: Axis, *, transposed: bool = False) -> Weight:
+        return (
+            self.get(name, count, inputs, outputs).mT.contiguous()
+            if transposed
+            else self.get(name, count, outputs, inputs)
+        )
+
+    def cut(self, width: int, shard: Shard) -> ShardSlice:
+        return shard.slice_of(width)
+
+    def kv_scales(self, attention: str) -> KVScales:
+        return UNSCALED
+
+
+class StoredWeights(_Plain):
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -52,7 +88,7 @@ class StoredWeights:
     def has(self, name: str) -> bool:
         return _common_form(name) in self._stored_names
 
-    def get(self, name: str, *axes: Axis) -> Tensor:
+    def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
         model = self._checkpoint.name
         if not self.has(name):
             raise UnsupportedModelError(model, describe_missing(name, self._files))
@@ -66,7 +102,9 @@ class StoredWeights:
             reason = f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
             raise UnsupportedModelError(model, reason)
         # A copy, because a view of the file could be paged out, or change under us.
-        return _slice(tensor, axes).to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return _slice(tensor, axes).to(
+            self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format
+        )
 
     def _open(self, file: str) -> Any:
         try:
@@ -76,7 +114,7 @@ class StoredWeights:
             raise UnsupportedModelError(self._checkpoint.name, reason, vllm_may_help=not is_there) from error
 
 
-class RandomWeights:
+class RandomWeights(_Plain):
     """Seeded by each tensor's name, and drawn whole, so that workers of every size make the same model."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -86,9 +124,9 @@ class RandomWeights:
     def has(self, name: str) -> bool:
         return False
 
-    def get(self, name: str, *axes: Axis) -> Tensor:
+    def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(_whole_shape(axes), dtype=self.dtype, device=self.device)
+        tensor = torch.empty(_whole_shape(axes), dtype=dtype or self.dtype, device=self.device)
         tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
         part = _slice(tensor, axes)
         return tensor if part.shape == tensor.shape else part.clone(memory_format=torch.contiguous_format)
@@ -96,9 +134,9 @@ class RandomWeights:
 
 def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outputs: Axis) -> Linear:
     """Merges the named projections of `module` into one matmul."""
-    weight = torch.cat([weights.get(f"{module}.{name}.weight", axis, inputs) for name, axis in outputs.items()])
+    parts = [weights.matrix(f"{module}.{name}", axis, inputs) for name, axis in outputs.items()]
     biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
-    return Linear(weight, torch.cat(biases) if biases else None)
+    return Linear.merged(parts, torch.cat(biases) if biases else None)
 
 
 def describe_missing(name: str, stored: Iterable[str]) -> str:

@@ -15,7 +15,8 @@ from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.core.protocol.wire import Limits, Role
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
+from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
@@ -122,15 +123,22 @@ def choose_max_model_len(config: ServeConfig, checkpoint: Checkpoint, most: int)
     return config.max_model_len or most
 
 
-def pool_limits(config: ServeConfig, num_blocks: int, max_model_len: int, vocab_size: int) -> Limits:
+def pool_limits(
+    config: ServeConfig,
+    num_blocks: int,
+    max_model_len: int,
+    vocab_size: int,
+    groups: LayerGroups = ALL_FULL,
+    step_tokens: int = 0,
+) -> Limits:
     # A request that is alone in the pool must fit, or it would be preempted for ever.
-    capacity = num_blocks * config.block_size
+    capacity = groups.longest(num_blocks, config.block_size, step_tokens, max_model_len)
     if (config.max_model_len or 0) > capacity:
         raise StartupError(
             f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
             f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
         )
-    return Limits(min(max_model_len, capacity), vocab_size, config.block_size)
+    return Limits(capacity, vocab_size, config.block_size, wants_resume_marks=not groups.resumes_anywhere)
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
@@ -145,6 +153,8 @@ def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInter
         "load format": config.load_format,
         "device": worker.device_name,
         "dtype": worker.dtype_name,
+        "quantization": config.quantization or "",
+        "KV dtype": config.kv_cache_dtype,
         "block size": str(config.block_size),
         "transport": worker.transport_name or "",
     }
@@ -158,6 +168,8 @@ def build_engine(
     max_num_seqs: int,
     max_step_tokens: int,
     sequence_type: type[Sequence] = Sequence,
+    groups: LayerGroups = ALL_FULL,
 ) -> Engine:
-    scheduler = Scheduler(BlockPool(num_blocks), BlockHasher(secret, config.block_size), max_num_seqs, max_step_tokens)
+    hasher = BlockHasher(secret, config.block_size)
+    scheduler = Scheduler(BlockPool(num_blocks), hasher, max_num_seqs, max_step_tokens, groups)
     return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type)

@@ -19,7 +19,7 @@ from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
-from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.parallel.messages import Done
@@ -27,7 +27,7 @@ from kvrelay.workers.startup import interface, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
 from kvrelay.workers.tensors import memory
-from kvrelay.workers.tensors.kv_cache import allocate_pool
+from kvrelay.workers.tensors.kv_cache import KVPool, PoolLayout, allocate_blocks
 from kvrelay.workers.tensors.shard import Shard
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Rank:
     """Each start-up method runs through `submit`, on every rank at once. Warm-up steps are seeded, so ranks agree."""
 
     model: Model
+    layout: PoolLayout
     runner: Runner
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
@@ -51,7 +52,8 @@ class Rank:
         self._collectives: Collectives | None = None
         self.max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
         self.max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self.max_step_tokens)
-        self._loader = ModelLoader(checkpoint, config.load_format == "dummy", config.trust_remote_code, shard)
+        is_dummy = config.load_format == "dummy"
+        self._loader = ModelLoader(checkpoint, is_dummy, config.trust_remote_code, shard, config.quantization)
         self.max_model_len = interface.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
         # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
         self.model_thread = ThreadPoolExecutor(1, "model")
@@ -90,11 +92,15 @@ class Rank:
     def load(self) -> Done:
         kernels = _choose_kernels(self.device, self.dtype)
         self.model = self._loader.load(self.device, self.dtype, kernels, self._collectives)
+        kv_dtype = FP8 if self._config.kv_cache_dtype == "fp8" else self.dtype
+        self.layout = PoolLayout(self.model.layer_states, self._config.block_size, kv_dtype, self._shard)
         return Done(self._shard.rank)
 
     def warm_up(self) -> Done:
         if self.device.type == "cuda":
-            runner = self._make_runner(self._allocate(1), self.max_step_tokens)
+            runner = self._make_runner(
+                allocate_blocks(self.layout, warmup.SHARED_BLOCKS, self.device), self.max_step_tokens
+            )
             self.model.tune(runner.pool, self.max_step_tokens, self.max_model_len)
             # torch keeps these steps' working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
@@ -103,14 +109,15 @@ class Rank:
 
     def size_pool(self, sharers: int, untouched: int = 0) -> Done:
         config = self._config
-        block_bytes = self.model.kv_shape.block_bytes(config.block_size, self.dtype)
+        block_bytes, groups = self.layout.block_bytes, self.layout.groups
         promised = untouched * block_bytes * self._shard.size
         explicit = config.kv_blocks is not None
         room = memory.pool_bytes(self.device, sharers, config.gpu_memory_utilization, promised, explicit=explicit)
         if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
-            longest = min(self.max_model_len, room // block_bytes * config.block_size)
-            room = max(0, room - 4 * self.max_num_seqs * -(-longest // config.block_size))
-        blocks = config.kv_blocks or max(1, room // block_bytes)
+            entries = len(groups.windows) * -(-self._longest(room // block_bytes) // config.block_size)
+            room = max(0, room - 4 * self.max_num_seqs * entries)
+        blocks = self.layout.blocks_for(config.kv_blocks or 1, self.max_step_tokens)
+        blocks = blocks if explicit else max(blocks, room // block_bytes)
         if blocks * block_bytes > room:
             advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
             raise StartupError(
@@ -121,8 +128,9 @@ class Rank:
 
     def start(self, num_blocks: int, host: str, secret: bytes) -> Done:
         config = self._config
-        blocks = self._allocate(num_blocks + 1)  # The last is for probes of the links to write to.
-        self.runner = runner = self._make_runner(blocks[:num_blocks], num_blocks * config.block_size)
+        # The last block is for probes of the links to write to.
+        blocks = allocate_blocks(self.layout, num_blocks + 1, self.device)
+        self.runner = runner = self._make_runner(blocks[:num_blocks], self._longest(num_blocks))
         if self.device.type == "cuda":
             try:
                 warmup.check_kernels(runner)
@@ -135,12 +143,12 @@ class Rank:
         self.transport = open_transport(config.transfer, blocks, host, secret, config.worker_timeout_s)
         return Done(self._shard.rank, transport=self.transport.name, endpoint=self.transport.endpoint)
 
-    def _allocate(self, num_blocks: int) -> torch.Tensor:
-        return allocate_pool(self.model.kv_shape, num_blocks, self._config.block_size, self.dtype, self.device)
+    def _longest(self, num_blocks: int) -> int:
+        return self.layout.groups.longest(num_blocks, self._config.block_size, self.max_step_tokens, self.max_model_len)
 
-    def _make_runner(self, pool: torch.Tensor, longest: int) -> Runner:
+    def _make_runner(self, blocks: torch.Tensor, longest: int) -> Runner:
         capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest))
-        return Runner(self.model, pool, capacity, self._collectives)
+        return Runner(self.model, KVPool(self.layout, blocks), capacity, self._collectives)
 
     def _count(self, sharers: int) -> str:
         return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"

@@ -1,11 +1,14 @@
 """The warm-up: made-up steps that a worker runs before it serves: to check its kernels, and to measure its memory."""
 
 import random
+from itertools import chain, islice, repeat
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 
 from kvrelay.core.protocol.wire import Request, SamplingParams
+from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import MAX_SCORED, Step
 from kvrelay.workers.execution.inputs import Capacity
@@ -15,6 +18,7 @@ from kvrelay.workers.kernels.checked import CheckedKernels
 # The settings that make the sampler do the most work.
 _HEAVIEST = SamplingParams(1, temperature=1, top_p=0.9, min_p=0.01, repetition_penalty=1.1, logprobs=20)
 _CHECKED = Capacity(sequences=96, tokens=200, model_len=200)
+SHARED_BLOCKS = 2  # The pool that `run_largest_steps` needs: a block for all KV, and one for all recurrent state.
 
 
 class _AnyText:
@@ -33,18 +37,39 @@ class _AnyText:
 
 
 def made_up_sequences(lengths: list[int], runner: Runner, *, overlap: bool = False) -> list[Sequence]:
-    """Random tokens in shuffled blocks at the pool's far end, or with `overlap` all in its last block."""
-    rng = random.Random(0)
-    num_blocks, block_size = len(runner.pool), runner.pool.shape[4]
-    counts = [-(-length // block_size) for length in lengths]
-    blocks = [num_blocks - 1 - (0 if overlap else index) for index in range(sum(counts))]
-    assert min(blocks) >= 0, "the pool is too small"
-    rng.shuffle(blocks)
+    """Random tokens in shuffled blocks at the pool's far end, or with `overlap` all in its `SHARED_BLOCKS`."""
+    rng, layout, num_blocks = random.Random(0), runner.pool.layout, len(runner.pool)
+    windows, state_blocks = layout.groups.windows, layout.groups.state_blocks
+    counts = [-(-length // layout.block_size) for length in lengths]
+    total = 0 if overlap else sum(counts) * len(windows) + len(lengths) * state_blocks
+    assert total <= num_blocks, "the pool is too small"
+    blocks = iter(rng.sample(range(num_blocks - total, num_blocks), total))
+    kv_blocks, states = (repeat(num_blocks - 1), repeat(0)) if overlap else (blocks, blocks)
     sequences = []
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         request = Request("warm-up", rng.choices(range(runner.model.vocab_size), k=length), _HEAVIEST)
-        sequences.append(Sequence(request, b"", 0, row=row, blocks=tuple(blocks.pop() for _ in range(count))))
+        tables, state = [tuple(islice(kv_blocks, count)) for _ in windows], tuple(islice(states, state_blocks))
+        tables += [_state_table(state, state)] if state else []
+        sequences.append(
+            Sequence(request, b"", 0, row=row, blocks=HeldBlocks(tuple(tables), [0] * len(windows), state=state))
+        )
     return sequences
+
+
+def _state_table(source: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(chain.from_iterable(zip(source, target, strict=True)))
+
+
+def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
+    """Computes its last tokens again, each as a row. Rows that wrote to one place could differ in rounding."""
+    chunks = [sequence.chunk(at, at + 1, True) for at in range(len(sequence.tokens))[-_CHECKED.sequences :]]
+    if not (state := sequence.blocks.state):
+        return tuple(chunks)
+    targets = (tuple(range(first, first + len(state))) for first in range(0, spare_blocks - len(state) + 1, len(state)))
+    return tuple(
+        msgspec.structs.replace(chunk, row=row, tables=(*chunk.tables[:-1], _state_table(state, target)))
+        for row, (chunk, target) in enumerate(zip(chunks, targets, strict=False))
+    )
 
 
 def check_kernels(runner: Runner) -> None:
@@ -52,16 +77,16 @@ def check_kernels(runner: Runner) -> None:
 
     The real pool's last blocks are used, as that is where a 32-bit offset would go wrong.
     """
-    length = min(_CHECKED.model_len, runner.capacity.model_len, len(runner.pool) // 2 * runner.pool.shape[4])
-    if length >= 8:
+    layout = runner.pool.layout
+    each = (len(runner.pool) // 2 - layout.groups.state_blocks) // len(layout.groups.windows)
+    if (length := min(_CHECKED.model_len, runner.capacity.model_len, each * layout.block_size)) >= 8:
         long, short = made_up_sequences([length, length // 2], runner)
         split, end = length // 3, length // 2
         steps: list[Step] = [
             (long.chunk(0, split, False), short.chunk(0, end - 2, False)),
             (short.chunk(end - 2, end - 1, True), long.chunk(split, length - 1, False)),
             (short.chunk(end - 1, end, True), long.chunk(length - 1, length, True)),
-            # A slot for each row: rows that shared one could differ in rounding, and either might be stored.
-            tuple(long.chunk(at, at + 1, True) for at in range(length)[-_CHECKED.sequences :]),
+            _wide_decode(long, min(chain(long.blocks, short.blocks))),
         ]
     else:
         steps = [(made_up_sequences([1], runner)[0].chunk(0, 1, True),)]
@@ -69,7 +94,7 @@ def check_kernels(runner: Runner) -> None:
     model.kernels = CheckedKernels(fast)
     try:
         checked = Runner(model, runner.pool, _CHECKED, runner.ranks)
-        for step in steps:
+        for step in filter(None, steps):
             checked.run(step)
     finally:
         model.kernels = fast

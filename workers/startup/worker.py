@@ -16,7 +16,7 @@ from kvrelay.core.grammars import spellings_of
 from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.kvtransfer.sharded import ShardedTransport
+from kvrelay.kvtransfer.sharded import HeadSplit, ShardedTransport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, PendingResult, Step
@@ -29,7 +29,6 @@ from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
-from kvrelay.workers.tensors.kv_cache import LAYOUT
 from kvrelay.workers.tensors.shard import Shard
 
 
@@ -101,19 +100,19 @@ class Worker:
         config, rank, group = self._config, self.rank, self._group
         started = self._on_every_rank(messages.Start(num_blocks), partial(rank.start, num_blocks, host, secret))
         self.runner = rank.runner
-        pool, kv_heads = self.runner.pool, rank.model.total_kv_heads
+        layout, shards = rank.layout, [Shard(index, self._size) for index in range(self._size)]
         if len({done.transport for done in started}) > 1:
             raise StartupError("NIXL works on some of a worker's ranks and not on others. Use --transfer tcp.")
         if rank.transport:
             others = [group.transport_of(done) for done in started[1:]] if group else []
-            heads = [Shard(index, self._size).kv_heads(kv_heads) for index in range(self._size)]
-            bounds = [(own.start, own.stop) for own in heads]
-            self.transport = ShardedTransport([rank.transport, *others], bounds, pool[0, 0].nbytes)
+            splits = [HeadSplit(it.head_bytes, [own.kv_heads(it.heads)[:2] for own in shards]) for it in layout.shapes]
+            self.transport = ShardedTransport([rank.transport, *others], splits)
         fingerprint = interface.fingerprint(config, self._checkpoint, self)
-        fingerprint["layout"] = f"{LAYOUT} {(kv_heads, *pool.shape[2:])}"
+        fingerprint["layout"] = str(layout)
         endpoint = self.transport.endpoint if self.transport else b""
-        identity = Identity(fingerprint, endpoint, self._size * pool[0].nbytes)
-        engine = interface.build_engine(config, identity, secret, num_blocks, rank.max_num_seqs, rank.max_step_tokens)
+        identity = Identity(fingerprint, endpoint, self._size * layout.block_bytes)
+        sizes = num_blocks, rank.max_num_seqs, rank.max_step_tokens
+        engine = interface.build_engine(config, identity, secret, *sizes, groups=layout.groups)
         self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
@@ -182,7 +181,15 @@ class Worker:
             raise
 
     def _limits(self, num_blocks: int) -> Limits:
-        return interface.pool_limits(self._config, num_blocks, self.rank.max_model_len, self.rank.model.vocab_size)
+        rank = self.rank
+        return interface.pool_limits(
+            self._config,
+            num_blocks,
+            rank.max_model_len,
+            rank.model.vocab_size,
+            rank.layout.groups,
+            rank.max_step_tokens,
+        )
 
     def _read_spellings(self) -> list[bytes]:
         return spellings_of(Tokenizer(self._find_tokenizer(), self._config.trust_remote_code))

@@ -45,6 +45,14 @@ class Batch:
     spans: list[Span]
     num_decodes: int  # The leading sequences that have one row each.
     kernel_metadata: dict[Any, Any] = field(default_factory=dict)  # What kernels work out once and use in every layer.
+    later_groups: "list[Batch]" = field(default_factory=list)  # The same step, with each further group's block tables.
+
+    def of_group(self, group: int) -> "Batch":
+        return self.later_groups[group - 1] if group else self
+
+    def clear_metadata(self) -> None:
+        for batch in (self, *self.later_groups):
+            batch.kernel_metadata.clear()
 
     @property
     def wants_all_logits(self) -> bool:
@@ -75,7 +83,10 @@ def lay_out(
     device: torch.device,
     graph: tuple[int, int] | None = None,
 ) -> Batch:
-    """A batch for checks, from each sequence's (start, end, blocks). `graph` pads it to (tokens, sequences)."""
+    """A batch for checks, from each sequence's (start, end, blocks). `graph` pads it to (tokens, sequences).
+
+    For a recurrent group, `block_size` is 0, as its tokens have no slots.
+    """
     rows = [end - start for start, end, _ in sequences]
     tokens, count = graph or (sum(rows), len(rows))
     decodes_only = tokens == count and max(rows) == 1
@@ -85,7 +96,7 @@ def lay_out(
     columns = [
         [0] * tokens,
         [at for at, _ in places] + [0] * (tokens - len(places)),
-        [blocks[at // block_size] * block_size + at % block_size for at, blocks in places]
+        [blocks[at // block_size] * block_size + at % block_size if block_size else NO_SLOT for at, blocks in places]
         + [NO_SLOT] * (tokens - len(places)),
         [end - 1 for end in row_starts[1:]],
         [end for _, end, _ in sequences] + [0] * (count - len(rows)),

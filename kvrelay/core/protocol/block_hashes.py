@@ -10,6 +10,12 @@ from hashlib import blake2b
 
 BlockHash = bytes
 _HASH_BYTES = 16
+# A model's first group of layers caches its blocks by their hash, and routers hear of those. Others add their number.
+CacheKey = BlockHash | tuple[BlockHash, int]
+
+
+def cache_key(block_hash: BlockHash, group: int) -> CacheKey:
+    return (block_hash, group) if group else block_hash
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:

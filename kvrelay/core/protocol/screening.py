@@ -42,6 +42,7 @@ def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: in
         "token ids": all(_are_ids(ids, limits) for ids in id_lists),
         "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
         "block hashes": not spare_bytes and hashes <= len(request.prompt) // block_size,
+        "resume marks": min(request.resume_marks, default=0) >= 0,
         "sampling": all(map(isfinite, numbers))
         and min(p.temperature, p.top_k, p.logprobs or 0) >= 0
         and p.repetition_penalty > 0

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 6
+WIRE_VERSION = 7
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -65,6 +65,7 @@ class Request(Record):
     block_hashes: bytes = b""  # The prompt's, joined. The router has computed them, so workers need not.
     order: Order = Order()
     isolated_tokens: int = 0  # If it is suspected of killing workers: the tokens that it must generate alone.
+    resume_marks: list[int] = []  # Lengths of the prompt's prefixes that later prompts are likely to begin with.
 
     @property
     def key(self) -> "RequestKey":
@@ -152,6 +153,7 @@ class Limits(Record):
     sampling: SamplingLimits = msgspec.field(default_factory=SamplingLimits)
     # What the engine chose that its KV depends on. Workers that are to hand off must agree on it.
     kv_format: dict[str, str] = {}
+    wants_resume_marks: bool = False  # The model cannot resume from every cached prefix.
 
 
 class Link(Record):
@@ -354,7 +356,7 @@ class Offer(Tagged):
     key: RequestKey
     lease: int
     first_block: int
-    blocks: list[int]
+    blocks: list[int]  # Of all groups of layers, in an order that both sides know. -1: the sender lacks this one.
     first_token: FirstToken | None = None
 
 

@@ -1,16 +1,18 @@
 """Checks each read of the toy model's KV, and each cached block, against what undisturbed requests would hold."""
 
+from itertools import chain
+
 from msgspec.structs import replace
 
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 from tests.simulation.scenario import VOCABULARY
 from tests.simulation.world import ViolationError
-from tests.support.toy_model import ToyRunner
+from tests.support.toy_model import ToyRunner, block_of
 
 
 class CheckedRunner(ToyRunner):
-    def __init__(self, num_blocks, block_size, truths):
-        super().__init__(num_blocks, block_size, VOCABULARY)
+    def __init__(self, num_blocks, block_size, truths, groups):
+        super().__init__(num_blocks, block_size, VOCABULARY, groups)
         self._truths = truths  # By request id.
         self._unmasked = frozenset()  # The rows whose masks were late in the last step.
 
@@ -20,15 +22,19 @@ class CheckedRunner(ToyRunner):
         self._unmasked = late_rows
         return replace(result, late_rows=late_rows)
 
-    def _read(self, chunk, length):
-        slots, truth = super()._read(chunk, length), self._truths[chunk.request.id].slots
+    def _read(self, chunk, length, state):
+        truth, seen = self._truths[chunk.request.id].slots, list(self._in_view(chunk, length))
         # A step that was scheduled ahead may have one position past the request's end, which has no right KV.
         # Nor has a token that was sampled without its mask, and whose chunk is dropped.
-        if not chunk.tokens and (chunk.start == len(truth) or chunk.row in self._unmasked):
-            length = chunk.start
-        if slots[:length] != truth[:length]:
-            raise ViolationError(f"wrong KV: a step of {chunk.request.key} read it from blocks {chunk.blocks}")
-        return slots
+        is_spoilt = not chunk.tokens and (chunk.start == len(truth) or chunk.row in self._unmasked)
+        end = chunk.start if is_spoilt else length
+        for group, (first, slots) in enumerate(seen):
+            if slots[: end - first] != block_of(truth[first:end], group):
+                raise ViolationError(f"wrong KV: a step of {chunk.request.key} read it from {chunk.tables[group]}")
+        for part, block in enumerate(state if end == length else ()):
+            if self.pool[block] != block_of([truth[end - 1]] * self.block_size, len(seen), part):
+                raise ViolationError(f"wrong state: a step of {chunk.request.key} read it from {state}")
+        return seen[0][1][-1]
 
 
 class CheckedPool(BlockPool):
@@ -42,11 +48,12 @@ class CheckedPool(BlockPool):
 
     @property
     def block_hashes(self):
-        return set(self._block_of)
+        return {key for key in self._block_of if isinstance(key, bytes)}
 
     @property
     def pinned(self):
-        return {block for block, holders in enumerate(self._holders) if holders}
+        bundled = {block for first in self._cached for block in self.whole(first)}
+        return {block for block, holders in enumerate(self._holders) if holders} - bundled
 
     def cache_full_block(self, block, block_hash):
         super().cache_full_block(block, block_hash)
@@ -58,10 +65,18 @@ class CheckedPool(BlockPool):
 
     def compute(self, chunk):
         self._runner.compute(chunk)
-        size = self._runner.block_size
-        for block in chunk.blocks[chunk.start // size : (chunk.end - 1) // size + 1]:
+        size, groups = self._runner.block_size, len(self._runner.groups.windows)
+        written = [table[chunk.start // size : (chunk.end - 1) // size + 1] for table in chunk.tables[:groups]]
+        for block in chain(*written, *(table[1:2] for table in chunk.tables[groups:])):
             self._check_contents(block)
 
     def _check_contents(self, block):
-        if (block_hash := self._hash_of.get(block)) and self.memory[block] != self._contents.get(block_hash):
-            raise ViolationError(f"wrong KV: block {block} is in a prefix cache, and is not what its hash says")
+        if key := self._hash_of.get(block):
+            block_hash, group = (key, 0) if isinstance(key, bytes) else key
+            slots, is_state = self._contents.get(block_hash, []), group == len(self._runner.groups.windows)
+            for part, each in enumerate(self.whole(block)):
+                if self.memory[each] != block_of(slots[-1:] * len(slots) if is_state else slots, group, part):
+                    what = "state" if is_state else "KV"
+                    raise ViolationError(
+                        f"wrong {what}: block {each} is in a prefix cache, and is not what its hash says"
+                    )

@@ -21,9 +21,11 @@ class NativeWorker(Worker):
         super().__init__(cluster, seat, name)
         scenario = cluster.scenario
         config = scenario.config
-        self._runner = CheckedRunner(scenario.num_blocks[seat], config.block_size, scenario.truths)
+        self._runner = CheckedRunner(scenario.num_blocks[seat], config.block_size, scenario.truths, scenario.groups)
         self.pool = CheckedPool(self._runner, scenario.contents)
-        scheduler = Scheduler(self.pool, scenario.hasher, config.max_num_seqs, config.max_num_batched_tokens)
+        limits = config.max_num_seqs, config.max_num_batched_tokens
+        scheduler = Scheduler(self.pool, scenario.hasher, *limits, scenario.groups)
+        scheduler.cache.reply_interval = 2 * config.block_size  # Replies are short here.
         scheduler.queues.patience_s = scenario.patience_s
         block_bytes = decode_side._MAX_READ_BYTES // scenario.blocks_in_a_read
         identity = Identity({"transport": "toy"}, self.address.encode(), block_bytes)
@@ -73,7 +75,7 @@ class NativeWorker(Worker):
         )
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
-            world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.blocks}" for c in step))
+            world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.tables}" for c in step))
         self._order(self.draw_seconds(), self._compute, step)
 
     def sample(self, step, histories):

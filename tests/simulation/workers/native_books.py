@@ -24,7 +24,7 @@ def is_full(worker):
     """The first request of a queue lacks blocks."""
     scheduler = worker.engine.scheduler
     firsts = scheduler.waiting[:1] + scheduler.queues.waiting_imports[:1]
-    return any(len(first.tokens) > worker.pool.num_free * scheduler.block_size for first in firsts)
+    return any(scheduler.cache.most_blocks(len(first.tokens)) > worker.pool.num_free for first in firsts)
 
 
 def _sequences(engine):
@@ -50,6 +50,7 @@ def remains(worker, request_id, cancelled_by):
     found = [what for what, held in keys.items() if any(key[0] == request_id for key in held)]
     holders = chain(sequences, stepping, engine._exporter._leases.values())
     owned = {*chain(*(holder.blocks for holder in holders), *(read.local for read in worker.reads.values()))}
+    owned |= {*chain(*map(worker.pool.whole, owned))}
     if orphans := worker.pool.pinned - owned:
         found.append(f"blocks {sorted(orphans)}, which nothing holds")
     return found

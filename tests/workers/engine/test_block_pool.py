@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 
 
 def cache(pool, *block_hashes):

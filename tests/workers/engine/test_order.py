@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.core.protocol import wire
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 from tests.support.rig import Rig
 from tests.support.toy_model import toy_output
 

@@ -43,7 +43,7 @@ def serve(model, overlap, blocks, via):
     rng, rig = random.Random(0), Rig(overlap)
     matchers = MatcherFactory(lambda: [bytes([byte]) for byte in range(120)], 120)
     for name in ("prefill", "decode"):
-        runner = Runner(model, allocate_pool(model.kv_shape, blocks, 4, torch.float32, CPU), Capacity(8, 16, 64))
+        runner = Runner(model, allocate_pool(model.layer_states, blocks, 4, torch.float32, CPU), Capacity(8, 16, 64))
         rig.add(name, runner, transport=via and "tcp", matchers=matchers)
     for index, params in enumerate(SETTINGS * 3):
         rig.submit(str(index), rng.choices(range(120), k=rng.randint(1, 30)), 20, via=via, seed=index, **params)
@@ -71,7 +71,7 @@ def test_tokens_are_those_of_one_step_at_a_time(model, blocks, via):
 def test_a_position_whose_mask_was_late_gives_the_same_token_when_it_is_computed_again(model, overlap):
     def tokens_with(late_share):
         rng, rig = random.Random(0), Rig(overlap)
-        runner = Runner(model, allocate_pool(model.kv_shape, 64, 4, torch.float32, CPU), Capacity(8, 16, 64))
+        runner = Runner(model, allocate_pool(model.layer_states, 64, 4, torch.float32, CPU), Capacity(8, 16, 64))
         node = rig.add("decode", runner, matchers=MatcherFactory(lambda: [bytes([byte]) for byte in range(120)], 120))
 
         def sample(step, histories):

@@ -13,16 +13,17 @@ from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
-from kvrelay.workers.kernels.cases import CASES, Case, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, Case, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cpu.compiled import CompiledKernels, fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, Kernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import SILU, AttentionSpec
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.startup.warmup import made_up_sequences
 from kvrelay.workers.tensors.batch import lay_out
-from kvrelay.workers.tensors.kv_cache import KVShape, allocate_pool
+from kvrelay.workers.tensors.kv_cache import AttentionState, allocate_pool
 from tests.workers.models.tiny_models import save_random
 
 CPU = torch.device("cpu")
@@ -39,7 +40,7 @@ def kernels():
 def runner(kernels, tmp_path):
     loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(tmp_path, TINY_LLAMA)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
-    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))
+    return Runner(model, allocate_pool(model.layer_states, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))
 
 
 @pytest.fixture
@@ -103,8 +104,8 @@ def test_a_row_alone_gets_the_same_bits_as_among_others(kernels):
 @pytest.mark.parametrize(("group", "dim", "block_size"), [(1, 128, 16), (3, 64, 16), (4, 32, 5), (7, 40, 32)])
 def test_a_token_attends_to_the_same_bits_in_a_decode_step_as_in_a_prompt(kernels, group, dim, block_size):
     torch.manual_seed(0)
-    pool = allocate_pool(KVShape(1, 2, dim), 10, block_size, torch.float32, CPU).normal_()
-    query, spec = torch.randn(50, 2 * group, dim), AttentionSpec(dim**-0.5, 0, 0.0, None)
+    pool = allocate_pool([AttentionState(2, dim)], 10, block_size, torch.float32, CPU).views[0].normal_()
+    query, spec = torch.randn(50, 2 * group, dim), AttentionSpec(dim**-0.5)
 
     def attend(start, end):
         batch = lay_out([(start, end, list(range(10)))], block_size, CPU)
@@ -117,8 +118,8 @@ def test_a_token_attends_to_the_same_bits_in_a_decode_step_as_in_a_prompt(kernel
 def test_the_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
     gate = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])])
     gate_up = torch.cat([gate, torch.ones_like(gate)])[None]
-    expected = Kernels().silu_mul(gate_up.double()).float()
-    torch.testing.assert_close(kernels.silu_mul(gate_up), expected, rtol=1e-6, atol=1e-8, equal_nan=True)
+    expected = Kernels().activate(gate_up.double(), SILU).float()
+    torch.testing.assert_close(kernels.activate(gate_up, SILU), expected, rtol=1e-6, atol=1e-8, equal_nan=True)
 
 
 @needs_gcc
@@ -126,7 +127,7 @@ def test_neighbours_change_no_bit_of_a_sequence_even_if_their_keys_are_nan(runne
     ours, other = made_up_sequences([50, 90], runner)
     alone = runner.forward([ours.chunk(0, 50, True)])
     runner.forward([other.chunk(0, 89, False)])
-    runner.pool[other.blocks[0], :, :, 0] = torch.nan
+    runner.pool.views[0][other.blocks.tables[0][0], :, :, 0] = torch.nan
     spoilt, beside = runner.forward([other.chunk(89, 90, True), ours.chunk(0, 50, True)])
     assert spoilt.isnan().all() and torch.equal(beside, alone[0])
 
@@ -136,7 +137,7 @@ def test_neighbours_change_no_bit_of_a_sequence_even_if_their_keys_are_nan(runne
     "family",
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
-        ("qwen3", {"head_dim": 96, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
+        ("qwen3", {"head_dim": 96, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0}),
         ("smollm3", {"no_rope_layer_interval": 2}),
     ],
     ids=lambda family: family[0],
@@ -151,7 +152,10 @@ def test_layers_in_one_call_give_the_same_bits_as_one_by_one_on_any_number_of_th
     def logits(model, threads):
         torch.manual_seed(0)
         torch.set_num_threads(threads)
-        pool, batches = allocate_pool(model.kv_shape, 6, 16, torch.float32, CPU), [lay_out(s, 16, CPU) for s in steps]
+        pool, batches = (
+            allocate_pool(model.layer_states, 6, 16, torch.float32, CPU),
+            [lay_out(s, 16, CPU) for s in steps],
+        )
         for batch in batches:
             batch.token_ids.random_(model.vocab_size)
         return torch.cat([model.forward(batch, pool) for batch in batches])
@@ -242,6 +246,6 @@ def test_without_a_working_compiler_torch_serves_and_one_line_says_so(compiler, 
 
 @needs_gcc
 def test_kernels_that_fail_their_self_check_are_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(CompiledKernels, "silu_mul", lambda _, gate_up: Kernels().silu_mul(gate_up) * 1.01)
+    monkeypatch.setattr(CompiledKernels, "activate", lambda _, *inputs: Kernels().activate(*inputs) * 1.01)
     assert type(choose(torch.float32)) is CpuKernels
     assert "the activation differs" in caplog.text

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from kvrelay.workers.execution.cuda_graphs import MIXED_SIZES
+from kvrelay.workers.kernels.cases.moe import MOE_CASES, MoECase, run_moe_case
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.moe_cases import MOE_CASES, MoECase, run_moe_case
 from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import Routing
 
 moe = pytest.importorskip("kvrelay.workers.kernels.cuda.moe", reason="Triton exists only for Linux")
 CPU = torch.device("cpu")
@@ -51,7 +52,7 @@ def test_a_row_of_any_values_is_routed_to_distinct_experts_that_exist():
     logits = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0, 0, 0])[:, None].repeat(1, 5)
     logits[5].view(torch.int32).fill_(-1)  # The NaN whose bits rank lowest.
     logits[6, 3] = math.nan
-    chosen, shares = moe.route(logits, 4, True)
+    chosen, shares = moe.route(logits, Routing(4, True))
     assert chosen.tolist() == [[0, 1, 2, 3]] * 6 + [[3, 0, 1, 2]]
     assert shares.isnan().all(1).tolist() == [True] * 4 + [False, True, True]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvrelay.workers.kernels import sampling
-from kvrelay.workers.kernels.sampling_cases import SAMPLING_CASES, SETTINGS, sampling_inputs
+from kvrelay.workers.kernels.cases.sampling import SAMPLING_CASES, SETTINGS, sampling_inputs
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about infinities in the interpreter.

@@ -6,9 +6,10 @@ import torch
 
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MOE, write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
-from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, check_case
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu import kernels as cpu
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
@@ -32,7 +33,7 @@ def tiny_runner(folder, kernels):
     config = TINY_LLAMA | TINY_MOE | {"mlp_only_layers": [0]}
     loader = ModelLoader(Checkpoint.from_folder(write_checkpoint(folder, config)), dummy=True)
     model = loader.load(CPU, torch.float32, kernels)
-    return Runner(model, allocate_pool(model.kv_shape, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))
+    return Runner(model, allocate_pool(model.layer_states, 16, 16, torch.float32, CPU), Capacity(8, 256, 256))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -50,7 +51,7 @@ def test_cpu_decodes_of_unlike_lengths_are_attended_in_separate_groups(monkeypat
 def test_the_start_up_check_passes_on_the_triton_kernels(tmp_path):
     runner = tiny_runner(tmp_path, kernels := triton_kernels(1))
     warmup.check_kernels(runner)
-    assert runner.model.kernels is kernels and runner.pool[-1].any()
+    assert runner.model.kernels is kernels and runner.pool.blocks[-1].any()
 
 
 def test_no_step_of_the_start_up_check_writes_a_slot_twice(tmp_path):
@@ -68,7 +69,7 @@ def test_no_step_of_the_start_up_check_writes_a_slot_twice(tmp_path):
 def test_the_start_up_check_catches_a_wrong_kernel(tmp_path):
     class Forgetful(CpuKernels):
         def attend(self, query, pool, layer, batch, spec):
-            return super().attend(query, pool, layer, batch, replace(spec, window=64))
+            return super().attend(query, pool, layer, batch, replace(spec, window=Window(64)))
 
     with pytest.raises(KernelMismatchError, match="attention"):
         warmup.check_kernels(tiny_runner(tmp_path, Forgetful()))

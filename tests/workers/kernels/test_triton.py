@@ -7,14 +7,15 @@ import torch
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 
-from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.engine.cache.groups import Window
+from kvrelay.workers.kernels.cases.attention import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda import attention_metadata
 from kvrelay.workers.kernels.cuda import kernels as launches
 from kvrelay.workers.kernels.cuda.attention_metadata import build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import Card, Tiling, tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.reference import AttentionSpec
+from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import lay_out
 
 CPU = torch.device("cpu")
@@ -27,7 +28,7 @@ def test_the_kernels_match_the_reference(name):
     check_case(TritonKernels(Card(1)), CASES[name], CPU, torch.float16, graphs=True)
 
 
-@pytest.mark.parametrize("spec", [AttentionSpec(0.2), AttentionSpec(0.2, 100, 3.0, torch.arange(6.0))])
+@pytest.mark.parametrize("spec", [AttentionSpec(0.2), AttentionSpec(0.2, Window(100), 3.0, torch.arange(6.0))])
 def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monkeypatch):
     small = Tiling(16, 32, 4, 2, resident=1, min_keys=16, waves=1)
     monkeypatch.setattr(launches, "tilings", lambda *_: (small, small))

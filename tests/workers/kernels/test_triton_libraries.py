@@ -6,12 +6,14 @@ from torch.nn import functional
 
 pytest.importorskip("triton", reason="Triton exists only for Linux")
 
+from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda import libraries, library_choice
 from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.kernels.cuda.libraries import Library
-from kvrelay.workers.kernels.reference import AttentionSpec, Kernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import lay_out
 
 CPU = torch.device("cpu")
@@ -70,7 +72,7 @@ def test_the_fastest_library_takes_the_long_prompts_and_ours_the_rest(measure, p
     choice = measure(fast, faster)
     shapes.clear(), faster_shapes.clear()
     attend(choice, pool, [(9, 10), (50, 90), (0, 12), (0, 20)])
-    attend(choice, pool, [(0, 20)], AttentionSpec(SPEC.scale, window=8))
+    attend(choice, pool, [(0, 20)], AttentionSpec(SPEC.scale, window=Window(8)))
     assert (shapes, faster_shapes) == ([], [(40, 90), (20, 20)])
 
 

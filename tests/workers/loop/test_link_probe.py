@@ -19,7 +19,7 @@ def test_a_pool_full_of_cache_is_probed_into_and_keeps_all_of_it(tmp_path, trans
     with serving(model, 1, size, **flags) as (source, target):
         source.generate([list(range(100, 120))], 1)
         target.generate([list(range(3, 3 + 4 * BLOCKS - 1))], 1)
-        loop, pool = target.worker.loop, target.worker.runner.pool
+        loop, pool = target.worker.loop, target.worker.runner.pool.blocks
         books = loop._engine.scheduler.pool
         # A request leaves its last block unnamed.
         target.receive(wire.Status)

@@ -11,7 +11,7 @@ import zmq
 from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.loop.worker_loop import StuckStepError, WorkerLoop

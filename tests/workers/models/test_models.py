@@ -73,7 +73,7 @@ def load(folder, dtype=torch.float32, kernels=None, **options):
 
 def paged_logits(model, dtype=torch.float32):
     """Two sequences through chunked, mixed and decode steps. Yields (tokens so far, logits)."""
-    runner = Runner(model, allocate_pool(model.kv_shape, 32, 4, dtype, CPU), Capacity(8, 256, 256))
+    runner = Runner(model, allocate_pool(model.layer_states, 32, 4, dtype, CPU), Capacity(8, 256, 256))
     a, b = made_up_sequences([41, 15], runner)
     steps = [[(a, 0, 13), (b, 0, 12)], [(b, 12, 13), (a, 13, 39)], [(a, 39, 40), (b, 13, 14)], [(a, 40, 41)]]
     runner.forward([a.chunk(0, 2, False)])  # A step that samples nothing.

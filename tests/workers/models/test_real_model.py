@@ -39,7 +39,9 @@ def cluster(model, matchers):
     def build(transport, blocks=64):
         rigs.append(rig := Rig())
         for name in ["prefill", "decode"] if transport else ["decode"]:
-            runner = Runner(model, allocate_pool(model.kv_shape, blocks, 16, torch.float32, CPU), Capacity(8, 256, 256))
+            runner = Runner(
+                model, allocate_pool(model.layer_states, blocks, 16, torch.float32, CPU), Capacity(8, 256, 256)
+            )
             rig.add(name, runner, block_size=16, step_tokens=24, transport=transport, matchers=matchers)
         return rig, {"via": "prefill"} if transport else {}
 
@@ -123,7 +125,7 @@ def test_decode_really_reads_the_transferred_kv(cluster, prompts, stock_greedy):
     rig, route = cluster("tcp")
     rig.submit("a", prompts[5], 6, **route, **STOP)
     rig.run(reads=False)
-    rig.nodes["prefill"].runner.pool.neg_()
+    rig.nodes["prefill"].runner.pool.views[0].neg_()
     rig.run()
     expected = stock_greedy(prompts[5], 18)[:6]
     assert rig.tokens["a"][0] == expected[0] and rig.tokens["a"] != expected

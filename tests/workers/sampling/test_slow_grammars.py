@@ -16,7 +16,7 @@ from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.frontend.constraints import Grammar, Json, Regex
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.workers.engine.block_pool import BlockPool
+from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence

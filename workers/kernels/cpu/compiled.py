@@ -12,14 +12,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.workers.kernels.cases import CASES, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
-from kvrelay.workers.kernels.reference import AttentionSpec, DenseLayer, HeadNorms, Kernels, Layers, Matmul, Rotation
+from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.sampling import GREEDY_BELOW
+from kvrelay.workers.kernels.specs import (
+    SILU,
+    UNSCALED,
+    Activation,
+    AttentionSpec,
+    DenseLayer,
+    HeadNorms,
+    KVScales,
+    Layers,
+    OwnMatmul,
+    Rotation,
+)
 from kvrelay.workers.tensors.batch import Batch
 from kvrelay.workers.tensors.memory import map_pages
+from kvrelay.workers.tensors.packed import Weight
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +47,7 @@ _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
     "dense_layers": "pppppipppf",
 }
 _INDICES = ("slots", "seq_lens", "row_starts", "block_starts", "block_ids")
-_POOL_SIZES = ("kv_heads", "layers", "block_size", "dim")
+_POOL_SIZES = ("block_stride", "kv_heads", "layers", "block_size", "dim")
 _MAPPING_BYTES = 2**26  # Small weights share a mapping, so that huge pages cover them too.
 
 
@@ -102,6 +115,10 @@ class _Matmul:
         self._c.matmul(out.data_ptr(), _address(x), byref(self.linear), rows)
         return out
 
+    def rows(self, indices: Tensor, like: Tensor) -> Tensor:
+        panels = self._tensors[0]
+        return panels[indices // panels.shape[2], :, indices % panels.shape[2]]
+
 
 class CompiledKernels(Kernels):
     def __init__(self) -> None:
@@ -114,7 +131,9 @@ class CompiledKernels(Kernels):
         self._room_lock = threading.Lock()
 
     @torch.inference_mode()  # A mapping that was made in this mode can be written only in it.
-    def own_matmul(self, weight: Tensor, bias: Tensor | None) -> Matmul:
+    def own_matmul(self, weight: Weight, bias: Tensor | None) -> OwnMatmul | None:
+        if not isinstance(weight, Tensor):
+            return None
         (width, depth), columns = weight.shape, self._c.panel_width()
         whole, rest = divmod(width, columns)
         panels = self._zeros((whole + bool(rest)) * depth * columns).view(-1, depth, columns)
@@ -151,15 +170,26 @@ class CompiledKernels(Kernels):
         self._c.add_norm(out.data_ptr(), _address(total), _address(added), _address(weight), *x.shape, eps)
         return out, total
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation != SILU:
+            return super().activate(gate_up, activation)
         rows, both = gate_up.shape
         out = gate_up.new_empty(rows, both // 2)
         self._c.silu_mul(out.data_ptr(), _address(gate_up), rows, both // 2)
         return out
 
     def rope_store(
-        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: Rotation | None,
+        norms: HeadNorms | None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
+        if pool.dtype != qkv.dtype:
+            return super().rope_store(qkv, pool, layer, batch, rotation, norms, scales)
         paging, (rows, all_heads, dim) = _paging(pool, batch), qkv.shape
         heads = all_heads - 2 * paging.kv_heads
         query = qkv.new_empty(rows, heads, dim)
@@ -171,6 +201,8 @@ class CompiledKernels(Kernels):
         return query
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
+        if pool.dtype != query.dtype or spec.window.is_chunked:
+            return super().attend(query, pool, layer, batch, spec)
         out, paging = torch.empty_like(query), _paging(pool, batch)
         self._c.attend(out.data_ptr(), _address(query), byref(paging), layer, query.shape[1], byref(_attention(spec)))
         return out
@@ -188,7 +220,7 @@ def _head_norms(norms: HeadNorms | None) -> _HeadNorms:
 
 
 def _attention(spec: AttentionSpec) -> _Attention:
-    return _Attention(_address(spec.sinks), spec.window, spec.scale, spec.softcap)
+    return _Attention(_address(spec.sinks), spec.window.size, spec.scale, spec.softcap)
 
 
 def _layer(layer: DenseLayer) -> _Layer:
@@ -209,8 +241,9 @@ def _address(tensor: Tensor | None) -> int | None:
 def _paging(pool: Tensor, batch: Batch) -> _Paging:
     if (paging := batch.kernel_metadata.get("paging")) is None:
         blocks, kv_heads, layers, _, block_size, dim = pool.shape
+        assert pool.dtype is torch.float32
         assert batch.block_ids.numpy().max() < blocks  # C checks no bounds.
         indices = (getattr(batch, name).data_ptr() for name in _INDICES)
-        paging = _Paging(_address(pool), *indices, len(batch.spans), kv_heads, layers, block_size, dim)
+        paging = _Paging(pool.data_ptr(), *indices, len(batch.spans), pool.stride(0), kv_heads, layers, block_size, dim)
         batch.kernel_metadata["paging"] = paging
     return paging

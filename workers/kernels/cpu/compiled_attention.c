@@ -13,12 +13,12 @@ enum {
 typedef struct {
     float *pool;
     const int32_t *slots, *seq_lens, *row_starts, *block_starts, *block_ids;
-    i64 sequences, kv_heads, layers, block_size, dim;
+    i64 sequences, block_stride, kv_heads, layers, block_size, dim;
 } Paging;
 
 // A token's key. Its value is `block_size` rows further.
 INLINE float *key_at(const Paging *p, i64 block, i64 kv_head, i64 layer, i64 token) {
-    return p->pool + (((block * p->kv_heads + kv_head) * p->layers + layer) * 2 * p->block_size + token) * p->dim;
+    return p->pool + block * p->block_stride + ((kv_head * p->layers + layer) * 2 * p->block_size + token) * p->dim;
 }
 
 // `_Attention` in compiled.py mirrors it.

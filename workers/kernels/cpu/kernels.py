@@ -11,8 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels import reference
-from kvrelay.workers.kernels.reference import AttentionSpec, HeadNorms, Kernels, Rotation
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import (
+    SILU,
+    UNSCALED,
+    Activation,
+    AttentionSpec,
+    HeadNorms,
+    KVScales,
+    Rotation,
+)
 from kvrelay.workers.tensors.batch import Batch, Span
 
 _MAX_GROUP_BYTES = 4 * 2**20  # Of gathered keys, which should still be in the cache when they are read.
@@ -40,13 +50,24 @@ class CpuKernels(Kernels):
         scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[1]).rsqrt_()
         return (total * scale).mul_(weight), total
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation != SILU:
+            return super().activate(gate_up, activation)
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
     def rope_store(
-        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: Rotation | None,
+        norms: HeadNorms | None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
+        if pool.dtype != qkv.dtype:
+            return super().rope_store(qkv, pool, layer, batch, rotation, norms, scales)
         _, kv_heads, _, _, block_size, dim = pool.shape
         heads = qkv.shape[1] - 2 * kv_heads
         if norms:
@@ -63,9 +84,11 @@ class CpuKernels(Kernels):
         return qkv[:, :heads]
 
     def attend(self, query: Tensor, pool: Tensor, layer: int, batch: Batch, spec: AttentionSpec) -> Tensor:
+        if pool.dtype != query.dtype or spec.window.is_chunked:
+            return super().attend(query, pool, layer, batch, spec)
         table = _table(pool, layer)
         if (decodes := ("decode", spec.window, query.shape[1])) not in batch.kernel_metadata:
-            batch.kernel_metadata[decodes] = _group_decodes(pool, batch, spec.window, query.shape[1])
+            batch.kernel_metadata[decodes] = _group_decodes(pool, batch, spec.window.size, query.shape[1])
         groups: list[_DecodeGroup] = batch.kernel_metadata[decodes]
         if len(groups) == 1 and batch.num_decodes == len(query):
             return _attend_group(query, table, groups[0], spec)
@@ -93,23 +116,24 @@ def _scalar(value: float) -> Tensor:
 
 
 def _table(pool: Tensor, layer: int) -> Tensor:
-    return pool.view(-1, pool.shape[5])[layer * 2 * pool.shape[4] :]
+    rows = ((len(pool) - 1) * pool.stride(0) + pool[0].numel()) // pool.shape[5]
+    return pool.as_strided((rows, pool.shape[5]), (pool.shape[5], 1))[layer * 2 * pool.shape[4] :]
 
 
 def _key_rows(pool: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
     """[..., tokens] to [..., kv_heads, tokens]. A value's row is `block_size` after its key's."""
-    _, kv_heads, layers, _, block_size, _ = pool.shape
-    heads = blocks.long()[..., None, :] * kv_heads + torch.arange(kv_heads)[:, None]
-    return heads * (layers * 2 * block_size) + offsets[..., None, :]
+    _, kv_heads, layers, _, block_size, dim = pool.shape
+    heads = torch.arange(kv_heads)[:, None] * (layers * 2 * block_size)
+    return heads + (blocks.long() * (pool.stride(0) // dim) + offsets)[..., None, :]
 
 
-def _prepare_prefill(pool: Tensor, batch: Batch, span: Span, window: int) -> tuple[Tensor, Tensor | None]:
+def _prepare_prefill(pool: Tensor, batch: Batch, span: Span, window: Window) -> tuple[Tensor, Tensor | None]:
     block_size = pool.shape[4]
-    first = max(0, span.seq_len - span.num_rows - window + 1) if window else 0
+    first = window.first_seen(span.seq_len - span.num_rows)
     positions = torch.arange(first, span.seq_len)
     keys = _key_rows(pool, batch.block_ids[span.first_block + positions // block_size], positions % block_size)
     rows = torch.cat([keys, keys + block_size]).flatten()
-    if span.num_rows == span.seq_len <= (window or span.seq_len):
+    if span.num_rows == span.seq_len <= (window.size or span.seq_len):
         return rows, None
     return rows, torch.where(reference.visible(span, positions, window), 0.0, -torch.inf).to(pool.dtype)
 

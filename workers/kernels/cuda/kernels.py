@@ -11,23 +11,28 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, moe, sampling
+from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, sampling
 from kvrelay.workers.kernels.cuda.attention_metadata import AttentionMetadata, build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
-from kvrelay.workers.kernels.reference import AttentionSpec, Experts, HeadNorms, Kernels, Rotation
+from kvrelay.workers.kernels.cuda.products import TritonProducts
+from kvrelay.workers.kernels.specs import (
+    UNSCALED,
+    AttentionSpec,
+    HeadNorms,
+    KVScales,
+    Rotation,
+)
 from kvrelay.workers.tensors.batch import Batch
 
 _ROPE_HEADS = 32
-_SILU_COLUMNS = 1024
 _MERGED_PARTS = 32
 
 _Prepared = tuple[AttentionMetadata, dict[int, libraries.Library]]  # Our share, and the spans that libraries take.
 
 
-class TritonKernels(Kernels):
+class TritonKernels(TritonProducts):
     def __init__(self, card: Card) -> None:
-        self.card = card
-        self._pdl = card.overlap
+        super().__init__(card)
         self._choice: library_choice.LibraryChoice | None = None
 
     @classmethod
@@ -46,20 +51,6 @@ class TritonKernels(Kernels):
         fused.add_norm_kernel[(len(x),)](x, residual, weight, out, eps, x.shape[1], tile, num_warps=warps, **self._pdl)
         return out, x if residual is None else residual
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        assert gate_up.is_contiguous()
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        out = gate_up.new_empty(rows, width)
-        programs = rows * triton.cdiv(width, _SILU_COLUMNS)
-        fused.silu_mul_kernel[(programs,)](gate_up, out, width, _SILU_COLUMNS, **self._pdl)
-        return out
-
-    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
-        return moe.mix_experts(x, experts, chosen, shares)
-
-    def route(self, logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
-        return moe.route(logits, per_token, normalised)
-
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Rotation:
         tokens, dim = len(positions), len(frequencies)
         cos, sin = frequencies.new_empty(tokens, 1, dim), frequencies.new_empty(tokens, 1, dim)
@@ -67,7 +58,14 @@ class TritonKernels(Kernels):
         return cos, sin
 
     def rope_store(
-        self, qkv: Tensor, pool: Tensor, layer: int, batch: Batch, rotation: Rotation | None, norms: HeadNorms | None
+        self,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        rotation: Rotation | None,
+        norms: HeadNorms | None,
+        scales: KVScales = UNSCALED,
     ) -> Tensor:
         assert qkv.is_contiguous()
         tokens, all_heads, dim = qkv.shape
@@ -93,7 +91,7 @@ class TritonKernels(Kernels):
             tiling = launch.tiling
             attention.attend_kernel[(launch.programs,)](
                 query, out, cache, spec.sinks, batch.block_ids, launch.items, metadata.partials,
-                metadata.log_totals, spec.scale, spec.window, spec.softcap, TILE_KEYS=tiling.keys,
+                metadata.log_totals, spec.scale, spec.window.size, spec.softcap, TILE_KEYS=tiling.keys,
                 TILE_ROWS=tiling.rows, num_warps=tiling.warps, num_stages=tiling.stages, **geometry, **self._pdl,
             )  # fmt: skip
         attention.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
@@ -110,7 +108,7 @@ class TritonKernels(Kernels):
         if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.kernel_metadata:
             chosen = self._choice.choose(batch, heads, spec) if self._choice else {}
             tiles = tilings(self.card, triton.next_power_of_2(query.shape[2]), query.itemsize)
-            ours = build_attention_metadata(batch, query, pool.shape[1], spec.window, self.card, tiles, chosen)
+            ours = build_attention_metadata(batch, query, pool.shape[1], spec.window.size, self.card, tiles, chosen)
             batch.kernel_metadata[key] = ours, chosen
         metadata: _Prepared = batch.kernel_metadata[key]
         return metadata

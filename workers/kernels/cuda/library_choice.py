@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.workers.kernels.checked import compare
 from kvrelay.workers.kernels.cuda import libraries
 from kvrelay.workers.kernels.cuda.libraries import LENGTH_STEP, Library
-from kvrelay.workers.kernels.reference import AttentionSpec
+from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import Batch, Span, lay_out
 
 logger = logging.getLogger(__name__)

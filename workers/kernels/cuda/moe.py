@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvrelay.workers.kernels.cuda import moe_gemv
 from kvrelay.workers.kernels.cuda.card import Card, wait_for_inputs
-from kvrelay.workers.kernels.reference import Experts
+from kvrelay.workers.kernels.specs import Experts, Routing
 
 
 class Tiles(NamedTuple):
@@ -35,10 +35,10 @@ _FLOAT32 = Tiles(16, 64, 128, 4, 2)  # Exact float32 matmuls use no tensor cores
 _GROUPED_AT_ONCE = 2048
 
 
-def route(logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Ties go to the lower number. A row with NaN gets NaN shares, and still distinct experts that exist."""
     assert logits.is_contiguous()
-    rows, count = logits.shape
+    (rows, count), per_token, normalised = logits.shape, routing.per_token, routing.normalised
     chosen, shares = (logits.new_empty((rows, per_token), dtype=dtype) for dtype in (torch.int64, torch.float32))
     tile = triton.next_power_of_2(count)
     route_kernel[(rows,)](logits, chosen, shares, count, tile, per_token, normalised, num_warps=1, **_card().overlap)
@@ -46,6 +46,7 @@ def route(logits: Tensor, per_token: int, normalised: bool) -> tuple[Tensor, Ten
 
 
 def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
+    assert isinstance(experts.gate_up, Tensor) and isinstance(experts.down, Tensor)
     assert all(tensor.is_contiguous() for tensor in (x, experts.gate_up, experts.down, chosen, shares))
     (count, hidden, inner), num_pairs, per_token = experts.down.shape, chosen.numel(), chosen.shape[1]
     if (tiles := tiles_for(len(x), per_token, count, x.dtype)) is None:

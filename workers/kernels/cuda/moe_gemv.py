@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.workers.kernels.cuda.card import Card, wait_for_inputs
-from kvrelay.workers.kernels.reference import Experts
+from kvrelay.workers.kernels.specs import Experts
 
 # The weight rows that a program takes, the values that it reads for each in one turn, and its warps. Not yet timed.
 _UP = 2, 1024, 4

@@ -64,7 +64,7 @@ class Imports:
         self.open[request.key] = Import(sequence, peer)
         order = replace(request.order, age_s=self._clock() - sequence.key.arrival)
         params = wire.SamplingParams(request.params.max_tokens)
-        self._importer.start(peer, replace(request, params=params, order=order), [0], 0)
+        self._importer.start(peer, replace(request, params=params, order=order), 0, [0], [0])
 
     def close(self, sequence: Sequence) -> Import | None:
         """Ends its import, whatever has become of that. Its job is left alone."""

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.core.protocol.wire import CacheEvents
-from kvrelay.workers.engine.cache_changes import CacheChanges
+from kvrelay.workers.engine.cache.changes import CacheChanges
 from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
 
 

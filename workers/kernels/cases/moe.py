@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.workers.kernels.reference import Experts, Kernels
+from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.specs import Experts, Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,5 +36,5 @@ def run_moe_case(kernels: Kernels, case: MoECase, device: torch.device, dtype: t
     for rows in case.rows:
         scores = randn(rows, case.experts).float()
         scores[:, case.experts - case.favoured :] += 20
-        chosen, shares = kernels.route(scores.to(dtype), case.per_token, case.normalised)
+        chosen, shares = kernels.route(scores.to(dtype), Routing(case.per_token, case.normalised))
         kernels.mix_experts(randn(rows, case.hidden), experts, chosen, shares)

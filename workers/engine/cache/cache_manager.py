@@ -1,0 +1,250 @@
+"""Matches, allocates, caches and frees a sequence's blocks in every group of layers, so the scheduler knows no kind.
+
+Full attention keeps every block, so any prefix can resume. A window lets go of the blocks that have left it, and a
+recurrent state is overwritten by each token. For those, only a sequence's *resume points* stay in the cache for long.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection
+from itertools import chain, islice, takewhile
+from operator import eq
+
+from kvrelay.core.protocol.block_hashes import BlockHasher, cache_key
+from kvrelay.core.protocol.wire import Request
+from kvrelay.workers.engine.cache.block_pool import BlockPool
+from kvrelay.workers.engine.cache.groups import LayerGroups, Window, blocks_in_use
+from kvrelay.workers.engine.cache.prefix_hits import Hit, find_hit
+from kvrelay.workers.engine.held_blocks import HeldBlocks, SavedState
+from kvrelay.workers.engine.sequence import Sequence
+
+# Nobody knows where a reply will end, so its state is saved this often. The last two stay in the cache.
+REPLY_INTERVAL = 32
+
+
+def marked_points(request: Request, block_size: int) -> list[int]:
+    """The resume points, in blocks, that the request alone gives: the frontend's marks, and its prompt's end."""
+    last = len(request.prompt) - 1
+    marks = [min(mark, last) for mark in request.resume_marks]
+    if last - max(marks, default=-REPLY_INTERVAL) >= REPLY_INTERVAL:
+        marks.append(last)
+    return sorted({mark // block_size for mark in marks} - {0})
+
+
+class CacheManager:
+    def __init__(self, pool: BlockPool, hasher: BlockHasher, groups: LayerGroups, step_tokens: int) -> None:
+        self.pool = pool
+        self.groups = groups
+        self.block_size = size = hasher.block_size
+        self.is_plain = groups.resumes_anywhere  # Then a sequence has blocks for all its tokens, and nothing else.
+        self._hasher = hasher
+        self._step_tokens = step_tokens
+        self._state_group = len(groups.windows)
+        self.reply_interval = max(1, REPLY_INTERVAL // size) * size
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether a chunk may be computed again. A recurrent state cannot give its tokens back."""
+        return not self.groups.state_blocks
+
+    def most_blocks(self, tokens: int) -> int:
+        if self.is_plain:
+            return -(-tokens // self.block_size)
+        return self.groups.most_blocks(tokens, self.block_size, self._step_tokens)
+
+    def first_block(self, window: Window, num_tokens: int) -> int:
+        """The first that a group holds once so many tokens are computed."""
+        return window.first_seen(num_tokens - 1) // self.block_size
+
+    def match(self, sequence: Sequence) -> Hit:
+        """Its prefix-cache hit, which ends before the first position whose logits are needed. Sets `num_lacking`."""
+        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+        unscored, length = sequence.unscored, len(sequence.tokens)
+        first_needed = unscored.start if unscored and not sequence.source else length - 1
+        hit = find_hit(self.pool, self.groups, self.block_size, sequence.hashes, first_needed // self.block_size)
+        if self.is_plain:
+            sequence.num_lacking = -(-length // self.block_size) - hit.depth
+            return hit
+        if sequence.source:  # It goes on from the end of its prompt, and needs of the hit only what is in view there.
+            counts = [max(0, hit.depth - self.first_block(window, length)) for window in self.groups.windows]
+            tables = [table[len(table) - count :] for table, count in zip(hit.tables, counts, strict=True)]
+            hit = hit._replace(tables=tables, state=None)
+        sequence.num_lacking = sum(map(len, self._lacking(sequence, hit))) + self.groups.state_blocks
+        return hit
+
+    def allocate(self, sequence: Sequence, hit: Hit) -> bool:
+        """Gives it the hit that `match` has just found, and the blocks that it lacks. False if they do not fit."""
+        pool, shared = self.pool, hit.blocks
+        if (blocks := pool.allocate(sequence.num_lacking, shared)) is None:
+            return False
+        fresh, tables, firsts = islice(blocks, len(shared), None), [], []
+        for lacking, cached in zip(self._lacking(sequence, hit), hit.tables, strict=True):
+            firsts.append(first := lacking.start - len(cached))
+            tables.append((*[0] * first, *cached, *islice(fresh, len(lacking))))
+        num_hit = sum(map(len, hit.tables))
+        held = sequence.blocks = HeldBlocks(tuple(tables), firsts, min(map(len, tables)) * self.block_size)
+        if self.groups.state_blocks:
+            held.tables, held.state = (*tables, ()), pool.bundle(fresh)
+        if hit.state is not None:
+            held.saved.append(SavedState(hit.depth * self.block_size, pool.whole(hit.state)))
+            num_hit += self.groups.state_blocks
+        if not self.is_plain:
+            held.resume_points = sorted({*marked_points(sequence.request, self.block_size), *hit[:2]} - {0})
+        held.count, held.num_hit = num_hit + sequence.num_lacking, num_hit
+        sequence.num_cached_blocks = hit.depth
+        sequence.num_computed = sequence.num_scheduled = hit.depth * self.block_size
+        return True
+
+    def note_branch(self, sequence: Sequence, follower: Sequence, limit: int) -> None:
+        """Makes the end of their common prefix a resume point. `follower` waits for it, and can use `limit` blocks."""
+        if not self.is_plain:
+            depth = sum(takewhile(bool, map(eq, sequence.hashes, islice(follower.hashes, limit))))
+            sequence.blocks.resume_points = sorted({*sequence.blocks.resume_points, depth})
+
+    def num_needed(self, sequence: Sequence, tokens: int) -> int:
+        """The further blocks that it needs to have room for so many tokens."""
+        wanted = -(-tokens // self.block_size)
+        return sum(max(0, wanted - len(table)) for table in sequence.blocks.tables[: self._state_group])
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Makes room for so many tokens, or does nothing if the blocks do not fit."""
+        held, wanted = sequence.blocks, -(-tokens // self.block_size)
+        if (blocks := self.pool.allocate(self.num_needed(sequence, tokens))) is None:
+            return False
+        fresh, tables = iter(blocks), held.tables[: self._state_group]
+        grown = [it + tuple(islice(fresh, wanted - len(it))) if len(it) < wanted else it for it in tables]
+        held.tables = (*grown, *held.tables[self._state_group :])
+        held.room, held.count = max(held.room, wanted * self.block_size), held.count + len(blocks)
+        return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Frees the blocks beyond its computed tokens."""
+        held, used = sequence.blocks, -(-sequence.num_computed // self.block_size)
+        tables = held.tables[: self._state_group]
+        self.pool.release(spare := [block for table in tables for block in table[used:]])
+        held.tables = (*(table[:used] for table in tables), *held.tables[self._state_group :])
+        held.room, held.count = used * self.block_size, held.count - len(spare)
+
+    def prepare_chunk(self, sequence: Sequence, start: int, end: int) -> int:
+        """Gets its tables ready for a chunk, and returns where that must end. Not needed while `is_plain`.
+
+        A window grows as far as the free blocks allow. A state can be saved only where a chunk ends.
+        """
+        held = sequence.blocks
+        if end > held.room:
+            end = min(end, held.room + self.pool.num_free // self._state_group * self.block_size)
+            self.grow(sequence, end)
+        if not held.state:
+            return end
+        source, target = self.state_after(sequence, start), held.state
+        if (position := self._next_save(sequence, start, end)) and (fresh := self._spare_state(sequence, position)):
+            held.saved.append(SavedState(end := position, target))
+            held.state, held.count = fresh, held.count + len(fresh)
+        if source is not held.state_pair[0] or target is not held.state_pair[1]:
+            table = [0] * (2 * len(target))
+            table[::2], table[1::2] = held.state_pair = source, target
+            held.tables = (*held.tables[:-1], tuple(table))
+        return end
+
+    def state_after(self, sequence: Sequence, num_tokens: int) -> tuple[int, ...]:
+        """The blocks of its recurrent state, given that so many of its tokens are scheduled."""
+        saved = sequence.blocks.saved
+        return saved[-1].blocks if saved and saved[-1].position == num_tokens else sequence.blocks.state
+
+    def advance(self, sequence: Sequence, num_computed: int) -> None:
+        """Caches what is now final, and lets go of what no later token needs."""
+        sequence.num_computed, held = num_computed, sequence.blocks
+        if (num_full := num_computed // self.block_size) > sequence.num_cached_blocks:
+            hashes = sequence.hashes
+            self._hasher.extend(hashes, sequence.tokens, sequence.request.cache_salt)
+            for group, window in enumerate(self.groups.windows):
+                for index in range(max(sequence.num_cached_blocks, held.firsts[group]), num_full):
+                    self.pool.cache_full_block(held.tables[group][index], cache_key(hashes[index], group))
+                if window.size:
+                    self._slide(held, group, window, num_computed)
+            sequence.num_cached_blocks = num_full
+        if held.saved:
+            self._cache_states(sequence)
+
+    def free(self, sequence: Sequence) -> None:
+        held, sequence.blocks = sequence.blocks, HeldBlocks()
+        self.pool.release([blocks[0] for blocks in held.bundles()])
+        for table in reversed(held.by_group()):
+            self.pool.release(table)
+        last_but_one = (sequence.num_computed // self.reply_interval - 1) * self.reply_interval
+        if held.state and self._is_in_reply(sequence, last_but_one):  # Few next turns branch before the last.
+            self.pool.retain(older := self.pool.match([self._state_key(sequence, last_but_one)]))
+            self.pool.release(older, evict_first=True)
+        sequence.num_computed = sequence.num_scheduled = 0
+
+    def import_targets(self, sequence: Sequence) -> list[int]:
+        """The blocks that an import's reads may write to."""
+        held, depth = sequence.blocks, sequence.num_cached_blocks
+        tables = (table[max(first, depth) :] for table, first in zip(held.tables, held.firsts, strict=False))
+        return list(chain(*tables, *held.bundles()))
+
+    def num_freed_by(self, sequence: Sequence, kept: Collection[int]) -> int:
+        """How many blocks its preemption would free at the least, besides those in `kept`."""
+        held = sequence.blocks
+        if sequence.source:
+            return held.count - held.num_hit
+
+        def is_unshared(block: int) -> bool:
+            return self.pool.holders(block) == 1 and block not in kept
+
+        tails = sum(len(list(takewhile(is_unshared, reversed(table)))) for table in held.by_group())
+        return tails + sum(len(blocks) for blocks in held.bundles() if is_unshared(blocks[0]))
+
+    def _lacking(self, sequence: Sequence, hit: Hit) -> list[range]:
+        """By attention group, the entries of its table that get new blocks when it is admitted."""
+        length, size = len(sequence.tokens), self.block_size
+        ranges, whole = [], -(-length // size)
+        for window, cached in zip(self.groups.windows, hit.tables, strict=True):
+            if sequence.source or not window.size:
+                ranges.append(range(max(hit.depth, self.first_block(window, length)), whole))
+            else:
+                end = hit.depth - len(cached) + blocks_in_use(window, size, self._step_tokens)
+                ranges.append(range(hit.depth, min(whole, end)))
+        return ranges
+
+    def _slide(self, held: HeldBlocks, group: int, window: Window, num_computed: int) -> None:
+        """Blocks that no resume point needs are evicted first. The first group's are not: routers go by those."""
+        left = range(held.firsts[group], self.first_block(window, num_computed))
+        table, points = held.tables[group], held.resume_points
+        for index in left:
+            point = next(islice(points, bisect_right(points, index), None), None)
+            is_needed = point is not None and window.first_seen(point * self.block_size) // self.block_size <= index
+            self.pool.release((table[index],), evict_first=group > 0 and not is_needed)
+        held.firsts[group] += len(left)
+        held.count -= len(left)
+
+    def _cache_states(self, sequence: Sequence) -> None:
+        held, position = sequence.blocks, sequence.num_computed
+        while held.saved and held.saved[0].position < position:
+            blocks = held.saved.pop(0).blocks
+            self.pool.release(blocks[:1])
+            held.count -= len(blocks)
+        if held.saved and held.saved[0].position == position:
+            self.pool.cache_full_block(held.saved[0].blocks[0], self._state_key(sequence, position))
+
+    def _next_save(self, sequence: Sequence, start: int, end: int) -> int:
+        """The first position in a chunk after which its state is worth saving. 0 if there is none."""
+        points = sequence.blocks.resume_points
+        index = bisect_right(points, start // self.block_size)
+        if index < len(points) and (position := points[index] * self.block_size) <= end:
+            return position
+        return end if end % self.reply_interval == 0 and self._is_in_reply(sequence, end) else 0
+
+    def _spare_state(self, sequence: Sequence, position: int) -> tuple[int, ...]:
+        """Blocks to go on in, after a state is saved. A reply reuses its own older ones, and so evicts no more."""
+        older = position - 2 * self.reply_interval
+        is_stale = older % self.reply_interval == 0 and self._is_in_reply(sequence, older)
+        if is_stale and (blocks := self.pool.reuse(self._state_key(sequence, older))):
+            return blocks
+        fresh = self.pool.allocate(self.groups.state_blocks)
+        return self.pool.bundle(fresh) if fresh else ()
+
+    def _is_in_reply(self, sequence: Sequence, position: int) -> bool:
+        return position > len(sequence.request.prompt)
+
+    def _state_key(self, sequence: Sequence, position: int) -> tuple[bytes, int]:
+        return sequence.hashes[position // self.block_size - 1], self._state_group

@@ -1,0 +1,128 @@
+"""Latent attention and the recurrent layers, in a pool that they share with another group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvrelay.workers.kernels.cases.attention import GRAPH_STEPS, LONGEST, STEPS
+from kvrelay.workers.kernels.recurrence import convolution_rows
+from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.kernels.specs import AttentionSpec, KVScales, Scan
+from kvrelay.workers.tensors.batch import lay_out
+from kvrelay.workers.tensors.kv_cache import AttentionState, LayerState, RecurrentState, allocate_pool
+
+
+@dataclass(frozen=True, slots=True)
+class LatentCase:
+    heads: int
+    rank: int
+    rope_dim: int
+    block_size: int = 16
+    fp8: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentCase:
+    is_mamba: bool
+    groups: int  # The pool's heads.
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int = 4
+    kv_dim: int = 64  # Of the attention layer beside it, which sets the size of a block.
+
+
+LATENT_CASES = {
+    "DeepSeek's latent": LatentCase(heads=16, rank=512, rope_dim=64),
+    "odd latent in FP8": LatentCase(heads=5, rank=24, rope_dim=6, block_size=5, fp8=True),
+}
+
+RECURRENT_CASES = {
+    "Qwen's delta net": RecurrentCase(False, groups=1, heads=2, key_dim=128, value_dim=128, kv_dim=200),
+    "odd delta net": RecurrentCase(False, groups=2, heads=6, key_dim=12, value_dim=10, taps=3, kv_dim=5),
+    "Nemotron's Mamba": RecurrentCase(True, groups=1, heads=2, key_dim=128, value_dim=64, kv_dim=200),
+    "odd Mamba": RecurrentCase(True, groups=2, heads=6, key_dim=12, value_dim=10, taps=2, kv_dim=5),
+}
+
+_Step = tuple[list[tuple[int, int, int]], tuple[int, int] | None]
+
+
+class _Random:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.generator, self._target = torch.Generator().manual_seed(0), (device, dtype)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(*self._target)
+
+    def sliced(self, tokens: int, *shape: int) -> Tensor:
+        """A slice of wider rows, as a merged matmul leaves it."""
+        return self(tokens, torch.Size(shape).numel() + 32)[:, 16:-16].view(tokens, *shape)
+
+
+def _steps(graphs: bool) -> Iterator[_Step]:
+    yield from ((step, None) for step in STEPS)
+    yield from GRAPH_STEPS if graphs else ()
+
+
+def run_latent_case(
+    kernels: Kernels, case: LatentCase, device: torch.device, dtype: torch.dtype, *, graphs: bool = False
+) -> None:
+    randn, dim, each = _Random(device, dtype), case.rank + case.rope_dim, -(-LONGEST // case.block_size)
+    layers = [AttentionState(1, dim, is_latent=True)] * 2
+    whole = allocate_pool(layers, 3 * each, case.block_size, FP8 if case.fp8 else dtype, device)
+    whole.blocks.fill_(0xFF)  # NaN in every dtype, so that reading a slot that was never written shows.
+    [pool], tables = whole.views, torch.randperm(3 * each, generator=randn.generator).view(3, each).tolist()
+    spec, norm = AttentionSpec(dim**-0.5, kv_scales=KVScales(0.02, 0.02)), randn(case.rank)
+    for step, graph in _steps(graphs):
+        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device, graph)
+        angles = randn(tokens := len(batch.positions), 1, case.rope_dim).float()
+        query, latent = randn(tokens, case.heads, 16 + case.rope_dim)[..., 16:], randn.sliced(tokens, dim)
+        rotation = angles.cos(), angles.sin()
+        rotated = kernels.latent_store(query, latent, pool, 1, batch, rotation, norm, 1e-6, spec.kv_scales)
+        kernels.attend_latent(
+            torch.cat([randn(tokens, case.heads, case.rank), rotated], 2), pool, 1, batch, spec, case.rank
+        )
+
+
+def run_recurrent_case(
+    kernels: Kernels, case: RecurrentCase, device: torch.device, dtype: torch.dtype, *, graphs: bool = False
+) -> None:
+    randn, members = _Random(device, dtype), case.heads // case.groups
+    height, width = (case.value_dim, case.key_dim) if case.is_mamba else (case.key_dim, case.value_dim)
+    channels = 2 * case.key_dim + members * case.value_dim
+    conv_rows = convolution_rows(channels, case.taps, width)
+    layer = RecurrentState(case.groups, conv_rows + members * height, width)
+    layers: list[LayerState] = [AttentionState(2, case.kv_dim), layer, layer]
+    count = allocate_pool(layers, 1, 16, torch.float32, device).layout.groups.state_blocks
+    whole = allocate_pool(layers, 6 * count, 16, torch.float32, device)
+    whole.blocks.fill_(0xFF)
+    pool, (_, row) = whole.views[1], whole.layout.places[2]
+    states = torch.randperm(6 * count, generator=randn.generator).view(3, 2, count).tolist()
+
+    weight, bias = randn(case.groups, channels, case.taps), randn(case.groups, channels) if case.is_mamba else None
+    rate, step_bias, skip = (randn(case.heads).float() for _ in range(3))
+    scan = Scan((2 * rate - 2).exp(), step_bias, case.key_dim, case.value_dim)
+    if case.is_mamba:
+        scan = Scan(scan.rate, scan.bias, case.key_dim, case.value_dim, skip, (0.05, 3.0))
+    for number, (step, graph) in enumerate(_steps(graphs)):
+        sequences = []
+        for index, start, end in step:
+            source = states[index][0]
+            if (number + index) % 2:  # It leaves its state as it is, and goes on in other blocks.
+                states[index].reverse()
+            sequences.append(
+                (start, end, [block for pair in zip(source, states[index][0], strict=True) for block in pair])
+            )
+        batch = lay_out(sequences, 0, device, graph)
+        tokens = len(batch.positions)
+        mixed = kernels.convolve(randn.sliced(tokens, case.groups, channels), weight, bias, pool, row, batch)
+        decay, beta = randn.sliced(tokens, case.heads), randn.sliced(tokens, case.heads)
+        if case.is_mamba:
+            kernels.mamba_scan(mixed, decay, scan, pool, row + conv_rows, batch)
+        else:
+            kernels.delta_scan(mixed, decay, beta, scan, pool, row + conv_rows, batch)
+
+    shape = (case.groups, members * case.value_dim) if case.is_mamba else (case.heads, case.value_dim)
+    kernels.gated_norm(randn(5, *shape), randn.sliced(5, *shape), randn(*shape), 1e-6, gate_first=case.is_mamba)

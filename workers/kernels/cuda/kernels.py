@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.workers.kernels.cuda import attention, fused, libraries, library_choice, sampling
 from kvrelay.workers.kernels.cuda.attention_metadata import AttentionMetadata, build_attention_metadata
 from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card, tilings
-from kvrelay.workers.kernels.cuda.products import TritonProducts
+from kvrelay.workers.kernels.cuda.products.kernels import TritonProducts
 from kvrelay.workers.kernels.specs import (
     UNSCALED,
     AttentionSpec,

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.workers.kernels.cuda import moe_gemv
 from kvrelay.workers.kernels.cuda.card import Card, wait_for_inputs
+from kvrelay.workers.kernels.cuda.products import moe_gemv
 from kvrelay.workers.kernels.specs import Experts, Routing
 
 

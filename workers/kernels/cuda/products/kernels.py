@@ -3,9 +3,9 @@
 import triton
 from torch import Tensor
 
-from kvrelay.workers.kernels.cuda import moe
-from kvrelay.workers.kernels.cuda.activation import silu_mul_kernel
 from kvrelay.workers.kernels.cuda.card import Card
+from kvrelay.workers.kernels.cuda.products import moe
+from kvrelay.workers.kernels.cuda.products.activation import silu_mul_kernel
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.specs import SILU, Activation, Experts, Routing
 

@@ -1,0 +1,1 @@
+"""Triton kernels for the products with weights: packed matmuls, activations and mixtures of experts."""

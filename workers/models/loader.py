@@ -38,6 +38,7 @@ class ModelLoader:
         self._checkpoint = checkpoint
         self._dummy = dummy
         self._shard = shard
+        self._quantization = quantization
         config = _read_config(checkpoint, trust_remote_code)
         self.max_model_len = _max_model_len(config.get_text_config())
         self._spec = None if runs_own_code(checkpoint, trust_remote_code) else native_spec(config)
@@ -61,7 +62,7 @@ class ModelLoader:
     ) -> Model:
         if self._spec is None:
             return self._generic.load(device, dtype, kernels, dummy=self._dummy)
-        weights = RandomWeights(device, dtype) if self._dummy else StoredWeights(self._checkpoint, device, dtype)
+        weights = (RandomWeights if self._dummy else StoredWeights)(self._checkpoint, device, dtype, self._quantization)
         model = NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
         if isinstance(weights, StoredWeights) and self._shard.rank == 0:  # The others skip some biases.
             warn_of_unused(self._checkpoint.name, weights.unread)

@@ -69,7 +69,9 @@ class _Plain:
 
 
 class StoredWeights(_Plain):
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self._checkpoint = checkpoint
@@ -117,7 +119,9 @@ class StoredWeights(_Plain):
 class RandomWeights(_Plain):
     """Seeded by each tensor's name, and drawn whole, so that workers of every size make the same model."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
 

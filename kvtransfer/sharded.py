@@ -5,14 +5,13 @@ after another, so what one rank wants of another is one run of bytes in each blo
 heads of its own.
 """
 
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from kvrelay.kvtransfer.handoff import BlockPart, Read
-from kvrelay.kvtransfer.transport import ReadEnded, Transport
+from kvrelay.kvtransfer.transport import ReadEnded, Transport, after_all
 
 
 class HeadSplit(msgspec.Struct):
@@ -42,7 +41,7 @@ class ShardedTransport:
         except (msgspec.DecodeError, ValueError) as error:
             ended(f"the peer's pool cannot be read: {error}")
             return
-        part_ended = _after_all(len(parts), ended)
+        part_ended = after_all(len(parts), ended)
         for rank, endpoint, part in parts:
             rank.read(Read(read.id, endpoint, read.remote, read.local, part), part_ended)
 
@@ -76,18 +75,3 @@ class ShardedTransport:
 def _geometry(group: HeadSplit) -> tuple[int, int]:
     """What does not depend on the number of ranks."""
     return group.head_bytes, max((end for _, end in group.ranges), default=0)
-
-
-def _after_all(count: int, ended: ReadEnded) -> ReadEnded:
-    """A part that fails does not end the read, since the others may still be writing to its blocks."""
-    results: list[str | None] = []
-    lock = threading.Lock()
-
-    def part_ended(error: str | None) -> None:
-        with lock:
-            results.append(error)
-            last = len(results) == count
-        if last:
-            ended(next((result for result in results if result is not None), None))
-
-    return part_ended

@@ -243,3 +243,20 @@ def test_without_nixl_auto_says_that_it_chose_tcp_and_naming_nixl_is_an_error(mo
     assert transport.name == "tcp" and "NIXL cannot be used" in caplog.text
     with pytest.raises(StartupError, match="--transfer nixl cannot be used"):
         open_transport("nixl", REMOTE, "127.0.0.1", b"secret", 5)
+
+
+@pytest.mark.skipif("nixl" not in NAMES, reason="NIXL exists only for Linux")
+def test_a_first_read_that_hangs_until_another_is_posted_still_ends(monkeypatch):
+    """UCX does that now and then, when the read meets the end of its handshake."""
+    source, target = torch.randn(4, 64), torch.zeros(4, 64)
+    theirs, ours = (open_transport("nixl", pool, "127.0.0.1", b"secret", 10) for pool in (source, target))
+    posted, post, is_running = [], ours._agent.post, ours._agent.is_running
+    monkeypatch.setattr(ours._agent, "post", lambda handle: (posted.append(handle), post(handle)))
+    monkeypatch.setattr(ours._agent, "is_running", lambda handle: len(posted) < 2 or is_running(handle))
+    try:
+        ours.read(Read(0, theirs.endpoint, [1, 2], [3, 0]), (ended := queue.SimpleQueue()).put)
+        assert ended.get(timeout=20) is None
+    finally:
+        ours.close()
+        theirs.close()
+    assert torch.equal(target[[3, 0]], source[1:3]) and not target[1:3].any() and ended.empty()

@@ -48,7 +48,9 @@ def test_every_kind_of_process_comes_back_and_sigkill_leaves_nothing(tiny_model)
 
         processes = server.processes()
         scratch = Path(next(p.cmdline()[-1] for p in survivors(processes) if "kvrelay-sweeper" in p.cmdline()))
-        psutil.Process(again["pid"]).suspend()
+        # The system wakes a stopped process whose parent dies, with a hang-up. One that is still stopping is missed.
+        (frozen := psutil.Process(again["pid"])).suspend()
+        wait_for(lambda: all(psutil.Process(it.id).status() == psutil.STATUS_STOPPED for it in frozen.threads()))
         server.process.kill()
         try:
             wait_for(lambda: not survivors(processes) and not scratch.exists())

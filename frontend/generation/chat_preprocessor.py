@@ -89,6 +89,11 @@ class ChatPreprocessor:
         )
         return prompt, ReplySetup(rules, enforced.constraint, self._opener_id if request.tools and not tools else None)
 
+    def prompt_alone(self, request: ChatRequest) -> Rendered:
+        request.messages = self._history(request)
+        self._family.extension.preprocess(request, self._config)
+        return self._renderer.render(request, set())
+
     def _history(self, request: ChatRequest) -> list[Message]:
         history.check_size(request.messages)
         messages, family = media.as_notes(request.messages, self._config.model_name), self._family

@@ -62,6 +62,7 @@ class Generation:
             choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at)
             sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
+            sent.resume_marks = child.resume_marks
             on_tokens = partial(self._on_tokens, choice)
             beside = first_choices.get(child.prompt_index)
             choice.state = dispatcher.submit(sent, on_tokens, self.fail, child.block_hashes, beside, group)

@@ -15,6 +15,7 @@ from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
+from kvrelay.frontend.generation.resume_marks import probe_for, resume_marks
 from kvrelay.frontend.generation.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.grammar.compile_check import GrammarChecker
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
@@ -59,7 +60,9 @@ class Preprocessor:
             )
         children, tokens, echoed_bytes = [], 0, 0
         for index, prompt in enumerate(request.prompts):
+            probe = probe_for(prompt) if limits.wants_resume_marks and isinstance(prompt, ChatRequest) else None
             ids, reply = self._prepare(prompt, request, limits)
+            marks = self._marks(ids, probe, request, limits) if probe else []
             params = self._params(request, reply, len(ids), limits)
             # Every choice has a seed, so that any worker would continue it in the same way.
             seed = request.seed if params.is_seeded and request.seed is not None else secrets.randbits(64)
@@ -72,7 +75,9 @@ class Preprocessor:
             _check_totals(tokens if index else 0, echoed_bytes)
             hashes: list[BlockHash] = []  # One list, which all the prompt's choices share.
             fills_context = len(ids) + params.max_tokens == limits.max_model_len
-            children += [ChildRequest(index, ids, it, reply.rules, echoed, hashes, fills_context) for it in seeded]
+            children += (
+                ChildRequest(index, ids, it, reply.rules, echoed, hashes, fills_context, marks) for it in seeded
+            )
         _check_logprobs(request, children)
         return children
 
@@ -111,6 +116,14 @@ class Preprocessor:
         if not request.skip_special_tokens:
             reply = replace(reply, rules=replace(reply.rules, skipped_ids=frozenset()))
         return self._tokenize(prompt, request, limits, is_chat=is_chat), reply
+
+    def _marks(self, ids: list[int], probe: ChatRequest, request: GenerationRequest, limits: Limits) -> list[int]:
+        """A template may refuse the probe, which costs only the marks. A worker then keeps the prompt's end."""
+        try:
+            rendered = self._chats.prompt_alone(probe)
+            return resume_marks(ids, self._tokenize(rendered.token_ids or rendered.text, request, limits, is_chat=True))
+        except InvalidRequestError:
+            return []
 
     def _params(
         self, request: GenerationRequest, reply: ReplySetup, prompt_tokens: int, limits: Limits

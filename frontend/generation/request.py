@@ -49,3 +49,4 @@ class ChildRequest:
     echoed: str | None = None  # The prompt's text, if the reply begins with it.
     block_hashes: list[BlockHash] = field(default_factory=list)  # The prompt's, once known. Its choices share them.
     fills_context: bool = False  # Its token limit is all the room that the context has.
+    resume_marks: list[int] = field(default_factory=list)  # As in `wire.Request`.

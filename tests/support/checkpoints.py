@@ -59,10 +59,11 @@ class Preprocessed:
         self.family = select_family(config, checkpoint, self.tokenizer, registry)
         self._preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
 
-    def preprocess(self, **body):
+    def preprocess(self, wants_marks=False, **body):
         """The request after every hook has run, and its first child request."""
         request = ChatBody.parse(json.dumps({"messages": HI} | body).encode()).to_request()
-        return request.prompts[0], self._preprocessor.preprocess(request, Limits(50_000, self.tokenizer.size))[0]
+        limits = Limits(50_000, self.tokenizer.size, wants_resume_marks=wants_marks)
+        return request.prompts[0], self._preprocessor.preprocess(request, limits)[0]
 
     def prompt(self, **body):
         return b"".join(map(self.tokenizer.vocabulary.bytes_of, self.preprocess(**body)[1].prompt)).decode()

@@ -166,7 +166,7 @@ class Scenario:
         return order
 
     def _learn(self, request):
-        truth = self.truths[request.id] = undisturbed(request, VOCABULARY)
+        truth = self.truths[request.id] = undisturbed(request, VOCABULARY, self.groups.windows[0])
         if request.cache_salt == REFUSED_SALT or request.params.min_p == REFUSED_MIN_P:
             truth.tokens, truth.finish = [], Finish("error", "vLLM refuses the request: no")
         block_hashes, size = [], self.config.block_size

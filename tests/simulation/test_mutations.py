@@ -1,6 +1,7 @@
 """With a safeguard taken out, some seed must fail, and for the reason that the safeguard is there."""
 
 import random
+from dataclasses import replace
 from itertools import chain, filterfalse
 from math import inf
 
@@ -12,6 +13,8 @@ from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.worker_losses import Losses
 from kvrelay.workers.engine.admission import Admission
+from kvrelay.workers.engine.cache import handoff_blocks
+from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.queues import Queues
 from kvrelay.workers.engine.scheduler import Scheduler
@@ -23,6 +26,7 @@ from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 from kvrelay.workers.vllm.child.holds import Holds
 from tests.simulation.run import simulate
 from tests.simulation.scenario import Scenario, runs_vllm
+from tests.simulation.workers.native import NativeWorker
 from tests.simulation.world import ViolationError
 
 
@@ -96,6 +100,41 @@ def no_wait_for_the_last_token_before_a_mask(patch):
         return {it.row: it.history() for it in self.scheduler.in_flight[-1].sequences if it.matcher}
 
     patch.setattr(Engine, "histories", stale)
+
+
+def no_fresh_start_after_a_dropped_step(patch):
+    patch.setattr(CacheManager, "can_rewind", True)
+
+
+def no_new_blocks_after_a_saved_state(patch):
+    def same_blocks(self, sequence, _):
+        self.pool.retain(sequence.blocks.state[:1])
+        return sequence.blocks.state
+
+    patch.setattr(CacheManager, "_spare_state", same_blocks)
+
+
+def no_check_that_an_extra_was_offered(patch):
+    cache_extras = handoff_blocks.cache_extras
+    patch.setattr(handoff_blocks, "cache_extras", lambda cache, sequence, _: cache_extras(cache, sequence, ()))
+
+
+def no_order_in_a_handed_off_state(patch):
+    read = NativeWorker.read
+
+    def backwards(self, it):
+        read(self, replace(it, remote=it.remote[::-1]) if it.group == len(self._scenario.groups.windows) else it)
+
+    patch.setattr(NativeWorker, "read", backwards)
+
+
+def no_hold_on_a_windows_oldest_block(patch):
+    slide = CacheManager._slide
+
+    def early(self, held, group, window, num_computed):
+        slide(self, held, group, window._replace(size=max(1, window.size - self.block_size)), num_computed)
+
+    patch.setattr(CacheManager, "_slide", early)
 
 
 def use_without_confirmation(patch):
@@ -175,6 +214,11 @@ def first_seed_that_fails(seeds, symptom):
         (no_hold_on_timed_out_blocks, "wrong KV"),
         (no_hold_on_blocks_in_flight, "wrong KV"),
         (no_wait_for_the_last_token_before_a_mask, "wrong"),
+        (no_fresh_start_after_a_dropped_step, "wrong state"),
+        (no_new_blocks_after_a_saved_state, "wrong state"),
+        (no_order_in_a_handed_off_state, "wrong state"),
+        (no_check_that_an_extra_was_offered, "wrong"),
+        (no_hold_on_a_windows_oldest_block, "wrong KV"),
         (no_release_of_a_lease, "slow cancel"),
         (no_check_for_lost_tokens, "wrong tokens"),
         (no_new_snapshot, "books"),

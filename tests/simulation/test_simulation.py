@@ -19,6 +19,10 @@ PATHS = {
         "a mask is late for its step",
         "a slow grammar sits out",
         "a request of the crowd",
+        "a state is saved",
+        "a state comes from the cache",
+        "a window has let go of blocks",
+        "an import fills the cache at its marks",
         "steps of a suspect alone",
         "steps while a preempted import's reads go on",
         "steps while a request is suspended",
@@ -85,7 +89,7 @@ def trace_of(seed):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "wanted"), [(range(300), PATHS), (range(780, 880), VLLM_PATHS)], ids=["native", "vLLM"]
+    ("seeds", "wanted"), [([*range(300), 411], PATHS), (range(780, 880), VLLM_PATHS)], ids=["native", "vLLM"]
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
     counts = sum(map(simulate, seeds), Counter())

@@ -127,10 +127,12 @@ class Rig:
         )
         return self.nodes[name]
 
-    def submit(self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), **params):
+    def submit(
+        self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), marks=(), **params
+    ):
         """`order` is the group, the choice's index and the age."""
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
-        request.order = wire.Order(*order)
+        request.order, request.resume_marks = wire.Order(*order), list(marks)
         self.tokens[name] = list(output)
         self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via)))
 

@@ -1,8 +1,7 @@
 """A toy model whose KV can be checked, toy grammars, and what an undisturbed request must produce.
 
 A slot of KV is a digest of the salt and of every token up to it, so each position has one right value. The next
-token is a digest of the last slot, which any wrong KV in view spoils. Python's `hash` of integers is the same in
-every process.
+token is a digest of all the slots, so any wrong KV shows. Python's `hash` of integers is the same in every process.
 
 With several groups of layers, each keeps the slots in its own way, and a group that differs spoils the result.
 """
@@ -12,7 +11,7 @@ from itertools import accumulate, chain
 from types import SimpleNamespace
 
 from kvrelay.core.protocol import wire
-from kvrelay.workers.engine.cache.groups import ALL_FULL
+from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL
 from kvrelay.workers.engine.step import STOP, Finish, SamplerOutput, StepResult
 
 VOCAB_SIZE = 1000
@@ -35,7 +34,7 @@ def block_of(slots, group, part=0):
 
 
 def draw(slots, params, state, vocab_size):
-    return hash((slots[-1], params.seed, state)) % vocab_size
+    return hash((*slots, params.seed, state)) % vocab_size
 
 
 def score(slot, token):
@@ -91,15 +90,18 @@ class Truth:
     scores: list[wire.Token]
 
 
-def undisturbed(request, vocab_size=VOCAB_SIZE):
-    """Generates with no engine, no blocks and no cache."""
+def undisturbed(request, vocab_size=VOCAB_SIZE, window=FULL):
+    """Generates with no engine, no blocks and no cache. `window` is the model's first group's."""
     params, slots = request.params, right_slots(request.prompt, request.cache_salt)
     scores = list(map(score, slots, request.prompt[1:]))
     kind, _, length = (params.grammar or ":-1").partition(":")
     tokens, state = [], 1 if kind else 0
     finish = _DID_NOT_COMPILE if kind == "does not compile" else None
     while finish is None:
-        token, is_whole = draw(slots, params, state, vocab_size), len(tokens) == int(length)
+        token, is_whole = (
+            draw(slots[window.first_seen(len(slots) - 1) :], params, state, vocab_size),
+            len(tokens) == int(length),
+        )
         if is_whole and kind != "gives up":
             finish = STOP
         elif is_whole and token not in params.stop_token_ids:
@@ -128,7 +130,7 @@ class ToyRunner:
         self.pool = [[None] * block_size for _ in range(num_blocks)]
         self._vocab_size = vocab_size
         self._sampled = {}  # By row, in the last step.
-        self._slots = {}  # By row: the right slots, up to the end of its last chunk.
+        self._slots = {}  # By row: those that its last chunk wrote, by position.
 
     def forward(self, step):
         for chunk in step:
@@ -136,7 +138,8 @@ class ToyRunner:
 
     def compute(self, chunk):
         size, slots = self.block_size, {}
-        slot = self._read(chunk, chunk.start, self._state(chunk, 0)) if chunk.start else _root(chunk.request.cache_salt)
+        context = self._read(chunk, chunk.start, self._state(chunk, 0)) if chunk.start else ()
+        slot = context[-1] if context else _root(chunk.request.cache_salt)
         for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
             slots[at] = slot = hash((slot, token))
             for group, table in enumerate(chunk.tables[: len(self.groups.windows)]):
@@ -152,11 +155,12 @@ class ToyRunner:
         return SimpleNamespace(wait=lambda: result)
 
     def _sample(self, chunk, matcher):
-        last = self._read(chunk, chunk.end, self._state(chunk, 1))  # Once more, as a later layer would.
+        slots = self._read(chunk, chunk.end, self._state(chunk, 1))  # Once more, as a later layer would.
         scores = tuple(score(self._slots[chunk.row][at], chunk.request.prompt[at + 1]) for at in chunk.scored)
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        token = draw([last], chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
+        in_view = chunk.end - self.groups.windows[0].first_seen(chunk.end - 1)
+        token = draw(slots[-in_view:], chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
         self._sampled[chunk.row], finish = token, matcher and matcher.mask()
         return SamplerOutput(() if finish else (wire.Token(token),), finish, scores)
 
@@ -173,14 +177,12 @@ class ToyRunner:
             yield first, stored[first % size :][: length - first]
 
     def _read(self, chunk, length, state):
-        """The slot before `length`, if all that is in view is right."""
-        request, seen = chunk.request, list(self._in_view(chunk, length))
-        first, slots = seen[0]
+        """The first group's slots up to `length`, which are spoilt if another group disagrees."""
+        seen = list(self._in_view(chunk, length))
+        slots = seen[0][1]
         is_right = all(
             it[-len(slots) :] == block_of(slots[-len(it) :], group) for group, (_, it) in enumerate(seen) if it
         )
-        known = right_slots((request.prompt + request.output)[:length], request.cache_salt)[first:]
-        is_right &= slots[: len(known)] == known
         for part, block in enumerate(state):
             is_right &= self.pool[block] == block_of(slots[-1:] * self.block_size, len(seen), part)
-        return slots[-1] if is_right else hash((slots[-1], 0))
+        return slots if is_right else [0] * len(slots)

@@ -97,7 +97,7 @@ class Admission:
             if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
                 break
             hit = self._cache.match(sequence)
-            if self._find_prefix_owner(sequence, hit.shared_depth):
+            if self._find_prefix_owner(sequence, hit.depth):
                 continue
             needed = sequence.num_lacking + self._pool.num_unpinned(hit.blocks)
             ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
@@ -207,14 +207,11 @@ class Admission:
         middle = (num_matched + num_full) // 2
         # An import that ends at its first token caches nothing. So a sequence that has waited once skips the imports.
         for other in queues.running if sequence.prefix_owner else chain(queues.running, queues.importing):
-            if (
-                other.num_cached_blocks <= middle < len(other.hashes)
-                and other.hashes[middle] == sequence.hashes[middle]
-            ):
-                if other.key.choice > sequence.key.choice:  # A later choice may be served last, so do not wait for it.
-                    continue
-                sequence.prefix_owner, sequence.num_lacking = (other, middle), 0
-                self._cache.note_branch(other, sequence, num_full)
+            if middle >= len(other.hashes) or other.hashes[middle] != sequence.hashes[middle]:
+                continue
+            # A later choice may be served last, so do not wait for it.
+            if other.key.choice <= sequence.key.choice and (depth := self._cache.wait_for(other, sequence, middle + 1)):
+                sequence.prefix_owner, sequence.num_lacking = (other, depth - 1), 0
                 queues.recount(sequence)
                 return True
         return False

@@ -34,7 +34,7 @@ class CheckedRunner(ToyRunner):
         for part, block in enumerate(state if end == length else ()):
             if self.pool[block] != block_of([truth[end - 1]] * self.block_size, len(seen), part):
                 raise ViolationError(f"wrong state: a step of {chunk.request.key} read it from {state}")
-        return seen[0][1][-1]
+        return seen[0][1]
 
 
 class CheckedPool(BlockPool):

@@ -73,6 +73,11 @@ class NativeWorker(Worker):
         world.counts["steps while a request waits for its prefix owner"] += any(
             it.prefix_owner for it in scheduler.waiting
         )
+        for sequence in scheduler.in_flight[-1].sequences:
+            world.counts["a window has let go of blocks"] += any(sequence.blocks.firsts)
+            world.counts["a state is saved"] += bool(sequence.blocks.saved)
+            world.counts["a state comes from the cache"] += bool(sequence.blocks.state and sequence.blocks.num_hit)
+        world.counts["an import fills the cache at its marks"] += any(it.blocks.extras for it in scheduler.importing)
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
             world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.tables}" for c in step))

@@ -94,11 +94,17 @@ class CacheManager:
         sequence.num_computed = sequence.num_scheduled = hit.depth * self.block_size
         return True
 
-    def note_branch(self, sequence: Sequence, follower: Sequence, limit: int) -> None:
-        """Makes the end of their common prefix a resume point. `follower` waits for it, and can use `limit` blocks."""
+    def wait_for(self, owner: Sequence, follower: Sequence, depth: int) -> int:
+        """How many blocks `owner` must cache, for `follower` to hit `depth` or more of them. 0 if it is past that.
+
+        Where not every prefix resumes, that is their whole common prefix, which becomes a resume point.
+        """
         if not self.is_plain:
-            depth = sum(takewhile(bool, map(eq, sequence.hashes, islice(follower.hashes, limit))))
-            sequence.blocks.resume_points = sorted({*sequence.blocks.resume_points, depth})
+            usable = islice(follower.hashes, (len(follower.tokens) - 1) // self.block_size)
+            depth = sum(takewhile(bool, map(eq, owner.hashes, usable)))
+            if owner.num_cached_blocks < depth:
+                owner.blocks.resume_points = sorted({*owner.blocks.resume_points, depth})
+        return depth if owner.num_cached_blocks < depth else 0
 
     def num_needed(self, sequence: Sequence, tokens: int) -> int:
         """The further blocks that it needs to have room for so many tokens."""

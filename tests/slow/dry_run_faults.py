@@ -18,7 +18,8 @@ from kvrelay.benchmarks.harness.random_model import LLAMA_8B
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import StepInputs
 from kvrelay.workers.execution.runner import Runner
-from kvrelay.workers.kernels.cuda import card, kernels
+from kvrelay.workers.kernels.cuda import kernels
+from kvrelay.workers.kernels.cuda.attention import tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.sampling.sampler import Sampler
 from kvrelay.workers.startup import warmup
@@ -65,14 +66,14 @@ def sample_from_probabilities(real, triton_kernels, scores, *rest):
     return real(triton_kernels, scores.float().softmax(-1).log(), *rest)
 
 
-NARROW, WIDE = card._SMALL_MEMORY
+NARROW, WIDE = tilings._SMALL_MEMORY
 FAULTS = {
     "none": lambda: mock.patch.dict({}),
     "positions on the host": lambda: around(StepInputs, "batch", positions_on_the_host),
     "a check for NaN": lambda: around(Sampler, "sample", check_for_nan),
     "a tile that is no power of two": lambda: mock.patch.object(kernels, "_SILU_COLUMNS", 1000),
-    "too many stages": lambda: mock.patch.object(card, "_SMALL_MEMORY", (replace(NARROW, stages=9), WIDE)),
-    "too few warps": lambda: mock.patch.object(card, "_SMALL_MEMORY", (NARROW, replace(WIDE, warps=2))),
+    "too many stages": lambda: mock.patch.object(tilings, "_SMALL_MEMORY", (replace(NARROW, stages=9), WIDE)),
+    "too few warps": lambda: mock.patch.object(tilings, "_SMALL_MEMORY", (NARROW, replace(WIDE, warps=2))),
     "a tile that depends on the rows": lambda: around(TritonKernels, "activate", tile_by_rows),
     "half a warm-up": lambda: around(warmup, "run_largest_steps", half_a_warm_up),
     "torch's own capture": lambda: around(StepGraphs, "_capture", capture_with_torch),

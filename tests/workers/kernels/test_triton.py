@@ -10,10 +10,11 @@ pytest.importorskip("triton", reason="Triton exists only for Linux")
 from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels.cases.attention import CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.cuda import attention_metadata
 from kvrelay.workers.kernels.cuda import kernels as launches
-from kvrelay.workers.kernels.cuda.attention_metadata import build_attention_metadata
-from kvrelay.workers.kernels.cuda.card import Card, Tiling, tilings
+from kvrelay.workers.kernels.cuda.attention import metadata as attention_metadata
+from kvrelay.workers.kernels.cuda.attention.metadata import build_attention_metadata
+from kvrelay.workers.kernels.cuda.attention.tilings import Tiling, tilings
+from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import lay_out

@@ -8,10 +8,10 @@ pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.cuda import libraries, library_choice
+from kvrelay.workers.kernels.cuda.attention import libraries, library_choice
+from kvrelay.workers.kernels.cuda.attention.libraries import Library
 from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.cuda.libraries import Library
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import lay_out

@@ -1,6 +1,6 @@
-"""What depends on the GPU's architecture: overlapped kernel launches, and the sizes of attention's tiles."""
+"""What depends on the GPU's architecture: its size, and overlapped kernel launches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -8,6 +8,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT = 16  # The shortest side that `tl.dot` takes.
+
+
+def dot_side(length: int) -> int:
+    """The side of a tile that holds so many elements, and that `tl.dot` takes."""
+    return max(MIN_DOT, 1 << (length - 1).bit_length())
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,36 +43,3 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@dataclass(frozen=True, slots=True)
-class Tiling:
-    """How one attention launch divides its work."""
-
-    rows: int  # Of a tile of queries. A row is one head of one token.
-    keys: int  # Read in each turn of the loop.
-    warps: int
-    stages: int  # Tiles of keys and values in shared memory. All but one are loading.
-    resident: int  # Programs that a multiprocessor holds at once.
-    min_keys: int  # A shorter range does not pay for its merge.
-    waves: int  # Splitting makes at most this many times as many programs as the card holds.
-
-
-# (narrow, wide) for 16-bit heads of 128. They are chosen to fit without a spill, and none has been timed.
-_SMALL_MEMORY = Tiling(16, 32, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)  # 99 KiB, as on sm_89 and sm_120.
-_TILINGS = {
-    (8, 0): (Tiling(16, 64, 4, 3, 2, 128, 2), Tiling(128, 32, 8, 3, 1, 512, 4)),
-    (9, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 64, 8, 3, 1, 512, 4)),
-    (10, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 32, 8, 3, 1, 512, 4)),
-}
-
-
-def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
-    """For sequences with a few rows, and for the rest. Wider heads get smaller tiles, to fit the same memory."""
-    narrow, wide = _TILINGS.get(card.capability, _SMALL_MEMORY)
-    shrink = max(1, tile_dim * itemsize // 256)
-    narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
-    if itemsize == 4:  # Without tensor cores, both operands of a matmul are in registers.
-        rows = 32 if shrink <= 2 else MIN_DOT
-        return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=rows, keys=MIN_DOT, warps=4, stages=2)
-    return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))

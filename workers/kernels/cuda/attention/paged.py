@@ -1,13 +1,16 @@
-"""Paged attention in Triton, over the items that `attention_metadata` lists.
+"""Paged attention in Triton, over the items that `metadata` lists.
 
 It runs an online softmax in base 2 over tiles of keys. Offsets into the pool are 64-bit, as it outgrows 2**31
 elements. `cache_ptr` points at one layer's keys in block 0, and a block's values follow its keys.
+
+A latent is a key of DIM + TAIL elements, whose first DIM are also the value, so it is read once.
 """
 
 import triton
 import triton.language as tl
 
-from kvrelay.workers.kernels.cuda.attention_metadata import ITEM, MERGE
+from kvrelay.workers.kernels.cuda.attention.fp8 import from_pool
+from kvrelay.workers.kernels.cuda.attention.metadata import ITEM, MERGE
 from kvrelay.workers.kernels.cuda.card import wait_for_inputs
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -22,6 +25,20 @@ def _load_blocks(
     return tl.load(table_ptr + positions.to(tl.uint32) // BLOCK_SIZE, mask=positions < end, other=0)
 
 
+@triton.jit
+def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position - position % WINDOW if CHUNKED else position - WINDOW + 1, 0)
+
+
+@triton.jit
+def _load_query(ptrs: tl.tensor, mask: tl.tensor, IS_FP8: tl.constexpr) -> tl.tensor:
+    """FP8 widens to float16 in one instruction and to bfloat16 in several, so the query changes its type instead."""
+    query = tl.load(ptrs, mask=mask, other=0.0)
+    if IS_FP8 and query.dtype == tl.bfloat16:
+        query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    return query
+
+
 @triton.jit(do_not_specialize_on_alignment=["block_ids_ptr"])
 def attend_kernel(
     query_ptr: tl.tensor,
@@ -32,8 +49,11 @@ def attend_kernel(
     items_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -42,14 +62,18 @@ def attend_kernel(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE_DIM: tl.constexpr,
+    IS_LATENT: tl.constexpr,
+    TAIL: tl.constexpr,
+    TILE_TAIL: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A piece of work is an item and a KV head."""
+    """A piece of work is an item and a KV head. The two scales are None unless the pool is FP8."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TO_LOG2: tl.constexpr = (SOFTCAP if SOFTCAP > 0 else SCALE) * _LOG2_E
-    dims = tl.arange(0, TILE_DIM)[None, :]
+    dims, tail = tl.arange(0, TILE_DIM)[None, :], tl.arange(0, TILE_TAIL)[None, :]
     wait_for_inputs(PDL)
     for work in range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0)):
         item_ptr, kv_head = items_ptr + (1 + work // KV_HEADS) * ITEM, work % KV_HEADS
@@ -60,7 +84,8 @@ def attend_kernel(
         context = seq_len - num_tokens
         first_position = context + first_row // GROUP
         end = tl.minimum(context + (first_row + TILE_ROWS - 1) // GROUP + 1, seq_len)
-        lowest_tile = tl.maximum(first_position - WINDOW + 1, 0) // TILE_KEYS if WINDOW > 0 else 0
+        lowest = _first_seen(first_position, WINDOW, CHUNKED) if WINDOW > 0 else 0
+        lowest_tile = lowest // TILE_KEYS
         key_tiles = tl.cdiv(end, TILE_KEYS) - lowest_tile
         first_tile = lowest_tile + key_tiles * part // parts
         end_tile = lowest_tile + key_tiles * (part + 1) // parts
@@ -68,9 +93,11 @@ def attend_kernel(
 
         rows = first_row + tl.arange(0, TILE_ROWS)
         tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
-        inside = (tokens < num_tokens)[:, None] & (dims < DIM)
-        offsets = ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None] * DIM + dims
-        query = tl.load(query_ptr + offsets, mask=inside, other=0.0)
+        is_real, places = (tokens < num_tokens)[:, None], ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None]
+        inside, query_ptrs = is_real & (dims < DIM), query_ptr + places * (DIM + TAIL)
+        query = _load_query(query_ptrs + dims, inside, key_scale is not None)
+        if TAIL > 0:
+            query_tail = _load_query(query_ptrs + DIM + tail, is_real & (tail < TAIL), key_scale is not None)
 
         out = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)  # The sum of weighted values.
         top = tl.full((TILE_ROWS,), _LOWEST, tl.float32)  # The largest score.
@@ -83,32 +110,45 @@ def attend_kernel(
             # The table is read a turn ahead. Read in the same turn, it would take half of the pipeline's stages.
             blocks, next_blocks = next_blocks, _load_blocks(table_ptr, key_tile + 1, end, BLOCK_SIZE, TILE_KEYS)
             positions = key_tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
-            in_block = (positions.to(tl.uint32) % BLOCK_SIZE).to(tl.int32) * DIM
-            key_ptrs = head_ptr + (blocks.to(tl.int64) * BLOCK_STRIDE + in_block)[:, None] + dims
-            present = (positions < end)[:, None] & (dims < DIM)
-            keys = tl.load(key_ptrs, mask=present, other=0.0)
+            in_block = (positions.to(tl.uint32) % BLOCK_SIZE).to(tl.int32) * (DIM + TAIL)
+            key_ptrs = head_ptr + (blocks.to(tl.int64) * BLOCK_STRIDE + in_block)[:, None]
+            present = (positions < end)[:, None]
+            if WINDOW > 0:  # Earlier blocks were given back, and a weight of zero would not cancel a NaN.
+                present &= (positions >= lowest)[:, None]
+            keys = from_pool(tl.load(key_ptrs + dims, mask=present & (dims < DIM), other=0), query.dtype, HAS_FP8)
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            if TAIL > 0:
+                key_tail = tl.load(key_ptrs + DIM + tail, mask=present & (tail < TAIL), other=0)
+                key_tail = from_pool(key_tail, query.dtype, HAS_FP8)
+                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+            if key_scale is not None:
+                scores *= key_scale
             if SOFTCAP > 0:
                 scores = 2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1  # tanh
             at_an_edge = (key_tile + 1) * TILE_KEYS > first_position + 1
             if WINDOW > 0:
-                at_an_edge |= key_tile * TILE_KEYS < end - WINDOW
+                at_an_edge |= key_tile * TILE_KEYS < _first_seen(end - 1, WINDOW, CHUNKED)
             if at_an_edge:
-                distance = (context + tokens)[:, None] - positions[None, :]
-                visible = (distance >= 0) & (distance < WINDOW) if WINDOW > 0 else distance >= 0
+                visible = (context + tokens)[:, None] >= positions[None, :]
+                if WINDOW > 0:
+                    visible &= _first_seen(context + tokens, WINDOW, CHUNKED)[:, None] <= positions[None, :]
                 scores = tl.where(visible, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1) * TO_LOG2)
             weights = tl.exp2(scores * TO_LOG2 - new_top[:, None])
             decay = tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
             top = new_top
-            values = tl.load(key_ptrs + BLOCK_SIZE * DIM, mask=present, other=0.0)
+            if IS_LATENT:
+                values = keys
+            else:
+                values = tl.load(key_ptrs + dims + BLOCK_SIZE * DIM, mask=present & (dims < DIM), other=0)
+                values = from_pool(values, query.dtype, HAS_FP8)
             out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # A part with no visible key, or a padding row.
-        out *= (1 / total)[:, None]
+        out *= ((1 if value_scale is None else value_scale) / total)[:, None]
         if parts == 1:
-            tl.store(out_ptr + offsets, out.to(query.dtype), mask=inside)
+            tl.store(out_ptr + places * DIM + dims, out.to(out_ptr.dtype.element_ty), mask=inside)
         else:
             partials = (first_partial + tokens * parts + part) * HEADS + heads
             tl.store(partials_ptr + partials[:, None] * DIM + dims, out, mask=inside)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.workers.kernels.checked import compare
-from kvrelay.workers.kernels.cuda import libraries
-from kvrelay.workers.kernels.cuda.libraries import LENGTH_STEP, Library
+from kvrelay.workers.kernels.cuda.attention import libraries
+from kvrelay.workers.kernels.cuda.attention.libraries import LENGTH_STEP, Library
 from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import Batch, Span, lay_out
 
@@ -25,16 +25,17 @@ Ours = Callable[[Tensor, Tensor, int, Batch, AttentionSpec], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class LibraryChoice:
-    """It holds for one count of heads and one scale, with no window, soft cap or sinks."""
+    """It holds for one group's pool, one count of heads and one scale, with no window, soft cap or sinks."""
 
+    layout: tuple[int, ...]  # The pool's, as `_layout` gives it.
     heads: int
     scale: float
     speedups: dict[Library, dict[int, float]]  # Our time over the library's, by the length of an uncached prompt.
     room: Tensor  # [2, keys, kv_heads, dim]
 
-    def choose(self, batch: Batch, heads: int, spec: AttentionSpec) -> dict[int, Library]:
+    def choose(self, batch: Batch, pool: Tensor, heads: int, spec: AttentionSpec) -> dict[int, Library]:
         """By the index of the span."""
-        if not spec.is_plain or (heads, spec.scale) != (self.heads, self.scale):
+        if not spec.is_plain or (_layout(pool), heads, spec.scale) != (self.layout, self.heads, self.scale):
             return {}
         chosen = {}
         for index, span in enumerate(batch.spans):
@@ -59,11 +60,12 @@ def measure(
 ) -> LibraryChoice | None:
     """None if no library is both right and faster. `like` is a pool of any length, which is left alone."""
     longest = min(max_step_tokens, max_model_len, _LONGEST) // LENGTH_STEP * LENGTH_STEP
-    if not longest or not spec.is_plain or like.itemsize != 2:
+    _, kv_heads, _, vectors, block_size, dim = like.shape
+    if not longest or not spec.is_plain or like.itemsize != 2 or vectors != 2:  # They take neither FP8 nor a latent.
         return None
-    _, kv_heads, _, _, block_size, dim = like.shape
     try:
-        pool = like.new_empty(-(-longest // block_size), *like.shape[1:])
+        # With the same gaps between its blocks, so that the kernels compiled here are those that steps use.
+        pool = like.new_empty_strided((-(-longest // block_size), *like.shape[1:]), like.stride())
         query, room = like.new_empty(longest, heads, dim), like.new_empty(2, longest, kv_heads, dim)
     except torch.OutOfMemoryError:
         return None
@@ -101,7 +103,11 @@ def measure(
         return None
     if not all(library.fixed_shapes for library in speedups):
         room = like.new_empty(2, min(_STEPS_OF_KEYS * longest, max_model_len), kv_heads, dim)
-    return LibraryChoice(heads, spec.scale, speedups, room)
+    return LibraryChoice(_layout(like), heads, spec.scale, speedups, room)
+
+
+def _layout(pool: Tensor) -> tuple[int, ...]:
+    return *pool.shape[1:], *pool.stride()
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -15,7 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.workers.kernels.cuda.card import Card, Tiling
+from kvrelay.workers.kernels.cuda.attention.tilings import Tiling
+from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.tensors.batch import Batch
 
 # A list is int32 records, after one record whose first field is their count.
@@ -42,15 +43,15 @@ class AttentionMetadata:
 
 def build_attention_metadata(
     batch: Batch,
-    query: Tensor,
+    out: Tensor,
     kv_heads: int,
     window: int,
     card: Card,
     tilings: tuple[Tiling, Tiling],
     left_out: Collection[int] = (),
 ) -> AttentionMetadata:
-    """`left_out` are sequences, by index, that a library attends to."""
-    tokens, heads, dim = query.shape
+    """For a result like `out`. `left_out` are sequences, by index, that a library attends to."""
+    tokens, heads, dim = out.shape
     group, sequences = heads // kv_heads, len(batch.seq_lens)
     narrow, wide = tilings
     few = max(1, narrow.rows // group)
@@ -82,7 +83,7 @@ def build_attention_metadata(
         seq_lens, batch.row_starts, batch.block_starts, launches[0].items, launches[1].items, merges,
         tokens, window or 2**30, group, few, *settings,
     )  # fmt: skip
-    partials = query.new_empty((partial_rows, heads, dim), dtype=torch.float32)
+    partials = out.new_empty((partial_rows, heads, dim), dtype=torch.float32)
     log_totals = partials.new_empty(partial_rows, heads)
     return AttentionMetadata([launch for launch in launches if launch.programs], merges, partials, log_totals)
 

@@ -16,8 +16,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.models.formats.files import describe_missing
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
-from kvrelay.workers.models.weights import describe_missing, warn_of_unused
+from kvrelay.workers.models.weights import warn_of_unused
 from kvrelay.workers.tensors.batch import Batch, lay_out
 from kvrelay.workers.tensors.kv_cache import AttentionState, KVPool, LayerState, PoolLayout, allocate_blocks
 

@@ -54,10 +54,7 @@ class Linear:
 
     def rows(self, indices: Tensor, like: Tensor) -> Tensor:
         """An embedding's lookup, in the dtype of `like`."""
-        if self._own:
-            rows = self._own.rows(indices, like)
-        else:
-            rows = unpack(take_rows(self.weight, indices), like.dtype)
+        rows = self._own.rows(indices, like) if self._own else unpack(take_rows(self.weight, indices), like.dtype)
         return rows if self._order is None else rows.index_select(1, self._order.argsort())
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import re
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.models.formats.declared import quantization_obstacle
 from kvrelay.workers.models.native_spec import ARCHITECTURES
 from kvrelay.workers.tensors.shard import size_obstacle
 
@@ -66,9 +67,8 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.text_config
     if checkpoint.has_mistral_config:
         return "it is in Mistral's own format, with params.json and no config.json"
-    if quantisation := config.get("quantization_config") or config.get("quantization"):
-        method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else quantisation
-        return f"its weights are quantised ({method}), and only unquantised weights are supported"
+    if reason := quantization_obstacle(checkpoint, is_native=str(config.get("model_type")) in ARCHITECTURES):
+        return reason
     if config.get("kv_lora_rank"):
         return "it uses a latent-attention cache (kv_lora_rank), which is not supported"
     if keys := [key for key in _RECURRENT_KEYS if config.get(key)]:

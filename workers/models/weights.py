@@ -1,26 +1,33 @@
 """Reads a checkpoint's weights for the native decoder, and reports tensors that are missing or unused."""
 
 import logging
+import math
 import re
-import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
-from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.specs import UNSCALED, KVScales
+from kvrelay.workers.models.formats.declared import on_load, read_quantization
+from kvrelay.workers.models.formats.dummy import DEVIATION, generator_for, random_packed
+from kvrelay.workers.models.formats.files import FLOATS, TensorFiles
+from kvrelay.workers.models.formats.readers import Part, read_packed, spellings
+from kvrelay.workers.models.formats.rounding import quantise
 from kvrelay.workers.models.linear import Linear
-from kvrelay.workers.tensors.packed import Weight
+from kvrelay.workers.tensors.packed import Weight, unpack
 from kvrelay.workers.tensors.shard import Shard, ShardSlice
 
 logger = logging.getLogger(__name__)
 
 _REBUILT = ("rotary_emb.inv_freq", ".masked_bias")  # Buffers that older versions of transformers saved.
-_UNQUANTISED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Those of activations and of the KV, and a shape that config.json gives too.
+_UNUSED_SCALES = re.compile(
+    r"(^|_)(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)$|^weight_shape$"
+)
 
 Axis = int | ShardSlice  # A length, all of which is wanted, or a part of one.
 
@@ -47,93 +54,113 @@ class Weights(Protocol):
         """That module's scales for an FP8 pool."""
 
 
-class _Plain:
-    def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
-        raise NotImplementedError
-
-    def matrix(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
-        return self.get(f"{module}.weight", outputs, inputs)
-
-    def stacked(self, name: str, count: int, outputs: Axis, inputs: Axis, *, transposed: bool = False) -> Weight:
-        return (
-            self.get(name, count, inputs, outputs).mT.contiguous()
-            if transposed
-            else self.get(name, count, outputs, inputs)
-        )
-
-    def cut(self, width: int, shard: Shard) -> ShardSlice:
-        return shard.slice_of(width)
-
-    def kv_scales(self, attention: str) -> KVScales:
-        return UNSCALED
-
-
-class StoredWeights(_Plain):
+class _Weights(ABC):
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self._checkpoint = checkpoint
-        self._read: set[str] = set()
-        # As in transformers, the files decide and not the index, and a later file overrides an earlier one.
-        self._files = {name: file for file in checkpoint.weight_files() for name in self._open(file).keys()}  # noqa: SIM118
-        self._stored_names: dict[str, str] = {}  # By their common form.
-        for name in self._files:
-            if (other := self._stored_names.setdefault(_common_form(name), name)) != name:
-                raise UnsupportedModelError(checkpoint.name, f"its weights hold one tensor as both {other} and {name}")
+        self._declared = read_quantization(checkpoint, quantization)
+        is_plain = not (self._declared and self._declared.rules)
+        self._on_load = on_load(quantization) if quantization and is_plain else None
+        self._quantization = self._on_load if is_plain else self._declared
+
+    def matrix(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
+        return self._weight(f"{module}.weight", (), _as_slice(outputs), _as_slice(inputs), False)
+
+    def stacked(self, name: str, count: int, outputs: Axis, inputs: Axis, *, transposed: bool = False) -> Weight:
+        return self._weight(name, (count,), _as_slice(outputs), _as_slice(inputs), transposed)
+
+    def cut(self, width: int, shard: Shard) -> ShardSlice:
+        return self._quantization.cut(width, shard) if self._quantization else shard.slice_of(width)
+
+    @abstractmethod
+    def _weight(
+        self, name: str, experts: tuple[int, ...], outputs: ShardSlice, inputs: ShardSlice, transposed: bool
+    ) -> Weight: ...
+
+
+class StoredWeights(_Weights):
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
+    ) -> None:
+        super().__init__(checkpoint, device, dtype, quantization)
+        self._files = TensorFiles(checkpoint)
 
     @property
     def unread(self) -> set[str]:
-        return self._files.keys() - self._read
+        """Without those of a quantised checkpoint's tensors that cannot change what kvrelay computes."""
+        return {name for name in self._files.unread if not (self._declared and self._is_spare(name))}
 
     def has(self, name: str) -> bool:
-        return _common_form(name) in self._stored_names
+        """A weight counts in any format."""
+        return self._files.find(*spellings(name)) is not None
 
     def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
-        model = self._checkpoint.name
-        if not self.has(name):
-            raise UnsupportedModelError(model, describe_missing(name, self._files))
-        self._read.add(name := self._stored_names[_common_form(name)])
-        # A view of the mapped file, of which only the slice is touched. Each tensor maps the file anew, because
-        # every page that was touched counts as this process's memory for as long as its mapping lasts.
-        tensor: Tensor = self._open(self._files[name]).get_tensor(name)
-        if tensor.dtype not in _UNQUANTISED:
-            raise UnsupportedModelError(model, f"{name} is quantised ({tensor.dtype})")
-        if tensor.shape != (shape := _whole_shape(axes)):
-            reason = f"{name} has the shape {tuple(tensor.shape)}, and config.json implies {shape}"
-            raise UnsupportedModelError(model, reason)
-        # A copy, because a view of the file could be paged out, or change under us.
-        return _slice(tensor, axes).to(
-            self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format
-        )
+        stored = self._files.need(*spellings(name))
+        if len(axes) == 2 and self._files.peek(stored).dtype not in FLOATS:  # Some checkpoints quantise a router too.
+            return unpack(self._weight(name, (), _as_slice(axes[0]), _as_slice(axes[1]), False), dtype or self.dtype)
+        return self._copy(_slice(self._files.checked(stored, FLOATS, _whole_shape(axes)), axes), dtype)
 
-    def _open(self, file: str) -> Any:
-        try:
-            return safe_open(self._checkpoint.path / file, framework="pt")
-        except (OSError, SafetensorError) as error:
-            reason, is_there = f"{file} cannot be read ({error})", (self._checkpoint.path / file).exists()
-            raise UnsupportedModelError(self._checkpoint.name, reason, vllm_may_help=not is_there) from error
+    def kv_scales(self, attention: str) -> KVScales:
+        return KVScales(self._kv_scale(attention, "k"), self._kv_scale(attention, "v"))
+
+    def _weight(
+        self, name: str, experts: tuple[int, ...], outputs: ShardSlice, inputs: ShardSlice, transposed: bool
+    ) -> Weight:
+        part = Part(self._files, name, experts, outputs, inputs, transposed, self.device)
+        if packed := read_packed(part, self._declared):
+            return packed
+        rows = part.grid(name, FLOATS, outputs.total, inputs.total)[..., part.rows, :]
+        if self._on_load and (scheme := self._on_load.listed(part.module)):
+            return quantise(rows, inputs, scheme, self.device)
+        return self._copy(rows[..., inputs.start : inputs.stop])
+
+    def _copy(self, view: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return view.to(self.device, dtype or self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _kv_scale(self, attention: str, which: str) -> float:
+        spelt = (f"{which}_scale", f"{which}_proj.{which}_scale", f"{which}_proj.output_scale", "kv_scale")
+        if (name := self._files.find(*(f"{attention}.{suffix}" for suffix in spelt))) is None:
+            return 1.0
+        if not 0 < (scale := float(self._files.checked(name, FLOATS, (), (1,), (1, 1)))) < math.inf:
+            raise self._files.refusal(f"{name} is {scale}, and a scale must be positive")
+        return scale
+
+    def _is_spare(self, name: str) -> bool:
+        module, _, last = name.rpartition(".")
+        # Old writers kept a symmetric scheme's zero points, and gave every GPTQ layer a bias.
+        if last == "weight_zero_point" or (last == "bias" and self._files.find(f"{module}.qweight")):
+            return not self._files.peek(name).float().any()
+        return _UNUSED_SCALES.search(last) is not None
 
 
-class RandomWeights(_Plain):
-    """Seeded by each tensor's name, and drawn whole, so that workers of every size make the same model."""
+class RandomWeights(_Weights):
+    """Seeded by each tensor's name, and drawn whole, so that workers of every size make the same model.
 
-    def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quantization: str | None = None
-    ) -> None:
-        self.device = device
-        self.dtype = dtype
+    They have the formats that the checkpoint declares. On the meta device, they show a model's size.
+    """
 
     def has(self, name: str) -> bool:
         return False
 
     def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        if (generator := generator_for(name, self.device)) is None:
+            return torch.empty([_as_slice(axis).length for axis in axes], dtype=dtype or self.dtype, device=self.device)
         tensor = torch.empty(_whole_shape(axes), dtype=dtype or self.dtype, device=self.device)
-        tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        tensor.normal_(1.0 if name.endswith("norm.weight") else 0.0, DEVIATION, generator=generator)
         part = _slice(tensor, axes)
         return tensor if part.shape == tensor.shape else part.clone(memory_format=torch.contiguous_format)
+
+    def kv_scales(self, attention: str) -> KVScales:
+        return UNSCALED
+
+    def _weight(
+        self, name: str, experts: tuple[int, ...], outputs: ShardSlice, inputs: ShardSlice, transposed: bool
+    ) -> Weight:
+        if scheme := self._quantization and self._quantization.listed(name.removesuffix(".weight")):
+            return random_packed(scheme, experts, outputs, inputs, self.device, generator_for(name, self.device))
+        return self.get(name, *experts, outputs, inputs)
 
 
 def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outputs: Axis) -> Linear:
@@ -143,13 +170,6 @@ def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outpu
     return Linear.merged(parts, torch.cat(biases) if biases else None)
 
 
-def describe_missing(name: str, stored: Iterable[str]) -> str:
-    """The reason to refuse a checkpoint that lacks a tensor. It points out a stray prefix, such as `_orig_mod.`."""
-    tail = "." + name.removeprefix("model.")
-    similar = min((other for other in stored if other.endswith(tail)), default=None)
-    return f"its weights lack {name}" + (f". They have {similar}, which would need renaming" if similar else "")
-
-
 def warn_of_unused(model: str, names: Iterable[str]) -> None:
     if unused := sorted(name for name in names if not name.endswith(_REBUILT)):
         examples = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else ".")
@@ -157,9 +177,8 @@ def warn_of_unused(model: str, names: Iterable[str]) -> None:
         logger.warning(message, model, len(unused), examples)
 
 
-def _common_form(name: str) -> str:
-    """The same for the names that transformers takes as one: with `model.` left out or added, and Mixtral's two."""
-    return re.sub(r"^(model\.)+", "", name).replace(".block_sparse_moe.", ".mlp.")
+def _as_slice(axis: Axis) -> ShardSlice:
+    return axis if isinstance(axis, ShardSlice) else ShardSlice(0, axis, axis)
 
 
 def _whole_shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:

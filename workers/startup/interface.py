@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self
 
-from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.checkpoints.checkpoint import QUANT_CONFIG, Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.block_hashes import BlockHasher
@@ -142,7 +142,8 @@ def pool_limits(
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
-    return hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()[:16]
+    formats = file.read_bytes() if (file := checkpoint.path / QUANT_CONFIG).is_file() else b""
+    return hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode() + formats).hexdigest()[:16]
 
 
 def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInterface) -> dict[str, str]:

@@ -131,13 +131,16 @@ def cut_codes(codes: Tensor, bits: int, start: int, stop: int) -> Tensor:
 
 
 def cut_groups(by_group: Tensor, group: int, start: int, stop: int) -> tuple[Tensor, int]:
-    """The scales or zeros of those inputs, and their group size, which is finer if `start` lies inside a group."""
-    first, last = start // group, (stop - 1) // group
-    part = by_group[..., first : last + 1]
-    if first == last:
-        return part, stop - start
-    finer = math.gcd(group, start)
+    """The scales or zeros of those inputs, and their group size."""
+    part, finer = by_group[..., start // group : math.ceil(stop / group)], group_after_cut(group, start, stop)
+    if part.shape[-1] == 1:
+        return part, finer
     return _refine(part, group // finer, start % group // finer, math.ceil((stop - start) / finer)), finer
+
+
+def group_after_cut(group: int, start: int, stop: int) -> int:
+    """It is finer if `start` lies inside a group."""
+    return stop - start if start // group == (stop - 1) // group else math.gcd(group, start)
 
 
 def split_nibbles(codes: Tensor) -> Tensor:

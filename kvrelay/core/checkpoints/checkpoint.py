@@ -13,6 +13,7 @@ WEIGHTS_FILE = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+QUANT_CONFIG = "hf_quant_config.json"  # modelopt's, which may be all that declares a format.
 
 _NESTING_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _MERGE_ADVICE = "To serve the adapter, merge it into the weights with PEFT's merge_and_unload()."

@@ -12,6 +12,7 @@ from kvrelay.core.checkpoints import other_formats
 from kvrelay.core.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
+    QUANT_CONFIG,
     WEIGHTS_FILE,
     WEIGHTS_INDEX,
     Checkpoint,
@@ -55,7 +56,7 @@ def fetch_checkpoint(
         if revision:
             raise StartupError(f"--revision applies to a hub name, and {name} is a folder.")
         return read(folder, name)
-    more = (GENERATION_CONFIG, WEIGHTS_INDEX, ADAPTER_CONFIG, MISTRAL_CONFIG)
+    more = (GENERATION_CONFIG, QUANT_CONFIG, WEIGHTS_INDEX, ADAPTER_CONFIG, MISTRAL_CONFIG)
     path = _download_small(name, revision, *more, with_code=with_code)
     if takes_other_formats:
         _download(name, path.name, other_formats.SETTINGS_PATTERNS, ignored=["*/*"])
@@ -121,7 +122,7 @@ def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]
 def model_files(checkpoint: Checkpoint) -> set[str]:
     """The small files that its engine reads. For a hub model, they do not depend on which weights are downloaded."""
     index = WEIGHTS_INDEX if checkpoint.revision and not checkpoint.named_weights else checkpoint.weights_index()
-    names = {GENERATION_CONFIG, index, MISTRAL_CONFIG if checkpoint.has_mistral_config else None}
+    names = {GENERATION_CONFIG, QUANT_CONFIG, index, MISTRAL_CONFIG if checkpoint.has_mistral_config else None}
     if checkpoint.takes_other_formats:
         settings = {file.name for pattern in other_formats.SETTINGS_PATTERNS for file in checkpoint.path.glob(pattern)}
         names |= {name for name in settings - {WEIGHTS_INDEX, ADAPTER_CONFIG} if not name.startswith(".")}

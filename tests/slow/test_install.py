@@ -35,7 +35,7 @@ def run(*command, **options):
 def check_that_it_serves(venv, model):
     """Also checks what is not Python, and so is easily left out of a wheel."""
     (package,) = venv.glob("lib/*/site-packages/kvrelay")
-    assert (package / "workers/kernels/cpu/compiled.c").is_file()
+    assert (package / "workers/kernels/cpu/c/kernels.c").is_file()
     assert not {"frontend", "workers", "deploy", "tests"} & {path.name for path in package.parent.iterdir()}
     run(venv / "bin/python", "-c", "from kvrelay.deploy.serve_app import build")
     command = [venv / "bin/kvrelay", "serve", model.path, "--port", "0", "--disagg", "always"]
@@ -71,7 +71,7 @@ def test_what_the_image_is_given_builds_a_wheel_with_every_file(folder):
     listing = ["git", "-C", ROOT, "ls-tree", "-r", "--name-only", "HEAD", *code]
     files = subprocess.check_output(listing, text=True).split()
     wanted = {f"kvrelay/{file}" for file in files if not re.match("deploy/(helm/|ray/|Dockerfile)", file)}
-    assert {"kvrelay/workers/kernels/cpu/compiled.c", "kvrelay/frontend/monitoring/page/index.html"} < wanted
+    assert {"kvrelay/workers/kernels/cpu/c/kernels.c", "kvrelay/frontend/monitoring/page/index.html"} < wanted
     with zipfile.ZipFile(*folder.glob("*.whl")) as wheel:
         assert wanted - set(wheel.namelist()) == set()
 

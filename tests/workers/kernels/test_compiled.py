@@ -15,7 +15,7 @@ from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cases.attention import CASES, Case, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.cpu.compiled import CompiledKernels, fastest_cpu_kernels
+from kvrelay.workers.kernels.cpu.compiled import CompiledKernels, WideningKernels, fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
 from kvrelay.workers.kernels.reference import Kernels
@@ -51,9 +51,9 @@ def source(tmp_path, monkeypatch):
 
 
 @needs_gcc
-def test_float32_gets_the_compiled_kernels_and_other_types_do_not():
+def test_float32_gets_all_of_the_compiled_kernels_and_other_types_get_some():
     assert type(fastest_cpu_kernels(torch.float32)) is CompiledKernels
-    assert type(fastest_cpu_kernels(torch.bfloat16)) is CpuKernels
+    assert type(fastest_cpu_kernels(torch.bfloat16)) is WideningKernels
 
 
 @needs_gcc

@@ -1,1 +1,1 @@
-"""The CPU's fast paths: torch's operators, and C kernels for float32."""
+"""The CPU's fast paths: torch's operators, and C kernels that compute in float32."""

@@ -26,12 +26,12 @@ def load_library(source: Path) -> ctypes.CDLL:
     """torch must be imported first: the library is linked to no OpenMP runtime, so that it can only get torch's.
 
     With a runtime of its own, two sets of spinning threads would fight over the cores. Files that `source`
-    includes must lie beside it and begin with its name, so that a change to them is seen.
+    includes must lie beside it, so that a change to them is seen.
     """
     try:
         # The predefined macros name the compiler's version, and every processor feature that it will use.
         macros = _compiler(*_FLAGS, "-dM", "-E", "-x", "c", os.devnull)
-        parts = [part.read_bytes() for part in sorted(source.parent.glob(f"{source.stem}*.c"))]
+        parts = [part.read_bytes() for part in sorted(source.parent.glob("*.c"))]
         key = hashlib.sha256(repr((parts, _FLAGS, sorted(macros.splitlines()))).encode()).hexdigest()
         name, cache = f"{source.stem}-{key[:32]}.so", _private_cache()
         if cache:
@@ -40,7 +40,7 @@ def load_library(source: Path) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory(dir=cache) as folder:
             built, unlinked = Path(folder, name), Path(folder, "unlinked.o")
             _compiler(*_FLAGS, "-c", str(source), "-o", str(unlinked))
-            _compiler("-shared", str(unlinked), "-o", str(built))
+            _compiler("-shared", str(unlinked), "-lm", "-o", str(built))
             library = ctypes.CDLL(str(built))
             if cache:
                 with built.open("rb") as file:

@@ -1,6 +1,7 @@
-// Part of compiled.c: vectors, and the register tile that does the arithmetic of matmuls and of attention.
+// Part of kernels.c: vectors, and the register tile that does the arithmetic of matmuls and of attention.
 
 #include <math.h>
+#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -17,17 +18,21 @@ enum {
     PANEL = VECTORS * LANES,  // A tile's columns.
     LINE = 16,                // Floats in a cache line.
     TURN = 2,                 // Terms that each turn of a tile's loop adds.
+    FAR = 512,                // Words of a panel that one row fetches ahead from memory.
 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t picks __attribute__((vector_size(4 * LANES)));
 typedef int64_t i64;
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline, noclone))  // Built once: the build is short, and every caller gets the same bits.
 #define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }  // NaN stays.
 
 // Within 2e-7 of expf, and vectorisable. It gives 0 below -60, which keeps slow subnormals out of later sums.
 INLINE float exponential(float x) {
@@ -37,6 +42,30 @@ INLINE float exponential(float x) {
     float tail = 1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)));
     power.bits = (shifted.bits + 127) << 23;
     return x < -60 ? 0 : (1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * tail)))) * power.value;
+}
+
+INLINE float silu(float x) { return x / (1 + exponential(-x)); }
+
+INLINE float sum_of_lanes(vec x) {
+    picks lane;
+    UNROLLED for (int l = 0; l < LANES; l++) lane[l] = l;
+    UNROLLED for (int stage = 0; stage < __builtin_ctz(LANES); stage++) x += __builtin_shuffle(x, lane ^ 1 << stage);
+    return x[0];
+}
+
+INLINE void transpose(vec rows[LANES]) {
+    picks lane;
+    UNROLLED for (int l = 0; l < LANES; l++) lane[l] = l;
+    UNROLLED for (int stage = 0; stage < __builtin_ctz(LANES); stage++) {
+        int far = LANES / 2 >> stage;  // Squares of this size change places across the diagonal.
+        picks upper = lane + (((lane & far) != 0) & (LANES - far));
+        UNROLLED for (int r = 0; r < LANES; r++)
+            if (!(r & far)) {
+                vec above = rows[r], below = rows[r + far];
+                rows[r] = __builtin_shuffle(above, below, upper);
+                rows[r + far] = __builtin_shuffle(above, below, upper + far);
+            }
+    }
 }
 
 // out[row][:] = start[row][:] + sum over k of x[row][k] * panel[k][:]. Strides count floats.

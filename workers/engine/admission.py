@@ -78,7 +78,7 @@ class Admission:
                 if promised + needed <= self._pool.num_free + len(self.releasing):
                     promised += needed
                     break
-                self._preempt(self._queues.worst_holder())
+                self.preempt(self._queues.worst_holder())
 
     def admit(self, queue: list[Sequence], now: float, has_budget: Callable[[Sequence], bool]) -> list[Sequence]:
         """Admits sequences from `waiting` or `waiting_imports`, with blocks for the tokens that they have now."""
@@ -111,6 +111,13 @@ class Admission:
                 first_misfit, too_many, tried = first_misfit or sequence, min(too_many, needed, left + 1), tried + 1
         return admitted
 
+    def preempt(self, victim: Sequence) -> None:
+        unread = self._cache.import_targets(victim) if victim.source else ()
+        self.preemptions += 1
+        self.preempted.append(victim)
+        self.requeue(victim)
+        self.releasing += filter(self._pool.holders, unread)
+
     def requeue(self, sequence: Sequence) -> None:
         """Frees its blocks and makes it wait again. Its tokens will then be computed on this worker."""
         self._cache.free(sequence)
@@ -122,13 +129,6 @@ class Admission:
         if not queues.free_rows:
             queues.move(queues.running[-1], queues.suspended)
         queues.move(sequence, queues.running)
-
-    def _preempt(self, victim: Sequence) -> None:
-        unread = self._cache.import_targets(victim) if victim.source else ()
-        self.preemptions += 1
-        self.preempted.append(victim)
-        self.requeue(victim)
-        self.releasing += filter(self._pool.holders, unread)
 
     def _headroom(self, sequence: Sequence) -> int:
         size, total = self._block_size, self._pool.num_blocks
@@ -156,7 +156,7 @@ class Admission:
                 self.awaits_steps = True
                 return False
             for victim in victims:
-                self._preempt(victim)
+                self.preempt(victim)
         if not self._cache.allocate(sequence, hit):
             return False
         sequence.admitted_at, sequence.stalled_at, sequence.prefix_owner = next(self._serials), inf, None

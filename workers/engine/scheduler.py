@@ -126,7 +126,7 @@ class Scheduler:
                     continue
                 sequence.num_scheduled, sequence.discards = sequence.num_computed, False
                 if not self.cache.can_rewind:  # It goes on from its last saved state.
-                    self._admission.requeue(sequence)
+                    self._admission.preempt(sequence)
         return scheduled
 
     def settle_lookahead(self, sequence: Sequence) -> None:

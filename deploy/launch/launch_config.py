@@ -159,7 +159,7 @@ def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool
         name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
     checkpoint = replace(_fetch_checkpoint(config, name, revision), name=config.model)
     if config.abilities.is_native:
-        check_supported(checkpoint)
+        check_supported(checkpoint, trusted, config.quantization)
     for warning in checkpoint.warnings():
         logger.warning("%s", warning)
     # vLLM chooses among the weights that it finds, so it must find only those that are checked.

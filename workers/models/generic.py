@@ -1,6 +1,7 @@
 """Runs any attention-only causal model through transformers, with our paged attention in place of its own."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,9 +17,11 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.models.architectures import FOREIGN, unhandled
 from kvrelay.workers.models.formats.files import describe_missing
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
-from kvrelay.workers.models.weights import warn_of_unused
+from kvrelay.workers.models.refusals import unhandled_field
+from kvrelay.workers.models.unread import check_all_read
 from kvrelay.workers.tensors.batch import Batch, lay_out
 from kvrelay.workers.tensors.kv_cache import AttentionState, KVPool, LayerState, PoolLayout, allocate_blocks
 
@@ -92,6 +95,8 @@ class GenericLoader:
             with torch.device("meta"):
                 outline = AutoModelForCausalLM.from_config(config, **self._options)
         self.num_parameters: int = outline.num_parameters()
+        if not (trust_remote_code and "auto_map" in checkpoint.config):
+            _check_fields_are_read(checkpoint, outline)
 
     def load(self, device: torch.device, dtype: torch.dtype, kernels: Kernels, *, dummy: bool) -> GenericModel:
         with self._refusing():
@@ -128,7 +133,7 @@ class GenericLoader:
         module, report = loaded
         if report["missing_keys"]:  # transformers would fill them with random numbers.
             raise NotPageableError(describe_missing(min(report["missing_keys"]), report["unexpected_keys"]))
-        warn_of_unused(self._checkpoint.name, report["unexpected_keys"])
+        check_all_read(self._checkpoint, self._config.get_text_config(), report["unexpected_keys"])
         return module
 
     @contextmanager
@@ -138,11 +143,20 @@ class GenericLoader:
             yield
         except NotPageableError as error:
             raise UnsupportedModelError(name, str(error)) from error
-        except (torch.OutOfMemoryError, MemoryError):
+        except (UnsupportedModelError, torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:  # Hundreds of models, each with its own ways to fail.
             detail = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             raise UnsupportedModelError(name, f"it does not run with paged attention ({detail})") from error
+
+
+def _check_fields_are_read(checkpoint: Checkpoint, outline: Any) -> None:
+    config = checkpoint.text_config
+    if given := {name: values for name, values in FOREIGN.items() if unhandled(config, {name: values})}:
+        kinds = {type(part) for part in outline.modules()} | {type(outline.config.get_text_config())}
+        code = "".join(inspect.getsource(sys.modules[name]) for name in {kind.__module__ for kind in kinds})
+        if setting := unhandled(config, {name: values for name, values in given.items() if name not in code}):
+            raise unhandled_field(checkpoint, setting)
 
 
 def _leave_the_files(module: torch.nn.Module) -> None:

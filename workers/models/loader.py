@@ -1,6 +1,7 @@
 """Loads a checkpoint, with the native decoder where that supports it, and otherwise through transformers."""
 
 import logging
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,12 +12,24 @@ from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.models.architectures import FOREIGN, Architecture, architecture_of, fallback_cause, unhandled
+from kvrelay.workers.models.decoder import NativeDecoder, load_vocabulary
+from kvrelay.workers.models.layers.block import Stack
+from kvrelay.workers.models.layers.builder import Builder
+from kvrelay.workers.models.layers.rope import unhandled_rope
 from kvrelay.workers.models.model import Model
-from kvrelay.workers.models.native import NativeDecoder
-from kvrelay.workers.models.native_spec import native_spec
-from kvrelay.workers.models.refusals import ONLY_NATIVE_SPLITS, check_supported, runs_own_code
-from kvrelay.workers.models.weights import RandomWeights, StoredWeights, warn_of_unused
-from kvrelay.workers.tensors.shard import WHOLE, Shard, size_obstacle
+from kvrelay.workers.models.refusals import (
+    ONLY_NATIVE_SPLITS,
+    check_fallback,
+    check_supported,
+    refusal,
+    split_obstacle,
+    unhandled_field,
+)
+from kvrelay.workers.models.unread import check_all_read
+from kvrelay.workers.models.weights import RandomWeights, StoredWeights, Weights
+from kvrelay.workers.tensors.kv_cache import AttentionState
+from kvrelay.workers.tensors.shard import WHOLE, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -34,41 +47,67 @@ class ModelLoader:
         shard: Shard = WHOLE,
         quantization: str | None = None,
     ) -> None:
-        check_supported(checkpoint)
+        check_supported(checkpoint, trust_remote_code, quantization)
         self._checkpoint = checkpoint
         self._dummy = dummy
         self._shard = shard
         self._quantization = quantization
-        config = _read_config(checkpoint, trust_remote_code)
-        self.max_model_len = _max_model_len(config.get_text_config())
-        self._spec = None if runs_own_code(checkpoint, trust_remote_code) else native_spec(config)
+        self._native = None if fallback_cause(checkpoint, trust_remote_code) else architecture_of(checkpoint)
+        self._config = _read_config(checkpoint, trust_remote_code, self._native)
+        if self._native and (cause := unhandled_rope(self._config, may_be_partial=self._native.partial_rope)):
+            check_fallback(checkpoint, cause, quantization)
+            self._native, self._config = None, _read_config(checkpoint, trust_remote_code, None)
+        self.max_model_len = _max_model_len(self._config.get_text_config())
         if shard.size > 1:
-            reason: str | None = ONLY_NATIVE_SPLITS
-            if self._spec:
-                reason = size_obstacle(shard.size, config.num_attention_heads, config.num_key_value_heads)
+            reason = split_obstacle(self._config.to_dict(), shard.size) if self._native else ONLY_NATIVE_SPLITS
             if reason:
                 raise UnsupportedModelError(f"{checkpoint.name} with a tensor-parallel size of {shard.size}", reason)
-        if self._spec:
-            self.num_parameters = self._spec.count_parameters(shard)
+        if self._native:
+            foreign = {name: values for name, values in FOREIGN.items() if not hasattr(type(self._config), name)}
+            if setting := unhandled(checkpoint.text_config, foreign):
+                raise unhandled_field(checkpoint, setting)
         else:
             # Importing transformers' model classes takes seconds, which the native path is spared.
             from kvrelay.workers.models.generic import GenericLoader
 
-            self._generic = GenericLoader(checkpoint, config, trust_remote_code)
-            self.num_parameters = self._generic.num_parameters
+            self._generic = GenericLoader(checkpoint, self._config, trust_remote_code)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Of this rank's matrices, which are nearly all that it holds. No file of weights is read."""
+        if not self._native:
+            return self._generic.num_parameters * dtype.itemsize
+        builder, stack = self._build(RandomWeights(self._checkpoint, torch.device("meta"), dtype, self._quantization))
+        load_vocabulary(builder, stack)
+        return builder.held_bytes
 
     def load(
         self, device: torch.device, dtype: torch.dtype, kernels: Kernels, ranks: Collectives | None = None
     ) -> Model:
-        if self._spec is None:
+        if not self._native:
             return self._generic.load(device, dtype, kernels, dummy=self._dummy)
         weights = (RandomWeights if self._dummy else StoredWeights)(self._checkpoint, device, dtype, self._quantization)
-        model = NativeDecoder(self._spec, weights, kernels, self._shard, ranks)
+        builder, stack = self._build(weights)
+        model = NativeDecoder(builder, stack, kernels, ranks)
         if isinstance(weights, StoredWeights) and self._shard.rank == 0:  # The others skip some biases.
-            warn_of_unused(self._checkpoint.name, weights.unread)
-        if self._spec.has_stray_window and self._shard.rank == 0:
+            spare = [module.removeprefix(f"{builder.prefix}.") for module in builder.spare]
+            check_all_read(self._checkpoint, self._config, weights.unread, spare)
+        if self._shard.rank == 0 and _has_stray_window(builder):
             logger.warning("The sliding_window of %s has no effect: its family has none.", self._checkpoint.name)
         return model
+
+    def _build(self, weights: Weights) -> tuple[Builder, Stack]:
+        assert self._native
+        builder = Builder(self._config, weights, self._shard, self._native.prefix)
+        stack = import_module(f"kvrelay.workers.models.families.{self._native.family}").build(builder)
+        if not any(isinstance(state, AttentionState) for state in builder.states):
+            raise refusal(self._checkpoint, "it has no attention layer, and the KV pool's blocks are sized by those")
+        return builder, stack
+
+
+def _has_stray_window(builder: Builder) -> bool:
+    """The family reads no `sliding_window`, and yet transformers' cache would drop what lies beyond it."""
+    stated = getattr(builder.config, "sliding_window", None) and not getattr(builder.config, "layer_types", None)
+    return bool(stated) and not any(isinstance(it, AttentionState) and it.window.size for it in builder.states)
 
 
 def _max_model_len(config: Any) -> int:
@@ -76,19 +115,31 @@ def _max_model_len(config: Any) -> int:
     return context_length(config.to_dict() | {"max_position_embeddings": stated}) or _DEFAULT_MAX_MODEL_LEN
 
 
-def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    """transformers' reading of config.json, which fills in each family's defaults."""
+def _read_config(checkpoint: Checkpoint, trust_remote_code: bool, native: Architecture | None) -> Any:
+    """transformers' reading of config.json, which fills in each family's defaults. If `native`, the text model's."""
+    kind = checkpoint.config.get("model_type")
     try:
+        if native:
+            return _text_config(checkpoint, native.text_type or str(kind))
         # --dtype decides, so the file's own value need not be valid.
         return transformers.AutoConfig.from_pretrained(
             checkpoint.path, trust_remote_code=trust_remote_code, dtype=torch.float32
         )
     except Exception as error:  # Each family validates its config in its own way.
-        kind = checkpoint.config.get("model_type")
-        if kind in transformers.CONFIG_MAPPING or trust_remote_code:
+        if native or kind in transformers.CONFIG_MAPPING or trust_remote_code:
             reason = f"its config.json is not valid: {' '.join(str(error).split())}"
         elif "auto_map" in checkpoint.config:
             reason = "it ships its own model code, which runs only with --trust-remote-code"
         else:
             reason = f"transformers {transformers.__version__} does not know the model type {kind!r}"
         raise UnsupportedModelError(checkpoint.name, reason) from error
+
+
+def _text_config(checkpoint: Checkpoint, model_type: str) -> Any:
+    whole, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.path)
+    text = dict(whole.get("text_config") or whole)
+    if whole.get("tie_word_embeddings"):  # The head belongs to the outer model.
+        text["tie_word_embeddings"] = True
+    for name in ("model_type", "dtype", "torch_dtype", "quantization_config"):
+        text.pop(name, None)
+    return transformers.CONFIG_MAPPING[model_type](**text)

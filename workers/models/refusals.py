@@ -1,15 +1,17 @@
 """Refuses the models that config.json alone shows to be unsupported, before any weight is downloaded.
 
-These give the quick, specific message. What they miss is caught when the model is probed.
+These give the quick, specific message. What they miss is caught when the model is loaded.
 """
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
+from kvrelay.workers.models.architectures import architecture_of, fallback_cause, unhandled
 from kvrelay.workers.models.formats.declared import quantization_obstacle
-from kvrelay.workers.models.native_spec import ARCHITECTURES
 from kvrelay.workers.tensors.shard import size_obstacle
 
 ONLY_NATIVE_SPLITS = (
@@ -26,56 +28,89 @@ _RECURRENT_KEYS = (
     "rescale_every",
     "mlstm_round_up_to_multiple_of",
 )
+_SPARSE_TYPES = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "minimax_m3")
 # A class with no head, such as LlamaModel, may still generate: with tied embeddings, it has all the weights.
 _OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
 
 
-def check_supported(checkpoint: Checkpoint) -> None:
-    name = f"{checkpoint.name} ({checkpoint.config.get('model_type', 'no model_type')})"
+def check_supported(checkpoint: Checkpoint, trust_remote_code: bool = False, quantization: str | None = None) -> None:
     if reason := _other_task(checkpoint):
-        raise UnsupportedModelError(name, reason, vllm_may_help=False)
-    if reason := _obstacle(checkpoint):
-        raise UnsupportedModelError(name, reason)
+        raise UnsupportedModelError(_name(checkpoint), reason, vllm_may_help=False)
+    if checkpoint.has_mistral_config:
+        raise refusal(checkpoint, "it is in Mistral's own format, with params.json and no config.json")
+    if _has_sparse_attention(checkpoint):
+        raise refusal(checkpoint, "it has sparse attention, which the native engine lacks")
+    if (architecture := architecture_of(checkpoint)) and (
+        it := unhandled(checkpoint.text_config, architecture.assumed)
+    ):
+        raise unhandled_field(checkpoint, it)
+    if cause := fallback_cause(checkpoint, trust_remote_code):
+        check_fallback(checkpoint, cause, quantization)
+    elif reason := quantization_obstacle(checkpoint, quantization):
+        raise refusal(checkpoint, reason)
+
+
+def check_fallback(checkpoint: Checkpoint, cause: str, quantization: str | None) -> None:
+    """For a model that would run through transformers' code, because it has `cause`."""
+    config = checkpoint.text_config
+    if reason := quantization_obstacle(checkpoint, quantization, is_native=False):
+        raise refusal(checkpoint, f"{reason}. It has {cause}")
+    if config.get("kv_lora_rank"):
+        need = "latent attention (kv_lora_rank)"
+    elif keys := [key for key in _RECURRENT_KEYS if config.get(key)]:
+        need = f"recurrent state ({keys[0]})"
+    elif others := sorted(set(config.get("layer_types") or ()) - _PAGED_LAYER_TYPES):
+        need = f"{', '.join(others)} layers"
+    else:
+        return
+    raise refusal(checkpoint, f"it has {cause}, and transformers' model code cannot be served with {need}")
 
 
 def check_parallel(checkpoint: Checkpoint, config: ServeConfig) -> None:
     """An empty pool's size is checked too, as the pool may be resized."""
     for role in ("prefill", "decode") if config.abilities.is_native else ():
         size, own = config.devices_of(role), f"{role}_tensor_parallel_size"
-        if size > 1 and (reason := _obstacle_to_splitting(checkpoint, size, config.trust_remote_code)):
+        is_native = not fallback_cause(checkpoint, config.trust_remote_code)
+        if size > 1 and (reason := split_obstacle(checkpoint.text_config, size) if is_native else ONLY_NATIVE_SPLITS):
             flag = flag_name(own if getattr(config, own) else "tensor_parallel_size")
             raise UnsupportedModelError(f"{checkpoint.name} with {flag} {size}", reason)
 
 
-def runs_own_code(checkpoint: Checkpoint, trust_remote_code: bool) -> bool:
-    return trust_remote_code and "AutoModelForCausalLM" in checkpoint.config.get("auto_map", {})
+def split_obstacle(config: Mapping[str, Any], size: int) -> str | None:
+    """For a native model. A count that config.json leaves out has a default of the family's, which the worker knows."""
+
+    def counts(*values: Any) -> list[int]:
+        return sorted({value for value in values if type(value) is int and value > 0})
+
+    by_layer = layers.values() if isinstance(layers := config.get("per_layer_config"), dict) else ()
+    kv_heads = counts(
+        *(level.get("num_key_value_heads") for level in (config, *by_layer) if isinstance(level, Mapping)),
+        config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"),
+    )
+    groups = counts(config.get("linear_num_key_heads"), config.get("mamba_n_groups", config.get("n_groups")))
+    if not (heads := counts(config.get("num_attention_heads"))):
+        return None
+    return size_obstacle(size, heads[0], () if config.get("kv_lora_rank") else kv_heads, groups)
 
 
-def _obstacle_to_splitting(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> str | None:
-    config = checkpoint.config
-    is_native = str(config.get("model_type")) in ARCHITECTURES and config.get("hidden_act", "silu") == "silu"
-    if not is_native or runs_own_code(checkpoint, trust_remote_code):
-        return ONLY_NATIVE_SPLITS
-    heads = config.get("num_attention_heads", 0)
-    kv_heads = config.get("num_key_value_heads", 0)
-    # A count that is left out has a default of the family's, which the worker knows.
-    given = all(type(count) is int and count > 0 for count in (heads, kv_heads))
-    return size_obstacle(size, heads, kv_heads) if given else None
+def refusal(checkpoint: Checkpoint, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(_name(checkpoint), reason)
 
 
-def _obstacle(checkpoint: Checkpoint) -> str | None:
+def unhandled_field(checkpoint: Checkpoint, setting: str) -> UnsupportedModelError:
+    return refusal(checkpoint, f"its config.json has {setting}, which changes the computation and is not handled")
+
+
+def _name(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.name} ({checkpoint.config.get('model_type', 'no model_type')})"
+
+
+def _has_sparse_attention(checkpoint: Checkpoint) -> bool:
     config = checkpoint.text_config
-    if checkpoint.has_mistral_config:
-        return "it is in Mistral's own format, with params.json and no config.json"
-    if reason := quantization_obstacle(checkpoint, is_native=str(config.get("model_type")) in ARCHITECTURES):
-        return reason
-    if config.get("kv_lora_rank"):
-        return "it uses a latent-attention cache (kv_lora_rank), which is not supported"
-    if keys := [key for key in _RECURRENT_KEYS if config.get(key)]:
-        return f"it keeps recurrent state ({keys[0]}), which a KV pool cannot hold"
-    if others := sorted(set(config.get("layer_types") or ()) - _PAGED_LAYER_TYPES):
-        return f"it has {', '.join(others)} layers, and only full and sliding attention is supported"
-    return None
+    if config.get("index_topk") or config.get("sparse_attention_config"):
+        return True
+    is_all_paged = set(config.get("layer_types") or ["unlisted"]) <= _PAGED_LAYER_TYPES
+    return any(kind.startswith(_SPARSE_TYPES) for kind in checkpoint.model_types) and not is_all_paged
 
 
 def _other_task(checkpoint: Checkpoint) -> str | None:

@@ -1,10 +1,8 @@
 """Reads a checkpoint's weights for the native decoder, and reports tensors that are missing or unused."""
 
-import logging
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -17,13 +15,9 @@ from kvrelay.workers.models.formats.dummy import DEVIATION, generator_for, rando
 from kvrelay.workers.models.formats.files import FLOATS, TensorFiles
 from kvrelay.workers.models.formats.readers import Part, read_packed, spellings
 from kvrelay.workers.models.formats.rounding import quantise
-from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.tensors.packed import Weight, unpack
 from kvrelay.workers.tensors.shard import Shard, ShardSlice
 
-logger = logging.getLogger(__name__)
-
-_REBUILT = ("rotary_emb.inv_freq", ".masked_bias")  # Buffers that older versions of transformers saved.
 # Those of activations and of the KV, and a shape that config.json gives too.
 _UNUSED_SCALES = re.compile(
     r"(^|_)(input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)$|^weight_shape$"
@@ -161,20 +155,6 @@ class RandomWeights(_Weights):
         if scheme := self._quantization and self._quantization.listed(name.removesuffix(".weight")):
             return random_packed(scheme, experts, outputs, inputs, self.device, generator_for(name, self.device))
         return self.get(name, *experts, outputs, inputs)
-
-
-def load_linear(weights: Weights, module: str, inputs: Axis, bias: bool, **outputs: Axis) -> Linear:
-    """Merges the named projections of `module` into one matmul."""
-    parts = [weights.matrix(f"{module}.{name}", axis, inputs) for name, axis in outputs.items()]
-    biases = [weights.get(f"{module}.{name}.bias", axis) for name, axis in outputs.items() if bias]
-    return Linear.merged(parts, torch.cat(biases) if biases else None)
-
-
-def warn_of_unused(model: str, names: Iterable[str]) -> None:
-    if unused := sorted(name for name in names if not name.endswith(_REBUILT)):
-        examples = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else ".")
-        message = "%s has %d tensor(s) that its config.json has no place for, and they are not used: %s"
-        logger.warning(message, model, len(unused), examples)
 
 
 def _as_slice(axis: Axis) -> ShardSlice:

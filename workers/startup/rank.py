@@ -75,14 +75,14 @@ class Rank:
         return self._cores.step() if self._cores else nullcontext()
 
     def check_room(self, sharers: int) -> Done:
-        needed, free = self._loader.num_parameters * self.dtype.itemsize, memory.free_bytes(self.device)
+        needed, free = self._loader.weight_bytes(self.dtype), memory.free_bytes(self.device)
         if needed * sharers > free:
             split = "a larger --tensor-parallel-size, " if self.device.type == "cuda" else ""
             raise StartupError(
                 f"Too little memory on {self.device}: the weights take {gib(needed)} in "
                 f"{self.dtype_name} for each of {self._count(sharers)}, and {gib(free)} is free. "
-                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, or a smaller model. "
-                "--engine vllm also serves quantised weights, and pipeline and expert parallelism."
+                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, --quantization, or a smaller model. "
+                "--engine vllm also has pipeline and expert parallelism."
             )
         return Done(self._shard.rank, device=self.device.type)
 

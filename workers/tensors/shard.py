@@ -1,5 +1,6 @@
 """Which part of a model each rank of a worker holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,12 +40,18 @@ class Shard:
 WHOLE = Shard()
 
 
-def size_obstacle(size: int, heads: int, kv_heads: int) -> str | None:
-    """Why that many ranks cannot share the attention heads, with the sizes that can."""
-    sizes = [n for n in range(1, _MOST_RANKS + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+def size_obstacle(size: int, heads: int, kv_heads: Sequence[int], groups: Sequence[int] = ()) -> str | None:
+    """Why that many ranks cannot share the heads, with the sizes that can. `groups` are the recurrent layers'."""
+    sizes = [
+        n
+        for n in range(1, _MOST_RANKS + 1)
+        if all(it % n == 0 for it in (heads, *groups)) and all(it % n == 0 or n % it == 0 for it in kv_heads)
+    ]
     if size in sizes:
         return None
+    parts = [f"{heads} attention heads", *(f"{it} KV heads" for it in kv_heads)]
+    parts += [f"{it} groups of recurrent heads" for it in groups]
     return (
-        f"its {heads} attention heads and {kv_heads} KV heads cannot be split between {size} devices. "
+        f"its {' and '.join(parts)} cannot be split between {size} devices. "
         f"The sizes that work are {', '.join(map(str, sizes))}"
     )

@@ -77,7 +77,7 @@ def run_replay(settings: ReplaySettings, flags: Mapping[str, Any], file: Path | 
 def run_profile(config: ServeConfig, save: Path) -> None:
     check_outputs([save], [])
     checkpoint = hub.fetch_checkpoint(config.model, config.revision, with_code=config.trust_remote_code)
-    check_supported(checkpoint)
+    check_supported(checkpoint, config.trust_remote_code, config.quantization)
     if config.load_format != "dummy":
         hub.fetch_weights(checkpoint)
     from kvrelay.benchmarks.replay.profiler import measure_profile  # It loads torch.

@@ -129,11 +129,14 @@ def test_a_language_model_that_is_nested_beside_a_vision_tower(original, tmp_pat
     assert_as_in_transformers(tmp_path)
 
 
-def test_tensors_that_are_not_used_are_named_but_for_old_buffers(folder, caplog):
-    extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "v_head.weight": torch.ones(2)}
-    change(folder, lambda weights: weights | extra)
+def test_tensors_that_are_not_used_are_refused_unless_they_cannot_matter(folder):
+    spare = ["model.layers.0.self_attn.rotary_emb.inv_freq", "mtp.fc.weight", "model.visual.merger.weight"]
+    spare += ["model.layers.2.eh_proj.weight", "model.layers.0.self_attn.q_scale"]
+    change(folder, lambda weights: weights | dict.fromkeys(spare, torch.ones(8)), num_nextn_predict_layers=1)
     assert_as_in_transformers(folder)
-    assert "1 tensor(s) that its config.json has no place for, and they are not used: v_head.weight." in caplog.text
+    change(folder, lambda weights: weights | dict.fromkeys(["v_head.weight", "model.layers.3.w"], torch.ones(2)))
+    with pytest.raises(UnsupportedModelError, match=r"hold model\.layers\.3\.w, v_head\.weight, which its config"):
+        load(folder)
 
 
 def test_a_window_that_the_family_does_not_have_is_named(tmp_path, caplog):

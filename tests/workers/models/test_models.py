@@ -12,8 +12,8 @@ from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
+from kvrelay.workers.models.decoder import NativeDecoder
 from kvrelay.workers.models.loader import ModelLoader
-from kvrelay.workers.models.native import NativeDecoder
 from kvrelay.workers.startup.warmup import made_up_sequences
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.workers.models.tiny_models import EXPERTS, save_random
@@ -49,15 +49,11 @@ NATIVE = {
 }
 GENERIC = {
     "mixtral with another activation": ("mixtral", {"hidden_act": "gelu"}),
-    "gemma 3": (
-        "gemma3_text",
-        {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    ),
+    "gemma 3": ("gemma3_text", {"head_dim": 16, "sliding_window": 9, "hidden_activation": "relu"}),
     "gemma 2 soft caps": (
         "gemma2",
         {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
     ),
-    "gpt-oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt-2": ("gpt2", {}),
     "a window that only the mask holds": ("qwen2_moe", EXPERTS | WINDOWS | {"shared_expert_intermediate_size": 16}),
     "llama with another activation": ("llama", {"hidden_act": "gelu"}),
@@ -71,9 +67,9 @@ def load(folder, dtype=torch.float32, kernels=None, **options):
     )
 
 
-def paged_logits(model, dtype=torch.float32):
+def paged_logits(model, dtype=torch.float32, kv_dtype=None):
     """Two sequences through chunked, mixed and decode steps. Yields (tokens so far, logits)."""
-    runner = Runner(model, allocate_pool(model.layer_states, 32, 4, dtype, CPU), Capacity(8, 256, 256))
+    runner = Runner(model, allocate_pool(model.layer_states, 128, 4, kv_dtype or dtype, CPU), Capacity(8, 256, 256))
     a, b = made_up_sequences([41, 15], runner)
     steps = [[(a, 0, 13), (b, 0, 12)], [(b, 12, 13), (a, 13, 39)], [(a, 39, 40), (b, 13, 14)], [(a, 40, 41)]]
     runner.forward([a.chunk(0, 2, False)])  # A step that samples nothing.
@@ -147,8 +143,19 @@ def test_dummy_weights_need_no_file_and_are_the_same_every_time(name, tmp_path):
     [
         ({"model_type": "mamba", "state_size": 16}, "mamba.*recurrent"),
         ({"model_type": "rwkv", "rescale_every": 6}, "rwkv.*recurrent"),
-        ({"model_type": "qwen3_next", "layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "deepseek_v3.*latent-attention"),
+        ({"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}, "lfm2.*conv layers"),
+        ({"model_type": "deepseek_v2", "kv_lora_rank": 512}, "deepseek_v2.*latent attention"),
+        ({"model_type": "deepseek_v32"}, "deepseek_v32.*sparse attention.*--engine vllm"),
+        ({"model_type": "glm_moe_dsa", "kv_lora_rank": 512}, "glm_moe_dsa.*sparse attention.*--engine vllm"),
+        ({"model_type": "minimax_m3_vl", "text_config": {}}, "minimax_m3_vl.*sparse attention.*--engine vllm"),
+        ({"model_type": "deepseek_v3", "index_topk": 2048}, "sparse attention"),
+        ({"model_type": "kimi_k2", "scoring_func": "softmax"}, "scoring_func 'softmax', which changes the computation"),
+        ({"model_type": "qwen3_5", "text_config": {"attn_output_gate": False}}, "attn_output_gate False"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "silu", "ssm_state_size": 8}, "mlp_hidden_act 'silu'"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 8, "rope_scaling": {"type": "ntk"}}, "rope_type 'ntk'"),
+        ({"model_type": "llama", "final_logit_softcapping": 30}, "final_logit_softcapping 30"),
+        ({"model_type": "gpt2", "residual_multiplier": 0.2}, "residual_multiplier 0.2"),
+        ({"model_type": "gpt2", "quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\).*no native"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
         ({"model_type": "gemma3", "text_config": {"quantization_config": {"quant_method": "aqlm"}}}, "aqlm"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),

@@ -10,11 +10,19 @@ SIZES = {
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
+def randomise(stock):
+    """Biases, norms, sinks and scales start out too tame to matter."""
+    buffers = [it for it in stock.named_buffers() if it[0].endswith(("e_score_correction_bias", "layer_scalar"))]
+    for name, tensor in (*stock.named_parameters(), *buffers):
+        tensor.data.normal_(1.0 if any(word in name for word in ("norm", "sinks", "scal")) else 0.0, 0.2)
+        if name.endswith("A_log"):  # Some heads must remember for longer than a test's chunks last.
+            tensor.data.uniform_(-5, 1)
+    return stock
+
+
 def save_random(folder, model_type, options, **saving):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **SIZES | options)
     stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for name, parameter in stock.named_parameters():  # Biases, norms and sinks start out too tame to matter.
-        parameter.data.normal_(1.0 if "norm" in name or "sinks" in name else 0.0, 0.2)
-    stock.save_pretrained(folder, **saving)
+    randomise(stock).save_pretrained(folder, **saving)
     return stock

@@ -15,8 +15,8 @@ REPLAY_FLAGS = [
     "ttft_target_ms", "itl_target_ms", "planner", *PLANNER_FLAGS,
 ]  # fmt: skip
 PROFILE_FLAGS = [
-    "model", "revision", "trust_remote_code", "load_format", "device", "dtype", *_POOL_FLAGS,
-    "gpu_memory_utilization", "transfer",
+    "model", "revision", "trust_remote_code", "load_format", "device", "dtype", "quantization", "kv_cache_dtype",
+    *_POOL_FLAGS, "gpu_memory_utilization", "transfer",
 ]  # fmt: skip
 
 

@@ -20,12 +20,14 @@ PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode"
 KEY_FIELDS = ["api_key", "api_key_file"]
 VLLM_ARGS_FIELDS = ["vllm_args", "prefill_vllm_args", "decode_vllm_args"]
 VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
+FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these are vLLM's flags, and take its values.
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
 LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
 _VLLM_VALUES: dict[tuple[str | None, str], str] = {
     ("dtype", "half"): "float16",
     ("dtype", "float"): "float32",
+    ("kv_cache_dtype", "fp8_e4m3"): "fp8",
     ("load_format", "hf"): "auto",
     ("load_format", "safetensors"): "auto",
 }
@@ -106,7 +108,7 @@ class ServeConfig(BaseModel):
 
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="Of weights and KV. auto: bfloat16 on CUDA, float32 on CPU."
+        default="auto", description="Of activations, plain weights and KV. auto: bfloat16 on CUDA, float32 on CPU."
     )
     quantization: Literal["fp8", "int8"] | None = Field(
         default=None, description="Quantise plain weights as they load. Default: as the checkpoint has them."
@@ -250,7 +252,17 @@ class ServeConfig(BaseModel):
     _check_vllm_args = field_validator(*VLLM_ARGS_FIELDS, mode="before")(normalized)
     _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(token_count)
 
-    @field_validator("dtype", "load_format", mode="before")
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _explain_other_methods(cls, value: object) -> object:
+        if value not in (None, "fp8", "int8"):
+            raise ValueError(
+                "plain weights are quantised to fp8 or int8, and a quantised checkpoint needs no flag. "
+                "With --engine vllm, it takes vLLM's values"
+            )
+        return value
+
+    @field_validator("dtype", "kv_cache_dtype", "load_format", mode="before")
     @classmethod
     def _respell(cls, value: object, about: ValidationInfo) -> object:
         return _VLLM_VALUES.get((about.field_name, str(value)), value)

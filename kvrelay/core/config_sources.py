@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.core.config import VLLM_ARGS_FIELDS, ServeConfig, flag_name, variable_name
+from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, ServeConfig, flag_name, variable_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm import flags as vllm_flags
 from kvrelay.core.vllm.arguments import normalized, overridden, without
@@ -75,6 +75,9 @@ def settle_vllm_keys(
         passed["load-format"], ours["load_format"] = ours["load_format"], ("auto", "")
     elif runs_vllm and "load_format" in ours and running and running.vllm_args:
         passed["load-format"] = None, ""  # It replaces one of vLLM's formats too.
+    for field in FORMAT_FIELDS if runs_vllm else ():
+        if field in ours:
+            passed[field.replace("_", "-")], ours[field] = ours[field], (ServeConfig.model_fields[field].default, "")
     if not (passed or passed_on):
         return ours
     words = shlex.split(running.vllm_args or "") if running and "vllm_args" not in ours else []

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable
 
-from kvrelay.core.config import VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
+from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
 from kvrelay.core.vllm.arguments import flags_in
@@ -18,7 +18,7 @@ UNUSABLE = {
 # vLLM's flag may stand in for one of these, as when the two pools need different values.
 PER_POOL_FIELDS = [
     "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization", "kv_blocks", "block_size", "async_scheduling",
-    "load_format",
+    "load_format", *FORMAT_FIELDS,
 ]  # fmt: skip
 
 
@@ -28,6 +28,8 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
         "--tensor-parallel-size": config.tensor_size_of(role),
         "--load-format": None if config.load_format == "auto" else config.load_format,
         "--dtype": None if config.dtype == "auto" else config.dtype,
+        "--quantization": config.quantization,
+        "--kv-cache-dtype": None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype,
         "--max-model-len": config.max_model_len or "auto",  # As much as the model and the pool allow.
         "--block-size": None if config.leaves_block_size else config.block_size,
         "--num-gpu-blocks-override": config.kv_blocks,
@@ -44,6 +46,9 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
 
 def check_engine_settings(config: ServeConfig, source_of: Callable[[str], str]) -> None:
     """Refuses a setting that the engine would not obey. `source_of` a field says where the user gave it."""
+    for field in () if config.abilities.loads_model else FORMAT_FIELDS:
+        if getattr(config, field) not in (None, "auto"):
+            raise StartupError(f"{flag_name(field)} has no effect with --engine {config.engine}, which has no model.")
     if config.engine != "vllm":
         if field := next((it for it in VLLM_FIELDS if getattr(config, it)), None):
             raise StartupError(f"{flag_name(field)} has no effect without --engine vllm.")

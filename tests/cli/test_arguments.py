@@ -86,7 +86,6 @@ def test_what_a_command_line_means(serve, line, settings):
         "--no-enable-lora",
         "--swap-space 4",
         "-pp 1",
-        "--kv-cache-dtype=auto",
         "-O3",
         "-cc.mode 3",
         "--cudagraph-capture-sizes 1 2 4",
@@ -106,7 +105,7 @@ def test_a_flag_of_vllms_that_is_not_needed_gets_one_line(serve, flag):
         ("--config model.yaml --api-key a secret", "unclear whether MODEL is among the words after --api-key"),
         ("--api-key a secret --served-model-name b c", "unclear whether MODEL"),
         ("m -pp 2", "-pp is refused.*--tensor-parallel-size"),
-        ("m --kv-cache-dtype fp8", "--kv-cache-dtype is refused"),
+        ("m --calculate-kv-scales", "is refused.*the checkpoint's scales"),
         ("m --no-enable-prefix-caching", "is refused.*cache_salt"),
         ("m --hf-token secret", "is refused.*HF_TOKEN"),
         ("m --ssl-keyfile k", "is refused.*reverse proxy"),
@@ -166,6 +165,11 @@ def test_vllms_config_file_is_read_as_its_flags_are(serve, tmp_path):
     assert serve("--config vllm.yaml").settings == {"model": "m"}
     file.write_text("model: m\nenable-prefix-caching: false\n")
     assert "'enable-prefix-caching' in vllm.yaml is refused" in serve("--config vllm.yaml").stderr
+
+
+def test_the_formats_are_set_in_vllms_spellings_too(serve):
+    result = serve("-q int8 m --kv_cache_dtype=fp8_e4m3")
+    assert (result.stderr, result.settings) == ("", {"model": "m", "quantization": "int8", "kv_cache_dtype": "fp8"})
 
 
 def test_vllms_names_stand_for_settings():

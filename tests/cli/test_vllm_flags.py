@@ -135,6 +135,7 @@ def test_arguments_that_fight_nothing_are_accepted():
         ("""m --hf-overrides '{"a": "it s"}'""", """--hf-overrides '{"a": "it s"}'"""),
         ("m -q awq --vllm-args '-q fp8 -ep' --vllm-args --no-async-scheduling", "-q awq -ep --no-async-scheduling"),
         ("m -cc.custom_ops+ a -cc.custom_ops+ b", "-cc.custom_ops+ a -cc.custom_ops+ b"),
+        ("m --kv-cache-dtype fp8_e5m2 --quantization=awq", "--kv-cache-dtype fp8_e5m2 --quantization awq"),
         ("m --load-format fastsafetensors", "--load-format fastsafetensors"),
     ],
 )
@@ -153,6 +154,12 @@ def test_the_engine_may_come_from_a_variable_or_the_file_whose_keys_are_passed_o
     assert changed.vllm_args == "--seed 2 --enforce-eager -ep"
 
 
+def test_the_formats_in_a_file_or_a_variable_are_passed_on_and_can_be_changed(serve, apply):
+    config = serve("m", "engine: vllm\nquantization: awq", env={"KVRELAY_KV_CACHE_DTYPE": "fp8_e5m2"}).config
+    assert (config.vllm_args, config.quantization) == ("--quantization awq --kv-cache-dtype fp8_e5m2", None)
+    assert apply(config, "q: null\nkv-cache-dtype: fp8").vllm_args == "--kv-cache-dtype fp8"
+
+
 def test_a_server_flag_is_still_only_noted(serve):
     result = serve("m --engine vllm --enable-auto-tool-choice --enable-prefix-caching")
     assert result.config.vllm_args is None and result.stderr.count("is not needed") == 2
@@ -167,7 +174,10 @@ def test_a_server_flag_is_still_only_noted(serve):
         ("--engine vllm --transfer tcp", "--transfer tcp is refused"),
         ("--engine vllm --require-fast-transfer", "--require-fast-transfer is refused"),
         ("--vllm-python p", "--vllm-python has no effect without --engine vllm"),
-        ("--quantization fp8", "no quantisation. With --engine vllm"),
+        ("--quantization awq", "a quantised checkpoint needs no flag. With --engine vllm"),
+        ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' for --kv-cache-dtype.*'auto' or 'fp8'"),
+        ("--engine sim -q int8", "--quantization has no effect with --engine sim"),
+        ("--engine sim --kv-cache-dtype fp8", "--kv-cache-dtype has no effect with --engine sim"),
         ("--enable-lora", r"no LoRA adapters\.$"),
     ],
 )

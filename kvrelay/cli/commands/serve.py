@@ -63,11 +63,14 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
     sizes = config.devices_of("prefill"), config.devices_of("decode")
     ranks = " of {} and {} devices".format(*sizes) if sizes != (1, 1) else ""
     hosted = " on Ray Serve" if config.uses_serve else ""
+    weights = f", {config.quantization} weights" if config.quantization else ""
+    kv = f", {config.kv_cache_dtype} KV" if config.kv_cache_dtype != "auto" else ""
     lines = [
         "",
         f"kvrelay is ready at {url}  ({seconds:.1f} s)",
         "",
-        f"  model      {config.model_name}, {summary.dtype} on {summary.device}, up to {summary.max_model_len} tokens",
+        f"  model      {config.model_name}, {summary.dtype} on {summary.device}{weights}{kv}, "
+        f"up to {summary.max_model_len} tokens",
         f"  pools      {summary.prefill} prefill + {summary.decode} decode{ranks}, "
         f"{summary.kv_blocks} KV blocks of {summary.block_size} tokens each; {config.frontends} frontend(s){hosted}",
         f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",

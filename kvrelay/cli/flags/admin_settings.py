@@ -11,7 +11,7 @@ TRIAL_FLAGS = [
     "prefill", "decode", "device", "transfer", "fast_transfer_gb_per_s", "prefill_labels", "decode_labels",
     "prefill_resources", "decode_resources", "placement_timeout_s",
     "tensor_parallel_size", "prefill_tensor_parallel_size", "decode_tensor_parallel_size",
-    "engine", "vllm_python", "vllm_args",
+    "quantization", "kv_cache_dtype", "engine", "vllm_python", "vllm_args",
 ]  # fmt: skip
 
 

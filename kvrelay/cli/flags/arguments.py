@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvrelay.core.config import VLLM_ARGS_FIELDS, ServeConfig
+from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, ServeConfig
 from kvrelay.core.config_sources import value_without_flag
 from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm import flags as vllm_flags
@@ -57,6 +57,9 @@ class Arguments:
         if option is not None and option.is_eager:
             return flag
         value = attached if equals else None
+        if option is not None and option.name in FORMAT_FIELDS and self._takes_model:  # The engine decides whose.
+            self._theirs.append((written, [attached] if equals else _take_values(written, words)))
+            return None
         if option is None and not is_model:
             if not (self._takes_model and vllm_flags.is_theirs(_name(written), ServeConfig.model_fields)):
                 return written
@@ -91,6 +94,8 @@ class Arguments:
         for written, values in self._theirs:
             if runs_vllm and arity(long_name(written)):
                 self.passed_on += [("-" if _name(written) in SHORT else "--") + written.lstrip("-"), *values]
+            elif (flag := self._respell(written)) in self._options:
+                self._given.append((flag, values))
             else:
                 self._warn(vllm_flags.judge(_name(written), next(iter(values), None), written, runs_vllm=runs_vllm))
 

@@ -12,6 +12,7 @@ from kvrelay.core.vllm.engine_flags import arity, conflict, is_server_only, long
 
 RENAMED = {
     "tp": "tensor-parallel-size",
+    "q": "quantization",
     "api-server-count": "frontends",
     "asc": "frontends",
     "device-memory-utilization": "gpu-memory-utilization",
@@ -27,7 +28,7 @@ _UNNEEDED = {
         enable-prompt-tokens-details enable-request-id-headers enable-per-request-metrics""",
     "that is what kvrelay does": """
         pipeline-parallel-size=1 pp=1 data-parallel-size=1 dp=1 nnodes=1 node-rank=0 seed=0 cpu-offload-gb=0
-        kv-cache-dtype=auto generation-config=auto tokenizer-mode=auto tokenizer-mode=hf config-format=auto
+        generation-config=auto tokenizer-mode=auto tokenizer-mode=hf config-format=auto
         config-format=hf chat-template-content-format=auto model-impl=auto runner=auto runner=generate task=auto
         task=generate convert=auto convert=none scheduling-policy=fcfs response-role=assistant max-logprobs=20
         logprobs-mode=raw_logprobs stream-interval=1 disable-log-requests""",
@@ -83,7 +84,8 @@ _REFUSED = {
     "Leave that to a reverse proxy": "ssl-* enable-ssl-refresh root-path uds middleware",
     "CORS has one setting, --allowed-origins": "allow-credentials allowed-methods allowed-headers",
     "A parser of your own is installed as a plug-in": "tool-parser-plugin reasoning-parser-plugin",
-    "kvrelay has no quantisation": "*quantization* q kv-cache-dtype* calculate-kv-scales",
+    "Use --quantization, which has no settings": "quantization-* *-quantization",
+    "An FP8 pool holds every layer, with the checkpoint's scales or 1": "kv-cache-dtype-* calculate-kv-scales",
     "kvrelay has no LoRA adapters": "*lora*",
     "kvrelay has no speculative decoding": "*speculative* sc spec-*",
     "kvrelay keeps weights and KV blocks on the device": "*offload* *sleep*",

@@ -41,11 +41,17 @@ INLINE void multiply_slice(int least_tiles, i64 rows, Tile t, const float *next,
     multiply_rows(rows, VECTORS, t, &ahead);
 }
 
-// A packed slice is unpacked once for all the rows.
+// For more than a few rows, a packed slice is unpacked once and then multiplied as a plain one.
 APART void band_times_panel(float *out, i64 out_stride, const float *x, const Linear *w, i64 rows, i64 column) {
     float sums[BAND][PANEL] ALIGNED, room[DEEP][PANEL] ALIGNED;
-    i64 columns = min(PANEL, w->width - column), tiles = rows / TILE_ROWS, slice = tiles < FEW_TILES ? THIN : DEEP;
-    int bits = bits_of(w->element);
+    i64 columns = min(PANEL, w->width - column), tiles = rows / TILE_ROWS;
+    int bits = bits_of(w->element), slice = tiles >= FEW_TILES ? DEEP : bits == 32 ? THIN : 4 * THIN;
+    if (w->element != FLOAT32 && rows <= FEW_ROWS) {
+        for (int r = 0; r < FEW_ROWS; r++) memcpy(sums[r], bias_at(w, column), sizeof sums[r]);
+        add_packed_products_of_few(sums, x, rows, w, column);
+        for (i64 r = 0; r < rows; r++) memcpy(out + r * out_stride + column, sums[r], columns * sizeof *out);
+        return;
+    }
     Tile t = {.out = sums[0], .out_stride = PANEL, .start = bias_at(w, column), .x = x, .row_stride = w->depth,
               .k_stride = 1, .panel_stride = PANEL};
     for (i64 k = 0; k < w->depth; k += slice) {

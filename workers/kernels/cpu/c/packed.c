@@ -4,10 +4,14 @@
 // exceptions are NaN and infinity in FP8 and float16, which read as large numbers, and a scale of 2 ** -127, read as 0.
 
 enum { TWO_TO_23 = 0x4B000000 };  // As a float's bits. With a small integer in the low ones, it is their sum.
+enum { FEW_ROWS = 4 };            // Their sums stay in registers, so the values need not be written down for them.
 
-INLINE vec smaller(vec a, vec b) {
-    picks is_first = a < b;
-    return (vec)(((picks)a & is_first) | ((picks)b & ~is_first));
+// Floats that are not negative have the order of their bits, and GCC has one instruction for this only for integers.
+INLINE words smaller(picks a, picks b) {
+    int32_t low[LANES];
+#pragma omp simd
+    for (int l = 0; l < LANES; l++) low[l] = a[l] < b[l] ? a[l] : b[l];
+    return *(words *)low;
 }
 
 // The small floats that begin at bit `low`, as if their exponents had float16's bias of 15. It makes no subnormal
@@ -16,8 +20,8 @@ INLINE vec small_float(words packed, int low, int exponent, int mantissa) {
     int up = 23 - mantissa - low, size = exponent + mantissa;
     words moved = (up >= 0 ? packed << up : packed >> -up) & ((1 << size) - 1) << (23 - mantissa);
     vec normal = (vec)(exponent < 5 ? moved | 112 << 23 : moved + (112 << 23));
-    vec magnitude = smaller(normal, 2 * normal - 0x1p-14f);  // The second only where the exponent is 0.
-    return (vec)((words)magnitude | (packed << (31 - size - low) & 1u << 31));
+    words magnitude = smaller((picks)normal, (picks)(2 * normal - 0x1p-14f));  // The second only where the exponent is 0.
+    return (vec)(magnitude | (packed << (31 - size - low) & 1u << 31));
 }
 
 // What `field` leaves for the scale to multiply by.
@@ -75,22 +79,31 @@ INLINE vec value_of(int element, words packed, int low, const Group *g, int v) {
     return number * g->scales[v];
 }
 
-// Takes inputs `k` to `end` of the panel at `column`. With one stream, it writes their values to `out`. With two, it
-// also takes the panel `apart` columns further, and adds their products with `x` to `out`, which is [2, PANEL].
-INLINE void walk_as(int element, int streams, float *out, const float *x, const Linear *w, i64 column, i64 apart,
-                    uint64_t k, uint64_t end) {
+// Inputs `k` to `end` of one panel or two, and what to do with their values.
+typedef struct {
+    float *out;
+    const float *x[FEW_ROWS];
+    i64 columns[2];
+    uint64_t k, end;
+} Walk;
+
+// With no `rows`, it writes the values to `out`. Otherwise it adds their products with each row of `x` to `out`, which
+// is [streams * rows, PANEL]. The first three arguments must be constants.
+INLINE void walk_as(int element, int streams, int rows, const Linear *w, Walk t) {
     const int bits = bits_of(element), per_word = 32 / bits;
-    const float *panels[2] = {panel_at(w, WEIGHT, column), panel_at(w, WEIGHT, column + apart)};
-    vec sums[2][VECTORS];
-    if (streams == 2) UNROLLED for (int v = 0; v < 2 * VECTORS; v++) sums[v / VECTORS][v % VECTORS] = ((vec *)out)[v];
+    const float *panels[2] = {panel_at(w, WEIGHT, t.columns[0]), panel_at(w, WEIGHT, t.columns[1])};
+    uint64_t k = t.k, end = t.end;
+    vec sums[FEW_ROWS * VECTORS];
+    UNROLLED for (int v = 0; v < streams * rows * VECTORS; v++) sums[v] = ((vec *)t.out)[v];
     for (i64 index = k / w->group; k < end; index++) {
         Group groups[2];
-        UNROLLED for (int s = 0; s < streams; s++) groups[s] = group_at(element, w, column + s * apart, index);
+        UNROLLED for (int s = 0; s < streams; s++) groups[s] = group_at(element, w, t.columns[s], index);
 #define TERM(packed, low, input)                                                              \
     UNROLLED for (int s = 0; s < streams; s++) UNROLLED for (int v = 0; v < VECTORS; v++) {   \
         vec value = value_of(element, packed, low, groups + s, v);                            \
-        if (streams == 2) sums[s][v] += x[input] * value;                                     \
-        else *(vec *)out = value, out += LANES;                                               \
+        if (!rows) *(vec *)t.out = value, t.out += LANES;                                     \
+        UNROLLED for (int r = 0; r < rows; r++)                                               \
+            sums[(s * rows + r) * VECTORS + v] += t.x[r][input] * value;                      \
     }
         for (uint64_t stop = min(end, (index + 1) * w->group); k < stop;) {
             for (; k % per_word == 0 && k + per_word <= stop; k += per_word) {
@@ -99,7 +112,7 @@ INLINE void walk_as(int element, int streams, float *out, const float *x, const 
                     const float *at = panels[s] + k / per_word * PANEL;
                     UNROLLED for (int v = 0; v < VECTORS; v++) row[s][v] = ((const words *)at)[v];
                     UNROLLED for (int line = 0; line < PANEL; line += LINE)
-                        if (streams == 2) __builtin_prefetch(fetched_for(w, at + FAR + line));
+                        if (rows) __builtin_prefetch(fetched_for(w, at + FAR + line));
                 }
                 UNROLLED for (int place = 0; place < per_word; place++) TERM(row[s][v], place * bits, k + place)
             }
@@ -109,26 +122,33 @@ INLINE void walk_as(int element, int streams, float *out, const float *x, const 
             k++;
         }
     }
-    if (streams == 2) UNROLLED for (int v = 0; v < 2 * VECTORS; v++) ((vec *)out)[v] = sums[v / VECTORS][v % VECTORS];
+    UNROLLED for (int v = 0; v < streams * rows * VECTORS; v++) ((vec *)t.out)[v] = sums[v];
 }
 
-INLINE void walk(int streams, float *out, const float *x, const Linear *w, i64 column, i64 apart, i64 k, i64 end) {
+INLINE void walk(int streams, int rows, const Linear *w, Walk t) {
     const Linear own = *w;  // No store can change a copy, so its fields are read once.
     switch (own.element) {
-    case INT8: walk_as(INT8, streams, out, x, &own, column, apart, k, end); break;
-    case FP8: walk_as(FP8, streams, out, x, &own, column, apart, k, end); break;
-    case INT4: walk_as(INT4, streams, out, x, &own, column, apart, k, end); break;
-    default: walk_as(FP4, streams, out, x, &own, column, apart, k, end);
+    case INT8: walk_as(INT8, streams, rows, &own, t); break;
+    case FP8: walk_as(FP8, streams, rows, &own, t); break;
+    case INT4: walk_as(INT4, streams, rows, &own, t); break;
+    default: walk_as(FP4, streams, rows, &own, t);
     }
 }
 
 // `count` inputs of a panel, from `first` on, as float32 [count, PANEL]. A packed weight's are written to `room`.
 APART const float *slice_of(float *room, const Linear *w, i64 column, i64 first, i64 count) {
     if (w->element == FLOAT32) return panel_at(w, WEIGHT, column) + first * PANEL;
-    walk(1, room, NULL, w, column, 0, first, first + count);
+    walk(1, 0, w, (Walk){room, .columns = {column}, first, first + count});
     return room;
 }
 
 APART void add_packed_products(float sums[2][PANEL], const float *x, const Linear *w, i64 column, i64 apart) {
-    walk(2, sums[0], x, w, column, apart, 0, w->depth);
+    walk(2, 1, w, (Walk){sums[0], {x}, {column, column + apart}, 0, w->depth});
+}
+
+// Spare places repeat the last row.
+APART void add_packed_products_of_few(float sums[][PANEL], const float *x, i64 rows, const Linear *w, i64 column) {
+    Walk t = {sums[0], .columns = {column}, 0, w->depth};
+    for (int r = 0; r < FEW_ROWS; r++) t.x[r] = x + min(r, rows - 1) * w->depth;
+    walk(1, FEW_ROWS, w, t);
 }

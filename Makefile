@@ -10,7 +10,7 @@ FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import
 	hub.fetch_weights(hub.fetch_checkpoint(sys.argv[1]))' $(MODEL)
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-interference bench-vllm gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-interference bench-quantization bench-vllm gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -77,6 +77,9 @@ bench: $(INSTALLED)
 
 bench-interference: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.interference $(MODEL) $(ARGS)
+
+bench-quantization: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.quantization $(MODEL) $(ARGS)
 
 bench-vllm: $(INSTALLED) | $(VLLM_PYTHON)
 	$(FETCH_MODEL)

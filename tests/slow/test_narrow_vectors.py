@@ -12,6 +12,7 @@ import pytest
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_their_tests_pass(flag):
-    command = [sys.executable, "-m", "pytest", "-q", "tests/workers/kernels/test_compiled.py"]
+    files = [f"tests/workers/kernels/test_{name}.py" for name in ("compiled", "cpu_packed", "cpu_layer_state")]
+    command = [sys.executable, "-m", "pytest", "-q", *files]
     result = subprocess.run(command, env=os.environ | {"CC": f"cc {flag}"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -14,12 +14,13 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cases.attention import CASES, Case, check_case
+from kvrelay.workers.kernels.cases.moe import ACTIVATIONS
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cpu.compiled import CompiledKernels, WideningKernels, fastest_cpu_kernels
 from kvrelay.workers.kernels.cpu.compiler import BuildError, load_library
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.kernels.specs import SILU, AttentionSpec
+from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.startup.warmup import made_up_sequences
 from kvrelay.workers.tensors.batch import lay_out
@@ -115,11 +116,13 @@ def test_a_token_attends_to_the_same_bits_in_a_decode_step_as_in_a_prompt(kernel
 
 
 @needs_gcc
-def test_the_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels):
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.kind)
+def test_an_activation_is_accurate_over_the_whole_range_and_keeps_nan(kernels, activation):
     gate = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([-1e30, 1e30, torch.inf, torch.nan])])
     gate_up = torch.cat([gate, torch.ones_like(gate)])[None]
-    expected = Kernels().activate(gate_up.double(), SILU).float()
-    torch.testing.assert_close(kernels.activate(gate_up, SILU), expected, rtol=1e-6, atol=1e-8, equal_nan=True)
+    expected = Kernels().activate(gate_up.double(), activation).float()
+    tolerance = {"rtol": 1e-6, "atol": 1e-8 if activation.kind == "silu" else 1e-7}
+    torch.testing.assert_close(kernels.activate(gate_up, activation), expected, **tolerance, equal_nan=True)
 
 
 @needs_gcc

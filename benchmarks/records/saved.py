@@ -16,7 +16,7 @@ T = TypeVar("T")
 class SavedFormat(Generic[T]):
     record: type[T]
     name: str
-    version: int
+    version: int  # Each version has only added fields, whose defaults hold for the earlier ones.
     description: str  # Completes "FILE is not ...".
 
     def encode(self, record: T) -> bytes:
@@ -32,10 +32,10 @@ class SavedFormat(Generic[T]):
             raise StartupError(f"{path} is not valid JSON: {error}.") from None
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise StartupError(f"{path} is not {self.description}.")
-        if content.get("version") != self.version:
+        if content.get("version") not in range(1, self.version + 1):
             raise StartupError(
                 f"{path} is in version {content.get('version')!r} of the format, and this kvrelay reads only "
-                f"version {self.version}. A newer kvrelay may open it."
+                f"up to version {self.version}. A newer kvrelay may open it."
             )
         try:
             return msgspec.convert(content, self.record)

@@ -107,7 +107,9 @@ class _Worker:
         self._cluster = cluster
         self._timing = timing
         self._name = name
-        scheduler = Scheduler(BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config))
+        scheduler = Scheduler(
+            BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config), cluster.hardware.groups
+        )
         identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
         self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock)
         self._turn = Turn(self.engine, self, async_scheduling=False)

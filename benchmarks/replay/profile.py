@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from kvrelay.benchmarks.records.saved import SavedFormat
+from kvrelay.workers.engine.cache.groups import FULL, LayerGroups, Window
 from kvrelay.workers.engine.step import Step
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -28,11 +29,19 @@ class Profile(msgspec.Struct, frozen=True):
     # What attention adds for earlier tokens.
     decode_context_s: _Seconds  # For each context token of a stream.
     prefill_context_s: _Seconds  # For each pair of a context token and a prompt token in the step.
-    transfer_s: _Seconds  # For a token's KV.
+    transfer_s: _Seconds  # For a token's share of a block.
+    # Since version 2, how the model's layers use the pool.
+    windows: Annotated[tuple[Window, ...], msgspec.Meta(min_length=1)] = (FULL,)
+    state_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # One recurrent state takes as much of the pool as these.
 
     def __post_init__(self) -> None:
         if any(a[0] >= b[0] for curve in (self.prefill_s, self.decode_s) for a, b in pairwise(curve)):
             raise ValueError("the sizes in a curve must rise")
+        if any(window.size < window.is_chunked for window in self.windows):
+            raise ValueError("a window's size must be 0 or more, and a chunk's 1 or more")
+
+    def layer_groups(self, block_size: int) -> LayerGroups:
+        return LayerGroups(self.windows, -(-self.state_tokens // block_size))
 
     def step_seconds(self, step: Step) -> float:
         contexts = [chunk.start for chunk in step if chunk.end - chunk.start == 1]
@@ -49,7 +58,7 @@ class Profile(msgspec.Struct, frozen=True):
         return tokens * self.transfer_s
 
 
-_FILE = SavedFormat(Profile, "kvrelay-profile", version=1, description="a profile that `kvrelay profile` saved")
+_FILE = SavedFormat(Profile, "kvrelay-profile", version=2, description="a profile that `kvrelay profile` saved")
 encode_profile, read_profile = _FILE.encode, _FILE.read
 
 

@@ -45,11 +45,20 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         stack.callback(worker.loop.stop)
 
         rank, runner, pool_tokens = worker.rank, worker.runner, num_blocks * config.block_size
-        context = min(_CONTEXT_TOKENS, limits.max_model_len // 2)
+        groups = rank.layout.groups
+
+        def most_streams(length: int) -> int:
+            """A made-up sequence keeps all of its windows' blocks."""
+            return num_blocks // (-(-length // config.block_size) * len(groups.windows) + groups.state_blocks)
+
+        longest = min(
+            limits.max_model_len, (num_blocks - groups.state_blocks) // len(groups.windows) * config.block_size
+        )
+        context = min(_CONTEXT_TOKENS, longest // 2)
         chunk = min(rank.max_step_tokens, context)
-        streams = min(_CONTEXT_STREAMS, rank.max_num_seqs, num_blocks // (context // config.block_size + 1))
-        prefills = sorted({chunk, *_sizes(min(rank.max_step_tokens, limits.max_model_len))})
-        decodes = sorted({streams, *_sizes(min(rank.max_num_seqs, num_blocks))})
+        streams = min(_CONTEXT_STREAMS, rank.max_num_seqs, most_streams(context + 1))
+        prefills = sorted({chunk, *_sizes(min(rank.max_step_tokens, longest))})
+        decodes = sorted({streams, *_sizes(min(rank.max_num_seqs, most_streams(1)))})
         # By streams, start and end.
         shapes = [(1, 0, size) for size in prefills] + [(size, 0, 1) for size in decodes]
         shapes += [(streams, context, context + 1), (1, context, context + chunk)]
@@ -75,6 +84,8 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         decode_context_s=max(0, seconds[streams, context, context + 1] - seconds[streams, 0, 1]) / streams / context,
         prefill_context_s=max(0, seconds[1, context, context + chunk] - seconds[1, 0, chunk]) / chunk / context,
         transfer_s=median(transfers[1:]) / transferred,
+        windows=groups.windows,
+        state_tokens=groups.state_blocks * config.block_size,
     )
 
 

@@ -16,7 +16,7 @@ from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Limits
 from kvrelay.router.request_state import RequestState
-from kvrelay.workers.sim.worker import default_blocks
+from kvrelay.workers.sim.worker import default_blocks, step_limits
 from kvrelay.workers.startup.interface import pool_limits
 
 _LONGEST_BY_DEFAULT = 2**21
@@ -39,7 +39,8 @@ def replay(
     blocks = config.kv_blocks or default_blocks(config, longest)
     hardware = timing if isinstance(timing, Hardware) else Hardware(timing)
     cluster = VirtualCluster(config, blocks, hardware, fast_forward=fast_forward)
-    run = _Run(cluster, pool_limits(config, min(blocks, hardware.prefill_blocks or blocks), longest, 2**32))
+    fewest, (_, step_tokens) = min(blocks, hardware.prefill_blocks or blocks), step_limits(config)
+    run = _Run(cluster, pool_limits(config, fewest, longest, 2**32, hardware.groups, step_tokens))
     start_s = cluster.now - trace[0].timestamp_ms / 1000
     for index, request in enumerate(trace):
         cluster.at(max(cluster.now, start_s + request.timestamp_ms / 1000), partial(run.send, str(index), request))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvrelay.benchmarks.replay.settings import START_S
+from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.step import Step
 from kvrelay.workers.sim.timing import step_seconds
 
@@ -23,6 +24,7 @@ class Hardware:
     # If the prefill pool's workers are different:
     prefill_timing: Timing | None = None
     prefill_blocks: int | None = None
+    groups: LayerGroups = ALL_FULL  # The model's.
 
 
 @dataclass(frozen=True, slots=True)

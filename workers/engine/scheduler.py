@@ -108,7 +108,7 @@ class Scheduler:
         if self._max_step_tokens - spare > len(chunks):
             order = sorted(range(len(chunks)), key=lambda index: chunks[index].end - chunks[index].start > 1)
             chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
-        elif self.lookahead and not self.in_flight and all(chunk.decodes for chunk in chunks):
+        elif self.lookahead and self.cache.is_plain and not self.in_flight and all(it.decodes for it in chunks):
             chunks = self._look_ahead(sequences, self.lookahead(sequences)) or chunks
         self.in_flight.append(ScheduledStep(tuple(chunks), sequences))
         return self.in_flight[-1].step
@@ -197,7 +197,6 @@ class Scheduler:
 
     def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
         """Their chunks with lookahead, as far as `max_tokens` and the free blocks allow. None if they allow none."""
-        assert self.cache.is_plain
         left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
         if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
             return None

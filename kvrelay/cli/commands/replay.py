@@ -119,7 +119,13 @@ def _with_hardware(
     }
     prefill = read_profile(settings.prefill_profile) if settings.prefill_profile else profile
     prefill_blocks = config.kv_blocks or max(1, prefill.pool_tokens // config.block_size)
-    return config.model_copy(update=measured), Hardware(profile, settings.worker_start_s, prefill, prefill_blocks)
+    if (groups := profile.layer_groups(config.block_size)) != prefill.layer_groups(config.block_size):
+        raise StartupError(
+            "--profile and --prefill-profile differ in `windows` or `state_tokens`. Profile one model for both."
+        )
+    return config.model_copy(update=measured), Hardware(
+        profile, settings.worker_start_s, prefill, prefill_blocks, groups
+    )
 
 
 def _is_tensor_parallel(config: ServeConfig) -> bool:

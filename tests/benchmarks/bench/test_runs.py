@@ -29,7 +29,7 @@ def test_a_version_1_file_opens_and_its_fields_keep_their_meaning(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "summary": []}, "is in version 2 of the format, and this kvrelay reads only version 1"),
+        ({"version": 2, "summary": []}, "is in version 2 of the format, and this kvrelay reads only up to version 1"),
         ({"format": None}, "is not a run that `kvrelay bench` saved"),
         ({"requests": [{"scheduled_ms": "soon"}]}, "is damaged: .*scheduled_ms"),
         ({"label": float("nan")}, "is not valid JSON"),

@@ -132,6 +132,20 @@ def test_a_slow_link_in_the_profile_turns_auto_away_from_the_prefill_pool():
     assert remote[0] == 10 and remote[1] <= 5
 
 
+def test_a_profiles_recurrent_state_fills_the_pool_and_resumes_only_where_it_was_saved(tmp_path):
+    lines = [
+        {"timestamp": 9000 * at, "input_length": 1024, "output_length": 2, "hash_ids": [0, 1 + at]} for at in range(4)
+    ]
+    (trace := tmp_path / "shared.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    def figures(profile, *flags):
+        arguments = ["replay", str(trace), "--profile", str(PROFILE_V1.with_name(profile)), "--prefill", "0", "--json"]
+        return json.loads(CliRunner().invoke(app, [*arguments, *flags]).stdout)
+
+    assert [figures(f"profile_v{it}.json")["cached_token_ratio"] for it in (1, 2)] == [3 / 8, 2 / 8]
+    assert [figures(f"profile_v{it}.json", "--kv-blocks", "100")["completed"] for it in (1, 2)] == [4, 0]
+
+
 def test_a_real_workers_profile_can_be_replayed(tmp_path):
     model, saved = str(write_checkpoint(tmp_path / "model", TINY_LLAMA)), str(tmp_path / "profile.json")
     flags = ["--load-format", "dummy", "--device", "cpu", "--kv-blocks", "24", "--max-num-seqs", "3"]

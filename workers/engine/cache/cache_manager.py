@@ -6,7 +6,7 @@ recurrent state is overwritten by each token. For those, only a sequence's *resu
 
 from bisect import bisect_right
 from collections.abc import Collection
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, repeat, takewhile
 from operator import eq
 
 from kvrelay.core.protocol.block_hashes import BlockHasher, cache_key
@@ -112,23 +112,25 @@ class CacheManager:
         return sum(max(0, wanted - len(table)) for table in sequence.blocks.tables[: self._state_group])
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Makes room for so many tokens, or does nothing if the blocks do not fit."""
+        """Makes room for so many tokens, at least its `room`, or does nothing if the blocks do not fit."""
         held, wanted = sequence.blocks, -(-tokens // self.block_size)
-        if (blocks := self.pool.allocate(self.num_needed(sequence, tokens))) is None:
+        tables = list(held.tables)
+        needed = wanted - len(tables[0]) if self.is_plain else self.num_needed(sequence, tokens)
+        if (blocks := self.pool.allocate(needed)) is None:
             return False
-        fresh, tables = iter(blocks), held.tables[: self._state_group]
-        grown = [it + tuple(islice(fresh, wanted - len(it))) if len(it) < wanted else it for it in tables]
-        held.tables = (*grown, *held.tables[self._state_group :])
-        held.room, held.count = max(held.room, wanted * self.block_size), held.count + len(blocks)
+        for group in range(self._state_group):
+            if (count := wanted - len(tables[group])) > 0:
+                tables[group] += tuple(blocks[:count])
+                del blocks[:count]
+        held.tables, held.room, held.count = tuple(tables), wanted * self.block_size, held.count + needed
         return True
 
     def trim(self, sequence: Sequence) -> None:
         """Frees the blocks beyond its computed tokens."""
+        assert self.is_plain
         held, used = sequence.blocks, -(-sequence.num_computed // self.block_size)
-        tables = held.tables[: self._state_group]
-        self.pool.release(spare := [block for table in tables for block in table[used:]])
-        held.tables = (*(table[:used] for table in tables), *held.tables[self._state_group :])
-        held.room, held.count = used * self.block_size, held.count - len(spare)
+        self.pool.release(held.tables[0][used:])
+        held.tables, held.room, held.count = (held.tables[0][:used],), used * self.block_size, used
 
     def prepare_chunk(self, sequence: Sequence, start: int, end: int) -> int:
         """Gets its tables ready for a chunk, and returns where that must end. Not needed while `is_plain`.
@@ -163,8 +165,10 @@ class CacheManager:
             hashes = sequence.hashes
             self._hasher.extend(hashes, sequence.tokens, sequence.request.cache_salt)
             for group, window in enumerate(self.groups.windows):
-                for index in range(max(sequence.num_cached_blocks, held.firsts[group]), num_full):
-                    self.pool.cache_full_block(held.tables[group][index], cache_key(hashes[index], group))
+                new = slice(max(sequence.num_cached_blocks, held.firsts[group]), num_full)
+                keys = map(cache_key, hashes[new], repeat(group)) if group else hashes[new]
+                for block, key in zip(held.tables[group][new], keys, strict=True):
+                    self.pool.cache_full_block(block, key)
                 if window.size:
                     self._slide(held, group, window, num_computed)
             sequence.num_cached_blocks = num_full

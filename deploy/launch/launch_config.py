@@ -17,8 +17,10 @@ from kvrelay.core.tokenization.files import check_tokenizer
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
 from kvrelay.deploy.launch.ram_check import check_headroom
 from kvrelay.deploy.launch.setting_scopes import worker_settings
+from kvrelay.deploy.launch.weights_download import fetch_weights
 from kvrelay.frontend.families.selection import check_names
 from kvrelay.workers.models.refusals import check_parallel, check_supported
+from kvrelay.workers.tensors.shard import WHOLE, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ class LaunchConfig:
         """A copy that carries the model's files, for a made-up model that no node has."""
         return replace(self, model_files=PinnedFiles.shipping(self.model_files.folder, self.model_files.digests))
 
-    def fetch_files(self, *, with_weights: bool) -> "LaunchConfig":
+    def fetch_files(self, *, with_weights: bool, shard: Shard = WHOLE) -> "LaunchConfig":
         """With the originals on the machine that this runs on, which downloads the same commit if it must."""
         config, checkpoint, tokenizer = self.config, self.checkpoint, self.tokenizer_files
         if self.is_private:
@@ -77,7 +79,7 @@ class LaunchConfig:
         if checkpoint.revision:
             checkpoint = _fetch_checkpoint(config, checkpoint.name, checkpoint.revision)
             if with_weights and self.reads_weights:
-                hub.fetch_weights(checkpoint)
+                fetch_weights(config, checkpoint, [shard])
         if tokenizer and config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer.folder)):
             folder = hub.fetch_tokenizer(config.tokenizer, commit, with_code=config.trust_remote_code)
             tokenizer = replace(tokenizer, folder=folder)
@@ -146,7 +148,9 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
     launch = LaunchConfig(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
     if launch.is_private and launch.reads_weights and all(it.identity != launch.identity for it in running):
-        hub.fetch_weights(checkpoint)
+        sizes = [config.devices_of(role) for role in launch.roles]
+        sizes = [max(sizes)] if running else sizes  # A change replaces workers, which have taken their room already.
+        fetch_weights(config, checkpoint, [Shard(rank, size) for size in sizes for rank in range(size)])
     return launch
 
 

@@ -128,7 +128,7 @@ class _RankShell(_Shell):
     @contextmanager
     def _settling_in(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> "Iterator[WorkerSetup]":
         with _importing():
-            self._launch = launch = node.settle_in(launch, with_weights=True)
+            self._launch = launch = node.settle_in(launch, with_weights=True, shard=shard)
             from kvrelay.workers.startup.interface import WorkerSetup
 
             def find_tokenizer() -> Path:

@@ -12,6 +12,7 @@ import ray
 
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.launch_config import LaunchConfig
+from kvrelay.workers.tensors.shard import WHOLE, Shard
 
 # Ray otherwise hides all GPUs but an actor's own, and then CUDA IPC and NVLink cannot reach its peers' memory.
 KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
@@ -39,7 +40,7 @@ def node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def settle_in(launch: LaunchConfig, *, with_weights: bool) -> LaunchConfig:
+def settle_in(launch: LaunchConfig, *, with_weights: bool, shard: Shard = WHOLE) -> LaunchConfig:
     """Call it before torch or a tokenizer is imported. Returns the launch config with this machine's paths."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
@@ -47,7 +48,8 @@ def settle_in(launch: LaunchConfig, *, with_weights: bool) -> LaunchConfig:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(int(_resources()["GPU"]))))
         # Its own GPU comes first, because every new thread starts with CUDA's device 0 as its current one.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([own, *visible.split(",")]))
-    return launch.fetch_files(with_weights=with_weights).copy_files(scratch(), address(), with_weights=with_weights)
+    launch = launch.fetch_files(with_weights=with_weights, shard=shard)
+    return launch.copy_files(scratch(), address(), with_weights=with_weights)
 
 
 @contextmanager

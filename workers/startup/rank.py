@@ -26,6 +26,7 @@ from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.startup import interface, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
+from kvrelay.workers.startup.weights_fit import dtype_name, too_large
 from kvrelay.workers.tensors import memory
 from kvrelay.workers.tensors.kv_cache import KVPool, PoolLayout, allocate_blocks
 from kvrelay.workers.tensors.shard import Shard
@@ -43,7 +44,7 @@ class Rank:
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
         self.device = choose_device(config.device)
         on_gpu = self.device.type == "cuda"
-        self.dtype_name: str = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+        self.dtype_name = dtype_name(config, self.device)
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self.transport: Transport | None = None
         self._config = config
@@ -77,12 +78,8 @@ class Rank:
     def check_room(self, sharers: int) -> Done:
         needed, free = self._loader.weight_bytes(self.dtype), memory.free_bytes(self.device)
         if needed * sharers > free:
-            split = "a larger --tensor-parallel-size, " if self.device.type == "cuda" else ""
-            raise StartupError(
-                f"Too little memory on {self.device}: the weights take {gib(needed)} in "
-                f"{self.dtype_name} for each of {self._count(sharers)}, and {gib(free)} is free. "
-                f"Try {split}fewer workers (--prefill 0), a 16-bit --dtype, --quantization, or a smaller model. "
-                "--engine vllm also has pipeline and expert parallelism."
+            raise too_large(
+                self._config, self.device, needed, f"each of {self._count(sharers)}", f"{gib(free)} is free"
             )
         return Done(self._shard.rank, device=self.device.type)
 

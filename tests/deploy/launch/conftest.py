@@ -4,9 +4,18 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
+from kvrelay.deploy.launch import weights_download
+
 
 @pytest.fixture
-def snapshot(tmp_path, monkeypatch):
+def snapshot(sized_snapshot, monkeypatch):
+    """With no check that the model fits, as these configs leave their sizes out."""
+    monkeypatch.setattr(weights_download, "check_fit", lambda *_: None)
+    return sized_snapshot
+
+
+@pytest.fixture
+def sized_snapshot(tmp_path, monkeypatch):
     """The cache's folder, for a hub whose one repository is `tmp_path / "model"`."""
     source, folder = tmp_path / "model", tmp_path / "models--acme--model/snapshots/c0ffee"
 

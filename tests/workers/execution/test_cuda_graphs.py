@@ -18,6 +18,7 @@ from kvrelay.workers.startup import warmup
 from kvrelay.workers.tensors.batch import lay_out
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.support.rig import Rig
+from tests.workers.models.tiny_families import FAMILIES, save_family
 
 CPU = torch.device("cpu")
 CAPACITY = Capacity(sequences=4, tokens=24, model_len=48)
@@ -96,3 +97,20 @@ def test_graphs_give_the_eager_tokens_and_their_padding_writes_nothing(new_runne
     torch.testing.assert_close(runs[0][1], runs[1][1])
     shapes = [work.args[-1] for work in replays if isinstance(work.args[-1], Shape)]
     assert len(shapes) == len(node.steps) < len(replays) and {bool(it.decodes) for it in shapes} == {True, False}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_padding_changes_no_token_of_any_family(name, tmp_path, replays):
+    save_family(tmp_path, name)
+    model, runs = ModelLoader(Checkpoint.from_folder(tmp_path)).load(CPU, torch.float32, Kernels()), []
+    for graphed in (False, True):
+        rig, runner = Rig(), Runner(model, allocate_pool(model.layer_states, 128, 4, torch.float32, CPU), CAPACITY)
+        if graphed:
+            runner.capture_graphs()
+            assert not runner.pool.blocks.any()
+        rig.add("decode", runner, step_tokens=24, seqs=4)
+        for index in range(3):
+            rig.submit(str(index), range(index, 3 + 14 * index), 3 + index)
+        rig.run()
+        runs.append(rig.tokens)
+    assert runs[0] == runs[1] and replays

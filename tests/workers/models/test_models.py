@@ -49,7 +49,10 @@ NATIVE = {
 }
 GENERIC = {
     "mixtral with another activation": ("mixtral", {"hidden_act": "gelu"}),
-    "gemma 3": ("gemma3_text", {"head_dim": 16, "sliding_window": 9, "hidden_activation": "relu"}),
+    "gemma 3 with another activation": (
+        "gemma3_text",
+        {"head_dim": 16, "sliding_window": 9, "hidden_activation": "relu"},
+    ),
     "gemma 2 soft caps": (
         "gemma2",
         {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 3.0},
@@ -100,7 +103,7 @@ def test_experts_load_as_published_and_as_transformers_stacks_them(name, publish
     assert torch.equal(*logits)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt-2", "gemma 3"])
+@pytest.mark.parametrize("name", ["llama", "gpt-2", "gemma 3 with another activation"])
 def test_a_loaded_model_does_not_change_with_its_file(name, tmp_path):
     save_random(tmp_path, *(NATIVE | GENERIC)[name])
     model, file = load(tmp_path), tmp_path / "model.safetensors"
@@ -120,7 +123,7 @@ def test_tied_embeddings_load_under_either_name(kept, tmp_path):
     torch.testing.assert_close(logits, stock(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma 3"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma 3 with another activation"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_close(name, dtype, tmp_path):
     stock = save_random(tmp_path, *(NATIVE | GENERIC)[name])

@@ -1,15 +1,10 @@
 """A tiny config for each native family, with every trait of the published models, and its checkpoint."""
 
-import json
-
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-
-from tests.workers.models.tiny_models import EXPERTS, SIZES, randomise
+from tests.workers.models.tiny_models import EXPERTS, save_random
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 WINDOWS = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA4 = WINDOWS | {"global_head_dim": 32, "final_logit_softcapping": 30.0, "vocab_size_per_layer_input": 120}
+GEMMA4 = WINDOWS | {"global_head_dim": 32, "final_logit_softcapping": 30.0, "vocab_size_per_layer_input": 256}
 DELTA_NET = {
     "head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_key_heads": 2,
     "linear_num_value_heads": 6, "linear_key_head_dim": 8, "linear_value_head_dim": 12,
@@ -70,19 +65,6 @@ VARIANTS = {
 }
 
 
-def save_family(folder, name, **saving):
+def save_family(folder, name, **changes):
     model_type, options = (FAMILIES | VARIANTS)[name]
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(SIZES | options)))  # It edits nested values.
-    stock = randomise(AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
-    stock.save_pretrained(folder, **saving)
-    return stock
-
-
-@torch.inference_mode()
-def greedy(stock, prompt, count):
-    """With no cache, so that only the model's plain forward pass is trusted."""
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(stock(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
-    return tokens[len(prompt) :]
+    return save_random(folder, model_type, options | changes)

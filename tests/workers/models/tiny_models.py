@@ -1,5 +1,7 @@
 """Tiny random checkpoints, saved by transformers itself."""
 
+from copy import deepcopy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -22,7 +24,7 @@ def randomise(stock):
 
 def save_random(folder, model_type, options, **saving):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SIZES | options)
+    config = AutoConfig.for_model(model_type, **deepcopy(SIZES | options))  # It edits nested values.
     stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     randomise(stock).save_pretrained(folder, **saving)
     return stock

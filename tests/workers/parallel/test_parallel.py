@@ -126,6 +126,11 @@ def test_a_followers_refusal_comes_out_of_the_drivers_start_up(dummy):
         ({}, {"tensor_parallel_size": 3}, "--tensor-parallel-size 3: its 4 attention heads.* are 1, 2, 4"),
         ({}, {"decode_tensor_parallel_size": 8}, "--decode-tensor-parallel-size 8"),
         ({"num_attention_heads": 12, "num_key_value_heads": 4}, {"tensor_parallel_size": 6}, "are 1, 2, 4, 12"),
+        (
+            {"model_type": "nemotron_h", "n_groups": 2},
+            {"tensor_parallel_size": 4},
+            "2 groups of recurrent.* are 1, 2\\.",
+        ),
         ({"model_type": "gemma2"}, {"prefill_tensor_parallel_size": 2}, "only size that works is 1"),
         ({"hidden_act": "gelu"}, {"tensor_parallel_size": 2}, "only size that works is 1"),
     ],

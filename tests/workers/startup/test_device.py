@@ -34,7 +34,7 @@ def card(monkeypatch, name, major, minor):
 @pytest.mark.parametrize("actor", [actors.WorkerActor, actors.RankActor])
 def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor):
     launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[])
-    monkeypatch.setattr(node, "settle_in", lambda launch, with_weights: launch)
+    monkeypatch.setattr(node, "settle_in", lambda launch, **_: launch)
     monkeypatch.setattr(node, "own_gpu", lambda: "3")
     monkeypatch.setattr(node, "address", lambda: "10.0.0.7")
     monkeypatch.setattr(actors.gc, "disable", lambda: None)

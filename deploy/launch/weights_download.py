@@ -1,0 +1,41 @@
+"""Downloads a hub model's weights, once it is known that they fit."""
+
+import logging
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
+
+from kvrelay.core.checkpoints import hub
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
+from kvrelay.workers.tensors.shard import Shard
+
+logger = logging.getLogger(__name__)
+
+_REFUSED = 3  # The check's exit status when it has printed a reason.
+
+
+def fetch_weights(config: ServeConfig, checkpoint: Checkpoint, shards: list[Shard]) -> None:
+    """`shards` are the ranks that this machine must hold."""
+    if config.abilities.is_native and checkpoint.revision and not _has_weights(checkpoint):
+        check_fit(config, checkpoint, shards)
+    hub.fetch_weights(checkpoint)
+
+
+def check_fit(config: ServeConfig, checkpoint: Checkpoint, shards: list[Shard]) -> None:
+    """In a process of its own, so that this one keeps neither torch nor a share of a GPU."""
+    command = [sys.executable, "-m", "kvrelay.workers.startup.weights_fit"]
+    ended = subprocess.run(command, input=pickle.dumps((config, checkpoint, shards)), capture_output=True, check=False)
+    if ended.returncode == _REFUSED:
+        raise StartupError(f"{ended.stdout.decode().strip()} No weights were downloaded.")
+    if ended.returncode:  # Each worker checks again before it loads, and reports the failure in full.
+        cause = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        logger.warning("Could not work out whether %s fits before downloading it: %s", checkpoint.name, cause)
+
+
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    with suppress(StartupError):  # A damaged index is named later, if no whole file takes its place.
+        return all((checkpoint.path / file).is_file() for file in checkpoint.weight_files())
+    return False

@@ -131,9 +131,9 @@ def _check_other_parts(settings: _Settings) -> None:
         raise _UnsupportedError(key)
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _UnsupportedError(f"sparsity_config {sparsity}")
-    _choice(settings, "kv_cache_quant_algo", (None, "fp8"))
+    _choice(settings, "kv_cache_quant_algo", (None, "none", "fp8"))
     if not isinstance(kv := settings.get("kv_cache_scheme"), dict):
-        _choice(settings, "kv_cache_scheme", (None, "fp8"))
+        _choice(settings, "kv_cache_scheme", (None, "fp8", "static"))
     elif not _is_fp8(kv):
         raise _UnsupportedError(f"a kv_cache_scheme of {kv.get('num_bits')}-bit {kv.get('type')}")
     elif not kv.get("dynamic") and kv.get("strategy") not in (None, "tensor"):

@@ -12,11 +12,16 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The files are mapped anew after this much, because every page that was touched counts as this process's memory for as
+# long as its mapping lasts. To do so for each tensor would be slow, as a header may list tens of thousands.
+_MAPPED_BYTES = 2**25
 
 
 class TensorFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self._opened: dict[str, Any] = {}
+        self._mapped_bytes = 0
         # As in transformers, the files decide and not the index, and a later file overrides an earlier one.
         self._files = {name: file for file in checkpoint.weight_files() for name in self._open(file).keys()}  # noqa: SIM118
         self.unread = set(self._files)
@@ -35,19 +40,20 @@ class TensorFiles:
         return name
 
     def peek(self, name: str) -> Tensor:
-        """A view of the mapped file, of which only what is used is touched. It must be copied to be kept, as it could
-        be paged out, or change under us.
-        """
+        """A view of the mapped file. What is kept must be copied, as it could be paged out, or change under us."""
         name = self.need(name)
-        # Each tensor maps the file anew, because every page that was touched counts as this process's memory for as
-        # long as its mapping lasts.
-        tensor: Tensor = self._open(self._files[name]).get_tensor(name)
+        if (file := self._files[name]) not in self._opened:
+            self._opened[file] = self._open(file)
+        tensor: Tensor = self._opened[file].get_tensor(name)
         return tensor
 
     def checked(self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
         """A view that has one of those dtypes and one of those shapes. The tensor then counts as read."""
         self.unread.discard(name := self.need(name))
         tensor = self.peek(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MAPPED_BYTES:
+            self._opened, self._mapped_bytes = {}, 0
         if tensor.dtype not in dtypes:
             wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             raise self.refusal(f"{name} is {str(tensor.dtype).removeprefix('torch.')}, where {wanted} is expected")

@@ -77,7 +77,7 @@ class Part:
 
     def scales(self, name: str, dtypes: Collection[torch.dtype], scheme: Scheme) -> Tensor:
         """[..., rows, all groups]"""
-        if not scheme.group:
+        if not scheme.group or (scheme.group >= self.inputs.total and scheme.block_rows >= self.outputs.total):
             return self.row_scales(name, dtypes)[..., None]
         blocks = self.grid(name, dtypes, math.ceil(self.outputs.total / scheme.block_rows), self.groups(scheme))
         blocks = blocks.view(torch.uint8) if blocks.dtype in _E8M0 else blocks

@@ -46,9 +46,9 @@ def engine_arguments(config: ServeConfig, role: Role) -> list[str]:
 
 def check_engine_settings(config: ServeConfig, source_of: Callable[[str], str]) -> None:
     """Refuses a setting that the engine would not obey. `source_of` a field says where the user gave it."""
-    for field in () if config.abilities.loads_model else FORMAT_FIELDS:
-        if getattr(config, field) not in (None, "auto"):
-            raise StartupError(f"{flag_name(field)} has no effect with --engine {config.engine}, which has no model.")
+    formats = [it for it in FORMAT_FIELDS if getattr(config, it) not in (None, "auto")]
+    if formats and not config.abilities.loads_model:
+        raise StartupError(f"{flag_name(formats[0])} has no effect with --engine {config.engine}, which has no model.")
     if config.engine != "vllm":
         if field := next((it for it in VLLM_FIELDS if getattr(config, it)), None):
             raise StartupError(f"{flag_name(field)} has no effect without --engine vllm.")

@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from torch.nn.functional import pad
 
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
@@ -14,36 +13,35 @@ from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.support.rig import Rig
-from tests.workers.formats.packed_checkpoints import CPU, Fixture, rounded, write_checkpoint
+from tests.workers.formats.packed_checkpoints import (
+    CPU,
+    Fixture,
+    block_scales,
+    in_fp8_blocks,
+    rounded,
+    write_checkpoint,
+)
 from tests.workers.models.tiny_models import EXPERTS, save_random
 from tests.workers.parallel.groups import assert_same, serving
 
 INT4 = {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 128}}
 
 
-def block_scales(weight, rows, largest):
-    """For each block of 128 columns, and for each value. SmolLM2's width is four and a half blocks."""
-    height, depth = weight.shape
-    padded = pad(weight, (0, -depth % 128, 0, -height % rows))
-    scales = padded.view(-1, rows, padded.shape[1] // 128, 128).abs().amax((1, 3)) / largest
-    return scales, scales.repeat_interleave(rows, 0).repeat_interleave(128, 1)[:height, :depth]
-
-
-def in_fp8_blocks(weight):
-    scales, by_value = block_scales(weight, 128, 448)
-    codes = (weight / by_value).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * by_value
+def in_fp8(weight):
+    """SmolLM2's width is four and a half blocks."""
+    codes, scales, values = in_fp8_blocks(weight, 128, 128)
+    return {"weight": codes, "weight_scale_inv": scales}, values
 
 
 def in_int4(weight):
-    scales, by_value = block_scales(weight, 1, 7)
+    scales, by_value = block_scales(weight, 1, 128, 7)
     codes = (weight / by_value).round()
     words = ((codes.long() + 8).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int()
     return {"weight_packed": words, "weight_scale": scales}, codes * by_value
 
 
 STORED = {
-    "fp8 blocks": (in_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "fp8 blocks": (in_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
     "int4": (in_int4, {"quant_method": "compressed-tensors", "config_groups": {"group_0": INT4}}),
 }
 

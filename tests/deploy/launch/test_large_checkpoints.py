@@ -134,3 +134,11 @@ def test_mistrals_own_format_has_its_settings_in_params_json(tmp_path):
     write(tmp_path, CONSOLIDATED, {"params.json": json.dumps({"vocab_size": 300, "max_seq_len": 999})}, config=None)
     checkpoint = on_node(launch_of(tmp_path), tmp_path / "node")
     assert (context_length(checkpoint.text_config), checkpoint.model_types) == (999, ["mistral"])
+
+
+def test_the_native_engine_reads_modelopts_file_before_any_weights_are_downloaded(tmp_path, snapshot):
+    files = {"hf_quant_config.json": {"quantization": {"quant_algo": "W4A16_AWQ"}}}
+    write(tmp_path / "model", [WEIGHTS_FILE], files, {"model_type": "llama"})
+    with pytest.raises(StartupError, match="quant_algo W4A16_AWQ"):
+        launch_of("acme/model", engine="torch")
+    assert weights_in(snapshot) == []

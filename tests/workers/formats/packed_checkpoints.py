@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import pad
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.workers.execution.inputs import Capacity
@@ -68,3 +69,20 @@ def rounded(weight, flag):
     """What --quantization should make of it."""
     scale = weight.abs().amax(-1, keepdim=True).clamp(min=1e-20) * (1 / {"fp8": 448, "int8": 127}[flag])
     return ((weight / scale).to(torch.float8_e4m3fn).float() if flag == "fp8" else (weight / scale).round()) * scale
+
+
+def block_scales(weight, rows, columns, largest):
+    """For each block, and for each value."""
+    height, depth = weight.shape[-2:]
+    blocks = (
+        pad(weight, (0, -depth % columns, 0, -height % rows)).unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
+    )
+    scales = blocks.abs().amax((-3, -1)) / largest
+    return scales, scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :height, :depth]
+
+
+def in_fp8_blocks(weight, rows, columns):
+    """Its codes, its scales, and the values that they stand for."""
+    scales, by_value = block_scales(weight, rows, columns, 448)
+    codes = (weight / by_value).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * by_value

@@ -37,6 +37,11 @@ def flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float) -
     return out[0].transpose(0, 1)
 
 
+def fp8_matmul(x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """`functional.linear` from FP8 to bfloat16. The scales are float32, [rows, 1] and [1, outputs]."""
+    return torch._scaled_mm(x, weight.T, x_scales, scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
 def gloo_backend(store: Any, rank: int, size: int, timeout: timedelta, host: str) -> Any:
     """It listens only on `host`, and has one thread."""
     backend: Any = distributed.ProcessGroupGloo

@@ -80,6 +80,12 @@ def random_packed(form: Format, shape: tuple[int, ...], generator: torch.Generat
     return weight.map(lambda part: part.to(device))
 
 
+def exact_in_fp8(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Inputs that are powers of two. A path that scales them to FP8's range and rounds them loses nothing."""
+    exponents, signs = (torch.randint(count, shape, generator=generator) for count in (6, 2))
+    return torch.exp2(exponents - 4.0) * (2 * signs - 1)
+
+
 def run_matmul_case(kernels: Kernels, case: MatmulCase, device: torch.device, dtype: torch.dtype) -> None:
     """Multiplies, and looks up rows. Give it `CheckedKernels` to have the results compared."""
     generator = torch.Generator().manual_seed(0)
@@ -91,5 +97,9 @@ def run_matmul_case(kernels: Kernels, case: MatmulCase, device: torch.device, dt
     matmul = kernels.own_matmul(weight, randn(case.outputs) if case.bias else None)
     assert matmul is not None, "these kernels have no matmul for the weight"
     for rows in case.rows:
-        matmul(x := randn(rows, case.depth))
+        x = randn(rows, case.depth)
+        if case.format.fp8_inputs:  # Runs of 64 differ in size, and so do their scales.
+            sizes = exact_in_fp8((rows, -(-case.depth // 64)), generator).repeat_interleave(64, 1)[:, : case.depth]
+            x = (exact_in_fp8((rows, case.depth), generator) * sizes).to(device, dtype)
+        matmul(x)
     matmul.rows(torch.tensor([case.outputs - 1, 0, 3, 3]).to(device), x)

@@ -30,6 +30,7 @@ _STEPS = {
     "mixture-graphs": ("graph_checks:check_moe_graphs", 1),
     "kernels": ("kernel_checks:check_kernels", 4),
     "experts": ("kernel_checks:check_experts", 2),
+    "products": ("product_checks:check_products", 2),
     "sampler": ("kernel_checks:check_sampler", 1),
     "ranks": ("server_checks:check_ranks", 1),
 }

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from kvrelay.benchmarks.gpu.product_checks import launch_products
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
 from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
@@ -71,6 +72,7 @@ def run_model(
 
 def run_cases(card: FakeCard) -> Report:
     """Compiles what neither model launches: windows, sinks, wide and odd heads, float32, and the ranks' sum."""
+    products = Cost()
     with fake_cuda(card) as ledger, (launches := Launches(card, ledger)).recording(), _going_on(ledger, "the cases"):
         device = torch.device("cuda", 0)
         kernels = TritonKernels.for_device(device)
@@ -79,7 +81,9 @@ def run_cases(card: FakeCard) -> Report:
         run_case(kernels, CASES["odd sizes"], device, torch.float32)
         run_moe_case(kernels, MOE_CASES["odd experts"], device, torch.float32)
         OneShotSum([0] * 8, 0, device)(torch.empty(4096, dtype=torch.bfloat16, device=device))
-    return Report(builds=launches.compile(set()), faults=list(ledger.faults))
+        with ledger.measuring() as products:  # Published shapes, so a spill counts.
+            launch_products(kernels, device)
+    return Report(builds=launches.compile(products.variants), faults=list(ledger.faults))
 
 
 @contextmanager

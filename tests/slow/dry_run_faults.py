@@ -18,9 +18,9 @@ from kvrelay.benchmarks.harness.random_model import LLAMA_8B
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import StepInputs
 from kvrelay.workers.execution.runner import Runner
-from kvrelay.workers.kernels.cuda import kernels
 from kvrelay.workers.kernels.cuda.attention import tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
+from kvrelay.workers.kernels.cuda.products import kernels as products
 from kvrelay.workers.sampling.sampler import Sampler
 from kvrelay.workers.startup import warmup
 from kvrelay.workers.tensors import memory
@@ -40,9 +40,9 @@ def check_for_nan(real, sampler, logits, *rest):
     return real(sampler, logits, *rest)
 
 
-def tile_by_rows(real, triton_kernels, gate_up):
-    with mock.patch.object(kernels, "_SILU_COLUMNS", 512 if len(gate_up) == 777 else 1024):
-        return real(triton_kernels, gate_up)
+def tile_by_rows(real, triton_kernels, gate_up, activation):
+    with mock.patch.object(products, "_ACTIVATED_AT_ONCE", 512 if len(gate_up) == 777 else 1024):
+        return real(triton_kernels, gate_up, activation)
 
 
 def half_a_warm_up(real, runner):
@@ -71,7 +71,7 @@ FAULTS = {
     "none": lambda: mock.patch.dict({}),
     "positions on the host": lambda: around(StepInputs, "batch", positions_on_the_host),
     "a check for NaN": lambda: around(Sampler, "sample", check_for_nan),
-    "a tile that is no power of two": lambda: mock.patch.object(kernels, "_SILU_COLUMNS", 1000),
+    "a tile that is no power of two": lambda: mock.patch.object(products, "_ACTIVATED_AT_ONCE", 1000),
     "too many stages": lambda: mock.patch.object(tilings, "_SMALL_MEMORY", (replace(NARROW, stages=9), WIDE)),
     "too few warps": lambda: mock.patch.object(tilings, "_SMALL_MEMORY", (NARROW, replace(WIDE, warps=2))),
     "a tile that depends on the rows": lambda: around(TritonKernels, "activate", tile_by_rows),

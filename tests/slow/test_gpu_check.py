@@ -10,7 +10,7 @@ import pytest
     ("steps", "words"),
     [
         ("graphs hand-off", "GB/s"),
-        ("experts mixture-graphs ranks", "on two ranks"),
+        ("experts products mixture-graphs ranks", "on two ranks"),
         ("kernels sampler overlap", "the same with overlap on and off"),
     ],
 )

@@ -26,7 +26,7 @@ def run(*arguments):
         ("a tile that is no power of two", "compile", "power of 2"),
         ("too many stages", "fit", "bytes of shared memory, of 101,376"),
         ("too few warps", "spill", "attend_kernel"),
-        ("a tile that depends on the rows", "late compile", "silu_mul_kernel"),
+        ("a tile that depends on the rows", "late compile", "activation_kernel"),
         ("half a warm-up", "memory", "'a prompt of 8,192' peaks at"),
         ("torch's own capture", "memory", "cache is emptied after the warm-up"),
         ("no reserve for graphs", "memory", "more than was left"),

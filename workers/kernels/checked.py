@@ -23,11 +23,14 @@ from kvrelay.workers.kernels.specs import (
     Scan,
 )
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch
-from kvrelay.workers.tensors.packed import Weight, unpack
+from kvrelay.workers.tensors.packed import Packed, Weight, unpack
 
 # Of a row's largest value: a few roundings in the half formats, a different order of sums in float32.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_TOLERANCE: dict[torch.dtype | str, float] = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _TOLERANCE[FP8] = 0.13  # A value that lies near the middle between two may be rounded to either.
+# Each of an MLP's inputs may be rounded by a 16th. Where one dominates, that enters the gate, `up` and their product.
+_FP8_INPUTS = "FP8 inputs"
+_TOLERANCE[_FP8_INPUTS] = 0.25
 
 
 class KernelMismatchError(Exception):
@@ -70,7 +73,11 @@ class CheckedKernels(Kernels):
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
         expected = super().mix_experts(x, experts, chosen, shares)
-        return compare("the mixture of experts", self._fast.mix_experts(x, experts, chosen, shares), expected)
+        out = self._fast.mix_experts(x, experts, chosen, shares)
+        may_round = x.is_cuda and any(
+            isinstance(it, Packed) and it.fp8_inputs for it in (experts.gate_up, experts.down)
+        )
+        return compare("the mixture of experts", out, expected, _FP8_INPUTS if may_round else None)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Rotation:
         cos, sin = super().rotation(positions, frequencies, scale)
@@ -199,7 +206,7 @@ def _check_store(
     return compare("RoPE", fast_query, query)
 
 
-def compare(name: str, actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> Tensor:
+def compare(name: str, actual: Tensor, expected: Tensor, precision: torch.dtype | str | None = None) -> Tensor:
     """`precision` is the dtype that it was computed in, if not its own."""
     if not len(expected):  # A batch of nothing but padding stores no KV.
         return actual

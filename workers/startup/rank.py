@@ -64,6 +64,8 @@ class Rank:
             try:
                 with torch.inference_mode(), self.busy():
                     return work()
+            except KernelMismatchError as error:  # From `check_kernels`, or from a packed matmul's first call.
+                raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
             except (torch.OutOfMemoryError, MemoryError) as error:
                 raise StartupError(
                     f"Too little memory on {self.device}. Try fewer workers, or a lower "
@@ -129,10 +131,7 @@ class Rank:
         blocks = allocate_blocks(self.layout, num_blocks + 1, self.device)
         self.runner = runner = self._make_runner(blocks[:num_blocks], self._longest(num_blocks))
         if self.device.type == "cuda":
-            try:
-                warmup.check_kernels(runner)
-            except KernelMismatchError as error:
-                raise StartupError(f"The GPU kernels failed their self-check: {error}.") from error
+            warmup.check_kernels(runner)
             if self.model.capturable:
                 runner.capture_graphs()
         if not config.may_hand_off:

@@ -58,6 +58,7 @@ def test_the_cases_take_every_tier(is_packed):
     assert taken == {moe.height_for(rows, 2, 8) for rows in range(1, 8193)}
 
 
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda it: it.kind)
 def test_an_activation_matches_the_reference_and_keeps_a_nan(activation, dtype):

@@ -18,6 +18,7 @@ from kvrelay.workers.tensors import torch_internals
 WORKER, DRY_RUN = "workers/tensors/torch_internals.py", "benchmarks/gpu_dry_run/internals.py"
 NAMES = {
     WORKER: [
+        "torch._scaled_mm",
         "torch.ops.mkldnn._is_mkldnn_bf16_supported",
         "torch.ops.mkldnn._reorder_linear_weight",
         "torch.ops.mkldnn._linear_pointwise.default",

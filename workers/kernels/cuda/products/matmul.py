@@ -17,7 +17,7 @@ from kvrelay.workers.kernels.checked import compare
 from kvrelay.workers.kernels.cuda.card import Card, wait_for_inputs
 from kvrelay.workers.kernels.cuda.products.fp8_inputs import can_round, round_inputs
 from kvrelay.workers.kernels.cuda.products.tiles import MEDIUM, SHORT, TALL, Tiles, multiply, tiles_for
-from kvrelay.workers.kernels.cuda.products.unpacking import describe, unpack_rows
+from kvrelay.workers.kernels.cuda.products.unpacking import describe, is_aligned, unpack_rows
 from kvrelay.workers.kernels.reference import FP8
 from kvrelay.workers.tensors import torch_internals
 from kvrelay.workers.tensors.packed import Packed, unpack
@@ -103,9 +103,10 @@ class PackedMatmul:
         sample, bias = unpack(self._weight[outputs], like.dtype), None if self._bias is None else self._bias[outputs]
         compare(f"a row of {name}", self.rows(outputs, like), sample)
         x = exact_in_fp8((MEDIUM + 1, self._form.depth), torch.Generator().manual_seed(0)).to(like.device, like.dtype)
-        expected = functional.linear(x, sample, bias)
-        for rows in (1, SHORT + 1, MEDIUM + 1):
-            compare(name, self._multiply(x[:rows])[:, outputs], expected[:rows])
+        expected, tiers = functional.linear(x, sample, bias), (1, SHORT + 1, MEDIUM + 1)
+        actual = torch.cat([self._multiply(x[:rows])[:, outputs] for rows in tiers])
+        # As one row, since a layer may have so few outputs that all of a row's are near zero.
+        compare(name, actual.view(1, -1), torch.cat([expected[:rows] for rows in tiers]).view(1, -1))
 
 
 def split_depth(programs: int, depth: int, tiles: Tiles, card: Card) -> tuple[int, int]:
@@ -116,9 +117,7 @@ def split_depth(programs: int, depth: int, tiles: Tiles, card: Card) -> tuple[in
 
 
 def _aligned(part: Tensor) -> Tensor:
-    """Triton compiles a kernel anew, with narrow loads, for an address that is no multiple of 16."""
-    is_aligned = part.is_contiguous() and part.storage_offset() * part.itemsize % 16 == 0
-    return part if is_aligned else part.clone(memory_format=torch.contiguous_format)
+    return part if is_aligned(part) else part.clone(memory_format=torch.contiguous_format)
 
 
 def _suits_torch(weight: Packed, card: Card) -> bool:

@@ -80,7 +80,7 @@ def route_kernel(
 
 @triton.jit
 def _keys(scores: tl.tensor) -> tl.tensor:
-    """Integers in the scores' order. Unlike floats they always have a largest, which a warp finds in one instruction."""
+    """Integers in the scores' order. Unlike floats they always have a largest, and a warp finds it in one step."""
     bits = scores.to(tl.int32, bitcast=True)
     return tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _TAKEN + 1)
 

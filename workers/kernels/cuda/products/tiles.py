@@ -29,7 +29,7 @@ SHORT, MEDIUM, TALL = 16, 64, 128  # The rows of a tile.
 
 
 def tiles_for(rows: int, form: Form, dtype: torch.dtype, card: Card) -> Tiles:
-    """For one of those heights, and inputs of `dtype`. They fit each architecture with no spill. None has been timed."""
+    """For one of those heights, and inputs of `dtype`. They fit each architecture with no spill, and are not timed."""
     if form.element == "plain":
         if dtype == torch.float32:  # Exact float32 matmuls use no tensor cores, so their operands are in registers.
             return Tiles(SHORT, 64, 32, 4, 2)
@@ -77,10 +77,7 @@ def multiply(
             in_depth = (start + depths < FORM.depth) | (FORM.depth % DEPTH == 0)
             x = tl.load(x_ptrs + start, mask=present[:, None] & in_depth[None, :], other=0.0)
             values = load_tile(weight, weight_rows, start, FORM, DEPTH, x.dtype)
-            if IS_SWAPPED:
-                total = tl.dot(values, x.T, total)
-            else:
-                total = tl.dot(x, values.T, total, input_precision="ieee")
+            total = tl.dot(values, x.T, total) if IS_SWAPPED else tl.dot(x, values.T, total, input_precision="ieee")
         if IS_SWAPPED:
             total = total.T
     else:

@@ -1,8 +1,4 @@
-"""Reads a tile of a `Packed` weight, and unpacks it in registers.
-
-A card converts integers and small floats more slowly than its memory delivers them. So a code's bits are moved to their
-places in a 16-bit float, and one subtraction or product makes that the exact element. This needs no FP8 instructions.
-"""
+"""Reads a tile of a `Packed` weight, and unpacks it in registers."""
 
 from dataclasses import dataclass
 
@@ -11,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.workers.kernels.cuda.products import elements
 from kvrelay.workers.tensors.packed import Packed, Weight
 
 Parts = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # Codes or plain values, scales, zeros, row scales.
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _UNPACKED_AT_ONCE = 4, 1024  # Rows, and inputs.
 
 
@@ -44,8 +40,13 @@ def describe(weight: Weight) -> tuple[Parts, Form]:
     assert codes.shape[-1] == triton.cdiv(depth * weight.bits, 8)
     scale = {torch.uint8: "e8m0", torch.float8_e4m3fn: "e4m3"}.get(scales.dtype, "float")
     parts = codes, scales.view(torch.uint8) if scale == "e4m3" else scales, weight.zeros, weight.row_scales
-    assert all(part is None or part.is_contiguous() for part in parts)
+    assert all(part is None or is_aligned(part) for part in parts)
     return parts, Form(weight.element, depth, min(weight.group, depth), scales.shape[-1], scale)
+
+
+def is_aligned(part: Tensor) -> bool:
+    """The loads here are wide. Triton would also compile a kernel anew for an address that is no multiple of 16."""
+    return part.is_contiguous() and part.storage_offset() * part.itemsize % 16 == 0
 
 
 def unpack_rows(weight: Packed, indices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -78,33 +79,33 @@ def unpack_kernel(
 
 @triton.jit
 def load_tile(
-    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr
+    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
     """[rows, DEPTH] of the weight from input `start`, short of `row_factors`. What lies past a row's end is finite.
 
     `rows` is int64, and `start` is a multiple of DEPTH. In 16 bits a group's scale is rounded before it is applied.
     """
     codes_ptr, scales_ptr, zeros_ptr, _ = weight
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     codes = _load_pairs(codes_ptr, rows, start, FORM, DEPTH)
     zeros = None
     if zeros_ptr is not None:
         zeros = _load_by_group(zeros_ptr, rows, start, FORM, DEPTH)
     if FORM.element == "int4":
-        values = _int4(codes, zeros, HALF)
+        values = elements.int4(codes, zeros, half)
     elif FORM.element == "fp4":
-        values = _fp4(codes, HALF)
+        values = elements.fp4(codes, half)
     elif FORM.element == "int8":
-        values = _int8(codes, HALF)
+        values = elements.int8(codes, half)
     else:
-        values = _fp8(codes, HALF)
-    values = values.to(DTYPE)
+        values = elements.fp8(codes, half)
+    values = values.to(dtype)
     if zeros_ptr is not None and FORM.element != "int4":
         offsets = (zeros.to(tl.float32) - (128 if FORM.element == "int8" else 0)) / _unit(FORM)
-        values -= _by_input(offsets.to(DTYPE), DEPTH)
+        values -= elements.by_input(offsets.to(dtype), DEPTH)
     if FORM.groups > 1:
         scales = to_scales(_load_by_group(scales_ptr, rows, start, FORM, DEPTH), FORM) * _unit(FORM)
-        values *= _by_input(scales.to(DTYPE), DEPTH)
+        values *= elements.by_input(scales.to(dtype), DEPTH)
     return values
 
 
@@ -199,87 +200,3 @@ def _load_by_group(
         bits = words >> tl.load(ptr.to(tl.pointer_type(tl.int8)) + shifts, mask=rows[:, None] < 0, other=shifts)
         stored = bits.to(tl.uint8 if BITS == 8 else tl.uint16).to(ptr.dtype.element_ty, bitcast=True)
     return stored
-
-
-@triton.jit
-def _by_input(by_run: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = by_run.shape[0]
-    RUNS: tl.constexpr = by_run.shape[1]
-    return by_run[:, :, None].broadcast_to(ROWS, RUNS, DEPTH // RUNS).reshape(ROWS, DEPTH)
-
-
-@triton.jit
-def _halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Each uint32 as the two 16-bit floats that it holds, which are then already in one register."""
-    if _IS_INTERPRETED:
-        low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
-    else:
-        low, high = tl.inline_asm_elementwise(
-            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.int16, tl.int16), True, 1
-        )
-    return tl.join(low, high).to(HALF, bitcast=True).reshape(pairs.shape[0], 2 * pairs.shape[1])
-
-
-@triton.jit
-def _and_xor(bits: tl.tensor, KEPT: tl.constexpr, flipped: tl.tensor) -> tl.tensor:
-    """`bits & KEPT ^ flipped` in one instruction, which also keeps LLVM from working on each half by itself."""
-    if _IS_INTERPRETED:
-        out = bits & KEPT ^ flipped
-    else:
-        operands = bits, tl.full((), KEPT, tl.uint32), tl.cast(flipped, tl.uint32)
-        out = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", operands, tl.uint32, True, 1)
-    return out
-
-
-@triton.jit
-def _spread(codes: tl.tensor) -> tl.tensor:
-    """Each two bytes, with their signs extended, in the two halves of a uint32."""
-    if _IS_INTERPRETED:
-        spread = (codes & 0xFF).to(tl.int8).to(tl.uint32) & 0xFFFF | (codes >> 8).to(tl.int8).to(tl.uint32) << 16
-    else:
-        spread = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x9180;", "=r,r", [codes], tl.uint32, True, 1)
-    return spread
-
-
-@triton.jit
-def _int4(codes: tl.tensor, zeros: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """In the last bits of 128 in bfloat16, or of 1024 in float16, an integer is added to that number."""
-    BASE: tl.constexpr = 0x4300 if HALF == tl.bfloat16 else 0x6400
-    values = _halves(_and_xor(codes * 0x1001, 0x000F000F, BASE * 0x10001), HALF)
-    if zeros is None:
-        values -= 136.0 if HALF == tl.bfloat16 else 1032.0
-    else:
-        values -= _by_input((zeros.to(tl.int16) | BASE).to(HALF, bitcast=True), values.shape[1])
-    return values
-
-
-@triton.jit
-def _int8(codes: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Likewise, less 128. bfloat16 has room for only seven bits, so the eighth chooses between 128 and 256."""
-    spread = _spread(codes)
-    if HALF == tl.bfloat16:
-        values = _halves(_and_xor(spread, 0x007F007F, 0x43004300), HALF) - _halves(
-            _and_xor(spread, 0x00800080, 0x43804380), HALF
-        )
-    else:
-        values = _halves(_and_xor(spread, 0x00FF00FF, 0x64006400), HALF) - 1152.0
-    return values
-
-
-@triton.jit
-def _fp4(codes: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Read as a wider float, the same exponent and mantissa are too small by a power of two, subnormals included."""
-    SHIFT: tl.constexpr = 6 if HALF == tl.bfloat16 else 9
-    spread = codes * 0x1001
-    pairs = _and_xor(spread << 12, 0x80008000, _and_xor(spread << SHIFT, 0x00070007 << SHIFT, 0))
-    return _halves(pairs, HALF) * (2.0**126 if HALF == tl.bfloat16 else 2.0**14)
-
-
-@triton.jit
-def _fp8(codes: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """Likewise, but a 256th of the value."""
-    SHIFT: tl.constexpr = 4 if HALF == tl.bfloat16 else 7
-    values = _halves(_and_xor(_spread(codes) << SHIFT, (0x8000 | 0x7F << SHIFT) * 0x10001, 0), HALF)
-    if HALF == tl.bfloat16:
-        values *= 2.0**112
-    return values

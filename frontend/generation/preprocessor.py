@@ -58,7 +58,7 @@ class Preprocessor:
             raise InvalidRequestError(
                 f"{len(request.prompts)} prompt(s) times n={options.n} is more than {MAX_CHOICES} choices.", param="n"
             )
-        children, tokens, echoed_bytes = [], 0, 0
+        children, tokens, echoed_bytes = list[ChildRequest](), 0, 0
         for index, prompt in enumerate(request.prompts):
             probe = probe_for(prompt) if limits.wants_resume_marks and isinstance(prompt, ChatRequest) else None
             ids, reply = self._prepare(prompt, request, limits)

@@ -44,7 +44,7 @@ def test_chunks_of_any_size_match_the_reference_in_any_pool(path, dtype):
 
 @pytest.mark.parametrize(("path", "dtype"), [*TORCH, COMPILED, WIDENING])
 def test_recurrent_layers_match_the_reference(path, dtype, monkeypatch):
-    monkeypatch.setattr(recurrence, "_MOST_DECODES", 2)
+    monkeypatch.setattr(recurrence, "_MAX_RUN_BYTES", 2**18)  # Two of the largest states, so three take two runs.
     checked = CheckedKernels(path())
     for case in *RECURRENT_CASES.values(), RecurrentCase(False, 1, 1, 20, 149), RecurrentCase(True, 1, 3, 37, 5):
         run_recurrent_case(checked, case, CPU, dtype)

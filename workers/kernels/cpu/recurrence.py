@@ -15,7 +15,7 @@ from kvrelay.workers.kernels.specs import Scan
 from kvrelay.workers.tensors.batch import Batch, Span
 
 _CHUNK = 64
-_MOST_DECODES = 16  # At once. Their states are copied out of the pool, and each may be several megabytes.
+_MAX_RUN_BYTES = 4 * 2**20  # Of states that are copied out of the pool at once, and should stay in the cache.
 _NEGLIGIBLE = -60.0  # A decay's logarithm. Below it lie subnormal numbers, which are slow.
 
 
@@ -24,42 +24,55 @@ class _Run:
     """Neighbouring sequences with equally many tokens."""
 
     rows: slice
-    is_new: Tensor  # [sequences]
+    sequences: int
+    new: list[int]  # Those that read no state.
     first_blocks: Tensor  # [sequences, 1]
     block_ids: Tensor
 
     def take(self, x: Tensor) -> Tensor:
         """From [all tokens, heads, ...] to float32 [sequences, heads, tokens, ...]."""
-        return x[self.rows].float().unflatten(0, (len(self.is_new), -1)).transpose(1, 2)
+        return x[self.rows].float().unflatten(0, (self.sequences, -1)).transpose(1, 2)
 
     def put(self, out: Tensor, result: Tensor) -> None:
         out[self.rows] = result.transpose(1, 2).flatten(0, 1)
 
     def read(self, pool: Tensor, first_row: int, count: int) -> Tensor:
         """[sequences, the pool's heads, count, width]"""
-        state = pool[self._places(pool, first_row, count, written=False)]
-        return state.masked_fill_(self.is_new[:, None, None, None], 0)
+        rows = _table(pool).index_select(0, self._places(pool, first_row, count, written=False))
+        state = rows.view(self.sequences, pool.shape[1], count, pool.shape[3])
+        for sequence in self.new:
+            state[sequence] = 0
+        return state
 
     def write(self, pool: Tensor, first_row: int, state: Tensor) -> None:
-        pool[self._places(pool, first_row, state.shape[2], written=True)] = state
+        _table(pool).index_copy_(0, self._places(pool, first_row, state.shape[2], written=True), state.flatten(0, 2))
 
-    def _places(self, pool: Tensor, first_row: int, count: int, *, written: bool) -> tuple[Tensor, ...]:
+    def _places(self, pool: Tensor, first_row: int, count: int, *, written: bool) -> Tensor:
+        _, heads, block_rows, width = pool.shape
         rows = torch.arange(first_row, first_row + count)
-        blocks = self.block_ids[self.first_blocks + 2 * (rows // pool.shape[2]) + written]
-        return blocks[:, None], torch.arange(pool.shape[1])[:, None], rows % pool.shape[2]
+        blocks = self.block_ids[self.first_blocks + 2 * (rows // block_rows) + written]
+        of_first_head = blocks * (pool.stride(0) // width) + rows % block_rows
+        return (of_first_head[:, None] + torch.arange(heads)[:, None] * block_rows).flatten()
 
 
-def _runs(batch: Batch) -> list[_Run]:
+def _table(pool: Tensor) -> Tensor:
+    """All of its rows, with those in the gaps between its blocks."""
+    width = pool.shape[3]
+    return pool.as_strided((((len(pool) - 1) * pool.stride(0) + pool[0].numel()) // width, width), (width, 1))
+
+
+def _runs(pool: Tensor, batch: Batch, state_rows: int) -> list[_Run]:
     def run(spans: list[Span]) -> _Run:
-        _, tokens, seq_lens, first_blocks = torch.tensor(spans).T
         rows = slice(spans[0].first_row, spans[-1].rows.stop)
-        return _Run(rows, tokens == seq_lens, first_blocks[:, None], batch.block_ids.long())
+        new = [index for index, span in enumerate(spans) if span.num_rows == span.seq_len]
+        return _Run(rows, len(spans), new, torch.tensor([[span.first_block] for span in spans]), batch.block_ids.long())
 
-    if "runs" not in batch.kernel_metadata:
+    most = max(1, _MAX_RUN_BYTES // max(1, state_rows * pool[0, :, 0].nbytes))
+    if (key := ("runs", most)) not in batch.kernel_metadata:
         decodes, prompts = batch.spans[: batch.num_decodes], batch.spans[batch.num_decodes :]
-        together = [decodes[first : first + _MOST_DECODES] for first in range(0, len(decodes), _MOST_DECODES)]
-        batch.kernel_metadata["runs"] = [*map(run, together), *(run([span]) for span in prompts)]
-    runs: list[_Run] = batch.kernel_metadata["runs"]
+        together = [decodes[first : first + most] for first in range(0, len(decodes), most)]
+        batch.kernel_metadata[key] = [*map(run, together), *(run([span]) for span in prompts)]
+    runs: list[_Run] = batch.kernel_metadata[key]
     return runs
 
 
@@ -67,7 +80,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, pool: Tensor, row: 
     (_, channels, taps), width, out = weight.shape, pool.shape[3], x.new_empty(x.shape)
     count, kept = convolution_rows(channels, taps, width), channels * (taps - 1)
     by_tap = weight.permute(2, 0, 1)[:, :, None].float().contiguous()
-    for run in _runs(batch):
+    for run in _runs(pool, batch, count):
         earlier = run.read(pool, row, count).flatten(2)[..., :kept].unflatten(2, (taps - 1, channels))
         inputs = torch.cat([earlier, run.take(x)], 2)
         tokens = inputs.shape[2] - (taps - 1)
@@ -88,8 +101,8 @@ def delta_scan(qkv: Tensor, decay: Tensor, beta: Tensor, scan: Scan, pool: Tenso
     log_decays = -scan.rate * functional.softplus(decay.float() + scan.bias)
     inputs = query, key, values.reshape(*decay.shape, -1), log_decays, beta.float().sigmoid()
     out = qkv.new_empty(*decay.shape, scan.value_dim)
-    for run in _runs(batch):
-        state = run.read(pool, row, members * key_dim).contiguous()
+    for run in _runs(pool, batch, members * key_dim):
+        state = run.read(pool, row, members * key_dim)
         run.put(out, _scan(state.view(len(state), -1, key_dim, scan.value_dim), *map(run.take, inputs)))
         run.write(pool, row, state)
     return out
@@ -103,8 +116,8 @@ def mamba_scan(xbc: Tensor, step: Tensor, scan: Scan, pool: Tensor, row: int, ba
     values = values.reshape(*step.shape, -1)
     steps = functional.softplus(step.float() + scan.bias).clamp(*scan.step_limits)
     inputs, out = (query, key, values * steps[..., None], -scan.rate * steps), values.new_empty(values.shape)
-    for run in _runs(batch):
-        state = run.read(pool, row, members * scan.value_dim).contiguous()
+    for run in _runs(pool, batch, members * scan.value_dim):
+        state = run.read(pool, row, members * scan.value_dim)
         run.put(out, _scan(state.view(len(state), -1, scan.value_dim, scan.key_dim).mT, *map(run.take, inputs)))
         run.write(pool, row, state)
     return out.addcmul_(values, scan.skip[:, None]).to(xbc.dtype)
@@ -131,7 +144,9 @@ def _scan_chunk(
             overlaps = key @ key.mT * between * beta[..., None]
             value = torch.linalg.solve_triangular(overlaps, value, upper=False, unitriangular=True)
     out = (query @ key.mT * between) @ value + since_start * (query @ state)
-    state.mul_(since_start[:, :, -1:]).add_((key.mT * between[:, :, -1:]) @ value)
+    state.mul_(since_start[:, :, -1:]).flatten(0, 1).baddbmm_(
+        (key.mT * between[:, :, -1:]).flatten(0, 1), value.flatten(0, 1)
+    )
     return out
 
 

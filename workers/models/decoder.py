@@ -54,7 +54,7 @@ class NativeDecoder:
         x = self._embeddings(run)  # [tokens, hidden]
         residual: Tensor | None = None
         first = 0
-        if self._early_layers and pool.views[0].dtype == x.dtype:
+        if self._early_layers:
             layers, rope = self._early_layers
             (x, residual), first = layers(x, pool.views[0], batch, run.rotation(rope)), self._last_writer
         for index, block in enumerate(stack.blocks[first:], first):
@@ -84,7 +84,7 @@ class NativeDecoder:
 def _as_dense(first: Block, second: Block) -> DenseLayer | None:
     match first, second:
         case Residual(_, Attention() as attention, None) as one, Residual(_, Mlp() as mlp, None) as two if (
-            type(attention) is Attention and mlp.activation == SILU and not attention.spec.window.is_chunked
+            type(attention) is Attention and mlp.activation == SILU
         ):
             matmuls = [linear.matmul for linear in (attention.qkv, attention.out, mlp.gate_up, mlp.down)]
             rope = attention.rope is not None

@@ -49,7 +49,8 @@ INLINE void find_queries(Queries *q, const Paging *p, Attention a, i64 layer, i6
     q->end = q->positions[PANEL - 1] + 1;
 }
 
-// Keys that are adjacent in memory. Where a run ends depends only on the block size, and on the last query.
+// Keys that are adjacent in memory. Where a run ends depends only on the block size, and on the last query. In an FP8
+// pool they are bytes until `prepare` has seen them.
 typedef struct { const float *keys, *values; int32_t at, length; } Run;
 
 // Past the end, an empty run whose memory may be fetched.
@@ -58,7 +59,8 @@ INLINE Run run_at(const Queries *q, int32_t at) {
     uint32_t size = p->block_size, within = min(at, q->end - 1), token = within % size;
     const char *keys = key_at(p, q->blocks[within / size], q->kv_head, q->layer, token);
     const char *values = keys + (p->parts - 1) * size * p->dim * p->item_bytes;
-    return (Run){(const float *)keys, (const float *)values, at, min(min(RUN - token % RUN, size - token), q->end - at)};
+    int32_t length = min(min(RUN - token % RUN, size - token), q->end - at);
+    return (Run){(const float *)keys, (const float *)values, at, length};
 }
 
 INLINE Run run_after(const Queries *q, Run run) { return run_at(q, run.at + run.length); }
@@ -69,8 +71,8 @@ INLINE Run prepare(const Queries *q, Run *run, Run next, float *room) {
     if (!is_fp8(p)) return next;
     float *values = room + (p->parts - 1) * RUN * p->dim;
     i64 count = run->length * p->dim;
-    widen(room, (const uint8_t *)run->keys, (const uint8_t *)next.keys, count, q->kv_scales.key);
-    if (values != room) widen(values, (const uint8_t *)run->values, (const uint8_t *)next.values, count, q->kv_scales.value);
+    widen(room, run->keys, next.keys, count, q->kv_scales.key);
+    if (values != room) widen(values, run->values, next.values, count, q->kv_scales.value);
     run->keys = room, run->values = values;
     return *run;
 }

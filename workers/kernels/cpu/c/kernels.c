@@ -42,16 +42,23 @@ enum { SILU, GELU, CLAMPED, RELU2 };
 // `Activation` in bindings.py mirrors it.
 typedef struct { i64 kind; float alpha, limit; } Activation;
 
+// 1 + tanh(y) is twice the sigmoid of 2y.
+INLINE float gelu(float x) { return x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x))); }
+
+INLINE float clamped(float gate, float up, Activation a) {
+    gate = gate > a.limit ? a.limit : gate;
+    return gate / (1 + exponential(-a.alpha * gate)) * (clamp(up, -a.limit, a.limit) + 1);
+}
+
 static void team_activate(float *out, const float *gate_up, i64 rows, i64 width, Activation a) {
 #pragma omp for
     for (i64 row = 0; row < rows; row++) {
         const float *gate = gate_up + (a.kind == RELU2 ? 1 : 2) * row * width, *up = gate + width;
-#define EACH(value) _Pragma("omp simd") for (i64 i = 0; i < width; i++) { float g = gate[i]; out[row * width + i] = value; }
-        if (a.kind == SILU) EACH(silu(g) * up[i])
-        // 1 + tanh(y) is twice the sigmoid of 2y.
-        else if (a.kind == GELU) EACH(g / (1 + exponential(-1.59576912f * g * (1 + 0.044715f * g * g))) * up[i])
-        else if (a.kind == RELU2) EACH(g < 0 ? 0 : g * g)
-        else EACH((g = g > a.limit ? a.limit : g, g / (1 + exponential(-a.alpha * g)) * (clamp(up[i], -a.limit, a.limit) + 1)))
+#define EACH(value) _Pragma("omp simd") for (i64 i = 0; i < width; i++) out[row * width + i] = value
+        if (a.kind == SILU) EACH(silu(gate[i]) * up[i]);
+        else if (a.kind == GELU) EACH(gelu(gate[i]) * up[i]);
+        else if (a.kind == CLAMPED) EACH(clamped(gate[i], up[i], a));
+        else EACH(gate[i] < 0 ? 0 : gate[i] * gate[i]);
     }
 }
 
@@ -122,7 +129,8 @@ void latent_store(float *out, const float *query, const float *latents, const Pa
 #pragma omp parallel for if (rows * (heads * dim + p->dim) > SHARED)
     for (i64 row = 0; row < rows; row++) {
         const float *c = cos + row * dim, *s = sin + row * dim, *latent = latents + row * p->dim;
-        for (i64 at = row * heads * dim; at < (row + 1) * heads * dim; at += dim) rotate(out + at, query + at, c, s, dim);
+        for (i64 at = row * heads * dim; at < (row + 1) * heads * dim; at += dim)
+            rotate(out + at, query + at, c, s, dim);
         float stored[p->dim];
         rms_norm(stored, latent, norm, rank, eps);
         rotate(stored + rank, latent + rank, c, s, dim);

@@ -22,7 +22,11 @@ INLINE float *panel_at(const Linear *w, int part, i64 column) {
 }
 
 static const float NOTHING[PANEL] ALIGNED;
-INLINE const float *bias_at(const Linear *w, i64 column) { return w->parts[BIAS] ? panel_at(w, BIAS, column) : NOTHING; }
+
+INLINE const float *bias_at(const Linear *w, i64 column) {
+    return w->parts[BIAS] ? panel_at(w, BIAS, column) : NOTHING;
+}
+
 INLINE const float *fetched_for(const Linear *w, const float *at) { return (const float *)((intptr_t)at + w->ahead); }
 
 // Fills the panel at `column` of `to` from the rows of `from` that begin at `first`. Lanes past the end of `to` repeat
@@ -43,8 +47,9 @@ static void fill_panel(const Linear *to, i64 column, const Linear *from, i64 fir
                     UNROLLED for (int l = 0; l < LANES; l++, row += bytes) square[l] = *(const unaligned *)row;
                 } else {
                     vec edge[LANES] = {0};
+                    i64 size = min(4 * LANES, bytes - 4 * word);
                     for (int l = 0; l < LANES; l++)
-                        memcpy(edge + l, rows + min(lane + l, last) * bytes + 4 * word, min(4 * LANES, bytes - 4 * word));
+                        memcpy(edge + l, rows + min(lane + l, last) * bytes + 4 * word, size);
                     UNROLLED for (int l = 0; l < LANES; l++) square[l] = edge[l];
                 }
                 transpose(square);

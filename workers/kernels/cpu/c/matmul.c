@@ -8,7 +8,8 @@ enum {
     LEAD = 8,              // Rows of a panel that many tiles fetch ahead from that cache.
 };
 
-INLINE void add_plain_products(int streams, float out[][PANEL], const float *x, const Linear *w, i64 column, i64 apart) {
+INLINE void add_plain_products(int streams, float out[][PANEL], const float *x, const Linear *w, i64 column,
+                               i64 apart) {
     vec sums[2][VECTORS];
     UNROLLED for (int s = 0; s < streams; s++)
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[s][v] = ((const vec *)out[s])[v];

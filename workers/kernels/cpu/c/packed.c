@@ -20,12 +20,28 @@ INLINE vec small_float(words packed, int low, int exponent, int mantissa) {
     int up = 23 - mantissa - low, size = exponent + mantissa;
     words moved = (up >= 0 ? packed << up : packed >> -up) & ((1 << size) - 1) << (23 - mantissa);
     vec normal = (vec)(exponent < 5 ? moved | 112 << 23 : moved + (112 << 23));
-    words magnitude = smaller((picks)normal, (picks)(2 * normal - 0x1p-14f));  // The second only where the exponent is 0.
+    words magnitude = smaller((picks)normal, (picks)(2 * normal - 0x1p-14f));  // The second if the exponent is 0.
     return (vec)(magnitude | (packed << (31 - size - low) & 1u << 31));
 }
 
+#ifdef __AVX2__
+enum { LOOKS_UP = 1 };  // One instruction picks each lane from a vector, by the low bits of an index.
+#else
+enum { LOOKS_UP = 0 };
+#endif
+
+INLINE vec fp4(words packed, int low) {
+    static const float values[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+    if (!LOOKS_UP) return small_float(packed, low, 2, 1);
+    words codes = packed >> low, table = *(const words *)values;
+    if (LANES == 16) return (vec)__builtin_shuffle(table, codes);
+    // Eight lanes hold only the magnitudes. The whole code is laid over the sign, and the table undoes the rest of it.
+    UNROLLED for (uint32_t l = 0; l < LANES; l++) table[l] ^= l << 28;
+    return (vec)(__builtin_shuffle(table, codes) ^ codes << 28);
+}
+
 // What `field` leaves for the scale to multiply by.
-INLINE float shortfall(int type) { return type == FP8 ? 0x1p8f : type == FP4 && LANES < 16 ? 0x1p14f : 1; }
+INLINE float shortfall(int type) { return type == FP8 ? 0x1p8f : type == FP4 && !LOOKS_UP ? 0x1p14f : 1; }
 
 // The numbers that begin at bit `low` of each word. An integer comes with 2 ** 23 added.
 INLINE vec field(int type, words packed, int low) {
@@ -37,10 +53,8 @@ INLINE vec field(int type, words packed, int low) {
     case INT8: return (vec)((packed >> low & 255) | TWO_TO_23);
     case INT4: return (vec)((packed >> low & 15) | TWO_TO_23);
     case FP8: return small_float(packed, low, 4, 3);
+    default: return fp4(packed, low);
     }
-    static const float fp4[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
-    if (LANES < 16) return small_float(packed, low, 2, 1);
-    return __builtin_shuffle(*(const vec *)fp4, packed >> low);
 }
 
 // One group's, for one panel.
@@ -98,12 +112,12 @@ INLINE void walk_as(int element, int streams, int rows, const Linear *w, Walk t)
     for (i64 index = k / w->group; k < end; index++) {
         Group groups[2];
         UNROLLED for (int s = 0; s < streams; s++) groups[s] = group_at(element, w, t.columns[s], index);
-#define TERM(packed, low, input)                                                              \
-    UNROLLED for (int s = 0; s < streams; s++) UNROLLED for (int v = 0; v < VECTORS; v++) {   \
-        vec value = value_of(element, packed, low, groups + s, v);                            \
-        if (!rows) *(vec *)t.out = value, t.out += LANES;                                     \
-        UNROLLED for (int r = 0; r < rows; r++)                                               \
-            sums[(s * rows + r) * VECTORS + v] += t.x[r][input] * value;                      \
+#define TERM(packed, low, input)                                                                                       \
+    UNROLLED for (int s = 0; s < streams; s++) UNROLLED for (int v = 0; v < VECTORS; v++) {                            \
+        vec value = value_of(element, packed, low, groups + s, v);                                                     \
+        if (!rows) *(vec *)t.out = value, t.out += LANES;                                                              \
+        UNROLLED for (int r = 0; r < rows; r++)                                                                        \
+            sums[(s * rows + r) * VECTORS + v] += t.x[r][input] * value;                                               \
     }
         for (uint64_t stop = min(end, (index + 1) * w->group); k < stop;) {
             for (; k % per_word == 0 && k + per_word <= stop; k += per_word) {

@@ -47,8 +47,9 @@ static void store(const Paging *p, i64 slot, i64 kv_head, i64 layer, int is_valu
 }
 
 // Also fetches as many bytes from `next`.
-APART void widen(float *out, const uint8_t *codes, const uint8_t *next, i64 count, float scale) {
-    for (i64 i = 0; i < count; i += 4 * LINE) __builtin_prefetch(next + i);
+APART void widen(float *out, const void *from, const void *next, i64 count, float scale) {
+    const uint8_t *codes = from;
+    for (i64 i = 0; i < count; i += 4 * LINE) __builtin_prefetch((const char *)next + i);
 #pragma omp simd
     for (i64 i = 0; i < count; i++) out[i] = from_fp8(codes[i]) * scale;
 }

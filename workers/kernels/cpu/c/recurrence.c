@@ -1,4 +1,4 @@
-// Part of kernels.c: the recurrent layers, on their state where it lies in the pool. ../../recurrence.py has the layout.
+// Part of kernels.c: the recurrent layers, on their state in the pool. ../../recurrence.py has its layout.
 //
 // A prompt takes the same steps as its tokens would one at a time, so it gets the same bits. A head's state stays in
 // the cache meanwhile. The first token reads the state that the chunk resumes from, and the rest work in place.
@@ -79,20 +79,20 @@ INLINE void normalise(float *out, const float *x, i64 count, float scale) {
 // One token of one head, whose state is [key, value].
 typedef struct { float *out, **from, **to; const float *query, *key, *value; i64 key_dim; float decay, beta; } Delta;
 
-// Its columns do not affect each other. This takes `count` of `type` at a time, from `column` on, while so many are left.
-#define DELTA_COLUMNS(type, count)                                                                          \
-    for (const i64 step = count * sizeof(type) / sizeof(float); column + step <= value_dim; column += step) { \
-        type change[count] = {0}, out[count] = {0};                                                         \
-        for (i64 i = 0; i < d.key_dim; i++)                                                                 \
-            UNROLLED for (int v = 0; v < count; v++) change[v] += d.key[i] * ((type *)(d.from[i] + column))[v]; \
-        UNROLLED for (int v = 0; v < count; v++)                                                            \
-            change[v] = d.beta * (((const type *)(d.value + column))[v] - d.decay * change[v]);             \
-        for (i64 i = 0; i < d.key_dim; i++) {                                                               \
-            type *from = (type *)(d.from[i] + column), *to = (type *)(d.to[i] + column);                    \
-            float key = d.key[i], query = d.query[i];                                                       \
-            UNROLLED for (int v = 0; v < count; v++) out[v] += query * (to[v] = from[v] * d.decay + key * change[v]); \
-        }                                                                                                   \
-        UNROLLED for (int v = 0; v < count; v++) ((type *)(d.out + column))[v] = out[v];                    \
+// Columns do not affect each other. This takes `count` of `type` at a time from `column` on, while so many are left.
+#define DELTA_COLUMNS(type, count)                                                                                     \
+    for (const i64 step = count * sizeof(type) / sizeof(float); column + step <= value_dim; column += step) {          \
+        type change[count] = {0}, out[count] = {0};                                                                    \
+        for (i64 i = 0; i < d.key_dim; i++)                                                                            \
+            UNROLLED for (int v = 0; v < count; v++) change[v] += d.key[i] * ((type *)(d.from[i] + column))[v];        \
+        UNROLLED for (int v = 0; v < count; v++)                                                                       \
+            change[v] = d.beta * (((const type *)(d.value + column))[v] - d.decay * change[v]);                        \
+        for (i64 i = 0; i < d.key_dim; i++) {                                                                          \
+            type *from = (type *)(d.from[i] + column), *to = (type *)(d.to[i] + column);                               \
+            float key = d.key[i], query = d.query[i];                                                                  \
+            UNROLLED for (int v = 0; v < count; v++) out[v] += query * (to[v] = from[v] * d.decay + key * change[v]);  \
+        }                                                                                                              \
+        UNROLLED for (int v = 0; v < count; v++) ((type *)(d.out + column))[v] = out[v];                               \
     }
 
 APART void delta_token(Delta d, i64 value_dim) {
@@ -111,8 +111,10 @@ APART void mamba_token(float *out, float **from, float **to, const float *x, con
         float input = step * x[row], *old = from[row], *new = to[row];
         vec sums = {0};
         i64 i = 0;
-        for (; i + LANES <= key_dim; i += LANES)
-            sums += *(const vec *)(c + i) * (*(vec *)(new + i) = *(vec *)(old + i) * decay + input * *(const vec *)(b + i));
+        for (; i + LANES <= key_dim; i += LANES) {
+            vec state = *(vec *)(new + i) = *(vec *)(old + i) * decay + input * *(const vec *)(b + i);
+            sums += *(const vec *)(c + i) * state;
+        }
         float sum = sum_of_lanes(sums);
         for (; i < key_dim; i++) sum += c[i] * (new[i] = old[i] * decay + input * b[i]);
         out[row] = sum + skip * x[row];

@@ -26,7 +26,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef int32_t picks __attribute__((vector_size(4 * LANES)));
 typedef int64_t i64;
 #define INLINE static inline __attribute__((always_inline))
-#define APART static __attribute__((noinline, noclone))  // Built once: the build is short, and every caller gets the same bits.
+#define APART static __attribute__((noinline, noclone))  // Built once, so every caller gets the same bits.
 #define ALIGNED __attribute__((aligned(64)))
 #define UNROLLED _Pragma("GCC unroll 16")
 

@@ -21,10 +21,11 @@ SLOW_KERNELS = "torch's operators"
 
 _SHARED_MEMORY = "/dev/shm"
 
-# A worker serves with the first two only after it has checked them against the reference.
+# A worker serves with the first three only after it has checked them against the reference.
 _KERNELS = {
     "TritonKernels": "Triton, equal to the reference",
     "CompiledKernels": "compiled C, equal to the reference",
+    "WideningKernels": "torch's operators, and compiled C for quantised weights and recurrent state",
     "CpuKernels": SLOW_KERNELS,
 }
 

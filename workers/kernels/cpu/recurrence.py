@@ -31,7 +31,7 @@ class _Run:
 
     def take(self, x: Tensor) -> Tensor:
         """From [all tokens, heads, ...] to float32 [sequences, heads, tokens, ...]."""
-        return x[self.rows].float().unflatten(0, (self.sequences, -1)).transpose(1, 2)
+        return x[self.rows].float().view(self.sequences, -1, *x.shape[1:]).transpose(1, 2)
 
     def put(self, out: Tensor, result: Tensor) -> None:
         out[self.rows] = result.transpose(1, 2).flatten(0, 1)

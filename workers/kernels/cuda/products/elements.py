@@ -62,9 +62,8 @@ def int8(codes: tl.tensor, half: tl.constexpr) -> tl.tensor:
     """Likewise, less 128. bfloat16 has room for only seven bits, so the eighth chooses between 128 and 256."""
     spread = _spread(codes)
     if half == tl.bfloat16:
-        values = _halves(_and_xor(spread, 0x007F007F, 0x43004300), half) - _halves(
-            _and_xor(spread, 0x00800080, 0x43804380), half
-        )
+        offsets = _halves(_and_xor(spread, 0x00800080, 0x43804380), half)
+        values = _halves(_and_xor(spread, 0x007F007F, 0x43004300), half) - offsets
     else:
         values = _halves(_and_xor(spread, 0x00FF00FF, 0x64006400), half) - 1152.0
     return values

@@ -126,7 +126,7 @@ def to_scales(stored: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     if FORM.scale == "e8m0":
         scales = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif FORM.scale == "e4m3":
-        bits = stored.to(tl.uint16)
+        bits = stored.to(tl.uint16)  # The sum moves the sign up one place, over float16's wider exponent.
         scales = ((bits + (bits & 0x80)) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
         scales = stored.to(tl.float32)
@@ -181,22 +181,24 @@ def _load_by_group(
     """[rows, runs] of the scales or the zeros."""
     SPAN: tl.constexpr = _span(FORM, DEPTH)
     RUNS: tl.constexpr = DEPTH // SPAN
+    IS_WHOLE: tl.constexpr = _span(FORM, DEPTH) == FORM.group  # Each run is a group.
     BITS: tl.constexpr = ptr.dtype.element_ty.primitive_bitwidth
-    if SPAN == FORM.group:
+    if IS_WHOLE:
         groups = tl.multiple_of(start // SPAN, RUNS) + tl.arange(0, RUNS)[None, :]
     else:
         groups = (start + tl.arange(0, RUNS)[None, :] * SPAN) // FORM.group
     places, inside = rows[:, None] * FORM.groups + groups, groups < FORM.groups
-    if BITS == 32 or (SPAN == FORM.group and RUNS * BITS % 64 == 0 and FORM.groups * BITS % 32 == 0):
+    if BITS == 32 or (IS_WHOLE and RUNS * BITS % 64 == 0 and FORM.groups * BITS % 32 == 0):
         stored = tl.load(ptr + places, mask=inside, other=0)
     else:
-        # Only loads of 4 aligned bytes or more run ahead of the loop, so each value comes in the word that holds it.
+        # Only loads of 4 aligned bytes or more are pipelined, so each value comes in the word that holds it.
         PER_WORD: tl.constexpr = 32 // BITS
         words = tl.load(ptr.to(tl.pointer_type(tl.int32)) + (places >> PER_WORD // 2), mask=inside, other=0)
-        # A load that reads nothing. Triton unpacks in a matmul's own registers only what comes from loads and constants.
-        if SPAN == FORM.group and RUNS % PER_WORD == 0:  # The same in every turn, so it leaves the loop.
+        if IS_WHOLE and RUNS % PER_WORD == 0:  # The shifts are the same in every turn, and so can leave the loop.
             places = rows[:, None] * FORM.groups + tl.arange(0, RUNS)[None, :]
         shifts = (places.to(tl.int8) & PER_WORD - 1) * BITS
+        # This load reads nothing, and gives `shifts`. If a matmul's operand depends on anything but loads and
+        # constants, Triton unpacks it in another layout and passes it through shared memory.
         bits = words >> tl.load(ptr.to(tl.pointer_type(tl.int8)) + shifts, mask=rows[:, None] < 0, other=shifts)
         stored = bits.to(tl.uint8 if BITS == 8 else tl.uint16).to(ptr.dtype.element_ty, bitcast=True)
     return stored

@@ -52,7 +52,7 @@ def test_smollm_gives_the_tokens_of_its_rounded_weights(name, smollm, stock_smol
     stock, checkpoint, tensors = copy.deepcopy(stock_smollm), smollm, {}
     for key, weight in stock.named_parameters():
         if name not in STORED and weight.dim() == 2:
-            weight.copy_(rounded(weight, name))
+            weight.copy_(rounded(weight, name if "_proj" in key else "int8"))
         elif "_proj" in key:
             own, values = STORED[name][0](weight)
             tensors |= {key.removesuffix("weight") + suffix: it for suffix, it in own.items()}

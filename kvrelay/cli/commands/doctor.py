@@ -107,7 +107,7 @@ def _rank_findings(name: str, worker: Member, facts: dict[str, str]) -> Iterator
     visible = f"; sees GPUs {facts['visible gpus']}" if facts["visible gpus"] else ""
     text = f"{worker.role} on {place} ({facts['hardware']}), {facts['dtype']}{visible}"
     yield Finding("ok", name, text)
-    if (kernels := facts.get("kernels")) == SLOW_KERNELS and facts["dtype"] == "float32":
+    if (kernels := facts.get("kernels")) == SLOW_KERNELS:
         yield Finding("note", name, f"Kernels: {kernels}. With GCC on its node, it would build faster ones.")
     elif kernels:
         yield Finding("ok", name, f"Kernels: {kernels}")

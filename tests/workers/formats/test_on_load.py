@@ -18,7 +18,8 @@ pytestmark = pytest.mark.parametrize("flag", ["fp8", "int8"])
 def test_logits_are_those_of_the_rounded_weights_with_the_router_plain(flag, tmp_path):
     save_random(tmp_path, "qwen3_moe", EXPERTS | {"tie_word_embeddings": True, "mlp_only_layers": [0]})
     checkpoint, tensors = Checkpoint.from_folder(tmp_path), load_file(tmp_path / "model.safetensors")
-    tensors |= {name: rounded(it, flag) for name, it in tensors.items() if "_proj" in name or "embed" in name}
+    tensors |= {name: rounded(it, flag) for name, it in tensors.items() if "_proj" in name}
+    tensors |= {name: rounded(it, "int8") for name, it in tensors.items() if "embed" in name}
     expected = logits_of(write_checkpoint(tmp_path / "rounded", {"config.json": checkpoint.config}, tensors))
     torch.testing.assert_close(logits_of(checkpoint, quantization=flag), expected, atol=2e-4, rtol=1e-4)
     assert not torch.allclose(logits_of(checkpoint), expected, atol=1e-2)

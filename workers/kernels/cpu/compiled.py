@@ -84,7 +84,8 @@ class WideningKernels(CpuKernels):
         return self._products.matmul(weight, bias) if _can_multiply(weight) else None
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
-        if not _can_multiply(experts.gate_up) or not _can_multiply(experts.down):
+        is_gemv = len(x) == 1 and isinstance(experts.down, Tensor)  # torch's needs no panels, and is a fifth faster.
+        if is_gemv or not _can_multiply(experts.gate_up) or not _can_multiply(experts.down):
             return super().mix_experts(x, experts, chosen, shares)
         return self._products.mix_experts(x, experts, chosen, shares, self.activate)
 

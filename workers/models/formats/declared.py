@@ -83,8 +83,9 @@ def read_quantization(checkpoint: Checkpoint, flag: str | None = None) -> Quanti
 
 
 def on_load(flag: str) -> Quantization:
-    """What --quantization makes of a plain checkpoint."""
-    return Quantization(flag, [(Modules(["*"]), _ON_LOAD[flag])], Modules([]))
+    """What --quantization makes of a plain checkpoint. In FP8, the vocabulary's rows would cause most of the loss."""
+    vocabulary = Modules([_CLASSES["Embedding"], "lm_head"]), _ON_LOAD["int8"]
+    return Quantization(flag, [vocabulary, (Modules(["*"]), _ON_LOAD[flag])], Modules([]))
 
 
 def _settings(checkpoint: Checkpoint) -> Any:

@@ -1,10 +1,12 @@
 """Checkpoints laid out as the families publish them: nested beside a vision tower, with code, or with KV scales."""
 
 import json
+from copy import deepcopy
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.reference import FP8
@@ -12,7 +14,8 @@ from kvrelay.workers.models.decoder import NativeDecoder
 from tests.workers.models.test_families import error
 from tests.workers.models.test_folders import change
 from tests.workers.models.test_models import load, paged_logits
-from tests.workers.models.tiny_families import save_family
+from tests.workers.models.tiny_families import FAMILIES, save_family
+from tests.workers.models.tiny_models import SIZES, randomise
 
 CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
 INSIDE, OUTSIDE = "model.language_model", "language_model.model"
@@ -43,6 +46,16 @@ def nest(folder, model_type, prefix, tower, text):
 def test_a_multimodal_checkpoint_serves_its_text_model(name, model_type, prefix, tower, text, tmp_path):
     stock = save_family(tmp_path, name)
     nest(tmp_path, model_type, prefix, tower, text)
+    assert error(stock, paged_logits(load(tmp_path))) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "model_type"), [("deepseek v3", "kimi_k25"), ("llama 4", "llama4")])
+def test_a_multimodal_checkpoint_loads_as_transformers_saves_it(name, model_type, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16)
+    config = AutoConfig.for_model(model_type, text_config=deepcopy(SIZES | FAMILIES[name][1]), vision_config=vision)
+    stock = randomise(AutoModelForImageTextToText.from_config(config).eval())
+    stock.save_pretrained(tmp_path)
     assert error(stock, paged_logits(load(tmp_path))) < 1e-4
 
 

@@ -55,11 +55,14 @@ class Builder:
         self.linears: list[Linear] = []
         self.states: list[LayerState] = []
         self.held_bytes = 0
+        self.is_outline = weights.device.type == "meta"  # Only `held_bytes` is wanted.
         self.spare: list[str] = []  # Modules that a checkpoint may hold, though the model has no use for them.
 
     def layers(self) -> list[tuple[int, str]]:
         """Each layer's index and module."""
-        return [(index, f"{self.prefix}.layers.{index}") for index in range(self.config.num_hidden_layers)]
+        # transformers' save_pretrained renames Kimi K2.5's text layers along with its vision tower's.
+        name = "blocks" if self.weights.has(f"{self.prefix}.blocks.0.input_layernorm.weight") else "layers"
+        return [(index, f"{self.prefix}.{name}.{index}") for index in range(self.config.num_hidden_layers)]
 
     def add_state(self, state: LayerState) -> int:
         """Returns what `KVPool.of_layer` takes."""
@@ -86,11 +89,13 @@ class Builder:
 
     def merge(self, *parts: Projection) -> Linear:
         """One matmul, with the parts' outputs side by side."""
-        bias = None
+        weights, bias = [self.hold(part.weight) for part in parts], None
+        if self.is_outline:  # Joining tensors that have no data would import torch's compiler, which takes a while.
+            return Linear(weights[0])
         if any(part.bias is not None for part in parts):
             biases = [self.ones(weight.shape[0]).zero_() if own is None else own for weight, own in parts]
             bias = torch.cat(biases)
-        self.linears.append(Linear.merged([self.hold(part.weight) for part in parts], bias))
+        self.linears.append(Linear.merged(weights, bias))
         return self.linears[-1]
 
     def linear(self, module: str, outputs: Axis, inputs: Axis, bias: bool = False) -> Linear:

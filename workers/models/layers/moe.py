@@ -85,8 +85,8 @@ def load_experts(
         return Experts(builder.hold(gate_up), builder.hold(stacked("down_proj", hidden, inner)), activation)
 
     *inward, down = names if activation.is_gated else names[1:]
-    # On the meta device only the size is wanted, and a large model has tens of thousands of experts.
-    experts = [f"{module}.{index}" for index in range(1 if weights.device.type == "meta" else count)]
+    # One expert shows the size of all, and a large model has tens of thousands.
+    experts = [f"{module}.{index}" for index in range(1 if builder.is_outline else count)]
     gate_ups = (join_rows([weights.matrix(f"{it}.{name}", inner, hidden) for name in inward]) for it in experts)
     downs = (weights.matrix(f"{it}.{down}", hidden, inner) for it in experts)
     return Experts(builder.hold(stack(gate_ups, count)), builder.hold(stack(downs, count)), activation)

@@ -20,6 +20,7 @@ class Architecture:
     options: Values = field(default_factory=lambda: _SILU)
     # Fields that only the publisher's code reads. With another value, nothing here would compute the model.
     assumed: Values = field(default_factory=dict)
+    also_reads: tuple[str, ...] = ()  # Fields of `FOREIGN` that not every version of transformers' config declares.
     text_type: str | None = None  # The `model_type` of transformers' config for the text model, if it is another.
     prefix: str = "model"  # Of the text model's tensors, as published.
     partial_rope: bool = False  # It honours `partial_rotary_factor`.
@@ -28,7 +29,10 @@ class Architecture:
 
 _LLAMA = Architecture("llama")
 _GEMMA3 = Architecture(
-    "gemma3", {**_GELU, "use_bidirectional_attention": (False,)}, {"attn_logit_softcapping": ()}, "gemma3_text"
+    "gemma3",
+    {**_GELU, "use_bidirectional_attention": (False,)},
+    {"attn_logit_softcapping": ()},
+    text_type="gemma3_text",
 )
 _GEMMA4 = Architecture("gemma4", {**_GELU, "use_bidirectional_attention": ("vision",)}, text_type="gemma4_text")
 _QWEN_NEXT = Architecture("qwen3_next", assumed={"use_sliding_window": (False,)}, partial_rope=True)
@@ -47,7 +51,7 @@ _LLAMA4 = Architecture("llama4", text_type="llama4_text")
 ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3"), _LLAMA),
     "mistral": replace(_LLAMA, options={**_SILU, "layer_types": ()}),  # With those, transformers takes it as Ministral.
-    "gpt_oss": Architecture("gpt_oss", {}),
+    "gpt_oss": Architecture("gpt_oss", {}, also_reads=("swiglu_limit",)),
     "gemma3_text": _GEMMA3,
     "gemma3": replace(_GEMMA3, prefix="language_model.model"),
     "gemma4_text": _GEMMA4,

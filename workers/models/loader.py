@@ -63,7 +63,8 @@ class ModelLoader:
             if reason:
                 raise UnsupportedModelError(f"{checkpoint.name} with a tensor-parallel size of {shard.size}", reason)
         if self._native:
-            foreign = {name: values for name, values in FOREIGN.items() if not hasattr(type(self._config), name)}
+            own = {*dir(type(self._config)), *self._native.also_reads}
+            foreign = {name: values for name, values in FOREIGN.items() if name not in own}
             if setting := unhandled(checkpoint.text_config, foreign):
                 raise unhandled_field(checkpoint, setting)
         else:
@@ -138,8 +139,8 @@ def _read_config(checkpoint: Checkpoint, trust_remote_code: bool, native: Archit
 def _text_config(checkpoint: Checkpoint, model_type: str) -> Any:
     whole, _ = transformers.PreTrainedConfig.get_config_dict(checkpoint.path)
     text = dict(whole.get("text_config") or whole)
-    if whole.get("tie_word_embeddings"):  # The head belongs to the outer model.
-        text["tie_word_embeddings"] = True
+    if (tied := whole.get("tie_word_embeddings")) is not None:  # The head belongs to the outer model.
+        text["tie_word_embeddings"] = tied
     for name in ("model_type", "dtype", "torch_dtype", "quantization_config"):
         text.pop(name, None)
     return transformers.CONFIG_MAPPING[model_type](**text)

@@ -13,9 +13,9 @@ from kvrelay.workers.kernels.reference import FP8
 from kvrelay.workers.models.decoder import NativeDecoder
 from tests.workers.models.test_families import error
 from tests.workers.models.test_folders import change
-from tests.workers.models.test_models import load, paged_logits
+from tests.workers.models.test_models import NATIVE, load, paged_logits
 from tests.workers.models.tiny_families import FAMILIES, save_family
-from tests.workers.models.tiny_models import SIZES, randomise
+from tests.workers.models.tiny_models import SIZES, randomise, save_random
 
 CODE = {"auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
 INSIDE, OUTSIDE = "model.language_model", "language_model.model"
@@ -78,9 +78,9 @@ def test_a_layer_that_shares_kv_may_keep_its_unused_matrices_and_no_other_may_la
         load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma 4 with shared KV", "deepseek v3", "nemotron 3"])
+@pytest.mark.parametrize("name", ["llama", "gpt-oss", "gemma 4 with shared KV", "deepseek v3", "nemotron 3"])
 def test_an_fp8_pool_uses_the_checkpoints_scales(name, tmp_path):
-    stock = save_family(tmp_path, name)
+    stock = save_random(tmp_path, *(FAMILIES | NATIVE)[name])
     owners = (".k_proj.weight", ".kv_b_proj.weight")
     modules = [key.rsplit(".", 2)[0] for key in load_file(tmp_path / "model.safetensors") if key.endswith(owners)]
     errors = []

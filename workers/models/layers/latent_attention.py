@@ -4,9 +4,10 @@ Keys and values are never made. The matrix that would make the keys is applied t
 make the values is applied to the weighted sum of latents.
 """
 
+import math
+
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.models.layers.block import PoolMixer
@@ -44,7 +45,9 @@ class LatentAttention(PoolMixer):
         builder.hold(both)
         self._to_keys, self._to_values = both.view(heads.length, -1, rank).tensor_split([unrotated], 1)
         self._out = builder.output(f"{module}.o_proj", heads.times(c.v_head_dim), c.attention_bias)
-        scale = yarn_apply_mscale(c.rope_parameters, query_dim**-0.5)  # type: ignore[no-untyped-call]
+        scale, scaling = query_dim**-0.5, c.rope_parameters
+        if scaling["rope_type"] != "default" and (strength := scaling.get("mscale_all_dim")):
+            scale *= (1 + 0.1 * strength * math.log(max(scaling["factor"], 1))) ** 2  # YaRN's, on the whole head.
         self._spec = AttentionSpec(scale, kv_scales=weights.kv_scales(module))
         self.state = builder.add_state(AttentionState(1, self._width, is_latent=True))
 

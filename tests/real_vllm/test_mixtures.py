@@ -1,4 +1,4 @@
-"""A tiny random gpt-oss, which the native engine refuses: experts, attention sinks and sliding windows."""
+"""A tiny random gpt-oss: experts, attention sinks and sliding windows."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor

@@ -36,8 +36,11 @@ def tiles_for(rows: int, form: Form, dtype: torch.dtype, card: Card) -> Tiles:
         tall = Tiles(TALL, 256, 64, 8, 4) if card.capability == (9, 0) else Tiles(TALL, 128, 64, 8, 3)
         return {SHORT: Tiles(SHORT, 64, 128, 4, 3), MEDIUM: Tiles(MEDIUM, 128, 64, 4, 3), TALL: tall}[rows]
     if dtype == torch.float8_e4m3fn:
-        depth = 128 if form.groups == 1 else min(form.group, 128)
-        return Tiles(rows, 128, depth, rows // 16, 4 if card.capability in ((9, 0), (10, 0)) else 3)
+        is_large = card.capability in ((9, 0), (10, 0))  # Elsewhere the operands pass through registers.
+        if form.groups == 1:
+            return Tiles(rows, 128, 128 if is_large else 64, rows // 16, 4)
+        # There are two sets of sums. Two programs fit a multiprocessor, so one scales while the other multiplies.
+        return Tiles(MEDIUM, 128, min(form.group, 128 if is_large else 64), 4, 4)
     if dtype == torch.float32 or not form.is_regular:
         return Tiles(SHORT, 32, 32, 4, 2)
     if rows == SHORT:

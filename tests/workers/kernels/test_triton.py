@@ -32,7 +32,7 @@ def test_the_kernels_match_the_reference(name):
 @pytest.mark.parametrize("spec", [AttentionSpec(0.2), AttentionSpec(0.2, Window(100), 3.0, torch.arange(6.0))])
 def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monkeypatch):
     small = Tiling(16, 32, 4, 2, resident=1, min_keys=16, waves=1)
-    monkeypatch.setattr(launches, "tilings", lambda *_: (small, small))
+    monkeypatch.setattr(launches, "tilings", lambda *_, **__: (small, small))
     monkeypatch.setattr(launches, "_MERGED_PARTS", 2)
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(50, 2, 1, 2, 5, 24, generator=generator)

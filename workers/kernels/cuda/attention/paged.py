@@ -31,6 +31,22 @@ def _first_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr
 
 
 @triton.jit
+def _rows(
+    first_token: tl.tensor,
+    num_tokens: tl.tensor,
+    first_row: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tl.tuple:
+    """Each row's token in its sequence, its head, whether it exists, and its place among the batch's heads."""
+    rows = first_row + tl.arange(0, TILE_ROWS)
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    return tokens, heads, (tokens < num_tokens)[:, None], ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None]
+
+
+@triton.jit
 def _load_query(ptrs: tl.tensor, mask: tl.tensor, IS_FP8: tl.constexpr) -> tl.tensor:
     """FP8 widens to float16 in one instruction and to bfloat16 in several, so the query changes its type instead."""
     query = tl.load(ptrs, mask=mask, other=0.0)
@@ -73,9 +89,10 @@ def attend_kernel(
     """A piece of work is an item and a KV head. The two scales are None unless the pool is FP8."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TO_LOG2: tl.constexpr = (SOFTCAP if SOFTCAP > 0 else SCALE) * _LOG2_E
+    IS_WIDE: tl.constexpr = TILE_DIM > 128  # No registers are left to keep offsets in, so they are worked out anew.
     dims, tail = tl.arange(0, TILE_DIM)[None, :], tl.arange(0, TILE_TAIL)[None, :]
     wait_for_inputs(PDL)
-    for work in range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0)):
+    for work in tl.range(tl.program_id(0), tl.load(items_ptr) * KV_HEADS, tl.num_programs(0), disable_licm=IS_WIDE):
         item_ptr, kv_head = items_ptr + (1 + work // KV_HEADS) * ITEM, work % KV_HEADS
         first_token, num_tokens, seq_len = tl.load(item_ptr), tl.load(item_ptr + 1), tl.load(item_ptr + 2)
         table_ptr, first_row = block_ids_ptr + tl.load(item_ptr + 3), tl.load(item_ptr + 4) * TILE_ROWS
@@ -91,13 +108,11 @@ def attend_kernel(
         end_tile = lowest_tile + key_tiles * (part + 1) // parts
         next_blocks = _load_blocks(table_ptr, first_tile, end, BLOCK_SIZE, TILE_KEYS)
 
-        rows = first_row + tl.arange(0, TILE_ROWS)
-        tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
-        is_real, places = (tokens < num_tokens)[:, None], ((first_token + tokens).to(tl.int64) * HEADS + heads)[:, None]
+        tokens, heads, is_real, places = _rows(first_token, num_tokens, first_row, kv_head, HEADS, GROUP, TILE_ROWS)
         inside, query_ptrs = is_real & (dims < DIM), query_ptr + places * (DIM + TAIL)
         query = _load_query(query_ptrs + dims, inside, key_scale is not None)
         if TAIL > 0:
-            query_tail = _load_query(query_ptrs + DIM + tail, is_real & (tail < TAIL), key_scale is not None)
+            minus_tail = -_load_query(query_ptrs + DIM + tail, is_real & (tail < TAIL), key_scale is not None)
 
         out = tl.zeros((TILE_ROWS, TILE_DIM), tl.float32)  # The sum of weighted values.
         top = tl.full((TILE_ROWS,), _LOWEST, tl.float32)  # The largest score.
@@ -120,7 +135,8 @@ def attend_kernel(
             if TAIL > 0:
                 key_tail = tl.load(key_ptrs + DIM + tail, mask=present & (tail < TAIL), other=0)
                 key_tail = from_pool(key_tail, query.dtype, HAS_FP8)
-                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
+                # Triton would fold a sum into one chain of matmuls, and then compute the first in two layouts.
+                scores -= tl.dot(minus_tail, tl.trans(key_tail), input_precision="ieee")
             if key_scale is not None:
                 scores *= key_scale
             if SOFTCAP > 0:
@@ -138,15 +154,21 @@ def attend_kernel(
             decay = tl.exp2(top - new_top)
             total = total * decay + tl.sum(weights, 1)
             top = new_top
-            if IS_LATENT:
-                values = keys
-            else:
+            if not IS_LATENT:
                 values = tl.load(key_ptrs + dims + BLOCK_SIZE * DIM, mask=present & (dims < DIM), other=0)
-                values = from_pool(values, query.dtype, HAS_FP8)
+            elif key_scale is None:
+                values = keys
+            else:  # Triton does not pipeline FP8 that two matmuls share. This second load comes from the L2 cache.
+                values = tl.load(key_ptrs + dims, mask=present & (dims < DIM), other=0, cache_modifier=".cg")
+            values = from_pool(values, query.dtype, HAS_FP8)
             out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
 
         total = tl.where(total == 0, 1.0, total)  # A part with no visible key, or a padding row.
         out *= ((1 if value_scale is None else value_scale) / total)[:, None]
+        if IS_WIDE:
+            first_row = tl.load(item_ptr + 4, volatile=True) * TILE_ROWS
+            tokens, heads, is_real, places = _rows(first_token, num_tokens, first_row, kv_head, HEADS, GROUP, TILE_ROWS)
+            inside = is_real & (dims < DIM)
         if parts == 1:
             tl.store(out_ptr + places * DIM + dims, out.to(out_ptr.dtype.element_ty), mask=inside)
         else:

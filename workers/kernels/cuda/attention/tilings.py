@@ -25,14 +25,40 @@ _TILINGS = {
     (9, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 64, 8, 3, 1, 512, 4)),
     (10, 0): (Tiling(16, 64, 4, 3, 3, 64, 2), Tiling(128, 32, 8, 3, 1, 512, 4)),
 }
+# Wider heads, where a card holds more than those would shrink to. sm_90's fastest matmul needs 64 rows.
+_WIDE_ON_SM_90 = {256: Tiling(128, 32, 8, 3, 1, 512, 4), 512: Tiling(64, 16, 8, 3, 1, 512, 4)}
+_LATENT_RANK = 512
+_LATENT_TILINGS = {
+    (8, 0): (Tiling(16, 16, 4, 3, 2, 128, 2), Tiling(32, 64, 8, 2, 1, 512, 4)),
+    (9, 0): (Tiling(16, 64, 8, 3, 1, 128, 2), Tiling(64, 32, 8, 3, 1, 512, 4)),
+    (10, 0): (Tiling(16, 64, 8, 3, 1, 128, 2), Tiling(32, 64, 8, 3, 1, 512, 4)),
+}
+_NARROW_FP8_LATENT = Tiling(16, 32, 8, 3, 1, 128, 2)
 
 
-def tilings(card: Card, tile_dim: int, itemsize: int) -> tuple[Tiling, Tiling]:
-    """For sequences with a few rows, and for the rest. Wider heads get smaller tiles, to fit the same memory."""
+def tilings(
+    card: Card, tile_dim: int, itemsize: int, *, is_fp8: bool = False, latent_heads: int = 0
+) -> tuple[Tiling, Tiling]:
+    """For sequences with a few rows, and for the rest. Wider heads get smaller tiles, to fit the same memory.
+
+    `itemsize` is the model's, and `is_fp8` is about the pool. Widening FP8 takes registers too.
+    """
     narrow, wide = _TILINGS.get(card.capability, _SMALL_MEMORY)
     shrink = max(1, tile_dim * itemsize // 256)
     narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))
     if itemsize == 4:  # Without tensor cores, both operands of a matmul are in registers.
-        rows = 32 if shrink <= 2 else MIN_DOT
-        return replace(narrow, keys=MIN_DOT, stages=2), replace(wide, rows=rows, keys=MIN_DOT, warps=4, stages=2)
-    return narrow, replace(wide, rows=max(MIN_DOT, wide.rows // shrink))
+        rows, stages = 32 if shrink <= 2 and not is_fp8 else MIN_DOT, 2 if shrink <= 4 else 1
+        sizes = {"keys": MIN_DOT, "warps": 8 if shrink > 4 or is_fp8 else 4, "stages": stages}
+        return replace(narrow, **sizes), replace(wide, rows=rows, **sizes)
+    wide = replace(wide, rows=max(MIN_DOT, wide.rows // shrink))
+    if is_fp8 and tile_dim <= 64:  # Or too few bytes would be on their way at once.
+        narrow = replace(narrow, keys=2 * narrow.keys)
+    if shrink > 2:  # The keys can be no fewer, so a program takes more memory.
+        narrow = replace(narrow, resident=narrow.resident - 1)
+    if latent_heads and tile_dim == _LATENT_RANK:
+        narrow, wide = (_NARROW_FP8_LATENT, wide) if is_fp8 else _LATENT_TILINGS.get(card.capability, (narrow, wide))
+        if latent_heads > narrow.rows:  # Each tile of a token's heads reads all of its keys.
+            narrow = replace(wide, min_keys=narrow.min_keys, waves=narrow.waves)
+    elif card.capability == (9, 0) and not is_fp8 and not latent_heads:
+        wide = _WIDE_ON_SM_90.get(tile_dim, wide)
+    return narrow, wide

@@ -10,6 +10,8 @@ With S the state before a chunk, and a row of Q, K and V for each of its tokens:
 depends on S, so one kernel works them out for all chunks at once. A second then walks along each prompt with a slice of
 S in its registers, so no state between two chunks goes to memory. S adds up in float32, and is rounded only as an
 operand. Buffers have a row for each token, so their size does not depend on how a step divides into prompts.
+
+Nothing is hoisted out of the loops over the work (`disable_licm`), as it would take the registers that a turn needs.
 """
 
 import triton
@@ -31,15 +33,15 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def _invert(lower: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1, from the part of `lower` under its diagonal. Each turn doubles the inverted diagonal blocks."""
+    """(I + lower)^-1, as if its diagonal were 0. Each turn joins pairs of inverted blocks along the diagonal."""
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    apart = tl.where(rows >= columns, rows ^ columns, CHUNK)  # Its top bit is the size of the blocks that it joins.
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(lower.dtype)
-    size = 2
-    while size < CHUNK:
-        joining = tl.where((apart >= size) & (apart < 2 * size), -lower, 0.0)
+    lower = -lower
+    inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ 1) == columns, lower, 0.0)).to(lower.dtype)
+    level = 1
+    while (1 << level) < CHUNK:
+        joining = tl.where(((rows >> level) ^ 1) == (columns >> level), lower, 0.0)
         inverse = _dot(inverse, _dot(joining, inverse), inverse.to(tl.float32)).to(lower.dtype)
-        size *= 2
+        level += 1
     return inverse
 
 
@@ -63,12 +65,12 @@ def prepare_chunks_kernel(
     dtype: tl.constexpr = inputs_ptr.dtype.element_ty
     lanes, dims = tl.arange(0, CHUNK), tl.arange(0, SHAPE.tile_key)[None, :]
     wait_for_inputs(PDL)
-    for work in range(tl.program_id(0), tl.load(list_ptr) * SHAPE.heads, tl.num_programs(0)):
+    for work in tl.range(tl.program_id(0), tl.load(list_ptr) * SHAPE.heads, tl.num_programs(0), disable_licm=True):
         first_token, num_tokens, _, _, start = read_record(list_ptr, work // SHAPE.heads)
         head, tokens, real = work % SHAPE.heads, first_token + start + lanes, start + lanes < num_tokens
         query_ptrs, key_ptrs, _value_ptrs = unit_inputs(inputs_ptr, tokens[:, None], head, SHAPE)
-        queries = tl.load(query_ptrs + dims, mask=real[:, None] & (dims < SHAPE.key_dim), other=0.0)
-        keys = tl.load(key_ptrs + dims, mask=real[:, None] & (dims < SHAPE.key_dim), other=0.0)
+        inside = real[:, None] & (dims < SHAPE.key_dim)
+        queries, keys = tl.load(query_ptrs + dims, inside, 0.0), tl.load(key_ptrs + dims, inside, 0.0)
         log_decays, strengths = load_gates((decay_ptr, beta_ptr, rate_ptr, bias_ptr), tokens, head, real, SHAPE)
         logs = tl.cumsum(tl.maximum(log_decays, _LOWEST_LOG))
         last = tl.sum(tl.where(lanes == CHUNK - 1, logs, 0.0))
@@ -117,7 +119,8 @@ def chunked_scan_kernel(
     TILES: tl.constexpr = (SHAPE.value_dim + TILE - 1) // TILE
     lanes, dims = tl.arange(0, CHUNK), tl.arange(0, SHAPE.tile_key)
     wait_for_inputs(PDL)
-    for work in range(tl.program_id(0), tl.load(list_ptr) * SHAPE.heads * TILES, tl.num_programs(0)):
+    pieces = tl.load(list_ptr) * SHAPE.heads * TILES
+    for work in tl.range(tl.program_id(0), pieces, tl.num_programs(0), disable_licm=True):
         first_token, num_tokens, first_block, context, _ = read_record(list_ptr, work // (SHAPE.heads * TILES))
         head, columns = work // TILES % SHAPE.heads, work % TILES * TILE + tl.arange(0, TILE)
         in_key, in_value = dims < SHAPE.key_dim, (columns < SHAPE.value_dim)[None, :]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.workers.kernels.cuda.card import Card
+from kvrelay.workers.kernels.cuda.card import MIN_DOT, Card
 from kvrelay.workers.tensors.batch import Batch
 
 # A list is int32 records, after one record whose first field is their count.
@@ -36,10 +36,16 @@ class RecurrentMetadata:
 
 def recurrent_metadata(batch: Batch, itemsize: int, card: Card) -> RecurrentMetadata:
     if "recurrent" not in batch.kernel_metadata:
-        # float32 has no tensor cores, so both operands of a matmul are in registers.
-        batch.kernel_metadata["recurrent"] = _build(batch, 16 if itemsize == 4 else 64, card)
+        batch.kernel_metadata["recurrent"] = _build(batch, _chunk(itemsize, card), card)
     metadata: RecurrentMetadata = batch.kernel_metadata["recurrent"]
     return metadata
+
+
+def _chunk(itemsize: int, card: Card) -> int:
+    """Only sm_90's and sm_100's tensor cores read operands from shared memory. Elsewhere registers set the limit."""
+    if itemsize == 4:
+        return MIN_DOT
+    return 64 if card.capability[0] in (9, 10) else 32
 
 
 def _build(batch: Batch, chunk: int, card: Card) -> RecurrentMetadata:

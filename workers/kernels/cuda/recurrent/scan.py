@@ -38,10 +38,10 @@ def run_scan(
             inputs, *gates, solve, scores, factors, metadata.chunks.records, tokens, shape, metadata.chunk,
             num_stages=1, **card.overlap,
         )  # fmt: skip
-        columns = MIN_DOT if inputs.itemsize == 4 else _COLUMNS
+        columns, warps, stages = (MIN_DOT, 8, 1) if inputs.itemsize == 4 else (_COLUMNS, 4, 2)
         chunked_scan_kernel[metadata.prompts.grid(heads * triton.cdiv(scan.value_dim, columns))](
             inputs, solve, scores, factors, scan.skip, out, pool, batch.block_ids, metadata.prompts.records, row,
-            tokens, shape, paging, metadata.chunk, columns, num_stages=2, **card.overlap,
+            tokens, shape, paging, metadata.chunk, columns, num_warps=warps, num_stages=stages, **card.overlap,
         )  # fmt: skip
     return out
 

@@ -29,6 +29,7 @@ _STEPS = {
     "graphs": ("graph_checks:check_graphs", 1),
     "mixture-graphs": ("graph_checks:check_moe_graphs", 1),
     "kernels": ("kernel_checks:check_kernels", 4),
+    "layer-state": ("kernel_checks:check_layer_state", 3),
     "experts": ("kernel_checks:check_experts", 2),
     "products": ("product_checks:check_products", 2),
     "sampler": ("kernel_checks:check_sampler", 1),

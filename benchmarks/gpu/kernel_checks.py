@@ -6,7 +6,8 @@ import torch
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
-from kvrelay.workers.kernels.cases.attention import CASES, check_case
+from kvrelay.workers.kernels.cases import layer_state
+from kvrelay.workers.kernels.cases.attention import CASES, REAL_CASES, check_case
 from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
 from kvrelay.workers.kernels.cases.sampling import SAMPLING_CASES, run_sampling_case
 from kvrelay.workers.kernels.checked import CheckedKernels
@@ -15,8 +16,20 @@ from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
 def check_kernels(setup: Setup) -> Parts:
     kernels, device, dtype = _subject(setup)
-    for name in CASES if setup.on_gpu else ["odd sizes"]:
-        yield name, partial(check_case, kernels, CASES[name], device, dtype, graphs=True)
+    cases = CASES | REAL_CASES
+    for name in cases if setup.on_gpu else ["odd sizes"]:
+        yield name, partial(check_case, kernels, cases[name], device, dtype, graphs=True)
+
+
+def check_layer_state(setup: Setup) -> Parts:
+    fast, device, dtype = _subject(setup)
+    kernels = CheckedKernels(fast)
+    latents = layer_state.LATENT_CASES | layer_state.REAL_LATENT_CASES
+    for name in latents if setup.on_gpu else ["odd latent in FP8"]:
+        yield name, partial(layer_state.run_latent_case, kernels, latents[name], device, dtype, graphs=True)
+    scans = layer_state.RECURRENT_CASES | layer_state.REAL_RECURRENT_CASES
+    for name in scans if setup.on_gpu else ["odd delta net"]:
+        yield name, partial(layer_state.run_recurrent_case, kernels, scans[name], device, dtype, graphs=True)
 
 
 def check_experts(setup: Setup) -> Parts:

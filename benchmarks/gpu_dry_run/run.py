@@ -22,7 +22,8 @@ from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.workers.kernels.cases.attention import CASES, run_case
+from kvrelay.workers.kernels.cases import layer_state
+from kvrelay.workers.kernels.cases.attention import CASES, REAL_CASES, run_case
 from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
 from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
@@ -71,19 +72,29 @@ def run_model(
 
 
 def run_cases(card: FakeCard) -> Report:
-    """Compiles what neither model launches: windows, sinks, wide and odd heads, float32, and the ranks' sum."""
-    products = Cost()
+    """Compiles each kind of layer state and of weight, odd heads, float32, and the ranks' sum."""
+    published = Cost()  # What real models' shapes launch, where a spill counts.
     with fake_cuda(card) as ledger, (launches := Launches(card, ledger)).recording(), _going_on(ledger, "the cases"):
         device = torch.device("cuda", 0)
         kernels = TritonKernels.for_device(device)
+        for case in REAL_CASES.values():
+            run_case(kernels, case, device, torch.bfloat16)
+        for latent in layer_state.REAL_LATENT_CASES.values():
+            layer_state.run_latent_case(kernels, latent, device, torch.bfloat16)
+        for scan in layer_state.REAL_RECURRENT_CASES.values():
+            layer_state.run_recurrent_case(kernels, scan, device, torch.bfloat16)
+        published.include(ledger.cost)
+        for name in "odd delta net", "odd Mamba":
+            layer_state.run_recurrent_case(kernels, layer_state.RECURRENT_CASES[name], device, torch.float32)
         for case in CASES.values():
             run_case(kernels, case, device, torch.bfloat16)
         run_case(kernels, CASES["odd sizes"], device, torch.float32)
         run_moe_case(kernels, MOE_CASES["odd experts"], device, torch.float32)
         OneShotSum([0] * 8, 0, device)(torch.empty(4096, dtype=torch.bfloat16, device=device))
-        with ledger.measuring() as products:  # Published shapes, so a spill counts.
+        with ledger.measuring() as products:
             launch_products(kernels, device)
-    return Report(builds=launches.compile(products.variants), faults=list(ledger.faults))
+        published.include(products)
+    return Report(builds=launches.compile(published.variants), faults=list(ledger.faults))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pytest
     [
         ("graphs hand-off", "GB/s"),
         ("experts products mixture-graphs ranks", "on two ranks"),
-        ("kernels sampler overlap", "the same with overlap on and off"),
+        ("kernels layer-state sampler overlap", "the same with overlap on and off"),
     ],
 )
 def test_the_gpu_check_runs_as_a_rehearsal(steps, words):

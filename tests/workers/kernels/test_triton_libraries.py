@@ -12,7 +12,7 @@ from kvrelay.workers.kernels.cuda.attention import libraries, library_choice
 from kvrelay.workers.kernels.cuda.attention.libraries import Library
 from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
-from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.kernels.specs import AttentionSpec
 from kvrelay.workers.tensors.batch import lay_out
 
@@ -74,6 +74,16 @@ def test_the_fastest_library_takes_the_long_prompts_and_ours_the_rest(measure, p
     attend(choice, pool, [(9, 10), (50, 90), (0, 12), (0, 20)])
     attend(choice, pool, [(0, 20)], AttentionSpec(SPEC.scale, window=Window(8)))
     assert (shapes, faster_shapes) == ([], [(40, 90), (20, 20)])
+
+
+def test_a_library_gets_no_pool_but_the_one_that_it_was_measured_on(measure, pool):
+    fast, shapes = library(0.5)
+    choice = measure(fast)
+    shapes.clear()
+    attend(choice, pool.repeat(1, 2, 1, 1, 1, 1), [(0, 20)])
+    assert not shapes
+    for other in pool.to(FP8), pool[:, :, :, :1]:  # Nor is one measured on FP8, or on a latent.
+        assert library_choice.measure(Kernels().attend, other, 2, SPEC, 2 * STEP, 1000) is None and not shapes
 
 
 def test_a_library_that_compiles_each_shape_gets_only_shapes_that_start_up_ran(measure, pool):

@@ -1,12 +1,12 @@
 """Attention, and the small operations around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels.checked import CheckedKernels
-from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.kernels.reference import FP8, Kernels, to_pool
 from kvrelay.workers.kernels.specs import SILU, AttentionSpec, HeadNorms, KVScales
 from kvrelay.workers.tensors.batch import lay_out
 from kvrelay.workers.tensors.kv_cache import AttentionState, KVPool, PoolLayout, allocate_blocks
@@ -25,6 +25,8 @@ class Case:
     sinks: bool = False
     rope: bool = True
     head_norms: bool = False
+    float32_norms: bool = False  # Their weights, whatever the model's dtype.
+    gap_bytes: int = 0  # After each block, as when another group's blocks are larger.
     skipped_elements: int = 0  # Of the pool, before the blocks that are used.
     cached: int = 0  # Tokens that each sequence has before its first step. A multiple of the block size.
 
@@ -38,6 +40,16 @@ CASES = {
     "soft cap and wide heads": Case(heads=2, dim=256, softcap=2.0),
     "past 4 GiB and 2**31 elements": Case(skipped_elements=2**31),
     "long cached prefixes": Case(cached=2400),
+}
+
+# As published models have them. A GPU's tiles depend on these sizes.
+_GEMMA = Case(head_norms=True, float32_norms=True, gap_bytes=4096)
+REAL_CASES = {
+    "gpt-oss in FP8": Case(heads=16, window=128, sinks=True, fp8=True, cached=1024),
+    "Llama 4's chunks": Case(heads=10, dim=128, window=1024, is_chunked=True, cached=1952),
+    "Gemma 4's window": replace(_GEMMA, dim=256, window=1024, cached=1200),
+    "Gemma 4's full layers": replace(_GEMMA, heads=8, kv_heads=1, dim=512, cached=320),
+    "Qwen3.5 in FP8": replace(_GEMMA, heads=6, kv_heads=1, dim=256, fp8=True, cached=320),
 }
 
 
@@ -67,7 +79,11 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     def randn(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
+    def norm_weight(length: int) -> torch.Tensor:
+        return 1 + randn(length).float() / 3 if case.float32_norms else randn(length)
+
     layout = PoolLayout([AttentionState(case.kv_heads, case.dim)] * 2, case.block_size, FP8 if case.fp8 else dtype)
+    layout.block_bytes += case.gap_bytes
     first = max(1, -(-case.skipped_elements * dtype.itemsize // layout.block_bytes))
     each = -(-(case.cached + LONGEST) // case.block_size)
     [pool] = KVPool(layout, allocate_blocks(layout, first + 3 * each, device)).views
@@ -76,11 +92,11 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     tables = (torch.randperm(3 * each, generator=generator) + first).view(3, each).tolist()
     for table in tables if case.cached else ():
         prefix = table[: case.cached // case.block_size]
-        pool[prefix] = randn(len(prefix), *pool.shape[1:])
+        pool[prefix] = to_pool(randn(len(prefix), *pool.shape[1:]), pool.dtype, 0.02)
 
     window, sinks = Window(case.window, case.is_chunked), randn(case.heads) + 2 if case.sinks else None
     spec = AttentionSpec(case.dim**-0.5, window, case.softcap, sinks, KVScales(0.02, 0.005))
-    norms = HeadNorms(randn(case.dim), randn(case.dim), 1e-6) if case.head_norms else None
+    norms = HeadNorms(norm_weight(case.dim), norm_weight(case.dim), 1e-6) if case.head_norms else None
     for step, graph in [*((step, None) for step in STEPS), *(GRAPH_STEPS if graphs else ())]:
         sequences = []
         for index, start, end in step:  # The blocks that a window has left are gone.
@@ -97,7 +113,7 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     kernels.rotation(batch.positions, randn(case.dim).float(), 1.25)
     hidden = case.heads * case.dim
     for residual in (None, randn(3, hidden)):
-        kernels.add_norm(randn(3, hidden), residual, randn(hidden), 1e-5)
+        kernels.add_norm(randn(3, hidden), residual, norm_weight(hidden), 1e-5)
     kernels.activate(randn(3, 2 * (1024 + hidden)), SILU)
     for bias in (None, randn(75)):
         if matmul := kernels.own_matmul(randn(75, hidden), bias):

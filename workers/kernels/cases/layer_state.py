@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.workers.kernels.cases.attention import GRAPH_STEPS, LONGEST, STEPS
 from kvrelay.workers.kernels.recurrence import convolution_rows
-from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.kernels.reference import FP8, Kernels, to_pool
 from kvrelay.workers.kernels.specs import AttentionSpec, KVScales, Scan
 from kvrelay.workers.tensors.batch import lay_out
 from kvrelay.workers.tensors.kv_cache import AttentionState, LayerState, RecurrentState, allocate_pool
@@ -21,6 +21,7 @@ class LatentCase:
     rope_dim: int
     block_size: int = 16
     fp8: bool = False
+    cached: int = 0  # Tokens that each sequence has before its first step. A multiple of the block size.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class RecurrentCase:
     value_dim: int
     taps: int = 4
     kv_dim: int = 64  # Of the attention layer beside it, which sets the size of a block.
+    longer_by: int = 0  # Tokens added to the longest sequence's first chunk.
 
 
 LATENT_CASES = {
@@ -44,6 +46,19 @@ RECURRENT_CASES = {
     "odd delta net": RecurrentCase(False, groups=2, heads=6, key_dim=12, value_dim=10, taps=3, kv_dim=5),
     "Nemotron's Mamba": RecurrentCase(True, groups=1, heads=2, key_dim=128, value_dim=64, kv_dim=200),
     "odd Mamba": RecurrentCase(True, groups=2, heads=6, key_dim=12, value_dim=10, taps=2, kv_dim=5),
+}
+
+# Too long for a quick test.
+REAL_LATENT_CASES = {
+    "DeepSeek on one rank": LatentCase(heads=128, rank=512, rope_dim=64),
+    "DeepSeek on eight ranks": LatentCase(heads=16, rank=512, rope_dim=64, cached=1024),
+    "DeepSeek on eight ranks in FP8": LatentCase(heads=16, rank=512, rope_dim=64, fp8=True, cached=320),
+    "GLM's latent": LatentCase(heads=20, rank=512, rope_dim=64, cached=320),
+}
+
+REAL_RECURRENT_CASES = {
+    "Qwen3.5 on four ranks": RecurrentCase(False, 4, 12, key_dim=128, value_dim=128, kv_dim=1024, longer_by=1000),
+    "Nemotron 3 on four ranks": RecurrentCase(True, 2, 16, key_dim=128, value_dim=64, kv_dim=192, longer_by=1000),
 }
 
 _Step = tuple[list[tuple[int, int, int]], tuple[int, int] | None]
@@ -69,14 +84,19 @@ def _steps(graphs: bool) -> Iterator[_Step]:
 def run_latent_case(
     kernels: Kernels, case: LatentCase, device: torch.device, dtype: torch.dtype, *, graphs: bool = False
 ) -> None:
-    randn, dim, each = _Random(device, dtype), case.rank + case.rope_dim, -(-LONGEST // case.block_size)
+    randn, dim = _Random(device, dtype), case.rank + case.rope_dim
+    each = -(-(case.cached + LONGEST) // case.block_size)
     layers = [AttentionState(1, dim, is_latent=True)] * 2
     whole = allocate_pool(layers, 3 * each, case.block_size, FP8 if case.fp8 else dtype, device)
     whole.blocks.fill_(0xFF)  # NaN in every dtype, so that reading a slot that was never written shows.
     [pool], tables = whole.views, torch.randperm(3 * each, generator=randn.generator).view(3, each).tolist()
     spec, norm = AttentionSpec(dim**-0.5, kv_scales=KVScales(0.02, 0.02)), randn(case.rank)
+    for table in tables if case.cached else ():
+        prefix = table[: case.cached // case.block_size]
+        pool[prefix] = to_pool(randn(len(prefix), *pool.shape[1:]), pool.dtype, spec.kv_scales.key)
     for step, graph in _steps(graphs):
-        batch = lay_out([(start, end, tables[index]) for index, start, end in step], case.block_size, device, graph)
+        sequences = [(case.cached + start, case.cached + end, tables[index]) for index, start, end in step]
+        batch = lay_out(sequences, case.block_size, device, graph)
         angles = randn(tokens := len(batch.positions), 1, case.rope_dim).float()
         query, latent = randn(tokens, case.heads, 16 + case.rope_dim)[..., 16:], randn.sliced(tokens, dim)
         rotation = angles.cos(), angles.sin()
@@ -112,9 +132,8 @@ def run_recurrent_case(
             source = states[index][0]
             if (number + index) % 2:  # It leaves its state as it is, and goes on in other blocks.
                 states[index].reverse()
-            sequences.append(
-                (start, end, [block for pair in zip(source, states[index][0], strict=True) for block in pair])
-            )
+            table, added = zip(source, states[index][0], strict=True), case.longer_by if index == 1 else 0
+            sequences.append((start and start + added, end + added, [block for pair in table for block in pair]))
         batch = lay_out(sequences, 0, device, graph)
         tokens = len(batch.positions)
         mixed = kernels.convolve(randn.sliced(tokens, case.groups, channels), weight, bias, pool, row, batch)

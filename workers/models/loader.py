@@ -143,4 +143,9 @@ def _text_config(checkpoint: Checkpoint, model_type: str) -> Any:
         text["tie_word_embeddings"] = tied
     for name in ("model_type", "dtype", "torch_dtype", "quantization_config"):
         text.pop(name, None)
-    return transformers.CONFIG_MAPPING[model_type](**text)
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    # Types are checked strictly, which older checkpoints predate: Llama 4's have `attn_temperature_tuning: 4`.
+    for name, value in text.items():
+        if type(value) is int and (wanted := type(getattr(config_class, name, None))) in (bool, float):
+            text[name] = wanted(value)
+    return config_class(**text)

@@ -68,6 +68,12 @@ def test_a_family_that_ships_its_code_loads_without_running_it(name, model_type,
     assert isinstance(model, NativeDecoder) and error(stock, paged_logits(model)) < 1e-4
 
 
+def test_a_config_may_have_an_integer_for_a_switch_or_a_float(tmp_path):
+    stock = save_family(tmp_path, "llama 4", attn_scale=1.0)
+    change(tmp_path, attn_temperature_tuning=4, attn_scale=1)
+    assert error(stock, paged_logits(load(tmp_path))) < 1e-4
+
+
 def test_a_layer_that_shares_kv_may_keep_its_unused_matrices_and_no_other_may_lack_them(tmp_path):
     stock = save_family(tmp_path, "gemma 4 with shared KV")
     name = "model.layers.{}.self_attn.k_proj.weight".format

@@ -1,5 +1,8 @@
 """The GPU's products with packed weights in Triton's interpreter: every case, in every tier and dtype."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -80,3 +83,29 @@ def test_experts_with_fp8_inputs_match_a_reference_that_rounds_alike(name, rows)
 @pytest.mark.parametrize("name", ROUTING_CASES)
 def test_a_router_takes_16_bit_logits(name, dtype):
     run_routing_case(CheckedKernels(TritonProducts(A100)), ROUTING_CASES[name], CPU, dtype)
+
+
+_COMPILE = """
+import torch
+from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.kernels import Launches
+from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda
+from kvrelay.workers.kernels.cases import matmul
+from kvrelay.workers.kernels.cuda.card import Card
+from kvrelay.workers.kernels.cuda.products.kernels import TritonProducts
+
+with fake_cuda(CARDS[90]) as ledger, (launches := Launches(CARDS[90], ledger)).recording():
+    device = torch.device("cuda", 0)
+    for form in (matmul.MXFP4, matmul.NVFP4, matmul.INT4, matmul.AWQ):
+        weight = matmul.random_packed(form, (64, 2880), torch.Generator(), device)
+        x = torch.empty(1, 2880, dtype=torch.bfloat16, device=device)
+        TritonProducts(Card.of(device)).own_matmul(weight, None)._multiply(x)
+print(*(it.shared_bytes for it in launches.compile(set()) if it.name == "packed_matmul_kernel"))
+"""
+
+
+def test_the_compiler_pipelines_the_codes_and_unpacks_them_in_registers():
+    """Two stages of codes and inputs take 32 KiB of shared memory. An unpacked tile there would take 32 more."""
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, "-c", _COMPILE], env=env, capture_output=True, text=True)
+    assert [32 * 1024 < int(size) < 40 * 1024 for size in result.stdout.split()] == [True] * 4, result

@@ -33,6 +33,7 @@ class Profile(msgspec.Struct, frozen=True):
     # Since version 2, how the model's layers use the pool.
     windows: Annotated[tuple[Window, ...], msgspec.Meta(min_length=1)] = (FULL,)
     state_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # One recurrent state takes as much of the pool as these.
+    attention_share: Annotated[float, msgspec.Meta(gt=0, le=2**20)] = 1  # As `LayerGroups.blocks_for` takes it.
 
     def __post_init__(self) -> None:
         if any(a[0] >= b[0] for curve in (self.prefill_s, self.decode_s) for a, b in pairwise(curve)):
@@ -42,6 +43,12 @@ class Profile(msgspec.Struct, frozen=True):
 
     def layer_groups(self, block_size: int) -> LayerGroups:
         return LayerGroups(self.windows, -(-self.state_tokens // block_size))
+
+    def pool_blocks(self, kv_blocks: int | None, block_size: int, step_tokens: int) -> int:
+        """What a worker would have with that `--kv-blocks`, or else what the profiled one had."""
+        if kv_blocks is None:
+            return max(1, self.pool_tokens // block_size)
+        return self.layer_groups(block_size).blocks_for(kv_blocks, self.attention_share, block_size, step_tokens)
 
     def step_seconds(self, step: Step) -> float:
         contexts = [chunk.start for chunk in step if chunk.end - chunk.start == 1]

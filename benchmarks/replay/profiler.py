@@ -86,6 +86,7 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         transfer_s=median(transfers[1:]) / transferred,
         windows=groups.windows,
         state_tokens=groups.state_blocks * config.block_size,
+        attention_share=rank.layout.attention_share,
     )
 
 

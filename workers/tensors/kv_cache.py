@@ -83,16 +83,14 @@ class PoolLayout:
         row_bytes = math.lcm(*(shape.of_head[-1] * shape.dtype.itemsize for shape in self.shapes))
         largest = max(shard.kv_heads(shape.heads).length * shape.head_bytes for shape in self.shapes)
         self.block_bytes = -(-largest // row_bytes) * row_bytes  # On this rank.
-        self._attention_share = sum(sizes[kind] * len(kinds[kind]) for kind in kinds) / whole_bytes
+        self.attention_share = sum(sizes[kind] * len(kinds[kind]) for kind in kinds) / whole_bytes
 
     def __str__(self) -> str:
         """The same for two workers that can read each other's blocks."""
         return f"{self.groups} {[tuple(shape) for shape in self.shapes]}"
 
     def blocks_for(self, full_blocks: int, step_tokens: int) -> int:
-        """For `--kv-blocks`, which counts blocks of every attention layer's KV. So many tokens always fit."""
-        needed = self.groups.most_blocks(full_blocks * self.block_size, self.block_size, step_tokens)
-        return max(needed, int(full_blocks * self._attention_share) + 2 * self.groups.state_blocks)
+        return self.groups.blocks_for(full_blocks, self.attention_share, self.block_size, step_tokens)
 
     def _of_layer(self, kind: AttentionState) -> tuple[int, int, int]:
         return 1 if kind.is_latent else 2, self.block_size, kind.dim

@@ -112,13 +112,14 @@ def _with_hardware(
     if rate := next((name for name in SIM_FLAGS if flags[name] is not None), None):
         raise StartupError(f"--profile and {flag_name(rate)} each set the timing. Give one of them.")
     profile = read_profile(settings.profile)
+    step_tokens = config.max_num_batched_tokens or profile.max_num_batched_tokens
     measured = {
-        "kv_blocks": config.kv_blocks or max(1, profile.pool_tokens // config.block_size),
+        "kv_blocks": profile.pool_blocks(config.kv_blocks, config.block_size, step_tokens),
         "max_num_seqs": config.max_num_seqs or profile.max_num_seqs,
-        "max_num_batched_tokens": config.max_num_batched_tokens or profile.max_num_batched_tokens,
+        "max_num_batched_tokens": step_tokens,
     }
     prefill = read_profile(settings.prefill_profile) if settings.prefill_profile else profile
-    prefill_blocks = config.kv_blocks or max(1, prefill.pool_tokens // config.block_size)
+    prefill_blocks = prefill.pool_blocks(config.kv_blocks, config.block_size, step_tokens)
     if (groups := profile.layer_groups(config.block_size)) != prefill.layer_groups(config.block_size):
         raise StartupError(
             "--profile and --prefill-profile differ in `windows` or `state_tokens`. Profile one model for both."

@@ -143,7 +143,9 @@ def test_a_profiles_recurrent_state_fills_the_pool_and_resumes_only_where_it_was
         return json.loads(CliRunner().invoke(app, [*arguments, *flags]).stdout)
 
     assert [figures(f"profile_v{it}.json")["cached_token_ratio"] for it in (1, 2)] == [3 / 8, 2 / 8]
-    assert [figures(f"profile_v{it}.json", "--kv-blocks", "100")["completed"] for it in (1, 2)] == [4, 0]
+    # As for serve, so many blocks' tokens always fit, and a window leaves room for more.
+    assert [figures(f"profile_v{it}.json", "--kv-blocks", "60")["completed"] for it in (1, 2)] == [0, 4]
+    assert figures("profile_v2.json", "--kv-blocks", "50")["completed"] == 0
 
 
 def test_a_real_workers_profile_can_be_replayed(tmp_path):

@@ -42,6 +42,14 @@ class LayerGroups:
         limits = (blocks_in_use(window, block_size, step_tokens) if window.size else whole for window in self.windows)
         return sum(min(whole, limit) for limit in limits) + 2 * self.state_blocks
 
+    def blocks_for(self, full_blocks: int, attention_share: float, block_size: int, step_tokens: int) -> int:
+        """For `--kv-blocks`, which counts blocks of every attention layer's KV. So many tokens always fit.
+
+        One of those takes `attention_share` of the pool's blocks.
+        """
+        needed = self.most_blocks(full_blocks * block_size, block_size, step_tokens)
+        return max(needed, int(full_blocks * attention_share) + 2 * self.state_blocks)
+
     def longest(self, num_blocks: int, block_size: int, step_tokens: int, limit: int) -> int:
         """The most tokens, up to `limit`, of a sequence that has the pool to itself."""
         lengths = range(1, limit + 1)

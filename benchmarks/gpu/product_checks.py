@@ -1,7 +1,6 @@
 """Checks the products with weights against their references: packed matmuls and experts, routers and activations."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,36 +9,14 @@ from torch import Tensor
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.workers.kernels.cases import matmul, moe
-from kvrelay.workers.kernels.cases.matmul import MATMUL_CASES, Format, MatmulCase, random_packed, run_matmul_case
-from kvrelay.workers.kernels.cases.moe import ACTIVATIONS, MOE_CASES, ROUTING_CASES
+from kvrelay.workers.kernels.cases.matmul import MATMUL_CASES, Format, random_packed, run_matmul_case
+from kvrelay.workers.kernels.cases.moe import ACTIVATIONS, ROUTING_CASES
+from kvrelay.workers.kernels.cases.products import FORMATS, REAL_EXPERTS, REAL_MATMULS
 from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.products.kernels import TritonProducts
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.specs import Experts
-
-# Published shapes, whose rows are aligned and so take wide, pipelined loads. The rows are each tier's first and last.
-_ROWS = 1, 16, 17, 64, 65, 512, 513, 2000
-_FORMATS = {
-    "FP8 by row": matmul.FP8_BY_ROW,
-    "FP8 blocks": matmul.FP8_BLOCKS,
-    "MXFP8": matmul.MXFP8,
-    "MXFP4": matmul.MXFP4,
-    "NVFP4": matmul.NVFP4,
-    "INT8": matmul.INT8,
-    "INT4": matmul.INT4,
-    "INT4 with zeros": matmul.AWQ,
-}
-_LARGE_MATMULS = {name: MatmulCase(form, 1536, 4096, form.group < 32, _ROWS) for name, form in _FORMATS.items()}
-_LARGE_EXPERTS = {
-    name: replace(MOE_CASES[name], experts=4, per_token=2, hidden=hidden, inner=inner, rows=(1, 8, 100, 600))
-    for name, hidden, inner in (
-        ("MXFP4, clamped", 2880, 2880),
-        ("NVFP4, no gate", 2688, 1856),
-        ("FP8 blocks", 2048, 768),
-        ("FP8 by row", 2048, 768),
-    )
-}
 
 
 def check_products(setup: Setup) -> Parts:
@@ -53,27 +30,15 @@ def check_products(setup: Setup) -> Parts:
         yield name, partial(run_matmul_case, checked, MATMUL_CASES[name], device, dtype)
     if not setup.on_gpu:
         return
-    for name, case in _LARGE_MATMULS.items():
+    for name, case in REAL_MATMULS.items():
         yield f"{name}, large", partial(run_matmul_case, checked, case, device, dtype)
     for name in ("FP8 blocks", "NVFP4", "INT8", "INT4 with zeros"):  # Each element has other bits in float16.
-        yield f"{name}, float16", partial(run_matmul_case, checked, _LARGE_MATMULS[name], device, torch.float16)
-    for name, experts in _LARGE_EXPERTS.items():
+        yield f"{name}, float16", partial(run_matmul_case, checked, REAL_MATMULS[name], device, torch.float16)
+    for name, experts in REAL_EXPERTS.items():
         yield f"experts: {name}, large", partial(moe.run_moe_case, checked, experts, device, dtype)
     for name in ("FP8 by row", "FP8 blocks", "INT4"):
-        yield f"{name}, in graphs", partial(_check_graphs, kernels, _FORMATS[name], device, dtype)
+        yield f"{name}, in graphs", partial(_check_graphs, kernels, FORMATS[name], device, dtype)
     yield "experts past 4 GiB", partial(_check_far_experts, checked, device, dtype)
-
-
-def launch_products(kernels: Kernels, device: torch.device) -> None:
-    """For the dry run: each format, tier, router and activation, at published shapes."""
-    for case in (*_LARGE_MATMULS.values(), MATMUL_CASES["INT4 in odd groups"]):
-        run_matmul_case(kernels, case, device, torch.bfloat16)
-    for experts in (*_LARGE_EXPERTS.values(), replace(MOE_CASES["GELU and biases"], rows=(1,))):
-        moe.run_moe_case(kernels, experts, device, torch.bfloat16)
-    for routing in ROUTING_CASES.values():
-        moe.run_routing_case(kernels, routing, device, torch.float32)
-    for activation in ACTIVATIONS:
-        moe.run_activation_case(kernels, activation, device, torch.bfloat16)
 
 
 def _check_graphs(kernels: Kernels, form: Format, device: torch.device, dtype: torch.dtype) -> None:

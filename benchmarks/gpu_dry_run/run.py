@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu.product_checks import launch_products
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
 from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
@@ -25,6 +24,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.workers.kernels.cases import layer_state
 from kvrelay.workers.kernels.cases.attention import CASES, REAL_CASES, run_case
 from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
+from kvrelay.workers.kernels.cases.products import launch_products
 from kvrelay.workers.kernels.cuda.all_reduce import OneShotSum
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.startup.worker import Worker

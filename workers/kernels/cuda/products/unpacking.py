@@ -88,7 +88,7 @@ def load_tile(
     codes_ptr, scales_ptr, zeros_ptr, _ = weight
     half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
     codes = _load_pairs(codes_ptr, rows, start, FORM, DEPTH)
-    zeros = None
+    zeros: tl.tensor = None
     if zeros_ptr is not None:
         zeros = _load_by_group(zeros_ptr, rows, start, FORM, DEPTH)
     if FORM.element == "int4":

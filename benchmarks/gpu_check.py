@@ -26,6 +26,7 @@ from kvrelay.core.vllm.environment import check_vllm
 _STEPS = {
     "overlap": ("server_checks:check_overlap", 1),
     "hand-off": ("server_checks:check_hand_off", 1),
+    "family-graphs": ("graph_checks:check_family_graphs", 1),
     "graphs": ("graph_checks:check_graphs", 1),
     "mixture-graphs": ("graph_checks:check_moe_graphs", 1),
     "kernels": ("kernel_checks:check_kernels", 4),

@@ -1,14 +1,17 @@
-"""Checks that CUDA graphs and eager launches give the same steps, on a worker with four of the model's layers."""
+"""Checks that CUDA graphs and eager launches give the same steps, on workers with a few of a model's layers."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
+from kvrelay.benchmarks.harness.published.catalogue import catalogue
 from kvrelay.benchmarks.harness.random_model import MOE_30B, TINY_MOE
 from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.workers.execution.runner import Runner
@@ -35,6 +38,24 @@ _STEPS: dict[str, _Chunks] = {
     "80 decodes and 4 prompts": [*_decodes(80), (90, 2), (0, 3), (700, 130), (0, 200)],
 }
 
+# Published configs with random weights: one for each kind of state, and two with packed weights. Each with whether it
+# has experts. FP8 is left out, as a graph's padding may decide whether a matmul rounds its inputs.
+_FAMILIES = {
+    "windows, sinks and MXFP4": ("gpt-oss-20b", True),
+    "latent attention": ("GLM-4.7-Flash", True),
+    "a delta net": ("Qwen3.5-27B", False),
+    "Mamba-2": ("Nemotron-3-Nano-NVFP4", True),
+    "INT4": ("Qwen3-32B-AWQ", False),
+}
+_TINY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 64, "vocab_size": 512}
+_TINY |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+
+
+def check_family_graphs(setup: Setup) -> Parts:
+    for kind, (name, moe) in _FAMILIES.items():
+        config = catalogue()[name].cut().text_config | ({} if setup.on_gpu else _TINY)
+        yield kind, partial(_compare_all, setup, config, moe)
+
 
 def check_moe_graphs(setup: Setup) -> Parts:
     return check_graphs(setup, MOE_30B if setup.on_gpu else TINY_MOE)
@@ -47,30 +68,53 @@ def check_graphs(setup: Setup, moe: dict[str, Any] | None = None) -> Parts:
     yield "eager steps", partial(_run_eagerly, runner)
 
 
+def _compare_all(setup: Setup, config: dict[str, Any], moe: bool) -> str:
+    gc.collect()  # The last family's worker.
+    torch.cuda.empty_cache()
+    worker = setup.with_model(config).start_worker(max_num_seqs=96)
+    try:
+        steps = list(_STEPS.items())[: None if setup.on_gpu else 2]
+        outcomes = [f"{name}: {_compare(worker.runner, chunks, moe)}" for name, chunks in steps]
+        return "\n    ".join([f"eager steps: {_run_eagerly(worker.runner)}", *outcomes])
+    finally:
+        worker.close()
+
+
 @torch.inference_mode()
 def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
     eager = Runner(runner.model, runner.pool, runner.capacity)
     sequences = made_up_sequences([cached + new for cached, new in chunks], runner)
+    blocks, states = runner.pool.blocks, [block for sequence in sequences for block in sequence.blocks.state]
+    blocks[states] = 0  # No layer writes the end of a state's last block.
     for sequence, (cached, _) in zip(sequences, chunks, strict=True):
         sequence.request.params = SamplingParams(1, seed=sequence.row, temperature=0.6, top_p=0.9)
         eager.run((sequence.chunk(0, max(1, cached), False),))
     step = tuple(s.chunk(cached, len(s.tokens), True) for s, (cached, _) in zip(sequences, chunks, strict=True))
     assert not runner.pool.blocks.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
 
+    before = blocks[states]
     with _waits_forbidden(runner):
         graphed = runner.forward(step).clone()  # First, so that it cannot read KV that only the eager pass stored.
         launched = runner.sample(step, {})
     outcomes = list(launched.wait().outcomes)
     sampler = Sampler(runner.model.kernels, torch.zeros(len(step), dtype=torch.int32, device=graphed.device))
     sampled = sampler.sample(graphed, step, {})
-    expected = eager.forward(step).float()
-    errors = (graphed.float() - expected).norm(dim=1) / expected.norm(dim=1)
-    # In an MoE model one rounding can pick another expert, which moves that row's logits far more.
-    worst, typical = errors.max().item(), errors.median().item()
-    limit = 0.7 if moe else 0.05  # Unrelated logits differ by 1.4.
-    assert worst < limit and (typical < 0.05 or len(step) < 4), f"graph and eager logits differ by {errors.tolist()}"
+    after, blocks[states] = blocks[states], before  # A step advances a recurrent state in place.
+    worst = _worst_error("logits", graphed, eager.forward(step), moe)
+    if states:
+        _worst_error("states", *(it.view(torch.float32).view(len(step), -1) for it in (after, blocks[states])), moe)
     assert outcomes == sampled.outcomes(), "the sampler's graph draws other tokens than its eager launches"
     return f"logits within {worst:.4f} of eager, the same tokens, and no wait" if runner.graphs else "a CPU has none"
+
+
+def _worst_error(what: str, graphed: Tensor, eager: Tensor, moe: bool) -> float:
+    """Each has a row for each sequence."""
+    errors = (graphed.float() - eager.float()).norm(dim=1) / eager.float().norm(dim=1)
+    # In an MoE model one rounding can pick another expert, which moves that row far more.
+    worst, typical = errors.max().item(), errors.median().item()
+    limit = 0.7 if moe else 0.05  # Unrelated rows differ by 1.4.
+    assert worst < limit and (typical < 0.05 or len(errors) < 4), f"graph and eager {what} differ by {errors.tolist()}"
+    return float(worst)
 
 
 def _run_eagerly(runner: Runner) -> str:

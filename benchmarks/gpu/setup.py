@@ -43,8 +43,9 @@ class Setup:
         return int(c["num_hidden_layers"] * c["num_key_value_heads"] * head_dim * 2 * 2)
 
     def changed(self, changes: dict[str, Any], dtype: str | None = None) -> "Setup":
-        """The same with another checkpoint."""
-        config = self.config | changes
+        return self.with_model(self.config | changes, dtype)
+
+    def with_model(self, config: dict[str, Any], dtype: str | None = None) -> "Setup":
         folder = write_checkpoint(Path(tempfile.mkdtemp(dir=self.folder)), config)
         return replace(self, config=config, folder=folder, dtype=dtype or self.dtype)
 
@@ -88,5 +89,8 @@ class Setup:
         flags |= {"model": "random", "device": self.device, "load_format": "dummy", "disagg": "never"}
         worker = Worker(ServeConfig.model_validate(flags), Checkpoint.from_folder(self.folder))
         worker.load()
-        worker.start(4096, "127.0.0.1", b"secret")
+        groups = worker.rank.layout.groups
+        worker.start(
+            4096 * len(groups.windows) + worker.rank.max_num_seqs * groups.state_blocks, "127.0.0.1", b"secret"
+        )
         return worker

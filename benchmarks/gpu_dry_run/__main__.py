@@ -5,12 +5,18 @@
 The real start-up and real steps run on tensors that have shapes and no data, and each Triton kernel that they launch
 is compiled for each architecture. It fails on:
 
+- a published checkpoint that is refused: for its config, or for a tensor that is missing, misshapen or unread;
+- weights that do not fit, or whose size the config alone does not give;
 - a mix of devices, or a wait for the GPU inside a step;
-- a kernel that does not compile or fit, a spill in one that a step launches, or a compile after start-up;
+- a kernel that does not compile or fit, or a compile after start-up;
+- a spill in a kernel that a step launches, unless it is of at most two registers and outside every loop;
 - a step that needs more memory than the warm-up reserved, or a graph that uses a freed tensor;
-- a sampler that takes more than 4 launches, 1 GB or 150 MiB for top-p on 256 rows.
+- a cache hit after which more than 64 tokens are computed again;
+- a sampler that takes more than 4 launches, 1 GB or 150 MiB for top-p on 256 rows of up to 151,936 tokens.
 
-It says nothing about values or speed. The models have all their layers on sm_90, and a sixteenth of them elsewhere.
+It says nothing about values or speed. Two models with random weights run on every architecture, with all their layers
+on sm_90 and a sixteenth of them elsewhere. Each published checkpoint is loaded with all its layers, and runs with a few
+of them, on sm_90 unless --arch is given.
 """
 
 import argparse
@@ -27,55 +33,77 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
+from kvrelay.benchmarks.harness.published.catalogue import Files, catalogue
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B, QWEN3_30B
+from kvrelay.core.config import flag_name
 
 if TYPE_CHECKING:
     from kvrelay.benchmarks.gpu_dry_run.run import Report
 
-_MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B}
+_RANDOM = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B}
 _FULL_DEPTH = 90
+# Unless models or flags are named, these run with flags: each kind of attention has an FP8 pool once.
+_FLAGS = {
+    "gemma-4-E2B": {"quantization": "int8", "kv_cache_dtype": "fp8"},
+    "Qwen3.5-35B-A3B": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "Kimi-K2.5": {"kv_cache_dtype": "fp8"},
+    "Nemotron-3-Nano-NVFP4": {"kv_cache_dtype": "fp8"},
+}
 _CASES = "other shapes"
 _LEGEND = (
     "A graph's replay is one host call. Operands are each kernel's tensors, counted once and whole, so every expert\n"
-    "counts. The KV is what attention must read. The peak leaves out the graphs' memory.\n"
+    "counts. The state is the KV within each layer's window, and the recurrent state, of all the model's layers.\n"
+    "The peak leaves out the graphs' memory.\n"
 )
 
 console = Console(markup=False, highlight=False, width=120)
 
 
 def _runs(args: argparse.Namespace) -> dict[tuple[str, int], Callable[[], "Report"]]:
-    """By name and architecture, with the slowest first."""
-    from kvrelay.benchmarks.gpu_dry_run.run import run_cases, run_model  # Triton reads the environment at its import.
+    """By title and architecture, with the slowest first."""
+    # Triton reads the environment at its import.
+    from kvrelay.benchmarks.gpu_dry_run.run import run_cases, run_model, run_published
 
-    runs: dict[tuple[str, int], Callable[[], Report]] = {}
-    for arch in sorted(args.arch, key=lambda arch: arch != _FULL_DEPTH):
-        for name in args.model:
-            layers = _MODELS[name]["num_hidden_layers"] // (1 if arch == _FULL_DEPTH else 16)
-            runs[name, arch] = partial(run_model, CARDS[arch], _MODELS[name] | {"num_hidden_layers": layers})
-        runs |= {(_CASES, other): partial(run_cases, CARDS[other]) for other in args.cases}
+    runs: dict[tuple[str, int], Callable[[], Report]] = {
+        (_CASES, arch): partial(run_cases, CARDS[arch]) for arch in args.cases
+    }
+    given = {name: value for name in ("quantization", "kv_cache_dtype") if (value := getattr(args, name))}
+    for arch in sorted(args.arch or CARDS, key=lambda arch: arch != _FULL_DEPTH):
+        for name in args.model or [*_RANDOM, *catalogue()]:
+            flags = given if given or args.model else _FLAGS.get(name, {})
+            title = " ".join([name, *(f"{flag_name(flag)} {value}" for flag, value in flags.items())])
+            if config := _RANDOM.get(name):
+                layers = config["num_hidden_layers"] // (1 if arch == _FULL_DEPTH else 16)
+                files = Files(config | {"num_hidden_layers": layers})
+                runs[title, arch] = partial(run_model, CARDS[arch], files, **flags)
+            elif args.arch or arch == _FULL_DEPTH:
+                runs[title, arch] = partial(run_published, CARDS[arch], catalogue()[name], **flags)
     return runs
 
 
-def _print_steps(name: str, report: "Report") -> None:
+def _print_steps(title: str, report: "Report") -> None:
     memory = ", ".join(f"{size / 2**30:.2f} for {use}" for use, size in report.memory.items())
-    console.print(f"{name} on the {CARDS[_FULL_DEPTH].name}. GiB: {memory}.", soft_wrap=True)
-    titles = "Host calls", "Kernels", "To sample", "Copies", "Operand GB", "KV GB", "Peak MiB"
+    where = (
+        f"one of {report.ranks} {CARDS[_FULL_DEPTH].name}s" if report.ranks > 1 else f"the {CARDS[_FULL_DEPTH].name}"
+    )
+    console.print(f"{title} on {where}, with {report.layers} layers run. GiB: {memory}.", soft_wrap=True)
+    titles = "Host calls", "Kernels", "To sample", "Copies", "Operand GB", "State GB", "Peak MiB"
     table = Table("Step", *(Column(title, justify="right") for title in titles), box=None)
     for scenario, step in report.steps.items():
         forward, sampling = step.forward, step.sampling
         counts = forward.calls + sampling.calls, forward.kernels + sampling.kernels, sampling.kernels
-        sizes = step.operand_bytes, step.kv_tokens * report.kv_bytes_a_token
         table.add_row(
             scenario,
             *map(str, (*counts, forward.copies + sampling.copies)),
-            *(f"{size / 1e9:.2f}" for size in sizes),
+            *(f"{size / 1e9:.2f}" for size in (step.operand_bytes, step.state_bytes)),
             f"{step.peak_bytes / 2**20:,.0f}",
         )
     console.print(table, _LEGEND, sep="\n")
 
 
-def _print_verdict(name: str, arch: int, report: "Report") -> None:
-    line = f"{'FAILED' if report.faults else 'ok':6} sm_{arch}, {name}: {len(report.builds)} kernels"
+def _print_verdict(title: str, arch: int, report: "Report") -> None:
+    ranks = f" on {report.ranks} ranks" if report.ranks > 1 else ""
+    line = f"{'FAILED' if report.faults else 'ok':6} sm_{arch}, {title}{ranks}: {len(report.builds)} kernels"
     if report.builds:
         shared, room = max(build.shared_bytes for build in report.builds), CARDS[arch].shared_memory_per_block_optin
         registers = max(build.registers for build in report.builds)
@@ -85,8 +113,11 @@ def _print_verdict(name: str, arch: int, report: "Report") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arch", type=int, nargs="+", choices=list(CARDS), default=list(CARDS))
-    parser.add_argument("--model", nargs="+", choices=list(_MODELS), default=list(_MODELS))
+    parser.add_argument("--arch", type=int, nargs="+", choices=list(CARDS))
+    parser.add_argument("--model", nargs="+", choices=[*_RANDOM, *catalogue()], metavar="NAME",
+                        help="Only these, with a table of steps for each on sm_90: %(choices)s.")  # fmt: skip
+    parser.add_argument("--quantization", choices=["fp8", "int8"], help="As for `kvrelay serve`.")
+    parser.add_argument("--kv-cache-dtype", choices=["fp8"], help="As for `kvrelay serve`.")
     parser.add_argument("--cases", type=int, nargs="*", choices=list(CARDS), default=[89], metavar="ARCH",
                         help="Where to compile the kernels' other options and shapes too. Default: 89.")  # fmt: skip
     parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="Processes. Default: one a core.")
@@ -98,10 +129,10 @@ def main() -> None:
     started, failures = time.monotonic(), 0
     runs = _runs(args)
     with ProcessPoolExecutor(max(1, min(args.jobs, len(runs))), multiprocessing.get_context("fork")) as pool:
-        for (name, arch), future in zip(runs, [pool.submit(run) for run in runs.values()], strict=True):
-            if (report := future.result()).steps and arch == _FULL_DEPTH:
-                _print_steps(name, report)
-            _print_verdict(name, arch, report)
+        for (title, arch), future in zip(runs, [pool.submit(run) for run in runs.values()], strict=True):
+            if (report := future.result()).steps and arch == _FULL_DEPTH and (args.model or title in _RANDOM):
+                _print_steps(title, report)
+            _print_verdict(title, arch, report)
             failures += len(report.faults)
     console.print(f"{failures or 'No'} fault(s), in {time.monotonic() - started:.0f} s. Nothing here ran on a GPU.")
     sys.exit(int(failures > 0))

@@ -27,6 +27,7 @@ from kvrelay.benchmarks.gpu_dry_run.tensors import is_pinned, tensors_in
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
 _TENSOR_MEMORY_COLUMNS = 512  # Of sm_100.
+_HARMLESS_SPILL_BYTES = 8  # Outside every loop, two registers are stored and loaded once a program.
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +128,19 @@ def _registers_and_spills(kernel: Any, arch: int) -> tuple[int, int]:
         ptx.write_text(kernel.asm["ptx"])
         target = re.findall(r"\.target (\w+)", kernel.asm["ptx"])[0]
         log = _output(get_ptxas(arch).path, "-v", f"--gpu-name={target}", ptx, "-o", cubin)
-        return registers, sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+        if 0 < spilled <= _HARMLESS_SPILL_BYTES:
+            return registers, spilled * uses_stack_in_a_loop(_output(triton.knobs.nvidia.nvdisasm.path, "-c", cubin))
+        return registers, spilled
+
+
+def uses_stack_in_a_loop(assembly: str) -> bool:
+    """A loop is all that lies between a label and a later branch to it."""
+    for branch in re.finditer(r"BRA\b.*\((\.L\w+)\)", assembly):
+        label = assembly.index(f"{branch[1]}:")
+        if re.search(r"\b(STL|LDL)\b", assembly[label : branch.start()]):
+            return True
+    return False
 
 
 def _output(*command: str | Path) -> str:

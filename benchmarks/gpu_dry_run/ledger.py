@@ -11,7 +11,10 @@ from torch import Tensor
 
 from kvrelay.benchmarks.gpu_dry_run.memory import Allocation, Memory
 
-Kind = Literal["devices", "wait", "compile", "fit", "spill", "late compile", "memory", "graph", "sampler", "error"]
+Kind = Literal[
+    "refused", "devices", "wait", "compile", "fit", "spill", "late compile", "memory", "graph", "sampler", "cache",
+    "error",
+]  # fmt: skip
 
 
 class Fault(NamedTuple):

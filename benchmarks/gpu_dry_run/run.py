@@ -1,12 +1,9 @@
 """One model on one fake card: the worker's real start-up, the scenarios, and then the compiles."""
 
-import json
-import tempfile
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,12 +12,16 @@ import torch
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
 from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
+from kvrelay.benchmarks.gpu_dry_run.loading.folder import checkpoint_of
+from kvrelay.benchmarks.gpu_dry_run.loading.whole import WholeModel
+from kvrelay.benchmarks.gpu_dry_run.ranks import other_ranks
 from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda, fake_tensors
-from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256, Scenario
+from kvrelay.benchmarks.gpu_dry_run.scenarios import FAMILY_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic
-from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.benchmarks.harness.published.catalogue import Files, Published
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import StartupError
 from kvrelay.workers.kernels.cases import layer_state
 from kvrelay.workers.kernels.cases.attention import CASES, REAL_CASES, run_case
 from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
@@ -32,42 +33,70 @@ from kvrelay.workers.tensors.kv_cache import allocate_blocks
 
 MIB = 2**20
 _SAMPLER_KERNELS, _SAMPLER_BYTES, _SAMPLER_PEAK = 4, 10**9, 150 * MIB
-
-_CONFIG = ServeConfig(model="dry run", device="cuda", load_format="dummy", disagg="never")
+_SAMPLER_VOCABULARY = 151_936  # A larger one may take more bytes, in proportion.
+_MOST_MISJUDGED = 0.02  # Of the weights' size.
+_SMALL_CARD_BYTES = 64 * 2**30  # With less, a published checkpoint gets twice its ranks.
 
 
 @dataclass(slots=True)
 class Report:
+    ranks: int = 1
+    layers: int = 0  # Those that ran.
     memory: dict[str, int] = field(default_factory=dict)  # In bytes, after start-up.
-    kv_bytes_a_token: int = 0
     steps: dict[str, StepCost] = field(default_factory=dict)  # By scenario.
     builds: list[Build] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
 
 def run_model(
-    card: FakeCard, model: dict[str, Any], scenarios: Sequence[Scenario] = SCENARIOS, *, compiles: bool = True
+    card: FakeCard,
+    files: Files,
+    scenarios: Sequence[Scenario] = SCENARIOS,
+    *,
+    ranks: int = 1,
+    whole: WholeModel | None = None,
+    compiles: bool = True,
+    **flags: Any,
 ) -> Report:
-    report, hot = Report(), set[Hashable]()
+    """`files` may have a few of the layers of `whole`. `flags` are fields of `ServeConfig`."""
+    report, hot = Report(ranks, files.text_config["num_hidden_layers"]), set[Hashable]()
+    load_format = "auto" if files.tensors else "dummy"
+    config = ServeConfig(model="dry run", device="cuda", load_format=load_format, disagg="never", **flags)
     with (
         fake_cuda(card) as ledger,
         (launches := Launches(card, ledger)).recording(),
         _going_on(ledger, "start-up"),
-        _worker(model, ledger) as worker,
+        whole.around_fewer_layers(ledger) if whole else nullcontext(),
+        _worker(config, files, ranks, ledger) as worker,
     ):
-        room = _start(worker, card, ledger, report)
+        room = _start(worker, config.gpu_memory_utilization * card.total_memory, ledger, report)
         idle_bytes = ledger.memory.in_use
         for scenario in scenarios:
             with _going_on(ledger, scenario.name), torch.inference_mode():
-                shown, steps = Traffic(_CONFIG, worker, ledger, idle_bytes).play(scenario)
+                shown, steps = Traffic(config, worker, ledger, idle_bytes).play(scenario)
                 report.steps[scenario.name] = shown
                 hot.update(*(cost.variants for step in steps for cost in (step.forward, step.sampling)))
                 if (peak := max(step.peak_bytes for step in steps)) > room:
                     ledger.fault("memory", f"'{scenario.name}' peaks at {_mib(peak)}, and {_mib(room)} is held")
                 if scenario is TOP_P_256:
-                    _check_sampler(shown.sampling, ledger)
+                    _check_sampler(shown.sampling, worker.rank.model.vocab_size, ledger)
     report.builds = launches.compile(hot) if compiles else []
     report.faults = list(ledger.faults)
+    return report
+
+
+def run_published(card: FakeCard, published: Published, *, compiles: bool = True, **flags: Any) -> Report:
+    """Loads all the layers. A worker then runs a few of them, with the memory and the pool of all."""
+    ledger, report = Ledger(), Report()
+    ranks = published.ranks * (2 if card.total_memory < _SMALL_CARD_BYTES else 1)
+    with _going_on(ledger, "loading"):
+        whole = WholeModel.load(card, published, ranks, flags.get("quantization"))
+        if abs(whole.predicted_bytes / whole.weight_bytes - 1) > _MOST_MISJUDGED:
+            sizes = f"{_mib(whole.weight_bytes)}, and the config alone gave {_mib(whole.predicted_bytes)}"
+            ledger.fault("memory", f"The weights take {sizes}")
+        cut = published.cut()
+        report = run_model(card, cut, FAMILY_SCENARIOS, ranks=ranks, whole=whole, compiles=compiles, **flags)
+    report.faults[:0] = ledger.faults
     return report
 
 
@@ -83,6 +112,7 @@ def run_cases(card: FakeCard) -> Report:
             layer_state.run_latent_case(kernels, latent, device, torch.bfloat16)
         for scan in layer_state.REAL_RECURRENT_CASES.values():
             layer_state.run_recurrent_case(kernels, scan, device, torch.bfloat16)
+        launch_products(kernels, device)
         published.include(ledger.cost)
         for name in "odd delta net", "odd Mamba":
             layer_state.run_recurrent_case(kernels, layer_state.RECURRENT_CASES[name], device, torch.float32)
@@ -91,14 +121,11 @@ def run_cases(card: FakeCard) -> Report:
         run_case(kernels, CASES["odd sizes"], device, torch.float32)
         run_moe_case(kernels, MOE_CASES["odd experts"], device, torch.float32)
         OneShotSum([0] * 8, 0, device)(torch.empty(4096, dtype=torch.bfloat16, device=device))
-        with ledger.measuring() as products:
-            launch_products(kernels, device)
-        published.include(products)
     return Report(builds=launches.compile(published.variants), faults=list(ledger.faults))
 
 
 @contextmanager
-def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
+def _worker(config: ServeConfig, files: Files, ranks: int, ledger: Ledger) -> Iterator[Worker]:
     """A real worker with no sockets. Its self-check launches the kernels, but has no values to compare."""
 
     def allocate(*args: Any) -> torch.Tensor:
@@ -106,26 +133,28 @@ def _worker(model: dict[str, Any], ledger: Ledger) -> Iterator[Worker]:
         return pool
 
     with (
-        tempfile.TemporaryDirectory() as folder,
+        checkpoint_of(files) as checkpoint,
+        other_ranks(ledger),
         mock.patch("kvrelay.workers.startup.worker.WorkerLoop"),
         mock.patch("kvrelay.workers.startup.warmup.CheckedKernels", lambda fast: fast),
+        mock.patch("kvrelay.workers.kernels.cuda.products.matmul.compare", lambda *args: None),
         mock.patch("kvrelay.workers.startup.rank.allocate_blocks", allocate),
     ):
-        Path(folder, "config.json").write_text(json.dumps(model))
-        worker = Worker(_CONFIG, Checkpoint.from_folder(Path(folder)))
-        on_model_thread = ExitStack()
-        worker.rank.model_thread.submit(on_model_thread.enter_context, fake_tensors(ledger)).result()
+        worker, on_model_thread = Worker(config, checkpoint, size=ranks), ExitStack()
         try:
+            if ranks > 1:
+                worker.open_group("127.0.0.1", b"secret")
+            worker.check_room(1)  # First, as it uses `meta` tensors that are not on the card.
+            worker.rank.model_thread.submit(on_model_thread.enter_context, fake_tensors(ledger)).result()
             yield worker
         finally:
             worker.rank.model_thread.submit(on_model_thread.close).result()
             worker.close()
 
 
-def _start(worker: Worker, card: FakeCard, ledger: Ledger, report: Report) -> int:
+def _start(worker: Worker, allowed_bytes: float, ledger: Ledger, report: Report) -> int:
     """Starts the worker, and returns the bytes that torch's cache holds for steps."""
     memory = ledger.memory
-    worker.check_room(1)
     worker.load()
     room, warm, times_emptied = memory.cached, memory.reserved, memory.times_emptied
     blocks, _ = worker.size_pool(1)
@@ -135,18 +164,18 @@ def _start(worker: Worker, card: FakeCard, ledger: Ledger, report: Report) -> in
     if memory.times_emptied > times_emptied:
         ledger.fault("memory", f"torch's cache is emptied after the warm-up, which releases its {_mib(room)}")
     added = memory.in_use + memory.in_graphs - pool.nbytes - (warm - room)
-    if (excess := warm + pool.nbytes + added - _CONFIG.gpu_memory_utilization * card.total_memory) > 0:
+    if (excess := warm + pool.nbytes + added - allowed_bytes) > 0:
         ledger.fault("memory", f"Graphs and buffers take {_mib(added)}, which is {_mib(excess)} more than was left")
     report.memory = {"the model": warm - room, "steps": room, "the pool": pool.nbytes, "graphs and buffers": added}
-    report.kv_bytes_a_token = pool[0].nbytes // _CONFIG.block_size
     return room
 
 
-def _check_sampler(cost: Cost, ledger: Ledger) -> None:
+def _check_sampler(cost: Cost, vocab_size: int, ledger: Ledger) -> None:
+    scale = max(1, vocab_size / _SAMPLER_VOCABULARY)
     for what, used, most in (
         ("launches", cost.kernels, _SAMPLER_KERNELS),
-        ("bytes of operands", cost.operand_bytes, _SAMPLER_BYTES),
-        ("bytes at the peak", cost.peak_bytes, _SAMPLER_PEAK),
+        ("bytes of operands", cost.operand_bytes, int(scale * _SAMPLER_BYTES)),
+        ("bytes at the peak", cost.peak_bytes, int(scale * _SAMPLER_PEAK)),
     ):
         if used > most:
             ledger.fault("sampler", f"Top-p on 256 rows takes {used:,} {what}, and may take {most:,}")
@@ -159,6 +188,8 @@ def _going_on(ledger: Ledger, name: str) -> Iterator[None]:
         yield
     except StoppedError:
         pass
+    except StartupError as error:
+        ledger.fault("refused", str(error))
     except Exception as error:
         ledger.fault("error", f"'{name}' failed:\n{''.join(traceback.format_exception(error, limit=-4))}")
 

@@ -53,3 +53,19 @@ SCENARIOS = [
     Scenario("64,000 among 127 of 24", [64_000] + [24] * 127),
     Scenario("32 on a cached 64,000", [64_000], [32], follows_on=True),
 ]
+
+# For the published checkpoints. Their sampler is the same, so these vary the state: a long context is past every
+# window and chunk, and a hit in a recurrent model resumes from a saved state.
+FAMILY_SCENARIOS = [
+    Scenario("decode, 1 row", [200]),
+    TOP_P_256,
+    Scenario("a prompt of 1", prompts=[1]),
+    Scenario("a prompt of 777", prompts=[777]),
+    Scenario("a prompt of 20,000", prompts=[20_000]),
+    Scenario("a scored prompt of 600", prompts=[600], params={"logprobs": 20}, scored=True),
+    Scenario("64 decodes and a prompt of 300", [24] * 64, [300], TOP_P),
+    Scenario("255 decodes and 7,937, every option", [24] * 255, [7937], _EVERYTHING),
+    Scenario("30,000 among 31 of 24", [30_000] + [24] * 31),
+    Scenario("32 on a cached 20,005", [20_005], [32], follows_on=True),
+    Scenario("8,000 on a cached 20,005", [20_005], [8000], follows_on=True),
+]

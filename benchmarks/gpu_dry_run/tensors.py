@@ -102,7 +102,8 @@ class FakeOperators(internals.DispatchMode):
             return func(*args, **kwargs)
         if func is internals.TO_COPY and (device := kwargs.get("device") or args[0].device) != args[0].device:
             non_blocking = kwargs.get("non_blocking", False)
-            target = torch.empty_like(args[0], dtype=kwargs.get("dtype"), device=device)
+            layout = kwargs.get("memory_format") or torch.preserve_format
+            target = torch.empty_like(args[0], dtype=kwargs.get("dtype"), device=device, memory_format=layout)
             return self._copy(_pin(target) if non_blocking and target.is_cpu else target, args[0], non_blocking)
         if func is aten.copy_.default and args[0].is_meta != args[1].is_meta:
             return self._copy(*args, **kwargs)

@@ -18,11 +18,13 @@ from kvrelay.workers.startup.worker import Worker
 
 _OWNER = b"frontend"
 _LONG_ENOUGH = 8  # Tokens. No stream ends before the step that is shown.
+_MOST_RECOMPUTED = 64  # Tokens, of a prefix that another request has computed.
 
 
 @dataclass(slots=True)
 class StepCost:
-    kv_tokens: int  # The tokens whose KV attention reads.
+    tokens: int
+    state_bytes: int  # What the step must read of the pool.
     forward: Cost = field(default_factory=Cost)
     sampling: Cost = field(default_factory=Cost)
     peak_bytes: int = 0  # Outside graphs, above what was in use when start-up ended.
@@ -68,10 +70,12 @@ class Traffic:
             steps.append(self._finish_step())
         while self._pending or not self._engine.is_idle:
             self._finish_step()
+        if prefix and (again := sum(step.tokens for step in steps) - sum(scenario.prompts)) > _MOST_RECOMPUTED:
+            self._ledger.fault("cache", f"'{scenario.name}' computes {again:,} cached tokens again")
         return max(steps, key=lambda step: step.operand_bytes), self._steps
 
     def forward(self, step: Step) -> None:
-        self._steps.append(cost := StepCost(sum(chunk.end for chunk in step)))
+        self._steps.append(cost := StepCost(sum(chunk.end - chunk.start for chunk in step), self._read(step)))
         with self._ledger.measuring() as cost.forward:
             self._worker.forward(step)
         cost.peak_bytes = self._ledger.memory.peak - self._idle_bytes
@@ -81,6 +85,14 @@ class Traffic:
         with self._ledger.measuring() as cost.sampling:
             self._pending.append((cost, self._worker.sample(step, histories)))
         cost.peak_bytes = max(cost.peak_bytes, self._ledger.memory.peak - self._idle_bytes)
+
+    def _read(self, step: Step) -> int:
+        """The KV within each group's window, and each sequence's recurrent state."""
+        pool = self._worker.runner.pool
+        groups, sizes = pool.layout.groups, [view.nbytes // len(view) for view in pool.views]
+        seen = (sum(chunk.end - window.first_seen(chunk.start) for chunk in step) for window in groups.windows)
+        kv = sum(tokens * size for tokens, size in zip(seen, sizes, strict=False)) // pool.layout.block_size
+        return kv + len(step) * groups.state_blocks * sizes[-1]
 
     def _submit(self, prompt: list[int], max_tokens: int, params: dict[str, Any]) -> None:
         request = wire.Request(str(len(self._tokens)), prompt, wire.SamplingParams(max_tokens, **params))

@@ -13,8 +13,10 @@ import torch
 
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
-from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256
+from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256, Scenario
+from kvrelay.benchmarks.harness.published.catalogue import Files
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B
+from kvrelay.workers.engine.cache import cache_manager
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import StepInputs
 from kvrelay.workers.execution.runner import Runner
@@ -79,11 +81,13 @@ FAULTS = {
     "torch's own capture": lambda: around(StepGraphs, "_capture", capture_with_torch),
     "no reserve for graphs": lambda: mock.patch.object(memory, "_GPU_RESERVE_BYTES", 0),
     "a new buffer after the capture": lambda: around(Runner, "capture_graphs", new_buffer_after_capture),
+    "a cache that finds nothing": lambda: around(cache_manager, "find_hit", lambda real, *args: real(*args[:-1], 0)),
     "an unfused sampler": lambda: around(TritonKernels, "sample", sample_from_probabilities),
 }
 
 if __name__ == "__main__":
     prompts = [scenario for scenario in SCENARIOS if scenario.prompts in ([777], [8192])]
+    prompts.append(Scenario("a hit", [500], [32], follows_on=True))
     with FAULTS[sys.argv[1]]():
-        report = run_model(CARDS[89], LLAMA_8B | {"num_hidden_layers": 2}, [TOP_P_256, *prompts])
+        report = run_model(CARDS[89], Files(LLAMA_8B | {"num_hidden_layers": 2}), [TOP_P_256, *prompts])
     print(json.dumps(report.faults))

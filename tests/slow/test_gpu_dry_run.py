@@ -31,6 +31,7 @@ def run(*arguments):
         ("torch's own capture", "memory", "cache is emptied after the warm-up"),
         ("no reserve for graphs", "memory", "more than was left"),
         ("a new buffer after the capture", "graph", "freed after its capture"),
+        ("a cache that finds nothing", "cache", "computes 500 cached tokens again"),
         ("an unfused sampler", "sampler", "7 launches"),
     ],
 )

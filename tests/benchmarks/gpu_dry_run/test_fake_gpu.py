@@ -160,6 +160,14 @@ class TestKernels:
         small, large = launches.compile(ledger.cost.variants)
         assert kinds(ledger) == ["compile", "fit"] and small.shared_bytes < 99 * 1024 < large.shared_bytes
 
+    @pytest.mark.parametrize(("place", "is_inside"), [(0, False), (2, True), (4, False), (6, False)])
+    def test_only_a_branch_backwards_puts_a_spill_in_a_loop(self, place, is_inside):
+        from kvrelay.benchmarks.gpu_dry_run.kernels import uses_stack_in_a_loop
+
+        lines = ["@!P5 BRA `(.L_x_0) ;", ".L_x_1:", "HGMMA R24 ;", "@P5 BRA `(.L_x_1) ;", ".L_x_0:", "EXIT ;"]
+        lines.insert(place, "LDL.LU R2, [R1] ;")
+        assert uses_stack_in_a_loop("\n".join(lines)) == is_inside
+
     def test_a_spill_is_a_fault_in_a_hot_kernel_and_a_sines_stack_is_none(self, ledger, launches, kernels):
         x = torch.zeros(64, dtype=torch.float16, device="cuda")
         kernels.sine[(1,)](x)

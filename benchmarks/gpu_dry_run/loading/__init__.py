@@ -1,0 +1,1 @@
+"""Takes a published checkpoint through the real loader, with no files of weights."""

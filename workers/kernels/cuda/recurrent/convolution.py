@@ -81,7 +81,7 @@ def convolve_kernel(
 
         if (start == 0) & (num_tokens > 0):
             table_ptr, place, has_state = block_ids_ptr + first_block, (unit, first_row), inside & (context > 0)
-            state = ()
+            state: tl.tuple = ()
             for entry in tl.static_range(KEPT):
                 offsets = _input_offsets(table_ptr, READ, place, entry * CHANNELS + channels, has_state, POOL)
                 state += (tl.load(pool_ptr + offsets, mask=has_state, other=0.0),)

@@ -131,8 +131,8 @@ def no_order_in_a_handed_off_state(patch):
 def no_hold_on_a_windows_oldest_block(patch):
     slide = CacheManager._slide
 
-    def early(self, held, group, window, num_computed):
-        slide(self, held, group, window._replace(size=max(1, window.size - self.block_size)), num_computed)
+    def early(self, sequence, group, window):
+        slide(self, sequence, group, window._replace(size=max(1, window.size - self.block_size)))
 
     patch.setattr(CacheManager, "_slide", early)
 

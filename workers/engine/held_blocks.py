@@ -1,5 +1,6 @@
 """The blocks that one sequence holds."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -28,6 +29,8 @@ class HeldBlocks:
     saved: list[SavedState] = field(default_factory=list)  # Each is held until the chunk after it has run.
     state_pair: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # What the last of `tables` was made from.
     extras: dict[CacheKey, tuple[int, ...]] = field(default_factory=dict)  # An import fills these for the cache.
+    # Not held: the cached blocks that have lately left a window in its reply, each with the position where it did.
+    lingering: deque[tuple[int, CacheKey]] = field(default_factory=deque)
 
     def __bool__(self) -> bool:
         return self.count > 0

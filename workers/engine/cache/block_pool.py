@@ -113,6 +113,11 @@ class BlockPool:
             if isinstance(key, bytes):
                 self.changes.record(key, stored=True)
 
+    def evict_first(self, key: CacheKey) -> None:
+        """Makes that entry the next to be evicted, if there is one and nobody holds it."""
+        if (block := self._block_of.get(key)) is not None and not self._holders[block]:
+            self._cached.move_to_end(block, last=False)
+
     def reuse(self, key: CacheKey) -> tuple[int, ...]:
         """Takes an entry that nobody holds out of the cache, and pins its blocks. Empty if there is no such entry."""
         if (block := self._block_of.get(key)) is None or self._holders[block]:

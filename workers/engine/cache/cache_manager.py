@@ -19,6 +19,8 @@ from kvrelay.workers.engine.sequence import Sequence
 
 # Nobody knows where a reply will end, so its state is saved this often. The last two stay in the cache.
 REPLY_INTERVAL = 32
+# A template may write a reply's tool call in another way than the model did. So windows can resume this far back.
+REPLY_TAIL = 256
 
 
 def marked_points(request: Request, block_size: int) -> list[int]:
@@ -170,7 +172,9 @@ class CacheManager:
                 for block, key in zip(held.tables[group][new], keys, strict=True):
                     self.pool.cache_full_block(block, key)
                 if window.size:
-                    self._slide(held, group, window, num_computed)
+                    self._slide(sequence, group, window)
+            while held.lingering and held.lingering[0][0] + REPLY_TAIL < num_computed:
+                self.pool.evict_first(held.lingering.popleft()[1])
             sequence.num_cached_blocks = num_full
         if held.saved:
             self._cache_states(sequence)
@@ -182,8 +186,7 @@ class CacheManager:
             self.pool.release(table)
         last_but_one = (sequence.num_computed // self.reply_interval - 1) * self.reply_interval
         if held.state and self._is_in_reply(sequence, last_but_one):  # Few next turns branch before the last.
-            self.pool.retain(older := self.pool.match([self._state_key(sequence, last_but_one)]))
-            self.pool.release(older, evict_first=True)
+            self.pool.evict_first(self._state_key(sequence, last_but_one))
         sequence.num_computed = sequence.num_scheduled = 0
 
     def import_targets(self, sequence: Sequence) -> list[int]:
@@ -216,14 +219,18 @@ class CacheManager:
                 ranges.append(range(hit.depth, min(whole, end)))
         return ranges
 
-    def _slide(self, held: HeldBlocks, group: int, window: Window, num_computed: int) -> None:
+    def _slide(self, sequence: Sequence, group: int, window: Window) -> None:
         """Blocks that no resume point needs are evicted first. The first group's are not: routers go by those."""
+        held, num_computed = sequence.blocks, sequence.num_computed
         left = range(held.firsts[group], self.first_block(window, num_computed))
-        table, points = held.tables[group], held.resume_points
+        table, points, is_reply = held.tables[group], held.resume_points, self._is_in_reply(sequence, num_computed)
         for index in left:
             point = next(islice(points, bisect_right(points, index), None), None)
             is_needed = point is not None and window.first_seen(point * self.block_size) // self.block_size <= index
-            self.pool.release((table[index],), evict_first=group > 0 and not is_needed)
+            is_spare = group > 0 and not is_needed
+            self.pool.release((table[index],), evict_first=is_spare and not is_reply)
+            if is_spare and is_reply:
+                held.lingering.append((num_computed, cache_key(sequence.hashes[index], group)))
         held.firsts[group] += len(left)
         held.count -= len(left)
 

@@ -69,6 +69,16 @@ def test_both_workers_resume_at_the_marks_after_all_else_was_evicted(groups, via
     assert ask(rig, system + text(90, 4), 3, to=then)[1] == 192
 
 
+@pytest.mark.parametrize(("model", "fallback"), [("windows", 320), ("chunks", 336)])  # The second begins a chunk.
+def test_in_a_full_cache_windows_resume_in_a_replys_tail_and_no_earlier(model, fallback):
+    rig, prompt = cluster(MODELS[model], 200, ["decode"]), text(331, 0)
+    for seed in (1, 2, 3, 4):
+        ask(rig, text(800, seed), 1)
+    reply, _ = ask(rig, prompt, 600)
+    ask(rig, text(100, 5), 1)
+    assert [ask(rig, prompt + reply[:kept] + [7], 1)[1] for kept in (400, 100)] == [720, fallback]
+
+
 def test_a_prefix_with_no_mark_is_kept_once_two_prompts_have_branched_there():
     rig, shared = cluster(MODELS["recurrent"]), text(200, 0)
     assert [ask(rig, shared + text(100, seed), 2)[1] for seed in (1, 2, 3)] == [0, 0, 192]

@@ -106,12 +106,21 @@ class BlockPool:
                 self._empty.append(block)
 
     def cache_full_block(self, block: int, key: CacheKey) -> None:
-        """Adds a block whose contents are final to the prefix cache. If another block has that key, that one stays."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._hash_of[block] = key
+        """Adds a held block whose contents are final to the prefix cache.
+
+        Another block with that key stays only if it is held. Otherwise it would be evicted before the blocks that
+        follow this one, which are useless without it.
+        """
+        if (older := self._block_of.get(key)) is None:
             if isinstance(key, bytes):
                 self.changes.record(key, stored=True)
+        elif self._holders[older]:
+            return
+        else:
+            self.retain((older,))
+            del self._hash_of[older]
+            self.release((older,))
+        self._block_of[key], self._hash_of[block] = block, key
 
     def evict_first(self, key: CacheKey) -> None:
         """Makes that entry the next to be evicted, if there is one and nobody holds it."""

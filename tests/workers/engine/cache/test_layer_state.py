@@ -79,6 +79,15 @@ def test_in_a_full_cache_windows_resume_in_a_replys_tail_and_no_earlier(model, f
     assert [ask(rig, prompt + reply[:kept] + [7], 1)[1] for kept in (400, 100)] == [720, fallback]
 
 
+def test_a_turn_that_computes_cached_blocks_again_outlives_the_turn_that_left_them():
+    rig, prompt = cluster(MODELS["recurrent"], 200, ["decode"]), text(331, 0)
+    reply, _ = ask(rig, prompt, 105)  # Its last state is a block before its end.
+    ask(rig, text(800, 1), 1)
+    assert ask(rig, second := prompt + reply + text(300, 2), 1)[1] == 416
+    evict(node := rig.nodes["decode"], node.pool.num_free - 60)
+    assert ask(rig, [*second, 7], 1)[1] == 720
+
+
 def test_a_prefix_with_no_mark_is_kept_once_two_prompts_have_branched_there():
     rig, shared = cluster(MODELS["recurrent"]), text(200, 0)
     assert [ask(rig, shared + text(100, seed), 2)[1] for seed in (1, 2, 3)] == [0, 0, 192]

@@ -77,6 +77,8 @@ def _compare_all(setup: Setup, config: dict[str, Any], moe: bool) -> str:
         outcomes = [f"{name}: {_compare(worker.runner, chunks, moe)}" for name, chunks in steps]
         return "\n    ".join([f"eager steps: {_run_eagerly(worker.runner)}", *outcomes])
     finally:
+        worker.loop.stop()
+        worker.loop.run()  # It closes its sockets as it ends. Collecting them open would hang.
         worker.close()
 
 
@@ -102,7 +104,8 @@ def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
     after, blocks[states] = blocks[states], before  # A step advances a recurrent state in place.
     worst = _worst_error("logits", graphed, eager.forward(step), moe)
     if states:
-        _worst_error("states", *(it.view(torch.float32).view(len(step), -1) for it in (after, blocks[states])), moe)
+        by_graph, by_eager = (it.view(torch.float32).view(len(step), -1) for it in (after, blocks[states]))
+        _worst_error("states", by_graph, by_eager, moe)
     assert outcomes == sampled.outcomes(), "the sampler's graph draws other tokens than its eager launches"
     return f"logits within {worst:.4f} of eager, the same tokens, and no wait" if runner.graphs else "a CPU has none"
 

@@ -60,8 +60,8 @@ def run_model(
 ) -> Report:
     """`files` may have a few of the layers of `whole`. `flags` are fields of `ServeConfig`."""
     report, hot = Report(ranks, files.text_config["num_hidden_layers"]), set[Hashable]()
-    load_format = "auto" if files.tensors else "dummy"
-    config = ServeConfig(model="dry run", device="cuda", load_format=load_format, disagg="never", **flags)
+    flags["load_format"] = "auto" if files.tensors else "dummy"
+    config = ServeConfig(model="dry run", device="cuda", disagg="never", **flags)
     with (
         fake_cuda(card) as ledger,
         (launches := Launches(card, ledger)).recording(),

@@ -11,7 +11,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.models.architectures import architecture_of, fallback_cause, unhandled
-from kvrelay.workers.models.formats.declared import quantization_obstacle
+from kvrelay.workers.models.formats.declared import quantization_obstacle, read_quantization
 from kvrelay.workers.tensors.shard import size_obstacle
 
 ONLY_NATIVE_SPLITS = (
@@ -46,14 +46,17 @@ def check_supported(checkpoint: Checkpoint, trust_remote_code: bool = False, qua
         raise unhandled_field(checkpoint, it)
     if cause := fallback_cause(checkpoint, trust_remote_code):
         check_fallback(checkpoint, cause, quantization)
-    elif reason := quantization_obstacle(checkpoint, quantization):
-        raise refusal(checkpoint, reason)
+        return
+    try:
+        read_quantization(checkpoint, quantization)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(_name(checkpoint), *error.args[1:]) from error
 
 
 def check_fallback(checkpoint: Checkpoint, cause: str, quantization: str | None) -> None:
     """For a model that would run through transformers' code, because it has `cause`."""
     config = checkpoint.text_config
-    if reason := quantization_obstacle(checkpoint, quantization, is_native=False):
+    if reason := quantization_obstacle(checkpoint, quantization):
         raise refusal(checkpoint, f"{reason}. It has {cause}")
     if config.get("kv_lora_rank"):
         need = "latent attention (kv_lora_rank)"

@@ -74,7 +74,7 @@ def test_the_flag_must_agree_with_a_quantised_checkpoint(tmp_path):
     fixture = Fixture("fp8-block")
     checkpoint = fixture.write(tmp_path)
     assert torch.equal(logits_of(checkpoint, quantization="fp8"), logits_of(checkpoint))
-    with pytest.raises(UnsupportedModelError, match=r"already fp8 \(fp8\). Leave out --quantization int8"):
+    with pytest.raises(UnsupportedModelError, match=r"already fp8 \(fp8\). Leave out --quantization int8\.$"):
         check_supported(checkpoint, quantization="int8")
 
 

@@ -45,13 +45,13 @@ class _UnsupportedError(Exception):
     """Its argument names the setting."""
 
 
-def quantization_obstacle(checkpoint: Checkpoint, flag: str | None = None, *, is_native: bool = True) -> str | None:
-    """Why its weights cannot be loaded, with `flag` as --quantization. Only the native families take packed weights."""
+def quantization_obstacle(checkpoint: Checkpoint, flag: str | None) -> str | None:
+    """Why transformers' model code cannot have its weights, with `flag` as --quantization."""
     try:
         declared = read_quantization(checkpoint, flag)
     except UnsupportedModelError as error:
         return str(error.args[1])
-    if is_native or not (declared or flag):
+    if not (declared or flag):
         return None
     problem = f"its weights are quantised ({declared.method})" if declared else f"--quantization {flag} is set"
     return f"{problem}, and it runs through transformers' model code, which takes only plain weights"

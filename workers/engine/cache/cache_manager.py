@@ -184,8 +184,10 @@ class CacheManager:
         self.pool.release([blocks[0] for blocks in held.bundles()])
         for table in reversed(held.by_group()):
             self.pool.release(table)
-        last_but_one = (sequence.num_computed // self.reply_interval - 1) * self.reply_interval
-        if held.state and self._is_in_reply(sequence, last_but_one):  # Few next turns branch before the last.
+        # A next turn may drop a reply's last few tokens, such as white space. Few part from it before those.
+        since_last = sequence.num_computed % self.reply_interval
+        last_but_one = sequence.num_computed - since_last - self.reply_interval
+        if held.state and since_last >= self.reply_interval / 4 and self._is_in_reply(sequence, last_but_one):
             self.pool.evict_first(self._state_key(sequence, last_but_one))
         sequence.num_computed = sequence.num_scheduled = 0
 

@@ -88,6 +88,15 @@ def test_a_turn_that_computes_cached_blocks_again_outlives_the_turn_that_left_th
     assert ask(rig, [*second, 7], 1)[1] == 720
 
 
+@pytest.mark.parametrize("reply_length", range(85, 96))
+def test_a_next_turn_that_drops_a_replys_last_tokens_hits_in_a_full_cache(reply_length):
+    rig, prompt = cluster(MODELS["recurrent"], names=["decode"]), text(331, 0)
+    ask(rig, text(9000, 1), 2)
+    reply, _ = ask(rig, prompt, reply_length)
+    ask(rig, text(500, 2), 2)
+    assert len(prompt + reply) - ask(rig, prompt + reply[:-5] + text(30, 3), 3)[1] <= 64
+
+
 def test_a_prefix_with_no_mark_is_kept_once_two_prompts_have_branched_there():
     rig, shared = cluster(MODELS["recurrent"]), text(200, 0)
     assert [ask(rig, shared + text(100, seed), 2)[1] for seed in (1, 2, 3)] == [0, 0, 192]

@@ -19,7 +19,7 @@ from kvrelay.deploy.launch.ram_check import check_headroom
 from kvrelay.deploy.launch.setting_scopes import worker_settings
 from kvrelay.deploy.launch.weights_download import fetch_weights
 from kvrelay.frontend.families.selection import check_names
-from kvrelay.workers.models.refusals import check_parallel, check_supported
+from kvrelay.workers.models.refusals import check_dtype, check_parallel, check_supported
 from kvrelay.workers.tensors.shard import WHOLE, Shard
 
 logger = logging.getLogger(__name__)
@@ -137,6 +137,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
     checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
+    check_dtype(checkpoint, config)
     check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder

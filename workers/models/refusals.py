@@ -28,6 +28,7 @@ _RECURRENT_KEYS = (
     "rescale_every",
     "mlstm_round_up_to_multiple_of",
 )
+_OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4"}  # vLLM refuses the same.
 _SPARSE_TYPES = ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "minimax_m3")
 # A class with no head, such as LlamaModel, may still generate: with tied embeddings, it has all the weights.
 _OTHER_HEAD = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")
@@ -67,6 +68,13 @@ def check_fallback(checkpoint: Checkpoint, cause: str, quantization: str | None)
     else:
         return
     raise refusal(checkpoint, f"it has {cause}, and transformers' model code cannot be served with {need}")
+
+
+def check_dtype(checkpoint: Checkpoint, config: ServeConfig) -> None:
+    """An overflow would be no error, only wrong tokens."""
+    if config.abilities.is_native and config.dtype == "float16" and _OVERFLOW_FLOAT16 & set(checkpoint.model_types):
+        reason = "its activations outgrow that format. Use bfloat16 or float32"
+        raise UnsupportedModelError(f"{checkpoint.name} with --dtype float16", reason, vllm_may_help=False)
 
 
 def check_parallel(checkpoint: Checkpoint, config: ServeConfig) -> None:

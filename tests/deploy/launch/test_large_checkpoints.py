@@ -102,6 +102,7 @@ def test_a_missing_shard_is_not_made_up_for_by_another_format(tmp_path):
         ([WEIGHTS_FILE], {"llm_config": {"kv_lora_rank": 512}}, {}, True),
         ([WEIGHTS_FILE], {"text_config": {"layer_types": ["linear_attention"]}}, {}, True),
         ([WEIGHTS_FILE], {"model_type": "gemma2"}, {"tensor_parallel_size": 2}, True),
+        ([WEIGHTS_FILE], {"model_type": "gemma3_text"}, {"dtype": "float16"}, False),
         (["params.json", *CONSOLIDATED], None, {}, True),
         (["pytorch_model.bin"], {"model_type": "llama"}, {}, True),
         ([WEIGHTS_FILE], {"architectures": ["LlamaForSequenceClassification"]}, {}, False),

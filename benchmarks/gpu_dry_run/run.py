@@ -35,7 +35,7 @@ MIB = 2**20
 _SAMPLER_KERNELS, _SAMPLER_BYTES, _SAMPLER_PEAK = 4, 10**9, 150 * MIB
 _SAMPLER_VOCABULARY = 151_936  # A larger one may take more bytes, in proportion.
 _MOST_MISJUDGED = 0.02  # Of the weights' size.
-_SMALL_CARD_BYTES = 64 * 2**30  # With less, a published checkpoint gets twice its ranks.
+_SMALL_CARD_BYTES = 64 * 2**30  # With less, a published checkpoint may need twice its ranks.
 
 
 @dataclass(slots=True)
@@ -87,10 +87,11 @@ def run_model(
 
 def run_published(card: FakeCard, published: Published, *, compiles: bool = True, **flags: Any) -> Report:
     """Loads all the layers. A worker then runs a few of them, with the memory and the pool of all."""
-    ledger, report = Ledger(), Report()
-    ranks = published.ranks * (2 if card.total_memory < _SMALL_CARD_BYTES else 1)
+    ledger, report, ranks = Ledger(), Report(), published.ranks
     with _going_on(ledger, "loading"):
         whole = WholeModel.load(card, published, ranks, flags.get("quantization"))
+        if card.total_memory < _SMALL_CARD_BYTES and whole.weight_bytes > 0.7 * card.total_memory:
+            whole = WholeModel.load(card, published, ranks := 2 * ranks, flags.get("quantization"))
         if abs(whole.predicted_bytes / whole.weight_bytes - 1) > _MOST_MISJUDGED:
             sizes = f"{_mib(whole.weight_bytes)}, and the config alone gave {_mib(whole.predicted_bytes)}"
             ledger.fault("memory", f"The weights take {sizes}")

@@ -62,9 +62,8 @@ class NixlTransport:
         self._local = _Pool(self._agent.local_name, region, {})
         self._describe(self._local, 0, region.block_bytes)
         self._peers: dict[bytes, _Pool] = {}  # By endpoint.
-        self._nudges: dict[
-            bytes, tuple[float, float]
-        ] = {}  # Until a first read ends: when it began, and is next nudged.
+        # By endpoint, until its first read ends: when that began, and when it is next nudged.
+        self._nudges: dict[bytes, tuple[float, float]] = {}
         self._forgotten: set[bytes] = set()  # To be disconnected once their open reads have ended.
 
         # The agent has no lock, so from here on only this thread touches it.

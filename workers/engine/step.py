@@ -1,6 +1,6 @@
 """The records between the engine and a model runner. They are frozen, so a step can run while the next is scheduled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +17,13 @@ CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 # read. A recurrent model has one table more: for each block of its state, the one to read and then the one to write.
 Tables = tuple[tuple[int, ...], ...]
 CountedIds = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # Distinct ids, and how often each came.
+
+
+def state_table(source: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+    """The last of a recurrent model's `Tables`, for a chunk that reads one state and writes another."""
+    table = [0] * (2 * len(target))
+    table[::2], table[1::2] = source, target
+    return tuple(table)
 
 
 @dataclass(frozen=True, slots=True)

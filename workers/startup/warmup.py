@@ -10,7 +10,7 @@ import numpy.typing as npt
 from kvrelay.core.protocol.wire import Request, SamplingParams
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import MAX_SCORED, Step
+from kvrelay.workers.engine.step import MAX_SCORED, Step, state_table
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import CheckedKernels
@@ -49,15 +49,11 @@ def made_up_sequences(lengths: list[int], runner: Runner, *, overlap: bool = Fal
     for row, (length, count) in enumerate(zip(lengths, counts, strict=True)):
         request = Request("warm-up", rng.choices(range(runner.model.vocab_size), k=length), _HEAVIEST)
         tables, state = [tuple(islice(kv_blocks, count)) for _ in windows], tuple(islice(states, state_blocks))
-        tables += [_state_table(state, state)] if state else []
+        tables += [state_table(state, state)] if state else []
         sequences.append(
             Sequence(request, b"", 0, row=row, blocks=HeldBlocks(tuple(tables), [0] * len(windows), state=state))
         )
     return sequences
-
-
-def _state_table(source: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(chain.from_iterable(zip(source, target, strict=True)))
 
 
 def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
@@ -67,7 +63,7 @@ def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
         return tuple(chunks)
     targets = (tuple(range(first, first + len(state))) for first in range(0, spare_blocks - len(state) + 1, len(state)))
     return tuple(
-        msgspec.structs.replace(chunk, row=row, tables=(*chunk.tables[:-1], _state_table(state, target)))
+        msgspec.structs.replace(chunk, row=row, tables=(*chunk.tables[:-1], state_table(state, target)))
         for row, (chunk, target) in enumerate(zip(chunks, targets, strict=False))
     )
 

@@ -16,6 +16,7 @@ from kvrelay.workers.engine.cache.groups import LayerGroups, Window, blocks_in_u
 from kvrelay.workers.engine.cache.prefix_hits import Hit, find_hit
 from kvrelay.workers.engine.held_blocks import HeldBlocks, SavedState
 from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.step import state_table
 
 # Nobody knows where a reply will end, so its state is saved this often. The last two stay in the cache.
 REPLY_INTERVAL = 32
@@ -90,7 +91,8 @@ class CacheManager:
             held.saved.append(SavedState(hit.depth * self.block_size, pool.whole(hit.state)))
             num_hit += self.groups.state_blocks
         if not self.is_plain:
-            held.resume_points = sorted({*marked_points(sequence.request, self.block_size), *hit[:2]} - {0})
+            points = {*marked_points(sequence.request, self.block_size), hit.depth, hit.shared_depth}
+            held.resume_points = sorted(points - {0})
         held.count, held.num_hit = num_hit + sequence.num_lacking, num_hit
         sequence.num_cached_blocks = hit.depth
         sequence.num_computed = sequence.num_scheduled = hit.depth * self.block_size
@@ -150,9 +152,7 @@ class CacheManager:
             held.saved.append(SavedState(end := position, target))
             held.state, held.count = fresh, held.count + len(fresh)
         if source is not held.state_pair[0] or target is not held.state_pair[1]:
-            table = [0] * (2 * len(target))
-            table[::2], table[1::2] = held.state_pair = source, target
-            held.tables = (*held.tables[:-1], tuple(table))
+            held.tables, held.state_pair = (*held.tables[:-1], state_table(source, target)), (source, target)
         return end
 
     def state_after(self, sequence: Sequence, num_tokens: int) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvrelay.workers.engine.step import state_table
 from kvrelay.workers.kernels.cases.attention import GRAPH_STEPS, LONGEST, STEPS
 from kvrelay.workers.kernels.recurrence import convolution_rows
 from kvrelay.workers.kernels.reference import FP8, Kernels, to_pool
@@ -132,8 +133,8 @@ def run_recurrent_case(
             source = states[index][0]
             if (number + index) % 2:  # It leaves its state as it is, and goes on in other blocks.
                 states[index].reverse()
-            table, added = zip(source, states[index][0], strict=True), case.longer_by if index == 1 else 0
-            sequences.append((start and start + added, end + added, [block for pair in table for block in pair]))
+            added = case.longer_by if index == 1 else 0
+            sequences.append((start and start + added, end + added, list(state_table(source, states[index][0]))))
         batch = lay_out(sequences, 0, device, graph)
         tokens = len(batch.positions)
         mixed = kernels.convolve(randn.sliced(tokens, case.groups, channels), weight, bias, pool, row, batch)

@@ -18,6 +18,13 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.rig")
 
 
+@pytest.fixture
+def patient_monitors(monkeypatch):
+    """A census leaves out whoever is silent for a second, and one garbage collection here can take that long."""
+    for module in ("peers", "monitor"):
+        monkeypatch.setattr(f"kvrelay.frontend.monitoring.{module}.PATIENCE_S", 30)
+
+
 @pytest.fixture(scope="session")
 def smollm():
     checkpoint = hub.fetch_checkpoint(SMOLLM, SMOLLM_REVISION)

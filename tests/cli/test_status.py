@@ -21,6 +21,7 @@ def status(url, *flags):
     return CliRunner().invoke(app, ["status", "--url", url, *flags])
 
 
+@pytest.mark.usefixtures("patient_monitors")
 def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path):
     flags = {"api_key": "k", "disagg": "always", "frontends": 2, "served_model_name": "[bold]m\x1b[2J"}
     with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), **flags) as cluster:

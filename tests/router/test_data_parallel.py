@@ -20,6 +20,7 @@ def folder(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("ranks"), "qwen3", QWEN)
 
 
+@pytest.mark.usefixtures("patient_monitors")
 def test_each_rank_has_its_own_cache_and_load_and_the_worker_reports_their_sum(folder):
     with sim_cluster(folder, ranks=2, disagg="always", router="round-robin") as cluster:
 

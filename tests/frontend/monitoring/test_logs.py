@@ -28,6 +28,7 @@ def lines(monkeypatch, tmp_path):
         logging.captureWarnings(False)
 
 
+@pytest.mark.usefixtures("patient_monitors")
 def test_one_id_follows_a_request_to_the_frontends_lines_and_the_workers(serve, lines, monkeypatch):
     monkeypatch.setattr(SimTransport, "read", lambda _, read, ended: ended("the cable is cut"))
     cluster = serve(disagg="always", enable_log_requests=True)

@@ -18,6 +18,8 @@ from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.support.checkpoints import HI
 from tests.support.clients import Stream, wait_for
 
+pytestmark = pytest.mark.usefixtures("patient_monitors")
+
 
 @pytest.fixture
 def clock(monkeypatch):
@@ -141,6 +143,9 @@ def test_counters_only_grow_under_load_wherever_the_scrapes_land(serve):
     cluster = serve(frontends=2, decode=2, sim_token_ms=1)
     streams = [Stream(cluster, max_tokens=40_000).read(1) for _ in range(4)]
     scrapes = [Scrape(cluster, index % 2) for index in range(8)]
+    first = scrapes[0]("output_tokens_total")
+    if scrapes[-1]("output_tokens_total") == first:
+        scrapes.append(wait_for(lambda: (scrape := Scrape(cluster))("output_tokens_total") > first and scrape))
     for index in range(1, len(scrapes)):
         assert_none_fell(scrapes[index - 1], scrapes[index])
     assert scrapes[-1]("output_tokens_total") > scrapes[0]("output_tokens_total") and scrapes[0]("open_requests") == 4

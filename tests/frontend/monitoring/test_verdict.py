@@ -11,6 +11,8 @@ from tests.cli.scripted import kvrelay
 from tests.frontend.monitoring.scrapes import Scrape, each_verdict, through
 from tests.support.clients import wait_for
 
+pytestmark = pytest.mark.usefixtures("patient_monitors")
+
 
 def agreed_status(cluster):
     status, health = (through(cluster, 0, path) for path in ("/status", "/health"))

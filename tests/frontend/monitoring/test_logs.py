@@ -1,5 +1,6 @@
 """The two formats, and one id from the HTTP header to a worker's line."""
 
+import gc
 import json
 import logging
 import sys
@@ -24,7 +25,9 @@ def lines(monkeypatch, tmp_path):
     with (path := tmp_path / "stderr").open("w") as stderr:
         monkeypatch.setattr(sys, "__stderr__", stderr)
         monkeypatch.setattr(logging.root, "handlers", [])
+        gc.disable()  # asyncio logs the tasks and futures that earlier tests left, whenever they are collected.
         yield lambda: path.read_text().splitlines()
+        gc.enable()
         logging.captureWarnings(False)
 
 

@@ -10,6 +10,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.deploy.runtime.health import LostError, Silence, listen_to_engine, race, raise_after
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.router.harness import Harness
+from tests.router.held_steps import steps_held
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import Stream, wait_for
 from tests.support.threads import sim_cluster
@@ -47,10 +48,11 @@ def test_each_rank_has_its_own_cache_and_load_and_the_worker_reports_their_sum(f
 
 def test_a_stream_whose_rank_dies_moves_once_and_to_another_worker(folder):
     script = " ".join(map(str, range(60)))
-    with sim_cluster(folder, ranks=2, prefill=0, decode=2, sim_token_ms=2, router="round-robin") as cluster:
-        stream = Stream(cluster, sim_output=script, max_tokens=400).read(3)  # On w0/0, and w0/1 has the next turn.
-        cluster.workers[0].loop.stop()
-        report = stream.read().chunks[-1]["kvrelay"]
+    with sim_cluster(folder, ranks=2, prefill=0, decode=2, router="round-robin") as cluster:
+        with steps_held(cluster.workers[:1], after_tokens=10):
+            stream = Stream(cluster, sim_output=script, max_tokens=400).read(1)  # On w0/0, and w0/1 has the next turn.
+            cluster.workers[0].loop.stop()
+            report = stream.read().chunks[-1]["kvrelay"]
         assert stream.text == script and report["migrations"] == 1 and report["decode_worker"].startswith("w1/")
         assert [it["state"] for it in through(cluster, 0, "/cluster").json()["workers"]] == ["lost", "ready"]
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.frontend.generation.served_model import ServedModel
+from tests.router.held_steps import steps_held
 from tests.support.checkpoints import make_checkpoint
 from tests.support.clients import Stream, wait_for
 from tests.support.threads import sim_cluster
@@ -56,18 +57,21 @@ def test_each_request_gets_one_models_tokenizer_grammar_and_workers(both):
 
 
 def test_requests_that_name_neither_are_shared_by_load(both):
-    streams = [Stream(both, sim_output=SCRIPT, max_tokens=400).read(1) for _ in range(6)]
-    assert sorted(stream.read().chunks[0]["model"] for stream in streams) == ["new"] * 2 + ["old"] * 4
+    streams = [Stream(both, max_tokens=10_000).read(1) for _ in range(6)]
+    for stream in streams:
+        stream.close()
+    assert sorted(stream.chunks[0]["model"] for stream in streams) == ["new"] * 2 + ["old"] * 4
 
 
 def test_a_stream_of_a_closed_version_moves_only_within_its_set_and_keeps_that_busy(both):
-    stream = Stream(both, model="old", sim_output=SCRIPT, max_tokens=400).read(2)
-    (state,) = both.replica.routers.by_set[0].dispatcher.states.values()
-    both.membership.versions[0].is_open = False
-    both.membership.workers = [it for it in both.membership.workers if it.id != state.decode_worker]
-    both.publish()
-    assert both.replica.versions.busy_sets() == [0]
-    assert ask(both, max_tokens=1).json()["model"] == "new" and ask(both, model="old").status_code == 404
+    with steps_held(both.workers, after_tokens=10):
+        stream = Stream(both, model="old", sim_output=SCRIPT, max_tokens=400).read(1)
+        (state,) = both.replica.routers.by_set[0].dispatcher.states.values()
+        both.membership.versions[0].is_open = False
+        both.membership.workers = [it for it in both.membership.workers if it.id != state.decode_worker]
+        both.publish()
+        assert both.replica.versions.busy_sets() == [0]
+        assert ask(both, max_tokens=1).json()["model"] == "new" and ask(both, model="old").status_code == 404
     report = stream.read().chunks[-1]["kvrelay"]
     assert stream.text == SCRIPT and report["migrations"] == 1 and report["decode_worker"] != "w9"
     assert both.replica.versions.busy_sets() == []

@@ -95,7 +95,7 @@ def test_its_verdict_is_the_servers(serve, page):
     for verdict in each_verdict(cluster):
         page.clock.fast_forward(1000)
         expect(page.locator("#verdict")).to_have_text(verdict.replace("_", " ").capitalize())
-        assert page.locator("#verdict.good").count() == (verdict == "ready")
+        expect(page.locator("#verdict.good")).to_have_count(int(verdict == "ready"))
 
 
 def test_it_keeps_no_verdict_that_it_cannot_renew(serve, page):

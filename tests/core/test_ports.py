@@ -20,8 +20,13 @@ needs_ipv6 = pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs I
 
 
 def free_port():
-    with bind(HOST, 0) as listener:
-        return listener.getsockname()[1]
+    """Free on every address, since tests hold it on the wildcards too. Nothing listens."""
+    is_dual = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if is_dual else socket.AF_INET) as probe:
+        if is_dual:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
 
 
 def take(host, port, shared):

@@ -2,6 +2,7 @@
 
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -75,6 +76,7 @@ def test_watching_a_server_that_stands_still_takes_its_verdict_off_the_screen(cl
 
     monkeypatch.setattr(command, "_fetch", fetch)
     monkeypatch.setattr(command, "_STALE_S", 0.01)
+    monkeypatch.setattr(command, "time", SimpleNamespace(sleep=lambda _: None))
     command._watch(settings, console)
     assert console.file.getvalue().rindex("does not answer") > console.file.getvalue().rindex("ready")
 

@@ -89,8 +89,8 @@ class Endpoint:
 
     def close_links(self) -> None:
         """Call it before the context is destroyed."""
-        for link in self._peers.values():
-            sockets.close_monitored(*link)
+        while self._peers:
+            sockets.close_monitored(*self._peers.popitem()[1])
 
     def _screen(self, frame: bytes, sender: bytes = b"") -> wire.Message | None:
         """Decodes and validates a message. None if it is invalid, and the sender of an invalid request is told why."""

@@ -5,7 +5,9 @@ and grammars have their own threads. So no message waits for a step, and no step
 """
 
 import socket
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -21,6 +23,7 @@ from kvrelay.core.protocol import sockets, wire
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Finish, Histories, PendingResult, Step, StepRunner
 from kvrelay.workers.engine.turn import Turn
@@ -61,10 +64,14 @@ class WorkerLoop:
         self._matcher_work: dict[Sequence, Future[LLGuidanceMatcher | Finish]] = {}
         self._transport = transport
 
-        self._context, self._poller = sockets.new_context(), zmq.Poller()
-        self._endpoint = Endpoint(
-            self._publisher, self._context, self._poller, host, secret, limits, hands_off=transport is not None
-        )
+        context, self._poller = sockets.new_context(), zmq.Poller()
+        try:
+            self._endpoint = Endpoint(
+                self._publisher, context, self._poller, host, secret, limits, hands_off=transport is not None
+            )
+        except BaseException:
+            context.destroy(linger=0)
+            raise
         self.address = self._endpoint.address
 
         self._calls: deque[Callable[[], None]] = deque()  # From other threads.
@@ -73,6 +80,12 @@ class WorkerLoop:
         self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
 
         self._stop_at = inf
+        self._running = threading.Lock()
+        # A finalizer, because a context that is collected together with its open sockets waits for them for ever.
+        self._close_sockets = weakref.finalize(
+            self, _close_sockets, context, self._endpoint, self._publisher, self._wake_reader, self._wake_writer
+        )
+        self._close_sockets.atexit = False  # A daemon thread may still be using them.
 
     @property
     def addresses(self) -> list[str]:
@@ -83,19 +96,23 @@ class WorkerLoop:
 
         A step that raises or never ends raises here, since the device's state is then unknown.
         """
-        engine = self._engine
-        try:
-            while time.monotonic() < self._stop_at and not self._publisher.is_drained:
-                self._receive()
-                if engine.scheduler.in_flight and engine.clock() - engine.step_began_at > self._step_timeout_s:
-                    raise StuckStepError(f"A step has run for more than --step-timeout-s ({self._step_timeout_s:g} s).")
-                self._turn.take()
-        finally:
-            self._result_thread.shutdown(wait=False, cancel_futures=True)
-            self._endpoint.close_links()
-            self._context.destroy(linger=LAST_WORDS_MS if self._publisher.is_drained else 0)
-            self._wake_reader.close()
-            self._wake_writer.close()
+        engine, timeout_s = self._engine, self._step_timeout_s
+        with self._running:
+            try:
+                while time.monotonic() < self._stop_at and not self._publisher.is_drained:
+                    self._receive()
+                    if engine.scheduler.in_flight and engine.clock() - engine.step_began_at > timeout_s:
+                        raise StuckStepError(f"A step has run for more than --step-timeout-s ({timeout_s:g} s).")
+                    self._turn.take()
+            finally:
+                self._result_thread.shutdown(wait=False, cancel_futures=True)
+                self._close_sockets()
+
+    def close(self) -> None:
+        """Ends `run` and waits for that. The sockets are then closed, even if it never ran."""
+        self.stop()
+        with self._running:
+            self._close_sockets()
 
     def stop(self) -> None:
         self._stop_at = -inf
@@ -204,3 +221,12 @@ class WorkerLoop:
     def _wake(self) -> None:
         with suppress(OSError):  # Full, so the loop wakes anyway; or closed, so it has ended.
             self._wake_writer.send(b"\0")
+
+
+def _close_sockets(
+    context: zmq.Context[zmq.Socket[bytes]], endpoint: Endpoint, publisher: OutputPublisher, *others: socket.socket
+) -> None:
+    endpoint.close_links()
+    context.destroy(linger=LAST_WORDS_MS if publisher.is_drained else 0)
+    for other in others:
+        other.close()

@@ -102,6 +102,8 @@ class SimWorker:
         )
 
     def close(self) -> None:
+        if hasattr(self, "loop"):
+            self.loop.close()
         self._model_thread.shutdown()
         self._matchers.close()
 

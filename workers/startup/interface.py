@@ -95,7 +95,8 @@ class WorkerInterface(Protocol):
     def start(self, num_blocks: int, host: str, secret: bytes) -> None:
         """After this, `loop.run` serves."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """In any phase. It ends the loop if that runs, and closes its sockets if it never ran."""
 
 
 class FollowerInterface(Protocol):

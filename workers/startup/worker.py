@@ -131,6 +131,8 @@ class Worker:
             group.broken.add_done_callback(lambda broken: self.loop.fail(broken.result()))
 
     def close(self) -> None:
+        if hasattr(self, "loop"):
+            self.loop.close()
         if self._group:
             with suppress(GroupBrokenError):  # The step that is running needs the followers.
                 self._group.wait_for(self.rank.submit(lambda: None))

@@ -1,5 +1,6 @@
 """Connects the adapters of a worker's data-parallel ranks to their sockets and to vLLM. One thread does it all."""
 
+import threading
 import time
 from math import inf
 
@@ -42,27 +43,38 @@ class AdapterLoop:
         # Other threads set these, and the loop sees them within a status's interval.
         self._stop_at = inf
         self._failure: str | None = None
+        self._running = threading.Lock()
 
     def run(self) -> None:
         is_drained = False
-        try:
-            while time.monotonic() < self._stop_at and not is_drained:
-                self._receive()
-                if self._failure:
-                    raise GroupBrokenError(self._failure)
-                for rank, adapter in enumerate(self._adapters):
-                    self._turn(rank, adapter)
-                is_drained = all(publisher.is_drained for publisher in self._publishers)
-        finally:
-            for endpoint in self._endpoints:
-                endpoint.close_links()
-            self._context.destroy(linger=LAST_WORDS_MS if is_drained else 0)
+        with self._running:
+            try:
+                while time.monotonic() < self._stop_at and not is_drained:
+                    self._receive()
+                    if self._failure:
+                        raise GroupBrokenError(self._failure)
+                    for rank, adapter in enumerate(self._adapters):
+                        self._turn(rank, adapter)
+                    is_drained = all(publisher.is_drained for publisher in self._publishers)
+            finally:
+                self._close_sockets(LAST_WORDS_MS if is_drained else 0)
+
+    def close(self) -> None:
+        """Ends `run` and waits for that. The sockets are then closed, even if it never ran."""
+        self.drain(0)
+        with self._running:
+            self._close_sockets(0)
 
     def drain(self, timeout_s: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + timeout_s)
 
     def fail(self, cause: str) -> None:
         self._failure = cause
+
+    def _close_sockets(self, linger_ms: int) -> None:
+        for endpoint in self._endpoints:
+            endpoint.close_links()
+        self._context.destroy(linger=linger_ms)
 
     def _receive(self) -> None:
         due_at = min(publisher.due_at for publisher in self._publishers)

@@ -85,6 +85,7 @@ class VllmWorker(VllmRank):
         self._closing.set()
         if self._watcher:
             self._watcher.join()
+            self.loop.close()
         self._nodes.close()
         self._context.destroy(linger=0)
 

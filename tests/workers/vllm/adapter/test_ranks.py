@@ -35,6 +35,7 @@ class Rig(ExitStack):
         self._front = self._connect(hub.address, KEY, messages.FRONT)
         self._front.send(msgspec.msgpack.encode(messages.Started()))
         assert hub.socket.poll(20_000)  # As in a real start, the front is known before it is given a job.
+        self.loop, self.hub = loop, hub
         self.running = self.enter_context(ThreadPoolExecutor(1)).submit(loop.run)
         self.callback(loop.drain, 0)
         self.plugins = [self._connect(hub.address, KEY, messages.plugin_name(rank)) for rank in (0, 1)]
@@ -99,6 +100,18 @@ def test_an_order_for_a_plug_in_reaches_that_of_its_own_rank():
             rig.send(messages.Step(messages.Load(leased=[10 + rank]), rank=rank, number=1))
         assert all(link.poll(20_000) for link in rig.plugins)
         assert [messages.to_plugin.decode(link.recv()) for link in rig.plugins] == list(map(messages.Release, (10, 11)))
+
+
+def test_closing_the_loop_closes_its_sockets_whether_it_runs_or_never_ran():
+    with Rig() as rig:
+        rig.loop.close()
+        assert rig.hub.socket.context.closed
+        rig.running.result(20)
+    hub, adapters = Hub(zmq.Context(), HOST, KEY), [make_adapter(RANK_0, time.monotonic)]
+    loop = AdapterLoop(adapters, hub, HOST, SECRET, READY[RANK_0].limits, 60, hands_off=True)
+    loop.close()
+    assert hub.socket.context.closed
+    loop.run()
 
 
 def test_one_rank_that_ends_no_step_fails_the_worker():

@@ -2,7 +2,6 @@
 
 import errno
 import multiprocessing
-import operator
 import os
 import queue
 import select
@@ -11,6 +10,8 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -44,7 +45,7 @@ class Link:
         self.peer = context.Process(target=exec, args=(PEER, {"name": name, "pipe": theirs}), daemon=True)
         self.peer.start()
         self.pool = torch.zeros(40, *SHAPE[1:], dtype=torch.bfloat16)
-        self.transport = open_transport(name, self.pool, "127.0.0.1", b"secret", 1)
+        self.transport = open_transport(name, self.pool, "127.0.0.1", b"secret", 10)
         assert ours.poll(60)
         self.endpoint = ours.recv()
 
@@ -56,6 +57,11 @@ class Link:
     def read(self, *args):
         return self.start(*args).get(timeout=20)
 
+    def connections(self):
+        """Ours to the peer."""
+        theirs = {connection.laddr for connection in psutil.Process(self.peer.pid).net_connections()}
+        return [connection for connection in psutil.Process().net_connections() if connection.raddr in theirs]
+
     def close(self):
         self.peer.kill()
         self.peer.join()
@@ -63,9 +69,14 @@ class Link:
 
 
 def held():
-    """Our sockets, and our mappings of shared memory."""
-    us = psutil.Process()
-    return len(us.net_connections("all")), sum("s" in area.perms for area in us.memory_maps(grouped=False))
+    """Our sockets, and our mappings of shared memory. No count would do: those of earlier tests go at any time."""
+    areas = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+    found = {(addresses, inode) for addresses, access, _, _, inode, *_ in areas if "s" in access}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if (name := str(descriptor.readlink())).startswith("socket:"):
+                found.add(name)
+    return found
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -114,6 +125,7 @@ def test_a_malformed_endpoint_fails_the_read(link):
 
 
 def test_blocks_of_another_size_are_refused(link):
+    link.transport.forget(link.endpoint)  # Both endpoints name one NIXL agent, which the refusal disconnects.
     endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(link.endpoint) | {"block_bytes": 64})
     assert "another size" in link.read([0], [0], endpoint)
 
@@ -122,14 +134,13 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
     transport = link.transport
     transport.forget(b"never seen")
     assert link.read([9], [9]) is None
-    sockets, _ = held()
     agent_name = transport._peers[link.endpoint].name if transport.name == "nixl" else None
 
     def nixl_knows():
         nixl, agent = transport._agent._nixl, transport._agent._agent
         return agent.checkRemoteMD(agent_name, nixl.nixlXferDList(nixl.DRAM_SEG)) == nixl.NIXL_SUCCESS
 
-    assert not agent_name or nixl_knows()
+    assert nixl_knows() if agent_name else link.connections()
     reads = [link.start([block], [block]) for block in range(4)]
     transport.forget(link.endpoint)
     assert [ended.get(timeout=20) for ended in reads] == [None] * 4
@@ -138,7 +149,7 @@ def test_a_forgotten_peer_is_let_go_after_its_open_reads_and_a_later_read_reconn
             assert link.read([0], [0], b"nonsense")
         assert not nixl_knows()
     else:
-        wait_for(lambda: held()[0] == sockets - 1)
+        wait_for(lambda: not link.connections())
     assert link.read([5], [5]) is None
     assert torch.equal(link.pool[[0, 1, 2, 3, 5]], REMOTE[[0, 1, 2, 3, 5]])
 
@@ -147,11 +158,9 @@ def test_a_connection_that_breaks_while_its_peer_lives_is_made_again(link):
     if link.transport.name == "nixl":
         pytest.skip("it has no connection on one machine; tests/slow/test_nixl_failures.py gives it one")
     assert link.read([0], [0]) is None
-    theirs = {connection.laddr for connection in psutil.Process(link.peer.pid).net_connections()}
-    for connection in psutil.Process().net_connections():
-        if connection.raddr in theirs:
-            with socket.socket(fileno=os.dup(connection.fd)) as ours:
-                ours.shutdown(socket.SHUT_RDWR)
+    for connection in link.connections():
+        with socket.socket(fileno=os.dup(connection.fd)) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
     wait_for(lambda: link.read([1], [1]))
     assert link.read([2], [2]) is None and torch.equal(link.pool[2], REMOTE[2])
 
@@ -173,10 +182,13 @@ def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer
     try:
         alone = held()
         assert link.read([0], [0]) is None
-        assert held() != alone
+        assert held() - alone
         os.kill(link.peer.pid, signal.SIGSTOP)
-        frozen = link.start([1, 2], [1, 2])  # Returns although the peer cannot answer.
-        time.sleep(1.5)
+        os.waitpid(link.peer.pid, os.WUNTRACED)
+        for connection in link.transport._connections.values() if name == "tcp" else ():
+            connection.settimeout(0.1)  # Only for this read, so that a slow peer fails no other.
+        frozen, thaw_at = link.start([1, 2], [1, 2]), time.monotonic() + 1.5  # Returns although the peer cannot answer.
+        wait_for(lambda: not frozen.empty() or (name == "nixl" and time.monotonic() > thaw_at))
         os.kill(link.peer.pid, signal.SIGCONT)
         assert frozen.get(timeout=20) or torch.equal(link.pool[1:3], REMOTE[1:3])
         link.pool.zero_()
@@ -188,7 +200,7 @@ def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer
         assert link.read([4], [4])
         assert link.read([4], [4])
         link.transport.forget(link.endpoint)
-        wait_for(lambda: all(map(operator.le, held(), alone)))
+        wait_for(lambda: held() <= alone)
     finally:
         link.close()
 
@@ -225,11 +237,14 @@ def test_tcp_accepts_again_after_running_out_of_file_descriptors(monkeypatch):
 
 
 def test_tcp_reads_from_a_silent_peer_wait_for_one_timeout_between_them():
-    client, ended = open_transport("tcp", torch.zeros_like(REMOTE), "127.0.0.1", b"secret", 0.5), queue.SimpleQueue()
+    client, ended = open_transport("tcp", torch.zeros_like(REMOTE), "127.0.0.1", b"secret", 0.1), queue.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(client.endpoint) | {"port": silent.getsockname()[1]})
+        all_queued = threading.Event()  # Until then, a read that needs no connection holds the peer's thread.
+        client.read(Read(8, endpoint, [-1], [0]), lambda _: all_queued.wait(20))
         for block in range(8):
             client.read(Read(block, endpoint, [block], [block]), ended.put)
+        all_queued.set()
         assert all(ended.get(timeout=20) for _ in range(8))
         client.close()
         silent.accept()[0].close()

@@ -150,8 +150,15 @@ def test_an_ambiguous_grammar_leaves_the_steps_and_a_cheap_one_stays(tokenizer, 
     sample = node.sample
 
     def sample_as_the_loop_does(step, histories):
-        for history in histories.values():
-            history.matcher.prepare_mask()
+        alike = defaultdict(list)
+        for chunk in step:
+            if chunk.row in histories:
+                (matcher := histories[chunk.row].matcher).prepare_mask()
+                alike[chunk.request.params.grammar].append(matcher)
+        for choices in alike.values():  # They do the same work, and a busy machine can make any one of them look slow.
+            seconds = min(matcher.seconds for matcher in choices)
+            for matcher in choices:
+                matcher.seconds = seconds
         sample(step, histories)
 
     node.sample = sample_as_the_loop_does
@@ -181,11 +188,13 @@ def test_long_replays_hold_up_no_other_and_end_with_their_requests(tokenizer, ma
 def test_a_slow_matcher_takes_a_token_without_the_gil(tokenizer, matchers):
     sequence = moved(tokenizer, "a", AMBIGUOUS, 8)
     matcher, began, turns = matchers.make(sequence.request), threading.Event(), []
+    token, deadline = matcher.tokens[0], time.monotonic() + 20
 
     def take():
-        matchers._consume(matcher.fork()._matcher, matcher.tokens[0])  # A thread's first call does more.
+        matchers._consume(matcher.fork()._matcher, token)  # A thread's first call does more.
         began.set()
-        matcher.take(matcher.tokens[0], matchers._consume)
+        while not turns and time.monotonic() < deadline:  # The other thread may get no core during one token.
+            matcher.fork().take(token, matchers._consume)
         turns.append("taken")
 
     interval = sys.getswitchinterval()

@@ -78,8 +78,10 @@ def test_dummy_weights_are_the_same_model_at_any_size_and_closing_ends_every_ran
 
 
 @pytest.mark.parametrize(("fault", "busy"), [(signal.SIGKILL, True), (signal.SIGSTOP, False)])
-def test_a_lost_rank_ends_the_loop_and_the_other_ranks(dummy, fault, busy):
-    with serving(dummy, 4, load_format="dummy", disagg="never", worker_timeout_s=1) as (group,):
+def test_a_lost_rank_ends_the_loop_and_the_other_ranks(dummy, fault, busy, monkeypatch):
+    monkeypatch.setattr("kvrelay.workers.parallel.driver.CAUSE_WAIT_S", 60)  # The cause ends this wait.
+    timeout_s = 1 if fault == signal.SIGSTOP else 600  # A death needs none, and it would also drop a slow client.
+    with serving(dummy, 4, load_format="dummy", disagg="never", worker_timeout_s=timeout_s) as (group,):
         if busy:
             group.submit([5], 250)
             group.receive(wire.Outputs)
@@ -92,7 +94,7 @@ def test_a_lost_rank_ends_the_loop_and_the_other_ranks(dummy, fault, busy):
 
 
 def test_the_step_behind_one_that_fails_on_the_first_rank_does_not_run(dummy, monkeypatch):
-    with serving(dummy, 2, load_format="dummy", disagg="never", worker_timeout_s=1) as (group,):
+    with serving(dummy, 2, load_format="dummy", disagg="never") as (group,):
         batches, model = [], group.worker.runner.model
 
         def fail(batch, pool):
@@ -105,6 +107,7 @@ def test_the_step_behind_one_that_fails_on_the_first_rank_does_not_run(dummy, mo
             group.running.result(60)
         group.worker.rank.submit(lambda: None).result(60)
         assert len(batches) == 1
+        group.processes[0].kill()  # It is stuck in the failed step, so closing would wait for the timeout.
 
 
 def test_the_smallest_ranks_pool_is_the_groups(dummy):

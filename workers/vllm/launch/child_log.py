@@ -36,6 +36,7 @@ _STAGES = {
 }
 _MAX_CAUSE_CHARS = 900
 _FATAL_WITHIN_S = 60  # A vLLM that serves also prints errors that it gets over, such as that of a failed load.
+_NEWS_WITHIN_S = 5  # We hear late that it serves, and by then it may have printed the error that it dies of.
 
 
 class Line(NamedTuple):
@@ -54,17 +55,15 @@ class ChildLog:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.stage = "starting"
         self._clock = clock
-        self._memory_s = inf
+        self._served_from, self._memory_s = -inf, inf
         self._last: deque[str] = deque(maxlen=3)
         self._failures: dict[str, _Failure] = {}  # By process, in the order in which they failed: its last exception.
         self._function = ""  # Of the last frame of a traceback.
         self._has_echo = False
 
-    def forget_failures(self) -> None:
-        """Those so far were not fatal. Nor are later ones that it outlives."""
-        self._last.clear()
-        self._failures.clear()
-        self._has_echo, self._memory_s = False, _FATAL_WITHIN_S
+    def mark_serving(self) -> None:
+        """The failures that its start has outlived were not fatal. Nor are later ones that it outlives."""
+        self._served_from, self._memory_s = self._clock() - _NEWS_WITHIN_S, _FATAL_WITHIN_S
 
     def take(self, printed: str) -> Line:
         parts = _LINE.match(printed.rstrip())
@@ -107,5 +106,5 @@ class ChildLog:
         self._failures = self._recent_failures() | {process: _Failure(cause, self._clock(), source)}
 
     def _recent_failures(self) -> dict[str, _Failure]:
-        earliest = self._clock() - self._memory_s
+        earliest = max(self._served_from, self._clock() - self._memory_s)
         return {process: it for process, it in self._failures.copy().items() if it.at > earliest}

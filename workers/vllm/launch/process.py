@@ -68,7 +68,7 @@ class VllmProcess:
     def mark_serving(self) -> None:
         """From now on, its warnings and errors go to our log. Those of a start that fails are put in one message."""
         self._is_serving = True
-        self.log.forget_failures()
+        self.log.mark_serving()
         self._family = self._find_family()
         assert self._process.stdin is not None
         print(*_shared_memory_of(self._family), sep="\n", file=self._process.stdin, flush=True)

@@ -56,10 +56,19 @@ def test_a_line_is_passed_on_with_its_level_and_without_vllms_prefixes():
 def test_an_error_that_a_serving_vllm_has_outlived_is_not_blamed_for_its_death(seconds, cause):
     now = 0
     log = reading(lines_of("good") + lines_of("bad-value"), ChildLog(lambda: now))
-    log.forget_failures()
+    now += 10
+    log.mark_serving()
     reading([line for line in lines_of("truncated-weights") if line.startswith("(Worker ")], log)
     now += seconds
     assert re.fullmatch(cause, reading(lines_of("engine-killed"), log).cause())
+
+
+def test_a_failure_that_begins_just_before_the_news_that_vllm_serves_is_not_taken_for_a_silent_death():
+    now = 0
+    log = reading([*lines_of("good"), "torch.OutOfMemoryError: CUDA out of memory."], ChildLog(lambda: now))
+    now += 1
+    log.mark_serving()
+    assert reading(lines_of("engine-killed"), log).cause() == "OutOfMemoryError: CUDA out of memory."
 
 
 def test_a_start_keeps_its_cause_however_long_its_processes_take_to_end():

@@ -125,6 +125,14 @@ def test_a_process_that_stays_frozen_is_a_problem_and_so_is_one_that_is_killed(r
     assert wait_for(process.problem) == "it was killed by SIGKILL, which usually means that memory ran out"
 
 
+def test_a_failure_keeps_its_cause_if_the_news_that_vllm_serves_comes_after_it(rig):
+    process = rig.process()
+    rig.fail(0, "torch.OutOfMemoryError: CUDA out of memory.")
+    wait_for(lambda: "CUDA" in process.log.cause())
+    process.mark_serving()
+    assert wait_for(process.problem) == "OutOfMemoryError: CUDA out of memory."
+
+
 def test_a_failed_start_shows_its_progress_and_then_raises_one_error_with_vllms_cause(rig, caplog):
     (rig.folder / "slow").touch()
     loading = rig.threads.submit((worker := rig.worker()).load)

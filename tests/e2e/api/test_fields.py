@@ -6,6 +6,7 @@ import re
 import httpx
 import pytest
 
+from kvrelay.frontend import ignored_fields
 from kvrelay.frontend.api.fields.other_servers import HINTS, REFUSED
 from tests.support.apis import CHATS, LIMIT, ROUTES, ask, events, post, prompts_of, tool_for
 from tests.support.checkpoints import HI, QWEN, TIDE
@@ -17,7 +18,8 @@ NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 
 @every_api
 @pytest.mark.parametrize("stream", [False, True])
-def test_unknown_fields_and_hints_are_ignored_and_named(qwen, api, stream, caplog):
+def test_unknown_fields_and_hints_are_ignored_and_named(qwen, api, stream, caplog, monkeypatch):
+    monkeypatch.setattr(ignored_fields, "_logged", set())  # A process logs only so many, and other tests send more.
     unknown = f"num_ctx_{api}_{stream}"
     fields = {unknown: 4096, "priority": 0, "verbosity": "low", "a\r\nb: é, c": 1, "unset": None}
     for _ in range(2):

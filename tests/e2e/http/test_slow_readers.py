@@ -4,15 +4,30 @@ import socket
 
 import httpx
 
+from kvrelay.workers.sim.runner import SimRunner
 from tests.support.checkpoints import TURNS
 from tests.support.clients import wait_for, workers
 
 TOKENS = 6000
+LEAD = 256  # The most tokens by which the worker gets ahead of the frontend.
 
 
-def test_a_client_that_stops_reading_frees_its_worker_and_later_gets_every_token(serve):
+def test_a_client_that_stops_reading_frees_its_worker_and_later_gets_every_token(serve, monkeypatch):
     # One place on the worker, and chunks large enough to fill the kernel's buffers.
     server = serve(None, TURNS, prefill=0, max_num_seqs=1, served_model_name="m" * 8000)
+    states, forward = server.frontends[0].replica.routers.dispatchers[0].states, SimRunner.forward
+
+    def is_far_ahead(chunk):
+        state = states.get(chunk.request.id)
+        is_served = chunk.request.key in server.workers[0].loop._engine._streams
+        return is_served and state and chunk.num_output > len(state.output) + LEAD
+
+    def paced(runner, step):
+        """Its steps take no time, so it would finish the reply during one stall of the frontend."""
+        wait_for(lambda: not any(map(is_far_ahead, step)))
+        forward(runner, step)
+
+    monkeypatch.setattr(SimRunner, "forward", paced)
     script = "".join(f"{number:05}" for number in range(TOKENS // 5))
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
     connection.connect()

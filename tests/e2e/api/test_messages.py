@@ -11,6 +11,7 @@ from anthropic import types
 from pydantic import BaseModel, TypeAdapter
 
 from tests.support.checkpoints import CALL, HARMONY_TOKENS, HI, K3_TOKENS, QWEN, TIDE, TURNS, make_checkpoint
+from tests.support.held_steps import held_stream
 from tests.support.threads import sim_cluster
 
 BREST = {"port": "Brest", "days": 2}
@@ -49,8 +50,8 @@ def exactly(model):
             exactly([item for _, field in value for item in (field if isinstance(field, list) else [field])])
 
 
-def events_of(response):
-    frames = [re.fullmatch(r"event: (\w+)\ndata: (.*)", frame) for frame in response.text.split("\n\n")[:-1]]
+def events_of(text):
+    frames = [re.fullmatch(r"event: (\w+)\ndata: (.*)", frame) for frame in text.split("\n\n")[:-1]]
     events = [json.loads(frame[2]) for frame in frames]
     assert [event["type"] for event in events] == [frame[1] for frame in frames]
     return events
@@ -64,7 +65,7 @@ def ask(server, output=None, **fields):
     for kind in (types.beta.BetaMessage, types.Message):
         exactly(whole := kind.model_validate(response.json(), strict=True))
 
-    events = events_of(server.http.post("/v1/messages", json=body | {"stream": True}))
+    events = events_of(server.http.post("/v1/messages", json=body | {"stream": True}).text)
     assert re.fullmatch(ORDER, " ".join(event["type"] for event in events))
     assert [at for at, _ in groupby(e["index"] for e in events if "index" in e)] == list(range(len(whole.content)))
     exactly([kind.validate_python(event, strict=True) for kind in EVENTS for event in events])
@@ -222,7 +223,7 @@ def test_a_failure_in_a_stream_is_an_error_event(server):
     body = {"output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}}}
     body |= {"model": "", "max_tokens": 50, "messages": HI, "stream": True}
     script = {"sim_output": "<think>plan</think>prose"}
-    events = events_of(server.http.post("/v1/messages", json=body | script))
+    events = events_of(server.http.post("/v1/messages", json=body | script).text)
     assert types.ErrorResponse.model_validate(events[-1], strict=True).error.type == "api_error"
     assert "message_stop" not in [event["type"] for event in events]
     with pytest.raises(anthropic.APIStatusError, match="grammar"):
@@ -232,7 +233,7 @@ def test_a_failure_in_a_stream_is_an_error_event(server):
 def test_a_slow_prefill_is_kept_alive_with_pings_and_a_model_that_cannot_reason_just_answers(serve):
     server = connected(serve(None, TURNS, sim_token_ms=1, sim_prefill_tokens_per_s=100, sse_keep_alive_ms=20))
     body = {"model": "", "max_tokens": 9, "messages": HI, "thinking": {"type": "enabled", "budget_tokens": 2000}}
-    assert events_of(server.http.post("/v1/messages", json=body | {"stream": True}))[0] == {"type": "ping"}
+    assert events_of(held_stream(server.http, "/v1/messages", body))[0] == {"type": "ping"}
     with server.api.messages.stream(**body, extra_body={"sim_output": "done"}) as stream:
         assert blocks(stream.get_final_message()) == [("text", "done")]
 

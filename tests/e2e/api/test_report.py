@@ -10,6 +10,7 @@ import pytest
 from kvrelay.frontend.monitoring.reply_models import STAGES
 from tests.support.checkpoints import HI, QWEN, make_checkpoint
 from tests.support.clients import Stream
+from tests.support.held_steps import held_after
 from tests.support.threads import sim_cluster
 
 BODIES = {
@@ -62,8 +63,9 @@ def test_a_recomputation_after_a_migration_is_counted_once(folder):
     with sim_cluster(folder, prefill=0, decode=2, sim_token_ms=2, sim_prefill_tokens_per_s=1000) as cluster:
         dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
         began = time.monotonic()
-        stream = Stream(cluster, prompt="a", max_tokens=400).read(200)
-        (state,) = dispatcher.states.values()
-        cluster.workers[int(state.decode_worker[1:])].loop.stop()
+        with held_after(200):
+            stream = Stream(cluster, prompt="a", max_tokens=220).read(200)
+            (state,) = dispatcher.states.values()
+            cluster.workers[int(state.decode_worker[1:])].loop.stop()
         report = stream.read().chunks[-1]["kvrelay"]
         assert report["migrations"] == 1 and total_ms(report) <= (time.monotonic() - began) * 1000 + ROUNDING_MS

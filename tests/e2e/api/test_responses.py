@@ -25,6 +25,7 @@ from tests.support.apis import events as sent_events
 from tests.support.checkpoints import CALL, QWEN, SHARED_TEMPLATES, TURNS, make_checkpoint
 from tests.support.checkpoints import TIDE as CHAT_TIDE
 from tests.support.clients import client
+from tests.support.held_steps import held_stream
 from tests.support.paths import ROOT
 from tests.support.threads import sim_cluster
 
@@ -405,9 +406,8 @@ def test_keep_alives_before_the_first_token_disturb_nothing(serve):
     body = {"model": "", "input": "x" * 200}
     with client(slow).responses.stream(**body, extra_body={"sim_output": "ok", "thinking": False}) as stream:
         assert stream.get_final_response().output_text == "ok"
-    text = httpx.post(
-        f"{slow.url}/v1/responses", json=body | {"input": "y" * 200, "stream": True, "sim_output": ""}
-    ).text
+    with httpx.Client(base_url=slow.url, timeout=60, verify=False) as http:
+        text = held_stream(http, "/v1/responses", {"input": "y", "sim_output": ""})
     assert text.startswith(":\n\n")
     assert read_stream(text)[-1]["type"] == "response.completed"
 

@@ -1,9 +1,12 @@
 """Families over real HTTP and real sockets, on the simulated engine, through the official SDK."""
 
+import asyncio
 import json
+import select
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -15,8 +18,10 @@ from kvrelay.frontend.extensions import ServingExtension
 from kvrelay.frontend.families import selection
 from kvrelay.frontend.families.registry import load_registry
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, Splitter
+from kvrelay.workers.sim.runner import SimRunner
 from tests.support.checkpoints import CALL, HARMONY_TOKENS, HI, K3_TOKENS, QWEN, TIDE, TURNS
 from tests.support.clients import client
+from tests.support.held_steps import held_stream
 
 BREST = {"port": "Brest", "days": 2}
 NAMED = {"type": "function", "function": {"name": "get_tide"}}
@@ -187,15 +192,36 @@ def test_an_extensions_change_is_seen_by_the_renderer_and_a_parsers_bug_fails_on
 
 
 @pytest.fixture
-def impatient_proxy():
-    """Forwards to a port, and hangs up when the server has been silent for a second."""
+def impatient_proxy(monkeypatch):
+    """Forwards to a cluster, and hangs up when a reply has been silent for 50 ticks of 5 ms.
+
+    In each tick the frontend gets a turn and the workers at most one step, so a stall of any thread is only one tick.
+    """
+    steps, forward = threading.Semaphore(0), SimRunner.forward
+    monkeypatch.setattr(SimRunner, "forward", lambda *args: steps.acquire() and forward(*args))
 
     class Forward(socketserver.BaseRequestHandler):
         def handle(self):
-            with socket.create_connection(("127.0.0.1", self.server.target), timeout=1) as upstream:
+            with socket.create_connection(("127.0.0.1", self.server.target.port), timeout=60) as upstream:
                 threading.Thread(target=pump, args=(self.request, upstream), daemon=True).start()
-                pump(upstream, self.request)
-                self.request.shutdown(socket.SHUT_RDWR)
+                with suppress(OSError):
+                    while data := upstream.recv(65536):
+                        self.request.sendall(data)
+                        if not any(self.tick(upstream) for _ in range(50)):
+                            break
+                    self.request.shutdown(socket.SHUT_RDWR)
+
+        def tick(self, upstream):
+            """Returns whether there is something to read."""
+            steps.acquire(blocking=False)
+            steps.release()
+            time.sleep(0.005)
+            self.server.target.on_loop(asyncio.sleep(0))
+            return is_readable(upstream)
+
+    def is_readable(connection):
+        (poller := select.poll()).register(connection, select.POLLIN)
+        return bool(poller.poll(0))
 
     def pump(source, sink):
         with suppress(OSError):
@@ -206,26 +232,27 @@ def impatient_proxy():
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
 
         def forward_to(server):
-            proxy.target = server.port
+            proxy.target = server
             return f"http://127.0.0.1:{proxy.server_address[1]}"
 
         yield forward_to
         proxy.shutdown()
+    steps.release(1000)
 
 
-@pytest.mark.parametrize(("interval_ms", "scope"), [(100, "all"), (100, "held"), (0, "all")])
+@pytest.mark.parametrize(("interval_ms", "scope"), [(25, "all"), (25, "held"), (0, "all")])
 def test_a_minimax_m3_stream_that_holds_its_reasoning_outlives_an_idle_timeout(
     serve, impatient_proxy, interval_ms, scope
 ):
     """Thinking is disabled, but this template ignores that and leaves reasoning open."""
-    flags = {"sim_token_ms": 20, "sse_keep_alive_ms": interval_ms, "sse_keep_alive_scope": scope}
+    flags = {"prefill": 0, "sse_keep_alive_ms": interval_ms, "sse_keep_alive_scope": scope}
     url = impatient_proxy(serve("minimax_m3", TURNS + "<mm:think>", ["<mm:think>", "</mm:think>"], **flags))
     body = {
         "messages": HI,
         "stream": True,
         "reasoning_effort": "none",
         "chat_template_kwargs": {"force_nonempty_content": True},
-        "sim_output": "p" * 80 + "</mm:think>!",
+        "sim_output": "p" * 110 + "</mm:think>!",
     }
     if not interval_ms:
         with pytest.raises(httpx.RemoteProtocolError):
@@ -234,16 +261,15 @@ def test_a_minimax_m3_stream_that_holds_its_reasoning_outlives_an_idle_timeout(
     events = httpx.post(f"{url}/v1/chat/completions", json=body).text.split("\n\n")
     deltas = [json.loads(event[6:])["choices"][0]["delta"] for event in events if event.startswith("data: {")]
     assert events.count(":") >= 5 and events[-2] == "data: [DONE]"
-    assert deltas[1:] == [{"reasoning_content": "p" * 80, "reasoning": "p" * 80}, {"content": "!"}, {}]
+    assert deltas[1:] == [{"reasoning_content": "p" * 110, "reasoning": "p" * 110}, {"content": "!"}, {}]
 
 
 @pytest.mark.parametrize(("scope", "expected"), [("all", True), ("held", False)])
 def test_only_the_scope_all_keeps_a_slow_prefill_alive(serve, scope, expected):
     flags = {"sim_token_ms": 1, "sim_prefill_tokens_per_s": 100, "sse_keep_alive_ms": 50, "sse_keep_alive_scope": scope}
-    body = {"prompt": "x" * 40, "max_tokens": 2, "stream": True}
-    assert (
-        httpx.post(f"{serve(None, None, **flags).url}/v1/completions", json=body).text.startswith(":\n\n") is expected
-    )
+    body = {"prompt": "x" * 40, "max_tokens": 2}
+    with httpx.Client(base_url=serve(None, None, **flags).url, timeout=60, verify=False) as http:
+        assert held_stream(http, "/v1/completions", body, tokens=0 if expected else 1).startswith(":\n\n") is expected
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "minimax-m3", "deepseekv4", "pythonic"])

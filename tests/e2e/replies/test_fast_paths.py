@@ -10,6 +10,7 @@ from kvrelay.frontend.generation.choice import Choice
 from kvrelay.frontend.http import uvicorn_internals
 from kvrelay.frontend.http.uvicorn_internals import StreamWriter
 from tests.support.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
+from tests.support.held_steps import held_stream
 from tests.support.threads import sim_cluster
 
 SAID = 'Say "é"\\\n\x7f潮 🌊 now'
@@ -42,8 +43,8 @@ def http(tmp_path_factory):
 )
 def test_a_stream_is_the_same_through_plain_asgi_with_each_chunk_encoded_in_full(http, monkeypatch, path, body):
     def events():
-        text = http.post(path, json=body | {"stream": True}).raise_for_status().text
-        text = COUNTED_SO_FAR.sub(r"\1", text)
+        # Tokens that come before the stream has opened take no short cut.
+        text = COUNTED_SO_FAR.sub(r"\1", held_stream(http, path, body, tokens=1))
         return sorted(VARYING.sub("", text).split("\n\n"), key=lambda event: "n" in body and '"index":1' in event)
 
     written_at_once, write = [], StreamWriter.write

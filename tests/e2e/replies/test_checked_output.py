@@ -1,7 +1,7 @@
 """What a grammar cannot hold is checked on the finished reply, over real HTTP."""
 
 import json
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from decimal import Decimal
@@ -14,11 +14,13 @@ from pydantic import BaseModel, Field
 
 from kvrelay.frontend.chat_request import ChatRequest, Options, OutputFormat
 from kvrelay.frontend.generation.enforcement import for_chat, for_text
+from kvrelay.frontend.grammar import reply_check
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Tool
 from tests.frontend.families.tool_examples import FORMATS, INTEGER, STRING, object_of
 from tests.frontend.families.written_calls import written
 from tests.support.checkpoints import HI, QWEN, TIDE, Preprocessed, make_checkpoint
+from tests.support.clients import wait_for
 from tests.support.threads import sim_cluster
 from tests.support.tool_grammars import APPLY_PATCH, PATCH
 
@@ -285,24 +287,42 @@ def test_no_reference_is_fetched(server, tmp_path, keyword):
             assert reply.status_code == 400 and "none is fetched" in reply.text
 
 
-def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(server):
+def test_a_check_that_takes_too_long_fails_its_request_and_holds_up_no_other(server, monkeypatch):
     slow = {"items": {"not": {"anyOf": [{"pattern": rf"^(a|(?=a)a)+\1{n}$"} for n in "cdefghij" * 25]}}}
-    with ThreadPoolExecutor(1) as threads:
-        served = 0
-        waiting = threads.submit(chat, server, json.dumps(["a" * 16] * 16), **as_schema(slow))
-        while not waiting.done():
-            served += bool(message(chat(server, '{"tags": [1]}', **as_schema(TAGS))))
-            time.sleep(0.05)
-    assert "too long to check" in violation(waiting.result()) and served > 3
+    helpers, tried, release = reply_check._JUDGES._processes, [], threading.Event()
+    ask = helpers._ask
 
-    # Of the next ones with that schema, one is tried and the others fail at once.
-    def seconds(_):
-        reply = chat(server, json.dumps(["a" * 16] * 16), **as_schema(slow))
-        return "too long to check" in violation(reply) and reply.elapsed.total_seconds()
+    def ask_and_hold(pickled, **options):
+        """A slow check keeps its place in the pool until the test has seen what passes it."""
+        if b"a" * 16 not in pickled:
+            return ask(pickled, **options)
+        tried.append(pickled)
+        answer = ask(pickled, **options)
+        release.wait(60)
+        return answer
 
+    def slow_chat():
+        with httpx.Client(base_url=server.base_url, timeout=120, verify=False) as http:
+            return chat(http, json.dumps(["a" * 16] * 16), **as_schema(slow))
+
+    monkeypatch.setattr(helpers, "_ask", ask_and_hold)
     with ThreadPoolExecutor(3) as threads:
-        quickest, second, slowest = sorted(threads.map(seconds, range(3)))
-    assert 0 < quickest <= second < slowest - 0.3
+        try:
+            first = threads.submit(slow_chat)
+            wait_for(lambda: tried, 60)
+            for _ in range(4):
+                assert message(chat(server, '{"tags": [1]}', **as_schema(TAGS)))
+            assert not first.done()
+            release.set()
+            assert "too long to check" in violation(first.result())
+
+            # Of the next ones with that schema, one is tried and the others fail at once.
+            release.clear()
+            later = [threads.submit(slow_chat) for _ in range(3)]
+            wait_for(lambda: sum(it.done() for it in later) == 2, 60)
+        finally:
+            release.set()
+    assert all("too long to check" in violation(it.result()) for it in later) and len(tried) == 2
 
 
 def test_what_the_grammar_holds_exactly_costs_no_check(tmp_path):

@@ -43,8 +43,14 @@ def fuzz(url, valid, invalid=0, seed_value=0):
     are sent again with an awkward value somewhere in it.
     """
     findings, rng = Findings(), random.Random(seed_value)
-    with httpx.Client(base_url=url, timeout=120) as http, ThreadPoolExecutor(_AT_ONCE) as pool:
-        schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
+
+    def request(method, path, body=None):
+        """With its own client, since httpx's pool may close a connection that another thread has just taken."""
+        with httpx.Client(base_url=url, timeout=120, verify=False) as http:
+            return http.request(method, path, content=body)
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        schema = schemathesis.openapi.from_dict(request("GET", "/openapi.json").json())
         for operation in (result.ok() for result in schema.get_all_operations()):
             content = operation.definition.raw.get("requestBody", {}).get("content", {}).get("application/json", {})
             examples = [example["value"] for example in content.get("examples", {}).values()]
@@ -53,7 +59,7 @@ def fuzz(url, valid, invalid=0, seed_value=0):
             for mode, count in modes.items() if examples else [(GenerationMode.POSITIVE, valid // 10 + 1)]:
                 for case in _draw(operation.as_strategy(generation_mode=mode), count, seed_value):
                     for body in _bodies(case, examples, rng):
-                        reply = pool.submit(http.request, case.method, case.formatted_path, content=body)
+                        reply = pool.submit(request, case.method, case.formatted_path, body)
                         sent.append((case, body, reply))
             for case, body, reply in sent:
                 _record(operation, case, body, reply, findings)

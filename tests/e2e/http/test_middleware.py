@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anthropic
 import httpx
@@ -236,7 +237,9 @@ def test_slow_grammars_hold_up_no_request_that_needs_none(server, http, monkeypa
     monkeypatch.setattr(helper_pool.HelperPool, "_ask", ask)
     with ThreadPoolExecutor(40) as pool:
         bodies = [CHAT | {"structured_outputs": {"regex": f"a{index}"}} for index in range(40)]
-        slow = [pool.submit(http.post, "/v1/chat/completions", json=body) for body in bodies]
+        # Each has its own client, since httpx's pool may close a connection that another thread has just taken.
+        post = partial(httpx.post, f"{server.url}/v1/chat/completions", headers=KEY, timeout=60, verify=False)
+        slow = [pool.submit(post, json=body) for body in bodies]
         try:
             wait_for(lambda: len(waiting) == helper_pool.MAX_PROCESSES)
             assert http.post("/v1/chat/completions", json=CHAT | {"tools": [TIDE]}).status_code == 200

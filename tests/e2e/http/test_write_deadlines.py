@@ -84,7 +84,8 @@ def test_a_slow_and_steady_reader_shows_its_progress_in_small_steps(cluster):
 def test_a_long_prompt_counts_while_it_waits_and_not_while_it_runs(tmp_path):
     folder = make_checkpoint(tmp_path, "qwen3", QWEN)
     body = {"prompt": [65] * 40_000, "max_tokens": 5000, "ignore_eos": True, "stream": True}
-    with sim_cluster(folder, prefill=0, sim_token_ms=5, max_num_seqs=1, kv_blocks=8000) as cluster:
+    flags = {"sim_token_ms": 5, "sim_prefill_tokens_per_s": 10**6, "max_num_seqs": 1, "kv_blocks": 8000}
+    with sim_cluster(folder, prefill=0, **flags) as cluster:
         ledger = cluster.frontends[0].replica.budget
         with send(cluster, "/v1/completions", body) as running:
             assert status(running) == 200 and any(b"data:" in line for line in running.makefile("rb"))
@@ -122,7 +123,7 @@ def test_a_request_is_cancelled_though_another_was_sent_behind_it(cluster):
     with send(cluster, "/v1/completions", body) as connection:
         wait_for(lambda: states)
         connection.sendall(head("/tokenize", 0))
-        wait_for(lambda: any(it.pipeline for it in cluster.frontends[0]._uvicorn.server_state.connections))
+        wait_for(lambda: any(it.pipeline for it in list(cluster.frontends[0]._uvicorn.server_state.connections)))
     wait_until_idle(cluster)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Triton reads this when it is imported. The GPU itself is checked by `make gpu-check`.
@@ -7,6 +8,7 @@ os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from kvrelay.core.checkpoints import hub
 
@@ -23,6 +25,16 @@ def patient_monitors(monkeypatch):
     """A census leaves out whoever is silent for a second, and one garbage collection here can take that long."""
     for module in ("peers", "monitor"):
         monkeypatch.setattr(f"kvrelay.frontend.monitoring.{module}.PATIENCE_S", 30)
+
+
+def pytest_collection_finish():
+    # Hypothesis also draws from the literals of our loaded modules. Those that a test loads later would make its
+    # examples depend on the order of the tests.
+    constants = providers._get_local_constants()
+    providers._get_local_constants = lambda: constants
+    # A full collection over the modules and the tests stops every thread, and so any cluster in them, for a second.
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None  # Or `kvrelay bench` would undo it.
 
 
 @pytest.fixture(scope="session")

@@ -3,22 +3,39 @@
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import pytest
 
+from kvrelay.workers.engine import engine
+from kvrelay.workers.engine.meter import Meter, Speeds
 from tests.support.checkpoints import TURNS, make_checkpoint
 from tests.support.clients import wait_until_idle
 from tests.support.threads import sim_cluster
 
-# Slow rates, so that the workers' measurements are of the model and not of a busy test machine.
+# Slow rates, so that requests overlap on a busy test machine too.
 RATES = {"sim_token_ms": 20, "sim_prefill_tokens_per_s": 10_000}
+
+
+class SimulatedSpeeds(Speeds):
+    """Those of the model. On the real clock, one stall makes a worker or its link seem slow for the rest of a test."""
+
+    def __init__(self, clock):
+        super().__init__(clock)
+        self.link.add = lambda tokens, _: Meter.add(self.link, tokens, 0.0)
+
+    def add_step(self, scheduled, result, _, share_in_use):
+        return super().add_step(scheduled, result, result.seconds, share_in_use)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = make_checkpoint(tmp_path_factory.mktemp("model"), None, TURNS)
-    with sim_cluster(folder, prefill=2, decode=4, frontends=2, **RATES) as server:
+    with (
+        mock.patch.object(engine, "Speeds", SimulatedSpeeds),
+        sim_cluster(folder, prefill=2, decode=4, frontends=2, **RATES) as server,
+    ):
         yield server
 
 

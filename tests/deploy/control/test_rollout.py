@@ -8,6 +8,7 @@ import pytest
 
 from kvrelay.deploy.control.controller import Controller
 from kvrelay.deploy.launch.launch_config import prepare
+from tests.deploy.support import virtual_time
 from tests.deploy.support.control import Control
 from tests.support.checkpoints import make_checkpoint
 
@@ -21,11 +22,7 @@ def control(monkeypatch, tmp_path):
 
 
 def on_loop(test):
-    async def bounded(**fixtures):
-        async with asyncio.timeout(20):
-            await test(**fixtures)
-
-    return wraps(test)(lambda **fixtures: asyncio.run(bounded(**fixtures)))
+    return wraps(test)(lambda **fixtures: virtual_time.run(test(**fixtures)))
 
 
 def is_new(entry, config):
@@ -171,6 +168,8 @@ async def test_new_workers_that_keep_dying_end_the_change(control):
 @on_loop
 async def test_it_does_not_claim_that_the_old_settings_serve_if_they_cannot_start(control):
     cluster = control(seats=1, prefill=0)
+    await cluster.controller.supervise()
+    await cluster.until(lambda: cluster.fewest_ready == 1)
     assert "--allow-downtime" in await cluster.apply(kv_blocks=7) and cluster.fewest_ready == 1
     cluster.fails = lambda *_: True
     assert "could not be restored" in await cluster.apply(kv_blocks=7, allow_downtime=True)

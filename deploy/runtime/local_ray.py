@@ -22,6 +22,8 @@ from kvrelay.deploy.runtime.connection import prepare_driver
 _FOLDER_PREFIX = "kvrelay-"
 _ACCESS_FILE = "access.json"
 _FULL_FOR_S = 30.0  # Ray recovers when there is room again, so a folder that is full for a moment ends nothing.
+_REAPING_S = 0.5
+_DYING_S = 10.0
 
 # Ray reads these when it is imported, and its processes inherit them.
 _ENVIRONMENT = {
@@ -170,7 +172,21 @@ def _stop_ray(others: set[psutil.Process]) -> None:
         for process in ours:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(ours, timeout=0.5)
+        _wait_for_end(list(ours))
+
+
+def _wait_for_end(processes: list[psutil.Process]) -> None:
+    """A killed process needs the CPU to die. Zombies get only a moment, since a container may have no reaper."""
+    deadline = time.monotonic() + _DYING_S
+    while processes and time.monotonic() < deadline:
+        _, left = psutil.wait_procs(processes, timeout=_REAPING_S)
+        processes = list(filter(_is_alive, left))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _short_temp_dir() -> str:

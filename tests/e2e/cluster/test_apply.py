@@ -5,7 +5,7 @@ import httpx
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.changes import SCRIPTED, applier, processes, steady_load, view
-from tests.support.clients import kvrelay
+from tests.support.clients import kvrelay, wait_for
 
 
 def test_settings_keys_and_the_model_change_under_load_and_no_request_fails(tiny_model, tmp_path):
@@ -27,8 +27,9 @@ def test_settings_keys_and_the_model_change_under_load_and_no_request_fails(tiny
 
         said = apply({"model": other, "disagg": "always"})
         assert "replaces 2 worker(s)" in said and "will get 404" in said
+        wait_for(lambda: view(server.url, "kept")["change"] is None)  # The frontend is told as the command is.
         now = view(server.url, "kept")
-        assert now["model"] == other and now["change"] is None and not processes(now) & processes(first)
+        assert now["model"] == other and not processes(now) & processes(first)
         assert sorted(it["role"] for it in now["workers"]) == ["decode", "prefill"]
         assert processes(now, "frontends") == processes(first, "frontends")
         replies.wait_for_more()

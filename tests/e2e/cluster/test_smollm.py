@@ -47,7 +47,7 @@ def api(server):
 
 def test_greedy_tokens_equal_transformers_and_decode_computes_no_prompt(server, api, prompts, stock_greedy):
     def complete(prompt):
-        extra = {"return_token_ids": True}
+        extra = {"return_token_ids": True, "cache_salt": "greedy"}  # Another test may have sent these prompts.
         return api.completions.create(model=SMOLLM, prompt=prompt, max_tokens=18, temperature=0, extra_body=extra)
 
     before = wait_until_idle(server)

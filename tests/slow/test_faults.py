@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.timed_faults import Brake, freeze
 from tests.support.clients import Stream, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
 STEP_TOKENS = 32
@@ -28,9 +29,14 @@ REQUEST = {
 
 
 @pytest.fixture(scope="module")
-def server(smollm):
+def brake(tmp_path_factory):
+    return Brake(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def server(smollm, brake):
     flags = f"--dtype float32 --device cpu --transfer nixl --disagg always --max-num-batched-tokens {STEP_TOKENS}"
-    with serve(str(smollm.path), *flags.split(), "--kv-blocks", "512") as server:
+    with serve(str(smollm.path), *flags.split(), "--kv-blocks", "512", env=brake.env) as server:
         yield server
 
 
@@ -74,8 +80,8 @@ def most_transferred(reports):
 class Scene:
     """Each phase has a method that brings the request there, and returns a check that it still is."""
 
-    def __init__(self, server, reader, prompt_tokens):
-        self.server, self.reader, self.prompt_tokens = server, reader, prompt_tokens
+    def __init__(self, server, brake, reader, prompt_tokens):
+        self.server, self.brake, self.reader, self.prompt_tokens = server, brake, reader, prompt_tokens
         self.before = dict(zip(("prefill", "decode"), wait_until_idle(server), strict=True))
         self.processes = {role: psutil.Process(worker["pid"]) for role, worker in self.before.items()}
         self.ahead = None
@@ -99,6 +105,7 @@ class Scene:
         return holds
 
     def prefilling(self):
+        self.brake.apply(2 * STEP_TOKENS)
         self.send()
         return lambda: 0 < self.computed() < self.prompt_tokens - 2 * STEP_TOKENS and not self.stream.chunks
 
@@ -106,9 +113,10 @@ class Scene:
         """A transfer takes a millisecond. This one stays open, as its two sides are never let run together."""
         prefill, decode = self.processes.values()
         wait_for(self.prefilling(), 60)
-        decode.suspend()
+        freeze(decode)
+        self.brake.release()
         wait_for(lambda: self.computed() == self.prompt_tokens and not workers(self.server)[0]["running"])
-        prefill.suspend()
+        freeze(prefill)
         decode.resume()
 
         def holds():
@@ -119,6 +127,7 @@ class Scene:
         return holds
 
     def decoding(self):
+        self.brake.apply(self.prompt_tokens + 14)
         self.send()
         return lambda: all(4 <= len(tokens(self.stream, index)) < 20 for index in range(2))
 
@@ -126,18 +135,19 @@ class Scene:
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @pytest.mark.parametrize("phase", ["queued", "prefilling", "transferring", "decoding"])
-def test_the_reply_is_the_undisturbed_one(server, undisturbed, phase, role, fault):
+def test_the_reply_is_the_undisturbed_one(server, brake, undisturbed, phase, role, fault):
     wait_for(lambda: all(worker["state"] == "ready" for worker in workers(server)), 120)
-    with ThreadPoolExecutor(1) as reader:
-        scene = Scene(server, reader, undisturbed[1]["prompt_tokens"])
+    with ThreadPoolExecutor(1) as reader, brake:
+        scene = Scene(server, brake, reader, undisturbed[1]["prompt_tokens"])
         victim, other = scene.processes[role], scene.processes["decode" if role == "prefill" else "prefill"]
         is_in_phase = getattr(scene, phase)()
         wait_for(is_in_phase, 60)
-        victim.suspend()
+        freeze(victim)
         assert is_in_phase()
         if fault == "kill":
             victim.kill()
         other.resume()
+        brake.release()
         if scene.ahead:
             scene.ahead.close()
         choices, usage, reports = outcome(scene.reading.result())

@@ -14,6 +14,7 @@ import pytest
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, TINY_MOE, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
 from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes
+from tests.deploy.support.timed_faults import Brake, freeze
 from tests.support.clients import (
     Stream,
     kvrelay,
@@ -36,6 +37,11 @@ REQUEST = {"prompt": list(range(3, 90)), "seed": 7, "temperature": 0.9, "ignore_
 def tiny(tmp_path_factory):
     config = TINY_LLAMA | TINY_MOE | {"mlp_only_layers": [0]}
     return str(write_checkpoint(tmp_path_factory.mktemp("tiny"), config))
+
+
+@pytest.fixture(scope="module")
+def brake(tmp_path_factory):
+    return Brake(tmp_path_factory.mktemp("brake"))
 
 
 def ask(server, max_tokens=400, **changes):
@@ -81,9 +87,9 @@ def test_smollm_on_three_ranks_and_one_gives_transformers_tokens(smollm, prompts
 
 
 @pytest.fixture(scope="class")
-def server(tiny):
+def server(tiny, brake):
     flags = ["--tensor-parallel-size", "2", "--worker-timeout-s", "5", "--drain-timeout-s", "300"]
-    with serve(tiny, *DUMMY, *flags) as server:
+    with serve(tiny, *DUMMY, *flags, env=brake.env) as server:
         yield server
         processes, log = server.processes(), server.log.read_text()
     assert "Traceback" not in log, log
@@ -113,10 +119,13 @@ class TestTwoRanksOnEachSide:
 
     @pytest.mark.parametrize("fault", ["kill", "freeze"])
     @pytest.mark.parametrize("rank", [1, 0])
-    def test_losing_a_rank_mid_stream_restarts_its_worker_and_changes_no_token(self, server, undisturbed, rank, fault):
+    def test_losing_a_rank_mid_stream_restarts_its_worker_and_changes_no_token(
+        self, server, brake, undisturbed, rank, fault
+    ):
         ranks = ranks_of(before := member(server, "w1"))
-        stream = ask(server).read(3)
-        ranks[rank].send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        with brake.apply(len(REQUEST["prompt"]) + 100):
+            stream = ask(server).read(3)
+            ranks[rank].send_signal(signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
         assert tokens(stream.read()) == undisturbed
         assert (report(stream)["migrations"], report(stream)["decode_worker"]) == (1, "w0")
         self.assert_is_back(server, before, ranks, undisturbed)
@@ -124,7 +133,7 @@ class TestTwoRanksOnEachSide:
     @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
     def test_losing_a_prefill_rank_with_a_prompt_under_way_changes_no_token(self, server, undisturbed, fault):
         ranks = ranks_of(before := member(server, "w0"))
-        ranks[1].suspend()
+        freeze(ranks[1])
         with ThreadPoolExecutor(1) as reader:
             reading = reader.submit(lambda: ask(server).read())
             wait_for(lambda: member(server, "w0")["kv_blocks"]["pinned"])

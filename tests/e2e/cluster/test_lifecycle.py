@@ -14,6 +14,7 @@ import pytest
 
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
+from tests.deploy.support.timed_faults import Brake
 from tests.support.clients import Stream, client, survivors, wait_for, wait_for_restart, wait_until_idle, workers
 
 DUMMY = ["--load-format", "dummy", "--device", "cpu"]
@@ -57,10 +58,11 @@ def test_too_little_memory_is_one_clear_message(tmp_path):
     assert "Too little memory on cpu" in refusal(str(giant), *DUMMY, "--port", "0", "--prefill", "0")
 
 
-def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_model):
+def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_model, tmp_path):
     flags = ["--prefill", "2", "--decode", "2", "--frontends", "2", "--transfer", "tcp", "--api-key", "k"]
-    flags += ["--prefill-tensor-parallel-size", "2"]
-    with serve(tiny_model, *DUMMY, *flags, "--disagg", "always", "--max-request-bytes", "10000") as server:
+    flags += ["--prefill-tensor-parallel-size", "2", "--disagg", "always", "--max-request-bytes", "10000"]
+    brake = Brake(tmp_path)
+    with serve(tiny_model, *DUMMY, *flags, env=brake.env) as server:
         api, key = client(server, "k"), {"x-api-key": "k"}
         assert [len(worker["rank_pids"]) for worker in workers(server, **key)] == [1, 1, 0, 0]
         with pytest.raises(openai.AuthenticationError):
@@ -76,11 +78,18 @@ def test_several_of_each_over_tcp_with_a_key_and_streams_outlive_a_worker(tiny_m
         seen = {reply.kvrelay[field] for reply in replies for field in ("prefill_worker", "decode_worker", "transport")}
         assert seen == {"w0", "w1", "w2", "w3", "tcp"}
 
-        undisturbed = api.completions.create(**SAMPLED, max_tokens=1500).choices[0].token_ids
-        wait_until_idle(server, **key)
-        stream = api.completions.create(**SAMPLED, max_tokens=1500, stream=True)
-        busy = wait_for(lambda: [w for w in workers(server, **key) if w["role"] == "decode" and w["running"]])[0]
-        os.kill(busy["pid"], signal.SIGKILL)
+        undisturbed = api.completions.create(**SAMPLED, max_tokens=300).choices[0].token_ids
+        computed = {worker["id"]: worker["computed_tokens"] for worker in wait_until_idle(server, **key)}
+
+        def has_the_stream(worker):
+            """The other frontend may still show the last request as running."""
+            is_newer = worker["computed_tokens"] > computed[worker["id"]]
+            return worker["role"] == "decode" and worker["running"] and is_newer
+
+        with brake.apply(100):
+            stream = api.completions.create(**SAMPLED, max_tokens=300, stream=True)
+            (busy,) = wait_for(lambda: list(filter(has_the_stream, workers(server, **key))))
+            os.kill(busy["pid"], signal.SIGKILL)
         chunks = list(stream)
         assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == undisturbed
         assert chunks[-1].kvrelay["migrations"] == 1

@@ -11,6 +11,7 @@ import pytest
 
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.deploy.runtime.health import POLL_S, Silence
+from tests.deploy.support.timed_faults import freeze
 from tests.support.clients import Stream, member, survivors, wait_for, wait_for_restart, wait_until_idle
 
 SCRIPT = " ".join(map(str, range(60)))
@@ -42,15 +43,14 @@ def test_every_kind_of_process_comes_back_and_sigkill_leaves_nothing(tiny_model)
             orphan.read()
         assert [wait_for_restart(server, entry)["restarts"] for entry in (frontend, prefill)] == [1, 1]
         assert not survivors(frozen)
-        wait_until_idle(server)
+        wait_for(lambda: len(wait_until_idle(server)) == 2)  # The new frontend may not have heard from w1 yet.
         assert start_stream().read().chunks[-1]["kvrelay"]["prefill_worker"] == "w0"
         assert member(server, "w1")["pid"] == again["pid"]
 
         processes = server.processes()
         scratch = Path(next(p.cmdline()[-1] for p in survivors(processes) if "kvrelay-sweeper" in p.cmdline()))
         # The system wakes a stopped process whose parent dies, with a hang-up. One that is still stopping is missed.
-        (frozen := psutil.Process(again["pid"])).suspend()
-        wait_for(lambda: all(psutil.Process(it.id).status() == psutil.STATUS_STOPPED for it in frozen.threads()))
+        freeze(psutil.Process(again["pid"]))
         server.process.kill()
         try:
             wait_for(lambda: not survivors(processes) and not scratch.exists())

@@ -46,8 +46,8 @@ def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flag
     def run_and_restart(loop):
         """As the controller would."""
         # What it has sent still gets out. The pause around a suspect is too short for that on a loaded machine.
-        destroy = loop._context.destroy
-        loop._context.destroy = lambda linger: destroy(LAST_WORDS_MS)
+        destroy = (context := loop._endpoint._context).destroy
+        context.destroy = lambda linger: destroy(LAST_WORDS_MS)
         with suppress(KilledError):
             return run(loop)
         with lock:

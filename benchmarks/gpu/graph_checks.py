@@ -77,8 +77,6 @@ def _compare_all(setup: Setup, config: dict[str, Any], moe: bool) -> str:
         outcomes = [f"{name}: {_compare(worker.runner, chunks, moe)}" for name, chunks in steps]
         return "\n    ".join([f"eager steps: {_run_eagerly(worker.runner)}", *outcomes])
     finally:
-        worker.loop.stop()
-        worker.loop.run()  # It closes its sockets as it ends. Collecting them open would hang.
         worker.close()
 
 

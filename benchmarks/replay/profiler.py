@@ -41,8 +41,6 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         if limits.max_model_len < _LEAST_TOKENS or num_blocks < 2:
             raise StartupError(f"A profile needs two blocks, and room for a request of {_LEAST_TOKENS} tokens.")
         worker.start(num_blocks, "127.0.0.1", secret)
-        stack.callback(worker.loop.run)  # Once stopped, it only closes its sockets.
-        stack.callback(worker.loop.stop)
 
         rank, runner, pool_tokens = worker.rank, worker.runner, num_blocks * config.block_size
         groups = rank.layout.groups

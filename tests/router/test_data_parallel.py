@@ -10,9 +10,9 @@ from kvrelay.core.protocol import wire
 from kvrelay.deploy.runtime.health import LostError, Silence, listen_to_engine, race, raise_after
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.router.harness import Harness
-from tests.router.held_steps import steps_held
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import Stream, wait_for
+from tests.support.held_steps import held_after
 from tests.support.threads import sim_cluster
 
 
@@ -49,7 +49,7 @@ def test_each_rank_has_its_own_cache_and_load_and_the_worker_reports_their_sum(f
 def test_a_stream_whose_rank_dies_moves_once_and_to_another_worker(folder):
     script = " ".join(map(str, range(60)))
     with sim_cluster(folder, ranks=2, prefill=0, decode=2, router="round-robin") as cluster:
-        with steps_held(cluster.workers[:1], after_tokens=10):
+        with held_after(10, cluster.workers[:1]):
             stream = Stream(cluster, sim_output=script, max_tokens=400).read(1)  # On w0/0, and w0/1 has the next turn.
             cluster.workers[0].loop.stop()
             report = stream.read().chunks[-1]["kvrelay"]

@@ -8,13 +8,18 @@ from kvrelay.workers.sim.runner import SimRunner
 
 
 @contextmanager
-def held_after(tokens):
-    """Until the block ends, no step begins for a request that has that many tokens."""
-    released, forward = threading.Event(), SimRunner.forward
+def held_after(tokens, workers=None):
+    """Until the block ends, a request that begins in it gets only that many tokens, from those workers or from any.
+
+    An earlier request may still run, as one does whose cancel is on its way. To hold that would keep the others out.
+    """
+    released, forward, begun = threading.Event(), SimRunner.forward, set()
 
     def held(runner, step):
-        if any(chunk.num_output >= tokens for chunk in step):
-            released.wait()
+        if workers is None or any(worker._runner is runner for worker in workers):
+            begun.update(chunk.request.id for chunk in step if not chunk.num_output)
+            if any(chunk.request.id in begun and chunk.num_output >= tokens for chunk in step):
+                released.wait()
         forward(runner, step)
 
     with patch.object(SimRunner, "forward", held):

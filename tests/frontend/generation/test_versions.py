@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.frontend.generation.served_model import ServedModel
-from tests.router.held_steps import steps_held
 from tests.support.checkpoints import make_checkpoint
 from tests.support.clients import Stream, wait_for
+from tests.support.held_steps import held_after
 from tests.support.threads import sim_cluster
 
 SCRIPT = " ".join(map(str, range(60)))
@@ -64,7 +64,7 @@ def test_requests_that_name_neither_are_shared_by_load(both):
 
 
 def test_a_stream_of_a_closed_version_moves_only_within_its_set_and_keeps_that_busy(both):
-    with steps_held(both.workers, after_tokens=10):
+    with held_after(10, both.workers):
         stream = Stream(both, model="old", sim_output=SCRIPT, max_tokens=400).read(1)
         (state,) = both.replica.routers.by_set[0].dispatcher.states.values()
         both.membership.versions[0].is_open = False

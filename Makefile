@@ -8,18 +8,23 @@ CLIENTS := tests/third_party
 VLLM_PYTHON ?= $(CURDIR)/.venv-vllm/bin/python
 FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import hub; \
 	hub.fetch_weights(hub.fetch_checkpoint(sys.argv[1]))' $(MODEL)
+# Two processes with a thread each, which is faster on two cores than one with two.
+PYTEST_IN_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-interference bench-quantization bench-vllm gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-interference bench-quantization bench-vllm gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
 install: $(INSTALLED)
 
-# Two processes with a thread each, which is faster on two cores than one with two.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST_IN_TWO) --ignore tests/workers/kernels $(ARGS)
+
+# Each kernel beside its reference. Most of the time goes to Triton's interpreter.
+test-kernels: $(INSTALLED)
+	$(PYTEST_IN_TWO) tests/workers/kernels $(ARGS)
 
 # A real model whose workers are killed and frozen in each phase of a request, and workers of several ranks.
 test-faults: $(INSTALLED)

@@ -15,6 +15,7 @@ from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint
 from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import Server
+from kvrelay.core.process.liveness import is_alive
 
 # A freeze lasts until the process is killed for it. A pause ends at about the timeout, on either side.
 _WEIGHTS = {"kill": 5, "freeze": 2, "pause": 2, "drain": 1}
@@ -35,12 +36,6 @@ class Outage:
         overlaps = call.began_at <= self.ended_at and call.ended_at >= self.began_at
         broke_with_it = abs(call.ended_at - self.died_awake_at) < _SAME_MOMENT_S
         return broke_with_it or (overlaps and (call.status is None or call.local_port in self.client_ports))
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 async def read_members(url: str) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ import psutil
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
+from kvrelay.core.process.liveness import is_alive
 from kvrelay.deploy.runtime.connection import prepare_driver
 
 _FOLDER_PREFIX = "kvrelay-"
@@ -180,13 +181,7 @@ def _wait_for_end(processes: list[psutil.Process]) -> None:
     deadline = time.monotonic() + _DYING_S
     while processes and time.monotonic() < deadline:
         _, left = psutil.wait_procs(processes, timeout=_REAPING_S)
-        processes = list(filter(_is_alive, left))
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
-    return False
+        processes = list(filter(is_alive, left))
 
 
 def _short_temp_dir() -> str:

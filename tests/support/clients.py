@@ -9,7 +9,7 @@ from itertools import islice
 import httpx
 import openai
 
-from kvrelay.benchmarks.chaos.faults import is_alive
+from kvrelay.core.process.liveness import is_alive
 
 
 def client(server, api_key="none"):

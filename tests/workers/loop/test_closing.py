@@ -62,12 +62,8 @@ def test_closing_a_worker_that_serves_ends_its_loop_first(start, contexts):
 
 @pytest.mark.parametrize("start", ["native"], indirect=True)
 def test_a_worker_that_is_collected_unclosed_closes_its_sockets(start, contexts):
-    gc.freeze()  # A collection of all that earlier tests have left is slow.
-    try:
-        start()
-        gc.collect()
-    finally:
-        gc.unfreeze()
+    start()
+    gc.collect()
     assert contexts[0].closed
 
 

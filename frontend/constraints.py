@@ -151,5 +151,13 @@ class Sample:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """A constraint as workers get it."""
+
+    grammar: str
+    first_tokens: bytes | None  # A mask of those that can begin its text. None if the text may be empty.
+
+
 def optional(part: Constraint) -> Constraint:
     return Repeat(part, 0, 1)

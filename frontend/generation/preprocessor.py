@@ -17,7 +17,7 @@ from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, Repl
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
 from kvrelay.frontend.generation.resume_marks import probe_for, resume_marks
 from kvrelay.frontend.generation.sampling_limits import check_sampling, has_room_for_bias
-from kvrelay.frontend.grammar.compile_check import GrammarChecker
+from kvrelay.frontend.grammar.compile_check import GrammarChecker, check_first_token
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
 from kvrelay.frontend.prompt.model_family import ModelFamily
@@ -156,7 +156,9 @@ class Preprocessor:
             raise InvalidRequestError("stop_token_ids leaves no token to meet min_tokens with.", param="stop_token_ids")
         params.max_tokens = max(params.max_tokens, 1)  # A worker's request ends with a token. It is dropped later.
         if reply.constraint is not None:
-            params.grammar = self._grammars.compile(reply.constraint, _constraint_field(request))
+            compiled = self._grammars.compile(reply.constraint, field := _constraint_field(request))
+            check_first_token(compiled, params, field)
+            params.grammar = compiled.grammar
         if request.sim_output is not None:
             if not self._takes_scripts:
                 raise InvalidRequestError("sim_output needs a server started with --engine sim.", param="sim_output")

@@ -16,14 +16,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from kvrelay.core.grammars import GrammarError
 from kvrelay.core.process.cancellation import WorkCancelled, stop_if_cancelled
 
+Answer = TypeVar("Answer")
+
 MAX_COMPILE_CPU_S = 5.0
 MAX_CHECK_CPU_S = 1.0
-
-
 MAX_PROCESSES = 4  # Each is started when the others are busy, so that a slow grammar does not hold up the next.
 _POLL_MS = 50
 _DEATHS = {
@@ -34,7 +35,7 @@ _DEATHS = {
 }
 
 
-class HelperPool:
+class HelperPool(Generic[Answer]):
     """Safe to share between threads. The processes end when their input closes, so also when their parent dies."""
 
     def __init__(self, read_spellings: Callable[[], list[bytes]], work: str = "compile") -> None:
@@ -44,8 +45,8 @@ class HelperPool:
         self._slots = threading.Semaphore(MAX_PROCESSES)
         weakref.finalize(self, _end_all, self._idle)
 
-    def run(self, pickled_constraint: bytes) -> str | GrammarError:
-        """A constraint's grammar or a `Sample`'s answer, or why there is none. Cancelling it kills its process."""
+    def run(self, pickled_constraint: bytes) -> Answer | GrammarError:
+        """A constraint's `Compiled` or a `Sample`'s fault, or why there is none. Cancelling it kills its process."""
         with self._slots:
             stop_if_cancelled()
             try:
@@ -53,7 +54,7 @@ class HelperPool:
             except ChildProcessError:  # Something else killed it, perhaps while it was idle.
                 return self._ask(pickled_constraint, fresh=True)
 
-    def _ask(self, pickled_constraint: bytes, *, fresh: bool = False) -> str | GrammarError:
+    def _ask(self, pickled_constraint: bytes, *, fresh: bool = False) -> Answer | GrammarError:
         process, greeting = None, b""
         with suppress(IndexError):
             process = None if fresh else self._idle.pop()
@@ -66,7 +67,7 @@ class HelperPool:
             (answered := select.poll()).register(process.stdout, select.POLLIN)
             while not answered.poll(_POLL_MS):
                 stop_if_cancelled()
-            answer: str | GrammarError = pickle.load(process.stdout)
+            answer: Answer | GrammarError = pickle.load(process.stdout)
         except WorkCancelled:
             process.kill()
             _end_all([process])

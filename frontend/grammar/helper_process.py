@@ -9,9 +9,10 @@ import threading
 from contextlib import suppress
 
 import psutil
+from llguidance import LLTokenizer
 
-from kvrelay.core.grammars import GrammarError, start_matcher, text_tokenizer
-from kvrelay.frontend.constraints import Checked, Sample
+from kvrelay.core.grammars import GrammarError, start_grammar, text_tokenizer
+from kvrelay.frontend.constraints import Checked, Compiled, Constraint, Sample
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.frontend.grammar.reply_validation import judge
 
@@ -27,6 +28,13 @@ def _limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
+def _compile(tokenizer: LLTokenizer, constraint: Constraint) -> Compiled:
+    started = start_grammar(tokenizer, grammar := to_grammar(constraint))
+    for expectation in constraint.expectations if isinstance(constraint, Checked) else ():
+        judge(expectation)
+    return Compiled(grammar, None if started.matcher.is_accepting() else started.first_bits)
+
+
 def _serve() -> None:
     with suppress(EOFError, BrokenPipeError):
         spellings, compile_s, check_s = pickle.load(sys.stdin.buffer)
@@ -35,16 +43,14 @@ def _serve() -> None:
         while True:
             task = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, compile_s)  # Its signal kills.
-            answer: str | GrammarError
+            answer: Compiled | str | GrammarError
             try:
                 if isinstance(task, Sample):
                     find_fault = judge(task.expectation)
                     signal.setitimer(signal.ITIMER_PROF, check_s)
                     answer = find_fault(task.text)
                 else:
-                    start_matcher(tokenizer, answer := to_grammar(task))
-                    for expectation in task.expectations if isinstance(task, Checked) else ():
-                        judge(expectation)
+                    answer = _compile(tokenizer, task)
             except GrammarError as error:
                 answer = error
             except MemoryError:

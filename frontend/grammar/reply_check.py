@@ -24,7 +24,7 @@ class _Judges:
     """
 
     def __init__(self) -> None:
-        self._processes = HelperPool(list, "check")  # They need no vocabulary.
+        self._processes = HelperPool[str](list, "check")  # They need no vocabulary.
         self._failures: dict[int, GrammarError] = {}  # By the hash of the expectation's pickle.
         self._lock = threading.Lock()
         self._retrying = threading.Lock()

@@ -10,7 +10,7 @@ from typing import Any
 from jsonschema_rs import Draft202012Validator, FancyRegexOptions, ValidationError, Validator
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay.core.grammars import GrammarError, cause_of, start_matcher, text_tokenizer
+from kvrelay.core.grammars import GrammarError, cause_of, start_grammar, text_tokenizer
 from kvrelay.frontend.constraints import Expectation, Grammar, Json, Regex
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.frontend.grammar.flattening import flattened
@@ -97,7 +97,7 @@ def _grammar_judge(grammar: Regex | Grammar) -> _Judge:
     # llguidance's greedy lexer refuses some texts of a grammar, and none of the same grammar as a regex.
     if isinstance(grammar, Grammar) and (flat := flattened(grammar)).is_exact:
         grammar = Regex(flat.pattern, is_unicode=True)
-    return partial(_against_grammar, start_matcher(_bytes_tokenizer(), to_grammar(grammar)))
+    return partial(_against_grammar, start_grammar(_bytes_tokenizer(), to_grammar(grammar)).matcher)
 
 
 def _against_grammar(start: LLMatcher, text: str) -> str:

@@ -5,9 +5,10 @@ Grammars match text. A special token is just its text, so a marker matches as on
 
 import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -38,14 +39,20 @@ def spellings_of(tokenizer: "Tokenizer") -> list[bytes]:
     return [tokenizer.vocabulary.bytes_of(token_id) for token_id in range(tokenizer.size)]
 
 
-def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+class Started(NamedTuple):
+    matcher: LLMatcher
+    first_bits: bytes  # Its mask for the first token. EOS is in it if the grammar matches the empty text.
+    first_mask_s: float
+
+
+def start_grammar(tokenizer: LLTokenizer, grammar: str) -> Started:
     """Compiles `grammar` and tries its first step. Both release the GIL."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    probe = matcher.deep_copy()
-    probe.compute_bitmask()
+    probe, began = matcher.deep_copy(), time.thread_time()
+    first_bits = probe.compute_bitmask()
     if probe.is_error():
         raise GrammarError(cause_of(probe))
-    return matcher
+    return Started(matcher, first_bits, time.thread_time() - began)
 
 
 def cause_of(matcher: LLMatcher) -> str:

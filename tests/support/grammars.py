@@ -2,7 +2,7 @@
 
 from functools import cache, lru_cache
 
-from kvrelay.core.grammars import start_matcher, text_tokenizer
+from kvrelay.core.grammars import start_grammar, text_tokenizer
 from kvrelay.frontend.constraints import AnyOrder, OneOf, Repeat, Series, Triggered, Unquoted, Until
 from kvrelay.frontend.grammar.compiler import to_grammar
 
@@ -18,7 +18,7 @@ def _bytes_tokenizer():
 
 @lru_cache(256)
 def _compiled(grammar):
-    return start_matcher(_bytes_tokenizer(), grammar)
+    return start_grammar(_bytes_tokenizer(), grammar).matcher
 
 
 def _matcher(constraint):

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-from kvrelay.core.grammars import GrammarError, Recent, cause_of, start_matcher, text_tokenizer
+from kvrelay.core.grammars import GrammarError, Recent, Started, cause_of, start_grammar, text_tokenizer
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol.wire import Request
 from kvrelay.workers.engine.sequence import Sequence
@@ -116,12 +115,6 @@ class LLGuidanceMatcher:
         return LLGuidanceMatcher(self._matcher.deep_copy(), self._num_text_tokens, self._vocab_size, self._stop_ids)
 
 
-class _Compiled(NamedTuple):
-    matcher: LLMatcher
-    first_bits: bytes
-    first_mask_s: float
-
-
 class MatcherFactory:
     """Compiles grammars and advances their matchers, on its own threads. The first grammar loads the vocabulary."""
 
@@ -221,10 +214,8 @@ class MatcherFactory:
             own.second = LLMatcher(self._text_tokenizer(), 'start: ""', log_level=0)
         return bool(own.executor.consume_token_par([(matcher, token), (own.second, token)])[0])
 
-    def _compile(self, grammar: str) -> _Compiled:
-        matcher = start_matcher(self._text_tokenizer(), grammar)
-        copy, began = matcher.deep_copy(), time.thread_time()
-        return _Compiled(matcher, copy.compute_bitmask(), time.thread_time() - began)
+    def _compile(self, grammar: str) -> Started:
+        return start_grammar(self._text_tokenizer(), grammar)
 
     def _text_tokenizer(self) -> LLTokenizer:
         with self._lock:

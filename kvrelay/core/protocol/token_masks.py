@@ -15,6 +15,11 @@ def token_mask(vocab_size: int, allowed: frozenset[int] | None, suppressed: froz
     return np.packbits(mask, bitorder="little").tobytes()
 
 
+def intersection(mask: bytes, other: bytes) -> bytes:
+    both = int.from_bytes(mask, "little") & int.from_bytes(other, "little")
+    return both.to_bytes(min(len(mask), len(other)), "little")
+
+
 def allows(mask: bytes, token: int) -> bool:
     return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
 

@@ -100,9 +100,32 @@ def test_each_spelling_of_a_format_is_enforced(qwen, api, field, valid):
     assert "grammar forbids" in post(qwen, api, sim_output="axb", **field).text
 
 
-def test_stop_tokens_that_leave_a_grammar_no_way_on_are_the_requests_fault(qwen):
-    refusal = post(qwen, "completions", regex="ab", stop_token_ids=list(range(256)))
-    assert refusal.status_code == 400 and "stop tokens" in refusal.text
+def token_of(server, text):
+    (token,) = httpx.post(f"{server.url}/tokenize", json={"prompt": text, "add_special_tokens": False}).json()["tokens"]
+    return token
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("field", "text", "cause"),
+    [("stop_token_ids", "a", "stop tokens"), ("allowed_token_ids", "b", "allowed_token_ids")],
+)
+def test_a_grammar_that_no_token_may_begin_is_refused_before_the_headers(qwen, field, text, cause, stream):
+    refusal = post(qwen, "completions", regex="ab", stream=stream, **{field: [token_of(qwen, text)]})
+    assert refusal.status_code == 400 and cause in refusal.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "cause"),
+    [("stop_token_ids", "b", "stop tokens"), ("allowed_token_ids", "a", "allowed_token_ids")],
+)
+def test_a_grammars_later_dead_end_is_the_requests_fault_too(qwen, field, text, cause):
+    refusal = post(qwen, "completions", regex="ab", **{field: [token_of(qwen, text)]})
+    assert refusal.status_code == 400 and cause in refusal.json()["error"]["message"]
+
+
+def test_a_grammar_that_may_be_empty_needs_no_first_token(qwen):
+    assert ask(qwen, "completions", regex="a*", allowed_token_ids=[token_of(qwen, "b")]).text == ""
 
 
 def test_two_formats_are_refused(qwen):
@@ -165,8 +188,3 @@ def test_aliases_name_the_one_model(serve):
     anything = serve("qwen3", QWEN, served_model_name="local", model_aliases="*")
     assert ask(anything, "chat", "x", model="other").text == "x"
     assert [it["id"] for it in httpx.get(f"{anything.url}/v1/models").json()["data"]] == ["local"]
-
-
-def test_allowed_token_ids_that_the_grammar_forbids_are_the_clients_fault(qwen):
-    response = post(qwen, "completions", structured_outputs={"regex": "ab"}, allowed_token_ids=[0])
-    assert response.status_code == 400 and "allowed_token_ids" in response.json()["error"]["message"]

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.grammars import spellings_of, start_matcher, text_tokenizer
+from kvrelay.core.grammars import spellings_of, start_grammar, text_tokenizer
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.constraints import (
     AnyOrder,
@@ -136,7 +136,7 @@ def test_many_tools_in_a_loop_make_a_grammar_of_linear_size(checker):
         Series(f"<call>f{n}:", Json({"properties": {f"a{n}": {"type": "integer"}}}), "</call>") for n in range(128)
     ]
     constraint = Triggered("<calls>", Repeat(OneOf(*calls), 1))
-    assert len(checker.compile(constraint, "tools")) < 128 * 500
+    assert len(checker.compile(constraint, "tools").grammar) < 128 * 500
     assert accepts(constraint, 'Hi<calls><call>f1:{"a1": 1}</call><call>f127:{}</call>')
     assert not accepts(constraint, 'Hi<calls><call>f1:{"a1": "x"}</call>')
 
@@ -153,8 +153,8 @@ def test_many_tools_with_optional_parameters_of_both_kinds_fit(checker):
 
 
 def test_a_marker_matches_its_special_token_and_its_spelling(checker, tokenizer):
-    grammar = checker.compile(Series("<|im_start|>", OBJECT), "response_format")
-    start = start_matcher(text_tokenizer(spellings_of(tokenizer)), grammar)
+    grammar = checker.compile(Series("<|im_start|>", OBJECT), "response_format").grammar
+    start = start_grammar(text_tokenizer(spellings_of(tokenizer)), grammar).matcher
     whole, spelt = tokenizer.encode("<|im_start|>{}"), tokenizer.encode_plain(["<|im_start|>{}"])[0]
     assert whole != spelt
     for tokens in (whole, spelt):
@@ -171,7 +171,7 @@ def test_a_sentencepiece_vocabulary_is_matched_by_its_text(tmp_path):
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     backend.save(str(tmp_path / "tokenizer.json"))
-    matcher = start_matcher(text_tokenizer(spellings_of(Tokenizer(tmp_path))), to_grammar("a aé"))
+    matcher = start_grammar(text_tokenizer(spellings_of(Tokenizer(tmp_path))), to_grammar("a aé")).matcher
     for token, allowed in [("a", {"a", "<0x61>"}), ("▁a", {"▁", "▁a", "<0x20>"}), ("<0xC3>", {"<0xC3>"})]:
         assert {pieces[n] for n, bias in enumerate(matcher.compute_logit_bias()) if bias} == allowed
         assert matcher.consume_token(pieces.index(token))
@@ -191,7 +191,7 @@ def _chain(length):
 
 def test_schemas_of_any_sensible_depth_compile(checker):
     for constraint in (_nested(60), _chain(60)):
-        assert checker.compile(constraint, "response_format") == to_grammar(constraint)
+        assert checker.compile(constraint, "response_format").grammar == to_grammar(constraint)
 
 
 def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_served(tokenizer, monkeypatch):
@@ -199,7 +199,7 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_served(tokeniz
     checker = GrammarChecker(tokenizer)
     with pytest.raises(InvalidRequestError, match="too long"):
         checker.compile(Regex("a?" * 100_000), "regex")
-    assert checker.compile(OBJECT, "response_format") == to_grammar(OBJECT)
+    assert checker.compile(OBJECT, "response_format").grammar == to_grammar(OBJECT)
 
 
 @pytest.mark.parametrize(

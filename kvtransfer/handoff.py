@@ -1,6 +1,6 @@
-"""What both sides of a hand-off share.
+"""What both sides of a hand-off or a pull share.
 
-    decode worker (decode_side.py)                  prefill worker (prefill_side.py)
+    decode worker (importer.py)                     prefill worker (exporter.py)
     reserves blocks       ── Hello, Prefill ──▶     opens a lease, queues the prompt
     reads each offer      ◀── Welcome, Offer ──     the lease grows with each chunk
     emits the first token ◀── Offer (last) ──       samples the first token
@@ -8,6 +8,9 @@
     decodes               ◀── Confirmed ──
 
 `Release` ends it early from the left, and `Revoked` from the right.
+
+A pull of a cached prefix, or of a draining worker's stream, is the same talk between any two workers. It begins with
+`Pull` in place of `Prefill`, and its one offer has no token.
 """
 
 from collections import deque

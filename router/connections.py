@@ -102,9 +102,8 @@ class Router:
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 
-    def set_block_size(self, block_size: int) -> None:
-        if block_size != self.dispatcher.hasher.block_size:
-            self.dispatcher.set_hasher(BlockHasher(self._secret, block_size))
+    def set_limits(self, limits: wire.Limits) -> None:
+        self.dispatcher.set_hasher(BlockHasher(limits.hash_key or self._secret, limits.block_size))
 
     def set_members(self, workers: list[wire.Member]) -> None:
         serving = (member for member in workers if member.state in ("ready", "draining"))

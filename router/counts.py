@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import msgspec
 
-from kvrelay.core.protocol.wire import Record
+from kvrelay.core.protocol.wire import Fetched, Record
 
 Prefill = Literal["local", "remote"]  # Whether the decode worker computes the prompt, or a prefill worker.
 Prefix = Literal["longest", "shorter", "none"]  # What that worker has cached, against the best in the cluster.
@@ -30,8 +30,11 @@ class Histogram(Record):
 class RouterCounts(Record):
     prompt_tokens: int = 0  # Counted at the first token, and once for all the choices of a prompt.
     cached_tokens: int = 0
+    fetched: Fetched = Fetched()  # Of `cached_tokens`.
     output_tokens: int = 0
-    migrations: int = 0
+    migrations: int = 0  # After a loss.
+    hand_overs: int = 0  # Streams that left a draining worker with their KV.
+    queue_moves: int = 0  # Requests that left a queue for a worker with room.
     decisions: dict[tuple[Prefill, Prefix], int] = msgspec.field(
         default_factory=lambda: {(a, b): 0 for a in ("local", "remote") for b in ("longest", "shorter", "none")}
     )

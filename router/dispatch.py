@@ -1,4 +1,4 @@
-"""A request's life across workers: sent, followed, paused, cancelled, or sent elsewhere when its worker is lost."""
+"""A request's life across workers: sent, followed, paused, cancelled, moved, or sent again when its worker is lost."""
 
 import random
 from array import array
@@ -13,7 +13,8 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
-from kvrelay.router.policy import Policy
+from kvrelay.router.moves import hand_overs, queue_moves
+from kvrelay.router.policy import Policy, Route
 from kvrelay.router.request_state import RequestState, shared_workers
 from kvrelay.router.worker_losses import Blame
 
@@ -52,7 +53,7 @@ class Dispatcher:
         self._config, self.policy.mode, self.policy.disagg = config, config.router, config.disagg
 
     def set_hasher(self, hasher: BlockHasher) -> None:
-        """For the workers' own block size, which is known once they have loaded and so before any request."""
+        """For the workers' own block size and key, which are known once they have loaded and so before any request."""
         self.hasher, self.policy.block_size = hasher, hasher.block_size
 
     def check_ready(self) -> None:
@@ -149,6 +150,8 @@ class Dispatcher:
         """Sends heartbeats and applies timeouts. Call it several times a second."""
         self.fleet.tick()
         self._rescue()
+        for state, route in hand_overs(self.policy, self.fleet.leaving, self.states.values()):
+            self._hand_over(state, route)
 
     def receive(self, worker_id: str, message: wire.Message) -> None:
         self.fleet.receive(worker := self.fleet.workers[worker_id], message)
@@ -157,6 +160,13 @@ class Dispatcher:
                 self._take_step(outputs, worker.heard_at)
             case wire.Isolated(key) if state := self._current(key):
                 state.losses.is_isolated = True
+            case wire.Queued(keys):
+                for state, route in queue_moves(self.policy, worker, map(self._current, keys), worker.heard_at):
+                    self._withdraw(state)
+                    self.counts.queue_moves += 1
+                    if state.report is None:
+                        state.expected_hit = max(state.expected_hit, route.plan.tokens)
+                    self._send_on(state, route)
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (state := self._current(key)) is None:
@@ -205,9 +215,11 @@ class Dispatcher:
             if state.report or state.request.attempt:  # Its own earlier work in a cache is not a cache hit.
                 before = state.report.cached_tokens if state.report else state.expected_hit
                 report.cached_tokens = min(report.cached_tokens, before)
+                report.fetched = (state.report or report).fetched.within(report.cached_tokens)
             if not (state.report or state.beside):
                 self.counts.prompt_tokens += len(state.request.prompt)
                 self.counts.cached_tokens += report.cached_tokens
+                self.counts.fetched += report.fetched
             state.report = report
             if state.prompt_scores is None:
                 state.prompt_scores = output.prompt_scores
@@ -270,17 +282,24 @@ class Dispatcher:
         else:
             self._send_when_possible(state)
 
+    def _hand_over(self, state: RequestState, route: Route) -> None:
+        donor, key = state.decode_worker, state.request.key
+        self._send(donor, wire.HandOver(key))
+        self._unbook(state)
+        state.migrations += 1
+        state.hand_overs += 1
+        self.counts.hand_overs += 1
+        self._send_on(state, route)
+        state.handed_from = donor, key
+
     def _send_when_possible(self, state: RequestState) -> None:
         """With no worker to go to, the request waits for one that is starting, and `tick` tries again."""
         if state.held:
             self._send_held(state.group)
             return
         if any(self.fleet.open.values()):
-            if self._awaits_signs_of_life(state):
-                return
-            if state.last_route:
-                state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
-            self._route_and_send(state)
+            if not self._awaits_signs_of_life(state):
+                self._route_and_send(state)
             return
         config = self._config
         coming = any(worker.is_starting for worker in self.fleet.workers.values())
@@ -300,28 +319,31 @@ class Dispatcher:
         )
 
     def _route_and_send(self, state: RequestState) -> None:
-        request, size = state.request, self.hasher.block_size
-        num_tokens = len(request.prompt) + len(request.output)
         beside = state.beside.last_route if state.beside and not state.last_route else None
+        is_suspect = state.losses.is_suspect(len(state.output))
+        route = self.policy.choose(state.block_hashes, state.num_tokens, beside, is_suspect=is_suspect)
+        assert route is not None, "some worker is open"
+        self._send_on(state, route)
+
+    def _send_on(self, state: RequestState, route: Route) -> None:
+        if state.last_route:
+            state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
+        request, size, num_tokens = state.request, self.hasher.block_size, state.num_tokens
         group = state.group[0].request.id if state.group else ""
         request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at)
         request.isolated_tokens = state.losses.begin_attempt(len(state.output))
-        route = self.policy.choose(state.block_hashes, num_tokens, beside, is_suspect=request.isolated_tokens > 0)
         state.route = state.last_route = route
-        assert route is not None, "some worker is open"
         state.decode_worker = route.decode.id
-        hit = route.depths[(route.prefill or route.decode).slot]
-        self.counts.add_decision(route.prefill is not None, hit, max(route.depths))
+        self.counts.add_decision(route.prefill is not None, route.depths[route.computer.slot], max(route.depths))
         if not request.attempt:
-            state.expected_hit = hit * size
+            state.expected_hit = route.plan.tokens
         state.sent_at = state.heard_at = self._clock()
         for worker in filter(None, (route.decode, route.prefill)):
             depth = route.depths[worker.slot]
-            tokens = num_tokens - depth * size if worker is (route.prefill or route.decode) else 0
+            tokens = num_tokens - route.plan.tokens if worker is route.computer else 0
             booking = Booking(worker, request.id, tokens, -(-num_tokens // size), state.block_hashes[depth:])
             state.bookings.append(self.fleet.book(booking))
-        peer = wire.Peer(route.prefill.id, route.prefill.address) if route.prefill else None
-        self._send(state.decode_worker, wire.Submit(request, peer))
+        self._send(state.decode_worker, wire.Submit(request, route.prefill.peer if route.prefill else None, route.plan))
 
     def _withdraw(self, state: RequestState) -> None:
         """Cancels the request on its decode worker, which tells the prefill worker."""
@@ -344,3 +366,6 @@ class Dispatcher:
     def _unbook(self, state: RequestState) -> None:
         while state.bookings:
             self.fleet.unbook(state.bookings.pop())
+        if state.handed_from:
+            (donor, key), state.handed_from = state.handed_from, None
+            self._send(donor, wire.HandedOver(key))

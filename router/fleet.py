@@ -11,8 +11,6 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.index import PrefixIndex
 
-# A worker's own measured rate weighs as much as the fleet's once it rests on this many recent tokens.
-_EVIDENCE_TOKENS = 1024
 _SAME_RATE = 1.3  # Rates within this factor differ by noise, which must not outweigh a cached prefix.
 
 
@@ -36,9 +34,17 @@ class WorkerView:
     requests: int = 0
     backlog_tokens: int = 0
     free_blocks: int = 0
-    # Seconds for a token: to compute it in a prompt, and to pull it.
+    # Seconds for a token: to compute it in a prompt, and to get it by a hand-off, a load or a pull.
     token_s: float = 0.0
     link_s: float = 0.0
+    host_s: float = 0.0
+    disk_s: float = 0.0
+    near_s: float = 0.0  # From its own node.
+    far_s: float = 0.0
+
+    @property
+    def peer(self) -> wire.Peer:
+        return wire.Peer(self.id, self.address)
 
     @property
     def is_starting(self) -> bool:
@@ -49,6 +55,9 @@ class WorkerView:
     @property
     def is_draining(self) -> bool:
         return self.member.state == "draining" or any(it.status.draining for it in self.ranks)
+
+    def has_room(self, blocks: int) -> bool:
+        return blocks <= self.free_blocks and self.requests < self.status.max_running
 
     @property
     def all_requests(self) -> int:
@@ -73,9 +82,12 @@ class Fleet:
         self.whole_workers: list[list[WorkerView]] = []  # Each one's ranks.
         self.index = PrefixIndex()
         self.open: dict[wire.Role, list[WorkerView]] = {"prefill": [], "decode": []}  # Those that take requests.
+        self.donors: list[WorkerView] = []  # Those of them that peers can pull from.
+        self.leaving: list[WorkerView] = []  # Those that drain, and can hand their streams over.
         # Over all workers. These first guesses last only until one has run a step.
         self.token_s = 1e-4
         self.step_s = 0.01
+        self.is_measured = False  # `token_s` is no longer the guess.
         self._send = send
         self._clock = clock
         self._timeout_s = timeout_s
@@ -119,13 +131,19 @@ class Fleet:
     def tick(self) -> None:
         self._update_liveness()
         statuses = [worker.status for worker in self.workers.values() if worker.live]
-        self.token_s = _pooled([status.prefill for status in statuses]) or self.token_s
+        if token_s := _pooled([status.prefill for status in statuses]):
+            self.token_s, self.is_measured = token_s, True
         self.step_s = _pooled([status.decode for status in statuses]) or self.step_s
         for worker in self.workers.values():
-            own = worker.status.prefill
-            token_s = (own.seconds + _EVIDENCE_TOKENS * self.token_s) / (own.count + _EVIDENCE_TOKENS)
+            own, evidence = (status := worker.status).prefill, wire.EVIDENCE_TOKENS
+            token_s = (own.seconds + evidence * self.token_s) / (own.count + evidence)
             worker.token_s = self.token_s if 1 / _SAME_RATE < token_s / self.token_s < _SAME_RATE else token_s
-            worker.link_s = worker.status.link.seconds / (worker.status.link.count + _EVIDENCE_TOKENS)
+            worker.link_s = status.link.per_token
+            if self.is_measured:  # Or a tier could lose against the guess.
+                worker.host_s, worker.disk_s = (it.speed.per_token if it else 0.0 for it in (status.host, status.disk))
+                if pulls := status.pulls:
+                    worker.near_s, worker.far_s = pulls.near.per_token, max(pulls.near.per_token, pulls.far.per_token)
+        self.index.sweep()
         self.send_heartbeats()
 
     def send_heartbeats(self) -> None:
@@ -168,13 +186,14 @@ class Fleet:
         if worker.event_number is not None and events.number <= worker.event_number:
             return
         if events.snapshot:
-            self.index.replace(worker.slot, events.stored)
-            worker.event_number = events.number
-        elif worker.event_number == events.number - 1:
-            self.index.update(worker.slot, events.stored, events.removed)
-            worker.event_number = events.number
-        elif worker.event_number is not None:
-            self._resynchronise(worker)
+            self.index.clear(worker.slot)
+        elif worker.event_number != events.number - 1:
+            if worker.event_number is not None:
+                self._resynchronise(worker)
+            return
+        for tier, (stored, removed) in zip(wire.TIERS, [(events.stored, events.removed), *events.lower], strict=False):
+            self.index.update(worker.slot, stored, removed, tier)
+        worker.event_number = events.number
 
     def _resynchronise(self, worker: WorkerView) -> None:
         worker.event_number = None
@@ -187,7 +206,7 @@ class Fleet:
 
     def _update_liveness(self) -> None:
         oldest = self._clock() - self._timeout_s
-        self.open = {"prefill": [], "decode": []}
+        self.open, self.leaving = {"prefill": [], "decode": []}, []
         for ranks in self.whole_workers:
             member = ranks[0].member
             is_heard = all(it.heard_at >= oldest and it.status.total_blocks > 0 for it in ranks)
@@ -196,6 +215,9 @@ class Fleet:
                 worker.live = is_live
             if is_live and not ranks[0].is_draining:
                 self.open[member.role] += ranks
+            elif is_live and ranks[0].status.pulls:
+                self.leaving += ranks
+        self.donors = [worker for pool in self.open.values() for worker in pool if worker.status.pulls]
 
 
 def _pooled(samples: list[wire.Sample]) -> float | None:

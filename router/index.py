@@ -1,84 +1,178 @@
-"""Which workers hold which blocks."""
+"""Which workers hold which blocks, and in which tier.
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+There are millions of blocks, and a dict takes over 100 bytes for each. So a block is 12 bytes in one of many byte
+strings: a part of its hash, and the number of its holders. Most blocks share their holders with many others.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
+from kvrelay.core.protocol.wire import DEVICE
+
+# A hash's first 2 bytes choose its bucket, and the next 8 are its tag there. A false match would only misroute.
+_BUCKETS = 2**16
+_TAG, _TAG_BYTES = slice(2, 10), 8
+_RECORD_BYTES = _TAG_BYTES + 4
+_SWEPT_BUCKETS = 512  # In one `sweep`.
+
+_Holders = tuple[int, ...]  # By tier, a bit for each slot.
+_NOBODY: _Holders = (0, 0, 0)
+_ABSENT = b""
+
+
+class Match(NamedTuple):
+    """By slot, a prompt's leading blocks."""
+
+    depths: list[int]  # Those that the worker has in any tier, or will have once its requests are computed.
+    stored: list[int]  # Those that it has now, and so can give a peer.
+    lower: dict[int, list[int]]  # How many of `depths` it must load from its host, and from its disk, if any.
 
 
 class PrefixIndex:
     """Workers are numbered by slot. It holds the block hashes of their caches, and of prompts on their way."""
 
     def __init__(self) -> None:
-        self._holders: dict[BlockHash, int] = {}  # A bit for each slot.
-        self._stored: list[set[BlockHash]] = []  # By slot, as the worker has reported them.
-        self._booked: list[Counter[BlockHash]] = []  # By slot, those that it will have once its requests are computed.
+        self._buckets = [b""] * _BUCKETS
+        self._holders: dict[bytes, _Holders] = {_ABSENT: _NOBODY}  # By their number.
+        self._numbers: dict[_Holders, bytes] = {_NOBODY: _ABSENT}
+        self._uses: Counter[bytes] = Counter()  # The records with each number.
+        self._free_numbers: list[bytes] = []
+        self._stale: set[bytes] = set()  # Numbers whose holders are all gone. `sweep` removes their records.
+        self._next_bucket = 0
+        self._booked: list[Counter[BlockHash]] = []  # By slot.
+        self._bookers: dict[BlockHash, int] = {}  # A bit for each slot.
         self._free_slots: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._holders)
+        """The blocks that some worker has reported."""
+        return sum(count for number, count in self._uses.items() if number not in self._stale)
 
     def add_slot(self) -> int:
         if self._free_slots:
             return self._free_slots.pop()
-        self._stored.append(set())
         self._booked.append(Counter())
-        return len(self._stored) - 1
+        return len(self._booked) - 1
 
     def remove_slot(self, slot: int) -> None:
         assert not self._booked[slot], "its requests must have moved on"
-        self.replace(slot, ())
+        self.clear(slot)
         self._free_slots.append(slot)
 
-    def update(self, slot: int, stored: Sequence[BlockHash], removed: Iterable[BlockHash]) -> None:
-        ours, booked = self._stored[slot], self._booked[slot]
-        gone = ours.intersection(removed)
-        ours -= gone
-        ours.update(stored)
-        self._clear(slot, [block_hash for block_hash in gone if block_hash not in booked])
-        self._set(slot, stored)
+    def update(self, slot: int, stored: Iterable[BlockHash], removed: Iterable[BlockHash], tier: int = DEVICE) -> None:
+        self._change(removed, tier, 1 << slot, 0)
+        self._change(stored, tier, 1 << slot, 1 << slot)
 
-    def replace(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
-        self.update(slot, block_hashes, self._stored[slot].difference(block_hashes))
+    def clear(self, slot: int) -> None:
+        """Forgets all that the worker has reported. It touches no record, so it is quick however many there are."""
+        others = ~(1 << slot)
+        self._holders = {number: tuple(bits & others for bits in it) for number, it in self._holders.items()}
+        self._numbers = {holders: number for number, holders in self._holders.items()} | {_NOBODY: _ABSENT}
+        self._stale = {number for number, holders in self._holders.items() if holders == _NOBODY} - {_ABSENT}
+
+    def sweep(self) -> None:
+        """Frees some of the memory of blocks that `clear` has left with no holder. Call it now and then."""
+        if not self._stale:
+            return
+        first, self._next_bucket = self._next_bucket, (self._next_bucket + _SWEPT_BUCKETS) % _BUCKETS
+        gone: Counter[bytes] = Counter()
+        for at, bucket in enumerate(self._buckets[first : first + _SWEPT_BUCKETS], first):
+            if bucket:
+                records = [bucket[start : start + _RECORD_BYTES] for start in range(0, len(bucket), _RECORD_BYTES)]
+                gone.update(it[_TAG_BYTES:] for it in records if it[_TAG_BYTES:] in self._stale)
+                self._buckets[at] = b"".join(it for it in records if it[_TAG_BYTES:] not in self._stale)
+        self._let_go(gone)
 
     def book(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
         self._booked[slot].update(block_hashes)
-        self._set(slot, block_hashes)
+        bookers, bit = self._bookers, 1 << slot
+        for block_hash in block_hashes:
+            bookers[block_hash] = bookers.get(block_hash, 0) | bit
 
     def unbook(self, slot: int, block_hashes: Sequence[BlockHash]) -> None:
-        booked, stored, gone = self._booked[slot], self._stored[slot], []
+        booked, bookers, others = self._booked[slot], self._bookers, ~(1 << slot)
         for block_hash in block_hashes:
             if (count := booked.pop(block_hash)) > 1:
                 booked[block_hash] = count - 1
-            elif block_hash not in stored:
-                gone.append(block_hash)
-        self._clear(slot, gone)
+            elif left := bookers.pop(block_hash) & others:
+                bookers[block_hash] = left
 
-    def match(self, block_hashes: Sequence[BlockHash]) -> list[int]:
-        """By slot, how many of the leading blocks that worker has."""
-        depths = [0] * len(self._stored)
-        holders = self._holders
-        remaining = holders.get(block_hashes[0], 0) if block_hashes else 0
-        depth = 1
-        while remaining:
-            staying = remaining & holders.get(block_hashes[depth], 0) if depth < len(block_hashes) else 0
-            if staying != remaining:
-                for slot, bit in enumerate(reversed(f"{remaining ^ staying:b}")):
-                    if bit == "1":
-                        depths[slot] = depth
-                remaining = staying
-            depth += 1
-        return depths
+    def holders(self, block_hash: BlockHash) -> _Holders:
+        bucket = self._buckets[block_hash[0] << 8 | block_hash[1]]
+        if (at := bucket.find(block_hash[_TAG])) < 0:
+            return _NOBODY
+        return self._holders[bucket[at + _TAG_BYTES : at + _RECORD_BYTES]]
 
-    def _set(self, slot: int, block_hashes: Iterable[BlockHash]) -> None:
-        holders, bit = self._holders, 1 << slot
+    def match(self, block_hashes: Sequence[BlockHash]) -> Match:
+        depths, stored = [0] * len(self._booked), [0] * len(self._booked)
+        lower: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])
+        depth, reaching, having = 0, 0, 0  # The slots whose `depths`, and whose `stored`, go on so far.
+        for ((device, host, disk), booked), run in groupby(self._known(block_hashes)):
+            held = device | host | disk
+            staying, keeping = (reaching & (held | booked), having & held) if depth else (held | booked, held)
+            for slot in _slots(reaching ^ staying if depth else 0):
+                depths[slot] = depth
+            for slot in _slots(having ^ keeping if depth else 0):
+                stored[slot] = depth
+            if not (reaching := staying):
+                return Match(depths, stored, lower)
+            count, having, loading = sum(1 for _ in run), keeping, staying & ~(device | booked)
+            for slot in _slots(loading):
+                lower[slot][not host >> slot & 1] += count
+            depth += count
+        for slot in _slots(reaching):
+            depths[slot] = depth
+        for slot in _slots(having):
+            stored[slot] = depth
+        return Match(depths, stored, lower)
+
+    def _known(self, block_hashes: Sequence[BlockHash]) -> Iterator[tuple[_Holders, int]]:
+        bookers = self._bookers
+        return ((self.holders(block_hash), bookers.get(block_hash, 0)) for block_hash in block_hashes)
+
+    def _change(self, block_hashes: Iterable[BlockHash], tier: int, bit: int, value: int) -> None:
+        buckets, moves = self._buckets, dict[bytes, bytes]()  # From a record's number to its next.
+        olds = []
         for block_hash in block_hashes:
-            holders[block_hash] = holders.get(block_hash, 0) | bit
+            bucket, tag = buckets[index := block_hash[0] << 8 | block_hash[1]], block_hash[_TAG]
+            old = _ABSENT if (at := bucket.find(tag)) < 0 else bucket[at + _TAG_BYTES : at + _RECORD_BYTES]
+            if (new := moves.get(old)) is None:
+                holders = list(self._holders[old])
+                holders[tier] = holders[tier] & ~bit | value
+                new = moves[old] = self._number_of(tuple(holders))
+            if old:
+                buckets[index] = bucket.replace(tag + old, new and tag + new)
+            elif new:
+                buckets[index] = bucket + tag + new
+            olds.append(old)
+        if olds:
+            gone = Counter(olds)
+            for old, count in gone.items():
+                if new := moves[old]:
+                    self._uses[new] += count
+            del gone[_ABSENT]
+            self._let_go(gone)
 
-    def _clear(self, slot: int, block_hashes: Iterable[BlockHash]) -> None:
-        holders, others = self._holders, ~(1 << slot)
-        for block_hash in block_hashes:
-            if left := holders[block_hash] & others:
-                holders[block_hash] = left
-            else:
-                del holders[block_hash]
+    def _number_of(self, holders: _Holders) -> bytes:
+        if (number := self._numbers.get(holders)) is None:
+            number = self._free_numbers.pop() if self._free_numbers else len(self._holders).to_bytes(4)
+            self._numbers[holders], self._holders[number] = number, holders
+        return number
+
+    def _let_go(self, counts: Counter[bytes]) -> None:
+        for number, count in counts.items():
+            if left := self._uses.pop(number) - count:
+                self._uses[number] = left
+                continue
+            if self._numbers.get(holders := self._holders.pop(number)) == number:
+                del self._numbers[holders]
+            self._stale.discard(number)
+            self._free_numbers.append(number)
+
+
+def _slots(bits: int) -> Iterator[int]:
+    while bits:
+        yield (slot := bits.bit_length() - 1)
+        bits ^= 1 << slot

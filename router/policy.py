@@ -8,6 +8,8 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
+from kvrelay.core.protocol.wire import FetchPlan
+from kvrelay.router.fetch_costs import FetchCosts, Way
 from kvrelay.router.fleet import Fleet, WorkerView
 
 Mode = Literal["kv", "least-loaded", "round-robin", "random"]
@@ -31,6 +33,12 @@ class Route(NamedTuple):
     decode: WorkerView
     prefill: WorkerView | None
     depths: list[int]  # By slot, the prompt's blocks that the worker has.
+    plan: FetchPlan
+
+    @property
+    def computer(self) -> WorkerView:
+        """The one that computes the prompt."""
+        return self.prefill or self.decode
 
 
 class Policy:
@@ -62,9 +70,7 @@ class Policy:
 
         A request that is suspected of killing workers gets only one, and the one with the fewest others.
         """
-        fleet = self._fleet
-        decoders = fleet.open["decode"] or fleet.open["prefill"]
-        prefillers = fleet.open["prefill"] if fleet.open["decode"] and self.disagg != "never" else []
+        decoders, prefillers = self.pools()
         if not decoders:
             return None
         if is_suspect:
@@ -73,23 +79,48 @@ class Policy:
             decode, has_prompt = self._for_further_choice(decoders, beside.decode, block_hashes, num_tokens)
             if has_prompt:
                 prefill = beside.prefill if self.disagg == "always" else None
-                slots = max(len(beside.depths), decode.slot + 1)
-                return Route(decode, prefill, [(num_tokens - 1) // self.block_size] * slots)
+                slots, depth = max(len(beside.depths), decode.slot + 1), (num_tokens - 1) // self.block_size
+                return Route(decode, prefill, [depth] * slots, self._plan(decode, Way(depth)))
             decoders = [decode]
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
-        depths = fleet.index.match(block_hashes[: (num_tokens - 1) // self.block_size])
-        deepest = max(depths)
-        # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
-        popularity = self._popularity_of(block_hashes[deepest - 1]) if deepest else 0.0
-        decode, prefill = self._cheapest(decoders, prefillers, depths, deepest, num_tokens, popularity)
-        if deepest and any(worker.requests < decode.requests for worker in decoders):
-            self._popularity[block_hashes[deepest - 1]] = popularity + 1, self._clock()
-            self._popularity.move_to_end(block_hashes[deepest - 1])
+        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, may_pull=not is_suspect)
+        if (deepest := max(route.depths)) and any(worker.requests < route.decode.requests for worker in decoders):
+            last = block_hashes[deepest - 1]
+            self._popularity[last] = self._popularity_of(last) + 1, self._clock()
+            self._popularity.move_to_end(last)
             if len(self._popularity) > _POPULAR_PREFIXES:
                 self._popularity.popitem(last=False)
-        return Route(decode, prefill, depths)
+        return route
+
+    def choose_heir(self, block_hashes: Sequence[BlockHash], num_tokens: int, donor: WorkerView) -> Route | None:
+        """For a stream that takes its KV along from a draining worker. None if no other has room for it."""
+        size, crowding_s = self.block_size, _CROWDING * self._fleet.step_s
+        heirs = [it for it in self.pools()[0] if it.status.pulls and it.has_room(-(-num_tokens // size))]
+        if not heirs:
+            return None
+        depths, depth = self._fleet.index.match(block_hashes).depths, (num_tokens - 1) // size
+
+        def cost(worker: WorkerView) -> tuple[float, bool]:
+            is_far = worker.member.node != donor.member.node
+            pull_s = max(0, depth - depths[worker.slot]) * size * (worker.far_s if is_far else worker.near_s)
+            return worker.backlog_tokens * worker.token_s + worker.requests * crowding_s + pull_s, is_far
+
+        heir = min(heirs, key=cost)
+        return Route(heir, None, depths, self._plan(heir, Way(depth, donor=donor)))
+
+    def pools(self) -> tuple[list[WorkerView], list[WorkerView]]:
+        """Those that may decode, and those that may compute prompts for them."""
+        pools = self._fleet.open
+        prefillers = pools["prefill"] if pools["decode"] and self.disagg != "never" else []
+        return pools["decode"] or pools["prefill"], prefillers
+
+    def _plan(self, worker: WorkerView, way: Way) -> FetchPlan:
+        tokens, token_s = way.depth * self.block_size, worker.token_s if self._fleet.is_measured else 0.0
+        if way.donor is None:
+            return FetchPlan(tokens, token_s)
+        return FetchPlan(tokens, token_s, way.donor.peer, way.donor.member.node == worker.member.node)
 
     def _for_further_choice(
         self, decoders: list[WorkerView], first: WorkerView, block_hashes: Sequence[BlockHash], num_tokens: int
@@ -99,7 +130,7 @@ class Policy:
         if first.requests == fewest or first.requests < min(fewest + _TOGETHER, first.status.max_running):
             return first, True
         full = (num_tokens - 1) // self.block_size
-        depths, crowding_s = self._fleet.index.match(block_hashes[:full]), _CROWDING * self._fleet.step_s
+        depths, crowding_s = self._fleet.index.match(block_hashes[:full]).depths, _CROWDING * self._fleet.step_s
 
         def has_prompt(worker: WorkerView) -> bool:
             return worker is first or depths[worker.slot] == full > 0
@@ -111,49 +142,56 @@ class Policy:
 
         return (best := min(decoders, key=cost)), has_prompt(best)
 
-    def _cheapest(
+    def cheapest(
         self,
         decoders: list[WorkerView],
         prefillers: list[WorkerView],
-        depths: list[int],
-        deepest: int,
+        block_hashes: Sequence[BlockHash],
         num_tokens: int,
-        popularity: float,
-    ) -> tuple[WorkerView, WorkerView | None]:
+        *,
+        may_pull: bool = True,
+    ) -> Route:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
         step_s, size = self._fleet.step_s, self.block_size
+        match = self._fleet.index.match(block_hashes[: (num_tokens - 1) // size])
+        depths, deepest = match.depths, max(match.depths)
+        way_for = FetchCosts(self._fleet, match, size, _COMPUTE, may_pull=may_pull).way_for
+        # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
+        share = 1 / (1 + self._popularity_of(block_hashes[deepest - 1])) if deepest else 1.0
         # A worker is charged for the tokens that no worker has, and at a discount for popular blocks that others have.
-        new_tokens, tokens_per_block = num_tokens - deepest * size, size / (1 + popularity)
+        new_tokens, tokens_per_block = num_tokens - deepest * size, size * share
         crowding_s, blocks = _CROWDING * step_s, -(-num_tokens // size)
         prefill, remote_s, remote_depth = None, inf, deepest
         if prefillers:
             costs = []
             for worker in prefillers:
-                tokens = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
+                depth, fetch_s, _ = way_for(worker)
+                tokens = new_tokens + (deepest - depth) * tokens_per_block
                 work = worker.backlog_tokens + tokens * (_COMPUTE + _QUEUE * worker.requests)
-                costs.append(work * worker.token_s + worker.requests * crowding_s)
+                costs.append(work * worker.token_s + fetch_s * share + worker.requests * crowding_s)
             prefill = prefillers[self._lowest(costs)]
-            remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, depths[prefill.slot]
+            remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill).depth
 
         may_stay = not prefillers or self.disagg == "auto"
         costs, stays = [], []
         for worker in decoders:
-            depth, requests = depths[worker.slot], worker.requests
-            tokens = new_tokens + (deepest - depth) * tokens_per_block
-            stall_s = work_s = tokens * worker.token_s
+            (depth, fetch_s, _), requests = way_for(worker), worker.requests
+            lacking = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
+            stall_s = work_s = (new_tokens + (deepest - depth) * tokens_per_block) * worker.token_s
             if depth > remote_depth:  # A stall of under a step is not worth computing cached blocks again.
                 stall_s = max(0, work_s - step_s)
-            here = worker.backlog_tokens * worker.token_s + _COMPUTE * work_s
+            here = worker.backlog_tokens * worker.token_s + _COMPUTE * work_s + fetch_s * share
             here += _STALL * stall_s * (requests + _COMING_STREAMS)
-            there = remote_s + tokens * worker.link_s
+            there = remote_s + lacking * worker.link_s
             stay = may_stay and here <= there
-            cost = (here if stay else there) + _STORE * work_s + requests * crowding_s
+            cost = (here if stay else there) + _STORE * lacking * worker.token_s + requests * crowding_s
             if blocks > worker.free_blocks or requests >= worker.status.max_running:
                 cost += self._wait_for_room(worker, blocks)
             costs.append(cost)
             stays.append(stay)
         best = self._lowest(costs)
-        return decoders[best], None if stays[best] else prefill
+        decode, prefill = decoders[best], None if stays[best] else prefill
+        return Route(decode, prefill, depths, self._plan(prefill or decode, way_for(prefill or decode)))
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
         """In seconds. A worker frees all of its blocks and batch slots in about one holding time."""

@@ -28,10 +28,12 @@ class RequestState:
     prompt_scores: list[wire.Token] | None = None  # Likewise, if they were asked for.
     decode_worker: str = ""  # The id of its latest one.
     migrations: int = 0
+    hand_overs: int = 0  # Those of its migrations that took its KV along from a draining worker.
 
     route: Route | None = None  # None while no worker has it.
     bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
     last_route: Route | None = None
+    handed_from: tuple[str, wire.RequestKey] | None = None  # The worker that keeps its KV for it, until its next token.
     expected_hit: int = 0  # Prompt tokens that the index showed as cached where its first attempt was prefilled.
     beside: "RequestState | None" = None  # An earlier choice for the same prompt, whose workers it is first sent to.
     group: "list[RequestState]" = field(default_factory=list)  # All the choices of its client's request, if several.
@@ -41,6 +43,10 @@ class RequestState:
     token_at: float | None = None  # When its last token came. A pause clears it, since the client caused that gap.
     heard_at: float = 0.0  # When its worker last reported on it or, with no route, when it lost its route.
     losses: Losses = field(default_factory=Losses)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.request.prompt) + len(self.output)
 
     @property
     def lost_worker(self) -> WorkerView | None:

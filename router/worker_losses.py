@@ -38,6 +38,9 @@ class Losses:
         self.is_isolated = False
         return max(0, self._suspect_until - length)
 
+    def is_suspect(self, length: int) -> bool:
+        return length < self._suspect_until
+
     def add(self, length: int, blame: Blame) -> str | None:
         """Returns why the request must fail, if it must."""
         if blame is Blame.NONE:

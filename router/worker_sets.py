@@ -49,7 +49,7 @@ class Routers:
             router.dispatcher.closed = self.closed
             router.dispatcher.configure(config)
             if known := limits.get(number):
-                router.set_block_size(known.block_size)
+                router.set_limits(known)
             router.set_members(workers)
 
     def refuse_requests(self) -> None:

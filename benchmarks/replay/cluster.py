@@ -1,10 +1,11 @@
 """Routers and workers, joined by a queue of timed events in place of sockets, threads and devices."""
 
+import copy
 import heapq
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 from itertools import count
 
@@ -19,6 +20,8 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.tiers.copies import Copy, FromDisk, ToDisk
+from kvrelay.workers.engine.tiers.lower_tiers import TierSizes, batch_blocks
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.worker import step_limits
 
@@ -68,7 +71,7 @@ class VirtualCluster:
     def publish(self) -> None:
         """Tells the routers of `members`."""
         for router in self.routers.values():
-            router.set_members([copy(member) for member in self.members.values()])
+            router.set_members([copy.copy(member) for member in self.members.values()])
 
     def at(self, moment: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (moment, next(self._order), action))
@@ -110,15 +113,18 @@ class _Worker:
         scheduler = Scheduler(
             BlockPool(num_blocks), cluster.hasher, *step_limits(cluster.config), cluster.hardware.groups
         )
-        identity = Identity({"transport": "sim"}, name.encode(), block_bytes=1)
-        self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock)
+        self._tiers = tiers = cluster.hardware.tiers
+        identity = Identity({"transport": "sim"}, name.encode(), tiers.block_bytes)
+        batch = batch_blocks(tiers.block_bytes, cluster.hardware.groups.state_blocks)
+        sizes = TierSizes(tiers.host_blocks, tiers.disk_blocks, batch)
+        self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock, tier_sizes=sizes)
         self._turn = Turn(self.engine, self, async_scheduling=False)
         if cluster.fast_forward:
             scheduler.lookahead = _lookahead
         self._step: Step = ()
         self._began_at = self._step_s = 0.0
         self._run_length = 0
-        self._link_free_at = 0.0
+        self._free_at: defaultdict[type, float] = defaultdict(float)  # By the kind of read or copy.
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
         self._turn.publisher.receive(sender, message)
@@ -136,6 +142,11 @@ class _Worker:
     def _read_ended(self, read_id: int) -> None:
         self.engine.read_ended(read_id, None)
         self._take_turn(interrupts=True)
+
+    def _copy_ended(self, copy_id: int) -> None:
+        importing = len(self.engine.scheduler.importing)
+        self.engine.copy_ended(copy_id, [])
+        self._take_turn(interrupts=len(self.engine.scheduler.importing) < importing)
 
     def _take_turn(self, *, interrupts: bool) -> None:
         if self._step and interrupts and self._run_length > 1:
@@ -163,9 +174,16 @@ class _Worker:
         self._cluster.post(partial(self._cluster.workers[peer.id].receive, self._name.encode(), message))
 
     def read(self, read: Read) -> None:
-        seconds = self._timing.transfer_seconds(len(read.local) * self.engine.scheduler.block_size)
-        self._link_free_at = max(self._link_free_at, self._cluster.now) + seconds
-        self._cluster.at(self._link_free_at, partial(self._read_ended, read.id))
+        if (block_s := self._tiers.link_s) is None:
+            block_s = self._timing.transfer_seconds(self.engine.block_size)
+        self._occupy(Read, len(read.local) * block_s, partial(self._read_ended, read.id))
+
+    def copy(self, copy: Copy) -> None:
+        if isinstance(copy, ToDisk | FromDisk):
+            seconds = sum(len(file.slots) for file in copy.files) * self._tiers.disk_s
+        else:
+            seconds = len(copy.slots) * self._tiers.host_s
+        self._occupy(type(copy), seconds, partial(self._copy_ended, copy.id))
 
     def forget(self, endpoint: bytes) -> None:
         """Nothing is connected."""
@@ -174,6 +192,10 @@ class _Worker:
         raise AssertionError("a trace has no grammars")
 
     advance_matcher = drop_matcher = make_matcher
+
+    def _occupy(self, kind: type, seconds: float, then: Callable[[], None]) -> None:
+        self._free_at[kind] = max(self._free_at[kind], self._cluster.now) + seconds
+        self._cluster.at(self._free_at[kind], then)
 
     def _queue_end(self, length: int) -> None:
         self._run_length = length

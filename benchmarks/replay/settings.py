@@ -11,7 +11,8 @@ _POOL_FLAGS = ["max_model_len", "block_size", "kv_blocks", "max_num_seqs", "max_
 # The fields of `ServeConfig` that each command takes.
 REPLAY_FLAGS = [
     "prefill", "decode", "frontends", "tensor_parallel_size", "prefill_tensor_parallel_size",
-    "decode_tensor_parallel_size", *_POOL_FLAGS, "router", "disagg", "max_queued_requests", *SIM_FLAGS,
+    "decode_tensor_parallel_size", *_POOL_FLAGS, "kv_host_gb", "kv_host_blocks", "kv_disk_gb",
+    "router", "disagg", "max_queued_requests", *SIM_FLAGS,
     "ttft_target_ms", "itl_target_ms", "planner", *PLANNER_FLAGS,
 ]  # fmt: skip
 PROFILE_FLAGS = [
@@ -29,6 +30,14 @@ class ReplaySettings(BaseModel):
     speed: float = Field(default=1, ge=1e-6, description="Requests arrive this many times as fast.")
     requests: int | None = Field(default=None, ge=1, description="Replay only the first N.")
     worker_start_s: float = Field(default=START_S, ge=0, description="How long a worker that is added takes to start.")
+    kv_token_bytes: int = Field(
+        default=131072, ge=1, description="A token's KV, for sizes and speeds in GB. The default is Llama 3.1 8B's."
+    )
+    host_gb_per_s: float = Field(default=25, ge=1e-6, description="Between a worker's device and its host tier.")
+    disk_gb_per_s: float = Field(default=6, ge=1e-6, description="Between its host memory and its disk tier.")
+    link_gb_per_s: float | None = Field(
+        default=None, ge=1e-6, description="Between workers. Default: the profile's speed, or else no delay."
+    )
     sweep: int | None = Field(
         default=None, ge=0, le=1024, description="Rank every split of N devices. With no N, those of the two pools."
     )

@@ -16,6 +16,18 @@ class Timing(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Tiers:
+    """Each worker's host and disk, in the pool's blocks, and the seconds that a block takes to or from each."""
+
+    host_blocks: int = 0
+    disk_blocks: int = 0
+    block_bytes: int = 1
+    host_s: float = 0.0
+    disk_s: float = 0.0
+    link_s: float | None = None  # From a peer. None: as the timing has it.
+
+
+@dataclass(frozen=True, slots=True)
 class Hardware:
     """A timing is that of one whole worker. Nothing is scaled by the number of its devices."""
 
@@ -25,6 +37,7 @@ class Hardware:
     prefill_timing: Timing | None = None
     prefill_blocks: int | None = None
     groups: LayerGroups = ALL_FULL  # The model's.
+    tiers: Tiers = Tiers()
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,7 +100,9 @@ class Startup:
         limits, may_hand_off = pools[0][1], self.roster.config.may_hand_off
         for entry, (_, own) in zip(entries, pools, strict=True):
             limits = common_limits(limits, own, f"The {entry.role} worker {entry.id}", may_hand_off=may_hand_off)
-        started = await gather(*(worker.start.remote(size) for worker, (size, _) in zip(workers, pools, strict=True)))
+        limits.hash_key = min(filter(None, (own.hash_key for _, own in pools)), default=b"")  # The oldest.
+        shared = limits.hash_key, self.roster.sets[self.roster.current_set].weights
+        started = await gather(*(it.start.remote(size, *shared) for it, (size, _) in zip(workers, pools, strict=True)))
         transports = {transport for _, transport in started}
         if len(transports) > 1:
             raise StartupError("NIXL works on some workers and not on others. Use --transfer tcp.")

@@ -30,6 +30,7 @@ def common_limits(others: Limits | None, own: Limits, worker: str, *, may_hand_o
         _strictest(others.sampling, own.sampling),
         others.kv_format,
         others.wants_resume_marks or own.wants_resume_marks,
+        others.hash_key,
     )
 
 

@@ -43,7 +43,8 @@ class WorkerStarter:
                 entry.num_blocks = blocks
             elif not entry.num_blocks:
                 entry.num_blocks = await self._size_pool(actor, entry, sharers)
-            (entry.address, *entry.further_addresses), transport = await actor.start.remote(entry.num_blocks)
+            shared = worker_set.limits.hash_key if worker_set.limits else b"", worker_set.weights
+            (entry.address, *entry.further_addresses), transport = await actor.start.remote(entry.num_blocks, *shared)
         if not worker_set.device:
             worker_set.settle(placements[0], transport)
 

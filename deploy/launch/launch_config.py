@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvrelay.core.checkpoints import hub, other_formats
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
-from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.config import ServeConfig, check_planner, check_tiers
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Role
 from kvrelay.core.tokenization.files import check_tokenizer
@@ -129,6 +129,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     whose setting is `named` is read again. A hub's commit stays, or each change would bring the newest weights.
     """
     check_planner(config)
+    check_tiers(config)
     if config.ray_address is None and not running:
         check_headroom(config)
     check_names(config)

@@ -137,7 +137,9 @@ class _RankShell(_Shell):
             with node.naming_originals(launch):
                 cores = _claim_devices(launch, ranks_here) if launch.config.abilities.is_native else None
                 place = node.address(), node.count_cores(), node.own_gpu(), node.gpu_share()
-                yield WorkerSetup(launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores)
+                yield WorkerSetup(
+                    launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores, node.ram_share()
+                )
 
     def _renew_copies(self) -> LaunchConfig:
         """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""
@@ -172,10 +174,12 @@ class WorkerActor(_RankShell):
     def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         return self._worker.size_pool(sharers, untouched)
 
-    def start(self, num_blocks: int) -> tuple[list[str], str | None]:
-        """Begins to serve. Returns its addresses and its transport's name."""
-        worker = self._worker
-        worker.start(num_blocks, node.address(), self._launch.secret)
+    def start(self, num_blocks: int, hash_key: bytes, weights: dict[str, str]) -> tuple[list[str], str | None]:
+        """Begins to serve, with its set's key and digests. Returns its addresses and its transport's name."""
+        from kvrelay.workers.startup.interface import SetIdentity
+
+        worker, digest = self._worker, f"{self._launch.model_files.digest} {sorted(weights.items())}"
+        worker.start(num_blocks, node.address(), self._launch.secret, SetIdentity(hash_key, digest))
         self._serve(worker.loop.run, partial(worker.loop.drain, self._launch.config.drain_timeout_s))
         return worker.loop.addresses, worker.transport_name
 

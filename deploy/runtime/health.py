@@ -88,10 +88,13 @@ def sum_of(ranks: list[wire.Status]) -> wire.Status:
     """A worker's status, from those of its data-parallel ranks. Times add up too, although the ranks run at once."""
     total: wire.Status = reduce(_add, ranks)
     steps_s = (it.shortest_step_s for it in ranks if it.shortest_step_s)
+    total = replace(total, block_bytes=ranks[0].block_bytes)
     return replace(total, draining=any(it.draining for it in ranks), shortest_step_s=min(steps_s, default=0.0))
 
 
 def _add(first: Any, second: Any) -> Any:
+    if first is None or second is None:  # Such as a tier that it lacks.
+        return first or second
     return type(first)(*map(_add, astuple(first), astuple(second))) if isinstance(first, Struct) else first + second
 
 

@@ -73,6 +73,11 @@ def gpu_share() -> float:
     return float(ray.get_runtime_context().get_assigned_resources().get("GPU", 0))
 
 
+def ram_share() -> float:
+    """What this actor has of its node's GPUs, which is its claim on the node's memory too."""
+    return share / _resources()["GPU"] if (share := gpu_share()) else 1.0
+
+
 def scratch() -> Path:
     """A folder that lasts as long as this node's Ray. Containers may share Ray's folder, and not their process ids."""
     context = ray.get_runtime_context()

@@ -21,6 +21,8 @@ KEY_FIELDS = ["api_key", "api_key_file"]
 VLLM_ARGS_FIELDS = ["vllm_args", "prefill_vllm_args", "decode_vllm_args"]
 VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
 FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these are vLLM's flags, and take its values.
+TIER_FIELDS = ["kv_host_gb", "kv_host_blocks", "kv_disk_dir", "kv_disk_gb"]
+_DISK_GB = 10
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
 LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
@@ -147,6 +149,24 @@ class ServeConfig(BaseModel):
     )
     async_scheduling: bool = Field(default=True, description="Schedule and launch the next step while one runs.")
 
+    kv_host_gb: float | None = Field(
+        default=None,
+        ge=0,
+        le=1e6,
+        description="Each worker's KV cache in host memory. Default: from the free memory on CUDA, 0 on CPU.",
+    )
+    kv_host_blocks: int | None = Field(
+        default=None, ge=0, le=10**9, description="The same, in blocks as --kv-blocks counts them."
+    )
+    kv_disk_dir: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A folder on each node, for a KV cache that outlives restarts. Its files give prompts away.",
+    )
+    kv_disk_gb: float | None = Field(
+        default=None, gt=0, le=1e9, description=f"The most that each worker keeps there. Default: {_DISK_GB}."
+    )
+
     router: Literal["kv", "least-loaded", "round-robin", "random"] = Field(
         default="kv", description="How workers are chosen. kv: by cached prefixes and predicted time."
     )
@@ -218,10 +238,10 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
-    @field_validator("api_key_file")
+    @field_validator("api_key_file", "kv_disk_dir")
     @classmethod
     def _make_absolute(cls, value: str | None) -> str | None:
-        """Frontends have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
+        """Actors have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
         try:
             return value and str(Path(value).expanduser().absolute())
         except RuntimeError:
@@ -301,6 +321,11 @@ class ServeConfig(BaseModel):
         return self.disagg != "never"
 
     @property
+    def disk_bytes(self) -> int:
+        """The bound of each worker's disk tier. 0: it has none."""
+        return max(1, int((self.kv_disk_gb or _DISK_GB) * 1e9)) if self.kv_disk_dir else 0
+
+    @property
     def uses_serve(self) -> bool:
         return self.ingress == "serve" or (self.ingress is None and self.ray_address is not None)
 
@@ -332,6 +357,19 @@ def flag_name(field: str) -> str:
 
 def variable_name(field: str) -> str:
     return ENV_PREFIX + field.upper()
+
+
+def check_tiers(config: ServeConfig) -> None:
+    """Refuses the settings of the cache's tiers that contradict each other, or that the engine would not obey."""
+    given = [field for field in TIER_FIELDS if getattr(config, field) is not None]
+    if refused := [field for field in given if field not in config.abilities.tier_fields and getattr(config, field)]:
+        raise StartupError(
+            f"{flag_name(refused[0])} is refused with --engine {config.engine}. {config.abilities.tier_advice}"
+        )
+    if {"kv_host_gb", "kv_host_blocks"} <= {*given}:
+        raise StartupError("--kv-host-gb and --kv-host-blocks each size the host tier. Give one of them.")
+    if config.kv_disk_gb and not config.kv_disk_dir:
+        raise StartupError("--kv-disk-gb has no effect without --kv-disk-dir.")
 
 
 def check_planner(config: ServeConfig) -> None:

@@ -14,6 +14,8 @@ class EngineAbilities:
     moves_kv: bool  # Its hand-offs go through kvrelay's own transports, whose speed can be measured.
     changes_role: bool  # A worker can move to the other pool without a restart.
     takes_scripts: bool  # It generates what a request's `sim_output` says.
+    tier_fields: tuple[str, ...]  # The settings of the host and disk tiers that it takes.
+    tier_advice: str = ""  # For a user who gives another.
 
     @property
     def has_rank_actors(self) -> bool:
@@ -31,6 +33,7 @@ ENGINES = {
         moves_kv=True,
         changes_role=True,
         takes_scripts=False,
+        tier_fields=("kv_host_gb", "kv_host_blocks", "kv_disk_dir", "kv_disk_gb"),
     ),
     "sim": EngineAbilities(
         "kvrelay.workers.sim.worker:SimWorker",
@@ -42,6 +45,8 @@ ENGINES = {
         moves_kv=False,
         changes_role=True,
         takes_scripts=True,
+        tier_fields=("kv_host_blocks",),
+        tier_advice="Its blocks have no bytes, so it takes only --kv-host-blocks.",
     ),
     "vllm": EngineAbilities(
         "kvrelay.workers.vllm.worker:VllmWorker",
@@ -53,5 +58,7 @@ ENGINES = {
         moves_kv=False,
         changes_role=False,
         takes_scripts=False,
+        tier_fields=(),
+        tier_advice="For vLLM's own offloading, give --disagg never, and --kv-offloading-size in --vllm-args.",
     ),
 }

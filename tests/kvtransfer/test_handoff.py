@@ -34,7 +34,7 @@ def test_the_first_token_does_not_wait_for_the_reads_and_the_second_waits_for_th
     assert len(rig.tokens["a"]) == 1
     rig.run(drop=wire.Confirmed)
     assert len(rig.tokens["a"]) == 1
-    assert not decode.pool.snapshot().stored, "unconfirmed blocks entered the prefix cache"
+    assert not decode.engine.snapshot().stored, "unconfirmed blocks entered the prefix cache"
 
 
 def test_reads_begin_while_later_chunks_are_computed():

@@ -1,5 +1,6 @@
 """Looks inside the workers and the routers, to say who holds what."""
 
+from collections import defaultdict
 from itertools import chain
 
 
@@ -49,18 +50,20 @@ def _of_router(dispatcher, workers):
     views = fleet.workers.values()
     if {view.address for view in chain(*fleet.open.values())} != workers.keys():
         return {"a wrong list of workers": True}
-    holders = {}
+    holders = defaultdict(lambda: [0, 0, 0])
     for view in views:
         worker = workers[view.address]
-        for block_hash in worker.books.announced(worker):
-            holders[block_hash] = holders.get(block_hash, 0) | 1 << view.slot
+        for tier, block_hashes in enumerate(worker.books.announced(worker)):
+            for block_hash in block_hashes:
+                holders[block_hash][tier] |= 1 << view.slot
+    is_right = len(index) == len(holders) and all(index.holders(key) == tuple(it) for key, it in holders.items())
     return {
         "request states": dispatcher.states or dispatcher._queued,
-        "bookings": any(index._booked) or any(view.unreported for view in views),
+        "bookings": any(index._booked) or index._bookers or any(view.unreported for view in views),
         "a load that is not there": any(
             view.requests or view.backlog_tokens or view.free_blocks != view.status.total_blocks for view in views
         ),
-        "an index that differs from the caches": index._holders != holders,
+        "an index that differs from the caches": not is_right,
         "an index that awaits a snapshot": any(view.event_number is None for view in views),
-        "slots of dead workers": len(index._stored) - len(index._free_slots) != len(views),
+        "slots of dead workers": len(index._booked) - len(index._free_slots) != len(views),
     }

@@ -137,6 +137,8 @@ class Client:
         request = state.request
         if state.report is None or not 0 <= state.report.cached_tokens <= len(request.prompt):
             raise ViolationError(f"wrong usage: {choice.id} has {state.report}")
+        if state.report.fetched.within(state.report.cached_tokens) != state.report.fetched:
+            raise ViolationError(f"wrong usage: {choice.id} has {state.report}")
         if state.prompt_scores != (choice.truth.scores if request.params.score_prompt else None):
             raise ViolationError(f"wrong scores: {choice.id} has {state.prompt_scores}")
 
@@ -204,6 +206,8 @@ class Client:
                 world.counts["migrated and finished: with scores"] += params.score_prompt
                 world.counts["migrated and finished: on a prefill worker"] += state.decode_worker[0] == "p"
         if outcome == "finished":
-            world.counts["prefix hit"] += state.report.cached_tokens > 0
+            for source, tokens in state.report.fetched.by_source(state.report.cached_tokens).items():
+                world.counts[f"prefix hit: {source}"] += tokens > 0
+            world.counts["handed over and finished"] += state.hand_overs > 0
         if not self._open_choices():
             self._frontend.clients.remove(self)

@@ -117,6 +117,7 @@ class Controller(Process):
         worker = (start_vllm_worker if cluster.scenario.is_vllm else NativeWorker)(cluster, seat, f"{seat}.{pid}")
         cluster.workers |= {rank.address: rank for rank in worker.ranks}
         self._members[seat] = member = wire.Member(worker_id, cluster.scenario.roles[seat], "ready", pid=pid)
+        member.node = cluster.scenario.nodes[seat]
         member.address, *member.further_addresses = (rank.address for rank in worker.ranks)
 
     def _start_frontend(self, seat):

@@ -13,6 +13,7 @@ from tests.simulation.scenario import START_S
 _MESSAGES = get_args(wire.Message)
 # A blow that waits for one of these lands in a phase too short to hit by chance.
 _CUES = (wire.Submit, wire.Cancel, wire.Outputs, wire.Prefill, wire.Offer, wire.Offer, wire.Confirm, wire.Confirmed)
+_CUES += (wire.Pull, wire.Pull, wire.HandOver)
 _ON_TIME = (0.0,)
 
 
@@ -25,6 +26,7 @@ class Faults:
         self._mishaps = {}  # By type of message: the chance of one, and the kinds.
         self._cued = {}  # By type of message: a blow for the sender or the receiver of the next.
         self._stall_rate = self._tear_rate = 0.0
+        self._late_rates, self._full_rate = {}, 0.0  # Of the tiers' copies.
         self._plugin_losses = {}  # By type of message between an adapter and its plug-in: the chance that it is lost.
         self._replay_s = 0.0  # If set, messages come again this much later, so whole conversations repeat.
         if rng.random() < 0.15 and not scenario.is_about_leases:
@@ -48,6 +50,10 @@ class Faults:
             self._mishaps, self._stall_rate = dict.fromkeys(_MESSAGES, (0.8, ["repeated"])), 0
             self._mishaps[wire.Revoked] = 0.9, ["lost", "late"]
         kinds = [self._crash, self._freeze, self._freeze, self._disconnect, self._drain, self._change_role]
+        if scenario.is_about_caches:
+            kinds += [self._crash, self._drain, self._drain]
+            if rng.random() < 0.3:  # A pull's lease ends unheard, and its reads go on.
+                self._stall_rate, self._mishaps[wire.Revoked] = 0.15, (0.9, ["lost", "late"])
         if scenario.is_vllm:
             kinds += [self._crash_vllm, self._freeze_vllm, self._stall_vllm]
             if rng.random() < 0.5:
@@ -59,6 +65,11 @@ class Faults:
             self._world.after(at, self._aim, rng.choice(blows))
         if rng.random() < 0.15:
             self._world.after(rng.uniform(0, self.ends_at), self._freeze, cluster.controller)
+        if any(map(any, scenario.tier_blocks.values())):
+            self._late_rates = {"copy": rng.choice([0, 0, 0.02, 0.1]), "disk": rng.choice([0, 0.02, 0.1])}
+            self._full_rate = rng.choice([0, 0, 0.2, 1])
+            for _ in range(rng.choice([0, 5, 40])):
+                self._world.after(rng.uniform(START_S, self.ends_at), self._damage_file)
 
     def meddle_with_copy(self, worker):
         """How long the next block of a read stalls, and whether the read then fails."""
@@ -70,6 +81,19 @@ class Faults:
             if fails := self._rng.random() < self._tear_rate:
                 self._world.fault("failed read", worker.seat, stall_s)
         return stall_s, fails
+
+    def meddle_with_tier(self, worker, kind):
+        """How long the next block of a copy stalls."""
+        if self._world.now < self.ends_at and self._rng.random() < self._late_rates.get(kind, 0):
+            self._world.fault(f"late {kind}", worker.seat, stall_s := self._a_while())
+            return stall_s
+        return 0.0
+
+    def is_disk_full(self, worker):
+        """Like a damaged file, this is no fault that may excuse anything."""
+        if is_full := self._world.now < self.ends_at and self._rng.random() < self._full_rate:
+            self._world.reach("disk: a write fails", worker.name)
+        return is_full
 
     def loses(self, worker, message):
         """Whether a message between an adapter and its plug-in is lost. It is said again, or missed, with a beat."""
@@ -102,6 +126,10 @@ class Faults:
             self._cued[rng.choice(_CUES)] = blow
         elif victims := [*cluster.live_workers(), *cluster.live_workers(), *cluster.frontends.values()]:
             blow(rng.choice(victims))
+
+    def _damage_file(self):
+        if workers := self._cluster.live_workers():
+            self._rng.choice(workers).tiers.damage(self._rng)
 
     def _crash(self, process):
         if process.alive:

@@ -57,7 +57,9 @@ class Frontend(Process):
         was_in_step = view.event_number is not None
         if isinstance(message, wire.Outputs) and not all(self.dispatcher._current(o.key) for o in message.outputs):
             self.world.reach("tokens of an attempt that was given up", self.name)
+        moves = self.dispatcher.counts.queue_moves
         self.dispatcher.receive(worker_id, message)
+        self.world.counts["a queued request moves"] += self.dispatcher.counts.queue_moves - moves
         if was_in_step and view.event_number is None:
             self.world.reach("an index needs a new snapshot", self.name, worker_id)
 

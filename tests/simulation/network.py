@@ -120,8 +120,11 @@ def describe(message):
     match message:
         case wire.Status() | wire.Subscribe(snapshot=False):
             return None
-        case wire.Submit(request, peer):
-            return f"Submit {_describe_request(request)}" + (f" via {peer.id}" if peer else "")
+        case wire.Submit(request, peer, plan):
+            donor = f" from {plan.donor.id}" if plan.donor else ""
+            return f"Submit {_describe_request(request)}" + (f" via {peer.id}" if peer else "") + donor
+        case wire.Pull(key, _, first_block):
+            return f"Pull {key} from block {first_block}"
         case wire.Prefill(request, first_block):
             return f"Prefill {_describe_request(request)} from block {first_block}"
         case wire.Outputs(outputs):

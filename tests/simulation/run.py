@@ -1,7 +1,7 @@
 """One seed's run: clients and faults, then calm, in which the books must balance and a last request must succeed."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 from tests.simulation import books
 from tests.simulation.client import Client
@@ -25,6 +25,7 @@ class Cluster:
         self.network = Network(world, self.scenario.latency_s)
         self.workers = {}  # By address, the dead too.
         self.frontends = {}  # By seat.
+        self.disks = defaultdict(dict)  # By seat.
         self.controller = Controller(self)
         self.faults = Faults(self)
         self.progress_at = 0.0

@@ -40,16 +40,18 @@ class Scenario:
         pick = rng.choice
         # Wrong KV takes several things at once: a lease that is over, a read that goes on, and blocks that are reused.
         self.is_about_leases = leases = rng.random() < 0.2
+        # Few prefixes that come again and again, to other workers and after they have left the small pools.
+        self.is_about_caches = caches = not (leases or is_vllm) and rng.random() < 0.3
         self.config = config = ServeConfig(
             model="toy",
             prefill=1 if leases else pick([0, 1, 1, 1, 1, 2]),
-            decode=pick([1, 1, 2, 2, 3]),
+            decode=pick([2, 3] if caches else [1, 1, 2, 2, 3]),
             frontends=pick([1, 1, 2, 2, 3]),
             block_size=pick([1, 2, 4, 4, 8]),
             max_num_seqs=pick([1, 2, 4, 8, 8]),
             max_num_batched_tokens=pick([3, 8, 16, 64]),
             async_scheduling=rng.random() < 0.85,
-            router=pick(["kv", "kv", "kv", "least-loaded", "round-robin", "random"]),
+            router=pick(["kv", *(["random"] if caches else ["kv", "kv"]), "least-loaded", "round-robin", "random"]),
             disagg="always" if leases else pick(["always", "always", "always", "auto", "auto", "never"]),
             max_queued_requests=pick([2, 6, 1024, 1024]),
             worker_timeout_s=pick([1, 1, 1, 1, 2]),
@@ -70,7 +72,7 @@ class Scenario:
         self.copy_s = pick([0.0005, 0.004, 0.015])  # Of a block.
         self.long_steps = pick([0, 0, 0, 0, 0, 1])  # Longer than the timeout, which is no fault.
         # Clients come within this, and faults begin.
-        self.span_s = config.worker_timeout_s * (2.5 if leases else pick([0.3, 1.5, 2.5]))
+        self.span_s = config.worker_timeout_s * (2.5 if leases or caches else pick([0.3, 1.5, 2.5]))
         # How long after its end a fault may still be felt.
         self.echo_s = config.worker_timeout_s + 0.5
 
@@ -78,12 +80,12 @@ class Scenario:
         self.truths = {}  # By request id.
         self.contents = {}  # By block hash.
         self.poison = {}  # By request id, the position from which computing it kills a worker.
-        self._stems = [self._tokens(self.max_model_len) for _ in range(pick([1, 2, 5]))]
+        self._stems = [self._tokens(self.max_model_len) for _ in range(4 if caches else pick([1, 2, 5]))]
         self._impatience = pick([0, 0.1, 0.4])
-        bursts = [START_S + rng.uniform(0, self.span_s) for _ in range(30 if leases else pick([1, 3, 12]))]
+        bursts = [START_S + rng.uniform(0, self.span_s) for _ in range(30 if leases or caches else pick([1, 3, 12]))]
         self.orders = [
             self._impatient(self.order(pick(bursts) + rng.uniform(0, 0.05)))
-            for _ in range(14 if leases else pick([5, 9, 14]))
+            for _ in range(14 if leases else 24 if caches else pick([5, 9, 14]))
         ]
         self.patience_s = pick([0.05, 0.3, 1])
         if rng.random() < 0.25:  # A greedy client, with many choices or many prompts.
@@ -94,6 +96,13 @@ class Scenario:
             self.num_blocks = dict.fromkeys(self.roles, fewest)
             self.orders.append(self.order(pick(bursts), 1, length=self.max_model_len - 1))
         self.poison_spares_decode = rng.random() < 0.15
+        self.tier_blocks = dict.fromkeys(self.roles, (0, 0))  # Of the host, and of the disk.
+        self.batch_blocks = max(self.groups.state_blocks, pick([1, 2, 8]))
+        if not is_vllm and rng.random() < (0.85 if caches else 0.4):
+            host, disk = pick([(1, 0), (1, 0), (0, 1), (1, 1)])
+            sizes = [max(self.batch_blocks, int(fewest * it)) for it in (0.5, 2, 8, 8)]
+            self.tier_blocks = {seat: (host * pick(sizes), disk * pick(sizes)) for seat in self.roles}
+        self.nodes = {seat: pick(["n0", "n1"]) for seat in self.roles}
         if is_vllm:
             self.num_ranks = {seat: pick([1, 1, 1, 2]) for seat in self.roles}
             self.front_s = pick([0.0005, 0.005, 0.04])  # The most that an `Add` or an `Abort` takes.
@@ -102,13 +111,13 @@ class Scenario:
     def __str__(self):
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         settings = self.config.model_dump(exclude_unset=True) | own
-        settings |= {"groups": self.groups, "blocks": self.num_blocks, "poison": self.poison}
+        settings |= {"groups": self.groups, "blocks": self.num_blocks, "tiers": self.tier_blocks, "poison": self.poison}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
     def order(self, at, num_choices=None, num_prompts=1, length=None):
         rng = self._rng
         length = length or rng.randint(1, self.max_model_len - 1)
-        shared = rng.choice([0, length, rng.randint(0, length)])
+        shared = rng.choice([length if self.is_about_caches else 0, length, rng.randint(0, length)])
         prompts = [rng.choice(self._stems)[:shared] + self._tokens(length - shared) for _ in range(num_prompts)]
         options = {
             "max_tokens": rng.randint(1, min(self.max_model_len - length, rng.choice([3, 10, 24]))),
@@ -118,7 +127,7 @@ class Scenario:
         }
         if rng.random() < 0.2:
             options["grammar"] = f"{rng.choices(GRAMMARS, [4, 4, 2, 1])[0]}:{rng.randint(0, 8)}"
-        salt, name = rng.choice(["", "", "", "a", "b"]), f"r{len(self.truths)}"
+        salt, name = rng.choice([*[""] * (12 if self.is_about_caches else 3), "a", "b"]), f"r{len(self.truths)}"
         if self.is_vllm:
             options["is_seeded"] = True
             if rng.random() < 0.02:

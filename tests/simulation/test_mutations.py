@@ -8,7 +8,7 @@ from math import inf
 import pytest
 
 from kvrelay.core.protocol import wire
-from kvrelay.kvtransfer.decode_side import Importer
+from kvrelay.kvtransfer.importer import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.worker_losses import Losses
@@ -18,6 +18,9 @@ from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.queues import Queues
 from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.tiers.loads import Loads
+from kvrelay.workers.engine.tiers.tier import Source
+from kvrelay.workers.offload import file_format
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter import adapter
 from kvrelay.workers.vllm.adapter.imports import Imports
@@ -30,16 +33,47 @@ from tests.simulation.workers.native import NativeWorker
 from tests.simulation.world import ViolationError
 
 
-def no_lease_confirmation(patch):
+def no_lease_confirmation(patch, of_pulls=False):
     read_ended = Importer.read_ended
 
     def trusting(self, read_id, error):
         read_ended(self, read_id, error)
         if self._outbox.to_peers and isinstance(self._outbox.to_peers[-1][1], wire.Confirm):
             peer, confirm = self._outbox.to_peers[-1]
-            self.receive(peer, wire.Confirmed(confirm.key, confirm.lease))
+            if (pull := self._imports.get(confirm.key)) and bool(pull.choose_targets) == of_pulls:
+                self.receive(peer, wire.Confirmed(confirm.key, confirm.lease))
 
     patch.setattr(Importer, "read_ended", trusting)
+
+
+def no_confirmation_of_a_pull(patch):
+    no_lease_confirmation(patch, of_pulls=True)
+
+
+def no_checksum(patch):
+    patch.setattr(file_format, "is_intact", lambda *_: True)
+
+
+def no_check_that_a_copied_block_was_not_evicted(patch):
+    patch.setattr(Source, "is_intact", lambda *_: True)
+
+
+def no_hold_on_the_targets_of_a_late_copy(patch):
+    copy, ended = Loads._copy, Loads._copy_ended
+
+    def letting_go(self):
+        copy(self)
+        if self._is_copying:
+            for part in self._copies._open[self._copies.unsent[-1].id][0].args[0]:
+                self._pool.release(part.blocks[:1])
+
+    def holding_again(self, batch, *args):
+        batch = [part for part in batch if not part.load.is_cancelled or self._free(part)]
+        self._pool.retain([part.blocks[0] for part in batch])
+        ended(self, batch, *args)
+
+    patch.setattr(Loads, "_copy", letting_go)
+    patch.setattr(Loads, "_copy_ended", holding_again)
 
 
 def no_hold_on_timed_out_blocks(patch):
@@ -211,6 +245,10 @@ def first_seed_that_fails(seeds, symptom):
     ("mutate", "symptom"),
     [
         (no_lease_confirmation, "wrong KV"),
+        (no_confirmation_of_a_pull, "wrong"),
+        (no_checksum, "wrong"),
+        (no_check_that_a_copied_block_was_not_evicted, "wrong"),
+        (no_hold_on_the_targets_of_a_late_copy, "wrong"),
         (no_hold_on_timed_out_blocks, "wrong KV"),
         (no_hold_on_blocks_in_flight, "wrong KV"),
         (no_wait_for_the_last_token_before_a_mask, "wrong"),
@@ -233,6 +271,8 @@ def test_the_simulation_fails_with(mutate, symptom):
     seeds = filterfalse(runs_vllm, range(2000))
     if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
         seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
+    elif mutate in (no_confirmation_of_a_pull, no_checksum, no_hold_on_the_targets_of_a_late_copy):
+        seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_caches)
     elif symptom == "starved":
         seeds = (seed for seed in seeds if (it := Scenario(random.Random(seed))).crowd and it.step_s > 0.01)
     with pytest.MonkeyPatch.context() as patch:

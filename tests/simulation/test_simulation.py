@@ -9,7 +9,7 @@ from tests.simulation.run import simulate
 from tests.support.paths import ROOT
 
 PHASES = ["on the wire", "compiling", "queued", "prefilling", "prefilling remotely", "transferring", "confirming"]
-PHASES += ["decoding", "suspended", "waiting for its grammar", "with no worker"]
+PHASES += ["decoding", "suspended", "waiting for its grammar", "with no worker", "loading", "pulling"]
 PATHS = {
     "": [
         "a cancel freed both pools in time",
@@ -32,7 +32,10 @@ PATHS = {
         "a worker ran on after it was declared lost",
         "an index needs a new snapshot",
         "preemption",
-        "prefix hit",
+        "a block is evicted during its copy",
+        "a queued request moves",
+        "handed over and finished",
+        "steps during a fetch",
         "seeds with no fault",
         "steps while a request waits for its prefix owner",
         "steps with both sides full",
@@ -40,6 +43,12 @@ PATHS = {
     ],
     "cancel: ": PHASES,
     "pause: ": PHASES,
+    "prefix hit: ": ["device", "host", "disk", "peer"],
+    "disk: ": ["a file is a miss", "a file makes room", "a write fails", "files from an earlier run"],
+    "pull: ": [
+        *("confirmed", "confirmation refused", "lease expired", "connection broke", "peer silent", "read failed"),
+        *("nothing to give", "taken back", "its donor dies during a read"),
+    ],
     "drain: ": ["finished", "timed out"],
     "role change: ": ["to prefill", "to decode", "with requests left"],
     "restart: ": ["worker", "frontend"],
@@ -48,7 +57,7 @@ PATHS = {
         *("out of tries", "stopped as poison", "refused with 429", "refused with 503"),
     ],
     "fault: ": [
-        *("lost message", "late message", "repeated message", "late read", "failed read"),
+        *("lost message", "late message", "repeated message", "late read", "failed read", "late copy", "late disk"),
         *("broken frontend connection", "broken worker connection", "worker crash", "frontend crash"),
         *(f"{length} {who} freeze" for length in ("short", "long") for who in ("worker", "frontend", "controller")),
     ],
@@ -60,7 +69,7 @@ PATHS = {
 }
 VLLM_PHASES = ["queued", "prefilling", "prefilling remotely", "transferring", "confirming", "decoding"]
 VLLM_PATHS = {
-    "": ["a cancel freed both pools in time", "prefix hit", "role change: by a restart", "seeds with no fault"],
+    "": ["a cancel freed both pools in time", "prefix hit: device", "role change: by a restart", "seeds with no fault"],
     "cancel: ": VLLM_PHASES,
     "pause: ": VLLM_PHASES,
     "drain: ": ["finished", "timed out"],

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sized
 from itertools import chain, count, filterfalse
 from math import inf
+from typing import Protocol
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
@@ -23,13 +24,27 @@ _HEADROOM_TOKENS = 128  # Kept free for each running sequence to grow by.
 _HEADROOM_SHARE = 1 / 64  # Of the pool: the most headroom for all of them together.
 
 
+class Fetcher(Protocol):
+    """Brings blocks into the prefix cache from the host, the disk or a peer."""
+
+    def begin(self, sequence: Sequence) -> bool:
+        """If there is something to fetch, takes the blocks that the sequence needs. End with `Admission.end_fetch`."""
+
+    def cancel(self, sequence: Sequence) -> list[int]:
+        """Returns its blocks that may still be written to."""
+
+    def reclaim(self) -> bool:
+        """Takes back the blocks that peers are pulling. False if there are none."""
+
+
 class Admission:
     def __init__(self, cache: CacheManager, hasher: BlockHasher, queues: Queues, in_flight: Sized) -> None:
         self.preemptions = 0
         self.preempted: deque[Sequence] = deque()  # For the engine, which ends their hand-offs.
         self.awaits_steps = False  # A preemption is due, and must wait until no step is in flight.
         self.isolated: Sequence | None = None  # If set, no other sequence is admitted.
-        self.releasing: list[int] = []  # Blocks of preempted imports, which reads still write to.
+        self.releasing: list[int] = []  # Blocks of preempted imports and fetches, which are still written to.
+        self.fetcher: Fetcher | None = None
         self._cache = cache
         self._pool = cache.pool
         self._hasher = hasher
@@ -43,12 +58,12 @@ class Admission:
         sequence.queued_at = next(self._serials)
         sequence.key = sequence.key._replace(serial=sequence.queued_at)
         sequence.hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
-        sequence.expected_hit = self._cache.match(sequence).depth * self._block_size
+        depth = min(sequence.plan.tokens // self._block_size, self._cache.deepest_hit(sequence))
+        sequence.expected_hit = max(depth, self._cache.match(sequence).depth) * self._block_size
         self._queues.add(sequence)
 
-    def refresh(self, now: float) -> None:
-        """Updates the keys, and drops the `releasing` blocks that are free by now. Call it before any allocation."""
-        self._queues.update_keys(now)
+    def note_released(self) -> None:
+        """Drops the `releasing` blocks that are free by now. Call it when a read or a copy has ended."""
         if self.releasing:
             self.releasing = [block for block in self.releasing if self._pool.holders(block)]
 
@@ -71,6 +86,8 @@ class Admission:
             while sequence.row != NO_ROW:
                 if self._cache.grow(sequence, sequence.num_scheduled + 1):
                     break
+                if self.fetcher and self.fetcher.reclaim():
+                    continue
                 if self._in_flight:  # No preemption yet: that step uses the victim's blocks, and may free others.
                     self.awaits_steps = True
                     return
@@ -81,7 +98,10 @@ class Admission:
                 self.preempt(self._queues.worst_holder())
 
     def admit(self, queue: list[Sequence], now: float, has_budget: Callable[[Sequence], bool]) -> list[Sequence]:
-        """Admits sequences from `waiting` or `waiting_imports`, with blocks for the tokens that they have now."""
+        """Admits sequences from `waiting` or `waiting_imports`, with blocks for the tokens that they have now.
+
+        One that can fetch a longer prefix does that first, and is not among those returned.
+        """
         queues, admitted = self._queues, list[Sequence]()
         other = queues.waiting_imports if queue is queues.waiting else queues.waiting
         first_other = next(filterfalse(self._is_held, other), None)
@@ -105,24 +125,36 @@ class Admission:
             # An import, or one that passes another, would be preempted next. So it leaves the others room to grow.
             headroom = self._headroom(sequence) if sequence.source or ahead else 0
             if needed <= left and self._allocate(sequence, hit, needed + headroom, now):
-                admitted.append(sequence)
+                if not sequence.is_fetching:
+                    admitted.append(sequence)
                 index -= 1
             else:
                 first_misfit, too_many, tried = first_misfit or sequence, min(too_many, needed, left + 1), tried + 1
         return admitted
 
     def preempt(self, victim: Sequence) -> None:
-        unread = self._cache.import_targets(victim) if victim.source else ()
         self.preemptions += 1
-        self.preempted.append(victim)
-        self.requeue(victim)
+        if self.fetcher and victim.is_fetching:
+            unread = self.fetcher.cancel(victim)
+            self.end_fetch(victim)
+        else:
+            unread = self._cache.import_targets(victim) if victim.source else []
+            self.preempted.append(victim)
+            self.requeue(victim)
         self.releasing += filter(self._pool.holders, unread)
 
     def requeue(self, sequence: Sequence) -> None:
         """Frees its blocks and makes it wait again. Its tokens will then be computed on this worker."""
         self._cache.free(sequence)
         sequence.source, sequence.queued_at, sequence.num_lacking = None, next(self._serials), 0
+        sequence.may_load = True
         self._queues.move(sequence, self._queues.waiting)
+
+    def end_fetch(self, sequence: Sequence) -> None:
+        """It waits again in its old place. What has arrived is now its hit, and the last to be evicted."""
+        self._cache.free(sequence)
+        sequence.num_lacking = 0
+        self._queues.move(sequence, self._queues.waiting_imports if sequence.source else self._queues.waiting)
 
     def _run(self, sequence: Sequence) -> None:
         queues = self._queues
@@ -157,10 +189,12 @@ class Admission:
                 return False
             for victim in victims:
                 self.preempt(victim)
-        if not self._cache.allocate(sequence, hit):
+        fetches = self.fetcher is not None and sequence is not self.isolated and self.fetcher.begin(sequence)
+        if not (fetches or self._cache.allocate(sequence, hit)):
             return False
-        sequence.admitted_at, sequence.stalled_at, sequence.prefix_owner = next(self._serials), inf, None
-        if sequence.source:
+        sequence.admitted_at, sequence.stalled_at = next(self._serials), inf
+        sequence.prefix_owner, sequence.has_waited = None, False
+        if fetches or sequence.source:
             self._queues.move(sequence, self._queues.importing)
         else:
             sequence.cached_tokens = min(sequence.cached_tokens, sequence.num_computed)
@@ -206,12 +240,13 @@ class Admission:
             return False
         middle = (num_matched + num_full) // 2
         # An import that ends at its first token caches nothing. So a sequence that has waited once skips the imports.
-        for other in queues.running if sequence.prefix_owner else chain(queues.running, queues.importing):
+        for other in queues.running if sequence.has_waited else chain(queues.running, queues.importing):
             if middle >= len(other.hashes) or other.hashes[middle] != sequence.hashes[middle]:
                 continue
             # A later choice may be served last, so do not wait for it.
             if other.key.choice <= sequence.key.choice and (depth := self._cache.wait_for(other, sequence, middle + 1)):
                 sequence.prefix_owner, sequence.num_lacking = (other, depth - 1), 0
+                sequence.has_waited |= not other.is_fetching
                 queues.recount(sequence)
                 return True
         return False

@@ -1,4 +1,4 @@
-"""One worker's logic, with no I/O: messages, step results and read results in; messages and reads out.
+"""One worker's logic, with no I/O: messages and the results of steps, reads and copies in; more of those out.
 
 The engine has no role of its own. A `Submit` from a frontend is decoded here, and a `Prefill` from a peer is computed
 here and handed back. The decode side of such a hand-off is called an import, and the prefill side an export.
@@ -9,22 +9,27 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from heapq import merge
 
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import Output, Report, RequestKey, Token
-from kvrelay.kvtransfer.decode_side import Failed, FirstTokenArrived, Imported, Importer
+from kvrelay.kvtransfer.exporter import Exporter
 from kvrelay.kvtransfer.handoff import Identity, Outbox
-from kvrelay.kvtransfer.prefill_side import Exporter
+from kvrelay.kvtransfer.importer import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.grammar_waits import GrammarWaits
 from kvrelay.workers.engine.meter import Speeds
+from kvrelay.workers.engine.queues import by_key
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.engine.suspects import Isolation
+from kvrelay.workers.engine.tiers.donor import Donor
+from kvrelay.workers.engine.tiers.fetches import Fetches
+from kvrelay.workers.engine.tiers.lower_tiers import LowerTiers, TierSizes
 
 logger = logging.getLogger(__package__)
 
@@ -47,6 +52,7 @@ class Engine:
         timeout_s: float,
         clock: Callable[[], float],
         sequence_type: type[Sequence] = Sequence,
+        tier_sizes: TierSizes | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.pool = scheduler.pool
@@ -63,6 +69,10 @@ class Engine:
         self._transport = identity.fingerprint.get("transport")
         self._exporter = Exporter(scheduler.pool, identity, self.outbox, timeout_s, clock)
         self._importer = Importer(scheduler.pool, identity, self.outbox, timeout_s, clock)
+        self._can_pull = bool(identity.endpoint)
+        self.tiers = LowerTiers(scheduler.cache, tier_sizes, identity.block_bytes, clock) if tier_sizes else None
+        self._donor = Donor(scheduler.cache, self.tiers, self._exporter, timeout_s, clock)
+        self._fetches = Fetches(scheduler, self.tiers, self._importer, self._donor, identity.block_bytes, clock)
         self._streams: dict[RequestKey, Stream] = {}
         self._prefills: dict[RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._compiling: set[Sequence] = set()  # Their grammars compile. They are not in the scheduler yet.
@@ -71,35 +81,51 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        """It has no request, and no peer is reading its blocks."""
-        return not (self._streams or self._prefills or self._exporter.has_leases)
+        """It has no request, and no peer is reading its blocks, or is about to."""
+        return not (self._streams or self._prefills or self._exporter.has_leases or self._donor.is_awaited)
 
     def streams(self) -> Iterator[Sequence]:
         return (stream.sequence for stream in self._streams.values())
 
+    def queued(self) -> Iterator[Sequence]:
+        waiting = merge(self.scheduler.waiting, self.scheduler.queues.waiting_imports, key=by_key)
+        return (sequence for sequence in waiting if sequence.started_at is None and not sequence.prefix_owner)
+
+    def snapshot(self) -> wire.CacheEvents:
+        return self.pool.changes.snapshot(self.pool.keys(), *(self.tiers.keys() if self.tiers else ()))
+
     def receive(self, sender: bytes, message: wire.Message) -> None:
-        """Handles a message from a frontend, or from a worker that wants a prompt computed."""
+        """Handles a message from a frontend, or from a worker that wants blocks."""
         match message:
-            case wire.Submit(request, prefill) if request.key not in self._streams:
-                sequence = self._sequence_type(request, sender, self.clock(), source=prefill)
+            case wire.Submit(request, prefill, plan) if request.key not in self._streams:
+                sequence = self._sequence_type(request, sender, self.clock(), prefill, plan)
+                if prefill:  # The donor is the prefill worker's, and may be this one.
+                    sequence.plan, sequence.prefill_plan = wire.FetchPlan(token_s=plan.token_s), plan
                 self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
+            case wire.HandOver(key) if key in self._streams:
+                self._end(self._streams[key].sequence)
+                self._donor.await_pull(sender, key)
+            case wire.HandedOver(key):
+                self._donor.stop_awaiting(key)
             case wire.Hello():
                 self._exporter.greet(sender, message)
-            case wire.Prefill(request, first_block) if self._exporter.open(sender, request.key, first_block):
-                self._take_prefill(self._sequence_type(request, sender, self.clock()))
+            case wire.Prefill(request, first_block, plan) if self._exporter.open(sender, request.key, first_block):
+                self._take_prefill(self._sequence_type(request, sender, self.clock(), plan=plan))
+            case wire.Pull():
+                self._donor.serve(sender, message)
             case wire.Renew(key):
                 self._exporter.renew(key)
             case wire.Confirm(key, lease):
                 self._exporter.confirm(sender, key, lease)
             case wire.Release(key):
                 self._exporter.close(key)
-                self._end_prefill(key)
+                self._end_export(key)
 
     def receive_from_peer(self, peer: wire.Peer, message: wire.Message) -> None:
-        """Handles a message from a worker that computes prompts for this one."""
+        """Handles a message from a worker that this one has asked for blocks."""
         self._importer.receive(peer, message)
         self._follow_imports()
 
@@ -108,7 +134,8 @@ class Engine:
         for sequence in [sequence for sequence in self.streams() if sequence.owner == connection]:
             self._end(sequence)
         for key in self._exporter.forget(connection):
-            self._end_prefill(key)
+            self._end_export(key)
+        self._donor.forget(connection)
 
     def peer_probed(self, peer: wire.Peer, endpoint: bytes) -> None:
         """Records the pool that a link probe reads, so that the transport lets go of it when the peer is lost."""
@@ -121,7 +148,15 @@ class Engine:
 
     def read_ended(self, read_id: int, error: str | None) -> None:
         self._importer.read_ended(read_id, error)
+        self.scheduler.note_released()
         self._follow_imports()
+
+    def copy_ended(self, copy_id: int, failed: list[int]) -> None:
+        """`failed` are the indices of the files that could not be read or written."""
+        assert self.tiers is not None
+        self.tiers.copies.ended(copy_id, failed)
+        self.scheduler.note_released()
+        self.tiers.end_loads()
 
     def matcher_made(self, sequence: Sequence, matcher: GrammarMatcher | Finish) -> None:
         if sequence not in self._compiling:
@@ -146,6 +181,8 @@ class Engine:
         self._exporter.tick()
         self._importer.tick()
         self._follow_imports()
+        self._donor.tick()
+        self._fetches.tick()
 
     def start_imports(self) -> None:
         """Reserves blocks for the waiting imports, and only then asks their prefill workers to compute them."""
@@ -155,8 +192,8 @@ class Engine:
         for sequence in reserved:
             assert sequence.source is not None
             request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
-            blocks, groups = handoff_blocks.reserve_targets(scheduler.cache, sequence)
-            self._importer.start(sequence.source, request, sequence.num_cached_blocks, blocks, groups)
+            order = wire.Prefill(request, sequence.num_cached_blocks, sequence.prefill_plan)
+            self._importer.prefill(sequence.source, order, handoff_blocks.reserve_targets(scheduler.cache, sequence))
 
     def start_step(self) -> Step:
         if self.isolation.holds_steps():
@@ -206,6 +243,7 @@ class Engine:
     def status(self) -> wire.Status:
         scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds
         backlog_tokens, wanted_blocks = scheduler.backlog()
+        host, disk = self.tiers.status() if self.tiers else (None, None)
         return wire.Status(
             running=len(scheduler.running),
             waiting=scheduler.num_waiting + len(self._compiling) + len(self.isolation.waiting),
@@ -224,6 +262,10 @@ class Engine:
             transfers=copy(self._transfers),
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,
+            block_bytes=self.block_bytes,
+            host=host,
+            disk=disk,
+            pulls=self._fetches.status() if self._can_pull else None,
         )
 
     def _note_step_began(self) -> None:
@@ -234,7 +276,7 @@ class Engine:
 
     def _take_prefill(self, sequence: Sequence) -> None:
         # After a role change, two workers could deadlock, each with a pool full of imports that the other must compute.
-        if self.scheduler.importing:
+        if any(not it.is_fetching for it in self.scheduler.importing):
             self._exporter.revoke(sequence.request.key, "the prefill worker is waiting for hand-offs of its own")
         else:
             sequence.max_length, sequence.limit = len(sequence.tokens) + 1, len(sequence.tokens)
@@ -272,6 +314,7 @@ class Engine:
         else:
             prefill_ms = sequence.running_ms(self.clock())
             first = wire.FirstToken(output.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
+            first.fetched = sequence.fetched
             self._exporter.offer(key, blocks, first)
             self._end_prefill(key)
 
@@ -292,7 +335,7 @@ class Engine:
     def _follow_imports(self) -> None:
         while self._importer.events:
             event = self._importer.events.popleft()
-            if (stream := self._streams.get(event.key)) is None:
+            if self._fetches.follow_pull(event) or (stream := self._streams.get(event.key)) is None:
                 continue
             sequence = stream.sequence
             match event:
@@ -332,6 +375,10 @@ class Engine:
         self._importer.cancel(sequence.request.key)
         self._drop(sequence)
 
+    def _end_export(self, key: RequestKey) -> None:
+        self._donor.cancel(key)
+        self._end_prefill(key)
+
     def _end_prefill(self, key: RequestKey) -> None:
         if sequence := self._prefills.pop(key, None):
             self._drop(sequence)
@@ -342,5 +389,7 @@ class Engine:
             self._compiling.discard(sequence)
             self.outbox.matchers_unwanted.append(sequence)
         self.isolation.discard(sequence)
+        if sequence.is_fetching:
+            self._fetches.cancel(sequence)
         if sequence.queue is not None:
             self.scheduler.remove(sequence)

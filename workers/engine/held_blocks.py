@@ -29,6 +29,7 @@ class HeldBlocks:
     saved: list[SavedState] = field(default_factory=list)  # Each is held until the chunk after it has run.
     state_pair: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # What the last of `tables` was made from.
     extras: dict[CacheKey, tuple[int, ...]] = field(default_factory=dict)  # An import fills these for the cache.
+    reserved: list[int] = field(default_factory=list)  # While it fetches, it has only these. See `Reservation.held`.
     # Not held: the cached blocks that have lately left a window in its reply, each with the position where it did.
     lingering: deque[tuple[int, CacheKey]] = field(default_factory=deque)
 
@@ -36,7 +37,7 @@ class HeldBlocks:
         return self.count > 0
 
     def __iter__(self) -> Iterator[int]:
-        return chain(*self.by_group(), *self.bundles())
+        return chain(*self.by_group(), *self.bundles(), self.reserved)
 
     def by_group(self) -> list[tuple[int, ...]]:
         return [table[first:] for table, first in zip(self.tables, self.firsts, strict=False)]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol
 
 from kvrelay.core.protocol import wire
@@ -13,6 +14,7 @@ from kvrelay.workers.engine.sequence import Sequence
 _BUSY_INTERVAL_S = 0.1
 _IDLE_INTERVAL_S = 0.2
 _DRAIN_GRACE_S = 0.5  # For requests that were sent before their frontends heard of the drain.
+_MOST_QUEUED = 256  # In one `Queued`.
 
 
 class _Pool(Protocol):
@@ -20,8 +22,6 @@ class _Pool(Protocol):
 
     @property
     def num_pinned(self) -> int: ...
-
-    def snapshot(self) -> wire.CacheEvents: ...
 
 
 class _Isolation(Protocol):
@@ -49,7 +49,12 @@ class WireEngine(Protocol):
 
     def streams(self) -> Iterator[Sequence]: ...
 
+    def queued(self) -> Iterator[Sequence]:
+        """The streams and the peers' prompts that have not begun, in about the order of their arrival."""
+
     def status(self) -> wire.Status: ...
+
+    def snapshot(self) -> wire.CacheEvents: ...
 
     def receive(self, sender: bytes, message: wire.Message) -> None: ...
 
@@ -98,6 +103,7 @@ class OutputPublisher:
     def drain(self) -> None:
         """Asks the frontends to send no more. What they have sent is still served."""
         self._draining_since, self.due_at = self._draining_since or self._clock(), 0.0
+        self._next_progress = 0.0  # So that its queue moves at once.
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
         """Takes any message from a frontend, or from a worker that wants a prompt computed."""
@@ -107,7 +113,7 @@ class OutputPublisher:
             if isinstance(message, wire.Subscribe):
                 is_new, frontend.subscription = frontend.subscription is None, message
                 if message.cache_events and (is_new or message.snapshot):
-                    self._answers.append((sender, self.engine.pool.snapshot()))
+                    self._answers.append((sender, self.engine.snapshot()))
                 if is_new:
                     self.due_at = 0.0
                 return
@@ -152,7 +158,7 @@ class OutputPublisher:
         outbox.replies.clear()
         if now >= self._next_progress:
             self._next_progress = now + wire.heartbeat_s(engine.timeout_s)
-            messages += self._progress()
+            messages += self._progress() + self._queued()
         return messages
 
     def _announce(self) -> list[tuple[bytes, wire.Message]]:
@@ -171,3 +177,8 @@ class OutputPublisher:
         for sequence in self.engine.streams():
             lengths[sequence.owner].append((sequence.request.key, sequence.num_output))
         return [(owner, wire.Progress(theirs)) for owner, theirs in lengths.items()]
+
+    def _queued(self) -> list[tuple[bytes, wire.Message]]:
+        """For every frontend, since a prefill worker does not know whose its prompts are."""
+        keys = [sequence.request.key for sequence in islice(self.engine.queued(), _MOST_QUEUED)]
+        return [(owner, wire.Queued(keys)) for owner, it in self._frontends.items() if keys and it.subscription]

@@ -30,7 +30,7 @@ class Queues:
     def __init__(self, num_rows: int, most_blocks: Callable[[int], int]) -> None:
         self.running: list[Sequence] = []  # These have a row in the batch.
         self.suspended: list[Sequence] = []  # These have blocks with their KV, and wait for a row.
-        self.importing: list[Sequence] = []  # These have blocks that another worker's KV will fill.
+        self.importing: list[Sequence] = []  # These have blocks that a hand-off or a fetch will fill.
         self.waiting: list[Sequence] = []  # These have no blocks, and will be computed here.
         self.waiting_imports: list[Sequence] = []  # These have no blocks, and will be computed by another worker.
         self.patience_s = 5.0  # How long a sequence may be passed over before it gains priority.
@@ -73,9 +73,10 @@ class Queues:
         """Updates its part of `waiting_tokens` and `waiting_blocks`."""
         old_tokens, old_blocks = self._demands.pop(sequence, (0, 0))
         tokens = blocks = 0
-        if sequence.queue is self.waiting or sequence.queue is self.waiting_imports:
+        is_waiting = sequence.queue is self.waiting or sequence.queue is self.waiting_imports
+        if is_waiting or (sequence.queue is self.importing and sequence.is_fetching):
             tokens = 0 if sequence.source or sequence.prefix_owner else len(sequence.tokens) - sequence.expected_hit
-            blocks = self._most_blocks(len(sequence.tokens) + 1)
+            blocks = self._most_blocks(len(sequence.tokens) + 1) if is_waiting else 0
             self._demands[sequence] = tokens, blocks
         self.waiting_tokens += tokens - old_tokens
         self.waiting_blocks += blocks - old_blocks

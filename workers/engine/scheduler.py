@@ -12,7 +12,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from kvrelay.workers.engine.admission import Admission
+from kvrelay.workers.engine.admission import Admission, Fetcher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
@@ -47,6 +47,8 @@ class Scheduler:
         self.computed_tokens = 0
         self._admission = Admission(self.cache, hasher, queues, self.in_flight)
         self.preempted = self._admission.preempted
+        self.end_fetch = self._admission.end_fetch
+        self.note_released = self._admission.note_released
         self._max_step_tokens = max_step_tokens
         self._spare_scored = 0
 
@@ -58,6 +60,9 @@ class Scheduler:
     def num_waiting(self) -> int:
         """All the sequences that have no row."""
         return sum(map(len, (self.waiting, self.queues.waiting_imports, self.importing, self.queues.suspended)))
+
+    def use_fetcher(self, fetcher: Fetcher) -> None:
+        self._admission.fetcher = fetcher
 
     def add(self, sequence: Sequence) -> None:
         self._admission.add(sequence)
@@ -88,7 +93,7 @@ class Scheduler:
         admission.awaits_steps = False
         if not waiting:
             return []
-        admission.refresh(now)
+        self.queues.update_keys(now)
         return admission.admit(waiting, now, lambda _: True)
 
     def schedule(self, now: float) -> Step:
@@ -163,7 +168,7 @@ class Scheduler:
         """The sequences of the next step, best first. Each has a block for its next position."""
         admission = self._admission
         admission.awaits_steps &= bool(self.in_flight)
-        admission.refresh(now)
+        self.queues.update_keys(now)
         admission.resume()
         admission.grow([it for it in self._runnable() if it.blocks.room <= it.num_scheduled < it.limit])
         if self.waiting and self.queues.has_place(self.waiting[0]):

@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import Peer, Request, Token
+from kvrelay.core.protocol.wire import Fetched, FetchPlan, Peer, Request, Token
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatcher, History
 from kvrelay.workers.engine.token_counts import TokenCounts
@@ -35,6 +35,8 @@ class Sequence:
     owner: bytes  # The connection that its results go to.
     arrived_at: float
     source: Peer | None = None  # The worker that computes its prompt, if not this one.
+    plan: FetchPlan = field(default_factory=FetchPlan)  # It loses its donor once that has been tried.
+    prefill_plan: FetchPlan = field(default_factory=FetchPlan)  # For `source`.
 
     tokens: list[int] = field(init=False)  # The prompt, then the output so far.
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
@@ -54,7 +56,9 @@ class Sequence:
     admitted_at: int = 0
     stalled_at: float = inf  # Since then, it could have fitted by preempting the sequences that passed it.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
-    expected_hit: int = 0  # Its tokens that were in the cache when it came.
+    expected_hit: int = 0  # Its tokens that it should not have to compute.
+    may_load: bool = True  # The host and the disk have not been tried for its next admission.
+    fetched: Fetched = field(default_factory=Fetched)  # May exceed `cached_tokens`.
     started_at: float | None = None  # When its first step began.
     matcher: GrammarMatcher | None = None  # If it has a grammar, this is set before it is scheduled.
     all_seen: TokenCounts = field(default_factory=TokenCounts)  # For the repetition penalty.
@@ -62,6 +66,7 @@ class Sequence:
     prompt_scores: list[Token] = field(default_factory=list)  # Entry i is of prompt token i + 1.
     # A sequence that is about to cache most of this one's prompt, and a block of it to wait for.
     prefix_owner: "tuple[Sequence, int] | None" = None
+    has_waited: bool = False  # For a prefix owner that was not just fetching.
 
     def __post_init__(self) -> None:
         self.tokens = self.request.prompt + self.request.output
@@ -73,6 +78,11 @@ class Sequence:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def is_fetching(self) -> bool:
+        """Blocks are on their way into the prefix cache for it. It then queues again, and finds them there."""
+        return bool(self.blocks.reserved)
 
     @property
     def unscored(self) -> range:

@@ -47,10 +47,12 @@ class Stream:
         if self.report.cached_tokens == self.sequence.cached_tokens:
             return None
         self.report.cached_tokens = self.sequence.cached_tokens  # A preemption cost it some cached tokens.
+        self.report.fetched = self.report.fetched.within(self.report.cached_tokens)
         return self.report
 
     def report_remote_prompt(self, first: FirstToken, peer: Peer, transport: str | None) -> Report:
         self.sequence.cached_tokens, self.sequence.prompt_scores = first.cached_tokens, first.prompt_scores
+        self.sequence.fetched = first.fetched
         report = self._open_report(first.prefill_ms)
         report.prefill_worker, report.transport = peer.id, transport
         return report
@@ -67,5 +69,6 @@ class Stream:
         if not self.sequence.num_output:  # Otherwise it migrated here, or had its first token before a failed hand-off.
             self.work.first_tokens += 1
             self.work.first_token_s += self.first_token_at - self.sequence.arrived_at
-        self.report = Report(self.sequence.cached_tokens, prefill_ms)
+        cached_tokens = self.sequence.cached_tokens
+        self.report = Report(cached_tokens, prefill_ms, fetched=self.sequence.fetched.within(cached_tokens))
         return self.report

@@ -26,7 +26,7 @@ class Isolation:
         self._others_are_due = False  # The other requests get a step between two suspects.
 
     def add(self, sequence: Sequence) -> None:
-        sequence.source = None
+        sequence.source, sequence.plan = None, wire.FetchPlan()
         self.waiting[sequence] = None
 
     def discard(self, sequence: Sequence) -> None:

@@ -10,6 +10,7 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import Links, OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, Step
+from kvrelay.workers.engine.tiers.copies import Copy
 
 
 class Ports(Links, Protocol):
@@ -23,6 +24,9 @@ class Ports(Links, Protocol):
 
     def read(self, read: Read) -> None:
         """Answer with `Engine.read_ended`."""
+
+    def copy(self, copy: Copy) -> None:
+        """Answer with `Engine.copy_ended`."""
 
     def forget(self, endpoint: bytes) -> None:
         """The transport may let go of that pool."""
@@ -66,6 +70,9 @@ class Turn:
         self.publisher.send(ports)
         while outbox.reads:
             ports.read(outbox.reads.popleft())
+        if tiers := self.engine.tiers:
+            for copy in tiers.start_copies():
+                ports.copy(copy)
         while outbox.lost_endpoints:
             ports.forget(outbox.lost_endpoints.popleft())
         while outbox.matchers_wanted:

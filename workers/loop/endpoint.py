@@ -1,4 +1,4 @@
-"""A scheduler's sockets: one that frontends and peers connect to, and a link to each worker that it gives prompts."""
+"""A scheduler's sockets: one that frontends and peers connect to, and a link to each worker that it asks for KV."""
 
 import logging
 import time
@@ -102,7 +102,7 @@ class Endpoint:
             return None
         if (fault := fault_in(message, self._limits, self._engine.block_size)) is None:
             if isinstance(message, wire.Submit) and not self._hands_off:
-                message.prefill = None
+                message.prefill, message.plan = None, wire.FetchPlan()
             return message
         reason = f"The worker could make no sense of the message's {fault}."
         logger.warning("Dropped a %s. %s", type(message).__name__, reason)
@@ -111,6 +111,8 @@ class Endpoint:
             self._engine.outbox.outputs[sender].append(refusal)
         elif sender and isinstance(message, wire.Prefill):
             self._engine.outbox.replies.append((sender, wire.Revoked(message.request.key, reason)))
+        elif sender and isinstance(message, wire.Pull):
+            self._engine.outbox.replies.append((sender, wire.Revoked(message.key, reason)))
         return None
 
     def _drop_link(self, peer: wire.Peer) -> None:

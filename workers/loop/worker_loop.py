@@ -1,7 +1,7 @@
 """Connects an engine to its sockets, its transport and its model.
 
-One thread owns the engine and every socket. A second launches steps and a third waits for their results. KV reads
-and grammars have their own threads. So no message waits for a step, and no step waits for a read or a grammar.
+One thread owns the engine and every socket. A second launches steps and a third waits for their results. KV reads,
+copies and grammars have their own threads. So no message waits for a step, and no step waits for any of those.
 """
 
 import socket
@@ -26,6 +26,7 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Finish, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.engine.tiers.copies import Copier, Copy
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
 from kvrelay.workers.loop.link_probe import Probe
@@ -52,6 +53,7 @@ class WorkerLoop:
         limits: wire.Limits,
         step_timeout_s: float = inf,
         async_scheduling: bool = True,
+        copier: Copier | None = None,
     ) -> None:
         self._engine = engine
         self._turn = Turn(engine, self, async_scheduling=async_scheduling)
@@ -63,6 +65,7 @@ class WorkerLoop:
         self._matchers = matchers
         self._matcher_work: dict[Sequence, Future[LLGuidanceMatcher | Finish]] = {}
         self._transport = transport
+        self._copier = copier
 
         context, self._poller = sockets.new_context(), zmq.Poller()
         try:
@@ -175,6 +178,10 @@ class WorkerLoop:
     def read(self, read: Read) -> None:
         assert self._transport is not None
         self._transport.read(read, partial(self._call_soon, self._engine.read_ended, read.id))
+
+    def copy(self, copy: Copy) -> None:
+        assert self._copier is not None
+        self._copier.copy(copy, partial(self._call_soon, self._engine.copy_ended, copy.id))
 
     def forget(self, endpoint: bytes) -> None:
         assert self._transport is not None

@@ -6,6 +6,7 @@ import numpy as np
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.collectives.group_store import Stored
+from kvrelay.workers.engine.tiers.copies import Copy, File
 from kvrelay.workers.execution.inputs import PackedStep, Shape
 from kvrelay.workers.tensors.batch import Span
 
@@ -33,6 +34,17 @@ class Start(Tagged):
     num_blocks: int
 
 
+class SizeHostTier(Tagged):
+    """After `Start`."""
+
+
+class OpenTiers(Tagged):
+    host_blocks: int
+    batch_blocks: int
+    store: str  # The driver rank has claimed it in `--kv-disk-dir`. Empty: there is no disk tier.
+    fingerprint: str
+
+
 class Forward(Tagged):
     """A step's batch. Only the driver samples, so the followers need nothing else about a request."""
 
@@ -52,7 +64,7 @@ class Forward(Tagged):
         return PackedStep(self.shape, data, updates.reshape(2, len(updates) // 2), self.spans, self.takes_sampled_ids)
 
 
-Order = CheckRoom | Load | WarmUp | SizePool | Start | Forward
+Order = CheckRoom | Load | WarmUp | SizePool | Start | SizeHostTier | OpenTiers | Forward
 
 
 # Driver to follower, during a step too.
@@ -60,6 +72,10 @@ Order = CheckRoom | Load | WarmUp | SizePool | Start | Forward
 
 class Pull(Tagged):
     read: Read
+
+
+class CopyBlocks(Tagged):
+    copy: Copy
 
 
 class Forget(Tagged):
@@ -84,9 +100,10 @@ class Done(Tagged):
 
     rank: int
     device: str = ""  # For `CheckRoom`.
-    num_blocks: int = 0  # For `SizePool`.
+    num_blocks: int = 0  # The pool's for `SizePool`, the host's for `SizeHostTier`, and the disk's for `OpenTiers`.
     transport: str = ""  # This and the next, for `Start`.
     endpoint: bytes = b""
+    on_disk: list[tuple[File, int]] = []  # For `OpenTiers`: the entries from earlier runs, and their sizes.
 
 
 class Pulled(Tagged):
@@ -95,11 +112,17 @@ class Pulled(Tagged):
     error: str | None
 
 
+class Copied(Tagged):
+    copy_id: int
+    failed: list[int]
+
+
 class Failed(Tagged):
     rank: int
     reason: str
 
 
-Message = Order | Pull | Forget | Close | Join | Done | Pulled | Failed | Stored  # `Stored` goes both ways.
+# `Stored` goes both ways.
+Message = Order | Pull | CopyBlocks | Forget | Close | Join | Done | Pulled | Copied | Failed | Stored
 
 decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -13,6 +13,8 @@ from kvrelay.core.protocol.wire import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
+from kvrelay.workers.engine.tiers.copies import Copy, CopyEnded
+from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
@@ -21,6 +23,7 @@ from kvrelay.workers.startup import interface
 
 _DEFAULT_MODEL_LEN = 32768
 _DEFAULT_POOL_TOKENS = 2**19
+_BATCH_BLOCKS = 128
 
 
 class SimTransport:
@@ -39,6 +42,11 @@ class SimTransport:
         """No read is ever open."""
 
 
+class SimCopier:
+    def copy(self, copy: Copy, ended: CopyEnded) -> None:
+        ended([])
+
+
 class SimWorker:
     """The `WorkerInterface` of the simulated engine."""
 
@@ -48,7 +56,7 @@ class SimWorker:
     loop: WorkerLoop
 
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path) -> None:
-        self.transport: Transport | None = SimTransport() if config.may_hand_off else None
+        self.transport: Transport | None = SimTransport()
         self._config = config
         self._checkpoint = checkpoint
         most = context_length(checkpoint.text_config) or config.max_model_len or _DEFAULT_MODEL_LEN
@@ -68,7 +76,7 @@ class SimWorker:
 
     @property
     def transport_name(self) -> str | None:
-        return self.transport.name if self.transport else None
+        return SimTransport.name if self._config.may_hand_off else None
 
     def open_group(self, host: str, secret: bytes) -> str:
         raise AssertionError("A simulated worker has no further ranks.")
@@ -84,10 +92,13 @@ class SimWorker:
         blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
         return blocks, interface.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
 
-    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+    def start(
+        self, num_blocks: int, host: str, secret: bytes, shared: interface.SetIdentity = interface.NO_DISK
+    ) -> None:
         config = self._config
         identity = Identity(interface.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
-        engine = interface.build_engine(config, identity, secret, num_blocks, *step_limits(config), ScriptedSequence)
+        sizes, tiers = (num_blocks, *step_limits(config)), TierSizes(config.kv_host_blocks or 0, 0, _BATCH_BLOCKS)
+        engine = interface.build_engine(config, identity, secret, *sizes, ScriptedSequence, tier_sizes=tiers)
         self.loop = WorkerLoop(
             engine,
             self._runner,
@@ -99,6 +110,7 @@ class SimWorker:
             interface.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
             config.step_timeout_s,
             config.async_scheduling,
+            SimCopier(),
         )
 
     def close(self) -> None:

@@ -25,8 +25,10 @@ _POLL_S = 0.2  # How soon a failure of the model's thread is seen.
 
 
 class Follower:
-    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
-        self.rank = Rank(config, checkpoint, cores, shard)
+    def __init__(
+        self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard, ram_share: float = 1.0
+    ) -> None:
+        self.rank = Rank(config, checkpoint, cores, shard, ram_share)
         self.device_name: str = self.rank.device.type
         self.dtype_name = self.rank.dtype_name
         self._index, self._size = shard.rank, shard.size
@@ -35,7 +37,7 @@ class Follower:
 
     @classmethod
     def create(cls, setup: WorkerSetup) -> Self:
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.shard)
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.shard, setup.ram_share)
 
     @property
     def kernels_name(self) -> str:
@@ -68,6 +70,8 @@ class Follower:
                     pass
                 case messages.Pull(read) if rank.transport:
                     rank.transport.read(read, partial(self._pulled, read.id))
+                case messages.CopyBlocks(copy) if rank.copier:
+                    rank.copier.copy(copy, partial(self._copied, copy.id))
                 case messages.Forget(endpoint) if rank.transport:
                     rank.transport.forget(endpoint)
                 case Stored():
@@ -76,6 +80,8 @@ class Follower:
                     rank.model_thread.shutdown()
                     if rank.transport:
                         rank.transport.close()
+                    if rank.copier:
+                        rank.copier.close()
                     return
                 case Lost():
                     raise GroupBrokenError("The worker's driver rank has ended the group, or is lost.")
@@ -101,6 +107,10 @@ class Follower:
                 return rank.size_pool(sharers, untouched)
             case messages.Start(num_blocks):
                 return rank.start(num_blocks, self._host, self._secret)
+            case messages.SizeHostTier():
+                return rank.size_host_tier()
+            case messages.OpenTiers():
+                return rank.open_tiers(order)
         return None
 
     def _answer(self, work: Future[Done | None]) -> None:
@@ -111,6 +121,9 @@ class Follower:
 
     def _pulled(self, read_id: int, error: str | None) -> None:
         self._mailbox.send(messages.Pulled(self._index, read_id, error))
+
+    def _copied(self, copy_id: int, failed: list[int]) -> None:
+        self._mailbox.send(messages.Copied(copy_id, failed))
 
     def _report(self, error: Exception) -> None:
         """Stays until the driver hangs up, so that the driver learns the reason before it sees this rank go."""

@@ -5,8 +5,9 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from kvrelay.core.checkpoints.checkpoint import QUANT_CONFIG, Checkpoint
 from kvrelay.core.config import ServeConfig
@@ -20,6 +21,7 @@ from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
 from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:  # It imports torch.
@@ -40,6 +42,17 @@ class WorkerSetup:
     gpu: str  # Its own, as its node numbers it. Empty if it has none.
     gpu_share: float  # How much of that GPU is its.
     cores: "CoreShare | None"  # For the native engine.
+    ram_share: float = 1.0  # Of its node's memory, by its share of the node's GPUs.
+
+
+class SetIdentity(NamedTuple):
+    """What the workers of one set share, and what the files of a disk tier depend on."""
+
+    hash_key: bytes = b""  # As in the set's `Limits`.
+    model_digest: str = ""  # Of the contents of the checkpoint's files.
+
+
+NO_DISK = SetIdentity()
 
 
 class Loop(Protocol):
@@ -69,7 +82,7 @@ class WorkerInterface(Protocol):
 
     @property
     def transport_name(self) -> str | None:
-        """How its KV blocks move, once it has started. None if they do not."""
+        """How its hand-offs move, once it has started. None if it has none."""
 
     @property
     def progress(self) -> str:
@@ -92,7 +105,7 @@ class WorkerInterface(Protocol):
         Its running neighbours have `untouched` blocks that they have not used yet. On a CPU, their room looks free.
         """
 
-    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+    def start(self, num_blocks: int, host: str, secret: bytes, shared: SetIdentity = NO_DISK) -> None:
         """After this, `loop.run` serves."""
 
     def close(self) -> None:
@@ -162,16 +175,24 @@ def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInter
     }
 
 
+def disk_fingerprint(fingerprint: dict[str, str], shared: SetIdentity, num_ranks: int) -> str:
+    """Peers run the same code on the same files. What is on a disk may come from any."""
+    code = [version(package) for package in ("kvrelay", "transformers")]
+    facts = fingerprint | {"transport": ""}, shared.hash_key.hex(), shared.model_digest, num_ranks, code
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def build_engine(
     config: ServeConfig,
     identity: Identity,
-    secret: bytes,
+    hash_key: bytes,
     num_blocks: int,
     max_num_seqs: int,
     max_step_tokens: int,
     sequence_type: type[Sequence] = Sequence,
     groups: LayerGroups = ALL_FULL,
+    tier_sizes: TierSizes | None = None,
 ) -> Engine:
-    hasher = BlockHasher(secret, config.block_size)
+    hasher = BlockHasher(hash_key, config.block_size)
     scheduler = Scheduler(BlockPool(num_blocks), hasher, max_num_seqs, max_step_tokens, groups)
-    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type)
+    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type, tier_sizes)

@@ -22,8 +22,9 @@ from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.model import Model
-from kvrelay.workers.parallel.messages import Done
-from kvrelay.workers.startup import interface, warmup
+from kvrelay.workers.offload.copier import RankCopier
+from kvrelay.workers.parallel.messages import Done, OpenTiers
+from kvrelay.workers.startup import interface, tiers, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
 from kvrelay.workers.startup.weights_fit import dtype_name, too_large
@@ -41,13 +42,17 @@ class Rank:
     layout: PoolLayout
     runner: Runner
 
-    def __init__(self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard) -> None:
+    def __init__(
+        self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard, ram_share: float = 1.0
+    ) -> None:
         self.device = choose_device(config.device)
         on_gpu = self.device.type == "cuda"
         self.dtype_name = dtype_name(config, self.device)
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self.transport: Transport | None = None
+        self.copier: RankCopier | None = None
         self._config = config
+        self._ram_share = ram_share
         self._shard = shard
         self._cores = None if on_gpu else cores
         self._collectives: Collectives | None = None
@@ -109,7 +114,8 @@ class Rank:
     def size_pool(self, sharers: int, untouched: int = 0) -> Done:
         config = self._config
         block_bytes, groups = self.layout.block_bytes, self.layout.groups
-        promised = untouched * block_bytes * self._shard.size
+        host_blocks = tiers.given_host_blocks(config, self.layout) or 0
+        promised = (untouched * self._shard.size + host_blocks * sharers) * block_bytes
         explicit = config.kv_blocks is not None
         room = memory.pool_bytes(self.device, sharers, config.gpu_memory_utilization, promised, explicit=explicit)
         if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
@@ -119,6 +125,8 @@ class Rank:
         blocks = blocks if explicit else max(blocks, room // block_bytes)
         if blocks * block_bytes > room:
             advice = "Lower --kv-blocks" if config.kv_blocks else "Try fewer workers or a smaller model"
+            if host_blocks and self.device.type == "cpu":
+                advice += ", or lower --kv-host-gb or --kv-host-blocks"
             raise StartupError(
                 f"Too little memory on {self.device}: {blocks} KV block(s) take {gib(blocks * block_bytes)}, "
                 f"and {gib(room)} is left for each of {self._count(sharers)}. {advice}."
@@ -134,10 +142,17 @@ class Rank:
             warmup.check_kernels(runner)
             if self.model.capturable:
                 runner.capture_graphs()
-        if not config.may_hand_off:
-            return Done(self._shard.rank)
-        self.transport = open_transport(config.transfer, blocks, host, secret, config.worker_timeout_s)
+        # NIXL's port has no authentication. It is not opened just for pulls, unless the user has named it.
+        choice = "tcp" if config.transfer == "auto" and not config.may_hand_off else config.transfer
+        self.transport = open_transport(choice, blocks, host, secret, config.worker_timeout_s)
         return Done(self._shard.rank, transport=self.transport.name, endpoint=self.transport.endpoint)
+
+    def size_host_tier(self) -> Done:
+        return tiers.size_host_tier(self._config, self.layout, self.runner.pool.blocks, self._ram_share)
+
+    def open_tiers(self, order: OpenTiers) -> Done:
+        self.copier, done = tiers.open_tiers(self._config, self.layout, self.runner.pool.blocks, order)
+        return done
 
     def _longest(self, num_blocks: int) -> int:
         return self.layout.groups.longest(num_blocks, self._config.block_size, self.max_step_tokens, self.max_model_len)

@@ -20,13 +20,16 @@ from kvrelay.kvtransfer.sharded import HeadSplit, ShardedTransport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, PendingResult, Step
+from kvrelay.workers.engine.tiers.copies import Copier
+from kvrelay.workers.engine.tiers.lower_tiers import TierSizes, batch_blocks
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.loop.worker_loop import WorkerLoop
+from kvrelay.workers.offload.disk_folder import DiskFolder
 from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.driver import Driver
 from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
-from kvrelay.workers.startup import interface
+from kvrelay.workers.startup import interface, tiers
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.rank import Rank
 from kvrelay.workers.tensors.shard import Shard
@@ -46,8 +49,9 @@ class Worker:
         cores: CoreShare | None = None,
         find_tokenizer: Callable[[], Path] | None = None,
         size: int = 1,
+        ram_share: float = 1.0,
     ) -> None:
-        self.rank = Rank(config, checkpoint, cores, Shard(0, size))
+        self.rank = Rank(config, checkpoint, cores, Shard(0, size), ram_share)
         self.device_name: str = self.rank.device.type
         self.dtype_name = self.rank.dtype_name
         self.transport: Transport | None = None
@@ -55,17 +59,18 @@ class Worker:
         self._checkpoint = checkpoint
         self._find_tokenizer = find_tokenizer or (lambda: checkpoint.path)  # Called at the first grammar.
         self._size = size
+        self._disk = DiskFolder(config.kv_disk_dir) if config.kv_disk_dir else None
         self._step_failed = False
         self._group: Driver | None = None
         self._matchers: MatcherFactory | None = None
 
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.shard.size)
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.shard.size, setup.ram_share)
 
     @property
     def transport_name(self) -> str | None:
-        return self.transport.name if self.transport else None
+        return self.transport.name if self.transport and self._config.may_hand_off else None
 
     @property
     def kernels_name(self) -> str:
@@ -94,25 +99,31 @@ class Worker:
         order = messages.SizePool(sharers, untouched)
         ranks = self._on_every_rank(order, partial(self.rank.size_pool, sharers, untouched))
         blocks = min(done.num_blocks for done in ranks)
-        return blocks, self._limits(blocks)
+        limits = self._limits(blocks)
+        if self._disk:
+            with self._disk.opening():
+                limits.hash_key = self._disk.key()
+        return blocks, limits
 
-    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+    def start(
+        self, num_blocks: int, host: str, secret: bytes, shared: interface.SetIdentity = interface.NO_DISK
+    ) -> None:
         config, rank, group = self._config, self.rank, self._group
         started = self._on_every_rank(messages.Start(num_blocks), partial(rank.start, num_blocks, host, secret))
         self.runner = rank.runner
         layout, shards = rank.layout, [Shard(index, self._size) for index in range(self._size)]
         if len({done.transport for done in started}) > 1:
             raise StartupError("NIXL works on some of a worker's ranks and not on others. Use --transfer tcp.")
-        if rank.transport:
-            others = [group.transport_of(done) for done in started[1:]] if group else []
-            splits = [HeadSplit(it.head_bytes, [own.kv_heads(it.heads)[:2] for own in shards]) for it in layout.shapes]
-            self.transport = ShardedTransport([rank.transport, *others], splits)
+        assert rank.transport is not None
+        others = [group.transport_of(done) for done in started[1:]] if group else []
+        splits = [HeadSplit(it.head_bytes, [own.kv_heads(it.heads)[:2] for own in shards]) for it in layout.shapes]
+        self.transport = ShardedTransport([rank.transport, *others], splits)
         fingerprint = interface.fingerprint(config, self._checkpoint, self)
         fingerprint["layout"] = str(layout)
-        endpoint = self.transport.endpoint if self.transport else b""
-        identity = Identity(fingerprint, endpoint, self._size * layout.block_bytes)
-        sizes = num_blocks, rank.max_num_seqs, rank.max_step_tokens
-        engine = interface.build_engine(config, identity, secret, *sizes, groups=layout.groups)
+        identity = Identity(fingerprint, self.transport.endpoint, self._size * layout.block_bytes)
+        tier_sizes, copier = self._open_tiers(fingerprint, shared)
+        sizes, hash_key = (num_blocks, rank.max_num_seqs, rank.max_step_tokens), shared.hash_key or secret
+        engine = interface.build_engine(config, identity, hash_key, *sizes, groups=layout.groups, tier_sizes=tier_sizes)
         self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size)
         self.loop = WorkerLoop(
             engine,
@@ -125,6 +136,7 @@ class Worker:
             self._limits(num_blocks),
             config.step_timeout_s,
             config.async_scheduling,
+            copier,
         )
         if group:
             self.runner.announce = lambda packed: group.order(messages.Forward.of(packed))
@@ -142,6 +154,10 @@ class Worker:
             self._matchers.close()
         if transport := self.transport or self.rank.transport:
             transport.close()
+        if self.rank.copier:
+            self.rank.copier.close()
+        if self._disk:
+            self._disk.close()
 
     def forward(self, step: Step) -> None:
         with self._stepping():
@@ -163,6 +179,22 @@ class Worker:
             if self._group and isinstance(error, RuntimeError):
                 self._group.raise_if_broken()
             raise
+
+    def _open_tiers(self, facts: dict[str, str], shared: interface.SetIdentity) -> tuple[TierSizes, Copier | None]:
+        rank, store, fingerprint = self.rank, "", ""
+        host_blocks = min(done.num_blocks for done in self._on_every_rank(messages.SizeHostTier(), rank.size_host_tier))
+        if self._disk:
+            fingerprint = interface.disk_fingerprint(facts, shared, self._size)
+            with self._disk.opening():
+                self._disk.key(shared.hash_key)
+                store = self._disk.claim_store(fingerprint)
+        if not (host_blocks or store):
+            return TierSizes(), None
+        batch = batch_blocks(rank.layout.block_bytes, rank.layout.groups.state_blocks)
+        order = messages.OpenTiers(host_blocks, batch, store, fingerprint)
+        sizes = tiers.common_sizes(order, self._on_every_rank(order, partial(rank.open_tiers, order)))
+        assert rank.copier is not None
+        return sizes, self._group.copier_with(rank.copier) if self._group else rank.copier
 
     def _on_every_rank(self, order: messages.Order, own_part: Callable[[], Done]) -> list[Done]:
         if (group := self._group) is None:

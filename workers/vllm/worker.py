@@ -67,7 +67,9 @@ class VllmWorker(VllmRank):
         smallest = min(self._replicas, key=lambda it: (it.limits.max_model_len, it.num_blocks))
         return smallest.num_blocks, smallest.limits
 
-    def start(self, num_blocks: int, host: str, secret: bytes) -> None:
+    def start(
+        self, num_blocks: int, host: str, secret: bytes, shared: interface.SetIdentity = interface.NO_DISK
+    ) -> None:
         setup, (_, limits) = self._setup, self.size_pool(1)
         config = setup.config
         fingerprint = interface.fingerprint(config, setup.checkpoint, self) | limits.kv_format

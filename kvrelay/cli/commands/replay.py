@@ -15,12 +15,12 @@ from kvrelay.benchmarks.records.traces import read_trace
 from kvrelay.benchmarks.replay.profile import encode_profile, read_profile
 from kvrelay.benchmarks.replay.settings import PLANNER_FLAGS, SIM_FLAGS, ReplaySettings
 from kvrelay.benchmarks.replay.sweep import Outcome, contenders, evaluate, ranked, sweep
-from kvrelay.benchmarks.replay.timing import Hardware, Rates
+from kvrelay.benchmarks.replay.timing import Hardware, Rates, Tiers
 from kvrelay.cli.flags.from_settings import warn
 from kvrelay.cli.terminal.results import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.checkpoints import hub
-from kvrelay.core.config import ServeConfig, check_planner, flag_name
+from kvrelay.core.config import ServeConfig, check_planner, check_tiers, flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.planner import keeps_workers
@@ -96,6 +96,15 @@ def _refuse_unused_flags(settings: ReplaySettings, flags: Mapping[str, Any], con
     given = {name for name, value in flags.items() if value is not None} | settings.model_fields_set
     if not config.planner and (idle := [name for name in (*PLANNER_FLAGS, "worker_start_s") if name in given]):
         raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")
+    has_host, has_disk = config.kv_host_gb or config.kv_host_blocks, config.kv_disk_gb or config.kv_disk_dir
+    for name, needs, is_used in (
+        ("host_gb_per_s", "a host or a disk tier", has_host or has_disk),
+        ("disk_gb_per_s", "--kv-disk-gb", has_disk),
+        ("kv_token_bytes", "a tier or --link-gb-per-s", has_host or has_disk or settings.link_gb_per_s),
+    ):
+        if name in given and not is_used:
+            raise StartupError(f"{flag_name(name)} has no effect without {needs}.")
+    check_tiers(config.model_copy(update={"engine": "torch", "kv_disk_gb": None}))  # A replay needs no folder.
     if settings.prefill_profile and not settings.profile:
         raise StartupError("--prefill-profile needs --profile, for the decode workers.")
     if settings.prefill_profile and keeps_workers(config):
@@ -108,7 +117,8 @@ def _with_hardware(
     if settings.profile is None:
         if not config.sim_token_ms and flags["sim_prefill_tokens_per_s"] is not None:
             raise StartupError("--sim-token-ms 0 means no delay at all, so --sim-prefill-tokens-per-s does not apply.")
-        return config, Hardware(Rates(config.sim_token_ms, config.sim_prefill_tokens_per_s), settings.worker_start_s)
+        rates = Rates(config.sim_token_ms, config.sim_prefill_tokens_per_s)
+        return config, Hardware(rates, settings.worker_start_s, tiers=_tiers(settings, config))
     if rate := next((name for name in SIM_FLAGS if flags[name] is not None), None):
         raise StartupError(f"--profile and {flag_name(rate)} each set the timing. Give one of them.")
     profile = read_profile(settings.profile)
@@ -124,9 +134,22 @@ def _with_hardware(
         raise StartupError(
             "--profile and --prefill-profile differ in `windows` or `state_tokens`. Profile one model for both."
         )
+    tiers = _tiers(settings, config, profile.attention_share, groups.state_blocks)
     return config.model_copy(update=measured), Hardware(
-        profile, settings.worker_start_s, prefill, prefill_blocks, groups
+        profile, settings.worker_start_s, prefill, prefill_blocks, groups, tiers
     )
+
+
+def _tiers(settings: ReplaySettings, config: ServeConfig, attention_share: float = 1, state_blocks: int = 0) -> Tiers:
+    """`--kv-host-blocks` and `--kv-token-bytes` count every attention layer, which takes `attention_share` blocks."""
+    block_bytes = max(1, int(settings.kv_token_bytes * config.block_size / attention_share))
+    host_blocks = int((config.kv_host_gb or 0) * 1e9) // block_bytes
+    if config.kv_host_blocks:
+        host_blocks = int(config.kv_host_blocks * attention_share) + state_blocks
+    disk_blocks = (config.disk_bytes or int((config.kv_disk_gb or 0) * 1e9)) // block_bytes
+    host_s, disk_s = (block_bytes / 1e9 / speed for speed in (settings.host_gb_per_s, settings.disk_gb_per_s))
+    link_s = settings.link_gb_per_s and block_bytes / 1e9 / settings.link_gb_per_s
+    return Tiers(host_blocks, disk_blocks, block_bytes, host_s, disk_s, link_s)
 
 
 def _is_tensor_parallel(config: ServeConfig) -> bool:

@@ -15,8 +15,14 @@ _HELD_STATS = ("anon", "shmem"), ("total_rss", "total_shmem")  # Unlike cached f
 
 def free_ram(proc: Path = Path("/proc/self")) -> int:
     """The least that the machine, the process's own group or any group above it has left."""
-    rooms = (room for group in _memory_groups(proc) for room in _rooms(group))
+    rooms = (limit - held for group in _memory_groups(proc) for limit, held in _limits(group))
     return max(0, min([psutil.virtual_memory().available, *rooms]))
+
+
+def total_ram(proc: Path = Path("/proc/self")) -> int:
+    """The least that the machine, the process's own group or any group above it allows."""
+    limits = (limit for group in _memory_groups(proc) for limit, _ in _limits(group))
+    return min([psutil.virtual_memory().total, *limits])
 
 
 def own_bytes(pid: int) -> int:
@@ -53,14 +59,14 @@ def _memory_groups(proc: Path) -> Iterator[Path]:
             yield point
 
 
-def _rooms(group: Path) -> list[int]:
-    """What is left under each of the group's limits."""
+def _limits(group: Path) -> list[tuple[int, int]]:
+    """Each of the group's limits, with what the group holds."""
     stats = {name: int(value) for name, value in re.findall(r"(\w+) (\d+)", _read(group / "memory.stat"))}
     held = max(sum(stats.get(name, 0) for name in names) for names in _HELD_STATS)
     limits = [int(text) for name in _LIMIT_FILES if (text := _read(group / name).strip()).isdecimal()]  # Or "max".
     if "hierarchical_memory_limit" in stats:  # Version 1 also gives the limit of ancestors that are not mounted.
         limits.append(stats["hierarchical_memory_limit"])
-    return [limit - held for limit in limits]
+    return [(limit, held) for limit in limits]
 
 
 def _read(file: Path) -> str:

@@ -1,7 +1,7 @@
 """Hashes of KV blocks, by which the prefix cache finds them.
 
 A block's hash covers its tokens and, through its parent's hash, every token before them. A
-collision would serve one user's KV to another, so hashes have 128 bits and are keyed per cluster.
+collision would serve one user's KV to another, so hashes have 128 bits and a secret key.
 """
 
 from array import array
@@ -16,6 +16,10 @@ CacheKey = BlockHash | tuple[BlockHash, int]
 
 def cache_key(block_hash: BlockHash, group: int) -> CacheKey:
     return (block_hash, group) if group else block_hash
+
+
+def split_hashes(joined: bytes) -> list[BlockHash]:
+    return [joined[at : at + _HASH_BYTES] for at in range(0, len(joined), _HASH_BYTES)]
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
@@ -49,9 +53,7 @@ class BlockHasher:
         """The hashes in `joined`, or none if they were made with another key or block size."""
         first: list[BlockHash] = []
         self.extend(first, tokens[: self.block_size], salt)
-        if first != [joined[:_HASH_BYTES]]:
-            return []
-        return [joined[at : at + _HASH_BYTES] for at in range(0, len(joined), _HASH_BYTES)]
+        return split_hashes(joined) if first == [joined[:_HASH_BYTES]] else []
 
     def _digest(self, data: bytes) -> BlockHash:
         state = self._keyed.copy()

@@ -19,17 +19,30 @@ _MAX_NUMBER = 1e30  # Sums and products of these stay finite.
 def fault_in(message: wire.Message, limits: wire.Limits, block_size: int) -> str | None:
     """For a worker: the part that makes no sense, if there is one."""
     match message:
-        case wire.Submit(request, peer):
-            if peer and not ((address := _ADDRESS.fullmatch(peer.address)) and int(address["port"]) < 2**16):
+        case wire.Submit(request, peer, plan):
+            if peer and not _has_address(peer):
                 return "prefill worker's address"
-            return _fault_in_request(request, limits, block_size)
-        case wire.Prefill(request, first_block):
+            return _fault_in_plan(plan) or _fault_in_request(request, limits, block_size)
+        case wire.Prefill(request, first_block, plan):
             if not 0 <= first_block * block_size < len(request.prompt) + len(request.output):
                 return "first block"
-            return _fault_in_request(request, limits, block_size)
+            return _fault_in_plan(plan) or _fault_in_request(request, limits, block_size)
+        case wire.Pull(_, hashes, first_block, token_s):
+            if len(hashes) % _HASH_BYTES or not 0 <= first_block < len(hashes) // _HASH_BYTES:
+                return "block hashes"
+            return _fault_in_plan(wire.FetchPlan(token_s=token_s))
         case wire.Offer(first_token=first) if first and not _are_ids([first.token.id], limits):
             return "first token"
     return None
+
+
+def _has_address(peer: wire.Peer) -> bool:
+    return (address := _ADDRESS.fullmatch(peer.address)) is not None and int(address["port"]) < 2**16
+
+
+def _fault_in_plan(plan: wire.FetchPlan) -> str | None:
+    is_sound = plan.tokens >= 0 and 0 <= plan.token_s < _MAX_NUMBER and (not plan.donor or _has_address(plan.donor))
+    return None if is_sound else "fetch plan"
 
 
 def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: int) -> str | None:
@@ -61,6 +74,8 @@ def _are_ids(ids: Collection[int], limits: wire.Limits) -> bool:
 def is_sound(status: wire.Status) -> bool:
     """A router divides by some of these, and ranks the workers by the others."""
     numbers: list[float] = [status.running, status.waiting, status.pinned_blocks, status.wanted_blocks]
-    numbers += [value for it in (status.prefill, status.decode, status.link) for value in (it.count, it.seconds)]
+    samples = [status.prefill, status.decode, status.link, *(it.speed for it in (status.host, status.disk) if it)]
+    samples += [status.pulls.near, status.pulls.far] if status.pulls else []
+    numbers += [value for it in samples for value in (it.count, it.seconds)]
     numbers += [status.shortest_step_s, *astuple(status.work)]
     return min(status.total_blocks, status.max_running) > 0 and all(0 <= it < _MAX_NUMBER for it in numbers)

@@ -5,7 +5,10 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 7
+WIRE_VERSION = 8
+
+DEVICE, HOST, DISK = TIERS = range(3)  # Of a worker's cache, fastest first.
+EVIDENCE_TOKENS = 1024  # A measured rate weighs as much as a guess once it rests on this many recent tokens.
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
@@ -81,6 +84,28 @@ class Token(Record):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+class Fetched(msgspec.Struct, array_like=True, frozen=True):
+    """Those of a prompt's cached tokens that were not on the device of the worker that computed it."""
+
+    host: int = 0
+    disk: int = 0
+    peer: int = 0
+
+    def __add__(self, other: "Fetched") -> "Fetched":
+        return Fetched(self.host + other.host, self.disk + other.disk, self.peer + other.peer)
+
+    def within(self, cached_tokens: int) -> "Fetched":
+        """For a hit that has shrunk. The slower sources gave its end."""
+        host = min(self.host, cached_tokens)
+        disk = min(self.disk, cached_tokens - host)
+        return Fetched(host, disk, min(self.peer, cached_tokens - host - disk))
+
+    def by_source(self, cached_tokens: int) -> dict[str, int]:
+        """Adds up to `cached_tokens`."""
+        fetched = msgspec.structs.asdict(self.within(cached_tokens))
+        return {"device": cached_tokens - sum(fetched.values()), **fetched}
+
+
 class Report(Record):
     """Where a prompt was computed, and how long that took."""
 
@@ -91,11 +116,21 @@ class Report(Record):
     transferred_tokens: int = 0
     transfer_ms: float = 0.0
     waited_for_kv: bool = False  # The first token came after the transfer, and not while it ran.
+    fetched: Fetched = Fetched()
 
 
 class Peer(msgspec.Struct, array_like=True, frozen=True):
     id: str
     address: str
+
+
+class FetchPlan(msgspec.Struct, array_like=True, frozen=True):
+    """The router's advice to the worker that computes a prompt. A wrong one costs only time."""
+
+    tokens: int = 0  # The leading ones that should be cached, in any tier of that worker's or of the donor's.
+    token_s: float = 0.0  # The time to compute a token, which a fetch must beat. 0: nobody has measured it yet.
+    donor: Peer | None = None  # The worker to pull from.
+    is_near: bool = False  # The donor is on the same node.
 
 
 class Member(Record):
@@ -154,6 +189,7 @@ class Limits(Record):
     # What the engine chose that its KV depends on. Workers that are to hand off must agree on it.
     kv_format: dict[str, str] = {}
     wants_resume_marks: bool = False  # The model cannot resume from every cached prefix.
+    hash_key: bytes = b""  # For block hashes that outlive the cluster, as on disk. Empty: the cluster's secret.
 
 
 class Link(Record):
@@ -203,9 +239,20 @@ class Subscribe(Tagged):
 class Submit(Tagged):
     request: Request
     prefill: Peer | None = None  # Who computes the prompt, if not the receiver.
+    plan: FetchPlan = FetchPlan()
 
 
 class Cancel(Tagged):
+    key: RequestKey
+
+
+class HandOver(Tagged):
+    """Cancels a request whose next worker will pull its KV. A draining worker stays until it has `HandedOver`."""
+
+    key: RequestKey
+
+
+class HandedOver(Tagged):
     key: RequestKey
 
 
@@ -241,20 +288,49 @@ class Progress(Tagged):
     lengths: list[tuple[RequestKey, int]]
 
 
+class Queued(Tagged):
+    """The first requests that wait on the worker and have not begun, of any frontend. They could move at no loss."""
+
+    keys: list[RequestKey]
+
+
 class Sample(msgspec.Struct, array_like=True, frozen=True):
     """An amount of recent work, and the time that it took. Both decay with age."""
 
     count: float = 0.0
     seconds: float = 0.0
 
+    @property
+    def per_token(self) -> float:
+        """For a copy of tokens. With little recent evidence it is near 0, so a way that was slow is tried again."""
+        return self.seconds / (self.count + EVIDENCE_TOKENS)
+
 
 class Transfers(Record):
-    """The hand-offs that a worker has been the target of, since it started."""
+    """One kind of transfer or copy, since the worker started."""
 
     done: int = 0
     failed: int = 0
     bytes: int = 0
-    seconds: float = 0.0  # From the first token to the confirmation: what the prefill did not hide.
+    seconds: float = 0.0
+
+
+class TierStatus(Record):
+    """A worker's host or disk tier. Its transfers count cache entries: a block, or a recurrent state."""
+
+    total_blocks: int
+    used_blocks: int
+    speed: Sample  # Of the tokens that were loaded from it.
+    loads: Transfers  # `failed`: its file was missing or damaged.
+    stores: Transfers  # `failed`: the disk refused it, or the device evicted it during the copy.
+
+
+class PullStatus(Record):
+    """The cached prefixes that a worker has pulled from its peers."""
+
+    transfers: Transfers = msgspec.field(default_factory=Transfers)  # `failed` also if the peer had nothing left.
+    near: Sample = Sample()  # Of tokens from its own node.
+    far: Sample = Sample()
 
 
 class Work(Record):
@@ -289,21 +365,27 @@ class Status(Tagged):
     event_number: int = 0  # Of the last `CacheEvents`.
     arrived: list[str] = []  # The ids of the requests that came since the last status.
     draining: bool = False
+    # The hand-offs to it. Their time is from the first token to the confirmation: what the prefill did not hide.
     transfers: Transfers = msgspec.field(default_factory=Transfers)
     work: Work = msgspec.field(default_factory=Work)
     shortest_step_s: float = 0.0  # The shortest decode-only step, which is a step's fixed cost. 0: none yet.
+    block_bytes: int = 0  # Over all its ranks. 0 if it does not say.
+    host: TierStatus | None = None
+    disk: TierStatus | None = None
+    pulls: PullStatus | None = None  # None: it neither pulls cached blocks nor serves them.
 
 
 class CacheEvents(Tagged):
     """The net change to a prefix cache. Numbers are consecutive, and a snapshot repeats the last one."""
 
     number: int
-    stored: list[bytes]
+    stored: list[bytes]  # This and the next are the device's.
     removed: list[bytes]
     snapshot: bool = False
+    lower: list[tuple[list[bytes], list[bytes]]] = []  # The same two for the host and for the disk, if they have any.
 
 
-# The hand-off: decode worker to prefill worker.
+# A hand-off or a pull: from the worker that wants blocks to the one that has them.
 
 
 class Hello(Tagged):
@@ -314,6 +396,16 @@ class Hello(Tagged):
 class Prefill(Tagged):
     request: Request
     first_block: int  # The sender already has the blocks before this one.
+    plan: FetchPlan = FetchPlan()
+
+
+class Pull(Tagged):
+    """Asks for the longest prefix of these blocks that the receiver can resume from. It computes nothing for that."""
+
+    key: RequestKey
+    block_hashes: bytes  # Joined, from the request's first on.
+    first_block: int  # As for `Prefill`.
+    token_s: float = 0.0  # As in `FetchPlan`.
 
 
 class Renew(Tagged):
@@ -333,7 +425,7 @@ class Release(Tagged):
     key: RequestKey
 
 
-# The hand-off: prefill worker to decode worker.
+# The answers.
 
 
 class Welcome(Tagged):
@@ -348,16 +440,18 @@ class FirstToken(Record):
     prefill_ms: float
     prompt_scores: list[Token] = []
     ticket: bytes = b""  # For an engine that moves the blocks itself: what tells the receiver's where they are.
+    fetched: Fetched = Fetched()
 
 
 class Offer(Tagged):
-    """Blocks that are ready to be read. The last offer brings the first token."""
+    """Blocks that are ready to be read. A `Prefill`'s last offer has the first token, and a `Pull` gets only one."""
 
     key: RequestKey
     lease: int
     first_block: int
     blocks: list[int]  # Of all groups of layers, in an order that both sides know. -1: the sender lacks this one.
     first_token: FirstToken | None = None
+    depth: int = 0  # For a `Pull`: the prefix's length, in blocks of tokens.
 
 
 class Confirmed(Tagged):
@@ -376,15 +470,17 @@ class Holding(Tagged):
     keys: list[RequestKey]
 
 
-ToExporter = Hello | Prefill | Renew | Confirm | Release
+ToExporter = Hello | Prefill | Pull | Renew | Confirm | Release
 ToImporter = Welcome | Offer | Confirmed | Revoked | Holding
-Message = Subscribe | Submit | Cancel | Outputs | Isolated | Progress | Status | CacheEvents | ToExporter | ToImporter
+_FromFrontend = Subscribe | Submit | Cancel | HandOver | HandedOver
+_ToFrontend = Outputs | Isolated | Progress | Queued | Status | CacheEvents
+Message = _FromFrontend | _ToFrontend | ToExporter | ToImporter
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def heartbeat_s(timeout_s: float) -> float:
-    """How often `Subscribe` and `Progress` are sent."""
+    """How often `Subscribe`, `Progress` and `Queued` are sent."""
     return min(1.0, timeout_s / 5)
 
 

@@ -6,7 +6,7 @@ import random
 from kvrelay.benchmarks.records.results import Targets
 from kvrelay.benchmarks.records.traces import TRACE_BLOCK_TOKENS, read_trace
 from kvrelay.benchmarks.replay.sweep import evaluate
-from kvrelay.benchmarks.replay.timing import Rates
+from kvrelay.benchmarks.replay.timing import Hardware, Rates, Tiers
 from kvrelay.core.config import ServeConfig
 
 
@@ -30,8 +30,9 @@ def test_the_kv_router_finds_more_in_pools_that_must_evict_and_delays_nobody(tmp
     flags = {"prefill": 0, "decode": 4, "kv_blocks": 1024, "block_size": 64}
     distinct_blocks = {hash_id for request in trace for hash_id in request.hash_ids[:-1]}
     assert len(distinct_blocks) * TRACE_BLOCK_TOKENS > 4 * 1024 * 64
+    hardware = Hardware(Rates(8, 40_000), tiers=Tiers(link_s=64 / 10_000))  # Too slow for pulls to make up for it.
     kv, baseline = (
-        evaluate(trace, Rates(8, 40_000), Targets(), ServeConfig(model="m", router=router, **flags)).summary
+        evaluate(trace, hardware, Targets(), ServeConfig(model="m", router=router, **flags)).summary
         for router in ("kv", "least-loaded")
     )
     assert kv.completed == baseline.completed == len(trace)

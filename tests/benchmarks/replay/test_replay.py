@@ -13,7 +13,7 @@ from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.profile import read_profile
 from kvrelay.benchmarks.replay.run import replay
 from kvrelay.benchmarks.replay.sweep import evaluate
-from kvrelay.benchmarks.replay.timing import Rates
+from kvrelay.benchmarks.replay.timing import Hardware, Rates, Tiers
 from kvrelay.cli.app import app
 from kvrelay.core.config import ServeConfig
 
@@ -62,13 +62,18 @@ def test_a_pool_that_runs_dry_preempts_and_still_completes():
     assert replayed.preemptions > 0 and [result.output_tokens for result in replayed.results] == [900] * 6
 
 
-def test_the_kv_router_finds_every_reusable_token_and_the_baselines_do_not():
-    def summary(router):
-        return evaluate(conversations(), RATES, Targets(), config(decode=4, frontends=2, router=router)).summary
+def test_the_kv_router_finds_every_reusable_token_and_the_baselines_need_a_fast_link_for_that():
+    def summary(router, link_s):
+        hardware = Hardware(RATES, tiers=Tiers(link_s=link_s))
+        return evaluate(conversations(), hardware, Targets(), config(decode=4, frontends=2, router=router)).summary
 
-    kv, others = summary("kv"), [summary(router) for router in ("least-loaded", "round-robin", "random")]
+    block_s = 256 / RATES.prefill_tokens_per_s
+    kv = summary("kv", 4 * block_s)
     assert kv.cached_token_ratio == pytest.approx(0.6, abs=0.02)
-    assert all(other.cached_token_ratio < 0.4 and other.ttft_ms.mean > kv.ttft_ms.mean for other in others)
+    for router in ("least-loaded", "round-robin", "random"):
+        slow, fast = summary(router, 4 * block_s), summary(router, block_s / 4)
+        assert slow.cached_token_ratio < 0.45 and fast.cached_token_ratio == pytest.approx(0.6, abs=0.02)
+        assert slow.ttft_ms.mean > fast.ttft_ms.mean > kv.ttft_ms.mean
 
 
 def test_auto_beats_both_fixed_choices_when_the_prefill_pool_is_just_too_small():

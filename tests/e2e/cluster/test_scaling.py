@@ -1,8 +1,11 @@
 """`kvrelay scale` on a real cluster of simulated workers."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+
+import httpx
 
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.clients import Stream, kvrelay, wait_for, wait_until_idle, workers
@@ -56,7 +59,8 @@ def test_workers_change_role_join_and_leave_under_load_and_no_request_fails(tiny
             assert scale(1, 3) == pids
             fewer = scale(0, 2)
             assert fewer < pids and len(scale(1, 2) - fewer) == 1
-        assert not any(report["migrations"] for report in reports)
+        assert any(report["migrations"] for report in reports), "no stream was handed over"
+        assert re.search(r"kvrelay_migrations_total\{.*\} 0.0", httpx.get(f"{server.url}/metrics").text), "one was lost"
         wait_until_idle(server)
         assert "Traceback" not in server.log.read_text() and "ERROR" not in server.log.read_text()
 

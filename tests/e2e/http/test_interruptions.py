@@ -12,6 +12,7 @@ import pytest
 from kvrelay.workers.sim.runner import SimRunner
 from kvrelay.workers.sim.worker import SimTransport, SimWorker
 from tests.support.clients import Stream, wait_for, wait_until_idle, workers
+from tests.support.held_steps import held_after
 from tests.support.threads import sim_cluster
 
 PROMPT = "x" * 200
@@ -132,16 +133,32 @@ def test_a_draining_prefill_worker_outlives_the_reads_of_its_blocks(start):
     wait_until(server, state=("lost", "ready"))
 
 
-@pytest.mark.parametrize(("timeout_s", "migrations"), [(600, 0), (0, 1)])
-def test_a_draining_workers_streams_finish_there_or_migrate_at_the_timeout(start, timeout_s, migrations):
-    server, script = start(), " ".join(map(str, range(40)))
+@pytest.mark.parametrize(("prefill", "timeout_s"), [(0, 600), (1, 0)])
+def test_streams_that_cannot_be_handed_over_finish_there_or_migrate_at_the_timeout(start, prefill, timeout_s):
+    server, script = start(prefill=prefill), " ".join(map(str, range(40)))
     server.reads.clear()
-    stream = Stream(server, sim_output=script, max_tokens=1000).read(1)
-    server.loops[1].drain(timeout_s)
-    wait_until(server, state=("ready", "lost" if migrations else "draining"))
+    with held_after(1):
+        stream = Stream(server, sim_output=script, max_tokens=1000).read(1)
+        server.loops[-1].drain(timeout_s)
+        wait_until(server, state=("ready", "lost") if prefill else ("draining",))
     server.reads.set()
-    assert stream.read().text == script and stream.chunks[-1]["kvrelay"]["migrations"] == migrations
-    wait_until(server, state=("ready", "lost"))
+    assert stream.read().text == script and stream.chunks[-1]["kvrelay"]["migrations"] == prefill
+
+
+def test_a_draining_worker_stays_until_its_streams_have_pulled_their_kv(start):
+    server = start(prefill=0, decode=2)
+    stream = Stream(server, **ENDLESS).read(1)
+    old = next(at for at, worker in enumerate(server.loops) if not worker._engine.is_idle)
+    server.reads.clear()
+    server.loops[old].drain(600)
+    heir = server.loops[1 - old]._engine
+    wait_for(lambda: heir._importer._reads)
+    assert workers(server)[old]["state"] == "draining"
+    server.reads.set()
+    wait_until(server, state=("ready", "lost") if old else ("lost", "ready"))
+    status = heir.status()
+    assert (status.running, status.pulls.transfers.done, status.pulls.transfers.failed) == (1, 1, 0)
+    stream.close()
 
 
 def test_a_stream_that_outlasts_the_frontends_drain_ends_with_an_error(start):

@@ -37,10 +37,11 @@ def remains(worker, request_id, cancelled_by):
 
 
 def leftovers(worker):
-    adapter, mirrored, cached = worker.engine, announced(worker), worker.pool.block_hashes
+    adapter, mirrored, cached = worker.engine, announced(worker)[0], worker.pool.block_hashes
     return {
         "sequences": _sequences(adapter),
         "jobs": worker.vllm.jobs or adapter.jobs._by_sequence or adapter.jobs._leased or adapter.jobs.orders,
+        "a turn that it still waits for": adapter.jobs.awaits_turn,
         "holds": worker.vllm.holds,
         "open imports": adapter._imports.open,
         "announced blocks that vLLM does not have": mirrored - cached,
@@ -49,5 +50,5 @@ def leftovers(worker):
 
 
 def announced(worker):
-    """The blocks that every router's index must have."""
-    return worker.engine.pool._cached
+    """The blocks that every router's index must have, by tier."""
+    return [worker.engine.pool._cached]

@@ -47,10 +47,6 @@ class CheckedPool(BlockPool):
         self._contents = contents  # By block hash.
 
     @property
-    def block_hashes(self):
-        return {key for key in self._block_of if isinstance(key, bytes)}
-
-    @property
     def pinned(self):
         bundled = {block for first in self._cached for block in self.whole(first)}
         return {block for block, holders in enumerate(self._holders) if holders} - bundled

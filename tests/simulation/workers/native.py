@@ -3,13 +3,14 @@
 from collections import deque
 from copy import deepcopy
 
-from kvrelay.kvtransfer import decode_side
+from kvrelay.kvtransfer import importer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
 from tests.simulation.workers import native_books
 from tests.simulation.workers.checked_kv import CheckedPool, CheckedRunner
+from tests.simulation.workers.toy_tiers import ToyTiers
 from tests.simulation.workers.worker import Watched, Worker
 from tests.support.toy_model import make_matcher
 
@@ -27,10 +28,13 @@ class NativeWorker(Worker):
         scheduler = Scheduler(self.pool, scenario.hasher, *limits, scenario.groups)
         scheduler.cache.reply_interval = 2 * config.block_size  # Replies are short here.
         scheduler.queues.patience_s = scenario.patience_s
-        block_bytes = decode_side._MAX_READ_BYTES // scenario.blocks_in_a_read
+        block_bytes = importer._MAX_READ_BYTES // scenario.blocks_in_a_read
         identity = Identity({"transport": "toy"}, self.address.encode(), block_bytes)
+        self.tiers = ToyTiers(cluster, self)
+        self.copy = self.tiers.copy
         with self._seeded_leases():
-            self.engine = Engine(scheduler, identity, config.worker_timeout_s, self.world.clock)
+            timeout_s, clock = config.worker_timeout_s, self.world.clock
+            self.engine = Engine(scheduler, identity, timeout_s, clock, tier_sizes=self.tiers.sizes)
         self.importer = self.engine._importer
         self.importer.events = Watched(self._note_import)
         self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
@@ -42,6 +46,14 @@ class NativeWorker(Worker):
 
     def _work(self):
         self.turn.take()
+
+    def _note_import(self, event):
+        if event.key not in self.engine._fetches._open:
+            super()._note_import(event)
+        elif isinstance(event, importer.Imported):
+            self.world.reach("pull: confirmed", self.name, event.key)
+        else:
+            self._note_failure(event.key, event.reason, "pull")
 
     def forget(self, endpoint):
         pass
@@ -78,6 +90,7 @@ class NativeWorker(Worker):
             world.counts["a state is saved"] += bool(sequence.blocks.saved)
             world.counts["a state comes from the cache"] += bool(sequence.blocks.state and sequence.blocks.num_hit)
         world.counts["an import fills the cache at its marks"] += any(it.blocks.extras for it in scheduler.importing)
+        world.counts["steps during a fetch"] += bool(self.engine._fetches._open)
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if world.trace:
             world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.tables}" for c in step))
@@ -137,6 +150,8 @@ class NativeWorker(Worker):
             self.world.after(0.05, self._copy, read, source, pairs, fails)
             return
         remote, local = pairs.pop()
+        is_pull = self.importer._reads[read.id][0].choose_targets is not None
+        self.world.counts["pull: its donor dies during a read"] += is_pull and not source.alive
         fails = fails or not source.alive
         self.world.log(self.name, f"read {read.id} {'tears' if fails else 'fills'} block {local}")
         self.pool.overwrite(local, ["torn"] * len(self.pool.memory[local]) if fails else source.pool.memory[remote])

@@ -3,10 +3,13 @@
 from itertools import chain
 
 from kvrelay.workers.engine.sequence import NO_ROW
+from kvrelay.workers.engine.tiers.copies import ToDevice
 
 
 def phase(worker, sequence):
     engine = worker.engine
+    if fetch := engine._fetches._open.get(sequence.request.key):
+        return "loading" if fetch.load else "pulling"
     if pull := engine._importer._imports.get(sequence.request.key):
         return "transferring" if pull.open_reads else "confirming" if pull.all_offered else "prefilling remotely"
     if sequence in engine._compiling:
@@ -44,12 +47,15 @@ def remains(worker, request_id, cancelled_by):
         "a prefill": engine._prefills,
         "a lease": engine._exporter._leases,
         "an import": engine._importer._imports,
+        "a fetch": [*engine._fetches._open, *engine._donor._loading, *engine._donor._awaited],
         "a sequence": [sequence.request.key for sequence in sequences],
         "a later step": [chunk.request.key for step in later for chunk in step],
     }
     found = [what for what, held in keys.items() if any(key[0] == request_id for key in held)]
     holders = chain(sequences, stepping, engine._exporter._leases.values())
     owned = {*chain(*(holder.blocks for holder in holders), *(read.local for read in worker.reads.values()))}
+    owned |= {*chain(*(it.held for _, it in engine._donor._loading.values()))}
+    owned |= {*chain(*(copy.blocks for copy in worker.tiers.open.values() if isinstance(copy, ToDevice)))}
     owned |= {*chain(*map(worker.pool.whole, owned))}
     if orphans := worker.pool.pinned - owned:
         found.append(f"blocks {sorted(orphans)}, which nothing holds")
@@ -57,14 +63,31 @@ def remains(worker, request_id, cancelled_by):
 
 
 def leftovers(worker):
-    scheduler = worker.engine.scheduler
-    return {
+    engine, scheduler = worker.engine, worker.engine.scheduler
+    return _tier_leftovers(worker) | {
+        "fetches": engine._fetches._open or engine._donor._loading or engine._donor.is_awaited,
+        "blocks that are being released": scheduler._admission.releasing,
         "sequences": _sequences(worker.engine) or scheduler.in_flight or scheduler.queues._groups,
         "a backlog": any(scheduler.backlog()),
         "lost rows": len(scheduler.queues.free_rows) != scheduler.max_num_seqs,
     }
 
 
+def _tier_leftovers(worker):
+    if (tiers := worker.engine.tiers) is None:
+        return {}
+    tiers.host.slots.check()
+    sizes, loads, disk = worker.tiers.sizes, tiers.loads, tiers.disk
+    return {
+        "open copies": len(tiers.copies) or loads._on_disk or loads._in_memory,
+        "pinned slots": tiers.host.slots.num_pinned,
+        "lost slots": len(loads._free_slots) != 2 * sizes.batch_blocks * bool(sizes.disk_blocks),
+        "files that are in no book": worker.tiers.files.keys() - disk.sizes.keys() - {it.key for it in disk._dropped},
+        "a wrong count of its files": disk._num_used != sum(disk.sizes.values()),
+    }
+
+
 def announced(worker):
-    """The blocks that every router's index must have."""
-    return worker.pool.block_hashes
+    """The blocks that every router's index must have, by tier."""
+    lower = worker.engine.tiers.keys() if worker.engine.tiers else ()
+    return [{key for key in keys if isinstance(key, bytes)} for keys in (worker.pool.keys(), *lower)]

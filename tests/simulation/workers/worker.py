@@ -7,7 +7,7 @@ from unittest import mock
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.screening import fault_in
-from kvrelay.kvtransfer import decode_side, prefill_side
+from kvrelay.kvtransfer import exporter, importer
 from tests.simulation.network import Link, describe
 from tests.simulation.scenario import VOCABULARY
 from tests.simulation.world import Process, ViolationError
@@ -26,6 +26,9 @@ _FAILURES = {
     "read failed": ("read failed", True),
     "could not load": ("load failed", True),
     "refuses": ("refused by vLLM", False),
+    "no more of the prefix": ("nothing to give", False),
+    "its own requests": ("taken back", False),
+    "no room": ("no room", False),
 }
 
 
@@ -152,20 +155,20 @@ class Worker(Process):
         self._links[peer].send(message)
 
     def _seeded_leases(self):
-        return mock.patch.object(prefill_side.secrets, "randbits", lambda _: self.world.rng.getrandbits(30))
+        return mock.patch.object(exporter.secrets, "randbits", lambda _: self.world.rng.getrandbits(30))
 
     def _note_import(self, event):
-        if isinstance(event, decode_side.Imported):
+        if isinstance(event, importer.Imported):
             self.world.reach("hand-off: confirmed", self.name, event.key)
-        elif isinstance(event, decode_side.Failed):
+        elif isinstance(event, importer.Failed):
             self._note_failure(event.key, event.reason)
 
-    def _note_failure(self, key, reason):
+    def _note_failure(self, key, reason, kind="hand-off"):
         path, takes_a_fault = next((it for words, it in _FAILURES.items() if words in reason), (None, True))
-        self.world.reach(f"hand-off: {path}", self.name, key)
+        self.world.reach(f"{kind}: {path}", self.name, key)
         # A lost greeting shows only at the next hand-off.
         if path is None or (takes_a_fault and not self.world.is_disturbed):
-            raise ViolationError(f"no cause: the hand-off of {key} failed, as {reason}")
+            raise ViolationError(f"no cause: the {kind} of {key} failed, as {reason}")
 
 
 class Watched(deque):

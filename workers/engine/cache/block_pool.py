@@ -1,10 +1,10 @@
 """The KV block allocator and the prefix cache: each block's reference count, and the cached blocks by hash."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, KeysView, Sequence
 
 from kvrelay.core.protocol.block_hashes import CacheKey
-from kvrelay.core.protocol.wire import CacheEvents
+from kvrelay.core.protocol.wire import DEVICE
 from kvrelay.workers.engine.cache.changes import CacheChanges
 
 
@@ -14,8 +14,12 @@ class BlockPool:
     A recurrent state takes hundreds of blocks, so they form a bundle: the first holds the others, and stands for them.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, changes: CacheChanges | None = None, tier: int = DEVICE) -> None:
         self.num_blocks = num_blocks
+        self.changes = changes or CacheChanges()
+        # By block, how often it has left the cache. While this stays the same, a cached block's contents do too.
+        self.versions = [0] * num_blocks
+        self._tier = tier
         self._holders = [0] * num_blocks
         # A stack, so that a lightly used CPU pool touches little memory.
         self._empty = list(reversed(range(num_blocks)))
@@ -24,11 +28,14 @@ class BlockPool:
         self._block_of: dict[CacheKey, int] = {}
         self._bundles: dict[int, tuple[int, ...]] = {}  # By their first block.
         self._num_bundled = 0  # The blocks that cached first blocks hold.
-        self.changes = CacheChanges()
 
     @property
     def num_free(self) -> int:
         return len(self._empty) + len(self._cached) + self._num_bundled
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._empty)
 
     @property
     def num_pinned(self) -> int:
@@ -37,6 +44,9 @@ class BlockPool:
     @property
     def num_cached(self) -> int:
         return len(self._cached) + self._num_bundled
+
+    def keys(self) -> KeysView[CacheKey]:
+        return self._block_of.keys()
 
     def holders(self, block: int) -> int:
         return self._holders[block]
@@ -112,15 +122,20 @@ class BlockPool:
         follow this one, which are useless without it.
         """
         if (older := self._block_of.get(key)) is None:
-            if isinstance(key, bytes):
-                self.changes.record(key, stored=True)
+            self.changes.record(key, self._tier, stored=True)
         elif self._holders[older]:
             return
         else:
             self.retain((older,))
             del self._hash_of[older]
+            self.versions[older] += 1
             self.release((older,))
         self._block_of[key], self._hash_of[block] = block, key
+
+    def touch(self, block: int) -> None:
+        """Makes a block of the cache the last to be evicted."""
+        if block in self._cached:
+            self._cached.move_to_end(block)
 
     def evict_first(self, key: CacheKey) -> None:
         """Makes that entry the next to be evicted, if there is one and nobody holds it."""
@@ -133,9 +148,6 @@ class BlockPool:
             return ()
         self._take_out(block)
         return self.whole(block)
-
-    def snapshot(self) -> CacheEvents:
-        return self.changes.snapshot(key for key in self._block_of if isinstance(key, bytes))
 
     def check(self) -> None:
         """Asserts that the reference counts, the free lists, the bundles and the hashes agree."""
@@ -155,5 +167,5 @@ class BlockPool:
     def _take_out(self, block: int) -> None:
         self.retain((block,))
         del self._block_of[key := self._hash_of.pop(block)]
-        if isinstance(key, bytes):
-            self.changes.record(key, stored=False)
+        self.versions[block] += 1
+        self.changes.record(key, self._tier, stored=False)

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Collection
 from itertools import chain, islice, repeat, takewhile
 from operator import eq
+from typing import Protocol
 
 from kvrelay.core.protocol.block_hashes import BlockHasher, cache_key
 from kvrelay.core.protocol.wire import Request
@@ -33,12 +34,22 @@ def marked_points(request: Request, block_size: int) -> list[int]:
     return sorted({mark // block_size for mark in marks} - {0})
 
 
+class CacheWatcher(Protocol):
+    """Learns what is worth keeping beyond the device."""
+
+    def advanced(self, sequence: Sequence, first_block: int) -> None:
+        """Its blocks from this one up to `num_cached_blocks` have just been cached."""
+
+    def freeing(self, sequence: Sequence) -> None: ...
+
+
 class CacheManager:
     def __init__(self, pool: BlockPool, hasher: BlockHasher, groups: LayerGroups, step_tokens: int) -> None:
         self.pool = pool
         self.groups = groups
         self.block_size = size = hasher.block_size
         self.is_plain = groups.resumes_anywhere  # Then a sequence has blocks for all its tokens, and nothing else.
+        self.watcher: CacheWatcher | None = None
         self._hasher = hasher
         self._step_tokens = step_tokens
         self._state_group = len(groups.windows)
@@ -58,12 +69,16 @@ class CacheManager:
         """The first that a group holds once so many tokens are computed."""
         return window.first_seen(num_tokens - 1) // self.block_size
 
+    def deepest_hit(self, sequence: Sequence) -> int:
+        """In blocks. A hit must end before the first position whose logits are needed."""
+        unscored = sequence.unscored
+        return (unscored.start if unscored and not sequence.source else len(sequence.tokens) - 1) // self.block_size
+
     def match(self, sequence: Sequence) -> Hit:
-        """Its prefix-cache hit, which ends before the first position whose logits are needed. Sets `num_lacking`."""
+        """Its prefix-cache hit. Sets `num_lacking`."""
         self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
-        unscored, length = sequence.unscored, len(sequence.tokens)
-        first_needed = unscored.start if unscored and not sequence.source else length - 1
-        hit = find_hit(self.pool, self.groups, self.block_size, sequence.hashes, first_needed // self.block_size)
+        length = len(sequence.tokens)
+        hit = find_hit(self.pool, self.groups, self.block_size, sequence.hashes, self.deepest_hit(sequence))
         if self.is_plain:
             sequence.num_lacking = -(-length // self.block_size) - hit.depth
             return hit
@@ -163,11 +178,11 @@ class CacheManager:
     def advance(self, sequence: Sequence, num_computed: int) -> None:
         """Caches what is now final, and lets go of what no later token needs."""
         sequence.num_computed, held = num_computed, sequence.blocks
-        if (num_full := num_computed // self.block_size) > sequence.num_cached_blocks:
+        if (num_full := num_computed // self.block_size) > (num_cached := sequence.num_cached_blocks):
             hashes = sequence.hashes
             self._hasher.extend(hashes, sequence.tokens, sequence.request.cache_salt)
             for group, window in enumerate(self.groups.windows):
-                new = slice(max(sequence.num_cached_blocks, held.firsts[group]), num_full)
+                new = slice(max(num_cached, held.firsts[group]), num_full)
                 keys = map(cache_key, hashes[new], repeat(group)) if group else hashes[new]
                 for block, key in zip(held.tables[group][new], keys, strict=True):
                     self.pool.cache_full_block(block, key)
@@ -178,10 +193,14 @@ class CacheManager:
             sequence.num_cached_blocks = num_full
         if held.saved:
             self._cache_states(sequence)
+        if self.watcher and num_full > num_cached:
+            self.watcher.advanced(sequence, num_cached)
 
     def free(self, sequence: Sequence) -> None:
+        if self.watcher and sequence.blocks.tables:
+            self.watcher.freeing(sequence)
         held, sequence.blocks = sequence.blocks, HeldBlocks()
-        self.pool.release([blocks[0] for blocks in held.bundles()])
+        self.pool.release(held.reserved + [blocks[0] for blocks in held.bundles()])
         for table in reversed(held.by_group()):
             self.pool.release(table)
         # A next turn may drop a reply's last few tokens, such as white space. Few part from it before those.
@@ -200,7 +219,7 @@ class CacheManager:
     def num_freed_by(self, sequence: Sequence, kept: Collection[int]) -> int:
         """How many blocks its preemption would free at the least, besides those in `kept`."""
         held = sequence.blocks
-        if sequence.source:
+        if sequence.source or sequence.is_fetching:
             return held.count - held.num_hit
 
         def is_unshared(block: int) -> bool:

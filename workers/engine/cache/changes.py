@@ -1,32 +1,38 @@
-"""Collects a prefix cache's changes into the numbered events that routers follow."""
+"""Collects the changes to a worker's cache, in all its tiers, into the numbered events that routers follow."""
 
 from collections.abc import Iterable
+from itertools import zip_longest
 
-from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import CacheEvents
+from kvrelay.core.protocol.block_hashes import BlockHash, CacheKey
+from kvrelay.core.protocol.wire import TIERS, CacheEvents
 
 
 class CacheChanges:
+    """Routers hear only of the first group of layers, whose keys are plain hashes."""
+
     def __init__(self) -> None:
         self.event_number = 0
-        self._changes: dict[BlockHash, bool] = {}  # Since the last `take_events`. True: stored. False: removed.
+        # By tier, since the last `take_events`. True: stored. False: removed.
+        self._changes: list[dict[BlockHash, bool]] = [{} for _ in TIERS]
 
-    def record(self, block_hash: BlockHash, *, stored: bool) -> None:
+    def record(self, key: CacheKey, tier: int, *, stored: bool) -> None:
         # A hash is stored and removed in turn, so a second change cancels the first.
-        if self._changes.pop(block_hash, None) is None:
-            self._changes[block_hash] = stored
+        if isinstance(key, bytes) and self._changes[tier].pop(key, None) is None:
+            self._changes[tier][key] = stored
 
     def take_events(self) -> CacheEvents | None:
-        if not self._changes:
+        if not any(self._changes):
             return None
-        changes, self._changes = self._changes, {}
+        tiers, self._changes = self._changes, [{} for _ in TIERS]
         self.event_number += 1
-        return CacheEvents(
-            self.event_number,
-            stored=[block_hash for block_hash, stored in changes.items() if stored],
-            removed=[block_hash for block_hash, stored in changes.items() if not stored],
-        )
+        return self._events([([key for key in it if it[key]], [key for key in it if not it[key]]) for it in tiers])
 
-    def snapshot(self, cached: Iterable[BlockHash]) -> CacheEvents:
-        """What was cached at the last `take_events`, so that the next events apply on top of it."""
-        return CacheEvents(self.event_number, stored=list(self._changes.keys() ^ cached), removed=[], snapshot=True)
+    def snapshot(self, *cached: Iterable[CacheKey]) -> CacheEvents:
+        """Given each tier's keys, what was cached at the last `take_events`, so that the next events apply on top."""
+        hashes = [{key for key in keys if isinstance(key, bytes)} for keys in cached]
+        tiers = zip_longest(hashes, self._changes, fillvalue=set[BlockHash]())
+        return self._events([(list({*now} ^ {*changed}), []) for now, changed in tiers], snapshot=True)
+
+    def _events(self, tiers: list[tuple[list[bytes], list[bytes]]], *, snapshot: bool = False) -> CacheEvents:
+        device, *lower = tiers
+        return CacheEvents(self.event_number, *device, snapshot, lower if any(map(any, lower)) else [])

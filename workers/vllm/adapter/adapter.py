@@ -6,11 +6,12 @@ vLLM schedules, caches and samples. The adapter keeps each request's tokens, so 
 import logging
 from bisect import insort
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.kvtransfer.exporter import Exporter
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.kvtransfer.prefill_side import Exporter
 from kvrelay.workers.engine.engine import EngineOutbox
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import STOP, Finish
@@ -78,6 +79,13 @@ class Adapter:
 
     def streams(self) -> Iterator[Sequence]:
         return (stream.sequence for stream in self._streams.values())
+
+    def queued(self) -> Iterator[Sequence]:
+        jobs = (job.sequence for job in self.jobs.by_number.values() if job.sequence.source is None)
+        return (sequence for sequence in chain(jobs, self._queue) if sequence.started_at is None)
+
+    def snapshot(self) -> wire.CacheEvents:
+        return self.pool.snapshot()
 
     def receive(self, sender: bytes, message: wire.Message) -> None:
         """Handles a message from a frontend, or from a worker that wants a prompt computed."""

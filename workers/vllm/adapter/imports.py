@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
-from kvrelay.kvtransfer.decode_side import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.kvtransfer.handoff import Identity, Outbox
+from kvrelay.kvtransfer.importer import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.jobs import Jobs
@@ -64,7 +64,7 @@ class Imports:
         self.open[request.key] = Import(sequence, peer)
         order = replace(request.order, age_s=self._clock() - sequence.key.arrival)
         params = wire.SamplingParams(request.params.max_tokens)
-        self._importer.start(peer, replace(request, params=params, order=order), 0, [0], [0])
+        self._importer.prefill(peer, wire.Prefill(replace(request, params=params, order=order), 0), ([0], [0]))
 
     def close(self, sequence: Sequence) -> Import | None:
         """Ends its import, whatever has become of that. Its job is left alone."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
-from kvrelay.core.protocol.wire import CacheEvents
+from kvrelay.core.protocol.wire import DEVICE, CacheEvents
 from kvrelay.workers.engine.cache.changes import CacheChanges
 from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
 
@@ -41,10 +41,10 @@ class PoolMirror:
                     if block_hash not in self._cached:
                         self._ours[their_hash] = block_hash
                         self._cached.add(block_hash)
-                        self.changes.record(block_hash, stored=True)
+                        self.changes.record(block_hash, DEVICE, stored=True)
             case Removed(theirs):
                 for block_hash in filter(None, (self._ours.pop(their_hash, None) for their_hash in theirs)):
                     self._cached.remove(block_hash)
-                    self.changes.record(block_hash, stored=False)
+                    self.changes.record(block_hash, DEVICE, stored=False)
             case Cleared():
                 self.apply(Removed(list(self._ours)))

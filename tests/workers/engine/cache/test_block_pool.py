@@ -44,7 +44,8 @@ def test_a_snapshot_and_the_later_events_rebuild_the_cache(actions):
         elif action == "take":
             pool.release(pool.allocate(value % 4))
         elif action == "join":
-            mirror, number = set(pool.snapshot().stored), pool.snapshot().number
+            snapshot = pool.changes.snapshot(pool.keys())
+            mirror, number = set(snapshot.stored), snapshot.number
         elif events := pool.changes.take_events():
             assert events.number == (number := number + 1)
             assert mirror >= set(events.removed) and not mirror & set(events.stored)

@@ -1,4 +1,4 @@
-"""The decode worker's side of a hand-off: pulls blocks as they are offered, and trusts none unconfirmed."""
+"""The side of a hand-off or a pull that wants the blocks: reads each offer, and trusts none unconfirmed."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from kvrelay.kvtransfer.handoff import NO_BLOCK, BlockHolds, Identity, Outbox, R
 
 # Each read that ends renews the lease, so a read must be short even on a slow link.
 _MAX_READ_BYTES = 128 * 2**20
+
+Targets = tuple[list[int], list[int]]  # Our block for each of the peer's, and each one's group of layers.
 
 
 class FirstTokenArrived(NamedTuple):
@@ -36,10 +38,11 @@ class _Import:
     key: RequestKey
     peer: Peer
     first_block: int
-    blocks: list[int]
-    groups: list[int]  # One for each of `blocks`.
     heard_at: float
     spent_lease: int  # A peer's lease ids rise, so one up to this belongs to an earlier hand-off.
+    blocks: list[int] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)  # One for each of `blocks`.
+    choose_targets: Callable[[int], Targets | None] | None = None  # A pull has no `blocks` until its offer.
     lease: int | None = None
     num_offered: int = 0
     num_read: int = 0
@@ -65,14 +68,14 @@ class Importer:
         self._greeted: set[Peer] = set()
         self._spent_leases: dict[Peer, int] = {}  # The highest that each peer may have confirmed.
 
-    def start(self, peer: Peer, request: wire.Request, first_block: int, blocks: list[int], groups: list[int]) -> None:
-        """Asks `peer` to compute the request's tokens, and fills `blocks` with their KV from `first_block` on."""
-        if peer not in self._greeted:
-            self._greeted.add(peer)
-            self._outbox.to_peers.append((peer, wire.Hello(wire.WIRE_VERSION, self._identity.fingerprint)))
-        spent_lease = self._spent_leases.get(peer, -1)
-        self._imports[request.key] = _Import(request.key, peer, first_block, blocks, groups, self._clock(), spent_lease)
-        self._outbox.to_peers.append((peer, wire.Prefill(request, first_block)))
+    def prefill(self, peer: Peer, order: wire.Prefill, targets: Targets) -> None:
+        """Asks `peer` to compute the request's tokens, and fills the targets with their KV."""
+        pull = self._ask(peer, order.request.key, order)
+        pull.blocks, pull.groups = targets
+
+    def pull(self, peer: Peer, order: wire.Pull, choose_targets: Callable[[int], Targets | None]) -> None:
+        """`choose_targets` is given the depth of the prefix that `peer` offers. It returns None to do without."""
+        self._ask(peer, order.key, order).choose_targets = choose_targets
 
     def cancel(self, key: RequestKey) -> bool:
         """Says whether there was such an import."""
@@ -120,16 +123,27 @@ class Importer:
         if error:
             self._fail(pull, error)
         elif pull.all_offered:
-            assert pull.lease is not None
-            message = wire.Renew(pull.key) if pull.open_reads else wire.Confirm(pull.key, pull.lease)
-            self._outbox.to_peers.append((pull.peer, message))
-            self._spent_leases[pull.peer] = max(pull.lease, self._spent_leases.get(pull.peer, -1))
+            self._report_reads(pull)
 
     def tick(self) -> None:
         now = self._clock()
         for pull in list(self._imports.values()):
             if now - pull.heard_at > self._timeout_s:
                 self._fail(pull, f"{pull.peer.id} was silent for {self._timeout_s:g} s")
+
+    def _ask(self, peer: Peer, key: RequestKey, order: wire.Prefill | wire.Pull) -> _Import:
+        if peer not in self._greeted:
+            self._greeted.add(peer)
+            self._outbox.to_peers.append((peer, wire.Hello(wire.WIRE_VERSION, self._identity.fingerprint)))
+        self._imports[key] = _Import(key, peer, order.first_block, self._clock(), self._spent_leases.get(peer, -1))
+        self._outbox.to_peers.append((peer, order))
+        return self._imports[key]
+
+    def _report_reads(self, pull: _Import) -> None:
+        assert pull.lease is not None
+        message = wire.Renew(pull.key) if pull.open_reads else wire.Confirm(pull.key, pull.lease)
+        self._outbox.to_peers.append((pull.peer, message))
+        self._spent_leases[pull.peer] = max(pull.lease, self._spent_leases.get(pull.peer, -1))
 
     def _drop_endpoint(self, peer: Peer) -> None:
         if (endpoint := self._endpoints.pop(peer, None)) is not None:
@@ -143,10 +157,15 @@ class Importer:
         return pull
 
     def _accept(self, pull: _Import, offer: wire.Offer) -> None:
-        start = offer.first_block - pull.first_block
+        if pull.choose_targets and pull.lease is None:
+            if (chosen := pull.choose_targets(offer.depth)) is None:
+                self._fail(pull, "there is no room for the prefix")
+                return
+            pull.blocks, pull.groups = chosen
+        start, is_last = offer.first_block - pull.first_block, bool(pull.choose_targets or offer.first_token)
         end = start + len(offer.blocks)
         # The block that holds the prompt's last token comes with the last offer, and only with it.
-        ends_right = end == len(pull.blocks) if offer.first_token else end < len(pull.blocks)
+        ends_right = end == len(pull.blocks) if is_last else end < len(pull.blocks)
         in_order = start == pull.num_offered < end and pull.lease in (None, offer.lease)
         is_fresh = offer.lease > pull.spent_lease
         if not (ends_right and in_order and is_fresh and pull.peer in self._endpoints):
@@ -164,9 +183,11 @@ class Importer:
         for group, (sources, targets) in by_group.items():
             for index in range(0, len(targets), size):
                 self._read(pull, group, sources[index : index + size], targets[index : index + size])
+        pull.all_offered = is_last
         if offer.first_token:
-            pull.all_offered = True
             self.events.append(FirstTokenArrived(pull.key, offer.first_token, pull.peer))
+        if is_last and not pull.open_reads:  # All of it has reached this worker in another way.
+            self._report_reads(pull)
 
     def _read(self, pull: _Import, group: int, remote: list[int], local: list[int]) -> None:
         # A read cannot be cancelled, so it holds its target blocks until the transport reports its end.

@@ -1,4 +1,4 @@
-"""The prefill worker's side of a hand-off: leases on the blocks that a peer is reading."""
+"""The side of a hand-off or a pull that has the blocks: leases on those that a peer is reading."""
 
 import secrets
 from collections import defaultdict
@@ -17,6 +17,7 @@ class _Lease:
     id: int
     reader: bytes
     first_block: int
+    is_pull: bool
     num_offered: int = 0
     blocks: list[int] = field(default_factory=list)
     # It cannot expire while the prompt is queued or computed. The clock starts at the last offer.
@@ -40,6 +41,9 @@ class Exporter:
     def has_leases(self) -> bool:
         return bool(self._leases)
 
+    def pulls(self) -> list[RequestKey]:
+        return [key for key, lease in self._leases.items() if lease.is_pull]
+
     def forget(self, reader: bytes) -> list[RequestKey]:
         """Ends its leases, and returns their keys. If that peer is alive after all, it gets no confirmation."""
         self._mismatches.pop(reader, None)
@@ -55,31 +59,33 @@ class Exporter:
         self._mismatches[reader] = identity.mismatch(hello.version, hello.fingerprint)
         self._outbox.replies.append((reader, wire.Welcome(wire.WIRE_VERSION, identity.fingerprint, identity.endpoint)))
 
-    def open(self, reader: bytes, key: RequestKey, first_block: int) -> bool:
-        """Starts an empty lease, and says whether the prompt should be computed."""
+    def open(self, reader: bytes, key: RequestKey, first_block: int, *, is_pull: bool = False) -> bool:
+        """Starts an empty lease, and says whether the reader should be served."""
         if key in self._leases:
             return False
         if problem := self._mismatches.get(reader, "the workers have not compared fingerprints"):
             self._outbox.replies.append((reader, wire.Revoked(key, problem)))
             return False
-        self._leases[key] = _Lease(next(self._lease_ids), reader, first_block)
+        self._leases[key] = _Lease(next(self._lease_ids), reader, first_block, is_pull)
         return True
 
     def first_block(self, key: RequestKey) -> int:
         """The reader already has the request's blocks before this one."""
         return self._leases[key].first_block
 
-    def offer(self, key: RequestKey, finished: Sequence[int], first_token: wire.FirstToken | None = None) -> None:
+    def offer(
+        self, key: RequestKey, finished: Sequence[int], first_token: wire.FirstToken | None = None, depth: int = 0
+    ) -> None:
         """Extends the lease over `finished`, the blocks that the reader lacks and that will not be written again."""
         lease = self._leases[key]
         start, blocks = lease.first_block + lease.num_offered, list(finished[lease.num_offered :])
         self._pool.retain(held := [block for block in blocks if block != NO_BLOCK])
         lease.blocks += held
         lease.num_offered += len(blocks)
-        if first_token:
+        if first_token or lease.is_pull:
             lease.expires_at = self._clock() + self._lease_s
         if blocks or first_token:
-            self._outbox.replies.append((lease.reader, wire.Offer(key, lease.id, start, blocks, first_token)))
+            self._outbox.replies.append((lease.reader, wire.Offer(key, lease.id, start, blocks, first_token, depth)))
 
     def renew(self, key: RequestKey) -> None:
         if lease := self._leases.get(key):

@@ -12,7 +12,7 @@ FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import
 PYTEST_IN_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-interference bench-quantization bench-vllm gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-cache bench-interference bench-quantization bench-vllm gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -26,9 +26,9 @@ test: $(INSTALLED)
 test-kernels: $(INSTALLED)
 	$(PYTEST_IN_TWO) tests/workers/kernels $(ARGS)
 
-# A real model whose workers are killed and frozen in each phase of a request, and workers of several ranks.
+# A real model whose workers are killed, frozen and drained, its cache's tiers, and workers of several ranks.
 test-faults: $(INSTALLED)
-	$(BIN)/pytest tests/slow/test_faults.py tests/slow/test_parallel_cluster.py $(ARGS)
+	$(BIN)/pytest tests/slow/test_faults.py tests/slow/test_cache_tiers.py tests/slow/test_parallel_cluster.py $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest tests/slow $(ARGS)
@@ -79,6 +79,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.throughput $(MODEL) $(ARGS)
+
+bench-cache: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.cache_tiers $(MODEL) $(ARGS)
 
 bench-interference: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.interference $(MODEL) $(ARGS)

@@ -14,6 +14,7 @@ _FAR_PULL = 0.2  # And between nodes.
 
 class Way(NamedTuple):
     depth: int  # The blocks that the worker need not compute.
+    own_depth: int = 0  # Those of them that it has itself.
     seconds: float = 0.0
     donor: WorkerView | None = None
 
@@ -47,8 +48,8 @@ class FetchCosts:
             seconds = sum(count * each_s for count, each_s in loads)
         best = self._best
         if best is None or best.depth <= depth or worker.status.pulls is None:
-            return Way(depth, seconds)
-        way, best_saving_s, block_s = Way(depth, seconds), 0.0, self._block_size * worker.token_s
+            return Way(depth, depth, seconds)
+        way, best_saving_s, block_s = Way(depth, depth, seconds), 0.0, self._block_size * worker.token_s
         for offer in (self._best_on.get(worker.member.node), best):
             if offer and offer.donor is not worker and (count := offer.depth - depth) > 0:
                 is_near = offer.donor.member.node == worker.member.node
@@ -57,7 +58,7 @@ class FetchCosts:
                 pull_s = copy_s + (_NEAR_PULL if is_near else _FAR_PULL) * self._fleet.step_s
                 saving_s = self._compute_weight * count * block_s - pull_s
                 if copy_s < count * block_s and saving_s > best_saving_s:
-                    way, best_saving_s = Way(offer.depth, seconds + pull_s, offer.donor), saving_s
+                    way, best_saving_s = Way(offer.depth, depth, seconds + pull_s, offer.donor), saving_s
         return way
 
     def _choose_donors(self) -> None:

@@ -42,6 +42,7 @@ class PrefixIndex:
         self._free_numbers: list[bytes] = []
         self._stale: set[bytes] = set()  # Numbers whose holders are all gone. `sweep` removes their records.
         self._next_bucket = 0
+        self._reporters = 0  # A bit for each slot that may have records.
         self._booked: list[Counter[BlockHash]] = []  # By slot.
         self._bookers: dict[BlockHash, int] = {}  # A bit for each slot.
         self._free_slots: list[int] = []
@@ -62,12 +63,15 @@ class PrefixIndex:
         self._free_slots.append(slot)
 
     def update(self, slot: int, stored: Iterable[BlockHash], removed: Iterable[BlockHash], tier: int = DEVICE) -> None:
+        self._reporters |= 1 << slot
         self._change(removed, tier, 1 << slot, 0)
         self._change(stored, tier, 1 << slot, 1 << slot)
 
     def clear(self, slot: int) -> None:
         """Forgets all that the worker has reported. It touches no record, so it is quick however many there are."""
-        others = ~(1 << slot)
+        if not self._reporters >> slot & 1:
+            return
+        self._reporters &= (others := ~(1 << slot))
         self._holders = {number: tuple(bits & others for bits in it) for number, it in self._holders.items()}
         self._numbers = {holders: number for number, holders in self._holders.items()} | {_NOBODY: _ABSENT}
         self._stale = {number for number, holders in self._holders.items() if holders == _NOBODY} - {_ABSENT}

@@ -165,7 +165,7 @@ class Policy:
         if prefillers:
             costs = []
             for worker in prefillers:
-                depth, fetch_s, _ = way_for(worker)
+                depth, _, fetch_s, _ = way_for(worker)
                 tokens = new_tokens + (deepest - depth) * tokens_per_block
                 work = worker.backlog_tokens + tokens * (_COMPUTE + _QUEUE * worker.requests)
                 costs.append(work * worker.token_s + fetch_s * share + worker.requests * crowding_s)
@@ -175,8 +175,8 @@ class Policy:
         may_stay = not prefillers or self.disagg == "auto"
         costs, stays = [], []
         for worker in decoders:
-            (depth, fetch_s, _), requests = way_for(worker), worker.requests
-            lacking = new_tokens + (deepest - depths[worker.slot]) * tokens_per_block
+            (depth, own_depth, fetch_s, _), requests = way_for(worker), worker.requests
+            lacking = new_tokens + (deepest - own_depth) * tokens_per_block
             stall_s = work_s = (new_tokens + (deepest - depth) * tokens_per_block) * worker.token_s
             if depth > remote_depth:  # A stall of under a step is not worth computing cached blocks again.
                 stall_s = max(0, work_s - step_s)

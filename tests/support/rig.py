@@ -13,6 +13,7 @@ from kvrelay.workers.engine.cache.groups import ALL_FULL
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.tiers.copies import FromDisk, ToDevice, ToDisk, ToHost
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
 from tests.support.toy_model import ToyRunner
@@ -23,7 +24,9 @@ TIMEOUT_S = 10
 class Node:
     """An engine, and the `Ports` of its turn. Every message passes through the real codec."""
 
-    def __init__(self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, matchers):
+    def __init__(
+        self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, matchers, tiers
+    ):
         self.name, self.runner, self.matchers = name, runner, matchers
         layout = getattr(runner.pool, "layout", None)  # A real runner's. The others' pools are lists.
         self.memory = runner.pool.blocks if layout else runner.pool
@@ -34,7 +37,8 @@ class Node:
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         sequence_type = ScriptedSequence if isinstance(runner, SimRunner) else Sequence
-        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now, sequence_type)
+        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now, sequence_type, tiers)
+        self.slots, self.files = {}, {}  # The toy model's blocks in host memory, and on disk by key.
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.
@@ -62,6 +66,29 @@ class Node:
 
     def read(self, read):
         self._rig.reads.append((self, read))
+
+    def copy(self, order):
+        self._rig.copies.append((self, order))
+
+    def carry_out(self, order, *, is_full=False):
+        """A file that is not there is a miss."""
+        failed = []
+        match order:
+            case ToHost(_, blocks, slots):
+                self.slots |= {slot: copy(self.memory[block]) for block, slot in zip(blocks, slots, strict=True)}
+            case ToDevice(_, slots, blocks):
+                for slot, block in zip(slots, blocks, strict=True):
+                    self.memory[block] = copy(self.slots[slot])
+            case ToDisk(_, files, dropped):
+                for file in dropped:
+                    self.files.pop(file.key, None)
+                failed = list(range(len(files))) if is_full else []
+                self.files |= {} if is_full else {it.key: [self.slots[slot] for slot in it.slots] for it in files}
+            case FromDisk(_, files):
+                failed = [index for index, file in enumerate(files) if file.key not in self.files]
+                for file in files:
+                    self.slots |= zip(file.slots, self.files.get(file.key, ()), strict=False)
+        self.engine.copy_ended(order.id, failed)
 
     def forget(self, endpoint):
         pass
@@ -105,6 +132,7 @@ class Rig:
         self.nodes = {}
         self.messages = deque()  # (sender, receiver, message), not yet delivered.
         self.reads = deque()  # (reader, read), not yet carried out.
+        self.copies = deque()  # Likewise, between a node's tiers.
         self.tokens = defaultdict(list)
         self.reports, self.finishes, self.errors, self.prompt_scores = {}, {}, {}, {}
 
@@ -120,21 +148,24 @@ class Rig:
         transport=None,
         fingerprint=None,
         matchers=None,
+        tiers=None,
     ):
         runner = runner or ToyRunner(blocks, block_size)
         self.nodes[name] = Node(
-            self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, matchers
+            self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, matchers, tiers
         )
         return self.nodes[name]
 
     def submit(
         self, name, prompt, max_tokens, *, to="decode", via=None, output=(), salt="", order=(), marks=(), **params
     ):
-        """`order` is the group, the choice's index and the age."""
+        """`order` is the group, the choice's index and the age. A `donor` is asked for the whole prefix."""
+        donor, token_s = params.pop("donor", None), params.pop("token_s", 0.0)
+        plan = wire.FetchPlan(len(prompt) + len(output) if donor else 0, token_s, donor and wire.Peer(donor, donor))
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
         request.order, request.resume_marks = wire.Order(*order), list(marks)
         self.tokens[name] = list(output)
-        self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via)))
+        self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via), plan))
 
     def cancel(self, name, to="decode"):
         self.nodes[to].engine.receive(b"frontend", wire.Cancel((name, 0)))
@@ -183,8 +214,8 @@ class Rig:
                 node.memory[local] = ["torn"] * len(source[remote]) if error else copy(source[remote])
         node.engine.read_ended(read.id, error)
 
-    def run(self, *, reads=True, drop=(), until=lambda: False):
-        """Runs until nothing more happens without time passing."""
+    def run(self, *, reads=True, drop=(), hold=(), until=lambda: False):
+        """Runs until nothing more happens without time passing. Copies of the types in `hold` stay open."""
         for _ in range(10_000):
             busy = False
             for node in self.nodes.values():
@@ -193,6 +224,10 @@ class Rig:
                     return
             while reads and self.reads:
                 self.carry_out(*self.reads.popleft())
+                busy = True
+            for node, order in [it for it in self.copies if not isinstance(it[1], hold)]:
+                self.copies.remove((node, order))
+                node.carry_out(order)
                 busy = True
             if not busy:
                 return

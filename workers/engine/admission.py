@@ -27,8 +27,8 @@ _HEADROOM_SHARE = 1 / 64  # Of the pool: the most headroom for all of them toget
 class Fetcher(Protocol):
     """Brings blocks into the prefix cache from the host, the disk or a peer."""
 
-    def begin(self, sequence: Sequence) -> bool:
-        """If there is something to fetch, takes the blocks that the sequence needs. End with `Admission.end_fetch`."""
+    def begin(self, sequence: Sequence, first_block: int) -> bool:
+        """If a hit of that depth can be lengthened, takes the sequence's blocks. End with `Admission.end_fetch`."""
 
     def cancel(self, sequence: Sequence) -> list[int]:
         """Returns its blocks that may still be written to."""
@@ -189,7 +189,8 @@ class Admission:
                 return False
             for victim in victims:
                 self.preempt(victim)
-        fetches = self.fetcher is not None and sequence is not self.isolated and self.fetcher.begin(sequence)
+        fetcher = None if sequence is self.isolated else self.fetcher
+        fetches = fetcher is not None and fetcher.begin(sequence, hit.depth)
         if not (fetches or self._cache.allocate(sequence, hit)):
             return False
         sequence.admitted_at, sequence.stalled_at = next(self._serials), inf

@@ -105,8 +105,8 @@ class Engine:
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
-            case wire.HandOver(key) if key in self._streams:
-                self._end(self._streams[key].sequence)
+            case wire.HandOver(key):
+                self.receive(sender, wire.Cancel(key))
                 self._donor.await_pull(sender, key)
             case wire.HandedOver(key):
                 self._donor.stop_awaiting(key)

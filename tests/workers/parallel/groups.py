@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -15,8 +15,10 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import sockets, wire
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.startup.follower import Follower
+from kvrelay.workers.startup.interface import SetIdentity
 from kvrelay.workers.startup.worker import Worker
 from kvrelay.workers.tensors.shard import Shard
+from tests.support.clients import wait_for
 
 HOST, SECRET = "127.0.0.1", b"secret"
 FLAGS = {"model": "tiny", "device": "cpu", "kv_blocks": 64, "block_size": 4, "max_num_batched_tokens": 16}
@@ -95,11 +97,12 @@ class Group:
     def close(self):
         self._exits.close()
 
-    def serve(self):
+    def serve(self, model_digest=""):
         worker = self.worker
         worker.check_room(1)
         worker.load()
-        worker.start(worker.size_pool(1)[0], HOST, SECRET)
+        blocks, limits = worker.size_pool(1)
+        worker.start(blocks, HOST, SECRET, SetIdentity(limits.hash_key, model_digest))
         self.running = self._exits.enter_context(ThreadPoolExecutor(1)).submit(worker.loop.run)
         self._exits.callback(worker.loop.stop)
         self.link = self._exits.enter_context(self._exits.enter_context(zmq.Context()).socket(zmq.DEALER))
@@ -116,6 +119,26 @@ class Group:
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), cache_salt=name)
         self.link.send(wire.encode(wire.Submit(request, via and wire.Peer("prefill", via.worker.loop.address))))
         return name
+
+    def ask(self, prompt, max_tokens, salt="", donor=None):
+        """Returns the reply's token ids, and its cached tokens by source."""
+        request = wire.Request(uuid.uuid4().hex, list(prompt), wire.SamplingParams(max_tokens), cache_salt=salt)
+        plan = wire.FetchPlan(len(prompt), donor=donor and wire.Peer("donor", donor.worker.loop.address))
+        self.link.send(wire.encode(wire.Submit(request, None, plan)))
+        parts = self.receive(wire.Outputs).outputs
+        while not parts[-1].finish:
+            parts += self.receive(wire.Outputs).outputs
+        report = parts[0].report
+        return [token.id for part in parts for token in part.tokens], report.fetched.by_source(report.cached_tokens)
+
+    def on_loop(self, action):
+        """Calls it with the engine, on the thread that owns that."""
+        loop, result = self.worker.loop, Future()
+        loop._call_soon(lambda: result.set_result(action(loop._engine)))
+        return result.result(60)
+
+    def wait_for_copies(self):
+        wait_for(lambda: self.on_loop(lambda engine: self.worker.loop._turn.send() or not len(engine.tiers.copies)), 60)
 
     def receive(self, kind):
         deadline = time.monotonic() + 60

@@ -4,7 +4,7 @@ An entry is written as soon as the disk has time, since the tier is to outlive t
 head on, so a disk that falls behind still keeps prefixes that can be used.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +15,8 @@ from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.prefix_hits import Entry
 from kvrelay.workers.engine.tiers.copies import Copies, File, ToDisk, ToHost
 from kvrelay.workers.engine.tiers.tier import FEWEST_BLOCKS, Backlog, Source, Traffic
+
+_MOST_UNORDERED = 64
 
 
 class _Write(NamedTuple):
@@ -43,15 +45,15 @@ class DiskTier:
         self._write_slots = write_slots
         self._copies = copies
         self._backlog = Backlog()
+        # Prefixes that were released before all was written. They are touched again, or their heads would go first.
+        self._unordered: deque[list[Entry]] = deque(maxlen=_MOST_UNORDERED)
         self._dropped: list[File] = []  # The next write deletes them.
         self._is_writing = False
 
     def keep(self, entries: list[Entry], *, is_pinned: bool) -> None:
         """`entries` run from a prefix's head on."""
         backlog = self._backlog
-        for key, _, _ in reversed(entries):
-            if key in self.sizes:
-                self.sizes.move_to_end(key)
+        self._touch(entries)
         # A prefix that is longer than the tier would push its own head out.
         for key, _, size in entries[: self._num_blocks]:
             if key not in self.sizes:
@@ -59,6 +61,8 @@ class DiskTier:
         while backlog.num_blocks > 2 * (self._pool.num_blocks + self._host.num_blocks):  # These have left memory.
             backlog.pop()
         backlog.is_urgent |= not is_pinned
+        if backlog and not is_pinned:
+            self._unordered.append(entries)
 
     def drop(self, key: CacheKey) -> None:
         if (size := self.sizes.pop(key, None)) is not None:
@@ -68,6 +72,8 @@ class DiskTier:
 
     def write(self) -> None:
         backlog = self._backlog
+        while self._unordered and not (self._is_writing or backlog.is_urgent):
+            self._touch(self._unordered.popleft())
         if self._is_writing or backlog.num_blocks < (1 if backlog.is_urgent else FEWEST_BLOCKS):
             return
         batch, room = list[_Write](), self._write_slots[: self._num_blocks]
@@ -93,6 +99,11 @@ class DiskTier:
 
     def status(self) -> TierStatus:
         return self.traffic.status(self._num_blocks, self._num_used)
+
+    def _touch(self, entries: list[Entry]) -> None:
+        for key, _, _ in reversed(entries):
+            if key in self.sizes:
+                self.sizes.move_to_end(key)
 
     def _write_files(self, batch: list[_Write], *_: object) -> None:
         intact = [write for write in batch if write.source is None or write.source.is_intact(self._pool)]

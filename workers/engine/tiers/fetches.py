@@ -37,7 +37,6 @@ class _Fetch:
     sequence: Sequence
     first_block: int  # The depth of its hit so far.
     depth: int  # What that should come to.
-    wanted: int  # The blocks that it holds, so that no other sequence takes its room meanwhile.
     began_at: float  # For a pull, this becomes the time of its offer.
     deadline: float = inf
     targets: dict[CacheKey, tuple[int, ...]] = field(default_factory=dict)
@@ -71,13 +70,11 @@ class Fetches:
         self._pulled_until = 0.0
         scheduler.use_fetcher(self)
 
-    def begin(self, sequence: Sequence) -> bool:
+    def begin(self, sequence: Sequence, first_block: int) -> bool:
         tiers, plan, key = self._tiers if sequence.may_load else None, sequence.plan, sequence.request.key
         if not (tiers or plan.donor) or key in self._open:
             return False
-        limit, first_block = self._cache.deepest_hit(sequence), self._hit(sequence)
-        wanted = sum(entry.size for entry in self._entries(sequence, first_block)) + sequence.num_lacking
-        fetch = _Fetch(sequence, first_block, first_block, wanted, self._clock())
+        limit, fetch = self._cache.deepest_hit(sequence), _Fetch(sequence, first_block, first_block, self._clock())
         if tiers and first_block < limit:
             fetch.depth = tiers.choose_depth(sequence.hashes, first_block, limit, plan.token_s)
         if tiers and fetch.depth > first_block:
@@ -168,9 +165,12 @@ class Fetches:
         return blocks, groups
 
     def _hold(self, fetch: _Fetch, depth: int) -> bool:
-        """Gives the sequence the entries of a hit of that depth, with new blocks for those that the device lacks."""
-        entries = self._entries(fetch.sequence, depth)
-        if (reservation := reserve(self._pool, entries, fetch.wanted)) is None or not reservation.held:
+        """Gives the sequence the entries of a hit of that depth, with new blocks for those that the device lacks.
+
+        It also gets the other blocks that it will need, so that no other sequence takes its room meanwhile.
+        """
+        reservation = reserve(self._pool, self._entries(fetch.sequence, depth), fetch.sequence.num_lacking)
+        if reservation is None or not reservation.held:
             return False
         fetch.targets = reservation.targets
         fetch.sequence.blocks = HeldBlocks(count=reservation.count, num_hit=reservation.num_hit)

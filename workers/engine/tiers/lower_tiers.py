@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from kvrelay.core.protocol.block_hashes import BlockHash, CacheKey, cache_key
 from kvrelay.core.protocol.wire import DEVICE, DISK, HOST, TierStatus
@@ -153,17 +154,14 @@ class _Presence:
         return 0 if (key if isinstance(key, bytes) else key[0]) in self._known or self._has(key) else None
 
     def match(self, keys: Iterable[CacheKey]) -> list[int]:
-        found = []
-        for key in keys:
-            if self.find(key) is None:
-                break
-            found.append(0)
-        return found
+        return [0 for _ in takewhile(lambda key: self.find(key) is not None, keys)]
 
 
 def depth_within(
     cache: CacheManager, hashes: list[BlockHash], first_block: int, limit: int, has: Callable[[CacheKey], bool]
 ) -> int:
     """The longest hit among the entries that `has` accepts, for a reader that can resume at `first_block` already."""
+    if cache.is_plain:
+        return first_block + sum(1 for _ in takewhile(has, hashes[first_block:limit]))
     lookup = _Presence(has, set(hashes[:first_block]))
     return find_hit(lookup, cache.groups, cache.block_size, hashes, limit).depth

@@ -17,12 +17,12 @@ class Reservation:
 
 
 def reserve(pool: BlockPool, entries: list[Entry], wanted: int = 0) -> Reservation | None:
-    """None if the entries do not fit. Spare blocks bring it up to `wanted`, as far as there are free ones."""
+    """None if the entries do not fit. Spare blocks bring the new ones up to `wanted`, as far as there are free ones."""
     found = [pool.find(entry.key) for entry in entries]
     cached = [block for block in found if block is not None]
     total = sum(entry.size for entry in entries)
     needed = sum(entry.size for entry, block in zip(entries, found, strict=True) if block is None)
-    spare = max(0, min(wanted - total, pool.num_free - pool.num_unpinned(cached) - needed))
+    spare = max(0, min(wanted, pool.num_free - pool.num_unpinned(cached)) - needed)
     if (blocks := pool.allocate(needed + spare, cached)) is None:
         return None
     fresh, held, targets = islice(blocks, len(cached), None), [], {}

@@ -180,7 +180,7 @@ async def _drain(url: str, prompts: list[list[int]]) -> tuple[float, float]:
         bodies = (completion(prompt, _DRAIN.output_tokens) for prompt in prompts)
         streaming = asyncio.gather(*map(partial(stream, endpoint), replies, bodies))
         while min(len(reply.token_times) for reply in replies) < 8 and not streaming.done():
-            await asyncio.sleep(0.01)
+            await asyncio.wait([streaming], timeout=0.01)
         _, old = (await _cluster(url))["workers"]
         process, began, computed = psutil.Process(old["pid"]), time.perf_counter(), 0
         process.terminate()

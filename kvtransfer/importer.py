@@ -46,6 +46,7 @@ class _Import:
     lease: int | None = None
     num_offered: int = 0
     num_read: int = 0
+    num_arrived: int = 0  # Those whose reads have ended.
     unfilled: set[int] = field(default_factory=set)
     open_reads: int = 0
     all_offered: bool = False
@@ -70,8 +71,8 @@ class Importer:
 
     def prefill(self, peer: Peer, order: wire.Prefill, targets: Targets) -> None:
         """Asks `peer` to compute the request's tokens, and fills the targets with their KV."""
-        pull = self._ask(peer, order.request.key, order)
-        pull.blocks, pull.groups = targets
+        entry = self._ask(peer, order.request.key, order)
+        entry.blocks, entry.groups = targets
 
     def pull(self, peer: Peer, order: wire.Pull, choose_targets: Callable[[int], Targets | None]) -> None:
         """`choose_targets` is given the depth of the prefix that `peer` offers. It returns None to do without."""
@@ -79,9 +80,12 @@ class Importer:
 
     def cancel(self, key: RequestKey) -> bool:
         """Says whether there was such an import."""
-        if pull := self._imports.pop(key, None):
-            self._outbox.to_peers.append((pull.peer, wire.Release(key)))
-        return pull is not None
+        if entry := self._imports.pop(key, None):
+            self._outbox.to_peers.append((entry.peer, wire.Release(key)))
+        return entry is not None
+
+    def num_arrived(self, key: RequestKey) -> int:
+        return self._imports[key].num_arrived
 
     def note_endpoint(self, peer: Peer, endpoint: bytes) -> None:
         self._endpoints[peer] = endpoint
@@ -90,7 +94,7 @@ class Importer:
         self._greeted.discard(peer)
         self._spent_leases.pop(peer, None)
         self._drop_endpoint(peer)
-        for key in [key for key, pull in self._imports.items() if pull.peer == peer]:
+        for key in [key for key, entry in self._imports.items() if entry.peer == peer]:
             del self._imports[key]
             self.events.append(Failed(key, f"the connection to {peer.id} broke"))
 
@@ -105,31 +109,32 @@ class Importer:
                 for key in keys:
                     if not self._heard(peer, key):  # The first release may have been lost.
                         self._outbox.to_peers.append((peer, wire.Release(key)))
-            case wire.Offer(key) if pull := self._heard(peer, key):
-                self._accept(pull, message)
-            case wire.Confirmed(key, lease) if (pull := self._heard(peer, key)) and lease == pull.lease:
-                if pull.all_offered and not pull.open_reads:  # Otherwise we have not asked for it yet.
+            case wire.Offer(key) if entry := self._heard(peer, key):
+                self._accept(entry, message)
+            case wire.Confirmed(key, lease) if (entry := self._heard(peer, key)) and lease == entry.lease:
+                if entry.all_offered and not entry.open_reads:  # Otherwise we have not asked for it yet.
                     del self._imports[key]
-                    self.events.append(Imported(key, pull.num_read, pull.unfilled))
-            case wire.Revoked(key, reason) if pull := self._heard(peer, key):
-                self._fail(pull, reason)
+                    self.events.append(Imported(key, entry.num_read, entry.unfilled))
+            case wire.Revoked(key, reason) if entry := self._heard(peer, key):
+                self._fail(entry, reason)
 
     def read_ended(self, read_id: int, error: str | None) -> None:
-        pull, blocks = self._reads.pop(read_id)
+        entry, blocks = self._reads.pop(read_id)
         self._pool.release(blocks)
-        pull.open_reads -= 1
-        if self._imports.get(pull.key) is not pull:
+        entry.open_reads -= 1
+        entry.num_arrived += len(blocks)
+        if self._imports.get(entry.key) is not entry:
             return
         if error:
-            self._fail(pull, error)
-        elif pull.all_offered:
-            self._report_reads(pull)
+            self._fail(entry, error)
+        elif entry.all_offered:
+            self._report_reads(entry)
 
     def tick(self) -> None:
         now = self._clock()
-        for pull in list(self._imports.values()):
-            if now - pull.heard_at > self._timeout_s:
-                self._fail(pull, f"{pull.peer.id} was silent for {self._timeout_s:g} s")
+        for entry in list(self._imports.values()):
+            if now - entry.heard_at > self._timeout_s:
+                self._fail(entry, f"{entry.peer.id} was silent for {self._timeout_s:g} s")
 
     def _ask(self, peer: Peer, key: RequestKey, order: wire.Prefill | wire.Pull) -> _Import:
         if peer not in self._greeted:
@@ -139,66 +144,66 @@ class Importer:
         self._outbox.to_peers.append((peer, order))
         return self._imports[key]
 
-    def _report_reads(self, pull: _Import) -> None:
-        assert pull.lease is not None
-        message = wire.Renew(pull.key) if pull.open_reads else wire.Confirm(pull.key, pull.lease)
-        self._outbox.to_peers.append((pull.peer, message))
-        self._spent_leases[pull.peer] = max(pull.lease, self._spent_leases.get(pull.peer, -1))
+    def _report_reads(self, entry: _Import) -> None:
+        assert entry.lease is not None
+        message = wire.Renew(entry.key) if entry.open_reads else wire.Confirm(entry.key, entry.lease)
+        self._outbox.to_peers.append((entry.peer, message))
+        self._spent_leases[entry.peer] = max(entry.lease, self._spent_leases.get(entry.peer, -1))
 
     def _drop_endpoint(self, peer: Peer) -> None:
         if (endpoint := self._endpoints.pop(peer, None)) is not None:
             self._outbox.lost_endpoints.append(endpoint)
 
     def _heard(self, peer: Peer, key: RequestKey) -> _Import | None:
-        pull = self._imports.get(key)
-        if pull is None or pull.peer != peer:
+        entry = self._imports.get(key)
+        if entry is None or entry.peer != peer:
             return None
-        pull.heard_at = self._clock()
-        return pull
+        entry.heard_at = self._clock()
+        return entry
 
-    def _accept(self, pull: _Import, offer: wire.Offer) -> None:
-        if pull.choose_targets and pull.lease is None:
-            if (chosen := pull.choose_targets(offer.depth)) is None:
-                self._fail(pull, "there is no room for the prefix")
+    def _accept(self, entry: _Import, offer: wire.Offer) -> None:
+        if entry.choose_targets and entry.lease is None:
+            if (chosen := entry.choose_targets(offer.depth)) is None:
+                self._fail(entry, "there is no room for the prefix")
                 return
-            pull.blocks, pull.groups = chosen
-        start, is_last = offer.first_block - pull.first_block, bool(pull.choose_targets or offer.first_token)
+            entry.blocks, entry.groups = chosen
+        start, is_last = offer.first_block - entry.first_block, bool(entry.choose_targets or offer.first_token)
         end = start + len(offer.blocks)
         # The block that holds the prompt's last token comes with the last offer, and only with it.
-        ends_right = end == len(pull.blocks) if is_last else end < len(pull.blocks)
-        in_order = start == pull.num_offered < end and pull.lease in (None, offer.lease)
-        is_fresh = offer.lease > pull.spent_lease
-        if not (ends_right and in_order and is_fresh and pull.peer in self._endpoints):
-            self._fail(pull, f"a message from {pull.peer.id} was lost or repeated")
+        ends_right = end == len(entry.blocks) if is_last else end < len(entry.blocks)
+        in_order = start == entry.num_offered < end and entry.lease in (None, offer.lease)
+        is_fresh = offer.lease > entry.spent_lease
+        if not (ends_right and in_order and is_fresh and entry.peer in self._endpoints):
+            self._fail(entry, f"a message from {entry.peer.id} was lost or repeated")
             return
-        pull.lease, pull.num_offered = offer.lease, end
+        entry.lease, entry.num_offered = offer.lease, end
         by_group: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for remote, local, group in zip(offer.blocks, pull.blocks[start:end], pull.groups[start:end], strict=True):
+        for remote, local, group in zip(offer.blocks, entry.blocks[start:end], entry.groups[start:end], strict=True):
             if remote == NO_BLOCK:
-                pull.unfilled.add(local)
+                entry.unfilled.add(local)
             elif local != NO_BLOCK:
                 by_group[group][0].append(remote)
                 by_group[group][1].append(local)
         size = max(1, _MAX_READ_BYTES // self._identity.block_bytes)
         for group, (sources, targets) in by_group.items():
             for index in range(0, len(targets), size):
-                self._read(pull, group, sources[index : index + size], targets[index : index + size])
-        pull.all_offered = is_last
+                self._read(entry, group, sources[index : index + size], targets[index : index + size])
+        entry.all_offered = is_last
         if offer.first_token:
-            self.events.append(FirstTokenArrived(pull.key, offer.first_token, pull.peer))
-        if is_last and not pull.open_reads:  # All of it has reached this worker in another way.
-            self._report_reads(pull)
+            self.events.append(FirstTokenArrived(entry.key, offer.first_token, entry.peer))
+        if is_last and not entry.open_reads:  # All of it has reached this worker in another way.
+            self._report_reads(entry)
 
-    def _read(self, pull: _Import, group: int, remote: list[int], local: list[int]) -> None:
+    def _read(self, entry: _Import, group: int, remote: list[int], local: list[int]) -> None:
         # A read cannot be cancelled, so it holds its target blocks until the transport reports its end.
         self._pool.retain(local)
-        read = Read(next(self._read_ids), self._endpoints[pull.peer], remote, local, group=group)
-        self._reads[read.id] = pull, local
-        pull.open_reads += 1
-        pull.num_read += len(local)
+        read = Read(next(self._read_ids), self._endpoints[entry.peer], remote, local, group=group)
+        self._reads[read.id] = entry, local
+        entry.open_reads += 1
+        entry.num_read += len(local)
         self._outbox.reads.append(read)
 
-    def _fail(self, pull: _Import, reason: str) -> None:
-        self._greeted.discard(pull.peer)  # It may have restarted and forgotten us.
-        self.cancel(pull.key)
-        self.events.append(Failed(pull.key, reason))
+    def _fail(self, entry: _Import, reason: str) -> None:
+        self._greeted.discard(entry.peer)  # It may have restarted and forgotten us.
+        self.cancel(entry.key)
+        self.events.append(Failed(entry.key, reason))

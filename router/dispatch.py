@@ -13,7 +13,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
-from kvrelay.router.moves import hand_overs, queue_moves
+from kvrelay.router.moves import Moves
 from kvrelay.router.policy import Policy, Route
 from kvrelay.router.request_state import RequestState, shared_workers
 from kvrelay.router.worker_losses import Blame
@@ -36,6 +36,7 @@ class Dispatcher:
         self.fleet = Fleet(send, clock, config.worker_timeout_s)
         self.policy = Policy(self.fleet, config.router, config.disagg, hasher.block_size, clock, rng or random.Random())
         self.hasher = hasher
+        self._moves = Moves(self.fleet, self.policy)
         self.closed = False  # Set to refuse new requests.
         self.states: dict[str, RequestState] = {}
         self.counts = counts or RouterCounts()
@@ -150,8 +151,8 @@ class Dispatcher:
         """Sends heartbeats and applies timeouts. Call it several times a second."""
         self.fleet.tick()
         self._rescue()
-        for state, route in hand_overs(self.policy, self.fleet.leaving, self.states.values()):
-            self._hand_over(state, route)
+        for state, route in self._moves.off_draining_workers(self.states.values()):
+            self._move(state, route)
 
     def receive(self, worker_id: str, message: wire.Message) -> None:
         self.fleet.receive(worker := self.fleet.workers[worker_id], message)
@@ -161,12 +162,10 @@ class Dispatcher:
             case wire.Isolated(key) if state := self._current(key):
                 state.losses.is_isolated = True
             case wire.Queued(keys):
-                for state, route in queue_moves(self.policy, worker, map(self._current, keys), worker.heard_at):
-                    self._withdraw(state)
-                    self.counts.queue_moves += 1
-                    if state.report is None:
+                for state, route in self._moves.out_of_queue(worker, map(self._current, keys), worker.heard_at):
+                    if state.report is None:  # It has not begun, so all that it finds is a hit.
                         state.expected_hit = max(state.expected_hit, route.plan.tokens)
-                    self._send_on(state, route)
+                    self._move(state, route)
             case wire.Progress(lengths):
                 for key, length in lengths:
                     if (state := self._current(key)) is None:
@@ -282,15 +281,17 @@ class Dispatcher:
         else:
             self._send_when_possible(state)
 
-    def _hand_over(self, state: RequestState, route: Route) -> None:
-        donor, key = state.decode_worker, state.request.key
-        self._send(donor, wire.HandOver(key))
+    def _move(self, state: RequestState, route: Route) -> None:
+        old, key, is_stream = state.decode_worker, state.request.key, not state.bookings
+        is_donor = route.plan.donor is not None and route.plan.donor.id == old
+        self._send(old, wire.HandOver(key) if is_donor else wire.Cancel(key))
         self._unbook(state)
-        state.migrations += 1
-        state.hand_overs += 1
-        self.counts.hand_overs += 1
+        state.migrations += is_stream
+        state.hand_overs += is_stream
+        self.counts.hand_overs += is_stream
+        self.counts.queue_moves += not is_stream
         self._send_on(state, route)
-        state.handed_from = donor, key
+        state.handed_from = (old, key) if is_donor else None
 
     def _send_when_possible(self, state: RequestState) -> None:
         """With no worker to go to, the request waits for one that is starting, and `tick` tries again."""

@@ -30,7 +30,9 @@ class _Offer(NamedTuple):
 class FetchCosts:
     """For one prompt."""
 
-    def __init__(self, fleet: Fleet, match: Match, block_size: int, compute_weight: float, *, may_pull: bool) -> None:
+    def __init__(
+        self, fleet: Fleet, match: Match, block_size: int, compute_weight: float, donors: list[WorkerView]
+    ) -> None:
         """Computing a token costs `compute_weight` times its duration, as others wait behind it. A copy delays none."""
         self._fleet = fleet
         self._match = match
@@ -38,8 +40,8 @@ class FetchCosts:
         self._compute_weight = compute_weight
         self._best: _Offer | None = None
         self._best_on: dict[str, _Offer] = {}  # By node.
-        if may_pull and any(match.stored):
-            self._choose_donors()
+        if any(match.stored):
+            self._choose_donors(donors)
 
     def way_for(self, worker: WorkerView) -> Way:
         depth, seconds = self._match.depths[worker.slot], 0.0
@@ -49,7 +51,7 @@ class FetchCosts:
         best = self._best
         if best is None or best.depth <= depth or worker.status.pulls is None:
             return Way(depth, depth, seconds)
-        way, best_saving_s, block_s = Way(depth, depth, seconds), 0.0, self._block_size * worker.token_s
+        way, best_saving_s, block_s = Way(depth, depth, seconds), 0.0, self._block_size * worker.bulk_s
         for offer in (self._best_on.get(worker.member.node), best):
             if offer and offer.donor is not worker and (count := offer.depth - depth) > 0:
                 is_near = offer.donor.member.node == worker.member.node
@@ -61,9 +63,8 @@ class FetchCosts:
                     way, best_saving_s = Way(offer.depth, depth, seconds + pull_s, offer.donor), saving_s
         return way
 
-    def _choose_donors(self) -> None:
+    def _choose_donors(self, donors: list[WorkerView]) -> None:
         stored, lower, block_s = self._match.stored, self._match.lower, self._block_size * self._fleet.token_s
-        donors = self._fleet.donors
         common = 0 if lower else min((stored[worker.slot] for worker in donors), default=0)  # On every device.
         for worker in donors:
             if (depth := stored[worker.slot]) > common:
@@ -77,7 +78,7 @@ class FetchCosts:
         """What is left of that depth without the tiers that are slower than computing, and the loads for it."""
         (on_host, on_disk), loads = self._match.lower[worker.slot], []
         for count, token_s in ((on_disk, worker.disk_s), (on_host, worker.host_s)):
-            if token_s < worker.token_s:
+            if token_s < worker.bulk_s:
                 loads.append((count, token_s * self._block_size))
             else:
                 depth = max(0, depth - count)

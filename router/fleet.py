@@ -3,6 +3,7 @@
 All of it is soft state that the workers' messages rebuild, so routers agree without talking to each other.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -11,6 +12,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.index import PrefixIndex
 
+_MOST_HASHES = 2**14  # That the index takes at a time. A disk's snapshot at once would stall every stream.
 _SAME_RATE = 1.3  # Rates within this factor differ by noise, which must not outweigh a cached prefix.
 
 
@@ -28,6 +30,8 @@ class WorkerView:
     live: bool = False
     heard_at: float = -inf
     event_number: int | None = None  # Of the last cache event that was applied. None: a snapshot is needed.
+    # Changes that the index has yet to take, oldest first: those stored, those removed, and their tier.
+    unindexed: deque[tuple[list[BlockHash], list[BlockHash], int]] = field(default_factory=deque)
     unreported: "dict[str, Booking]" = field(default_factory=dict)  # By request id: those not yet in `status`.
     dispatches: int = 0  # The requests that this router has booked on it.
     # Its last status, plus `unreported`.
@@ -36,6 +40,7 @@ class WorkerView:
     free_blocks: int = 0
     # Seconds for a token: to compute it in a prompt, and to get it by a hand-off, a load or a pull.
     token_s: float = 0.0
+    bulk_s: float = 0.0  # Without a step's fixed cost, which is most of `token_s` while nearly every prompt hits.
     link_s: float = 0.0
     host_s: float = 0.0
     disk_s: float = 0.0
@@ -56,8 +61,9 @@ class WorkerView:
     def is_draining(self) -> bool:
         return self.member.state == "draining" or any(it.status.draining for it in self.ranks)
 
-    def has_room(self, blocks: int) -> bool:
-        return blocks <= self.free_blocks and self.requests < self.status.max_running
+    def has_room(self, blocks: int, count: float = 1) -> bool:
+        """For so many requests of that size."""
+        return count * blocks <= self.free_blocks and self.requests + count <= self.status.max_running
 
     @property
     def all_requests(self) -> int:
@@ -88,6 +94,7 @@ class Fleet:
         self.token_s = 1e-4
         self.step_s = 0.01
         self.is_measured = False  # `token_s` is no longer the guess.
+        self.bulk_s = inf
         self._send = send
         self._clock = clock
         self._timeout_s = timeout_s
@@ -104,7 +111,8 @@ class Fleet:
                 if known and (known.address, known.member.pid) == (address, member.pid):
                     worker = gone.pop(target)
                 else:
-                    worker = WorkerView(target, address, member, self.index.add_slot(), token_s=self.token_s)
+                    worker = WorkerView(target, address, member, self.index.add_slot())
+                    worker.token_s, worker.bulk_s = self.token_s, min(self.token_s, self.bulk_s)
                 worker.member, worker.ranks, self.workers[target] = member, ranks, worker
                 ranks.append(worker)
             self.whole_workers.append(ranks)
@@ -133,16 +141,19 @@ class Fleet:
         statuses = [worker.status for worker in self.workers.values() if worker.live]
         if token_s := _pooled([status.prefill for status in statuses]):
             self.token_s, self.is_measured = token_s, True
+        self.bulk_s = _pooled([status.bulk for status in statuses]) or self.bulk_s
         self.step_s = _pooled([status.decode for status in statuses]) or self.step_s
         for worker in self.workers.values():
             own, evidence = (status := worker.status).prefill, wire.EVIDENCE_TOKENS
             token_s = (own.seconds + evidence * self.token_s) / (own.count + evidence)
             worker.token_s = self.token_s if 1 / _SAME_RATE < token_s / self.token_s < _SAME_RATE else token_s
-            worker.link_s = status.link.per_token
+            worker.bulk_s, worker.link_s = min(worker.token_s, self.bulk_s), status.link.per_token
             if self.is_measured:  # Or a tier could lose against the guess.
                 worker.host_s, worker.disk_s = (it.speed.per_token if it else 0.0 for it in (status.host, status.disk))
                 if pulls := status.pulls:
                     worker.near_s, worker.far_s = pulls.near.per_token, max(pulls.near.per_token, pulls.far.per_token)
+        if behind := next((worker for worker in self.workers.values() if worker.unindexed), None):
+            self._index_some(behind)
         self.index.sweep()
         self.send_heartbeats()
 
@@ -187,13 +198,24 @@ class Fleet:
             return
         if events.snapshot:
             self.index.clear(worker.slot)
+            worker.unindexed.clear()
         elif worker.event_number != events.number - 1:
             if worker.event_number is not None:
                 self._resynchronise(worker)
             return
-        for tier, (stored, removed) in zip(wire.TIERS, [(events.stored, events.removed), *events.lower], strict=False):
-            self.index.update(worker.slot, stored, removed, tier)
+        self.index.update(worker.slot, events.stored, events.removed)
+        for tier, (stored, removed) in zip((wire.HOST, wire.DISK), events.lower, strict=False):
+            pieces = [stored[at : at + _MOST_HASHES] for at in range(0, max(1, len(stored)), _MOST_HASHES)]
+            worker.unindexed += [(piece, [] if at else removed, tier) for at, piece in enumerate(pieces)]
+        self._index_some(worker)
         worker.event_number = events.number
+
+    def _index_some(self, worker: WorkerView) -> None:
+        count = 0
+        while worker.unindexed and count < _MOST_HASHES:
+            stored, removed, tier = worker.unindexed.popleft()
+            self.index.update(worker.slot, stored, removed, tier)
+            count += len(stored) + len(removed)
 
     def _resynchronise(self, worker: WorkerView) -> None:
         worker.event_number = None

@@ -124,7 +124,8 @@ class PrefixIndex:
                 return Match(depths, stored, lower)
             count, having, loading = sum(1 for _ in run), keeping, staying & ~(device | booked)
             for slot in _slots(loading):
-                lower[slot][not host >> slot & 1] += count
+                is_on_host = host >> slot & 1
+                lower[slot][0 if is_on_host else 1] += count
             depth += count
         for slot in _slots(reaching):
             depths[slot] = depth

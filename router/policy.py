@@ -20,7 +20,7 @@ _COMPUTE = 3.0  # A computed token delays its own request, and those that will q
 _QUEUE = 1.0  # For each request on its prefill worker, since about as many will arrive and wait behind it.
 _STORE = 1.0  # A token that its decode worker lacks pushes another out of that cache.
 _STALL = 0.25  # For each stream that stands still while its worker computes a prompt.
-_CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
+CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
 _HAND_OFF = 0.25  # Decode steps, for the messages of a hand-off.
 _COMING_STREAMS = 2  # An idle decode worker is about to have some, so a long prompt should leave it free.
 _TOGETHER = 4  # Further choices stay on the first one's worker until it has this many more requests than another.
@@ -80,12 +80,12 @@ class Policy:
             if has_prompt:
                 prefill = beside.prefill if self.disagg == "always" else None
                 slots, depth = max(len(beside.depths), decode.slot + 1), (num_tokens - 1) // self.block_size
-                return Route(decode, prefill, [depth] * slots, self._plan(decode, Way(depth)))
+                return Route(decode, prefill, [depth] * slots, self.plan(decode, Way(depth), decode))
             decoders = [decode]
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
-        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, may_pull=not is_suspect)
+        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, [] if is_suspect else self._fleet.donors)
         if (deepest := max(route.depths)) and any(worker.requests < route.decode.requests for worker in decoders):
             last = block_hashes[deepest - 1]
             self._popularity[last] = self._popularity_of(last) + 1, self._clock()
@@ -94,33 +94,20 @@ class Policy:
                 self._popularity.popitem(last=False)
         return route
 
-    def choose_heir(self, block_hashes: Sequence[BlockHash], num_tokens: int, donor: WorkerView) -> Route | None:
-        """For a stream that takes its KV along from a draining worker. None if no other has room for it."""
-        size, crowding_s = self.block_size, _CROWDING * self._fleet.step_s
-        heirs = [it for it in self.pools()[0] if it.status.pulls and it.has_room(-(-num_tokens // size))]
-        if not heirs:
-            return None
-        depths, depth = self._fleet.index.match(block_hashes).depths, (num_tokens - 1) // size
-
-        def cost(worker: WorkerView) -> tuple[float, bool]:
-            is_far = worker.member.node != donor.member.node
-            pull_s = max(0, depth - depths[worker.slot]) * size * (worker.far_s if is_far else worker.near_s)
-            return worker.backlog_tokens * worker.token_s + worker.requests * crowding_s + pull_s, is_far
-
-        heir = min(heirs, key=cost)
-        return Route(heir, None, depths, self._plan(heir, Way(depth, donor=donor)))
-
     def pools(self) -> tuple[list[WorkerView], list[WorkerView]]:
         """Those that may decode, and those that may compute prompts for them."""
         pools = self._fleet.open
         prefillers = pools["prefill"] if pools["decode"] and self.disagg != "never" else []
         return pools["decode"] or pools["prefill"], prefillers
 
-    def _plan(self, worker: WorkerView, way: Way) -> FetchPlan:
-        tokens, token_s = way.depth * self.block_size, worker.token_s if self._fleet.is_measured else 0.0
+    def plan(self, worker: WorkerView, way: Way, decode: WorkerView) -> FetchPlan:
+        """For the worker that computes the prompt."""
+        tokens, token_s = way.depth * self.block_size, worker.bulk_s if self._fleet.is_measured else 0.0
         if way.donor is None:
             return FetchPlan(tokens, token_s)
-        return FetchPlan(tokens, token_s, way.donor.peer, way.donor.member.node == worker.member.node)
+        return FetchPlan(
+            tokens, token_s, way.donor.peer, way.donor.member.node == worker.member.node, way.donor is decode
+        )
 
     def _for_further_choice(
         self, decoders: list[WorkerView], first: WorkerView, block_hashes: Sequence[BlockHash], num_tokens: int
@@ -130,7 +117,7 @@ class Policy:
         if first.requests == fewest or first.requests < min(fewest + _TOGETHER, first.status.max_running):
             return first, True
         full = (num_tokens - 1) // self.block_size
-        depths, crowding_s = self._fleet.index.match(block_hashes[:full]).depths, _CROWDING * self._fleet.step_s
+        depths, crowding_s = self._fleet.index.match(block_hashes[:full]).depths, CROWDING * self._fleet.step_s
 
         def has_prompt(worker: WorkerView) -> bool:
             return worker is first or depths[worker.slot] == full > 0
@@ -148,19 +135,18 @@ class Policy:
         prefillers: list[WorkerView],
         block_hashes: Sequence[BlockHash],
         num_tokens: int,
-        *,
-        may_pull: bool = True,
+        donors: list[WorkerView],
     ) -> Route:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
         step_s, size = self._fleet.step_s, self.block_size
         match = self._fleet.index.match(block_hashes[: (num_tokens - 1) // size])
         depths, deepest = match.depths, max(match.depths)
-        way_for = FetchCosts(self._fleet, match, size, _COMPUTE, may_pull=may_pull).way_for
+        way_for = FetchCosts(self._fleet, match, size, _COMPUTE, donors).way_for
         # A popular prefix is worth a second copy, since every later request for it shares the cost of that.
         share = 1 / (1 + self._popularity_of(block_hashes[deepest - 1])) if deepest else 1.0
         # A worker is charged for the tokens that no worker has, and at a discount for popular blocks that others have.
         new_tokens, tokens_per_block = num_tokens - deepest * size, size * share
-        crowding_s, blocks = _CROWDING * step_s, -(-num_tokens // size)
+        crowding_s, blocks = CROWDING * step_s, -(-num_tokens // size)
         prefill, remote_s, remote_depth = None, inf, deepest
         if prefillers:
             costs = []
@@ -191,7 +177,7 @@ class Policy:
             stays.append(stay)
         best = self._lowest(costs)
         decode, prefill = decoders[best], None if stays[best] else prefill
-        return Route(decode, prefill, depths, self._plan(prefill or decode, way_for(prefill or decode)))
+        return Route(decode, prefill, depths, self.plan(prefill or decode, way_for(prefill or decode), decode))
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
         """In seconds. A worker frees all of its blocks and batch slots in about one holding time."""

@@ -75,6 +75,9 @@ class WorkerStarter:
         """Raises if it does not fit its set. While a set starts, its smallest pool decides the longest request."""
         roster, worker_set = self._roster, self._roster.sets[entry.worker_set]
         may_hand_off = roster.launch_of(entry.worker_set).config.may_hand_off
+        if limits.hash_key:  # A new set's first worker may be on a new node, and must not orphan the others' files.
+            keys = (it.limits.hash_key for it in roster.sets.values() if it.limits)
+            limits.hash_key = min([limits.hash_key, *filter(None, keys)])
         common = common_limits(worker_set.limits, limits, "it", may_hand_off=may_hand_off)
         promised = (worker_set.limits or limits).max_model_len
         if entry.worker_set == roster.current_set and limits.max_model_len < promised:

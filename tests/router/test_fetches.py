@@ -1,5 +1,7 @@
 """What the router makes of tiers and of peers that can be pulled from."""
 
+import random
+
 import pytest
 
 from kvrelay.core.protocol import wire
@@ -46,6 +48,23 @@ def test_a_tier_that_is_slower_than_computing_counts_for_nothing():
     store(harness, "d0", wire.DISK)
     worker, donor, tokens = way(harness)
     assert worker != "d0" and (donor, tokens) == (None, 0)
+
+
+def test_a_fetch_must_beat_the_rate_of_large_steps_and_not_that_of_short_prompts():
+    rates = {"prefill": wire.Sample(10**6, 1000), "bulk": wire.Sample(40_000, 1)}
+    harness = cluster(d0=rates | {"disk": tier(SLOW)}, d1=rates, d2=rates)
+    store(harness, "d0", wire.DISK)
+    assert way(harness)[1:] == (None, 0) and harness.sent[-1][1].plan.token_s == 1 / 40_000
+
+
+def test_a_large_disks_snapshot_is_indexed_in_pieces_and_later_events_wait_for_it():
+    harness, rng = cluster(), random.Random(0)
+    hashes, index = [rng.randbytes(16) for _ in range(40_000)], harness.dispatcher.fleet.index
+    harness.dispatcher.receive("d0", wire.CacheEvents(1, [], [], snapshot=True, lower=[([], []), (hashes, [])]))
+    assert 0 < len(index) < 20_000
+    harness.dispatcher.receive("d0", wire.CacheEvents(2, [], [], lower=[([], []), ([], hashes[-5:])]))
+    harness.wait(0.2)
+    assert len(index) == len(hashes) - 5
 
 
 @pytest.mark.parametrize(("speed", "donor"), [(FAST, "d0"), (SLOW, None)])

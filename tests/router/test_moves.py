@@ -46,26 +46,54 @@ def test_a_stream_stays_on_a_draining_worker_that_cannot_give_its_kv():
     assert not harness.sent
 
 
-def queue_on(harness, worker, count, **options):
-    states = [harness.submit(f"r{index}", range(index * 4000, (index + 1) * 4000), **options) for index in range(count)]
+def queue_on(harness, worker, count, foreign=0):
+    states = [harness.submit(f"r{index}", range(index * 4000, (index + 1) * 4000)) for index in range(count)]
     assert all(worker in (state.decode_worker, state.route.computer.id) for state in states)
     return states, lambda: harness.dispatcher.receive(
-        worker, wire.Queued([("other", 0), *(s.request.key for s in states)])
+        worker, wire.Queued([*[("other", 0)] * foreign, *(s.request.key for s in states)])
     )
 
 
-def test_queued_requests_move_to_a_worker_that_joins_as_far_as_it_has_room():
+def test_long_streams_leave_a_few_at_a_time_and_stay_if_the_link_is_slower_than_computing():
+    harness = Harness(prefill=0)
+    harness.status("d1", **FULL | PULLS)
+    for index in range(5):
+        state = harness.submit(f"r{index}", range(index, index + 8000))
+        harness.dispatcher.receive("d0", wire.Outputs([wire.Output(state.request.key, 0, [wire.Token(1)])]))
+    harness.status("d0", draining=True, **PULLS)
+
+    def hand_overs(speed):
+        harness.status("d1", pulls=wire.PullStatus(near=speed))
+        harness.wait(0.2)
+        return harness.dispatcher.counts.hand_overs
+
+    assert [hand_overs(it) for it in (wire.Sample(16_000, 2), wire.Sample(), wire.Sample(16_000, 0.01))] == [0, 2, 5]
+
+
+def test_a_prompt_that_leaves_a_draining_worker_pulls_what_that_has_and_is_booked_with_the_rest():
+    harness = Harness(prefill=0)
+    harness.cache("d0", range(4000))
+    state = harness.submit(prompt=range(9000))
+    harness.status("d1", **PULLS)
+    harness.status("d0", draining=True, **PULLS)
+    harness.wait(0.2)
+    assert (state.decode_worker, state.route.plan.donor.id, state.route.decode.backlog_tokens) == ("d1", "d0", 5000)
+    assert ("d0", wire.HandOver(("r", 0))) in harness.sent and not state.migrations
+
+
+@pytest.mark.parametrize("foreign", [0, 2])
+def test_queued_requests_move_to_a_worker_that_joins_as_far_as_it_has_room(foreign):
     harness = Harness(prefill=0)
     harness.set_state("d1", "starting")
     harness.status("d0", **FULL)
-    states, announce = queue_on(harness, "d0", 4)
+    states, announce = queue_on(harness, "d0", 4, foreign)
     harness.wait(5, heard=["d1"])
     announce()
     assert not harness.dispatcher.counts.queue_moves
     harness.set_state("d1", "ready")
     harness.status("d1", max_running=3)
     announce()
-    assert [state.decode_worker for state in states] == ["d1", "d1", "d1", "d0"]
+    assert [state.decode_worker for state in states] == ["d1"] * (3 - foreign) + ["d0"] * (1 + foreign)
     assert ("d0", wire.Cancel(("r0", 0))) in harness.sent and not any(state.migrations for state in states)
     assert harness.sent[-1][1].request.order.age_s == 5, "it keeps its place in the order of service"
 

@@ -4,6 +4,8 @@ import queue
 from collections import defaultdict, deque
 from copy import copy
 
+from msgspec.structs import replace
+
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.kvtransfer.handoff import Identity
@@ -82,6 +84,7 @@ class Node:
             case ToDisk(_, files, dropped):
                 for file in dropped:
                     self.files.pop(file.key, None)
+                self.files |= {it.key: self.files.pop(it.key) for it in order.touched if it.key in self.files}
                 failed = list(range(len(files))) if is_full else []
                 self.files |= {} if is_full else {it.key: [self.slots[slot] for slot in it.slots] for it in files}
             case FromDisk(_, files):
@@ -162,6 +165,7 @@ class Rig:
         """`order` is the group, the choice's index and the age. A `donor` is asked for the whole prefix."""
         donor, token_s = params.pop("donor", None), params.pop("token_s", 0.0)
         plan = wire.FetchPlan(len(prompt) + len(output) if donor else 0, token_s, donor and wire.Peer(donor, donor))
+        plan = replace(plan, is_decoder=donor == to)
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
         request.order, request.resume_marks = wire.Order(*order), list(marks)
         self.tokens[name] = list(output)

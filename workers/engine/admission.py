@@ -10,11 +10,13 @@ from itertools import chain, count, filterfalse
 from math import inf
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.prefix_hits import Hit
 from kvrelay.workers.engine.queues import ISOLATED, Queues, by_key
-from kvrelay.workers.engine.sequence import NO_ROW, Sequence
+from kvrelay.workers.engine.sequence import MOST_FETCHES, NO_ROW, Sequence
 
 # These bound a step's work on a long queue: how many sequences are skipped as too large, and how many fail to fit.
 _MAX_PASSED = 256
@@ -34,7 +36,10 @@ class Fetcher(Protocol):
         """Returns its blocks that may still be written to."""
 
     def reclaim(self) -> bool:
-        """Takes back the blocks that peers are pulling. False if there are none."""
+        """Takes back the blocks of one prefix that a peer is pulling. False if there is none."""
+
+    def frees_soon(self) -> bool:
+        """Whether it keeps blocks for streams that were handed over, which their next workers are pulling."""
 
 
 class Admission:
@@ -42,6 +47,7 @@ class Admission:
         self.preemptions = 0
         self.preempted: deque[Sequence] = deque()  # For the engine, which ends their hand-offs.
         self.awaits_steps = False  # A preemption is due, and must wait until no step is in flight.
+        self.awaits_blocks = False  # Some sequence has no room for its next token, and skips the step.
         self.isolated: Sequence | None = None  # If set, no other sequence is admitted.
         self.releasing: list[int] = []  # Blocks of preempted imports and fetches, which are still written to.
         self.fetcher: Fetcher | None = None
@@ -81,19 +87,22 @@ class Admission:
 
     def grow(self, sequences: list[Sequence]) -> None:
         """Gives each room for a token, preempting if need be. One that gets none skips the step, or was the victim."""
-        promised = 0
+        promised, self.awaits_blocks = 0, False
         for sequence in sequences:
             while sequence.row != NO_ROW:
                 if self._cache.grow(sequence, sequence.num_scheduled + 1):
                     break
                 if self.fetcher and self.fetcher.reclaim():
                     continue
+                if self.fetcher and self.fetcher.frees_soon():
+                    self.awaits_blocks = True
+                    break
                 if self._in_flight:  # No preemption yet: that step uses the victim's blocks, and may free others.
                     self.awaits_steps = True
                     return
                 needed = self._cache.num_needed(sequence, sequence.num_scheduled + 1)
                 if promised + needed <= self._pool.num_free + len(self.releasing):
-                    promised += needed
+                    promised, self.awaits_blocks = promised + needed, True
                     break
                 self.preempt(self._queues.worst_holder())
 
@@ -147,7 +156,7 @@ class Admission:
         """Frees its blocks and makes it wait again. Its tokens will then be computed on this worker."""
         self._cache.free(sequence)
         sequence.source, sequence.queued_at, sequence.num_lacking = None, next(self._serials), 0
-        sequence.may_load = True
+        sequence.fetches_left, sequence.may_load, sequence.plan = MOST_FETCHES, True, replace(sequence.plan, donor=None)
         self._queues.move(sequence, self._queues.waiting)
 
     def end_fetch(self, sequence: Sequence) -> None:

@@ -82,7 +82,7 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         """It has no request, and no peer is reading its blocks, or is about to."""
-        return not (self._streams or self._prefills or self._exporter.has_leases or self._donor.is_awaited)
+        return not (self._streams or self._prefills or self._exporter.has_leases or self._donor.is_awaited())
 
     def streams(self) -> Iterator[Sequence]:
         return (stream.sequence for stream in self._streams.values())
@@ -101,13 +101,14 @@ class Engine:
                 sequence = self._sequence_type(request, sender, self.clock(), prefill, plan)
                 if prefill:  # The donor is the prefill worker's, and may be this one.
                     sequence.plan, sequence.prefill_plan = wire.FetchPlan(token_s=plan.token_s), plan
+                    sequence.may_load = plan.is_decoder  # Otherwise a load would only delay the prefill.
                 self._streams[request.key] = Stream(sequence, self._speeds.work, self.clock)
                 self._take(sequence)
             case wire.Cancel(key) if key in self._streams:
                 self._end(self._streams[key].sequence)
             case wire.HandOver(key):
+                self._donor.await_pull(sender, key, self._streams[key].sequence.hashes if key in self._streams else [])
                 self.receive(sender, wire.Cancel(key))
-                self._donor.await_pull(sender, key)
             case wire.HandedOver(key):
                 self._donor.stop_awaiting(key)
             case wire.Hello():
@@ -262,6 +263,7 @@ class Engine:
             transfers=copy(self._transfers),
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,
+            bulk=speeds.bulk.sample(),
             block_bytes=self.block_bytes,
             host=host,
             disk=disk,

@@ -7,6 +7,7 @@ from kvrelay.workers.engine.scheduler import ScheduledStep
 from kvrelay.workers.engine.step import StepResult
 
 _HALF_LIFE_S = 30.0  # Old samples fade, so that a worker or a link that was slow is tried again.
+_BULK_TOKENS = 256
 
 
 class Meter:
@@ -34,6 +35,7 @@ class Meter:
 class Speeds:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.prefill = Meter(clock)  # Prompt tokens.
+        self.bulk = Meter(clock)  # Those in steps with many.
         self.decode = Meter(clock)  # Steps that only decode.
         self.link = Meter(clock)  # Imported tokens, and the transfer time that did not overlap their prefill.
         self.work = Work()
@@ -72,6 +74,8 @@ class Speeds:
         else:  # The prompts are charged only the time beyond that of a decode step.
             prompt_s = max(seconds - (decodes > 0) * self.decode.seconds_each, seconds / 16)
             self.prefill.add(prompt_tokens, prompt_s)
+            if prompt_tokens >= _BULK_TOKENS:
+                self.bulk.add(prompt_tokens, prompt_s)
             new_s = prompt_s * (1 - recomputed / prompt_tokens)
         work.prompt_s += new_s
         work.step_s += seconds - new_s

@@ -176,7 +176,7 @@ class Scheduler:
         if admission.awaits_steps:
             return []
         sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
-        if admission.releasing:  # Some may still wait for the block that `grow` promised them.
+        if admission.awaits_blocks:
             return [it for it in sequences if it.num_scheduled < it.blocks.room]
         return sequences
 

@@ -11,6 +11,7 @@ from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatc
 from kvrelay.workers.engine.token_counts import TokenCounts
 
 NO_ROW = -1
+MOST_FETCHES = 4  # Before one admission. In a full pool, other sequences may evict what a fetch has brought.
 
 
 class ServiceKey(NamedTuple):
@@ -57,7 +58,8 @@ class Sequence:
     stalled_at: float = inf  # Since then, it could have fitted by preempting the sequences that passed it.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     expected_hit: int = 0  # Its tokens that it should not have to compute.
-    may_load: bool = True  # The host and the disk have not been tried for its next admission.
+    fetches_left: int = MOST_FETCHES
+    may_load: bool = True  # From the host and the disk.
     fetched: Fetched = field(default_factory=Fetched)  # May exceed `cached_tokens`.
     started_at: float | None = None  # When its first step began.
     matcher: GrammarMatcher | None = None  # If it has a grammar, this is set before it is scheduled.

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -95,6 +96,12 @@ class BlockFiles:
             return False
         self._room -= space
         return True
+
+    def touch(self, files: Sequence[File]) -> None:
+        now = time.time_ns()
+        for index, file in enumerate(files):
+            with suppress(OSError):
+                os.utime(self._path / _name(file), ns=(now, now + index), follow_symlinks=False)
 
     def drop(self, file: File) -> None:
         self._delete(self._path / _name(file))

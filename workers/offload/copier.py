@@ -51,6 +51,7 @@ class RankCopier:
                 assert self._files is not None
                 for file in dropped:
                     self._files.drop(file)
+                self._files.touch(copy.touched)
                 return [self._files.write(file, self._memory.views(file.slots)) for file in files]
             case FromDisk(_, files):
                 return list(self._readers.map(self._read, files))

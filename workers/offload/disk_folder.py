@@ -2,10 +2,11 @@
 
     kvrelay-UID/v1/                 only its owner may enter, and nothing outside it is touched
         key                         of the block hashes, so that they are the same after a restart
-        store-NAME/                 one worker's files, which it holds by `lock` while it runs
+        store-CLUSTER-NUMBER/       one worker's files, which it holds by `lock` while it runs
             FINGERPRINT-RANK/       a file for each cache entry, HASH-GROUP, as in `file_format.py`
 
-A worker takes over a store that no other holds, so the folder has as many as there have been workers at once.
+A worker takes over a store of its cluster's `--name` that no other holds. So a cluster has as many as it has had
+workers at once.
 """
 
 import errno
@@ -77,7 +78,7 @@ class DiskFolder:
                     os.fsync(writer.fileno())
         return oldest
 
-    def claim_store(self, fingerprint: str) -> str:
+    def claim_store(self, cluster: str, fingerprint: str) -> str:
         """Returns the name of a store that is now this process's. It prefers one with files that it can use."""
 
         def last_used(store: Path) -> int:
@@ -85,10 +86,12 @@ class DiskFolder:
                 return (store / f"{fingerprint}-0").stat().st_mtime_ns
             return 0
 
-        stores = [it for it in self.path.glob("store-*") if it.is_dir() and not it.is_symlink()]
+        stores = [
+            it for it in self.path.glob(f"store-{cluster}-{'[0-9a-f]' * 16}") if not it.is_symlink() and it.is_dir()
+        ]
         names = [it.name for it in sorted(stores, key=last_used, reverse=True)]
         while True:  # Another worker may take a new store before its maker has.
-            name = names.pop(0) if names else f"store-{secrets.token_hex(8)}"
+            name = names.pop(0) if names else f"store-{cluster}-{secrets.token_hex(8)}"
             lock = open(self.make(name) / "lock", "wb", opener=open_private)  # noqa: SIM115  It is held until `close`.
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from kvrelay.core.checkpoints.checkpoint import QUANT_CONFIG, Checkpoint
+from kvrelay.core.checkpoints.digests import digest_bytes
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.block_hashes import BlockHasher
@@ -26,6 +27,8 @@ from kvrelay.workers.tensors.shard import Shard
 
 if TYPE_CHECKING:  # It imports torch.
     from kvrelay.workers.startup.cores import CoreShare
+
+_KV_SOURCES = "execution", "models", "collectives", "kernels", "tensors"  # The code that a block's bytes depend on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,9 +178,12 @@ def fingerprint(config: ServeConfig, checkpoint: Checkpoint, worker: WorkerInter
     }
 
 
-def disk_fingerprint(fingerprint: dict[str, str], shared: SetIdentity, num_ranks: int) -> str:
-    """Peers run the same code on the same files. What is on a disk may come from any."""
-    code = [version(package) for package in ("kvrelay", "transformers")]
+def disk_fingerprint(fingerprint: dict[str, str], config: ServeConfig, shared: SetIdentity, num_ranks: int) -> str:
+    """Peers run the same code on the same files. What is on a disk may come from any, so this covers both."""
+    workers = Path(__file__).parents[1]
+    sources = sorted(it for name in _KV_SOURCES for it in (workers / name).rglob("*") if it.suffix in (".py", ".c"))
+    code = [*map(version, ("torch", "transformers")), config.trust_remote_code]
+    code += [digest_bytes(source.read_bytes()) for source in sources]
     facts = fingerprint | {"transport": ""}, shared.hash_key.hex(), shared.model_digest, num_ranks, code
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 

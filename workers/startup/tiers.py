@@ -44,7 +44,7 @@ def open_tiers(config: ServeConfig, layout: PoolLayout, pool: Tensor, order: Ope
                 raise StartupError(f"--kv-disk-gb {config.disk_bytes / 1e9:g} is too little for one block of tokens.")
             done.on_disk = files.scan([*[1] * len(groups.windows), groups.state_blocks])
             done.num_blocks = files.num_blocks
-    num_slots = TierSizes(order.host_blocks, bool(order.store), order.batch_blocks).num_slots
+    num_slots = TierSizes(order.host_blocks, done.num_blocks, order.batch_blocks).num_slots
     return RankCopier(host_memory.HostMemory(pool, num_slots), files), done
 
 

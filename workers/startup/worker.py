@@ -184,10 +184,10 @@ class Worker:
         rank, store, fingerprint = self.rank, "", ""
         host_blocks = min(done.num_blocks for done in self._on_every_rank(messages.SizeHostTier(), rank.size_host_tier))
         if self._disk:
-            fingerprint = interface.disk_fingerprint(facts, shared, self._size)
+            fingerprint = interface.disk_fingerprint(facts, self._config, shared, self._size)
             with self._disk.opening():
                 self._disk.key(shared.hash_key)
-                store = self._disk.claim_store(fingerprint)
+                store = self._disk.claim_store(self._config.name, fingerprint)
         if not (host_blocks or store):
             return TierSizes(), None
         batch = batch_blocks(rank.layout.block_bytes, rank.layout.groups.state_blocks)

@@ -74,7 +74,8 @@ def _are_ids(ids: Collection[int], limits: wire.Limits) -> bool:
 def is_sound(status: wire.Status) -> bool:
     """A router divides by some of these, and ranks the workers by the others."""
     numbers: list[float] = [status.running, status.waiting, status.pinned_blocks, status.wanted_blocks]
-    samples = [status.prefill, status.decode, status.link, *(it.speed for it in (status.host, status.disk) if it)]
+    samples = [status.prefill, status.decode, status.link, status.bulk]
+    samples += [tier.speed for tier in (status.host, status.disk) if tier]
     samples += [status.pulls.near, status.pulls.far] if status.pulls else []
     numbers += [value for it in samples for value in (it.count, it.seconds)]
     numbers += [status.shortest_step_s, *astuple(status.work)]

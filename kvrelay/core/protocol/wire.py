@@ -131,6 +131,7 @@ class FetchPlan(msgspec.Struct, array_like=True, frozen=True):
     token_s: float = 0.0  # The time to compute a token, which a fetch must beat. 0: nobody has measured it yet.
     donor: Peer | None = None  # The worker to pull from.
     is_near: bool = False  # The donor is on the same node.
+    is_decoder: bool = False  # The donor is the request's decode worker.
 
 
 class Member(Record):
@@ -369,6 +370,7 @@ class Status(Tagged):
     transfers: Transfers = msgspec.field(default_factory=Transfers)
     work: Work = msgspec.field(default_factory=Work)
     shortest_step_s: float = 0.0  # The shortest decode-only step, which is a step's fixed cost. 0: none yet.
+    bulk: Sample = Sample()  # Of prompt tokens in large steps, where a step's fixed cost is small.
     block_bytes: int = 0  # Over all its ranks. 0 if it does not say.
     host: TierStatus | None = None
     disk: TierStatus | None = None

@@ -55,6 +55,7 @@ def remains(worker, request_id, cancelled_by):
     holders = chain(sequences, stepping, engine._exporter._leases.values())
     owned = {*chain(*(holder.blocks for holder in holders), *(read.local for read in worker.reads.values()))}
     owned |= {*chain(*(it.held for _, it in engine._donor._loading.values()))}
+    owned |= {*chain(*(it.blocks for it in engine._donor._awaited.values()))}
     owned |= {*chain(*(copy.blocks for copy in worker.tiers.open.values() if isinstance(copy, ToDevice)))}
     owned |= {*chain(*map(worker.pool.whole, owned))}
     if orphans := worker.pool.pinned - owned:
@@ -65,7 +66,7 @@ def remains(worker, request_id, cancelled_by):
 def leftovers(worker):
     engine, scheduler = worker.engine, worker.engine.scheduler
     return _tier_leftovers(worker) | {
-        "fetches": engine._fetches._open or engine._donor._loading or engine._donor.is_awaited,
+        "fetches": engine._fetches._open or engine._donor._loading or engine._donor.is_awaited(),
         "blocks that are being released": scheduler._admission.releasing,
         "sequences": _sequences(worker.engine) or scheduler.in_flight or scheduler.queues._groups,
         "a backlog": any(scheduler.backlog()),

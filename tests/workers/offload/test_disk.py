@@ -34,12 +34,14 @@ def start(tmp_path):
     """Each call is a restart, unless `beside` keeps the earlier ones running."""
     folders = []
 
-    def start(fingerprint=OURS, room=100, beside=False):
+    def start(fingerprint=OURS, room=100, beside=False, cluster="kvrelay"):
         while folders and not beside:
             folders.pop().close()
         folders.append(folder := DiskFolder(str(tmp_path / "cache")))
         with folder.opening():
-            files = BlockFiles(folder, folder.claim_store(fingerprint), fingerprint, (0, 1), BLOCK_BYTES, room * SPACE)
+            files = BlockFiles(
+                folder, folder.claim_store(cluster, fingerprint), fingerprint, (0, 1), BLOCK_BYTES, room * SPACE
+            )
             return files, [file for file, _ in files.scan(SIZES)]
 
     yield start
@@ -120,6 +122,20 @@ def test_workers_that_run_together_have_a_store_each_and_get_their_own_back(star
         start(fingerprint, beside=True)[0].write(*entry(number))
     found = [start(THEIRS)[1], start(beside=True)[1], start(beside=True)[1]]
     assert found[0] == [entry(1)[0]] and sorted(it.key for [it] in found[1:]) == [entry(0)[0].key, entry(2)[0].key]
+
+
+def test_a_cluster_of_another_name_leaves_a_stopped_ones_files_alone(start):
+    start()[0].write(*entry(1))
+    start(THEIRS, room=1, cluster="kv")[0].write(*entry(2))
+    assert start()[1] == [entry(1)[0]]
+
+
+def test_a_file_that_was_used_since_is_found_as_the_newer_one(start):
+    files, _ = start()
+    for number in range(3):
+        files.write(*entry(number))
+    files.touch([entry(1)[0], entry(0)[0]])
+    assert start()[1] == [entry(number)[0] for number in (2, 1, 0)]
 
 
 def test_another_models_files_count_towards_the_bound_and_go_first_and_a_users_own_stay(tmp_path, start):

@@ -2,8 +2,10 @@
 
 import pytest
 
+from kvrelay.core.checkpoints.digests import digest_bytes
 from kvrelay.core.errors import StartupError
 from kvrelay.workers.offload import host_memory
+from kvrelay.workers.startup import interface
 from tests.workers.models.test_families import PROMPTS, assert_greedy
 from tests.workers.models.tiny_families import save_family
 from tests.workers.parallel.groups import Group, serving
@@ -44,7 +46,7 @@ def test_each_kind_of_layer_state_comes_back_from_the_host_from_a_peer_and_from_
         assert source_of(restarted) == {}
 
 
-def test_files_of_other_weights_or_settings_are_not_used(tmp_path):
+def test_files_of_other_weights_settings_or_code_are_not_used(tmp_path, monkeypatch):
     save_family(model := tmp_path / "model", "glm-4.5")
 
     def from_disk(digest="weights", **flags):
@@ -55,6 +57,8 @@ def test_files_of_other_weights_or_settings_are_not_used(tmp_path):
 
     others = [from_disk("new weights"), from_disk(dtype="bfloat16"), from_disk(kv_cache_dtype="fp8")]
     assert (from_disk(), others, from_disk(max_num_seqs=3, transfer="auto", disagg="never")) == (0, [0, 0, 0], 40)
+    monkeypatch.setattr(interface, "digest_bytes", lambda source: digest_bytes(source.replace(b"cos", b"sin")))
+    assert from_disk() == 0
 
 
 @pytest.mark.parametrize(

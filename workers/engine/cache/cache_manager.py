@@ -42,6 +42,9 @@ class CacheWatcher(Protocol):
 
     def freeing(self, sequence: Sequence) -> None: ...
 
+    def shared_depth(self, sequence: Sequence) -> int:
+        """As `Hit.shared_depth`, over all the tiers."""
+
 
 class CacheManager:
     def __init__(self, pool: BlockPool, hasher: BlockHasher, groups: LayerGroups, step_tokens: int) -> None:
@@ -106,7 +109,8 @@ class CacheManager:
             held.saved.append(SavedState(hit.depth * self.block_size, pool.whole(hit.state)))
             num_hit += self.groups.state_blocks
         if not self.is_plain:
-            points = {*marked_points(sequence.request, self.block_size), hit.depth, hit.shared_depth}
+            shared_depth = self.watcher.shared_depth(sequence) if self.watcher else hit.shared_depth
+            points = {*marked_points(sequence.request, self.block_size), hit.depth, shared_depth}
             held.resume_points = sorted(points - {0})
         held.count, held.num_hit = num_hit + sequence.num_lacking, num_hit
         sequence.num_cached_blocks = hit.depth

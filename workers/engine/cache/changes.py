@@ -1,7 +1,7 @@
 """Collects the changes to a worker's cache, in all its tiers, into the numbered events that routers follow."""
 
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import chain, repeat
 
 from kvrelay.core.protocol.block_hashes import BlockHash, CacheKey
 from kvrelay.core.protocol.wire import TIERS, CacheEvents
@@ -29,9 +29,11 @@ class CacheChanges:
 
     def snapshot(self, *cached: Iterable[CacheKey]) -> CacheEvents:
         """Given each tier's keys, what was cached at the last `take_events`, so that the next events apply on top."""
-        hashes = [{key for key in keys if isinstance(key, bytes)} for keys in cached]
-        tiers = zip_longest(hashes, self._changes, fillvalue=set[BlockHash]())
-        return self._events([(list({*now} ^ {*changed}), []) for now, changed in tiers], snapshot=True)
+        tiers = []
+        for changed, keys in zip(self._changes, chain(cached, repeat(())), strict=False):
+            kept = [key for key in keys if isinstance(key, bytes) and key not in changed]
+            tiers.append((kept + [key for key, is_stored in changed.items() if not is_stored], list[bytes]()))
+        return self._events(tiers, snapshot=True)
 
     def _events(self, tiers: list[tuple[list[bytes], list[bytes]]], *, snapshot: bool = False) -> CacheEvents:
         device, *lower = tiers

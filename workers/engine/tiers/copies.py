@@ -48,6 +48,7 @@ class File(msgspec.Struct, array_like=True):
 class ToDisk(_Copy):
     files: list[File]
     dropped: list[File]  # To be deleted first.
+    touched: list[File]  # Used lately, oldest first. After a restart, the files' times give the order of eviction.
 
 
 class FromDisk(_Copy):

@@ -17,6 +17,7 @@ from kvrelay.workers.engine.tiers.copies import Copies, File, ToDisk, ToHost
 from kvrelay.workers.engine.tiers.tier import FEWEST_BLOCKS, Backlog, Source, Traffic
 
 _MOST_UNORDERED = 64
+_EPOCH_SHARE = 1 / 4  # Of the tier. While so much is written, an entry that is used has its file's time set once.
 
 
 class _Write(NamedTuple):
@@ -48,6 +49,9 @@ class DiskTier:
         # Prefixes that were released before all was written. They are touched again, or their heads would go first.
         self._unordered: deque[list[Entry]] = deque(maxlen=_MOST_UNORDERED)
         self._dropped: list[File] = []  # The next write deletes them.
+        self._touched: dict[CacheKey, None] = {}  # And it sets these files' times.
+        self._this_epoch: set[CacheKey] = set()  # Those that were written or touched in it.
+        self._epoch_blocks = 0
         self._is_writing = False
 
     def keep(self, entries: list[Entry], *, is_pinned: bool) -> None:
@@ -74,7 +78,7 @@ class DiskTier:
         backlog = self._backlog
         while self._unordered and not (self._is_writing or backlog.is_urgent):
             self._touch(self._unordered.popleft())
-        if self._is_writing or backlog.num_blocks < (1 if backlog.is_urgent else FEWEST_BLOCKS):
+        if self._is_writing or not (self._touched or backlog.num_blocks >= (1 if backlog.is_urgent else FEWEST_BLOCKS)):
             return
         batch, room = list[_Write](), self._write_slots[: self._num_blocks]
         while backlog and (backlog.first()[1] <= len(room) or not batch):
@@ -90,11 +94,11 @@ class DiskTier:
                 continue
             room = room[size:]
         backlog.is_urgent &= bool(backlog)
-        self._is_writing = bool(batch)
+        self._is_writing = bool(batch or self._touched)
         if blocks := [block for _, source in batch if source for block in source.blocks]:
             slots = [slot for file, source in batch if source for slot in file.slots]
             self._copies.start(ToHost(self._copies.new_id(), blocks, slots), partial(self._write_files, batch))
-        elif batch:
+        elif self._is_writing:
             self._write_files(batch)
 
     def status(self) -> TierStatus:
@@ -104,12 +108,17 @@ class DiskTier:
         for key, _, _ in reversed(entries):
             if key in self.sizes:
                 self.sizes.move_to_end(key)
+                if key not in self._this_epoch:
+                    self._this_epoch.add(key)
+                    self._touched[key] = None
 
     def _write_files(self, batch: list[_Write], *_: object) -> None:
         intact = [write for write in batch if write.source is None or write.source.is_intact(self._pool)]
         self.traffic.add_store([], len(batch) - len(intact), 0.0)
         self._drop_oldest(self._num_used + sum(len(file.slots) for file, _ in intact) - self._num_blocks)
-        copy, self._dropped = ToDisk(self._copies.new_id(), [file for file, _ in intact], self._dropped), []
+        touched = [File.of(key, []) for key in self._touched]
+        copy = ToDisk(self._copies.new_id(), [file for file, _ in intact], self._dropped, touched)
+        self._dropped, self._touched = [], {}
         self._copies.start(copy, partial(self._written, intact))
 
     def _written(self, batch: list[_Write], failed: set[int], seconds: float) -> None:
@@ -124,8 +133,12 @@ class DiskTier:
             else:
                 self.sizes[file.key] = len(file.slots)
                 self._pool.changes.record(file.key, DISK, stored=True)
+                self._this_epoch.add(file.key)
                 sizes.append(len(file.slots))
         self._num_used += sum(sizes)
+        self._epoch_blocks += sum(sizes)
+        if self._epoch_blocks > _EPOCH_SHARE * self._num_blocks:
+            self._this_epoch, self._epoch_blocks = set(), 0
         self.traffic.add_store(sizes, len(failed), seconds)
 
     def _drop_oldest(self, num_blocks: int) -> None:

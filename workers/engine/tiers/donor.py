@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, split_hashes
@@ -12,6 +13,12 @@ from kvrelay.workers.engine.cache.prefix_hits import Entry, prefix_entries
 from kvrelay.workers.engine.tiers.loads import Load
 from kvrelay.workers.engine.tiers.lower_tiers import LowerTiers, depth_within
 from kvrelay.workers.engine.tiers.reservation import Reservation, reserve
+
+
+class _Awaited(NamedTuple):
+    frontend: bytes
+    expires_at: float
+    blocks: list[int]
 
 
 class Donor:
@@ -30,24 +37,29 @@ class Donor:
         self._timeout_s = timeout_s
         self._clock = clock
         self._loading: dict[RequestKey, tuple[Load, Reservation]] = {}
-        self._awaited: dict[RequestKey, tuple[bytes, float]] = {}  # Streams that were handed over: by whom, and when.
+        self._awaited: dict[RequestKey, _Awaited] = {}
 
-    @property
     def is_awaited(self) -> bool:
         return bool(self._awaited)
 
-    def await_pull(self, frontend: bytes, key: RequestKey) -> None:
-        self._awaited[key] = frontend, self._clock()
+    def await_pull(self, frontend: bytes, key: RequestKey, hashes: list[BlockHash]) -> None:
+        """Keeps the cached prefix of a request that is handed over."""
+        if key not in self._awaited:
+            depth = self._depth_on_device(hashes, 0)
+            self._pool.retain(blocks := self._pool.match(entry.key for entry in self._entries(hashes, 0, depth)))
+            self._awaited[key] = _Awaited(frontend, self._clock() + self._timeout_s, blocks)
 
     def stop_awaiting(self, key: RequestKey) -> None:
-        self._awaited.pop(key, None)
+        if awaited := self._awaited.pop(key, None):
+            self._pool.release(awaited.blocks)
 
     def forget(self, frontend: bytes) -> None:
-        self._awaited = {key: it for key, it in self._awaited.items() if it[0] != frontend}
+        for key in [key for key, it in self._awaited.items() if it.frontend == frontend]:
+            self.stop_awaiting(key)
 
     def tick(self) -> None:
-        earliest = self._clock() - self._timeout_s
-        self._awaited = {key: it for key, it in self._awaited.items() if it[1] > earliest}
+        for key in [key for key, it in self._awaited.items() if self._clock() >= it.expires_at]:
+            self.stop_awaiting(key)
 
     def serve(self, reader: bytes, pull: wire.Pull) -> None:
         key, first_block, tiers = pull.key, pull.first_block, self._tiers
@@ -74,15 +86,19 @@ class Donor:
             self._pool.release(reservation.held)
 
     def reclaim(self) -> bool:
-        """Ends every pull, as this worker's own streams need the blocks. False if there is none."""
-        for key in (keys := self._exporter.pulls()):
-            self._exporter.revoke(key, "its holder needs the blocks for its own requests")
-            self.cancel(key)
-        return bool(keys)
+        """Ends the newest pull that is no hand-over's, as this worker's own streams need blocks. False if none is."""
+        handed_over = {request_id for request_id, _ in self._awaited}
+        if (key := next((it for it in reversed(self._exporter.pulls()) if it[0] not in handed_over), None)) is None:
+            return False
+        self._exporter.revoke(key, "its holder needs the blocks for its own requests")
+        self.cancel(key)
+        return True
+
+    def _depth_on_device(self, hashes: list[BlockHash], first_block: int) -> int:
+        return depth_within(self._cache, hashes, first_block, len(hashes), self._pool.keys().__contains__)
 
     def _offer(self, key: RequestKey, hashes: list[BlockHash], first_block: int) -> None:
-        pool = self._pool
-        depth = depth_within(self._cache, hashes, first_block, len(hashes), pool.keys().__contains__)
+        pool, depth = self._pool, self._depth_on_device(hashes, first_block)
         if depth > first_block:
             firsts = pool.match(entry.key for entry in self._entries(hashes, first_block, depth))
             self._exporter.offer(key, [block for first in firsts for block in pool.whole(first)], depth=depth)

@@ -56,7 +56,7 @@ class Fetches:
         block_bytes: int,
         clock: Callable[[], float],
     ) -> None:
-        self.reclaim = donor.reclaim
+        self.reclaim, self.frees_soon = donor.reclaim, donor.is_awaited
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._pool = scheduler.pool
@@ -71,25 +71,17 @@ class Fetches:
         scheduler.use_fetcher(self)
 
     def begin(self, sequence: Sequence, first_block: int) -> bool:
-        tiers, plan, key = self._tiers if sequence.may_load else None, sequence.plan, sequence.request.key
-        if not (tiers or plan.donor) or key in self._open:
+        key, token_s = sequence.request.key, sequence.plan.token_s
+        if not ((self._tiers or sequence.plan.donor) and sequence.fetches_left) or key in self._open:
             return False
-        limit, fetch = self._cache.deepest_hit(sequence), _Fetch(sequence, first_block, first_block, self._clock())
-        if tiers and first_block < limit:
-            fetch.depth = tiers.choose_depth(sequence.hashes, first_block, limit, plan.token_s)
-        if tiers and fetch.depth > first_block:
-            has_begun = self._begin_load(fetch, tiers)
-        else:
-            fetch.depth = min(limit, plan.tokens // self._cache.block_size)
-            has_begun = self._begin_pull(fetch)
-        if plan.donor and not fetch.load:
-            sequence.plan = replace(plan, donor=None)
-        if has_begun:
-            sequence.may_load, sequence.num_cached_blocks, self._open[key] = False, first_block, fetch
-            # Those that are open share the same links, and would share the device if they were computed.
-            tokens = sum(it.depth - it.first_block for it in self._open.values()) * self._cache.block_size
-            fetch.deadline = fetch.began_at + (max(_PATIENCE_S, tokens * plan.token_s) if plan.token_s else inf)
-        return has_begun
+        if (fetch := self._begin_load(sequence, first_block) or self._begin_pull(sequence, first_block)) is None:
+            return False
+        sequence.fetches_left -= 1
+        sequence.num_cached_blocks, self._open[key] = first_block, fetch
+        # Those that are open share the same links, and would share the device if they were computed.
+        tokens = sum(it.depth - it.first_block for it in self._open.values()) * self._cache.block_size
+        fetch.deadline = fetch.began_at + (max(_PATIENCE_S, tokens * token_s) if token_s else inf)
+        return True
 
     def cancel(self, sequence: Sequence) -> list[int]:
         fetch = self._open.pop(sequence.request.key)
@@ -123,30 +115,36 @@ class Fetches:
         for fetch in [fetch for fetch in self._open.values() if self._clock() > fetch.deadline]:
             self._pulls.failed += not fetch.load
             if fetch.targets and not fetch.load:  # It had its offer, so the link is slow.
-                self._measure_pull(fetch, (fetch.depth - fetch.first_block) * self._cache.block_size)
+                num_arrived = self._importer.num_arrived(fetch.sequence.request.key)
+                self._measure_pull(fetch, num_arrived * self._cache.block_size)
             self._end(fetch)
 
     def status(self) -> wire.PullStatus:
         return wire.PullStatus(copy(self._pulls), self._near.sample(), self._far.sample())
 
-    def _begin_load(self, fetch: _Fetch, tiers: LowerTiers) -> bool:
-        if not self._hold(fetch, fetch.depth):
-            return False
-        hashes, blocks = fetch.sequence.hashes, range(fetch.first_block, fetch.depth)
-        slowest = max(tiers.tier_of(key) or wire.HOST for key in fetch.targets)
-        # Where the device has the first group's block, the rest of the prefix is what made it a hit.
-        fetch.on_disk = [at for at in blocks if (tiers.tier_of(hashes[at]) or slowest) == wire.DISK]
+    def _begin_load(self, sequence: Sequence, first_block: int) -> _Fetch | None:
+        tiers, hashes, limit = self._tiers, sequence.hashes, self._cache.deepest_hit(sequence)
+        if tiers is None or not sequence.may_load or first_block == limit:
+            return None
+        depth = tiers.choose_depth(hashes, first_block, limit, sequence.plan.token_s)
+        fetch = _Fetch(sequence, first_block, depth, self._clock())
+        if depth == first_block or not self._hold(fetch, depth):
+            return None
+        # Where the device has the first group's block, the other groups' entries are what makes it a hit.
+        needs_disk = any(tiers.tier_of(key) == wire.DISK for key in fetch.targets)
+        from_disk = (wire.DISK, wire.DEVICE, None) if needs_disk and not self._cache.is_plain else (wire.DISK,)
+        fetch.on_disk = [at for at in range(first_block, depth) if tiers.tier_of(hashes[at]) in from_disk]
         fetch.load = tiers.loads.add(fetch.targets, partial(self._end, fetch))
-        return True
+        return fetch
 
-    def _begin_pull(self, fetch: _Fetch) -> bool:
-        sequence, plan = fetch.sequence, fetch.sequence.plan
-        if plan.donor is None or fetch.depth <= fetch.first_block or not self._hold(fetch, fetch.first_block):
-            return False
-        hashes = b"".join(sequence.hashes[: self._cache.deepest_hit(sequence)])
-        order = wire.Pull(sequence.request.key, hashes, fetch.first_block, plan.token_s)
+    def _begin_pull(self, sequence: Sequence, first_block: int) -> _Fetch | None:
+        plan, limit = sequence.plan, self._cache.deepest_hit(sequence)
+        fetch = _Fetch(sequence, first_block, min(limit, plan.tokens // self._cache.block_size), self._clock())
+        if plan.donor is None or fetch.depth <= first_block or not self._hold(fetch, first_block):
+            return None
+        order = wire.Pull(sequence.request.key, b"".join(sequence.hashes[:limit]), first_block, plan.token_s)
         self._importer.pull(plan.donor, order, partial(self._take_offer, fetch))
-        return True
+        return fetch
 
     def _take_offer(self, fetch: _Fetch, depth: int) -> Targets | None:
         sequence = fetch.sequence
@@ -183,7 +181,12 @@ class Fetches:
         depth = max(fetch.first_block, min(fetch.depth, self._hit(sequence)))
         tokens, from_disk = (depth - fetch.first_block) * size, sum(at < depth for at in fetch.on_disk) * size
         if sequence.started_at is None:  # Later, it only gets back what a preemption took.
-            sequence.fetched += wire.Fetched(tokens - from_disk, from_disk) if fetch.load else wire.Fetched(peer=tokens)
+            gained = wire.Fetched(tokens - from_disk, from_disk) if fetch.load else wire.Fetched(peer=tokens)
+            sequence.fetched = sequence.fetched.within(fetch.first_block * size) + gained
+        if not fetch.load:
+            sequence.plan = replace(sequence.plan, donor=None)
+        elif depth < fetch.depth:
+            sequence.may_load = False
         if not sequence.plan.donor:
             sequence.expected_hit = depth * size
         if self._tiers and not fetch.load:

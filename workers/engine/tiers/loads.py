@@ -66,10 +66,6 @@ class Loads:
     def is_disk_stalled(self) -> bool:
         return self._clock() - self._read_began_at > STALL_S
 
-    @property
-    def queued_on_disk(self) -> int:
-        return len(self._on_disk)
-
     def add(self, targets: Mapping[CacheKey, tuple[int, ...]], on_end: Callable[[], None]) -> Load:
         load, slots = Load(on_end, len(targets)), self._host.slots
         for key, blocks in targets.items():

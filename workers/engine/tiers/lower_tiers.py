@@ -101,6 +101,9 @@ class LowerTiers:
                 entries += self._to_resume(hashes, point)
         self.keep(entries, is_pinned=False)
 
+    def shared_depth(self, sequence: Sequence) -> int:
+        return sum(1 for _ in takewhile(self._within(DISK), sequence.hashes[: self._cache.deepest_hit(sequence)]))
+
     def start_copies(self) -> list[Copy]:
         """Call it after any event. Loads come first, as requests wait for them."""
         self.loads.start_copies()
@@ -132,8 +135,7 @@ class LowerTiers:
         blocks = dict.fromkeys((None, DEVICE, HOST, DISK), 0)
         for key, _, size in entries:
             blocks[self.tier_of(key)] += size
-        on_disk = blocks[DISK] and blocks[DISK] + self.loads.queued_on_disk
-        return self.host.traffic.load_s(blocks[HOST]) + self.disk.traffic.load_s(on_disk)
+        return self.host.traffic.load_s(blocks[HOST]) + self.disk.traffic.load_s(blocks[DISK])
 
     def _whole(self, hashes: list[BlockHash]) -> list[Entry]:
         return [Entry(cache_key(it, group), group, 1) for it in hashes for group in self._whole_groups]

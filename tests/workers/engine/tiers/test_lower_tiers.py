@@ -106,6 +106,35 @@ def test_streams_go_on_during_a_load_and_a_cancelled_load_holds_its_targets_unti
     rig.assert_idle()
 
 
+def test_a_load_that_a_growing_stream_preempts_is_made_again():
+    node = add(rig := Rig(), blocks=22, host=100)
+    ask(rig, PROMPT)
+    empty_the_device(node)
+    rig.submit("stream", [1, 2], 20 * BLOCK)
+    rig.submit("loading", PROMPT, 2)
+    rig.run(hold=ToDevice)
+    rig.run()
+    assert node.scheduler.preemptions and sources(rig, "loading") == {"host": WHOLE}
+
+
+def test_a_prefix_that_branches_on_the_host_becomes_a_resume_point():
+    node, found = add(rig := Rig(), groups=MODELS["recurrent"], blocks=120, host=400), []
+    for seed in range(3):
+        found.append(ask(rig, PROMPT + text(100, seed + 1))[1])
+        empty_the_device(node)
+    assert found == [{}, {}, {"host": WHOLE}]
+
+
+def test_a_prefix_that_is_in_use_is_not_the_first_to_go_after_a_restart():
+    old = add(rig := Rig(), disk=60)
+    for seed in range(1, 20):
+        ask(rig, PROMPT)
+        ask(rig, text(5 * BLOCK + 1, seed))
+    add(rig := Rig(), disk=60, files=old.files)
+    ask(rig, text(10 * BLOCK + 1, 99))
+    assert ask(rig, PROMPT)[1] == {"disk": WHOLE}
+
+
 def test_choices_of_one_prompt_share_one_load():
     node = add(rig := Rig(), host=100)
     ask(rig, PROMPT)
@@ -153,7 +182,8 @@ def test_a_full_disk_costs_only_hits():
 
 
 def test_a_disk_that_hangs_delays_one_request_by_a_second_and_holds_nothing_on_the_device():
-    node, other = add(rig := Rig(), blocks=21, disk=100), text(len(PROMPT), 1)
+    add(rig := Rig(), blocks=21, disk=100)
+    other = text(len(PROMPT), 1)
     for prompt in (PROMPT, other):
         ask(rig, prompt)
     rig.submit("first", PROMPT, 2)

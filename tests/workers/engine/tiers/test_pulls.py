@@ -25,7 +25,7 @@ def test_a_prefix_is_pulled_from_any_tier_of_its_holder(groups, tier):
     if tier != "device":
         empty_the_device(donor)
     computed = donor.scheduler.computed_tokens
-    assert ask(rig, PROMPT + [1, 2], donor="donor")[1] == {"peer": WHOLE}
+    assert ask(rig, [*PROMPT, 1, 2], donor="donor")[1] == {"peer": WHOLE}
     assert (donor.scheduler.computed_tokens, puller.scheduler.computed_tokens) == (computed, 3 + 2)
     assert ask(rig, PROMPT, donor="donor")[1] == {"device": WHOLE}
     assert ask(rig, PROMPT, donor="donor", salt="another user")[1] == {}
@@ -39,6 +39,44 @@ def test_a_prefill_worker_gets_the_last_reply_from_the_decode_worker(groups):
     _, found = ask(rig, turn := PROMPT + reply + text(30, 1), via="prefill", donor="decode")
     assert found == {"device": WHOLE, "peer": 12 * BLOCK}
     assert prefill.scheduler.computed_tokens == len(PROMPT) + len(turn) - WHOLE - 12 * BLOCK
+
+
+@pytest.mark.parametrize(("donor", "loads"), [(None, 0), ("decode", 20)])
+def test_a_decode_worker_loads_before_a_hand_off_only_what_the_prefill_worker_is_to_pull(donor, loads):
+    rig = Rig()
+    _, decode = add(rig, "prefill"), add(rig, disk=100)
+    ask(rig, PROMPT)
+    empty_the_device(decode)
+    assert ask(rig, PROMPT, via="prefill", donor=donor)[1] == ({"peer": WHOLE} if donor else {})
+    assert decode.engine.status().disk.loads.done == loads
+
+
+def test_a_pull_that_is_too_slow_is_measured_by_what_has_arrived():
+    rig, _, puller = pair()
+    rig.submit("r", PROMPT, 2, donor="donor", token_s=1e-4)
+    rig.run(reads=False)
+    rig.carry_out(*rig.reads.popleft())
+    rig.wait(2.1)
+    assert puller.engine.status().pulls.far == wire.Sample(2 * BLOCK, 2.1)
+
+
+def test_a_full_worker_keeps_the_kv_of_a_stream_that_it_has_handed_over_and_preempts_none_for_it():
+    rig, other = Rig(), text(BLOCK - 2, 1)
+    old, heir = add(rig, "old", blocks=22), add(rig)
+    rig.submit("r", PROMPT, 30, to="old")
+    rig.run(until=lambda: rig.tokens["r"])
+    rig.submit("staying", other, 60, to="old")
+    rig.submit("queued", text(len(PROMPT), 2), 2, to="old")
+    old.engine.receive(b"frontend", wire.HandOver(("r", 0)))
+    rig.run()
+    assert 2 < len(rig.tokens["staying"]) < 60 and not rig.tokens["queued"]
+    rig.submit("r", PROMPT, 30, output=rig.tokens["r"], donor="old")
+    rig.run()
+    assert rig.tokens["r"] == toy_output(PROMPT, 30) and heir.scheduler.computed_tokens == 30
+    old.engine.receive(b"frontend", wire.HandedOver(("r", 0)))
+    rig.run()
+    assert rig.tokens["staying"] == toy_output(other, 60) and not old.scheduler.preemptions
+    rig.assert_idle()
 
 
 def test_only_the_blocks_that_its_own_tiers_lack_are_pulled():

@@ -3,8 +3,8 @@ import pytest
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.tiers.copies import ToDevice
 from tests.support.rig import TIMEOUT_S, Rig
-from tests.support.tiers import BLOCK, add, ask, empty_the_device, every_model, sources, text
 from tests.support.toy_model import toy_output
+from tests.workers.engine.tiers.toy_tiers import BLOCK, add, ask, empty_the_device, every_model, sources, text
 
 PROMPT = text(20 * BLOCK + 1, 0)
 WHOLE = 20 * BLOCK

@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from kvrelay.frontend.api.errors import is_anthropic
 from kvrelay.frontend.api.fields.bodies import Body
-from kvrelay.frontend.monitoring.reply_models import STAGES
+from kvrelay.frontend.monitoring.reply_models import SOURCES, STAGES
 
 Schema = dict[str, Any]
 
@@ -44,6 +44,8 @@ _REPORT = _object(
     transport=_TEXT_OR_NULL,
     transferred_tokens=_INTEGER,
     migrations=_INTEGER,
+    cached_from=_object(**dict.fromkeys(SOURCES, _INTEGER))
+    | {"description": "The request's cached prompt tokens, by source. They add up to the count in `usage`."},
     **{f"{stage}_ms": {"type": "number", "minimum": 0} for stage in STAGES},
 ) | {"description": "Where the request ran, and its time in each stage. The times add up to the whole."}
 _FIGURES: dict[str, Schema] = {"usage": _OBJECT, "kvrelay": {"$ref": "#/components/schemas/Report"}}

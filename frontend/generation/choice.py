@@ -33,6 +33,7 @@ class Choice:
         vocabulary: Vocabulary,
         dispatcher: Dispatcher,
         arrived_at: float,
+        cached_from: dict[str, int],
     ) -> None:
         rules = child.rules
         self.index = index
@@ -43,6 +44,7 @@ class Choice:
         self._arrived_at, self._submitted_at = arrived_at, time.monotonic()
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
+        self._cached_from = cached_from
         self._final_timing: Timing | None = None
         self._detokenizer = Detokenizer(vocabulary, rules.skipped_ids, rules.dummy_spaces)
         self._parser = ReplyParser(rules, request.stop, keeps_stop=request.keeps_stop)
@@ -139,8 +141,9 @@ class Choice:
             await asyncio.get_running_loop().run_in_executor(_CHECKS, check, answer.text, answer.calls)
 
     @property
-    def cached_tokens(self) -> int:
-        return self.state.report.cached_tokens if self.state.report else 0
+    def prompt_tokens(self) -> int:
+        """As the client is told of them."""
+        return len(self.child.prompt) - self.child.rules.hidden_prompt_tokens
 
     def _echo(self) -> Echo | None:
         child, scores = self.child, self.state.prompt_scores
@@ -170,6 +173,7 @@ class Choice:
             transport=report.transport,
             transferred_tokens=report.transferred_tokens,
             migrations=self.state.migrations,
+            cached_from=self._cached_from,
             frontend_ms=round((self._submitted_at - self._arrived_at) * 1000, 1),
             queue_ms=round(before_ms, 1),
             prefill_ms=round(prefill_ms, 1),

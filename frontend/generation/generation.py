@@ -11,6 +11,7 @@ from kvrelay.core.process.logs import choice_id
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol import wire
 from kvrelay.core.tokenization.vocabulary import Vocabulary
+from kvrelay.frontend.generation.cache_hits import CacheHits
 from kvrelay.frontend.generation.choice import Choice
 from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.output.events import Delta, Timing, Usage
@@ -48,6 +49,7 @@ class Generation:
         self._on_first_token: Callable[[], None] | None = on_first_token
         self._dispatcher = dispatcher
         self._choices: list[Choice] = []
+        self._hits = hits = CacheHits()
         self._deltas: list[Delta] = []
         self._changed = asyncio.Event()
         self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
@@ -56,17 +58,17 @@ class Generation:
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
         dispatcher.check_room(len(children))
-        first_choices: dict[int, RequestState] = {}  # By prompt.
         group: list[RequestState] | None = [] if len(children) > 1 else None
         for index, child in enumerate(children):
-            choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at)
+            choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at, hits.by_source)
             sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
             sent.resume_marks = child.resume_marks
             on_tokens = partial(self._on_tokens, choice)
-            beside = first_choices.get(child.prompt_index)
+            siblings = hits.prompts.setdefault(child.prompt_index, [])
+            beside = siblings[0].state if siblings else None
             choice.state = dispatcher.submit(sent, on_tokens, self.fail, child.block_hashes, beside, group)
-            first_choices.setdefault(child.prompt_index, choice.state)
+            siblings.append(choice)
             self._choices.append(choice)
 
     @property
@@ -81,8 +83,15 @@ class Generation:
     def migrations(self) -> int:
         return sum(choice.state.migrations for choice in self._choices)
 
+    @property
+    def hand_overs(self) -> int:
+        return sum(choice.state.hand_overs for choice in self._choices)
+
     def timing(self) -> Timing:
         """The first choice's."""
+        if self._unfinished:
+            for prompt_index in self._hits.prompts:
+                self._hits.count(prompt_index)
         return self._choices[0].timing()
 
     async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
@@ -117,13 +126,10 @@ class Generation:
 
     def usage(self) -> Usage:
         """So far. A prompt counts once, however many choices it has."""
-        prompts: dict[int, list[Choice]] = {}
-        for choice in self._choices:
-            prompts.setdefault(choice.child.prompt_index, []).append(choice)
-        counted = {at: len(c[0].child.prompt) - c[0].child.rules.hidden_prompt_tokens for at, c in prompts.items()}
+        hits = self._hits
         return Usage(
-            prompt_tokens=sum(counted.values()),
-            cached_tokens=sum(min(counted[index], *(c.cached_tokens for c in prompts[index])) for index in prompts),
+            prompt_tokens=sum(choices[0].prompt_tokens for choices in hits.prompts.values()),
+            cached_tokens=sum(map(hits.cached_tokens, hits.prompts)),
             completion_tokens=sum(choice.num_tokens for choice in self._choices),
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
@@ -156,6 +162,7 @@ class Generation:
         self._take = None
         if choice.finished:
             self._unfinished -= 1
+            self._hits.count(choice.child.prompt_index)
             self._dispatcher.cancel(choice.state)  # After a stop string, the worker is still going.
         self._unsent_tokens += len(tokens)
         if self._unsent_tokens > MAX_UNSENT_TOKENS and not self._pause:

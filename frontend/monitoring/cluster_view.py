@@ -1,6 +1,7 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
 from kvrelay.core.protocol.wire import State, Status
+from kvrelay.frontend.monitoring.cache_view import describe_cache
 from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
@@ -8,6 +9,7 @@ from kvrelay.router.worker_sets import Routers
 
 def describe_cluster(model: str, routers: Routers) -> ClusterView:
     membership = routers.membership
+    serving = [worker for worker in routers.workers if worker_state(worker) in ("ready", "draining")]
     return ClusterView(
         model=model,
         frontends=[
@@ -18,6 +20,7 @@ def describe_cluster(model: str, routers: Routers) -> ClusterView:
         warning=membership.warning,
         unfit=membership.unfit,
         change=membership.change,
+        cache=describe_cache([rank.status for worker in serving for rank in worker.ranks]),
     )
 
 
@@ -43,6 +46,7 @@ def _describe(worker: WorkerView) -> WorkerCard:
         problem=member.problem,
         data_parallel_ranks=ranks if len(ranks) > 1 else [],
         progress=member.progress,
+        cache=describe_cache(statuses),
     )
 
 

@@ -9,6 +9,15 @@ from kvrelay.frontend.monitoring.reply_models import RecentRequest
 from kvrelay.router.counts import RouterCounts
 
 
+class CopyCounts(NamedTuple):
+    source: str  # A tier, or `peer`.
+    direction: str  # `load` or `store`.
+    done: int
+    failed: int
+    bytes: int
+    seconds: float
+
+
 class WorkerCounts(NamedTuple):
     """All of them only grow, so the larger of two is the later."""
 
@@ -18,6 +27,7 @@ class WorkerCounts(NamedTuple):
     transfers_failed: int
     transfer_bytes: int
     transfer_seconds: float
+    copies: tuple[CopyCounts, ...]  # Of the kinds that the worker has.
 
 
 class Figures(Record):

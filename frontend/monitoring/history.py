@@ -14,6 +14,8 @@ STEP_S = 2
 
 class Growth(NamedTuple):
     tokens: list[int]  # Prompt, cached, output.
+    fetched: list[int]  # Of the cached ones: from the host, the disk and peers.
+    moves: list[int]  # Hand-overs, and moves of queued requests.
     outcomes: list[int]
     first_token: list[int]  # By bucket.
     inter_token: list[int]
@@ -60,6 +62,8 @@ class History:
             outcomes[outcome] += count
         return Growth(
             [routing.prompt_tokens, routing.cached_tokens, routing.output_tokens],
+            [routing.fetched.host, routing.fetched.disk, routing.fetched.peer],
+            [routing.hand_overs, routing.queue_moves],
             list(outcomes.values()),
             list(self._requests.first_token.counts),
             list(routing.inter_token.counts),

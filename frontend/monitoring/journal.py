@@ -49,6 +49,13 @@ class RequestCounts(Record):
     stage_ms: list[float]
 
 
+class _Sources(dict[str, int]):
+    """An object in a JSON line, and one word in a text line, whose figures are parted by spaces."""
+
+    def __str__(self) -> str:
+        return ",".join(f"{source}:{tokens}" for source, tokens in self.items() if tokens)
+
+
 class Journal:
     def __init__(self) -> None:
         self.logs_all = False
@@ -76,13 +83,17 @@ class Journal:
                 counts.duration.add(now - visit.arrived_at)
                 for stage, ms in enumerate(entry.stage_ms):
                     counts.stage_ms[stage] += ms
-        # Refusals come in floods, and are only counted.
-        troubled = entry is not None and (entry.migrations > 0 or outcome in ("error", "unavailable"))
+        # Refusals come in floods, and are only counted. A hand-over is routine.
+        troubled = entry is not None and (entry.migrations > entry.hand_overs or outcome in ("error", "unavailable"))
         if troubled or self.logs_all:
-            figures = msgspec.structs.asdict(entry) if entry else {"api": api, "outcome": outcome}
+            figures: dict[str, object] = msgspec.structs.asdict(entry) if entry else {"api": api, "outcome": outcome}
             error = visit.error or (visit.generation and visit.generation.error)
             # Any other error's message may quote the request.
             figures |= {"id": None, "age_s": None, "reason": str(error) if type(error) is UnavailableError else None}
+            if entry:
+                is_fetched = entry.cached_from["device"] < entry.cached_tokens
+                figures["cached_from"] = _Sources(entry.cached_from) if is_fetched else None
+                figures["hand_overs"] = entry.hand_overs or None
             level = logging.WARNING if troubled else logging.INFO
             logger.log(level, "The request has ended.", extra={"request_id": visit.id, "figures": figures})
 
@@ -111,10 +122,12 @@ def _entry(request_id: str, api: str, outcome: Outcome, generation: Generation) 
         age_s=0.0,
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=usage.cached_tokens,
+        cached_from=timing.cached_from,
         output_tokens=usage.completion_tokens,
         prefill_worker=timing.prefill_worker,
         decode_worker=timing.decode_worker,
         migrations=generation.migrations,
+        hand_overs=generation.hand_overs,
         frontend_ms=timing.frontend_ms,
         queue_ms=timing.queue_ms,
         prefill_ms=timing.prefill_ms,

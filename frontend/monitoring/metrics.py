@@ -1,6 +1,6 @@
 """GET /metrics: a census in Prometheus's format. No label's value comes from a request."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +12,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from kvrelay.core.protocol.wire import Role, State
-from kvrelay.frontend.monitoring.frontend_counts import Census, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
 from kvrelay.router.counts import Histogram
 
@@ -35,6 +35,7 @@ _HELP = {
     "queued_requests": "Open choices that have no token yet.",
     "prompt_tokens_total": "Prompt tokens, counted at the first output token.",
     "cached_prompt_tokens_total": "Prompt tokens that no worker had to compute.",
+    "cache_hit_tokens_total": "Those tokens by source: device, host, disk or peer.",
     "output_tokens_total": "Generated tokens, counted as they arrive.",
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
     "inter_token_latency_seconds": "Each gap between two tokens of a choice.",
@@ -43,6 +44,8 @@ _HELP = {
     "routing_decisions_total": "Choices of workers, by where the prompt is computed and what is cached there.",
     "dispatches_total": "Choices that were routed to the worker, to prefill or to decode.",
     "migrations_total": "Times that a choice was moved because a worker or a message was lost.",
+    "hand_overs_total": "Streams that left a draining worker with their KV.",
+    "queue_moves_total": "Choices that left a worker's queue for a worker with room.",
     "worker_info": "Always 1. Its labels say where the worker runs.",
     "worker_up": "1 if the worker is ready or draining.",
     "worker_restarts_total": "Restarts of the worker by the controller.",
@@ -51,6 +54,8 @@ _HELP = {
     "worker_waiting_requests": "Requests that wait for room on the worker, or for their KV.",
     "worker_kv_blocks": "The worker's KV blocks: pinned, cached or empty.",
     "worker_kv_usage_ratio": "The share of the worker's KV blocks that are pinned.",
+    "worker_tier_blocks": "The blocks of the worker's host or disk tier: cached or empty.",
+    "worker_tier_bytes": "The same, in bytes.",
     "worker_computed_tokens_total": "Tokens that went through the worker's model.",
     "worker_preemptions_total": "Requests that lost their blocks because the worker's pool ran dry.",
     "rank_running_requests": "Requests in the batch of one of the worker's data-parallel ranks.",
@@ -59,6 +64,12 @@ _HELP = {
     "transfers_total": "Hand-offs to the worker, done or failed.",
     "transfer_bytes_total": "KV that the worker has pulled and had confirmed.",
     "transfer_seconds_total": "From the first token to the confirmation, over the worker's finished hand-offs.",
+    "tier_copies_total": "Blocks and recurrent states loaded from the worker's tier or stored in it, done or failed.",
+    "tier_copy_bytes_total": "The size of those that were done.",
+    "tier_copy_seconds_total": "The time that those copies ran.",
+    "pulls_total": "The worker's pulls of cached prefixes from its peers, done or failed.",
+    "pull_bytes_total": "KV that those pulls brought.",
+    "pull_seconds_total": "The time that the finished ones ran.",
 }
 
 _Sample = tuple[str, dict[str, str], float | Histogram]
@@ -100,14 +111,15 @@ class Scrape(Collector):
             yield "frontend_up", {"frontend": name}, answered
             yield "frontend_restarts_total", {"frontend": name}, max(it.restarts.get(name, 0) for it in everyone)
         for figures in everyone:
-            yield from _of_frontend(figures)
+            yield from _of_frontend(figures, self.cluster.cache.sources)
         for worker in self.cluster.workers:
             yield "worker_restarts_total", {"worker": worker.id}, max(it.restarts.get(worker.id, 0) for it in everyone)
             yield from _of_worker(worker)
             heard = [[it.workers[at] for it in everyone if at in it.workers] for at in self.addresses[worker.id]]
             if all(heard):  # A sum that lacked a rank would look like a counter's reset.
-                totals = map(sum, zip(*map(max, heard), strict=True))
-                yield from _counted_by_worker(worker.id, WorkerCounts._make(totals))
+                ranks = list(map(max, heard))
+                yield from _counted_by_worker(worker.id, ranks)
+                yield from _copied_by_worker(worker.id, ranks)
 
 
 def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
@@ -125,7 +137,7 @@ def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
         yield "link_slow", labels, bool(link.problem)
 
 
-def _of_frontend(figures: Figures) -> Iterator[_Sample]:
+def _of_frontend(figures: Figures, sources: list[str]) -> Iterator[_Sample]:
     own, requests, routing = {"frontend": figures.frontend, "run": figures.run}, figures.requests, figures.routing
     yield "frontend_start_time_seconds", own, figures.start_time
     for (api, outcome), count in requests.outcomes.items():
@@ -134,6 +146,9 @@ def _of_frontend(figures: Figures) -> Iterator[_Sample]:
     yield "queued_requests", own, figures.queued_requests
     yield "prompt_tokens_total", own, routing.prompt_tokens
     yield "cached_prompt_tokens_total", own, routing.cached_tokens
+    for source, tokens in routing.fetched.by_source(routing.cached_tokens).items():
+        if tokens or source in sources:  # One that has been turned off stays, so that they still add up.
+            yield "cache_hit_tokens_total", own | {"source": source}, tokens
     yield "output_tokens_total", own, routing.output_tokens
     yield "time_to_first_token_seconds", own, requests.first_token
     yield "inter_token_latency_seconds", own, routing.inter_token
@@ -145,6 +160,8 @@ def _of_frontend(figures: Figures) -> Iterator[_Sample]:
     for worker, count in figures.dispatches.items():
         yield "dispatches_total", own | {"worker": worker}, count
     yield "migrations_total", own, routing.migrations
+    yield "hand_overs_total", own, routing.hand_overs
+    yield "queue_moves_total", own, routing.queue_moves
 
 
 def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
@@ -160,6 +177,12 @@ def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
         yield "worker_kv_blocks", labels | {"use": "cached"}, blocks.cached
         yield "worker_kv_blocks", labels | {"use": "empty"}, blocks.total - blocks.pinned - blocks.cached
         yield "worker_kv_usage_ratio", labels, blocks.pinned / blocks.total
+        for name, tier in worker.cache.tiers.items():
+            cached, empty = (labels | {"tier": name, "use": use} for use in ("cached", "empty"))
+            yield "worker_tier_blocks", cached, tier.used_blocks
+            yield "worker_tier_blocks", empty, tier.total_blocks - tier.used_blocks
+            yield "worker_tier_bytes", cached, tier.used_bytes
+            yield "worker_tier_bytes", empty, tier.total_bytes - tier.used_bytes
         for index, rank in enumerate(worker.data_parallel_ranks):
             own = labels | {"rank": str(index)}
             yield "rank_running_requests", own, rank.running
@@ -167,15 +190,32 @@ def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
             yield "rank_kv_usage_ratio", own, rank.kv_blocks.pinned / rank.kv_blocks.total
 
 
-def _counted_by_worker(worker: str, counts: WorkerCounts) -> Iterator[_Sample]:
+def _counted_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sample]:
     """These have no role, as a series that a worker came back to would jump by all that it had done meanwhile."""
     labels = {"worker": worker}
-    yield "worker_computed_tokens_total", labels, counts.computed_tokens
-    yield "worker_preemptions_total", labels, counts.preemptions
-    yield "transfers_total", labels | {"outcome": "done"}, counts.transfers_done
-    yield "transfers_total", labels | {"outcome": "failed"}, counts.transfers_failed
-    yield "transfer_bytes_total", labels, counts.transfer_bytes
-    yield "transfer_seconds_total", labels, counts.transfer_seconds
+    yield "worker_computed_tokens_total", labels, sum(it.computed_tokens for it in ranks)
+    yield "worker_preemptions_total", labels, sum(it.preemptions for it in ranks)
+    yield "transfers_total", labels | {"outcome": "done"}, sum(it.transfers_done for it in ranks)
+    yield "transfers_total", labels | {"outcome": "failed"}, sum(it.transfers_failed for it in ranks)
+    yield "transfer_bytes_total", labels, sum(it.transfer_bytes for it in ranks)
+    yield "transfer_seconds_total", labels, sum(it.transfer_seconds for it in ranks)
+
+
+def _copied_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sample]:
+    kinds = defaultdict[tuple[str, str], list[CopyCounts]](list)
+    for rank in ranks:
+        for copies in rank.copies:
+            kinds[copies.source, copies.direction].append(copies)
+    for (source, direction), parts in kinds.items():
+        if source == "peer":
+            count, stem, labels = "pulls_total", "pull", {"worker": worker}
+        else:
+            count, stem = "tier_copies_total", "tier_copy"
+            labels = {"worker": worker, "tier": source, "direction": direction}
+        yield count, labels | {"outcome": "done"}, sum(it.done for it in parts)
+        yield count, labels | {"outcome": "failed"}, sum(it.failed for it in parts)
+        yield f"{stem}_bytes_total", labels, sum(it.bytes for it in parts)
+        yield f"{stem}_seconds_total", labels, sum(it.seconds for it in parts)
 
 
 @cache

@@ -11,7 +11,7 @@ from collections import Counter
 from math import inf
 
 from kvrelay.core.protocol.wire import FrontendMember, Member, Status
-from kvrelay.frontend.monitoring.frontend_counts import Census, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
@@ -84,7 +84,11 @@ class Monitor:
 
 
 def _counts(status: Status) -> WorkerCounts:
-    moved = status.transfers
+    moved, kinds = status.transfers, [("peer", "load", status.pulls.transfers)] if status.pulls else []
+    for name, tier in (("host", status.host), ("disk", status.disk)):
+        if tier:
+            kinds += [(name, "load", tier.loads), (name, "store", tier.stores)]
+    copies = tuple(CopyCounts(name, way, it.done, it.failed, it.bytes, it.seconds) for name, way, it in kinds)
     return WorkerCounts(
-        status.computed_tokens, status.preemptions, moved.done, moved.failed, moved.bytes, moved.seconds
+        status.computed_tokens, status.preemptions, moved.done, moved.failed, moved.bytes, moved.seconds, copies
     )

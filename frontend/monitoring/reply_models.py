@@ -9,6 +9,7 @@ from kvrelay.core.protocol.wire import Role, State
 Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
 Verdict = Literal["loading", "ready", "degraded", "draining", "no_worker", "unfit"]
 STAGES = ("frontend", "queue", "prefill", "transfer", "decode")
+SOURCES = ("device", "host", "disk", "peer")  # Of cached tokens.
 
 
 class FrontendCard(Struct):
@@ -24,6 +25,41 @@ class KvBlocks(Struct):
     total: int
     pinned: int
     cached: int
+
+
+class Copies(Struct):
+    """Of one kind, since the workers started."""
+
+    done: int
+    failed: int
+    bytes: int
+    bytes_per_s: int | None  # While they ran. None before the first.
+
+
+class TierCard(Struct):
+    total_blocks: int
+    used_blocks: int
+    total_bytes: int
+    used_bytes: int
+    loads: Copies
+    stores: Copies
+
+
+class CacheCard(Struct, frozen=True):
+    """The cache beyond the devices' memory. What is off is None."""
+
+    host: TierCard | None = None
+    disk: TierCard | None = None
+    pulls: Copies | None = None
+
+    @property
+    def tiers(self) -> dict[str, TierCard]:
+        return {name: tier for name, tier in (("host", self.host), ("disk", self.disk)) if tier}
+
+    @property
+    def sources(self) -> list[str]:
+        """Those of `SOURCES` that are on."""
+        return ["device", *self.tiers, *(["peer"] if self.pulls else [])]
 
 
 class RankCard(Struct):
@@ -56,6 +92,7 @@ class WorkerCard(Struct):
     problem: str | None  # As a frontend's.
     data_parallel_ranks: list[RankCard] = []  # Empty unless it has several.
     progress: str | None = None  # How far it has come, while it loads.
+    cache: CacheCard = CacheCard()
 
 
 class LinkCard(Struct):
@@ -74,6 +111,7 @@ class ClusterView(Struct):
     warning: str | None
     unfit: str | None
     change: str | None = None  # How far a change of settings has come.
+    cache: CacheCard = CacheCard()  # Of all the workers that serve.
 
 
 class RecentRequest(Struct):
@@ -85,10 +123,12 @@ class RecentRequest(Struct):
     age_s: float
     prompt_tokens: int
     cached_tokens: int
+    cached_from: dict[str, int]
     output_tokens: int
     prefill_worker: str | None
     decode_worker: str
     migrations: int
+    hand_overs: int  # Those of its migrations that took its KV along from a draining worker.
     frontend_ms: float
     queue_ms: float
     prefill_ms: float
@@ -116,6 +156,9 @@ class Traffic(Struct):
     first_token: Latency | None
     inter_token: Latency | None
     outcomes: dict[Outcome, int]
+    cached_share_by_source: dict[str, float] | None = None  # They add up to `cached_share`.
+    hand_overs: int = 0
+    queue_moves: int = 0
 
 
 class StatusView(Struct):

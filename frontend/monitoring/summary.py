@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from math import inf
 
+from kvrelay.core.protocol.wire import Fetched
 from kvrelay.frontend.monitoring.frontend_counts import Census, Figures
 from kvrelay.frontend.monitoring.health import Health
 from kvrelay.frontend.monitoring.history import STEP_S, Growth, step_at
@@ -71,7 +72,8 @@ def _traffic(growths: Sequence[Growth], seconds: float, anyone: Figures) -> Traf
     if not growths:
         return Traffic(0.0, 0.0, 0.0, None, None, None, {})
     total = Growth(*(list(map(sum, zip(*part, strict=True))) for part in zip(*growths, strict=True)))
-    prompt, cached, output = total.tokens
+    (prompt, cached, output), (hand_overs, queue_moves) = total.tokens, total.moves
+    hits = Fetched(*total.fetched).by_source(cached)
     return Traffic(
         requests_per_s=round(sum(total.outcomes) / seconds, 3),
         prompt_tokens_per_s=round(prompt / seconds, 2),
@@ -80,6 +82,9 @@ def _traffic(growths: Sequence[Growth], seconds: float, anyone: Figures) -> Traf
         first_token=_latency(anyone.requests.first_token.bounds, total.first_token),
         inter_token=_latency(anyone.routing.inter_token.bounds, total.inter_token),
         outcomes={outcome: count for outcome, count in zip(OUTCOMES, total.outcomes, strict=True) if count},
+        cached_share_by_source={name: round(tokens / prompt, 4) for name, tokens in hits.items()} if prompt else None,
+        hand_overs=hand_overs,
+        queue_moves=queue_moves,
     )
 
 

@@ -39,6 +39,7 @@ class Timing:
     transport: str | None
     transferred_tokens: int
     migrations: int
+    cached_from: dict[str, int]  # The whole request's cached tokens, by source. The other fields are one choice's.
     frontend_ms: float
     queue_ms: float
     prefill_ms: float

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from tests.frontend.monitoring.scrapes import through
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import wait_for
 from tests.support.threads import sim_cluster
+from tests.support.tiers import SMALL_POOL, evict_to_host
 
 
 def status(url, *flags):
@@ -49,6 +51,16 @@ def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path
         assert ill.exit_code == 1 and "0.40 GB/s by tcp. SLOW: it is TCP" in ill.stdout
         assert json.loads(status(cluster.url, "--api-key", "k", "--json").stdout)["problem"] == membership.unfit
         assert "needs an API key" in status(cluster.url).stderr
+
+
+@pytest.mark.usefixtures("patient_monitors")
+def test_it_prints_a_row_for_each_source_of_cached_tokens_that_is_on(tmp_path, cluster):
+    with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), **SMALL_POOL) as tiered:
+        evict_to_host(tiered, "a" * 200)
+        through(tiered, 0, "/v1/completions", {"prompt": "a" * 200, "max_tokens": 1})
+        row = r"\nhost +[1-9]\d*% +\d+% of 256 B +12 at [\d.]+ \w+/s +\d+ at "
+        shown = wait_for(lambda: re.search(row, text := status(tiered.url).stdout) and text)
+    assert "\ndisk" not in shown and "\nhost" not in status(cluster.url).stdout
 
 
 @pytest.mark.parametrize(

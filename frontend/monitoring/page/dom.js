@@ -43,6 +43,13 @@ export function duration(ms) {
   return `${ms >= 10 ? count(ms) : Number(ms.toFixed(1))} ms`;
 }
 
+export function bytes(value) {
+  const units = ["B", "kB", "MB", "GB", "TB"];
+  let power = 0;
+  while (value >= 999.5 * 1000 ** power && power < units.length - 1) power++;
+  return `${rough.format(value / 1000 ** power)} ${units[power]}`;
+}
+
 export function ago(seconds) {
   const [size, unit] = seconds < 100 ? [1, "s"] : seconds < 6000 ? [60, "min"] : [3600, "h"];
   return `${count(seconds / size)} ${unit} ago`;

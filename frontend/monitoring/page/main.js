@@ -1,5 +1,6 @@
 // Polls GET /status, and asks for the key if the server wants one.
 
+import { showCache } from "./cache.js";
 import { byId, count, el, fill, plural } from "./dom.js";
 import { showPlots } from "./plots.js";
 import { showOthers, showPools } from "./pools.js";
@@ -44,6 +45,7 @@ function show(status) {
   fill(byId("load"), `${plural(status.open_requests, "open request")} · ${count(status.queued_requests)} queued`);
   showPlots(status);
   showPools(cluster);
+  showCache(status);
   showRequests(status);
   showOthers(cluster);
   main.hidden = false;

@@ -1,6 +1,6 @@
 // The workers, the links between them, and the frontends.
 
-import { amount, byId, count, el, fill, percent, plural, segment, titled } from "./dom.js";
+import { amount, byId, bytes, count, el, fill, percent, plural, segment, titled } from "./dom.js";
 
 const MOODS = { ready: "good", starting: "note", draining: "warn", lost: "bad" };
 const NO_WORKERS = { prefill: "None. Decode workers compute their own prompts.", decode: "None." };
@@ -39,8 +39,12 @@ function row(worker) {
   const place = el("div", "quiet", [worker.node, device].filter(Boolean).join(" · "));
   const ranks = serves(worker) ? worker.data_parallel_ranks : [];
   const spread = ranks.length > 0 && el("div", "quiet", `Running by rank: ${ranks.map((it) => it.running).join(" ")}`);
+  const tiers = ["host", "disk"].filter((name) => serves(worker) && worker.cache[name]);
+  const filled = (tier) => `${percent(tier.used_blocks / tier.total_blocks)} of ${bytes(tier.total_bytes)}`;
+  const uses = tiers.map((name) => `${name} ${filled(worker.cache[name])}`);
+  const lower = uses.length > 0 && el("div", "quiet tiers", uses.join(" · "));
   const progress = worker.progress && el("div", "quiet", worker.progress);
-  const who = el("div", "who", name, place, spread, progress, problem(worker));
+  const who = el("div", "who", name, place, spread, lower, progress, problem(worker));
   return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 

@@ -1,5 +1,6 @@
 // The box that sends a prompt, and streams its reply.
 
+import { sources } from "./cache.js";
 import { byId, count, duration, el, fill, plural } from "./dom.js";
 import { STAGES, path } from "./requests.js";
 import { call } from "./server.js";
@@ -33,7 +34,8 @@ function body() {
 function showTiming(timing, usage) {
   const stage = (name) => el("span", `key ${name}`, name, el("b", "", duration(timing[`${name}_ms`])));
   const tokens = `${plural(usage.prompt_tokens, "token")} in, ${count(usage.completion_tokens)} out`;
-  fill(byId("timing"), el("p", "quiet", `${path(timing)} · ${tokens}`), ...STAGES.map(stage));
+  const words = [path(timing), tokens, sources(timing.cached_from)].filter(Boolean).join(" · ");
+  fill(byId("timing"), el("p", "quiet", words), ...STAGES.map(stage));
 }
 
 async function ask(signal) {

@@ -1,5 +1,6 @@
 // The latest requests, each as a bar of its stages.
 
+import { sources } from "./cache.js";
 import { ago, byId, count, duration, el, fill, percent, plural, roundUp, segment, titled } from "./dom.js";
 
 export const STAGES = ["frontend", "queue", "prefill", "transfer", "decode"];
@@ -29,7 +30,9 @@ function axis(topMs) {
 }
 
 function row(request, topMs) {
-  const { outcome, migrations, prompt_tokens: prompt } = request;
+  const { outcome, hand_overs: handOvers, prompt_tokens: prompt } = request;
+  const migrations = request.migrations - handOvers; // Only these followed a loss.
+  const cached = `${percent(request.cached_tokens / (prompt || 1))} of the prompt was cached`;
   const mood = outcome === "cancelled" ? "" : "bad";
   const tokens = `${count(prompt)} → ${count(request.output_tokens)}`;
   return el(
@@ -38,7 +41,7 @@ function row(request, topMs) {
     el("span", "quiet when", ago(request.age_s)),
     titled(`${request.id} (${request.api})`, el("code", "quiet", request.id)),
     el("span", "path", path(request)),
-    titled(`${percent(request.cached_tokens / (prompt || 1))} of the prompt was cached`, el("span", "number", tokens)),
+    titled([cached, sources(request.cached_from)].filter(Boolean).join(": "), el("span", "number", tokens)),
     el(
       "div",
       "lane",
@@ -46,6 +49,7 @@ function row(request, topMs) {
       el(
         "span",
         "notes",
+        handOvers > 0 && el("span", "chip", plural(handOvers, "hand-over")),
         migrations > 0 && el("span", "chip warn", plural(migrations, "migration")),
         outcome !== "ok" && el("span", `chip ${mood}`, outcome),
       ),

@@ -21,6 +21,7 @@ from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.errors import StartupError
 from kvrelay.frontend.monitoring.reply_models import (
     STAGES,
+    Copies,
     FrontendCard,
     Latency,
     RankCard,
@@ -88,7 +89,8 @@ def _fetch(settings: StatusSettings) -> StatusView:
 def _screen(status: StatusView) -> RenderableType:
     recent = ("", _recent(status.recent[:_NUM_RECENT])) if status.recent else ()
     workers = _workers(status.cluster.workers)
-    return Group(*_headlines(status), "", _traffic(status), "", workers, "", *_others(status), *recent)
+    cache = (_cache(status), "") if len(status.cluster.cache.sources) > 1 else ()
+    return Group(*_headlines(status), "", _traffic(status), "", workers, "", *cache, *_others(status), *recent)
 
 
 def _headlines(status: StatusView) -> Iterator[Text]:
@@ -125,6 +127,9 @@ def _traffic(status: StatusView) -> Table:
     }
     for name, (figure, values) in rows.items():
         table.add_row(name, figure, Text(_plot(values), "cyan"))
+    if minute.hand_overs or minute.queue_moves:
+        moves = f"{minute.hand_overs:,} hand-over(s), {minute.queue_moves:,} from queues"
+        table.add_row("Moves", moves, Text(_plot([it.hand_overs + it.queue_moves for it in history]), "cyan"))
     return table
 
 
@@ -150,6 +155,25 @@ def _load(card: WorkerCard | RankCard, serves: bool) -> tuple[str, str, str]:
         return "-", "-", "-"
     use = f"{blocks.pinned / blocks.total:4.0%} {blocks.cached / blocks.total:4.0%} of {blocks.total:,}"
     return str(card.running), str(card.waiting), use
+
+
+def _cache(status: StatusView) -> Table:
+    cache, shares = status.cluster.cache, status.last_minute.cached_share_by_source
+    table = _table("Cache", ">Hits", "Filled", "Loads", "Stores") if cache.tiers else _table("Cache", ">Hits", "Loads")
+    for source in cache.sources:
+        cells = []
+        if tier := cache.tiers.get(source):
+            filled = f"{tier.used_blocks / tier.total_blocks:4.0%} of {_size(tier.total_bytes)}"
+            cells = [filled, _copies(tier.loads), _copies(tier.stores)]
+        elif source == "peer" and cache.pulls:
+            cells = [*[""] * bool(cache.tiers), _copies(cache.pulls)]
+        table.add_row(source, f"{shares[source]:.0%}" if shares else "-", *cells)
+    return table
+
+
+def _copies(copies: Copies) -> str:
+    speed = "" if copies.bytes_per_s is None else f" at {_size(copies.bytes_per_s)}/s"
+    return f"{copies.done:,}{speed}" + (f", {copies.failed:,} failed" if copies.failed else "")
 
 
 def _others(status: StatusView) -> Iterator[Text]:
@@ -197,6 +221,11 @@ def _median(latency: Latency | None) -> float:
 
 def _spread(latency: Latency | None) -> str:
     return f"p50 {_duration(latency.p50_ms)}, p99 {_duration(latency.p99_ms)}" if latency else "-"
+
+
+def _size(num_bytes: int) -> str:
+    power = sum(num_bytes >= 999.5 * 1000**smaller for smaller in range(4))
+    return f"{num_bytes / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _duration(ms: float) -> str:

@@ -16,7 +16,9 @@ from tests.support.threads import sim_cluster
 SAID = 'Say "é"\\\n\x7f潮 🌊 now'
 THOUGHT = f"<think>{SAID}</think>{SAID}"
 CHAT = {"messages": HI, "sim_output": THOUGHT, "max_tokens": 300}
-VARYING = re.compile(r'[0-9a-f]{32}|"(\w+_ms|created|\w+_at|cache\w+|\w+put_tokens)":[0-9.]+|"(id|signature)":"[^"]*"')
+VARYING = re.compile(
+    r'[0-9a-f]{32}|"(\w+_ms|created|\w+_at|cache\w+|device|\w+put_tokens)":[0-9.]+|"(id|signature)":"[^"]*"'
+)
 # `message_start` counts the tokens that have come by then, which is a matter of timing.
 COUNTED_SO_FAR = re.compile(r'("type":"message_start".*"thinking_tokens":)\d+')
 

@@ -1,6 +1,7 @@
 """The status page, in headless Chromium."""
 
 import json
+import re
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from kvrelay.core.protocol import wire
 from tests.frontend.monitoring.scrapes import Scrape, complete, each_verdict
 from tests.support.browsers import chromium
 from tests.support.clients import wait_for
+from tests.support.tiers import SMALL_POOL, evict_to_host, hand_over
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;<b>bold</b> é🌊'
 
@@ -86,6 +88,29 @@ def test_it_shows_the_pools_the_traffic_and_what_is_wrong(serve, page):
     expect(page.locator("#verdict")).to_have_text("Unreachable")
     cluster.restart_frontends()
     expect(page.locator("#verdict")).to_have_text("Unfit")
+
+
+def test_it_shows_the_tiers_that_are_on_and_where_hits_came_from(serve, page):
+    cluster = serve(**SMALL_POOL)
+    evict_to_host(cluster, "a" * 200)
+    complete(cluster, prompt="a" * 200)
+    page.goto(cluster.url)
+    expect(page.locator(".source > b")).to_have_text(["device", "host", "peer"])
+    expect(page.locator(".source.host .number")).to_have_text(re.compile(r"[1-9]\d*%"))
+    expect(page.locator(".source.host")).to_contain_text(re.compile(r"% of 256 B12 loads at [\d.]+ \w+/s"))
+    expect(page.locator(".worker .tiers")).to_have_text(re.compile(r"^host \d+% of 256 B$"))
+    expect(page.get_by_title("96% of the prompt was cached: 192 from host")).to_have_count(1)
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_hand_over_is_not_shown_as_trouble(serve, page):
+    cluster = serve(prefill=0, decode=2, sim_token_ms=1)
+    hand_over(cluster)
+    page.goto(cluster.url)
+    expect(page.locator(".request .chip")).to_have_text(["1 hand-over", "cancelled"])
+    expect(page.locator("#moves")).to_have_text("1 hand-over in the last minute")
+    assert not page.locator(".request .warn, .request .bad").count()
 
 
 def test_its_verdict_is_the_servers(serve, page):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import count
 
 import pytest
 import yaml
@@ -35,11 +36,16 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def scrape(folder):
-    with sim_cluster(folder, ranks=2, disagg="always", served_model_name='a "quoted\\ name\n') as cluster:
+    flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64}
+    with sim_cluster(folder, ranks=2, served_model_name='a "quoted\\ name\n', **flags) as cluster:
         cluster.membership.links = [wire.Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()
         wait_for(lambda: complete(cluster, max_tokens=20).json()["kvrelay"]["transferred_tokens"])
-        return wait_for(lambda: (scrape := Scrape(cluster))("transfer_bytes_total") and scrape)
+        # The prefill worker's other rank pulls the first one's prefix, if the router has heard of that in time.
+        prompts = (f"{number} " * 100 for number in count() for _ in range(2))
+        wait_for(lambda: complete(cluster, prompt=next(prompts)).json()["kvrelay"]["cached_from"]["peer"])
+        moved = "transfer_bytes_total", "pull_bytes_total", "tier_copy_bytes_total"
+        return wait_for(lambda: all(map(scrape := Scrape(cluster), moved)) and scrape)
 
 
 def queries():

@@ -94,7 +94,7 @@ def render_report(runs: Sequence[Run]) -> str:
         tables=tables,
         colour=colour,
         plots=plots,
-        totals=_rows([tables.totals(run) for run in runs]),
+        totals=_rows(tables.totals(runs)),
         settings=_rows([_settings(run) for run in runs]),
     )
 

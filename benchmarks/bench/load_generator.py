@@ -111,6 +111,7 @@ class LoadGenerator:
             output_tokens=output_tokens,
             cached_tokens=reply.usage.cached_tokens,
             reusable_tokens=min(reusable, prompt_tokens - 1),  # The last one is always computed, for its logits.
+            cached_from=reply.cached_from,
         )
         return result, reply
 

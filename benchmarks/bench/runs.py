@@ -1,7 +1,7 @@
 """A finished run, and its file. Every later release must open every earlier version of the file.
 
-A new field needs a default. Any other change, to these types or to those of `results.py`, needs a new version,
-and a conversion from the old one here.
+A change to these types, or to those of `results.py`, needs a new version. A new field also needs a default, and any
+other change a conversion from the old version here.
 """
 
 from dataclasses import dataclass
@@ -30,5 +30,5 @@ class Run:
     requests: list[RequestResult]
 
 
-_FILE = SavedFormat(Run, "kvrelay-bench", version=1, description="a run that `kvrelay bench` saved")
+_FILE = SavedFormat(Run, "kvrelay-bench", version=2, description="a run that `kvrelay bench` saved")
 encode_run, read_run = _FILE.encode, _FILE.read

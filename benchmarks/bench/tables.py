@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvrelay.benchmarks.bench.runs import Run
-from kvrelay.benchmarks.records.results import Targets
+from kvrelay.benchmarks.records.results import Targets, sources_with_hits
 
 # Fields of `Summary`, and properties of `RequestResult`.
 LATENCIES = {
@@ -31,8 +31,15 @@ def latencies(run: Run, field: str) -> list[str]:
     return [number(spread and getattr(spread, statistic)) for statistic in STATISTICS]
 
 
-def totals(run: Run) -> dict[str, str]:
+def totals(runs: Sequence[Run]) -> list[dict[str, str]]:
+    """A column for each run, all with the same rows."""
+    sources = sources_with_hits(run.summary for run in runs)
+    return [_totals(run, sources) for run in runs]
+
+
+def _totals(run: Run, sources: list[str]) -> dict[str, str]:
     summary, has_targets = run.summary, run.targets != Targets()
+    by_source = summary.cached_ratio_by_source or {}
     limits = (("TTFT", run.targets.ttft_ms), ("ITL", run.targets.itl_ms))
     return {
         "Completed": f"{summary.completed:,}",
@@ -42,6 +49,7 @@ def totals(run: Run) -> dict[str, str]:
         "Prompt tokens/s": number(summary.prompt_tokens_per_s),
         "Output tokens/s": number(summary.output_tokens_per_s),
         "Cached, of prompt tokens": _share(summary.cached_token_ratio),
+        **{f"Cached, from {source}": _share(by_source.get(source)) for source in sources},
         "Cached, of reusable tokens": _share(summary.reusable_cached_ratio),
         "Targets": ", ".join(f"{name} {ms:g} ms" for name, ms in limits if ms) or "none",
         "Within targets": _share(summary.good_ratio if has_targets else None),

@@ -7,6 +7,8 @@ from statistics import fmean
 
 from kvrelay.core.errors import StartupError
 
+SOURCES = ("device", "host", "disk", "peer")  # Of cached tokens.
+
 
 @dataclass(frozen=True, slots=True)
 class RequestResult:
@@ -22,6 +24,7 @@ class RequestResult:
     cached_tokens: int | None = None
     reusable_tokens: int | None = None  # Prompt tokens that earlier requests had already put through the server.
     error: str | None = None
+    cached_from: dict[str, int] | None = None  # `cached_tokens` by source.
 
     @property
     def ttft_ms(self) -> float | None:
@@ -103,6 +106,7 @@ class Summary:
     reusable_cached_ratio: float | None  # Of the reusable ones.
     good_ratio: float  # Of all requests, failed ones included, the share that met the targets.
     goodput_per_s: float
+    cached_ratio_by_source: dict[str, float] | None = None  # Of all prompt tokens.
 
 
 def summarize(results: Sequence[RequestResult], targets: Targets) -> Summary:
@@ -117,6 +121,10 @@ def summarize(results: Sequence[RequestResult], targets: Targets) -> Summary:
     prompt_tokens = _total(result.prompt_tokens for result in done)
     reusable = _total(result.reusable_tokens for result in done)
     output_tokens = _total(result.output_tokens for result in done)
+    hits = [result.cached_from for result in done if result.cached_from is not None]
+    by_source = None
+    if hits and prompt_tokens:
+        by_source = {source: sum(hit.get(source, 0) for hit in hits) / prompt_tokens for source in SOURCES}
 
     def per_s(count: int) -> float:
         return count / duration_s if duration_s else 0.0
@@ -136,7 +144,14 @@ def summarize(results: Sequence[RequestResult], targets: Targets) -> Summary:
         reusable_cached_ratio=reused / reusable if reports_cache and reusable else None,
         good_ratio=good / len(results) if results else 0.0,
         goodput_per_s=per_s(good),
+        cached_ratio_by_source=by_source,
     )
+
+
+def sources_with_hits(summaries: Iterable[Summary]) -> list[str]:
+    """For a table of several runs. A tier that is off has no hits, and so takes no room there."""
+    known = [summary.cached_ratio_by_source for summary in summaries if summary.cached_ratio_by_source]
+    return [source for source in SOURCES if any(source == "device" or ratios.get(source) for ratios in known)]
 
 
 def percentile(values: Iterable[float], share: float) -> float:

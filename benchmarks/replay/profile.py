@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from kvrelay.benchmarks.records.saved import SavedFormat
+from kvrelay.benchmarks.replay.settings import MAX_TOKEN_BYTES
 from kvrelay.workers.engine.cache.groups import FULL, LayerGroups, Window
 from kvrelay.workers.engine.step import Step
 
@@ -34,6 +35,8 @@ class Profile(msgspec.Struct, frozen=True):
     windows: Annotated[tuple[Window, ...], msgspec.Meta(min_length=1)] = (FULL,)
     state_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # One recurrent state takes as much of the pool as these.
     attention_share: Annotated[float, msgspec.Meta(gt=0, le=2**20)] = 1  # As `LayerGroups.blocks_for` takes it.
+    # Since version 3, a token's KV in all the attention layers.
+    token_bytes: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKEN_BYTES)] | None = None
 
     def __post_init__(self) -> None:
         if any(a[0] >= b[0] for curve in (self.prefill_s, self.decode_s) for a, b in pairwise(curve)):
@@ -65,7 +68,7 @@ class Profile(msgspec.Struct, frozen=True):
         return tokens * self.transfer_s
 
 
-_FILE = SavedFormat(Profile, "kvrelay-profile", version=2, description="a profile that `kvrelay profile` saved")
+_FILE = SavedFormat(Profile, "kvrelay-profile", version=3, description="a profile that `kvrelay profile` saved")
 encode_profile, read_profile = _FILE.encode, _FILE.read
 
 

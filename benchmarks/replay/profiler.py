@@ -12,7 +12,7 @@ import torch
 
 from kvrelay.benchmarks.replay.profile import Profile
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
-from kvrelay.core.config import ServeConfig
+from kvrelay.core.config import TIER_FIELDS, ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.kvtransfer.handoff import Read
@@ -32,7 +32,9 @@ _LEAST_TOKENS = 64
 @torch.inference_mode()
 def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[str], None]) -> Profile:
     say("Loading the weights")
-    worker, secret = Worker(config.model_copy(update={"disagg": "always"}), checkpoint), secrets.token_bytes(32)
+    # No timed step uses a tier, and a GPU's default one would pin much of the host's memory.
+    config = config.model_copy(update={"disagg": "always", **dict.fromkeys(TIER_FIELDS), "kv_host_blocks": 0})
+    worker, secret = Worker(config, checkpoint), secrets.token_bytes(32)
     with ExitStack() as stack:
         stack.callback(worker.close)
         worker.check_room(1)
@@ -85,6 +87,7 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
         windows=groups.windows,
         state_tokens=groups.state_blocks * config.block_size,
         attention_share=rank.layout.attention_share,
+        token_bytes=round(rank.layout.block_bytes * rank.layout.attention_share / config.block_size),
     )
 
 

@@ -73,7 +73,8 @@ class _Run:
                 self.replayed.remote_prefills += state.report.prefill_worker is not None
                 first_ms, second_ms, *_rest = *arrivals_ms, None
                 counts = request.input_length, len(state.output), state.report.cached_tokens
-                results.append(RequestResult(sent_ms, now_ms, first_ms, second_ms, now_ms, *counts))
+                hits = state.report.fetched.by_source(state.report.cached_tokens)
+                results.append(RequestResult(sent_ms, now_ms, first_ms, second_ms, now_ms, *counts, cached_from=hits))
 
         def on_error(error: RequestError) -> None:
             results.append(RequestResult(sent_ms, cluster.now * 1000, error=str(error)))

@@ -5,6 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 START_S = 120.0
+DEFAULT_TOKEN_BYTES = 131072  # Llama 3.1 8B's.
+MAX_TOKEN_BYTES = 2**40
 PLANNER_FLAGS = ["min_prefill", "min_decode", "min_devices", "max_devices", "drain_timeout_s"]
 SIM_FLAGS = ["sim_token_ms", "sim_prefill_tokens_per_s"]
 _POOL_FLAGS = ["max_model_len", "block_size", "kv_blocks", "max_num_seqs", "max_num_batched_tokens"]
@@ -30,8 +32,12 @@ class ReplaySettings(BaseModel):
     speed: float = Field(default=1, ge=1e-6, description="Requests arrive this many times as fast.")
     requests: int | None = Field(default=None, ge=1, description="Replay only the first N.")
     worker_start_s: float = Field(default=START_S, ge=0, description="How long a worker that is added takes to start.")
-    kv_token_bytes: int = Field(
-        default=131072, ge=1, description="A token's KV, for sizes and speeds in GB. The default is Llama 3.1 8B's."
+    kv_token_bytes: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_TOKEN_BYTES,
+        description="A token's KV, for sizes and speeds in GB. "
+        f"Default: the profile's, or with no profile Llama 3.1 8B's {DEFAULT_TOKEN_BYTES}.",
     )
     host_gb_per_s: float = Field(default=25, ge=1e-6, description="Between a worker's device and its host tier.")
     disk_gb_per_s: float = Field(default=6, ge=1e-6, description="Between its host memory and its disk tier.")

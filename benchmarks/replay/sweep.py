@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.benchmarks.records.results import Summary, Targets, summarize
+from kvrelay.benchmarks.records.results import SOURCES, Summary, Targets, summarize
 from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.controller import Change
 from kvrelay.benchmarks.replay.run import replay
@@ -45,6 +45,8 @@ class Outcome:
             if name.endswith("_ms"):
                 statistics = ("mean", "p50", "p90", "p99", "max")
                 flat |= {f"{name.removesuffix('_ms')}_{key}_ms": value and value[key] for key in statistics}
+            elif name == "cached_ratio_by_source":
+                flat |= {f"cached_{source}_ratio": value and value[source] for source in SOURCES}
             else:
                 flat[name] = value
         return flat

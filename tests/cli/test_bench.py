@@ -13,7 +13,9 @@ import pytest
 from kvrelay.benchmarks.bench.measure import measure
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.bench.workloads import make_conversations
-from tests.cli.scripted import CUT, delta, kvrelay, says
+from tests.cli.scripted import CUT, delta, event, kvrelay, says
+from tests.support.checkpoints import QWEN, make_checkpoint
+from tests.support.threads import sim_cluster
 
 PROBES = 2
 
@@ -54,6 +56,20 @@ def test_a_shared_prefix_is_reusable_from_its_second_use(cluster):
     assert sorted(request["reusable_tokens"] for request in run["requests"]) == [0] * 2 + [512] * 8
     assert run["summary"]["reusable_cached_ratio"] > 0.97
     assert run["summary"]["cached_token_ratio"] == pytest.approx(0.8 * 512 / 768, abs=0.02)
+
+
+def test_hits_are_divided_by_source(tmp_path):
+    with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), prefill=0, decode=2, router="round-robin") as cluster:
+        run = bench(cluster, "--workload shared-prefix --prefix-tokens 512 --requests 4 --concurrency 1")
+    assert all(sum(request["cached_from"].values()) == request["cached_tokens"] for request in run["requests"])
+    shares = run["summary"]["cached_ratio_by_source"]
+    assert sum(shares.values()) == pytest.approx(run["summary"]["cached_token_ratio"]) and shares["device"] > 0
+
+
+@pytest.mark.parametrize("given", [None, [1], {"device": 1}, {"device": "1", "host": 0, "disk": 0, "peer": 0}])
+def test_a_server_that_names_no_sources_has_none_in_the_run(server, given):
+    server.script = lambda body: [event(choices=[], kvrelay={"cached_from": given}), *says("Hi")]
+    assert bench(server, "--requests 1")["summary"]["cached_ratio_by_source"] is None
 
 
 def test_later_turns_find_the_conversation_in_cache(cluster):

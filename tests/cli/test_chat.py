@@ -25,6 +25,16 @@ def test_against_a_cluster_the_reply_is_apart_from_its_reasoning_and_timing(clus
     assert reported.startswith("[w0: frontend ")
 
 
+@pytest.mark.parametrize(
+    ("host", "words"), [(0, "(2,048 cached)"), (2000, "(2,048 cached: 48 from device, 2,000 from host)")]
+)
+def test_the_sources_of_cached_tokens_are_named_unless_all_were_on_the_device(server, host, words):
+    usage = {"prompt_tokens": 3000, "prompt_tokens_details": {"cached_tokens": 2048}}
+    report = {"cached_from": {"device": 2048 - host, "host": host, "disk": 0, "peer": 0}}
+    server.script = lambda body: [delta(content="Hi"), event(choices=[], usage=usage, kvrelay=report), DONE]
+    assert f"prompt 3,000 {words}" in server.run("chat", "--quick", "Hi").stderr
+
+
 def test_each_piped_line_is_a_turn_that_carries_the_history(server):
     server.script = lambda body: [delta(reasoning_content="Hmm", reasoning="Hmm"), *says("Yes")]
     lines = b"\xef\xbb\xbfOne\r\n\nTwo \xff\n/clear\nThree"

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.benchmarks.records.results import SOURCES
+
 _MAX_EVENT_BYTES = 16 * 2**20
 _MAX_MESSAGE_CHARACTERS = 400
 
@@ -85,6 +87,14 @@ class Reply:
     @property
     def reasoning(self) -> str:
         return "".join(self._reasoning)
+
+    @property
+    def cached_from(self) -> dict[str, int] | None:
+        """Its cached tokens by source. None unless the server gave a count for each."""
+        given = (self.report or {}).get("cached_from")
+        if isinstance(given, dict) and all(type(given.get(it)) is int and 0 <= given[it] < 2**63 for it in SOURCES):
+            return {source: given[source] for source in SOURCES}
+        return None
 
     def count_output_tokens(self, limit: int | None) -> int:
         """Without usage it is an estimate: the limit if the reply hit it, or else the count of chunks or of words."""

@@ -118,7 +118,7 @@ def _print_tables(runs: Sequence[Run]) -> None:
         return Table(*left, *right, box=box.SIMPLE_HEAD)
 
     labels, several = [one_line(run.label) for run in runs], len(runs) > 1
-    totals, columns = table([""], labels), [tables.totals(run) for run in runs]
+    totals, columns = table([""], labels), tables.totals(runs)
     for title in columns[0]:
         totals.add_row(title, *(column[title] for column in columns))
     latency = table(["Latency, ms", *[""] * several], tables.STATISTICS)

@@ -170,11 +170,19 @@ def _measured(reply: Reply, started: float, ended: float, limit: int | None) -> 
     if reply.first_at is not None and reply.last_at is not None and reply.last_at > reply.first_at:
         parts.append(f"{(tokens - 1) / (reply.last_at - reply.first_at):,.1f} tokens/s")
     if usage.prompt_tokens is not None:
-        cached = "" if usage.cached_tokens is None else f" ({usage.cached_tokens:,} cached)"
+        cached = "" if usage.cached_tokens is None else f" ({usage.cached_tokens:,} cached{_sources(reply)})"
         parts.append(f"prompt {usage.prompt_tokens:,}{cached}")
     if reply.finish_reason not in (None, "stop"):
         parts.append(f"ended by {reply.finish_reason}")
     return f"[{', '.join(parts)}]"
+
+
+def _sources(reply: Reply) -> str:
+    """Nothing if all the cached tokens were on the device."""
+    found = {source: tokens for source, tokens in (reply.cached_from or {}).items() if tokens}
+    if found.keys() <= {"device"}:
+        return ""
+    return ": " + ", ".join(f"{tokens:,} from {source}" for source, tokens in found.items())
 
 
 def _reported(report: dict[str, Any]) -> str:

@@ -10,12 +10,13 @@ import msgspec
 from rich import box
 from rich.table import Column, Table
 
-from kvrelay.benchmarks.records.results import Targets
+from kvrelay.benchmarks.records.results import Targets, sources_with_hits
 from kvrelay.benchmarks.records.traces import read_trace
 from kvrelay.benchmarks.replay.profile import encode_profile, read_profile
 from kvrelay.benchmarks.replay.settings import PLANNER_FLAGS, SIM_FLAGS, ReplaySettings
 from kvrelay.benchmarks.replay.sweep import Outcome, contenders, evaluate, ranked, sweep
-from kvrelay.benchmarks.replay.timing import Hardware, Rates, Tiers
+from kvrelay.benchmarks.replay.tier_sizes import size_tiers
+from kvrelay.benchmarks.replay.timing import Hardware, Rates
 from kvrelay.cli.flags.from_settings import warn
 from kvrelay.cli.terminal.results import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal.safe_text import one_line
@@ -118,7 +119,7 @@ def _with_hardware(
         if not config.sim_token_ms and flags["sim_prefill_tokens_per_s"] is not None:
             raise StartupError("--sim-token-ms 0 means no delay at all, so --sim-prefill-tokens-per-s does not apply.")
         rates = Rates(config.sim_token_ms, config.sim_prefill_tokens_per_s)
-        return config, Hardware(rates, settings.worker_start_s, tiers=_tiers(settings, config))
+        return config, Hardware(rates, settings.worker_start_s, tiers=size_tiers(settings, config, None, warn))
     if rate := next((name for name in SIM_FLAGS if flags[name] is not None), None):
         raise StartupError(f"--profile and {flag_name(rate)} each set the timing. Give one of them.")
     profile = read_profile(settings.profile)
@@ -134,38 +135,36 @@ def _with_hardware(
         raise StartupError(
             "--profile and --prefill-profile differ in `windows` or `state_tokens`. Profile one model for both."
         )
-    tiers = _tiers(settings, config, profile.attention_share, groups.state_blocks)
+    if profile.token_bytes and prefill.token_bytes and profile.token_bytes != prefill.token_bytes:
+        raise StartupError("--profile and --prefill-profile differ in `token_bytes`. Profile one model for both.")
+    tiers = size_tiers(settings, config, profile, warn)
     return config.model_copy(update=measured), Hardware(
         profile, settings.worker_start_s, prefill, prefill_blocks, groups, tiers
     )
-
-
-def _tiers(settings: ReplaySettings, config: ServeConfig, attention_share: float = 1, state_blocks: int = 0) -> Tiers:
-    """`--kv-host-blocks` and `--kv-token-bytes` count every attention layer, which takes `attention_share` blocks."""
-    block_bytes = max(1, int(settings.kv_token_bytes * config.block_size / attention_share))
-    host_blocks = int((config.kv_host_gb or 0) * 1e9) // block_bytes
-    if config.kv_host_blocks:
-        host_blocks = int(config.kv_host_blocks * attention_share) + state_blocks
-    disk_blocks = (config.disk_bytes or int((config.kv_disk_gb or 0) * 1e9)) // block_bytes
-    host_s, disk_s = (block_bytes / 1e9 / speed for speed in (settings.host_gb_per_s, settings.disk_gb_per_s))
-    link_s = settings.link_gb_per_s and block_bytes / 1e9 / settings.link_gb_per_s
-    return Tiers(host_blocks, disk_blocks, block_bytes, host_s, disk_s, link_s)
 
 
 def _is_tensor_parallel(config: ServeConfig) -> bool:
     return config.count_devices(1, 1) > 2
 
 
-def _print_table(outcomes: list[Outcome], config: ServeConfig, targets: Targets) -> None:
-    columns = (Column(title, justify="right", overflow="fold") for title in ["P:D", *_COLUMNS])
-    table = Table(*columns, box=box.SIMPLE_HEAD, padding=0)
+def _table(outcomes: list[Outcome], columns: Mapping[str, tuple[str, str]]) -> Table:
+    headings = (Column(title, justify="right", overflow="fold") for title in ["P:D", *columns])
+    table = Table(*headings, box=box.SIMPLE_HEAD, padding=0)
     for outcome in outcomes:
         figures = outcome.as_json()
-        cells = ("-" if figures[key] is None else format(figures[key], shape) for key, shape in _COLUMNS.values())
+        cells = ("-" if figures[key] is None else format(figures[key], shape) for key, shape in columns.values())
         table.add_row("plan" if outcome.planner else f"{outcome.prefill}:{outcome.decode}", *cells)
+    return table
+
+
+def _print_table(outcomes: list[Outcome], config: ServeConfig, targets: Targets) -> None:
+    tables = [_table(outcomes, _COLUMNS)]
+    if len(sources := sources_with_hits(outcome.summary for outcome in outcomes)) > 1:
+        # A table of its own, as the first fills a terminal's 80 columns.
+        tables.append(_table(outcomes, {f"From {it}": (f"cached_{it}_ratio", ".1%") for it in sources}))
     console = plain_console(stderr=False)
     console.print(
-        table,
+        *tables,
         f"Simulated, with --router {config.router} --disagg {config.disagg}. Times are in ms. "
         f"The targets are {targets.ttft_ms:g} to the first token and {targets.itl_ms:g} between tokens.",
     )

@@ -11,6 +11,7 @@ from tests.cli.scripted import kvrelay
 from tests.support.browsers import chromium
 
 VERSION_1 = Path(__file__).with_name("run_v1.json")  # Users have such files. Never change it.
+VERSION_2 = VERSION_1.with_name("run_v2.json")  # Nor this.
 
 
 def variant(path, **changes):
@@ -26,10 +27,22 @@ def test_a_version_1_file_opens_and_its_fields_keep_their_meaning(tmp_path):
     assert read_run(again) == run
 
 
+def test_a_version_2_file_has_its_hits_by_source_beside_an_older_run_that_has_none(tmp_path):
+    run = read_run(VERSION_2)
+    assert summarize(run.requests, run.targets) == run.summary
+    assert all(sum(request.cached_from.values()) == request.cached_tokens for request in run.requests)
+    result = kvrelay("bench", "compare", VERSION_1, VERSION_2, "--html", page := tmp_path / "report.html")
+    rows = [line.split()[2:] for line in result.stdout.splitlines() if "Cached, from" in line]
+    shares = {source: f"{ratio:.1%}" for source, ratio in run.summary.cached_ratio_by_source.items()}
+    assert rows == [[source, "-", shares[source]] for source in ("device", "host", "peer")]
+    assert f"<th>Cached, from host</th>\n<td>-</td><td>{shares['host']}</td>" in page.read_text()
+    assert "Cached, from" not in kvrelay("bench", "compare", VERSION_1, VERSION_1).stdout
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "summary": []}, "is in version 2 of the format, and this kvrelay reads only up to version 1"),
+        ({"version": 3, "summary": []}, "is in version 3 of the format, and this kvrelay reads only up to version 2"),
         ({"format": None}, "is not a run that `kvrelay bench` saved"),
         ({"requests": [{"scheduled_ms": "soon"}]}, "is damaged: .*scheduled_ms"),
         ({"label": float("nan")}, "is not valid JSON"),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from kvrelay.benchmarks.disaggregation import Mix
@@ -15,6 +16,7 @@ from kvrelay.benchmarks.replay.run import replay
 from kvrelay.benchmarks.replay.sweep import evaluate
 from kvrelay.benchmarks.replay.timing import Hardware, Rates, Tiers
 from kvrelay.cli.app import app
+from kvrelay.cli.commands.replay import run_profile
 from kvrelay.core.config import ServeConfig
 
 RATES = Rates(8, 40_000)
@@ -54,7 +56,8 @@ def test_fast_forwarding_changes_no_result(flags):
     plain, fast = (replay(conversations(8), config(**flags), RATES, fast_forward=on).results for on in (False, True))
     assert len(plain) == 32
     for ours, theirs in zip(plain, fast, strict=True):
-        assert msgspec.to_builtins(ours) == pytest.approx(msgspec.to_builtins(theirs))
+        ours, theirs = msgspec.to_builtins(ours), msgspec.to_builtins(theirs)
+        assert ours.pop("cached_from") == theirs.pop("cached_from") and ours == pytest.approx(theirs)
 
 
 def test_a_pool_that_runs_dry_preempts_and_still_completes():
@@ -159,9 +162,23 @@ def test_a_real_workers_profile_can_be_replayed(tmp_path):
     assert CliRunner().invoke(app, ["profile", model, *flags, "--transfer", "tcp", "--save", saved]).exit_code == 0
     profile = read_profile(Path(saved))
     assert ([size for size, _ in profile.decode_s], profile.pool_tokens) == ([1, 2, 3], 384) and profile.transfer_s > 0
+    heads, dim = TINY_LLAMA["num_key_value_heads"], TINY_LLAMA["hidden_size"] // TINY_LLAMA["num_attention_heads"]
+    assert (
+        profile.token_bytes
+        == TINY_LLAMA["num_hidden_layers"] * 2 * heads * dim * getattr(torch, profile.dtype).itemsize
+    )
     figures = json.loads(command(tmp_path, [(0, 64, 2), (0, 400, 2)], "--profile", saved, "--json").stdout)
     assert figures["completed"] == 1
     assert figures["ttft_mean_ms"] == pytest.approx(dict(profile.prefill_s)[64] * 1000, abs=2)
+
+
+def test_profiling_allocates_no_host_tier(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.workers.offload.host_memory.HostMemory", None)
+    model = str(write_checkpoint(tmp_path / "model", TINY_LLAMA))
+    flags = {"load_format": "dummy", "device": "cpu", "transfer": "tcp", "kv_blocks": 8, "max_num_seqs": 1}
+    # A GPU has a host tier by default. A CPU must be asked for one.
+    run_profile(ServeConfig(model=model, kv_host_gb=0.01, **flags), saved := tmp_path / "profile.json")
+    assert read_profile(saved).pool_tokens == 128
 
 
 def test_a_sweep_counts_devices_and_not_workers(tmp_path):

@@ -1,4 +1,4 @@
-"""A rank's slots of host memory, and the copies between those and its pool."""
+"""A rank's slots of host memory, and the copies between those and its pool. The CUDA path has not run on a GPU."""
 
 import logging
 import weakref
@@ -18,6 +18,11 @@ logger = logging.getLogger(__name__)
 _TOTAL_SHARE, _FREE_SHARE = 0.4, 0.8
 _MOST_POOLS = 4  # A larger tier finds few more hits, and takes longer to pin.
 _PIECE_BYTES = 2**28
+_RANGE_BYTES = 2**32  # Pinned by one call. From version 580, NVIDIA's driver refuses a range of 512 GiB.
+# No copy crosses a multiple of this in the host's memory. So none spans two ranges, which CUDA may refuse, and a step's
+# own small copies, which share the card's copy engines, never queue behind one long one.
+_COPY_BYTES = 2**23
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def default_bytes(pool_bytes: int, ram_share: float) -> int:
@@ -42,32 +47,43 @@ class HostMemory:
 
     def to_host(self, blocks: Sequence[int], slots: Sequence[int]) -> None:
         """This and `to_device` return when the bytes have arrived. Each may run on a thread of its own."""
-        self._copy(self._pool, blocks, self.slots, slots, 0)
+        self._copy(blocks, slots, to_device=False)
 
     def to_device(self, slots: Sequence[int], blocks: Sequence[int]) -> None:
-        self._copy(self.slots, slots, self._pool, blocks, 1)
+        self._copy(blocks, slots, to_device=True)
 
-    def _copy(self, source: Tensor, rows: Sequence[int], target: Tensor, places: Sequence[int], direction: int) -> None:
+    def _copy(self, blocks: Sequence[int], slots: Sequence[int], *, to_device: bool) -> None:
+        pool, host, pieces = self._pool.view(-1), self.slots.view(-1), _pieces(blocks, slots, self._pool.shape[1])
+        target, source = (pool, host) if to_device else (host, pool)
+        pairs = pieces if to_device else ((in_host, in_pool) for in_pool, in_host in pieces)
         if not self._streams:  # torch would start a second team of threads, which takes the cores from the steps.
             source_bytes, target_bytes = source.numpy(), target.numpy()
-            for row, place, count in _runs(rows, places):
-                target_bytes[place : place + count] = source_bytes[row : row + count]
+            for into, out_of in pairs:
+                target_bytes[into] = source_bytes[out_of]
             return
         # Plain copies go to the card's copy engines. A gathering kernel would take its cores from the steps.
-        with torch.cuda.stream(self._streams[direction]), torch.inference_mode():  # The pool was made in that mode.
-            for row, place, count in _runs(rows, places):
-                target[place : place + count].copy_(source[row : row + count], non_blocking=True)
+        with torch.cuda.stream(self._streams[to_device]), torch.inference_mode():  # The pool was made in that mode.
+            for into, out_of in pairs:
+                target[into].copy_(source[out_of], non_blocking=True)
             (ended := torch.cuda.Event(blocking=True)).record()
         ended.synchronize()
 
     def _pin(self) -> None:
         """torch's own pinned memory comes in powers of two, which could take twice the tier's size."""
-        runtime, address = torch.cuda.cudart(), self.slots.data_ptr()
+        runtime, first, size = torch.cuda.cudart(), self.slots.data_ptr(), self.slots.nbytes
+
+        def unpin(address: int, _kept_mapped: Tensor) -> None:
+            runtime.cudaHostUnregister(address)
+
         with torch.cuda.device(self._pool.device):
-            if error := int(runtime.cudaHostRegister(address, self.slots.nbytes, 0)):
-                logger.warning("The host tier could not be pinned (CUDA error %d), so its copies are slower.", error)
-            else:
-                weakref.finalize(self, lambda _kept: runtime.cudaHostUnregister(address), self.slots).atexit = False
+            for start in range(0, size, _RANGE_BYTES):
+                if error := int(runtime.cudaHostRegister(first + start, min(_RANGE_BYTES, size - start), _PORTABLE)):
+                    logger.warning(
+                        "%s of the host tier's %s could not be pinned (CUDA error %d), so its copies are slower.",
+                        *(gib(size - start), gib(size), error),
+                    )
+                    return
+                weakref.finalize(self, unpin, first + start, self.slots).atexit = False
 
 
 def _allocate(size: int) -> Tensor:
@@ -82,6 +98,16 @@ def _allocate(size: int) -> Tensor:
         memory[start : start + _PIECE_BYTES].zero_()
     assert memory is not None
     return memory
+
+
+def _pieces(blocks: Sequence[int], slots: Sequence[int], block_bytes: int) -> Iterator[tuple[slice, slice]]:
+    """The bytes of each plain copy, in the pool and in the host's memory."""
+    for block, slot, count in _runs(blocks, slots):
+        start, last, shift = slot * block_bytes, (slot + count) * block_bytes, (block - slot) * block_bytes
+        while start < last:
+            end = min(last, start - start % _COPY_BYTES + _COPY_BYTES)
+            yield slice(start + shift, end + shift), slice(start, end)
+            start = end
 
 
 def _runs(rows: Sequence[int], places: Sequence[int]) -> Iterator[tuple[int, int, int]]:

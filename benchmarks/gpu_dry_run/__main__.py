@@ -12,6 +12,9 @@ is compiled for each architecture. It fails on:
 - a spill in a kernel that a step launches, unless it is of at most two registers and outside every loop;
 - a step that needs more memory than the warm-up reserved, or a graph that uses a freed tensor;
 - a cache hit after which more than 64 tokens are computed again;
+- a copy to or from the host tier that blocks, uses memory that is not pinned or the model's stream, launches a kernel,
+  allocates on the card, is reported before it has ended, or holds up a step;
+- a default host tier that does not fit in its share of the memory limit;
 - a sampler that takes more than 4 launches, 1 GB or 150 MiB for top-p on 256 rows of up to 151,936 tokens.
 
 It says nothing about values or speed. Two models with random weights run on every architecture, with all their layers

@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from kvrelay.benchmarks.gpu_dry_run.host import Host
 from kvrelay.benchmarks.gpu_dry_run.memory import Allocation, Memory
 
 Kind = Literal[
     "refused", "devices", "wait", "compile", "fit", "spill", "late compile", "memory", "graph", "sampler", "cache",
-    "error",
+    "tier", "error",
 ]  # fmt: skip
 
 
@@ -43,6 +44,7 @@ class Cost:
 class Ledger:
     def __init__(self) -> None:
         self.memory = Memory()
+        self.host = Host()
         self.faults: dict[Fault, None] = {}  # In order, and each once.
         self.cost = Cost()
         self.triton_launches = 0
@@ -65,6 +67,10 @@ class Ledger:
             self.fault_here("wait", f"{what} waits for the GPU inside a graph's capture")
         elif self._forbids_waits:
             self.fault_here("wait", f"{what} waits for the GPU inside a step")
+
+    def wait_for_stream(self, what: str) -> None:
+        """For one stream's work, and not for the whole card's."""
+        self.wait(what)
 
     def launch(self, operands: Iterable[Tensor], indexed: Iterable[Tensor] = (), *, copy: bool = False) -> None:
         """The tensors are on the card. Of those that are `indexed`, the kernel touches little."""

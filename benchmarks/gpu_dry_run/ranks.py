@@ -26,6 +26,9 @@ class _Followers:
     def collect(self) -> list[Any]:
         return []
 
+    def copier_with(self, own: Any) -> Any:
+        return own
+
     def _pass(self, *args: Any) -> None:
         pass
 

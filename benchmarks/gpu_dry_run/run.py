@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.copy_threads import CopyThreads
+from kvrelay.benchmarks.gpu_dry_run.host import CARDS_IN_A_NODE
 from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
 from kvrelay.benchmarks.gpu_dry_run.loading.folder import checkpoint_of
@@ -18,7 +20,8 @@ from kvrelay.benchmarks.gpu_dry_run.ranks import other_ranks
 from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda, fake_tensors
 from kvrelay.benchmarks.gpu_dry_run.scenarios import FAMILY_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
-from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic
+from kvrelay.benchmarks.gpu_dry_run.tier_traffic import TierTraffic
+from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic, new_engine
 from kvrelay.benchmarks.harness.published.catalogue import Files, Published
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
@@ -67,19 +70,23 @@ def run_model(
         (launches := Launches(card, ledger)).recording(),
         _going_on(ledger, "start-up"),
         whole.around_fewer_layers(ledger) if whole else nullcontext(),
+        (threads := CopyThreads(ledger)).installed(),
+        mock.patch("kvrelay.workers.startup.worker.WorkerLoop") as loop,  # So that it has no sockets.
         _worker(config, files, ranks, ledger) as worker,
     ):
         room = _start(worker, config.gpu_memory_utilization * card.total_memory, ledger, report)
         idle_bytes = ledger.memory.in_use
         for scenario in scenarios:
             with _going_on(ledger, scenario.name), torch.inference_mode():
-                shown, steps = Traffic(config, worker, ledger, idle_bytes).play(scenario)
+                shown, steps = Traffic(new_engine(config, worker), worker, ledger, idle_bytes).play(scenario)
                 report.steps[scenario.name] = shown
                 hot.update(*(cost.variants for step in steps for cost in (step.forward, step.sampling)))
                 if (peak := max(step.peak_bytes for step in steps)) > room:
                     ledger.fault("memory", f"'{scenario.name}' peaks at {_mib(peak)}, and {_mib(room)} is held")
                 if scenario is TOP_P_256:
                     _check_sampler(shown.sampling, worker.rank.model.vocab_size, ledger)
+        with _going_on(ledger, "the host tier"), torch.inference_mode():
+            TierTraffic(loop.call_args.args[0], worker, ledger, threads).check()
     report.builds = launches.compile(hot) if compiles else []
     report.faults = list(ledger.faults)
     return report
@@ -127,7 +134,7 @@ def run_cases(card: FakeCard) -> Report:
 
 @contextmanager
 def _worker(config: ServeConfig, files: Files, ranks: int, ledger: Ledger) -> Iterator[Worker]:
-    """A real worker with no sockets. Its self-check launches the kernels, but has no values to compare."""
+    """A real worker. Its self-check launches the kernels, but has no values to compare."""
 
     def allocate(*args: Any) -> torch.Tensor:
         ledger.kv_pool = ledger.memory.allocation_of(pool := allocate_blocks(*args))
@@ -136,12 +143,11 @@ def _worker(config: ServeConfig, files: Files, ranks: int, ledger: Ledger) -> It
     with (
         checkpoint_of(files) as checkpoint,
         other_ranks(ledger),
-        mock.patch("kvrelay.workers.startup.worker.WorkerLoop"),
         mock.patch("kvrelay.workers.startup.warmup.CheckedKernels", lambda fast: fast),
         mock.patch("kvrelay.workers.kernels.cuda.products.matmul.compare", lambda *args: None),
         mock.patch("kvrelay.workers.startup.rank.allocate_blocks", allocate),
     ):
-        worker, on_model_thread = Worker(config, checkpoint, size=ranks), ExitStack()
+        worker, on_model_thread = Worker(config, checkpoint, size=ranks, ram_share=1 / CARDS_IN_A_NODE), ExitStack()
         try:
             if ranks > 1:
                 worker.open_group("127.0.0.1", b"secret")

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, partialmethod
 from typing import Any, Self
@@ -15,7 +15,27 @@ from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
 from kvrelay.benchmarks.gpu_dry_run.memory import Allocation
 from kvrelay.benchmarks.gpu_dry_run.tensors import CudaAsMeta, FakeOperators
 
-_current = threading.local()  # Its `stream` is None or missing on the default stream.
+_current = threading.local()  # Its `ledger`, and its `stream`, which is None or missing on the default stream.
+
+
+class Stream:
+    """Only the copies of the host tier's threads are counted."""
+
+    def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
+        self.copies = 0
+        self.awaited = 0  # How many of those are known to have ended.
+        self._ledger = ledger
+
+    def synchronize(self) -> None:
+        _own(self._ledger).wait_for_stream("A stream's synchronize()")
+        self.awaited = self.copies
+
+    def wait_stream(self, other: "Stream") -> None:
+        if other.copies and not self.copies:
+            self._ledger.fault_here("tier", "The model's stream waits for the host tier's")
+
+    def wait_event(self, event: "_Event") -> None:
+        event.wait(self)
 
 
 class _Event:
@@ -23,24 +43,36 @@ class _Event:
 
     def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
         self._ledger = ledger
-        self._at = 0
+        self._at = self._copies = 0
+        self._stream = Stream(ledger)
 
-    def record(self, stream: object = None) -> None:
-        self._at = self._ledger.triton_launches
+    def record(self, stream: Stream | None = None) -> None:
+        self._stream = stream or _current_stream(self._ledger)
+        self._at, self._copies = self._ledger.triton_launches, self._stream.copies
 
     def elapsed_time(self, end: Self) -> float:
         return end._at - self._at + 0.001
 
     def synchronize(self) -> None:
-        self._ledger.wait("An event's synchronize()")
+        _own(self._ledger).wait_for_stream("An event's synchronize()")
+        self._stream.awaited = max(self._stream.awaited, self._copies)
+
+    def wait(self, stream: Stream | None = None) -> None:
+        (stream or _current_stream(self._ledger)).wait_stream(self._stream)
 
 
-class _Stream:
-    def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
-        self._ledger = ledger
+def side_stream() -> Stream | None:
+    """This thread's stream, unless that is the default one, on which the steps run."""
+    return getattr(_current, "stream", None)
 
-    def synchronize(self) -> None:
-        self._ledger.wait("A stream's synchronize()")
+
+def _current_stream(ledger: Ledger, device: object = None) -> Stream:
+    return side_stream() or Stream(ledger)
+
+
+def _own(ledger: Ledger) -> Ledger:
+    """This thread's, if it has one."""
+    return getattr(_current, "ledger", None) or ledger
 
 
 class _Graph:
@@ -54,7 +86,7 @@ class _Graph:
 
     def capture_begin(self, pool: Hashable = None, capture_error_mode: str = "global") -> None:
         ledger = self._ledger
-        if getattr(_current, "stream", None) is None:
+        if side_stream() is None:
             ledger.fault_here("graph", "A graph is captured on the default stream")
         ledger.captured, ledger.memory.pool = {}, pool or object()
         self._cost = self._capture.enter_context(ledger.measuring())
@@ -81,8 +113,8 @@ class _HostGenerator(torch.Generator):
 
 
 @contextmanager
-def _on_stream(stream: _Stream | None) -> Iterator[None]:
-    before, _current.stream = getattr(_current, "stream", None), stream
+def _on_stream(stream: Stream | None) -> Iterator[None]:
+    before, _current.stream = side_stream(), stream
     try:
         yield
     finally:
@@ -94,7 +126,7 @@ def _capturing(ledger: Ledger, graph: _Graph, pool: Hashable = None, **_: Any) -
     """`torch.cuda.graph`, which empties the cache first."""
     ledger.wait("torch.cuda.graph")
     ledger.memory.empty_cache()
-    with _on_stream(_Stream(ledger)):
+    with _on_stream(Stream(ledger)):
         graph.capture_begin(pool)
         try:
             yield
@@ -105,8 +137,12 @@ def _capturing(ledger: Ledger, graph: _Graph, pool: Hashable = None, **_: Any) -
 @contextmanager
 def fake_tensors(ledger: Ledger) -> Iterator[None]:
     """Makes CUDA tensors fake, on this thread only."""
-    with CudaAsMeta(ledger), FakeOperators(ledger):
-        yield
+    before, _current.ledger = getattr(_current, "ledger", None), ledger
+    try:
+        with CudaAsMeta(ledger), FakeOperators(ledger):
+            yield
+    finally:
+        _current.ledger = before
 
 
 @contextmanager
@@ -121,13 +157,15 @@ def fake_cuda(card: FakeCard) -> Iterator[Ledger]:
         "get_device_capability": lambda device=None: (card.major, card.minor),
         "mem_get_info": lambda device=None: (card.total_memory - memory.reserved, card.total_memory),
         "empty_cache": memory.empty_cache,
-        "synchronize": lambda device=None: ledger.wait("torch.cuda.synchronize()"),
-        "current_stream": partial(_Stream, ledger),
+        "synchronize": lambda device=None: _own(ledger).wait("torch.cuda.synchronize()"),
+        "current_stream": partial(_current_stream, ledger),
+        "device": nullcontext,
+        "cudart": lambda: ledger.host,
         "is_current_stream_capturing": lambda: ledger.captured is not None,
         "stream": _on_stream,
         "graph": partial(_capturing, ledger),
         "graph_pool_handle": object,
-        "Stream": _bound(_Stream, ledger),
+        "Stream": _bound(Stream, ledger),
         "Event": _bound(_Event, ledger),
         "CUDAGraph": _bound(_Graph, ledger),
     }

@@ -94,6 +94,9 @@ class FakeOperators(internals.DispatchMode):
         inputs = list(tensors_in([*args, *kwargs.values()]))
         on_card = any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == _META
         if not on_card and func.overloadpacket is not aten.to:
+            if func is aten.zero_.default and self._ledger.host.is_hollow(args[0]):
+                self._ledger.host.taken_bytes += args[0].nbytes
+                return args[0]
             return func(*args, **kwargs)
         if internals.is_composite(func):
             with self:
@@ -123,11 +126,12 @@ class FakeOperators(internals.DispatchMode):
 
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         on_card, on_host = (target, source) if target.is_meta else (source, target)
-        if not (non_blocking and is_pinned(on_host)):
+        host = self._ledger.host
+        if not (non_blocking and (is_pinned(on_host) or host.is_registered(on_host))):
             self._ledger.wait("A copy with memory that is not pinned" if non_blocking else "A blocking copy")
         source.expand_as(target)  # Raises unless the shapes agree.
         self._ledger.launch([on_card], copy=True)
-        return target if target.is_meta else target.zero_()
+        return target if target.is_meta or host.is_hollow(target) else target.zero_()
 
     def _check(self, func: Any, args: Any, inputs: list[Tensor]) -> None:
         if func.overloadpacket in _LAUNCH_NOTHING:

@@ -10,15 +10,16 @@ from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.step import Histories, PendingResult, Step
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
 from kvrelay.workers.startup.worker import Worker
 
-_OWNER = b"frontend"
+OWNER = b"frontend"
 _LONG_ENOUGH = 8  # Tokens. No stream ends before the step that is shown.
-_MOST_RECOMPUTED = 64  # Tokens, of a prefix that another request has computed.
+MOST_RECOMPUTED = 64  # Tokens, of a prefix that another request has computed.
 
 
 @dataclass(slots=True)
@@ -34,19 +35,22 @@ class StepCost:
         return self.forward.operand_bytes + self.sampling.operand_bytes
 
 
+def new_engine(config: ServeConfig, worker: Worker) -> Engine:
+    """With an empty cache, and no tiers."""
+    rank = worker.rank
+    sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
+    return interface.build_engine(config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups)
+
+
 class Traffic:
     """Implements the part of `Ports` that `Turn.schedule` uses."""
 
-    def __init__(self, config: ServeConfig, worker: Worker, ledger: Ledger, idle_bytes: int) -> None:
-        rank = worker.rank
+    def __init__(self, engine: Engine, worker: Worker, ledger: Ledger, idle_bytes: int) -> None:
+        self._engine = engine
         self._worker = worker
-        self._vocab_size = rank.model.vocab_size
+        self._vocab_size = worker.rank.model.vocab_size
         self._ledger = ledger
         self._idle_bytes = idle_bytes
-        sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
-        self._engine = interface.build_engine(
-            config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups
-        )
         self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
         self._matchers = MatcherFactory(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []
@@ -68,9 +72,8 @@ class Traffic:
         steps = [self._finish_step()]
         while not all(self._tokens.values()):
             steps.append(self._finish_step())
-        while self._pending or not self._engine.is_idle:
-            self._finish_step()
-        if prefix and (again := sum(step.tokens for step in steps) - sum(scenario.prompts)) > _MOST_RECOMPUTED:
+        self._drain()
+        if prefix and (again := sum(step.tokens for step in steps) - sum(scenario.prompts)) > MOST_RECOMPUTED:
             self._ledger.fault("cache", f"'{scenario.name}' computes {again:,} cached tokens again")
         return max(steps, key=lambda step: step.operand_bytes), self._steps
 
@@ -94,18 +97,23 @@ class Traffic:
         kv = sum(tokens * size for tokens, size in zip(seen, sizes, strict=False)) // pool.layout.block_size
         return kv + len(step) * groups.state_blocks * sizes[-1]
 
-    def _submit(self, prompt: list[int], max_tokens: int, params: dict[str, Any]) -> None:
+    def _submit(self, prompt: list[int], max_tokens: int, params: dict[str, Any]) -> wire.Request:
         request = wire.Request(str(len(self._tokens)), prompt, wire.SamplingParams(max_tokens, **params))
         self._tokens[request.id] = 0
-        self._engine.receive(_OWNER, wire.Submit(request, None))
+        self._engine.receive(OWNER, wire.Submit(request, None))
         while wanted := self._engine.outbox.matchers_wanted:
             self._engine.matcher_made(wanted.popleft(), self._matchers.make(request))
+        return request
+
+    def _drain(self) -> None:
+        while self._pending or not self._engine.is_idle:
+            self._finish_step()
 
     def _finish_step(self) -> StepCost:
         self._turn.schedule()
         cost, pending = self._pending.popleft()
         self._engine.finish_step(pending.wait())
-        for output in self._engine.outbox.outputs.pop(_OWNER, []):
+        for output in self._engine.outbox.outputs.pop(OWNER, []):
             assert not output.error, output.error
             self._tokens[output.key[0]] += len(output.tokens)
         return cost

@@ -6,23 +6,30 @@ It needs a process of its own, as the tests' Triton is the interpreter.
 import json
 import math
 import sys
+import threading
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
+from kvrelay.benchmarks.gpu_dry_run import copy_threads
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.harness.published.catalogue import Files
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B
 from kvrelay.workers.engine.cache import cache_manager
+from kvrelay.workers.engine.tiers.host_tier import HostTier
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.inputs import StepInputs
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cuda.attention import tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.kernels.cuda.products import kernels as products
+from kvrelay.workers.offload import host_memory
+from kvrelay.workers.offload.copier import RankCopier
+from kvrelay.workers.offload.host_memory import HostMemory
 from kvrelay.workers.sampling.sampler import Sampler
 from kvrelay.workers.startup import warmup
 from kvrelay.workers.tensors import memory
@@ -68,6 +75,44 @@ def sample_from_probabilities(real, triton_kernels, scores, *rest):
     return real(triton_kernels, scores.float().softmax(-1).log(), *rest)
 
 
+def to_host_by(
+    copy, *, stream=lambda tier: tier._streams[0], mode=torch.inference_mode, then=lambda it: it.synchronize()
+):
+    def to_host(tier, blocks, slots):
+        with torch.cuda.stream(stream(tier)), mode():
+            for block, slot in zip(blocks, slots, strict=True):
+                copy(tier.slots[slot], tier._pool[block])
+            (ended := torch.cuda.Event()).record()
+        then(ended)
+
+    return mock.patch.object(HostMemory, "to_host", to_host)
+
+
+def plainly(slot, block):
+    slot.copy_(block, non_blocking=True)
+
+
+def with_scratch(slot, block):
+    torch.empty_like(block)
+    plainly(slot, block)
+
+
+def on_the_callers_thread(copier, copy, ended):
+    ended(copier._carry_out(copy))
+
+
+def copies_that_are_awaited():
+    def copy_and_wait(real, copier, copy, ended):
+        done = threading.Event()
+        real(copier, copy, lambda failed: (ended(failed), done.set()))
+        done.wait()
+
+    stack = ExitStack()
+    stack.enter_context(mock.patch.object(copy_threads, "_PATIENCE_S", 1))
+    stack.enter_context(around(RankCopier, "copy", copy_and_wait))
+    return stack
+
+
 NARROW, WIDE = tilings._SMALL_MEMORY
 FAULTS = {
     "none": lambda: mock.patch.dict({}),
@@ -84,10 +129,33 @@ FAULTS = {
     "a cache that finds nothing": lambda: around(cache_manager, "find_hit", lambda real, *args: real(*args[:-1], 0)),
     "an unfused sampler": lambda: around(TritonKernels, "sample", sample_from_probabilities),
 }
+TIER_FAULTS = {
+    "a tier that is not pinned": lambda: mock.patch.object(HostMemory, "_pin", lambda tier: None),
+    "a copy across two ranges": lambda: mock.patch.object(host_memory, "_COPY_BYTES", 2**40),
+    "a blocking copy": lambda: to_host_by(torch.Tensor.copy_),
+    "the model's stream": lambda: to_host_by(plainly, stream=lambda tier: None),
+    "one stream for both ways": lambda: to_host_by(plainly, stream=lambda tier: tier._streams[1]),
+    "a kernel": lambda: to_host_by(lambda slot, block: plainly(slot, block.add_(0))),
+    "scratch memory": lambda: to_host_by(with_scratch),
+    "no wait for the bytes": lambda: to_host_by(plainly, then=lambda ended: None),
+    "a wait for the whole card": lambda: to_host_by(
+        plainly, then=lambda it: (torch.cuda.synchronize(), it.synchronize())
+    ),
+    "steps queued behind a copy": lambda: to_host_by(plainly, then=lambda it: (it.wait(), it.synchronize())),
+    "no inference mode": lambda: to_host_by(lambda slot, block: block.copy_(slot, non_blocking=True), mode=nullcontext),
+    "copies on the caller's thread": lambda: mock.patch.object(RankCopier, "copy", on_the_callers_thread),
+    "copies that are awaited": copies_that_are_awaited,
+    "the whole node's share": lambda: around(host_memory, "default_bytes", lambda real, pool, share: real(pool, 1)),
+    "no tier": lambda: mock.patch.object(host_memory, "_TOTAL_SHARE", 0),
+    "a tier that keeps nothing": lambda: mock.patch.object(HostTier, "write", lambda tier: None),
+}
 
 if __name__ == "__main__":
     prompts = [scenario for scenario in SCENARIOS if scenario.prompts in ([777], [8192])]
     prompts.append(Scenario("a hit", [500], [32], follows_on=True))
-    with FAULTS[sys.argv[1]]():
-        report = run_model(CARDS[89], Files(LLAMA_8B | {"num_hidden_layers": 2}), [TOP_P_256, *prompts])
+    files, is_of_the_tier = Files(LLAMA_8B | {"num_hidden_layers": 2}), sys.argv[1] in TIER_FAULTS
+    with (FAULTS | TIER_FAULTS)[sys.argv[1]]():
+        report = run_model(
+            CARDS[89], files, [] if is_of_the_tier else [TOP_P_256, *prompts], compiles=not is_of_the_tier
+        )
     print(json.dumps(report.faults))

@@ -7,7 +7,8 @@ to starting and compiling, and so need about 60 GiB of GPU memory: `--jobs 1` ne
 splits a worker between the two. `--rehearse` runs the same steps on the CPU with a tiny model and Triton's
 interpreter, which tests this script and says nothing about a GPU.
 
-The vllm step runs last and alone. It is skipped unless this interpreter has vLLM, or `--vllm-python` names one.
+The tiers step runs alone after those, as it takes times. The vllm step runs last and alone.
+It is skipped unless this interpreter has vLLM, or `--vllm-python` names one.
 """
 
 import os
@@ -55,7 +56,7 @@ def _run_vllm(steps: Steps, python: str | None) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, [*_STEPS, "vllm"])
+    parser = parser_for(__doc__, [*_STEPS, "tiers", "vllm"])
     parser.add_argument("--jobs", type=int, help="Processes at a time. Default: one for each core, or 1 to rehearse.")
     parser.add_argument("--vllm-python", help="The interpreter that has vLLM. Default: this one.")
     args = parser.parse_args()
@@ -75,6 +76,8 @@ def main() -> None:
             runs += [pool.submit(steps.run, name, partial(_step, function), first, stride) for first in range(stride)]
         for run in runs:
             run.result()
+        if "tiers" in args.only:
+            steps.run("tiers", partial(_step, "tier_checks:check_tiers"))
         if "vllm" in args.only:
             _run_vllm(steps, args.vllm_python)
 

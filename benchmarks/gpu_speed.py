@@ -118,7 +118,7 @@ def measure_worker(setup: Setup) -> Parts:
             text += f", {runner.graphs.capture_s:.1f} of them for graphs; {peak:.1f} GiB at the peak, without the pool"
         return text
 
-    yield "a start without Ray", start
+    yield "a start without Ray or a host tier", start
 
 
 def measure_transformers(setup: Setup, floors: Floors) -> Parts:
@@ -151,6 +151,7 @@ def _costs(setup: Setup, server: Server) -> str:
     if setup.on_gpu:
         import torch
 
+        text += ", host tiers included"
         free, total = torch.cuda.mem_get_info()
         text += f", {(total - free) / 2**30:.1f} GiB of the {torch.cuda.get_device_name()} in use at the end"
     return text

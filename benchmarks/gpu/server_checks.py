@@ -12,8 +12,9 @@ from kvrelay.benchmarks.harness.client.endpoint import fetch
 from kvrelay.benchmarks.harness.load import TOP_P
 
 _NARROW = {"intermediate_size": 1024}  # The KV keeps its size.
-_SMALL = _NARROW | {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
-_POOL = "--kv-blocks", "1024"
+SMALL = _NARROW | {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 4}
+# Each server would size a default host tier as if the machine were its own, and several start at once.
+_POOL = "--kv-blocks", "1024", "--kv-host-blocks", "256"
 
 _REQUESTS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -26,7 +27,7 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 
 def check_overlap(setup: Setup) -> Parts:
     """In float32, where the order of sums, which varies with the batch, almost never changes a token."""
-    small = setup.changed(_SMALL if setup.on_gpu else {}, "float32")
+    small = setup.changed(SMALL if setup.on_gpu else {}, "float32")
     # Prompts are cut into chunks, and all the requests together do not fit in the pool.
     flags = "--prefill 0 --disagg never --kv-blocks 96 --max-num-batched-tokens 256 --max-num-seqs 16"
 

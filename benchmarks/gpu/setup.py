@@ -80,17 +80,18 @@ class Setup:
             assert (report["transport"], report["transferred_tokens"]) == ("nixl", self.long_prompt_tokens), report
         return bursts[1:]
 
-    def start_worker(self, **flags: Any) -> "Worker":
-        """In this process, with a small pool."""
+    def start_worker(self, blocks: int = 4096, **flags: Any) -> "Worker":
+        """In this process, with a small pool, and no host tier unless `flags` give one."""
         from kvrelay.core.checkpoints.checkpoint import Checkpoint
         from kvrelay.core.config import ServeConfig
         from kvrelay.workers.startup.worker import Worker
 
+        flags.setdefault("kv_host_blocks", 0)
         flags |= {"model": "random", "device": self.device, "load_format": "dummy", "disagg": "never"}
         worker = Worker(ServeConfig.model_validate(flags), Checkpoint.from_folder(self.folder))
         worker.load()
         groups = worker.rank.layout.groups
         worker.start(
-            4096 * len(groups.windows) + worker.rank.max_num_seqs * groups.state_blocks, "127.0.0.1", b"secret"
+            blocks * len(groups.windows) + worker.rank.max_num_seqs * groups.state_blocks, "127.0.0.1", b"secret"
         )
         return worker

@@ -56,7 +56,8 @@ def test_logits_match_transformers_on_the_cpu(name, dtype, tmp_path):
 
 @pytest.fixture
 def setup(tmp_path):
-    return Setup("cuda", "bfloat16", LLAMA_8B, write_checkpoint(tmp_path, LLAMA_8B))
+    """With a small host tier, since the time to pin a default one grows with the machine's memory."""
+    return Setup("cuda", "bfloat16", LLAMA_8B, write_checkpoint(tmp_path, LLAMA_8B), ("--kv-host-gb", "4"))
 
 
 def ready(server):

@@ -55,6 +55,7 @@ SECTIONS = {
     "modelCache": section(
         size=TEXT | {"pattern": f"^({QUANTITY})?$"}, storageClassName=TEXT, volume=OBJECT | {"maxProperties": 1}
     ),
+    "kvDisk": section(volume=OBJECT | {"maxProperties": 1, "additionalProperties": OBJECT}),
     "secrets": section(
         apiKey=section(enabled=SWITCH, name=TEXT, key=NAME, scrapeKey=TEXT),
         hubToken=section(name=TEXT, key=NAME),

@@ -38,6 +38,8 @@ rdma:
 # topologySpreadConstraints, priorityClassName, runtimeClassName, schedulerName, serviceAccountName,
 # podSecurityContext, securityContext, readinessProbe and livenessProbe.
 # The last three groups also take `devices`, the GPUs in each pod.
+# Memory that is given as only a request or only a limit is both. The default is 24Gi for each GPU, and the workers pin
+# up to 40% of the limit for the KV cache's host tier, unless `kv-host-gb` or `kv-host-blocks` sizes it.
 pods:
   all: {}
   head: {}
@@ -51,6 +53,11 @@ modelCache:
   size: "" # Makes a ReadWriteMany claim of this size.
   storageClassName: ""
   volume: {} # Or any volume source, such as persistentVolumeClaim or hostPath.
+
+# A volume for the KV cache's disk tier, in each worker pod. Off by default, as its files give prompts away.
+# It is mounted at `kv-disk-dir`, /kv-cache by default, and each worker keeps up to `kv-disk-gb` there.
+kvDisk:
+  volume: {} # Such as emptyDir, hostPath or persistentVolumeClaim. User 1000 must be able to write to it.
 
 # Each `name` is an existing Secret in the release's namespace.
 secrets:

@@ -101,6 +101,8 @@
   {{- end -}}
 {{- end -}}
 
+{{- include "kvrelay.checkTiers" . -}}
+
 {{- if $settings.planner -}}
   {{- $fewest := get $settings "min-devices" | default $each.total | int -}}
   {{- $most := get $settings "max-devices" | default $each.total | int -}}

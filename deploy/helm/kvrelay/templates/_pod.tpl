@@ -70,6 +70,10 @@ spec:
       {{- else }}
       {{- $values.modelCache.volume | default (dict "emptyDir" dict) | toYaml | nindent 6 }}
       {{- end }}
+    {{- with and .devices ($values.kvDisk | default dict).volume }}
+    - name: kv-disk
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
     {{- if and .devices (eq (get $settings "engine") "vllm") }}
     - name: vllm-home
       emptyDir: {}
@@ -106,6 +110,7 @@ spec:
   {{- end -}}
 {{- end -}}
 {{- /* Memory is given once, as either, and is then both. A default request could exceed the user's limit. */ -}}
+{{- /* And with no limit, the workers would size their host tiers from the whole node's memory. */ -}}
 {{- $requests := $pod.resources.requests -}}
 {{- $limits := $pod.resources.limits -}}
 {{- $memory := $limits.memory | default $requests.memory | default (printf "%dGi" (ternary (mul 24 .devices) 8 (gt (int .devices) 0))) -}}
@@ -158,6 +163,9 @@ sharedMemory: {{ max 1 (mul 2 .devices) }}Gi
 volumeMounts:
   - {name: shared-memory, mountPath: /dev/shm}
   - {name: model-cache, mountPath: /cache}
+  {{- if and .devices ($values.kvDisk | default dict).volume }}
+  - {name: kv-disk, mountPath: {{ get $settings "kv-disk-dir" | clean | quote }}}
+  {{- end }}
   {{- if $vllm }}
   - {name: vllm-home, mountPath: /vllm-home}
   {{- end }}

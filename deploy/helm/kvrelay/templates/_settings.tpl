@@ -3,8 +3,8 @@
 {{/* The keys of serve's config file among the values, spelt with dashes, over the chart's defaults. */}}
 {{- define "kvrelay.settings" -}}
 {{- $given := dict -}}
-{{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "secrets" "service"
-      "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" -}}
+{{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "kvDisk" "secrets"
+      "service" "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" -}}
 {{- range $key, $value := $rest -}}
   {{- $name := replace "_" "-" $key -}}
   {{- if hasKey $given $name -}}
@@ -25,6 +25,9 @@
 {{- end -}}
 {{- if eq (get $settings "engine") "vllm" -}}
   {{- $_ := set $settings "vllm-python" (get $settings "vllm-python" | default "/usr/bin/python3") -}}
+{{- end -}}
+{{- if (.Values.kvDisk | default dict).volume -}}
+  {{- $_ := set $settings "kv-disk-dir" (get $settings "kv-disk-dir" | default "/kv-cache") -}}
 {{- end -}}
 {{- /* Two ways to say one thing. Told neither, kvrelay would make a key of its own. */ -}}
 {{- if not .Values.secrets.apiKey.enabled -}}

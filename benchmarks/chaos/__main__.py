@@ -1,4 +1,4 @@
-"""`make chaos`: checks every reply of real clusters under overload, faults, a greedy client and changed files."""
+"""`make chaos`: checks every reply of real clusters under overload, faults, a greedy client and damaged files."""
 
 import argparse
 import asyncio
@@ -10,14 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 import uvloop
 
-from kvrelay.benchmarks.chaos import changed_files, greedy_client
+from kvrelay.benchmarks.chaos import changed_files, greedy_client, tiers
 from kvrelay.benchmarks.chaos.calls import Call
-from kvrelay.benchmarks.chaos.faults import Saboteur, read_members
+from kvrelay.benchmarks.chaos.faults import Saboteur, read_members, settle
 from kvrelay.benchmarks.chaos.report import Counts, Findings, Report
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.benchmarks.harness.server import Server, serve
@@ -27,7 +26,7 @@ _WORKER_TIMEOUT_S = 5
 _FLAGS = (
     "--engine sim --prefill 2 --decode 3 --frontends 2 --disagg always --kv-blocks 96 --max-num-seqs 8 "
     "--max-num-batched-tokens 128 --sim-token-ms 10 --sim-prefill-tokens-per-s 8000 --max-queued-requests 48 "
-    f"--worker-timeout-s {_WORKER_TIMEOUT_S} --drain-timeout-s 10"
+    f"--kv-host-blocks 192 --worker-timeout-s {_WORKER_TIMEOUT_S} --drain-timeout-s 10"
 )
 _VICTIMS = ["w1", "w3", "w4", "f1", "controller"]  # The others never restart, so a leak in them would show.
 _CLIENTS = 40
@@ -78,16 +77,6 @@ class _Run:
         await self._saboteur.finish(_HANG_S)
         self.report.faults = self._saboteur.done
 
-    async def settle(self) -> None:
-        """Counts pinned blocks after 1 s, long before a lease's expiry could hide a leak. Then waits for restarts."""
-        await asyncio.sleep(1)
-        members = await read_members(self._server.url)
-        self.report.pinned = sum(member["kv_blocks"]["pinned"] for member in members if "kv_blocks" in member)
-        deadline = time.monotonic() + 2 * _HANG_S
-        while (unsettled := _unsettled(await read_members(self._server.url))) and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.5)
-        self.report.unsettled = unsettled
-
     async def _keep_busy(self, counts: Counts, turns: Iterator[int] | int, leaving: float) -> None:
         shared = iter(range(turns)) if isinstance(turns, int) else turns
 
@@ -116,40 +105,43 @@ class _Run:
         return spared | {"the command": psutil.Process(self._server.process.pid)}
 
 
-def _unsettled(members: list[dict[str, Any]]) -> list[str]:
-    return [it["id"] for it in members if it["state"] != "ready" or it.get("running") or it.get("waiting")]
-
-
 async def _run(server: Server, folder: Path, options: argparse.Namespace) -> Report:
     run = _Run(server, options.seed)
     await run.overload()
     changed_files.spoil_tokenizer(folder)  # Whatever restarts from here on must still use the original.
     await run.storm(options.requests, options.fault_interval_s)
-    await run.settle()
+    run.report.pinned, run.report.unsettled = await settle(server.url, 2 * _HANG_S)
     return run.report
 
 
 def _faults(folder: Path, options: argparse.Namespace) -> Findings:
-    with _serve(write_checkpoint(folder, {"vocab_size": 256}), _FLAGS, options.log) as server:
+    with _serve(write_checkpoint(folder, {"vocab_size": 256}), _FLAGS.split(), options.log) as server:
         report = uvloop.run(_run(server, folder, options))
     report.exit_status = server.process.returncode
     return report
 
 
+def _tiers(folder: Path, options: argparse.Namespace) -> Findings:
+    changed_files.write_model(model := folder / "model", tiers.MODEL)
+    with _serve(model, tiers.flags(disk := folder / "kv"), options.log) as server:
+        # A worker with a real model takes several times as long to come back.
+        return uvloop.run(tiers.run_tiers(server, disk, options.tiers_s, 4 * options.fault_interval_s, options.seed))
+
+
 def _greed(folder: Path, options: argparse.Namespace) -> Findings:
-    with _serve(greedy_client.write_model(folder), greedy_client.FLAGS, options.log) as server:
+    with _serve(greedy_client.write_model(folder), greedy_client.FLAGS.split(), options.log) as server:
         return uvloop.run(greedy_client.run_greed(server, options.greed_s, options.seed))
 
 
 def _weights(folder: Path, options: argparse.Namespace) -> Findings:
     weights = changed_files.write_model(folder)
-    with _serve(folder, changed_files.FLAGS, options.log) as server:
+    with _serve(folder, changed_files.FLAGS.split(), options.log) as server:
         return changed_files.run_changed_weights(server, weights)
 
 
 @contextmanager
-def _serve(folder: Path, flags: str, log: Path | None) -> Iterator[Server]:
-    with serve(str(folder), *flags.split()) as server:
+def _serve(folder: Path, flags: list[str], log: Path | None) -> Iterator[Server]:
+    with serve(str(folder), *flags) as server:
         try:
             yield server
         finally:
@@ -158,7 +150,8 @@ def _serve(folder: Path, flags: str, log: Path | None) -> Iterator[Server]:
                     kept.write(server.log.read_text())
 
 
-_PARTS = {"faults": _faults, "greed": _greed, "weights": _weights}  # Each has a cluster and a model of its own.
+# Each has a cluster and a model of its own.
+_PARTS = {"faults": _faults, "tiers": _tiers, "greed": _greed, "weights": _weights}
 
 
 def main() -> int:
@@ -166,12 +159,15 @@ def main() -> int:
     parser.add_argument("--only", choices=_PARTS, help="run one part")
     parser.add_argument("--requests", type=int, default=10_000, help="under faults; the burst's come on top")
     parser.add_argument("--fault-interval-s", type=float, default=3, help="the mean time between faults")
+    parser.add_argument("--tiers-s", type=float, default=120, help="how long the tiers are under faults")
     parser.add_argument("--greed-s", type=float, default=8, help="how long each kind of greed lasts")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="where to keep the clusters' logs")
     options = parser.parse_args()
-    if options.requests < _SAMPLES or not (options.fault_interval_s > 0 and options.greed_s > 0):
-        parser.error(f"--requests must be at least {_SAMPLES}, and --fault-interval-s and --greed-s above 0")
+    if options.requests < _SAMPLES or not all(
+        it > 0 for it in (options.fault_interval_s, options.tiers_s, options.greed_s)
+    ):
+        parser.error(f"--requests must be at least {_SAMPLES}, and --fault-interval-s, --tiers-s and --greed-s above 0")
     if options.log:
         options.log.write_text("")
     failures = []

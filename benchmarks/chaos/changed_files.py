@@ -89,17 +89,17 @@ class _Client:
         return fetch(self._url, "completions", completion(prompt, 8) | {"cache_salt": uuid.uuid4().hex})
 
 
-def write_model(folder: Path) -> Path:
+def write_model(folder: Path, config: dict[str, Any] = TINY_LLAMA) -> Path:
     """Returns the file of its weights."""
-    file = write_checkpoint(folder, TINY_LLAMA) / "model.safetensors"
-    file.write_bytes(_random_weights(seed=0))
+    file = write_checkpoint(folder, config) / "model.safetensors"
+    file.write_bytes(_random_weights(config, seed=0))
     return file
 
 
 def run_changed_weights(server: Server, file: Path) -> WeightsReport:
     """Overwrites the weights, kills the prefill worker, and restores them once its successor has been refused."""
     original, client = file.read_bytes(), _Client(server.url)
-    _overwrite(file, _random_weights(seed=1))
+    _overwrite(file, _random_weights(TINY_LLAMA, seed=1))
     client.check_replies()
     psutil.Process(client.prefill_worker()["pid"]).kill()
 
@@ -124,10 +124,10 @@ def _overwrite(file: Path, content: bytes) -> None:
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _random_weights(seed: int) -> bytes:
-    from transformers import LlamaConfig, LlamaForCausalLM  # It takes seconds, and only this part needs it.
+def _random_weights(config: dict[str, Any], seed: int) -> bytes:
+    from transformers import LlamaConfig, LlamaForCausalLM  # It takes seconds, and not every part needs it.
 
-    model = LlamaForCausalLM(LlamaConfig.from_dict(TINY_LLAMA))
+    model = LlamaForCausalLM(LlamaConfig.from_dict(config))
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     rng = np.random.default_rng(seed)
     # Large enough that each token depends on the prompt's KV.

@@ -49,6 +49,23 @@ async def read_members(url: str) -> list[dict[str, Any]]:
     raise RuntimeError("No frontend answers.")
 
 
+async def settle(url: str, patience_s: float) -> tuple[int, list[str]]:
+    """Returns the blocks that are pinned after 1 s, long before a lease's expiry could hide a leak.
+
+    Then it waits for restarts, and also returns the members that are still down or busy.
+    """
+    await asyncio.sleep(1)
+    pinned = sum(member["kv_blocks"]["pinned"] for member in await read_members(url) if "kv_blocks" in member)
+    deadline = time.monotonic() + patience_s
+    while (unsettled := _unsettled(await read_members(url))) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.5)
+    return pinned, unsettled
+
+
+def _unsettled(members: list[dict[str, Any]]) -> list[str]:
+    return [it["id"] for it in members if it["state"] != "ready" or it.get("running") or it.get("waiting")]
+
+
 class Saboteur:
     def __init__(self, server: Server, victims: list[str], worker_timeout_s: float, rng: random.Random) -> None:
         self.done: Counter[str] = Counter()

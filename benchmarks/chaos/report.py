@@ -3,15 +3,16 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
 
 MAX_GROWTH_MIB = 4.0
-_MIN_ANSWERED = 0.99  # Some workers are always up, so errors must be rare.
+MIN_ANSWERED = 0.99  # Some workers are always up, so errors must be rare.
 _MIN_OVERLOAD = 9.0
 _SHOWN_PROBLEMS = 10
+_SOURCES = "device", "host", "disk", "peer"
 
 
 class Findings(Protocol):
@@ -23,12 +24,26 @@ class Findings(Protocol):
         """The lines to print, by title."""
 
 
+def hits_of(report: dict[str, Any] | None) -> Counter[str]:
+    """1 for each source that gave a reply some of its prompt. `report` is the reply's `kvrelay` object."""
+    return Counter(source for source, tokens in ((report or {}).get("cached_from") or {}).items() if tokens)
+
+
+def describe_hits(hits: Counter[str]) -> str:
+    return "replies with a hit: " + ", ".join(f"{hits[source]} {source}" for source in _SOURCES)
+
+
+def missing_hits(hits: Counter[str], *sources: str) -> dict[str, bool]:
+    return {f"no reply had a {source} hit, so that way was not tested": not hits[source] for source in sources}
+
+
 @dataclass(slots=True)
 class Counts:
     verdicts: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
     migrated: int = 0
+    hits: Counter[str] = field(default_factory=Counter)
 
     def add(self, call: Call, outages: list[Outage]) -> str:
         """A broken connection is `cut` if its frontend's death explains it, and otherwise `lost`."""
@@ -37,6 +52,7 @@ class Counts:
             verdict = "cut" if any(outage.explains(call) for outage in outages) else "lost"
         self.verdicts[verdict] += 1
         self.migrated += bool(call.reply.report and call.reply.report["migrations"])
+        self.hits += hits_of(call.reply.report)
         if verdict == "error":
             self.errors[re.sub(r"\bw\d+", "W", call.detail)] += 1
         elif verdict in ("wrong", "hung", "lost"):
@@ -72,8 +88,9 @@ class Report:
         checks = {
             **{f"{verdicts[name]} replies were {name}": verdicts[name] for name in ("wrong", "hung", "lost")},
             "requests failed with no fault": self.calm.errors or any(it[:3] != "429" for it in self.burst.errors),
-            "too many requests failed": stormy["right"] < _MIN_ANSWERED * (stormy["right"] + stormy["error"]),
+            "too many requests failed": stormy["right"] < MIN_ANSWERED * (stormy["right"] + stormy["error"]),
             "no request migrated, so the faults tested nothing": not self.stormy.migrated,
+            **missing_hits(self.stormy.hits, "host", "peer"),
             "the burst fell short of ten times capacity": self.offered < _MIN_OVERLOAD * self.capacity,
             "the burst was never refused": not self.burst.errors,
             "latency stayed high after the burst": after_ms > 2 * before_ms + 10,
@@ -93,7 +110,7 @@ class Report:
                 "median first token {:.1f} ms before, {:.1f} ms right after".format(*self.first_token_ms),
             ],
             "Faults": [", ".join(f"{count} x {fault}" for fault, count in sorted(self.faults.items()))],
-            "Under faults": self.stormy.lines(),
+            "Under faults": [*self.stormy.lines(), describe_hits(self.stormy.hits)],
             "Memory in MiB, after each fifth of the requests": [
                 f"{name:12}" + "".join(f"{size:8.1f}" for size in sizes) for name, sizes in self.memory_mib.items()
             ],

@@ -1,4 +1,4 @@
-"""Goes from 1+3 to 3+1 workers and back under steady load, and times each role change from the end of its drain.
+"""Goes from 1+3 to 3+1 workers and back under steady load, and times each role change with its drain.
 
 python -m kvrelay.benchmarks.chaos.resize MODEL [flags of serve]
 """
@@ -14,7 +14,7 @@ from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import serve
 
 _STREAMS = 4
-_LIMIT_S = 1.0
+_LIMIT_S = 3.0
 _BODY = {"prompt": list(range(100, 164)), "max_tokens": 32, "temperature": 0, "ignore_eos": True}
 
 
@@ -22,10 +22,10 @@ class _Run:
     def __init__(self, url: str) -> None:
         self.outcomes: list[bool] = []  # Whether each reply equalled the first.
         self.change_times: list[float] = []
+        self.moved = 0  # Replies whose stream was handed over, or moved while it was queued.
         self._endpoint = Endpoint.at(url)
         self._port = url.rpartition(":")[2]
         self._salts = count()
-        self._last_reply: dict[str, float] = {}  # When each worker last finished one.
         self._is_over = False
 
     async def run(self, trials: int) -> None:
@@ -48,7 +48,7 @@ class _Run:
     async def _ask(self) -> str:
         """The prompt is always the same. A new salt keeps it out of the prefix cache."""
         reply = await self._endpoint.fetch("completions", _BODY | {"cache_salt": str(next(self._salts))})
-        self._last_reply[reply["kvrelay"]["decode_worker"]] = time.monotonic()
+        self.moved += reply["kvrelay"]["migrations"] > 0
         return str(reply["choices"][0]["text"])
 
     async def _workers(self) -> dict[str, tuple[str, str, int]]:
@@ -56,7 +56,7 @@ class _Run:
         return {it["id"]: (it["role"], it["state"], it["pid"]) for it in workers}
 
     async def _scale(self, prefill: int, decode: int) -> None:
-        """Times each worker that changes its role, from when it was last seen to work or to be ready."""
+        """Times each worker that changes its role, from when it was last seen to be ready in the old one."""
         arguments = f"-m kvrelay scale --port {self._port} --prefill {prefill} --decode {decode}".split()
         waiting, is_running = await self._workers(), True
         undisturbed = dict.fromkeys(waiting, time.monotonic())
@@ -69,8 +69,8 @@ class _Run:
                 elif name in waiting and state == "ready":
                     if pid != waiting.pop(name)[2]:
                         raise RuntimeError(f"{name} was restarted.")
-                    seconds = time.monotonic() - max(undisturbed[name], self._last_reply.get(name, 0))
-                    print(f"{name} joined the {role} pool {seconds:.2f} s after its drain.", flush=True)
+                    seconds = time.monotonic() - undisturbed[name]
+                    print(f"{name} joined the {role} pool {seconds:.2f} s after its drain began.", flush=True)
                     self.change_times.append(seconds)
             await asyncio.sleep(0.02)
         if command.returncode:
@@ -85,7 +85,8 @@ def main() -> int:
     with serve(options.model, "--prefill", "1", "--decode", "3", "--disagg", "always", *flags) as server:
         asyncio.run((run := _Run(server.url)).run(options.trials))
     failed, slowest = run.outcomes.count(False), max(run.change_times)
-    print(f"{failed} of {len(run.outcomes)} replies failed or differed. The slowest change took {slowest:.2f} s.")
+    print(f"{failed} of {len(run.outcomes)} replies failed or differed, and {run.moved} moved to another worker.")
+    print(f"The slowest change took {slowest:.2f} s.")
     return int(failed > 0 or slowest >= _LIMIT_S)
 
 

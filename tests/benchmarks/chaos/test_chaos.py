@@ -9,12 +9,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from kvrelay.benchmarks.chaos import changed_files, greedy_client
+from kvrelay.benchmarks.chaos import changed_files, damaged_files, greedy_client, tiers
 from kvrelay.benchmarks.chaos.calls import Call
 from kvrelay.benchmarks.chaos.faults import Outage
-from kvrelay.benchmarks.chaos.report import Counts, Report
+from kvrelay.benchmarks.chaos.report import Counts, Report, hits_of
 from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.workers.engine.tiers.copies import File
+from kvrelay.workers.offload.block_files import BlockFiles
+from kvrelay.workers.offload.disk_folder import DiskFolder
 from tests.support.threads import sim_cluster
 
 HEAD, END = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", b"0\r\n\r\n"
@@ -85,7 +88,8 @@ def test_a_frontend_that_is_killed_just_after_a_pause_excuses_only_the_streams_t
     assert [Counts().add(call, [outage]) for outage in outages] == ["cut", "lost", "lost"]
 
 
-GOOD = Report(burst=Counts(errors=Counter(["429 Busy"])), stormy=Counts(Counter(right=9), migrated=1), offered=1)
+STORMY = Counts(Counter(right=9), migrated=1, hits=Counter(host=1, peer=1))
+GOOD = Report(burst=Counts(errors=Counter(["429 Busy"])), stormy=STORMY, offered=1)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +98,10 @@ GOOD = Report(burst=Counts(errors=Counter(["429 Busy"])), stormy=Counts(Counter(
         *(({"calm": Counts(Counter([name]))}, name) for name in ("wrong", "hung", "lost")),
         ({"burst": Counts(errors=Counter(["503 No"]))}, "no fault"),
         ({"burst": Counts()}, "never refused"),
-        ({"stormy": Counts(Counter(right=9, error=1), migrated=1)}, "too many"),
-        ({"stormy": Counts()}, "tested nothing"),
+        ({"stormy": replace(STORMY, verdicts=Counter(right=9, error=1))}, "too many"),
+        ({"stormy": replace(STORMY, migrated=0)}, "tested nothing"),
+        ({"stormy": replace(STORMY, hits=Counter(device=9, peer=1))}, "host hit"),
+        ({"stormy": replace(STORMY, hits=Counter(device=9, host=1))}, "peer hit"),
         ({"capacity": 1}, "fell short"),
         ({"first_token_ms": (30, 300)}, "latency"),
         ({"pinned": 1}, "pinned"),
@@ -108,6 +114,43 @@ def test_each_bad_result_fails_the_run(change, words):
     assert GOOD.failures() == []
     [failure] = replace(GOOD, **change).failures()
     assert words in failure
+
+
+TIERS = tiers.TiersReport(Counter(right=9), Counter(host=1, disk=1, peer=1), Counter(["file cut"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        *(({"replies": Counter([name])}, name) for name in ("wrong", "hung")),
+        *(({"hits": TIERS.hits - Counter([source])}, f"{source} hit") for source in TIERS.hits),
+        ({"replies": Counter(right=9, error=1)}, "too many"),
+        ({"faults": Counter({"worker kill": 1, "file cut": 0})}, "no file"),
+        ({"pinned": 1}, "pinned"),
+        ({"unsettled": ["w1"]}, "w1"),
+        ({"memory_mib": (400, 500)}, "memory grew"),
+    ],
+)
+def test_each_bad_result_with_every_tier_fails_the_run(change, words):
+    assert TIERS.failures() == []
+    [failure] = replace(TIERS, **change).failures()
+    assert words in failure
+
+
+def test_only_a_source_that_gave_tokens_is_a_hit():
+    assert hits_of({"cached_from": {"device": 32, "host": 0, "disk": 16, "peer": 0}}) == {"device": 1, "disk": 1}
+    assert hits_of(None) == {}
+
+
+@pytest.mark.parametrize("fault", ["changed", "cut", "deleted", "swapped", "cleared"])
+def test_each_kind_of_damage_makes_misses_of_a_real_store(fault, tmp_path):
+    folder, rng = DiskFolder(str(tmp_path)), random.Random(0)
+    store, key = BlockFiles(folder, "store-a", "f" * 32, (0, 1), 256, 10**6), folder.key()
+    files = [File(bytes([index]) * 16, 0) for index in range(40)]
+    assert all(store.write(file, [memoryview(rng.randbytes(256))]) for file in files)
+    count = damaged_files.damage(tmp_path, fault, rng)
+    assert 0 < sum(not store.read(file, [memoryview(bytearray(256))]) for file in files) <= count
+    assert folder.key() == key
 
 
 SERVED = greedy_client.Turn(greedy_client.GREEDS[1], Counts(Counter(right=9)), [0.5], Counter([200, 429]))

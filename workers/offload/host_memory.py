@@ -15,7 +15,7 @@ from kvrelay.workers.tensors.memory import map_pages
 logger = logging.getLogger(__name__)
 
 # The default tiers of a node's GPUs together. The first limit usually decides, so a restarted worker gets the same.
-_TOTAL_SHARE, _FREE_SHARE = 0.4, 0.8
+_TOTAL_SHARE, _FREE_SHARE = 0.4, 0.7
 _MOST_POOLS = 4  # A larger tier finds few more hits, and takes longer to pin.
 _PIECE_BYTES = 2**28
 _RANGE_BYTES = 2**32  # Pinned by one call. From version 580, NVIDIA's driver refuses a range of 512 GiB.

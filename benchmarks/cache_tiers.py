@@ -70,7 +70,7 @@ class _Bench:
                 files.append(sorted(new))
         os.sync()
         with self._serve(*flags) as server:
-            for name, is_cold in (("disk, after a restart", True), ("disk, in the page cache", False)):
+            for name, is_cold in (("disk, after a restart", True), ("disk, beside a read from the page cache", False)):
                 rounds = []
                 for at in range(self._rounds + self._rounds % 2):
                     read = partial(_plain_read, files[at % 2], is_cold=is_cold)

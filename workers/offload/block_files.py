@@ -1,11 +1,14 @@
 """One rank's files in a store, each a cache entry. Nothing is synced or renamed, since a torn file is only a miss."""
 
+import errno
+import fcntl
 import logging
+import mmap
 import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +22,11 @@ logger = logging.getLogger(__name__)
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-(0|[1-9][0-9]{0,3})")
 _FOLDER_NAME = re.compile(r"[0-9a-f]{32}-([0-9]{1,4})")
 _PAGE_BYTES = 4096
+_MOST_BUFFERS = 128  # In one system call.
 _NAME_BYTES = 128  # What a file takes in its folder, with room to spare.
+
+
+_Buffers = list[memoryview | mmap.mmap]
 
 
 class _Found(NamedTuple):
@@ -29,7 +36,7 @@ class _Found(NamedTuple):
 
 
 class BlockFiles:
-    """One thread writes and deletes. Any may read."""
+    """One thread writes and deletes, and any may read. Blocks whose size is in whole pages must lie on pages."""
 
     def __init__(
         self, folder: DiskFolder, store: str, fingerprint: str, rank: tuple[int, int], block_bytes: int, bound: int
@@ -66,13 +73,12 @@ class BlockFiles:
 
     def read(self, file: File, blocks: Sequence[memoryview]) -> bool:
         """False if it is a miss. `blocks` may then hold anything."""
-        try:
-            with open(self._path / _name(file), "rb", buffering=0, opener=open_private) as reader:
-                header = reader.read(HEADER_BYTES)
-                is_whole = all(reader.readinto(block) == len(block) for block in blocks)
-        except OSError:
-            return False
-        return is_whole and is_intact(header, f"{self._path.name}/{_name(file)}", blocks)
+        with mmap.mmap(-1, HEADER_BYTES) as header:
+            try:
+                self._transfer(self._path / _name(file), os.O_RDONLY, os.readv, [header, *blocks])
+            except OSError:
+                return False
+            return is_intact(header.read(), f"{self._path.name}/{_name(file)}", blocks)
 
     def write(self, file: File, blocks: Sequence[memoryview]) -> bool:
         self._delete(path := self._path / _name(file))
@@ -80,9 +86,9 @@ class BlockFiles:
         try:
             if not self._path.is_dir():  # Someone has cleared the cache.
                 self._folder.make(*self._parts)
-            with open(path, "xb", opener=open_private) as writer:
-                writer.write(make_header(f"{self._path.name}/{path.name}", blocks))
-                writer.writelines(blocks)
+            with mmap.mmap(-1, HEADER_BYTES) as header:
+                header.write(make_header(f"{self._path.name}/{path.name}", blocks))
+                self._transfer(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, os.writev, [header, *blocks])
         except OSError as error:
             with suppress(OSError):
                 path.unlink()
@@ -105,6 +111,20 @@ class BlockFiles:
 
     def drop(self, file: File) -> None:
         self._delete(self._path / _name(file))
+
+    def _transfer(self, path: Path, flags: int, call: Callable[[int, _Buffers], int], buffers: _Buffers) -> None:
+        """Goes past the page cache where it can. Filling that costs many times the CPU, which the steps would lack."""
+        descriptor = open_private(str(path), flags)
+        try:
+            if self._block_bytes % _PAGE_BYTES == 0:
+                with suppress(AttributeError, OSError):  # Not every system has it, or every file system.
+                    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT | os.O_NONBLOCK)
+            for start in range(0, len(buffers), _MOST_BUFFERS):
+                part = buffers[start : start + _MOST_BUFFERS]
+                if call(descriptor, part) != sum(map(len, part)):
+                    raise OSError(errno.ENOSPC, "Only a part of the file is there")
+        finally:
+            os.close(descriptor)
 
     def _list(self) -> Iterator[_Found]:
         """Its own files, and its share of those that a worker with another fingerprint has left in the store."""

@@ -13,7 +13,7 @@ from kvrelay.workers.offload.block_files import BlockFiles
 from kvrelay.workers.offload.disk_folder import DiskFolder
 
 OURS, THEIRS = "a" * 32, "b" * 32
-BLOCK_BYTES, SPACE = 64, 4096 + 128
+BLOCK_BYTES, SPACE = 64, 2 * 4096 + 128
 SIZES = [1, 2]  # Blocks in an entry, by group.
 FIXTURE_V1 = Path(__file__).with_name("disk_v1")
 
@@ -85,8 +85,8 @@ def flip(at):
 
 
 DAMAGE = {
-    **{f"a bit of byte {at}": flip(at) for at in (0, 8, 12, 16, 32, -1)},
-    "cut": lambda file, _: os.truncate(file, 50),
+    **{f"a bit of byte {at}": flip(at) for at in (0, 8, 12, 16, 32, 4096, -1)},
+    "cut": lambda file, _: os.truncate(file, 4096 + 50),
     "empty": lambda file, _: file.write_bytes(b""),
     "zeros": lambda file, _: file.write_bytes(bytes(file.stat().st_size)),
     "another block's": lambda file, other: shutil.copy(other, file),

@@ -52,7 +52,8 @@ def main() -> None:
     for member in members:
         pool = [*held[member.id], *(rng.randbytes(16) for _ in range(args.kv_blocks))][: args.kv_blocks]
         dispatcher.receive(member.id, wire.CacheEvents(0, pool, [], snapshot=True))
-        dispatcher.receive(member.id, wire.Status(rng.randrange(32), total_blocks=args.kv_blocks, max_running=256))
+        status = wire.Status(rng.randrange(32), total_blocks=args.kv_blocks, max_running=256, pulls=wire.PullStatus())
+        dispatcher.receive(member.id, status)
     index_bytes, size = psutil.Process().memory_info().rss - before, len(dispatcher.fleet.index)
 
     times = []
@@ -68,7 +69,7 @@ def main() -> None:
     print(f"{len(members)} workers, {args.prompt_tokens} tokens in blocks of {args.block_size}")
     print(f"decision: mean {spread.mean:.3f} ms, median {spread.p50:.3f}, p99 {spread.p99:.3f}, most {spread.max:.1f}")
     print(
-        f"index: {size} block hashes before and {len(dispatcher.fleet.index)} after, for "
+        f"index: {size} block hashes for "
         f"{len(members) * args.kv_blocks} blocks; {index_bytes / 2**20:.0f} MiB, {index_bytes / size:.0f} bytes a hash"
     )
 

@@ -11,12 +11,8 @@ from kvrelay.router.index import Match
 _NEAR_PULL = 0.1  # Decode steps, for the messages of a pull within a node.
 _FAR_PULL = 0.2  # And between nodes.
 
-
-class Way(NamedTuple):
-    depth: int  # The blocks that the worker need not compute.
-    own_depth: int = 0  # Those of them that it has itself.
-    seconds: float = 0.0
-    donor: WorkerView | None = None
+# The blocks that a worker need not compute, those of them that it has itself, the seconds to get them, and the donor.
+Way = tuple[int, int, float, WorkerView | None]
 
 
 class _Offer(NamedTuple):
@@ -44,23 +40,25 @@ class FetchCosts:
             self._choose_donors(donors)
 
     def way_for(self, worker: WorkerView) -> Way:
+        """This runs for every worker and every request."""
         depth, seconds = self._match.depths[worker.slot], 0.0
         if worker.slot in self._match.lower:
             depth, loads = self._own(worker, depth)
             seconds = sum(count * each_s for count, each_s in loads)
-        best = self._best
-        if best is None or best.depth <= depth or worker.status.pulls is None:
-            return Way(depth, depth, seconds)
-        way, best_saving_s, block_s = Way(depth, depth, seconds), 0.0, self._block_size * worker.bulk_s
-        for offer in (self._best_on.get(worker.member.node), best):
-            if offer and offer.donor is not worker and (count := offer.depth - depth) > 0:
-                is_near = offer.donor.member.node == worker.member.node
-                copy_s = count * self._block_size * (worker.near_s if is_near else worker.far_s)
-                copy_s += _load_s(offer.loads, count)
-                pull_s = copy_s + (_NEAR_PULL if is_near else _FAR_PULL) * self._fleet.step_s
+        way: Way = depth, depth, seconds, None
+        if (best := self._best) is None or best.depth <= depth or worker.status.pulls is None:
+            return way
+        near, block_s = self._best_on.get(worker.member.node), self._block_size * worker.bulk_s
+        best_saving_s = 0.0
+        for offer in (best,) if near is None or near is best else (near, best):
+            _, _, offered, loads, donor = offer
+            if donor is not worker and (count := offered - depth) > 0:
+                token_s, steps = (worker.near_s, _NEAR_PULL) if offer is near else (worker.far_s, _FAR_PULL)
+                copy_s = count * self._block_size * token_s + (_load_s(loads, count) if loads else 0.0)
+                pull_s = copy_s + steps * self._fleet.step_s
                 saving_s = self._compute_weight * count * block_s - pull_s
                 if copy_s < count * block_s and saving_s > best_saving_s:
-                    way, best_saving_s = Way(offer.depth, depth, seconds + pull_s, offer.donor), saving_s
+                    way, best_saving_s = (offered, depth, seconds + pull_s, donor), saving_s
         return way
 
     def _choose_donors(self, donors: list[WorkerView]) -> None:

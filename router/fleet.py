@@ -207,7 +207,8 @@ class Fleet:
         for tier, (stored, removed) in zip((wire.HOST, wire.DISK), events.lower, strict=False):
             pieces = [stored[at : at + _MOST_HASHES] for at in range(0, max(1, len(stored)), _MOST_HASHES)]
             worker.unindexed += [(piece, [] if at else removed, tier) for at, piece in enumerate(pieces)]
-        self._index_some(worker)
+        if worker.unindexed:
+            self._index_some(worker)
         worker.event_number = events.number
 
     def _index_some(self, worker: WorkerView) -> None:

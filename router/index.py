@@ -4,9 +4,10 @@ There are millions of blocks, and a dict takes over 100 bytes for each. So a blo
 strings: a part of its hash, and the number of its holders. Most blocks share their holders with many others.
 """
 
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import groupby, repeat
 from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
@@ -14,8 +15,9 @@ from kvrelay.core.protocol.wire import DEVICE
 
 # A hash's first 2 bytes choose its bucket, and the next 8 are its tag there. A false match would only misroute.
 _BUCKETS = 2**16
-_TAG, _TAG_BYTES = slice(2, 10), 8
-_RECORD_BYTES = _TAG_BYTES + 4
+_split = struct.Struct(">H8s6x").iter_unpack
+_TAG_BYTES, _NUMBER_BYTES = 8, 4
+_RECORD_BYTES = _TAG_BYTES + _NUMBER_BYTES
 _SWEPT_BUCKETS = 512  # In one `sweep`.
 
 _Holders = tuple[int, ...]  # By tier, a bit for each slot.
@@ -38,7 +40,7 @@ class PrefixIndex:
         self._buckets = [b""] * _BUCKETS
         self._holders: dict[bytes, _Holders] = {_ABSENT: _NOBODY}  # By their number.
         self._numbers: dict[_Holders, bytes] = {_NOBODY: _ABSENT}
-        self._uses: Counter[bytes] = Counter()  # The records with each number.
+        self._uses: dict[bytes, int] = {}  # The records with each number.
         self._free_numbers: list[bytes] = []
         self._stale: set[bytes] = set()  # Numbers whose holders are all gone. `sweep` removes their records.
         self._next_bucket = 0
@@ -62,10 +64,12 @@ class PrefixIndex:
         self.clear(slot)
         self._free_slots.append(slot)
 
-    def update(self, slot: int, stored: Iterable[BlockHash], removed: Iterable[BlockHash], tier: int = DEVICE) -> None:
+    def update(self, slot: int, stored: Sequence[BlockHash], removed: Sequence[BlockHash], tier: int = DEVICE) -> None:
         self._reporters |= 1 << slot
-        self._change(removed, tier, 1 << slot, 0)
-        self._change(stored, tier, 1 << slot, 1 << slot)
+        if removed:
+            self._change(removed, tier, 1 << slot, 0)
+        if stored:
+            self._change(stored, tier, 1 << slot, 1 << slot)
 
     def clear(self, slot: int) -> None:
         """Forgets all that the worker has reported. It touches no record, so it is quick however many there are."""
@@ -104,16 +108,15 @@ class PrefixIndex:
                 bookers[block_hash] = left
 
     def holders(self, block_hash: BlockHash) -> _Holders:
-        bucket = self._buckets[block_hash[0] << 8 | block_hash[1]]
-        if (at := bucket.find(block_hash[_TAG])) < 0:
-            return _NOBODY
-        return self._holders[bucket[at + _TAG_BYTES : at + _RECORD_BYTES]]
+        return self._holders[next(self._numbers_of([block_hash]))]
 
     def match(self, block_hashes: Sequence[BlockHash]) -> Match:
         depths, stored = [0] * len(self._booked), [0] * len(self._booked)
         lower: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])
         depth, reaching, having = 0, 0, 0  # The slots whose `depths`, and whose `stored`, go on so far.
-        for ((device, host, disk), booked), run in groupby(self._known(block_hashes)):
+        bookings = map(self._bookers.get, block_hashes, repeat(0))
+        for (number, booked), run in groupby(zip(self._numbers_of(block_hashes), bookings, strict=True)):
+            device, host, disk = self._holders[number]
             held = device | host | disk
             staying, keeping = (reaching & (held | booked), having & held) if depth else (held | booked, held)
             for slot in _slots(reaching ^ staying if depth else 0):
@@ -122,7 +125,7 @@ class PrefixIndex:
                 stored[slot] = depth
             if not (reaching := staying):
                 return Match(depths, stored, lower)
-            count, having, loading = sum(1 for _ in run), keeping, staying & ~(device | booked)
+            count, having, loading = len(list(run)), keeping, staying & ~(device | booked)
             for slot in _slots(loading):
                 is_on_host = host >> slot & 1
                 lower[slot][0 if is_on_host else 1] += count
@@ -133,40 +136,35 @@ class PrefixIndex:
             stored[slot] = depth
         return Match(depths, stored, lower)
 
-    def _known(self, block_hashes: Sequence[BlockHash]) -> Iterator[tuple[_Holders, int]]:
-        bookers = self._bookers
-        return ((self.holders(block_hash), bookers.get(block_hash, 0)) for block_hash in block_hashes)
+    def _numbers_of(self, block_hashes: Sequence[BlockHash]) -> Iterator[bytes]:
+        buckets = self._buckets
+        return (buckets[index].partition(tag)[2][:_NUMBER_BYTES] for index, tag in _split(b"".join(block_hashes)))
 
-    def _change(self, block_hashes: Iterable[BlockHash], tier: int, bit: int, value: int) -> None:
-        buckets, moves = self._buckets, dict[bytes, bytes]()  # From a record's number to its next.
-        olds = []
-        for block_hash in block_hashes:
-            bucket, tag = buckets[index := block_hash[0] << 8 | block_hash[1]], block_hash[_TAG]
-            old = _ABSENT if (at := bucket.find(tag)) < 0 else bucket[at + _TAG_BYTES : at + _RECORD_BYTES]
+    def _change(self, block_hashes: Sequence[BlockHash], tier: int, bit: int, value: int) -> None:
+        """Every block that any worker caches or evicts passes here."""
+        buckets, moves, olds = self._buckets, dict[bytes, bytes](), list[bytes]()  # From a record's number to its next.
+        for index, tag in _split(b"".join(block_hashes)):
+            before, _, rest = buckets[index].partition(tag)
+            olds.append(old := rest[:_NUMBER_BYTES])
             if (new := moves.get(old)) is None:
                 holders = list(self._holders[old])
                 holders[tier] = holders[tier] & ~bit | value
                 new = moves[old] = self._number_of(tuple(holders))
-            if old:
-                buckets[index] = bucket.replace(tag + old, new and tag + new)
-            elif new:
-                buckets[index] = bucket + tag + new
-            olds.append(old)
-        if olds:
-            gone = Counter(olds)
-            for old, count in gone.items():
-                if new := moves[old]:
-                    self._uses[new] += count
-            del gone[_ABSENT]
-            self._let_go(gone)
+            buckets[index] = before + tag + new + rest[_NUMBER_BYTES:] if new else before + rest[_NUMBER_BYTES:]
+        counts = Counter(olds) if len(moves) > 1 else {olds[0]: len(olds)}
+        for old, count in counts.items():
+            if new := moves[old]:
+                self._uses[new] = self._uses.get(new, 0) + count
+        counts.pop(_ABSENT, None)
+        self._let_go(counts)
 
     def _number_of(self, holders: _Holders) -> bytes:
         if (number := self._numbers.get(holders)) is None:
-            number = self._free_numbers.pop() if self._free_numbers else len(self._holders).to_bytes(4)
+            number = self._free_numbers.pop() if self._free_numbers else len(self._holders).to_bytes(_NUMBER_BYTES)
             self._numbers[holders], self._holders[number] = number, holders
         return number
 
-    def _let_go(self, counts: Counter[bytes]) -> None:
+    def _let_go(self, counts: dict[bytes, int]) -> None:
         for number, count in counts.items():
             if left := self._uses.pop(number) - count:
                 self._uses[number] = left

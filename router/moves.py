@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from math import inf
 
-from kvrelay.router.fetch_costs import Way
 from kvrelay.router.fleet import Fleet, WorkerView
 from kvrelay.router.policy import CROWDING, Policy, Route
 from kvrelay.router.request_state import RequestState
@@ -90,7 +89,7 @@ class Moves:
             return None
         if pull_s > max(_PAUSE_S, num_tokens * heir.bulk_s):  # It may end first, and computing it again is quicker.
             return None
-        plan = policy.plan(heir, Way((num_tokens - 1) // size, donor=donor), heir)
+        plan = policy.plan(heir, (num_tokens - 1) // size, donor, heir)
         return Route(heir, None, self._fleet.index.match(state.block_hashes).depths, plan)
 
     def _sooner(

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import FetchPlan
-from kvrelay.router.fetch_costs import FetchCosts, Way
+from kvrelay.router.fetch_costs import FetchCosts
 from kvrelay.router.fleet import Fleet, WorkerView
 
 Mode = Literal["kv", "least-loaded", "round-robin", "random"]
@@ -80,7 +80,7 @@ class Policy:
             if has_prompt:
                 prefill = beside.prefill if self.disagg == "always" else None
                 slots, depth = max(len(beside.depths), decode.slot + 1), (num_tokens - 1) // self.block_size
-                return Route(decode, prefill, [depth] * slots, self.plan(decode, Way(depth), decode))
+                return Route(decode, prefill, [depth] * slots, self.plan(decode, depth, None, decode))
             decoders = [decode]
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
@@ -100,14 +100,12 @@ class Policy:
         prefillers = pools["prefill"] if pools["decode"] and self.disagg != "never" else []
         return pools["decode"] or pools["prefill"], prefillers
 
-    def plan(self, worker: WorkerView, way: Way, decode: WorkerView) -> FetchPlan:
+    def plan(self, worker: WorkerView, depth: int, donor: WorkerView | None, decode: WorkerView) -> FetchPlan:
         """For the worker that computes the prompt."""
-        tokens, token_s = way.depth * self.block_size, worker.bulk_s if self._fleet.is_measured else 0.0
-        if way.donor is None:
+        tokens, token_s = depth * self.block_size, worker.bulk_s if self._fleet.is_measured else 0.0
+        if donor is None:
             return FetchPlan(tokens, token_s)
-        return FetchPlan(
-            tokens, token_s, way.donor.peer, way.donor.member.node == worker.member.node, way.donor is decode
-        )
+        return FetchPlan(tokens, token_s, donor.peer, donor.member.node == worker.member.node, donor is decode)
 
     def _for_further_choice(
         self, decoders: list[WorkerView], first: WorkerView, block_hashes: Sequence[BlockHash], num_tokens: int
@@ -156,7 +154,7 @@ class Policy:
                 work = worker.backlog_tokens + tokens * (_COMPUTE + _QUEUE * worker.requests)
                 costs.append(work * worker.token_s + fetch_s * share + worker.requests * crowding_s)
             prefill = prefillers[self._lowest(costs)]
-            remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill).depth
+            remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill)[0]
 
         may_stay = not prefillers or self.disagg == "auto"
         costs, stays = [], []
@@ -177,7 +175,8 @@ class Policy:
             stays.append(stay)
         best = self._lowest(costs)
         decode, prefill = decoders[best], None if stays[best] else prefill
-        return Route(decode, prefill, depths, self.plan(prefill or decode, way_for(prefill or decode), decode))
+        depth, _, _, donor = way_for(prefill or decode)
+        return Route(decode, prefill, depths, self.plan(prefill or decode, depth, donor, decode))
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
         """In seconds. A worker frees all of its blocks and batch slots in about one holding time."""

@@ -50,7 +50,7 @@ class _Bench:
             for slots in (self._slots, self._other_slots)
         )
         back = ToDevice(0, self._other_slots, self._targets)
-        return self._round_trip(self._to_host, ToDisk(0, written, []), FromDisk(0, read), back)
+        return self._round_trip(self._to_host, ToDisk(0, written, [], []), FromDisk(0, read), back)
 
     @torch.inference_mode()
     def speed(self, *, to_host: bool) -> str:

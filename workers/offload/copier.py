@@ -9,7 +9,7 @@ from kvrelay.workers.engine.tiers.copies import Copy, CopyEnded, File, FromDisk,
 from kvrelay.workers.offload.block_files import BlockFiles
 from kvrelay.workers.offload.host_memory import HostMemory
 
-_READERS = 8  # An SSD needs several reads at once for its full speed, and so does the checksum.
+_READERS = 4  # An SSD needs several reads at once for its full speed, and so does the checksum.
 
 
 class RankCopier:

@@ -58,7 +58,10 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
     variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 or config.api_key_file else "KVRELAY_API_KEY"
     key = f' -H "Authorization: Bearer ${variable}"' if config.has_api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.abilities.moves_kv else ""
-    transport = f"{summary.transport}{chosen}" if summary.transport and summary.prefill else None
+    is_used = summary.prefill or (summary.decode > 1 and config.abilities.moves_kv)  # For hand-offs, or for pulls.
+    transport = f"{summary.transport}{chosen}" if summary.transport and is_used else None
+    if config.abilities.moves_kv and not config.may_hand_off and summary.prefill + summary.decode > 1:
+        transport = f"{'tcp' if config.transfer == 'auto' else config.transfer}, only for pulls of cached blocks"
     speed = f", measured at {summary.gb_per_s:.2f} GB/s or more" if summary.gb_per_s else ""
     sizes = config.devices_of("prefill"), config.devices_of("decode")
     ranks = " of {} and {} devices".format(*sizes) if sizes != (1, 1) else ""

@@ -77,6 +77,9 @@ def is_sound(status: wire.Status) -> bool:
     samples = [status.prefill, status.decode, status.link, status.bulk]
     samples += [tier.speed for tier in (status.host, status.disk) if tier]
     samples += [status.pulls.near, status.pulls.far] if status.pulls else []
-    numbers += [value for it in samples for value in (it.count, it.seconds)]
+    for sample in samples:
+        numbers += sample.count, sample.seconds
     numbers += [status.shortest_step_s, *astuple(status.work)]
-    return min(status.total_blocks, status.max_running) > 0 and all(0 <= it < _MAX_NUMBER for it in numbers)
+    return (
+        min(status.total_blocks, status.max_running) > 0 and min(numbers) >= 0 and sum(numbers) < _MAX_NUMBER
+    )  # Not so with a NaN.

@@ -1,5 +1,6 @@
 import pytest
 
+from kvrelay.core.config import check_tiers
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 
@@ -120,3 +121,19 @@ def test_an_error_names_the_setting_and_its_source(flags, environ, text, words, 
     (file := tmp_path / "c.yaml").write_text(text)
     with pytest.raises(StartupError, match=words):
         load_config({"model": "m"} | flags, environ, file)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"kv_host_gb": 1, "kv_host_blocks": 0}, "--kv-host-gb and --kv-host-blocks each size"),
+        ({"kv_disk_gb": 1}, "--kv-disk-gb has no effect without --kv-disk-dir"),
+        ({"engine": "sim", "kv_host_gb": 1}, "--kv-host-gb is refused with --engine sim"),
+        ({"engine": "sim", "kv_disk_dir": "cache"}, "--kv-disk-dir is refused with --engine sim"),
+        ({"engine": "vllm", "kv_host_blocks": 8}, "--kv-host-blocks is refused with --engine vllm.*offloading"),
+        ({"engine": "vllm", "kv_disk_dir": "cache"}, "--kv-disk-dir is refused with --engine vllm"),
+    ],
+)
+def test_a_tier_that_would_not_be_obeyed_is_refused_by_name(flags, words):
+    with pytest.raises(StartupError, match=words):
+        check_tiers(load_config({"model": "m"} | flags, {}, None))

@@ -129,7 +129,7 @@ def vllm_page():
     *refused, _ = reason_rows(vllm_flags._REFUSED)  # The last entry is patterns for all the rest, with no advice.
     per_pool, unusable = (
         ", ".join(f"`{config.flag_name(field)}`" for field in fields)
-        for fields in (vllm_settings.PER_POOL_FIELDS, chain(*vllm_settings.UNUSABLE.values()))
+        for fields in (vllm_settings.PER_POOL_FIELDS, chain(*vllm_settings.UNUSABLE.values(), config.TIER_FIELDS))
     )
     parts = [
         VLLM_OPENING,

@@ -51,22 +51,24 @@ class Moves:
 
         A worker that drains gives them to any other that has room. None stands for another frontend's request.
         """
-        if not queue.is_draining and self._policy.mode not in ("kv", "least-loaded"):
-            return
-        moved, num_foreign = Counter[WorkerView](), 0
+        moved, num_foreign, stuck = Counter[WorkerView](), 0, set[WorkerView]()
         for state in states:
             num_foreign += state is None
             if state is None or state.route is None or queue not in (state.route.decode, state.route.prefill):
                 continue
+            # A prompt in a prefill worker's queue would keep its draining decode worker from leaving.
+            old = state.route.decode if state.route.decode.is_draining else queue
             # The choices of one request share their prefill, and a stream that was handed over is about to pull.
-            is_tied = state.handed_from or (state.group and not queue.is_draining)
-            waited_s = inf if queue.is_draining else now - state.sent_at
-            if is_tied or state.losses.is_suspect(len(state.output)) or waited_s < _SHORTEST_WAIT_S:
+            may_move = old.is_draining or (not state.group and self._policy.mode in ("kv", "least-loaded"))
+            waited_s = inf if old.is_draining else now - state.sent_at
+            is_tied = state.handed_from or state.losses.is_suspect(len(state.output))
+            if not may_move or is_tied or waited_s < _SHORTEST_WAIT_S or old in stuck:
                 continue
-            if (route := self._sooner(state, queue, moved, waited_s / 2, num_foreign)) is None:
-                return
-            moved[route.computer] += state.num_tokens - route.plan.tokens
-            yield state, route
+            if route := self._sooner(state, old, moved, waited_s / 2, num_foreign):
+                moved[route.computer] += state.num_tokens - route.plan.tokens
+                yield state, route
+            else:
+                stuck.add(old)  # The later ones have waited less.
 
     def _to_heir(self, state: RequestState, donor: WorkerView, tokens_under_way: int) -> Route | None:
         """A route on which the stream takes its KV along. None if it should go on where it is for now."""

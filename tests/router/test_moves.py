@@ -120,3 +120,13 @@ def test_a_draining_workers_queue_moves_at_once_under_any_router():
     harness.status("d0", draining=True)
     announce()
     assert [state.decode_worker for state in states] == ["d1", "d1"]
+
+
+def test_a_prompt_that_waits_for_its_prefill_leaves_a_draining_decode_worker():
+    harness = Harness()
+    harness.status("d1", **FULL)
+    states, announce = queue_on(harness, "p0", 2)
+    harness.status("d1")
+    harness.status("d0", draining=True)
+    announce()
+    assert [(state.decode_worker, state.route.prefill.id) for state in states] == [("d1", "p0")] * 2

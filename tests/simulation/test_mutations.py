@@ -272,7 +272,7 @@ def test_the_simulation_fails_with(mutate, symptom):
     if mutate is no_lease_confirmation:  # The others seldom show it, and take time.
         seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_leases)
     elif mutate in (no_confirmation_of_a_pull, no_checksum, no_hold_on_the_targets_of_a_late_copy):
-        seeds = (seed for seed in seeds if Scenario(random.Random(seed)).is_about_caches)
+        seeds = chain([556], (seed for seed in seeds if Scenario(random.Random(seed)).is_about_caches))
     elif symptom == "starved":
         seeds = (seed for seed in seeds if (it := Scenario(random.Random(seed))).crowd and it.step_s > 0.01)
     with pytest.MonkeyPatch.context() as patch:
@@ -285,17 +285,17 @@ def test_the_simulation_fails_with(mutate, symptom):
 @pytest.mark.parametrize(
     ("mutate", "symptom", "likely_seed"),
     [
-        (use_without_confirmation, "wrong KV", 758),
-        (freeing_on_the_connectors_own_lease, "wrong KV", 750),
-        (no_freeing_of_an_aborted_load, "slow cancel", 811),
+        (use_without_confirmation, "wrong KV", 801),
+        (freeing_on_the_connectors_own_lease, "wrong KV", 757),
+        (no_freeing_of_an_aborted_load, "slow cancel", 842),
         (no_fresh_start_after_a_gap, "wrong tokens", 750),
-        (no_gap_before_the_first_step, "wrong tokens", 957),
-        (no_clearing_of_the_mirror_after_a_gap, "books", 750),
-        (no_release_of_strays, "books", 762),
-        (no_second_use, "hang", 750),
-        (no_watch_for_a_stall, "hang", 787),
-        (no_wait_for_aborts_before_a_suspect, "innocent", 12961),
-        (no_isolation_across_ranks, "innocent", 1762),
+        (no_gap_before_the_first_step, "wrong tokens", 882),
+        (no_clearing_of_the_mirror_after_a_gap, "books", 751),
+        (no_release_of_strays, "books", 750),
+        (no_second_use, "hang", 754),
+        (no_watch_for_a_stall, "hang", 833),
+        (no_wait_for_aborts_before_a_suspect, "innocent", 5860),
+        (no_isolation_across_ranks, "innocent", 2755),
     ],
 )
 def test_the_simulation_of_vllm_fails_with(mutate, symptom, likely_seed):

@@ -98,7 +98,9 @@ def trace_of(seed):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "wanted"), [([*range(300), 411, 1487], PATHS), (range(780, 880), VLLM_PATHS)], ids=["native", "vLLM"]
+    ("seeds", "wanted"),
+    [([*range(300), 470, 731], PATHS), ([*range(780, 880), 897], VLLM_PATHS)],
+    ids=["native", "vLLM"],
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
     counts = sum(map(simulate, seeds), Counter())

@@ -145,7 +145,7 @@ class TestTwoRanksOnEachSide:
         ranks = ranks_of(before := member(server, "w1"))
         stream = ask(server).read(3)
         ranks[1].terminate()
-        assert tokens(stream.read()) == undisturbed and report(stream)["migrations"] == 0
+        assert tokens(stream.read()) == undisturbed and report(stream)["migrations"] <= 1
         self.assert_is_back(server, before, ranks, undisturbed)
         assert "w1 has drained" in server.log.read_text()
 

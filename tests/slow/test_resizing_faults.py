@@ -14,7 +14,7 @@ from kvrelay.benchmarks.harness.server import serve
 from tests.support.clients import Stream, kvrelay, member, wait_for, wait_until_idle, workers
 from tests.support.node_files import hide
 
-FLAGS = "--engine sim --disagg always --decode 2 --router round-robin --drain-timeout-s 600"
+FLAGS = "--engine sim --disagg always --decode 2 --router round-robin --drain-timeout-s 600 --max-num-seqs 2"
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +30,9 @@ def server(model):
 
 @pytest.fixture
 def streams(server):
-    """One that does not end on each worker of a 1 + 2 cluster, so that a drain lasts. None may have failed."""
+    """They fill both decode workers of a 1 + 2 cluster and do not end, so that a drain lasts. None may have failed."""
     kvrelay(*scale(server, 1, 2))
-    streams = [Stream(server, max_tokens=100_000).read(2) for _ in range(2)]
+    streams = [Stream(server, max_tokens=100_000).read(2) for _ in range(4)]
     yield streams
     for stream in streams:
         assert not any("error" in chunk for chunk in stream.chunks)
@@ -67,7 +67,9 @@ def settles_at(server, prefill, decode):
 
 
 def go_on(server, streams):
-    """Both are being decoded, and their clients get more than was on its way."""
+    """The first of each worker is being decoded, and its client gets more than was on its way."""
+    while len(streams) > 2:
+        streams.pop().close()
     wait_for(lambda: sum(it["running"] for it in workers(server) if it["state"] != "lost") == 2, 60)
     return all(not stream.read(50).done for stream in streams)
 

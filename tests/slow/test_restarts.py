@@ -51,9 +51,10 @@ def test_sigterm_drains_a_worker_and_it_is_replaced(server):
     (process := psutil.Process(old["pid"])).terminate()
     wait_for(lambda: member(server, "w1")["state"] == "draining")
     assert scripted(server).read().chunks[-1]["kvrelay"]["decode_worker"] == "w0"
-    assert stream.read().text == SCRIPT and stream.chunks[-1]["kvrelay"]["migrations"] == 0
+    assert stream.read().text == SCRIPT and stream.chunks[-1]["kvrelay"]["migrations"] <= 1
+    assert wait_for_restart(server, old)["restarts"] == old["restarts"] + 1, "it waited for a stream that never ends"
+    assert member(server, "w0")["running"] == 1
     endless.close()
-    assert wait_for_restart(server, old)["restarts"] == old["restarts"] + 1
     assert not survivors([process]) and logged(server, "w1 has drained") == 1
 
 

@@ -1,5 +1,6 @@
 """Changes of settings that lack room, fail, or are interrupted. The workers are simulated, and all else is real."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -145,4 +146,5 @@ def test_a_node_that_is_told_to_stop_gets_no_new_request_and_its_worker_is_repla
             new = nodes.add("--num-cpus=1", '--resources={"seat": 1}')
             wait_for(lambda: any("w2" in it.workers for it in replies), 120)
             assert view(server.url)["workers"][-1]["node"] == new
-        assert not any(it.report["migrations"] for it in replies)
+            counts = re.findall(r"kvrelay_migrations_total\{.*\} (.*)", httpx.get(f"{server.url}/metrics").text)
+        assert set(counts) == {"0.0"}, "a stream lost its worker, and was not handed over"

@@ -21,7 +21,7 @@ _FRONTEND_FIELDS = {
     "sse_keep_alive_ms", "sse_keep_alive_scope", "max_request_bytes", "max_queued_requests", "migration_timeout_s",
 }  # fmt: skip
 # Any other setting is the workers', which is the safe guess for a new one.
-NO_WORKER_FIELDS = _CONTROLLER_FIELDS | _FRONTEND_FIELDS | {*HOSTING_FIELDS} - {"log_format"}
+NO_WORKER_FIELDS = _CONTROLLER_FIELDS | _FRONTEND_FIELDS | {*HOSTING_FIELDS} - {"log_format", "name"}
 # Workers take only what these come to: a commit, and each role's size.
 _RESOLVED_FIELDS = {"revision", "tensor_parallel_size", "prefill_tensor_parallel_size", "decode_tensor_parallel_size"}
 

@@ -40,7 +40,6 @@ class DiskFolder:
     def opening(self) -> Iterator[None]:
         """For start-up. A full or failing disk skips the rest of the block, and a wrong folder stops the start."""
         try:
-            self.make()
             yield
         except OSError as error:
             cause = f"--kv-disk-dir {self._top.parent} cannot be used: {error.strerror}"
@@ -66,7 +65,7 @@ class DiskFolder:
 
         A cluster takes the oldest key of its nodes' folders and offers that to all, so it finds the same one again.
         """
-        file, key = self.path / "key", b""
+        file, key = self.make() / "key", b""
         with open(self.path / "key.lock", "wb", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with suppress(FileNotFoundError), open(file, "rb", opener=open_private) as reader:

@@ -170,7 +170,21 @@ def test_a_folder_that_cannot_be_used_is_refused_by_name(tmp_path):
     (tmp_path / f"kvrelay-{os.getuid()}").symlink_to(tmp_path)
     for folder, cause in ((tmp_path / "file/cache", "Not a directory"), (tmp_path, "is a link")):
         with pytest.raises(StartupError, match=f"--kv-disk-dir {folder} .*{cause}"), DiskFolder(str(folder)).opening():
-            pass
+            DiskFolder(str(folder)).key()
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EIO])
+def test_a_disk_with_no_room_for_the_folder_does_not_stop_the_start(tmp_path, monkeypatch, caplog, code):
+    def refuse(*args, **options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    folder = DiskFolder(str(tmp_path))
+    for use in (folder.key, lambda: folder.claim_store("kvrelay", OURS)):
+        caplog.clear()
+        with folder.opening():
+            use()
+        assert f"{os.strerror(code)}. This worker has no disk tier." in caplog.text
 
 
 def test_nodes_settle_on_the_oldest_key_and_a_cut_one_is_replaced(tmp_path):

@@ -12,9 +12,8 @@ from kvrelay.router.policy import CROWDING, Policy, Route
 from kvrelay.router.request_state import RequestState
 
 _SHORTEST_WAIT_S = 0.5  # A queue that moves faster is no trouble.
-_PAUSE_S = (
-    0.5  # A stream stands still during its hand-over, so a worker's streams leave as many at a time as take this.
-)
+# A stream stands still during its hand-over, so a worker's streams leave as many at a time as take this.
+_PAUSE_S = 0.5
 _FIRST_WAVE_TOKENS = 2**14  # For a link that has not been measured lately.
 
 Move = tuple[RequestState, Route]

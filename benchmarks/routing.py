@@ -18,6 +18,7 @@ from kvrelay.benchmarks.records.results import Distribution
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
+from kvrelay.core.protocol.membership import Member
 from kvrelay.router.dispatch import Dispatcher
 
 _SYSTEM_TOKENS = 1024
@@ -36,8 +37,8 @@ def main() -> None:
 
     rng, hasher = random.Random(0), BlockHasher(b"benchmark", args.block_size)
     dispatcher = Dispatcher(ServeConfig(model="none"), hasher, lambda *_: None, lambda: 0.0, rng)
-    members = [wire.Member(f"p{index}", "prefill", "ready") for index in range(args.prefill)]
-    members += [wire.Member(f"d{index}", "decode", "ready") for index in range(args.decode)]
+    members = [Member(f"p{index}", "prefill", "ready") for index in range(args.prefill)]
+    members += [Member(f"d{index}", "decode", "ready") for index in range(args.decode)]
     system = rng.choices(_VOCABULARY, k=_SYSTEM_TOKENS)
     prompts = [system + rng.choices(_VOCABULARY, k=args.prompt_tokens - len(system)) for _ in range(args.decisions)]
     held: defaultdict[str, set[BlockHash]] = defaultdict(set)

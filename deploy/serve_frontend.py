@@ -14,7 +14,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process import background
 from kvrelay.core.process.logs import log_as
-from kvrelay.core.protocol.wire import FrontendMember
+from kvrelay.core.protocol.membership import FrontendMember
 from kvrelay.deploy.runtime import node
 from kvrelay.deploy.runtime.actors import freeze_heap
 from kvrelay.deploy.runtime.health import DRAIN_MARGIN_S

@@ -13,6 +13,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Limits, Member
 from kvrelay.core.protocol.screening import is_sound
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
@@ -102,10 +103,10 @@ class Router:
         self._links: dict[str, _Link] = {}
         self._schedule_tick()
 
-    def set_limits(self, limits: wire.Limits) -> None:
+    def set_limits(self, limits: Limits) -> None:
         self.dispatcher.set_hasher(BlockHasher(limits.hash_key or self._secret, limits.block_size))
 
-    def set_members(self, workers: list[wire.Member]) -> None:
+    def set_members(self, workers: list[Member]) -> None:
         serving = (member for member in workers if member.state in ("ready", "draining"))
         wanted = {target: address for member in serving for target, address in member.targets.items()}
         for worker_id, link in list(self._links.items()):

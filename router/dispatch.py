@@ -11,6 +11,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import InvalidRequestError, OverloadedError, RequestError, UnavailableError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
+from kvrelay.core.protocol.membership import Member
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
 from kvrelay.router.moves import Moves
@@ -134,7 +135,7 @@ class Dispatcher:
         for state in list(self.states.values()):
             self._fail(state, error)
 
-    def set_members(self, members: list[wire.Member]) -> None:
+    def set_members(self, members: list[Member]) -> None:
         gone = self.fleet.set_members(members)
         self._rescue()
         for worker in gone:

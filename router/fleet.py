@@ -10,6 +10,7 @@ from math import inf
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
+from kvrelay.core.protocol.membership import Member, Role
 from kvrelay.router.index import PrefixIndex
 
 _MOST_HASHES = 2**14  # That the index takes at a time. A disk's snapshot at once would stall every stream.
@@ -22,7 +23,7 @@ class WorkerView:
 
     id: str
     address: str
-    member: wire.Member
+    member: Member
     slot: int
     # All the targets of its worker, itself among them. They are live, drain and are lost together.
     ranks: "list[WorkerView]" = field(default_factory=list, repr=False)
@@ -87,7 +88,7 @@ class Fleet:
         self.workers: dict[str, WorkerView] = {}  # By the target's id.
         self.whole_workers: list[list[WorkerView]] = []  # Each one's ranks.
         self.index = PrefixIndex()
-        self.open: dict[wire.Role, list[WorkerView]] = {"prefill": [], "decode": []}  # Those that take requests.
+        self.open: dict[Role, list[WorkerView]] = {"prefill": [], "decode": []}  # Those that take requests.
         self.donors: list[WorkerView] = []  # Those of them that peers can pull from.
         self.leaving: list[WorkerView] = []  # Those that drain, and can hand their streams over.
         # Over all workers. These first guesses last only until one has run a step.
@@ -100,7 +101,7 @@ class Fleet:
         self._timeout_s = timeout_s
         self._next_greeting = 0.0
 
-    def set_members(self, members: list[wire.Member]) -> list[WorkerView]:
+    def set_members(self, members: list[Member]) -> list[WorkerView]:
         """Returns the workers that are no more. Remove each one's index slot once its requests have moved."""
         gone, self.workers, self.whole_workers = self.workers, {}, []
         for member in members:

@@ -5,7 +5,7 @@ A cluster has several sets only while its workers are replaced by ones with othe
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Membership
 from kvrelay.router.connections import Router
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.dispatch import Dispatcher
@@ -14,7 +14,7 @@ from kvrelay.router.fleet import WorkerView
 
 class Routers:
     def __init__(self, secret: bytes) -> None:
-        self.membership = wire.Membership()
+        self.membership = Membership()
         self.counts = RouterCounts()
         self.by_set: dict[int, Router] = {}
         self.closed = False
@@ -33,7 +33,7 @@ class Routers:
     def num_open_requests(self) -> int:
         return sum(len(dispatcher.states) for dispatcher in self.dispatchers)
 
-    def set_membership(self, membership: wire.Membership, configs: dict[int, ServeConfig]) -> None:
+    def set_membership(self, membership: Membership, configs: dict[int, ServeConfig]) -> None:
         """`configs` has the settings of each set that is to have a router."""
         self.membership = membership
         for number in self.by_set.keys() - configs.keys():

@@ -13,6 +13,7 @@ from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Member, Role, State
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
@@ -47,7 +48,7 @@ class VirtualCluster:
         self._order = count()
         self._num_blocks = num_blocks
         self.workers: dict[str, _Worker] = {}  # Also those that have left.
-        self.members: dict[str, wire.Member] = {}
+        self.members: dict[str, Member] = {}
         for _ in range(config.prefill):
             self.add_worker("prefill", "ready")
         for _ in range(config.decode):
@@ -59,13 +60,13 @@ class VirtualCluster:
     def clock(self) -> float:
         return self.now
 
-    def add_worker(self, role: wire.Role, state: wire.State) -> str:
+    def add_worker(self, role: Role, state: State) -> str:
         name = f"w{len(self.workers)}"
         blocks, timing = self._num_blocks, self.hardware.timing
         if role == "prefill":
             blocks, timing = self.hardware.prefill_blocks or blocks, self.hardware.prefill_timing or timing
         self.workers[name] = _Worker(self, name, blocks, timing)
-        self.members[name] = wire.Member(name, role, state, address=name, devices=self.config.devices_of(role))
+        self.members[name] = Member(name, role, state, address=name, devices=self.config.devices_of(role))
         return name
 
     def publish(self) -> None:

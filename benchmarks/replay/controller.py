@@ -5,6 +5,7 @@ from functools import partial
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.deploy.autoscaling.planner import OBSERVE_INTERVAL_S, Planner, keeps_workers
 from kvrelay.deploy.autoscaling.resizing import Sizes, begin_switch, choose_moves, finish_switch, is_drain_over
 
@@ -45,7 +46,7 @@ class VirtualController:
             self._resize(workers, sizes)
         cluster.at(cluster.now + OBSERVE_INTERVAL_S, self._observe)
 
-    def _resize(self, workers: list[tuple[wire.Member, wire.Status]], sizes: Sizes) -> None:
+    def _resize(self, workers: list[tuple[Member, wire.Status]], sizes: Sizes) -> None:
         cluster = self._cluster
         moves = choose_moves(workers, sizes, lambda _member, _role: self._may_switch)
         for name, role in moves.switch.items():
@@ -62,14 +63,14 @@ class VirtualController:
         self._place()
         cluster.publish()
 
-    def _follow_drain(self, member: wire.Member) -> None:
+    def _follow_drain(self, member: Member) -> None:
         if member.state != "draining":
             self._drains.pop(member.id, None)
         elif member.id not in self._drains:
             self._drains[member.id] = now = self._cluster.now
             self._cluster.at(now + _POLL_S, partial(self._poll, member, now))
 
-    def _poll(self, member: wire.Member, began_at: float) -> None:
+    def _poll(self, member: Member, began_at: float) -> None:
         cluster = self._cluster
         if self._drains.get(member.id) != began_at:  # That drain was called off.
             return
@@ -99,6 +100,6 @@ class VirtualController:
                 self._since[name] = cluster.now
                 cluster.at(cluster.now + cluster.hardware.start_s, partial(self._open, member))
 
-    def _open(self, member: wire.Member) -> None:
+    def _open(self, member: Member) -> None:
         member.state = "ready"
         self._cluster.publish()

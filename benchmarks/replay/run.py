@@ -14,7 +14,7 @@ from kvrelay.benchmarks.replay.timing import Hardware, Timing
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.router.request_state import RequestState
 from kvrelay.workers.sim.worker import default_blocks, step_limits
 from kvrelay.workers.startup.interface import pool_limits

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
+from kvrelay.core.protocol.membership import Member
 from kvrelay.core.protocol.screening import is_sound
-from kvrelay.core.protocol.wire import Member, Status, Work
+from kvrelay.core.protocol.wire import Status, Work
 
 LONGEST_WINDOW_S = 320.0
 _FEWEST_REQUESTS = 60  # A window is stretched to hold these, since fewer say little about the mix.

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Member, Status
+from kvrelay.core.protocol.membership import Member
+from kvrelay.core.protocol.wire import Status
 from kvrelay.deploy.autoscaling.demand import LONGEST_WINDOW_S, Demand, Gauge
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, pool_of
 from kvrelay.deploy.autoscaling.utilisation import pressure_of, utilisation_of

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay.core.protocol.wire import Member, Role, Status
+from kvrelay.core.protocol.membership import Member, Role
+from kvrelay.core.protocol.wire import Status
 
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 

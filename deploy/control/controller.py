@@ -14,7 +14,7 @@ from kvrelay.core.checkpoints.digests import stamp
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.logs import log_as
-from kvrelay.core.protocol.wire import FrontendMember, Membership
+from kvrelay.core.protocol.membership import FrontendMember, Membership
 from kvrelay.deploy.autoscaling.resizing import Sizes
 from kvrelay.deploy.control.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes, with_keys
 from kvrelay.deploy.control.link_speeds import Links

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Link, Peer, Role
+from kvrelay.core.protocol.membership import Link, Role
+from kvrelay.core.protocol.wire import Peer
 from kvrelay.deploy.autoscaling.resizing import ROLES
 from kvrelay.deploy.runtime.launcher import Launcher, describe
 from kvrelay.deploy.runtime.roster import Board, WorkerEntry

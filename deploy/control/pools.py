@@ -7,7 +7,8 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from kvrelay.core.protocol.wire import Member, Status
+from kvrelay.core.protocol.membership import Member
+from kvrelay.core.protocol.wire import Status
 from kvrelay.deploy.autoscaling import resizing
 from kvrelay.deploy.autoscaling.planner import OBSERVE_INTERVAL_S, Planner
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes, choose_moves, pool_of

@@ -13,7 +13,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Role
+from kvrelay.core.protocol.membership import Role
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes
 from kvrelay.deploy.control.link_speeds import Links
 from kvrelay.deploy.control.making_room import make_room

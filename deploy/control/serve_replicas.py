@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kvrelay.core.protocol.wire import FrontendMember
+from kvrelay.core.protocol.membership import FrontendMember
 from kvrelay.deploy.runtime.health import POLL_S, Silence
 from kvrelay.deploy.runtime.roster import Board
 from kvrelay.deploy.runtime.updates import FrontendStatus, Update

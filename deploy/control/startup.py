@@ -9,7 +9,7 @@ from typing import Any
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.deploy.control.load_progress import follow_progress
 from kvrelay.deploy.control.worker_limits import common_limits
 from kvrelay.deploy.launch.launch_config import LaunchConfig

@@ -1,7 +1,7 @@
 """What the workers of a set can all take, and what they must agree on."""
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Limits, SamplingLimits
+from kvrelay.core.protocol.membership import Limits, SamplingLimits
 
 
 def common_limits(others: Limits | None, own: Limits, worker: str, *, may_hand_off: bool) -> Limits:

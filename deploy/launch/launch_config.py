@@ -12,7 +12,7 @@ from kvrelay.core.checkpoints import hub, other_formats
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, check_planner, check_tiers
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Role
+from kvrelay.core.protocol.membership import Role
 from kvrelay.core.tokenization.files import check_tokenizer
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
 from kvrelay.deploy.launch.ram_check import check_headroom

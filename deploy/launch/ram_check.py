@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import free_ram, gib, own_bytes
-from kvrelay.core.protocol.wire import Member
+from kvrelay.core.protocol.membership import Member
 
 _PLAIN_BYTES = 130 * 2**20  # What a process without torch takes for its libraries and a small tokenizer.
 

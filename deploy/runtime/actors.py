@@ -22,7 +22,8 @@ import uvloop
 from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.process import background
 from kvrelay.core.process.logs import log_as
-from kvrelay.core.protocol.wire import Limits, Peer, Role
+from kvrelay.core.protocol.membership import Limits, Role
+from kvrelay.core.protocol.wire import Peer
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
 from kvrelay.deploy.runtime.diagnostics import diagnose

@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Member, Role
+from kvrelay.core.protocol.membership import Member, Role
 from kvrelay.deploy.runtime.health import LostError
 from kvrelay.deploy.runtime.ray_internals import autoscaler_report, draining_nodes, may_bring_node
 from kvrelay.deploy.runtime.resource_requests import Node, ResourceRequest

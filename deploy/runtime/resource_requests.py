@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Role
+from kvrelay.core.protocol.membership import Role
 
 _TOKEN_CPU = 0.001  # Keeps a worker off the nodes that offer no CPU, as a head does.
 

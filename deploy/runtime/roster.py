@@ -13,7 +13,8 @@ from typing import Literal
 import msgspec
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import FrontendMember, Limits, Link, Member, Membership, Role, Status, Version
+from kvrelay.core.protocol.membership import FrontendMember, Limits, Link, Member, Membership, Role, Version
+from kvrelay.core.protocol.wire import Status
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.launch.setting_scopes import cluster_identity
 from kvrelay.deploy.runtime.health import POLL_S

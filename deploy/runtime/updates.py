@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Membership
+from kvrelay.core.protocol.membership import Membership
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
 

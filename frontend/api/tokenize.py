@@ -7,7 +7,7 @@ from pydantic import Field
 from kvrelay.core.errors import InvalidRequestError
 from kvrelay.core.json_input import load_object
 from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.api.fields.bodies import Body
 from kvrelay.frontend.api.openai.chat import ChatBody

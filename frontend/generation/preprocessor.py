@@ -9,7 +9,8 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
 from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import Limits, SamplingParams
+from kvrelay.core.protocol.membership import Limits
+from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation import enforcement

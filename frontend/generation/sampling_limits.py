@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterator
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.core.protocol.wire import SamplingLimits, SamplingParams
+from kvrelay.core.protocol.membership import SamplingLimits
+from kvrelay.core.protocol.wire import SamplingParams
 
 _DEFAULTS = SamplingParams(max_tokens=0)
 # The request's field behind a parameter, where their names differ.

@@ -8,7 +8,7 @@ from typing import Protocol
 import psutil
 
 from kvrelay.core.process.open_files import raise_open_file_limit
-from kvrelay.core.protocol.wire import Membership
+from kvrelay.core.protocol.membership import Membership
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
-from kvrelay.core.protocol.wire import State, Status
+from kvrelay.core.protocol.membership import State
+from kvrelay.core.protocol.wire import Status
 from kvrelay.frontend.monitoring.cache_view import describe_cache
 from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
 from kvrelay.router.fleet import WorkerView

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.core.process import background
-from kvrelay.core.protocol.wire import FrontendMember, Member, State
+from kvrelay.core.protocol.membership import FrontendMember, Member, State
 from kvrelay.frontend.generation.versions import LOADING, Versions
 from kvrelay.frontend.monitoring.cluster_view import worker_state
 from kvrelay.frontend.monitoring.reply_models import Verdict

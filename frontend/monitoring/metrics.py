@@ -11,7 +11,7 @@ from typing import get_args
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from kvrelay.core.protocol.wire import Role, State
+from kvrelay.core.protocol.membership import Role, State
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
 from kvrelay.router.counts import Histogram

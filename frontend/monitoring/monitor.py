@@ -10,7 +10,8 @@ import time
 from collections import Counter
 from math import inf
 
-from kvrelay.core.protocol.wire import FrontendMember, Member, Status
+from kvrelay.core.protocol.membership import FrontendMember, Member
+from kvrelay.core.protocol.wire import Status
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal

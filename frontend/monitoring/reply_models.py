@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvrelay.core.protocol.wire import Role, State
+from kvrelay.core.protocol.membership import Role, State
 
 Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
 Verdict = Literal["loading", "ready", "degraded", "draining", "no_worker", "unfit"]

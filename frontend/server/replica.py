@@ -7,7 +7,7 @@ from math import inf
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
-from kvrelay.core.protocol.wire import Member, Membership
+from kvrelay.core.protocol.membership import Member, Membership
 from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.connection_limit import ConnectionLimit

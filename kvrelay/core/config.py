@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Role
+from kvrelay.core.protocol.membership import Role
 from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
 
 ENV_PREFIX = "KVRELAY_"

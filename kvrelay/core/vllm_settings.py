@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Role
+from kvrelay.core.protocol.membership import Role
 from kvrelay.core.vllm.arguments import flags_in
 from kvrelay.core.vllm.engine_flags import conflict, is_server_only
 from kvrelay.core.vllm.flags import RENAMED

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from kvrelay.cli.app import app
 from kvrelay.cli.commands import status as command
 from kvrelay.cli.flags.status_settings import StatusSettings
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import through
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import wait_for
@@ -37,7 +37,7 @@ def test_it_prints_the_pools_and_requests_and_says_loudly_what_is_wrong(tmp_path
 
         membership = cluster.membership
         membership.warning, membership.unfit = "KV moves slowly.", "Fast transfer is required."
-        membership.links = [wire.Link("w0", "w1", "tcp", 0.4, "it is TCP")]
+        membership.links = [Link("w0", "w1", "tcp", 0.4, "it is TCP")]
         membership.workers[0].state, membership.workers[0].problem = "lost", "[red]a.bin\x1b[2J has changed"
         membership.frontends[1].problem = "its process died"
         cluster.publish()

@@ -5,6 +5,7 @@ import random
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Member
 from kvrelay.router.dispatch import Dispatcher
 
 HASHER = BlockHasher(b"secret", 16)
@@ -22,8 +23,8 @@ class Harness:
         self.now, self.sent, self.greetings, self.tokens, self.errors = 0.0, [], [], [], []
         config = ServeConfig(**{"model": "m", "disagg": "always"} | flags)
         self.dispatcher = Dispatcher(config, HASHER, self._send, lambda: self.now, random.Random(0))
-        self.members = [wire.Member(f"p{i}", "prefill", "ready", address=f"p{i}") for i in range(prefill)]
-        self.members += [wire.Member(f"d{i}", "decode", "ready", address=f"d{i}") for i in range(decode)]
+        self.members = [Member(f"p{i}", "prefill", "ready", address=f"p{i}") for i in range(prefill)]
+        self.members += [Member(f"d{i}", "decode", "ready", address=f"d{i}") for i in range(decode)]
         self.dispatcher.set_members(self.members)
         for member in self.members:
             self.dispatcher.receive(member.id, wire.CacheEvents(0, [], [], snapshot=True))
@@ -58,7 +59,7 @@ class Harness:
     def set_state(self, worker, state, address=None):
         at = next(at for at, member in enumerate(self.members) if member.id == worker)
         old = self.members[at]
-        self.members[at] = wire.Member(worker, old.role, state, address=address or old.address)
+        self.members[at] = Member(worker, old.role, state, address=address or old.address)
         self.dispatcher.set_members(self.members)
 
     def wait(self, seconds, heard=()):

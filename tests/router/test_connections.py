@@ -8,6 +8,7 @@ import zmq.asyncio
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.router.connections import Router
 
 NAN = wire.Sample(1, float("nan"))
@@ -33,7 +34,7 @@ def test_junk_and_nonsense_from_a_worker_harm_no_request():
     async def run(worker):
         router, ends = Router(ServeConfig(model="m", worker_timeout_s=600), b"s"), asyncio.Queue()
         address = sockets.listen(worker, "127.0.0.1", b"s")
-        router.set_members([wire.Member("w0", "decode", "ready", address=address)])
+        router.set_members([Member("w0", "decode", "ready", address=address)])
         frontend, _ = await worker.recv_multipart()
         await worker.send_multipart([frontend, wire.encode(wire.Status(total_blocks=8))])
         while not router.dispatcher.fleet.open["decode"]:  # noqa: ASYNC110
@@ -65,7 +66,7 @@ def test_another_program_on_a_dead_workers_port_stops_no_heartbeat_to_the_others
             router = Router(ServeConfig(model="m", worker_timeout_s=1), b"s")
             taken = f"tcp://127.0.0.1:{other.sockets[0].getsockname()[1]}"
             addresses = {"dead": taken, "alive": sockets.listen(worker, "127.0.0.1", b"s")}
-            members = [wire.Member(name, "decode", "ready", address=address) for name, address in addresses.items()]
+            members = [Member(name, "decode", "ready", address=address) for name, address in addresses.items()]
             router.set_members(members)
             try:
                 for _ in range(4):

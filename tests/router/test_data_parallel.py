@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli.app import app
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.deploy.runtime.health import LostError, Silence, listen_to_engine, race, raise_after
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.router.harness import Harness
@@ -74,7 +74,7 @@ def test_the_controller_hears_the_sum_and_loses_a_worker_with_one_silent_rank(fo
 
 def with_ranks(workers):
     harness = Harness(prefill=0, decode=0)
-    members = [wire.Member(name, "decode", "ready", address=name, further_addresses=[f"{name}b"]) for name in workers]
+    members = [Member(name, "decode", "ready", address=name, further_addresses=[f"{name}b"]) for name in workers]
     harness.dispatcher.set_members(members)
     for target in harness.dispatcher.fleet.workers:
         harness.status(target)

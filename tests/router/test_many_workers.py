@@ -12,6 +12,7 @@ from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.router.connections import Router
 from kvrelay.workers.sim.worker import SimWorker
 
@@ -29,7 +30,7 @@ def count_connections(server):
 
 async def from_a_frontend(config, address):
     router = Router(config, SECRET)
-    router.set_members([wire.Member(f"w{i}", "decode", "ready", address=address) for i in range(PEERS)])
+    router.set_members([Member(f"w{i}", "decode", "ready", address=address) for i in range(PEERS)])
     router.dispatcher.fleet.send_heartbeats()
     return router
 

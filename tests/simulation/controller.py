@@ -4,7 +4,7 @@ from copy import copy
 from itertools import count
 from math import inf
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member
 from tests.simulation.frontend import Frontend
 from tests.simulation.workers.adapted import start_vllm_worker
 from tests.simulation.workers.native import NativeWorker
@@ -98,7 +98,7 @@ class Controller(Process):
     def _announce_start(self, old):
         # Mostly it keeps its id. Otherwise one worker leaves the list and another joins it.
         worker_id = self._members[old.seat].id if self.world.rng.random() < 0.8 else f"{old.seat}+{next(self._pids)}"
-        self._members[old.seat] = wire.Member(worker_id, self._cluster.scenario.roles[old.seat])
+        self._members[old.seat] = Member(worker_id, self._cluster.scenario.roles[old.seat])
         self._publish()
         self.after(self._delay() * self.world.rng.choice([1, 1, 4]), self._replace_worker, old, worker_id)
 
@@ -116,7 +116,7 @@ class Controller(Process):
         cluster, pid = self._cluster, next(self._pids)
         worker = (start_vllm_worker if cluster.scenario.is_vllm else NativeWorker)(cluster, seat, f"{seat}.{pid}")
         cluster.workers |= {rank.address: rank for rank in worker.ranks}
-        self._members[seat] = member = wire.Member(worker_id, cluster.scenario.roles[seat], "ready", pid=pid)
+        self._members[seat] = member = Member(worker_id, cluster.scenario.roles[seat], "ready", pid=pid)
         member.node = cluster.scenario.nodes[seat]
         member.address, *member.further_addresses = (rank.address for rank in worker.ranks)
 

@@ -23,7 +23,7 @@ from ray.core.generated.instance_manager_pb2 import NodeKind
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Member
+from kvrelay.core.protocol.membership import Member
 from kvrelay.deploy.runtime.health import LostError
 from kvrelay.deploy.runtime.placement import Places
 from tests.deploy.support.nodes import ADDRESS, needs_namespaces, ray_nodes

@@ -8,7 +8,7 @@ import tokenizers
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.families.selection import select_family

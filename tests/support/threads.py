@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.ports import held_port
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import FrontendMember, Member, Membership, Version
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.server.replica import Replica
@@ -43,17 +43,15 @@ def sim_cluster(folder, ranks=1, **flags):
             workers.append(worker)
         for index, role in enumerate(launch.roles):
             first, *others = (worker.loop.address for worker in workers[index * ranks : (index + 1) * ranks])
-            members.append(
-                wire.Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", first, further_addresses=others)
-            )
-        membership = wire.Membership(members, [], [wire.Version(limits=limits)])
+            members.append(Member(f"w{index}", role, "ready", "127.0.0.1", 0, "sim", first, further_addresses=others))
+        membership = Membership(members, [], [Version(limits=limits)])
 
         async def start():
             models = [
                 ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder) for _ in range(config.frontends)
             ]
             replicas = [Replica(f"f{index}", "127.0.0.1", model, launch.secret) for index, model in enumerate(models)]
-            seats = [wire.FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
+            seats = [FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
             membership.frontends = seats
             for replica in replicas:
                 replica.set_membership(deepcopy(membership))

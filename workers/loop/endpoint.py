@@ -9,6 +9,7 @@ from typing import NamedTuple
 import zmq
 
 from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.protocol.screening import fault_in
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 
@@ -33,7 +34,7 @@ class Endpoint:
         poller: zmq.Poller,
         host: str,
         secret: bytes,
-        limits: wire.Limits,
+        limits: Limits,
         *,
         hands_off: bool,
     ) -> None:

@@ -20,6 +20,7 @@ import zmq
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
@@ -50,7 +51,7 @@ class WorkerLoop:
         transport: Transport | None,
         host: str,
         secret: bytes,
-        limits: wire.Limits,
+        limits: Limits,
         step_timeout_s: float = inf,
         async_scheduling: bool = True,
         copier: Copier | None = None,

@@ -9,7 +9,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.grammars import spellings_of
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport

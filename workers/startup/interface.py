@@ -14,7 +14,7 @@ from kvrelay.core.checkpoints.digests import digest_bytes
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from kvrelay.core.protocol.wire import Limits, Role
+from kvrelay.core.protocol.membership import Limits, Role
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.cache.block_pool import BlockPool

@@ -13,7 +13,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.sharded import HeadSplit, ShardedTransport

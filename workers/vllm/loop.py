@@ -6,7 +6,7 @@ from math import inf
 
 import zmq
 
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.protocol.wire import Limits, Record, Request, Tagged, Token
+from kvrelay.core.protocol.membership import Limits
+from kvrelay.core.protocol.wire import Record, Request, Tagged, Token
 from kvrelay.workers.engine.step import Finish
 
 ADDRESS_VARIABLE = "KVRELAY_ADAPTER_ADDRESS"

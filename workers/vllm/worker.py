@@ -7,7 +7,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
 from kvrelay.core.process.background import start_thread
 from kvrelay.core.protocol import sockets
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport

@@ -21,7 +21,7 @@ from kvrelay.core.config import ServeConfig, flag_name
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import held_port
-from kvrelay.core.protocol.wire import Member, Membership
+from kvrelay.core.protocol.membership import Member, Membership
 from kvrelay.core.vllm.arguments import flags_in
 from kvrelay.core.vllm_settings import field_for
 from kvrelay.deploy.admin import outcome

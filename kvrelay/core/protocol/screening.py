@@ -10,13 +10,14 @@ from math import isfinite
 from msgspec.structs import astuple
 
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Limits
 
 _ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9][A-Za-z0-9.-]*):(?P<port>[1-9][0-9]{0,4})")
 _HASH_BYTES = 16
 _MAX_NUMBER = 1e30  # Sums and products of these stay finite.
 
 
-def fault_in(message: wire.Message, limits: wire.Limits, block_size: int) -> str | None:
+def fault_in(message: wire.Message, limits: Limits, block_size: int) -> str | None:
     """For a worker: the part that makes no sense, if there is one."""
     match message:
         case wire.Submit(request, peer, plan):
@@ -45,7 +46,7 @@ def _fault_in_plan(plan: wire.FetchPlan) -> str | None:
     return None if is_sound else "fetch plan"
 
 
-def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: int) -> str | None:
+def _fault_in_request(request: wire.Request, limits: Limits, block_size: int) -> str | None:
     p, (hashes, spare_bytes) = request.params, divmod(len(request.block_hashes), _HASH_BYTES)
     numbers = (p.temperature, p.repetition_penalty, p.presence_penalty, p.frequency_penalty, *p.logit_bias.values())
     id_lists = (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
@@ -67,7 +68,7 @@ def _fault_in_request(request: wire.Request, limits: wire.Limits, block_size: in
     return next((part for part, sound in checks.items() if not sound), None)
 
 
-def _are_ids(ids: Collection[int], limits: wire.Limits) -> bool:
+def _are_ids(ids: Collection[int], limits: Limits) -> bool:
     return not ids or (min(ids) >= 0 and max(ids) < limits.vocab_size)
 
 

@@ -9,6 +9,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.generation_config import GenerationConfig
 from kvrelay.core.errors import InvalidRequestError, StartupError
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.protocol.screening import fault_in
 from kvrelay.core.protocol.token_masks import allows
 
@@ -23,7 +24,7 @@ def params_of(settings, max_tokens=50, **requested):
     """As a worker receives them."""
     params = parse(**settings).sampling_params(requested, max_tokens, EOS, prompt_tokens=10, vocab_size=12)
     message = wire.decode(wire.encode(wire.Submit(wire.Request("r", [1], params))))
-    assert fault_in(message, wire.Limits(100, 12), 16) is None
+    assert fault_in(message, Limits(100, 12), 16) is None
     return message.request.params
 
 

@@ -10,7 +10,8 @@ from kvrelay.benchmarks.replay.controller import VirtualController
 from kvrelay.benchmarks.replay.sweep import evaluate
 from kvrelay.benchmarks.replay.timing import Hardware, Rates
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Member, Sample, Status, Work
+from kvrelay.core.protocol.membership import Member
+from kvrelay.core.protocol.wire import Sample, Status, Work
 from kvrelay.deploy.autoscaling.demand import Gauge
 from kvrelay.deploy.autoscaling.planner import Planner
 from kvrelay.deploy.runtime.health import sum_of

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.core.protocol.wire import Member, Status
+from kvrelay.core.protocol.membership import Member
+from kvrelay.core.protocol.wire import Status
 from kvrelay.deploy.autoscaling.resizing import Moves, Sizes, begin_switch, choose_moves, finish_switch, pool_of
 
 

@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError
 
 from kvrelay.cli.commands.doctor import findings
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Link, Member, Membership
+from kvrelay.core.protocol.membership import Link, Member, Membership
 from kvrelay.deploy.control import link_speeds
 from kvrelay.deploy.control.link_speeds import Links, judge, may_mend, warning_for
 from kvrelay.deploy.launch.launch_config import LaunchConfig

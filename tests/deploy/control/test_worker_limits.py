@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Limits, SamplingLimits
+from kvrelay.core.protocol.membership import Limits, SamplingLimits
 from kvrelay.deploy.control.worker_limits import common_limits
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.deploy.control import load_progress
 from kvrelay.deploy.control.controller import Controller
 from kvrelay.deploy.control.startup import Startup

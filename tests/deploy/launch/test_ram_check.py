@@ -7,7 +7,7 @@ import pytest
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import free_ram, own_bytes
-from kvrelay.core.protocol.wire import Member
+from kvrelay.core.protocol.membership import Member
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.launch.ram_check import lack_of_memory
 

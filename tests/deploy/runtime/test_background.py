@@ -12,7 +12,7 @@ import pytest
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.process import background
-from kvrelay.core.protocol.wire import Membership
+from kvrelay.core.protocol.membership import Membership
 from kvrelay.deploy import serve_frontend
 from kvrelay.deploy.launch.launch_config import prepare
 from kvrelay.deploy.runtime import actors

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.cli.commands.doctor import findings
-from kvrelay.core.protocol.wire import Link, Member, Membership
+from kvrelay.core.protocol.membership import Link, Member, Membership
 from kvrelay.kvtransfer.rdma import cards
 from tests.deploy.support.rdma_cards import write_cards
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.cli.commands.doctor import findings
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.protocol.wire import Member, Membership
+from kvrelay.core.protocol.membership import Member, Membership
 from kvrelay.deploy.runtime.diagnostics import diagnose
 from tests.core.vllm.environments import make_environment
 

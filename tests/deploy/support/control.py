@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from kvrelay.cli.commands.apply import change_request, keys_alone
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.wire import FrontendMember, Limits
+from kvrelay.core.protocol.membership import FrontendMember, Limits
 from kvrelay.deploy.control import controller, link_speeds, making_room, pools, rollout, supervisor
 from kvrelay.deploy.control.startup import Startup
 from kvrelay.deploy.launch.launch_config import prepare

@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sim.runner import SimRunner
@@ -56,7 +56,7 @@ def test_only_the_request_that_kills_workers_fails(tiny_model, monkeypatch, flag
             worker.start(worker.size_pool(1)[0], "127.0.0.1", launch.secret)
             threads.submit(worker.loop.run)
             at = [member.address for member in members].index(loop.address)
-            members[at] = wire.Member(members[at].id, members[at].role, "ready", address=worker.loop.address)
+            members[at] = Member(members[at].id, members[at].role, "ready", address=worker.loop.address)
             server.publish()
             return successors.append(worker)
 

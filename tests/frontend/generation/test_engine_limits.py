@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import SamplingLimits, Version
 from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.router.dispatch import Dispatcher
 from tests.support.checkpoints import QWEN, make_checkpoint
@@ -19,7 +20,7 @@ BODIES = {
     "responses": {"input": "Hi", "max_output_tokens": 16},
     "messages": {"messages": HELLO, "max_tokens": 4},
 }
-LIMITS = wire.SamplingLimits(0.01, 2, 1, 2, 3, {"min_p": "it decodes speculatively", "score_prompt": "no scores."})
+LIMITS = SamplingLimits(0.01, 2, 1, 2, 3, {"min_p": "it decodes speculatively", "score_prompt": "no scores."})
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def cluster(tmp_path_factory):
         limits = replace(cluster.membership.versions[0].limits, sampling=LIMITS)
         cluster.membership.workers = [replace(it, worker_set=1) for it in cluster.membership.workers]
         for known in (None, limits):
-            cluster.membership.versions = [wire.Version(1, 1, known)]
+            cluster.membership.versions = [Version(1, 1, known)]
             cluster.publish()
         cluster.on_loop(replica.wait_until_connected(30))
         yield cluster

@@ -8,7 +8,7 @@ import pytest
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import InvalidRequestError, StartupError
 from kvrelay.core.protocol import wire
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
 from kvrelay.frontend.families.selection import select_family

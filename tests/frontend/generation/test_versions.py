@@ -9,7 +9,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Version
 from kvrelay.frontend.generation.served_model import ServedModel
 from tests.support.checkpoints import make_checkpoint
 from tests.support.clients import Stream, wait_for
@@ -36,7 +36,7 @@ def both(tmp_path, monkeypatch):
         replica, membership = old.frontends[0].replica, old.membership
         replica.add_version(1, ServedModel(new.launch.config, new.launch.checkpoint, new.launch.tokenizer_folder))
         membership.workers.append(replace(new.membership.workers[0], id="w9", worker_set=1))
-        membership.versions.append(wire.Version(1, 1, new.membership.versions[0].limits))
+        membership.versions.append(Version(1, 1, new.membership.versions[0].limits))
         old.publish()
         old.on_loop(replica.wait_until_connected(30))
         yield SimpleNamespace(**vars(old), replica=replica)

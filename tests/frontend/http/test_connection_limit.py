@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import httpx
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member, Membership
 from kvrelay.frontend.http import connection_limit
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from tests.support.capped import status
@@ -33,7 +33,7 @@ def filled(monkeypatch):
 
 
 def starting(count):
-    return [wire.Member(f"new{index}", "decode", "starting", "127.0.0.1", 0, "sim", "") for index in range(count)]
+    return [Member(f"new{index}", "decode", "starting", "127.0.0.1", 0, "sim", "") for index in range(count)]
 
 
 def shed(connections):
@@ -54,7 +54,7 @@ def test_the_reserve_grows_with_the_workers(monkeypatch):
     limit, served = filled(monkeypatch)
     for connection in served[100:]:
         limit.note_idle(connection)
-    membership = wire.Membership(starting(200))
+    membership = Membership(starting(200))
     assert limit.reserve_for(membership)
     assert shed(served) == list(range(100, 1100))
     assert not limit.reserve_for(membership)

@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay.core.ports import bind
 from kvrelay.core.process.logs import log_as
-from kvrelay.core.protocol.wire import Member
+from kvrelay.core.protocol.membership import Member
 from kvrelay.workers.sim.worker import SimTransport
 from tests.frontend.monitoring.scrapes import Scrape, through
 from tests.support.checkpoints import make_checkpoint

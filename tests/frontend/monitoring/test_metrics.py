@@ -10,7 +10,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Link
 from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.monitoring import history, monitor, peers
 from kvrelay.frontend.monitoring.journal import Journal
@@ -181,7 +181,7 @@ def test_a_lost_worker_shows_as_a_migration_and_has_no_counts(serve, caplog):
 def test_what_the_controller_says_reaches_the_metrics_and_the_state(serve):
     cluster = serve()
     membership, worker = cluster.membership, cluster.membership.workers[0]
-    membership.links = [wire.Link("w0", "w1", "nixl", 0.5, "it is at TCP's speed")]
+    membership.links = [Link("w0", "w1", "nixl", 0.5, "it is at TCP's speed")]
     membership.warning, membership.unfit = "KV moves slowly.", "Fast transfer is required."
     worker.state, worker.next_role, worker.devices, worker.rank_pids = "draining", "decode", 2, [7]
     cluster.publish()

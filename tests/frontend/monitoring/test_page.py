@@ -7,7 +7,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import Scrape, complete, each_verdict
 from tests.support.browsers import chromium
 from tests.support.clients import wait_for
@@ -64,7 +64,7 @@ def test_it_shows_the_pools_the_traffic_and_what_is_wrong(serve, page):
     expect(page.locator(".figure strong").first).not_to_have_text("0")
 
     membership = cluster.membership
-    membership.warning, membership.links = MARKUP, [wire.Link("w0", "w1", "tcp", 0.4, MARKUP)]
+    membership.warning, membership.links = MARKUP, [Link("w0", "w1", "tcp", 0.4, MARKUP)]
     membership.workers[0].state, membership.workers[0].next_role = "draining", "decode"
     membership.workers[2].state, membership.workers[2].restarts = "lost", 2
     membership.workers[2].problem = membership.frontends[1].problem = MARKUP

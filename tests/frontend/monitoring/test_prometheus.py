@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 import yaml
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import Scrape, complete, needs_promtool, promtool
 from tests.support.clients import wait_for
 from tests.support.paths import ROOT
@@ -38,7 +38,7 @@ FAULTS = {
 def scrape(folder):
     flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64}
     with sim_cluster(folder, ranks=2, served_model_name='a "quoted\\ name\n', **flags) as cluster:
-        cluster.membership.links = [wire.Link("w0", "w1", "nixl", 40.0)]
+        cluster.membership.links = [Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()
         wait_for(lambda: complete(cluster, max_tokens=20).json()["kvrelay"]["transferred_tokens"])
         # The prefill worker's other rank pulls the first one's prefix, if the router has heard of that in time.

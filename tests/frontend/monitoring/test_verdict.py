@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.process import background
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Member
 from tests.cli.scripted import kvrelay
 from tests.frontend.monitoring.scrapes import Scrape, each_verdict, through
 from tests.support.clients import wait_for
@@ -97,7 +97,7 @@ def test_a_resize_is_no_outage_and_a_large_outage_is_one_line(serve):
     cluster = serve(decode=2)
     workers = cluster.membership.workers
     workers[0].state, workers[0].next_role, workers[1].state = "draining", "decode", "draining"
-    workers += [wire.Member(f"w{index}", "decode") for index in range(3, 103)]
+    workers += [Member(f"w{index}", "decode") for index in range(3, 103)]
     cluster.publish()
     assert agreed_status(cluster)["verdict"] == "ready"
     for worker in workers[3:]:

@@ -6,6 +6,7 @@ from math import inf
 from unittest import mock
 
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.protocol.screening import fault_in
 from kvrelay.kvtransfer import exporter, importer
 from tests.simulation.network import Link, describe
@@ -140,7 +141,7 @@ class Worker(Process):
                 self.engine.peer_lost(peer)
 
     def _screen(self, message):
-        limits = wire.Limits(self._scenario.max_model_len, VOCABULARY)
+        limits = Limits(self._scenario.max_model_len, VOCABULARY)
         if fault := fault_in(message, limits, self.engine.block_size):
             raise ViolationError(f"no cause: {self.name} would drop {describe(message)} for its {fault}")
         return message

@@ -10,6 +10,7 @@ import zmq
 
 from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
@@ -64,7 +65,7 @@ def make_loop(gate, matchers, transport):
     forward = runner.forward
     runner.forward = lambda step: gate.wait() and forward(step)
     with ThreadPoolExecutor(1) as model_thread:
-        limits = wire.Limits(32, 1000)
+        limits = Limits(32, 1000)
         yield partial(WorkerLoop, engine, runner, model_thread, matchers, transport, "127.0.0.1", b"s", limits)
         gate.set()
 

@@ -14,6 +14,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.models.refusals import check_parallel
 from kvrelay.workers.startup.worker import Worker
@@ -113,7 +114,7 @@ def test_the_step_behind_one_that_fails_on_the_first_rank_does_not_run(dummy, mo
 def test_the_smallest_ranks_pool_is_the_groups(dummy):
     with Group(dummy, 2, followers={"kv_blocks": 9}, load_format="dummy") as group:
         group.worker.load()
-        assert group.worker.size_pool(1) == (9, wire.Limits(36, 512, 4))
+        assert group.worker.size_pool(1) == (9, Limits(36, 512, 4))
 
 
 def test_a_followers_refusal_comes_out_of_the_drivers_start_up(dummy):

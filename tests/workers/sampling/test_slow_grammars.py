@@ -13,6 +13,7 @@ import zmq
 from kvrelay.core.grammars import spellings_of
 from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.frontend.constraints import Grammar, Json, Regex
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.kvtransfer.handoff import Identity
@@ -66,7 +67,7 @@ def client(tokenizer, matchers):
     scheduler = Scheduler(BlockPool(256), BlockHasher(b"s", 4), 16, 64)
     engine, runner = Engine(scheduler, Identity({}, b"", 1), 600, time.monotonic), SimRunner(tokenizer, lambda _: 0)
     with ThreadPoolExecutor(1) as model_thread, ThreadPoolExecutor(1) as thread, zmq.Context() as context:
-        limits = wire.Limits(512, tokenizer.size)
+        limits = Limits(512, tokenizer.size)
         loop = WorkerLoop(engine, runner, model_thread, matchers, None, "127.0.0.1", b"s", limits)
         running = thread.submit(loop.run)
         sockets.connect(link := context.socket(zmq.DEALER), loop.address, b"s")

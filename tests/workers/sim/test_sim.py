@@ -10,8 +10,9 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.protocol.token_masks import token_mask
-from kvrelay.core.protocol.wire import Limits, Request, SamplingParams, Token
+from kvrelay.core.protocol.wire import Request, SamplingParams, Token
 from kvrelay.frontend.constraints import Grammar, Json, OneOf, Regex, Repeat, Series, Triggered, Until
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.workers.engine.sequence import Sequence

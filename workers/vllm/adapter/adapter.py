@@ -10,6 +10,7 @@ from itertools import chain
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Role
 from kvrelay.kvtransfer.exporter import Exporter
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import EngineOutbox
@@ -40,7 +41,7 @@ class Adapter:
         self,
         ready: messages.Ready,
         num_ranks: int,
-        role: wire.Role,
+        role: Role,
         identity: Identity,
         secret: bytes,
         timeout_s: float,

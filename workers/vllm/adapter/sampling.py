@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kvrelay.core.protocol.wire import SamplingLimits, SamplingParams
+from kvrelay.core.protocol.membership import SamplingLimits
+from kvrelay.core.protocol.wire import SamplingParams
 
 # A prefill worker's own token is not used: the decode worker computes the prompt's last position again, and samples.
 PREFILL_ONLY: dict[str, Any] = {"max_tokens": 1, "temperature": 0.0}

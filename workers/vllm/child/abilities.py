@@ -6,7 +6,7 @@ import vllm
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 
-from kvrelay.core.protocol.wire import Limits, SamplingLimits
+from kvrelay.core.protocol.membership import Limits, SamplingLimits
 from kvrelay.workers.vllm.messages import Ready
 
 _POOL_SHARE = 0.95

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.membership import Member
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.workers.engine.output_publisher import OutputPublisher
@@ -58,8 +59,8 @@ class Replay:
         self._publishers = {target: OutputPublisher(adapter) for target, adapter in self.adapters.items()}
         self._in_flight = deque()
         self._router = make_router(lambda target, it: self._publishers[target].receive(FRONTEND, it), self._clock)
-        prefill = wire.Member(PREFILL, "prefill", "ready", address="p")
-        self._router.set_members([prefill, wire.Member("d", "decode", "ready", address="0", further_addresses=["1"])])
+        prefill = Member(PREFILL, "prefill", "ready", address="p")
+        self._router.set_members([prefill, Member("d", "decode", "ready", address="0", further_addresses=["1"])])
         self._settle()
 
     def play(self, until=lambda entry: False):

@@ -11,6 +11,7 @@ import pytest
 import zmq
 
 from kvrelay.core.protocol import sockets, wire
+from kvrelay.core.protocol.membership import Member
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.hub import Hub
@@ -43,7 +44,7 @@ class Rig(ExitStack):
         send = lambda target, message: self._links[target].send(wire.encode(message))  # noqa: E731
         self.router = make_router(send, time.monotonic, router="round-robin")
         first, *others = loop.addresses
-        self.router.set_members([wire.Member("d", "decode", "ready", address=first, further_addresses=others)])
+        self.router.set_members([Member("d", "decode", "ready", address=first, further_addresses=others)])
         self.wait(lambda: self.router.fleet.open["decode"])
 
     def submit(self, name):

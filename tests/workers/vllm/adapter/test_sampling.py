@@ -1,6 +1,7 @@
 import pytest
 
-from kvrelay.core.protocol.wire import SamplingLimits, SamplingParams
+from kvrelay.core.protocol.membership import SamplingLimits
+from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.workers.vllm.adapter.sampling import vllm_sampling
 
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.25}

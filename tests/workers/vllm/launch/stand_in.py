@@ -14,7 +14,7 @@ from subprocess import DEVNULL, PIPE, Popen
 import msgspec
 import zmq
 
-from kvrelay.core.protocol.wire import Limits
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.child.link import connect
 from kvrelay.workers.vllm.child.reporter import Reporter

@@ -64,7 +64,7 @@ class Dispatcher:
         if not any(self.fleet.open.values()):
             raise UnavailableError("No worker is ready.")
 
-    def check_room(self, choices: int = 1) -> None:
+    def check_room(self, choices: int = 1, flow: wire.Flow = wire.DEFAULT_FLOW) -> None:
         """Call it once for a client's request, so that its choices get in together or not at all.
 
         A request with one choice counts only the first choices that wait, so a batch cannot keep it out.
@@ -211,6 +211,8 @@ class Dispatcher:
             self.counts.add_tokens([state.token_at], now)
             state.token_at = now
             state.output.append(token.id)
+        for relocation in state.relocations:
+            relocation.resumed_at = relocation.resumed_at or now
         if report := output.report:
             if state.report or state.request.attempt:  # Its own earlier work in a cache is not a cache hit.
                 before = state.report.cached_tokens if state.report else state.expected_hit
@@ -275,6 +277,7 @@ class Dispatcher:
 
     def _migrate(self, state: RequestState, cause: str, blame: Blame = Blame.MESSAGES) -> None:
         self._withdraw(state)
+        state.note_relocation("loss", self._clock())
         state.migrations += 1
         self.counts.migrations += 1
         if reason := state.losses.add(len(state.output), blame):
@@ -287,6 +290,7 @@ class Dispatcher:
         is_donor = route.plan.donor is not None and route.plan.donor.id == old
         self._send(old, wire.HandOver(key) if is_donor else wire.Cancel(key))
         self._unbook(state)
+        state.note_relocation("hand-over" if is_stream else "queue", self._clock())
         state.migrations += is_stream
         state.hand_overs += is_stream
         self.counts.hand_overs += is_stream
@@ -332,10 +336,12 @@ class Dispatcher:
             state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
         request, size, num_tokens = state.request, self.hasher.block_size, state.num_tokens
         group = state.group[0].request.id if state.group else ""
-        request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at)
+        request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at, state.flow)
         request.isolated_tokens = state.losses.begin_attempt(len(state.output))
         state.route = state.last_route = route
         state.decode_worker = route.decode.id
+        if state.relocations:
+            state.relocations[-1].target = state.relocations[-1].target or route.decode.id
         self.counts.add_decision(route.prefill is not None, route.depths[route.computer.slot], max(route.depths))
         if not request.attempt:
             state.expected_hit = route.plan.tokens

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
@@ -11,6 +12,19 @@ from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.fleet import Booking, WorkerView
 from kvrelay.router.policy import Route
 from kvrelay.router.worker_losses import Losses
+
+Cause = Literal["loss", "hand-over", "queue"]  # The last: it had not begun, and another worker had room.
+
+
+@dataclass(slots=True)
+class Relocation:
+    """A request left a worker that had not finished it."""
+
+    cause: Cause
+    source: str
+    began_at: float
+    target: str | None = None  # Once it has been sent on.
+    resumed_at: float | None = None  # When its next token came.
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +43,7 @@ class RequestState:
     decode_worker: str = ""  # The id of its latest one.
     migrations: int = 0
     hand_overs: int = 0  # Those of its migrations that took its KV along from a draining worker.
+    relocations: tuple[Relocation, ...] = ()  # Its migrations, and its moves between queues.
 
     route: Route | None = None  # None while no worker has it.
     bookings: list[Booking] = field(default_factory=list)  # Until its decode worker has the whole prompt.
@@ -43,6 +58,13 @@ class RequestState:
     token_at: float | None = None  # When its last token came. A pause clears it, since the client caused that gap.
     heard_at: float = 0.0  # When its worker last reported on it or, with no route, when it lost its route.
     losses: Losses = field(default_factory=Losses)
+
+    @property
+    def flow(self) -> wire.Flow:
+        return self.request.order.flow
+
+    def note_relocation(self, cause: Cause, now: float) -> None:
+        self.relocations += (Relocation(cause, self.decode_worker, now),)
 
     @property
     def num_tokens(self) -> int:

@@ -15,6 +15,7 @@ _CONTROLLER_FIELDS = {
 }  # fmt: skip
 _FRONTEND_FIELDS = {
     "api_key", "api_key_file", "no_api_key", "allowed_hosts", "allowed_origins", "enable_log_requests",
+    "tenants_file", "access_log", "otlp_traces_endpoint",
     "served_model_name", "model_aliases", "router", "disagg", "strict_requests", "clamp_max_tokens",
     "allow_control_tokens", "chat_template", "allow_request_chat_template", "allow_unused_chat_template_kwargs",
     "reasoning_parser", "tool_call_parser", "serving_extension", "default_thinking", "kimi_param_policy",

@@ -57,13 +57,14 @@ class Generation:
         self._is_checked = children[0].rules.check is not None
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
-        dispatcher.check_room(len(children))
+        dispatcher.check_room(len(children), request.flow)
         group: list[RequestState] | None = [] if len(children) > 1 else None
+        order = wire.Order(flow=request.flow)
         for index, child in enumerate(children):
             choice = Choice(index, child, request, vocabulary, dispatcher, arrived_at, hits.by_source)
             sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
-            sent.resume_marks = child.resume_marks
+            sent.resume_marks, sent.order = child.resume_marks, order
             on_tokens = partial(self._on_tokens, choice)
             siblings = hits.prompts.setdefault(child.prompt_index, [])
             beside = siblings[0].state if siblings else None
@@ -74,6 +75,11 @@ class Generation:
     @property
     def num_choices(self) -> int:
         return len(self._choices)
+
+    @property
+    def num_tokens(self) -> int:
+        """Generated so far, over all its choices."""
+        return sum(choice.num_tokens for choice in self._choices)
 
     @property
     def is_complete(self) -> bool:
@@ -130,7 +136,7 @@ class Generation:
         return Usage(
             prompt_tokens=sum(choices[0].prompt_tokens for choices in hits.prompts.values()),
             cached_tokens=sum(map(hits.cached_tokens, hits.prompts)),
-            completion_tokens=sum(choice.num_tokens for choice in self._choices),
+            completion_tokens=self.num_tokens,
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
         )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import SamplingParams
+from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow, SamplingParams
 from kvrelay.frontend.chat_request import ChatRequest, Options
 from kvrelay.frontend.output.reply import ReplyRules
 
@@ -31,7 +31,8 @@ class GenerationRequest:
     return_token_ids: bool = False
     continuous_usage: bool = False  # Each chunk of a stream has the usage so far.
     echo: bool = False
-    cache_salt: str = ""
+    cache_salt: str = ""  # With its tenant's before it.
+    flow: Flow = DEFAULT_FLOW
     sim_output: str | None = None
     # The API's names for two fields, for its error messages.
     prompt_field: str = "prompt"

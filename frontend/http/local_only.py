@@ -9,14 +9,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import RequestError
 from kvrelay.core.ports import is_loopback
 
 _HOST = re.compile(r"(\[.*\]|[^:]*)(?::\d*)?")
-
-
-class ForbiddenError(RequestError):
-    status = 403
 
 
 class LocalOnly:

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, CORS, who may enter, errors in its API's shape, and the journal."""
+"""What every request passes through: its id, CORS, who may enter, and errors in its API's shape."""
 
 import logging
 import re
@@ -13,13 +13,13 @@ from starlette.routing import BaseRoute, Match, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import AuthenticationError, InvalidRequestError, RequestError
+from kvrelay.core.errors import AuthenticationError, ForbiddenError, InvalidRequestError, RequestError
 from kvrelay.core.ports import is_loopback
 from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.frontend.http.api_keys import ApiKeys
 from kvrelay.frontend.http.delivery import JsonResponse
-from kvrelay.frontend.http.local_only import ForbiddenError, LocalOnly
-from kvrelay.frontend.monitoring.journal import Journal, Visit
+from kvrelay.frontend.http.local_only import LocalOnly
+from kvrelay.frontend.monitoring.visit import Visit
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,6 @@ VISIT = "kvrelay.visit"  # Its key in the ASGI scope.
 
 ErrorEncoder = Callable[[RequestError, str, str], object]  # Makes a body from an error, a path and a request id.
 
-_ANSWERED = "kvrelay.answered"
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
@@ -39,16 +38,17 @@ class Middleware:
         config: ServeConfig,
         routes: Sequence[BaseRoute],
         open_routes: Sequence[BaseRoute],
-        journal: Journal,
+        on_end: Callable[[Visit], None],
         encode_error: ErrorEncoder,
     ) -> None:
         self._encode_error = encode_error
-        self._journal = journal
+        self._on_end = on_end
         self._router = Router([*routes, *open_routes], redirect_slashes=False)
         # A model's name may be a folder, whose slashes count.
         self._model_paths = {_tidy(path := f"/v1/models/{name}"): path for name in config.model_names}
         self._open_routes = open_routes
-        self._keys = ApiKeys(config) if config.has_api_key else None
+        self.keys = ApiKeys(config) if config.has_api_key else None
+        self._has_tenants = bool(config.tenants_file)
         self._local_only = LocalOnly(config) if not config.has_api_key and is_loopback(config.host) else None
         self._logs_requests = config.enable_log_requests
         self._id_headers = [b"request-id"] if config.uses_serve else [b"x-request-id", b"request-id"]  # Serve adds one.
@@ -69,23 +69,22 @@ class Middleware:
             return await self._router(scope, receive, send)
         if "//" in (path := scope["path"]) or path.endswith("/"):  # Behind a proxy, a redirect would lead astray.
             scope["path"] = self._model_paths.get(path := _tidy(path), path)
-        offered = _header(scope, b"x-request-id")
-        request_id = offered.decode() if _PLAIN_ID.fullmatch(offered) else new_request_id()
-        scope[VISIT] = visit = Visit(request_id, time.monotonic())
+        scope[VISIT] = visit = Visit("", time.monotonic(), scope["method"], scope["path"], scope["headers"])
+        offered = visit.header(b"x-request-id")
+        visit.id = request_id = offered.decode() if _PLAIN_ID.fullmatch(offered) else new_request_id()
         scope["app"] = self  # With this, the router raises its 404 and 405 instead of answering in plain text.
 
         def tagged(message: Message) -> Awaitable[None]:  # Every token passes here, so it is not a coroutine.
             if message["type"] == "http.response.start":
-                scope[_ANSWERED] = True
+                visit.status = message["status"]
                 ids = [(name, request_id.encode()) for name in self._id_headers]
-                message["headers"] = [*message.get("headers", ()), *ids]
+                message["headers"] = [*message.get("headers", ()), *ids, *visit.reply_headers]
             return send(message)
 
         try:
             return await self._inner(scope, receive, tagged)
         finally:
-            if scope["method"] == "POST":
-                self._journal.note_end(scope["path"], visit)
+            self._on_end(visit)
             # An idle connection keeps its scope, and these hold the prompt, or the whole body in a traceback.
             visit.generation = visit.error = None
 
@@ -99,7 +98,7 @@ class Middleware:
             problem = self._local_only and self._local_only.problem(scope["headers"])
             if problem and not self._is_open(scope):
                 raise ForbiddenError(problem)
-            if not (self._has_key(scope) or self._is_open(scope)):
+            if not (self._has_key(scope[VISIT]) or self._is_open(scope)):
                 headers["www-authenticate"] = "Bearer"
                 raise AuthenticationError("Send this server's key as `Authorization: Bearer` or `x-api-key`.")
             return await self._router(scope, receive, send)
@@ -115,15 +114,19 @@ class Middleware:
                 logger.error("Request %s failed.\n%s", request_id, without_messages(bug), extra=about)
             message = f"The server met an error of its own. Its log has the details, under {request_id}."
             response = self._error_response(scope, RequestError(message), headers)
-        if _ANSWERED not in scope:  # Otherwise the server sees an unfinished response, and drops the connection.
+        if not scope[VISIT].status:  # Otherwise the server sees an unfinished response, and drops the connection.
             await response(scope, receive, send)
         return None
 
-    def _has_key(self, scope: Scope) -> bool:
-        if self._keys is None:
+    def _has_key(self, visit: Visit) -> bool:
+        """With a tenants file, it also notes whose key that is."""
+        if self.keys is None:
             return True
-        scheme, _, token = _header(scope, b"authorization").partition(b" ")
-        return self._keys.accepts(token.strip() if scheme.lower() == b"bearer" else b"", _header(scope, b"x-api-key"))
+        scheme, _, token = visit.header(b"authorization").partition(b" ")
+        owner = self.keys.owner(token.strip() if scheme.lower() == b"bearer" else b"", visit.header(b"x-api-key"))
+        if self._has_tenants:
+            visit.tenant = owner
+        return owner is not None
 
     def _is_open(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] is not Match.NONE for route in self._open_routes)
@@ -134,7 +137,7 @@ class Middleware:
         return JsonResponse(self._encode_error(error, "", ""), 426)
 
     def _unrouted_response(self, scope: Scope, unrouted: HTTPException) -> Response:
-        if _header(scope, b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
+        if scope[VISIT].header(b"sec-websocket-key"):  # Proxies drop `Upgrade`, and pass this on.
             return self._no_websocket()
         if scope["method"] == "OPTIONS" and unrouted.status_code == 405:
             return Response(status_code=204, headers=unrouted.headers)
@@ -155,7 +158,3 @@ def new_request_id() -> str:
 
 def _tidy(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
-
-
-def _header(scope: Scope, wanted: bytes) -> bytes:
-    return next((value for name, value in scope["headers"] if name == wanted), b"")

@@ -3,15 +3,16 @@
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
 from typing import get_args
 
 import msgspec
 
-from kvrelay.core.errors import RequestError, UnavailableError
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.errors import UnavailableError
 from kvrelay.core.protocol.wire import Record
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
 from kvrelay.frontend.monitoring.reply_models import STAGES, Outcome, RecentRequest
+from kvrelay.frontend.monitoring.visit import Visit
 from kvrelay.router.counts import Histogram
 
 logger = logging.getLogger(__name__)
@@ -31,16 +32,6 @@ _FIRST_TOKEN_MS = (5, 10, 20, 35, 50, 75, 100, 150, 250, 400, 600, 1000, 1500, 2
 _DURATION_MS = (50, 100, 250, 500, 1000, 2500, 5000, 1e4, 2e4, 4e4, 6e4, 12e4, 3e5, 6e5, 18e5)
 
 
-@dataclass(slots=True)
-class Visit:
-    """An HTTP request, from its arrival to its end."""
-
-    id: str
-    arrived_at: float
-    generation: Generation | None = None
-    error: RequestError | None = None  # What it was answered with, or would have been.
-
-
 class RequestCounts(Record):
     outcomes: dict[tuple[str, Outcome], int]  # By API.
     first_token: Histogram
@@ -58,7 +49,7 @@ class _Sources(dict[str, int]):
 
 class Journal:
     def __init__(self) -> None:
-        self.logs_all = False
+        self._logs_all = False
         self.counts = RequestCounts(
             # A counter that begins at its first increase would hide that increase from Prometheus.
             outcomes={(api, outcome): 0 for api in _APIS.values() for outcome in OUTCOMES},
@@ -68,11 +59,14 @@ class Journal:
         )
         self._recent: deque[tuple[float, RecentRequest]] = deque(maxlen=NUM_RECENT)
 
-    def note_first_token(self, arrived_at: float) -> None:
-        self.counts.first_token.add(time.monotonic() - arrived_at)
+    def configure(self, config: ServeConfig) -> None:
+        self._logs_all = config.enable_log_requests
 
-    def note_end(self, path: str, visit: Visit) -> None:
-        if (api := _APIS.get(path)) is None:
+    def note_first_token(self, visit: Visit) -> None:
+        self.counts.first_token.add(time.monotonic() - visit.arrived_at)
+
+    def note_end(self, visit: Visit) -> None:
+        if visit.method != "POST" or (api := _APIS.get(visit.path)) is None:
             return
         now, counts, outcome, entry = time.monotonic(), self.counts, _outcome(visit), None
         counts.outcomes[api, outcome] += 1
@@ -85,7 +79,7 @@ class Journal:
                     counts.stage_ms[stage] += ms
         # Refusals come in floods, and are only counted. A hand-over is routine.
         troubled = entry is not None and (entry.migrations > entry.hand_overs or outcome in ("error", "unavailable"))
-        if troubled or self.logs_all:
+        if troubled or self._logs_all:
             figures: dict[str, object] = msgspec.structs.asdict(entry) if entry else {"api": api, "outcome": outcome}
             error = visit.error or (visit.generation and visit.generation.error)
             # Any other error's message may quote the request.

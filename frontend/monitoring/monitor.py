@@ -8,10 +8,13 @@ import asyncio
 import secrets
 import time
 from collections import Counter
+from collections.abc import Mapping
 from math import inf
+from typing import Protocol
 
 from kvrelay.core.protocol.membership import FrontendMember, Member
 from kvrelay.core.protocol.wire import Status
+from kvrelay.core.tenants import Tenant
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal
@@ -20,9 +23,20 @@ from kvrelay.frontend.monitoring.summary import STEPS_NEEDED
 from kvrelay.router.worker_sets import Routers
 
 
+class KeysInForce(Protocol):
+    @property
+    def tenants(self) -> Mapping[str, Tenant]:
+        """By name, as the tenants file has them now. Empty without one."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why the tenants file or the key file, as it is now, is not in use."""
+
+
 class Monitor:
     def __init__(self, name: str, node: str, routers: Routers, secret: bytes) -> None:
         self.journal = Journal()
+        self.keys: KeysInForce | None = None
         self._name = name
         self._run = secrets.token_hex(4)
         self._start_time, self._started_at = time.time(), time.monotonic()

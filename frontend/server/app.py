@@ -36,9 +36,9 @@ from kvrelay.frontend.http.middleware import VISIT, Middleware
 from kvrelay.frontend.http.uploads import read_body
 from kvrelay.frontend.http.uvicorn_internals import FIRST_BYTE_AT
 from kvrelay.frontend.ignored_fields import Ignored
-from kvrelay.frontend.monitoring.journal import Visit
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.page import page_routes
+from kvrelay.frontend.monitoring.visit import Visit
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -54,7 +54,8 @@ _LEAST_BUDGET = 2**26  # However small that size is set.
 class Frontend:
     def __init__(self, versions: Versions, monitor: Monitor) -> None:
         self._versions = versions
-        self._journal = monitor.journal
+        self._monitor, self._journal = monitor, monitor.journal
+        self.observers: list[Callable[[Visit], None]] = [self._journal.note_end]  # Each gets every request that ends.
         self.budget = Budget(_LEAST_BUDGET)
         self._pool = PreprocessingPool(inline=False)
         self._cluster = ClusterRoutes(versions, monitor)
@@ -88,7 +89,7 @@ class Frontend:
 
     def add_version(self, model: ServedModel) -> None:
         """Raises if its keys cannot be read."""
-        middleware = Middleware(model.config, self._routes, self._open_routes, self._journal, encode_error)
+        middleware = Middleware(model.config, self._routes, self._open_routes, self._note_end, encode_error)
         self._middlewares[model] = middleware
 
     def follow_versions(self) -> None:
@@ -97,9 +98,14 @@ class Frontend:
         self._config = config = versions.current.config
         self._middlewares = {model: self._middlewares[model] for model in (versions.current, *versions.loaded.values())}
         self._middleware = self._middlewares[versions.current]
-        self._journal.logs_all = config.enable_log_requests
+        self._journal.configure(config)
+        self._monitor.keys = self._middleware.keys
         self._pool.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
         self.budget.limit = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
+
+    def _note_end(self, visit: Visit) -> None:
+        for observe in self.observers:
+            observe(visit)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
         # Under overload, a refusal must cost no parsing and no tokenising.
@@ -110,10 +116,11 @@ class Frontend:
         hold.size_if_stalled = size.paused
         config, vocabulary = backend.model.config, backend.model.tokenizer.vocabulary
         visit: Visit = http.scope[VISIT]
+        visit.priority = request.flow.priority
 
         def on_first_token() -> None:
             hold.resize(size.running)
-            self._journal.note_first_token(visit.arrived_at)
+            self._journal.note_first_token(visit)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
         generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, arrived_at)

@@ -17,7 +17,7 @@ ENV_PREFIX = "KVRELAY_"
 
 _Amount = Annotated[float, Field(ge=1e-4)]  # The least that Ray counts.
 PLANNER_FIELDS = ["ttft_target_ms", "itl_target_ms", "min_prefill", "min_decode", "min_devices", "max_devices"]
-KEY_FIELDS = ["api_key", "api_key_file"]
+KEY_FIELDS = ["api_key", "api_key_file", "tenants_file"]
 VLLM_ARGS_FIELDS = ["vllm_args", "prefill_vllm_args", "decode_vllm_args"]
 VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
 FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these are vLLM's flags, and take its values.
@@ -98,6 +98,11 @@ class ServeConfig(BaseModel):
         min_length=1,
         description="A file of further keys, one a line or a JSON list. Each frontend reads it again when it changes.",
     )
+    tenants_file: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A YAML file of tenants: keys, classes, weights and limits. It is read again when it changes.",
+    )
     no_api_key: bool = Field(default=False, description="Serve with no key where kvrelay would otherwise make one.")
     allowed_hosts: str | None = Field(
         default=None, description="Further Host values for a server on loopback with no key, with commas between them."
@@ -106,6 +111,10 @@ class ServeConfig(BaseModel):
         default=None, description="Web origins that may call the API (CORS), with commas between them, or *."
     )
     enable_log_requests: bool = Field(default=False, description="Log each request's body, prompt included.")
+    access_log: bool = Field(default=False, description="Log one line for each request, with no prompt.")
+    otlp_traces_endpoint: str | None = Field(
+        default=None, min_length=1, description="An OpenTelemetry collector's URL, for a trace of each request."
+    )
     log_format: Literal["text", "json"] = Field(default="text", description="json: one object a line.")
 
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="Where the model runs.")
@@ -238,7 +247,7 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
-    @field_validator("api_key_file", "kv_disk_dir")
+    @field_validator("api_key_file", "tenants_file", "kv_disk_dir")
     @classmethod
     def _make_absolute(cls, value: str | None) -> str | None:
         """Actors have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
@@ -298,11 +307,11 @@ class ServeConfig(BaseModel):
 
     @property
     def has_api_key(self) -> bool:
-        return bool(self.api_key or self.api_key_file)
+        return bool(self.api_key or self.api_key_file or self.tenants_file)
 
     @property
     def api_keys(self) -> list[str]:
-        """Without those in `api_key_file`, which only frontends read."""
+        """Without those in `api_key_file` and `tenants_file`, which only frontends read."""
         return as_list(self.api_key)
 
     @property

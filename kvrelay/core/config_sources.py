@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, ServeConfig, flag_name, variable_name
+from kvrelay.core.config import FORMAT_FIELDS, KEY_FIELDS, VLLM_ARGS_FIELDS, ServeConfig, flag_name, variable_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm import flags as vllm_flags
 from kvrelay.core.vllm.arguments import normalized, overridden, without
@@ -100,7 +100,7 @@ def validate(given: Given) -> ServeConfig:
         quoted = "" if problem["loc"][0] in ("api_key", *VLLM_ARGS_FIELDS) else f" {value!r}"
         raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
     if config.has_api_key and config.no_api_key:
-        field = "api_key" if config.api_key else "api_key_file"
+        field = next(it for it in KEY_FIELDS if getattr(config, it))
         sources = f"{given[field][1]} and {given['no_api_key'][1]}"
         raise StartupError(f"Give {flag_name(field)} or --no-api-key, not both. They come from {sources}.")
     check_engine_settings(config, lambda field: given[field][1])

@@ -1,5 +1,7 @@
 """Errors whose message is written for the user. Anything else that is raised is a bug of ours."""
 
+from math import ceil
+
 _MAX_CHARS = 4096  # A refusal may quote its request, as a template's does, and must still be small.
 _TRY_VLLM = "Try --engine vllm, which serves more architectures, quantisations and sizes."
 
@@ -44,6 +46,10 @@ class AuthenticationError(RequestError):
     code = "invalid_api_key"
 
 
+class ForbiddenError(RequestError):
+    status = 403
+
+
 class ModelNotFoundError(RequestError):
     status = 404
     code = "model_not_found"
@@ -65,6 +71,17 @@ class OverloadedError(RequestError):
     status = 429
     code = "rate_limit_exceeded"
     retry_after_s = 1
+
+
+class RateLimitError(OverloadedError):
+    """The tenant has reached one of its limits."""
+
+    def __init__(self, message: str, limit: str, wait_s: float, *, can_pass: bool = True) -> None:
+        super().__init__(message)
+        self.limit = limit  # Its name in the tenants file.
+        self.wait_s = wait_s
+        self.retry_after_s = max(1, ceil(wait_s))
+        self.can_pass = can_pass  # False if the request alone is over the limit.
 
 
 class UnavailableError(RequestError):

@@ -4,9 +4,11 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 8
+WIRE_VERSION = 9
 
 DEVICE, HOST, DISK = TIERS = range(3)  # Of a worker's cache, fastest first.
+PRIORITIES = ("interactive", "standard", "batch")  # The classes, in their order of service.
+INTERACTIVE, STANDARD, BATCH = range(len(PRIORITIES))
 EVIDENCE_TOKENS = 1024  # A measured rate weighs as much as a guess once it rests on this many recent tokens.
 
 FinishReason = Literal["stop", "length", "error"]
@@ -44,6 +46,17 @@ class SamplingParams(Record):
     is_seeded: bool = False  # The client chose the seed. Otherwise an engine may use any noise.
 
 
+class Flow(msgspec.Struct, array_like=True, frozen=True, cache_hash=True):
+    """One tenant's requests of one class. The flows of a class share the cluster by their weights."""
+
+    tenant: str = ""
+    priority: int = STANDARD
+    weight: float = 1.0
+
+
+DEFAULT_FLOW = Flow()  # Without a tenants file, of each request that asks for no class.
+
+
 class Order(msgspec.Struct, array_like=True, frozen=True):
     """What gives a request its place in every queue. It travels along, so a hand-off or a migration keeps the place."""
 
@@ -51,6 +64,7 @@ class Order(msgspec.Struct, array_like=True, frozen=True):
     choice: int = 0  # Its index among them.
     # From its arrival at the frontend until this message. A duration, as machines' clocks cannot be compared.
     age_s: float = 0.0
+    flow: Flow = DEFAULT_FLOW
 
 
 class Request(Record):
@@ -279,6 +293,7 @@ class Status(Tagged):
     host: TierStatus | None = None
     disk: TierStatus | None = None
     pulls: PullStatus | None = None  # None: it neither pulls cached blocks nor serves them.
+    flows: list[tuple[Flow, int]] = []  # Its requests by flow. Empty while they are all of the default one.
 
 
 class CacheEvents(Tagged):

@@ -155,7 +155,7 @@ class TestRendering:
         secret = {key: b64decode(it).decode() for key, it in release.objects["Secret", name]["data"].items()}
         (file := tmp_path / "keys").write_text(secret[entry])
         known = ApiKeys(ServeConfig(model="m", api_key_file=str(file)))
-        assert (known.accepts(b"# sesame 1"), known.accepts(b"sesame,2")) == (True, keys != "# sesame 1")
+        assert known.owner(b"# sesame 1") and bool(known.owner(b"sesame,2")) == (keys != "# sesame 1")
         assert secret[release.specs("ScrapeConfig")["llm"]["authorization"]["credentials"]["key"]] == "# sesame 1"
 
         own = Release(values=values | {"api-key": None, "secrets": {"apiKey": {"name": "s", "scrapeKey": "one"}}})

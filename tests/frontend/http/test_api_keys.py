@@ -38,7 +38,7 @@ class Watched:
 
     def accepted(self, after_s=1):
         self.now += after_s
-        return [key for key in CANDIDATES if self.keys.accepts(key.encode())]
+        return [key for key in CANDIDATES if self.keys.owner(key.encode())]
 
 
 @pytest.fixture
@@ -85,10 +85,16 @@ def test_a_change_counts_after_a_second_even_with_the_same_size_and_time(file):
     watched, before = Watched(file, api_key="sk-c"), file.stat()
     file.write_text("sk-b")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert watched.accepted(after_s=0.5) == ["sk-a", "sk-c"]
+    watched.now = 0.5
+    assert watched.keys.owner(b"sk-a")
     assert watched.accepted(after_s=0.5) == ["sk-b", "sk-c"]
-    file.write_text("sk-a")
-    assert watched.accepted(after_s=0.5) == ["sk-b", "sk-c"]
+
+
+def test_a_new_key_counts_at_once_and_wrong_ones_do_not_read_the_file_each_time(file):
+    watched = Watched(file)
+    file.write_text("sk-a\nsk-b")
+    assert watched.accepted(after_s=0.001) == ["sk-a"]
+    assert watched.accepted(after_s=0.03) == ["sk-a", "sk-b"]
 
 
 def test_it_follows_the_link_that_the_kubelet_moves(tmp_path):
@@ -116,7 +122,7 @@ def test_each_absence_is_logged_once_and_so_is_the_return(file, caplog):
 
 
 def test_a_file_alone_closes_the_api_and_lifts_the_rule_on_host_names(file):
-    app = Middleware(ServeConfig(model="m", api_key_file=str(file)), [Route("/", Response())], [], None, encode_error)
+    app = Middleware(ServeConfig(model="m", api_key_file=str(file)), [Route("/", Response())], [], id, encode_error)
     http = TestClient(app, base_url="http://llm.example")
     offers = [{}, {"x-api-key": "sk-b"}, {"x-api-key": "sk-a"}, {"authorization": "Bearer sk-a"}]
     assert [http.get("/", headers=it).status_code for it in offers] == [401, 401, 200, 200]

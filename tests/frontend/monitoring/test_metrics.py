@@ -252,13 +252,14 @@ def test_a_frontend_on_another_machine_adds_its_whole_share_to_the_present(serve
 
 
 def test_an_idle_connection_keeps_neither_a_prompt_nor_a_refused_body(serve, monkeypatch):
-    cluster, held, note_end = serve(prefill=0), [], Journal.note_end
+    held, note_end = [], Journal.note_end
 
-    def noting(journal, path, visit):
+    def noting(journal, visit):
         held.append(weakref.ref(visit.generation or visit.error))
-        note_end(journal, path, visit)
+        note_end(journal, visit)
 
     monkeypatch.setattr(Journal, "note_end", noting)
+    cluster = serve(prefill=0)
     with httpx.Client(base_url=cluster.url) as served, httpx.Client(base_url=cluster.url) as refused:
         assert served.post("/v1/completions", json={"prompt": "a"}).status_code == 200
         assert refused.post("/v1/completions", json={"prompt": {}}).status_code == 400

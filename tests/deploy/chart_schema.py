@@ -39,6 +39,7 @@ POD = {
 SECTIONS = {
     "global": OBJECT,  # Helm adds it to a subchart's values.
     "allow-downtime": SWITCH,
+    "tenants": {"type": ["object", "string", "null"]},  # The templates check it, as Helm's messages would quote keys.
     "image": section(
         repository=NAME,
         tag=TEXT,
@@ -58,6 +59,7 @@ SECTIONS = {
     "kvDisk": section(volume=OBJECT | {"maxProperties": 1, "additionalProperties": OBJECT}),
     "secrets": section(
         apiKey=section(enabled=SWITCH, name=TEXT, key=NAME, scrapeKey=TEXT),
+        tenants=section(name=TEXT, key=NAME),
         hubToken=section(name=TEXT, key=NAME),
         rayToken=section(name=TEXT),
     ),

@@ -16,6 +16,15 @@ model: ""
 # would serve, the change waits for that pod. true: it stops the worker instead.
 allow-downtime: false
 
+# The tenants, which go into a Secret. The frontends follow an upgrade of them with no restart, and the chart's API key
+# stays, as an admin's. Give a tenants file with `--set-file tenants=FILE`, or what it has under `tenants`:
+#
+#   tenants:
+#     coding: {keys: ["sha256:9f86d0..."], weight: 3, priority: interactive}
+#     evals: {keys: ["sha256:fd61a0..."], priority: batch, tokens-per-minute: 2000000}
+#
+# Quote a name or a key that YAML would read as a number.
+
 # Built from deploy/Dockerfile. None is published.
 image:
   repository: kvrelay
@@ -66,6 +75,9 @@ secrets:
     name: "" # Default: the chart's own Secret, with `api-key` or a key that is made once.
     key: api-key # Its entry: one key a line, or a JSON list. The frontends follow your edits.
     scrapeKey: "" # If that has several: an entry with just one of them, for Prometheus.
+  tenants:
+    name: "" # In place of `tenants`.
+    key: tenants.yaml # Its entry: a tenants file. The frontends follow your edits.
   hubToken:
     name: ""
     key: token
@@ -85,6 +97,7 @@ ingress:
   annotations: {}
 
 # The release's pods reach each other. From outside them, only these two ways in are open.
+# No way out is closed, so the hub and a collector of traces need no rule.
 networkPolicy:
   enabled: true
   clients: [] # Peers that may reach the API, Prometheus among them. Default: all.

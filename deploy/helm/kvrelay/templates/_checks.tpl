@@ -101,6 +101,17 @@
   {{- end -}}
 {{- end -}}
 
+{{- with get $settings "otlp-traces-endpoint" -}}
+  {{- if contains "@" . -}}
+    {{- fail "otlp-traces-endpoint cannot hold a password, as whoever reads the RayService would see it. Take OTEL_EXPORTER_OTLP_HEADERS from a Secret, in pods.frontend.env." -}}
+  {{- end -}}
+  {{- $host := `([\w.-]+|\[[0-9a-f:.]+\])` -}}
+  {{- if not (regexMatch (printf `(?i)^((https?|grpcs?)://%s(:\d+)?|%s:\d+)([/?]\S*)?$` $host $host) (trim .)) -}}
+    {{- fail "otlp-traces-endpoint should look like http://HOST:4318 or grpc://HOST:4317." -}}
+  {{- end -}}
+{{- end -}}
+
+{{- include "kvrelay.checkTenants" . -}}
 {{- include "kvrelay.checkTiers" . -}}
 
 {{- if $settings.planner -}}

@@ -85,6 +85,12 @@ spec:
       secret:
         secretName: {{ quote $keys.name }}
         items: [{key: {{ quote $keys.key }}, path: api-keys}]
+    {{- with include "kvrelay.tenantsRef" .root | fromYaml }}
+    - name: tenants
+      secret:
+        secretName: {{ quote .name }}
+        items: [{key: {{ quote .key }}, path: tenants.yaml}]
+    {{- end }}
     {{- end }}
     {{- with $pod.volumes }}
     {{- toYaml . | nindent 4 }}
@@ -171,6 +177,9 @@ volumeMounts:
   {{- end }}
   {{- if eq .name "frontend" }}
   - {name: api-keys, mountPath: /run/secrets/kvrelay, readOnly: true}
+  {{- if include "kvrelay.tenantsRef" .root }}
+  - {name: tenants, mountPath: /run/secrets/kvrelay-tenants, readOnly: true}
+  {{- end }}
   {{- end }}
 {{- if $gpus }}
 tolerations:

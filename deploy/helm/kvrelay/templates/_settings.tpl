@@ -4,7 +4,7 @@
 {{- define "kvrelay.settings" -}}
 {{- $given := dict -}}
 {{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "kvDisk" "secrets"
-      "service" "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" -}}
+      "service" "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" "tenants" -}}
 {{- range $key, $value := $rest -}}
   {{- $name := replace "_" "-" $key -}}
   {{- if hasKey $given $name -}}
@@ -128,6 +128,9 @@ The groups beside the head: the devices in each pod, the pods at the start, and 
 {{- if not (get $settings "no-api-key") -}}
   {{- $_ := set $args "api-key-file" "/run/secrets/kvrelay/api-keys" -}}
 {{- end -}}
+{{- if include "kvrelay.hasTenants" . -}}
+  {{- $_ := set $args "tenants-file" "/run/secrets/kvrelay-tenants/tenants.yaml" -}}
+{{- end -}}
 {{- if get .Values "allow-downtime" -}}
   {{- $_ := set $args "allow-downtime" true -}}
 {{- end -}}
@@ -172,6 +175,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "kvrelay.ownSecret" -}}
 {{ .Release.Name }}-generated
+{{- end -}}
+
+{{/* Empty if the user's Secrets hold everything. */}}
+{{- define "kvrelay.hasOwnSecret" -}}
+{{- if or .Values.tenants (not .Values.secrets.rayToken.name) (not .Values.secrets.apiKey.name) }}true{{ end -}}
 {{- end -}}
 
 {{/* The entry that the frontends read. In the chart's own Secret it is a JSON list, even of one key. */}}

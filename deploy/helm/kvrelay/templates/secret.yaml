@@ -4,7 +4,7 @@
 {{- $ownKey := not .Values.secrets.apiKey.name -}}
 {{- /* Pods and clients hold the old values, so an upgrade keeps them. */ -}}
 {{- $old := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict -}}
-{{- if or $ownToken $ownKey }}
+{{- if include "kvrelay.hasOwnSecret" . }}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -29,5 +29,10 @@ data:
   api-keys: {{ toJson $keys | b64enc | quote }}
   {{- /* For people, and for Prometheus, which sends the whole of an entry. */}}
   api-key: {{ first $keys | b64enc | quote }}
+  {{- $owner := get (include "kvrelay.tenantKeys" . | fromJson) (first $keys | sha256sum) }}
+  {{- if and .Values.monitoring.scrape $owner (not $owner.admin) }}
+  {{- fail (printf "Prometheus would get 403: it sends the first api-key, which is also a key of the tenant %s. Put a new key first in api-key." $owner.name) }}
   {{- end }}
+  {{- end }}
+  tenants.yaml: {{ include "kvrelay.tenantsFile" . | b64enc | quote }}
 {{- end }}

@@ -25,7 +25,7 @@ ARG TORCH_INDEX_URL=
 
 COPY pyproject.toml constraints.txt /opt/kvrelay/
 RUN cd /opt/kvrelay \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["traces"], sep="\n")' > requirements.txt \
     && if [ -n "$TORCH_INDEX_URL" ]; then pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch; fi \
     && pip install -c constraints.txt -r requirements.txt
 
@@ -73,7 +73,7 @@ ARG TORCH_INDEX_URL=
 # The dependencies are gigabytes, and have a layer that a change to the code leaves alone.
 COPY pyproject.toml constraints.txt /opt/kvrelay/
 RUN cd /opt/kvrelay \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["traces"], sep="\n")' > requirements.txt \
     && if [ -n "$TORCH_INDEX_URL" ]; then pip install -c constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch; fi \
     && pip install -c constraints.txt -r requirements.txt \
     && python -c 'import nixl'

@@ -30,7 +30,7 @@ if [[ ! -x venv/bin/pip || $(cat venv/torch-index 2>/dev/null) != "$index" ]]; t
   (umask 077 && echo "$index" > venv/torch-index) # It may hold a password.
 fi
 [[ -z $index ]] || venv/bin/pip install -c constraints.txt --no-deps --index-url "$index" torch
-venv/bin/pip install -c constraints.txt "${wheels[0]}" "$@"
+venv/bin/pip install -c constraints.txt "${wheels[0]}[traces]" "$@"
 venv/bin/pip install --no-deps --force-reinstall "${wheels[0]}" # It may be new code with the old version number.
 
 if [[ -n ${VLLM:-} ]]; then

@@ -18,7 +18,7 @@ DEPLOY = ROOT / "deploy"
 def write_wheel(folder, name, version, *requires, text=""):
     folder.mkdir(parents=True, exist_ok=True)
     info = f"{name}-{version}.dist-info"
-    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: traces"]
     with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}.py", f"says = {text or version!r}")
         wheel.writestr(f"{info}/METADATA", "\n".join(metadata + [f"Requires-Dist: {it}" for it in requires]))
@@ -52,7 +52,7 @@ class Node:
 
     def check_out(self, version):
         project = f'[project]\nversion = "{version}"\ndependencies = ["torch", "nixl"]\n'
-        (self.folder / "pyproject.toml").write_text(project)
+        (self.folder / "pyproject.toml").write_text(project + 'optional-dependencies.traces = ["extra"]\n')
 
     def run(self, *command, status=0, **variables):
         ended = subprocess.run(command, cwd=self.folder, env=self._env | variables, capture_output=True, text=True)
@@ -86,7 +86,7 @@ def test_the_checkouts_version_is_installed_whatever_other_wheels_were_sent(node
     node.set_up()
     assert node.says("kvrelay") == "0.2.0"
 
-    write_wheel(dist, "kvrelay", "0.2.0", "extra", text="rebuilt")
+    write_wheel(dist, "kvrelay", "0.2.0", 'extra; extra == "traces"', text="rebuilt")
     node.set_up()
     assert (node.says("kvrelay"), node.says("extra")) == ("rebuilt", "1")
 
@@ -133,6 +133,7 @@ def test_the_image_takes_torch_from_the_given_index(node, target, chosen, torch,
     node.run(sys.executable, "-m", "venv", "venv")
     node.run("sh", "-c", step, TORCH_INDEX_URL=node.other_index if chosen else "")
     assert (node.says("torch"), node.cuda_packages()) == (torch, [cuda])
+    assert node.says("extra") == "1"  # For traces.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NIXL is for Linux")

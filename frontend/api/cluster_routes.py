@@ -10,12 +10,12 @@ from starlette.routing import Route
 from kvrelay.core.errors import UnavailableError
 from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.delivery import JsonResponse
-from kvrelay.frontend.monitoring.cluster_view import describe_cluster
-from kvrelay.frontend.monitoring.health import Health, check_health
-from kvrelay.frontend.monitoring.metrics import CONTENT_TYPE, Scrape
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.reply_models import ClusterView
-from kvrelay.frontend.monitoring.summary import Summary
+from kvrelay.frontend.monitoring.reports.cluster_view import describe_cluster
+from kvrelay.frontend.monitoring.reports.health import Health, check_health
+from kvrelay.frontend.monitoring.reports.metrics import CONTENT_TYPE, Scrape
+from kvrelay.frontend.monitoring.reports.summary import Summary
 
 _FRESH = {"cache-control": "no-store"}
 

@@ -19,7 +19,7 @@ from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figu
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
-from kvrelay.frontend.monitoring.summary import STEPS_NEEDED
+from kvrelay.frontend.monitoring.reports.summary import STEPS_NEEDED
 from kvrelay.router.worker_sets import Routers
 
 

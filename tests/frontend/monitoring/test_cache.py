@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from kvrelay.core.protocol import wire
-from kvrelay.frontend.monitoring.cache_view import describe_cache
 from kvrelay.frontend.monitoring.reply_models import Copies, TierCard
+from kvrelay.frontend.monitoring.reports.cache_view import describe_cache
 from kvrelay.workers.engine.engine import Engine
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.support.clients import Stream, wait_for

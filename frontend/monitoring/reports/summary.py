@@ -8,10 +8,10 @@ from math import inf
 
 from kvrelay.core.protocol.wire import Fetched
 from kvrelay.frontend.monitoring.frontend_counts import Census, Figures
-from kvrelay.frontend.monitoring.health import Health
 from kvrelay.frontend.monitoring.history import STEP_S, Growth, step_at
 from kvrelay.frontend.monitoring.journal import NUM_RECENT, OUTCOMES
 from kvrelay.frontend.monitoring.reply_models import ClusterView, Latency, StatusView, Traffic
+from kvrelay.frontend.monitoring.reports.health import Health
 
 _MINUTE_STEPS = 60 // STEP_S
 _POINTS = 90

@@ -2,8 +2,8 @@
 
 from kvrelay.core.protocol.membership import State
 from kvrelay.core.protocol.wire import Status
-from kvrelay.frontend.monitoring.cache_view import describe_cache
 from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
+from kvrelay.frontend.monitoring.reports.cache_view import describe_cache
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
 

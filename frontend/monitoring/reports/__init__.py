@@ -1,0 +1,1 @@
+"""What the routes say of the cluster: its verdict, its state, its status and its metrics."""

@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -14,6 +15,7 @@ from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
 from kvrelay.core.protocol.membership import Member
 from kvrelay.router.counts import RouterCounts
 from kvrelay.router.fleet import Booking, Fleet
+from kvrelay.router.flows import is_under_share
 from kvrelay.router.moves import Moves
 from kvrelay.router.policy import Policy, Route
 from kvrelay.router.request_state import RequestState, shared_workers
@@ -68,12 +70,13 @@ class Dispatcher:
         """Call it once for a client's request, so that its choices get in together or not at all.
 
         A request with one choice counts only the first choices that wait, so a batch cannot keep it out.
+        A full queue still takes a flow that has less than its share of it.
         """
         self.check_ready()
         count, most = len(self._queued), self._config.max_queued_requests
         if choices == 1 and count >= most:
             count -= sum(state in self._queued for state in self.states.values() if state.choice)
-        if count >= most:
+        if count >= most and not is_under_share(flow, Counter(state.flow for state in self._queued), most):
             raise OverloadedError("Too many requests are waiting for their first token. Try again.")
 
     def submit(
@@ -327,6 +330,7 @@ class Dispatcher:
     def _route_and_send(self, state: RequestState) -> None:
         beside = state.beside.last_route if state.beside and not state.last_route else None
         is_suspect = state.losses.is_suspect(len(state.output))
+        self.fleet.weigh_for(state.flow)
         route = self.policy.choose(state.block_hashes, state.num_tokens, beside, is_suspect=is_suspect)
         assert route is not None, "some worker is open"
         self._send_on(state, route)
@@ -334,7 +338,8 @@ class Dispatcher:
     def _send_on(self, state: RequestState, route: Route) -> None:
         if state.last_route:
             state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
-        request, size, num_tokens = state.request, self.hasher.block_size, state.num_tokens
+        request, num_tokens = state.request, state.num_tokens
+        blocks = -(-num_tokens // self.hasher.block_size)
         group = state.group[0].request.id if state.group else ""
         request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at, state.flow)
         request.isolated_tokens = state.losses.begin_attempt(len(state.output))
@@ -349,7 +354,7 @@ class Dispatcher:
         for worker in filter(None, (route.decode, route.prefill)):
             depth = route.depths[worker.slot]
             tokens = num_tokens - route.plan.tokens if worker is route.computer else 0
-            booking = Booking(worker, request.id, tokens, -(-num_tokens // size), state.block_hashes[depth:])
+            booking = Booking(worker, request.id, tokens, blocks, state.block_hashes[depth:], state.flow)
             state.bookings.append(self.fleet.book(booking))
         self._send(state.decode_worker, wire.Submit(request, route.prefill.peer if route.prefill else None, route.plan))
 

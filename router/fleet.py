@@ -11,6 +11,7 @@ from math import inf
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.membership import Member, Role
+from kvrelay.router.flows import share_ahead
 from kvrelay.router.index import PrefixIndex
 
 _MOST_HASHES = 2**14  # That the index takes at a time. A disk's snapshot at once would stall every stream.
@@ -39,6 +40,7 @@ class WorkerView:
     requests: int = 0
     backlog_tokens: int = 0
     free_blocks: int = 0
+    ahead: float = 1.0  # The share of that load which the request that is being routed would have to wait for.
     # Seconds for a token: to compute it in a prompt, and to get it by a hand-off, a load or a pull.
     token_s: float = 0.0
     bulk_s: float = 0.0  # Without a step's fixed cost, which is most of `token_s` while nearly every prompt hits.
@@ -81,6 +83,7 @@ class Booking:
     tokens: int
     blocks: int
     block_hashes: Sequence[BlockHash]
+    flow: wire.Flow = wire.DEFAULT_FLOW
 
 
 class Fleet:
@@ -100,6 +103,7 @@ class Fleet:
         self._clock = clock
         self._timeout_s = timeout_s
         self._next_greeting = 0.0
+        self._has_flows = False  # Some request has been of another flow than the default one.
 
     def set_members(self, members: list[Member]) -> list[WorkerView]:
         """Returns the workers that are no more. Remove each one's index slot once its requests have moved."""
@@ -163,6 +167,16 @@ class Fleet:
             self._next_greeting = self._clock() + wire.heartbeat_s(self._timeout_s)
             self._greet(self.workers.values())
 
+    def weigh_for(self, flow: wire.Flow) -> None:
+        """Sets each worker's `ahead`. Call it before a request of that flow is routed."""
+        self._has_flows = self._has_flows or flow != wire.DEFAULT_FLOW
+        for worker in self.workers.values() if self._has_flows else ():
+            status = worker.status
+            counts = dict(status.flows) or {wire.DEFAULT_FLOW: status.running + status.waiting}
+            for booking in worker.unreported.values():
+                counts[booking.flow] = counts.get(booking.flow, 0) + 1
+            worker.ahead = share_ahead(flow, counts)
+
     def book(self, booking: Booking) -> Booking:
         booking.worker.unreported[booking.request_id] = booking
         booking.worker.dispatches += 1
@@ -184,6 +198,7 @@ class Fleet:
 
     def _take_status(self, worker: WorkerView, status: wire.Status) -> None:
         worker.status = status
+        self._has_flows |= bool(status.flows)
         worker.requests = status.running + status.waiting
         worker.backlog_tokens = status.backlog_tokens
         worker.free_blocks = status.total_blocks - status.pinned_blocks - status.wanted_blocks

@@ -113,5 +113,6 @@ class Moves:
         if not decoders or (all_prefillers and not prefillers and (policy.disagg == "always" or queue is old.prefill)):
             return None
         donors = self._fleet.donors + [queue] * (queue in self._fleet.leaving)
+        self._fleet.weigh_for(state.flow)
         route = policy.cheapest(decoders, prefillers, state.block_hashes, state.num_tokens, donors)
         return route if is_quick(route.computer, max(0, old.plan.tokens - route.plan.tokens)) else None

@@ -151,8 +151,9 @@ class Policy:
             for worker in prefillers:
                 depth, _, fetch_s, _ = way_for(worker)
                 tokens = new_tokens + (deepest - depth) * tokens_per_block
-                work = worker.backlog_tokens + tokens * (_COMPUTE + _QUEUE * worker.requests)
-                costs.append(work * worker.token_s + fetch_s * share + worker.requests * crowding_s)
+                requests = worker.requests * worker.ahead
+                work = worker.backlog_tokens * worker.ahead + tokens * (_COMPUTE + _QUEUE * requests)
+                costs.append(work * worker.token_s + fetch_s * share + requests * crowding_s)
             prefill = prefillers[self._lowest(costs)]
             remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill)[0]
 
@@ -164,11 +165,11 @@ class Policy:
             stall_s = work_s = (new_tokens + (deepest - depth) * tokens_per_block) * worker.token_s
             if depth > remote_depth:  # A stall of under a step is not worth computing cached blocks again.
                 stall_s = max(0, work_s - step_s)
-            here = worker.backlog_tokens * worker.token_s + _COMPUTE * work_s + fetch_s * share
+            here = worker.backlog_tokens * worker.ahead * worker.token_s + _COMPUTE * work_s + fetch_s * share
             here += _STALL * stall_s * (requests + _COMING_STREAMS)
             there = remote_s + lacking * worker.link_s
             stay = may_stay and here <= there
-            cost = (here if stay else there) + _STORE * lacking * worker.token_s + requests * crowding_s
+            cost = (here if stay else there) + _STORE * lacking * worker.token_s + requests * worker.ahead * crowding_s
             if blocks > worker.free_blocks or requests >= worker.status.max_running:
                 cost += self._wait_for_room(worker, blocks)
             costs.append(cost)
@@ -180,9 +181,9 @@ class Policy:
 
     def _wait_for_room(self, worker: WorkerView, blocks: int) -> float:
         """In seconds. A worker frees all of its blocks and batch slots in about one holding time."""
-        status = worker.status
-        short = (blocks - worker.free_blocks) / status.total_blocks, (worker.requests + 1) / status.max_running - 1
-        return self._holding_s * max(short)
+        total, ahead = worker.status.total_blocks, worker.ahead
+        used = (blocks + (total - worker.free_blocks) * ahead) / total
+        return self._holding_s * max(0, used - 1, (worker.requests * ahead + 1) / worker.status.max_running - 1)
 
     def _popularity_of(self, block_hash: BlockHash) -> float:
         """Lately, how many requests for this prefix went to a worker although another had fewer."""

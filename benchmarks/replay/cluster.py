@@ -18,7 +18,7 @@ from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.tiers.copies import Copy, FromDisk, ToDisk

@@ -12,12 +12,12 @@ from kvrelay.kvtransfer.importer import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.worker_losses import Losses
-from kvrelay.workers.engine.admission import Admission
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.queues import Queues
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.admission import Admission
+from kvrelay.workers.engine.scheduling.queues import Queues
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.tiers.loads import Loads
 from kvrelay.workers.engine.tiers.tier import Source
 from kvrelay.workers.offload import file_format
@@ -117,7 +117,7 @@ def no_room_kept_for_a_large_prompt(patch):
 
 
 def no_rise_of_later_choices(patch):
-    patch.setattr(Queues, "update_keys", lambda *_: None)
+    patch.setattr(Queues, "renumber_choices", lambda *_: None)
 
 
 def no_timeout_on_a_hand_off(patch):

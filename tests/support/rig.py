@@ -13,7 +13,7 @@ from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.groups import ALL_FULL
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.tiers.copies import FromDisk, ToDevice, ToDisk, ToHost
 from kvrelay.workers.engine.turn import Turn

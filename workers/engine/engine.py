@@ -21,8 +21,8 @@ from kvrelay.kvtransfer.importer import Failed, FirstTokenArrived, Imported, Imp
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.grammar_waits import GrammarWaits
 from kvrelay.workers.engine.meter import Speeds
-from kvrelay.workers.engine.queues import by_key
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.queues import by_key
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
@@ -268,6 +268,7 @@ class Engine:
             host=host,
             disk=disk,
             pulls=self._fetches.status() if self._can_pull else None,
+            flows=scheduler.shares.counts(),
         )
 
     def _note_step_began(self) -> None:

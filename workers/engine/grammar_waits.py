@@ -8,7 +8,7 @@ from collections import deque
 
 from kvrelay.core.protocol.wire import Token
 from kvrelay.workers.engine.meter import Meter
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import CHEAP_MASK_S
 

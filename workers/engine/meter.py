@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvrelay.core.protocol.wire import Sample, Work
-from kvrelay.workers.engine.scheduler import ScheduledStep
+from kvrelay.workers.engine.scheduling.scheduler import ScheduledStep
 from kvrelay.workers.engine.step import StepResult
 
 _HALF_LIFE_S = 30.0  # Old samples fade, so that a worker or a link that was slow is tried again.

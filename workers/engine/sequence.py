@@ -11,15 +11,16 @@ from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatc
 from kvrelay.workers.engine.token_counts import TokenCounts
 
 NO_ROW = -1
+ISOLATED = -1  # The `priority` of an isolated sequence, which sorts it before all others.
+AGED = -inf  # The `share` of one that waiting has raised.
 MOST_FETCHES = 4  # Before one admission. In a full pool, other sequences may evict what a fetch has brought.
 
 
 class ServiceKey(NamedTuple):
-    """The order of service: the lowest is served first, and the highest is preempted first.
+    """The order of service: the lowest is served first, and the highest is preempted first."""
 
-    Keys are always compared whole, so a priority class would need only one more field at the top.
-    """
-
+    priority: int  # Its class, unless waiting has raised it.
+    share: float  # Its tenant's work on this worker, up to this sequence and by weight.
     choice: int  # Its index within its client's request.
     arrival: float  # When it reached the frontend, on this worker's clock.
     serial: int = 0  # Counts arrivals in the scheduler, so that no two keys are equal.
@@ -75,11 +76,17 @@ class Sequence:
         self.cached_tokens = len(self.request.prompt)
         self.max_length = len(self.request.prompt) + self.request.params.max_tokens
         self.limit = self.max_length - 1
-        self.key = ServiceKey(self.request.order.choice, self.arrived_at - self.request.order.age_s)
+        order = self.request.order
+        self.key = ServiceKey(order.flow.priority, 0.0, order.choice, self.arrived_at - order.age_s)
 
     @property
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def has_begun(self) -> bool:
+        """This worker, or a prefill worker for it, has computed some of it."""
+        return self.started_at is not None or self.num_output > len(self.request.output)
 
     @property
     def is_fetching(self) -> bool:

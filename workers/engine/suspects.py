@@ -7,8 +7,8 @@ it cannot see the requests of other frontends.
 from collections.abc import Callable
 
 from kvrelay.core.protocol import wire
-from kvrelay.workers.engine.queues import by_key
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.queues import by_key
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 
 # No step begins for this long before and after a suspect, so that its notice and its last token go out before a crash.

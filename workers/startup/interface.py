@@ -20,7 +20,7 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
 from kvrelay.workers.tensors.shard import Shard

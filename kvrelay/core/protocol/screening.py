@@ -63,9 +63,14 @@ def _fault_in_request(request: wire.Request, limits: Limits, block_size: int) ->
         and 0 <= p.top_p <= 1
         and 0 <= p.min_p <= 1,
         "order": request.order.choice >= 0 and 0 <= request.order.age_s < _MAX_NUMBER,
+        "flow": _is_flow(request.order.flow),
         "prompt scoring": p.logprobs is not None or not p.score_prompt,
     }
     return next((part for part, sound in checks.items() if not sound), None)
+
+
+def _is_flow(flow: wire.Flow) -> bool:
+    return 0 <= flow.priority < len(wire.PRIORITIES) and 1 / _MAX_NUMBER < flow.weight < _MAX_NUMBER
 
 
 def _are_ids(ids: Collection[int], limits: Limits) -> bool:
@@ -81,6 +86,8 @@ def is_sound(status: wire.Status) -> bool:
     for sample in samples:
         numbers += sample.count, sample.seconds
     numbers += [status.shortest_step_s, *astuple(status.work)]
+    if not all(_is_flow(flow) and count > 0 for flow, count in status.flows):
+        return False
     return (
         min(status.total_blocks, status.max_running) > 0 and min(numbers) >= 0 and sum(numbers) < _MAX_NUMBER
     )  # Not so with a NaN.

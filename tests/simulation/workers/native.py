@@ -6,7 +6,7 @@ from copy import deepcopy
 from kvrelay.kvtransfer import importer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
 from tests.simulation.workers import native_books
 from tests.simulation.workers.checked_kv import CheckedPool, CheckedRunner

@@ -14,7 +14,7 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.loop.worker_loop import StuckStepError, WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from tests.support.clients import wait_for

@@ -19,7 +19,7 @@ from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, MatcherFactory

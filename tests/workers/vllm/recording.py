@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvrelay.core.protocol import wire
+from kvrelay.core.protocol import membership, wire
 from kvrelay.workers.engine.step import Finish
 from kvrelay.workers.vllm import messages
 
@@ -16,7 +16,7 @@ BLOCK_SIZE = 32
 TIMEOUT_S = 20
 PREFILL, RANK_0, RANK_1 = "p", "d/0", "d/1"  # As a router names them.
 
-_TYPES = vars(wire) | vars(messages)
+_TYPES = vars(wire) | vars(membership) | vars(messages)
 _Message = wire.Submit | wire.Cancel | messages.FromChild | messages.ToFront | messages.ToPlugin
 
 

@@ -20,7 +20,7 @@ from kvrelay.kvtransfer.importer import Failed, FirstTokenArrived, Imported, Imp
 from kvrelay.workers.engine.cache.prefix_hits import Entry, find_hit, prefix_entries
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.meter import Meter
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.tiers.donor import Donor
 from kvrelay.workers.engine.tiers.loads import Load

@@ -20,7 +20,8 @@ from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.gauges import Gauges
 from kvrelay.workers.vllm.adapter.imports import Import, Imports
-from kvrelay.workers.vllm.adapter.jobs import Job, Jobs, place_of
+from kvrelay.workers.vllm.adapter.jobs import Job, Jobs
+from kvrelay.workers.vllm.adapter.places import CLASS_DELAY_S, give_place, place_of
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 from kvrelay.workers.vllm.adapter.suspects import Isolation
 
@@ -52,6 +53,7 @@ class Adapter:
         self.timeout_s = timeout_s
         self.block_size = ready.limits.block_size
         self.milestones = 0  # Counts the changes that routers should hear of at once.
+        self.class_delay_s = CLASS_DELAY_S
         self.jobs = Jobs(ready, num_ranks, clock)
         self.isolation = Isolation(self.jobs, clock)
         self._hasher = BlockHasher(secret, self.block_size)
@@ -181,7 +183,7 @@ class Adapter:
             self._follow_imports()
 
     def status(self) -> wire.Status:
-        return self._gauges.status(len(self._streams) + len(self._prefills), self._queue)
+        return self._gauges.status([*self.streams(), *self._prefills.values()], self._queue)
 
     def _take(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -189,6 +191,8 @@ class Adapter:
         self.outbox.arrived.append(request.id)
         hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
         sequence.expected_hit = self.pool.count_hits(hashes) * self.block_size
+        others = (it for it in chain(self.streams(), self._prefills.values()) if it is not sequence)
+        give_place(sequence, others, self._gauges.speeds.prefill.seconds_each, self.class_delay_s)
         if request.isolated_tokens > 0:
             self.isolation.waiting[sequence] = None
         else:

@@ -1,5 +1,6 @@
 """How busy and how fast one of vLLM's schedulers is: the figures for routers, and whether an import would fit."""
 
+from collections import Counter
 from collections.abc import Callable
 from copy import copy
 
@@ -66,13 +67,14 @@ class Gauges:
             return False
         return not count or self._count_wanted([sequence]) <= self._pool.num_free
 
-    def status(self, num_requests: int, queue: list[Sequence]) -> wire.Status:
-        pool, speeds, running = self._pool, self.speeds, min(self._load.running, num_requests)
+    def status(self, requests: list[Sequence], queue: list[Sequence]) -> wire.Status:
+        pool, speeds, running = self._pool, self.speeds, min(self._load.running, len(requests))
         prompts = queue + [job.sequence for job in self._jobs.by_number.values() if not job.has_output]
         local = (it for it in prompts if it.source is None)
+        flows = Counter(it.request.order.flow for it in requests)
         return wire.Status(
             running=running,
-            waiting=num_requests - running,
+            waiting=len(requests) - running,
             total_blocks=pool.num_blocks,
             pinned_blocks=pool.num_pinned,
             cached_blocks=pool.num_cached,
@@ -88,6 +90,7 @@ class Gauges:
             transfers=copy(self.transfers),
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,
+            flows=[] if flows.keys() == {wire.DEFAULT_FLOW} else list(flows.items()),
         )
 
     def _count_wanted(self, queued: list[Sequence]) -> int:

@@ -9,15 +9,8 @@ from msgspec.structs import replace
 
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter.places import place_of
 from kvrelay.workers.vllm.adapter.sampling import PREFILL_ONLY, vllm_sampling
-
-# vLLM orders by one number, so a later choice counts as that much younger than the one before it.
-CHOICE_DELAY_S = 0.5
-
-
-def place_of(sequence: Sequence) -> float:
-    """The lowest is served first, and the highest is preempted first."""
-    return sequence.key.arrival + CHOICE_DELAY_S * sequence.key.choice
 
 
 @dataclass(slots=True, eq=False)

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.suspects import QUIET_S, is_cleared
-from kvrelay.workers.vllm.adapter.jobs import Jobs, place_of
+from kvrelay.workers.vllm.adapter.jobs import Jobs
+from kvrelay.workers.vllm.adapter.places import place_of
 
 _OTHERS_S = 0.5  # The other requests run for this long between two suspects.
 

@@ -9,7 +9,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL, LayerGroups, Window
-from kvrelay.workers.engine.scheduler import Scheduler
+from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.tensors.kv_cache import AttentionState, PoolLayout
 from tests.support.rig import Rig

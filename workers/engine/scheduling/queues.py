@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
 from kvrelay.workers.engine.sequence import NO_ROW, Sequence
-
-ISOLATED = -1  # The `choice` in an isolated sequence's key, which sorts it before all others.
 
 by_key = attrgetter("key")
 
@@ -34,6 +33,7 @@ class Queues:
         self.waiting: list[Sequence] = []  # These have no blocks, and will be computed here.
         self.waiting_imports: list[Sequence] = []  # These have no blocks, and will be computed by another worker.
         self.patience_s = 5.0  # How long a sequence may be passed over before it gains priority.
+        self.moves = 0  # Counts the changes of queue.
         self.num_rows = num_rows
         self.free_rows = list(reversed(range(num_rows)))
         # What the waiting sequences need. These are running totals, because every status reports them.
@@ -60,6 +60,7 @@ class Queues:
         self.move(sequence, None)
 
     def move(self, sequence: Sequence, queue: list[Sequence] | None) -> None:
+        self.moves += 1
         if sequence.queue is not None:
             del sequence.queue[num_ahead(sequence.queue, sequence)]
         if sequence.row != NO_ROW:  # The row is free at once, because a runner takes steps in order.
@@ -97,14 +98,19 @@ class Queues:
         group = self._groups.get(sequence.request.order.group)
         return min(len(group.choices), self.num_rows) if group else 1
 
-    def set_index(self, sequence: Sequence, index: int) -> None:
+    def rekey(self, sequence: Sequence, **changes: Any) -> None:
         if (queue := sequence.queue) is not None:
             del queue[num_ahead(queue, sequence)]
-            sequence.key = sequence.key._replace(choice=index)
+            sequence.key = sequence.key._replace(**changes)
             insort(queue, sequence, key=by_key)
             self.recount(sequence)
 
-    def update_keys(self, now: float) -> None:
+    def sort(self) -> None:
+        """Call it after keys have been changed in place."""
+        for queue in (self.running, self.suspended, self.importing, self.waiting, self.waiting_imports):
+            queue.sort(key=by_key)
+
+    def renumber_choices(self, now: float) -> None:
         """Renumbers each request's unfinished choices, so that each in its turn becomes a first choice.
 
         If none of its later choices has run for `patience_s`, a request gains a first choice, up to half of the batch.
@@ -116,13 +122,8 @@ class Queues:
         while self._changed:
             group, _ = self._changed.popitem()
             for position, sequence in enumerate(group.choices):
-                if sequence.key.choice not in (index := max(0, position + 1 - group.num_first), ISOLATED):
-                    self.set_index(sequence, index)
-
-    def end_isolation(self, sequence: Sequence) -> None:
-        self.set_index(sequence, 0)
-        if group := self._groups.get(sequence.request.order.group):
-            self._changed[group] = None
+                if sequence.key.choice != (index := max(0, position + 1 - group.num_first)):
+                    self.rekey(sequence, choice=index)
 
     def _age(self, group: _Group, now: float) -> None:
         later = group.choices[group.num_first :]

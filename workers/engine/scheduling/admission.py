@@ -1,7 +1,7 @@
 """Admission and preemption: decides which sequences get KV blocks and a row in the batch.
 
-The lowest `ServiceKey` is served first, and the highest is preempted first. A sequence that fits may pass one that
-does not, until that one has waited `patience_s`. From then on, blocks are kept free for it.
+The lowest `ServiceKey` is served first, and the highest is preempted first. A sequence that fits may pass one of its
+flow that does not, until that one has waited `patience_s`. From then on, blocks are kept free for it.
 """
 
 from collections import deque
@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.prefix_hits import Hit
-from kvrelay.workers.engine.queues import ISOLATED, Queues, by_key
-from kvrelay.workers.engine.sequence import MOST_FETCHES, NO_ROW, Sequence
+from kvrelay.workers.engine.scheduling.queues import Queues, by_key
+from kvrelay.workers.engine.sequence import AGED, ISOLATED, MOST_FETCHES, NO_ROW, Sequence
 
 # These bound a step's work on a long queue: how many sequences are skipped as too large, and how many fail to fit.
 _MAX_PASSED = 256
@@ -130,7 +130,7 @@ class Admission:
                 continue
             needed = sequence.num_lacking + self._pool.num_unpinned(hit.blocks)
             ahead = [it for it in (first_other, first_misfit) if it and it.key < sequence.key]
-            left = min((self._left_by(it, now) for it in ahead), default=inf)
+            left = min((self._left_by(it, sequence, now) for it in ahead), default=inf)
             # An import, or one that passes another, would be preempted next. So it leaves the others room to grow.
             headroom = self._headroom(sequence) if sequence.source or ahead else 0
             if needed <= left and self._allocate(sequence, hit, needed + headroom, now):
@@ -176,12 +176,14 @@ class Admission:
         wanted = len(self._queues.running) * -(-_HEADROOM_TOKENS // size)
         return min(wanted, int(_HEADROOM_SHARE * total), total - self._cache.most_blocks(len(sequence.tokens)))
 
-    def _left_by(self, first: Sequence, now: float) -> float:
-        """The most blocks that a later sequence may take while `first` still waits."""
+    def _left_by(self, first: Sequence, later: Sequence, now: float) -> float:
+        """The most blocks that `later` may take while `first` still waits."""
         pool, prefix = self._pool, self._cache.match(first).blocks
         needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
         if (spare := pool.num_free - needed) >= 0:
             return spare
+        if first.request.order.flow != later.request.order.flow:
+            return 0
         if not first.num_output and now - first.key.arrival < self._queues.patience_s:
             return inf
         behind = list(self._queues.holders_behind(first))
@@ -214,7 +216,11 @@ class Admission:
     def _choose_victims(self, sequence: Sequence, prefix: set[int], short: int, now: float) -> list[Sequence]:
         """The sequences with worse keys to preempt so that it fits. Empty if they hold too few blocks."""
         behind = sorted(self._queues.holders_behind(sequence), key=by_key, reverse=True)
-        if victims := self._enough([it for it in behind if it.admitted_at < sequence.queued_at], prefix, short):
+        at_once = [
+            it for it in behind if it.admitted_at < sequence.queued_at or it.key.priority > sequence.key.priority
+        ]
+        # One that waiting has raised takes the room that comes free first, as those that it passes are more urgent.
+        if sequence.key.share != AGED and (victims := self._enough(at_once, prefix, short)):
             return victims
         if sequence is self.isolated:  # No other sequence runs, so none would ever leave.
             return behind
@@ -246,15 +252,16 @@ class Admission:
         This is how the choices of one request, or a burst with one system prompt, share a prefill.
         """
         queues, num_full = self._queues, (len(sequence.tokens) - 1) // self._block_size
-        if num_matched == num_full or sequence.unscored or sequence.key.choice == ISOLATED:
+        if num_matched == num_full or sequence.unscored or sequence.key.priority == ISOLATED:
             return False
         middle = (num_matched + num_full) // 2
         # An import that ends at its first token caches nothing. So a sequence that has waited once skips the imports.
         for other in queues.running if sequence.has_waited else chain(queues.running, queues.importing):
             if middle >= len(other.hashes) or other.hashes[middle] != sequence.hashes[middle]:
                 continue
-            # A later choice may be served last, so do not wait for it.
-            if other.key.choice <= sequence.key.choice and (depth := self._cache.wait_for(other, sequence, middle + 1)):
+            # A later choice or a lower class may be served last, so do not wait for it.
+            is_later = other.key.choice > sequence.key.choice or other.key.priority > sequence.key.priority
+            if not is_later and (depth := self._cache.wait_for(other, sequence, middle + 1)):
                 sequence.prefix_owner, sequence.num_lacking = (other, depth - 1), 0
                 sequence.has_waited |= not other.is_fetching
                 queues.recount(sequence)

@@ -12,13 +12,17 @@ from itertools import chain
 from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
-from kvrelay.workers.engine.admission import Admission, Fetcher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
-from kvrelay.workers.engine.queues import ISOLATED, Queues, num_ahead
-from kvrelay.workers.engine.sequence import NO_ROW, Sequence
+from kvrelay.workers.engine.scheduling.admission import Admission, Fetcher
+from kvrelay.workers.engine.scheduling.aging import Aging
+from kvrelay.workers.engine.scheduling.queues import Queues, num_ahead
+from kvrelay.workers.engine.scheduling.shares import Shares
+from kvrelay.workers.engine.sequence import ISOLATED, NO_ROW, Sequence
 from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Step
+
+_FEWEST_SHORT_STEP_TOKENS = 512  # With fewer, a step's fixed cost would take much of a GPU's time.
 
 
 class ScheduledStep(NamedTuple):
@@ -41,6 +45,8 @@ class Scheduler:
         self.max_num_seqs = min(max_num_seqs, max_step_tokens)  # Each running sequence gets a token a step.
         self.queues = queues = Queues(self.max_num_seqs, self.cache.most_blocks)
         self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
+        self.shares = Shares(queues)
+        self._aging = Aging(queues, max_step_tokens)
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
         # Given the sequences of a decode-only step, returns how many extra tokens the runner may give each.
         self.lookahead: Callable[[list[Sequence]], int] | None = None
@@ -50,6 +56,7 @@ class Scheduler:
         self.end_fetch = self._admission.end_fetch
         self.note_released = self._admission.note_released
         self._max_step_tokens = max_step_tokens
+        self._short_step_tokens = max(_FEWEST_SHORT_STEP_TOKENS, max_step_tokens // 4)
         self._spare_scored = 0
 
     @property
@@ -66,10 +73,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._admission.add(sequence)
+        self.shares.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. If steps in flight use its blocks, they are freed when the last of those ends."""
         self.queues.remove(sequence)
+        self.shares.remove(sequence)
         sequence.discards = True
         if sequence.num_scheduled == sequence.num_computed:
             self.cache.free(sequence)
@@ -82,9 +91,9 @@ class Scheduler:
     def isolate(self, sequence: Sequence | None) -> None:
         """From now on only this sequence is scheduled, and it may preempt any other. None ends the isolation."""
         if earlier := self._admission.isolated:
-            self.queues.end_isolation(earlier)
+            self.queues.rekey(earlier, priority=earlier.request.order.flow.priority)
         if sequence:
-            self.queues.set_index(sequence, ISOLATED)
+            self.queues.rekey(sequence, priority=ISOLATED)
         self._admission.isolated = sequence
 
     def reserve_imports(self, now: float) -> list[Sequence]:
@@ -93,7 +102,7 @@ class Scheduler:
         admission.awaits_steps = False
         if not waiting:
             return []
-        self.queues.update_keys(now)
+        self._update_keys(now)
         return admission.admit(waiting, now, lambda _: True)
 
     def schedule(self, now: float) -> Step:
@@ -104,13 +113,17 @@ class Scheduler:
             return ()
         sequences = self._choose(now)
         spare, self._spare_scored = self._max_step_tokens - len(sequences), MAX_SCORED
-        chunks = []
+        chunks, has_prompts = [], False
+        yielding = self._first_to_yield(sequences) if self.shares.is_shared else None
         for sequence in sequences:
+            if sequence is yielding:
+                spare = min(spare, self._short_step_tokens)
             chunks.append(chunk := self._chunk(sequence, spare + 1))
-            spare -= chunk.end - chunk.start - 1
+            if further := chunk.end - chunk.start - 1:
+                spare, has_prompts = spare - further, True
         if not chunks:
             return ()
-        if self._max_step_tokens - spare > len(chunks):
+        if has_prompts:
             order = sorted(range(len(chunks)), key=lambda index: chunks[index].end - chunks[index].start > 1)
             chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
         elif self.lookahead and self.cache.is_plain and not self.in_flight and all(it.decodes for it in chunks):
@@ -164,11 +177,16 @@ class Scheduler:
         """Computes the prompt here instead, in other blocks, as a read may still land in the old ones."""
         self._admission.requeue(sequence)
 
+    def _update_keys(self, now: float) -> None:
+        self.queues.renumber_choices(now)
+        if self.shares.update():
+            self._aging.update(list(self.shares.accounts.values()), now)
+
     def _choose(self, now: float) -> list[Sequence]:
         """The sequences of the next step, best first. Each has a block for its next position."""
         admission = self._admission
         admission.awaits_steps &= bool(self.in_flight)
-        self.queues.update_keys(now)
+        self._update_keys(now)
         admission.resume()
         admission.grow([it for it in self._runnable() if it.blocks.room <= it.num_scheduled < it.limit])
         if self.waiting and self.queues.has_place(self.waiting[0]):
@@ -179,6 +197,22 @@ class Scheduler:
         if admission.awaits_blocks:
             return [it for it in sequences if it.num_scheduled < it.blocks.room]
         return sequences
+
+    def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
+        """From this one on, prompts get only a short step's tokens, since a step ends for all its rows at once.
+
+        They yield to a better class, and to another flow's short prompt.
+        """
+        hurried = None
+        for sequence in sequences:
+            flow, left = sequence.request.order.flow, len(sequence.tokens) - sequence.num_scheduled
+            if left <= 1:
+                continue
+            if sequence.key.priority > sequences[0].key.priority or hurried not in (None, flow):
+                return sequence
+            if len(sequence.tokens) - sequence.cached_tokens <= _FEWEST_SHORT_STEP_TOKENS:
+                hurried = flow
+        return None
 
     def _runnable(self) -> list[Sequence]:
         if (isolated := self._admission.isolated) is None:

@@ -10,6 +10,7 @@ import typer
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.benchmarks.replay.settings import PROFILE_FLAGS, REPLAY_FLAGS, ReplaySettings
 from kvrelay.cli.flags.admin_settings import TRIAL_FLAGS, ClusterChoice, ScaleSettings
+from kvrelay.cli.flags.batch_settings import BATCH_FLAGS, BatchSettings
 from kvrelay.cli.flags.chat_settings import ChatSettings
 from kvrelay.cli.flags.from_settings import checked_settings, client_settings, flags_from, warn
 from kvrelay.cli.flags.status_settings import STATUS_FLAGS, StatusSettings
@@ -195,6 +196,34 @@ def profile(
     from kvrelay.cli.commands.replay import run_profile
 
     run_profile(load_config(flags, {}), save)
+
+
+@app.command(cls=Command)
+@flags_from(BatchSettings, BATCH_FLAGS)
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="The requests, as JSON lines.", show_default=False)],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="Gets a result for each line.", show_default=False)],
+    **flags: Any,
+) -> None:
+    """Run a file in OpenAI's batch format against a server, at the lowest priority.
+
+    The same command resumes a run that was stopped. Exits with 0 if every line succeeded, with 3 if every line has
+    a result and some failed, and with 1 if the run could not finish.
+    """
+    from kvrelay.cli.commands.batch import run_batch
+
+    raise typer.Exit(run_batch(client_settings(BatchSettings, flags), source, target))
+
+
+@app.command(cls=Command)
+def key(
+    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="Its name in the tenants file.", show_default=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object with tenant, key and digest.")] = False,
+) -> None:
+    """Print a new API key, and its digest for the tenants file. It writes no file."""
+    from kvrelay.cli.commands.key import run_key
+
+    run_key(tenant, as_json)
 
 
 def main() -> None:

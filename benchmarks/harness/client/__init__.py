@@ -1,1 +1,1 @@
-"""The HTTP client of the benchmarks, and of `kvrelay chat` and `status`. It takes any OpenAI-compatible server."""
+"""The HTTP client of the benchmarks, and of `kvrelay chat`, `batch` and `status`, for any OpenAI-compatible server."""

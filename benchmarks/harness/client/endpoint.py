@@ -7,11 +7,12 @@ import asyncio
 import os
 import re
 import resource
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from math import inf
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import msgspec
@@ -24,6 +25,26 @@ _MODELS_TIMEOUT_S = 15
 _IDLE_CONNECTION_S = 2  # Under the 5 s of uvicorn and others, so that no request races the server's close.
 _DRAIN_S = 0.1
 _MAX_ERROR_BYTES = 2**16
+_KEEPALIVE_S = 60
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    refusal: str | None  # One line for the user, unless the status is 200.
+
+
+class _KeepAliveConnector(aiohttp.TCPConnector):
+    """TCP's probes keep a silent connection open through a NAT, and break one whose peer has rebooted."""
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection = await super().connect(*arguments, **options)
+        if connection.transport and (own := connection.transport.get_extra_info("socket")):
+            with suppress(OSError, AttributeError):  # macOS has no TCP_KEEPIDLE.
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+        return connection
 
 
 class _Model(msgspec.Struct):
@@ -38,8 +59,10 @@ class _Models(msgspec.Struct):
 
 
 class Endpoint:
-    def __init__(self, settings: ClientSettings) -> None:
+    def __init__(self, settings: ClientSettings, *, long_waits: bool = False) -> None:
+        """`long_waits` is for requests that may get no byte for minutes."""
         self._settings = settings
+        self._connector = _KeepAliveConnector if long_waits else aiohttp.TCPConnector
 
     @classmethod
     def at(cls, url: str, timeout_s: float = 600) -> Self:
@@ -48,7 +71,7 @@ class Endpoint:
     async def __aenter__(self) -> Self:
         key = self._settings.api_key
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+            connector=self._connector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
             # A compressor would hold tokens back, and a cookie could pin all the load to one replica.
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -81,6 +104,14 @@ class Endpoint:
         async with self._request(route, None if body is None else msgspec.json.encode(body), timeout_s) as answer:
             return msgspec.json.decode(await answer.read(), type=into)
 
+    async def exchange(self, route: str, body: bytes | None = None, timeout_s: float = inf) -> Answer:
+        """GETs a route or POSTs `body`, and returns the answer whatever its status."""
+        async with self._request(route, body, timeout_s, any_status=True) as answer:
+            if answer.status == 200:
+                return Answer(200, answer.headers, await answer.read(), None)
+            content = self._redact((await _read_error(answer)).decode(errors="replace")).encode()
+            return Answer(answer.status, answer.headers, content, self._refusal(answer.status, server_message(content)))
+
     def encode(self, body: dict[str, Any]) -> bytes:
         return msgspec.json.encode(body | {"stream": True} | (self._settings.extra_body or {}))
 
@@ -100,9 +131,9 @@ class Endpoint:
 
     @asynccontextmanager
     async def _request(
-        self, route: str, body: bytes | None, timeout_s: float = inf
+        self, route: str, body: bytes | None, timeout_s: float = inf, *, any_status: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields an answer whose status is 200. `timeout_s` can only shorten the settings' timeout."""
+        """Raises for any status but 200, unless `any_status`. `timeout_s` can only shorten the settings' timeout."""
         method, timeout_s = "POST" if body else "GET", min(timeout_s, self._settings.timeout_s)
         url, headers = f"{self._settings.url}/{route}", {"Content-Type": "application/json"} if body else None
         try:
@@ -110,7 +141,7 @@ class Endpoint:
                 asyncio.timeout(timeout_s),
                 self._session.request(method, url, data=body, headers=headers, allow_redirects=False) as answer,
             ):
-                if answer.status != 200:
+                if answer.status != 200 and not any_status:
                     raise ReplyError(self._refusal(answer.status, await _read_message(answer)), answer.status)
                 yield answer
         except ReplyError as error:
@@ -165,7 +196,11 @@ def allow_many_sockets() -> None:
 
 
 async def _read_message(answer: aiohttp.ClientResponse) -> str:
+    return server_message(await _read_error(answer))
+
+
+async def _read_error(answer: aiohttp.ClientResponse) -> bytes:
     try:
-        return server_message(await answer.content.readexactly(_MAX_ERROR_BYTES))
+        return await answer.content.readexactly(_MAX_ERROR_BYTES)
     except asyncio.IncompleteReadError as short:
-        return server_message(short.partial)
+        return short.partial

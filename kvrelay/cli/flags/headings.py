@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from kvrelay.benchmarks.bench.settings import BenchSettings
 from kvrelay.cli.flags.admin_settings import ClusterChoice
+from kvrelay.cli.flags.batch_settings import BatchSettings
 from kvrelay.cli.flags.chat_settings import ChatSettings
 from kvrelay.core.config import ServeConfig
 
@@ -31,6 +32,7 @@ _FIRST_FIELDS: dict[type[BaseModel], dict[str, str | None]] = {
         "ttft_target_ms": "Targets",
         "seed": None,
     },
+    BatchSettings: {"url": "Server", "max_concurrency": None},
     ChatSettings: {"url": "Server", "system_prompt": None, "max_tokens": "Sampling"},
     ClusterChoice: {"url": "Which cluster"},
 }

@@ -17,6 +17,7 @@ from kvrelay.core.tokenization.files import check_tokenizer
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
 from kvrelay.deploy.launch.ram_check import check_headroom
 from kvrelay.deploy.launch.setting_scopes import worker_settings
+from kvrelay.deploy.launch.trace_variables import trace_variables
 from kvrelay.deploy.launch.weights_download import fetch_weights
 from kvrelay.frontend.families.selection import check_names
 from kvrelay.workers.models.refusals import check_dtype, check_parallel, check_supported
@@ -33,6 +34,8 @@ class LaunchConfig:
     model_files: PinnedFiles
     tokenizer_files: PinnedFiles | None  # Of `--tokenizer`.
     template_file: PinnedFiles | None  # Of `--chat-template`.
+    # The command's OTEL_ variables, as an existing Ray gives its actors only those of their nodes.
+    trace_variables: dict[str, str] = field(default_factory=dict, repr=False)
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False, compare=False)
     host: str = field(default_factory=socket.gethostname, compare=False)  # The machine whose paths it has.
 
@@ -133,6 +136,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     if config.ray_address is None and not running:
         check_headroom(config)
     check_names(config)
+    variables = trace_variables(config, running[0].trace_variables if running else None, named)
 
     def kept(*fields: str) -> LaunchConfig | None:
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
@@ -148,7 +152,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         template = same.template_file
     else:
         template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
-    launch = LaunchConfig(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template)
+    launch = LaunchConfig(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template, variables)
     if launch.is_private and launch.reads_weights and all(it.identity != launch.identity for it in running):
         sizes = [config.devices_of(role) for role in launch.roles]
         sizes = [max(sizes)] if running else sizes  # A change replaces workers, which have taken their room already.

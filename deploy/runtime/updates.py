@@ -53,7 +53,8 @@ class Loader:
         model = await asyncio.to_thread(load_model, launch)
         from kvrelay.frontend.server.replica import Replica
 
-        loader = cls(Replica(name, node.address(), model, launch.secret, first), update.membership)
+        replica = Replica(name, node.address(), model, launch.secret, first, launch.trace_variables)
+        loader = cls(replica, update.membership)
         loader.take(update)
         for version in update.membership.versions:
             if version.is_open and version.number in loader._loading:
@@ -96,7 +97,7 @@ class Loader:
     async def _add(self, number: int, launch: LaunchConfig) -> None:
         try:
             model = await asyncio.to_thread(load_model, launch, self.replica.versions.current)
-            self.replica.add_version(number, model)
+            self.replica.add_version(number, model, launch.trace_variables)
         except StartupError as error:
             self._problems[number] = str(error)
         except Exception as error:  # A plug-in's or a tokenizer's own code, perhaps. The old version must serve on.

@@ -41,6 +41,10 @@ class Choice:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.finished = False
+        self.finish_reason: str | None = None
+        self.first_token_at = 0.0
+        # The prefill worker, if any, and the decode worker of its first token. A migration changes those of `timing`.
+        self.first_workers: tuple[str | None, str] | None = None
         self._arrived_at, self._submitted_at = arrived_at, time.monotonic()
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
@@ -50,7 +54,6 @@ class Choice:
         self._parser = ReplyParser(rules, request.stop, keeps_stop=request.keeps_stop)
         self._answer = AnswerTokens() if rules.scores_content_only and child.params.logprobs is not None else None
         self._wants_no_tokens = request.max_tokens == 0
-        self._first_token_at = 0.0
         self._prefill_ms = 0.0  # Of the first token. A later report is of a recomputation, which delays the decode.
         self._waited_ms: float | None = None  # The transfer's time, if the first token came only after it.
         self._is_plain = not (request.stop or rules.splitter or rules.tool_parser or rules.check or self._answer)
@@ -65,9 +68,11 @@ class Choice:
 
     def _push_through_stages(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         parser, limit, delta = self._parser, self.child.rules.reasoning_limit, Delta(self.index, [], [])
-        if not self._first_token_at:
-            self._first_token_at, delta.echo = time.monotonic(), self._echo()
-            if report := self.state.report:
+        if not self.first_token_at:
+            self.first_token_at, delta.echo = time.monotonic(), self._echo()
+            report = self.state.report
+            self.first_workers = report.prefill_worker if report else None, self.state.decode_worker
+            if report:
                 self._prefill_ms = report.prefill_ms
                 self._waited_ms = report.transfer_ms if report.waited_for_kv else None
         if self._wants_no_tokens:
@@ -109,6 +114,7 @@ class Choice:
         called = reason == "stop" and parser.ends_with_whole_calls
         self._final_timing = self.timing()
         delta.finish = Finish("tool_calls" if called else reason, self._final_timing, parser.stop_string)
+        self.finish_reason = delta.finish.reason
 
     def _scored(self, parts: list[Part]) -> list[Part]:
         return self._answer.attach(parts, self._parser.num_unread) if self._answer else parts
@@ -160,7 +166,7 @@ class Choice:
             return self._final_timing
         now = time.monotonic()
         report = self.state.report or wire.Report(0, prefill_ms=0.0)
-        first_token_at = self._first_token_at or now
+        first_token_at = self.first_token_at or now
         before_ms, after_ms = (first_token_at - self._submitted_at) * 1000, (now - first_token_at) * 1000
         before_ms -= (prefill_ms := min(self._prefill_ms, before_ms))
         if self._waited_ms is None:

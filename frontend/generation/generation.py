@@ -41,14 +41,18 @@ class Generation:
         vocabulary: Vocabulary,
         on_first_token: Callable[[], None],
         arrived_at: float,
+        model_name: str,
+        is_streamed: bool,
     ) -> None:
         """`arrived_at` is when the request's first byte came."""
         self.id = uuid.uuid4().hex
+        self.arrived_at, self.model_name, self.is_streamed = arrived_at, model_name, is_streamed
+        self.seed = request.seed
         self.error: RequestError | None = None
         self._request_id = request_id
         self._on_first_token: Callable[[], None] | None = on_first_token
         self._dispatcher = dispatcher
-        self._choices: list[Choice] = []
+        self.choices: list[Choice] = []
         self._hits = hits = CacheHits()
         self._deltas: list[Delta] = []
         self._changed = asyncio.Event()
@@ -70,16 +74,16 @@ class Generation:
             beside = siblings[0].state if siblings else None
             choice.state = dispatcher.submit(sent, on_tokens, self.fail, child.block_hashes, beside, group)
             siblings.append(choice)
-            self._choices.append(choice)
+            self.choices.append(choice)
 
     @property
     def num_choices(self) -> int:
-        return len(self._choices)
+        return len(self.choices)
 
     @property
     def num_tokens(self) -> int:
         """Generated so far, over all its choices."""
-        return sum(choice.num_tokens for choice in self._choices)
+        return sum(choice.num_tokens for choice in self.choices)
 
     @property
     def is_complete(self) -> bool:
@@ -87,18 +91,18 @@ class Generation:
 
     @property
     def migrations(self) -> int:
-        return sum(choice.state.migrations for choice in self._choices)
+        return sum(choice.state.migrations for choice in self.choices)
 
     @property
     def hand_overs(self) -> int:
-        return sum(choice.state.hand_overs for choice in self._choices)
+        return sum(choice.state.hand_overs for choice in self.choices)
 
     def timing(self) -> Timing:
         """The first choice's."""
         if self._unfinished:
             for prompt_index in self._hits.prompts:
                 self._hits.count(prompt_index)
-        return self._choices[0].timing()
+        return self.choices[0].timing()
 
     async def deltas(self, take: Callable[[Delta], bool] | None = None) -> AsyncIterator[list[Delta]]:
         """Yields all that has arrived at each wake-up. Raises `RequestError` if a choice cannot finish.
@@ -125,7 +129,7 @@ class Generation:
         try:
             for delta in deltas:
                 if delta.finish:
-                    await self._choices[delta.index].check(delta.finish)
+                    await self.choices[delta.index].check(delta.finish)
         except RequestError as violation:
             self.fail(violation)
             raise self.error or violation from None
@@ -137,7 +141,7 @@ class Generation:
             prompt_tokens=sum(choices[0].prompt_tokens for choices in hits.prompts.values()),
             cached_tokens=sum(map(hits.cached_tokens, hits.prompts)),
             completion_tokens=self.num_tokens,
-            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self._choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
         )
 
     def fail(self, error: RequestError) -> None:
@@ -148,7 +152,7 @@ class Generation:
     def close(self) -> None:
         if self._pause:
             self._pause.cancel()
-        for choice in self._choices:
+        for choice in self.choices:
             self._dispatcher.cancel(choice.state)
 
     def _on_tokens(self, choice: Choice, tokens: list[wire.Token], reason: wire.FinishReason | None) -> None:
@@ -174,7 +178,7 @@ class Generation:
         if self._unsent_tokens > MAX_UNSENT_TOKENS and not self._pause:
             gave_up = ClientGoneError(f"The client read nothing for {_MAX_PAUSE_S} s.")
             self._pause = asyncio.get_running_loop().call_later(_MAX_PAUSE_S, self.fail, gave_up)
-            for other in self._choices:
+            for other in self.choices:
                 self._dispatcher.pause(other.state)
         self._changed.set()
 
@@ -182,5 +186,5 @@ class Generation:
         assert self._pause is not None
         self._pause.cancel()
         self._pause = None
-        for choice in self._choices:
+        for choice in self.choices:
             self._dispatcher.resume(choice.state)

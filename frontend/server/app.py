@@ -56,6 +56,7 @@ class Frontend:
         self._versions = versions
         self._monitor, self._journal = monitor, monitor.journal
         self.observers: list[Callable[[Visit], None]] = [self._journal.note_end]  # Each gets every request that ends.
+        self.note_unread = self._journal.note_unread
         self.budget = Budget(_LEAST_BUDGET)
         self._pool = PreprocessingPool(inline=False)
         self._cluster = ClusterRoutes(versions, monitor)
@@ -123,8 +124,10 @@ class Frontend:
             self._journal.note_first_token(visit)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
-        generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, arrived_at)
+        about = arrived_at, config.model_name, body.stream
+        generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, *about)
         visit.generation = generation
+        self._journal.note_admitted(visit)
         kept_alive = config.sse_keep_alive_scope == "all" or children[0].rules.may_hold_output
         return GenerationResponse(
             generation,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from math import inf
 
 from kvrelay.core.config import ServeConfig
@@ -13,6 +14,7 @@ from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.server.app import Frontend
+from kvrelay.frontend.tracing.tracer import Tracer
 from kvrelay.router.worker_sets import Routers
 
 logger = logging.getLogger(__name__)
@@ -21,14 +23,26 @@ _SHEDDING_S = 0.05  # For shed connections to give their files back.
 
 
 class Replica:
-    def __init__(self, name: str, node: str, model: ServedModel, secret: bytes, version: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        node: str,
+        model: ServedModel,
+        secret: bytes,
+        version: int = 0,
+        trace_variables: Mapping[str, str] | None = None,
+    ) -> None:
         """`name` is its id in the membership, and `node` the address on which other frontends can reach it."""
         self.name = name
         self.routers = Routers(secret)
         self.versions = Versions(self.routers, version, model)
+        self._tracer = Tracer(name, self.versions)
+        self._tracer.add_version(model, trace_variables or {})
         self._monitor = Monitor(name, node, self.routers, secret)
         self.peer_address = self._monitor.address
         self.app = Frontend(self.versions, self._monitor)
+        self.app.observers.append(self._tracer.note_end)
+        self._tracer.follow_versions()
         self.budget = self.app.budget
         self.connection_limit = ConnectionLimit()  # For a host that shows us its connections.
         self._drain_deadline = inf
@@ -44,8 +58,9 @@ class Replica:
         """The ready workers that it has not heard from."""
         return [it.member for it in self.routers.workers if it.member.state == "ready" and not it.live]
 
-    def add_version(self, number: int, model: ServedModel) -> None:
+    def add_version(self, number: int, model: ServedModel, trace_variables: Mapping[str, str] | None = None) -> None:
         """It counts from the next membership on."""
+        self._tracer.add_version(model, trace_variables or {})
         self.app.add_version(model)
         self.versions.loaded[number] = model
 
@@ -60,6 +75,7 @@ class Replica:
         else:
             self.versions.set_membership(membership)
             self.app.follow_versions()
+            self._tracer.follow_versions()
 
     def _take_postponed(self) -> None:
         membership, self._postponed = self._postponed, None
@@ -81,6 +97,7 @@ class Replica:
         while self.routers.num_open_requests and self.drain_left_s() > 0:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         self.give_up()
+        await self._tracer.flush()  # Not every host calls `close` before it ends the process.
 
     def drain_left_s(self) -> float:
         """The timeout runs from the first call."""
@@ -96,3 +113,4 @@ class Replica:
         self._closed = True
         self._monitor.close()
         self.routers.close()
+        self._tracer.close()

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
+from kvrelay.core.otlp_endpoint import parse_endpoint
 from kvrelay.core.protocol.membership import Role
 from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
 
@@ -113,7 +114,10 @@ class ServeConfig(BaseModel):
     enable_log_requests: bool = Field(default=False, description="Log each request's body, prompt included.")
     access_log: bool = Field(default=False, description="Log one line for each request, with no prompt.")
     otlp_traces_endpoint: str | None = Field(
-        default=None, min_length=1, description="An OpenTelemetry collector's URL, for a trace of each request."
+        default=None,
+        min_length=1,
+        repr=False,
+        description="An OpenTelemetry collector, for a trace of each request: http://HOST:4318 or grpc://HOST:4317.",
     )
     log_format: Literal["text", "json"] = Field(default="text", description="json: one object a line.")
 
@@ -255,6 +259,13 @@ class ServeConfig(BaseModel):
             return value and str(Path(value).expanduser().absolute())
         except RuntimeError:
             raise ValueError("its ~ names no home folder") from None
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_endpoint(cls, value: str | None) -> str | None:
+        if value is not None:
+            parse_endpoint(value)
+        return value and value.strip()
 
     @field_validator("allowed_origins", mode="before")
     @classmethod

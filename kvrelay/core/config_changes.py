@@ -6,6 +6,7 @@ from typing import Any
 from kvrelay.core.config import KEY_FIELDS, PLANNER_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
 from kvrelay.core.config_sources import Given, validate
 from kvrelay.core.errors import StartupError
+from kvrelay.core.otlp_endpoint import parse_endpoint
 
 _SHOWN_CHARS = 60
 
@@ -41,11 +42,13 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
 
 
 def describe_changes(old: ServeConfig, new: ServeConfig) -> Iterator[tuple[str, str]]:
-    """Each key whose value differs, and how. No API key is shown."""
+    """Each key whose value differs, and how. No API key or password is shown."""
     for field in ServeConfig.model_fields:
         if (before := _value(old, field)) != (after := _value(new, field)):
             if field == "api_key":
                 yield "api-key", "removed" if not after else "changed" if before else "added"
+            elif field == "otlp_traces_endpoint":
+                yield "otlp-traces-endpoint", " -> ".join(_shown(it and parse_endpoint(it)) for it in (before, after))
             else:
                 yield field.replace("_", "-"), f"{_shown(before)} -> {_shown(after)}"
 

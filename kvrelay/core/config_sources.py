@@ -97,7 +97,7 @@ def validate(given: Given) -> ServeConfig:
         value, source = given[str(problem["loc"][0])]
         reason = problem["ctx"]["error"] if problem["type"] == "value_error" else problem["msg"]
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        quoted = "" if problem["loc"][0] in ("api_key", *VLLM_ARGS_FIELDS) else f" {value!r}"
+        quoted = "" if problem["loc"][0] in ("api_key", "otlp_traces_endpoint", *VLLM_ARGS_FIELDS) else f" {value!r}"
         raise StartupError(f"Bad value{quoted} for {source}: {reason}.") from None
     if config.has_api_key and config.no_api_key:
         field = next(it for it in KEY_FIELDS if getattr(config, it))

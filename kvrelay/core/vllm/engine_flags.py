@@ -73,7 +73,7 @@ CONFLICTS = {
     "A request cannot name a LoRA adapter": "*lora*",
     "kvrelay only generates text from text": """
         runner convert pooler-config diffusion-config io-processor-plugin *-embeds *media* mm-encoder-only ec-*""",
-    "kvrelay serves its own metrics, and exports no traces": """
+    "kvrelay has its own metrics, and its own --otlp-traces-endpoint": """
         otlp-* collect-detailed-traces kv-cache-metrics* show-hidden-metrics-* custom-histogram-* per-request-*""",
     "kvrelay's API has no route or field that would use it": """
         *sleep* enable-nccl-comm-suspend checkpoint-prepare-* weight-transfer-config profiler-config

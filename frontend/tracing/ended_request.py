@@ -1,0 +1,130 @@
+"""What a trace needs of a request, copied on the event loop as it ends. It has no prompt, reply or error message."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+from kvrelay.core.errors import RateLimitError
+from kvrelay.frontend.generation.generation import ClientGoneError, Generation
+from kvrelay.frontend.monitoring.visit import Visit
+from kvrelay.frontend.output.events import Timing, Usage
+from kvrelay.router.request_state import Relocation
+
+CANCELLED = "cancelled"
+
+_CONTEXT_HEADERS = (b"traceparent", b"tracestate")
+_MAX_CONTEXT_BYTES = 4096
+_MAX_RELOCATIONS = 32  # Each of 128 choices may have several.
+
+
+class Api(NamedTuple):
+    operation: str  # As the GenAI conventions name it.
+    id_prefix: str  # Of its replies.
+
+
+APIS = {
+    "/v1/chat/completions": Api("chat", "chatcmpl-"),
+    "/v1/completions": Api("text_completion", "cmpl-"),
+    "/v1/responses": Api("chat", "resp_"),
+    "/v1/messages": Api("chat", "msg_"),
+}
+
+
+@dataclass(slots=True)
+class Run:
+    """Of a request that was sent to workers. The stages are its first choice's, as in the reply."""
+
+    id: str
+    model_name: str  # The served name, as the one in the request may be any text.
+    parameters: dict[str, float | None]  # By their names under `gen_ai.request`.
+    usage: Usage
+    finish_reasons: list[str]
+    timing: Timing
+    first_token_s: float | None
+    first_workers: tuple[str | None, str] | None  # See `Choice`.
+    migrations: int
+    relocations: list[tuple[int, Relocation]]  # Each with its choice's index.
+
+
+@dataclass(slots=True)
+class EndedRequest:
+    id: str
+    path: str  # One of `APIS`.
+    context_headers: list[tuple[bytes, bytes]]
+    began_at: float
+    ended_at: float
+    ended_ns: int  # The same moment by the wall clock, which no other time is read from, as it may jump.
+    tenant: str | None
+    priority: int | None
+    status: int
+    error_type: str | None
+    limit: str | None  # The tenant's limit that refused it.
+    run: Run | None
+
+    def wall_ns(self, at: float) -> int:
+        """Of a time by the monotonic clock. One that rounding has put outside the request is moved into it."""
+        return self.ended_ns - round((self.ended_at - min(max(at, self.began_at), self.ended_at)) * 1e9)
+
+
+def copy_request(visit: Visit) -> EndedRequest:
+    generation = visit.generation
+    run = _copy_run(generation) if generation else None
+    headers = [header for header in visit.headers if header[0] in _CONTEXT_HEADERS]
+    if sum(len(name) + len(value) for name, value in headers) > _MAX_CONTEXT_BYTES:
+        headers = [(b"traceparent", visit.header(b"traceparent")[:_MAX_CONTEXT_BYTES])]
+    return EndedRequest(
+        id=visit.id,
+        path=visit.path,
+        context_headers=headers,
+        began_at=generation.arrived_at if generation else visit.arrived_at,
+        ended_at=time.monotonic(),
+        ended_ns=time.time_ns(),
+        tenant=visit.tenant.name if visit.tenant else None,
+        priority=visit.priority,
+        status=visit.status,
+        error_type=_error_type(visit),
+        limit=visit.error.limit if isinstance(visit.error, RateLimitError) else None,
+        run=run,
+    )
+
+
+def _error_type(visit: Visit) -> str | None:
+    error, generation = visit.error, visit.generation
+    if generation and not error:
+        if generation.is_complete and not generation.error:
+            return None
+        error = generation.error
+    if error is None or isinstance(error, ClientGoneError):  # Some hosts cancel the task of a client that leaves.
+        return CANCELLED
+    return error.code or str(error.status)
+
+
+def _copy_run(generation: Generation) -> Run:
+    choices = generation.choices
+    child, first_token_at = choices[0].child, choices[0].first_token_at
+    params = child.params
+    parameters = {
+        "stream": generation.is_streamed,
+        "max_tokens": None if child.fills_context else params.max_tokens,
+        "temperature": float(params.temperature),
+        "top_p": float(params.top_p),
+        "top_k": float(params.top_k) or None,
+        "frequency_penalty": float(params.frequency_penalty) or None,
+        "presence_penalty": float(params.presence_penalty) or None,
+        "seed": generation.seed,
+        "choice.count": len(choices) if len(choices) > 1 else None,
+    }
+    relocations = ((choice.index, replace(it)) for choice in choices for it in choice.state.relocations)
+    return Run(
+        id=generation.id,
+        model_name=generation.model_name,
+        parameters=parameters,
+        usage=generation.usage(),
+        finish_reasons=[choice.finish_reason for choice in choices if choice.finish_reason],
+        timing=generation.timing(),
+        first_token_s=first_token_at - generation.arrived_at if first_token_at else None,
+        first_workers=choices[0].first_workers,
+        migrations=generation.migrations,
+        relocations=list(islice(relocations, _MAX_RELOCATIONS)),
+    )

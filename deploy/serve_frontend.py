@@ -67,6 +67,7 @@ class Frontend:
         self._loader = await Loader.open(name, update)
         self._replica = self._loader.replica
         self._member = FrontendMember(name, node.address(), os.getpid(), "ready", 0, self._replica.peer_address)
+        self._member.limits_address = self._replica.limits_address
         self._informed = asyncio.Event()
         self._following = background.start_task("following the controller", self._follow(update.secret))
         self._following.add_done_callback(lambda _: self._informed.set())

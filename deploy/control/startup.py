@@ -69,7 +69,8 @@ class Startup:
 
     async def _open_frontend(self, actor: Any, entry: FrontendEntry) -> dict[str, str | None]:
         await self._launcher.locate([actor], entry)
-        entry.address, entry.peer_address, family = await actor.start.remote(self.roster.update_for(None))
+        started = await actor.start.remote(self.roster.update_for(None))
+        entry.address, entry.peer_address, entry.limits_address, family = started
         entry.state = "ready"
         return dict(family)
 

@@ -206,7 +206,8 @@ class Supervisor:
         await self._launcher.locate(ranks, entry)
         self._board.publish()
         if isinstance(entry, FrontendEntry):
-            entry.address, entry.peer_address, _ = await ranks[0].start.remote(self._roster.update_for(None))
+            started = await ranks[0].start.remote(self._roster.update_for(None))
+            entry.address, entry.peer_address, entry.limits_address, _ = started
         else:
             await self._starter.start(ranks, entry)
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Opened = tuple[str, str, dict[str, str | None]]
+_Opened = tuple[str, str, str, dict[str, str | None]]
 Phase = Literal["running", "draining", "drained", "failed"]
 
 # The controller kills an actor that has ended, which Ray takes quietly. If no controller does, it exits by itself.
@@ -229,7 +229,7 @@ class FrontendActor(_Shell):
         self._started: _Opened | None = None
 
     def start(self, update: Update) -> _Opened:
-        """Begins to serve. Returns its heartbeats' address, its address for peers, and the model's family.
+        """Begins to serve. Returns its heartbeats' address, its two addresses for peers, and the model's family.
 
         A new controller calls it again if the last one died before it had the answer.
         """
@@ -252,7 +252,8 @@ class FrontendActor(_Shell):
             lambda: self._on_loop(asyncio.wait_for(server.serving, None)),
             lambda: asyncio.run_coroutine_threadsafe(server.drain(), self._loop),
         )
-        return address, server.replica.peer_address, server.replica.versions.current.family.summary
+        replica = server.replica
+        return address, replica.peer_address, replica.limits_address, replica.versions.current.family.summary
 
     def update(self, update: Update) -> FrontendStatus:
         async def take() -> FrontendStatus:

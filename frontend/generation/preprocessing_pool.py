@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
+from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
+from kvrelay.frontend.generation.fair_gate import FairGate
 from kvrelay.frontend.grammar.compile_check import GrammarCheck, GrammarPendingError, without_waiting
 from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
 
@@ -35,6 +37,14 @@ class _Threads:
     def __init__(self, name: str, threads: int, *, takes_large: bool = True) -> None:
         self._threads = ThreadPoolExecutor(threads, name)
         self._takes_large = takes_large
+        self._gate = FairGate(threads)
+
+    async def run_in_turn(self, work: Callable[[], T], flow: Flow, size: int) -> T:
+        await self._gate.acquire(flow, size)
+        try:
+            return await self.run(work)
+        finally:
+            self._gate.release()
 
     async def run(self, work: Callable[[], T]) -> T:
         # In a list, because the executor keeps what was cancelled until its turn comes, and this holds the body.
@@ -55,11 +65,14 @@ class _SharedCheck:
 
 
 class PreprocessingPool:
-    """Bodies wait unparsed, as bytes take the least memory. The frontend's memory budget bounds the queues."""
+    """Bodies wait unparsed, as bytes take the least memory. The frontend's memory budget bounds the queues.
+
+    Tenants take turns by their weights and classes.
+    """
 
     def __init__(self, *, inline: bool) -> None:
         self.inline = inline  # False for a tokenizer that is too slow for the event loop.
-        self._inline_slots = asyncio.Semaphore(_INLINE_PER_ITERATION)
+        self._inline_slots = FairGate(_INLINE_PER_ITERATION)
         self._small = _Threads("preprocess-small", 4, takes_large=False)
         self._medium = _Threads("preprocess-medium", 4, takes_large=False)
         self._large = _Threads("preprocess-large", 1)  # Each may take seconds, and many times its size in memory.
@@ -75,6 +88,7 @@ class PreprocessingPool:
         parse: Callable[[bytes], B],
         work: Callable[[B], T],
         while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
+        flow: Flow = DEFAULT_FLOW,
     ) -> T:
         """`while_waiting` is entered only if the work leaves the event loop."""
 
@@ -89,22 +103,22 @@ class PreprocessingPool:
                 return pending.check
 
         if self.inline and len(raw) <= _INLINE_BYTES:
-            await self._inline_slots.acquire()
+            await self._inline_slots.acquire(flow, _INLINE_BYTES)
             asyncio.get_running_loop().call_soon(self._inline_slots.release)
             if (body := parse(raw)).is_quick_to_preprocess:
                 return work(body)
         with while_waiting():
-            if isinstance(outcome := await self.run(attempt, len(raw)), tuple):
+            if isinstance(outcome := await self.run(attempt, len(raw), flow), tuple):
                 return outcome[0]
             await self._share(outcome)
-            return await self.run(whole, len(raw))
+            return await self.run(whole, len(raw), flow)
 
-    async def run(self, work: Callable[[], T], size: int) -> T:
+    async def run(self, work: Callable[[], T], size: int, flow: Flow = DEFAULT_FLOW) -> T:
         """`size` is the body's. Work that finds itself large starts again as such."""
         if size <= _LARGE_BYTES:
             with suppress(WorkTooLarge):
-                return await (self._small if size <= _SMALL_BYTES else self._medium).run(work)
-        return await self._large.run(work)
+                return await (self._small if size <= _SMALL_BYTES else self._medium).run_in_turn(work, flow, size)
+        return await self._large.run_in_turn(work, flow, size)
 
     async def encode(self, work: Callable[[], T], logprobs: int) -> T:
         """For a reply with that many log probabilities."""

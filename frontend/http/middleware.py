@@ -27,6 +27,13 @@ VISIT = "kvrelay.visit"  # Its key in the ASGI scope.
 
 ErrorEncoder = Callable[[RequestError, str, str], object]  # Makes a body from an error, a path and a request id.
 
+_EXPOSED_HEADERS = ["x-request-id", "request-id", "x-kvrelay-ignored", "retry-after", "retry-after-ms"]
+_EXPOSED_HEADERS += ["x-should-retry"] + [
+    name
+    for unit in ("requests", "tokens")
+    for part in ("limit", "remaining", "reset")
+    for name in (f"x-ratelimit-{part}-{unit}", f"anthropic-ratelimit-{unit}-{part}")
+]
 _PLAIN_ID = re.compile(rb"[A-Za-z0-9_.:=/+-]{1,128}")
 
 
@@ -59,7 +66,7 @@ class Middleware:
                 allow_origins=config.allowed_origins.split(","),
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],  # The SDKs send many of their own.
-                expose_headers=["x-request-id", "request-id", "retry-after", "x-kvrelay-ignored"],
+                expose_headers=_EXPOSED_HEADERS,
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

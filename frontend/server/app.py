@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -10,19 +11,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.errors import InvalidRequestError, RequestError
+from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
+from kvrelay.core.tenants import Tenant
 from kvrelay.core.tokenizer import TooManyTokensError
 from kvrelay.frontend.api import tokenize
 from kvrelay.frontend.api.anthropic.request import CountTokensBody, MessagesBody
 from kvrelay.frontend.api.cluster_routes import ClusterRoutes
 from kvrelay.frontend.api.errors import encode_error
 from kvrelay.frontend.api.fields.bodies import Body, GenerationBody, PromptBody
+from kvrelay.frontend.api.fields.priority import lowered
 from kvrelay.frontend.api.model_routes import ModelRoutes
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
 from kvrelay.frontend.api.openai.responses.request import ResponsesBody
 from kvrelay.frontend.api.openapi import PostRoute, describe_api
 from kvrelay.frontend.api.tokenize import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
+from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation.footprint import Footprint, footprint
 from kvrelay.frontend.generation.generation import Generation
 from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
@@ -39,6 +44,7 @@ from kvrelay.frontend.ignored_fields import Ignored
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.page import page_routes
 from kvrelay.frontend.monitoring.visit import Visit
+from kvrelay.frontend.rate_limits.limits import RateLimits
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -52,10 +58,12 @@ _LEAST_BUDGET = 2**26  # However small that size is set.
 
 
 class Frontend:
-    def __init__(self, versions: Versions, monitor: Monitor) -> None:
+    def __init__(self, versions: Versions, monitor: Monitor, limits: RateLimits) -> None:
         self._versions = versions
         self._monitor, self._journal = monitor, monitor.journal
-        self.observers: list[Callable[[Visit], None]] = [self._journal.note_end]  # Each gets every request that ends.
+        self._limits = limits
+        # Each gets every request that ends.
+        self.observers: list[Callable[[Visit], None]] = [limits.note_end, self._journal.note_end]
         self.note_unread = self._journal.note_unread
         self.budget = Budget(_LEAST_BUDGET)
         self._pool = PreprocessingPool(inline=False)
@@ -101,6 +109,7 @@ class Frontend:
         self._middleware = self._middlewares[versions.current]
         self._journal.configure(config)
         self._monitor.keys = self._middleware.keys
+        self._limits.follow(self._middleware.keys if config.tenants_file else None, versions.routers.membership)
         self._pool.inline = all(model.tokenizer.is_fast for model in versions.loaded.values())
         self.budget.limit = max(_BODIES_AT_ONCE * config.max_request_bytes, _LEAST_BUDGET)
 
@@ -109,15 +118,33 @@ class Frontend:
             observe(visit)
 
     async def _generate(self, body_type: type[GenerationBody], http: Request) -> Response:
+        visit: Visit = http.scope[VISIT]
+        if not ((tenant := visit.tenant) and tenant.has_limits):
+            return await self._begin(body_type, http, None)
+        try:
+            response = await self._begin(body_type, http, tenant)
+        except RequestError as error:
+            self._limits.describe(visit, tenant, error)
+            raise
+        self._limits.describe(visit, tenant)
+        return response
+
+    async def _begin(self, body_type: type[GenerationBody], http: Request, limited: Tenant | None) -> Response:
+        visit: Visit = http.scope[VISIT]
         # Under overload, a refusal must cost no parsing and no tokenising.
-        self._versions.candidates()[0].dispatcher.check_room()
-        (backend, body, request, children, size), headers = await self._handle(http, body_type.parse, _preprocess)
+        self._versions.candidates()[0].dispatcher.check_room(1, _flow_of(visit.tenant))
+        if limited:
+            await self._limits.admit(visit, limited)
+        preprocess = partial(_preprocess, visit.tenant)
+        (backend, body, request, children, size), headers = await self._handle(http, body_type.parse, preprocess)
         hold: Hold = http.scope[HOLD]
         hold.resize(size.waiting)  # The raw body is no longer held.
         hold.size_if_stalled = size.paused
         config, vocabulary = backend.model.config, backend.model.tokenizer.vocabulary
-        visit: Visit = http.scope[VISIT]
         visit.priority = request.flow.priority
+        if limited:
+            prompt_tokens = sum({child.prompt_index: len(child.prompt) for child in children}.values())
+            self._limits.check_prompt(visit, prompt_tokens)
 
         def on_first_token() -> None:
             hold.resize(size.running)
@@ -127,6 +154,8 @@ class Frontend:
         about = arrived_at, config.model_name, body.stream
         generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, *about)
         visit.generation = generation
+        if limited:
+            self._limits.charge(visit, prompt_tokens, generation)
         self._journal.note_admitted(visit)
         kept_alive = config.sse_keep_alive_scope == "all" or children[0].rules.may_hold_output
         return GenerationResponse(
@@ -189,9 +218,8 @@ class Frontend:
         watching = partial(watching_client, http.scope, http.receive)
         self._versions.hold(candidates, 1)
         try:
-            result = await self._pool.preprocess(
-                raw, partial(ignored.collect, parse), partial(ignored.collect, checked), watching
-            )
+            steps = partial(ignored.collect, parse), partial(ignored.collect, checked)
+            result = await self._pool.preprocess(raw, *steps, watching, _flow_of(http.scope[VISIT].tenant))
         finally:
             self._versions.hold(candidates, -1)
         return result, ignored.headers()
@@ -204,11 +232,21 @@ class Frontend:
         return bytes(JsonResponse(describe_api(self._routes, self._cluster.open_routes, model_name)).body)
 
 
+def _flow_of(tenant: Tenant | None) -> Flow:
+    return tenant.flow if tenant else DEFAULT_FLOW
+
+
 def _preprocess(
-    body: GenerationBody, backend: Backend
+    tenant: Tenant | None, body: GenerationBody, backend: Backend
 ) -> tuple[Backend, GenerationBody, GenerationRequest, list[ChildRequest], Footprint]:
     preprocessor = backend.model.preprocessor
     request = preprocessor.with_defaults(body.to_request())
+    if tenant or body.priority is not None or body.service_tier is not None:
+        own = _flow_of(tenant)
+        flow = Flow(own.tenant, lowered(own.priority, body.priority, body.service_tier), own.weight)
+        request = replace(request, flow=flow, cache_salt=(tenant.salt if tenant else "") + request.cache_salt)
+        if tenant and isinstance(request.prompts[0], ChatRequest):
+            backend.model.tokenizer.speed_up_salt(tenant.salt)
     try:
         children = preprocessor.preprocess(request, backend.limits)
     except InvalidRequestError as error:

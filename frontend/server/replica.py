@@ -13,6 +13,7 @@ from kvrelay.frontend.generation.served_model import ServedModel
 from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.monitoring.monitor import Monitor
+from kvrelay.frontend.rate_limits.limits import RateLimits
 from kvrelay.frontend.server.app import Frontend
 from kvrelay.frontend.tracing.tracer import Tracer
 from kvrelay.router.worker_sets import Routers
@@ -40,7 +41,9 @@ class Replica:
         self._tracer.add_version(model, trace_variables or {})
         self._monitor = Monitor(name, node, self.routers, secret)
         self.peer_address = self._monitor.address
-        self.app = Frontend(self.versions, self._monitor)
+        self._limits = RateLimits(node, secret)
+        self.limits_address = self._limits.address
+        self.app = Frontend(self.versions, self._monitor, self._limits)
         self.app.observers.append(self._tracer.note_end)
         self._tracer.follow_versions()
         self.budget = self.app.budget
@@ -112,5 +115,6 @@ class Replica:
     def close(self) -> None:
         self._closed = True
         self._monitor.close()
+        self._limits.close()
         self.routers.close()
         self._tracer.close()

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import yaml
 from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
-from kvrelay.core.protocol.wire import PRIORITIES, STANDARD
+from kvrelay.core.protocol.wire import PRIORITIES, STANDARD, Flow
 
 VERSION = 1
 DIGEST_PREFIX = "sha256:"
@@ -35,6 +35,11 @@ class Tenant:
     @property
     def has_limits(self) -> bool:
         return bool(self.requests_per_minute or self.tokens_per_minute or self.max_concurrent)
+
+    @property
+    def flow(self) -> Flow:
+        """Of its requests that do not lower their class."""
+        return Flow(self.name, self.priority, self.weight)
 
     @property
     def salt(self) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from kvrelay.core.errors import ContextLengthError, StartupError
 from kvrelay.core.process.cancellation import declare_large, stop_if_cancelled
 from kvrelay.core.tokenization.control_tokens import ESCAPE, Finder, escape_at, escape_reader, is_control, unescape
-from kvrelay.core.tokenization.fast_bpe import fast_encoder
+from kvrelay.core.tokenization.fast_bpe import Encode, FastEncoders
 from kvrelay.core.tokenization.files import check_tokenizer, class_in_code, load_code, load_files
 from kvrelay.core.tokenization.slicing import safe_cuts, slices
 from kvrelay.core.tokenization.token_cache import TokenCache, safe_markers
@@ -94,14 +94,18 @@ class Tokenizer:
         if self._backend and not self._backend.encode_special_tokens:
             markers = safe_markers(self._backend.get_added_tokens_decoder().values())
         self._cuts = safe_cuts(self._backend) if self._backend else None
-        self._fast: Callable[[str], list[int] | None] | None = None
-        # `fastokens` caches words, so its speed tells what others have sent. A salted text must not reach it.
-        self._chats = TokenCache(lambda texts, salt: self._encode_pieces(texts, not salt), markers)
+        self._fast: FastEncoders | None = None
+        self._chats = TokenCache(self._encode_chat_pieces, markers)
 
     def speed_up_chats(self) -> None:
         """Has `fastokens` encode the chats that have no salt, if the pipeline is a known one. This takes a second."""
         if self._cuts and not self._fast:
-            self._fast = fast_encoder(self._backend)
+            self._fast = FastEncoders(self._backend)
+
+    def speed_up_salt(self, salt: str) -> None:
+        """Likewise for a tenant's salt, in the background. Only a few can have that at a time."""
+        if self._fast:
+            self._fast.want(salt)
 
     @property
     def special_tokens(self) -> dict[str, Any]:
@@ -209,10 +213,13 @@ class Tokenizer:
         with self._lock:
             return list(self.wrapped(text, add_special_tokens=add_special_tokens)["input_ids"])
 
-    def _encode_pieces(self, texts: list[str], fast: bool = False) -> list[list[int]]:
+    def _encode_chat_pieces(self, texts: list[str], salt: str) -> list[list[int]]:
+        return self._encode_pieces(texts, self._fast.by_salt.get(salt) if self._fast else None)
+
+    def _encode_pieces(self, texts: list[str], fast: Encode | None = None) -> list[list[int]]:
         """Long texts go in batches of slices, so that the work can be cancelled between two batches."""
         texts = list(map(self._without_idle_escapes, texts))
-        encode = self._encode_fast if fast else self._encode_batch
+        encode = partial(self._encode_fast, fast) if fast else self._encode_batch
         if sum(map(len, texts)) <= _BATCH_CHARS:
             return encode(texts)
         encoded: list[list[int]] = [[] for _ in texts]
@@ -227,9 +234,7 @@ class Tokenizer:
                 start, chars = end, 0
         return encoded
 
-    def _encode_fast(self, texts: list[str]) -> list[list[int]]:
-        if not (fast := self._fast):
-            return self._encode_batch(texts)
+    def _encode_fast(self, fast: Encode, texts: list[str]) -> list[list[int]]:
         return [(ESCAPE not in text and fast(text)) or self._encode_batch([text])[0] for text in texts]
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:

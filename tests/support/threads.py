@@ -51,7 +51,10 @@ def sim_cluster(folder, ranks=1, **flags):
                 ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder) for _ in range(config.frontends)
             ]
             replicas = [Replica(f"f{index}", "127.0.0.1", model, launch.secret) for index, model in enumerate(models)]
-            seats = [FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address) for it in replicas]
+            seats = [
+                FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address, None, it.limits_address)
+                for it in replicas
+            ]
             membership.frontends = seats
             for replica in replicas:
                 replica.set_membership(deepcopy(membership))

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 
 from kvrelay.benchmarks.replay.cluster import VirtualCluster
 from kvrelay.benchmarks.replay.timing import Hardware, Rates
@@ -29,7 +30,7 @@ class Load:
 
     @property
     def p90_s(self):
-        return sorted(self.first_token_s)[int(0.9 * len(self.first_token_s))]
+        return [*sorted(self.first_token_s), inf][int(0.9 * len(self.first_token_s))]
 
 
 def run(loads, seconds, blocks=2**15, **flags):

@@ -4,7 +4,15 @@ from abc import abstractmethod
 from functools import cache
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import CoreSchema
 
 from kvrelay.core.errors import InvalidRequestError
@@ -142,6 +150,8 @@ class PromptBody(Body):
 
 class GenerationBody(PromptBody):
     stream: bool = False
+    priority: Any = Field(default=None, description="A class, or a number of classes to go down by.")
+    service_tier: Any = Field(default=None, description="flex: the batch class. default: at most the standard one.")
 
     @property
     def repeated_bytes(self) -> int:

@@ -55,7 +55,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         messages, most = [{"role": "user", "content": "Why is the sky blue?"}], min(64, summary.max_model_len // 4)
         route = "chat/completions"
         body = json.dumps({"model": config.model_name, "messages": messages, "max_tokens": most})
-    variable = "ONE_OF_THE_KEYS" if len(config.api_keys) > 1 or config.api_key_file else "KVRELAY_API_KEY"
+    has_several_keys = len(config.api_keys) > 1 or config.api_key_file or config.tenants_file
+    variable = "ONE_OF_THE_KEYS" if has_several_keys else "KVRELAY_API_KEY"
     key = f' -H "Authorization: Bearer ${variable}"' if config.has_api_key else ""
     chosen = " (chosen by --transfer auto)" if config.transfer == "auto" and config.abilities.moves_kv else ""
     is_used = summary.prefill or (summary.decode > 1 and config.abilities.moves_kv)  # For hand-offs, or for pulls.
@@ -82,6 +83,8 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
     if config.api_key_file:
         lines.append(f"  API keys   {config.api_key_file}, which is read again when it changes")
+    if config.tenants_file:
+        lines.append(f"  tenants    {config.tenants_file}, which is read again when it changes")
     if key_file:
         lines += [
             f"  API key    The API listens on {config.host}, so it needs the key in {key_file} (or --no-api-key).",

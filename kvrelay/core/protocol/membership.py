@@ -44,6 +44,7 @@ class FrontendMember(Record):
     restarts: int = 0
     peer_address: str = ""  # Where the other frontends ask for its figures.
     problem: str | None = None  # As a worker's.
+    limits_address: str = ""  # Where they hear what it has admitted for each tenant.
 
 
 class SamplingLimits(Record):

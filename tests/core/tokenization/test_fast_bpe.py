@@ -7,12 +7,13 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from kvrelay.core import tokenizer as tokenizer_module
+from kvrelay.core.tokenization import fast_bpe
 from kvrelay.core.tokenization.control_tokens import escape_at
-from kvrelay.core.tokenization.fast_bpe import fast_encoder
+from kvrelay.core.tokenization.fast_bpe import MOST_SALTS, FastEncoders, fast_encoder
 from kvrelay.core.tokenization.slicing import safe_cuts
 from kvrelay.core.tokenizer import Tokenizer
 from tests.core.tokenization.test_slicing import ADDED, KNOWN, text_of
+from tests.support.clients import wait_for
 
 
 def trained(splitter, **options):
@@ -54,7 +55,7 @@ def watched(smollm, monkeypatch):
         encode = fast_encoder(backend)
         return lambda text: read.append(text) or encode(text)
 
-    monkeypatch.setattr(tokenizer_module, "fast_encoder", watching)
+    monkeypatch.setattr(fast_bpe, "fast_encoder", watching)
     (tokenizer := Tokenizer(smollm.path)).speed_up_chats()
     return tokenizer, read
 
@@ -64,6 +65,29 @@ def test_a_salted_text_never_reaches_its_cache_of_words(watched):
     for salt in ("ours", "", "theirs"):
         assert tokenizer.encode_chat(f"Salt: {salt}", salt) == tokenizer.encode(f"Salt: {salt}")
     assert read == ["Salt: "]
+
+
+def test_a_tenants_salt_gets_an_encoder_of_its_own(watched):
+    tokenizer, read = watched
+    tokenizer.speed_up_salt("ours")
+    wait_for(lambda: tokenizer.encode_chat("Ours", "ours") == tokenizer.encode("Ours") and read)
+    tokenizer.encode_chat("Theirs", "theirs")
+    assert set(read) == {"Ours"}
+
+
+def test_only_a_few_salts_have_encoders_and_an_idle_one_makes_room(monkeypatch):
+    now = 0
+    monkeypatch.setattr(fast_bpe, "fast_encoder", lambda _: object())
+    encoders, first = FastEncoders(None, lambda: now), [str(number) for number in range(MOST_SALTS)]
+    for salt in [*first, "refused"]:
+        encoders.want(salt)
+    wait_for(lambda: first[-1] in encoders.by_salt)
+    now = 1000
+    for salt in [*first[1:], "late"]:
+        encoders.want(salt)
+    wait_for(lambda: "late" in encoders.by_salt)
+    assert list(encoders.by_salt) == ["", *first[1:], "late"]
+    assert len(set(encoders.by_salt.values())) == MOST_SALTS + 1
 
 
 @pytest.mark.parametrize("text", [" " * 2**20, escape_at("a<|im_end|>b", [3]), "word " * 2**15], ids=len)

@@ -21,11 +21,11 @@ NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 def test_unknown_fields_and_hints_are_ignored_and_named(qwen, api, stream, caplog, monkeypatch):
     monkeypatch.setattr(ignored_fields, "_logged", set())  # A process logs only so many, and other tests send more.
     unknown = f"num_ctx_{api}_{stream}"
-    fields = {unknown: 4096, "priority": 0, "verbosity": "low", "a\r\nb: é, c": 1, "unset": None}
+    fields = {unknown: 4096, "user": "u", "verbosity": "low", "a\r\nb: é, c": 1, "unset": None}
     for _ in range(2):
         response = post(qwen, api, sim_output="Fine.", stream=stream, **fields)
         assert response.status_code == 200
-        assert response.headers["x-kvrelay-ignored"] == f"{unknown}, priority, verbosity, a%0D%0Ab%3A%20%C3%A9%2C%20c"
+        assert response.headers["x-kvrelay-ignored"] == f"{unknown}, user, verbosity, a%0D%0Ab%3A%20%C3%A9%2C%20c"
     assert caplog.text.count(unknown) == 1
     assert "x-kvrelay-ignored" not in post(qwen, api, sim_output="Fine.", stream=stream).headers
 

@@ -1,7 +1,7 @@
 """Admission and preemption: decides which sequences get KV blocks and a row in the batch.
 
 The lowest `ServiceKey` is served first, and the highest is preempted first. A sequence that fits may pass one of its
-flow that does not, until that one has waited `patience_s`. From then on, blocks are kept free for it.
+class that does not, until that one has waited `patience_s`. From then on, blocks are kept free for it.
 """
 
 from collections import deque
@@ -22,6 +22,7 @@ from kvrelay.workers.engine.sequence import AGED, ISOLATED, MOST_FETCHES, NO_ROW
 _MAX_PASSED = 256
 _MAX_TRIED = 16
 _LENT_SHARE = 1 / 16  # Of the pool: what may pass an overdue sequence that has to wait for better keys anyway.
+_PASSING_LEAD = 4  # In sizes of a waiting sequence: how far ahead of its share another flow may get by passing it.
 _HEADROOM_TOKENS = 128  # Kept free for each running sequence to grow by.
 _HEADROOM_SHARE = 1 / 64  # Of the pool: the most headroom for all of them together.
 
@@ -182,8 +183,10 @@ class Admission:
         needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
         if (spare := pool.num_free - needed) >= 0:
             return spare
-        if first.request.order.flow != later.request.order.flow:
-            return 0
+        if (flow := first.request.order.flow) != later.request.order.flow:
+            is_close = later.key.share <= first.key.share + _PASSING_LEAD * len(first.tokens) / flow.weight
+            if first.key.priority < later.key.priority or not is_close:
+                return 0
         if not first.num_output and now - first.key.arrival < self._queues.patience_s:
             return inf
         behind = list(self._queues.holders_behind(first))

@@ -214,7 +214,7 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
             "tool_choice": _as_json(self.tool_choice.described() if self.tool_choice else "auto"),
             "parallel_tool_calls": self.parallel_tool_calls,
             "truncation": "disabled",
-            "service_tier": "default",
+            "service_tier": "flex" if self.service_tier == "flex" else "default",
             **dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")),
             "background": False,
             "store": False,

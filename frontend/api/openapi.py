@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
+from kvrelay.frontend.api.cluster_routes import ADMIN_PATHS, LOOKUP_PATH
 from kvrelay.frontend.api.errors import is_anthropic
 from kvrelay.frontend.api.fields.bodies import Body
-from kvrelay.frontend.monitoring.reply_models import SOURCES, STAGES
+from kvrelay.frontend.monitoring.reply_models import SOURCES, STAGES, RequestRecord
 
 Schema = dict[str, Any]
 
@@ -67,6 +69,9 @@ _REPLIES: dict[str, Schema] = {
     "/detokenize": _object(prompt=_TEXT),
     "/v1/models": _object(object={"const": "list"}, data=_list(_MODEL)),
     "/v1/models/{name}": _MODEL,
+    "/requests/{id}": _object(
+        requests=_list({"$ref": "#/components/schemas/RequestRecord"}), is_complete={"type": "boolean"}
+    ),
 }
 _ERROR_SHAPES = {
     "OpenAIError": _object(error=_object(message=_TEXT, type=_TEXT, param=_TEXT_OR_NULL, code=_TEXT_OR_NULL)),
@@ -83,7 +88,7 @@ _BODY_ERRORS = {
     408: "The body stopped arriving.",
     413: "The body is larger than --max-request-bytes.",
     415: "The body has a Content-Encoding.",
-    429: "The server is overloaded. Try again after Retry-After seconds.",
+    429: "The server is overloaded, or the key's tenant has reached a limit. Try again after Retry-After seconds.",
 }
 
 _QUESTION = "When is high water at Brest?"
@@ -140,6 +145,7 @@ def describe_api(routes: Sequence[Route], open_routes: Sequence[Route], model: s
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
+    _, records = msgspec.json.schema_components([RequestRecord])
     paths = {}
     for route in (route for route in (*routes, *open_routes) if route.include_in_schema):
         if isinstance(route, PostRoute):
@@ -162,7 +168,7 @@ def describe_api(routes: Sequence[Route], open_routes: Sequence[Route], model: s
         "paths": paths,
         "security": [{"bearer": []}, {"apiKey": []}],
         "components": {
-            "schemas": schemas["$defs"] | _ERROR_SHAPES | {"Report": _REPORT},
+            "schemas": schemas["$defs"] | _ERROR_SHAPES | {"Report": _REPORT} | records,
             "headers": {"RequestId": {"description": "The request's id in the log.", "schema": _TEXT}},
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer"},
@@ -186,11 +192,17 @@ def _post(route: PostRoute, schemas: list[Schema]) -> Schema:
 
 
 def _get(route: Route, model: str) -> Schema:
+    examples = {"name": model, "id": "req_56c7bf622563c05ea6d3db03ac5fbcdd"}
     parameters = [
-        {"name": name, "in": "path", "required": True, "schema": _TEXT, "example": model}
+        {"name": name, "in": "path", "required": True, "schema": _TEXT, "example": examples[name]}
         for name in route.param_convertors
     ]
     errors = {status: text for status, text in _ERRORS.items() if status != 404 or parameters}
+    if route.path in ADMIN_PATHS:
+        errors[403] = "The key is not an admin's."
+    elif route.path.startswith(LOOKUP_PATH):
+        errors[404] = "No recent request that this key may see has the id."
+        errors[503] = "A frontend did not answer, and the others have no such request."
     about = inspect.getdoc(route.endpoint) or ""
     return {"description": about, "parameters": parameters, "responses": _responses(route, errors)}
 

@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from math import inf
@@ -117,11 +118,19 @@ class ClosingCycle(RequestResponseCycle):
 class BoundedHttp(HttpToolsProtocol):
     """The keep-alive timer runs until a request's headers are whole, so it also ends a connection that stalls."""
 
-    def __init__(self, budget: Budget, limit: ConnectionLimit, encode_error: ErrorEncoder, **settings: Any) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        limit: ConnectionLimit,
+        encode_error: ErrorEncoder,
+        on_refusal: Callable[[str, RequestError], None],
+        **settings: Any,
+    ) -> None:
         super().__init__(**settings)
         self._budget = budget
         self._limit = limit
         self._encode_error = encode_error
+        self._on_refusal = on_refusal
         self._hold: Hold | None = None
         self._write_timer: asyncio.TimerHandle | None = None
         self._unanswered: deque[RequestResponseCycle] = deque()
@@ -313,5 +322,6 @@ class BoundedHttp(HttpToolsProtocol):
                 f"{retry}connection: close\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
+            self._on_refusal(request_id, error)
         self.transport.close()
         self._start_keep_alive_timer(_CLOSING_TIMEOUT_S)  # In case the client reads nothing.

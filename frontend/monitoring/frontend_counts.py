@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from kvrelay.core.protocol.wire import Record
 from kvrelay.frontend.monitoring.history import Growth
-from kvrelay.frontend.monitoring.journal import RequestCounts
-from kvrelay.frontend.monitoring.reply_models import RecentRequest
+from kvrelay.frontend.monitoring.reply_models import RequestRecord
+from kvrelay.frontend.monitoring.requests.counts import RequestCounts
+from kvrelay.frontend.monitoring.requests.tenant_usage import UsageFigures
 from kvrelay.router.counts import RouterCounts
 
 
@@ -43,10 +44,12 @@ class Figures(Record):
     open_requests: int
     queued_requests: int
     steps: list[tuple[int, Growth]]
-    recent: list[RecentRequest]
+    recent: list[RequestRecord]
     # Each frontend hears these at its own time. Whoever reports them takes the latest, or they could run backwards.
     workers: dict[str, WorkerCounts]  # By address, which a restart changes.
     restarts: dict[str, int]  # By a worker's or a frontend's id.
+    usage: UsageFigures
+    refused_file: str | None  # Why its tenants file or its key file is not in use.
 
 
 class Census(NamedTuple):
@@ -57,3 +60,15 @@ class Census(NamedTuple):
     @property
     def silent(self) -> list[str]:
         return [name for name, answered in self.answered.items() if not answered]
+
+    @property
+    def refused_files(self) -> list[str]:
+        """Each machine has its own copy of a file, so a problem names the frontends that have it, unless all do."""
+        by_problem: dict[str, list[str]] = {}
+        for figures in self.figures:
+            if figures.refused_file:
+                by_problem.setdefault(figures.refused_file, []).append(figures.frontend)
+        return [
+            problem if len(names) == len(self.figures) else f"On {', '.join(names)}: {problem}"
+            for problem, names in by_problem.items()
+        ]

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from operator import sub
 from typing import NamedTuple
 
-from kvrelay.frontend.monitoring.journal import OUTCOMES, RequestCounts
+from kvrelay.frontend.monitoring.requests.counts import OUTCOMES, RequestCounts
 from kvrelay.router.counts import RouterCounts
 
 STEP_S = 2
@@ -27,7 +28,10 @@ def step_at(moment: float) -> int:
 
 
 class History:
-    def __init__(self, requests: RequestCounts, routing: RouterCounts, num_steps: int) -> None:
+    def __init__(
+        self, requests: RequestCounts, routing: RouterCounts, num_steps: int, on_tick: Callable[[], object]
+    ) -> None:
+        self._on_tick = on_tick
         self._requests = requests
         self._routing = routing
         self._steps: deque[tuple[int, Growth]] = deque(maxlen=num_steps)
@@ -47,6 +51,7 @@ class History:
         wait_s = STEP_S - time.monotonic() % STEP_S + 0.002  # A timer may fire a millisecond early.
         self._timer = asyncio.get_running_loop().call_later(wait_s, self._tick)
         self._advance()  # Last, so that an error in it does not end the ticks.
+        self._on_tick()
 
     def _advance(self) -> None:
         if (step := step_at(time.monotonic())) != self._open_step:

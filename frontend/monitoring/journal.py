@@ -1,130 +1,115 @@
-"""One frontend's record of the requests that generate: counts, the latest few, and their lines in the log."""
+"""Follows one frontend's requests: it counts them, keeps the latest, and logs them."""
 
 import logging
 import time
 from collections import deque
-from typing import get_args
+from collections.abc import Iterable
+from heapq import nlargest
+from operator import itemgetter
 
-import msgspec
+from msgspec.structs import replace
 
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import UnavailableError
-from kvrelay.core.protocol.wire import Record
-from kvrelay.frontend.generation.generation import ClientGoneError, Generation
-from kvrelay.frontend.monitoring.reply_models import STAGES, Outcome, RecentRequest
+from kvrelay.core.errors import RequestError, UnavailableError
+from kvrelay.frontend.monitoring.reply_models import RequestRecord
+from kvrelay.frontend.monitoring.requests.archive import Archive, Ended
+from kvrelay.frontend.monitoring.requests.counts import RequestCounts
+from kvrelay.frontend.monitoring.requests.log_lines import AccessLog, log_at_once
+from kvrelay.frontend.monitoring.requests.records import describe, error_of, is_routine, reply_id
+from kvrelay.frontend.monitoring.requests.tenant_usage import TenantUsage
 from kvrelay.frontend.monitoring.visit import Visit
-from kvrelay.router.counts import Histogram
 
-logger = logging.getLogger(__name__)
-logger.setLevel(logging.INFO)  # A request that went well is logged only with --enable-log-requests.
-
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 NUM_RECENT = 20
-
-_APIS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/v1/responses": "responses",
-    "/v1/messages": "messages",
-}
-_REFUSALS: dict[int, Outcome] = {401: "unauthorized", 429: "overloaded", 503: "unavailable"}
-_FIRST_TOKEN_MS = (5, 10, 20, 35, 50, 75, 100, 150, 250, 400, 600, 1000, 1500, 2000, 3000, 5000, 1e4, 2e4, 6e4, 3e5)
-_DURATION_MS = (50, 100, 250, 500, 1000, 2500, 5000, 1e4, 2e4, 4e4, 6e4, 12e4, 3e5, 6e5, 18e5)
-
-
-class RequestCounts(Record):
-    outcomes: dict[tuple[str, Outcome], int]  # By API.
-    first_token: Histogram
-    # Of those that ended well.
-    duration: Histogram
-    stage_ms: list[float]
-
-
-class _Sources(dict[str, int]):
-    """An object in a JSON line, and one word in a text line, whose figures are parted by spaces."""
-
-    def __str__(self) -> str:
-        return ",".join(f"{source}:{tokens}" for source, tokens in self.items() if tokens)
+NUM_FOUND = 20  # By one lookup. Clients may give many requests the same id.
+# For lookups. The two are kept apart, since refusals come in floods.
+NUM_ADMITTED = 5000
+NUM_OTHERS = 2000
 
 
 class Journal:
-    def __init__(self) -> None:
-        self._logs_all = False
-        self.counts = RequestCounts(
-            # A counter that begins at its first increase would hide that increase from Prometheus.
-            outcomes={(api, outcome): 0 for api in _APIS.values() for outcome in OUTCOMES},
-            first_token=Histogram.of_ms(_FIRST_TOKEN_MS),
-            duration=Histogram.of_ms(_DURATION_MS),
-            stage_ms=[0.0] * len(STAGES),
-        )
-        self._recent: deque[tuple[float, RecentRequest]] = deque(maxlen=NUM_RECENT)
+    def __init__(self, frontend: str, usage: TenantUsage) -> None:
+        self.counts = RequestCounts()
+        self._frontend = frontend
+        self._usage = usage
+        self._logs_prompts = self._logs_access = False
+        self._access_log = AccessLog()
+        self._running: dict[int, Visit] = {}  # By `id()`.
+        self._recent: deque[Ended] = deque(maxlen=NUM_RECENT)
+        self._admitted, self._others = Archive(NUM_ADMITTED), Archive(NUM_OTHERS)
 
     def configure(self, config: ServeConfig) -> None:
-        self._logs_all = config.enable_log_requests
+        self._logs_prompts, self._logs_access = config.enable_log_requests, config.access_log
+
+    def close(self) -> None:
+        self._access_log.flush()
+
+    @property
+    def running(self) -> Iterable[Visit]:
+        return self._running.values()
+
+    def note_admitted(self, visit: Visit) -> None:
+        self._running[id(visit)] = visit
 
     def note_first_token(self, visit: Visit) -> None:
-        self.counts.first_token.add(time.monotonic() - visit.arrived_at)
+        self.counts.first_token.add(seconds := time.monotonic() - visit.arrived_at)
+        if visit.tenant:
+            self._usage.counts[visit.tenant.name].first_token.add(seconds)
 
     def note_end(self, visit: Visit) -> None:
-        if visit.method != "POST" or (api := _APIS.get(visit.path)) is None:
-            return
-        now, counts, outcome, entry = time.monotonic(), self.counts, _outcome(visit), None
-        counts.outcomes[api, outcome] += 1
         if visit.generation:
-            entry = _entry(visit.id, api, outcome, visit.generation)
-            self._recent.append((now, entry))
-            if outcome == "ok":
-                counts.duration.add(now - visit.arrived_at)
-                for stage, ms in enumerate(entry.stage_ms):
-                    counts.stage_ms[stage] += ms
-        # Refusals come in floods, and are only counted. A hand-over is routine.
-        troubled = entry is not None and (entry.migrations > entry.hand_overs or outcome in ("error", "unavailable"))
-        if troubled or self._logs_all:
-            figures: dict[str, object] = msgspec.structs.asdict(entry) if entry else {"api": api, "outcome": outcome}
-            error = visit.error or (visit.generation and visit.generation.error)
-            # Any other error's message may quote the request.
-            figures |= {"id": None, "age_s": None, "reason": str(error) if type(error) is UnavailableError else None}
-            if entry:
-                is_fetched = entry.cached_from["device"] < entry.cached_tokens
-                figures["cached_from"] = _Sources(entry.cached_from) if is_fetched else None
-                figures["hand_overs"] = entry.hand_overs or None
-            level = logging.WARNING if troubled else logging.INFO
-            logger.log(level, "The request has ended.", extra={"request_id": visit.id, "figures": figures})
-
-    def recent(self) -> list[RecentRequest]:
+            self._running.pop(id(visit), None)
+        elif is_routine(visit):
+            return
         now = time.monotonic()
-        return [msgspec.structs.replace(entry, age_s=round(now - ended_at, 3)) for ended_at, entry in self._recent]
+        ended = now, (record := describe(visit, self._frontend, now))
+        if visit.generation:
+            self._recent.append(ended)
+            self._admitted.add(ended)
+        else:
+            self._others.add(ended)
+        if record.api:
+            self._count(record.api, record, now - visit.arrived_at)
+        # A refusal is no trouble, and neither is a hand-over.
+        if visit.generation and (record.migrations > record.hand_overs or record.outcome in ("error", "unavailable")):
+            log_at_once(record, logging.WARNING, _reason(visit))
+        elif self._logs_prompts and record.api:
+            log_at_once(record, logging.INFO, _reason(visit))
+        elif self._logs_access:
+            self._access_log.add(record)
+
+    def note_unread(self, request_id: str, error: RequestError) -> None:
+        """A connection was refused before any route had its request."""
+        self.note_end(Visit(request_id, time.monotonic(), "", "", (), status=error.status, error=error))
+
+    def recent(self) -> list[RequestRecord]:
+        return _aged(self._recent, time.monotonic())
+
+    def find(self, wanted: str, tenant: str | None) -> list[RequestRecord]:
+        """The latest that have this id in their header or their reply. `tenant` None stands for anybody."""
+        now = time.monotonic()
+        running = [
+            visit
+            for visit in self.running
+            if (tenant is None or (visit.tenant and visit.tenant.name == tenant))
+            and wanted in (visit.id, reply_id(visit))
+        ]
+        ended = [*self._admitted.find(wanted, tenant), *self._others.find(wanted, tenant)]
+        found = [describe(visit, self._frontend, now, has_ended=False) for visit in running[-NUM_FOUND:]]
+        return found + _aged(nlargest(NUM_FOUND - len(found), ended, key=itemgetter(0)), now)
+
+    def _count(self, api: str, record: RequestRecord, seconds: float) -> None:
+        assert record.outcome != "running"
+        self.counts.outcomes[api, record.outcome] += 1
+        if record.outcome == "ok":
+            self.counts.add_success(record, seconds)
+        if record.tenant:
+            self._usage.add(record.tenant, record, seconds)
 
 
-def _outcome(visit: Visit) -> Outcome:
-    error, generation = visit.error, visit.generation
-    if generation and not error:
-        if generation.is_complete:
-            return "ok"
-        error = generation.error
-    if error is None or isinstance(error, ClientGoneError):  # Some hosts cancel the task of a client that leaves.
-        return "cancelled"
-    return _REFUSALS.get(error.status, "error" if error.status >= 500 else "invalid")
+def _aged(ended: Iterable[Ended], now: float) -> list[RequestRecord]:
+    return [replace(record, age_s=round(now - ended_at, 3)) for ended_at, record in ended]
 
 
-def _entry(request_id: str, api: str, outcome: Outcome, generation: Generation) -> RecentRequest:
-    usage, timing = generation.usage(), generation.timing()
-    return RecentRequest(
-        id=request_id,
-        api=api,
-        outcome=outcome,
-        age_s=0.0,
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
-        cached_from=timing.cached_from,
-        output_tokens=usage.completion_tokens,
-        prefill_worker=timing.prefill_worker,
-        decode_worker=timing.decode_worker,
-        migrations=generation.migrations,
-        hand_overs=generation.hand_overs,
-        frontend_ms=timing.frontend_ms,
-        queue_ms=timing.queue_ms,
-        prefill_ms=timing.prefill_ms,
-        transfer_ms=timing.transfer_ms,
-        decode_ms=timing.decode_ms,
-    )
+def _reason(visit: Visit) -> str | None:
+    """Any other error's message may quote the request."""
+    return str(error) if type(error := error_of(visit)) is UnavailableError else None

@@ -7,7 +7,7 @@ figure of its could be less than what the last scrape saw through another fronte
 import asyncio
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from math import inf
 from typing import Protocol
@@ -17,9 +17,11 @@ from kvrelay.core.protocol.wire import Status
 from kvrelay.core.tenants import Tenant
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
-from kvrelay.frontend.monitoring.journal import Journal
+from kvrelay.frontend.monitoring.journal import NUM_FOUND, Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
+from kvrelay.frontend.monitoring.reply_models import FoundRequests
 from kvrelay.frontend.monitoring.reports.summary import STEPS_NEEDED
+from kvrelay.frontend.monitoring.requests.tenant_usage import TenantUsage, UsageFigures
 from kvrelay.router.worker_sets import Routers
 
 
@@ -35,17 +37,19 @@ class KeysInForce(Protocol):
 
 class Monitor:
     def __init__(self, name: str, node: str, routers: Routers, secret: bytes) -> None:
-        self.journal = Journal()
+        self._usage = TenantUsage(time.monotonic())
+        self.journal = Journal(name, self._usage)
         self.keys: KeysInForce | None = None
         self._name = name
         self._run = secrets.token_hex(4)
         self._start_time, self._started_at = time.time(), time.monotonic()
         self._routers = routers
-        self._peers = Peers(node, secret, self._figures)
-        self._history = History(self.journal.counts, routers.counts, STEPS_NEEDED)
+        self._peers = Peers(node, secret, self._figures, self.journal.find)
+        self._history = History(self.journal.counts, routers.counts, STEPS_NEEDED, self._usage_figures)
         self.address = self._peers.address
         self._turn = asyncio.Lock()
         self._latest = Census(-inf, [], {})
+        self._lookup_turns = defaultdict[str | None, asyncio.Lock](asyncio.Lock)
 
     async def census(self) -> Census:
         """Every frontend's figures, taken after this call. Concurrent callers share one census, to spare peers."""
@@ -55,15 +59,27 @@ class Monitor:
                 self._latest = await self._take_census()
             return self._latest
 
+    async def look_up(self, wanted: str, tenant: str | None) -> FoundRequests:
+        """On every frontend, among one tenant's requests or, with None, among all.
+
+        A tenant has one lookup at a time, so that a flood of them takes few sockets, and delays only its own.
+        """
+        async with self._lookup_turns[tenant]:
+            others = self._other_addresses()
+            answers = await asyncio.gather(*(self._peers.look_up(address, wanted, tenant) for address in others))
+            found = [record for answer in (self.journal.find(wanted, tenant), *answers) for record in answer or ()]
+        found.sort(key=lambda it: (it.outcome != "running", it.age_s))
+        return FoundRequests(found[:NUM_FOUND], None not in answers)
+
     def close(self) -> None:
+        self.journal.close()
         self._history.close()
         self._peers.close()
 
     async def _take_census(self) -> Census:
         began_at = time.monotonic()
         members = self._routers.membership.frontends
-        # One that is starting may be on the port already.
-        addresses = {it.peer_address for it in members if it.state != "lost"} - {"", self.address}
+        addresses = self._other_addresses()
         answers = dict(zip(addresses, await asyncio.gather(*map(self._peers.ask, addresses)), strict=True))
         answers[self.address] = self._peers.ask_self()  # Last, so that its view of the workers is the newest.
         by_run = {figures.run: figures for figures in answers.values() if figures}
@@ -72,6 +88,13 @@ class Monitor:
         serving = Counter(member.id for member in members if member.state in ("ready", "draining"))
         answered = {name: heard[name] >= max(1, serving[name]) for name in [*(it.id for it in members), self._name]}
         return Census(began_at, sorted(by_run.values(), key=lambda it: (it.frontend, it.run)), answered)
+
+    def _other_addresses(self) -> set[str]:
+        """One that is starting may be on the port already."""
+        return {it.peer_address for it in self._routers.membership.frontends if it.state != "lost"} - {"", self.address}
+
+    def _usage_figures(self) -> UsageFigures:
+        return self._usage.figures(self.keys.tenants if self.keys else {}, self.journal.running, time.monotonic())
 
     def _figures(self) -> Figures:
         routers = self._routers
@@ -95,6 +118,8 @@ class Monitor:
             recent=self.journal.recent(),
             workers={it.address: _counts(it.status) for it in ranks if it.live and it.heard_at >= lately},
             restarts={member.id: member.restarts for member in sorted(members, key=lambda it: it.restarts)},
+            usage=self._usage_figures(),
+            refused_file=self.keys.problem if self.keys else None,
         )
 
 

@@ -1,4 +1,4 @@
-"""The replies of GET /cluster and GET /status. `kvrelay status` reads them too."""
+"""The replies of GET /cluster, /status and /requests/{id}. `kvrelay status` reads them too."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kvrelay.core.protocol.membership import Role, State
 
-Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "overloaded", "unavailable", "error"]
+Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "limited", "overloaded", "unavailable", "error"]
 Verdict = Literal["loading", "ready", "degraded", "draining", "no_worker", "unfit"]
 STAGES = ("frontend", "queue", "prefill", "transfer", "decode")
 SOURCES = ("device", "host", "disk", "peer")  # Of cached tokens.
@@ -114,31 +114,45 @@ class ClusterView(Struct):
     cache: CacheCard = CacheCard()  # Of all the workers that serve.
 
 
-class RecentRequest(Struct):
-    """One that was admitted and has ended. The workers and the five times are its first choice's."""
+class RequestRecord(Struct, gc=False):  # A frontend keeps thousands, which the garbage collector need not visit.
+    """One request, with no text of its client's but `id`. The workers and the stages are its first choice's."""
 
-    id: str
-    api: str
-    outcome: Outcome
-    age_s: float
-    prompt_tokens: int
-    cached_tokens: int
-    cached_from: dict[str, int]
-    output_tokens: int
-    prefill_worker: str | None
-    decode_worker: str
-    migrations: int
-    hand_overs: int  # Those of its migrations that took its KV along from a draining worker.
-    frontend_ms: float
-    queue_ms: float
-    prefill_ms: float
-    transfer_ms: float
-    decode_ms: float
+    id: str  # Its header's.
+    api: str | None  # None unless its route generates.
+    outcome: Outcome | Literal["running"]
+    age_s: float = 0.0  # Since it ended.
+    frontend: str = ""
+    tenant: str | None = None
+    priority: str | None = None  # Its class.
+    method: str = ""
+    route: str = ""
+    status: int | None = None  # None while it runs and its reply has not begun.
+    cause: str | None = None  # Why it did not end well, in a fixed word.
+    duration_ms: float = 0.0  # From the arrival of its headers.
+    reply_id: str | None = None  # The `id` in its reply. None unless it was admitted, and then the rest are empty too.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    cached_from: dict[str, int] = {}
+    output_tokens: int = 0
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    migrations: int = 0
+    hand_overs: int = 0  # Those of its migrations that took its KV along from a draining worker.
+    frontend_ms: float = 0.0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    transfer_ms: float = 0.0
+    decode_ms: float = 0.0
 
     @property
     def stage_ms(self) -> tuple[float, ...]:
         """In the order of `STAGES`."""
         return self.frontend_ms, self.queue_ms, self.prefill_ms, self.transfer_ms, self.decode_ms
+
+
+class FoundRequests(Struct):
+    requests: list[RequestRecord]  # Those that still run, and then the newest first.
+    is_complete: bool  # False if a frontend did not answer.
 
 
 class Latency(Struct):
@@ -161,6 +175,31 @@ class Traffic(Struct):
     queue_moves: int = 0
 
 
+class TenantTraffic(Struct):
+    """As `Traffic`."""
+
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    cached_share: float | None
+    first_token: Latency | None
+    duration: Latency | None
+    outcomes: dict[Outcome, int]
+
+
+class TenantCard(Struct):
+    name: str
+    # Both are None if it has left the file.
+    priority: str | None
+    weight: float | None
+    open_requests: int
+    # Since the frontends started.
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    last_minute: TenantTraffic
+
+
 class StatusView(Struct):
     cluster: ClusterView
     verdict: Verdict
@@ -172,4 +211,6 @@ class StatusView(Struct):
     last_minute: Traffic
     history: list[Traffic]  # The oldest first.
     history_step_s: int
-    recent: list[RecentRequest]  # The newest first.
+    recent: list[RequestRecord]  # Of those that were admitted and have ended, the newest first.
+    tenants: list[TenantCard] = []
+    refused_files: list[str] = []  # Why a tenants file or a key file, as it is now, is not in use.

@@ -22,9 +22,10 @@ _LAST_WORDS_S = 2.0  # After the drain timeout, for the errors to reach their cl
 class FrontendServer:
     def __init__(self, replica: Replica) -> None:
         self.replica, config = replica, replica.config
+        protocol = partial(BoundedHttp, replica.budget, replica.connection_limit, encode_error, replica.app.note_unread)
         settings = uvicorn.Config(
             replica.app,
-            http=partial(BoundedHttp, replica.budget, replica.connection_limit, encode_error),  # type: ignore[arg-type]
+            http=protocol,  # type: ignore[arg-type]
             backlog=_ACCEPTED_IN_A_TURN,
             ws="none",
             lifespan="off",

@@ -1,12 +1,15 @@
-// Polls GET /status, and asks for the key if the server wants one.
+// Polls GET /status, and asks for the key if the server wants one. A key that is not an admin's gets the
+// prompt box and the lookup alone.
 
 import { showCache } from "./cache.js";
 import { byId, count, el, fill, plural } from "./dom.js";
+import "./lookup.js";
 import { showPlots } from "./plots.js";
 import { showOthers, showPools } from "./pools.js";
 import "./prompt.js";
 import { showRequests } from "./requests.js";
 import { call, hasKey, setKey } from "./server.js";
+import { showTenants } from "./tenants.js";
 
 const INTERVAL_MS = 1000;
 const STALE_MS = 3000; // /status itself may wait twice for a silent frontend, a second each time.
@@ -37,6 +40,7 @@ function show(status) {
     ...VERDICTS[verdict],
     problem && banner("bad", "Not ready.", problem),
     cluster.warning !== problem && cluster.warning && banner("warn", "Warning.", cluster.warning),
+    ...status.refused_files.map((reason) => banner("warn", "File refused.", `${reason} The last good one stays.`)),
     cluster.change && banner("note", "Settings.", cluster.change),
     outage && banner("warn", "Outage.", outage),
     silent.length > 0 && banner("note", `No answer from ${silent.join(", ")}.`, "The figures lack those requests."),
@@ -44,12 +48,22 @@ function show(status) {
   fill(byId("model"), cluster.model);
   fill(byId("load"), `${plural(status.open_requests, "open request")} · ${count(status.queued_requests)} queued`);
   showPlots(status);
+  showTenants(status);
   showPools(cluster);
   showCache(status);
   showRequests(status);
   showOthers(cluster);
   main.hidden = false;
-  main.classList.remove("stale");
+  main.className = "";
+}
+
+// It asks no more, since each refusal would be a line in the log.
+function showRestricted() {
+  const words = "With this one you can try a prompt, and find your tenant's requests.";
+  showVerdict("Not an admin", "", banner("note", "An admin's key is needed to see the cluster.", words));
+  for (const id of ["model", "load"]) fill(byId(id));
+  main.hidden = byId("other-key").hidden = false;
+  main.className = "restricted";
 }
 
 function showUnreachable(reason = "The server does not answer.") {
@@ -68,6 +82,7 @@ async function poll() {
     show(await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json());
   } catch (error) {
     if (error.status === 401) return askForKey();
+    if (error.status === 403 && hasKey()) return showRestricted();
     showUnreachable(error.status ? error.message : undefined);
   } finally {
     clearTimeout(late);
@@ -89,6 +104,12 @@ byId("login").addEventListener("submit", (event) => {
   byId("login").reset();
   byId("login").hidden = true;
   poll();
+});
+
+// A new page, so that nothing which the old key has seen stays on it.
+byId("other-key").addEventListener("click", () => {
+  setKey("");
+  location.reload();
 });
 
 poll();

@@ -29,7 +29,7 @@ function axis(topMs) {
   return el("div", "axis", ...ticks);
 }
 
-function row(request, topMs) {
+function row(request, topMs, isShared) {
   const { outcome, hand_overs: handOvers, prompt_tokens: prompt } = request;
   const migrations = request.migrations - handOvers; // Only these followed a loss.
   const cached = `${percent(request.cached_tokens / (prompt || 1))} of the prompt was cached`;
@@ -40,6 +40,7 @@ function row(request, topMs) {
     "request",
     el("span", "quiet when", ago(request.age_s)),
     titled(`${request.id} (${request.api})`, el("code", "quiet", request.id)),
+    isShared && titled(request.priority, el("span", "owner", request.tenant)),
     el("span", "path", path(request)),
     titled([cached, sources(request.cached_from)].filter(Boolean).join(": "), el("span", "number", tokens)),
     el(
@@ -64,15 +65,18 @@ export function showRequests({ recent, last_minute: minute }) {
   const shown = recent.slice(0, SHOWN);
   if (!shown.length) return fill(byId("recent"), el("p", "empty", "None yet. Try a prompt."));
   const topMs = 16 * roundUp(Math.max(1, ...shown.map(totalMs)) / 16);
+  const isShared = shown.some((request) => request.tenant);
+  byId("recent").className = isShared ? "shared" : "";
   const heading = el(
     "div",
     "request heading",
     el("span", "when", "Ended"),
     el("code", "", "Request"),
+    isShared && el("span", "owner", "Tenant"),
     el("span", "path", "Workers"),
     el("span", "number", "Tokens"),
     axis(topMs),
     el("span", "number", "Total"),
   );
-  fill(byId("recent"), heading, ...shown.map((request) => row(request, topMs)));
+  fill(byId("recent"), heading, ...shown.map((request) => row(request, topMs, isShared)));
 }

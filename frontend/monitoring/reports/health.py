@@ -1,11 +1,11 @@
 """The one verdict on the cluster. /health, /status, the metrics, the page and `kvrelay status` all show this one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.core.process import background
 from kvrelay.core.protocol.membership import FrontendMember, Member, State
 from kvrelay.frontend.generation.versions import LOADING, Versions
+from kvrelay.frontend.monitoring.frontend_counts import Census
 from kvrelay.frontend.monitoring.reply_models import Verdict
 from kvrelay.frontend.monitoring.reports.cluster_view import worker_state
 from kvrelay.router.worker_sets import Routers
@@ -20,8 +20,8 @@ class Health:
     outage: str | None = None  # Which members should serve, and do not.
 
 
-def check_health(versions: Versions, silent_frontends: Sequence[str] = ()) -> Health:
-    """A silent frontend can only turn `ready` into `degraded`, so a probe need not wait to hear from the others."""
+def check_health(versions: Versions, census: Census | None = None) -> Health:
+    """A census can only turn `ready` into `degraded`, so a probe need not wait to hear from the other frontends."""
     routers, membership = versions.routers, versions.routers.membership
     if membership.closing or routers.closed:
         return Health("draining", "The server is shutting down.")
@@ -34,7 +34,8 @@ def check_health(versions: Versions, silent_frontends: Sequence[str] = ()) -> He
         return Health("no_worker", "No worker is ready.", outage)
     if membership.unfit:
         return Health("unfit", membership.unfit, outage)
-    return Health("degraded" if outage or silent_frontends or membership.warning else "ready", None, outage)
+    is_degraded = outage or membership.warning or (census and (census.silent or census.refused_files))
+    return Health("degraded" if is_degraded else "ready", None, outage)
 
 
 def _outage(routers: Routers, num_frontends: int) -> str | None:

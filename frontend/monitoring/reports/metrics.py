@@ -12,6 +12,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from kvrelay.core.protocol.membership import Role, State
+from kvrelay.core.protocol.wire import PRIORITIES
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
 from kvrelay.router.counts import Histogram
@@ -46,6 +47,17 @@ _HELP = {
     "migrations_total": "Times that a choice was moved because a worker or a message was lost.",
     "hand_overs_total": "Streams that left a draining worker with their KV.",
     "queue_moves_total": "Choices that left a worker's queue for a worker with room.",
+    "key_file_refused": "1 if the tenants file or the key file has changed, and the frontend cannot use it.",
+    "tenant_info": "Always 1. Its labels name a tenant of the file, and its class.",
+    "tenant_requests_total": "The tenant's generation requests that have ended, by outcome.",
+    "tenant_limited_requests_total": "Those that got 429 for one of its own limits, by limit.",
+    "tenant_open_requests": "The tenant's requests that have been admitted and have not ended.",
+    "tenant_prompt_tokens_total": "The tenant's prompt tokens, counted as each request ends.",
+    "tenant_cached_prompt_tokens_total": "Those that no worker had to compute.",
+    "tenant_output_tokens_total": "The tenant's generated tokens, counted as they arrive.",
+    "tenant_time_to_first_token_seconds": "From the arrival of a tenant's request to its first token.",
+    "tenant_request_duration_seconds": "From arrival to the end, of the tenant's requests that ended well.",
+    "tenant_request_stage_seconds_total": "The time that those requests spent in each stage.",
     "worker_info": "Always 1. Its labels say where the worker runs.",
     "worker_up": "1 if the worker is ready or draining.",
     "worker_restarts_total": "Restarts of the worker by the controller.",
@@ -112,6 +124,7 @@ class Scrape(Collector):
             yield "frontend_restarts_total", {"frontend": name}, max(it.restarts.get(name, 0) for it in everyone)
         for figures in everyone:
             yield from _of_frontend(figures, self.cluster.cache.sources)
+        yield from _of_tenants(everyone)
         for worker in self.cluster.workers:
             yield "worker_restarts_total", {"worker": worker.id}, max(it.restarts.get(worker.id, 0) for it in everyone)
             yield from _of_worker(worker)
@@ -162,6 +175,28 @@ def _of_frontend(figures: Figures, sources: list[str]) -> Iterator[_Sample]:
     yield "migrations_total", own, routing.migrations
     yield "hand_overs_total", own, routing.hand_overs
     yield "queue_moves_total", own, routing.queue_moves
+    yield "key_file_refused", own, bool(figures.refused_file)
+
+
+def _of_tenants(everyone: list[Figures]) -> Iterator[_Sample]:
+    in_file = {name: it.tenant for figures in everyone for name, it in figures.usage.tenants.items() if it.tenant}
+    for name, tenant in in_file.items():
+        yield "tenant_info", {"tenant": name, "priority": PRIORITIES[tenant.priority]}, 1
+    for figures in everyone:
+        for name, usage in figures.usage.tenants.items():
+            own, counts = {"frontend": figures.frontend, "run": figures.run, "tenant": name}, usage.counts
+            for outcome, count in counts.outcomes.items():
+                yield "tenant_requests_total", own | {"outcome": outcome}, count
+            for limit, count in counts.limited.items():
+                yield "tenant_limited_requests_total", own | {"limit": limit}, count
+            yield "tenant_open_requests", own, usage.open_requests
+            yield "tenant_prompt_tokens_total", own, counts.prompt_tokens
+            yield "tenant_cached_prompt_tokens_total", own, counts.cached_tokens
+            yield "tenant_output_tokens_total", own, counts.output_tokens
+            yield "tenant_time_to_first_token_seconds", own, counts.first_token
+            yield "tenant_request_duration_seconds", own, counts.duration
+            for stage, ms in zip(STAGES, counts.stage_ms, strict=True):
+                yield "tenant_request_stage_seconds_total", own | {"stage": stage}, ms / 1000
 
 
 def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:

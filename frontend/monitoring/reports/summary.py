@@ -1,17 +1,18 @@
 """GET /status: a census, added up into rates and percentiles."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
 from math import inf
 
 from kvrelay.core.protocol.wire import Fetched
 from kvrelay.frontend.monitoring.frontend_counts import Census, Figures
 from kvrelay.frontend.monitoring.history import STEP_S, Growth, step_at
-from kvrelay.frontend.monitoring.journal import NUM_RECENT, OUTCOMES
-from kvrelay.frontend.monitoring.reply_models import ClusterView, Latency, StatusView, Traffic
+from kvrelay.frontend.monitoring.journal import NUM_RECENT
+from kvrelay.frontend.monitoring.reply_models import ClusterView, StatusView, Traffic
 from kvrelay.frontend.monitoring.reports.health import Health
+from kvrelay.frontend.monitoring.reports.percentiles import latency
+from kvrelay.frontend.monitoring.reports.tenant_view import describe_tenants
+from kvrelay.frontend.monitoring.requests.counts import OUTCOMES
 
 _MINUTE_STEPS = 60 // STEP_S
 _POINTS = 90
@@ -42,6 +43,8 @@ class Summary:
             history=history,
             history_step_s=STEP_S,
             recent=recent[:NUM_RECENT],
+            tenants=describe_tenants(census.figures),
+            refused_files=census.refused_files,
         )
 
     def _spans(self, census: Census) -> list[Traffic]:
@@ -79,23 +82,10 @@ def _traffic(growths: Sequence[Growth], seconds: float, anyone: Figures) -> Traf
         prompt_tokens_per_s=round(prompt / seconds, 2),
         output_tokens_per_s=round(output / seconds, 2),
         cached_share=round(cached / prompt, 4) if prompt else None,
-        first_token=_latency(anyone.requests.first_token.bounds, total.first_token),
-        inter_token=_latency(anyone.routing.inter_token.bounds, total.inter_token),
+        first_token=latency(anyone.requests.first_token.bounds, total.first_token),
+        inter_token=latency(anyone.routing.inter_token.bounds, total.inter_token),
         outcomes={outcome: count for outcome, count in zip(OUTCOMES, total.outcomes, strict=True) if count},
         cached_share_by_source={name: round(tokens / prompt, 4) for name, tokens in hits.items()} if prompt else None,
         hand_overs=hand_overs,
         queue_moves=queue_moves,
     )
-
-
-def _latency(bounds: Sequence[float], counts: list[int]) -> Latency | None:
-    """Estimated as Prometheus does it, with each bucket's values spread evenly."""
-    below = [0, *accumulate(counts)]
-
-    def quantile_ms(share: float) -> float:
-        rank = share * below[-1]
-        bucket = bisect_left(below, rank) - 1
-        low, high = bounds[bucket - 1] if bucket else 0.0, bounds[min(bucket, len(bounds) - 1)]
-        return round(1000 * (low + (high - low) * (rank - below[bucket]) / counts[bucket]), 2)
-
-    return Latency(quantile_ms(0.5), quantile_ms(0.99)) if below[-1] else None

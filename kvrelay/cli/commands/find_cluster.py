@@ -49,8 +49,10 @@ def not_found(choice: ClusterChoice) -> StartupError:
         return StartupError(f"No cluster named {choice.name!r} runs on the Ray at {choice.ray_address}.")
     place = f" at {choice.url}" if choice.url else f" with the port {choice.port}" if choice.port else ""
     named = f" named {choice.name!r}" if choice.is_named or not place else ""
+    no_key = " This command needs Ray's credentials, which no API key replaces, not even an admin's." if place else ""
     return StartupError(
         f"No cluster{named}{place} runs on this machine, as this user. For one on an existing Ray, give --ray-address."
+        + no_key
     )
 
 

@@ -6,12 +6,21 @@ A record may carry `extra={"request_id": ...}`, with an HTTP request's id or a `
 import json
 import logging
 import sys
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from kvrelay.core.process.streams import lossy
 
 _MARK = "#"  # No HTTP request's id has one.
+# Ray drops any line that has this, as a progress bar's. A client could put it in its request's id.
+_RAY_MARK = "__ray_tqdm_magic_token__"
+
+Figures = dict[str, Any]
+Line = tuple[str, Figures]  # A request's id, and its figures. They begin with `time`, and none is None.
 
 
 def choice_id(request_id: str, unique: str, index: int) -> str:
@@ -28,10 +37,40 @@ def log_as(name: str, log_format: str = "text") -> None:
     logging.captureWarnings(log_format == "json")
 
 
+def log_lines(logger: logging.Logger, message: str, lines: Sequence[Line]) -> None:
+    """As `logger.info` for each line, at a fraction of the cost: it makes no records, and writes once."""
+    if not (lines and logger.isEnabledFor(logging.INFO)):
+        return
+    match logging.root.handlers:
+        case [logging.StreamHandler(formatter=_Lines() as formatter) as handler]:
+            handler.stream.write(formatter.format_lines(logger.name, message, lines))
+        case _:  # Somebody else has set logging up.
+            for request_id, figures in lines:
+                logger.info(message, extra={"request_id": request_id, "figures": figures})
+
+
+def timestamp(seconds: float) -> str:
+    """Of a `time.time()`, in UTC."""
+    return f"{_whole_second(int(seconds))}.{int(seconds % 1 * 1000):03}+00:00"
+
+
+@lru_cache(maxsize=2)
+def _whole_second(second: int) -> str:
+    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}"
+
+
 class _Lines(logging.Formatter):
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process
+
+    def format_lines(self, logger: str, message: str, lines: Sequence[Line]) -> str:
+        """What `format` would give for each as a record of the level INFO, with a newline after each."""
+        raise NotImplementedError
+
+    def _past_ray(self, text: str) -> str:
+        """JSON reads the escape as the character."""
+        return text.replace(_RAY_MARK, f"\\u005f{_RAY_MARK[1:]}")
 
 
 class _Text(_Lines):
@@ -39,13 +78,23 @@ class _Text(_Lines):
         request_id = _request_id(record)
         about = f" [{request_id}]" if request_id and request_id not in (record.args or ()) else ""
         figures = "".join(f" {name}={value}" for name, value in _figures(record).items())
-        return f"{record.levelname} {self._process}{about}: {record.message}{figures}"
+        return self._past_ray(f"{record.levelname} {self._process}{about}: {record.message}{figures}")
+
+    def format_lines(self, logger: str, message: str, lines: Sequence[Line]) -> str:
+        start = f"INFO {self._process}"
+        texts = [f"{start} [{id_}]: {message}{_template(tuple(it)) % tuple(it.values())}\n" for id_, it in lines]
+        return self._past_ray("".join(texts))
+
+
+@lru_cache(maxsize=256)
+def _template(names: tuple[str, ...]) -> str:
+    return "".join(f" {name}=%s" for name in names)
 
 
 class _Json(_Lines):
     def format(self, record: logging.LogRecord) -> str:
         line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": timestamp(record.created),
             "level": record.levelname,
             "process": self._process,
             "logger": record.name,
@@ -55,12 +104,18 @@ class _Json(_Lines):
             line["request_id"] = request_id
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line | _figures(record), default=str)
+        return self._past_ray(json.dumps(line | _figures(record), default=str))
+
+    def format_lines(self, logger: str, message: str, lines: Sequence[Line]) -> str:
+        head = {"time": "", "level": "INFO", "process": self._process, "logger": logger, "message": message}
+        encode, spaced = msgspec.json.encode, msgspec.json.format
+        texts = [spaced(encode({**head, "request_id": id_, **figures}), indent=0) for id_, figures in lines]
+        return self._past_ray(b"\n".join([*texts, b""]).decode())
 
 
 def _request_id(record: logging.LogRecord) -> str:
     return str(getattr(record, "request_id", "")).partition(_MARK)[0]
 
 
-def _figures(record: logging.LogRecord) -> dict[str, Any]:
+def _figures(record: logging.LogRecord) -> Figures:
     return {name: value for name, value in getattr(record, "figures", {}).items() if value is not None}

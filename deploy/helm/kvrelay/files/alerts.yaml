@@ -30,6 +30,14 @@ groups:
           summary: The cluster serves, and yet something is wrong, such as KV blocks moving at TCP's speed.
           description: "`kvrelay status` prints the warning, and `kvrelay doctor` measures the links."
 
+      - alert: KvrelayKeyFileRefused
+        expr: max by (namespace, job) (kvrelay_key_file_refused) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The tenants file or the key file has changed, and cannot be used.
+          description: "The last good one stays, and no frontend can start until it is mended. `kvrelay status` says why."
+
       - alert: KvrelayRequestsFailing
         expr: >-
           sum by (namespace, job) (max by (namespace, job, run, api, outcome)

@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from kvrelay.core.json_input import MAX_NESTING
+
 CustomId = str | int
 
 _LOWEST_CLASS = {"service_tier": "flex"}
@@ -81,6 +83,8 @@ def parse_request(text: str, model: str | None = None) -> Request:
 def _decode(text: str) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(text.encode())
+        if text.count("{") + text.count("[") > MAX_NESTING:
+            _check_nesting(fields)
     except UnicodeEncodeError as error:  # The input file marks bytes that it cannot decode with a surrogate.
         problem = f"has bytes that are not text, at column {error.start + 1}. Save the file as UTF-8."
         raise BadLineError("invalid_encoding", problem) from None
@@ -91,6 +95,16 @@ def _decode(text: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise BadLineError("invalid_json_line", "is not a JSON object. Each line must hold one request.")
     return fields
+
+
+def _check_nesting(value: object) -> None:
+    """The parser's own limit varies with the stack, and a line must be as good when it is sent as when it was read."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        groups = [it.values() if isinstance(it, dict) else it for it in level if isinstance(it, dict | list)]
+        if not (level := [item for group in groups for item in group]):
+            return
+    raise RecursionError
 
 
 def _quoted(value: object) -> str:

@@ -51,6 +51,7 @@ def test_a_body_is_sent_as_it_is_but_at_the_lowest_class(server, files):
         ('{"custom_id": "x", "url": ', None, "invalid_json_line", "truncated"),
         ('{"custom_id": "x", "body": {"top_p": NaN}}', None, "invalid_json_line", "byte 37"),
         pytest.param("[" * 100_000, None, "invalid_json_line", "nested too deeply", id="deep"),
+        pytest.param(f'{{"body": {"[" * 300}{"]" * 300}}}', None, "invalid_json_line", "too deeply", id="deep body"),
         ("[]", None, "invalid_json_line", "not a JSON object"),
         ('{"url": "/v1/completions", "body": {}}', None, "missing_custom_id", "no custom_id"),
         (line(True), None, "invalid_custom_id", "string"),

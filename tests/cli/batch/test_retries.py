@@ -1,5 +1,6 @@
 """A server that is busy, fails, restarts or is the wrong one."""
 
+import json
 import threading
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from kvrelay.benchmarks.harness.client.endpoint import Answer
 from kvrelay.cli.batch import progress, server_watch
 from kvrelay.cli.batch.answers import asked_wait_s
 from tests.cli.batch.jobs import OK, line, numbered, refusal
-from tests.cli.scripted import CUT
+from tests.cli.scripted import CUT, kvrelay
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import wait_for
 from tests.support.threads import sim_cluster
@@ -106,7 +107,7 @@ def test_an_outage_is_one_fault_however_long_it_lasts(server, files, fault):
     server.answer = lambda body: OK if len(server.bodies) > 30 else fault
     files.run(server)
     files.assert_each_succeeded_once(4)
-    assert len(server.prompts()) == 8
+    assert max(Counter(server.prompts()).values()) == 2
 
 
 @pytest.mark.parametrize(
@@ -181,3 +182,17 @@ def test_a_real_server_with_a_key_and_a_short_queue_that_restarts(files, tmp_pat
             files.run(cluster, "--api-key", "right")
             restart.result()
     files.assert_each_succeeded_once(150)
+
+
+def test_a_tenant_with_limits_and_no_view_of_the_cluster_finishes_its_file(files, tmp_path):
+    made = json.loads(kvrelay("key", "evals", "--json").stdout)
+    settings = {"keys": [made["digest"]], "max-concurrent": 4, "tokens-per-minute": 3000}
+    (tenants := tmp_path / "tenants.yaml").write_text(json.dumps({"version": 1, "tenants": {"evals": settings}}))
+    lines = [line(f"r{index}", "/v1/responses", input="Hi", max_output_tokens=16) for index in range(12)]
+    files.write([*lines, line("huge", prompt="a" * 3500, max_tokens=1)])
+    flags = {"prefill": 0, "tenants_file": str(tenants), "sim_token_ms": 2}
+    with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), **flags) as cluster:
+        files.run(cluster, "--api-key", made["key"], status=3)
+    results = files.by_id()
+    assert results.pop("huge")["response"]["status_code"] == 429
+    assert [it["response"]["body"]["service_tier"] for it in results.values()] == ["flex"] * 12

@@ -30,6 +30,7 @@ class Client:
         self._world, self._scenario, self._dispatcher = cluster.world, cluster.scenario, frontend.dispatcher
         self.came_at = self.served_at = self._world.now
         self.choices = [_Choice(request.id, self._scenario.truths[request.id]) for request in order.requests]
+        self.flow = order.requests[0].order.flow
         self.pauses = 0
         self._is_paused = False
         frontend.clients.append(self)
@@ -74,23 +75,26 @@ class Client:
         bound = self._scenario.config.max_queued_requests
         # One that has been paused may or may not count.
         queued = [
-            it.pauses
+            (it.pauses, it.flow)
             for it in self._frontend.clients
             for c in it._open_choices()
             if c.state and not c.tokens and (len(self.choices) > 1 or c is it.choices[0])
         ]
         try:
-            self._dispatcher.check_room(len(self.choices))
+            self._dispatcher.check_room(len(self.choices), self.flow)
         except OverloadedError:
             outcome = "refused with 429"
             if len(queued) < bound:
                 raise ViolationError(f"no cause: a 429 with {len(queued)} requests in the queue") from None
+            if not any(it.flow == self.flow and it is not self for it in self._frontend.clients):
+                raise ViolationError("no cause: a 429 for a flow that has nothing in the queue") from None
         except UnavailableError as error:
             outcome = "refused with 503"
             self._check_no_worker_was_well(error)
         else:
-            if queued.count(0) >= bound:
+            if queued.count((0, self.flow)) >= bound:
                 raise ViolationError(f"overload: a request was let into a queue of {len(queued)}")
+            self._world.counts["a full queue takes a flow under its share"] += sum(not it for it, _ in queued) >= bound
             return True
         for choice in self.choices:
             self._end(choice, outcome)

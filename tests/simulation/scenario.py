@@ -1,5 +1,6 @@
 """What a seed draws before its run begins: a cluster and a workload."""
 
+import random
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -36,6 +37,8 @@ class Order:
 class Scenario:
     def __init__(self, rng, *, is_vllm=False):
         self._rng = rng
+        self._flow_rng = random.Random(str(rng.getstate()[1][:4]))  # Its own, so that the other draws do not move.
+        self.flows = self._draw_flows()
         self.is_vllm = is_vllm
         pick = rng.choice
         # Wrong KV takes several things at once: a lease that is over, a read that goes on, and blocks that are reused.
@@ -112,6 +115,7 @@ class Scenario:
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         settings = self.config.model_dump(exclude_unset=True) | own
         settings |= {"groups": self.groups, "blocks": self.num_blocks, "tiers": self.tier_blocks, "poison": self.poison}
+        settings |= {"flows": self.flows}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
     def order(self, at, num_choices=None, num_prompts=1, length=None):
@@ -137,20 +141,31 @@ class Scenario:
             for index, prompt in zip(range(num_choices or rng.choice([1, 1, 1, 1, 2, 3])), cycle(prompts))
         ]
         marks = [] if self.groups.resumes_anywhere else rng.choice([[], [shared], [shared, rng.randint(0, length)]])
+        order = wire.Order(flow=self._flow_rng.choice(self.flows))
         for request in requests:
-            request.resume_marks = marks
+            request.resume_marks, request.order = marks, order
             self._learn(request)
         return Order(at, requests)
 
     def small_order(self, at):
         params = wire.SamplingParams(self._rng.randint(4, 10))
         self._learn(request := wire.Request(f"s{len(self.truths)}", self._tokens(self._rng.randint(1, 4)), params))
+        request.order = wire.Order(flow=self.flows[0])
         return Order(at, [request])
 
     def add_poison(self):
         request = self._rng.choice(self._rng.choice(self.orders).requests)
         if tokens := self.truths[request.id].tokens:
             self.poison[request.id] = self._rng.randrange(len(request.prompt) + len(tokens) - 1)
+
+    def _draw_flows(self):
+        """The crowd has the first, which is the most favoured."""
+        rng = self._flow_rng
+        if rng.random() < 0.6:
+            return [wire.DEFAULT_FLOW]
+        weights = {name: rng.choice([0.01, 1, 1, 3, 100]) for name in rng.choice([[""], "ab", "abcd"])}
+        flows = [wire.Flow(name, rng.randrange(3), weight) for name, weight in weights.items() for _ in range(2)]
+        return sorted(flows, key=lambda flow: (flow.priority, -flow.weight))
 
     def _draw_groups(self):
         rng = self._rng

@@ -16,6 +16,7 @@ from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.admission import Admission
+from kvrelay.workers.engine.scheduling.aging import Aging
 from kvrelay.workers.engine.scheduling.queues import Queues
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.tiers.loads import Loads
@@ -118,6 +119,10 @@ def no_room_kept_for_a_large_prompt(patch):
 
 def no_rise_of_later_choices(patch):
     patch.setattr(Queues, "renumber_choices", lambda *_: None)
+
+
+def no_rise_of_a_lower_class(patch):
+    patch.setattr(Aging, "update", lambda *_: None)
 
 
 def no_timeout_on_a_hand_off(patch):
@@ -264,6 +269,7 @@ def first_seed_that_fails(seeds, symptom):
         (no_isolation_of_suspects, "innocent"),
         (no_room_kept_for_a_large_prompt, "starved"),
         (no_rise_of_later_choices, "starved"),
+        (no_rise_of_a_lower_class, "starved"),
         (no_timeout_on_a_hand_off, "hang"),
     ],
 )
@@ -287,14 +293,14 @@ def test_the_simulation_fails_with(mutate, symptom):
     [
         (use_without_confirmation, "wrong KV", 801),
         (freeing_on_the_connectors_own_lease, "wrong KV", 757),
-        (no_freeing_of_an_aborted_load, "slow cancel", 842),
+        (no_freeing_of_an_aborted_load, "slow cancel", 889),
         (no_fresh_start_after_a_gap, "wrong tokens", 750),
         (no_gap_before_the_first_step, "wrong tokens", 882),
         (no_clearing_of_the_mirror_after_a_gap, "books", 751),
         (no_release_of_strays, "books", 750),
         (no_second_use, "hang", 754),
         (no_watch_for_a_stall, "hang", 833),
-        (no_wait_for_aborts_before_a_suspect, "innocent", 5860),
+        (no_wait_for_aborts_before_a_suspect, "innocent", 6909),
         (no_isolation_across_ranks, "innocent", 2755),
     ],
 )

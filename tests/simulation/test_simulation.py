@@ -23,6 +23,9 @@ PATHS = {
         "a state comes from the cache",
         "a window has let go of blocks",
         "an import fills the cache at its marks",
+        "a full queue takes a flow under its share",
+        "steps that flows share",
+        "steps of a request that waiting has raised",
         "steps of a suspect alone",
         "steps while a preempted import's reads go on",
         "steps while a request is suspended",
@@ -99,7 +102,7 @@ def trace_of(seed):
 
 @pytest.mark.parametrize(
     ("seeds", "wanted"),
-    [([*range(300), 470, 731], PATHS), ([*range(780, 880), 897], VLLM_PATHS)],
+    [([*range(300), 470, 731], PATHS), ([*range(780, 880), 897, 956], VLLM_PATHS)],
     ids=["native", "vLLM"],
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):

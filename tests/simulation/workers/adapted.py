@@ -40,6 +40,7 @@ class AdaptedWorker(Worker):
             self.engine = Adapter(
                 ready, num_ranks, role, identity, b"simulation", config.worker_timeout_s, self.world.clock
             )
+        self.engine.class_delay_s = scenario.patience_s
         self.publisher = OutputPublisher(self.engine)
         self.vllm = ToyVllm(cluster, self, rank)
         self.pool = self.vllm.pool

@@ -284,7 +284,9 @@ class Dispatcher:
         state.migrations += 1
         self.counts.migrations += 1
         if reason := state.losses.add(len(state.output), blame):
-            self._fail(state, UnavailableError(f"{cause}, {reason}."))
+            error = UnavailableError(f"{cause}, {reason}.")
+            error.should_retry = not (state.losses.is_isolated and blame is not Blame.MESSAGES)  # It kills workers.
+            self._fail(state, error)
         else:
             self._send_when_possible(state)
 

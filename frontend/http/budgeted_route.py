@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.generation.generation import ClientGoneError
 from kvrelay.frontend.http.memory_budget import HOLD, Budget, Hold
+from kvrelay.frontend.http.middleware import VISIT
 
 ABORT = "kvrelay.abort"  # Among the ASGI scope's extensions, a host may offer a function that drops the connection.
 
@@ -38,6 +39,7 @@ class BudgetedRoute:
             task.cancel()
 
         scope[HOLD] = hold = self._budget.hold(stop)
+        hold.tenant = scope[VISIT].tenant
         writer = _Writer(send, hold)
         try:
             return await self._app(scope, receive, writer.send)

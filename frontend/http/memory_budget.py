@@ -2,17 +2,20 @@
 
 Each request has a hold from its headers to the last byte of its reply. When the holds pass the budget together, one is
 ended: the one whose client has kept the most bytes waiting for longest, or else the newest of the large ones. So a
-client that fills the budget loses its own requests, and first those that it does not read.
+client that fills the budget loses its own requests, and first those that it does not read. With tenants, it is one
+of the tenant that holds the most for its weight.
 """
 
 import asyncio
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import accumulate
 from math import inf
 
 from kvrelay.core.errors import OverloadedError, RequestError
+from kvrelay.core.tenants import Tenant
 
 HOLD = "kvrelay.hold"  # A request's key in the ASGI scope.
 
@@ -21,11 +24,12 @@ _MOST_SHARE = 0.75  # What one hold counts at most, so that any request within i
 
 
 class Hold:
-    __slots__ = ("_budget", "_on_end", "deadline", "on_deadline", "size", "size_if_stalled", "waiting_since")
+    __slots__ = ("_budget", "_on_end", "deadline", "on_deadline", "size", "size_if_stalled", "tenant", "waiting_since")
 
     def __init__(self, budget: "Budget", on_end: Callable[[RequestError], None]) -> None:
         self._budget = budget
         self._on_end: Callable[[RequestError], None] | None = on_end
+        self.tenant: Tenant | None = None
         self.size = 0
         self.size_if_stalled = 0  # Its least size once it has waited a second for its client.
         self.waiting_since = inf  # While it waits for its client to send or to read.
@@ -86,12 +90,17 @@ class Budget:
 
     def _victim(self) -> Hold:
         now, holds = time.monotonic(), [hold for hold in self._holds if hold.size]
+        shares = defaultdict[Tenant | None, float](float)
+        for hold in holds:
+            shares[hold.tenant] += hold.size / (hold.tenant.weight if hold.tenant else 1)
+        greediest = max(shares, key=shares.__getitem__)
+        holds = [hold for hold in holds if hold.tenant == greediest]
 
         def wasted(hold: Hold) -> float:
             return hold.size * max(0, now - hold.waiting_since)
 
         sizes = sorted(hold.size for hold in holds)
-        typical = sizes[bisect_left(list(accumulate(sizes)), self.held / 2)]  # Of the hold that has the middle byte.
+        typical = sizes[bisect_left(list(accumulate(sizes)), sum(sizes) / 2)]  # Of the hold that has the middle byte.
         if wasted(slowest := max(holds, key=wasted)) >= typical:
             return slowest
         return next(hold for hold in reversed(holds) if 2 * hold.size >= typical)

@@ -156,6 +156,8 @@ class Middleware:
         scope[VISIT].error = error
         if error.retry_after_s is not None:
             headers["retry-after"] = str(error.retry_after_s)
+        if not error.should_retry:
+            headers["x-should-retry"] = "false"
         return JsonResponse(self._encode_error(error, scope["path"], scope[VISIT].id), error.status, headers)
 
 

@@ -30,5 +30,5 @@ def allowance_headers(account: Account, *, is_anthropic: bool) -> Headers:
 
 
 def retry_headers(error: RateLimitError) -> Headers:
-    """Beside `retry-after`. Both SDKs read these."""
-    return [(b"retry-after-ms", b"%d" % ceil(error.wait_s * 1000)) if error.can_pass else (b"x-should-retry", b"false")]
+    """Both SDKs prefer it to `retry-after`."""
+    return [(b"retry-after-ms", b"%d" % ceil(error.wait_s * 1000))]

@@ -127,7 +127,7 @@ class Limiter:
         tenant, limit = account.tenant, account.tokens.limit
         if limit and tokens > limit:
             message = f"The prompt has {tokens} tokens, and the tokens-per-minute of {tenant.name} is {limit}."
-            raise RateLimitError(f"{message} Shorten the prompt.", "tokens-per-minute", MINUTE_S, can_pass=False)
+            raise RateLimitError(f"{message} Shorten the prompt.", "tokens-per-minute", MINUTE_S, should_retry=False)
         if wait_s := account.tokens.wait_s(tokens):
             raise _refusal(tenant, "tokens-per-minute", limit, max(wait_s, account.requests.wait_s(1)))
 

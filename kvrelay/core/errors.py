@@ -27,6 +27,7 @@ class RequestError(Exception):
     status = 500
     code: str | None = None
     retry_after_s: int | None = None  # For the Retry-After header.
+    should_retry = True  # False tells the SDKs not to, whatever the status.
 
     def __init__(self, message: str, *, param: str | None = None) -> None:
         super().__init__(message[:_MAX_CHARS])
@@ -76,12 +77,12 @@ class OverloadedError(RequestError):
 class RateLimitError(OverloadedError):
     """The tenant has reached one of its limits."""
 
-    def __init__(self, message: str, limit: str, wait_s: float, *, can_pass: bool = True) -> None:
+    def __init__(self, message: str, limit: str, wait_s: float, *, should_retry: bool = True) -> None:
         super().__init__(message)
         self.limit = limit  # Its name in the tenants file.
         self.wait_s = wait_s
         self.retry_after_s = max(1, ceil(wait_s))
-        self.can_pass = can_pass  # False if the request alone is over the limit.
+        self.should_retry = should_retry  # False if the request alone is over the limit.
 
 
 class UnavailableError(RequestError):

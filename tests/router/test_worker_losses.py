@@ -37,6 +37,7 @@ def test_on_a_single_worker_only_the_killers_fail_however_many_come():
         kill(harness, "d0")
         assert list(harness.dispatcher.states) == ["innocent"]
     assert len(harness.errors) == 5 and "while it ran this request alone" in str(harness.errors[0])
+    assert not harness.errors[0].should_retry
 
 
 def test_a_suspect_that_has_run_alone_is_cleared():

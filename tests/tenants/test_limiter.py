@@ -78,7 +78,7 @@ def test_a_refusal_says_when_the_request_will_pass():
     assert cluster.ask(1, 100)
     cluster.wait(0.11)
     assert cluster.ask(1, 100) is None
-    assert not cluster.ask(0, 601).can_pass
+    assert not cluster.ask(0, 601).should_retry
 
 
 def test_a_long_stream_is_charged_while_it_runs():

@@ -7,7 +7,9 @@ import pytest
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import BATCH, INTERACTIVE, Flow
+from kvrelay.core.tenants import Tenant
 from kvrelay.frontend.generation.fair_gate import FairGate
+from kvrelay.frontend.http.memory_budget import Budget
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.vllm.adapter.places import CLASS_DELAY_S, give_place, place_of
 from tests.router.harness import Harness
@@ -67,6 +69,18 @@ def test_bodies_are_tokenised_by_turns_and_a_client_that_leaves_loses_no_slot():
         return "".join(served)
 
     assert asyncio.run(main()) == "bbabbabaaaaa"
+
+
+def test_a_full_memory_budget_ends_a_request_of_the_tenant_that_holds_the_most_for_its_weight():
+    async def main():
+        budget, ended = Budget(100), []
+        for index, (name, weight, size) in enumerate([("a", 1, 20), ("a", 1, 20), ("b", 2, 30), ("b", 2, 35)]):
+            hold = budget.hold(lambda _, index=index: ended.append(index))
+            hold.tenant = Tenant(name, weight=weight)
+            hold.resize(size)
+        return ended
+
+    assert asyncio.run(main()) == [1]
 
 
 def test_vllm_gets_the_class_and_the_share_as_a_time_of_arrival():

@@ -177,6 +177,8 @@ class Cluster:
             raise ClusterLostError(f"Ray's {name} died, and the cluster cannot go on without it.")
         if self._is_released:
             raise ClusterLostError("This keeper has let the cluster go.")
+        if self._private_ray:
+            self._private_ray.trim_logs()
         if self._private_ray and not self._is_draining and (why := self._private_ray.why_nothing_starts(self._warn)):
             raise ClusterLostError(why)
 

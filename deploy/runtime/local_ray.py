@@ -19,6 +19,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.liveness import is_alive
 from kvrelay.deploy.runtime.connection import prepare_driver
+from kvrelay.deploy.runtime.log_space import free_old_lines
 
 _FOLDER_PREFIX = "kvrelay-"
 _ACCESS_FILE = "access.json"
@@ -28,6 +29,7 @@ _DYING_S = 10.0
 
 # Ray reads these when it is imported, and its processes inherit them.
 _ENVIRONMENT = {
+    "GRPC_VERBOSITY": "ERROR",  # Or a frontend on Serve prints each handshake that fails with a collector of traces.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what binds Ray to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
@@ -57,6 +59,9 @@ class LocalRay:
 
     def dead_process(self) -> str | None:
         return next((name for name, process in self._vital.items() if process.poll() is not None), None)
+
+    def trim_logs(self) -> None:
+        free_old_lines(self._session / "logs")
 
     def why_nothing_starts(self, warn: Callable[[str], None]) -> str | None:
         """A new process finds the raylet by a socket in the session's folder, and dies if it cannot log there."""

@@ -81,7 +81,7 @@ def describe(visit: Visit, frontend: str, now: float, *, has_ended: bool = True)
     record.frontend, record.status = frontend, visit.status or None
     record.tenant = tenant.name if tenant else None
     record.priority = None if priority is None else PRIORITIES[priority]
-    record.duration_ms = int((now - visit.arrived_at) * 1e4) / 10
+    record.duration_ms = int((now - (generation or visit).arrived_at) * 1e4) / 10
     if api:
         record.method, record.route = "POST", visit.path
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.text import Text
 
 from kvrelay.cli.terminal.cells import duration, safe_line
 from kvrelay.frontend.monitoring.reply_models import STAGES, FoundRequests, RequestRecord
@@ -14,20 +14,16 @@ _OUTCOME_STYLES = {"ok": "green", "running": "cyan"}
 def request_screen(found: FoundRequests) -> RenderableType:
     parts: list[RenderableType] = []
     for request in found.requests:
-        parts += ["", _card(request)]
+        parts += ["", *_lines(request)]
     if not found.is_complete:
         parts += ["", safe_line("A frontend did not answer, and may have more.", "yellow")]
     return Group(*parts[1:])
 
 
-def _card(request: RequestRecord) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
+def _lines(request: RequestRecord) -> Iterator[Text]:
     for name, words in _rows(request):
         style = _OUTCOME_STYLES.get(request.outcome, "yellow") if name == "Outcome" else ""
-        table.add_row(name, safe_line(words, style))
-    return table
+        yield Text.assemble((f"{name:9}", "bold"), safe_line(words, style))
 
 
 def _rows(request: RequestRecord) -> Iterator[tuple[str, str]]:

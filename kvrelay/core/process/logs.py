@@ -13,11 +13,9 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.core.process.streams import lossy
+from kvrelay.core.process.ray_log_stream import RayLogStream
 
 _MARK = "#"  # No HTTP request's id has one.
-# Ray drops any line that has this, as a progress bar's. A client could put it in its request's id.
-_RAY_MARK = "__ray_tqdm_magic_token__"
 
 Figures = dict[str, Any]
 Line = tuple[str, Figures]  # A request's id, and its figures. They begin with `time`, and none is None.
@@ -31,7 +29,7 @@ def choice_id(request_id: str, unique: str, index: int) -> str:
 def log_as(name: str, log_format: str = "text") -> None:
     """Replaces the root logger's handlers, so it may be called again, and after Ray has set up its own."""
     # Ray Serve may have swapped `sys.stderr` for an object that wraps each line in a format of Serve's.
-    handler = logging.StreamHandler(lossy(sys.__stderr__))
+    handler = logging.StreamHandler(RayLogStream(sys.__stderr__))
     handler.setFormatter(_Json(name) if log_format == "json" else _Text(name))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(log_format == "json")
@@ -68,22 +66,18 @@ class _Lines(logging.Formatter):
         """What `format` would give for each as a record of the level INFO, with a newline after each."""
         raise NotImplementedError
 
-    def _past_ray(self, text: str) -> str:
-        """JSON reads the escape as the character."""
-        return text.replace(_RAY_MARK, f"\\u005f{_RAY_MARK[1:]}")
-
 
 class _Text(_Lines):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request_id = _request_id(record)
         about = f" [{request_id}]" if request_id and request_id not in (record.args or ()) else ""
         figures = "".join(f" {name}={value}" for name, value in _figures(record).items())
-        return self._past_ray(f"{record.levelname} {self._process}{about}: {record.message}{figures}")
+        return f"{record.levelname} {self._process}{about}: {record.message}{figures}"
 
     def format_lines(self, logger: str, message: str, lines: Sequence[Line]) -> str:
         start = f"INFO {self._process}"
         texts = [f"{start} [{id_}]: {message}{_template(tuple(it)) % tuple(it.values())}\n" for id_, it in lines]
-        return self._past_ray("".join(texts))
+        return "".join(texts)
 
 
 @lru_cache(maxsize=256)
@@ -104,13 +98,13 @@ class _Json(_Lines):
             line["request_id"] = request_id
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return self._past_ray(json.dumps(line | _figures(record), default=str))
+        return json.dumps(line | _figures(record), default=str)
 
     def format_lines(self, logger: str, message: str, lines: Sequence[Line]) -> str:
         head = {"time": "", "level": "INFO", "process": self._process, "logger": logger, "message": message}
         encode, spaced = msgspec.json.encode, msgspec.json.format
         texts = [spaced(encode({**head, "request_id": id_, **figures}), indent=0) for id_, figures in lines]
-        return self._past_ray(b"\n".join([*texts, b""]).decode())
+        return b"\n".join([*texts, b""]).decode()
 
 
 def _request_id(record: logging.LogRecord) -> str:

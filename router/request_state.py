@@ -23,6 +23,7 @@ class Relocation:
     cause: Cause
     source: str
     began_at: float
+    report: wire.Report | None = None  # As it was then. The next worker's takes its place.
     target: str | None = None  # Once it has been sent on.
     resumed_at: float | None = None  # When its next token came.
 
@@ -64,7 +65,7 @@ class RequestState:
         return self.request.order.flow
 
     def note_relocation(self, cause: Cause, now: float) -> None:
-        self.relocations += (Relocation(cause, self.decode_worker, now),)
+        self.relocations += (Relocation(cause, self.decode_worker, now, self.report),)
 
     @property
     def num_tokens(self) -> int:

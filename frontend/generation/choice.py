@@ -43,8 +43,6 @@ class Choice:
         self.finished = False
         self.finish_reason: str | None = None
         self.first_token_at = 0.0
-        # The prefill worker, if any, and the decode worker of its first token. A migration changes those of `timing`.
-        self.first_workers: tuple[str | None, str] | None = None
         self._arrived_at, self._submitted_at = arrived_at, time.monotonic()
         self._vocabulary = vocabulary
         self._dispatcher = dispatcher
@@ -70,9 +68,7 @@ class Choice:
         parser, limit, delta = self._parser, self.child.rules.reasoning_limit, Delta(self.index, [], [])
         if not self.first_token_at:
             self.first_token_at, delta.echo = time.monotonic(), self._echo()
-            report = self.state.report
-            self.first_workers = report.prefill_worker if report else None, self.state.decode_worker
-            if report:
+            if report := self.state.report:
                 self._prefill_ms = report.prefill_ms
                 self._waited_ms = report.transfer_ms if report.waited_for_kv else None
         if self._wants_no_tokens:

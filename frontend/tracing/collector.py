@@ -95,6 +95,7 @@ def _http_exporter(settings: TraceSettings) -> SpanExporter:
 
 
 def _grpc_exporter(settings: TraceSettings) -> SpanExporter:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or its C code prints each handshake that fails.
     import grpc  # type: ignore[import-untyped]
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 

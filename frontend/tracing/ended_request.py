@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvrelay.core.errors import RateLimitError
+from kvrelay.core.protocol.wire import Report
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
 from kvrelay.frontend.monitoring.visit import Visit
 from kvrelay.frontend.output.events import Timing, Usage
@@ -42,7 +43,9 @@ class Run:
     finish_reasons: list[str]
     timing: Timing
     first_token_s: float | None
-    first_workers: tuple[str | None, str] | None  # See `Choice`.
+    # Of the attempt that gave the first token. After a migration, `timing` names the last attempt's.
+    first_report: Report | None
+    first_worker: str
     migrations: int
     relocations: list[tuple[int, Relocation]]  # Each with its choice's index.
 
@@ -102,7 +105,8 @@ def _error_type(visit: Visit) -> str | None:
 
 def _copy_run(generation: Generation) -> Run:
     choices = generation.choices
-    child, first_token_at = choices[0].child, choices[0].first_token_at
+    child, state, first_token_at = choices[0].child, choices[0].state, choices[0].first_token_at
+    left = next((it for it in state.relocations if it.report), None)
     params = child.params
     parameters = {
         "stream": generation.is_streamed,
@@ -124,7 +128,8 @@ def _copy_run(generation: Generation) -> Run:
         finish_reasons=[choice.finish_reason for choice in choices if choice.finish_reason],
         timing=generation.timing(),
         first_token_s=first_token_at - generation.arrived_at if first_token_at else None,
-        first_workers=choices[0].first_workers,
+        first_report=left.report if left else state.report,
+        first_worker=left.source if left else state.decode_worker,
         migrations=generation.migrations,
         relocations=list(islice(relocations, _MAX_RELOCATIONS)),
     )

@@ -133,21 +133,21 @@ def _about_run(request: EndedRequest, run: Run) -> Attributes:
 
 def _stages(request: EndedRequest, run: Run) -> Iterator[_Child]:
     """End to end, with the reply's own durations. Until the first token, all the time on workers is queueing."""
-    timing = run.timing
-    stage_ms = timing.frontend_ms, timing.queue_ms, timing.prefill_ms, timing.transfer_ms, timing.decode_ms
-    arrived, sent, begun, prefilled, transferred, ended = accumulate(
-        (ms / 1000 for ms in stage_ms), initial=request.began_at
-    )
-    prefill_worker, decode_worker = run.first_workers or (None, timing.decode_worker)
+    timing, report = run.timing, run.first_report
+    stage_ms = timing.frontend_ms, timing.queue_ms, timing.prefill_ms, timing.transfer_ms + timing.decode_ms
+    arrived, sent, begun, prefilled, ended = accumulate((ms / 1000 for ms in stage_ms), initial=request.began_at)
+    prefill_worker = (report and report.prefill_worker) or run.first_worker or None
     yield _Child("frontend", arrived, sent, {})
-    yield _Child("queue", sent, begun, {"kvrelay.worker": prefill_worker or decode_worker or None})
-    if run.first_workers is None:
+    yield _Child("queue", sent, begun, {"kvrelay.worker": prefill_worker})
+    if report is None:
         return
     cached = {f"kvrelay.cached_from.{source}": tokens or None for source, tokens in timing.cached_from.items()}
-    yield _Child("prefill", begun, prefilled, {"kvrelay.worker": prefill_worker or decode_worker, **cached})
-    if timing.transport:
-        about: Attributes = {"kvrelay.worker": timing.decode_worker, "kvrelay.source_worker": timing.prefill_worker}
-        about |= {"kvrelay.transport": timing.transport, "kvrelay.transferred_tokens": timing.transferred_tokens}
+    yield _Child("prefill", begun, prefilled, {"kvrelay.worker": prefill_worker, **cached})
+    transferred = prefilled
+    if report.transport:
+        transferred = min(prefilled + (report.transfer_ms if run.migrations else timing.transfer_ms) / 1000, ended)
+        about: Attributes = {"kvrelay.worker": run.first_worker, "kvrelay.source_worker": report.prefill_worker}
+        about |= {"kvrelay.transport": report.transport, "kvrelay.transferred_tokens": report.transferred_tokens}
         yield _Child("transfer", prefilled, transferred, about)
     yield _Child("decode", transferred, ended, {"kvrelay.worker": timing.decode_worker})
 

@@ -122,25 +122,27 @@ def test_a_stream_that_fails_after_its_200_has_failed(traced):
 
 
 def test_a_migration_is_a_span_from_the_lost_worker_to_the_next(traced):
-    cluster = traced(prefill=0, decode=2)
-    with held_after(3):
-        stream = Stream(cluster, max_tokens=20, ignore_eos=True).read(1)
+    cluster = traced(decode=2, disagg="always")
+    with held_after(5):
+        stream = Stream(cluster, prompt="x" * 100, max_tokens=20, ignore_eos=True)
         (state,) = cluster.frontends[0].replica.routers.dispatchers[0].states.values()
+        wait_for(lambda: len(state.output) > 1)
         lost = state.decode_worker
         cluster.membership.workers = [it for it in cluster.membership.workers if it.id != lost]
         cluster.publish()
         wait_for(lambda: state.migrations)
     timing = stream.read().chunks[-1]["kvrelay"]
     server = cluster.receiver.trace_of(stream.response.headers["x-request-id"])
-    prefill, decode, migration = (server.stages[name] for name in ("prefill", "decode", "migration"))
+    transfer, decode, migration = (server.stages[name] for name in ("transfer", "decode", "migration"))
     assert migration.attributes == {
         "kvrelay.cause": "loss",
         "kvrelay.choice": 0,
         "kvrelay.source_worker": lost,
         "kvrelay.worker": timing["decode_worker"],
     }
-    assert prefill.attributes["kvrelay.worker"] == lost != decode.attributes["kvrelay.worker"]
-    assert prefill.start_ns < migration.start_ns < migration.end_ns <= server.end_ns
+    assert transfer.attributes["kvrelay.worker"] == lost != decode.attributes["kvrelay.worker"]
+    assert transfer.attributes["kvrelay.transferred_tokens"] == 100
+    assert server.start_ns < migration.start_ns < migration.end_ns <= server.end_ns
     assert (server.attributes["kvrelay.migrations"], server.has_failed) == (1, False)
 
 

@@ -150,6 +150,9 @@ env:
   RAY_LOG_TO_STDERR: "1" # Or the logs stay in files, out of kubectl's reach.
   RAY_BACKEND_LOG_LEVEL: error # It warns of every look-up of an actor that is not there yet.
   RAY_LOGGER_LEVEL: warning
+  {{- if eq .name "frontend" }}
+  GRPC_VERBOSITY: ERROR # Or it prints each handshake that fails with a collector of traces.
+  {{- end }}
   HF_HOME: /cache
   {{- if $vllm }}
   HOME: /vllm-home # vLLM, Triton and FlashInfer compile into it, and the root may be read-only.

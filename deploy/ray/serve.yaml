@@ -23,3 +23,4 @@ applications:
       frontends: 2
       frontend-labels: {kvrelay/group: frontend} # The head, in aws.yaml and hosts.yaml.
       placement-timeout-s: 1800
+      # tenants-file: ~/kvrelay/tenants.yaml # On the frontends' nodes. `ray rsync-up` sends it to the head.

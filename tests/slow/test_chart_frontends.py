@@ -52,6 +52,24 @@ def test_keys_change_in_place_and_overload_ends_in_429(smollm, tmp_path):
         pods.scale_until(lambda: (it := pods.head.get(8000, "/v1/models")) is not None and it.is_success)
 
 
+def test_tenants_change_in_place_and_the_charts_key_is_an_admins(smollm, tmp_path):
+    def release(*keys):
+        return simulated(smollm, {"prefill": 0, "tenants": {"team": {"keys": keys, "tokens-per-minute": 2_000_000}}})
+
+    with run_pods(release("0123"), tmp_path) as pods:
+        pods.install()
+        (frontend,) = pods.endpoints("llm")
+        before = frontend_pids(pods)
+
+        def status(path, key):
+            return frontend.get(8000, path, headers={"x-api-key": key}).status_code
+
+        assert [status("/metrics", key) for key in ("1e5", "0123", pods.api_key())] == [401, 403, 200]
+        pods.deploy(release("1e5"))
+        pods.wait(lambda: [status("/v1/models", key) for key in ("1e5", "0123")] == [200, 401], 30)
+        assert (frontend_pids(pods), pods.wanted()) == (before, {})
+
+
 def test_frontends_move_to_new_pods_and_no_request_fails(smollm, tmp_path):
     with run_pods(simulated(smollm, {"prefill": 0}), tmp_path) as pods:
         pods.install()

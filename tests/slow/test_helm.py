@@ -2,12 +2,13 @@
 
 import json
 import secrets
-from base64 import b64encode
+from base64 import b64decode, b64encode
 
 import pytest
 
+from kvrelay.core.tenants import parse_tenants
 from tests.deploy.support.api_server import api_server, needs_api_server
-from tests.deploy.support.chart import FULL, SHARED, Refused, helm
+from tests.deploy.support.chart import FULL, SHARED, TENANTS, Refused, helm
 
 pytestmark = needs_api_server
 
@@ -40,6 +41,23 @@ def test_a_model_alone_installs_and_upgrades_and_keeps_its_secrets(kubernetes, n
     kubernetes.helm("upgrade", namespace, "--reset-then-reuse-values", "--set", "api-key=new,ray.suspend=true")
     assert kubernetes.get(namespace, "secret", "kvrelay-generated")["data"] == before | new
     assert kubernetes.get(namespace, "rayservice", "kvrelay")["spec"]["suspend"]
+
+
+def test_tenants_survive_reused_values_and_change_only_the_secret(kubernetes, namespace):
+    def secret(entry):
+        return b64decode(kubernetes.get(namespace, "secret", "kvrelay-generated")["data"][entry]).decode()
+
+    kubernetes.helm("install", namespace, "-f", TENANTS)
+    kubernetes.check_strictly(namespace)
+    before = parse_tenants(secret("tenants.yaml")).by_name
+    ray_service = kubernetes.get(namespace, "rayservice", "kvrelay")["spec"]
+    kubernetes.helm("upgrade", namespace, "--reuse-values", "--set-json", "tenants.coding.keys=[]")
+    kubernetes.helm("upgrade", namespace, "--reset-then-reuse-values", "--set", "tenants.ops=null")
+    after = parse_tenants(secret("tenants.yaml"))
+    assert (list(after.by_digest.values()), after.by_name.keys()) == ([before["007"]], {"007", "coding"})
+    assert kubernetes.get(namespace, "rayservice", "kvrelay")["spec"] == ray_service
+    with pytest.raises(Refused, match="Prometheus would get 403"):
+        kubernetes.helm("upgrade", namespace, "--reuse-values", "--set-string", f"tenants.old.keys={secret('api-key')}")
 
 
 def test_full_values_install_and_upgrade(kubernetes, namespace):

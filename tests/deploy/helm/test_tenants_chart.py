@@ -11,12 +11,9 @@ from kvrelay.core.config_sources import load_settings
 from kvrelay.core.protocol.wire import PRIORITIES
 from kvrelay.core.tenants import KEY_HOLDER, Tenant, TenantsFileError, key_digest, parse_tenants
 from kvrelay.frontend.http.api_keys import ApiKeys
-from tests.deploy.support.chart import FULL, Refused, Release, needs_helm
+from tests.deploy.support.chart import FULL, TENANTS, Refused, Release, needs_helm
 
 pytestmark = needs_helm
-
-# As users have stored it. Later releases must keep opening it, so add a file and do not edit this one.
-TENANTS = Path(__file__).with_name("values_tenants_v1.yaml")
 
 
 @pytest.fixture(scope="module")

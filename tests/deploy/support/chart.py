@@ -14,6 +14,7 @@ from tests.deploy.chart_schema import CHART
 # Values as users have stored them. Later releases must keep opening these, so add a file and do not edit one.
 FULL = Path(__file__).parents[1] / "helm/values_full_v1.yaml"
 SHARED = Path(__file__).parents[1] / "helm/values_shared_v1.yaml"
+TENANTS = Path(__file__).parents[1] / "helm/values_tenants_v1.yaml"
 
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 

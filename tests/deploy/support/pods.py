@@ -169,7 +169,7 @@ class Pods:
         assert kuberay.compared(release.cluster) == kuberay.compared(self.release.cluster), "It needs a new cluster."
         if release.text != self.release.text:
             for name, entries in _secrets_of(release).items():
-                kept = {"auth_token"} if release.gives_keys else entries.keys()
+                kept = {"auth_token"} if release.gives_keys else entries.keys() - {"tenants.yaml"}
                 self.set_secret(name, entries | {key: it for key, it in self.secrets[name].items() if key in kept})
         self.release = release
         self.wait(lambda: self.head.get(8265, "/api/version"))

@@ -11,6 +11,7 @@ from tests.support.held_steps import held_after
 
 STAGES = ["frontend", "queue", "prefill", "transfer", "decode"]
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+STREAM = {"prompt": "Hi", "stream": True}
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
 
 
@@ -96,6 +97,15 @@ def test_refusals_have_a_span_and_no_span_has_any_text_of_the_users(traced, tmp_
     }
     assert (spans["ok"].attributes["kvrelay.priority"], spans["key"].children) == ("batch", [])
     assert not any(b"sesame" in call.data for call in cluster.receiver.calls)
+
+
+def test_a_refusal_by_a_tenants_limit_names_the_limit(traced, tmp_path):
+    (file := tmp_path / "tenants.yaml").write_text("version: 1\ntenants: {a: {keys: [k], max-concurrent: 1}}")
+    cluster, key = traced(tenants_file=str(file), prefill=0), [("x-api-key", "k")]
+    with held_after(0), cluster.http.stream("POST", "/v1/completions", json=STREAM, headers=key):
+        assert cluster.ask("second", headers=key).status_code == 429
+    about = cluster.receiver.trace_of("second").attributes
+    assert (about["error.type"], about["kvrelay.limit"]) == ("rate_limit_exceeded", "max-concurrent")
 
 
 def test_a_client_that_leaves_before_its_first_token_has_only_queued(traced):

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from kvrelay.cli.commands import status as command
 from kvrelay.cli.flags.status_settings import StatusSettings
 from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import through
+from tests.frontend.monitoring.tenants import TENANTS, ask
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.clients import wait_for
 from tests.support.threads import sim_cluster
@@ -69,6 +71,9 @@ def test_it_prints_a_row_for_each_source_of_cached_tokens_that_is_on(tmp_path, c
         ("/elsewhere", [], "gives no status that this kvrelay can read"),
         ("", ["--watch"], "--watch needs a terminal"),
         ("", ["--timeout-s", "0"], "Bad value for --timeout-s"),
+        ("", ["--request", "../status?"], "Bad value for --request"),
+        ("", ["--request", ""], "Bad value for --request"),
+        ("/elsewhere", ["--request", "a"], "gives no status that this kvrelay can read"),
     ],
 )
 def test_a_mistake_is_one_line(cluster, path, flags, words):
@@ -95,3 +100,58 @@ def test_watching_a_server_that_stands_still_takes_its_verdict_off_the_screen(cl
 
 def test_a_server_that_is_down_is_named(dead_url):
     assert f"Cannot connect to {dead_url}" in status(dead_url).stderr
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    (tenants := folder / "tenants.yaml").write_text(TENANTS)
+    with sim_cluster(make_checkpoint(folder, "qwen3", QWEN), tenants_file=str(tenants), prefill=0) as cluster:
+        yield cluster
+
+
+def rows_of(result):
+    return [" ".join(line.split()) for line in result.stdout.splitlines()]
+
+
+def test_an_admin_sees_each_tenants_usage_and_a_refused_file(shared):
+    ask(shared, "evals"), ask(shared, "evals", max_tokens=[])
+    text = "\n".join(rows_of(status(shared.url, "--api-key", "ops-key")))
+    assert (
+        re.search(r"\nevals batch x1 0 1 ok, 1 invalid [\d.]+ 0% [\d.]+ p50 ", text) and " s evals ok w0 40 5" in text
+    )
+    (file := Path(shared.launch.config.tenants_file)).write_text("version: 7")
+    refused = wait_for(lambda: [it for it in rows_of(status(shared.url, "--api-key", "ops-key")) if "REFUSED" in it])
+    file.write_text(TENANTS)
+    assert "line 1: this kvrelay reads version 1" in refused[0]
+
+
+def test_another_key_is_told_that_it_needs_an_admins_and_still_finds_its_own_request(shared):
+    own = "--api-key", "coding-key"
+    refused = status(shared.url, *own)
+    assert refused.exit_code == 1 and "not an admin's" in refused.stderr and refused.stderr.count("\n") == 1
+    reply_id = ask(shared, "coding", id="a//b").json()["id"]
+    ask(shared, "coding", id="a//b", model="other"), ask(shared, "ops", id="theirs")
+    both = rows_of(status(shared.url, *own, "--request", "a//b"))
+    assert {f"Reply {reply_id}", "Tenant coding, interactive", "Tokens 40 in (0 cached), 5 out"} < {*both}
+    assert any(row.startswith("Outcome invalid, unknown-model, HTTP 404") for row in both)
+    as_json = status(shared.url, *own, "--request", reply_id, "--json")
+    assert as_json.exit_code == 0 and [it["id"] for it in json.loads(as_json.stdout)["requests"]] == ["a//b"]
+    missing = status(shared.url, *own, "--request", "theirs")
+    assert missing.exit_code == 1 and "No recent request of the tenant coding" in missing.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["chat --quick Hi --max-tokens 3", "bench --requests 2 --input-tokens 20 --output-tokens 3"],
+    ids=["chat", "bench"],
+)
+def test_the_clients_need_no_admin(shared, command):
+    result = CliRunner().invoke(app, [*command.split(), "--url", shared.url, "--api-key", "coding-key"])
+    assert result.exit_code == 0 and "403" not in result.stderr, result.output
+
+
+@pytest.mark.parametrize("command", ["scale --decode 2", "apply --undo", "doctor"])
+def test_the_commands_that_change_a_cluster_say_that_no_key_will_do(shared, command):
+    result = CliRunner().invoke(app, [*command.split(), "--url", shared.url], env={"KVRELAY_API_KEY": "coding-key"})
+    assert result.exit_code == 1 and "needs Ray's credentials, which no API key replaces" in result.stderr

@@ -82,7 +82,7 @@ async function poll() {
     show(await (await call("status", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json());
   } catch (error) {
     if (error.status === 401) return askForKey();
-    if (error.status === 403 && hasKey()) return showRestricted();
+    if (error.status === 403 && error.message.includes("admin's key")) return showRestricted();
     showUnreachable(error.status ? error.message : undefined);
   } finally {
     clearTimeout(late);

@@ -46,7 +46,7 @@ def test_a_host_hit_shows_in_the_metrics_the_status_and_the_log(serve, caplog):
     assert cache == status["cluster"]["workers"][0]["cache"] and cache["disk"] is None
     assert (cache["host"]["total_blocks"], cache["host"]["loads"]["done"]) == (256, 12)
 
-    lines = {record.request_id: record.figures["cached_from"] for record in logged(caplog, 4)}
+    lines = {record.request_id: record.figures.get("cached_from") for record in logged(caplog, 4)}
     line = lines[from_host.headers["x-request-id"]]
     assert line == from_host.json()["kvrelay"]["cached_from"] and f"{line}" == "host:192"
     assert lines[from_device.headers["x-request-id"]] is None

@@ -1,6 +1,5 @@
 """The two formats, and one id from the HTTP header to a worker's line."""
 
-import gc
 import json
 import logging
 import sys
@@ -17,18 +16,6 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.threads import sim_cluster
 
 BODY = {"prompt": "x" * 40, "max_tokens": 3}
-
-
-@pytest.fixture
-def lines(monkeypatch, tmp_path):
-    """What has reached the process's own standard error."""
-    with (path := tmp_path / "stderr").open("w") as stderr:
-        monkeypatch.setattr(sys, "__stderr__", stderr)
-        monkeypatch.setattr(logging.root, "handlers", [])
-        gc.disable()  # asyncio logs the tasks and futures that earlier tests left, whenever they are collected.
-        yield lambda: path.read_text().splitlines()
-        gc.enable()
-        logging.captureWarnings(False)
 
 
 @pytest.mark.usefixtures("patient_monitors")

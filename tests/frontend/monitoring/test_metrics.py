@@ -17,6 +17,7 @@ from kvrelay.frontend.monitoring.journal import Journal
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.support.checkpoints import HI
 from tests.support.clients import Stream, wait_for
+from tests.support.held_steps import held_after
 
 pytestmark = pytest.mark.usefixtures("patient_monitors")
 
@@ -68,11 +69,10 @@ def test_each_way_of_ending_has_its_outcome(serve, monkeypatch):
         next(stream.iter_bytes())
     wait_for(lambda: Scrape(cluster, **key)("requests_total", outcome="cancelled"))
     dispatcher = cluster.frontends[0].replica.routers.dispatchers[0]
-    for target, name, value in (
-        (Preprocessor, "preprocess", None),
-        (dispatcher, "_queued", {0}),
-        (dispatcher, "closed", True),
-    ):
+    with held_after(0), httpx.stream("POST", f"{cluster.url}/v1/chat/completions", json=endless, headers=key):
+        through(cluster, 0, "/v1/completions", {"prompt": "a"}, **key)
+    wait_for(lambda: Scrape(cluster, **key)("requests_total", outcome="cancelled") == 2)
+    for target, name, value in (Preprocessor, "preprocess", None), (dispatcher, "closed", True):
         with monkeypatch.context() as patch:
             patch.setattr(target, name, value)
             through(cluster, 0, "/v1/completions", {"prompt": "a"}, **key)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import Scrape, complete, each_verdict
+from tests.frontend.monitoring.tenants import ask
 from tests.support.browsers import chromium
 from tests.support.clients import wait_for
 from tests.support.tiers import SMALL_POOL, evict_to_host, hand_over
@@ -39,6 +40,16 @@ def send(page, max_tokens):
     page.fill("#prompt", "Hello")
     page.fill("#max-tokens", str(max_tokens))
     page.click("#send")
+
+
+def log_in(page, tenant):
+    page.fill("#key", f"{tenant}-key")
+    page.press("#key", "Enter")
+
+
+def find(page, request_id):
+    page.fill("#wanted", request_id)
+    page.press("#wanted", "Enter")
 
 
 def test_the_files_need_no_key_and_allow_nothing_from_elsewhere(serve):
@@ -171,3 +182,37 @@ def test_it_asks_for_the_key_and_stop_cancels_a_reply(serve, page):
     key = {"x-api-key": "clé".encode()}
     assert wait_for(lambda: Scrape(cluster, **key)("requests_total", api="completions", outcome="cancelled")) == 1
     assert page.url == f"{cluster.url}/"
+
+
+def test_a_tenant_gets_the_prompt_and_its_own_requests_and_an_admin_everybodys_usage(shared, page, tenants_file):
+    cluster, polls = shared(), []
+    own, others = ask(cluster, "coding", id="a//b+c="), ask(cluster, "evals", 1)
+    page.clock.install()
+    page.goto(cluster.url)
+    log_in(page, "coding")
+    expect(page.locator(".banner")).to_contain_text("An admin's key is needed")
+    page.on("request", lambda request: request.url.endswith("/status") and polls.append(request))
+    page.clock.fast_forward(5000)
+    expect(page.locator("main > :visible")).to_have_count(2)
+    send(page, 5)
+    expect(page.locator("#timing b")).to_have_count(5)
+    find(page, " a//b+c= ")
+    expect(page.locator(".record code")).to_have_text(["a//b+c=", own.json()["id"]])
+    find(page, others.json()["id"])
+    expect(page.locator("#found")).to_have_text("No recent request of the tenant coding has this id.")
+    find(page, MARKUP)
+    expect(page.locator("#found .bad")).to_contain_text("An id has")
+    assert not polls
+
+    page.click("#other-key")
+    log_in(page, "ops")
+    expect(page.locator(".tenant b")).to_have_text(["coding", "evals", "ops"])
+    expect(page.locator(".tenant .chip")).to_have_text(["2 ok", "1 ok"])
+    expect(page.locator(".request:not(.heading) .owner")).to_have_text(["coding", "evals", "coding"])
+    page.locator(".request:not(.heading) code").nth(1).click()
+    expect(page.locator(".record")).to_contain_text(re.compile(r"on f1Tenantevalsbatch.*HTTP 200.*40 in, 5 out"))
+    tenants_file.write_text("version: 7")
+    expect(page.locator(".banner")).to_contain_text(re.compile(r"File refused\..*line 1"))
+    expect(page.locator("#verdict")).to_have_text("Degraded")
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340

@@ -8,13 +8,15 @@ import pytest
 import yaml
 
 from kvrelay.core.protocol.membership import Link
-from tests.frontend.monitoring.scrapes import Scrape, complete, needs_promtool, promtool
+from tests.frontend.monitoring.scrapes import Scrape, needs_promtool, promtool
+from tests.frontend.monitoring.tenants import TENANTS, ask, key
 from tests.support.clients import wait_for
 from tests.support.paths import ROOT
 from tests.support.threads import sim_cluster
 
 ALERTS = ROOT / "deploy/helm/kvrelay/files/alerts.yaml"
 DASHBOARD = ALERTS.with_name("dashboard.json")
+FROM_VLLM = ROOT / "docs/operating/from-vllm.md"
 MINUTES = 20
 
 # For each alert, what goes wrong: a metric, some of its labels, and its values minute by minute.
@@ -22,6 +24,7 @@ FAULTS = {
     "KvrelayUnreachable": ("ready", {}, "1x5 stale"),
     "KvrelayNotReady": ("ready", {}, "1x5 0x20"),
     "KvrelayWarning": ("warning", {}, "1x20"),
+    "KvrelayKeyFileRefused": ("key_file_refused", {}, "1x20"),
     "KvrelayRequestsFailing": ("requests_total", {"outcome": "error"}, "0+1x20"),
     "KvrelayOverloaded": ("requests_total", {"outcome": "overloaded"}, "0+1x20"),
     "KvrelaySlowFirstTokens": ("time_to_first_token_seconds_bucket", {"le": "+Inf"}, "0+999x20"),
@@ -35,17 +38,18 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def scrape(folder):
-    flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64}
+def scrape(folder, tmp_path_factory):
+    (tenants := tmp_path_factory.mktemp("scrape") / "tenants.yaml").write_text(TENANTS)
+    flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64, "tenants_file": str(tenants)}
     with sim_cluster(folder, ranks=2, served_model_name='a "quoted\\ name\n', **flags) as cluster:
         cluster.membership.links = [Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()
-        wait_for(lambda: complete(cluster, max_tokens=20).json()["kvrelay"]["transferred_tokens"])
+        wait_for(lambda: ask(cluster, "ops", max_tokens=20).json()["kvrelay"]["transferred_tokens"])
         # The prefill worker's other rank pulls the first one's prefix, if the router has heard of that in time.
         prompts = (f"{number} " * 100 for number in count() for _ in range(2))
-        wait_for(lambda: complete(cluster, prompt=next(prompts)).json()["kvrelay"]["cached_from"]["peer"])
+        wait_for(lambda: ask(cluster, "ops", prompt=next(prompts)).json()["kvrelay"]["cached_from"]["peer"])
         moved = "transfer_bytes_total", "pull_bytes_total", "tier_copy_bytes_total"
-        return wait_for(lambda: all(map(scrape := Scrape(cluster), moved)) and scrape)
+        return wait_for(lambda: all(map(scrape := Scrape(cluster, **key("ops")), moved)) and scrape)
 
 
 def queries():
@@ -89,6 +93,27 @@ def test_the_manual_lists_exactly_the_metrics_and_the_alerts(scrape):
     first_cells = re.findall(r"^\| (.*?) \|", manual.partition("## Metrics")[2].partition("## Logs")[0], re.MULTILINE)
     exported = re.findall(r"^# TYPE kvrelay_(\w+)", scrape.text, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", " ".join(first_cells))) == sorted([*exported, *FAULTS])
+
+
+def test_every_metric_that_the_page_for_vllms_users_names_exists(scrape):
+    named = set(re.findall(r"\bkvrelay_\w+", FROM_VLLM.read_text()))
+    histograms = {family.name for family in scrape.families if family.type == "histogram"}
+    assert len(named) > 20 and not named - histograms - {name for name, _ in scrape.samples()}
+
+
+@needs_promtool
+def test_each_query_of_that_page_has_an_answer(scrape, tmp_path):
+    spans = re.findall(r"`([^`]*\bkvrelay_[^`]*)`", FROM_VLLM.read_text())
+    expected = {f"count({span}) > bool 0".replace("\\|", "|"): {"{}": 1} for span in spans if {*"({"} & {*span}}
+    assert len(expected) > 10
+    run_queries(tmp_path, series_of(scrape), expected)
+
+
+@needs_promtool
+def test_a_tenant_at_its_own_limit_fires_no_alert(scrape, tmp_path):
+    series = series_of(scrape, ("requests_total", {"outcome": "limited"}, "0+99x20"), namespace="a", job="llm")
+    refused = 'sum(kvrelay_requests_total{outcome="limited"}) > bool 0'
+    run_queries(tmp_path, series, {refused: {"{}": 1}, "ALERTS": {}}, [ALERTS])
 
 
 @needs_promtool

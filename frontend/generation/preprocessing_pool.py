@@ -39,14 +39,14 @@ class _Threads:
         self._takes_large = takes_large
         self._gate = FairGate(threads)
 
-    async def run_in_turn(self, work: Callable[[], T], flow: Flow, size: int) -> T:
+    async def run(self, work: Callable[[], T], flow: Flow = DEFAULT_FLOW, size: int = 1) -> T:
         await self._gate.acquire(flow, size)
         try:
-            return await self.run(work)
+            return await self._run(work)
         finally:
             self._gate.release()
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def _run(self, work: Callable[[], T]) -> T:
         # In a list, because the executor keeps what was cancelled until its turn comes, and this holds the body.
         cancellation, waiting = Cancellation(self._takes_large), [work]
         try:
@@ -110,26 +110,27 @@ class PreprocessingPool:
         with while_waiting():
             if isinstance(outcome := await self.run(attempt, len(raw), flow), tuple):
                 return outcome[0]
-            await self._share(outcome)
+            await self._share(outcome, flow)
             return await self.run(whole, len(raw), flow)
 
     async def run(self, work: Callable[[], T], size: int, flow: Flow = DEFAULT_FLOW) -> T:
         """`size` is the body's. Work that finds itself large starts again as such."""
         if size <= _LARGE_BYTES:
             with suppress(WorkTooLarge):
-                return await (self._small if size <= _SMALL_BYTES else self._medium).run_in_turn(work, flow, size)
-        return await self._large.run_in_turn(work, flow, size)
+                return await (self._small if size <= _SMALL_BYTES else self._medium).run(work, flow, size)
+        return await self._large.run(work, flow, size)
 
     async def encode(self, work: Callable[[], T], logprobs: int) -> T:
         """For a reply with that many log probabilities."""
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
-    async def _share(self, check: GrammarCheck) -> None:
+    async def _share(self, check: GrammarCheck, flow: Flow) -> None:
         """Equal grammars share one check, for as long as any request waits for them."""
         key = check.checker, check.pickled_constraint
         if (shared := self._checks.get(key)) is None:
             threads = self._large_grammars if len(check.pickled_constraint) > _LARGE_GRAMMAR_BYTES else self._grammars
-            shared = self._checks[key] = _SharedCheck(asyncio.create_task(threads.run(check.run)))
+            checking = threads.run(check.run, flow, len(check.pickled_constraint))
+            shared = self._checks[key] = _SharedCheck(asyncio.create_task(checking))
         shared.waiters += 1
         try:
             await asyncio.shield(shared.task)

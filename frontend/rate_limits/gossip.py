@@ -26,6 +26,10 @@ class Gossip:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._in.fileno(), self.read)
 
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._peers)
+
     def set_peers(self, addresses: set[str]) -> None:
         addresses = addresses - {"", self.address}
         for address in self._peers - addresses:

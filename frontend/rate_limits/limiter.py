@@ -93,6 +93,10 @@ class Limiter:
         self._accounts: dict[str, Account] = {}
         self._peers: dict[str, _Peer] = {}
 
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._peers)
+
     def account(self, tenant: Tenant) -> Account:
         """As it is now, under the tenant's present limits."""
         now = self._clock()

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Mapping
+from math import inf
 
 from kvrelay.core.errors import RateLimitError, RequestError
 from kvrelay.core.protocol.membership import Membership
@@ -19,6 +20,7 @@ from kvrelay.frontend.rate_limits.limiter import Limiter, Report, Ticket
 _TICK_S = 0.25
 # A client may send its next request before the end of its last one is known here, so max-concurrent waits this long.
 _GRACE_S = 0.05
+_CATCHING_UP_S = 1.0  # The longest that a new frontend waits to hear what is left of the allowances.
 
 
 class RateLimits:
@@ -28,6 +30,7 @@ class RateLimits:
         self._limiter = Limiter(secrets.token_hex(8), self._gossip.send, time.monotonic)
         self._keys: KeysInForce | None = None
         self._tickets: dict[int, Ticket] = {}  # By the visit's `id()`.
+        self._caught_up_by = inf
         self._timer: asyncio.TimerHandle | None = None
 
     def follow(self, keys: KeysInForce | None, membership: Membership) -> None:
@@ -35,12 +38,16 @@ class RateLimits:
         self._keys = keys
         others = (it.limits_address for it in membership.frontends if it.state != "lost")
         self._gossip.set_peers(set(others) if keys else set())
+        if self._gossip.has_peers:
+            self._caught_up_by = min(self._caught_up_by, time.monotonic() + _CATCHING_UP_S)
         if keys and not self._timer:
             self._tick()
 
     async def admit(self, visit: Visit, tenant: Tenant) -> None:
         """Counts the request, or raises `RateLimitError`. Call it before the body is read."""
         self._gossip.read()
+        while not self._limiter.has_peers and time.monotonic() < self._caught_up_by < inf:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
         account = self._limiter.account(tenant)
         if self._limiter.is_crowded(account):
             await asyncio.sleep(_GRACE_S)

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.core.errors import InvalidRequestError, RequestError
 from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
-from kvrelay.core.tenants import Tenant
+from kvrelay.core.tenants import Tenant, salted
 from kvrelay.core.tokenizer import TooManyTokensError
 from kvrelay.frontend.api import tokenize
 from kvrelay.frontend.api.anthropic.request import CountTokensBody, MessagesBody
@@ -241,10 +241,10 @@ def _preprocess(
 ) -> tuple[Backend, GenerationBody, GenerationRequest, list[ChildRequest], Footprint]:
     preprocessor = backend.model.preprocessor
     request = preprocessor.with_defaults(body.to_request())
-    if tenant or body.priority is not None or body.service_tier is not None:
+    if tenant or request.cache_salt or body.priority is not None or body.service_tier is not None:
         own = _flow_of(tenant)
         flow = Flow(own.tenant, lowered(own.priority, body.priority, body.service_tier), own.weight)
-        request = replace(request, flow=flow, cache_salt=(tenant.salt if tenant else "") + request.cache_salt)
+        request = replace(request, flow=flow, cache_salt=salted(tenant, request.cache_salt))
         if tenant and isinstance(request.prompts[0], ChatRequest):
             backend.model.tokenizer.speed_up_salt(tenant.salt)
     try:

@@ -18,6 +18,10 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 NAME_RULE = "up to 63 letters, digits, dots, dashes and underscores, and begins with a letter or a digit"
 
 _KEY = re.compile(r"[!-~]+")
+# Meant as no value, or as one that another program fills in. As a key it is easy to guess, and as a group it shares.
+_PLACEHOLDER = re.compile(r"none|nil|true|false|yes|no|on|off|\$.*|.*\$\{.*|\{\{.*|<.*>|%.*%", re.IGNORECASE)
+_MISTYPED_DIGEST = re.compile(r"sha[-_]?256\W", re.IGNORECASE)
+_THOUSANDS = re.compile(r".*\.\d{3}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -58,6 +62,11 @@ class Tenants(NamedTuple):
 
 class TenantsFileError(ValueError):
     """Its message names a line, and quotes nothing that could be a key."""
+
+
+def salted(tenant: Tenant | None, cache_salt: str) -> str:
+    """With no tenant a salt is marked too, since the caches outlast the removal of a tenants file."""
+    return tenant.salt + cache_salt if tenant else cache_salt and f"anyone:{cache_salt}"
 
 
 def key_digest(key: bytes) -> bytes:
@@ -105,6 +114,8 @@ def _compose(text: str) -> yaml.Node | None:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise TenantsFileError(f"line {line} has a control character") from None
+    except OverflowError:
+        raise TenantsFileError("an escape in it stands for no character") from None
     except RecursionError:
         raise TenantsFileError("it is nested too deeply") from None
     return top
@@ -156,6 +167,10 @@ def _tenant(name: str, at: yaml.Node, node: yaml.Node) -> tuple[Tenant, list[yam
             raise _at(key, f"{name} has `{setting}` twice")
         elif not _is_null(value):
             read, rule = _SETTINGS[setting]
+            if setting == "cache-group" and _is_placeholder(value):
+                raise _at(value, f"`cache-group` of {name} must be a name. Leave it out to share no cache")
+            if _SETTINGS[setting] is _LIMIT and _THOUSANDS.fullmatch(str(value.value)):
+                raise _at(value, f"write `{setting}` of {name} with no dot between thousands")
             try:
                 settings[field] = read(value.value if isinstance(value, yaml.ScalarNode) else "")
             except (ValidationError, ValueError):
@@ -168,7 +183,9 @@ def _tenant(name: str, at: yaml.Node, node: yaml.Node) -> tuple[Tenant, list[yam
 def _digest(node: yaml.Node) -> bytes:
     if not isinstance(node, yaml.ScalarNode) or _is_null(node):
         raise _at(node, '`keys` must be a list like [KEY, "sha256:DIGEST"], with no blank after that colon')
-    if (key := node.value.strip()).lower().startswith(DIGEST_PREFIX):
+    if _is_placeholder(node):
+        raise _at(node, "this looks like no key, or like a variable, and none is filled in. For no keys, write []")
+    if _MISTYPED_DIGEST.match(key := node.value.strip()):
         if not _DIGEST.fullmatch(digits := key.lower().removeprefix(DIGEST_PREFIX)):
             raise _at(node, f"`{DIGEST_PREFIX}` must be followed by 64 hexadecimal digits, as `kvrelay key` prints")
         if (digest := bytes.fromhex(digits)) == key_digest(b""):
@@ -177,6 +194,10 @@ def _digest(node: yaml.Node) -> bytes:
     if not _KEY.fullmatch(key) or "," in key:
         raise _at(node, "a key is ASCII, with no blanks, commas or curly quotes. Write several as [A, B]")
     return key_digest(key.encode())
+
+
+def _is_placeholder(node: yaml.Node) -> bool:
+    return node.tag.startswith("!") or _PLACEHOLDER.fullmatch(str(node.value).strip()) is not None
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -16,6 +16,7 @@ _HANG_S = 15  # With no fault in force and no token for anyone.
 _LONGEST_RUN_S = 300
 _CANCEL_S = 1.0
 _STARVED_S = 8  # With no fault in force and no token for the oldest request. Each request comes to be that.
+_STARVED_AMONG_FLOWS_S = 60  # A turn may take the whole of a tiny worker, and turns get an eighth of its time.
 
 
 class Cluster:
@@ -109,7 +110,8 @@ class Cluster:
         if self._open:
             oldest = self._open[0]
             waited_s = world.now - max(self._oldest_since, oldest.served_at, world.calm_at + self.scenario.echo_s)
-            if waited_s > _STARVED_S and self.progress_at > world.now - 1:
+            most_s = _STARVED_S if len(self.scenario.flows) == 1 else _STARVED_AMONG_FLOWS_S
+            if waited_s > most_s and self.progress_at > world.now - 1:
                 raise ViolationError(f"starved: {oldest.choices[0].id} has had no token for {waited_s:.0f} s")
 
     def _settle(self):

@@ -56,24 +56,25 @@ def test_a_lower_class_does_not_pass_a_prompt_that_waits_for_room(rig):
     assert running(node) == ["stream"]
 
 
-def test_waiting_raises_one_request_at_a_time_and_by_one_class_at_a_time(rig):
-    node = rig.add("decode", blocks=1024, seqs=4)
-    for index in range(4):
+def test_a_starved_flow_has_turns_at_the_front_of_the_class_that_holds_it_up(rig):
+    node = rig.add("decode", blocks=1024, seqs=8)
+    for index in range(8):
         submit(rig, f"team{index}", TEAM, [index], 200)
         submit(rig, f"evals{index}", EVALS, [index], 200)
     advance(rig, 5)
     assert not rig.tokens["evals0"]
-    for _ in range(3):
+
+    def after_a_wait():
         rig.wait(PATIENCE_S)
-        advance(rig, 3)
-        assert running(node) == ["evals0", "team0", "team1", "team2"]
-    for index in range(4):
+        advance(rig, 6)
+        return [name for name in running(node) if name.startswith("evals")]
+
+    assert [after_a_wait() for _ in range(4)] == [["evals0"], ["evals0"], [], ["evals0"]]
+    for index in range(8):
         submit(rig, f"chat{index}", CHAT, [index], 200)
-    advance(rig, 3)
-    assert running(node) == ["chat0", "chat1", "chat2", "chat3"]
-    rig.wait(PATIENCE_S)
-    advance(rig, 3)
-    assert running(node) == ["evals0", "chat0", "chat1", "chat2"]
+    advance(rig, 4)
+    assert running(node) == [f"chat{index}" for index in range(8)]
+    assert after_a_wait() == ["evals0"]
 
 
 def test_a_prompt_that_gets_only_a_token_of_each_step_counts_as_starved(rig):
@@ -97,6 +98,24 @@ def test_prompts_leave_a_better_classs_streams_short_steps(rig, priority, tokens
     assert sum(end - start for start, end in node.steps[-1]) == pytest.approx(tokens, abs=2)
 
 
+def test_a_changed_weight_replaces_the_old_one(rig):
+    node = rig.add("decode")
+    for weight in (1, 3):
+        submit(rig, str(weight), Flow("team", weight=weight), [1], 9)
+    assert node.engine.status().flows == [(Flow("team", weight=3), 2)]
+
+
+def test_a_prompt_does_not_wait_for_the_same_one_of_a_tenant_that_comes_later(rig):
+    rig.add("decode", blocks=4096, step_tokens=64)
+    submit(rig, "slight", Flow("slight", weight=0.01), [1] * 400, 1)
+    advance(rig, 1)
+    for index in range(9):
+        submit(rig, str(index), TEAM, [2 + index] * 400, 1)
+    submit(rig, "heavy", Flow("heavy", weight=100), [1] * 400, 1)
+    advance(rig, 12)
+    assert next(iter(rig.finishes)) == "heavy"
+
+
 def test_a_worker_forgets_the_flows_that_have_left(rig):
     node = rig.add("decode", seqs=2)
     for index in range(20):
@@ -105,5 +124,5 @@ def test_a_worker_forgets_the_flows_that_have_left(rig):
     rig.run()
     submit(rig, "plain", Flow(), [1], 20)
     advance(rig, 3)
-    assert list(node.scheduler.shares.accounts) == [Flow()] and not node.engine.status().flows
+    assert list(node.scheduler.shares.accounts) == [("", STANDARD)] and not node.engine.status().flows
     assert not node.scheduler.shares.is_shared

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from math import inf
 
 import anthropic
 import httpx
@@ -12,7 +13,7 @@ import openai
 import pytest
 
 from kvrelay.core.protocol import wire
-from kvrelay.core.tenants import key_digest
+from kvrelay.core.tenants import Tenant, key_digest, salted
 from kvrelay.core.tokenization.token_cache import TokenCache
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from tests.support.clients import wait_for
@@ -54,6 +55,10 @@ def test_tenants_share_a_prefix_only_within_a_cache_group(serve, ask, route):
     assert [cached(ask(cluster, key, route)) > 0 for key in [*"abcda", "root"]] == [*[False] * 3, True, True, False]
     for key, salt in [("b", "tenant:a:"), ("root", "tenant:a:"), ("a", "its own")]:
         assert [cached(ask(cluster, key, route, cache_salt=salt)) > 0 for _ in range(2)] == [False, True]
+
+
+def test_no_salt_reaches_a_tenants_cache_once_the_file_is_gone():
+    assert salted(None, Tenant("a").salt) != salted(Tenant("a"), "") and salted(None, "") == ""
 
 
 def test_the_tokenizers_cache_is_kept_apart_too(serve, ask, monkeypatch):
@@ -128,6 +133,21 @@ def test_a_limit_on_requests_holds_across_frontends_and_harms_nobody_else(serve,
     assert 12 <= admitted <= 13 + (time.monotonic() - began) / 5
     assert {it.status_code for it in replies} == {200, 429}
     assert (other := ask(cluster, "b")).is_success and "x-ratelimit-limit-requests" not in other.headers
+
+
+def test_a_frontend_that_has_just_started_waits_to_hear_what_is_left(serve, ask):
+    cluster = serve({"a": {"requests-per-minute": 2}}, frontends=2)
+    assert [ask(cluster, "a").status_code for _ in range(3)] == [200, 200, 429]
+
+    async def forget():
+        limiter = cluster.frontends[0].replica._limits._limiter
+        limiter._accounts.clear()
+        limiter._peers.clear()
+        cluster.frontends[0].replica._limits._caught_up_by = inf
+
+    cluster.on_loop(forget())
+    cluster.publish()
+    assert {ask(cluster, "a").status_code for _ in range(12)} == {429}
 
 
 def test_both_sdks_get_their_own_headers_and_wait_as_they_are_told(serve):

@@ -24,6 +24,27 @@ def test_two_tenants_share_what_is_scarce_by_their_weights_and_waste_little(layo
     assert heavy.done(5) + light.done(5) >= 0.95 * alike.done(5)
 
 
+def test_weights_hold_among_many_tenants_whose_turns_are_far_apart():
+    heavy, lights = Load(Flow("a", weight=10), 30, 3000, 300), [Load(Flow(str(it)), 3, 3000, 300) for it in range(10)]
+    run([heavy, *lights], 120, blocks=2000, prefill=0)
+    assert heavy.done(20) == pytest.approx(sum(it.done(20) for it in lights), rel=0.1)
+
+
+def test_large_batch_requests_of_many_tenants_take_little_from_a_better_class():
+    def chats_beside(count):
+        batches = [Load(Flow(str(it), BATCH), 2, 6000, 2000) for it in range(count)]
+        run([chat := Load(Flow("chat", INTERACTIVE), 40, 1000, 200), *batches], 50, blocks=2048, prefill=0)
+        return chat.done()
+
+    assert chats_beside(8) > 0.8 * chats_beside(0)
+
+
+def test_a_long_batch_stream_does_not_keep_its_turn_from_others():
+    chat, batch = Load(Flow("chat", INTERACTIVE), 24, 100, 50), Load(Flow("evals", BATCH), 1, 100, 30_000)
+    run([chat, batch, team := Load(Flow("team"), 1, 50, 20, begins_s=7)], 30, prefill=0, max_num_seqs=8)
+    assert batch.first_token_s and team.first_token_s[0] < 15
+
+
 def test_shares_count_tokens_and_not_requests():
     long, short = Load(Flow("a"), 30, 6000, 1), Load(Flow("b"), 100, 600, 1)
     run([long, short], 20, prefill=0)

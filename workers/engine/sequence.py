@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import Fetched, FetchPlan, Peer, Request, Token
+from kvrelay.core.protocol.wire import Fetched, FetchPlan, Flow, Peer, Request, Token
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatcher, History
 from kvrelay.workers.engine.token_counts import TokenCounts
@@ -78,6 +78,10 @@ class Sequence:
         self.limit = self.max_length - 1
         order = self.request.order
         self.key = ServiceKey(order.flow.priority, 0.0, order.choice, self.arrived_at - order.age_s)
+
+    @property
+    def flow(self) -> Flow:
+        return self.request.order.flow
 
     @property
     def num_output(self) -> int:

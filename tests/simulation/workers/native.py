@@ -79,7 +79,7 @@ class NativeWorker(Worker):
         world.counts["steps while a request is suspended"] += bool(scheduler.queues.suspended)
         world.counts["steps while a preempted import's reads go on"] += bool(scheduler._admission.releasing)
         world.counts["steps that flows share"] += scheduler.shares.is_shared
-        world.counts["steps of a request that waiting has raised"] += bool(scheduler._aging._raised)
+        world.counts["steps of a request that waiting has raised"] += bool(scheduler._aging.turns)
         world.counts["steps of a suspect alone"] += scheduler._admission.isolated is not None
         if self.seat[0] == "p" and native_books.is_full(self):
             full = {worker.seat[0] for worker in self._cluster.live_workers() if native_books.is_full(worker)}

@@ -183,7 +183,7 @@ class Admission:
         needed = first.num_lacking + pool.num_unpinned(prefix) + (self._headroom(first) if first.source else 0)
         if (spare := pool.num_free - needed) >= 0:
             return spare
-        if (flow := first.request.order.flow) != later.request.order.flow:
+        if (flow := first.flow) != later.flow:
             is_close = later.key.share <= first.key.share + _PASSING_LEAD * len(first.tokens) / flow.weight
             if first.key.priority < later.key.priority or not is_close:
                 return 0
@@ -262,8 +262,9 @@ class Admission:
         for other in queues.running if sequence.has_waited else chain(queues.running, queues.importing):
             if middle >= len(other.hashes) or other.hashes[middle] != sequence.hashes[middle]:
                 continue
-            # A later choice or a lower class may be served last, so do not wait for it.
+            # A later choice, a lower class or a tenant that has had more may be served last, so do not wait for it.
             is_later = other.key.choice > sequence.key.choice or other.key.priority > sequence.key.priority
+            is_later |= other.key > sequence.key and other.flow.tenant != sequence.flow.tenant
             if not is_later and (depth := self._cache.wait_for(other, sequence, middle + 1)):
                 sequence.prefix_owner, sequence.num_lacking = (other, depth - 1), 0
                 sequence.has_waited |= not other.is_fetching

@@ -46,7 +46,7 @@ class Scheduler:
         self.queues = queues = Queues(self.max_num_seqs, self.cache.most_blocks)
         self.running, self.importing, self.waiting = queues.running, queues.importing, queues.waiting
         self.shares = Shares(queues)
-        self._aging = Aging(queues, max_step_tokens)
+        self._aging = Aging(queues, self.cache, max_step_tokens)
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
         # Given the sequences of a decode-only step, returns how many extra tokens the runner may give each.
         self.lookahead: Callable[[list[Sequence]], int] | None = None
@@ -91,7 +91,7 @@ class Scheduler:
     def isolate(self, sequence: Sequence | None) -> None:
         """From now on only this sequence is scheduled, and it may preempt any other. None ends the isolation."""
         if earlier := self._admission.isolated:
-            self.queues.rekey(earlier, priority=earlier.request.order.flow.priority)
+            self.queues.rekey(earlier, priority=earlier.flow.priority)
         if sequence:
             self.queues.rekey(sequence, priority=ISOLATED)
         self._admission.isolated = sequence
@@ -205,7 +205,7 @@ class Scheduler:
         """
         hurried = None
         for sequence in sequences:
-            flow, left = sequence.request.order.flow, len(sequence.tokens) - sequence.num_scheduled
+            flow, left = sequence.flow, len(sequence.tokens) - sequence.num_scheduled
             if left <= 1:
                 continue
             if sequence.key.priority > sequences[0].key.priority or hurried not in (None, flow):

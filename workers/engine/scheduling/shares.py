@@ -49,7 +49,7 @@ class Shares:
     """While a worker has only one flow, every share is 0 and nothing is worked out."""
 
     def __init__(self, queues: Queues) -> None:
-        self.accounts: dict[Flow, Account] = {}
+        self.accounts: dict[tuple[str, int], Account] = {}  # By tenant and class.
         self._queues = queues
         self._floors: dict[int, float] = {}  # By class: the lowest account among the flows that wait.
         self.is_shared = False  # Several flows are here, or lately were.
@@ -57,12 +57,15 @@ class Shares:
 
     def counts(self) -> list[tuple[Flow, int]]:
         """For `Status.flows`."""
-        counts = [(flow, len(it.sequences)) for flow, it in self.accounts.items() if it.sequences]
+        counts = [(it.flow, len(it.sequences)) for it in self.accounts.values() if it.sequences]
         return [] if len(counts) == 1 and counts[0][0] == DEFAULT_FLOW else counts
 
     def add(self, sequence: Sequence) -> None:
-        if (account := self.accounts.get(flow := sequence.request.order.flow)) is None:
-            account = self.accounts[flow] = Account(flow, self._floors.get(flow.priority, 0.0))
+        flow = sequence.flow
+        if (account := self.accounts.get(key := (flow.tenant, flow.priority))) is None:
+            account = self.accounts[key] = Account(flow, self._floors.get(flow.priority, 0.0))
+        elif not sequence.request.attempt:  # A new request has its tenant's newest weight.
+            account.flow = flow
         account.sequences[sequence] = None
         self._num_sequences += 1
         if self.is_shared:  # It is the last of its flow until the next update.
@@ -70,13 +73,13 @@ class Shares:
             self._queues.rekey(sequence, share=account.settled + account.owed)
 
     def remove(self, sequence: Sequence) -> None:
-        account = self.accounts[sequence.request.order.flow]
+        account = self.accounts[key := (sequence.flow.tenant, sequence.flow.priority)]
         del account.sequences[sequence]
         self._num_sequences -= 1
         if self.is_shared:
             account.settled += sequence.has_begun * _work(sequence) / account.flow.weight
         elif not account.sequences:
-            del self.accounts[account.flow]
+            del self.accounts[key]
 
     def update(self) -> bool:
         """Gives every sequence its share, if that is due. Returns whether it did."""
@@ -109,18 +112,18 @@ class Shares:
     def _settle(self) -> None:
         """A flow saves nothing up while it has all that it wants, and owes nothing once its whole class has."""
         lowest: dict[int, float] = {}
-        for flow, account in self.accounts.items():
+        for (_, priority), account in self.accounts.items():
             if account.is_waiting:
-                lowest[flow.priority] = min(account.settled, lowest.get(flow.priority, account.settled))
+                lowest[priority] = min(account.settled, lowest.get(priority, account.settled))
         self._floors = lowest
-        for flow, account in list(self.accounts.items()):
-            floor = lowest.get(flow.priority, 0.0)
-            if flow.priority not in lowest:
+        for (tenant, priority), account in list(self.accounts.items()):
+            floor = lowest.get(priority, 0.0)
+            if priority not in lowest:
                 account.settled = 0.0
             elif not account.is_waiting:
                 account.settled = max(account.settled, floor - account.owed)
             if not account.sequences and account.settled <= floor:
-                del self.accounts[flow]
+                del self.accounts[tenant, priority]
 
     def _give_shares(self, account: Account, works: list[tuple[Sequence, float]]) -> None:
         running, importing = self._queues.running, self._queues.importing

@@ -71,7 +71,7 @@ class Gauges:
         pool, speeds, running = self._pool, self.speeds, min(self._load.running, len(requests))
         prompts = queue + [job.sequence for job in self._jobs.by_number.values() if not job.has_output]
         local = (it for it in prompts if it.source is None)
-        flows = Counter(it.request.order.flow for it in requests)
+        flows = Counter(it.flow for it in requests)
         return wire.Status(
             running=running,
             waiting=len(requests) - running,

@@ -20,12 +20,12 @@ def give_place(sequence: Sequence, others: Iterable[Sequence], token_s: float, c
 
     A tenant's request counts as arriving when that tenant's earlier prompts would be done, at its share of the worker.
     """
-    flow = sequence.request.order.flow
+    flow = sequence.flow
     delay_s = (flow.priority - STANDARD) * class_delay_s
     if flow.tenant and not sequence.request.output:
         unserved = [it for it in others if not it.num_output]
-        flows = {flow, *(it.request.order.flow for it in unserved)}
+        flows = {flow, *(it.flow for it in unserved)}
         weights = sum(it.weight for it in flows if it.priority == flow.priority)
-        tokens = sum(len(it.tokens) - it.expected_hit for it in unserved if it.request.order.flow == flow)
+        tokens = sum(len(it.tokens) - it.expected_hit for it in unserved if it.flow == flow)
         delay_s += min(tokens * token_s * weights / flow.weight, class_delay_s / 2)
     sequence.key = sequence.key._replace(share=delay_s)

@@ -45,7 +45,7 @@ def test_large_numbers_and_keys_that_look_like_numbers_arrive_as_they_were_meant
     limits = {"requests_per_minute": 600, "tokens_per_minute": 2_000_000, "max_concurrent": 123456789012}
     evals = Tenant("007", priority=PRIORITIES.index("batch"), **limits)
     owners = {"sesame": ops, "test": evals}
-    owners |= dict.fromkeys(["0123", "12345678901234567890", "1e5", "true", "a<b>&'\"\\#:"], coding)
+    owners |= dict.fromkeys(["0123", "12345678901234567890", "1e5", "0x1F", "a<b>&'\"\\#:"], coding)
     assert parse_tenants(tenants_file(release)).by_digest == {key_digest(k.encode()): v for k, v in owners.items()}
 
 
@@ -122,6 +122,11 @@ def test_the_log_and_the_traces_reach_the_frontends_and_no_policy_keeps_them_fro
         ("a b: {keys: [sesame]}", "A name in tenants"),
         ("a: {keys: [open sesame]}", "has a bad key"),
         ("a: {keys: ['sha256:sesame']}", "has a bad digest"),
+        ("a: {keys: ['sha-256:sesame']}", "has a bad digest"),
+        ("a: {keys: ['${sesame}']}", "like a variable"),
+        ("a: {keys: no}", "like no key"),
+        ("a: {keys: k, cache-group: none}", "tenants.a.cache-group must be"),
+        ("a: {keys: k, tokens-per-minute: 20.000}", "dot between thousands"),
         ("a: {keys: [{sha256: sesame}]}", "did not read as text"),
         (f"a: {{keys: [sesame]}}, b: {{keys: ['sha256:{key_digest(b'sesame').hex()}']}}", "b has a key of tenants.a"),
         ("a: {keys: k, sesame: 1}", "unknown setting"),

@@ -4,7 +4,7 @@ otlp-traces-endpoint: http://collector.monitoring:4318
 tenants:
   ops: {keys: [sesame], admin: true}
   coding:
-    keys: ["0123", "12345678901234567890", "1e5", "true", "a<b>&'\"\\#:"]
+    keys: ["0123", "12345678901234567890", "1e5", "0x1F", "a<b>&'\"\\#:"]
     weight: 0.5
     priority: interactive
     cache-group: "1.10"

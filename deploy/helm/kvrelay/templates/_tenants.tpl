@@ -40,6 +40,9 @@ tenants:
   {{- if not (and (eq (toString $file.version) "1") (kindIs "map" $file.tenants) (eq (len $file) 2)) -}}
     {{- fail "tenants is text, so it should be a tenants file: valid YAML with `version: 1` and `tenants:`. Give a file with --set-file." -}}
   {{- end -}}
+  {{- if regexMatch `(?m)^[^#\n]*(per[-_]minute|max[-_]concurrent)"?: *[0-9]+\.[0-9]{3}\b` $given -}}
+    {{- fail "tenants has a limit with a dot between thousands. Write only its digits." -}}
+  {{- end -}}
   {{- $given = $file.tenants -}}
 {{- end -}}
 {{- $tenants := dict -}}
@@ -49,6 +52,11 @@ tenants:
   {{- end -}}
 {{- end -}}
 {{- toJson $tenants -}}
+{{- end -}}
+
+{{/* Takes a value. Not empty if it is meant as no value, or as one that another program fills in. */}}
+{{- define "kvrelay.isPlaceholder" -}}
+{{- if regexMatch `(?i)^(none|nil|true|false|yes|no|on|off|\$.*|.*\$\{.*|\{\{.*|<.*>|%.*%)$` (toString . | trim) }}true{{ end -}}
 {{- end -}}
 
 {{/* By each key's digest, its tenant's `name` and whether it is an `admin`. No message here may quote a key. */}}
@@ -62,9 +70,11 @@ tenants:
     {{- fail (printf "tenants.%s has no keys. Write it as {keys: [KEY]}." $name) -}}
   {{- end -}}
   {{- range kindIs "slice" $tenant.keys | ternary $tenant.keys (list $tenant.keys) -}}
-    {{- if kindIs "string" . -}}
+    {{- if include "kvrelay.isPlaceholder" . -}}
+      {{- fail (printf "tenants.%s.keys has what looks like no key, or like a variable that was not filled in. For no keys, write []." $name) -}}
+    {{- else if kindIs "string" . -}}
       {{- $digest := trim . | sha256sum -}}
-      {{- if hasPrefix "sha256:" (trim . | lower) -}}
+      {{- if regexMatch `(?i)^sha[-_]?256\W` (trim .) -}}
         {{- $digest = trim . | lower | trimPrefix "sha256:" -}}
         {{- if or (not (regexMatch "^[0-9a-f]{64}$" $digest)) (eq $digest (sha256sum "")) -}}
           {{- fail (printf "tenants.%s.keys has a bad digest. It needs the 64 hexadecimal digits that `kvrelay key` prints." $name) -}}
@@ -76,7 +86,7 @@ tenants:
         {{- fail (printf "tenants.%s has a key of tenants.%s." $name (get $owners $digest).name) -}}
       {{- end -}}
       {{- $_ := set $owners $digest (dict "name" $name "admin" (regexMatch "(?i)^(true|yes|on|1)$" (toString $tenant.admin))) -}}
-    {{- else if not (and (kindIs "string" $.Values.tenants) (has (kindOf .) (list "float64" "bool"))) -}}
+    {{- else if not (and (kindIs "string" $.Values.tenants) (kindIs "float64" .)) -}}
       {{- /* Helm has already read 0123 as 83, and rounded a long number. A file's text is passed on as it was typed. */ -}}
       {{- fail (printf "tenants.%s.keys has a key that Helm did not read as text. Put it in quotes, or use --set-string." $name) -}}
     {{- end -}}
@@ -108,7 +118,7 @@ tenants:
       "admin" (list `(?i)^(true|false|yes|no|on|off|0|1)$` "true or false")
       "weight" (list `^[0-9]*\.?[0-9]+$` "a number from 0.001 to 1000000")
       "priority" (list `(?i)^(interactive|standard|batch)$` "interactive, standard or batch")
-      "cache-group" (list `^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$` "a name like a tenant's") -}}
+      "cache-group" (list `^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$` "a name like a tenant's. Leave it out to share no cache") -}}
 {{- range $name, $tenant := $tenants -}}
   {{- range $typed, $value := omit $tenant "keys" -}}
     {{- $setting := replace "_" "-" $typed -}}
@@ -121,7 +131,8 @@ tenants:
     {{- if not (kindIs "invalid" $value) -}}
       {{- $rule := get $rules $setting -}}
       {{- $inRange := or (ne $setting "weight") (and (ge (float64 $value) 0.001) (le (float64 $value) 1e6)) -}}
-      {{- if not (and $inRange (regexMatch (first $rule) (kindIs "string" $value | ternary $value (toJson $value)))) -}}
+      {{- $isMeant := or (ne $setting "cache-group") (not (include "kvrelay.isPlaceholder" $value)) -}}
+      {{- if not (and $inRange $isMeant (regexMatch (first $rule) (kindIs "string" $value | ternary $value (toJson $value)))) -}}
         {{- fail (printf "tenants.%s.%s must be %s." $name $setting (last $rule)) -}}
       {{- end -}}
     {{- end -}}

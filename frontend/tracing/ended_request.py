@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
 
 from kvrelay.core.errors import RateLimitError
 from kvrelay.core.protocol.wire import Report
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
+from kvrelay.frontend.monitoring.requests.records import reply_id
 from kvrelay.frontend.monitoring.visit import Visit
 from kvrelay.frontend.output.events import Timing, Usage
 from kvrelay.router.request_state import Relocation
@@ -19,24 +19,10 @@ _MAX_CONTEXT_BYTES = 4096
 _MAX_RELOCATIONS = 32  # Each of 128 choices may have several.
 
 
-class Api(NamedTuple):
-    operation: str  # As the GenAI conventions name it.
-    id_prefix: str  # Of its replies.
-
-
-APIS = {
-    "/v1/chat/completions": Api("chat", "chatcmpl-"),
-    "/v1/completions": Api("text_completion", "cmpl-"),
-    "/v1/responses": Api("chat", "resp_"),
-    "/v1/messages": Api("chat", "msg_"),
-}
-
-
 @dataclass(slots=True)
 class Run:
     """Of a request that was sent to workers. The stages are its first choice's, as in the reply."""
 
-    id: str
     model_name: str  # The served name, as the one in the request may be any text.
     parameters: dict[str, float | None]  # By their names under `gen_ai.request`.
     usage: Usage
@@ -53,7 +39,8 @@ class Run:
 @dataclass(slots=True)
 class EndedRequest:
     id: str
-    path: str  # One of `APIS`.
+    reply_id: str | None
+    path: str  # Of a route that generates.
     context_headers: list[tuple[bytes, bytes]]
     began_at: float
     ended_at: float
@@ -78,6 +65,7 @@ def copy_request(visit: Visit) -> EndedRequest:
         headers = [(b"traceparent", visit.header(b"traceparent")[:_MAX_CONTEXT_BYTES])]
     return EndedRequest(
         id=visit.id,
+        reply_id=reply_id(visit),
         path=visit.path,
         context_headers=headers,
         began_at=generation.arrived_at if generation else visit.arrived_at,
@@ -121,7 +109,6 @@ def _copy_run(generation: Generation) -> Run:
     }
     relocations = ((choice.index, replace(it)) for choice in choices for it in choice.state.relocations)
     return Run(
-        id=generation.id,
         model_name=generation.model_name,
         parameters=parameters,
         usage=generation.usage(),

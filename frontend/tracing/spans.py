@@ -15,7 +15,7 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvrelay.core.protocol.wire import PRIORITIES
-from kvrelay.frontend.tracing.ended_request import APIS, CANCELLED, EndedRequest, Run
+from kvrelay.frontend.tracing.ended_request import CANCELLED, EndedRequest, Run
 from kvrelay.frontend.tracing.settings import TraceSettings
 
 Attributes = dict[str, Any]
@@ -73,7 +73,7 @@ class SpanMaker:
 
     def spans_of(self, request: EndedRequest) -> list[ReadableSpan]:
         """Empty for a request that is not sampled."""
-        run, operation, wall_ns = request.run, APIS[request.path].operation, request.wall_ns
+        run, operation, wall_ns = request.run, _operation(request), request.wall_ns
         spans = self._ended.spans = []
         name = f"{operation} {run.model_name}" if run else operation
         server = self._tracer.start_span(
@@ -100,9 +100,13 @@ class SpanMaker:
         return self._propagator.extract(headers, Context())
 
 
+def _operation(request: EndedRequest) -> str:
+    return "text_completion" if request.path == "/v1/completions" else "chat"
+
+
 def _about_request(request: EndedRequest) -> Attributes:
     return {
-        "gen_ai.operation.name": APIS[request.path].operation,
+        "gen_ai.operation.name": _operation(request),
         "gen_ai.provider.name": "kvrelay",
         "http.request.method": "POST",
         "http.route": request.path,
@@ -120,7 +124,7 @@ def _about_run(request: EndedRequest, run: Run) -> Attributes:
         **{f"gen_ai.request.{name}": value for name, value in run.parameters.items()},
         "gen_ai.request.model": run.model_name,
         "gen_ai.response.model": run.model_name,
-        "gen_ai.response.id": APIS[request.path].id_prefix + run.id,
+        "gen_ai.response.id": request.reply_id,
         "gen_ai.response.finish_reasons": run.finish_reasons or None,
         "gen_ai.response.time_to_first_chunk": run.first_token_s if run.parameters["stream"] else None,
         "gen_ai.usage.input_tokens": run.usage.prompt_tokens,

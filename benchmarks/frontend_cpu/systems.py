@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +36,16 @@ class System:
 
 
 @contextmanager
-def kvrelay(model: Path, token_ms: int, ingress: str = "direct") -> Iterator[System]:
+def kvrelay(
+    model: Path, token_ms: int, ingress: str = "direct", more: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> Iterator[System]:
+    """`more` are further flags."""
     flags = (
         f"--served-model-name {MODEL_NAME} --engine sim --prefill 2 --decode 2 --router kv --disagg always "
         f"--block-size 16 --kv-blocks {_POOL_BLOCKS} --max-num-seqs {_MAX_RUNNING} --sim-token-ms {token_ms} "
         f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000} --ingress {ingress}"
     )
-    with serve(str(model), *flags.split()) as server:
+    with serve(str(model), *flags.split(), *more, env=env) as server:
         [frontend] = fetch(server.url, "../cluster")["frontends"]
         processes = [psutil.Process(frontend["pid"])]
         if ingress == "serve":

@@ -21,7 +21,6 @@ from rich.console import Console
 from rich.table import Table
 
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint
-from kvrelay.benchmarks.harness.client.settings import ClientSettings
 from kvrelay.benchmarks.harness.client.stream import Recording
 from kvrelay.benchmarks.harness.load import completion, random_prompts, stream
 from kvrelay.benchmarks.harness.server import serve
@@ -70,7 +69,7 @@ async def run(url: str, loads: Sequence[Load], seconds: float, settling_s: float
                 load.whole_ms.append(1000 * (times[-1] - reply.sent_at))
 
     async with AsyncExitStack() as stack:
-        endpoints = [await stack.enter_async_context(Endpoint(ClientSettings(url=url, api_key=it.key))) for it in loads]
+        endpoints = [await stack.enter_async_context(Endpoint.at(url, key=it.key)) for it in loads]
         async with asyncio.TaskGroup() as group:
             pairs = zip(endpoints, loads, strict=True)
             tasks = [group.create_task(follow(endpoint, load)) for endpoint, load in pairs for _ in range(load.streams)]

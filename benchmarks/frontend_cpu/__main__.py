@@ -1,9 +1,10 @@
 """What a frontend spends on a token and on a request, through its HTTP endpoint.
 
-    python -m kvrelay.benchmarks.frontend_cpu [--dynamo PYTHON] [--serve]
+    python -m kvrelay.benchmarks.frontend_cpu [--dynamo PYTHON] [--serve] [--tenants]
 
 With --dynamo, Dynamo's frontend gets the same requests from the same client, and the two take turns in each round.
 With --serve, so does kvrelay behind Ray Serve, whose figures include HAProxy and its manager.
+With --tenants, so does kvrelay with a tenants file and the access log.
 Dynamo and Serve listen on every interface, so run those in a network namespace that has only loopback.
 """
 
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Its weights are not read.")
     parser.add_argument("--dynamo", metavar="PYTHON", help="An interpreter that has ai-dynamo.")
     parser.add_argument("--serve", action="store_true", help="Also measure kvrelay behind Ray Serve.")
+    parser.add_argument("--tenants", action="store_true", help="Also measure it with tenants and the access log.")
     parser.add_argument("--text", type=Path, help="A file of some 6 MB to take prompts from, and not random words.")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -104,6 +106,8 @@ def main() -> None:
             running = [stack.enter_context(systems.kvrelay(model, token_ms))]
             if args.serve:
                 running.append(stack.enter_context(systems.kvrelay(model, token_ms, "serve")))
+            if args.tenants:
+                running.append(stack.enter_context(systems.with_tenants(model, token_ms)))
             if args.dynamo:
                 running.append(stack.enter_context(systems.dynamo(args.dynamo, model, token_ms)))
             if workloads:

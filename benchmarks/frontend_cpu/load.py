@@ -94,7 +94,7 @@ async def run(system: System, streams: Sequence[Sequence[bytes]], output_tokens:
             recordings.append(recording := Recording())
             await endpoint.stream(_ROUTE, body, recording)
 
-    async with Endpoint.at(system.url) as endpoint:
+    async with Endpoint.at(system.url, key=system.key) as endpoint:
         cpu_before, started = cpu_seconds(system.processes), time.perf_counter()
         await asyncio.gather(*map(follow, streams))
         cpu_s, wall_s = cpu_seconds(system.processes) - cpu_before, time.perf_counter() - started
@@ -115,7 +115,11 @@ async def peak_bytes(system: System, streams: int, write: Callable[[], str]) -> 
         raise RuntimeError(f"{system.name} ended a stream before all {streams} were open.")
 
     sizes, events = [], [asyncio.Event() for _ in range(streams)]
-    async with asyncio.timeout(_OPENING_TIMEOUT_S), Endpoint.at(system.url) as endpoint, asyncio.TaskGroup() as group:
+    async with (
+        asyncio.timeout(_OPENING_TIMEOUT_S),
+        Endpoint.at(system.url, key=system.key) as endpoint,
+        asyncio.TaskGroup() as group,
+    ):
         tasks = [group.create_task(follow(event)) for event in events]
         for event in events:
             await event.wait()

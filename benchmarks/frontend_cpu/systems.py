@@ -1,18 +1,19 @@
 """Starts each system with KV routing, 2 prefill and 2 decode workers that only pretend, and blocks of 16 tokens."""
 
+import asyncio
 import os
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
-from kvrelay.benchmarks.harness.client.endpoint import fetch
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint, fetch
 from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.core.ports import bind
@@ -33,11 +34,17 @@ class System:
     name: str
     url: str
     processes: list[psutil.Process]  # Those that a token passes through, after its worker.
+    key: str | None = None
 
 
 @contextmanager
 def kvrelay(
-    model: Path, token_ms: int, ingress: str = "direct", more: Sequence[str] = (), env: Mapping[str, str] | None = None
+    model: Path,
+    token_ms: int,
+    ingress: str = "direct",
+    more: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    key: str | None = None,
 ) -> Iterator[System]:
     """`more` are further flags."""
     flags = (
@@ -46,12 +53,22 @@ def kvrelay(
         f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000} --ingress {ingress}"
     )
     with serve(str(model), *flags.split(), *more, env=env) as server:
-        [frontend] = fetch(server.url, "../cluster")["frontends"]
+        [frontend] = asyncio.run(_frontends(server.url, key))
         processes = [psutil.Process(frontend["pid"])]
         if ingress == "serve":
             time.sleep(_PROXY_SETTLING_S)
             processes += [it for it in server.processes() if "haproxy" in " ".join(it.cmdline()[:1]).lower()]
-        yield System("kvrelay on Serve" if ingress == "serve" else "kvrelay", server.url, processes)
+        yield System("kvrelay on Serve" if ingress == "serve" else "kvrelay", server.url, processes, key)
+
+
+@contextmanager
+def with_tenants(model: Path, token_ms: int) -> Iterator[System]:
+    """With the access log, and a tenant that has all three limits and reaches none."""
+    limits = f"requests-per-minute: {10**9}, tokens-per-minute: {10**12}, max-concurrent: {10**6}"
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(f"version: 1\ntenants:\n  team: {{keys: [team], admin: true, {limits}}}", file=file, flush=True)
+        with kvrelay(model, token_ms, more=["--tenants-file", file.name, "--access-log"], key="team") as system:
+            yield replace(system, name="with tenants")
 
 
 @contextmanager
@@ -84,6 +101,11 @@ def dynamo(python: str, model: Path, token_ms: int) -> Iterator[System]:
         except Exception as error:
             error.add_note(f"Dynamo's log:\n{Path(log.name).read_text()[-4000:]}")
             raise
+
+
+async def _frontends(url: str, key: str | None) -> Any:
+    async with Endpoint.at(url, key=key) as endpoint:
+        return (await endpoint.fetch("../cluster"))["frontends"]
 
 
 def _is_whole(url: str) -> bool:

@@ -65,8 +65,8 @@ class Endpoint:
         self._connector = _KeepAliveConnector if long_waits else aiohttp.TCPConnector
 
     @classmethod
-    def at(cls, url: str, timeout_s: float = 600) -> Self:
-        return cls(ClientSettings(url=url, timeout_s=timeout_s))
+    def at(cls, url: str, timeout_s: float = 600, key: str | None = None) -> Self:
+        return cls(ClientSettings(url=url, timeout_s=timeout_s, api_key=key))
 
     async def __aenter__(self) -> Self:
         key = self._settings.api_key

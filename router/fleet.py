@@ -172,10 +172,12 @@ class Fleet:
         self._has_flows = self._has_flows or flow != wire.DEFAULT_FLOW
         for worker in self.workers.values() if self._has_flows else ():
             status = worker.status
-            counts = dict(status.flows) or {wire.DEFAULT_FLOW: status.running + status.waiting}
+            counts = dict(status.flows)
+            if not counts and (unnamed := status.running + status.waiting):
+                counts[wire.DEFAULT_FLOW] = unnamed
             for booking in worker.unreported.values():
                 counts[booking.flow] = counts.get(booking.flow, 0) + 1
-            worker.ahead = share_ahead(flow, counts)
+            worker.ahead = share_ahead(flow, counts) if len(counts) > (flow in counts) else 1.0
 
     def book(self, booking: Booking) -> Booking:
         booking.worker.unreported[booking.request_id] = booking
@@ -198,7 +200,8 @@ class Fleet:
 
     def _take_status(self, worker: WorkerView, status: wire.Status) -> None:
         worker.status = status
-        self._has_flows |= bool(status.flows)
+        if status.flows:
+            self._has_flows = True
         worker.requests = status.running + status.waiting
         worker.backlog_tokens = status.backlog_tokens
         worker.free_blocks = status.total_blocks - status.pinned_blocks - status.wanted_blocks

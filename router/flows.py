@@ -27,5 +27,4 @@ def share_ahead(flow: Flow, counts: Mapping[Flow, int]) -> float:
     for other, count in counts.items():
         if other.priority <= flow.priority:
             ahead += count if other.priority < flow.priority else min(count, turns * other.weight)
-    total = sum(counts.values())
-    return 1 - (1 - _PASSED_SHARE) * (1 - ahead / total) if total else 1.0
+    return 1 - (1 - _PASSED_SHARE) * (1 - ahead / sum(counts.values()))

@@ -13,7 +13,7 @@ NO_LIMIT = -1
 Prompt = ChatRequest | str | list[int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class GenerationRequest:
     prompts: list[Prompt]
     options: Options

@@ -20,7 +20,7 @@ class ServedModel:
     ) -> None:
         """It shares the tokenizer of `beside` if that is the same, and so its caches."""
         self._source = tokenizer_folder, config.trust_remote_code
-        self.config = config
+        self.config, self.name = config, config.model_name
         self.tokenizer: Tokenizer = (
             beside.tokenizer if beside and beside._source == self._source else Tokenizer(*self._source)
         )

@@ -45,7 +45,7 @@ class Gossip:
 
     def read(self) -> None:
         """Takes all that has arrived."""
-        while not self._in.closed and int(self._in.get(zmq.EVENTS)) & _READABLE:
+        while self._peers and int(self._in.get(zmq.EVENTS)) & _READABLE:
             self._on_report(_decoder.decode(self._in.recv()))
 
     def close(self) -> None:

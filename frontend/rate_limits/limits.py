@@ -57,16 +57,17 @@ class RateLimits:
 
     def check_prompt(self, visit: Visit, tokens: int) -> None:
         """Raises `RateLimitError` if the tenant has too few tokens left."""
-        self._gossip.read()
-        account = self._limiter.account(self._tickets[id(visit)].account.tenant)
-        self._limiter.check_prompt(account, tokens)
+        if (tenant := self._tickets[id(visit)].account.tenant).tokens_per_minute:
+            self._gossip.read()
+            self._limiter.check_prompt(self._limiter.account(tenant), tokens)
 
     def charge(self, visit: Visit, prompt_tokens: int, generation: Generation) -> None:
         self._limiter.charge(self._tickets[id(visit)], prompt_tokens, generation)
 
     def describe(self, visit: Visit, tenant: Tenant, error: RequestError | None = None) -> None:
         """Gives its reply the headers of the allowances as they are now."""
-        headers = allowance_headers(self._limiter.account(tenant), is_anthropic=is_anthropic(visit.path))
+        account = ticket.account if (ticket := self._tickets.get(id(visit))) else self._limiter.account(tenant)
+        headers = allowance_headers(account, is_anthropic=is_anthropic(visit.path))
         visit.reply_headers = headers + retry_headers(error) if isinstance(error, RateLimitError) else headers
 
     def note_end(self, visit: Visit) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -151,7 +150,7 @@ class Frontend:
             self._journal.note_first_token(visit)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
-        about = arrived_at, config.model_name, body.stream
+        about = arrived_at, backend.model.name, body.stream
         generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, *about)
         visit.generation = generation
         if limited:
@@ -160,7 +159,7 @@ class Frontend:
         kept_alive = config.sse_keep_alive_scope == "all" or children[0].rules.may_hold_output
         return GenerationResponse(
             generation,
-            body.encoder(request, children[0], generation.id, config.model_name, vocabulary),
+            body.encoder(request, children[0], generation.id, backend.model.name, vocabulary),
             self._pool,
             headers,
             stream=body.stream,
@@ -243,8 +242,8 @@ def _preprocess(
     request = preprocessor.with_defaults(body.to_request())
     if tenant or request.cache_salt or body.priority is not None or body.service_tier is not None:
         own = _flow_of(tenant)
-        flow = Flow(own.tenant, lowered(own.priority, body.priority, body.service_tier), own.weight)
-        request = replace(request, flow=flow, cache_salt=salted(tenant, request.cache_salt))
+        request.flow = Flow(own.tenant, lowered(own.priority, body.priority, body.service_tier), own.weight)
+        request.cache_salt = salted(tenant, request.cache_salt)
         if tenant and isinstance(request.prompts[0], ChatRequest):
             backend.model.tokenizer.speed_up_salt(tenant.salt)
     try:

@@ -9,6 +9,8 @@ _BY_NAME |= {"priority": INTERACTIVE, "default": STANDARD, "standard_only": STAN
 
 def lowered(own: int, priority: object, service_tier: object) -> int:
     """`own` is the tenant's class. As in vLLM, a larger number comes later: each step above 0 is one class down."""
+    if priority is None and service_tier is None:
+        return own
     lowest = own
     for field, value in (("priority", priority), ("service_tier", service_tier)):
         if value is None or value == "auto":

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from math import inf
 
 from jinja2 import TemplateError, nodes
 
 from kvrelay.core.process.cancellation import stop_if_cancelled
 
 CPU_SECONDS = 5.0
+_LOOK_EVERY_S = 0.005  # Reading a thread's CPU time is a system call, which most requests thus never make.
 CHECK = "_kvrelay_check_time"
 TimeCheck = Callable[[], None]  # Raises once the request has used up its time, or is cancelled.
 
@@ -25,11 +27,15 @@ def bound_loops(node: nodes.Node, *, in_loop: bool = False) -> None:
 
 def time_check() -> TimeCheck:
     """For one request, on this thread."""
-    deadline = time.thread_time() + CPU_SECONDS
+    look_at, deadline = time.monotonic() + _LOOK_EVERY_S, inf
 
     def check() -> None:
+        nonlocal look_at, deadline
         stop_if_cancelled()
-        if time.thread_time() > deadline:
+        if (now := time.monotonic()) < look_at:
+            return
+        look_at, used = now + _LOOK_EVERY_S, time.thread_time()
+        if used > (deadline := min(deadline, used + CPU_SECONDS)):
             raise TemplateError(f"it takes over {CPU_SECONDS:g} s of CPU. Send fewer messages.")
 
     return check

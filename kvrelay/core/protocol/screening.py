@@ -86,8 +86,9 @@ def is_sound(status: wire.Status) -> bool:
     for sample in samples:
         numbers += sample.count, sample.seconds
     numbers += [status.shortest_step_s, *astuple(status.work)]
-    if not all(_is_flow(flow) and count > 0 for flow, count in status.flows):
-        return False
+    for flow, count in status.flows:
+        if count <= 0 or not _is_flow(flow):
+            return False
     return (
         min(status.total_blocks, status.max_running) > 0 and min(numbers) >= 0 and sum(numbers) < _MAX_NUMBER
     )  # Not so with a NaN.

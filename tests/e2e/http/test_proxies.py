@@ -49,8 +49,9 @@ def test_a_further_served_name_works_and_chat_still_finds_the_model(server, http
 
 
 def test_every_route_is_served_with_stray_slashes(http):
+    request_id = http("GET", "/v1/models").headers["x-request-id"]
     for path, operations in http("GET", "/openapi.json").json()["paths"].items():
-        plain = path.replace("{name}", "/models/tiny/")
+        plain = path.replace("{name}", "/models/tiny/").replace("{id}", request_id)
         for method, operation in operations.items():
             examples = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("examples")
             body = examples and next(iter(examples.values()))["value"]

@@ -33,10 +33,10 @@ def ask(server, regex):
 def waiting(monkeypatch):
     """Has an entry for each request that waits for its grammar."""
 
-    async def counted(pool, check):
+    async def counted(*arguments):
         entries.append(None)
         try:
-            await share(pool, check)
+            await share(*arguments)
         finally:
             entries.pop()
 

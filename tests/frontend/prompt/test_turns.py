@@ -114,6 +114,7 @@ def test_results_that_lack_ids_are_paired_by_order_in_the_same_way_each_time(tmp
 def test_a_template_that_has_used_up_its_time_is_a_400(tmp_path, monkeypatch):
     preprocessed = Preprocessed(make_checkpoint(tmp_path, None, TURNS))
     monkeypatch.setattr(loops, "CPU_SECONDS", -1)
+    monkeypatch.setattr(loops, "_LOOK_EVERY_S", 0)
     with pytest.raises(InvalidRequestError, match="Send fewer messages"):
         preprocessed.preprocess()
 

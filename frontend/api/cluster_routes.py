@@ -85,6 +85,8 @@ class ClusterRoutes:
         wanted = (sent.partition(LOOKUP_PATH)[2] or http.path_params["id"])[: _MAX_ID_CHARS + 1]
         own = visit.tenant.name if visit.tenant and not visit.is_admin else None
         found = await self._monitor.look_up(wanted, own)
+        if not found.requests and (tidied := http.path_params["id"][: _MAX_ID_CHARS + 1]) != wanted:  # Stray slashes.
+            found = await self._monitor.look_up(tidied, own)
         if found.requests:
             return JsonResponse(found, headers=_FRESH)
         if not found.is_complete:

@@ -64,6 +64,20 @@ def test_a_forced_call(server, api):
     assert name == "weather" and arguments in ({"city": "Paris"}, {"city": "Oslo"})
 
 
+def test_a_standard_request_passes_the_batch_work_that_waits(server):
+    def send_as(number, tier):
+        body = {"prompt": [100 + number] * 900, "max_tokens": 1, "service_tier": tier}
+        httpx.post(f"{server.url}/v1/completions", json=body, timeout=300).raise_for_status()
+        ended.append(tier)
+
+    ended = []
+    with ThreadPoolExecutor(21) as pool:
+        sent = [pool.submit(send_as, number, "flex") for number in range(20)]
+        wait_for(lambda: sum(it["running"] + it["waiting"] for it in workers(server) if it["role"] == "decode") >= 20)
+        sent.append(pool.submit(send_as, 20, "auto"))
+    assert [it.result() for it in sent] == [None] * 21 and ended.index("auto") < 14
+
+
 def test_choices_differ_and_a_seed_repeats_them(server):
     def texts():
         whole = ask(server, "completions", n=3, seed=5, temperature=1, max_tokens=8).whole

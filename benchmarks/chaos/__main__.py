@@ -20,6 +20,7 @@ from kvrelay.benchmarks.chaos.faults import Saboteur, read_members, settle
 from kvrelay.benchmarks.chaos.report import Counts, Findings, Report
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
 from kvrelay.benchmarks.harness.server import Server, serve
+from kvrelay.frontend.monitoring.journal import NUM_ADMITTED
 
 _WORKER_TIMEOUT_S = 5
 # Small pools, so that both sides fill, and a capacity of which one client process can offer ten times.
@@ -59,6 +60,16 @@ class _Run:
                 await asyncio.sleep(0.005)
         report.offered, report.backlog_s = sent / elapsed, time.monotonic() - began - elapsed
         report.first_token_ms = before_ms, await self._first_token_ms()
+
+    async def fill_lookups(self) -> None:
+        """A frontend keeps its latest requests, up to a bound. Until it has that many, it seems to leak."""
+        turns = iter(range(int(2.2 * NUM_ADMITTED)))  # For two frontends, which get about half each.
+
+        async def client() -> None:
+            for _ in turns:
+                await self._send(self.report.calm, Call("a", "b"))
+
+        await asyncio.gather(*(client() for _ in range(_CLIENTS)))
 
     async def storm(self, requests: int, fault_interval_s: float) -> None:
         spared = await self._spared()
@@ -108,6 +119,7 @@ class _Run:
 async def _run(server: Server, folder: Path, options: argparse.Namespace) -> Report:
     run = _Run(server, options.seed)
     await run.overload()
+    await run.fill_lookups()
     changed_files.spoil_tokenizer(folder)  # Whatever restarts from here on must still use the original.
     await run.storm(options.requests, options.fault_interval_s)
     run.report.pinned, run.report.unsettled = await settle(server.url, 2 * _HANG_S)

@@ -20,7 +20,6 @@ from kvrelay.router.dispatch import Dispatcher
 
 logger = logging.getLogger(__name__)
 
-_READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 _TICK_INTERVAL_S = 0.2
 _MAX_READING_S = 0.002  # From one worker in one turn of the loop, since streams must get their turn too.
 
@@ -73,7 +72,7 @@ class _Link:
         if self._next_read:
             self._next_read.cancel()
         self._next_read, began = None, time.monotonic()
-        while _has_message(self._socket):
+        while sockets.has_message(self._socket):
             if time.monotonic() - began > _MAX_READING_S:
                 self.behind_since = min(self.behind_since, began)
                 self._read_soon()
@@ -87,7 +86,7 @@ class _Link:
 
     def _watch(self) -> None:
         """A killed worker's connection closes at once, so its streams move without waiting for a timeout."""
-        while _has_message(self._monitor):
+        while sockets.has_message(self._monitor):
             self._monitor.recv_multipart()
             self._broke = True
             self._read_soon()
@@ -153,7 +152,3 @@ class Router:
             self.dispatcher.tick()
         else:
             self.dispatcher.fleet.send_heartbeats()
-
-
-def _has_message(socket: zmq.Socket[bytes]) -> bool:
-    return bool(int(socket.get(zmq.EVENTS)) & _READABLE)

@@ -1,6 +1,5 @@
 """Starts each system with KV routing, 2 prefill and 2 decode workers that only pretend, and blocks of 16 tokens."""
 
-import asyncio
 import os
 import subprocess
 import tempfile
@@ -9,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import psutil
 
-from kvrelay.benchmarks.harness.client.endpoint import Endpoint, fetch
+from kvrelay.benchmarks.harness.client.endpoint import fetch
 from kvrelay.benchmarks.harness.client.stream import ReplyError
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.core.ports import bind
@@ -53,7 +52,7 @@ def kvrelay(
         f"--sim-prefill-tokens-per-s {_NO_DELAY * 1000} --ingress {ingress}"
     )
     with serve(str(model), *flags.split(), *more, env=env) as server:
-        [frontend] = asyncio.run(_frontends(server.url, key))
+        [frontend] = fetch(server.url, "../cluster", key=key)["frontends"]
         processes = [psutil.Process(frontend["pid"])]
         if ingress == "serve":
             time.sleep(_PROXY_SETTLING_S)
@@ -101,11 +100,6 @@ def dynamo(python: str, model: Path, token_ms: int) -> Iterator[System]:
         except Exception as error:
             error.add_note(f"Dynamo's log:\n{Path(log.name).read_text()[-4000:]}")
             raise
-
-
-async def _frontends(url: str, key: str | None) -> Any:
-    async with Endpoint.at(url, key=key) as endpoint:
-        return (await endpoint.fetch("../cluster"))["frontends"]
 
 
 def _is_whole(url: str) -> bool:

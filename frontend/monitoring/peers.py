@@ -65,7 +65,7 @@ class Peers:
                 sockets.connect(socket, address, self._secret)
                 await socket.send(question)
                 # If this loop was the slow one, the answer is waiting although the time is up.
-                if await socket.poll(int(PATIENCE_S * 1000)) or int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                if await socket.poll(int(PATIENCE_S * 1000)) or sockets.has_message(socket):
                     return decoder.decode(await socket.recv())
             except (zmq.ZMQError, msgspec.DecodeError) as error:
                 logger.warning("Another frontend's answer could not be read: %s", error)

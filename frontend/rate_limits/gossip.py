@@ -9,8 +9,6 @@ import zmq
 from kvrelay.core.protocol import sockets
 from kvrelay.frontend.rate_limits.limiter import Report
 
-_READABLE = int(zmq.POLLIN)
-
 _decoder = msgspec.msgpack.Decoder(Report)
 
 
@@ -45,7 +43,7 @@ class Gossip:
 
     def read(self) -> None:
         """Takes all that has arrived."""
-        while self._peers and int(self._in.get(zmq.EVENTS)) & _READABLE:
+        while self._peers and sockets.has_message(self._in):
             self._on_report(_decoder.decode(self._in.recv()))
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 from kvrelay.core.errors import RateLimitError
 from kvrelay.core.protocol.wire import Report
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
-from kvrelay.frontend.monitoring.requests.records import reply_id
+from kvrelay.frontend.monitoring.requests.records import error_of, reply_id
 from kvrelay.frontend.monitoring.visit import Visit
 from kvrelay.frontend.output.events import Timing, Usage
 from kvrelay.router.request_state import Relocation
@@ -81,11 +81,8 @@ def copy_request(visit: Visit) -> EndedRequest:
 
 
 def _error_type(visit: Visit) -> str | None:
-    error, generation = visit.error, visit.generation
-    if generation and not error:
-        if generation.is_complete and not generation.error:
-            return None
-        error = generation.error
+    if (error := error_of(visit)) is None and visit.generation and visit.generation.is_complete:
+        return None
     if error is None or isinstance(error, ClientGoneError):  # Some hosts cancel the task of a client that leaves.
         return CANCELLED
     return error.code or str(error.status)

@@ -54,7 +54,9 @@ def kvrelay(*arguments, input=None, env=None):
     return CliRunner().invoke(app, list(map(str, arguments)), input=input, env=env, catch_exceptions=False)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
+    """Keeps connections alive, and prints nothing, not even for a client that leaves."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -62,6 +64,11 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().handle()
 
+    def log_message(self, *_):
+        pass
+
+
+class _Handler(QuietHandler):
     def do_GET(self):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             self._json(401, {"error": {"message": "No."}})
@@ -82,9 +89,6 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             self.wfile.write(b"%x\r\n%s\r\n" % (len(frame), frame))
         self.wfile.write(b"0\r\n\r\n")
-
-    def log_message(self, *_):
-        pass
 
     def _json(self, status, content):
         data = json.dumps(content).encode()

@@ -178,11 +178,11 @@ class Endpoint:
         return re.sub(rf"(?<![^\W_]){re.escape(key)}(?![^\W_])", "[key]", message) if key else message
 
 
-def fetch(url: str, route: str, body: object = None, timeout_s: float = 60) -> Any:
+def fetch(url: str, route: str, body: object = None, timeout_s: float = 60, key: str | None = None) -> Any:
     """`Endpoint.fetch` on a new connection, for code that has no event loop."""
 
     async def run() -> Any:
-        async with Endpoint.at(url, timeout_s) as endpoint:
+        async with Endpoint.at(url, timeout_s, key) as endpoint:
             return await endpoint.fetch(route, body)
 
     return asyncio.run(run())

@@ -15,6 +15,7 @@ from kvrelay.core.protocol.membership import Role, State
 from kvrelay.core.protocol.wire import PRIORITIES
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
+from kvrelay.frontend.monitoring.requests.counts import Latencies
 from kvrelay.router.counts import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -163,11 +164,8 @@ def _of_frontend(figures: Figures, sources: list[str]) -> Iterator[_Sample]:
         if tokens or source in sources:  # One that has been turned off stays, so that they still add up.
             yield "cache_hit_tokens_total", own | {"source": source}, tokens
     yield "output_tokens_total", own, routing.output_tokens
-    yield "time_to_first_token_seconds", own, requests.first_token
+    yield from _of_latencies("", own, requests)
     yield "inter_token_latency_seconds", own, routing.inter_token
-    yield "request_duration_seconds", own, requests.duration
-    for stage, ms in zip(STAGES, requests.stage_ms, strict=True):
-        yield "request_stage_seconds_total", own | {"stage": stage}, ms / 1000
     for (prefill, prefix), count in routing.decisions.items():
         yield "routing_decisions_total", own | {"prefill": prefill, "prefix": prefix}, count
     for worker, count in figures.dispatches.items():
@@ -193,10 +191,14 @@ def _of_tenants(everyone: list[Figures]) -> Iterator[_Sample]:
             yield "tenant_prompt_tokens_total", own, counts.prompt_tokens
             yield "tenant_cached_prompt_tokens_total", own, counts.cached_tokens
             yield "tenant_output_tokens_total", own, counts.output_tokens
-            yield "tenant_time_to_first_token_seconds", own, counts.first_token
-            yield "tenant_request_duration_seconds", own, counts.duration
-            for stage, ms in zip(STAGES, counts.stage_ms, strict=True):
-                yield "tenant_request_stage_seconds_total", own | {"stage": stage}, ms / 1000
+            yield from _of_latencies("tenant_", own, counts)
+
+
+def _of_latencies(prefix: str, labels: dict[str, str], latencies: Latencies) -> Iterator[_Sample]:
+    yield f"{prefix}time_to_first_token_seconds", labels, latencies.first_token
+    yield f"{prefix}request_duration_seconds", labels, latencies.duration
+    for stage, ms in zip(STAGES, latencies.stage_ms, strict=True):
+        yield f"{prefix}request_stage_seconds_total", labels | {"stage": stage}, ms / 1000
 
 
 def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:

@@ -18,6 +18,7 @@ _Socket = TypeVar("_Socket", bound=zmq.Socket[Any])
 
 # A monitored peer takes three. ZeroMQ's default of 1,023 would end at the 342nd peer.
 _MAX_SOCKETS = 2**14
+_READABLE = int(zmq.POLLIN)  # Arithmetic on the enum is slow.
 
 
 def new_context() -> zmq.Context[zmq.Socket[bytes]]:
@@ -52,6 +53,10 @@ def send(socket: zmq.Socket[Any], frame: bytes) -> None:
     """
     with suppress(zmq.Again):
         socket.send(frame, zmq.NOBLOCK)
+
+
+def has_message(socket: zmq.Socket[Any]) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & _READABLE)
 
 
 def monitor(socket: _Socket, events: int) -> _Socket:

@@ -5,9 +5,9 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
-from tests.cli.scripted import CUT, kvrelay
+from tests.cli.scripted import CUT, QuietHandler, kvrelay
 
 OK = 200, {"usage": {"prompt_tokens": 3, "completion_tokens": 2}}, {}
 
@@ -87,14 +87,7 @@ class AnsweringServer(ThreadingHTTPServer):
         return [body["prompt"] for body in self.bodies if body["prompt"] != "Hi"]
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle(self):
-        with suppress(ConnectionError):
-            super().handle()
-
+class _Handler(QuietHandler):
     def do_GET(self):
         self._send(self.server.models())
 
@@ -102,9 +95,6 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ValueError):  # A killed client may have sent half of its body.
             self.server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self._send(self.server.answer(body))
-
-    def log_message(self, *_):
-        pass
 
     def _send(self, answer):
         if answer is CUT:

@@ -11,7 +11,7 @@ from kvrelay.core.config_values import as_list, comma_separated, one_or_several,
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.errors import StartupError
 from kvrelay.core.otlp_endpoint import parse_endpoint
-from kvrelay.core.protocol.membership import Role
+from kvrelay.core.protocol.membership import Role, Speculation
 from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
 
 ENV_PREFIX = "KVRELAY_"
@@ -162,6 +162,16 @@ class ServeConfig(BaseModel):
     )
     async_scheduling: bool = Field(default=True, description="Schedule and launch the next step while one runs.")
 
+    speculative_method: Literal["auto", Speculation] = Field(
+        default="auto", description="Where drafts come from. auto: draft with --speculative-model, else ngram."
+    )
+    speculative_model: str | None = Field(
+        default=None, min_length=1, description="A small model with the same tokenizer: a hub name, or a folder."
+    )
+    num_speculative_tokens: int | None = Field(
+        default=None, ge=1, description="The most draft tokens for a request in a step. Default: chosen at each step."
+    )
+
     kv_host_gb: float | None = Field(
         default=None,
         ge=0,
@@ -310,6 +320,15 @@ class ServeConfig(BaseModel):
     @property
     def abilities(self) -> EngineAbilities:
         return ENGINES[self.engine]
+
+    @property
+    def speculation(self) -> Speculation:
+        """What `auto` comes to with this engine. A worker turns it off for a model that cannot be rolled back."""
+        if self.speculative_method != "auto":
+            return self.speculative_method
+        if not self.abilities.is_native:
+            return "off"
+        return "draft" if self.speculative_model else "ngram"
 
     @property
     def leaves_block_size(self) -> bool:

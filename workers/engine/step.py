@@ -11,6 +11,7 @@ import numpy.typing as npt
 from kvrelay.core.protocol.wire import FinishReason, Request, Token
 
 MAX_SCORED = 256  # The most prompt log probabilities in a step. Each needs logits for the whole vocabulary.
+MOST_DRAFTS = 31  # For one sequence in one step.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
 # A block table for each attention group. A window's entries before its first visible key are stale, and must not be
@@ -69,6 +70,9 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     samples: bool  # Whether the next token is sampled after it.
     scored: range = range(0)  # The positions whose logits give the log probability of the prompt's next token.
     lookahead: int = 0  # This many extra tokens may be returned. `tables` have room for the KV of all but the last.
+    drafts: tuple[int, ...] = ()  # The tokens to verify at those positions. Empty: the runner proposes its own.
+    # The step before has this many drafts for the row. Its positions are lower by as many as that step rejects.
+    slack: int = 0
 
     @property
     def num_output(self) -> int:

@@ -46,6 +46,7 @@ class WorkerSetup:
     gpu_share: float  # How much of that GPU is its.
     cores: "CoreShare | None"  # For the native engine.
     ram_share: float = 1.0  # Of its node's memory, by its share of the node's GPUs.
+    draft: Checkpoint | None = None  # Of `--speculative-model`, with its weights on this node.
 
 
 class SetIdentity(NamedTuple):

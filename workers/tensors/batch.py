@@ -46,6 +46,8 @@ class Batch:
     num_decodes: int  # The leading sequences that have one row each.
     kernel_metadata: dict[Any, Any] = field(default_factory=dict)  # What kernels work out once and use in every layer.
     later_groups: "list[Batch]" = field(default_factory=list)  # The same step, with each further group's block tables.
+    # No sequence has more than a few rows, a token and its drafts, and `logit_rows` is every token in order.
+    verifies: bool = False
 
     def of_group(self, group: int) -> "Batch":
         return self.later_groups[group - 1] if group else self

@@ -9,6 +9,7 @@ from kvrelay.core.protocol.wire import Record
 
 Role = Literal["prefill", "decode"]
 State = Literal["starting", "ready", "draining", "lost"]
+Speculation = Literal["off", "ngram", "draft"]
 
 
 class Member(Record):
@@ -69,6 +70,9 @@ class Limits(Record):
     kv_format: dict[str, str] = {}
     wants_resume_marks: bool = False  # The model cannot resume from every cached prefix.
     hash_key: bytes = b""  # For block hashes that outlive the cluster, as on disk. Empty: the cluster's secret.
+    speculation: Speculation = "off"  # What the workers do.
+    speculation_obstacle: str = ""  # Why `auto` is off for this model.
+    takes_predictions: bool = False  # Their drafts may come from `Request.prediction`.
 
 
 class Link(Record):

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 9
+WIRE_VERSION = 10
 
 DEVICE, HOST, DISK = TIERS = range(3)  # Of a worker's cache, fastest first.
 PRIORITIES = ("interactive", "standard", "batch")  # The classes, in their order of service.
@@ -80,6 +80,7 @@ class Request(Record):
     order: Order = Order()
     isolated_tokens: int = 0  # If it is suspected of killing workers: the tokens that it must generate alone.
     resume_marks: list[int] = []  # Lengths of the prompt's prefixes that later prompts are likely to begin with.
+    prediction: list[int] = []  # What the client expects the output to resemble. It is only a source of drafts.
 
     @property
     def key(self) -> "RequestKey":
@@ -265,6 +266,13 @@ class Work(Record):
     room: float = 0.0  # Summed over those steps: the share of its batch slots or KV blocks that was in use.
 
 
+class Drafts(Record):
+    """The draft tokens from one source that a worker has verified since it started."""
+
+    proposed: int = 0
+    accepted: int = 0  # None is counted past the end of a reply.
+
+
 class Status(Tagged):
     """Also the worker's heartbeat. The engine's loop sends it, during a step too."""
 
@@ -294,6 +302,7 @@ class Status(Tagged):
     disk: TierStatus | None = None
     pulls: PullStatus | None = None  # None: it neither pulls cached blocks nor serves them.
     flows: list[tuple[Flow, int]] = []  # Its requests by flow. Empty while they are all of the default one.
+    drafts: dict[str, Drafts] = {}  # By source: context, prediction, grammar or model.
 
 
 class CacheEvents(Tagged):

@@ -12,7 +12,7 @@ FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import
 PYTEST_IN_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-cache bench-interference bench-quantization bench-tenants bench-vllm gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-cache bench-interference bench-quantization bench-speculation bench-tenants bench-vllm gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -88,6 +88,9 @@ bench-interference: $(INSTALLED)
 
 bench-quantization: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.quantization $(MODEL) $(ARGS)
+
+bench-speculation: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.speculation $(ARGS)
 
 bench-tenants: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.tenants $(MODEL) $(ARGS)

@@ -12,6 +12,9 @@ from pathlib import Path
 
 import psutil
 
+# For a benchmark of the native engine's speed. Greedy replies to random prompts fall into loops, which drafts guess.
+NO_SPECULATION = ("--speculative-method", "off")
+
 
 @dataclass(frozen=True, slots=True)
 class Server:

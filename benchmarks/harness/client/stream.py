@@ -73,7 +73,8 @@ class Reply:
         self.report: dict[str, Any] | None = None  # The reply's `kvrelay` object.
         self.done = False
         self.outputs = 0  # Chunks with text, reasoning or a tool call.
-        self.token_times: list[float] = []  # Only if the request set `return_token_ids`.
+        self.token_ids: list[int] = []  # Only if the request set `return_token_ids`.
+        self.token_times: list[float] = []  # When each of those came.
         self._on_output = on_output
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -142,6 +143,7 @@ class Reply:
             if reasoning or text or delta.tool_calls:
                 self._add_output(reasoning, text, now)
             if choice.token_ids:
+                self.token_ids += choice.token_ids
                 self.token_times += [now] * len(choice.token_ids)
             if choice.finish_reason in ("abort", "error"):
                 raise ReplyError(f"The server ended the reply with the finish reason {choice.finish_reason}.")

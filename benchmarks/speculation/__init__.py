@@ -1,0 +1,1 @@
+"""What speculative decoding gains and costs, beside a server that does none."""

@@ -26,7 +26,7 @@ import psutil
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint
 from kvrelay.benchmarks.harness.client.stream import Reply
 from kvrelay.benchmarks.harness.load import Workload, completion, random_prompts, run_burst, run_streams, stream
-from kvrelay.benchmarks.harness.server import Server, serve
+from kvrelay.benchmarks.harness.server import NO_SPECULATION, Server, serve
 from kvrelay.core.process.liveness import is_alive
 
 _BLOCK_TOKENS = 16
@@ -44,7 +44,7 @@ _MOST_DRAIN_S = 3.0
 class _Bench:
     def __init__(self, model: str, flags: list[str], rounds: int, folder: Path) -> None:
         self.misses: list[str] = []
-        self._serve = partial(serve, model, "--device", "cpu", *flags)
+        self._serve = partial(serve, model, "--device", "cpu", *NO_SPECULATION, *flags)
         self._rounds = rounds
         self._folder = folder
         self._prompts = partial(random_prompts, random.Random(0), vocab_size=_VOCABULARY)

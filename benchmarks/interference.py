@@ -22,7 +22,7 @@ from rich.table import Table
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint
 from kvrelay.benchmarks.harness.client.stream import Recording
 from kvrelay.benchmarks.harness.load import completion, random_prompts, stream
-from kvrelay.benchmarks.harness.server import serve
+from kvrelay.benchmarks.harness.server import NO_SPECULATION, serve
 from kvrelay.benchmarks.records.results import percentile
 from kvrelay.core.checkpoints import hub
 
@@ -81,10 +81,10 @@ def main() -> None:
         parser.error("every number must be above 0")
 
     rng, vocab_size = random.Random(0), hub.fetch_checkpoint(args.model).text_config["vocab_size"]
-    common = f"--device cpu --dtype float32 --max-num-batched-tokens {args.step_tokens}"
+    common = [*f"--device cpu --dtype float32 --max-num-batched-tokens {args.step_tokens}".split(), *NO_SPECULATION]
     samples = {name: Samples() for name in _LAYOUTS}
     with ExitStack() as stack:
-        urls = {n: stack.enter_context(serve(args.model, *f"{common} {f}".split())).url for n, f in _LAYOUTS.items()}
+        urls = {n: stack.enter_context(serve(args.model, *common, *f.split())).url for n, f in _LAYOUTS.items()}
         for _ in range(args.rounds):
             shorts = random_prompts(rng, args.streams, _STREAM_PROMPT_TOKENS, vocab_size)
             longs = random_prompts(rng, args.periods, args.prompt_tokens, vocab_size)

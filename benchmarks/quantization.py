@@ -67,7 +67,7 @@ class _System:
         model = loader.load(_CPU, torch.float32, kernels)
         self.weight_bytes = _resident_bytes() - before  # With padding, scales and any second copy.
         self.vocab_size = model.vocab_size
-        config = ServeConfig(model=checkpoint.name)
+        config = ServeConfig(model=checkpoint.name, speculative_method="off")
         layout = PoolLayout(model.layer_states, config.block_size, torch.float32)
         blocks = layout.blocks_for(2 * -(-longest // config.block_size), _STEP_TOKENS)
         pool = KVPool(layout, allocate_blocks(layout, blocks, _CPU))

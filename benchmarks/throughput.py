@@ -23,7 +23,7 @@ from kvrelay.benchmarks.bench.bars import bar_chart
 from kvrelay.benchmarks.bench.prompts import random_words
 from kvrelay.benchmarks.harness.floor import Floor
 from kvrelay.benchmarks.harness.load import Burst, Workload, run_burst
-from kvrelay.benchmarks.harness.server import Server, serve
+from kvrelay.benchmarks.harness.server import NO_SPECULATION, Server, serve
 from kvrelay.benchmarks.harness.transformers_server import FULL_LENGTH, serve_transformers
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.tokenizer import Tokenizer
@@ -32,6 +32,7 @@ Run = Callable[[Workload, list[str]], Burst]
 Rates = dict[tuple[str, Workload], list[float]]  # For a system and a workload, each round's tokens a second.
 
 _FLOOR, _PEER = "floor (matmuls + KV)", "transformers serve"
+_FLAGS = ("--device", "cpu", "--dtype", "float32", *NO_SPECULATION)
 _IDLE_S = 3
 
 console = Console(markup=False, highlight=False, width=120)
@@ -102,7 +103,7 @@ def main() -> None:
     runs: dict[str, Run] = {}
     with ExitStack() as stack:
         for name, flags in layouts.items():
-            servers[name] = stack.enter_context(serve(args.model, "--device", "cpu", "--dtype", "float32", *flags))
+            servers[name] = stack.enter_context(serve(args.model, *_FLAGS, *flags))
             runs[name] = partial(run_burst, servers[name].url)
         if args.transformers:
             room = max(args.streams), args.input_tokens + args.output_tokens

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvrelay.benchmarks.harness.load import Burst, Workload, random_prompts, run_burst
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
-from kvrelay.benchmarks.harness.server import Server, serve
+from kvrelay.benchmarks.harness.server import NO_SPECULATION, Server, serve
 
 if TYPE_CHECKING:
     from kvrelay.workers.startup.worker import Worker
@@ -51,9 +51,9 @@ class Setup:
 
     @contextmanager
     def serve(self, *flags: str, cards: int = 1, timeout_s: float = 240) -> Iterator[Server]:
-        """At the end it prints the server's log, if that has a complaint."""
+        """Speculation is off unless `flags` turn it on. At the end it prints the log, if that has a complaint."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:cards]
-        model = f"--load-format dummy --device {self.device} --dtype {self.dtype}".split()
+        model = [*f"--load-format dummy --device {self.device} --dtype {self.dtype}".split(), *NO_SPECULATION]
         env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
         with serve(str(self.folder), *model, *flags, *self.serve_flags, env=env, timeout_s=timeout_s) as server:
             yield server

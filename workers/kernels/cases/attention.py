@@ -1,6 +1,7 @@
 """Attention, and the small operations around it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -53,19 +54,29 @@ REAL_CASES = {
 }
 
 
-# (sequence, start, end). Prefills, then a mixed step, then decodes.
-STEPS = [
-    [(0, 0, 1), (1, 0, 70), (2, 0, 32)],
-    [(0, 1, 2), (2, 32, 33), (1, 70, 230)],
-    [(1, 230, 231), (0, 2, 3), (2, 33, 34)],
-    [(1, 231, 232)],
-]
-# Steps over the same keys, each with the (tokens, sequences) of the graph that it is padded to.
-GRAPH_STEPS = [
-    ([(0, 2, 3), (1, 231, 232)], (3, 3)),
-    ([(0, 2, 3), (2, 32, 34), (1, 213, 232)], (24, 5)),
+class CaseStep(NamedTuple):
+    chunks: list[tuple[int, int, int]]  # (sequence, start, end)
+    graph: tuple[int, int] | None = None  # The (tokens, sequences) that it is padded to.
+    verifies: bool = False
+
+
+_STEPS = [
+    # Prefills, then a mixed step, then decodes.
+    CaseStep([(0, 0, 1), (1, 0, 70), (2, 0, 32)]),
+    CaseStep([(0, 1, 2), (2, 32, 33), (1, 70, 230)]),
+    CaseStep([(1, 230, 231), (0, 2, 3), (2, 33, 34)]),
+    CaseStep([(1, 231, 232)]),
+    # The rest go over the same keys again.
+    CaseStep([(0, 2, 3), (1, 231, 232)], (3, 3)),
+    CaseStep([(0, 2, 3), (2, 32, 34), (1, 213, 232)], (24, 5)),
+    CaseStep([(0, 2, 3), (2, 29, 34), (1, 200, 232)], verifies=True),
+    CaseStep([(2, 31, 34), (0, 2, 3), (1, 223, 232)], (16, 4), verifies=True),
 ]
 LONGEST = 232
+
+
+def case_steps(*, graphs: bool, drafts: bool = True) -> list[CaseStep]:
+    return [step for step in _STEPS if (graphs or not step.graph) and (drafts or not step.verifies)]
 
 
 def check_case(fast: Kernels, case: Case, device: torch.device, dtype: torch.dtype, *, graphs: bool = False) -> None:
@@ -97,12 +108,12 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
     window, sinks = Window(case.window, case.is_chunked), randn(case.heads) + 2 if case.sinks else None
     spec = AttentionSpec(case.dim**-0.5, window, case.softcap, sinks, KVScales(0.02, 0.005))
     norms = HeadNorms(norm_weight(case.dim), norm_weight(case.dim), 1e-6) if case.head_norms else None
-    for step, graph in [*((step, None) for step in STEPS), *(GRAPH_STEPS if graphs else ())]:
+    for step, graph, verifies in case_steps(graphs=graphs):
         sequences = []
         for index, start, end in step:  # The blocks that a window has left are gone.
             stale = spec.window.first_seen(case.cached + start) // case.block_size
             sequences.append((case.cached + start, case.cached + end, [0] * stale + tables[index][stale:]))
-        batch = lay_out(sequences, case.block_size, device, graph)
+        batch = replace(lay_out(sequences, case.block_size, device, graph), verifies=verifies)
         angles = randn(len(batch.positions), 1, case.dim).float()
         qkv = randn(len(batch.positions), case.heads + 2 * case.kv_heads, case.dim)
         query = kernels.rope_store(

@@ -1,13 +1,12 @@
 """Latent attention and the recurrent layers, in a pool that they share with another group."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from kvrelay.workers.engine.step import state_table
-from kvrelay.workers.kernels.cases.attention import GRAPH_STEPS, LONGEST, STEPS
+from kvrelay.workers.kernels.cases.attention import LONGEST, case_steps
 from kvrelay.workers.kernels.recurrence import convolution_rows
 from kvrelay.workers.kernels.reference import FP8, Kernels, to_pool
 from kvrelay.workers.kernels.specs import AttentionSpec, KVScales, Scan
@@ -62,8 +61,6 @@ REAL_RECURRENT_CASES = {
     "Nemotron 3 on four ranks": RecurrentCase(True, 2, 16, key_dim=128, value_dim=64, kv_dim=192, longer_by=1000),
 }
 
-_Step = tuple[list[tuple[int, int, int]], tuple[int, int] | None]
-
 
 class _Random:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -75,11 +72,6 @@ class _Random:
     def sliced(self, tokens: int, *shape: int) -> Tensor:
         """A slice of wider rows, as a merged matmul leaves it."""
         return self(tokens, torch.Size(shape).numel() + 32)[:, 16:-16].view(tokens, *shape)
-
-
-def _steps(graphs: bool) -> Iterator[_Step]:
-    yield from ((step, None) for step in STEPS)
-    yield from GRAPH_STEPS if graphs else ()
 
 
 def run_latent_case(
@@ -95,9 +87,9 @@ def run_latent_case(
     for table in tables if case.cached else ():
         prefix = table[: case.cached // case.block_size]
         pool[prefix] = to_pool(randn(len(prefix), *pool.shape[1:]), pool.dtype, spec.kv_scales.key)
-    for step, graph in _steps(graphs):
+    for step, graph, verifies in case_steps(graphs=graphs):
         sequences = [(case.cached + start, case.cached + end, tables[index]) for index, start, end in step]
-        batch = lay_out(sequences, case.block_size, device, graph)
+        batch = replace(lay_out(sequences, case.block_size, device, graph), verifies=verifies)
         angles = randn(tokens := len(batch.positions), 1, case.rope_dim).float()
         query, latent = randn(tokens, case.heads, 16 + case.rope_dim)[..., 16:], randn.sliced(tokens, dim)
         rotation = angles.cos(), angles.sin()
@@ -127,7 +119,7 @@ def run_recurrent_case(
     scan = Scan((2 * rate - 2).exp(), step_bias, case.key_dim, case.value_dim)
     if case.is_mamba:
         scan = Scan(scan.rate, scan.bias, case.key_dim, case.value_dim, skip, (0.05, 3.0))
-    for number, (step, graph) in enumerate(_steps(graphs)):
+    for number, (step, graph, _) in enumerate(case_steps(graphs=graphs, drafts=False)):
         sequences = []
         for index, start, end in step:
             source = states[index][0]

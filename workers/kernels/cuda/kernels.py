@@ -168,7 +168,10 @@ class TritonKernels(TritonProducts):
         if (key := ("attention", heads, spec.scale, spec.window, spec.is_plain)) not in batch.kernel_metadata:
             chosen = self._choice.choose(batch, pool, heads, spec) if self._choice else {}
             latent_heads = heads if pool.shape[3] == 1 else 0
-            tiles = tilings(self.card, dot_side(dim), out.itemsize, is_fp8=pool.dtype == FP8, latent_heads=latent_heads)
+            tiles = tilings(
+                self.card, dot_side(dim), out.itemsize,
+                is_fp8=pool.dtype == FP8, latent_heads=latent_heads, verifies=batch.verifies,
+            )  # fmt: skip
             ours = build_attention_metadata(batch, out, pool.shape[1], spec.window.size, self.card, tiles, chosen)
             batch.kernel_metadata[key] = ours, chosen
         metadata: _Prepared = batch.kernel_metadata[key]

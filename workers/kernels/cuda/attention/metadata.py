@@ -5,6 +5,8 @@ item is a tile and one part of its keys, and stands for a program for each KV he
 in proportion to its share of the step's work. The parts' results go to rows of `partials`, and are then merged.
 
 Sequences that fit a narrow tile have one list of items, and the rest another. Each list has the longest items first.
+
+Lengths of contexts are read only on the device. In a step with drafts, the host's may be too high.
 """
 
 from collections.abc import Collection
@@ -61,7 +63,8 @@ def build_attention_metadata(
         wide_tiles = sum(-(-count * group // wide.rows) for count in rows if count > few)
     else:  # Bounds that hold for every step that the graph may replay.
         narrow_tiles = sequences * -(-group // narrow.rows)
-        wide_tiles = 0 if batch.num_decodes == sequences else tokens * group // wide.rows + sequences
+        most_wide = 0 if batch.num_decodes == sequences else min(sequences, tokens // (few + 1))
+        wide_tiles = tokens * group // wide.rows + most_wide if most_wide else 0
 
     launches, settings, partial_rows = [], [], 0
     for tiling, tiles in (narrow, narrow_tiles), (wide, wide_tiles):

@@ -34,15 +34,37 @@ _LATENT_TILINGS = {
     (10, 0): (Tiling(16, 64, 8, 3, 1, 128, 2), Tiling(32, 64, 8, 3, 1, 512, 4)),
 }
 _NARROW_FP8_LATENT = Tiling(16, 32, 8, 3, 1, 128, 2)
+_DRAFT_ROWS = 64
+_DRAFT_MIN_KEYS = 128  # With fewer, a full tile's partial result would be as large as the KV that it reads.
 
 
 def tilings(
-    card: Card, tile_dim: int, itemsize: int, *, is_fp8: bool = False, latent_heads: int = 0
+    card: Card, tile_dim: int, itemsize: int, *, is_fp8: bool = False, latent_heads: int = 0, verifies: bool = False
 ) -> tuple[Tiling, Tiling]:
-    """For sequences with a few rows, and for the rest. Wider heads get smaller tiles, to fit the same memory.
+    """For sequences with a few rows, and for the rest, which are drafts if the step `verifies` and else prompts.
 
-    `itemsize` is the model's, and `is_fp8` is about the pool. Widening FP8 takes registers too.
+    `itemsize` is the model's, and `is_fp8` is about the pool.
     """
+    narrow, wide = _for_decodes_and_prompts(card, tile_dim, itemsize, is_fp8, latent_heads)
+    return narrow, _for_drafts(card, tile_dim, narrow, wide) if verifies else wide
+
+
+def _for_drafts(card: Card, tile_dim: int, narrow: Tiling, wide: Tiling) -> Tiling:
+    """A few queries over a long context are bound by reading it, so their keys are split as a decode's are.
+
+    A prompt's tile would be mostly padding. Half of it on half of the warps takes the same registers a thread.
+    """
+    drafts = replace(wide, min_keys=_DRAFT_MIN_KEYS, waves=narrow.waves)
+    if wide.rows <= _DRAFT_ROWS:
+        return drafts
+    two_fit = tile_dim <= 128 and card.capability in _TILINGS  # In shared memory.
+    return replace(drafts, rows=wide.rows // 2, warps=wide.warps // 2, resident=2 if two_fit else 1)
+
+
+def _for_decodes_and_prompts(
+    card: Card, tile_dim: int, itemsize: int, is_fp8: bool, latent_heads: int
+) -> tuple[Tiling, Tiling]:
+    """Wider heads get smaller tiles, to fit the same memory. Widening FP8 takes registers too."""
     narrow, wide = _TILINGS.get(card.capability, _SMALL_MEMORY)
     shrink = max(1, tile_dim * itemsize // 256)
     narrow, wide = (replace(tiling, keys=max(MIN_DOT, tiling.keys // shrink)) for tiling in (narrow, wide))

@@ -76,7 +76,7 @@ def count_drafts(url: str) -> tuple[int, int]:
     text = asyncio.run(scrape())
     proposed, accepted = (
         round(sum(map(float, re.findall(rf"^kvrelay_{name}\b.* (\S+)$", text, re.MULTILINE))))
-        for name in ("draft_tokens_total", "accepted_draft_tokens_total")
+        for name in ("worker_draft_tokens_total", "worker_accepted_draft_tokens_total")
     )
     return proposed, accepted
 

@@ -20,6 +20,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from kvrelay.core.config import ServeConfig, check_planner, flag_name
+from kvrelay.core.config_checks import check_speculation
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.logs import log_as
@@ -51,6 +52,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     if given := sorted({"host", "port", "ray_address", "ingress"} & config.model_fields_set):
         raise StartupError(f"{flag_name(given[0])[2:]} is not for a Serve application. Its http_options set the port.")
     check_planner(config)
+    check_speculation(config)
     config = for_serve_application(config.model_copy(update={"ray_address": "auto"}))
     keeper = serve.deployment(
         Keeper,
@@ -118,7 +120,7 @@ class Declarer:
         if (declared := settings_digest(config)) != now.declared:
             launch = prepare(config, now.launches, ServeConfig.model_fields)
             sizes = declared_sizes(config, now.config)
-            request = ChangeRequest(launch, None, sizes, allow_downtime, rereads_weights=True, declared=declared)
+            request = ChangeRequest.declaring(launch, sizes, declared, allow_downtime=allow_downtime)
             now = ask("finish_change", ask("begin_change", request).number)
         while now.unfit:  # KubeRay would otherwise put this cluster in the place of one that is ready.
             show(f"Waiting for fast links. {now.unfit}")

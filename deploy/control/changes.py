@@ -1,7 +1,7 @@
 """Turns a request for other settings into a version and a change in the roster. `rollout.py` carries that out."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
@@ -12,6 +12,7 @@ from kvrelay.deploy.control.pools import Pools
 from kvrelay.deploy.control.rollout import Rollout
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime.launcher import Launcher
+from kvrelay.deploy.runtime.pinned_weights import digests_of
 from kvrelay.deploy.runtime.placement import choose_gpu_share
 from kvrelay.deploy.runtime.roster import Board, Change
 
@@ -39,7 +40,13 @@ class ChangeRequest:
     sizes: Sizes | None  # None keeps the pools' sizes.
     allow_downtime: bool
     rereads_weights: bool = False  # A folder's may have changed.
+    rereads_draft: bool = False  # Likewise, for the draft model.
     declared: str | None = None  # See `Roster.declared`.
+
+    @classmethod
+    def declaring(cls, launch: LaunchConfig, sizes: Sizes | None, declared: str, *, allow_downtime: bool) -> Self:
+        """For all of the settings at once, as a command line or a Serve config gives them."""
+        return cls(launch, None, sizes, allow_downtime, rereads_weights=True, rereads_draft=True, declared=declared)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,14 +82,18 @@ class Changes:
         """It takes the place of any change that is under way, and keeps the workers of that one that fit."""
         roster, launch = self._roster, request.launch
         worker_set = next(iter(self._fitting_sets(launch)), None)
-        if worker_set is not None and request.rereads_weights:
+        if worker_set is not None and (request.rereads_weights or request.rereads_draft):
             is_current = await self._launcher.has_current_weights(worker_set)
             worker_set = worker_set if is_current and worker_set in roster.sets else None
         if request.base not in (None, roster.target):
             raise StartupError("Another command has changed the settings meanwhile. Run this one again.")
         sizes = self._checked(request.sizes or self.settings.sizes)
-        inherits = not request.rereads_weights and launch.model_identity == roster.launch.model_identity
-        target = self._version_for(launch, worker_set, roster.sets[roster.current_set].weights if inherits else {})
+        inherited = digests_of(
+            roster.sets[roster.current_set].weights,
+            model=not request.rereads_weights and launch.model_identity == roster.launch.model_identity,
+            draft=not request.rereads_draft and launch.draft_identity == roster.launch.draft_identity,
+        )
+        target = self._version_for(launch, worker_set, inherited)
         if request.declared is not None:
             roster.declared = ""  # Until it holds, even the settings that were declared before it are a change.
         declared = request.declared or (roster.change.declared if roster.change else None)

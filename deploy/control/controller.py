@@ -132,6 +132,8 @@ class Controller:
             *running.pools.sizes,
             gb_per_s=min((link.gb_per_s for link in roster.links), default=None),
             warning=roster.membership.warning,
+            speculation=worker_set.limits.speculation,
+            speculation_obstacle=worker_set.limits.speculation_obstacle,
         )
 
     async def _declare(self, running: _Running) -> None:
@@ -140,7 +142,7 @@ class Controller:
         declared, sizes = settings_digest(launch.config), declared_sizes(launch.config, now.config)
         if declared == now.declared:
             launch, sizes = launch if settings_digest(now.config) == declared else now.launches[0], None
-        requests = [ChangeRequest(launch, None, sizes, allow_downtime=True, rereads_weights=True, declared=declared)]
+        requests = [ChangeRequest.declaring(launch, sizes, declared, allow_downtime=True)]
         current = now.launches[1]
         if (keyed := with_keys(current, launch.config)).config.model_dump() != current.config.model_dump():
             requests.insert(0, ChangeRequest(keyed, None, None, allow_downtime=True))  # Even if the rest fails.

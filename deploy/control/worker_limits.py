@@ -1,5 +1,7 @@
 """What the workers of a set can all take, and what they must agree on."""
 
+from msgspec.structs import replace
+
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.membership import Limits, SamplingLimits
 
@@ -23,14 +25,16 @@ def common_limits(others: Limits | None, own: Limits, worker: str, *, may_hand_o
             f"{worker} cannot exchange KV blocks with the other workers: {differences}. "
             "Give both pools the same settings for the KV cache, or use --disagg never."
         )
-    return Limits(
-        min(others.max_model_len, own.max_model_len),
-        min(others.vocab_size, own.vocab_size),
-        others.block_size,
-        _strictest(others.sampling, own.sampling),
-        others.kv_format,
-        others.wants_resume_marks or own.wants_resume_marks,
-        others.hash_key,
+    return replace(
+        others,
+        max_model_len=min(others.max_model_len, own.max_model_len),
+        vocab_size=min(others.vocab_size, own.vocab_size),
+        sampling=_strictest(others.sampling, own.sampling),
+        wants_resume_marks=others.wants_resume_marks or own.wants_resume_marks,
+        # vLLM's own flags can turn it on for one pool alone.
+        speculation=own.speculation if others.speculation == "off" else others.speculation,
+        speculation_obstacle=others.speculation_obstacle or own.speculation_obstacle,
+        takes_predictions=others.takes_predictions or own.takes_predictions,
     )
 
 

@@ -8,19 +8,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvrelay.core.checkpoints import hub, other_formats
+from kvrelay.core.checkpoints import hub
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig, check_planner, check_tiers
-from kvrelay.core.errors import StartupError
-from kvrelay.core.protocol.membership import Role
+from kvrelay.core.config_checks import check_speculation
+from kvrelay.core.errors import StartupError, naming_draft
+from kvrelay.core.protocol.membership import Role, Speculation
 from kvrelay.core.tokenization.files import check_tokenizer
+from kvrelay.deploy.launch.draft_tokenizer import check_same_tokens
+from kvrelay.deploy.launch.pinned_checkpoint import PinnedCheckpoint, pin_folder
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
 from kvrelay.deploy.launch.ram_check import check_headroom
 from kvrelay.deploy.launch.setting_scopes import worker_settings
 from kvrelay.deploy.launch.trace_variables import trace_variables
 from kvrelay.deploy.launch.weights_download import fetch_weights
 from kvrelay.frontend.families.selection import check_names
-from kvrelay.workers.models.refusals import check_dtype, check_parallel, check_supported
+from kvrelay.workers.models.refusals import check_draft, check_dtype, check_parallel, check_supported
 from kvrelay.workers.tensors.shard import WHOLE, Shard
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,9 @@ class LaunchConfig:
     template_file: PinnedFiles | None  # Of `--chat-template`.
     # The command's OTEL_ variables, as an existing Ray gives its actors only those of their nodes.
     trace_variables: dict[str, str] = field(default_factory=dict, repr=False)
+    draft: PinnedCheckpoint | None = None  # Of `--speculative-model`. Only the workers' nodes need it.
+    # The machine that made a change had only one of the two tokenizers, so it is left to the workers to compare them.
+    is_draft_unchecked: bool = field(default=False, compare=False)
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False, compare=False)
     host: str = field(default_factory=socket.gethostname, compare=False)  # The machine whose paths it has.
 
@@ -55,17 +61,37 @@ class LaunchConfig:
 
     @property
     def pinned(self) -> list[PinnedFiles]:
-        return [files for files in (self.model_files, self.tokenizer_files, self.template_file) if files]
+        draft = self.draft.files if self.draft else None
+        return [files for files in (self.model_files, self.tokenizer_files, self.template_file, draft) if files]
+
+    @property
+    def model(self) -> PinnedCheckpoint:
+        return PinnedCheckpoint(self.checkpoint, self.model_files)
+
+    @property
+    def draft_checkpoint(self) -> Checkpoint | None:
+        return self.draft.checkpoint if self.draft else None
 
     @property
     def identity(self) -> str:
         """Equal for launch configs that can take over each other's workers, if the weights are equal too."""
         tokenizer = self.tokenizer_files.digest if self.tokenizer_files else ""
-        return f"{worker_settings(self.config)} {self.model_identity} {tokenizer}"
+        return f"{worker_settings(self.config)} {self.model_identity} {tokenizer} {self.draft_identity}"
 
     @property
     def model_identity(self) -> str:
-        return f"{self.checkpoint.revision or self.model_files.folder} {self.model_files.digest}"
+        return self.model.identity
+
+    @property
+    def draft_identity(self) -> str:
+        return self.draft.identity if self.draft else ""
+
+    def check_draft_tokenizer(self) -> None:
+        if draft := self.draft_checkpoint:
+            trusted, is_dummy = self.config.trust_remote_code, not self.reads_weights
+            check_same_tokens(
+                self.tokenizer_folder, draft.path, draft.name, trust_remote_code=trusted, is_dummy=is_dummy
+            )
 
     def changed_files(self) -> list[Path]:
         return [file for pinned in self.pinned for file in pinned.changed()]
@@ -76,37 +102,34 @@ class LaunchConfig:
 
     def fetch_files(self, *, with_weights: bool, shard: Shard = WHOLE) -> "LaunchConfig":
         """With the originals on the machine that this runs on, which downloads the same commit if it must."""
-        config, checkpoint, tokenizer = self.config, self.checkpoint, self.tokenizer_files
+        config, tokenizer, draft = self.config, self.tokenizer_files, self.draft
         if self.is_private:
             return self
-        if checkpoint.revision:
-            checkpoint = _fetch_checkpoint(config, checkpoint.name, checkpoint.revision)
-            if with_weights and self.reads_weights:
-                fetch_weights(config, checkpoint, [shard])
+        model = self.model.fetched(config)
+        if draft and with_weights:
+            with naming_draft():
+                draft = draft.fetched(config)
+        if with_weights and self.reads_weights:
+            fetch_weights(config, model.checkpoint, [shard], draft.checkpoint if draft else None, checks_folders=False)
         if tokenizer and config.tokenizer and (commit := hub.commit_of(config.tokenizer, tokenizer.folder)):
             folder = hub.fetch_tokenizer(config.tokenizer, commit, with_code=config.trust_remote_code)
             tokenizer = replace(tokenizer, folder=folder)
-        return replace(self, model_files=replace(self.model_files, folder=checkpoint.path), tokenizer_files=tokenizer)
+        return replace(self, model_files=model.files, tokenizer_files=tokenizer, draft=draft)
 
     def copy_files(self, scratch: Path, node: str, *, with_weights: bool) -> "LaunchConfig":
         """With every path leading into the node's copies, where links stand for the weights."""
-        config, origin = self.config, self.model_files.folder
-        copy = self.model_files.copy_to(scratch, node)
-        checkpoint = replace(self.checkpoint, path=copy)
-        if with_weights and self.reads_weights:
-            # A folder's choice of files was pinned with its index. In other cases, only the files themselves show it.
-            is_pinned = not (checkpoint.revision or checkpoint.takes_other_formats)
-            for name in (checkpoint if is_pinned else replace(checkpoint, path=origin)).weight_files():
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileExistsError):
-                    (copy / name).symlink_to(origin / name)
-        tokenizer_folder = self.tokenizer_files.copy_to(scratch, node) if self.tokenizer_files else copy
+        config, draft = self.config, self.draft
+        checkpoint = self.model.copied(scratch, node, with_weights=with_weights and self.reads_weights).checkpoint
+        if draft and with_weights:
+            with naming_draft():
+                draft = draft.copied(scratch, node, with_weights=self.reads_weights)
+        tokenizer_folder = self.tokenizer_files.copy_to(scratch, node) if self.tokenizer_files else checkpoint.path
         if template := self.template_file:
             file = template.copy_to(scratch, node).joinpath(*template.digests)
             config = config.model_copy(update={"chat_template": str(file)})
         elif _template_path(config):
             raise StartupError(f"--chat-template {config.chat_template} must be on the node that starts the cluster.")
-        return replace(self, config=config, checkpoint=checkpoint, tokenizer_folder=tokenizer_folder)
+        return replace(self, config=config, checkpoint=checkpoint, tokenizer_folder=tokenizer_folder, draft=draft)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +146,8 @@ class ClusterSummary:
     decode: int = 0
     gb_per_s: float | None = None  # Of the slowest link.
     warning: str | None = None
+    speculation: Speculation = "off"  # These two are as in `Limits`.
+    speculation_obstacle: str = ""
 
 
 def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Container[str] = ()) -> LaunchConfig:
@@ -133,6 +158,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     """
     check_planner(config)
     check_tiers(config)
+    check_speculation(config)
     if config.ray_address is None and not running:
         check_headroom(config)
     check_names(config)
@@ -141,7 +167,8 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     def kept(*fields: str) -> LaunchConfig | None:
         return next((it for it in running if all(getattr(config, f) == getattr(it.config, f) for f in fields)), None)
 
-    checkpoint, model_files = _pin_model(config, kept("model", "revision"), "model" in named)
+    model = _pin_model(config, kept("model", "revision"), "model" in named)
+    checkpoint, model_files = model.checkpoint, model.files
     check_dtype(checkpoint, config)
     check_parallel(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
@@ -153,39 +180,43 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     else:
         template = PinnedFiles.shipping(file.parent, [file.name]) if (file := _template_path(config)) else None
     launch = LaunchConfig(config, checkpoint, tokenizer_folder, model_files, tokenizer_files, template, variables)
+    if config.speculative_model:
+        draft = _pin_draft(config, config.speculative_model, kept("speculative_model"), "speculative_model" in named)
+        is_elsewhere = bool(running and (draft.files.changed() or (tokenizer_files or model_files).changed()))
+        launch = replace(launch, draft=draft, is_draft_unchecked=is_elsewhere)
+        if not is_elsewhere:
+            launch.check_draft_tokenizer()
     if launch.is_private and launch.reads_weights and all(it.identity != launch.identity for it in running):
         sizes = [config.devices_of(role) for role in launch.roles]
         sizes = [max(sizes)] if running else sizes  # A change replaces workers, which have taken their room already.
-        fetch_weights(config, checkpoint, [Shard(rank, size) for size in sizes for rank in range(size)])
+        shards = [Shard(rank, size) for size in sizes for rank in range(size)]
+        fetch_weights(config, checkpoint, shards, launch.draft_checkpoint)
     return launch
 
 
-def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> tuple[Checkpoint, PinnedFiles]:
-    name, revision, trusted = config.model, config.revision, config.trust_remote_code
+def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedCheckpoint:
     if running and (running.checkpoint.revision or not is_named):
-        if (running.config.engine, running.config.trust_remote_code) == (config.engine, trusted):
-            return running.checkpoint, running.model_files
-        revision = running.checkpoint.revision or None
-        name = name if revision else str(running.model_files.folder)  # It may be relative to another folder.
-    checkpoint = replace(_fetch_checkpoint(config, name, revision), name=config.model)
+        model = running.model.kept(config, running.config)
+        if model.checkpoint is running.checkpoint:
+            return model
+    else:
+        model = PinnedCheckpoint.of(config, config.model, config.revision)
     if config.abilities.is_native:
-        check_supported(checkpoint, trusted, config.quantization)
-    for warning in checkpoint.warnings():
+        check_supported(model.checkpoint, config.trust_remote_code, config.quantization)
+    for warning in model.checkpoint.warnings():
         logger.warning("%s", warning)
-    # vLLM chooses among the weights that it finds, so it must find only those that are checked.
-    never_linked = other_formats.WEIGHT_SUFFIXES if checkpoint.takes_other_formats else ()
-    return checkpoint, _pin(config, checkpoint.path, name, *hub.model_files(checkpoint), never_linked=never_linked)
+    return model
 
 
-def _fetch_checkpoint(config: ServeConfig, name: str, revision: str | None) -> Checkpoint:
-    abilities = config.abilities
-    return hub.fetch_checkpoint(
-        name,
-        revision,
-        with_code=config.trust_remote_code,
-        needs_config=abilities.loads_model,
-        takes_other_formats=abilities.loads_model and not abilities.is_native,
-    )
+def _pin_draft(config: ServeConfig, name: str, running: LaunchConfig | None, is_named: bool) -> PinnedCheckpoint:
+    with naming_draft():
+        if running and running.draft and (running.draft.checkpoint.revision or not is_named):
+            draft = running.draft.kept(config, running.config)
+        else:
+            draft = PinnedCheckpoint.of(config, name, None)
+        if config.abilities.is_native:
+            check_draft(draft.checkpoint, config)
+    return draft
 
 
 def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedFiles:
@@ -195,13 +226,7 @@ def _pin_tokenizer(config: ServeConfig, running: LaunchConfig | None, is_named: 
         if running.config.trust_remote_code == config.trust_remote_code:
             return files
         name = name if commit else str(files.folder)
-    return _pin(config, hub.fetch_tokenizer(name, commit, with_code=config.trust_remote_code), name)
-
-
-def _pin(config: ServeConfig, folder: Path, name: str, *more: str, never_linked: tuple[str, ...] = ()) -> PinnedFiles:
-    trusted, is_from_hub = config.trust_remote_code, hub.commit_of(name, folder) is not None
-    names = hub.small_files(folder, with_code=trusted, is_from_hub=is_from_hub)
-    return PinnedFiles.of(folder, {*names, *more}, link_rest=trusted and not is_from_hub, never_linked=never_linked)
+    return pin_folder(config, hub.fetch_tokenizer(name, commit, with_code=config.trust_remote_code), name)
 
 
 def _template_path(config: ServeConfig) -> Path | None:

@@ -73,7 +73,7 @@ class PinnedFiles:
         return False
 
 
-def describe_change(file: Path, node: str) -> str:
+def describe_change(file: Path | str, node: str) -> str:
     return (
         f"{file} on {node} has changed, or never was the file that the cluster started with. "
         "Put that one back, or start the cluster again with the same files on every node."

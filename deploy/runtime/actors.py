@@ -121,10 +121,11 @@ class _RankShell(_Shell):
         return node.node_id()
 
     def hash_weights(self, names: list[str]) -> WeightFiles:
-        return WeightFiles.read(self._renew_copies().checkpoint, self._launch.model_files.folder, node.address(), names)
+        launch = self._renew_copies()
+        return WeightFiles.read(launch.checkpoint, launch.model_files.folder, node.address(), names, launch.draft)
 
     def stamp_weights(self) -> dict[str, Stamp | None]:
-        return stamp_weights(self._launch.checkpoint)
+        return stamp_weights(self._launch.checkpoint, self._launch.draft_checkpoint)
 
     @contextmanager
     def _settling_in(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> "Iterator[WorkerSetup]":
@@ -136,11 +137,12 @@ class _RankShell(_Shell):
                 return self._renew_copies().tokenizer_folder
 
             with node.naming_originals(launch):
+                if launch.is_draft_unchecked and shard.rank == 0:
+                    launch.check_draft_tokenizer()
                 cores = _claim_devices(launch, ranks_here) if launch.config.abilities.is_native else None
                 place = node.address(), node.count_cores(), node.own_gpu(), node.gpu_share()
-                yield WorkerSetup(
-                    launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores, node.ram_share()
-                )
+                setup = launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores, node.ram_share()
+                yield WorkerSetup(*setup, launch.draft_checkpoint)
 
     def _renew_copies(self) -> LaunchConfig:
         """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""
@@ -180,6 +182,8 @@ class WorkerActor(_RankShell):
         from kvrelay.workers.startup.interface import SetIdentity
 
         worker, digest = self._worker, f"{self._launch.model_files.digest} {sorted(weights.items())}"
+        if draft := self._launch.draft:  # Its weights are among those.
+            digest += f" {draft.files.digest}"
         worker.start(num_blocks, node.address(), self._launch.secret, SetIdentity(hash_key, digest))
         self._serve(worker.loop.run, partial(worker.loop.drain, self._launch.config.drain_timeout_s))
         return worker.loop.addresses, worker.transport_name

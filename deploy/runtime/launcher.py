@@ -102,7 +102,7 @@ class Launcher:
     async def has_current_weights(self, worker_set: int) -> bool:
         """Whether its running workers have what a new start would load. A hub's commit is in the launch's identity."""
         launch, pinned = self._roster.launch_of(worker_set), self._roster.sets[worker_set].weights
-        if not launch.reads_weights or launch.checkpoint.revision:
+        if not launch.reads_weights or all(it.revision for it in (launch.checkpoint, launch.draft_checkpoint) if it):
             return True
         ranks = [
             (node, actor)

@@ -5,6 +5,7 @@ from asyncio import gather
 from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from ray.exceptions import RayError
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.digests import Stamp, digest_files, stamp
-from kvrelay.core.errors import StartupError
+from kvrelay.core.errors import StartupError, naming_draft
+from kvrelay.deploy.launch.pinned_checkpoint import PinnedCheckpoint
 from kvrelay.deploy.launch.pinned_files import describe_change
 from kvrelay.deploy.runtime.health import LostError, Silence, race, raise_after, watch_answers
 
-Digests = dict[str, str]  # By file.
+Digests = dict[str, str]  # By file. The name of a draft model's begins with `_DRAFT`.
+
+_DRAFT = "/draft/"  # No name within a folder begins so.
 
 
 class _ChangingError(StartupError):
@@ -31,16 +35,37 @@ class WeightFiles:
     folder: Path
     stamps: dict[str, Stamp | None]
     digests: Digests
+    draft_folder: Path = Path()
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, folder: Path, node: str, names: list[str]) -> "WeightFiles":
+    def read(
+        cls, checkpoint: Checkpoint, folder: Path, node: str, names: list[str], draft: PinnedCheckpoint | None = None
+    ) -> "WeightFiles":
         """Hashes only those files, and then stamps them all. The checkpoint's files are links into `folder`."""
-        try:
-            digests = digest_files(checkpoint.path, names)
-        except OSError as error:
-            file = os.path.realpath(error.filename or folder)
-            raise StartupError(f"Cannot read {file} on {node}: {error.strerror}.") from None
-        return cls(node, folder, stamp_weights(checkpoint), digests)
+        digests = _digest(checkpoint, [it for it in names if not it.startswith(_DRAFT)], folder, node)
+        if draft is None:
+            return cls(node, folder, stamp_weights(checkpoint), digests)
+        own = [it.removeprefix(_DRAFT) for it in names if it.startswith(_DRAFT)]
+        with naming_draft():
+            digests |= {_DRAFT + k: it for k, it in _digest(draft.checkpoint, own, draft.files.folder, node).items()}
+        return cls(node, folder, stamp_weights(checkpoint, draft.checkpoint), digests, draft.files.folder)
+
+    def describe(self, name: str) -> str:
+        if name.startswith(_DRAFT):
+            return f"--speculative-model: {self.draft_folder / name.removeprefix(_DRAFT)}"
+        return str(self.folder / name)
+
+
+def _digest(checkpoint: Checkpoint, names: list[str], folder: Path, node: str) -> Digests:
+    try:
+        return digest_files(checkpoint.path, names)
+    except OSError as error:
+        file = os.path.realpath(error.filename or folder)
+        raise StartupError(f"Cannot read {file} on {node}: {error.strerror}.") from None
+
+
+def digests_of(digests: Digests, *, model: bool, draft: bool) -> Digests:
+    return {name: digest for name, digest in digests.items() if (draft if name.startswith(_DRAFT) else model)}
 
 
 class KnownDigests:
@@ -82,13 +107,14 @@ def _key(name: str, stamp: Stamp | None) -> Hashable:
     return (name, stamp, stamp.inode) if stamp and stamp.ctime_ns % 10**9 else object()
 
 
-def stamp_weights(checkpoint: Checkpoint) -> dict[str, Stamp | None]:
-    return {name: stamp(checkpoint.path / name) for name in checkpoint.weight_files()}
+def stamp_weights(checkpoint: Checkpoint, draft: Checkpoint | None = None) -> dict[str, Stamp | None]:
+    stamps = {name: stamp(checkpoint.path / name) for name in checkpoint.weight_files()}
+    return stamps | {_DRAFT + name: it for name, it in stamp_weights(draft).items()} if draft else stamps
 
 
 @asynccontextmanager
 async def loading_weights(ranks: Iterable[Any], pinned: Digests, known: KnownDigests) -> AsyncIterator[None]:
-    """Those actors load their weights inside it. An empty `pinned` is filled in.
+    """Those actors load their weights inside it. If `pinned` lacks the model or the draft model, it is filled in.
 
     The files are hashed before. Any write from then on shows in their stamps afterwards.
     """
@@ -103,19 +129,22 @@ async def loading_weights(ranks: Iterable[Any], pinned: Digests, known: KnownDig
 
 
 def _check_equal(found: list[WeightFiles], pinned: Digests) -> None:
-    for files in found:
-        if name := _first_difference(files.digests, pinned or found[0].digests):
-            raise StartupError(
-                describe_change(files.folder / name, files.node)
-                if pinned
-                else f"{files.folder / name} differs between the nodes {found[0].node} and {files.node}. "
-                "Put the same files on every node."
-            )
+    for is_draft in (False, True):
+        part = partial(digests_of, model=not is_draft, draft=is_draft)
+        expected = part(pinned)
+        for files in found:
+            if name := _first_difference(part(files.digests), expected or part(found[0].digests)):
+                raise StartupError(
+                    describe_change(files.describe(name), files.node)
+                    if expected
+                    else f"{files.describe(name)} differs between the nodes {found[0].node} and {files.node}. "
+                    "Put the same files on every node."
+                )
 
 
 def _check_unchanged(files: WeightFiles, stamps: dict[str, Stamp | None]) -> None:
     if name := _first_difference(stamps, files.stamps):
-        raise _ChangingError(f"{files.folder / name} on {files.node} has changed while it was being loaded.")
+        raise _ChangingError(f"{files.describe(name)} on {files.node} has changed while it was being loaded.")
 
 
 async def are_still_on_disk(

@@ -22,6 +22,7 @@ KEY_FIELDS = ["api_key", "api_key_file", "tenants_file"]
 VLLM_ARGS_FIELDS = ["vllm_args", "prefill_vllm_args", "decode_vllm_args"]
 VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
 FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these are vLLM's flags, and take its values.
+SPECULATION_FIELDS = ["speculative_method", "speculative_model", "num_speculative_tokens"]
 TIER_FIELDS = ["kv_host_gb", "kv_host_blocks", "kv_disk_dir", "kv_disk_gb"]
 _DISK_GB = 10
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
@@ -163,7 +164,8 @@ class ServeConfig(BaseModel):
     async_scheduling: bool = Field(default=True, description="Schedule and launch the next step while one runs.")
 
     speculative_method: Literal["auto", Speculation] = Field(
-        default="auto", description="Where drafts come from. auto: draft with --speculative-model, else ngram."
+        default="auto",
+        description="Where drafts come from. auto: draft with --speculative-model, else ngram (off for sim and vllm).",
     )
     speculative_model: str | None = Field(
         default=None, min_length=1, description="A small model with the same tokenizer: a hub name, or a folder."
@@ -312,6 +314,12 @@ class ServeConfig(BaseModel):
             )
         return value
 
+    @field_validator("speculative_method", mode="before")
+    @classmethod
+    def _read_off(cls, value: object) -> object:
+        """Helm and Ray Serve read YAML's bare `off` as false, and a program that rewrites a file may write it so."""
+        return "off" if str(value).lower() == "false" else value
+
     @field_validator("dtype", "kv_cache_dtype", "load_format", mode="before")
     @classmethod
     def _respell(cls, value: object, about: ValidationInfo) -> object:
@@ -326,9 +334,7 @@ class ServeConfig(BaseModel):
         """What `auto` comes to with this engine. A worker turns it off for a model that cannot be rolled back."""
         if self.speculative_method != "auto":
             return self.speculative_method
-        if not self.abilities.is_native:
-            return "off"
-        return "draft" if self.speculative_model else "ngram"
+        return "draft" if self.speculative_model else "ngram" if self.abilities.is_native else "off"
 
     @property
     def leaves_block_size(self) -> bool:

@@ -9,6 +9,8 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.otlp_endpoint import parse_endpoint
 
 _SHOWN_CHARS = 60
+# By the method of speculation: the running settings that a change to it leaves with no effect, and so resets.
+_IDLE_FIELDS = {"off": ["speculative_model", "num_speculative_tokens"], "ngram": ["speculative_model"], "draft": []}
 
 
 def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) -> ServeConfig:
@@ -35,7 +37,8 @@ def change_config(running: ServeConfig, sizes: tuple[int, int], named: Given) ->
     has_planner = switches.planner if "planner" in named else running.planner
     if not (has_planner and running.planner):  # A planner's bounds come from the sizes that it started with.
         kept |= {field: size for field, size in zip(("prefill", "decode"), sizes, strict=True) if field not in named}
-    config = merged(*(KEY_FIELDS if switches.no_api_key else ()), *(() if has_planner else PLANNER_FIELDS))
+    dropped = [*(KEY_FIELDS if switches.no_api_key else ()), *(() if has_planner else PLANNER_FIELDS)]
+    config = merged(*dropped, *_IDLE_FIELDS[merged(*dropped).speculation])
     if running.has_api_key and not (config.has_api_key or config.no_api_key):
         raise StartupError("This would leave the API with no key. Give another, or say `no-api-key: true`.")
     return config

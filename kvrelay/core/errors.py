@@ -1,5 +1,7 @@
 """Errors whose message is written for the user. Anything else that is raised is a bug of ours."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import ceil
 
 _MAX_CHARS = 4096  # A refusal may quote its request, as a template's does, and must still be small.
@@ -19,6 +21,15 @@ class UnsupportedModelError(StartupError):
     def __str__(self) -> str:
         model, reason, vllm_may_help = self.args
         return f"Cannot serve {model}: {reason}." + (f" {_TRY_VLLM}" if vllm_may_help else "")
+
+
+@contextmanager
+def naming_draft() -> Iterator[None]:
+    """Keeps an error in the draft model's checkpoint from being taken for one in the model's."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--speculative-model: {error}") from error
 
 
 class RequestError(Exception):

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Callable
 
-from kvrelay.core.config import FORMAT_FIELDS, VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
+from kvrelay.core.config import FORMAT_FIELDS, SPECULATION_FIELDS, VLLM_ARGS_FIELDS, VLLM_FIELDS, ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.membership import Role
 from kvrelay.core.vllm.arguments import flags_in
-from kvrelay.core.vllm.engine_flags import conflict, is_server_only
+from kvrelay.core.vllm.engine_flags import conflict, is_server_only, matches
 from kvrelay.core.vllm.flags import RENAMED
 
 # Our settings that must keep their defaults, by the reason.
@@ -75,8 +75,9 @@ def _objection(config: ServeConfig, name: str, value: str | None) -> str | None:
     field = field_for(name)
     # With dummy weights, kvrelay must know not to download the real ones.
     if field in PER_POOL_FIELDS and (field, value) != ("load_format", "dummy"):
-        is_set = field in config.model_fields_set and getattr(config, field) not in (None, "auto")
-        return f"kvrelay's own {flag_name(field)} is set too. Give one of the two" if is_set else None
+        return _set_too(config, [field])
+    if matches(name, "speculative-config spec-*"):
+        return _set_too(config, SPECULATION_FIELDS)
     if field in ServeConfig.model_fields:
         return f"Use kvrelay's own {flag_name(field)}"
     if name.startswith("kv-offloading-") and config.may_hand_off:
@@ -84,3 +85,8 @@ def _objection(config: ServeConfig, name: str, value: str | None) -> str | None:
     if is_server_only(name):
         return "It is for vLLM's HTTP server, which does not run"
     return conflict(name, value)
+
+
+def _set_too(config: ServeConfig, fields: list[str]) -> str | None:
+    given = (it for it in fields if it in config.model_fields_set and getattr(config, it) not in (None, "auto"))
+    return next((f"kvrelay's own {flag_name(field)} is set too. Give one of the two" for field in given), None)

@@ -101,6 +101,9 @@ def setting(field, schema):
         types.append("array")
     if field in ("api_key", "served_model_name"):
         rule |= {"minLength": 1, "minItems": 1, "items": NAME}
+    if field == "speculative_method":  # Helm reads a bare `off` as false.
+        types.append("boolean")
+        rule["enum"].append(False)
     if field == "model":  # The chart asks for it in plainer words.
         del rule["minLength"]
     return {"description": schema["description"], "type": types[0] if len(types) == 1 else types, **rule}

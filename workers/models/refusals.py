@@ -70,6 +70,17 @@ def check_fallback(checkpoint: Checkpoint, cause: str, quantization: str | None)
     raise refusal(checkpoint, f"it has {cause}, and transformers' model code cannot be served with {need}")
 
 
+def check_draft(checkpoint: Checkpoint, config: ServeConfig) -> None:
+    """For a draft model of the native engine."""
+    check_supported(checkpoint, config.trust_remote_code)
+    check_dtype(checkpoint, config)
+    if cause := fallback_cause(checkpoint, config.trust_remote_code):
+        raise refusal(checkpoint, f"it has {cause}, and a draft model must run on the native decoder")
+    if any(checkpoint.text_config.get(key) for key in _RECURRENT_KEYS):
+        reason = "it has recurrent layers, whose state cannot be rolled back after a rejected draft"
+        raise UnsupportedModelError(_name(checkpoint), reason, vllm_may_help=False)
+
+
 def check_dtype(checkpoint: Checkpoint, config: ServeConfig) -> None:
     """An overflow would be no error, only wrong tokens."""
     if config.abilities.is_native and config.dtype == "float16" and _OVERFLOW_FLOAT16 & set(checkpoint.model_types):

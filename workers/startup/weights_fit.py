@@ -10,7 +10,7 @@ import torch
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import StartupError
+from kvrelay.core.errors import StartupError, naming_draft
 from kvrelay.core.process.ram import free_ram, gib
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.startup.device import choose_device
@@ -23,21 +23,26 @@ def dtype_name(config: ServeConfig, device: torch.device) -> str:
 
 def too_large(config: ServeConfig, device: torch.device, needed: int, holders: str, room: str) -> StartupError:
     split = "a larger --tensor-parallel-size, " if device.type == "cuda" else ""
+    weights = "the weights, with those of --speculative-model," if config.speculative_model else "the weights"
     return StartupError(
-        f"Too little memory on {device}: the weights take {gib(needed)} in {dtype_name(config, device)} for "
+        f"Too little memory on {device}: {weights} take {gib(needed)} in {dtype_name(config, device)} for "
         f"{holders}, and {room}. Try {split}fewer workers (--prefill 0), a 16-bit --dtype, quantised weights, "
         "or a smaller model. --engine vllm also has pipeline and expert parallelism."
     )
 
 
-def check_ahead(config: ServeConfig, checkpoint: Checkpoint, shards: list[Shard]) -> None:
+def check_ahead(
+    config: ServeConfig, checkpoint: Checkpoint, shards: list[Shard], draft: Checkpoint | None = None
+) -> None:
     """For ranks that will all be on this machine. It refuses only what cannot fit however they are placed."""
     device = choose_device(config.device)
     dtype, trusted = getattr(torch, dtype_name(config, device)), config.trust_remote_code
     by_shard = {
         it: ModelLoader(checkpoint, True, trusted, it, config.quantization).weight_bytes(dtype) for it in set(shards)
     }
-    needs = [by_shard[shard] for shard in shards]
+    with naming_draft():
+        draft_bytes = ModelLoader(draft, True, trusted).weight_bytes(dtype) if draft else 0
+    needs = [by_shard[shard] + (draft_bytes if shard.rank == 0 else 0) for shard in shards]
     if device.type == "cuda":
         cards = [torch.cuda.get_device_properties(it).total_memory for it in range(torch.cuda.device_count())]
         if max(needs) > max(cards):

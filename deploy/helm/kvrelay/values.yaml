@@ -57,7 +57,7 @@ pods:
   decode: {}
   shared: {} # Default devices: those of one worker of each role.
 
-# The hub's cache. Default: an emptyDir, so each new pod downloads the model.
+# The hub's cache. Default: an emptyDir, so each new pod downloads the model, and a worker pod any draft model too.
 modelCache:
   size: "" # Makes a ReadWriteMany claim of this size.
   storageClassName: ""

@@ -52,9 +52,8 @@ def change_request(now: Any, named: Given, allow_downtime: bool) -> Any:
     running = now.config
     config = _changed(running, now.sizes, named)
     sizes = declared_sizes(config, running) if named.keys() & {"prefill", "decode"} else None
-    return ChangeRequest(
-        prepare(config, now.launches, named), now.version, sizes, allow_downtime, rereads_weights="model" in named
-    )
+    launch = prepare(config, now.launches, named)
+    return ChangeRequest(launch, now.version, sizes, allow_downtime, "model" in named, "speculative_model" in named)
 
 
 def keys_alone(now: Any, named: Given) -> list[ServeConfig]:

@@ -26,7 +26,7 @@ def run_cluster(config: ServeConfig) -> int:
         if config.ray_address is None:
             ApiKeys(config)  # The frontends will be on this machine, so a bad file can be refused before the download.
         config = stack.enter_context(held_port(config))
-        console.print(f"Fetching {config.model} ...")
+        console.print(f"Fetching {' and '.join(filter(None, [config.model, config.speculative_model]))} ...")
         launch = signals.interruptible(partial(prepare, config))
         progress.show("Joining Ray" if config.ray_address else "Starting Ray")
         cluster = stack.enter_context(open_cluster(launch, console.print, signals.interruptible))
@@ -78,6 +78,7 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         f"  pools      {summary.prefill} prefill + {summary.decode} decode{ranks}, "
         f"{summary.kv_blocks} KV blocks of {summary.block_size} tokens each; {config.frontends} frontend(s){hosted}",
         f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",
+        f"  drafts     {_describe_speculation(config, summary)}",
     ]
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
@@ -102,3 +103,13 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         lines.append(f"  WARNING    {summary.warning}{unready}")
     curl = f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
     return "\n".join([*lines, "", f"  {curl}", ""])
+
+
+def _describe_speculation(config: ServeConfig, summary: ClusterSummary) -> str:
+    if summary.speculation == "off":
+        obstacle = summary.speculation_obstacle
+        return f"speculation is off: {obstacle}" if obstacle else "speculation is off"
+    # vLLM's own flags may name a draft model that ours do not.
+    source = (config.speculative_model or "a draft model") if summary.speculation == "draft" else "the context"
+    most = f", with a bound of {config.num_speculative_tokens} a step" if config.num_speculative_tokens else ""
+    return f"speculation from {source} ({summary.speculation}){most}"

@@ -17,6 +17,7 @@ _FIRST_FIELDS: dict[type[BaseModel], dict[str, str | None]] = {
         "enable_log_requests": "Logs",
         "device": "Model",
         "max_model_len": "Memory and batching",
+        "speculative_method": "Speculative decoding",
         "kv_host_gb": "Cache tiers",
         "router": "Routing and KV transfer",
         "strict_requests": "Requests",

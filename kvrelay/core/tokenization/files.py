@@ -30,10 +30,14 @@ def check_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> None:
     if class_in_code(folder):
         if not (trust_remote_code or (folder / "tokenizer.json").is_file()):
             raise StartupError(f"The tokenizer of {name} is Python code, which runs only with --trust-remote-code.")
-    elif not any(file.is_file() for pattern in _VOCABULARIES for file in folder.glob(pattern)):
+    elif not has_vocabulary(folder):
         raise StartupError(
             f"{name} has no tokenizer.json, tokenizer.model or vocab.json. Name a model that has one with --tokenizer."
         )
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(file.is_file() for pattern in _VOCABULARIES for file in folder.glob(pattern))
 
 
 def class_in_code(folder: Path) -> str | None:

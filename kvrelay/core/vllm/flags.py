@@ -87,7 +87,7 @@ _REFUSED = {
     "Use --quantization, which has no settings": "quantization-* *-quantization",
     "An FP8 pool holds every layer, with the checkpoint's scales or 1": "kv-cache-dtype-* calculate-kv-scales",
     "kvrelay has no LoRA adapters": "*lora*",
-    "kvrelay has no speculative decoding": "*speculative* sc spec-*",
+    "Use --speculative-method, --speculative-model and --num-speculative-tokens": "*speculative* sc spec-*",
     "kvrelay keeps weights and KV blocks on the device": "*offload* *sleep*",
     "kvrelay only generates text from text": """
         runner task convert pooler-config mm-* *-mm-* *media* video-* *encoder* ec-* *-embeds diffusion-config dc""",

@@ -25,3 +25,13 @@ def test_kv_formats_must_agree_only_for_hand_offs():
     with pytest.raises(StartupError, match=words):
         common_limits(others, own, "w1", may_hand_off=True)
     assert common_limits(others, own, "w1", may_hand_off=False) == others
+
+
+def test_what_speculation_does_is_kept():
+    plain = Limits(9, 9, 16)
+    for own in (
+        Limits(9, 9, 16, speculation="draft", takes_predictions=True),
+        Limits(9, 9, 16, speculation_obstacle="a"),
+    ):
+        for pair in (own, own), (own, plain), (plain, own):
+            assert common_limits(*pair, "w1", may_hand_off=True) == own

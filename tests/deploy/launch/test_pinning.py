@@ -15,11 +15,13 @@ from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.launch.launch_config import prepare
+from kvrelay.deploy.launch.pinned_checkpoint import PinnedCheckpoint
 from kvrelay.deploy.runtime import pinned_weights
 from kvrelay.deploy.runtime.pinned_weights import (
     KnownDigests,
     WeightFiles,
     are_still_on_disk,
+    digests_of,
     loading_weights,
     stamp_weights,
 )
@@ -99,7 +101,7 @@ def test_other_content_is_another_launch_config(tmp_path, start, name):
     assert (second.identity == first.identity) == (name == "chat.jinja")  # Workers read no template.
 
 
-def rank(folder, node, reads=None):
+def rank(folder, node, reads=None, draft=None):
     """What the controller calls on a rank's actor."""
     folder.mkdir(exist_ok=True)
     if not (folder / "model.safetensors").exists():
@@ -109,13 +111,13 @@ def rank(folder, node, reads=None):
     def hash_weights(names):
         if reads is not None:
             reads.extend((node, name) for name in names)
-        return WeightFiles.read(checkpoint, folder, node, names)
+        return WeightFiles.read(checkpoint, folder, node, names, draft)
 
     methods = {
         "node_id": lambda: node,
         "locate": lambda: (node, 1),
         "hash_weights": hash_weights,
-        "stamp_weights": lambda: stamp_weights(checkpoint),
+        "stamp_weights": lambda: stamp_weights(checkpoint, draft and draft.checkpoint),
     }
     return SimpleNamespace(
         **{name: SimpleNamespace(remote=partial(asyncio.to_thread, work)) for name, work in methods.items()}
@@ -142,6 +144,23 @@ def test_weights_must_be_equal_on_every_node_and_stay_so(tmp_path):
     with pytest.raises(StartupError, match=f"{file} on b has changed"):
         load(ranks[1:], pinned)
     assert not asyncio.run(are_still_on_disk(pinned, zip("ab", ranks, strict=True), 5, known))
+
+
+def test_a_draft_models_weights_are_pinned_beside_the_models_and_can_be_replaced_alone(tmp_path):
+    (file := make_checkpoint(tmp_path / "draft") / "model.safetensors").write_bytes(b"smaller")
+    draft = PinnedCheckpoint.of(ServeConfig(model="m"), str(file.parent), None)
+    ranks, pinned = [rank(tmp_path / "model", "a", draft=draft)], {}
+    with pytest.raises(StartupError, match=f"--speculative-model: {file} on a has changed while"):
+        load(ranks, {}, partial(overwrite, file))
+    load(ranks, pinned)
+    overwrite(file)
+    with pytest.raises(StartupError, match=f"--speculative-model: {file} on a has changed, or"):
+        load(ranks, pinned)
+    load(ranks, later := digests_of(pinned, model=True, draft=False))
+    assert later.keys() == pinned.keys() and later != pinned
+    overwrite(tmp_path / "model/model.safetensors")
+    with pytest.raises(StartupError, match=f"^{tmp_path}/model/model.safetensors on a has changed"):
+        load(ranks, digests_of(pinned, model=True, draft=False))
 
 
 def test_a_shared_disk_is_read_once_for_all_nodes_and_later_workers_until_a_file_changes(tmp_path):

@@ -1,7 +1,8 @@
-"""`kvrelay apply` on a real cluster of simulated workers."""
+"""`kvrelay apply` on a real cluster."""
 
 import httpx
 
+from kvrelay.benchmarks.chaos.changed_files import write_model
 from kvrelay.benchmarks.harness.random_model import TINY_LLAMA, write_checkpoint
 from kvrelay.benchmarks.harness.server import serve
 from tests.support.changes import SCRIPTED, applier, processes, steady_load, view
@@ -37,6 +38,21 @@ def test_settings_keys_and_the_model_change_under_load_and_no_request_fails(tiny
         assert all(it.workers <= old_ids if it.model == tiny_model else not it.workers & old_ids for it in replies)
         assert {it.model for it in replies} == {tiny_model, other}
         assert "Traceback" not in server.log.read_text()
+
+
+def test_a_draft_model_is_replaced_only_when_its_files_have_changed(tmp_path):
+    model, draft = write_model(tmp_path / "model"), write_model(tmp_path / "draft")
+    flags = ["--device", "cpu", "--prefill", "0", "--kv-blocks", "64", "--speculative-model", str(draft.parent)]
+    with serve(str(model.parent), *flags) as server:
+        apply = applier(tmp_path, "--port", server.url.rpartition(":")[2])
+        again = {"speculative-model": str(draft.parent)}
+        assert f"speculation from {draft.parent} (draft)" in server.log.read_text()
+        assert "restarts nothing" in apply(again)
+
+        draft.write_bytes(draft.read_bytes()[:-4] + bytes(4))
+        assert f"--speculative-model: {draft} on" in apply({"max-num-seqs": 4}, status=1)
+        assert "replaces 1 worker(s)" in apply(again)
+        assert httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 8}).is_success
 
 
 def test_apply_says_what_is_wrong_before_it_looks_for_a_cluster(tmp_path):

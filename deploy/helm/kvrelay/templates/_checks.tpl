@@ -113,6 +113,7 @@
 
 {{- include "kvrelay.checkTenants" . -}}
 {{- include "kvrelay.checkTiers" . -}}
+{{- include "kvrelay.checkSpeculation" $settings -}}
 
 {{- if $settings.planner -}}
   {{- $fewest := get $settings "min-devices" | default $each.total | int -}}

@@ -26,6 +26,10 @@
 {{- if eq (get $settings "engine") "vllm" -}}
   {{- $_ := set $settings "vllm-python" (get $settings "vllm-python" | default "/usr/bin/python3") -}}
 {{- end -}}
+{{- /* YAML reads a bare off as false, and the schema lets no other boolean in. */ -}}
+{{- if kindIs "bool" (get $settings "speculative-method") -}}
+  {{- $_ := set $settings "speculative-method" "off" -}}
+{{- end -}}
 {{- if (.Values.kvDisk | default dict).volume -}}
   {{- $_ := set $settings "kv-disk-dir" (get $settings "kv-disk-dir" | default "/kv-cache") -}}
 {{- end -}}

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from kvrelay.core.protocol.membership import Limits
-from kvrelay.core.protocol.wire import Record, Request, Tagged, Token
+from kvrelay.core.protocol.wire import Drafts, Record, Request, Tagged, Token
 from kvrelay.workers.engine.step import Finish
 
 ADDRESS_VARIABLE = "KVRELAY_ADAPTER_ADDRESS"
@@ -143,6 +143,7 @@ class Step(Tagged):
     rank: int = 0
     number: int = 0  # Consecutive, so that a lost one shows.
     turns: int = 0  # Of vLLM's loop, which turns as long as it has a job.
+    drafts: Drafts | None = None  # Those that this step verified.
 
 
 ToFront = Add | Abort

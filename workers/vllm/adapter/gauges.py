@@ -26,6 +26,7 @@ class Gauges:
         self._clock = clock
         self._load = messages.Load()
         self._computed_tokens = 0
+        self._drafts = wire.Drafts()
         self._turns = 0
         self._turned_at = clock()
 
@@ -46,12 +47,14 @@ class Gauges:
         self._load = step.load
         if step.turns != self._turns:
             self._turns, self._turned_at, self._jobs.awaits_turn = step.turns, self._clock(), False
+        if step.drafts:
+            self._drafts.proposed += step.drafts.proposed
+            self._drafts.accepted += step.drafts.accepted
         if step.chunks or step.decodes:
             prompt_tokens = sum(end - start for _, start, end in step.chunks)
             self._computed_tokens += prompt_tokens + step.decodes
             share = max(step.load.running / self._ready.max_running, self._pool.num_pinned / self._pool.num_blocks)
-            # With speculation, a step gives a stream several tokens, and counts as that many.
-            each = 1 if step.chunks else max(1, round(sum(len(it.tokens) for it in step.outputs) / step.decodes))
+            each = 1 + sum(max(0, len(it.tokens) - 1) for it in step.outputs) / max(1, step.decodes)  # With drafts.
             self.speeds.add(step.seconds, prompt_tokens, step.decodes, share, each)
 
     def add_transfer(self, tokens: int, seconds: float) -> None:
@@ -72,6 +75,7 @@ class Gauges:
         prompts = queue + [job.sequence for job in self._jobs.by_number.values() if not job.has_output]
         local = (it for it in prompts if it.source is None)
         flows = Counter(it.flow for it in requests)
+        source = "context" if self._ready.limits.speculation == "ngram" else "model"
         return wire.Status(
             running=running,
             waiting=len(requests) - running,
@@ -91,6 +95,7 @@ class Gauges:
             work=copy(speeds.work),
             shortest_step_s=speeds.shortest_step_s,
             flows=[] if flows.keys() == {wire.DEFAULT_FLOW} else list(flows.items()),
+            drafts={source: copy(self._drafts)} if self._drafts.proposed else {},
         )
 
     def _count_wanted(self, queued: list[Sequence]) -> int:

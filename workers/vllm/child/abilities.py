@@ -6,7 +6,7 @@ import vllm
 from vllm import SamplingParams
 from vllm.platforms import current_platform
 
-from kvrelay.core.protocol.membership import Limits, SamplingLimits
+from kvrelay.core.protocol.membership import Limits, SamplingLimits, Speculation
 from kvrelay.workers.vllm.messages import Ready
 
 _POOL_SHARE = 0.95
@@ -35,6 +35,7 @@ def describe(scheduler: Any) -> Ready:
         config.model_config.get_vocab_size(),
         manager.coordinator.single_type_managers[index].block_size,
         _sampling_limits(config),
+        speculation=_speculation(config),
     )
     return Ready(
         config.parallel_config.data_parallel_index,
@@ -52,6 +53,13 @@ def _promised_length(config: Any) -> int:
     is_measured = not (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes)
     share = _POOL_SHARE * cache.kv_cache_max_concurrency if model.original_max_model_len == -1 and is_measured else 1
     return int(model.max_model_len * min(1, share))
+
+
+def _speculation(config: Any) -> Speculation:
+    """vLLM's other methods, such as EAGLE and multi-token heads, count as a draft model."""
+    if (settings := config.speculative_config) is None:
+        return "off"
+    return "ngram" if settings.method in ("ngram", "ngram_gpu", "suffix") else "draft"
 
 
 def _block_bytes(group: Any) -> int:

@@ -30,7 +30,7 @@ from kvrelay.workers.vllm.child import abilities
 from kvrelay.workers.vllm.child.constraint import Constraint
 from kvrelay.workers.vllm.child.holds import Holds
 from kvrelay.workers.vllm.child.reporter import Reporter
-from kvrelay.workers.vllm.child.translation import KvEventCollector, scored_tokens
+from kvrelay.workers.vllm.child.translation import KvEventCollector, count_drafts, scored_tokens
 
 _FINISHES = {FinishReason.STOP: STOP, FinishReason.LENGTH: LENGTH}
 _FAILED = Finish("error", "vLLM ended the request with an error, and the worker's log says why.")
@@ -83,9 +83,9 @@ class Plugin(Scheduler):
             elif request.num_output_placeholders or constraint.is_busy:
                 request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
         scheduled = super().schedule(*args, **options)
-        chunks, most_decoded = [], 1 + self.num_spec_tokens
+        chunks = []
         for name, count in scheduled.num_scheduled_tokens.items():
-            if count > most_decoded:
+            if count > 1 + len(scheduled.scheduled_spec_decode_tokens.get(name, ())):
                 chunks.append((int(name), (end := self.requests[name].num_computed_tokens) - count, end))
         self._in_flight[id(scheduled)] = began, chunks
         self._preemptions += len(scheduled.preempted_req_ids or ())
@@ -164,7 +164,9 @@ class Plugin(Scheduler):
         count, events = len(scheduled.num_scheduled_tokens), self._kv_events.take()
         self._reporter.turns += 1
         if count or outputs or events or load != self._reporter.load:  # vLLM turns every millisecond while it waits.
-            self._reporter.send(messages.Step(load, seconds, count - len(chunks), chunks, outputs, events))
+            step = messages.Step(load, seconds, count - len(chunks), chunks, outputs, events)
+            step.drafts = count_drafts(scheduled, outputs)
+            self._reporter.send(step)
 
 
 class AsyncPlugin(Plugin, AsyncScheduler):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from kvrelay.core.protocol.wire import Token
-from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
+from kvrelay.core.protocol.wire import Drafts, Token
+from kvrelay.workers.vllm.messages import Cleared, Generated, KvEvent, Removed, Stored
 
 
 def scored_tokens(scores: Any, count: int) -> list[Token]:
@@ -15,6 +15,18 @@ def scored_tokens(scores: Any, count: int) -> list[Token]:
         Token(ids[0], values[0], tuple(it for it in zip(ids[1:], values[1:], strict=True) if it[1] > -inf)[:count])
         for ids, values in rows
     ]
+
+
+def count_drafts(scheduled: Any, outputs: list[Generated]) -> Drafts | None:
+    """Of a step's tokens for a request, all but the last are drafts. `outputs` end where their replies do."""
+    if not (verified := scheduled.scheduled_spec_decode_tokens):
+        return None
+    drafts, forbidden = Drafts(), scheduled.num_invalid_spec_tokens or {}  # By a grammar, and replaced with padding.
+    for output in outputs:
+        if (name := str(output.job)) in verified and output.tokens:
+            drafts.proposed += len(verified[name]) - forbidden.get(name, 0)
+            drafts.accepted += len(output.tokens) - 1
+    return drafts
 
 
 class KvEventCollector:

@@ -7,15 +7,19 @@ from typing import Any
 
 import psutil
 
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.ports import interface_of, is_loopback
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.core.vllm.arguments import data_parallel_size, flags_in
 from kvrelay.core.vllm.environment import find_python
 from kvrelay.core.vllm_settings import engine_arguments
+from kvrelay.workers.engine.step import MOST_DRAFTS
 from kvrelay.workers.startup.interface import WorkerSetup
 from kvrelay.workers.vllm.messages import ADDRESS_VARIABLE, KEY_VARIABLE
 
 TOKENIZER_LINK = "tokenizer"
+DRAFT_LINK = "draft"
+_DEFAULT_DRAFTS = 4  # vLLM needs a length, and keeps to it at every step.
 _CPU_CONNECTOR = {"kv_buffer_device": "cpu", "kv_connector_module_path": "kvrelay.workers.vllm.child.quiet_connector"}
 _MOST_CPU_KV_BYTES = 4 * 2**30
 
@@ -35,7 +39,7 @@ class Launch(Tagged):
 
 
 def command(setup: WorkerSetup, launch: Launch) -> list[str]:
-    """Its paths are relative to a folder with the links `launch.model_link` and `TOKENIZER_LINK`."""
+    """Its paths are relative to a folder with the links `launch.model_link`, `TOKENIZER_LINK` and `DRAFT_LINK`."""
     config = setup.config
     settings = engine_arguments(config, setup.role)
     ours: dict[str, Any] = {
@@ -45,6 +49,7 @@ def command(setup: WorkerSetup, launch: Launch) -> list[str]:
         "generation-config": "vllm",
         "kv-events-config": json.dumps({"enable_kv_cache_events": True, "publisher": "null"}),
         "kv-transfer-config": json.dumps(_connector(setup)) if config.may_hand_off else None,
+        "speculative-config": json.dumps(_speculation(config)) if config.speculation != "off" else None,
         "distributed-executor-backend": "mp" if setup.shard.size > 1 else None,
     }
     defaults = _gpu_defaults(setup) if setup.gpu else _cpu_defaults()
@@ -113,6 +118,13 @@ def _connector(setup: WorkerSetup) -> dict[str, str]:
         "kv_role": "kv_producer" if setup.role == "prefill" else "kv_consumer",
         "kv_load_failure_policy": "fail",  # The adapter then computes all of the prompt, in other blocks.
     } | ({} if setup.gpu else _CPU_CONNECTOR)
+
+
+def _speculation(config: ServeConfig) -> dict[str, Any]:
+    length = {"num_speculative_tokens": min(config.num_speculative_tokens or _DEFAULT_DRAFTS, MOST_DRAFTS)}
+    if config.speculation == "draft":
+        return {"method": "draft_model", "model": DRAFT_LINK} | length
+    return {"method": "ngram"} | length
 
 
 def _gpu_defaults(setup: WorkerSetup) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import msgspec
 
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.workers.startup.interface import WorkerSetup
-from kvrelay.workers.vllm.launch.command import TOKENIZER_LINK, Launch, command, environment
+from kvrelay.workers.vllm.launch.command import DRAFT_LINK, TOKENIZER_LINK, Launch, command, environment
 from kvrelay.workers.vllm.launch.process import VllmProcess
 
 LOOK_EVERY_S = 1.0  # For vLLM's health.
@@ -32,4 +32,6 @@ decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 def start_vllm(setup: WorkerSetup, launch: Launch, host: str) -> VllmProcess:
     links = {launch.model_link: setup.checkpoint.path, TOKENIZER_LINK: setup.find_tokenizer()}
+    if setup.draft:
+        links[DRAFT_LINK] = setup.draft.path
     return VllmProcess(command(setup, launch), environment(setup, launch, host), links, setup.config.worker_timeout_s)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvrelay.core.protocol.wire import Token
-from kvrelay.workers.vllm.child.translation import KvEventCollector, scored_tokens
-from kvrelay.workers.vllm.messages import Cleared, Removed, Stored
+from kvrelay.core.protocol.wire import Drafts, Token
+from kvrelay.workers.vllm.child.translation import KvEventCollector, count_drafts, scored_tokens
+from kvrelay.workers.vllm.messages import Cleared, Generated, Removed, Stored
 
 GROUP, BLOCK_SIZE = 1, 2
 
@@ -45,6 +45,13 @@ def test_a_request_gets_as_many_alternatives_as_it_asked_for_and_none_that_is_ma
         Token(9, -2.0, ((4, -1.0), (9, -2.0), (6, -3.0))[:count]),
         Token(5, 0.0, ((5, 0.0),)[:count]),
     ]
+
+
+def test_drafts_are_counted_without_padding_and_without_those_of_an_aborted_job():
+    verified = {"1": [5, 6, 7], "2": [5, -1, -1], "3": [5, 6]}
+    step = SimpleNamespace(scheduled_spec_decode_tokens=verified, num_invalid_spec_tokens={"2": 2})
+    outputs = [Generated(job, [Token(5)] * count) for job, count in [(1, 3), (2, 1), (4, 1)]]
+    assert count_drafts(step, outputs) == Drafts(proposed=4, accepted=2)
 
 
 def test_only_a_prompts_first_block_carries_the_salt():

@@ -56,6 +56,23 @@ def test_the_connector_follows_the_role_and_the_device(role, kv_role):
     assert "kv-transfer-config" not in flags(role=role, disagg="never")
 
 
+@pytest.mark.parametrize(
+    ("settings", "given"),
+    [
+        ({}, None),
+        ({"speculative_method": "off"}, None),
+        ({"speculative_method": "ngram"}, {"method": "ngram", "num_speculative_tokens": 4}),
+        (
+            {"speculative_model": "org/small", "num_speculative_tokens": 99},
+            {"method": "draft_model", "model": "draft", "num_speculative_tokens": 31},
+        ),
+        ({"vllm_args": """-sc '{"method": "mtp"}'"""}, {"method": "mtp"}),
+    ],
+)
+def test_speculation_is_said_in_vllms_words(settings, given):
+    assert json.loads(flags(**settings).get("speculative-config", "null")) == given
+
+
 def test_kv_events_get_no_socket():
     assert json.loads(flags()["kv-events-config"]) == {"enable_kv_cache_events": True, "publisher": "null"}
 

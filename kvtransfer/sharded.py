@@ -24,20 +24,23 @@ class HeadSplit(msgspec.Struct):
 class _Pools(msgspec.Struct):
     endpoints: list[bytes]  # By rank.
     groups: list[HeadSplit]
+    draft: tuple[int, int]
 
 
 class ShardedTransport:
     """One `Transport` for a worker's ranks. A block has the same number in all of their pools."""
 
-    def __init__(self, ranks: list[Transport], groups: list[HeadSplit]) -> None:
+    def __init__(self, ranks: list[Transport], groups: list[HeadSplit], draft: tuple[int, int] = (0, 0)) -> None:
+        """`draft` is the offset and size of a draft model's KV, which only rank 0 has, in the first group's blocks."""
         self.name = ranks[0].name
         self._ranks = ranks
         self._groups = groups
-        self.endpoint = msgspec.msgpack.encode(_Pools([rank.endpoint for rank in ranks], groups))
+        self._draft = draft
+        self.endpoint = msgspec.msgpack.encode(_Pools([rank.endpoint for rank in ranks], groups, draft))
 
     def read(self, read: Read, ended: ReadEnded) -> None:
         try:
-            parts = list(self._parts(read.endpoint, read.group))
+            parts = self._parts(read.endpoint, read.group)
         except (msgspec.DecodeError, ValueError) as error:
             ended(f"the peer's pool cannot be read: {error}")
             return
@@ -55,10 +58,20 @@ class ShardedTransport:
         for rank in self._ranks:
             rank.close()
 
-    def _parts(self, endpoint: bytes, group: int) -> Iterator[tuple[Transport, bytes, BlockPart]]:
+    def _parts(self, endpoint: bytes, group: int) -> list[tuple[Transport, bytes, BlockPart]]:
         peer = msgspec.msgpack.decode(endpoint, type=_Pools)
-        if list(map(_geometry, peer.groups)) != list(map(_geometry, self._groups)):
+        (offset, size), (their_offset, their_size) = self._draft, peer.draft
+        if list(map(_geometry, peer.groups)) != list(map(_geometry, self._groups)) or size != their_size:
             raise ValueError("its blocks have another size")
+        parts = list(self._head_parts(peer, group))
+        if group or not size:
+            return parts
+        rank, source, heads = parts[0]
+        if source == peer.endpoints[0] and heads == (0, 0, offset) and offset == their_offset:  # One run has both.
+            return [(rank, source, BlockPart(0, 0, offset + size)), *parts[1:]]
+        return [*parts, (self._ranks[0], peer.endpoints[0], BlockPart(their_offset, offset, size))]
+
+    def _head_parts(self, peer: _Pools, group: int) -> Iterator[tuple[Transport, bytes, BlockPart]]:
         size, theirs = self._groups[group].head_bytes, list(zip(peer.groups[group].ranges, peer.endpoints, strict=True))
         for index, (rank, (first, end)) in enumerate(zip(self._ranks, self._groups[group].ranges, strict=True)):
             head = first

@@ -20,7 +20,7 @@ from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.step import Draft, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.tiers.copies import Copy, FromDisk, ToDisk
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes, batch_blocks
 from kvrelay.workers.engine.turn import Turn
@@ -121,7 +121,7 @@ class _Worker:
         self.engine = Engine(scheduler, identity, cluster.config.worker_timeout_s, cluster.clock, tier_sizes=sizes)
         self._turn = Turn(self.engine, self, async_scheduling=False)
         if cluster.fast_forward:
-            scheduler.lookahead = _lookahead
+            scheduler.lookahead = partial(_lookahead, scheduler)
         self._step: Step = ()
         self._began_at = self._step_s = 0.0
         self._run_length = 0
@@ -206,11 +206,16 @@ class _Worker:
         if step is self._step and length == self._run_length:  # Otherwise the run was cut short.
             self._step, filler = (), SamplerOutput((_FILLER,) * length)
             self.engine.finish_step(StepResult(tuple(filler if chunk.samples else SamplerOutput() for chunk in step)))
+            if length <= step[0].lookahead:
+                for sequence in self.engine.scheduler.running:
+                    self.engine.scheduler.cache.trim(sequence)
             self._take_turn(interrupts=False)
 
 
-def _lookahead(sequences: list[Sequence]) -> int:
+def _lookahead(scheduler: Scheduler, sequences: list[Sequence]) -> dict[Sequence, Draft]:
     """The second token's time is reported, so its step runs alone. So does the last, which frees its blocks."""
-    if any(sequence.num_output < 2 for sequence in sequences):
-        return 0
-    return min(_LOOKAHEAD, *(sequence.max_length - len(sequence.tokens) - 2 for sequence in sequences))
+    if not scheduler.cache.is_plain or any(sequence.num_output < 2 for sequence in sequences):
+        return {}
+    room = scheduler.pool.num_free // len(sequences) * scheduler.block_size
+    length = min(_LOOKAHEAD, room, *(sequence.max_length - len(sequence.tokens) - 2 for sequence in sequences))
+    return dict.fromkeys(sequences, Draft(length)) if length > 0 else {}

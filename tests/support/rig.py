@@ -27,7 +27,18 @@ class Node:
     """An engine, and the `Ports` of its turn. Every message passes through the real codec."""
 
     def __init__(
-        self, rig, name, runner, block_size, max_step_tokens, max_num_seqs, transport, fingerprint, matchers, tiers
+        self,
+        rig,
+        name,
+        runner,
+        block_size,
+        max_step_tokens,
+        max_num_seqs,
+        transport,
+        fingerprint,
+        matchers,
+        tiers,
+        speculation,
     ):
         self.name, self.runner, self.matchers = name, runner, matchers
         layout = getattr(runner.pool, "layout", None)  # A real runner's. The others' pools are lists.
@@ -39,7 +50,7 @@ class Node:
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         sequence_type = ScriptedSequence if isinstance(runner, SimRunner) else Sequence
-        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now, sequence_type, tiers)
+        self.engine = Engine(self.scheduler, identity, TIMEOUT_S, lambda: rig.now, sequence_type, tiers, speculation)
         self.slots, self.files = {}, {}  # The toy model's blocks in host memory, and on disk by key.
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
@@ -152,10 +163,21 @@ class Rig:
         fingerprint=None,
         matchers=None,
         tiers=None,
+        speculation=None,
     ):
         runner = runner or ToyRunner(blocks, block_size)
         self.nodes[name] = Node(
-            self, name, runner, block_size, step_tokens, seqs, transport, fingerprint or {}, matchers, tiers
+            self,
+            name,
+            runner,
+            block_size,
+            step_tokens,
+            seqs,
+            transport,
+            fingerprint or {},
+            matchers,
+            tiers,
+            speculation,
         )
         return self.nodes[name]
 
@@ -165,9 +187,11 @@ class Rig:
         """`order` is the group, the choice's index and the age. A `donor` is asked for the whole prefix."""
         donor, token_s = params.pop("donor", None), params.pop("token_s", 0.0)
         plan = wire.FetchPlan(len(prompt) + len(output) if donor else 0, token_s, donor and wire.Peer(donor, donor))
+        prediction = params.pop("prediction", ())
         plan = replace(plan, is_decoder=donor == to)
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
         request.order, request.resume_marks = wire.Order(*order), list(marks)
+        request.prediction = list(prediction)
         self.tokens[name] = list(output)
         self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via), plan))
 

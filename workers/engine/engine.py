@@ -24,6 +24,7 @@ from kvrelay.workers.engine.meter import Speeds
 from kvrelay.workers.engine.scheduling.queues import by_key
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.speculation.speculator import SpeculationSettings, Speculator
 from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.engine.suspects import Isolation
@@ -53,6 +54,7 @@ class Engine:
         clock: Callable[[], float],
         sequence_type: type[Sequence] = Sequence,
         tier_sizes: TierSizes | None = None,
+        speculation: SpeculationSettings | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.pool = scheduler.pool
@@ -78,6 +80,7 @@ class Engine:
         self._compiling: set[Sequence] = set()  # Their grammars compile. They are not in the scheduler yet.
         self._grammar_waits = GrammarWaits(scheduler, self._speeds.decode, self.outbox.matchers_behind)
         self.isolation = Isolation(scheduler, clock)
+        self.speculator = Speculator(scheduler, speculation) if speculation else None
 
     @property
     def is_idle(self) -> bool:
@@ -193,6 +196,7 @@ class Engine:
         for sequence in reserved:
             assert sequence.source is not None
             request = replace(sequence.request, order=replace(sequence.request.order, age_s=now - sequence.key.arrival))
+            request.prediction = []
             order = wire.Prefill(request, sequence.num_cached_blocks, sequence.prefill_plan)
             self._importer.prefill(sequence.source, order, handoff_blocks.reserve_targets(scheduler.cache, sequence))
 
@@ -206,9 +210,11 @@ class Engine:
         return step
 
     def histories(self) -> Histories | None:
-        """What the newest step's sampling needs. None while that includes a token from the step still before it."""
+        """What the newest step's sampling needs. None while that depends on the step still before it."""
         histories = {}
         for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
+            if chunk.slack and not sequence.discards:
+                return None
             if chunk.samples and sequence.needs_history and not sequence.discards:
                 if chunk.end > len(sequence.tokens):
                     return None
@@ -222,7 +228,7 @@ class Engine:
         self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
         if result.late_rows:
             waits.begin_for_late_masks(result.late_rows)
-        for chunk, sequence, output in zip(*scheduler.update(), result.outcomes, strict=True):
+        for chunk, sequence, output in zip(*(scheduled := scheduler.update()), result.outcomes, strict=True):
             if sequence.num_computed < chunk.end:
                 self.milestones += not sequence.blocks
                 continue
@@ -232,14 +238,16 @@ class Engine:
                 self._export(sequence, chunk, output)
             elif chunk.samples:
                 stream = self._streams[sequence.request.key]
-                if output.finish:
+                if chunk.lookahead:
+                    self._emit_verified(stream, chunk, output)
+                elif output.finish:
                     self._finish(stream, output.finish, stream.report_local_prompt())
                 elif not (sequence.matcher and waits.begin_if_slow(sequence, output.tokens[0])):
                     self._emit(stream, output.tokens, stream.report_local_prompt())
-                    if chunk.lookahead and not sequence.discards:
-                        scheduler.settle_lookahead(sequence)
         if scheduler.in_flight:
             self._note_step_began()
+        if self.speculator:
+            self.speculator.note_step(scheduled, result, seconds)
 
     def status(self) -> wire.Status:
         scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds
@@ -269,6 +277,7 @@ class Engine:
             disk=disk,
             pulls=self._fetches.status() if self._can_pull else None,
             flows=scheduler.shares.counts(),
+            drafts=self.speculator.status() if self.speculator else {},
         )
 
     def _note_step_began(self) -> None:
@@ -368,6 +377,15 @@ class Engine:
         if output.finish:
             self._end(stream.sequence)
 
+    def _emit_verified(self, stream: Stream, chunk: Chunk, sampled: SamplerOutput) -> None:
+        sequence, output = stream.sequence, stream.take(sampled.tokens, stream.report_local_prompt(), sampled.finish)
+        self.outbox.outputs[sequence.owner].append(output)
+        self.scheduler.settle_lookahead(sequence, chunk, accepted := max(0, len(output.tokens) - 1))
+        if self.speculator:
+            self.speculator.note_verified(sequence, chunk, accepted)
+        if output.finish:
+            self._end(sequence)
+
     def _finish(self, stream: Stream, finish: Finish, report: Report | None = None) -> None:
         """Ends a stream with no further token."""
         self.outbox.outputs[stream.sequence.owner].append(stream.output([], report, finish))
@@ -392,6 +410,8 @@ class Engine:
             self._compiling.discard(sequence)
             self.outbox.matchers_unwanted.append(sequence)
         self.isolation.discard(sequence)
+        if self.speculator:
+            self.speculator.forget(sequence)
         if sequence.is_fetching:
             self._fetches.cancel(sequence)
         if sequence.queue is not None:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import Fetched, FetchPlan, Flow, Peer, Request, Token
 from kvrelay.workers.engine.held_blocks import HeldBlocks
-from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Finish, GrammarMatcher, History
+from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Draft, Finish, GrammarMatcher, History
 from kvrelay.workers.engine.token_counts import TokenCounts
 
 NO_ROW = -1
 ISOLATED = -1  # The `priority` of an isolated sequence, which sorts it before all others.
 AGED = -inf  # The `share` of one that waiting has raised.
 MOST_FETCHES = 4  # Before one admission. In a full pool, other sequences may evict what a fetch has brought.
+
+_NO_DRAFT, _NOTHING = Draft(0), range(0)
 
 
 class ServiceKey(NamedTuple):
@@ -31,6 +33,7 @@ class Sequence:
     """While it runs, `num_computed <= num_scheduled <= blocks.room`.
 
     `num_scheduled` can exceed `len(tokens)`, because a step may take as input a token that is still being sampled.
+    It counts every draft in flight, and falls again by those that are rejected.
     """
 
     request: Request
@@ -123,9 +126,15 @@ class Sequence:
             self.output_seen.read(self.tokens, start) if counted else None,
         )
 
-    def chunk(self, start: int, end: int, samples: bool, scored: range = range(0), lookahead: int = 0) -> Chunk:
+    def chunk(self, start: int, end: int, samples: bool, scored: range = range(0)) -> Chunk:
         tokens = tuple(self.tokens[start:end])
-        return Chunk(self.request, self.row, start, end, tokens, self.blocks.tables, samples, scored, lookahead)
+        return Chunk(self.request, self.row, start, end, tokens, self.blocks.tables, samples, scored)
+
+    def decode_chunk(self, start: int, draft: Draft = _NO_DRAFT) -> Chunk:
+        """Of its last token, or of the one that a step in flight will sample."""
+        tokens, slack = tuple(self.tokens[start : start + 1]), max(0, start - len(self.tokens))
+        own = self.request, self.row, start, start + 1, tokens, self.blocks.tables, True, _NOTHING
+        return Chunk(*own, draft.length, draft.tokens, slack, draft.source)
 
     def append(self, token: int) -> Finish | None:
         """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""

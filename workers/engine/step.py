@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -38,24 +38,43 @@ STOP = Finish("stop")
 LENGTH = Finish("length")
 
 
-class GrammarMatcher(Protocol):
-    """Follows a request's output through its grammar."""
-
-    seconds: float  # Its recent time for one token, mask included.
+class GrammarState(Protocol):
+    """What a grammar allows after some text."""
 
     @property
     def accepting(self) -> bool:
         """The text so far is a whole match."""
 
+    def mask(self) -> npt.NDArray[np.uint8] | Finish:
+        """A bit for each token of the model, lowest first, set if it may come next. A `Finish` if no text can."""
+
+
+class GrammarMatcher(GrammarState, Protocol):
+    """Follows a request's output through its grammar."""
+
+    seconds: float  # Its recent time for one token, mask included.
+
+    @property
+    def forced(self) -> tuple[int, ...]:
+        """Tokens of the only text that can come next, as far as that is known. It may be read during a step."""
+
     @property
     def complete(self) -> bool:
         """The text is a whole match, and nothing can follow. This may miss such a case, which `mask` then finds."""
 
-    def mask(self) -> npt.NDArray[np.uint8] | Finish:
-        """A bit for each token of the model, lowest first, set if it may come next. A `Finish` if no text can."""
-
     def advance(self, token: int) -> Finish | None:
         """Accepts the next token, or returns the error."""
+
+    def along(self, drafts: tuple[int, ...]) -> Sequence[GrammarState]:
+        """The state after each of the leading drafts. It may stop at any, and the rest are then rejected."""
+
+
+class Draft(NamedTuple):
+    """The positions that a chunk is to have after its own. See the fields of `Chunk`."""
+
+    length: int
+    tokens: tuple[int, ...] = ()
+    source: str = ""
 
 
 class Chunk(msgspec.Struct, frozen=True, gc=False):
@@ -73,6 +92,11 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     drafts: tuple[int, ...] = ()  # The tokens to verify at those positions. Empty: the runner proposes its own.
     # The step before has this many drafts for the row. Its positions are lower by as many as that step rejects.
     slack: int = 0
+    draft_source: str = ""  # As `Status.drafts` names it.
+
+    @property
+    def num_rows(self) -> int:
+        return self.end - self.start + self.lookahead
 
     @property
     def num_output(self) -> int:
@@ -84,7 +108,7 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
         return self.samples and self.end - 1 == self.start >= len(self.request.prompt)
 
 
-Step = tuple[Chunk, ...]  # One-token chunks come first.
+Step = tuple[Chunk, ...]  # One-row chunks come first. If any has lookahead, all have one token of their own and sample.
 
 
 class History(msgspec.Struct, frozen=True):
@@ -101,8 +125,8 @@ Histories = Mapping[int, History]  # By row, for those that have a grammar or a 
 class SamplerOutput(msgspec.Struct, frozen=True, gc=False):
     """What a step gives one chunk."""
 
-    tokens: tuple[Token, ...] = ()
-    finish: Finish | None = None  # In place of tokens.
+    tokens: tuple[Token, ...] = ()  # The drafts that were accepted, and one more.
+    finish: Finish | None = None  # In place of that last token.
     scores: tuple[Token, ...] = ()  # One for each of `Chunk.scored`.
 
 
@@ -110,6 +134,7 @@ class StepResult(msgspec.Struct, frozen=True):
     outcomes: tuple[SamplerOutput, ...]  # One for each chunk.
     seconds: float = 0.0  # On the device, where the runner measures that.
     late_rows: frozenset[int] = frozenset()  # Their masks were not ready in time, so their outcomes mean nothing.
+    draft_seconds: float = 0.0  # The part of `seconds` in which the runner proposed drafts.
 
 
 class PendingResult(Protocol):
@@ -118,8 +143,16 @@ class PendingResult(Protocol):
 
 
 class StepRunner(Protocol):
-    """One thread calls `forward` and then `sample` for each step. Neither waits for a GPU."""
+    """One thread calls `forward` and then `sample` for each step. Neither waits for a GPU.
+
+    By `sample`, the step before has ended if this one had slack, and the chunks have their true positions.
+    """
 
     def forward(self, step: Step) -> object: ...
 
     def sample(self, step: Step, histories: Histories) -> PendingResult: ...
+
+
+class DraftingRunner(StepRunner, Protocol):
+    def with_drafts(self, step: Step) -> Step:
+        """Between `forward` and `sample`: fills in the drafts that the runner proposed. It waits only for those."""

@@ -17,8 +17,8 @@ class Stream:
     report: Report | None = None  # Known from the first token on.
     first_token_at: float = 0.0
 
-    def take(self, tokens: Iterable[Token], report: Report | None) -> Output:
-        """Appends the tokens up to the one that ends the request, if any does."""
+    def take(self, tokens: Iterable[Token], report: Report | None, then: Finish | None = None) -> Output:
+        """Appends the tokens up to the one that ends the request. If none does, `then` may."""
         sequence, finish = self.sequence, None
         taken = []
         for token in tokens:
@@ -28,7 +28,7 @@ class Stream:
                 taken.append(token)
             if finish:
                 break
-        return self.output(taken, report, finish)
+        return self.output(taken, report, finish or then)
 
     def output(self, tokens: list[Token], report: Report | None, finish: Finish | None = None) -> Output:
         """`tokens` must already be at the end of the sequence."""

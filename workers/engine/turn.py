@@ -48,7 +48,7 @@ class Turn:
         self._ports = ports
         # No more than two, since a prompt that arrives waits for all that are in flight.
         self._most_in_flight = 2 if async_scheduling else 1
-        self._unsampled: Step = ()  # The newest step, while its sampling waits for the one before.
+        self._is_unsampled = False  # The newest step's sampling waits for the step before.
 
     def take(self) -> None:
         self.schedule()
@@ -58,11 +58,11 @@ class Turn:
         engine = self.engine
         engine.start_imports()
         in_flight = engine.scheduler.in_flight
-        if self._unsampled and len(in_flight) == 1:
-            self._sample(self._unsampled)
+        if self._is_unsampled and len(in_flight) == 1:
+            self._sample()
         while len(in_flight) < self._most_in_flight and (step := engine.start_step()):
             self._ports.forward(step)
-            self._sample(step)
+            self._sample()
             engine.start_imports()  # Imports may have waited behind a prompt that is now in the step.
 
     def send(self) -> None:
@@ -82,8 +82,8 @@ class Turn:
         while outbox.matchers_unwanted:
             ports.drop_matcher(outbox.matchers_unwanted.popleft())
 
-    def _sample(self, step: Step) -> None:
+    def _sample(self) -> None:
         histories = self.engine.histories()
-        self._unsampled = step if histories is None else ()
+        self._is_unsampled = histories is None
         if histories is not None:
-            self._ports.sample(step, histories)
+            self._ports.sample(self.engine.scheduler.in_flight[-1].step, histories)

@@ -13,47 +13,75 @@ import torch
 from torch import Tensor
 
 from kvrelay.workers.engine.step import Step
-from kvrelay.workers.execution.inputs import Capacity, Shape, StepInputs
+from kvrelay.workers.execution.inputs import Shape, StepInputs
 from kvrelay.workers.sampling.sampler import Sampler
 
 DECODE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
 MIXED_SIZES = [16, 32, 48, *range(64, 513, 32)]  # Beyond these, the matmuls take longer than the host's launches.
+VERIFY_SIZES = [4, 8, 16, 32, 48, *range(64, 513, 32)]
+
+
+Recorder = Callable[[Callable[[], None]], torch.cuda.CUDAGraph]
+
+
+class SizedGraphs:
+    """A graph of some work for each of the decode sizes."""
+
+    def __init__(self, record: Recorder, most_rows: int, work: Callable[[int], None]) -> None:
+        self._sizes = _up_to(DECODE_SIZES, most_rows)
+        self._graphs = {size: record(partial(work, size)) for size in reversed(self._sizes)}
+
+    def replay(self, rows: int) -> None:
+        """On at least so many rows."""
+        self._graphs[self._sizes[bisect_left(self._sizes, rows)]].replay()
 
 
 class StepGraphs:
     """A step is padded up to the next size, or runs eagerly above the last."""
 
     def __init__(
-        self, forward: Callable[[Shape], Tensor], inputs: StepInputs, sampler: Sampler, capacity: Capacity
+        self,
+        forward: Callable[[Shape], Tensor],
+        inputs: StepInputs,
+        sampler: Sampler,
+        capture_others: Callable[[Recorder], None] | None = None,
     ) -> None:
-        started = time.monotonic()
-        rows = sorted({min(size, capacity.sequences) for size in DECODE_SIZES})
-        tokens = sorted({min(size, capacity.tokens) for size in MIXED_SIZES})
-        self._rows = rows
+        started, capacity = time.monotonic(), inputs.capacity
+        rows = _up_to(DECODE_SIZES, capacity.sequences)
+        self._most_sequences = most = rows[-1]
         self._decodes = [Shape(size, size, size, size) for size in rows]
-        self._mixed = [Shape(size, min(size, rows[-1]), min(size, rows[-1]), 0) for size in tokens]
+        self._mixed = [
+            Shape(size, min(size, most), min(size, most), 0) for size in _up_to(MIXED_SIZES, capacity.tokens)
+        ]
+        verified = _up_to(VERIFY_SIZES, capacity.verified_rows) if capacity.verified_rows > 1 else []
+        self._verifying = [Shape(size, min(size - 1, most), size, 0, verifies=True) for size in verified]
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._forwards: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._samplings: dict[int, torch.cuda.CUDAGraph] = {}
 
-        inputs.load(inputs.pack((), self._decodes[-1]))  # Padding reads and writes no block.
+        shapes = sorted(self._decodes + self._mixed + self._verifying, reverse=True)
+        widest = max([self._decodes[-1], *self._verifying], key=lambda shape: shape.logits)
+        inputs.load(inputs.pack((), widest))  # Padding reads and writes no block.
         # Outside the graphs' shared memory, where another graph's work could overwrite it.
-        self._logits = forward(self._decodes[-1]).clone()
-        # The largest first, so that the others fit in its memory.
-        for shape in sorted(self._decodes + self._mixed, reverse=True):
+        self._logits = forward(widest).clone()
+        for shape in shapes:  # The largest first, so that the others fit in its memory.
             inputs.load(inputs.pack((), shape))
             self._forwards[shape] = self._capture(partial(self._keep_logits, forward, shape))
-        for size in reversed(rows) if self._logits.shape[1] else ():  # Only the driver rank has logits.
-            self._samplings[size] = self._capture(partial(sampler.draw, self._logits[:size]))
+        if self._logits.shape[1]:  # Only the driver rank has logits.
+            self._samplings = SizedGraphs(self._capture, widest.logits, lambda size: sampler.draw(self._logits[:size]))
+        if capture_others:
+            capture_others(self._capture)
         self.capture_s = time.monotonic() - started
 
     def shape_for(self, step: Step) -> Shape | None:
         """What the step must be padded to, if a graph can run it."""
-        if len(step) > self._rows[-1] or any(chunk.scored for chunk in step):
+        if len(step) > self._most_sequences or any(chunk.scored for chunk in step):
             return None
         tokens = sum([chunk.end - chunk.start for chunk in step])
-        only_decodes = tokens == len(step) and all(chunk.samples for chunk in step)
-        return next((it for it in (self._decodes if only_decodes else self._mixed) if it.tokens >= tokens), None)
+        if drafts := sum([chunk.lookahead for chunk in step]):
+            shapes = self._verifying
+        else:
+            shapes = self._decodes if tokens == len(step) and all(chunk.samples for chunk in step) else self._mixed
+        return next((it for it in shapes if it.tokens >= tokens + drafts), None)
 
     def forward(self, shape: Shape) -> Tensor:
         """The step's logits are the first rows, and are valid until the next call."""
@@ -62,7 +90,7 @@ class StepGraphs:
 
     def draw(self, rows: int) -> None:
         """`Sampler.draw` on at least so many rows of those logits."""
-        self._samplings[self._rows[bisect_left(self._rows, rows)]].replay()
+        self._samplings.replay(rows)
 
     def _keep_logits(self, forward: Callable[[Shape], Tensor], shape: Shape) -> None:
         self._logits[: shape.logits].copy_(forward(shape))
@@ -79,3 +107,7 @@ class StepGraphs:
             finally:
                 graph.capture_end()
         return graph
+
+
+def _up_to(sizes: list[int], most: int) -> list[int]:
+    return sorted({min(size, most) for size in sizes})

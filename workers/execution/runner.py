@@ -14,11 +14,12 @@ from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
-from kvrelay.workers.execution.inputs import Capacity, PackedStep, StepInputs
+from kvrelay.workers.execution.draft_model import DeviceDrafter
+from kvrelay.workers.execution.inputs import Capacity, PackedStep, Shape, StepInputs
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.sampling.logprobs import Logprobs
 from kvrelay.workers.sampling.sampler import Sampled, Sampler
-from kvrelay.workers.tensors.batch import to_device, to_host
+from kvrelay.workers.tensors.batch import Span, to_device, to_host
 from kvrelay.workers.tensors.kv_cache import KVPool
 
 _Moment = torch.cuda.Event | float
@@ -29,19 +30,15 @@ class LaunchedStep:
     step: Step
     began: _Moment
     ended: _Moment = 0.0
+    drafted: _Moment | None = None  # When the runner's drafter had proposed `drafts`.
+    drafts: Tensor | None = None
     absent_ranks: Tensor | None = None
     sampled: Sampled | None = None
     prompt_scores: Logprobs | None = None
 
     def wait(self) -> StepResult:
         """A step that samples nothing needs the wait too: its blocks may be handed off next."""
-        if isinstance(self.ended, float):
-            assert isinstance(self.began, float)
-            seconds = self.ended - self.began
-        else:
-            assert not isinstance(self.began, float)
-            self.ended.synchronize()
-            seconds = self.began.elapsed_time(self.ended) / 1000
+        seconds = _seconds_until(self.began, self.ended)
         if self.absent_ranks is not None and self.absent_ranks.item():
             raise GroupBrokenError("A step ended without all of the worker's ranks.")
         sampled = iter(self.sampled.outcomes() if self.sampled else ())
@@ -51,14 +48,22 @@ class LaunchedStep:
             for index, chunk in enumerate(self.step):
                 own = tuple(islice(scores, len(chunk.scored)))
                 outcomes[index] = msgspec.structs.replace(outcomes[index], scores=own)
-        return StepResult(tuple(outcomes), seconds)
+        draft_seconds = _seconds_until(self.began, self.drafted) if self.drafted else 0.0
+        return StepResult(tuple(outcomes), seconds, draft_seconds=draft_seconds)
 
 
 class Runner:
     """The torch engine's `StepRunner`. A follower rank calls `follow` in place of `forward` and `sample`."""
 
     @torch.inference_mode()
-    def __init__(self, model: Model, pool: KVPool, capacity: Capacity, ranks: Collectives | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        pool: KVPool,
+        capacity: Capacity,
+        ranks: Collectives | None = None,
+        make_drafter: Callable[[StepInputs], DeviceDrafter] | None = None,
+    ) -> None:
         self.model = model
         self.pool = pool
         self.capacity = capacity
@@ -67,14 +72,13 @@ class Runner:
         self.announce: Callable[[PackedStep], None] | None = None  # Has the other ranks `follow` a step.
         self._inputs = StepInputs(capacity, pool)
         self._sampler = Sampler(model.kernels, self._inputs.sampled_ids)
-        self._unsampled: tuple[LaunchedStep, Tensor, bool] | None = None  # With its logits, and if they are a graph's.
+        self._drafter = make_drafter(self._inputs) if make_drafter else None
+        self._unsampled: tuple[LaunchedStep, Tensor, PackedStep] | None = None  # With its logits.
 
     @torch.inference_mode()
     def capture_graphs(self) -> None:
-        inputs = self._inputs
-        self.graphs = StepGraphs(
-            lambda shape: self.model.forward(inputs.batch(shape, []), self.pool), inputs, self._sampler, self.capacity
-        )
+        others = self._drafter.capture_graphs if self._drafter else None
+        self.graphs = StepGraphs(lambda shape: self._compute(shape, []), self._inputs, self._sampler, others)
 
     def run(self, step: Step, histories: Histories | None = None) -> StepResult:
         self.forward(step)
@@ -87,23 +91,44 @@ class Runner:
         packed = self._inputs.pack(step, self.graphs.shape_for(step) if self.graphs else None)
         if self.announce:
             self.announce(packed)
-        logits = self._forward(packed)
-        if graphed := not packed.spans:
-            logits = logits[: sum([chunk.samples for chunk in step])]
+        spans = self._load(packed)
+        if packed.takes_drafts:
+            assert self._drafter
+            self._drafter.propose(step, packed)
+            launched.drafts, launched.drafted = to_host(self._inputs.drafts), self._now()
+            self._share(self._inputs.drafts)
+        logits = self._forward(packed.shape, spans)
+        if not spans:
+            logits = logits[: sum([chunk.samples + chunk.lookahead for chunk in step])]
         if self.ranks:
             launched.absent_ranks = to_host(self.ranks.count_absent())
-        self._unsampled = launched, logits, graphed
+        self._unsampled = launched, logits, packed
         return logits
+
+    def with_drafts(self, step: Step) -> Step:
+        assert self._unsampled
+        if (launched := self._unsampled[0]).drafted is None or launched.drafts is None:
+            return step
+        _seconds_until(launched.began, launched.drafted)
+        drafts = iter(launched.drafts.tolist())
+        return tuple(
+            msgspec.structs.replace(it, drafts=it.drafts or tuple(islice(drafts, it.lookahead))) for it in step
+        )
 
     @torch.inference_mode()
     def sample(self, step: Step, histories: Histories) -> LaunchedStep:
-        assert self._unsampled and self._unsampled[0].step is step
-        (launched, logits, graphed), self._unsampled = self._unsampled, None
+        assert self._unsampled and len(self._unsampled[0].step) == len(step)
+        if histories and any(chunk.lookahead > len(chunk.drafts) and chunk.row in histories for chunk in step):
+            step = self.with_drafts(step)
+        (launched, logits, packed), self._unsampled = self._unsampled, None
         if logits.numel():  # Follower ranks come here during the warm-up, and have no logits.
             if any(chunk.scored for chunk in step):
                 launched.prompt_scores, logits = _score_prompts(logits, step)
-            if chunks := [chunk for chunk in step if chunk.samples]:
-                graph = self.graphs.draw if self.graphs and graphed else None
+            graph, inputs = self.graphs.draw if self.graphs and not packed.spans else None, self._inputs
+            if packed.shape.verifies:
+                ids = inputs.token_ids(packed.shape)
+                launched.sampled = self._sampler.verify(logits, step, histories, ids, inputs.rejected, graph)
+            elif chunks := [chunk for chunk in step if chunk.samples]:
                 launched.sampled = self._sampler.sample(logits, chunks, histories, graph)
         launched.ended = self._now()
         return launched
@@ -112,20 +137,36 @@ class Runner:
     def follow(self, packed: PackedStep) -> None:
         """This rank's part in a step that the driver rank runs."""
         assert self.ranks
-        if packed.takes_sampled_ids:
-            self._inputs.sampled_ids.zero_()
-        self._forward(packed)
+        if packed.takes_sampled_ids or packed.takes_drafts:
+            self._inputs.carried.zero_()
+        spans = self._load(packed)
+        if packed.takes_drafts:
+            self._share(self._inputs.drafts)
+        self._forward(packed.shape, spans)
         self.ranks.count_absent()
 
-    def _forward(self, packed: PackedStep) -> Tensor:
-        inputs = self._inputs
-        inputs.load(packed)
-        if self.ranks and packed.takes_sampled_ids:
-            self.ranks.sum(inputs.sampled_ids)  # A broadcast from the driver rank, as the others add zeros.
-        if packed.spans:
-            return self.model.forward(inputs.batch(packed.shape, packed.spans), self.pool)
+    def _load(self, packed: PackedStep) -> list[Span]:
+        self._inputs.load(packed)
+        if packed.takes_sampled_ids:
+            self._share(self._inputs.results)
+        return self._inputs.take_up_slack(packed)
+
+    def _share(self, cells: Tensor) -> None:
+        """A broadcast from the driver rank, as the others add zeros."""
+        if self.ranks:
+            self.ranks.sum(cells)
+
+    def _forward(self, shape: Shape, spans: list[Span]) -> Tensor:
+        if spans:
+            return self._compute(shape, spans)
         assert self.graphs
-        return self.graphs.forward(packed.shape)
+        return self.graphs.forward(shape)
+
+    def _compute(self, shape: Shape, spans: list[Span]) -> Tensor:
+        logits = self.model.forward(batch := self._inputs.batch(shape, spans), self.pool)
+        if self._drafter:
+            self._drafter.follow(batch)
+        return logits
 
     def _now(self) -> _Moment:
         """On a GPU, the moment at which it will have done all that is launched so far."""
@@ -134,6 +175,16 @@ class Runner:
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record()
         return event
+
+
+def _seconds_until(began: _Moment, ended: _Moment) -> float:
+    """Waits for that moment."""
+    if isinstance(ended, float):
+        assert isinstance(began, float)
+        return ended - began
+    assert not isinstance(began, float)
+    ended.synchronize()
+    return float(began.elapsed_time(ended)) / 1000
 
 
 def _score_prompts(logits: Tensor, step: Step) -> tuple[Logprobs, Tensor]:

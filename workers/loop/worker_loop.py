@@ -14,7 +14,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 import zmq
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import Finish, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.engine.step import DraftingRunner, Finish, Histories, PendingResult, Step, StepRunner
 from kvrelay.workers.engine.tiers.copies import Copier, Copy
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
@@ -156,9 +156,12 @@ class WorkerLoop:
         self._model_thread.submit(self._runner.forward, step).add_done_callback(self._raise_if_failed)
 
     def sample(self, step: Step, histories: Histories) -> None:
-        masks = StepMasks(step, histories, self._matchers.step_threads) if histories else None
+        start_masks = partial(StepMasks, histories=histories, threads=self._matchers.step_threads)
+        lacks_drafts = histories and any(it.lookahead > len(it.drafts) and it.row in histories for it in step)
+        early_masks = start_masks(step) if histories and not lacks_drafts else None
 
         def launch() -> tuple[PendingResult, frozenset[int]]:
+            masks = start_masks(cast(DraftingRunner, self._runner).with_drafts(step)) if lacks_drafts else early_masks
             late = masks.wait() if masks else frozenset()
             ready = {row: it for row, it in histories.items() if row not in late} if late else histories
             return self._runner.sample(step, ready), late

@@ -53,15 +53,21 @@ class Forward(Tagged):
     table_updates: bytes
     spans: list[Span]
     takes_sampled_ids: bool
+    takes_drafts: bool
+    slack: bytes
 
     @classmethod
     def of(cls, packed: PackedStep) -> "Forward":
-        shape, data, table_updates, spans, takes_sampled_ids = packed
-        return cls(shape, data.tobytes(), table_updates.tobytes(), spans, takes_sampled_ids)
+        shape, data, table_updates, spans, takes_sampled_ids, takes_drafts, slack = packed
+        return cls(
+            shape, data.tobytes(), table_updates.tobytes(), spans, takes_sampled_ids, takes_drafts, slack.tobytes()
+        )
 
     def unpack(self) -> PackedStep:
-        data, updates = (np.frombuffer(part, np.int32).copy() for part in (self.data, self.table_updates))
-        return PackedStep(self.shape, data, updates.reshape(2, len(updates) // 2), self.spans, self.takes_sampled_ids)
+        parts = self.data, self.table_updates, self.slack
+        data, updates, slack = (np.frombuffer(part, np.int32).copy() for part in parts)
+        updates, slack = updates.reshape(2, len(updates) // 2), slack.reshape(4, len(slack) // 4)
+        return PackedStep(self.shape, data, updates, self.spans, self.takes_sampled_ids, self.takes_drafts, slack)
 
 
 Order = CheckRoom | Load | WarmUp | SizePool | Start | SizeHostTier | OpenTiers | Forward

@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from kvrelay.core.protocol.token_masks import allows_other_than
 from kvrelay.core.protocol.wire import SamplingParams
-from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher
+from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarState
 
 _NOTHING_LEFT = Finish(
     "error",
@@ -20,9 +20,9 @@ def chunk_mask(chunk: Chunk) -> bytes:
 
 
 def allowed_tokens(
-    params: SamplingParams, num_output: int, matcher: GrammarMatcher | None
+    params: SamplingParams, num_output: int, matcher: GrammarState | None
 ) -> npt.NDArray[np.uint8] | Finish | None:
-    """A bit for each token that may follow that much output, as in `GrammarMatcher.mask`. None if any may."""
+    """A bit for each token that may follow that much output, as in `GrammarState.mask`. None if any may."""
     if not (bits := _own_mask(params, num_output)):
         return matcher.mask() if matcher else None
     own = np.frombuffer(bits, np.uint8)

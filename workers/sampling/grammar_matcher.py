@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +15,11 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from kvrelay.core.grammars import GrammarError, Recent, Started, cause_of, start_grammar, text_tokenizer
 from kvrelay.core.process.tracebacks import without_messages
+from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Request
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import STOP, Finish
+from kvrelay.workers.sampling.forced_text import ForcedText
 from kvrelay.workers.sampling.ordered_threads import Job, OrderedThreads
 
 logger = logging.getLogger(__name__)
@@ -25,6 +28,7 @@ _CACHED_GRAMMARS = 64
 _THREADS = 4  # In each pool, so that a slow grammar does not hold up the next one.
 _REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
 _GIL_S = 0.001  # How long a replay may hold the GIL.
+_DRAFT_MASKS_S = 0.003  # For one sequence's drafts in a step. Those that have no mask by then are rejected.
 _SMOOTHING = 0.25  # The last mask's weight in a matcher's `seconds`. Even cheap grammars have an occasional slow mask.
 _STOPPED_SHORT = Finish("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
 
@@ -32,6 +36,16 @@ _STOPPED_SHORT = Finish("error", "The grammar can go on only with one of the req
 def owner_of(request: Request) -> str:
     """The id of the client's request, which all of its choices share."""
     return request.order.group or request.id
+
+
+class _AfterDraft(NamedTuple):
+    """A `GrammarState`."""
+
+    accepting: bool
+    allowed: npt.NDArray[np.uint8] | Finish
+
+    def mask(self) -> npt.NDArray[np.uint8] | Finish:
+        return self.allowed
 
 
 class LLGuidanceMatcher:
@@ -45,6 +59,8 @@ class LLGuidanceMatcher:
         self.tokens: list[int] = []  # Those that it has taken.
         self.seconds = 0.0
         self.bits: bytes | None = None  # The matcher's mask for the next token, if that has been worked out.
+        self.forced_text: ForcedText | None = None  # Only where drafts are wanted.
+        self._along: tuple[tuple[int, ...], list[_AfterDraft]] = ((), [])  # The last answer of `along`.
         self._taken_ahead: list[Finish | None] = []  # The answer to the next `advance`, if that has been done.
         self._was_stopped = matcher.is_stopped()  # After its last token. Working out a mask may stop it too.
         self._lock = threading.Lock()  # A mask that was late for its step is still being worked out.
@@ -56,6 +72,10 @@ class LLGuidanceMatcher:
     @property
     def complete(self) -> bool:
         return self._was_stopped and self.accepting
+
+    @property
+    def forced(self) -> tuple[int, ...]:
+        return self.forced_text.tokens if self.forced_text else ()
 
     def mask(self) -> npt.NDArray[np.uint8] | Finish:
         bits = np.frombuffer(self.bits or self._matcher.compute_bitmask(), np.uint8)
@@ -77,13 +97,21 @@ class LLGuidanceMatcher:
             mask[token >> 3] |= 1 << (token & 7)
         return mask
 
-    def prepare_mask(self) -> None:
-        """Does the costly part of `mask` in advance, without the GIL."""
+    def prepare_mask(self, drafts: tuple[int, ...] = ()) -> None:
+        """Does the costly part of `mask` and of `along` in advance, without the GIL."""
         with self._lock:
             if self.bits is None and not self._was_stopped:
                 began = time.thread_time()
                 self.bits = self._matcher.compute_bitmask()
                 self.seconds += (time.thread_time() - began - self.seconds) * _SMOOTHING
+            if self.forced_text and self.bits and not self._matcher.is_error():
+                self.forced_text.extend(self._matcher, self.bits)
+            self.along(drafts)
+
+    def along(self, drafts: tuple[int, ...]) -> list[_AfterDraft]:
+        if drafts and drafts != self._along[0]:
+            self._along = drafts, self._walk(drafts)
+        return self._along[1] if drafts else []
 
     def advance(self, token: int) -> Finish | None:
         return self._taken_ahead.pop() if self._taken_ahead else self.take(token, LLMatcher.consume_token)
@@ -96,7 +124,9 @@ class LLGuidanceMatcher:
         if token >= self._num_text_tokens:
             return _failure(f"token {token} has no text")
         self.tokens.append(token)
-        is_taken = consume(self._matcher, token)
+        is_taken, self._along = consume(self._matcher, token), ((), [])
+        if self.forced_text:
+            self.forced_text.take(token)
         self.bits, self._was_stopped = None, self._matcher.is_stopped()
         return None if is_taken else _failure(cause_of(self._matcher))
 
@@ -114,12 +144,30 @@ class LLGuidanceMatcher:
     def fork(self) -> "LLGuidanceMatcher":
         return LLGuidanceMatcher(self._matcher.deep_copy(), self._num_text_tokens, self._vocab_size, self._stop_ids)
 
+    def _walk(self, drafts: tuple[int, ...]) -> list[_AfterDraft]:
+        """On a copy, since not every grammar can be rolled back. It stops at a token that would end the output."""
+        mask, states, until = self.mask(), list[_AfterDraft](), time.thread_time() + _DRAFT_MASKS_S
+        fork = None
+        for token in drafts:
+            if isinstance(mask, Finish) or token in self._stop_ids or not allows(mask.tobytes(), token):
+                break
+            fork = fork or self.fork()
+            if fork.advance(token) or fork.complete:
+                break
+            mask = fork.mask()
+            states.append(_AfterDraft(fork.accepting, mask))
+            if time.thread_time() > until:
+                break
+        return states
+
 
 class MatcherFactory:
     """Compiles grammars and advances their matchers, on its own threads. The first grammar loads the vocabulary."""
 
-    def __init__(self, read_spellings: Callable[[], list[bytes]], vocab_size: int) -> None:
+    def __init__(self, read_spellings: Callable[[], list[bytes]], vocab_size: int, *, drafts: bool = False) -> None:
+        """With `drafts`, its matchers look for the text that their grammars force."""
         self._read_spellings = read_spellings
+        self._drafts = drafts
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
@@ -181,6 +229,7 @@ class MatcherFactory:
         num_text_tokens = min(self._text_tokenizer().eos_token, self._vocab_size)
         matcher = LLGuidanceMatcher(compiled.deep_copy(), num_text_tokens, self._vocab_size, params.stop_token_ids)
         matcher.bits, matcher.seconds = first_bits, first_mask_s * _SMOOTHING if timed else 0.0
+        matcher.forced_text = ForcedText(self._spelling) if self._drafts else None
         return matcher
 
     def _replay(
@@ -213,6 +262,10 @@ class MatcherFactory:
             own.executor = LLExecutor(1)
             own.second = LLMatcher(self._text_tokenizer(), 'start: ""', log_level=0)
         return bool(own.executor.consume_token_par([(matcher, token), (own.second, token)])[0])
+
+    def _spelling(self, token: int) -> bytes:
+        tokenizer = self._text_tokenizer()
+        return tokenizer.decode_bytes([token]) if token < min(tokenizer.eos_token, self._vocab_size) else b""
 
     def _compile(self, grammar: str) -> Started:
         return start_grammar(self._text_tokenizer(), grammar)

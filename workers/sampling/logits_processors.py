@@ -4,31 +4,41 @@ Each follows from the request and its tokens, so no state moves between workers.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from kvrelay.workers.engine.step import Chunk, Finish, Histories, History
+from kvrelay.workers.engine.step import Chunk, CountedIds, Finish, GrammarState
 from kvrelay.workers.sampling.allowed_tokens import allowed_tokens
 from kvrelay.workers.tensors.batch import to_device
 
 _BITS = np.array([1 << bit for bit in range(8)], np.uint8)
-_NO_HISTORY = History()
 
 _Edit = tuple[npt.NDArray[Any], npt.NDArray[Any]]  # Flat indices, and a value for each.
 
 
-def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Histories) -> Tensor:
+class RowHistory(NamedTuple):
+    """A `History` for one row of logits, which may follow some drafts."""
+
+    grammar: GrammarState | None = None
+    seen: CountedIds | None = None
+    generated: CountedIds | None = None
+
+
+_NO_HISTORY = RowHistory()
+
+
+def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Mapping[int, RowHistory]) -> Tensor:
     """Applies the repetition penalty, then the other penalties, `logit_bias` and `min_tokens`, to a copy."""
     scaled: list[_Edit] = []
     added: list[_Edit] = []
     vocab_size = logits.shape[1]
     for index, chunk in enumerate(chunks):
-        p, base, history = chunk.request.params, index * vocab_size, histories.get(chunk.row, _NO_HISTORY)
+        p, base, history = chunk.request.params, index * vocab_size, histories.get(index, _NO_HISTORY)
         if history.seen:
             scaled.append((base + history.seen[0], np.full(len(history.seen[0]), p.repetition_penalty)))
         if history.generated:
@@ -55,7 +65,9 @@ def adjust(logits: Tensor, chunks: Sequence[Chunk], histories: Histories) -> Ten
     return flat.view_as(logits)
 
 
-def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> tuple[Tensor, dict[int, Finish]]:
+def constrain(
+    scores: Tensor, chunks: Sequence[Chunk], histories: Mapping[int, RowHistory]
+) -> tuple[Tensor, dict[int, Finish]]:
     """Rules out what masks and grammars forbid, in a copy. Also returns the finish of each row that has no token.
 
     The host works out the masks while the device runs the forward pass.
@@ -66,7 +78,7 @@ def constrain(scores: Tensor, chunks: Sequence[Chunk], histories: Histories) -> 
         p = chunk.request.params
         if not (histories or p.token_mask or p.first_token_mask):
             continue
-        mask = allowed_tokens(p, chunk.num_output, histories.get(chunk.row, _NO_HISTORY).matcher)
+        mask = allowed_tokens(p, chunk.num_output, histories.get(index, _NO_HISTORY).grammar)
         if isinstance(mask, Finish):
             finishes[index] = mask
         elif mask is not None:

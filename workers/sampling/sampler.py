@@ -5,8 +5,8 @@ in any batch.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import numpy as np
@@ -17,12 +17,23 @@ from kvrelay.core.protocol.wire import SamplingParams, Token
 from kvrelay.workers.engine.step import Chunk, Finish, Histories, SamplerOutput
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.sampling import logits_processors
+from kvrelay.workers.sampling.logits_processors import RowHistory
 from kvrelay.workers.sampling.logprobs import Logprobs
+from kvrelay.workers.sampling.verification import Verification
 from kvrelay.workers.tensors.batch import copy_to, to_device, to_host
 
 NOT_FINITE = Finish("error", "The model's scores for the next token were not finite numbers.")
 
 _NO_KEYS = bytes(8)  # A greedy row needs none.
+
+
+def settings_of(params: SamplingParams) -> tuple[float, float, float, float]:
+    """As `Kernels.sample` takes them."""
+    return params.temperature, params.top_k, params.top_p, math.log(params.min_p) if params.min_p else -math.inf
+
+
+def noise_key(params: SamplingParams, position: int) -> bytes:
+    return blake2b(f"{params.seed},{position}".encode(), digest_size=8).digest() if params.temperature else _NO_KEYS
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +44,7 @@ class Sampled:
     finishes: dict[int, Finish]  # Where a grammar allows no token.
     reported: list[int]  # Those that asked for log probabilities.
     logprobs: Logprobs | None
+    verified: tuple[Verification, Tensor] | None = None  # With each chunk's last row that counts.
 
     def outcomes(self) -> list[SamplerOutput]:
         tokens = list(map(Token, self.ids.tolist()))
@@ -41,12 +53,12 @@ class Sampled:
         outcomes = [SamplerOutput((token,)) if token.id >= 0 else SamplerOutput(finish=NOT_FINITE) for token in tokens]
         for index, finish in self.finishes.items():
             outcomes[index] = SamplerOutput(finish=finish)
-        return outcomes
+        return self.verified[0].join(outcomes, self.verified[1].tolist()) if self.verified else outcomes
 
 
 class Sampler:
     def __init__(self, kernels: Kernels, next_ids: Tensor) -> None:
-        """`next_ids` is where the next step looks for the chosen ids. It has an entry for each row."""
+        """`next_ids` is where the next step looks for the chosen ids. It has an entry for each row of logits."""
         rows = len(next_ids)
         self._kernels = kernels
         self._next_ids = next_ids
@@ -63,6 +75,44 @@ class Sampler:
         self, logits: Tensor, chunks: Sequence[Chunk], histories: Histories, graph: Callable[[int], None] | None = None
     ) -> Sampled:
         """`logits` has a row for each chunk. `graph` replays `draw` on them. Nothing here waits for the device."""
+        by_index = {
+            index: RowHistory(it.matcher, it.seen, it.generated)
+            for index, chunk in enumerate(chunks if histories else ())
+            if (it := histories.get(chunk.row))
+        }
+        return self._sample(logits, chunks, by_index, graph)
+
+    def verify(
+        self,
+        logits: Tensor,
+        chunks: Sequence[Chunk],
+        histories: Histories,
+        inputs: Tensor,
+        rejected: Tensor,
+        graph: Callable[[int], None] | None = None,
+    ) -> Sampled:
+        """Likewise, with a row for each of the step's `inputs`. Writes each chunk's count of `rejected` drafts."""
+        verification = Verification(chunks, histories)
+        sampled = self._sample(logits, verification.rows, verification.histories, graph)
+        kept, counts = verification.last_kept(self._ids[: len(logits)], inputs)
+        self._next_ids[: len(chunks)].copy_(self._next_ids.index_select(0, kept))
+        rejected[: len(chunks)].copy_(counts)
+        return replace(sampled, verified=(verification, to_host(kept)))
+
+    def draw(self, scores: Tensor) -> None:
+        """The part that a CUDA graph can hold. Rows beyond the step's are drawn greedily, and never read."""
+        rows = len(scores)
+        ids = self._ids[:rows].copy_(self._kernels.sample(scores, self._settings[:rows], self._keys[:rows]))
+        # The next step may already be launched when a row turns out to have no token, and must not read out of bounds.
+        torch.clamp(ids, min=0, out=self._next_ids[:rows])
+
+    def _sample(
+        self,
+        logits: Tensor,
+        chunks: Sequence[Chunk],
+        histories: Mapping[int, RowHistory],
+        graph: Callable[[int], None] | None,
+    ) -> Sampled:
         self._load(chunks)
         scores = logits_processors.adjust(logits, chunks, histories)
         scores, finishes = logits_processors.constrain(scores, chunks, histories)
@@ -77,22 +127,13 @@ class Sampler:
             logprobs = Logprobs(logits.index_select(0, rows), ids.index_select(0, rows), counts)
         return Sampled(to_host(ids), finishes, reported, logprobs)
 
-    def draw(self, scores: Tensor) -> None:
-        """The part that a CUDA graph can hold. Rows beyond the step's are drawn greedily, and never read."""
-        rows = len(scores)
-        ids = self._ids[:rows].copy_(self._kernels.sample(scores, self._settings[:rows], self._keys[:rows]))
-        # The next step may already be launched when a row turns out to have no token, and must not read out of bounds.
-        torch.clamp(ids, min=0, out=self._next_ids[:rows])
-
     def _load(self, chunks: Sequence[Chunk]) -> None:
         keys = []
         for chunk in chunks:
             if (p := chunk.request.params) is not self._params[chunk.row]:
                 self._params[chunk.row] = p
-                floor = math.log(p.min_p) if p.min_p else -math.inf
-                self._row_settings[chunk.row] = p.temperature, p.top_k, p.top_p, floor
-            key = blake2b(f"{p.seed},{chunk.end}".encode(), digest_size=8).digest() if p.temperature else _NO_KEYS
-            keys.append(key)
+                self._row_settings[chunk.row] = settings_of(p)
+            keys.append(noise_key(p, chunk.end))
         data, keys_at = np.zeros(len(self._buffer), np.int32), self._row_settings.size
         data[: 4 * len(chunks)] = self._row_settings[[chunk.row for chunk in chunks]].view(np.int32).ravel()
         data[keys_at : keys_at + 2 * len(chunks)] = np.frombuffer(b"".join(keys), "<i4")

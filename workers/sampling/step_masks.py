@@ -9,12 +9,12 @@ import time
 from collections import defaultdict, deque
 from concurrent.futures import Executor, Future
 
-from kvrelay.workers.engine.step import CHEAP_MASK_S, Histories, Step
+from kvrelay.workers.engine.step import CHEAP_MASK_S, Chunk, Histories, Step
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, owner_of
 
 _PATIENCE_S = 0.01  # For each client's request, on top of what as many cheap masks take.
 
-_Rows = deque[tuple[int, LLGuidanceMatcher]]
+_Rows = deque[tuple[Chunk, LLGuidanceMatcher]]
 
 
 class StepMasks:
@@ -22,11 +22,11 @@ class StepMasks:
         by_owner: defaultdict[str, _Rows] = defaultdict(deque)
         for chunk in step:
             matcher = histories[chunk.row].matcher if chunk.row in histories else None
-            if isinstance(matcher, LLGuidanceMatcher) and matcher.bits is None:
-                by_owner[owner_of(chunk.request)].append((chunk.row, matcher))
+            if isinstance(matcher, LLGuidanceMatcher) and (matcher.bits is None or chunk.drafts):
+                by_owner[owner_of(chunk.request)].append((chunk, matcher))
         self._todo = deque(by_owner.values())  # The first row of the first request is being worked on.
         self._began_at: float | None = None  # When a thread began on that request.
-        self._num_rows = 0  # The rows that the request had then.
+        self._num_rows = 0  # The rows that the request had then, with those of drafts.
         self._late: set[int] = set()
         self._lock = threading.Lock()
         self._threads = threads
@@ -51,7 +51,7 @@ class StepMasks:
             allowed_s = _PATIENCE_S + CHEAP_MASK_S * self._num_rows
             if (left_s := max(self._began_at, waiting_since) + allowed_s - time.monotonic()) > 0:
                 return left_s
-            self._late.update(row for row, _ in self._todo.popleft())
+            self._late.update(chunk.row for chunk, _ in self._todo.popleft())
             self._began_at = None
             self._work_in_progress = self._threads.submit(self._work) if self._todo else None
             return _PATIENCE_S
@@ -70,6 +70,7 @@ class StepMasks:
                 if not self._todo:
                     return
                 if self._began_at is None:
-                    self._began_at, self._num_rows = time.monotonic(), len(self._todo[0])
-                row, matcher = self._todo[0][0]
-            matcher.prepare_mask()
+                    self._began_at, self._num_rows = time.monotonic(), sum(1 + it.lookahead for it, _ in self._todo[0])
+                chunk, matcher = self._todo[0][0]
+                row = chunk.row
+            matcher.prepare_mask(chunk.drafts)

@@ -22,6 +22,7 @@ from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
 from kvrelay.workers.tensors.shard import Shard
 
@@ -199,7 +200,8 @@ def build_engine(
     sequence_type: type[Sequence] = Sequence,
     groups: LayerGroups = ALL_FULL,
     tier_sizes: TierSizes | None = None,
+    speculation: SpeculationSettings | None = None,
 ) -> Engine:
     hasher = BlockHasher(hash_key, config.block_size)
     scheduler = Scheduler(BlockPool(num_blocks), hasher, max_num_seqs, max_step_tokens, groups)
-    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type, tier_sizes)
+    return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type, tier_sizes, speculation)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.collectives.group_store import GroupStore
+from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
+from kvrelay.workers.execution.draft_model import DraftModel
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import KernelMismatchError
@@ -27,6 +30,7 @@ from kvrelay.workers.parallel.messages import Done, OpenTiers
 from kvrelay.workers.startup import interface, tiers, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
+from kvrelay.workers.startup.speculation import DraftLoader, obstacle_to_speculation, speculation_settings
 from kvrelay.workers.startup.weights_fit import dtype_name, too_large
 from kvrelay.workers.tensors import memory
 from kvrelay.workers.tensors.kv_cache import KVPool, PoolLayout, allocate_blocks
@@ -43,7 +47,13 @@ class Rank:
     runner: Runner
 
     def __init__(
-        self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard, ram_share: float = 1.0
+        self,
+        config: ServeConfig,
+        checkpoint: Checkpoint,
+        cores: CoreShare | None,
+        shard: Shard,
+        ram_share: float = 1.0,
+        draft: Checkpoint | None = None,
     ) -> None:
         self.device = choose_device(config.device)
         on_gpu = self.device.type == "cuda"
@@ -51,6 +61,10 @@ class Rank:
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
         self.transport: Transport | None = None
         self.copier: RankCopier | None = None
+        self.speculation: SpeculationSettings | None = None  # This and the next are known once it has loaded.
+        self.speculation_obstacle = ""
+        self._draft_loader = DraftLoader(config, draft) if draft else None
+        self._draft: Model | None = None
         self._config = config
         self._ram_share = ram_share
         self._shard = shard
@@ -84,6 +98,7 @@ class Rank:
 
     def check_room(self, sharers: int) -> Done:
         needed, free = self._loader.weight_bytes(self.dtype), memory.free_bytes(self.device)
+        needed += self._draft_loader.weight_bytes(self.dtype) if self._draft_loader else 0
         if needed * sharers > free:
             raise too_large(
                 self._config, self.device, needed, f"each of {self._count(sharers)}", f"{gib(free)} is free"
@@ -94,10 +109,17 @@ class Rank:
         self._collectives = Collectives(store, self._shard, self.device, host)
 
     def load(self) -> Done:
-        kernels = _choose_kernels(self.device, self.dtype)
-        self.model = self._loader.load(self.device, self.dtype, kernels, self._collectives)
-        kv_dtype = FP8 if self._config.kv_cache_dtype == "fp8" else self.dtype
-        self.layout = PoolLayout(self.model.layer_states, self._config.block_size, kv_dtype, self._shard)
+        config, device, dtype = self._config, self.device, self.dtype
+        self.model = self._loader.load(device, dtype, _choose_kernels(device, dtype), self._collectives)
+        kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
+        lay_out = partial(PoolLayout, self.model.layer_states, config.block_size, kv_dtype, self._shard)
+        self.layout = lay_out()
+        self.speculation_obstacle = obstacle_to_speculation(config, self.layout.groups)
+        if config.speculation != "off" and not self.speculation_obstacle:
+            self.speculation = speculation_settings(config, self.max_num_seqs, self.max_step_tokens, device, dtype)
+        if self._draft_loader:
+            self._draft, draft_layout = self._draft_loader.load(device, dtype, kv_dtype, _choose_kernels(device, dtype))
+            self.layout = lay_out(draft_layout)
         return Done(self._shard.rank)
 
     def warm_up(self) -> Done:
@@ -140,6 +162,8 @@ class Rank:
         self.runner = runner = self._make_runner(blocks[:num_blocks], self._longest(num_blocks))
         if self.device.type == "cuda":
             warmup.check_kernels(runner)
+            if self._draft:
+                warmup.check_kernels(Runner(self._draft, runner.pool.of_draft(), runner.capacity))
             if self.model.capturable:
                 runner.capture_graphs()
         # NIXL's port has no authentication. It is not opened just for pulls, unless the user has named it.
@@ -158,8 +182,11 @@ class Rank:
         return self.layout.groups.longest(num_blocks, self._config.block_size, self.max_step_tokens, self.max_model_len)
 
     def _make_runner(self, blocks: torch.Tensor, longest: int) -> Runner:
-        capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest))
-        return Runner(self.model, KVPool(self.layout, blocks), capacity, self._collectives)
+        verified = self.speculation.most_rows if self.speculation else 0
+        capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest), verified)
+        pool = KVPool(self.layout, blocks)
+        drafter = partial(DraftModel, self._draft, pool.of_draft(), self.model.vocab_size) if self._draft else None
+        return Runner(self.model, pool, capacity, self._collectives, drafter)
 
     def _count(self, sharers: int) -> str:
         return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"

@@ -25,6 +25,7 @@ class _AnyText:
     """A `GrammarMatcher` that allows every token."""
 
     accepting, complete, seconds = True, False, 0.0
+    forced = ()
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -34,6 +35,9 @@ class _AnyText:
 
     def advance(self, token: int) -> None:
         """Nothing is ruled out afterwards either."""
+
+    def along(self, drafts: tuple[int, ...]) -> list["_AnyText"]:
+        return [self] * len(drafts)
 
 
 def made_up_sequences(lengths: list[int], runner: Runner, *, overlap: bool = False) -> list[Sequence]:
@@ -98,7 +102,7 @@ def check_kernels(runner: Runner) -> None:
 
 def run_largest_steps(runner: Runner) -> None:
     """The steps that need the most working memory. Their sequences share one block, so the results are noise."""
-    count, most_tokens, model_len = runner.capacity
+    count, most_tokens, model_len, _ = runner.capacity
     for tokens in (most_tokens, count):  # A prefill, then a decode.
         lengths = [min((tokens + index) // count, model_len) for index in range(count)]
         sequences = made_up_sequences(lengths, runner, overlap=True)

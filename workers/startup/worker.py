@@ -36,7 +36,7 @@ from kvrelay.workers.tensors.shard import Shard
 
 
 class Worker:
-    """The torch engine's `WorkerInterface` and `StepRunner`. With a `size` above 1, call `open_group` first."""
+    """The torch engine's `WorkerInterface` and `DraftingRunner`. With a `size` above 1, call `open_group` first."""
 
     runner: Runner
     loop: WorkerLoop
@@ -50,13 +50,16 @@ class Worker:
         find_tokenizer: Callable[[], Path] | None = None,
         size: int = 1,
         ram_share: float = 1.0,
+        draft: Checkpoint | None = None,
     ) -> None:
-        self.rank = Rank(config, checkpoint, cores, Shard(0, size), ram_share)
+        assert (draft is not None) == (config.speculation == "draft")
+        self.rank = Rank(config, checkpoint, cores, Shard(0, size), ram_share, draft)
         self.device_name: str = self.rank.device.type
         self.dtype_name = self.rank.dtype_name
         self.transport: Transport | None = None
         self._config = config
         self._checkpoint = checkpoint
+        self._draft = draft
         self._find_tokenizer = find_tokenizer or (lambda: checkpoint.path)  # Called at the first grammar.
         self._size = size
         self._disk = DiskFolder(config.kv_disk_dir) if config.kv_disk_dir else None
@@ -66,7 +69,8 @@ class Worker:
 
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, setup.shard.size, setup.ram_share)
+        place = setup.shard.size, setup.ram_share
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, *place, setup.draft)
 
     @property
     def transport_name(self) -> str | None:
@@ -117,14 +121,25 @@ class Worker:
         assert rank.transport is not None
         others = [group.transport_of(done) for done in started[1:]] if group else []
         splits = [HeadSplit(it.head_bytes, [own.kv_heads(it.heads)[:2] for own in shards]) for it in layout.shapes]
-        self.transport = ShardedTransport([rank.transport, *others], splits)
+        draft_bytes = layout.draft.block_bytes if layout.draft else 0
+        self.transport = ShardedTransport([rank.transport, *others], splits, (layout.draft_offset, draft_bytes))
         fingerprint = interface.fingerprint(config, self._checkpoint, self)
         fingerprint["layout"] = str(layout)
-        identity = Identity(fingerprint, self.transport.endpoint, self._size * layout.block_bytes)
+        if draft := self._draft:
+            fingerprint["draft model"] = f"{draft.name} {draft.revision} {interface.config_digest(draft)}"
+        identity = Identity(fingerprint, self.transport.endpoint, self._size * layout.draft_offset + draft_bytes)
         tier_sizes, copier = self._open_tiers(fingerprint, shared)
         sizes, hash_key = (num_blocks, rank.max_num_seqs, rank.max_step_tokens), shared.hash_key or secret
-        engine = interface.build_engine(config, identity, hash_key, *sizes, groups=layout.groups, tier_sizes=tier_sizes)
-        self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size)
+        engine = interface.build_engine(
+            config,
+            identity,
+            hash_key,
+            *sizes,
+            groups=layout.groups,
+            tier_sizes=tier_sizes,
+            speculation=rank.speculation,
+        )
+        self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size, drafts=bool(rank.speculation))
         self.loop = WorkerLoop(
             engine,
             self,
@@ -166,6 +181,9 @@ class Worker:
     def sample(self, step: Step, histories: Histories) -> PendingResult:
         with self._stepping():
             return self.runner.sample(step, histories)
+
+    def with_drafts(self, step: Step) -> Step:
+        return self.runner.with_drafts(step)
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -216,7 +234,7 @@ class Worker:
 
     def _limits(self, num_blocks: int) -> Limits:
         rank = self.rank
-        return interface.pool_limits(
+        limits = interface.pool_limits(
             self._config,
             num_blocks,
             rank.max_model_len,
@@ -224,6 +242,10 @@ class Worker:
             rank.layout.groups,
             rank.max_step_tokens,
         )
+        limits.speculation_obstacle = rank.speculation_obstacle
+        if rank.speculation:
+            limits.speculation, limits.takes_predictions = self._config.speculation, True
+        return limits
 
     def _read_spellings(self) -> list[bytes]:
         return spellings_of(Tokenizer(self._find_tokenizer(), self._config.trust_remote_code))

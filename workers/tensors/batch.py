@@ -59,7 +59,9 @@ class Batch:
     @property
     def wants_all_logits(self) -> bool:
         """`logit_rows` is every token, in order."""
-        return self.num_decodes == len(self.logit_rows) == len(self.token_ids)
+        return len(self.logit_rows) == len(self.token_ids) and (
+            self.verifies or self.num_decodes == len(self.token_ids)
+        )
 
 
 def to_device(array: npt.NDArray[Any], device: torch.device) -> Tensor:

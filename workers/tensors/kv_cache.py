@@ -5,6 +5,9 @@
 
 Block-major, so that a block is one transfer descriptor, and so is one range of its heads. How the layers are grouped
 does not depend on the number of ranks, so a block holds the same layers and tokens in every worker.
+
+A draft model's KV lies at the end of the first group's blocks, in the same way. With blocks of its own, which are of
+the same size, a model a tenth as large would take half of the pool.
 """
 
 import math
@@ -57,7 +60,15 @@ class GroupShape(NamedTuple):
 class PoolLayout:
     """A block holds all the full-attention layers. Layers of another kind fill as many groups as they need."""
 
-    def __init__(self, layers: Sequence[LayerState], block_size: int, dtype: torch.dtype, shard: Shard = WHOLE) -> None:
+    def __init__(
+        self,
+        layers: Sequence[LayerState],
+        block_size: int,
+        dtype: torch.dtype,
+        shard: Shard = WHOLE,
+        draft: "PoolLayout | None" = None,
+    ) -> None:
+        self.draft = draft
         self.block_size = block_size
         self.shard = shard
         self.shapes: list[GroupShape] = []  # By group.
@@ -80,14 +91,20 @@ class PoolLayout:
                 windows.append(kind.window)
         self.groups = LayerGroups(tuple(windows), self._add_states(layers, whole_bytes))
 
-        row_bytes = math.lcm(*(shape.of_head[-1] * shape.dtype.itemsize for shape in self.shapes))
+        row_bytes = math.lcm(
+            *(shape.of_head[-1] * shape.dtype.itemsize for shape in self.shapes + (draft.shapes if draft else []))
+        )
         largest = max(shard.kv_heads(shape.heads).length * shape.head_bytes for shape in self.shapes)
-        self.block_bytes = -(-largest // row_bytes) * row_bytes  # On this rank.
+        self.draft_offset = -(-largest // row_bytes) * row_bytes
+        self.block_bytes: int = self.draft_offset + (
+            -(-draft.block_bytes // row_bytes) * row_bytes if draft else 0
+        )  # On this rank.
         self.attention_share = sum(sizes[kind] * len(kinds[kind]) for kind in kinds) / whole_bytes
 
     def __str__(self) -> str:
         """The same for two workers that can read each other's blocks."""
-        return f"{self.groups} {[tuple(shape) for shape in self.shapes]}"
+        own = f"{self.groups} {[tuple(shape) for shape in self.shapes]}"
+        return f"{own} with {self.draft}" if self.draft else own
 
     def blocks_for(self, full_blocks: int, step_tokens: int) -> int:
         return self.groups.blocks_for(full_blocks, self.attention_share, self.block_size, step_tokens)
@@ -124,6 +141,10 @@ class KVPool:
         """What a kernel takes for one of the model's `layer_states`: its group's view, its place, and its tables."""
         group, place = self.layout.places[layer]
         return self.views[group], place, batch.of_group(group)
+
+    def of_draft(self) -> "KVPool":
+        assert self.layout.draft
+        return KVPool(self.layout.draft, self.blocks[:, self.layout.draft_offset :])
 
     def _view(self, shape: GroupShape) -> Tensor:
         heads = self.layout.shard.kv_heads(shape.heads).length

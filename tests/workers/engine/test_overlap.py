@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.protocol.wire import Token
-from kvrelay.workers.engine.step import SamplerOutput, StepResult
+from kvrelay.workers.engine.step import Draft, SamplerOutput, StepResult
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
@@ -154,14 +154,16 @@ def test_a_scheduled_step_does_not_change_when_its_sequence_does():
 
 
 @pytest.mark.parametrize(("returned", "kept"), [([5, 6], [5, 6]), ([5, 99, 6], [5, 99])])
-def test_a_step_with_lookahead_returns_several_tokens_and_gives_back_the_unused_room(returned, kept):
+def test_a_step_with_lookahead_returns_several_tokens_and_can_give_back_the_unused_room(returned, kept):
     rig = Rig(overlap=False)
     node = rig.add("decode")
-    node.scheduler.lookahead = lambda sequences: 12
+    node.scheduler.lookahead = lambda sequences: dict.fromkeys(sequences, Draft(12))
     rig.submit("a", [1, 2], 50, stop_token_ids=frozenset({99}))
     node.step()
     node.begin_step()
     assert node.pool.num_pinned == 4
     node.engine.finish_step(StepResult((SamplerOutput(tuple(map(Token, returned))),)))
     rig.collect()
+    for sequence in node.scheduler.running:
+        node.scheduler.cache.trim(sequence)
     assert rig.tokens["a"][1:] == kept and node.pool.num_pinned == (0 if 99 in kept else 1)

@@ -98,11 +98,11 @@ def masks_that_hang(monkeypatch, hangs):
     """Yields an event that is set once one does."""
     hanging, released, prepare = threading.Event(), threading.Event(), LLGuidanceMatcher.prepare_mask
 
-    def prepare_mask(matcher):
+    def prepare_mask(matcher, drafts=()):
         if hangs(matcher):
             hanging.set()
             assert released.wait(60)
-        prepare(matcher)
+        prepare(matcher, drafts)
 
     monkeypatch.setattr(LLGuidanceMatcher, "prepare_mask", prepare_mask)
     try:

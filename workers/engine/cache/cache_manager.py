@@ -150,7 +150,7 @@ class CacheManager:
 
     def trim(self, sequence: Sequence) -> None:
         """Frees the blocks beyond its computed tokens."""
-        assert self.is_plain
+        assert self.is_plain and sequence.num_scheduled == sequence.num_computed
         held, used = sequence.blocks, -(-sequence.num_computed // self.block_size)
         self.pool.release(held.tables[0][used:])
         held.tables, held.room, held.count = (held.tables[0][:used],), used * self.block_size, used

@@ -4,12 +4,15 @@ There is no prefill phase and no decode phase. Each sequence has tokens that are
 one token budget among them. That covers chunked prefill, decoding, prefix hits, imported KV and recomputation.
 
 A step may be scheduled while the one before it runs. Its inputs then include the tokens that the earlier one samples.
+If that one verifies drafts, the later step is scheduled as if all were accepted, and moves back by the rest.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
@@ -20,9 +23,12 @@ from kvrelay.workers.engine.scheduling.aging import Aging
 from kvrelay.workers.engine.scheduling.queues import Queues, num_ahead
 from kvrelay.workers.engine.scheduling.shares import Shares
 from kvrelay.workers.engine.sequence import ISOLATED, NO_ROW, Sequence
-from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Step
+from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Draft, Step
 
 _FEWEST_SHORT_STEP_TOKENS = 512  # With fewer, a step's fixed cost would take much of a GPU's time.
+
+# Given the sequences of a step that only decodes, returns their drafts. None: it is to wait for the step in flight.
+Lookahead = Callable[[list[Sequence]], Mapping[Sequence, Draft] | None]
 
 
 class ScheduledStep(NamedTuple):
@@ -48,8 +54,7 @@ class Scheduler:
         self.shares = Shares(queues)
         self._aging = Aging(queues, self.cache, max_step_tokens)
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
-        # Given the sequences of a decode-only step, returns how many extra tokens the runner may give each.
-        self.lookahead: Callable[[list[Sequence]], int] | None = None
+        self.lookahead: Lookahead | None = None
         self.computed_tokens = 0
         self._admission = Admission(self.cache, hasher, queues, self.in_flight)
         self.preempted = self._admission.preempted
@@ -108,26 +113,25 @@ class Scheduler:
     def schedule(self, now: float) -> Step:
         """Schedules the next step. At most one may be in flight. Unless it is empty, call `update` when it has run."""
         assert len(self.in_flight) <= 1
-        # After a step with lookahead, the positions depend on how many tokens it returns.
-        if self.in_flight and self.in_flight[0].step[0].lookahead:
-            return ()
         sequences = self._choose(now)
+        drafts: Mapping[Sequence, Draft] | None = {}
+        if self.lookahead and sequences and all(it.num_scheduled >= len(it.tokens) - 1 for it in sequences):
+            drafts = self.lookahead(sequences)
+        if drafts is None or not sequences:
+            return ()
         spare, self._spare_scored = self._max_step_tokens - len(sequences), MAX_SCORED
         chunks, has_prompts = [], False
         yielding = self._first_to_yield(sequences) if self.shares.is_shared else None
         for sequence in sequences:
             if sequence is yielding:
                 spare = min(spare, self._short_step_tokens)
-            chunks.append(chunk := self._chunk(sequence, spare + 1))
+            draft = drafts.get(sequence)
+            chunks.append(chunk := self._with_draft(sequence, draft) if draft else self._chunk(sequence, spare + 1))
             if further := chunk.end - chunk.start - 1:
                 spare, has_prompts = spare - further, True
-        if not chunks:
-            return ()
-        if has_prompts:
-            order = sorted(range(len(chunks)), key=lambda index: chunks[index].end - chunks[index].start > 1)
+        if has_prompts or drafts:
+            order = sorted(range(len(chunks)), key=lambda index: chunks[index].num_rows > 1)
             chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
-        elif self.lookahead and self.cache.is_plain and not self.in_flight and all(it.decodes for it in chunks):
-            chunks = self._look_ahead(sequences, self.lookahead(sequences)) or chunks
         self.in_flight.append(ScheduledStep(tuple(chunks), sequences))
         return self.in_flight[-1].step
 
@@ -138,7 +142,7 @@ class Scheduler:
             self.computed_tokens += chunk.end - chunk.start
             if not sequence.discards:
                 self.cache.advance(sequence, chunk.end)
-            elif sequence.num_scheduled == chunk.end:
+            elif sequence.num_scheduled == chunk.end + chunk.lookahead:
                 if sequence.queue is None:
                     self.cache.free(sequence)
                     continue
@@ -147,12 +151,17 @@ class Scheduler:
                     self._admission.preempt(sequence)
         return scheduled
 
-    def settle_lookahead(self, sequence: Sequence) -> None:
-        """Call it once the sequence has the tokens of a chunk with lookahead. Frees the blocks that they left empty."""
-        self.computed_tokens += len(sequence.tokens) - 1 - sequence.num_computed
-        sequence.num_scheduled = len(sequence.tokens) - 1
-        self.cache.advance(sequence, sequence.num_scheduled)
-        self.cache.trim(sequence)
+    def settle_lookahead(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
+        """Call it after `update`, once the sequence has the chunk's tokens. Rejected drafts are never cached."""
+        rejected = chunk.lookahead - accepted
+        self.computed_tokens += accepted
+        sequence.num_scheduled -= rejected
+        self.cache.advance(sequence, chunk.end + accepted)
+        if sequence.num_scheduled > sequence.num_computed:
+            step, sequences = self.in_flight[0]
+            later = step[index := sequences.index(sequence)]
+            moved = replace(later, start=later.start - rejected, end=later.end - rejected, slack=0)
+            self.in_flight[0] = ScheduledStep((*step[:index], moved, *step[index + 1 :]), sequences)
 
     def backlog(self) -> tuple[int, int]:
         """The prompt tokens that are still to be computed, and the blocks that the waiting sequences need."""
@@ -234,21 +243,21 @@ class Scheduler:
 
         return has_budget
 
-    def _look_ahead(self, sequences: list[Sequence], wanted: int) -> list[Chunk] | None:
-        """Their chunks with lookahead, as far as `max_tokens` and the free blocks allow. None if they allow none."""
-        left = min(sequence.max_length - len(sequence.tokens) - 1 for sequence in sequences)
-        if (ahead := min(wanted, left, self.pool.num_free // len(sequences) * self.block_size)) <= 0:
-            return None
-        for sequence in sequences:
-            has_grown = self.cache.grow(sequence, len(sequence.tokens) + ahead)
-            assert has_grown
-        return [s.chunk(s.num_computed, s.num_scheduled, True, lookahead=ahead) for s in sequences]
+    def _with_draft(self, sequence: Sequence, draft: Draft) -> Chunk:
+        """A draft is cut to `max_tokens` and to the free blocks. It preempts nobody."""
+        assert self.cache.can_rewind
+        start = sequence.num_scheduled
+        end = min(start + 1 + draft.length, sequence.limit)
+        if end > sequence.blocks.room and not self.cache.grow(sequence, end):
+            end = sequence.blocks.room
+        sequence.num_scheduled, length = end, end - start - 1
+        return sequence.decode_chunk(start, Draft(length, draft.tokens[:length], draft.source if length else ""))
 
     def _chunk(self, sequence: Sequence, budget: int) -> Chunk:
         cache, start, length = self.cache, sequence.num_scheduled, len(sequence.tokens)
         if start >= length - 1:  # Its last token, or the one that a step in flight will sample.
             sequence.num_scheduled = start + 1 if cache.is_plain else cache.prepare_chunk(sequence, start, start + 1)
-            return sequence.chunk(start, start + 1, True)
+            return sequence.decode_chunk(start)
         end, unscored = min(length, start + budget), sequence.unscored
         first_scored = max(unscored.start, start)
         if first_scored < unscored.stop:

@@ -26,6 +26,7 @@ from kvrelay.core.vllm.environment import check_vllm
 # Each step's function, and how many processes may share its parts. The slowest come first.
 _STEPS = {
     "overlap": ("server_checks:check_overlap", 1),
+    "speculation": ("speculation_checks:check_speculation", 1),
     "hand-off": ("server_checks:check_hand_off", 1),
     "family-graphs": ("graph_checks:check_family_graphs", 1),
     "graphs": ("graph_checks:check_graphs", 1),

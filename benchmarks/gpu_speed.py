@@ -4,7 +4,8 @@
     python -m kvrelay.benchmarks.gpu_speed --only floor aggregated -- --no-async-scheduling
 
 The model has Llama-3.1-8B's shape, and the workloads need a card of 80 GB. `--rehearse` runs the same steps on
-the CPU with a tiny model, which tests this script and says nothing about a GPU.
+the CPU with a tiny model, which tests this script and says nothing about a GPU. Speculation is off, except in
+the `prediction` step.
 """
 
 import time
@@ -14,6 +15,7 @@ from statistics import median
 from typing import Any
 
 from kvrelay.benchmarks.gpu import workloads
+from kvrelay.benchmarks.gpu.prediction import measure_prediction
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts, Step, Steps, command, parser_for
 from kvrelay.benchmarks.gpu.workloads import TURN_TOKENS, Figure, Floors, Sizes, first_token_s, second_token_s
@@ -39,7 +41,7 @@ def measure_floor(setup: Setup) -> Parts:
         return Figure(seconds := floor.step_seconds(rows, sampled_rows), f"{seconds * 1000:.2f} ms")
 
     yield _READS, lambda: Figure(bandwidth, f"{bandwidth / 1e9:,.0f} GB/s")
-    for work in (sizes.one, sizes.many, sizes.first_token):
+    for work in sizes.with_floors:
         yield str(work), partial(burst, work)
     for name, shape in _step_shapes(sizes).items():
         yield name, partial(matmuls, *shape)
@@ -55,7 +57,7 @@ def _floors(steps: Steps) -> Floors:
     found = {part: figure.value for (step, part), figure in steps.results.items() if step == "floor"}
     sizes = Sizes.of(steps.setup)
     return Floors(
-        {work: found[str(work)] for work in (sizes.one, sizes.many, sizes.first_token) if str(work) in found},
+        {work: found[str(work)] for work in sizes.with_floors if str(work) in found},
         {shape: found[name] for name, shape in _step_shapes(sizes).items() if name in found},
         steps.setup.kv_bytes_a_token / found[_READS] if _READS in found else 0,
     )
@@ -158,7 +160,7 @@ def _costs(setup: Setup, server: Server) -> str:
 
 
 def main() -> None:
-    names = ["floor", "aggregated", "hand-off", "transformers", "worker"]
+    names = ["floor", "aggregated", "prediction", "hand-off", "transformers", "worker"]
     parser = parser_for(__doc__, names)
     parser.add_argument("--rounds", type=int, default=3, help="Of each burst of streams. The median is reported.")
     args = parser.parse_args()
@@ -169,6 +171,7 @@ def main() -> None:
             measures: dict[str, Step] = {
                 "floor": measure_floor,
                 "aggregated": partial(measure_aggregated, floors=_floors(steps), rounds=args.rounds),
+                "prediction": partial(measure_prediction, floors=_floors(steps), rounds=args.rounds),
                 "hand-off": partial(measure_hand_off, alone=steps.results.get(("aggregated", _SECOND_TOKEN))),
                 "transformers": partial(measure_transformers, floors=_floors(steps)),
                 "worker": measure_worker,

@@ -28,13 +28,19 @@ class Sizes:
     first_token: Workload
     context_tokens: int  # Of the long stream, and of the cached prefix.
     short: Workload  # The streams beside the long one.
+    predicted: Workload
 
     @classmethod
     def of(cls, setup: Setup) -> "Sizes":
         first_token = Workload(1, setup.long_prompt_tokens, 1)
         if setup.on_gpu:
-            return cls(Workload(1, 256, 256), Workload(256, 1024, 128), first_token, 64_000, Workload(127, 256, 256))
-        return cls(Workload(1, 16, 8), Workload(4, 32, 4), first_token, 1024, Workload(3, 16, 128))
+            one = Workload(1, 256, 256)
+            return cls(one, Workload(256, 1024, 128), first_token, 64_000, Workload(127, 256, 256), one)
+        return cls(Workload(1, 16, 8), Workload(4, 32, 4), first_token, 1024, Workload(3, 16, 128), Workload(1, 16, 96))
+
+    @property
+    def with_floors(self) -> list[Workload]:
+        return list(dict.fromkeys((self.one, self.many, self.first_token, self.predicted)))
 
 
 @dataclass(frozen=True, slots=True)

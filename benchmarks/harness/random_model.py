@@ -1,10 +1,11 @@
 """Checkpoints with no weights, for `--load-format dummy` on a machine that cannot reach the hub."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 LLAMA_8B: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
@@ -80,3 +81,18 @@ def write_checkpoint(folder: Path, config: dict[str, Any]) -> Path:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def write_word_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Replaces that tokenizer by one of words alone, whose text encodes to the same ids. Its template adds nothing."""
+    words = {f"\u0120w{index}": index for index in range(vocab_size)}
+    tokenizer = Tokenizer(models.BPE(words, [], ignore_merges=True))
+    in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(r" w\d+"), "isolated"), in_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+
+
+def as_words(token_ids: Iterable[int]) -> str:
+    return "".join(f" w{index}" for index in token_ids)

@@ -23,9 +23,10 @@ from statistics import median
 from rich.console import Console
 from rich.table import Table
 
+from kvrelay.benchmarks.harness.chats import Chat, chat, count_drafts, run_chats
 from kvrelay.benchmarks.harness.server import serve
 from kvrelay.benchmarks.speculation import prompts
-from kvrelay.benchmarks.speculation.comparison import Chat, Comparison, chat, count_drafts, median_interval, run_chats
+from kvrelay.benchmarks.speculation.comparison import Comparison, median_interval
 from kvrelay.benchmarks.speculation.validity import UnfitReplyError, describe_edit
 
 _FLAGS = "--device cpu --dtype float32 --prefill 0 --max-model-len 2048 --kv-blocks 256"

@@ -12,6 +12,7 @@ import pytest
         ("graphs hand-off", "GB/s"),
         ("experts products mixture-graphs ranks", "on two ranks"),
         ("tiers", "came back bit for bit"),
+        ("speculation", "ok     speculation: draft"),
         ("family-graphs", "ok     family-graphs: Mamba-2"),
         ("kernels layer-state sampler overlap", "the same with overlap on and off"),
     ],

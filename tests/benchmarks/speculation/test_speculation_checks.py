@@ -5,9 +5,10 @@ from statistics import median
 
 import pytest
 
+from kvrelay.benchmarks.harness.chats import Run
 from kvrelay.benchmarks.harness.client.stream import Reply
 from kvrelay.benchmarks.speculation import prompts
-from kvrelay.benchmarks.speculation.comparison import Comparison, Run, median_interval
+from kvrelay.benchmarks.speculation.comparison import Comparison, median_interval
 from kvrelay.benchmarks.speculation.validity import UnfitReplyError, describe_edit, refuse_loop
 
 TEXT = " ".join(f"word{index}" for index in range(40))

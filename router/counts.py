@@ -10,7 +10,9 @@ from kvrelay.core.protocol.wire import Fetched, Record
 Prefill = Literal["local", "remote"]  # Whether the decode worker computes the prompt, or a prefill worker.
 Prefix = Literal["longest", "shorter", "none"]  # What that worker has cached, against the best in the cluster.
 
-_INTER_TOKEN_MS = (1, 2.5, 5, 7.5, 10, 12.5, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000, 2500, 10_000)
+_INTER_TOKEN_MS = (
+    0.25, 0.5, 1, 2.5, 5, 7.5, 10, 12.5, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000, 2500, 10_000,
+)  # fmt: skip
 
 
 class Histogram(Record):
@@ -46,6 +48,12 @@ class RouterCounts(Record):
         for moment in set(earlier):
             if moment is not None:
                 self.inter_token.add(now - moment, earlier.count(moment))
+
+    def add_burst(self, count: int, earlier: float | None, now: float) -> None:
+        """Tokens that one step gave one stream. They share the time since its last one equally."""
+        self.output_tokens += count
+        if earlier is not None:
+            self.inter_token.add((now - earlier) / count, count)
 
     def add_decision(self, remote: bool, depth: int, deepest: int) -> None:
         prefix: Prefix = "none" if not deepest else "longest" if depth == deepest else "shorter"

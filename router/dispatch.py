@@ -23,7 +23,7 @@ from kvrelay.router.worker_losses import Blame
 
 # How much of one client's request may wait on the workers for first tokens, so that other clients get their turns.
 _SHARE_S = 0.5  # Seconds of prefill, for each worker.
-_SHARE_TOKENS = 2**18  # Prompt tokens. Further choices count too: they share a prefill, but each copy must be sent.
+_SHARE_TOKENS = 2**18  # Of prompts and predictions. Further choices share a prefill, but each copy must be sent.
 
 
 class Dispatcher:
@@ -210,10 +210,10 @@ class Dispatcher:
             if not self._follows(state, output.position):
                 return
             tokens = tokens[len(state.output) - output.position :]
-        for token in tokens:
-            self.counts.add_tokens([state.token_at], now)
+        if tokens:
+            self.counts.add_burst(len(tokens), state.token_at, now)
             state.token_at = now
-            state.output.append(token.id)
+            state.output.extend([token.id for token in tokens])
         for relocation in state.relocations:
             relocation.resumed_at = relocation.resumed_at or now
         if report := output.report:
@@ -234,10 +234,15 @@ class Dispatcher:
             self._unbook(state)
         if output.finish:
             self.policy.note_holding_time(self._clock() - state.sent_at)
-            self._close(state)
         if output.error:
-            state.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
+            if tokens:
+                state.on_tokens(tokens, None)
+            if self._current(output.key):  # Otherwise those tokens ended this attempt, before it came to the error.
+                self._close(state)
+                state.on_error((InvalidRequestError if output.is_invalid else RequestError)(output.error))
         elif tokens or output.finish:
+            if output.finish:
+                self._close(state)
             state.on_tokens(tokens, output.finish)
         if report:
             self._send_held(state.group)
@@ -246,7 +251,7 @@ class Dispatcher:
         share_s, work_s, tokens = _SHARE_S * sum(map(len, self.fleet.open.values())), 0.0, 0
         for state in filter(self._queued.__contains__, group):
             is_first, length = not tokens, len(state.request.prompt)
-            tokens += length
+            tokens += length + len(state.request.prediction)
             work_s += 0 if state.beside else length * self.fleet.token_s
             if state.held:
                 if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not state.beside)):

@@ -11,7 +11,7 @@ from kvrelay.core.tokenization.vocabulary import Vocabulary
 from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
 from kvrelay.frontend.output.answer_tokens import AnswerTokens
 from kvrelay.frontend.output.detokenizer import Detokenizer
-from kvrelay.frontend.output.events import Delta, Echo, Finish, Part, Timing
+from kvrelay.frontend.output.events import Delta, Echo, Finish, Part, Timing, joined
 from kvrelay.frontend.output.reply import ReasoningLimit, ReplyParser
 from kvrelay.frontend.parsing.reasoning import Thought
 from kvrelay.frontend.parsing.tools import Text
@@ -58,11 +58,19 @@ class Choice:
         self._unchecked = Delta(index, [], [])  # The answer so far, if it is to be checked at its end.
 
     def push(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
-        if self._is_plain and self.num_tokens and not reason and len(tokens) == 1:  # No later stage would change it.
-            self.num_tokens += 1
-            text = "" if (token := tokens[0].id) in self.child.params.stop_token_ids else self._detokenizer.push(token)
+        """The result is that of one token at a time. Those past the reply's end, or its budget's, are dropped."""
+        if self._is_plain and self.num_tokens and not reason:  # No later stage would change them.
+            self.num_tokens += (count := len(tokens))
+            if count == 1:
+                text = "" if (it := tokens[0].id) in self.child.params.stop_token_ids else self._detokenizer.push(it)
+            else:
+                text = self._text_of(tokens)
             return Delta(self.index, [Text(text)] if text else [], tokens)
         return self._push_through_stages(tokens, reason)
+
+    def _text_of(self, tokens: list[wire.Token]) -> str:
+        stop_ids, push = self.child.params.stop_token_ids, self._detokenizer.push
+        return "".join([push(token.id) for token in tokens if token.id not in stop_ids])
 
     def _push_through_stages(self, tokens: list[wire.Token], reason: wire.FinishReason | None) -> Delta:
         parser, limit, delta = self._parser, self.child.rules.reasoning_limit, Delta(self.index, [], [])
@@ -73,7 +81,8 @@ class Choice:
                 self._waited_ms = report.transfer_ms if report.waited_for_kv else None
         if self._wants_no_tokens:
             tokens, reason = [], "length"
-        for token in tokens:
+        rest = iter(tokens)
+        for token in rest:
             if limit and self._is_past(limit, token):
                 reason = self._close_reasoning(limit, delta)
                 break
@@ -83,6 +92,9 @@ class Choice:
                 break
         if reason:
             self._finish(reason, delta)
+        if len(tokens) > 1:
+            delta.parts = joined(delta.parts)
+            self._dispatcher.counts.output_tokens -= len(list(rest))  # They were counted as they arrived.
         if self.child.rules.check:
             self._unchecked.parts += (part for part in delta.parts if not isinstance(part, Thought))
         return delta
@@ -141,6 +153,14 @@ class Choice:
         if (check := self.child.rules.check) and finish.reason != "length" and finish.stop_string is None:
             answer = self._unchecked
             await asyncio.get_running_loop().run_in_executor(_CHECKS, check, answer.text, answer.calls)
+
+    def count_predicted(self) -> tuple[int, int]:
+        """The prediction's tokens that its reply has, and those that it lacks. Call it at its end, on any thread."""
+        prediction, output = self.child.prediction, self.state.output[: self.num_tokens]
+        assert prediction is not None
+        if output and output[-1] in self.child.params.stop_token_ids:
+            output.pop()
+        return (accepted := prediction.count_accepted(output)), len(prediction.ids) - accepted
 
     @property
     def prompt_tokens(self) -> int:

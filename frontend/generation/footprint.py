@@ -14,6 +14,7 @@ from kvrelay.frontend.output.events import Delta
 
 _CHOICE_BYTES = 4096
 _ID_BYTES = 40  # An integer in a list.
+_PREDICTED_BYTES = _ID_BYTES + 16  # With its entry in the index of runs.
 _LOGPROB_BYTES = 100
 _DELTA_BYTES = 400
 _USUAL_PROMPT_TOKENS = 2**14  # Shorter prompts count nothing while they wait: `--max-queued-requests` bounds them.
@@ -33,6 +34,8 @@ def footprint(request: GenerationRequest, children: list[ChildRequest], repeated
     token_bytes = 0 if params.logprobs is None else _LOGPROB_BYTES * (1 + params.logprobs)
     size = _CHOICE_BYTES * (len(children) - 1) + _ID_BYTES * (sum(lengths) - max(lengths))
     size += repeated_bytes * (3 if request.options.stream else 2)  # A stream's opening has it twice.
+    if prediction := children[0].prediction:  # It takes no room in a pool, so nothing else bounds it.
+        size += _PREDICTED_BYTES * len(prediction.ids)
     if request.echo:
         copies = 1 if request.options.stream else 1 + request.options.n
         size += copies * sum(len(msgspec.json.encode(child.echoed)) for child in prompts)

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 # A client that falls this far behind has its request paused, and one that then reads nothing for this long loses it.
 MAX_UNSENT_TOKENS = 1024
 _MAX_PAUSE_S = 300
+_INLINE_ALIGNED_TOKENS = 1024  # Replies with more are compared with their prediction off the event loop.
 
 
 class ClientGoneError(RequestError):
@@ -59,6 +60,7 @@ class Generation:
         self._take: Callable[[Delta], bool] | None = None  # Set while the reader waits, and has had every delta.
         self._unfinished = len(children)
         self._is_checked = children[0].rules.check is not None
+        self._predicted: tuple[int, int] | None = None
         self._unsent_tokens = 0
         self._pause: asyncio.TimerHandle | None = None
         dispatcher.check_room(len(children), request.flow)
@@ -69,6 +71,8 @@ class Generation:
             sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
             sent.resume_marks, sent.order = child.resume_marks, order
+            if child.prediction:
+                sent.prediction = child.prediction.ids
             on_tokens = partial(self._on_tokens, choice)
             siblings = hits.prompts.setdefault(child.prompt_index, [])
             beside = siblings[0].state if siblings else None
@@ -124,6 +128,13 @@ class Generation:
                 self._take = take
                 await self._changed.wait()
                 self._take = None
+        if self.choices[0].child.prediction:
+            is_quick = len(self.choices) == 1 and self.num_tokens <= _INLINE_ALIGNED_TOKENS
+            self._predicted = self._count_predicted() if is_quick else await asyncio.to_thread(self._count_predicted)
+
+    def _count_predicted(self) -> tuple[int, int]:
+        accepted, rejected = map(sum, zip(*(choice.count_predicted() for choice in self.choices), strict=True))
+        return accepted, rejected
 
     async def _check(self, deltas: list[Delta]) -> None:
         try:
@@ -142,6 +153,7 @@ class Generation:
             cached_tokens=sum(map(hits.cached_tokens, hits.prompts)),
             completion_tokens=self.num_tokens,
             reasoning_tokens=sum(choice.num_reasoning_tokens for choice in self.choices),
+            predicted=self._predicted,
         )
 
     def fail(self, error: RequestError) -> None:

@@ -15,10 +15,12 @@ from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_li
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
+from kvrelay.frontend.generation.prediction import Prediction, encode_prediction
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
 from kvrelay.frontend.generation.resume_marks import probe_for, resume_marks
 from kvrelay.frontend.generation.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.grammar.compile_check import GrammarChecker, check_first_token
+from kvrelay.frontend.ignored_fields import note_ignored
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
 from kvrelay.frontend.prompt.model_family import ModelFamily
@@ -76,9 +78,9 @@ class Preprocessor:
             _check_totals(tokens if index else 0, echoed_bytes)
             hashes: list[BlockHash] = []  # One list, which all the prompt's choices share.
             fills_context = len(ids) + params.max_tokens == limits.max_model_len
-            children += (
-                ChildRequest(index, ids, it, reply.rules, echoed, hashes, fills_context, marks) for it in seeded
-            )
+            prediction = self._prediction(request.prediction, reply.rules, limits)
+            shared = reply.rules, echoed, hashes, fills_context, marks, prediction
+            children += (ChildRequest(index, ids, it, *shared) for it in seeded)
         _check_logprobs(request, children)
         return children
 
@@ -86,6 +88,8 @@ class Preprocessor:
         """A conversation's tokens, however many, and how many of them usage leaves out."""
         chat = request.prompts[0]
         assert isinstance(chat, ChatRequest)
+        if request.prediction is not None:
+            note_ignored("prediction")
         prompt, reply = self._chats.preprocess(chat)
         ids = prompt.token_ids or self._tokenizer.encode(prompt.text)
         return self._framed(ids, request), reply.rules.hidden_prompt_tokens
@@ -125,6 +129,14 @@ class Preprocessor:
             return resume_marks(ids, self._tokenize(rendered.token_ids or rendered.text, request, limits, is_chat=True))
         except InvalidRequestError:
             return []
+
+    def _prediction(self, text: str | None, rules: ReplyRules, limits: Limits) -> Prediction | None:
+        if text is None:
+            return None
+        if not limits.takes_predictions:
+            note_ignored("prediction")
+            return Prediction([])
+        return Prediction(encode_prediction(text, self._tokenizer, rules.dummy_spaces, limits))
 
     def _params(
         self, request: GenerationRequest, reply: ReplySetup, prompt_tokens: int, limits: Limits

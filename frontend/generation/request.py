@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow, SamplingParams
 from kvrelay.frontend.chat_request import ChatRequest, Options
+from kvrelay.frontend.generation.prediction import Prediction
 from kvrelay.frontend.output.reply import ReplyRules
 
 MAX_CHOICES = 128
@@ -34,6 +35,7 @@ class GenerationRequest:
     cache_salt: str = ""  # With its tenant's before it.
     flow: Flow = DEFAULT_FLOW
     sim_output: str | None = None
+    prediction: str | None = None  # What the client expects the reply to resemble.
     # The API's names for two fields, for its error messages.
     prompt_field: str = "prompt"
     max_tokens_field: str = "max_tokens"
@@ -51,3 +53,4 @@ class ChildRequest:
     block_hashes: list[BlockHash] = field(default_factory=list)  # The prompt's, once known. Its choices share them.
     fills_context: bool = False  # Its token limit is all the room that the context has.
     resume_marks: list[int] = field(default_factory=list)  # As in `wire.Request`.
+    prediction: Prediction | None = None  # Empty if the request has one that is ignored. Its choices share it.

@@ -102,6 +102,7 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
+    predicted: tuple[int, int] | None = None  # A prediction's accepted and rejected tokens, once the reply has ended.
 
     def after(self, delta: Delta) -> "Usage":
         completion = self.completion_tokens + len(delta.tokens)
@@ -110,7 +111,7 @@ class Usage:
 
 
 def fold(deltas: Iterable[Delta]) -> list[Delta]:
-    """One delta for each choice, in order, with each run of text or of reasoning as one part."""
+    """One delta for each choice, in order, with its parts joined."""
     choices: dict[int, Delta] = {}
     for delta in deltas:
         choice = choices.setdefault(delta.index, Delta(delta.index, [], [], echo=delta.echo))
@@ -118,11 +119,21 @@ def fold(deltas: Iterable[Delta]) -> list[Delta]:
         choice.tokens += delta.tokens
         choice.finish = delta.finish
     for choice in choices.values():
-        runs, choice.parts = groupby(choice.parts, type), []
-        for kind, run in runs:
-            if kind is ScoredText:
-                whole = Delta(choice.index, list(run), [])
-                choice.parts.append(ScoredText(whole.text, whole.text_tokens))
-            else:
-                choice.parts += run if kind is Call else [kind("".join(map(attrgetter("text"), run)))]
+        choice.parts = joined(choice.parts)
     return [choices[index] for index in sorted(choices)]
+
+
+def joined(parts: list[Part]) -> list[Part]:
+    """With each run of text, of reasoning or of a call's arguments as one part. A call's first part stays apart."""
+    result: list[Part] = []
+    for kind, run in groupby(parts, type):
+        if kind is ScoredText:
+            whole = Delta(0, list(run), [])
+            result.append(ScoredText(whole.text, whole.text_tokens))
+        elif kind is Call:
+            for (index, name), pieces in groupby(run, attrgetter("index", "name")):
+                calls = list(pieces)
+                result += [Call(index, "".join(map(attrgetter("arguments"), calls)))] if name is None else calls
+        else:
+            result.append(kind("".join(map(attrgetter("text"), run))))
+    return result

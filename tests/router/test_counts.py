@@ -24,7 +24,7 @@ def test_every_gap_between_tokens_counts_but_the_one_that_a_slow_client_causes()
     harness.dispatcher.resume(state)
     harness.output("d0", 1, 4, [5], report=REPORT)
     counts = harness.dispatcher.counts
-    assert gaps(harness) == {0.001: 1, 0.02: 1, 0.1: 1} and counts.inter_token.sum == pytest.approx(0.108)
+    assert gaps(harness) == {0.02: 1, 0.05: 2} and counts.inter_token.sum == pytest.approx(0.108)
     assert (counts.prompt_tokens, counts.cached_tokens, counts.output_tokens, counts.migrations) == (40, 16, 5, 0)
 
 
@@ -43,6 +43,15 @@ def test_each_stream_of_a_step_has_its_own_gap_and_a_repeated_token_has_none():
     step(0.018, a=2, b=2, c=1)
     step(0.5, a=2)
     assert gaps(harness) == {0.02: 4, 0.04: 1} and harness.dispatcher.counts.output_tokens == len(harness.tokens) == 8
+
+
+def test_the_tokens_of_one_step_share_its_time_equally():
+    harness = Harness(prefill=0, decode=1)
+    harness.submit()
+    for seconds, position, ids in ((2, 0, [1, 2]), (0.036, 2, [3, 4, 5, 6]), (0.036, 6, [7])):
+        harness.now += seconds
+        harness.output("d0", 0, position, ids, report=None if position else REPORT)
+    assert gaps(harness) == {0.01: 4, 0.04: 1} and harness.dispatcher.counts.output_tokens == 7
 
 
 def test_a_decision_says_whether_the_longest_cached_prefix_was_used():

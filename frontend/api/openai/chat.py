@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, cast
 
 from pydantic import Field, PlainValidator
@@ -12,10 +13,11 @@ from kvrelay.frontend.api.fields.reasoning import Effort, ReasoningFields
 from kvrelay.frontend.api.openai.encoder import OpenAIEncoder, logprob_entries
 from kvrelay.frontend.api.openai.fields import MAX_LOGPROBS, OpenAIBody
 from kvrelay.frontend.api.openai.messages import Message, ToolDefinition
+from kvrelay.frontend.api.openai.prediction import PredictedContent
 from kvrelay.frontend.api.openai.tool_choice import ToolChoice, set_tools
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 from kvrelay.frontend.generation.request import NO_LIMIT, ChildRequest, GenerationRequest
-from kvrelay.frontend.output.events import Call, Delta, Usage
+from kvrelay.frontend.output.events import Call, Delta, Part, Usage
 from kvrelay.frontend.parsing.reasoning import Thought
 
 
@@ -44,6 +46,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    prediction: PredictedContent | None = None
 
     tools: list[ToolDefinition] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = None
@@ -81,6 +84,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
                 "continue_final_message and add_generation_prompt cannot both be true.", param="add_generation_prompt"
             )
         request = self._request([], self.top_logprobs if self.logprobs else None, prompt_field="messages")
+        request.prediction = self.prediction.text if self.prediction else None
         thinking = self.thinking.copy() if isinstance(self.thinking, dict) else self.thinking
         budget = thinking.pop("budget_tokens", None) if isinstance(thinking, dict) else None
         chat = ChatRequest(
@@ -120,12 +124,16 @@ class ChatEncoder(OpenAIEncoder):
         return b"".join(self._chunk(choices=[{"index": index, **opening}]) for index in range(num_choices))
 
     def stream_in_full(self, delta: Delta) -> bytes:
-        thoughts = [part for part in delta.parts if isinstance(part, Thought)]
-        if len(thoughts) in (0, len(delta.parts)):
-            return super().stream_in_full(delta)
-        # Reasoning gets a chunk of its own, as many clients read only one field of a delta.
-        rest = replace(delta, parts=[part for part in delta.parts if not isinstance(part, Thought)])
-        return super().stream_in_full(Delta(delta.index, [*thoughts], [])) + super().stream_in_full(rest)
+        """Reasoning, content and each call get chunks of their own, as many clients read only one thing in a delta.
+
+        For the same reason, an end that comes with several tokens follows their text.
+        """
+        write, ends_apart = super().stream_in_full, delta.finish and len(delta.tokens) > 1
+        if len(delta.parts) < 2 and not ends_apart:
+            return write(delta)
+        runs = [list(run) for _, run in groupby(delta.parts, _field_of)]
+        last = replace(delta, parts=[] if ends_apart else runs.pop())
+        return b"".join(write(Delta(delta.index, run, [])) for run in runs) + write(last)
 
     def _content(self, delta: Delta, *, whole: bool) -> dict[str, Any]:
         text, reasoning, calls = delta.text, delta.reasoning, delta.calls
@@ -143,6 +151,10 @@ class ChatEncoder(OpenAIEncoder):
 
     def _has_logprobs(self, delta: Delta) -> bool:
         return bool(delta.text_tokens or (delta.finish and super()._has_logprobs(delta)))
+
+
+def _field_of(part: Part) -> int | str:
+    return part.index if isinstance(part, Call) else "reasoning" if isinstance(part, Thought) else "content"
 
 
 def _call(call: Call) -> dict[str, Any]:

@@ -138,10 +138,13 @@ def logprob_entries(tokens: list[Token], vocabulary: Vocabulary) -> list[dict[st
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
+    details = {"reasoning_tokens": usage.reasoning_tokens}
+    if usage.predicted:
+        details["accepted_prediction_tokens"], details["rejected_prediction_tokens"] = usage.predicted
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "completion_tokens_details": details,
     }

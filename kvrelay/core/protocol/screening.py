@@ -49,10 +49,11 @@ def _fault_in_plan(plan: wire.FetchPlan) -> str | None:
 def _fault_in_request(request: wire.Request, limits: Limits, block_size: int) -> str | None:
     p, (hashes, spare_bytes) = request.params, divmod(len(request.block_hashes), _HASH_BYTES)
     numbers = (p.temperature, p.repetition_penalty, p.presence_penalty, p.frequency_penalty, *p.logit_bias.values())
-    id_lists = (request.prompt, request.output, p.stop_token_ids, p.logit_bias, p.sim_output or ())
+    id_lists = (request.prompt, request.output, request.prediction, p.stop_token_ids, p.logit_bias, p.sim_output or ())
     checks = {
         "prompt": bool(request.prompt),
         "length": len(request.output) < p.max_tokens <= limits.max_model_len - len(request.prompt),
+        "prediction": len(request.prediction) <= limits.max_model_len,
         "token ids": all(_are_ids(ids, limits) for ids in id_lists),
         "token mask": {len(p.token_mask), len(p.first_token_mask)} <= {0, -(-limits.vocab_size // 8)},
         "block hashes": not spare_bytes and hashes <= len(request.prompt) // block_size,
@@ -86,6 +87,8 @@ def is_sound(status: wire.Status) -> bool:
     for sample in samples:
         numbers += sample.count, sample.seconds
     numbers += [status.shortest_step_s, *astuple(status.work)]
+    for drafts in status.drafts.values():
+        numbers += drafts.accepted, drafts.proposed - drafts.accepted
     for flow, count in status.flows:
         if count <= 0 or not _is_flow(flow):
             return False

@@ -9,6 +9,7 @@ WIRE_VERSION = 10
 DEVICE, HOST, DISK = TIERS = range(3)  # Of a worker's cache, fastest first.
 PRIORITIES = ("interactive", "standard", "batch")  # The classes, in their order of service.
 INTERACTIVE, STANDARD, BATCH = range(len(PRIORITIES))
+DRAFT_SOURCES = ("context", "prediction", "grammar", "model")
 EVIDENCE_TOKENS = 1024  # A measured rate weighs as much as a guess once it rests on this many recent tokens.
 
 FinishReason = Literal["stop", "length", "error"]
@@ -261,7 +262,7 @@ class Work(Record):
     tokens: int = 0  # The later ones.
     token_s: float = 0.0  # The time that streams waited for those.
     prompt_s: float = 0.0  # Spent on new prompts.
-    steps: int = 0  # Those that decoded.
+    steps: float = 0  # Those that decoded. One whose drafts paid for its further time counts as more than one.
     step_s: float = 0.0  # Spent on streams: on those steps, and on computing a stream's KV again.
     room: float = 0.0  # Summed over those steps: the share of its batch slots or KV blocks that was in use.
 
@@ -287,7 +288,7 @@ class Status(Tagged):
     wanted_blocks: int = 0  # By requests that have none yet.
     backlog_tokens: int = 0  # Prompt tokens that it has yet to compute.
     prefill: Sample = Sample()  # Of prompt tokens.
-    decode: Sample = Sample()  # Of decode steps.
+    decode: Sample = Sample()  # Of decode steps, however many tokens each brought.
     link: Sample = Sample()  # Of imported tokens.
     event_number: int = 0  # Of the last `CacheEvents`.
     arrived: list[str] = []  # The ids of the requests that came since the last status.
@@ -302,7 +303,7 @@ class Status(Tagged):
     disk: TierStatus | None = None
     pulls: PullStatus | None = None  # None: it neither pulls cached blocks nor serves them.
     flows: list[tuple[Flow, int]] = []  # Its requests by flow. Empty while they are all of the default one.
-    drafts: dict[str, Drafts] = {}  # By source: context, prediction, grammar or model.
+    drafts: dict[str, Drafts] = {}  # By source, of `DRAFT_SOURCES`.
 
 
 class CacheEvents(Tagged):

@@ -29,6 +29,7 @@ class WorkerCounts(NamedTuple):
     transfer_bytes: int
     transfer_seconds: float
     copies: tuple[CopyCounts, ...]  # Of the kinds that the worker has.
+    drafts: tuple[tuple[int, int], ...]  # Proposed and accepted tokens, for each of `DRAFT_SOURCES`.
 
 
 class Figures(Record):

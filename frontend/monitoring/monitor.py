@@ -13,7 +13,7 @@ from math import inf
 from typing import Protocol
 
 from kvrelay.core.protocol.membership import FrontendMember, Member
-from kvrelay.core.protocol.wire import Status
+from kvrelay.core.protocol.wire import DRAFT_SOURCES, Drafts, Status
 from kvrelay.core.tenants import Tenant
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
@@ -129,6 +129,6 @@ def _counts(status: Status) -> WorkerCounts:
         if tier:
             kinds += [(name, "load", tier.loads), (name, "store", tier.stores)]
     copies = tuple(CopyCounts(name, way, it.done, it.failed, it.bytes, it.seconds) for name, way, it in kinds)
-    return WorkerCounts(
-        status.computed_tokens, status.preemptions, moved.done, moved.failed, moved.bytes, moved.seconds, copies
-    )
+    drafts = tuple((it.proposed, it.accepted) for it in (status.drafts.get(name, Drafts()) for name in DRAFT_SOURCES))
+    transfers = moved.done, moved.failed, moved.bytes, moved.seconds
+    return WorkerCounts(status.computed_tokens, status.preemptions, *transfers, copies, drafts)

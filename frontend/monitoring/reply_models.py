@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from kvrelay.core.protocol.membership import Role, State
+from kvrelay.core.protocol.membership import Role, Speculation, State
 
 Outcome = Literal["ok", "cancelled", "invalid", "unauthorized", "limited", "overloaded", "unavailable", "error"]
 Verdict = Literal["loading", "ready", "degraded", "draining", "no_worker", "unfit"]
@@ -62,6 +62,24 @@ class CacheCard(Struct, frozen=True):
         return ["device", *self.tiers, *(["peer"] if self.pulls else [])]
 
 
+class DraftCounts(Struct):
+    """Draft tokens, since the workers started."""
+
+    proposed: int
+    accepted: int
+
+
+class SpeculationCard(Struct, frozen=True):
+    method: Speculation = "off"
+    obstacle: str | None = None  # Why `auto` is off for this model.
+    drafts: dict[str, DraftCounts] = {}  # By source, of those that have proposed any.
+
+    @property
+    def total(self) -> DraftCounts:
+        parts = self.drafts.values()
+        return DraftCounts(sum(it.proposed for it in parts), sum(it.accepted for it in parts))
+
+
 class RankCard(Struct):
     """One of a worker's data-parallel ranks."""
 
@@ -93,6 +111,7 @@ class WorkerCard(Struct):
     data_parallel_ranks: list[RankCard] = []  # Empty unless it has several.
     progress: str | None = None  # How far it has come, while it loads.
     cache: CacheCard = CacheCard()
+    speculation: SpeculationCard = SpeculationCard()
 
 
 class LinkCard(Struct):
@@ -112,6 +131,7 @@ class ClusterView(Struct):
     unfit: str | None
     change: str | None = None  # How far a change of settings has come.
     cache: CacheCard = CacheCard()  # Of all the workers that serve.
+    speculation: SpeculationCard = SpeculationCard()  # Likewise. Its method is that of the newest settings.
 
 
 class RequestRecord(Struct, gc=False):  # A frontend keeps thousands, which the garbage collector need not visit.

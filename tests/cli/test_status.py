@@ -155,3 +155,16 @@ def test_the_clients_need_no_admin(shared, command):
 def test_the_commands_that_change_a_cluster_say_that_no_key_will_do(shared, command):
     result = CliRunner().invoke(app, [*command.split(), "--url", shared.url], env={"KVRELAY_API_KEY": "coding-key"})
     assert result.exit_code == 1 and "needs Ray's credentials, which no API key replaces" in result.stderr
+
+
+@pytest.mark.usefixtures("patient_monitors")
+def test_it_prints_the_acceptance_of_drafts_or_why_there_are_none(tmp_path):
+    flags = {"prefill": 0, "speculative_method": "ngram", "sim_token_ms": 1}
+    with sim_cluster(make_checkpoint(tmp_path, "qwen3", QWEN), **flags) as cluster:
+        through(cluster, 0, "/v1/completions", {"prompt": "Hi", "max_tokens": 400})
+        wait_for(lambda: re.search(r"from context +\d+ +\d+ +\d+%", status(cluster.url).stdout))
+        assert "Speculation: ngram\n" in status(cluster.url).stdout
+        limits = cluster.membership.versions[0].limits
+        limits.speculation, limits.speculation_obstacle = "off", "it has recurrent layers"
+        cluster.publish()
+        assert "Speculation: off (it has recurrent layers)" in status(cluster.url).stdout

@@ -17,7 +17,7 @@ _TEXT = " the tide comes in and goes out while ships wait at anchor for a fair w
 _FREE_TOKENS = 8  # Under a grammar, the words that come before it heads for an end.
 _CLOSERS = b'}])",'
 _MAX_EXITS = 64
-_MAX_EXIT_BYTES = 64
+MAX_EXIT_BYTES = 64  # So it reads no more of a matcher's tokens than this.
 
 
 class Filler:
@@ -77,7 +77,7 @@ class Filler:
 
     def _ways_out(self, chunk: Chunk, matcher: LLGuidanceMatcher, min_bytes: int = 1) -> list[int]:
         """The next byte of each quote or marker that ends the reply, or else that no free text follows."""
-        written = b"".join(map(self._bytes_of, matcher.tokens[-_MAX_EXIT_BYTES:]))
+        written = b"".join(map(self._bytes_of, matcher.tokens[-MAX_EXIT_BYTES:]))
         rests = [
             text[max(n for n in range(len(text)) if written.endswith(text[:n])) :]
             for text in _exits(chunk.request.params.grammar or "")
@@ -107,6 +107,6 @@ def _exits(grammar: str) -> list[bytes]:
     lark = "\n".join(part.get("lark_grammar", "") for part in json.loads(grammar)["grammars"])
     found = dict.fromkeys([b'"', b"\n"])
     for literal in re.findall(r'"(?:\\["\\nrt]|[^"\\\x00-\x1f])*"', re.sub(r"%(json|llguidance).*", "", lark)):
-        if 0 < len(text := json.loads(literal).encode()) <= _MAX_EXIT_BYTES:
+        if 0 < len(text := json.loads(literal).encode()) <= MAX_EXIT_BYTES:
             found[text] = None
     return list(found)[:_MAX_EXITS]

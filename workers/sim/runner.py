@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Token
 from kvrelay.core.tokenizer import Tokenizer
@@ -11,7 +13,7 @@ from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import STOP, Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
 from kvrelay.workers.sampling.allowed_tokens import chunk_mask
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher
-from kvrelay.workers.sim.filler import Filler
+from kvrelay.workers.sim.filler import MAX_EXIT_BYTES, Filler
 
 _QUOTED_TOKENS = 12
 
@@ -59,16 +61,27 @@ class SimRunner:
         scores = tuple(_certain(chunk.request.prompt[at + 1], chunk) for at in chunk.scored) if chunk.scored else ()
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        script = chunk.request.params.sim_output
         matcher = histories[chunk.row].matcher if chunk.row in histories else None
         assert matcher is None or isinstance(matcher, LLGuidanceMatcher)
-        if script is not None:
-            token = self._scripted(chunk, script, matcher)
-        else:
-            token = self._filler.constrained(chunk, matcher) if matcher else self._filler.word(chunk)
-        if isinstance(token, Finish):
-            return SamplerOutput(finish=token, scores=scores)
-        return SamplerOutput((_certain(token, chunk),), scores=scores)
+        if matcher and chunk.drafts:  # The engine advances its own, by the tokens that it takes.
+            taken, matcher = matcher.tokens, matcher.fork()
+            matcher.tokens = taken[-MAX_EXIT_BYTES:]
+        tokens: list[Token] = []
+        for draft in (*chunk.drafts, None):
+            if isinstance(token := self._next(chunk, matcher), Finish):
+                return SamplerOutput(tuple(tokens), token, scores)
+            tokens.append(_certain(token, chunk))
+            if token != draft or token in chunk.request.params.stop_token_ids:
+                break
+            if matcher and (matcher.advance(token) or matcher.complete):
+                break
+            chunk = replace(chunk, start=chunk.start + 1, end=chunk.end + 1)
+        return SamplerOutput(tuple(tokens), scores=scores)
+
+    def _next(self, chunk: Chunk, matcher: LLGuidanceMatcher | None) -> int | Finish:
+        if (script := chunk.request.params.sim_output) is not None:
+            return self._scripted(chunk, script, matcher)
+        return self._filler.constrained(chunk, matcher) if matcher else self._filler.word(chunk)
 
     def _scripted(self, chunk: Chunk, script: list[int], matcher: LLGuidanceMatcher | None) -> int | Finish:
         position = chunk.num_output

@@ -4,9 +4,12 @@ from kvrelay.workers.engine.step import Step
 
 
 def step_seconds(step: Step, token_ms: float, prefill_tokens_per_s: float) -> float:
-    """One token time if anything decodes, plus the other tokens at the prefill rate. No token time, no delay."""
+    """One token time if anything decodes, plus other tokens and drafts at the prefill rate.
+
+    No token time, no delay.
+    """
     if not token_ms:
         return 0.0
     decodes = sum(chunk.decodes for chunk in step)
-    prefilled = sum(chunk.end - chunk.start for chunk in step) - decodes
+    prefilled = sum(chunk.end - chunk.start + len(chunk.drafts) for chunk in step) - decodes
     return (token_ms / 1000 if decodes else 0.0) + prefilled / prefill_tokens_per_s

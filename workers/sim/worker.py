@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.config import ServeConfig
@@ -13,6 +15,7 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
+from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.engine.tiers.copies import Copy, CopyEnded
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
 from kvrelay.workers.loop.worker_loop import WorkerLoop
@@ -90,7 +93,7 @@ class SimWorker:
     def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         config = self._config
         blocks = config.kv_blocks or default_blocks(config, self._max_model_len)
-        return blocks, interface.pool_limits(config, blocks, self._max_model_len, self._vocab_size)
+        return blocks, self._limits(blocks)
 
     def start(
         self, num_blocks: int, host: str, secret: bytes, shared: interface.SetIdentity = interface.NO_DISK
@@ -98,7 +101,9 @@ class SimWorker:
         config = self._config
         identity = Identity(interface.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
         sizes, tiers = (num_blocks, *step_limits(config)), TierSizes(config.kv_host_blocks or 0, 0, _BATCH_BLOCKS)
-        engine = interface.build_engine(config, identity, secret, *sizes, ScriptedSequence, tier_sizes=tiers)
+        engine = interface.build_engine(
+            config, identity, secret, *sizes, ScriptedSequence, tier_sizes=tiers, speculation=self._speculation()
+        )
         self.loop = WorkerLoop(
             engine,
             self._runner,
@@ -107,7 +112,7 @@ class SimWorker:
             self.transport,
             host,
             secret,
-            interface.pool_limits(config, num_blocks, self._max_model_len, self._vocab_size),
+            self._limits(num_blocks),
             config.step_timeout_s,
             config.async_scheduling,
             SimCopier(),
@@ -118,6 +123,16 @@ class SimWorker:
             self.loop.close()
         self._model_thread.shutdown()
         self._matchers.close()
+
+    def _limits(self, num_blocks: int) -> Limits:
+        limits = interface.pool_limits(self._config, num_blocks, self._max_model_len, self._vocab_size)
+        method = self._config.speculation
+        return replace(limits, speculation=method, takes_predictions=method != "off")
+
+    def _speculation(self) -> SpeculationSettings | None:
+        if (config := self._config).speculation == "off":
+            return None
+        return SpeculationSettings.for_batch(*step_limits(config), config.num_speculative_tokens)
 
 
 def default_blocks(config: ServeConfig, max_model_len: int) -> int:

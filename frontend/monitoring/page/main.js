@@ -9,6 +9,7 @@ import { showOthers, showPools } from "./pools.js";
 import "./prompt.js";
 import { showRequests } from "./requests.js";
 import { call, hasKey, setKey } from "./server.js";
+import { showSpeculation } from "./speculation.js";
 import { showTenants } from "./tenants.js";
 
 const INTERVAL_MS = 1000;
@@ -51,6 +52,7 @@ function show(status) {
   showTenants(status);
   showPools(cluster);
   showCache(status);
+  showSpeculation(cluster);
   showRequests(status);
   showOthers(cluster);
   main.hidden = false;

@@ -1,6 +1,7 @@
 // The workers, the links between them, and the frontends.
 
 import { amount, byId, bytes, count, el, fill, percent, plural, segment, titled } from "./dom.js";
+import { acceptance } from "./speculation.js";
 
 const MOODS = { ready: "good", starting: "note", draining: "warn", lost: "bad" };
 const NO_WORKERS = { prefill: "None. Decode workers compute their own prompts.", decode: "None." };
@@ -44,7 +45,8 @@ function row(worker) {
   const uses = tiers.map((name) => `${name} ${filled(worker.cache[name])}`);
   const lower = uses.length > 0 && el("div", "quiet tiers", uses.join(" · "));
   const progress = worker.progress && el("div", "quiet", worker.progress);
-  const who = el("div", "who", name, place, spread, lower, progress, problem(worker));
+  const drafts = serves(worker) && acceptance(worker.speculation);
+  const who = el("div", "who", name, place, spread, lower, drafts, progress, problem(worker));
   return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 

@@ -1,9 +1,10 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
-from kvrelay.core.protocol.membership import State
+from kvrelay.core.protocol.membership import Limits, State
 from kvrelay.core.protocol.wire import Status
 from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
 from kvrelay.frontend.monitoring.reports.cache_view import describe_cache
+from kvrelay.frontend.monitoring.reports.speculation_view import describe_speculation
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
 
@@ -11,21 +12,24 @@ from kvrelay.router.worker_sets import Routers
 def describe_cluster(model: str, routers: Routers) -> ClusterView:
     membership = routers.membership
     serving = [worker for worker in routers.workers if worker_state(worker) in ("ready", "draining")]
+    statuses = [rank.status for worker in serving for rank in worker.ranks]
+    limits = {version.worker_set: version.limits for version in membership.versions if version.limits}
     return ClusterView(
         model=model,
         frontends=[
             FrontendCard(it.id, it.node, it.pid, it.state, it.restarts, it.problem) for it in membership.frontends
         ],
-        workers=[_describe(worker) for worker in routers.workers],
+        workers=[_describe(worker, limits.get(worker.member.worker_set)) for worker in routers.workers],
         links=[LinkCard(it.source, it.target, it.transport, it.gb_per_s, it.problem) for it in membership.links],
         warning=membership.warning,
         unfit=membership.unfit,
         change=membership.change,
-        cache=describe_cache([rank.status for worker in serving for rank in worker.ranks]),
+        cache=describe_cache(statuses),
+        speculation=describe_speculation(next(reversed(limits.values()), None), statuses),
     )
 
 
-def _describe(worker: WorkerView) -> WorkerCard:
+def _describe(worker: WorkerView, limits: Limits | None) -> WorkerCard:
     member, statuses = worker.member, [it.status for it in worker.ranks]
     ranks = [RankCard(it.id, it.status.running, it.status.waiting, _blocks(it.status)) for it in worker.ranks]
     return WorkerCard(
@@ -48,6 +52,7 @@ def _describe(worker: WorkerView) -> WorkerCard:
         data_parallel_ranks=ranks if len(ranks) > 1 else [],
         progress=member.progress,
         cache=describe_cache(statuses),
+        speculation=describe_speculation(limits, statuses),
     )
 
 

@@ -12,7 +12,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from kvrelay.core.protocol.membership import Role, State
-from kvrelay.core.protocol.wire import PRIORITIES
+from kvrelay.core.protocol.wire import DRAFT_SOURCES, PRIORITIES
 from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
 from kvrelay.frontend.monitoring.reply_models import STAGES, ClusterView, WorkerCard
 from kvrelay.frontend.monitoring.requests.counts import Latencies
@@ -40,7 +40,7 @@ _HELP = {
     "cache_hit_tokens_total": "Those tokens by source: device, host, disk or peer.",
     "output_tokens_total": "Generated tokens, counted as they arrive.",
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "inter_token_latency_seconds": "Each gap between two tokens of a choice.",
+    "inter_token_latency_seconds": "Each gap between two tokens of a choice. A step's tokens share its time equally.",
     "request_duration_seconds": "From arrival to the end, of the requests that ended well.",
     "request_stage_seconds_total": "The time that those requests spent in each stage.",
     "routing_decisions_total": "Choices of workers, by where the prompt is computed and what is cached there.",
@@ -71,6 +71,8 @@ _HELP = {
     "worker_tier_bytes": "The same, in bytes.",
     "worker_computed_tokens_total": "Tokens that went through the worker's model.",
     "worker_preemptions_total": "Requests that lost their blocks because the worker's pool ran dry.",
+    "worker_draft_tokens_total": "Draft tokens that the worker has verified, by source.",
+    "worker_accepted_draft_tokens_total": "Those that were right, and became output.",
     "rank_running_requests": "Requests in the batch of one of the worker's data-parallel ranks.",
     "rank_waiting_requests": "Requests that wait on that rank.",
     "rank_kv_usage_ratio": "The share of that rank's KV blocks that are pinned.",
@@ -134,6 +136,8 @@ class Scrape(Collector):
                 ranks = list(map(max, heard))
                 yield from _counted_by_worker(worker.id, ranks)
                 yield from _copied_by_worker(worker.id, ranks)
+                if worker.speculation.method != "off":
+                    yield from _drafted_by_worker(worker.id, ranks)
 
 
 def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
@@ -236,6 +240,14 @@ def _counted_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Samp
     yield "transfers_total", labels | {"outcome": "failed"}, sum(it.transfers_failed for it in ranks)
     yield "transfer_bytes_total", labels, sum(it.transfer_bytes for it in ranks)
     yield "transfer_seconds_total", labels, sum(it.transfer_seconds for it in ranks)
+
+
+def _drafted_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sample]:
+    for at, source in enumerate(DRAFT_SOURCES):
+        labels = {"worker": worker, "source": source}
+        proposed, accepted = map(sum, zip(*(it.drafts[at] for it in ranks), strict=True))
+        yield "worker_draft_tokens_total", labels, proposed
+        yield "worker_accepted_draft_tokens_total", labels, accepted
 
 
 def _copied_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sample]:

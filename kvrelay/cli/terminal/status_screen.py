@@ -10,10 +10,12 @@ from kvrelay.cli.terminal.cells import duration, plain_table, safe_line
 from kvrelay.frontend.monitoring.reply_models import (
     STAGES,
     Copies,
+    DraftCounts,
     FrontendCard,
     Latency,
     RankCard,
     RequestRecord,
+    SpeculationCard,
     StatusView,
     TenantCard,
     WorkerCard,
@@ -30,7 +32,8 @@ def status_screen(status: StatusView) -> RenderableType:
     workers = _workers(status.cluster.workers)
     cache = (_cache(status), "") if len(status.cluster.cache.sources) > 1 else ()
     tenants = (_tenants(status.tenants), "") if status.tenants else ()
-    middle: tuple[RenderableType, ...] = (_traffic(status), "", *tenants, workers, "", *cache)
+    drafts = (_drafts(status), "") if status.cluster.speculation.drafts else ()
+    middle: tuple[RenderableType, ...] = (_traffic(status), "", *tenants, workers, "", *cache, *drafts)
     return Group(*_headlines(status), "", *middle, *_others(status), *recent)
 
 
@@ -136,7 +139,26 @@ def _copies(copies: Copies) -> str:
     return f"{copies.done:,}{speed}" + (f", {copies.failed:,} failed" if copies.failed else "")
 
 
+def _drafts(status: StatusView) -> Table:
+    def figures(drafts: DraftCounts) -> tuple[str, str, str]:
+        return f"{drafts.proposed:,}", f"{drafts.accepted:,}", f"{drafts.accepted / max(1, drafts.proposed):.0%}"
+
+    table = plain_table("Drafts", ">Proposed", ">Accepted", ">Share")
+    for source, drafts in status.cluster.speculation.drafts.items():
+        table.add_row(safe_line(f"from {source}"), *figures(drafts))
+    drafting = [worker for worker in status.cluster.workers if worker.speculation.drafts]
+    for worker in drafting if len(drafting) > 1 else ():
+        table.add_row(safe_line(f"on {worker.id}"), *figures(worker.speculation.total))
+    return table
+
+
+def _speculation(card: SpeculationCard) -> Iterator[Text]:
+    if card.obstacle or card.method != "off":
+        yield safe_line(f"Speculation: {card.method}" + (f" ({card.obstacle})" if card.obstacle else ""))
+
+
 def _others(status: StatusView) -> Iterator[Text]:
+    yield from _speculation(status.cluster.speculation)
     yield safe_line("Frontends: " + ", ".join(f"{it.id} {it.state} on {it.node}" for it in status.cluster.frontends))
     for link in status.cluster.links:
         line = f"Link: {link.source} -> {link.target}, {link.gb_per_s:,.2f} GB/s by {link.transport}"

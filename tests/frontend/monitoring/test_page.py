@@ -216,3 +216,19 @@ def test_a_tenant_gets_the_prompt_and_its_own_requests_and_an_admin_everybodys_u
     expect(page.locator("#verdict")).to_have_text("Degraded")
     page.set_viewport_size({"width": 340, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_it_shows_the_acceptance_of_drafts_or_why_there_are_none(serve, page):
+    cluster = serve(prefill=0, speculative_method="ngram", sim_token_ms=1)
+    page.goto(cluster.url)
+    expect(page.locator("#drafts")).to_have_text("No drafts yet.")
+    complete(cluster, 0, "Hi", 400)
+    expect(page.locator("#drafts .source.context")).to_have_text(re.compile(r"context\d+%\d+ of \d+"))
+    expect(page.locator("#decode .accepted")).to_have_text(re.compile(r"\d+% drafts accepted"))
+
+    page.goto((cluster := serve(prefill=0)).url)
+    expect(page.locator("#verdict")).to_have_text("Ready")
+    expect(page.locator("#speculation")).to_be_hidden()
+    cluster.membership.versions[0].limits.speculation_obstacle = MARKUP
+    cluster.publish()
+    expect(page.locator("#drafts")).to_have_text(MARKUP)

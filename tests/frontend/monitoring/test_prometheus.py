@@ -41,6 +41,7 @@ FAULTS = {
 def scrape(folder, tmp_path_factory):
     (tenants := tmp_path_factory.mktemp("scrape") / "tenants.yaml").write_text(TENANTS)
     flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64, "tenants_file": str(tenants)}
+    flags["speculative_method"] = "ngram"
     with sim_cluster(folder, ranks=2, served_model_name='a "quoted\\ name\n', **flags) as cluster:
         cluster.membership.links = [Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()
@@ -48,7 +49,8 @@ def scrape(folder, tmp_path_factory):
         # The prefill worker's other rank pulls the first one's prefix, if the router has heard of that in time.
         prompts = (f"{number} " * 100 for number in count() for _ in range(2))
         wait_for(lambda: ask(cluster, "ops", prompt=next(prompts)).json()["kvrelay"]["cached_from"]["peer"])
-        moved = "transfer_bytes_total", "pull_bytes_total", "tier_copy_bytes_total"
+        ask(cluster, "ops", max_tokens=400)  # The filler repeats itself.
+        moved = "transfer_bytes_total", "pull_bytes_total", "tier_copy_bytes_total", "worker_draft_tokens_total"
         return wait_for(lambda: all(map(scrape := Scrape(cluster, **key("ops")), moved)) and scrape)
 
 

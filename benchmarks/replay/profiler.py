@@ -34,6 +34,8 @@ def measure_profile(config: ServeConfig, checkpoint: Checkpoint, say: Callable[[
     say("Loading the weights")
     # No timed step uses a tier, and a GPU's default one would pin much of the host's memory.
     config = config.model_copy(update={"disagg": "always", **dict.fromkeys(TIER_FIELDS), "kv_host_blocks": 0})
+    # A replay's steps have no drafts, and a draft model would add to a step's time and a token's KV.
+    config = config.model_copy(update={"speculative_method": "off", "speculative_model": None})
     worker, secret = Worker(config, checkpoint), secrets.token_bytes(32)
     with ExitStack() as stack:
         stack.callback(worker.close)

@@ -92,6 +92,12 @@ def _refuse_unused_flags(settings: ReplaySettings, flags: Mapping[str, Any], con
             "A replay runs kvrelay's own scheduler, so it cannot predict `engine: vllm`. For a rough guide, give the "
             "pools and --sim-* rates as flags, without the config file."
         )
+    if config.speculative_model or config.speculative_method not in ("auto", "off"):
+        name = "speculative-model" if config.speculative_model else "speculative-method"
+        raise StartupError(
+            f"A trace has no text to draft from, so a replay cannot predict `{name}`. Take it out of the config file, "
+            "for the figures with speculation off."
+        )
     if settings.sweep and (pool := next((name for name in ("prefill", "decode") if flags[name] is not None), None)):
         raise StartupError(f"--sweep {settings.sweep} tries every split, so {flag_name(pool)} does not apply.")
     given = {name for name, value in flags.items() if value is not None} | settings.model_fields_set

@@ -125,6 +125,16 @@ def test_a_mistake_is_one_line_that_names_it(tmp_path, line, flags, words):
     assert result.exit_code == 1 and words in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("setting", "is_refused"),
+    [("speculative-method: auto", False), ("speculative-method: ngram", True), ("speculative-model: small", True)],
+)
+def test_a_config_file_that_asks_for_speculation_is_refused_by_name(tmp_path, setting, is_refused):
+    (file := tmp_path / "serve.yaml").write_text(setting)
+    result = command(tmp_path, [(0, 1, 1)], "--config", str(file))
+    assert (result.exit_code, f"cannot predict `{setting.partition(':')[0]}`" in result.stderr) == (is_refused,) * 2
+
+
 def test_a_version_1_profile_gives_the_times_of_its_curves():
     profile = read_profile(PROFILE_V1)
     [result] = replay([TraceRequest(0, 384, 3, ())], config(max_num_batched_tokens=256), profile).results

@@ -33,7 +33,7 @@ def card(monkeypatch, name, major, minor):
 
 @pytest.mark.parametrize("actor", [actors.WorkerActor, actors.RankActor])
 def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor):
-    launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[])
+    launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[], is_draft_unchecked=False)
     monkeypatch.setattr(node, "settle_in", lambda launch, **_: launch)
     monkeypatch.setattr(node, "own_gpu", lambda: "3")
     monkeypatch.setattr(node, "address", lambda: "10.0.0.7")

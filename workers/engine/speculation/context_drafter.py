@@ -14,7 +14,7 @@ from kvrelay.workers.engine.speculation.ngram_index import ORDERS, NgramIndex, h
 from kvrelay.workers.engine.step import MOST_DRAFTS, Chunk
 
 # By the length from which it holds: the acceptance that a request begins with.
-_PRIORS = {2: 0.2, 3: 0.35, 4: 0.5, 6: 0.65, 9: 0.8, 16: 0.92}
+_PRIORS = {2: 0.3, 3: 0.4, 4: 0.6, 6: 0.8, 9: 0.88, 16: 0.96}
 _LONGEST = max(_PRIORS)
 _CLASSES = [bisect_right(list(_PRIORS), length) - 1 for length in range(_LONGEST + 1)]
 _LONG = 9  # A match of this length is followed with no search for a better one.

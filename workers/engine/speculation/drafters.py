@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Chunk
 
-_PRIOR_WEIGHT = 4  # In trials.
+_PRIOR_WEIGHT = 8  # In trials.
 _MEMORY = 48  # Likewise.
-_RECOVERY = 0.01  # For each token with no draft, acceptance goes this share of the way back to its prior.
+# In each step with no draft, acceptance goes this far back to its prior. A useless source then gets one step in ten.
+_RECOVERY = 0.0008
 
 
 class Proposal(NamedTuple):

@@ -40,7 +40,7 @@ class NgramIndex:
             self._ends[ngram_hash >> self._shift] = end
 
     def add_later(self, ends: range) -> None:
-        if ends := range(max(ends.start, ORDERS[-1]), ends.stop):
+        if ends := range(max(ends.start, ORDERS[0]), ends.stop):
             self._backlog.append(ends)
 
     def work_off(self, budget: int) -> int:
@@ -50,7 +50,8 @@ class NgramIndex:
         waiting = self._backlog.pop()
         ends, reach = waiting[-budget:], ORDERS[-1]
         self.add_later(waiting[:-budget])
-        tokens = np.array(self.text[ends.start - reach : ends.stop - 1], np.uint64) + np.uint64(1)
+        padding = [0] * (reach - ends.start)
+        tokens = np.array(padding + self.text[max(0, ends.start - reach) : ends.stop - 1], np.uint64) + np.uint64(1)
         places, values = np.arange(ends.start, ends.stop, dtype=np.int32), np.zeros(len(ends), np.uint64)
         for length in range(1, reach + 1):
             values = (values + tokens[reach - length :][: len(ends)]) * np.uint64(_MULTIPLIER)

@@ -25,9 +25,9 @@ from kvrelay.workers.engine.step import CHEAP_MASK_S, MOST_DRAFTS, Chunk, Draft,
 _FEWEST_ROWS = 64  # A step with drafts may have this many, even in a smaller batch.
 _INDEXED_TOKENS = 4096  # After each step, for all sequences together.
 _PROMISING = 0.3  # The chance from which a repeatable request drafts.
-_GOOD = 0.5  # A draft of this chance is worth having a step sooner.
-_ONSET_SMOOTHING = 1 / 32
-_COMPARED_TOKENS = 4
+_POOR = 0.2  # A draft of this chance gains nothing by beginning a step sooner.
+_ONSET_SMOOTHING = 1 / 8
+_COMPARED_TOKENS = 4  # Drafters are compared by how many of their first few would be accepted.
 
 
 class SpeculationSettings(NamedTuple):
@@ -49,7 +49,7 @@ class _Drafting:
     drafters: list[Drafter]
     chance: float = 0.0  # Its best drafter's, after its last step.
     earlier_chance: float = 0.0  # After the step before that.
-    onsets: float = 0.0  # The tokens a step that it would lose if each good draft began a step late.
+    onsets: float = 0.0  # How far its chance rises in a step, on average. An overlapped step misses that.
 
 
 class Speculator:
@@ -105,7 +105,7 @@ class Speculator:
             for drafter in state.drafters:
                 budget -= drafter.follow(chunk, accepted.get(sequence, 0), budget)
                 chance = max(chance, drafter.chance)
-            onset = chance / 2 if state.chance < _GOOD <= chance else 0.0
+            onset = max(0.0, chance - max(state.chance, _POOR))
             state.onsets += (onset - state.onsets) * _ONSET_SMOOTHING
             state.earlier_chance, state.chance = state.chance, chance
 

@@ -6,7 +6,7 @@ ORDERS = (2, 5)  # The n of the n-grams, rising.
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _WORD = 2**64 - 1
-_FEWEST_SLOTS = 2**10
+_FEWEST_SLOTS = 2**14
 
 
 def hashes_at(tokens: list[int], end: int) -> list[int]:
@@ -25,7 +25,7 @@ class NgramIndex:
     def __init__(self, text: list[int], capacity: int) -> None:
         """`text` may grow. Beyond `capacity` tokens, more and more of its oldest n-grams are lost."""
         self.text = text
-        bits = max(_FEWEST_SLOTS, 2 * len(ORDERS) * capacity).bit_length() - 1
+        bits = (max(_FEWEST_SLOTS, 2 * len(ORDERS) * capacity) - 1).bit_length()
         self._shift = 64 - bits
         self._table = np.zeros(2**bits, np.int32)
         self._ends = self._table.data  # The same, and quicker for one entry.

@@ -63,6 +63,8 @@ class SimRunner:
             return SamplerOutput(scores=scores)
         matcher = histories[chunk.row].matcher if chunk.row in histories else None
         assert matcher is None or isinstance(matcher, LLGuidanceMatcher)
+        if matcher and matcher.forced_text:
+            matcher.prepare_mask()  # It finds the forced text, for later drafts.
         if matcher and chunk.drafts:  # The engine advances its own, by the tokens that it takes.
             taken, matcher = matcher.tokens, matcher.fork()
             matcher.tokens = taken[-MAX_EXIT_BYTES:]

@@ -70,7 +70,8 @@ class SimWorker:
             step_seconds, token_ms=config.sim_token_ms, prefill_tokens_per_s=config.sim_prefill_tokens_per_s
         )
         self._runner = SimRunner(tokenizer, timing)
-        self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size)
+        drafts = config.speculation != "off"
+        self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size, drafts=drafts)
         self._model_thread = ThreadPoolExecutor(1, "model")
 
     @classmethod

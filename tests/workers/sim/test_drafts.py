@@ -61,3 +61,10 @@ def test_scripts_filler_and_grammars_give_the_same_tokens_and_the_same_end(serve
     before, expected = accepted(), reply(plain, body)
     assert len(expected[0]) > 60 and reply(speculating, body) == expected
     wait_for(lambda: accepted() > before)
+
+
+def test_text_that_a_grammar_forces_is_drafted(servers):
+    said = "The quick brown fox jumps over a lazy dog"
+    assert len(reply(servers[1], {"guided_regex": said})[0]) == len(said)
+    cluster = f"{servers[1].url}/cluster"
+    wait_for(lambda: httpx.get(cluster).json()["speculation"]["drafts"].get("grammar", {}).get("accepted"))

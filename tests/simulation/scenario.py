@@ -9,6 +9,7 @@ from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL, LayerGroups, Window
 from kvrelay.workers.engine.step import Finish
+from tests.simulation.workers.drafting import Drafting
 from tests.support.toy_model import GRAMMARS, undisturbed
 
 VOCABULARY = 48  # Small, so that stop tokens come up.
@@ -20,6 +21,11 @@ REFUSED_SALT, REFUSED_MIN_P = "refused", 0.5
 def runs_vllm(seed):
     """The last quarter of every thousand seeds has vLLM's adapter in each worker."""
     return seed % 1000 >= 750
+
+
+def speculates(seed):
+    """Two in five of the other seeds draw drafts. The first 300 do not, so that their runs depend on no policy."""
+    return seed >= 300 and seed % 5 >= 3 and not runs_vllm(seed)
 
 
 @dataclass(slots=True)
@@ -35,10 +41,12 @@ class Order:
 
 
 class Scenario:
-    def __init__(self, rng, *, is_vllm=False):
+    def __init__(self, rng, *, is_vllm=False, has_drafts=False):
         self._rng = rng
         self._flow_rng = random.Random(str(rng.getstate()[1][:4]))  # Its own, so that the other draws do not move.
         self.flows = self._draw_flows()
+        self.draft_rng = random.Random(str(rng.getstate()[1][:5]))  # Likewise.
+        self.drafting = Drafting.drawn(self.draft_rng) if has_drafts else None
         self.is_vllm = is_vllm
         pick = rng.choice
         # Wrong KV takes several things at once: a lease that is over, a read that goes on, and blocks that are reused.
@@ -62,6 +70,8 @@ class Scenario:
         )
         self.max_model_len = pick([16, 24, 40])
         self.groups = ALL_FULL if is_vllm or rng.random() < 0.5 else self._draw_groups()
+        if has_drafts:
+            self.groups = LayerGroups(self.groups.windows)
         fewest = self.groups.most_blocks(self.max_model_len, config.block_size, config.max_num_batched_tokens)
         self.roles = {f"p{index}": "prefill" for index in range(config.prefill)}
         self.roles |= {f"d{index}": "decode" for index in range(config.decode)}
@@ -115,7 +125,7 @@ class Scenario:
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         settings = self.config.model_dump(exclude_unset=True) | own
         settings |= {"groups": self.groups, "blocks": self.num_blocks, "tiers": self.tier_blocks, "poison": self.poison}
-        settings |= {"flows": self.flows}
+        settings |= {"flows": self.flows, "drafting": self.drafting}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
     def order(self, at, num_choices=None, num_prompts=1, length=None):

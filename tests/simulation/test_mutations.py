@@ -6,6 +6,7 @@ from itertools import chain, filterfalse
 from math import inf
 
 import pytest
+from msgspec import structs
 
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.importer import Importer
@@ -19,6 +20,8 @@ from kvrelay.workers.engine.scheduling.admission import Admission
 from kvrelay.workers.engine.scheduling.aging import Aging
 from kvrelay.workers.engine.scheduling.queues import Queues
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
+from kvrelay.workers.engine.sequence import Sequence
+from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.engine.tiers.loads import Loads
 from kvrelay.workers.engine.tiers.tier import Source
 from kvrelay.workers.offload import file_format
@@ -29,7 +32,7 @@ from kvrelay.workers.vllm.adapter.jobs import Jobs
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 from kvrelay.workers.vllm.child.holds import Holds
 from tests.simulation.run import simulate
-from tests.simulation.scenario import Scenario, runs_vllm
+from tests.simulation.scenario import Scenario, runs_vllm, speculates
 from tests.simulation.workers.native import NativeWorker
 from tests.simulation.world import ViolationError
 
@@ -176,6 +179,46 @@ def no_hold_on_a_windows_oldest_block(patch):
     patch.setattr(CacheManager, "_slide", early)
 
 
+def caching_of_a_rejected_draft(patch):
+    """The last token's position has the KV of the draft that it replaced."""
+    settle = Scheduler.settle_lookahead
+
+    def too_far(self, sequence, chunk, accepted):
+        settle(self, sequence, chunk, accepted)
+        if accepted < chunk.lookahead:
+            self.cache.advance(sequence, len(sequence.tokens))
+            sequence.num_computed = chunk.end + accepted
+
+    patch.setattr(Scheduler, "settle_lookahead", too_far)
+
+
+def no_slack(patch):
+    decode_chunk = Sequence.decode_chunk
+    patch.setattr(Sequence, "decode_chunk", lambda *args: structs.replace(decode_chunk(*args), slack=0))
+
+
+def no_wait_for_true_positions(patch):
+    histories = Engine.histories
+
+    def hasty(self):
+        return histories(self) if any(it.matcher for it in self.scheduler.in_flight[-1].sequences) else {}
+
+    patch.setattr(Engine, "histories", hasty)
+
+
+def no_end_within_accepted_drafts(patch):
+    take = Stream.take
+
+    def to_the_last(self, tokens, *args):
+        for token in tokens[:-1]:
+            self.sequence.append(token.id)
+        output = take(self, tokens[-1:], *args)
+        output.position, output.tokens = output.position - len(tokens[:-1]), [*tokens[:-1], *output.tokens]
+        return output
+
+    patch.setattr(Stream, "take", to_the_last)
+
+
 def use_without_confirmation(patch):
     loaded = Imports.loaded
     patch.setattr(Imports, "loaded", lambda self, job: (loaded(self, job), self._jobs.orders.append(messages.Use(job))))
@@ -286,6 +329,23 @@ def test_the_simulation_fails_with(mutate, symptom):
         seed = first_seed_that_fails(seeds, symptom)
     assert seed is not None
     simulate(seed)  # With the safeguard back, it passes.
+
+
+@pytest.mark.parametrize(
+    ("mutate", "symptom"),
+    [
+        (caching_of_a_rejected_draft, "wrong KV"),
+        (no_slack, "wrong KV"),
+        (no_wait_for_true_positions, "wrong"),
+        (no_end_within_accepted_drafts, "wrong"),
+    ],
+)
+def test_the_simulation_of_drafts_fails_with(mutate, symptom):
+    with pytest.MonkeyPatch.context() as patch:
+        mutate(patch)
+        seed = first_seed_that_fails(filter(speculates, range(2000)), symptom)
+    assert seed is not None
+    simulate(seed)
 
 
 @pytest.mark.parametrize(

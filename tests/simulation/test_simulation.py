@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.simulation.run import simulate
+from tests.simulation.scenario import speculates
 from tests.support.paths import ROOT
 
 PHASES = ["on the wire", "compiling", "queued", "prefilling", "prefilling remotely", "transferring", "confirming"]
@@ -70,6 +71,16 @@ PATHS = {
     ],
     "migrated and finished: ": ["in mid-stream", "with a grammar", "with scores", "on a prefill worker"],
 }
+DRAFT_PATHS = {
+    "": ["preemption", "handed over and finished", "migrated and finished: with a grammar"],
+    "drafts: ": [
+        *("all accepted", "some accepted", "none accepted", "from the runner", "in a window", "in the last free block"),
+        *("behind other drafts", "behind a token in flight", "a prompt follows them", "the next step moves back"),
+        *("accepted under a grammar", "a grammar stops short", "their mask is late", "their request has ended"),
+        *("their request is suspended", "accepted past a stop token", "rejected in a full block", "after a migration"),
+    ],
+    "prefix hit: ": ["device", "host", "disk", "peer"],
+}
 VLLM_PHASES = ["queued", "prefilling", "prefilling remotely", "transferring", "confirming", "decoding"]
 VLLM_PATHS = {
     "": ["a cancel freed both pools in time", "prefix hit: device", "role change: by a restart", "seeds with no fault"],
@@ -102,8 +113,12 @@ def trace_of(seed):
 
 @pytest.mark.parametrize(
     ("seeds", "wanted"),
-    [([*range(300), 470, 731], PATHS), ([*range(780, 880), 897, 956], VLLM_PATHS)],
-    ids=["native", "vLLM"],
+    [
+        ([*range(300), 470, 731], PATHS),
+        (list(filter(speculates, range(450))), DRAFT_PATHS),
+        ([*range(780, 880), 897, 956], VLLM_PATHS),
+    ],
+    ids=["native", "drafts", "vLLM"],
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
     counts = sum(map(simulate, seeds), Counter())
@@ -111,14 +126,14 @@ def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
 
 
 def test_a_seed_gives_the_same_run_again_whether_or_not_it_is_traced():
-    for seed in (*range(12), *range(750, 754)):
+    for seed in (*range(12), 303, 304, *range(750, 754)):
         first, second = [], []
         assert simulate(seed, first.append) == simulate(seed, second.append) == simulate(seed)
         assert first == second
 
 
 def test_a_seed_gives_the_same_run_in_another_process():
-    seeds = [*range(12, 24), *range(754, 758)]
+    seeds = [*range(12, 24), 308, 309, *range(754, 758)]
     script = f"from tests.simulation.run import simulate\nfor seed in {seeds}: simulate(seed, print)"
     environment = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     root = ROOT

@@ -55,12 +55,14 @@ class Node:
         self.turn = Turn(self.engine, self, async_scheduling=rig.overlap)
         self.pending = deque()  # The steps in flight have run, and `end_step` tells the engine.
         self.steps = []  # Each as (start, end) pairs.
+        self.launched = []  # The same, whole.
         self.matchers_behind = deque()  # For the test to answer.
         self._rig = rig
         self._matchers_wanted = deque()
 
     def forward(self, step):
         self.steps.append([(chunk.start, chunk.end) for chunk in step])
+        self.launched.append(step)
         self.runner.forward(step)
 
     def sample(self, step, histories):
@@ -148,6 +150,7 @@ class Rig:
         self.reads = deque()  # (reader, read), not yet carried out.
         self.copies = deque()  # Likewise, between a node's tiers.
         self.tokens = defaultdict(list)
+        self.sampled = defaultdict(list)  # The tokens that came from the engines, with their log probabilities.
         self.reports, self.finishes, self.errors, self.prompt_scores = {}, {}, {}, {}
 
     def add(
@@ -207,6 +210,7 @@ class Rig:
         request = output.key[0]
         assert request not in self.finishes and output.position == len(self.tokens[request])
         self.tokens[request] += [token.id for token in output.tokens]
+        self.sampled[request] += output.tokens
         self.reports[request] = output.report or self.reports.get(request)
         if output.prompt_scores:
             self.prompt_scores[request] = output.prompt_scores

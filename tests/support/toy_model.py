@@ -6,9 +6,12 @@ token is a digest of all the slots, so any wrong KV shows. Python's `hash` of in
 With several groups of layers, each keeps the slots in its own way, and a group that differs spoils the result.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL
@@ -44,6 +47,8 @@ def score(slot, token):
 class ToyMatcher:
     """`kind:length`. Its state bends every token, so a matcher that missed one, or took one twice, shows."""
 
+    forced = ()
+
     def __init__(self, grammar):
         self._kind, _, length = grammar.partition(":")
         self._left = int(length)
@@ -71,6 +76,15 @@ class ToyMatcher:
             return _GAVE_UP
         self._left, self.state = self._left - 1, hash((self.state, token))
         return None
+
+    def along(self, drafts):
+        """Now and then it stops for no reason, as a real one does when it runs out of time."""
+        states, state = [], self
+        for token in drafts:
+            if state.mask() or (state := copy(state)).advance(token) or state.complete or state.state % 7 == 0:
+                break
+            states.append(state)
+        return states
 
 
 def make_matcher(request):
@@ -130,6 +144,8 @@ class ToyRunner:
         self.pool = [[None] * block_size for _ in range(num_blocks)]
         self._vocab_size = vocab_size
         self._sampled = {}  # By row, in the last step.
+        self._rejected = {}  # Likewise.
+        self._chunks = {}  # By row: its last one, as it ran.
         self._slots = {}  # By row: those that its last chunk wrote, by position.
 
     def forward(self, step):
@@ -137,32 +153,64 @@ class ToyRunner:
             self.compute(chunk)
 
     def compute(self, chunk):
+        """Returns the chunk as it ran: with its drafts, and moved back by this runner's count of rejected ones."""
+        if chunk.slack:
+            back = self._rejected[chunk.row]
+            assert back <= chunk.slack
+            chunk = replace(chunk, start=chunk.start - back, end=chunk.end - back)
         size, slots = self.block_size, {}
         context = self._read(chunk, chunk.start, self._state(chunk, 0)) if chunk.start else ()
         slot = context[-1] if context else _root(chunk.request.cache_salt)
-        for at, token in enumerate(chunk.tokens or [self._sampled[chunk.row]], chunk.start):
-            slots[at] = slot = hash((slot, token))
+        tokens = [*(chunk.tokens or [self._sampled[chunk.row]]), *chunk.drafts]
+        for at in range(chunk.start, chunk.end + chunk.lookahead):
+            if at - chunk.start == len(tokens):
+                tokens.append(self._propose(chunk, [*context, *slots.values()], at))
+            slots[at] = slot = hash((slot, tokens[at - chunk.start]))
             for group, table in enumerate(chunk.tables[: len(self.groups.windows)]):
                 self.pool[table[at // size]][at % size] = block_of([slot], group)[0]
         for part, block in enumerate(self._state(chunk, 1)):
             self.pool[block] = block_of([slot] * size, len(self.groups.windows), part)
-        self._slots[chunk.row] = slots
+        if chunk.lookahead:
+            chunk = replace(chunk, drafts=tuple(tokens[1:]))
+        self._slots[chunk.row], self._chunks[chunk.row] = slots, chunk
+        return chunk
 
     def sample(self, step, histories):
-        self._sampled = {}
+        self._sampled, self._rejected = {}, {}
         matchers = {row: it.matcher for row, it in histories.items() if isinstance(it.matcher, ToyMatcher)}
         result = StepResult(tuple(self._sample(chunk, matchers.get(chunk.row)) for chunk in step))
         return SimpleNamespace(wait=lambda: result)
 
-    def _sample(self, chunk, matcher):
+    def _sample(self, told, matcher):
+        chunk = self._chunks[told.row]
         slots = self._read(chunk, chunk.end, self._state(chunk, 1))  # Once more, as a later layer would.
         scores = tuple(score(self._slots[chunk.row][at], chunk.request.prompt[at + 1]) for at in chunk.scored)
         if not chunk.samples:
             return SamplerOutput(scores=scores)
-        in_view = chunk.end - self.groups.windows[0].first_seen(chunk.end - 1)
-        token = draw(slots[-in_view:], chunk.request.params, matcher.state if matcher else 0, self._vocab_size)
-        self._sampled[chunk.row], finish = token, matcher and matcher.mask()
-        return SamplerOutput(() if finish else (wire.Token(token),), finish, scores)
+        tokens, states = [], [matcher, *(matcher.along(chunk.drafts) if matcher else [None] * chunk.lookahead)]
+        for index, state in enumerate(states):
+            if index:
+                slots = self._read_drafts(chunk, index, is_masked=matcher is not None)
+            token = self._draw(chunk, slots, chunk.end + index, state.state if state else 0)
+            self._sampled[chunk.row], self._rejected[chunk.row] = token, chunk.lookahead - index
+            if finish := state and state.mask():
+                break
+            # The real noise is that of the position which the engine names, wherever the chunk ran.
+            tokens.append(wire.Token((token + told.end - chunk.end) % self._vocab_size))
+            if chunk.drafts[index : index + 1] != (token,):
+                break
+        return SamplerOutput(tuple(tokens), finish, scores)
+
+    def _draw(self, chunk, slots, position, state):
+        in_view = position - self.groups.windows[0].first_seen(position - 1)
+        return draw(slots[-in_view:], chunk.request.params, state, self._vocab_size)
+
+    def _propose(self, chunk, slots, position):
+        """As a draft model that knows no grammar, and errs at every fifth token."""
+        return self._draw(chunk, slots, position, slots[-1] % 5 == 0)
+
+    def _read_drafts(self, chunk, accepted, *, is_masked):
+        return self._read(chunk, chunk.end + accepted, ())
 
     def _state(self, chunk, which):
         """The blocks that it reads (0), or writes (1)."""

@@ -1,6 +1,7 @@
 """Checks each read of the toy model's KV, and each cached block, against what undisturbed requests would hold."""
 
 from itertools import chain
+from math import inf
 
 from msgspec.structs import replace
 
@@ -14,22 +15,27 @@ class CheckedRunner(ToyRunner):
     def __init__(self, num_blocks, block_size, truths, groups):
         super().__init__(num_blocks, block_size, VOCABULARY, groups)
         self._truths = truths  # By request id.
-        self._unmasked = frozenset()  # The rows whose masks were late in the last step.
+        self._unmasked = {}  # For each row whose mask was late in the last step, where its own tokens ended.
 
     def conclude(self, step, histories, late_rows):
         """Samples the step, with no masks for `late_rows`, and returns its result."""
         result = self.sample(step, {row: it for row, it in histories.items() if row not in late_rows}).wait()
-        self._unmasked = late_rows
+        self._unmasked = {row: self._chunks[row].end for row in late_rows}
         return replace(result, late_rows=late_rows)
 
-    def _read(self, chunk, length, state):
+    def _read_drafts(self, chunk, accepted, *, is_masked):
+        """Drafts that were accepted without their grammar are not the reply's. Their chunk is dropped."""
+        is_spoilt = chunk.request.params.grammar and not is_masked
+        return self._read(chunk, chunk.end + accepted, (), chunk.end if is_spoilt else inf)
+
+    def _read(self, chunk, length, state, right_until=inf):
         truth, seen = self._truths[chunk.request.id].slots, list(self._in_view(chunk, length))
-        # A step that was scheduled ahead may have one position past the request's end, which has no right KV.
+        # Drafts, and a step that was scheduled ahead, may have positions past the request's end, with no right KV.
         # Nor has a token that was sampled without its mask, and whose chunk is dropped.
-        is_spoilt = not chunk.tokens and (chunk.start == len(truth) or chunk.row in self._unmasked)
-        end = chunk.start if is_spoilt else length
+        end = min(length, right_until, len(truth))
+        end = max(end, min(length, chunk.end)) if chunk.tokens else min(end, self._unmasked.get(chunk.row, inf))
         for group, (first, slots) in enumerate(seen):
-            if slots[: end - first] != block_of(truth[first:end], group):
+            if slots[: max(0, end - first)] != block_of(truth[first:end], group):
                 raise ViolationError(f"wrong KV: a step of {chunk.request.key} read it from {chunk.tables[group]}")
         for part, block in enumerate(state if end == length else ()):
             if self.pool[block] != block_of([truth[end - 1]] * self.block_size, len(seen), part):
@@ -60,9 +66,10 @@ class CheckedPool(BlockPool):
         self._check_contents(block)
 
     def compute(self, chunk):
-        self._runner.compute(chunk)
+        chunk = self._runner.compute(chunk)
         size, groups = self._runner.block_size, len(self._runner.groups.windows)
-        written = [table[chunk.start // size : (chunk.end - 1) // size + 1] for table in chunk.tables[:groups]]
+        last = chunk.end + chunk.lookahead - 1
+        written = [table[chunk.start // size : last // size + 1] for table in chunk.tables[:groups]]
         for block in chain(*written, *(table[1:2] for table in chunk.tables[groups:])):
             self._check_contents(block)
 

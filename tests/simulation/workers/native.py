@@ -8,11 +8,17 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
-from tests.simulation.workers import native_books
+from tests.simulation.scenario import VOCABULARY
+from tests.simulation.workers import drafting, native_books
 from tests.simulation.workers.checked_kv import CheckedPool, CheckedRunner
 from tests.simulation.workers.toy_tiers import ToyTiers
 from tests.simulation.workers.worker import Watched, Worker
 from tests.support.toy_model import make_matcher
+
+
+def _describe(chunk):
+    drafts = f" +{chunk.lookahead} {chunk.drafts} less {chunk.slack}" if chunk.lookahead or chunk.slack else ""
+    return f"{chunk.request.key} {chunk.start}:{chunk.end}{drafts} in {chunk.tables}"
 
 
 class NativeWorker(Worker):
@@ -34,7 +40,11 @@ class NativeWorker(Worker):
         self.copy = self.tiers.copy
         with self._seeded_leases():
             timeout_s, clock = config.worker_timeout_s, self.world.clock
-            self.engine = Engine(scheduler, identity, timeout_s, clock, tier_sizes=self.tiers.sizes)
+            speculation = scenario.drafting and scenario.drafting.settings(config)
+            self.engine = Engine(
+                scheduler, identity, timeout_s, clock, tier_sizes=self.tiers.sizes, speculation=speculation
+            )
+        self.drafters = scenario.drafting.install(self.engine, scenario, VOCABULARY) if speculation else ()
         self.importer = self.engine._importer
         self.importer.events = Watched(self._note_import)
         self.turn = Turn(self.engine, self, async_scheduling=config.async_scheduling)
@@ -94,8 +104,10 @@ class NativeWorker(Worker):
         world.counts["an import fills the cache at its marks"] += any(it.blocks.extras for it in scheduler.importing)
         world.counts["steps during a fetch"] += bool(self.engine._fetches._open)
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
+        if self._scenario.drafting:
+            drafting.check_step(scheduler, self._scenario.config, world.counts)
         if world.trace:
-            world.log(self.name, "step " + "; ".join(f"{c.request.key} {c.start}:{c.end} in {c.tables}" for c in step))
+            world.log(self.name, "step " + "; ".join(map(_describe, step)))
         self._order(self.draw_seconds(), self._compute, step)
 
     def sample(self, step, histories):
@@ -117,19 +129,24 @@ class NativeWorker(Worker):
 
     def _compute(self, step):
         for chunk in step:
-            if self.is_poisoned(chunk.request.id, chunk.end):
+            if self.is_poisoned(chunk.request.id, chunk.end + chunk.lookahead):
                 self.die()
                 return
             self.pool.compute(chunk)
 
     def _conclude(self, step, histories):
         late_rows = frozenset(row for row in histories if self.world.rng.random() < 0.1)
-        self._call_soon(self._finish_step, self._runner.conclude(step, histories, late_rows))
+        result = self._runner.conclude(step, histories, late_rows)
+        if self._scenario.drafting:
+            result = self._scenario.drafting.timed(step, result, self._scenario)
+        self._call_soon(self._finish_step, result)
 
     def _finish_step(self, result):
         self.scheduled_at.popleft()
         sequences = self.engine.scheduler.in_flight[0].sequences
         self.world.counts["a step ends after its request"] += any(it.queue is None for it in sequences)
+        if self._scenario.drafting:
+            drafting.count_result(self.engine.scheduler, result, self.world.counts)
         self.engine.finish_step(result)
 
     def read(self, read):

@@ -19,8 +19,8 @@ from pydantic import TypeAdapter, ValidationError
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
-from kvrelay.core.config import ServeConfig, check_planner, flag_name
-from kvrelay.core.config_checks import check_speculation
+from kvrelay.core.config import ServeConfig, flag_name
+from kvrelay.core.config_checks import check_planner, check_speculation
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.logs import log_as

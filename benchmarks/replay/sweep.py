@@ -16,7 +16,8 @@ from kvrelay.benchmarks.records.traces import TraceRequest
 from kvrelay.benchmarks.replay.controller import Change
 from kvrelay.benchmarks.replay.run import replay
 from kvrelay.benchmarks.replay.timing import Hardware, Timing
-from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.config_checks import check_planner
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.resizing import Sizes
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
-from kvrelay.core.config import ServeConfig, check_planner, check_tiers
-from kvrelay.core.config_checks import check_speculation
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.config_checks import check_planner, check_speculation, check_tiers
 from kvrelay.core.errors import StartupError, naming_draft
 from kvrelay.core.protocol.membership import Role, Speculation
 from kvrelay.core.tokenization.files import check_tokenizer

@@ -95,6 +95,8 @@ def sum_of(ranks: list[wire.Status]) -> wire.Status:
 def _add(first: Any, second: Any) -> Any:
     if first is None or second is None:  # Such as a tier that it lacks.
         return first or second
+    if isinstance(first, dict):
+        return {key: _add(first.get(key), second.get(key)) for key in first | second}
     return type(first)(*map(_add, astuple(first), astuple(second))) if isinstance(first, Struct) else first + second
 
 

@@ -9,7 +9,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 
 from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
 from kvrelay.core.engines import ENGINES, EngineAbilities
-from kvrelay.core.errors import StartupError
 from kvrelay.core.otlp_endpoint import parse_endpoint
 from kvrelay.core.protocol.membership import Role, Speculation
 from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
@@ -402,33 +401,3 @@ def flag_name(field: str) -> str:
 
 def variable_name(field: str) -> str:
     return ENV_PREFIX + field.upper()
-
-
-def check_tiers(config: ServeConfig) -> None:
-    """Refuses the settings of the cache's tiers that contradict each other, or that the engine would not obey."""
-    given = [field for field in TIER_FIELDS if getattr(config, field) is not None]
-    if refused := [field for field in given if field not in config.abilities.tier_fields and getattr(config, field)]:
-        raise StartupError(
-            f"{flag_name(refused[0])} is refused with --engine {config.engine}. {config.abilities.tier_advice}"
-        )
-    if {"kv_host_gb", "kv_host_blocks"} <= {*given}:
-        raise StartupError("--kv-host-gb and --kv-host-blocks each size the host tier. Give one of them.")
-    if config.kv_disk_gb and not config.kv_disk_dir:
-        raise StartupError("--kv-disk-gb has no effect without --kv-disk-dir.")
-
-
-def check_planner(config: ServeConfig) -> None:
-    """Refuses the planner's settings without --planner, and pools that start outside the planner's bounds."""
-    if not config.planner:
-        if idle := [field for field in PLANNER_FIELDS if field in config.model_fields_set]:
-            raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")
-        return
-    fewest, most = config.device_bounds
-    if not fewest <= (at_start := config.count_devices(config.prefill, config.decode)) <= most:
-        raise StartupError(
-            f"The pools start with {at_start} device(s), which is not between --min-devices {fewest} "
-            f"and --max-devices {most}."
-        )
-    for role in ("prefill", "decode"):
-        if (size := getattr(config, role)) < (least := getattr(config, f"min_{role}")):
-            raise StartupError(f"--{role} {size} is less than --min-{role} {least}.")

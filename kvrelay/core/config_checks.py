@@ -1,6 +1,6 @@
 """Refuses settings that contradict each other, or that the engine would not obey."""
 
-from kvrelay.core.config import ServeConfig
+from kvrelay.core.config import PLANNER_FIELDS, TIER_FIELDS, ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 
 
@@ -16,3 +16,33 @@ def check_speculation(config: ServeConfig) -> None:
     if config.speculation == "off" and config.num_speculative_tokens:
         cause = f", which is off with {engine}" if method == "auto" else ""
         raise StartupError(f"--num-speculative-tokens has no effect with --speculative-method {method}{cause}.")
+
+
+def check_tiers(config: ServeConfig) -> None:
+    """Refuses the settings of the cache's tiers that contradict each other, or that the engine would not obey."""
+    given = [field for field in TIER_FIELDS if getattr(config, field) is not None]
+    if refused := [field for field in given if field not in config.abilities.tier_fields and getattr(config, field)]:
+        raise StartupError(
+            f"{flag_name(refused[0])} is refused with --engine {config.engine}. {config.abilities.tier_advice}"
+        )
+    if {"kv_host_gb", "kv_host_blocks"} <= {*given}:
+        raise StartupError("--kv-host-gb and --kv-host-blocks each size the host tier. Give one of them.")
+    if config.kv_disk_gb and not config.kv_disk_dir:
+        raise StartupError("--kv-disk-gb has no effect without --kv-disk-dir.")
+
+
+def check_planner(config: ServeConfig) -> None:
+    """Refuses the planner's settings without --planner, and pools that start outside the planner's bounds."""
+    if not config.planner:
+        if idle := [field for field in PLANNER_FIELDS if field in config.model_fields_set]:
+            raise StartupError(f"{flag_name(idle[0])} has no effect without --planner.")
+        return
+    fewest, most = config.device_bounds
+    if not fewest <= (at_start := config.count_devices(config.prefill, config.decode)) <= most:
+        raise StartupError(
+            f"The pools start with {at_start} device(s), which is not between --min-devices {fewest} "
+            f"and --max-devices {most}."
+        )
+    for role in ("prefill", "decode"):
+        if (size := getattr(config, role)) < (least := getattr(config, f"min_{role}")):
+            raise StartupError(f"--{role} {size} is less than --min-{role} {least}.")

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.core.config import check_tiers
+from kvrelay.core.config_checks import check_tiers
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 

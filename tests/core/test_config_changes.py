@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.config import ServeConfig
 from kvrelay.core.config_changes import change_config, describe_changes
+from kvrelay.core.config_checks import check_planner
 from kvrelay.core.config_sources import read_config_file
 from kvrelay.core.errors import StartupError
 

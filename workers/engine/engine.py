@@ -5,27 +5,26 @@ here and handed back. The decode side of such a hand-off is called an import, an
 """
 
 import logging
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import dataclass, field
 from heapq import merge
 
 from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
-from kvrelay.core.protocol.wire import Output, Report, RequestKey, Token
+from kvrelay.core.protocol.wire import Report, RequestKey, Token
 from kvrelay.kvtransfer.exporter import Exporter
-from kvrelay.kvtransfer.handoff import Identity, Outbox
+from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.importer import Failed, FirstTokenArrived, Imported, Importer
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.grammar_waits import GrammarWaits
 from kvrelay.workers.engine.meter import Speeds
+from kvrelay.workers.engine.outbox import EngineOutbox
 from kvrelay.workers.engine.scheduling.queues import by_key
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.speculation.speculator import SpeculationSettings, Speculator
-from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, Histories, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.step import Chunk, Finish, GrammarMatcher, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.stream import Stream
 from kvrelay.workers.engine.suspects import Isolation
 from kvrelay.workers.engine.tiers.donor import Donor
@@ -33,16 +32,6 @@ from kvrelay.workers.engine.tiers.fetches import Fetches
 from kvrelay.workers.engine.tiers.lower_tiers import LowerTiers, TierSizes
 
 logger = logging.getLogger(__package__)
-
-
-@dataclass(slots=True)
-class EngineOutbox(Outbox):
-    outputs: defaultdict[bytes, list[Output]] = field(default_factory=lambda: defaultdict(list))
-    arrived: list[str] = field(default_factory=list)  # Request ids, for the next status.
-    matchers_wanted: deque[Sequence] = field(default_factory=deque)  # Each is answered with `matcher_made`.
-    # Each matcher must take the token, if there is one, and compute its next mask. Answered with `matcher_advanced`.
-    matchers_behind: deque[tuple[Sequence, int | None]] = field(default_factory=deque)
-    matchers_unwanted: deque[Sequence] = field(default_factory=deque)  # These ended first, and need no answer.
 
 
 class Engine:
@@ -208,18 +197,6 @@ class Engine:
         if step and len(self.scheduler.in_flight) == 1:
             self._note_step_began()
         return step
-
-    def histories(self) -> Histories | None:
-        """What the newest step's sampling needs. None while that depends on the step still before it."""
-        histories = {}
-        for chunk, sequence in zip(*self.scheduler.in_flight[-1], strict=True):
-            if chunk.slack and not sequence.discards:
-                return None
-            if chunk.samples and sequence.needs_history and not sequence.discards:
-                if chunk.end > len(sequence.tokens):
-                    return None
-                histories[chunk.row] = sequence
-        return {row: sequence.history() for row, sequence in histories.items()}
 
     def finish_step(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight. Outputs for sequences that have ended are dropped."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.cache.changes import CacheChanges
-from kvrelay.workers.engine.engine import EngineOutbox
+from kvrelay.workers.engine.outbox import EngineOutbox
 from kvrelay.workers.engine.sequence import Sequence
 
 _BUSY_INTERVAL_S = 0.1

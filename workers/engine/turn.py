@@ -8,6 +8,7 @@ from typing import Protocol
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import Links, OutputPublisher
+from kvrelay.workers.engine.scheduling.scheduler import ScheduledStep
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, Step
 from kvrelay.workers.engine.tiers.copies import Copy
@@ -83,7 +84,18 @@ class Turn:
             ports.drop_matcher(outbox.matchers_unwanted.popleft())
 
     def _sample(self) -> None:
-        histories = self.engine.histories()
+        histories = _histories(newest := self.engine.scheduler.in_flight[-1])
         self._is_unsampled = histories is None
         if histories is not None:
-            self._ports.sample(self.engine.scheduler.in_flight[-1].step, histories)
+            self._ports.sample(newest.step, histories)
+
+
+def _histories(scheduled: ScheduledStep) -> Histories | None:
+    """What the step's sampling needs. None while that depends on the step still before it."""
+    needing = {}
+    for chunk, sequence in zip(*scheduled, strict=True):
+        if chunk.samples and (chunk.slack or sequence.needs_history) and not sequence.discards:
+            if chunk.end > len(sequence.tokens):
+                return None
+            needing[chunk.row] = sequence
+    return {row: sequence.history() for row, sequence in needing.items()}

@@ -21,7 +21,8 @@ from kvrelay.cli.flags.from_settings import warn
 from kvrelay.cli.terminal.results import check_outputs, plain_console, write_output
 from kvrelay.cli.terminal.safe_text import one_line
 from kvrelay.core.checkpoints import hub
-from kvrelay.core.config import ServeConfig, check_planner, check_tiers, flag_name
+from kvrelay.core.config import ServeConfig, flag_name
+from kvrelay.core.config_checks import check_planner, check_tiers
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.errors import StartupError
 from kvrelay.deploy.autoscaling.planner import keeps_workers

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvrelay.core.config import ServeConfig, check_planner
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.config_checks import check_planner
 from kvrelay.core.config_sources import load_config
 from kvrelay.core.ports import IDLE_TIMEOUT_S
 from kvrelay.frontend.http.api_keys import ApiKeys

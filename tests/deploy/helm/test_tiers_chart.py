@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from kvrelay.core.config import ServeConfig, check_tiers
+from kvrelay.core.config import ServeConfig
+from kvrelay.core.config_checks import check_tiers
 from kvrelay.core.config_sources import load_settings
 from tests.deploy.support.chart import Refused, Release, needs_helm
 

@@ -13,7 +13,7 @@ from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.core.protocol.membership import Role
 from kvrelay.kvtransfer.exporter import Exporter
 from kvrelay.kvtransfer.handoff import Identity
-from kvrelay.workers.engine.engine import EngineOutbox
+from kvrelay.workers.engine.outbox import EngineOutbox
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import STOP, Finish
 from kvrelay.workers.engine.stream import Stream

@@ -10,14 +10,14 @@ import numpy.typing as npt
 from kvrelay.core.protocol.wire import Request, SamplingParams
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import MAX_SCORED, Step, state_table
+from kvrelay.workers.engine.step import MAX_SCORED, MOST_DRAFTS, Chunk, Step, state_table
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import CheckedKernels
 
 # The settings that make the sampler do the most work.
 _HEAVIEST = SamplingParams(1, temperature=1, top_p=0.9, min_p=0.01, repetition_penalty=1.1, logprobs=20)
-_CHECKED = Capacity(sequences=96, tokens=200, model_len=200)
+_CHECKED = Capacity(sequences=96, tokens=200, model_len=200, verified_rows=64)
 SHARED_BLOCKS = 2  # The pool that `run_largest_steps` needs: a block for all KV, and one for all recurrent state.
 
 
@@ -72,8 +72,15 @@ def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
     )
 
 
+def with_drafts(sequence: Sequence, count: int) -> Chunk:
+    """A decode that takes the sequence's last tokens as its drafts."""
+    start = len(sequence.tokens) - count - 1
+    drafts = tuple(sequence.tokens[start + 1 :])
+    return msgspec.structs.replace(sequence.chunk(start, start + 1, True), lookahead=count, drafts=drafts)
+
+
 def check_kernels(runner: Runner) -> None:
-    """Runs a prefill, a mixed step, and a narrow and a wide decode, with each kernel beside its reference.
+    """Runs a prefill, a mixed step, a narrow and a wide decode, and drafts, with each kernel beside its reference.
 
     The real pool's last blocks are used, as that is where a 32-bit offset would go wrong.
     """
@@ -88,6 +95,8 @@ def check_kernels(runner: Runner) -> None:
             (short.chunk(end - 1, end, True), long.chunk(length - 1, length, True)),
             _wide_decode(long, min(chain(long.blocks, short.blocks))),
         ]
+        if runner.capacity.verified_rows:
+            steps.append((with_drafts(short, 1), with_drafts(long, min(MOST_DRAFTS, length - 1))))
     else:
         steps = [(made_up_sequences([1], runner)[0].chunk(0, 1, True),)]
     model, fast = runner.model, runner.model.kernels
@@ -102,7 +111,7 @@ def check_kernels(runner: Runner) -> None:
 
 def run_largest_steps(runner: Runner) -> None:
     """The steps that need the most working memory. Their sequences share one block, so the results are noise."""
-    count, most_tokens, model_len, _ = runner.capacity
+    count, most_tokens, model_len, verified_rows = runner.capacity
     for tokens in (most_tokens, count):  # A prefill, then a decode.
         lengths = [min((tokens + index) // count, model_len) for index in range(count)]
         sequences = made_up_sequences(lengths, runner, overlap=True)
@@ -112,3 +121,9 @@ def run_largest_steps(runner: Runner) -> None:
             chunks.append(sequence.chunk(0, length, True, range(min(length - 1, max(1, spare)))))
             spare -= len(chunks[-1].scored)
         runner.run(tuple(chunks), {sequence.row: sequence.history() for sequence in sequences})
+    if verified_rows > count:  # A step with drafts then samples more rows than any other.
+        length = min(MOST_DRAFTS + 1, model_len, verified_rows)
+        sequences = made_up_sequences([length] * min(count, verified_rows // length), runner, overlap=True)
+        for sequence in sequences:
+            sequence.matcher = _AnyText(runner.model.vocab_size)
+        runner.run(tuple(with_drafts(it, length - 1) for it in sequences), {it.row: it.history() for it in sequences})

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.benchmarks.gpu.setup import Setup
@@ -16,7 +17,7 @@ from kvrelay.benchmarks.harness.random_model import MOE_30B, TINY_MOE
 from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.sampling.sampler import Sampler
-from kvrelay.workers.startup.warmup import made_up_sequences
+from kvrelay.workers.startup.warmup import made_up_sequences, with_drafts
 
 _Chunks = list[tuple[int, int]]  # Each sequence's cached tokens and new ones.
 
@@ -36,6 +37,13 @@ _STEPS: dict[str, _Chunks] = {
     "a prompt of 512": [(0, 512)],
     "32 tokens on a prefix of 8,000": [(8000, 32)],
     "80 decodes and 4 prompts": [*_decodes(80), (90, 2), (0, 3), (700, 130), (0, 200)],
+}
+# Each sequence's cached tokens and drafts.
+_DRAFT_STEPS: dict[str, _Chunks] = {
+    "3 rows with 0, 2 and 9 drafts": [(40, 0), (15, 2), (150, 9)],
+    "3 drafts": [(300, 3)],
+    "31 drafts on a prefix of 8,000": [(8000, 31)],
+    "12 rows with 1 to 12 drafts": [(37 * count, count) for count in range(1, 13)],
 }
 
 # Published configs with random weights: one for each kind of state, and two with packed weights. Each with whether it
@@ -65,6 +73,8 @@ def check_graphs(setup: Setup, moe: dict[str, Any] | None = None) -> Parts:
     runner = setup.changed({"num_hidden_layers": 4} | (moe or {})).start_worker(max_num_seqs=96).runner
     for name in list(_STEPS)[: None if setup.on_gpu else 2]:
         yield name, partial(_compare, runner, _STEPS[name], moe is not None)
+    for name in list(_DRAFT_STEPS)[: None if setup.on_gpu else 1]:
+        yield name, partial(_compare_drafts, runner, _DRAFT_STEPS[name], moe is not None)
     yield "eager steps", partial(_run_eagerly, runner)
 
 
@@ -75,6 +85,9 @@ def _compare_all(setup: Setup, config: dict[str, Any], moe: bool) -> str:
     try:
         steps = list(_STEPS.items())[: None if setup.on_gpu else 2]
         outcomes = [f"{name}: {_compare(worker.runner, chunks, moe)}" for name, chunks in steps]
+        if worker.rank.speculation:
+            steps = list(_DRAFT_STEPS.items())[: None if setup.on_gpu else 1]
+            outcomes += [f"{name}: {_compare_drafts(worker.runner, chunks, moe)}" for name, chunks in steps]
         return "\n    ".join([f"eager steps: {_run_eagerly(worker.runner)}", *outcomes])
     finally:
         worker.close()
@@ -106,6 +119,40 @@ def _compare(runner: Runner, chunks: _Chunks, moe: bool) -> str:
         _worst_error("states", by_graph, by_eager, moe)
     assert outcomes == sampled.outcomes(), "the sampler's graph draws other tokens than its eager launches"
     return f"logits within {worst:.4f} of eager, the same tokens, and no wait" if runner.graphs else "a CPU has none"
+
+
+@torch.inference_mode()
+def _compare_drafts(runner: Runner, chunks: _Chunks, moe: bool) -> str:
+    """A step with drafts, and a decode that is launched behind it, beside eager steps of one token for each row.
+
+    The drafts are random, so the device must move the decode back by nearly all of them.
+    """
+    eager = Runner(runner.model, runner.pool, runner.capacity)
+    sequences = made_up_sequences([cached + drafts + 2 for cached, drafts in chunks], runner)
+    for sequence, (cached, _) in zip(sequences, chunks, strict=True):
+        sequence.tokens.pop()  # Its place is for the decode.
+        sequence.request.params = SamplingParams(64, seed=sequence.row, temperature=0.6, top_p=0.9)
+        eager.run((sequence.chunk(0, cached, False),))
+    step = tuple(with_drafts(sequence, drafts) for sequence, (_, drafts) in zip(sequences, chunks, strict=True))
+    decode = tuple(
+        replace(sequence.decode_chunk(len(sequence.tokens)), slack=chunk.lookahead)
+        for sequence, chunk in zip(sequences, step, strict=True)
+    )
+    assert not runner.pool.blocks.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
+
+    with _waits_forbidden(runner):
+        verified = runner.forward(step).clone()
+        launched = runner.sample(step, {})
+        decoded = runner.forward(decode).clone()
+    plain_verified, plain_decoded = [], []
+    for sequence, chunk, outcome in zip(sequences, step, launched.wait().outcomes, strict=True):
+        positions = range(chunk.start, chunk.end + chunk.lookahead)
+        plain_verified += [eager.forward((sequence.chunk(at, at + 1, True),)).clone() for at in positions]
+        sequence.tokens[chunk.end :] = [token.id for token in outcome.tokens]
+        plain_decoded.append(eager.forward((sequence.decode_chunk(len(sequence.tokens) - 1),)).clone())
+    worst = _worst_error("logits of drafts", verified, torch.cat(plain_verified), moe)
+    worst = max(worst, _worst_error("logits after drafts", decoded, torch.cat(plain_decoded), moe))
+    return f"logits within {worst:.4f} of one-token steps, " + ("and no wait" if runner.graphs else "with no graph")
 
 
 def _worst_error(what: str, graphed: Tensor, eager: Tensor, moe: bool) -> float:

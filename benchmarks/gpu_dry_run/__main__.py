@@ -7,7 +7,9 @@ is compiled for each architecture. It fails on:
 
 - a published checkpoint that is refused: for its config, or for a tensor that is missing, misshapen or unread;
 - weights that do not fit, or whose size the config alone does not give;
-- a mix of devices, or a wait for the GPU inside a step;
+- a mix of devices, or a wait for the GPU inside a step. Penalties and grammars may wait for a draft model's tokens,
+  with the model's own pass queued behind those;
+- a step with drafts that does not run in graphs;
 - a kernel that does not compile or fit, or a compile after start-up;
 - a spill in a kernel that a step launches, unless it is of at most two registers and outside every loop;
 - a step that needs more memory than the warm-up reserved, or a graph that uses a freed tensor;
@@ -19,7 +21,7 @@ is compiled for each architecture. It fails on:
 
 It says nothing about values or speed. Two models with random weights run on every architecture, with all their layers
 on sm_90 and a sixteenth of them elsewhere. Each published checkpoint is loaded with all its layers, and runs with a few
-of them, on sm_90 unless --arch is given.
+of them, on sm_90 unless --arch is given. So does a model with a draft model, whole on one rank and cut down on two.
 """
 
 import argparse
@@ -37,13 +39,14 @@ from rich.table import Column, Table
 
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
 from kvrelay.benchmarks.harness.published.catalogue import Files, catalogue
-from kvrelay.benchmarks.harness.random_model import LLAMA_8B, QWEN3_30B
+from kvrelay.benchmarks.harness.random_model import LLAMA_1B, LLAMA_8B, QWEN3_30B
 from kvrelay.core.config import flag_name
 
 if TYPE_CHECKING:
     from kvrelay.benchmarks.gpu_dry_run.run import Report
 
 _RANDOM = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B}
+_DRAFTED = "Llama-3.1-8B+1B"  # With a draft model.
 _FULL_DEPTH = 90
 # Unless models or flags are named, these run with flags: each kind of attention has an FP8 pool once.
 _FLAGS = {
@@ -66,20 +69,28 @@ def _runs(args: argparse.Namespace) -> dict[tuple[str, int], Callable[[], "Repor
     """By title and architecture, with the slowest first."""
     # Triton reads the environment at its import.
     from kvrelay.benchmarks.gpu_dry_run.run import run_cases, run_model, run_published
+    from kvrelay.benchmarks.gpu_dry_run.scenarios import DRAFT_MODEL_SCENARIOS
 
     runs: dict[tuple[str, int], Callable[[], Report]] = {
         (_CASES, arch): partial(run_cases, CARDS[arch]) for arch in args.cases
     }
     given = {name: value for name in ("quantization", "kv_cache_dtype") if (value := getattr(args, name))}
     for arch in sorted(args.arch or CARDS, key=lambda arch: arch != _FULL_DEPTH):
-        for name in args.model or [*_RANDOM, *catalogue()]:
+        for name in args.model or [*_RANDOM, _DRAFTED, *catalogue()]:
             flags = given if given or args.model else _FLAGS.get(name, {})
             title = " ".join([name, *(f"{flag_name(flag)} {value}" for flag, value in flags.items())])
             if config := _RANDOM.get(name):
                 layers = config["num_hidden_layers"] // (1 if arch == _FULL_DEPTH else 16)
                 files = Files(config | {"num_hidden_layers": layers})
                 runs[title, arch] = partial(run_model, CARDS[arch], files, **flags)
-            elif args.arch or arch == _FULL_DEPTH:
+            elif not args.arch and arch != _FULL_DEPTH:
+                continue
+            elif name == _DRAFTED:
+                drafted = partial(run_model, CARDS[arch], scenarios=DRAFT_MODEL_SCENARIOS, **flags)
+                runs[title, arch] = partial(drafted, Files(LLAMA_8B), draft=Files(LLAMA_1B))
+                cut, draft = (Files(it | {"num_hidden_layers": 2}) for it in (LLAMA_8B, LLAMA_1B))
+                runs[f"{title}, 2 layers", arch] = partial(drafted, cut, draft=draft, ranks=2)
+            else:
                 runs[title, arch] = partial(run_published, CARDS[arch], catalogue()[name], **flags)
     return runs
 
@@ -117,7 +128,7 @@ def _print_verdict(title: str, arch: int, report: "Report") -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--arch", type=int, nargs="+", choices=list(CARDS))
-    parser.add_argument("--model", nargs="+", choices=[*_RANDOM, *catalogue()], metavar="NAME",
+    parser.add_argument("--model", nargs="+", choices=[*_RANDOM, _DRAFTED, *catalogue()], metavar="NAME",
                         help="Only these, with a table of steps for each on sm_90: %(choices)s.")  # fmt: skip
     parser.add_argument("--quantization", choices=["fp8", "int8"], help="As for `kvrelay serve`.")
     parser.add_argument("--kv-cache-dtype", choices=["fp8"], help="As for `kvrelay serve`.")
@@ -133,7 +144,11 @@ def main() -> None:
     runs = _runs(args)
     with ProcessPoolExecutor(max(1, min(args.jobs, len(runs))), multiprocessing.get_context("fork")) as pool:
         for (title, arch), future in zip(runs, [pool.submit(run) for run in runs.values()], strict=True):
-            if (report := future.result()).steps and arch == _FULL_DEPTH and (args.model or title in _RANDOM):
+            if (
+                (report := future.result()).steps
+                and arch == _FULL_DEPTH
+                and (args.model or title in (*_RANDOM, _DRAFTED))
+            ):
                 _print_steps(title, report)
             _print_verdict(title, arch, report)
             failures += len(report.faults)

@@ -47,7 +47,9 @@ class Ledger:
         self.host = Host()
         self.faults: dict[Fault, None] = {}  # In order, and each once.
         self.cost = Cost()
-        self.triton_launches = 0
+        self.triton_launches = 0  # Outside graphs' replays.
+        self.replays = 0
+        self.reads_drafts = False  # The step may wait for an event that has a graph queued behind it.
         self.kv_pool: Allocation | None = None
         self.serving = False  # Start-up is over.
         self.captured: dict[int, Allocation] | None = None  # During a capture, the memory that the graph refers to.
@@ -84,16 +86,16 @@ class Ledger:
             self._touch(tensor)
 
     @contextmanager
-    def measuring(self) -> Iterator[Cost]:
+    def measuring(self, *, reads_drafts: bool = False) -> Iterator[Cost]:
         """The cost of what is launched inside, which must not wait for the GPU."""
-        self.cost, self._forbids_waits = Cost(), True
+        self.cost, self._forbids_waits, self.reads_drafts = Cost(), True, reads_drafts
         cost, base = self.cost, self.memory.in_use
         self.memory.peak = base
         try:
             yield cost
         finally:
             cost.peak_bytes = max(cost.peak_bytes, self.memory.peak - base)
-            self.cost, self._forbids_waits = Cost(), False
+            self.cost, self._forbids_waits, self.reads_drafts = Cost(), False, False
 
     def _touch(self, tensor: Tensor) -> Allocation:
         allocation = self.memory.allocation_of(tensor)

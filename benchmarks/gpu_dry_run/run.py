@@ -11,6 +11,7 @@ import torch
 
 from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
 from kvrelay.benchmarks.gpu_dry_run.copy_threads import CopyThreads
+from kvrelay.benchmarks.gpu_dry_run.draft_traffic import DraftTraffic
 from kvrelay.benchmarks.gpu_dry_run.host import CARDS_IN_A_NODE
 from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
@@ -58,12 +59,14 @@ def run_model(
     *,
     ranks: int = 1,
     whole: WholeModel | None = None,
+    draft: Files | None = None,
     compiles: bool = True,
     **flags: Any,
 ) -> Report:
     """`files` may have a few of the layers of `whole`. `flags` are fields of `ServeConfig`."""
     report, hot = Report(ranks, files.text_config["num_hidden_layers"]), set[Hashable]()
     flags["load_format"] = "auto" if files.tensors else "dummy"
+    flags["speculative_model"] = "draft" if draft else None
     config = ServeConfig(model="dry run", device="cuda", disagg="never", **flags)
     with (
         fake_cuda(card) as ledger,
@@ -72,13 +75,15 @@ def run_model(
         whole.around_fewer_layers(ledger) if whole else nullcontext(),
         (threads := CopyThreads(ledger)).installed(),
         mock.patch("kvrelay.workers.startup.worker.WorkerLoop") as loop,  # So that it has no sockets.
-        _worker(config, files, ranks, ledger) as worker,
+        _worker(config, files, draft, ranks, ledger) as worker,
     ):
         room = _start(worker, config.gpu_memory_utilization * card.total_memory, ledger, report)
         idle_bytes = ledger.memory.in_use
-        for scenario in scenarios:
+        for scenario in (it for it in scenarios if worker.rank.speculation or not it.drafts):
             with _going_on(ledger, scenario.name), torch.inference_mode():
-                shown, steps = Traffic(new_engine(config, worker), worker, ledger, idle_bytes).play(scenario)
+                engine = new_engine(config, worker, speculates=bool(scenario.drafts))
+                traffic = (DraftTraffic if scenario.drafts else Traffic)(engine, worker, ledger, idle_bytes)
+                shown, steps = traffic.play(scenario)
                 report.steps[scenario.name] = shown
                 hot.update(*(cost.variants for step in steps for cost in (step.forward, step.sampling)))
                 if (peak := max(step.peak_bytes for step in steps)) > room:
@@ -133,7 +138,7 @@ def run_cases(card: FakeCard) -> Report:
 
 
 @contextmanager
-def _worker(config: ServeConfig, files: Files, ranks: int, ledger: Ledger) -> Iterator[Worker]:
+def _worker(config: ServeConfig, files: Files, draft: Files | None, ranks: int, ledger: Ledger) -> Iterator[Worker]:
     """A real worker. Its self-check launches the kernels, but has no values to compare."""
 
     def allocate(*args: Any) -> torch.Tensor:
@@ -141,13 +146,15 @@ def _worker(config: ServeConfig, files: Files, ranks: int, ledger: Ledger) -> It
         return pool
 
     with (
+        checkpoint_of(draft) if draft else nullcontext() as draft_checkpoint,
         checkpoint_of(files) as checkpoint,
         other_ranks(ledger),
         mock.patch("kvrelay.workers.startup.warmup.CheckedKernels", lambda fast: fast),
         mock.patch("kvrelay.workers.kernels.cuda.products.matmul.compare", lambda *args: None),
         mock.patch("kvrelay.workers.startup.rank.allocate_blocks", allocate),
     ):
-        worker, on_model_thread = Worker(config, checkpoint, size=ranks, ram_share=1 / CARDS_IN_A_NODE), ExitStack()
+        worker = Worker(config, checkpoint, size=ranks, ram_share=1 / CARDS_IN_A_NODE, draft=draft_checkpoint)
+        on_model_thread = ExitStack()
         try:
             if ranks > 1:
                 worker.open_group("127.0.0.1", b"secret")

@@ -43,18 +43,21 @@ class _Event:
 
     def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
         self._ledger = ledger
-        self._at = self._copies = 0
+        self._at = self._copies = self._replays = 0
         self._stream = Stream(ledger)
 
     def record(self, stream: Stream | None = None) -> None:
         self._stream = stream or _current_stream(self._ledger)
         self._at, self._copies = self._ledger.triton_launches, self._stream.copies
+        self._replays = self._ledger.replays
 
     def elapsed_time(self, end: Self) -> float:
         return end._at - self._at + 0.001
 
     def synchronize(self) -> None:
-        _own(self._ledger).wait_for_stream("An event's synchronize()")
+        ledger = _own(self._ledger)
+        if not (ledger.reads_drafts and ledger.replays > self._replays):
+            ledger.wait_for_stream("An event's synchronize()")
         self._stream.awaited = max(self._stream.awaited, self._copies)
 
     def wait(self, stream: Stream | None = None) -> None:
@@ -102,6 +105,7 @@ class _Graph:
         if any(allocation.freed for allocation in self._borrowed):
             self._ledger.fault_here("graph", "A graph uses a tensor that was freed after its capture")
         self._ledger.cost.include(replace(self._cost, calls=1))
+        self._ledger.replays += 1
 
 
 class _HostGenerator(torch.Generator):

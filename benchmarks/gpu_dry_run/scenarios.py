@@ -27,10 +27,15 @@ class Scenario:
     params: dict[str, Any] = field(default_factory=dict)  # Of `SamplingParams`, for every request.
     scored: bool = False  # The prompts' own tokens get log probabilities.
     follows_on: bool = False  # Each prompt begins with the first stream's, which is cached by then.
+    drafts: list[int] = field(default_factory=list)  # How many the first streams have in each step.
+    by_model: bool = False  # They are the draft model's, and not from the context.
 
 
 # Its sampling is held to the sampler's budget.
 TOP_P_256 = Scenario("decode, 256 rows, top-p", [24] * 256, params=TOP_P)
+_MOST_DRAFTS = Scenario(
+    "40 rows and 216 drafts, every option", [24] * 40, params=_EVERYTHING, drafts=[31] * 6 + [1] * 30
+)
 
 SCENARIOS = [
     Scenario("decode, 1 row", [200]),
@@ -52,6 +57,22 @@ SCENARIOS = [
     Scenario("255 decodes and a scored prompt", [24] * 255, [600], _EVERYTHING, scored=True),
     Scenario("64,000 among 127 of 24", [64_000] + [24] * 127),
     Scenario("32 on a cached 64,000", [64_000], [32], follows_on=True),
+    Scenario("1 row and 3 drafts", [200], drafts=[3]),
+    Scenario("1 row and 31 drafts, top-p", [200], params=TOP_P, drafts=[31]),
+    Scenario("16 rows and 7 drafts each, penalties", [24] * 16, params=_PENALTIES, drafts=[7] * 16),
+    Scenario("16 rows and 7 drafts each, a grammar", [24] * 16, params=_GRAMMAR, drafts=[7] * 16),
+    _MOST_DRAFTS,
+]
+
+# For a worker with a draft model, which also runs after each of the model's passes.
+DRAFT_MODEL_SCENARIOS = [
+    Scenario("decode, 1 row", [200]),
+    Scenario("a prompt of 8,192", prompts=[8192]),
+    Scenario("255 decodes and 7,937, every option", [24] * 255, [7937], _EVERYTHING),
+    Scenario("1 row and 31 drafts from the context", [200], drafts=[31]),
+    Scenario("1 row and 4 of the model's drafts", [200], params=TOP_P, drafts=[4], by_model=True),
+    Scenario("16 rows and 1 to 16 of those", [24] * 16, params=TOP_P, drafts=[*range(1, 17)], by_model=True),
+    Scenario("64 rows and 3 each, every option", [24] * 64, params=_EVERYTHING, drafts=[3] * 64, by_model=True),
 ]
 
 # For the published checkpoints. Their sampler is the same, so these vary the state: a long context is past every
@@ -68,4 +89,6 @@ FAMILY_SCENARIOS = [
     Scenario("30,000 among 31 of 24", [30_000] + [24] * 31),
     Scenario("32 on a cached 20,005", [20_005], [32], follows_on=True),
     Scenario("8,000 on a cached 20,005", [20_005], [8000], follows_on=True),
+    Scenario("31 drafts on 1,100", [1100], drafts=[31]),
+    _MOST_DRAFTS,
 ]

@@ -5,10 +5,12 @@ import random
 from kvrelay.benchmarks.gpu_dry_run.copy_threads import CopyThreads
 from kvrelay.benchmarks.gpu_dry_run.host import CARDS_IN_A_NODE, LIMIT_BYTES, PROCESS_BYTES
 from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import MOST_RECOMPUTED, OWNER, Traffic
 from kvrelay.core.process.ram import gib
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.step import MOST_DRAFTS
 from kvrelay.workers.engine.tiers.copies import Copy, ToDevice, ToHost
 from kvrelay.workers.startup.worker import Worker
 
@@ -30,7 +32,7 @@ class TierTraffic(Traffic):
             ledger.fault("tier", f"The default host tier takes {gib(taken)}, and the limit leaves a rank {gib(room)}")
 
         prompt = random.Random(0).choices(range(self._vocab_size), k=_PROMPT_TOKENS + _TURN_TOKENS)
-        stream = self._submit([1], _MOST_STEPS, {})
+        stream = self._submit([1], _MOST_STEPS * (1 + MOST_DRAFTS), {})  # It repeats itself, so it gets drafts.
         self._answer(prompt[:_PROMPT_TOKENS])
         pool.release(pool.allocate(pool.num_free) or ())  # Evicts all that the device has cached.
         if (again := self._answer(prompt) - _TURN_TOKENS) > MOST_RECOMPUTED:
@@ -51,6 +53,9 @@ class TierTraffic(Traffic):
         assert engine.tiers is not None
         request = self._submit(prompt, 1, {})
         while (copies := engine.tiers.start_copies()) or not self._tokens[request.id]:
+            if len(self._steps) - before > _MOST_STEPS // 4:
+                self._ledger.fault("cache", "A prompt is never answered, as its copies never end")
+                raise StoppedError
             self._step_beside(copies)
             for copy in copies:
                 engine.copy_ended(copy.id, [])

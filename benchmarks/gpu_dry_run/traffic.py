@@ -5,13 +5,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.step import Histories, PendingResult, Step
+from kvrelay.workers.engine.step import Histories, PendingResult, SamplerOutput, Step, StepResult
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
@@ -26,6 +28,8 @@ MOST_RECOMPUTED = 64  # Tokens, of a prefix that another request has computed.
 class StepCost:
     tokens: int
     state_bytes: int  # What the step must read of the pool.
+    drafts: int  # Its further rows.
+    slack: bool  # It is launched before the device knows where the drafts of the step before have left it.
     forward: Cost = field(default_factory=Cost)
     sampling: Cost = field(default_factory=Cost)
     peak_bytes: int = 0  # Outside graphs, above what was in use when start-up ended.
@@ -35,11 +39,14 @@ class StepCost:
         return self.forward.operand_bytes + self.sampling.operand_bytes
 
 
-def new_engine(config: ServeConfig, worker: Worker) -> Engine:
+def new_engine(config: ServeConfig, worker: Worker, *, speculates: bool) -> Engine:
     """With an empty cache, and no tiers."""
     rank = worker.rank
+    speculation = rank.speculation if speculates else None
     sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
-    return interface.build_engine(config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups)
+    return interface.build_engine(
+        config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups, speculation=speculation
+    )
 
 
 class Traffic:
@@ -54,7 +61,7 @@ class Traffic:
         self._turn = Turn(self._engine, self, async_scheduling=True)  # type: ignore[arg-type]
         self._matchers = MatcherFactory(lambda: SPELLINGS, self._vocab_size)
         self._steps: list[StepCost] = []
-        self._pending: deque[tuple[StepCost, PendingResult]] = deque()
+        self._pending: deque[tuple[Step, StepCost, PendingResult]] = deque()
         self._tokens: dict[str, int] = {}  # How many tokens each request has been given.
 
     def play(self, scenario: Scenario) -> tuple[StepCost, list[StepCost]]:
@@ -78,15 +85,21 @@ class Traffic:
         return max(steps, key=lambda step: step.operand_bytes), self._steps
 
     def forward(self, step: Step) -> None:
-        self._steps.append(cost := StepCost(sum(chunk.end - chunk.start for chunk in step), self._read(step)))
+        tokens, drafts = sum(chunk.end - chunk.start for chunk in step), sum(chunk.lookahead for chunk in step)
+        self._steps.append(cost := StepCost(tokens, self._read(step), drafts, any(chunk.slack for chunk in step)))
+        launches = self._ledger.triton_launches
         with self._ledger.measuring() as cost.forward:
             self._worker.forward(step)
+        if drafts and self._ledger.triton_launches > launches:
+            self._ledger.fault("graph", f"A step of {tokens} row(s) and {drafts} drafts launches kernels one by one")
         cost.peak_bytes = self._ledger.memory.peak - self._idle_bytes
 
     def sample(self, step: Step, histories: Histories) -> None:
         cost = self._steps[-1]
-        with self._ledger.measuring() as cost.sampling:
-            self._pending.append((cost, self._worker.sample(step, histories)))
+        # Penalties and grammars are worked out on the host, which must know a draft model's tokens for that.
+        reads_drafts = any(chunk.lookahead > len(chunk.drafts) and chunk.row in histories for chunk in step)
+        with self._ledger.measuring(reads_drafts=reads_drafts) as cost.sampling:
+            self._pending.append((step, cost, self._worker.sample(step, histories)))
         cost.peak_bytes = max(cost.peak_bytes, self._ledger.memory.peak - self._idle_bytes)
 
     def _read(self, step: Step) -> int:
@@ -111,9 +124,16 @@ class Traffic:
 
     def _finish_step(self) -> StepCost:
         self._turn.schedule()
-        cost, pending = self._pending.popleft()
-        self._engine.finish_step(pending.wait())
+        step, cost, pending = self._pending.popleft()
+        result = pending.wait()
+        self._engine.finish_step(_half_accepted(step, result) if cost.drafts else result)
         for output in self._engine.outbox.outputs.pop(OWNER, []):
             assert not output.error, output.error
             self._tokens[output.key[0]] += len(output.tokens)
         return cost
+
+
+def _half_accepted(step: Step, result: StepResult) -> StepResult:
+    """The fake card names row 0 as every chunk's last, so only the first chunk has its token."""
+    token = result.outcomes[0].tokens
+    return replace(result, outcomes=tuple(SamplerOutput(token * (1 + chunk.lookahead // 2)) for chunk in step))

@@ -28,6 +28,14 @@ LLAMA_8B: dict[str, Any] = {
     },
 }
 
+# The shape of Llama-3.2-1B, which has the same tokenizer.
+LLAMA_1B = LLAMA_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
+
 TINY_LLAMA = LLAMA_8B | {
     "hidden_size": 128,
     "intermediate_size": 256,

@@ -16,12 +16,13 @@ import torch
 from kvrelay.benchmarks.gpu_dry_run import copy_threads
 from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
-from kvrelay.benchmarks.gpu_dry_run.scenarios import SCENARIOS, TOP_P_256, Scenario
+from kvrelay.benchmarks.gpu_dry_run.scenarios import DRAFT_MODEL_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.harness.published.catalogue import Files
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B
 from kvrelay.workers.engine.cache import cache_manager
 from kvrelay.workers.engine.tiers.host_tier import HostTier
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
+from kvrelay.workers.execution.draft_model import DraftModel
 from kvrelay.workers.execution.inputs import StepInputs
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cuda.attention import tilings
@@ -69,6 +70,7 @@ def capture_with_torch(real, graphs, work):
 def new_buffer_after_capture(real, runner):
     real(runner)
     runner._inputs._tables, runner._inputs._group_tables = (tables := runner._inputs._tables.clone()), [tables]
+    runner._inputs.first_tables = tables
 
 
 def sample_from_probabilities(real, triton_kernels, scores, *rest):
@@ -113,6 +115,25 @@ def copies_that_are_awaited():
     return stack
 
 
+def no_graph_for_drafts(real, graphs, step):
+    return None if any(chunk.drafts for chunk in step) else real(graphs, step)
+
+
+def slack_on_the_host(real, inputs, packed):
+    if packed.slack.size:
+        inputs.rejected.tolist()
+    return real(inputs, packed)
+
+
+def drafts_always_read(real, runner, step, histories):
+    return real(runner, runner.with_drafts(step), histories)
+
+
+def drafts_read_after_the_pass(real, runner, step):
+    runner._now().synchronize()
+    return real(runner, step)
+
+
 NARROW, WIDE = tilings._SMALL_MEMORY
 FAULTS = {
     "none": lambda: mock.patch.dict({}),
@@ -149,13 +170,24 @@ TIER_FAULTS = {
     "no tier": lambda: mock.patch.object(host_memory, "_TOTAL_SHARE", 0),
     "a tier that keeps nothing": lambda: mock.patch.object(HostTier, "write", lambda tier: None),
 }
+DRAFT_FAULTS = {
+    "a draft model": lambda: mock.patch.dict({}),
+    "no graph for drafts": lambda: around(StepGraphs, "shape_for", no_graph_for_drafts),
+    "no graph for the draft model": lambda: mock.patch.object(DraftModel, "capture_graphs", lambda *args: None),
+    "slack on the host": lambda: around(StepInputs, "take_up_slack", slack_on_the_host),
+    "drafts that are always read": lambda: around(Runner, "sample", drafts_always_read),
+    "drafts read after the pass": lambda: around(Runner, "with_drafts", drafts_read_after_the_pass),
+}
 
 if __name__ == "__main__":
     prompts = [scenario for scenario in SCENARIOS if scenario.prompts in ([777], [8192])]
     prompts.append(Scenario("a hit", [500], [32], follows_on=True))
     files, is_of_the_tier = Files(LLAMA_8B | {"num_hidden_layers": 2}), sys.argv[1] in TIER_FAULTS
-    with (FAULTS | TIER_FAULTS)[sys.argv[1]]():
-        report = run_model(
-            CARDS[89], files, [] if is_of_the_tier else [TOP_P_256, *prompts], compiles=not is_of_the_tier
-        )
+    with (FAULTS | TIER_FAULTS | DRAFT_FAULTS)[sys.argv[1]]():
+        if sys.argv[1] in DRAFT_FAULTS:
+            drafting = [scenario for scenario in DRAFT_MODEL_SCENARIOS if scenario.drafts]
+            report = run_model(CARDS[89], files, drafting, draft=files, compiles=False)
+        else:
+            scenarios = [] if is_of_the_tier else [TOP_P_256, *prompts]
+            report = run_model(CARDS[89], files, scenarios, compiles=not is_of_the_tier)
     print(json.dumps(report.faults))

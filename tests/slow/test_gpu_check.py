@@ -9,7 +9,8 @@ import pytest
 @pytest.mark.parametrize(
     ("steps", "words"),
     [
-        ("graphs hand-off", "GB/s"),
+        ("graphs", "of one-token steps"),
+        ("hand-off", "GB/s"),
         ("experts products mixture-graphs ranks", "on two ranks"),
         ("tiers", "came back bit for bit"),
         ("speculation", "ok     speculation: draft"),

@@ -49,6 +49,12 @@ def run(*arguments):
         ("the whole node's share", "tier", "the limit leaves a rank"),
         ("no tier", "tier", "no host tier"),
         ("a tier that keeps nothing", "cache", "the host tier should have"),
+        ("a draft model", None, ""),
+        ("no graph for drafts", "graph", "launches kernels one by one"),
+        ("no graph for the draft model", "graph", "launches kernels one by one"),
+        ("slack on the host", "wait", "inputs.rejected.tolist()"),
+        ("drafts that are always read", "wait", "ended.synchronize()"),
+        ("drafts read after the pass", "wait", "runner._now().synchronize()"),
     ],
 )
 def test_a_fault_is_caught_and_nothing_else_is_blamed(fault, kind, words):

@@ -129,7 +129,9 @@ class Speculator:
         """
         drafting = [(it, state) for it, state in drafting if not it.matcher]
         if self._in_flight:
-            return None if any(state.chance >= _PROMISING for _, state in drafting) else {}
+            # A choice whose drafts in flight reach its `max_tokens` is in the next step only if some are rejected.
+            is_verifying = any(chunk.lookahead for chunk in self._in_flight[0].step)
+            return None if is_verifying or any(state.chance >= _PROMISING for _, state in drafting) else {}
         promising = [(it, state) for it, state in drafting if state.earlier_chance >= _PROMISING]
         return self._choose(promising, streams, self._unmeasured_costs)[0]
 

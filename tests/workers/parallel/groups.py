@@ -6,6 +6,7 @@ import time
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 import zmq
@@ -71,7 +72,8 @@ class Group:
     def __init__(self, model, size, followers=None, prepare=None, **flags):
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.from_folder(model)
         config = ServeConfig(**FLAGS | flags)
-        self.worker = Worker(config, checkpoint, size=size)
+        draft = config.speculative_model and Checkpoint.from_folder(Path(config.speculative_model))
+        self.worker = Worker(config, checkpoint, size=size, draft=draft)
         self.processes, self.running = [], None
         self._beat_at = 0.0
         self._exits = ExitStack()

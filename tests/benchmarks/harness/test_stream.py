@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from kvrelay.benchmarks.harness.client.settings import ClientSettings
 from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError
+from kvrelay.benchmarks.records.results import RequestResult
 from tests.cli.scripted import DONE, delta, event
 
 STREAM = (
@@ -33,6 +34,14 @@ def test_only_output_moves_the_times():
     idle = b":\n\n" + delta(role="assistant", content="") + b"data:\n\n"
     reply = read(idle, delta(reasoning="a"), idle, delta(content="b"), delta(tool_calls=[{}]), delta("stop"), DONE)
     assert (reply.first_at, reply.second_at, reply.last_at) == (1, 3, 4)
+
+
+def test_a_chunk_of_several_tokens_counts_each_in_the_time_between_tokens():
+    chunks = (event(choices=[{"text": "x", "token_ids": ids}]) for ids in ([5], [6, 7, 8], [9, 10, 11, 12, 13]))
+    reply = read(*chunks, event(choices=[], usage={"completion_tokens": 9}) + DONE)
+    assert reply.token_ids == list(range(5, 14)) and reply.token_times == [0, 1, 1, 1, 2, 2, 2, 2, 2]
+    times = reply.first_at, reply.second_at, reply.last_at
+    assert RequestResult(0, 3, *times, output_tokens=reply.count_output_tokens(9)).itl_ms == 2 / 8
 
 
 @pytest.mark.parametrize(("finish", "tokens"), [("length", 64), ("stop", 4)])

@@ -90,7 +90,7 @@ class _System:
         engine, start, outputs = self._engine, time.perf_counter(), []
         engine.receive(b"", Submit(Request(str(start), prompt, params, cache_salt=str(start))))
         while step := engine.start_step():
-            engine.finish_step(self._runner.run(step, engine.histories()))
+            engine.finish_step(self._runner.run(step))
             outputs += [(time.perf_counter() - start, output) for output in engine.outbox.outputs.pop(b"", ())]
         return outputs
 

@@ -13,6 +13,7 @@ from kvrelay.kvtransfer.importer import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.worker_losses import Losses
+from kvrelay.workers.engine import turn
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
@@ -138,10 +139,10 @@ def no_hold_on_blocks_in_flight(patch):
 
 
 def no_wait_for_the_last_token_before_a_mask(patch):
-    def stale(self):
-        return {it.row: it.history() for it in self.scheduler.in_flight[-1].sequences if it.matcher}
+    def stale(scheduled):
+        return {it.row: it.history() for it in scheduled.sequences if it.matcher}
 
-    patch.setattr(Engine, "histories", stale)
+    patch.setattr(turn, "_histories", stale)
 
 
 def no_fresh_start_after_a_dropped_step(patch):
@@ -198,12 +199,12 @@ def no_slack(patch):
 
 
 def no_wait_for_true_positions(patch):
-    histories = Engine.histories
+    histories = turn._histories
 
-    def hasty(self):
-        return histories(self) if any(it.matcher for it in self.scheduler.in_flight[-1].sequences) else {}
+    def hasty(scheduled):
+        return histories(scheduled) if any(it.matcher for it in scheduled.sequences) else {}
 
-    patch.setattr(Engine, "histories", hasty)
+    patch.setattr(turn, "_histories", hasty)
 
 
 def no_end_within_accepted_drafts(patch):

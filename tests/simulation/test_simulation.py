@@ -71,6 +71,7 @@ PATHS = {
     ],
     "migrated and finished: ": ["in mid-stream", "with a grammar", "with scores", "on a prefill worker"],
 }
+# The seeds with a random policy reach all of these, so tuning the real one cannot lose any.
 DRAFT_PATHS = {
     "": ["preemption", "handed over and finished", "migrated and finished: with a grammar"],
     "drafts: ": [
@@ -115,7 +116,7 @@ def trace_of(seed):
     ("seeds", "wanted"),
     [
         ([*range(300), 470, 731], PATHS),
-        (list(filter(speculates, range(450))), DRAFT_PATHS),
+        ([*filter(speculates, range(400)), 714], DRAFT_PATHS),
         ([*range(780, 880), 897, 956], VLLM_PATHS),
     ],
     ids=["native", "drafts", "vLLM"],

@@ -114,7 +114,7 @@ def test_the_step_behind_one_that_fails_on_the_first_rank_does_not_run(dummy, mo
 def test_the_smallest_ranks_pool_is_the_groups(dummy):
     with Group(dummy, 2, followers={"kv_blocks": 9}, load_format="dummy") as group:
         group.worker.load()
-        assert group.worker.size_pool(1) == (9, Limits(36, 512, 4))
+        assert group.worker.size_pool(1) == (9, Limits(36, 512, 4, speculation="ngram", takes_predictions=True))
 
 
 def test_a_followers_refusal_comes_out_of_the_drivers_start_up(dummy):

@@ -137,8 +137,8 @@ def test_graphs_verify_as_eager_steps_do_and_their_padding_writes_nothing(llama,
         assert not node.runner.pool.blocks.any()
 
     folder = tmp_path if family and save_family(tmp_path, family) else llama
-    tiny, kinds = Tiny(folder, folder if has_model else None, Kernels()), EVERY_KIND if has_model else KINDS
-    eager, graphed = check_exact(tiny, 3, kinds, 4), check_exact(tiny, 3, kinds, 4, capture)
+    tiny, kinds = Tiny(folder, folder if has_model else None, Kernels()), (*KINDS, *[RUNNERS] * 15 * has_model)
+    eager, graphed = check_exact(tiny, 3, kinds, 6), check_exact(tiny, 3, kinds, 6, capture)
     assert graphed.engine.status().drafts == eager.engine.status().drafts
     assert bool(drafts_of(graphed, "model").accepted) == has_model
     torch.testing.assert_close(

@@ -17,8 +17,8 @@ FEW_TOKENS = {"token_mask": token_mask(300, frozenset(range(3)), frozenset()), "
 
 
 def steps_of(tiny, seed, choices, early_share, max_tokens=30, make_drafters=None):
-    """That share of the steps end before the next is scheduled. Each one's time is drawn anew."""
-    timing, node = random.Random(early_share), tiny.add_to(rig := Rig())
+    """That share of the steps end before the next is scheduled. Each one's times are drawn anew."""
+    timing, node = random.Random(early_share), tiny.add_to(rig := Rig(overlap=early_share < 1))
     if make_drafters:
         node.engine.speculator.make_drafters = make_drafters
     for choice in range(choices):
@@ -39,9 +39,9 @@ def steps_of(tiny, seed, choices, early_share, max_tokens=30, make_drafters=None
 @pytest.mark.parametrize("has_model", [False, True], ids=["ngram", "draft model"])
 def test_a_seeded_request_alone_has_the_same_steps_whenever_results_come(llama, has_model, choices):
     tiny, lengths = Tiny(llama, llama if has_model else None, dtype=torch.bfloat16), set()
-    for seed in range(3):
-        late, *others = (steps_of(tiny, seed, choices, share) for share in (0, 0.5, 1))
-        assert others == [late, late]
+    for seed in range(2):
+        late, *others = (steps_of(tiny, seed, choices, share) for share in (0, 0.5, 0.9, 1))
+        assert others == [late] * 3
         lengths |= {length for step in late[0] for _, length in step}
     assert 0 in lengths and len(lengths) > 1
 

@@ -13,7 +13,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.engine import Engine
-from kvrelay.workers.engine.step import Histories, PendingResult, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.step import Histories, PendingResult, SamplerOutput, Step, StepResult, needs_runners_drafts
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.startup import interface
@@ -97,7 +97,7 @@ class Traffic:
     def sample(self, step: Step, histories: Histories) -> None:
         cost = self._steps[-1]
         # Penalties and grammars are worked out on the host, which must know a draft model's tokens for that.
-        reads_drafts = any(chunk.lookahead > len(chunk.drafts) and chunk.row in histories for chunk in step)
+        reads_drafts = needs_runners_drafts(step, histories)
         with self._ledger.measuring(reads_drafts=reads_drafts) as cost.sampling:
             self._pending.append((step, cost, self._worker.sample(step, histories)))
         cost.peak_bytes = max(cost.peak_bytes, self._ledger.memory.peak - self._idle_bytes)

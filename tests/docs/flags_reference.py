@@ -55,7 +55,7 @@ config file, each may be a list. In `kvrelay apply`, a key of vLLM's changes tha
 Where kvrelay has the same flag, such as `--dtype` or `--tensor-parallel-size`, give kvrelay's. These may be given in
 either place, but not in both: {per_pool}. Left out, the limits and the block size are vLLM's defaults.
 `--load-format`, `--quantization` and `--kv-cache-dtype` take any of vLLM's values.
-`--speculative-config` and `--spec-*` are refused beside [kvrelay's flags for speculation](../models/vllm.md#speculation).
+`--speculative-config` and `--spec-*` are refused beside [kvrelay's own flags](../models/vllm.md#speculation).
 
 These flags of kvrelay's are refused: `--transfer tcp`, {unusable}. `--kv-offloading-*` needs `--disagg never`.
 

@@ -201,7 +201,7 @@ class Engine:
     def finish_step(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight. Outputs for sequences that have ended are dropped."""
         scheduler, waits = self.scheduler, self._grammar_waits
-        seconds = self.clock() - self.step_began_at
+        seconds = (now := self.clock()) - self.step_began_at
         self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
         if result.late_rows:
             waits.begin_for_late_masks(result.late_rows)
@@ -224,7 +224,7 @@ class Engine:
         if scheduler.in_flight:
             self._note_step_began()
         if self.speculator:
-            self.speculator.note_step(scheduled, result, seconds)
+            self.speculator.note_step(scheduled, result, now)
 
     def status(self) -> wire.Status:
         scheduler, pool, speeds = self.scheduler, self.scheduler.pool, self._speeds

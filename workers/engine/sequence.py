@@ -119,7 +119,7 @@ class Sequence:
 
     def history(self) -> History:
         p, start = self.request.params, len(self.request.prompt)
-        counted = (p.presence_penalty or p.frequency_penalty) and self.num_output
+        counted = p.presence_penalty or p.frequency_penalty
         return History(
             self.matcher,
             self.all_seen.read(self.tokens) if p.repetition_penalty != 1 else None,

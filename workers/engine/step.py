@@ -12,6 +12,7 @@ from kvrelay.core.protocol.wire import FinishReason, Request, Token
 
 MAX_SCORED = 256  # The most prompt log probabilities in a step. Each needs logits for the whole vocabulary.
 MOST_DRAFTS = 31  # For one sequence in one step.
+DRAFT_MASKS_S = 0.003  # The time in a step for a grammar's masks along its drafts.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
 
 # A block table for each attention group. A window's entries before its first visible key are stale, and must not be
@@ -99,6 +100,10 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
         return self.end - self.start + self.lookahead
 
     @property
+    def lacks_drafts(self) -> bool:
+        return self.lookahead > len(self.drafts)
+
+    @property
     def num_output(self) -> int:
         """The output tokens before the one that it samples."""
         return self.end - len(self.request.prompt)
@@ -120,6 +125,11 @@ class History(msgspec.Struct, frozen=True):
 
 
 Histories = Mapping[int, History]  # By row, for those that have a grammar or a penalty.
+
+
+def needs_runners_drafts(step: Step, histories: Histories) -> bool:
+    """Whether a mask or a penalty depends on drafts that only the device has."""
+    return bool(histories) and any(chunk.lacks_drafts and chunk.row in histories for chunk in step)
 
 
 class SamplerOutput(msgspec.Struct, frozen=True, gc=False):

@@ -217,7 +217,7 @@ class StepInputs:
 def _lacking_drafts(step: Step) -> list[tuple[int, Chunk]]:
     """The chunks whose drafts the host does not know, each with its first token's place in the batch."""
     firsts = accumulate([chunk.num_rows for chunk in step], initial=0)
-    return [(at, chunk) for at, chunk in zip(firsts, step, strict=False) if chunk.lookahead > len(chunk.drafts)]
+    return [(at, chunk) for at, chunk in zip(firsts, step, strict=False) if chunk.lacks_drafts]
 
 
 @lru_cache(256)

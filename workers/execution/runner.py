@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
-from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult
+from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult, needs_runners_drafts
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.draft_model import DeviceDrafter
 from kvrelay.workers.execution.inputs import Capacity, PackedStep, Shape, StepInputs
@@ -87,11 +87,11 @@ class Runner:
     @torch.inference_mode()
     def forward(self, step: Step) -> Tensor:
         """Returns the logits, which are valid until the next call."""
-        self._unsampled, launched = None, LaunchedStep(step, self._now())
+        self._unsampled = None
         packed = self._inputs.pack(step, self.graphs.shape_for(step) if self.graphs else None)
         if self.announce:
             self.announce(packed)
-        spans = self._load(packed)
+        launched, spans = LaunchedStep(step, self._now()), self._load(packed)
         if packed.takes_drafts:
             assert self._drafter
             self._drafter.propose(step, packed)
@@ -118,7 +118,7 @@ class Runner:
     @torch.inference_mode()
     def sample(self, step: Step, histories: Histories) -> LaunchedStep:
         assert self._unsampled and len(self._unsampled[0].step) == len(step)
-        if histories and any(chunk.lookahead > len(chunk.drafts) and chunk.row in histories for chunk in step):
+        if needs_runners_drafts(step, histories):
             step = self.with_drafts(step)
         (launched, logits, packed), self._unsampled = self._unsampled, None
         if logits.numel():  # Follower ranks come here during the warm-up, and have no logits.

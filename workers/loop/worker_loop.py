@@ -26,7 +26,15 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import DraftingRunner, Finish, Histories, PendingResult, Step, StepRunner
+from kvrelay.workers.engine.step import (
+    DraftingRunner,
+    Finish,
+    Histories,
+    PendingResult,
+    Step,
+    StepRunner,
+    needs_runners_drafts,
+)
 from kvrelay.workers.engine.tiers.copies import Copier, Copy
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
@@ -157,14 +165,15 @@ class WorkerLoop:
 
     def sample(self, step: Step, histories: Histories) -> None:
         start_masks = partial(StepMasks, histories=histories, threads=self._matchers.step_threads)
-        lacks_drafts = histories and any(it.lookahead > len(it.drafts) and it.row in histories for it in step)
+        lacks_drafts = needs_runners_drafts(step, histories)
         early_masks = start_masks(step) if histories and not lacks_drafts else None
 
         def launch() -> tuple[PendingResult, frozenset[int]]:
-            masks = start_masks(cast(DraftingRunner, self._runner).with_drafts(step)) if lacks_drafts else early_masks
+            drafted = cast(DraftingRunner, self._runner).with_drafts(step) if lacks_drafts else step
+            masks = start_masks(drafted) if lacks_drafts else early_masks
             late = masks.wait() if masks else frozenset()
             ready = {row: it for row, it in histories.items() if row not in late} if late else histories
-            return self._runner.sample(step, ready), late
+            return self._runner.sample(drafted, ready), late
 
         def finish() -> None:  # One job, so that results cannot pass each other on their way to the loop.
             pending, late = launched.result()

@@ -18,7 +18,7 @@ from kvrelay.core.process.tracebacks import without_messages
 from kvrelay.core.protocol.token_masks import allows
 from kvrelay.core.protocol.wire import Request
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import STOP, Finish
+from kvrelay.workers.engine.step import DRAFT_MASKS_S, STOP, Finish
 from kvrelay.workers.sampling.forced_text import ForcedText
 from kvrelay.workers.sampling.ordered_threads import Job, OrderedThreads
 
@@ -28,14 +28,8 @@ _CACHED_GRAMMARS = 64
 _THREADS = 4  # In each pool, so that a slow grammar does not hold up the next one.
 _REPLAY_SLICE_S = 0.05  # A replay that takes longer goes on in the background, and lets others in between.
 _GIL_S = 0.001  # How long a replay may hold the GIL.
-_DRAFT_MASKS_S = 0.003  # For one sequence's drafts in a step. Those that have no mask by then are rejected.
 _SMOOTHING = 0.25  # The last mask's weight in a matcher's `seconds`. Even cheap grammars have an occasional slow mask.
 _STOPPED_SHORT = Finish("error", "The grammar can go on only with one of the request's stop tokens.", is_invalid=True)
-
-
-def owner_of(request: Request) -> str:
-    """The id of the client's request, which all of its choices share."""
-    return request.order.group or request.id
 
 
 class _AfterDraft(NamedTuple):
@@ -97,16 +91,16 @@ class LLGuidanceMatcher:
             mask[token >> 3] |= 1 << (token & 7)
         return mask
 
-    def prepare_mask(self, drafts: tuple[int, ...] = ()) -> None:
-        """Does the costly part of `mask` and of `along` in advance, without the GIL."""
+    def prepare_mask(self, drafts: tuple[int, ...] = (), looks_ahead: bool = True) -> None:
+        """Does the costly part of `mask` and of `along` in advance, without the GIL. It may also find `forced` text."""
         with self._lock:
-            if self.bits is None and not self._was_stopped:
-                began = time.thread_time()
+            began, is_new = time.thread_time(), self.bits is None and not self._was_stopped
+            if is_new:
                 self.bits = self._matcher.compute_bitmask()
-                self.seconds += (time.thread_time() - began - self.seconds) * _SMOOTHING
-            if self.forced_text and self.bits and not self._matcher.is_error():
+            if looks_ahead and self.forced_text and self.bits and not self._matcher.is_error():
                 self.forced_text.extend(self._matcher, self.bits)
-            self.along(drafts)
+            if masks := is_new + len(self.along(drafts)):
+                self.seconds += ((time.thread_time() - began) / masks - self.seconds) * _SMOOTHING
 
     def along(self, drafts: tuple[int, ...]) -> list[_AfterDraft]:
         if drafts and drafts != self._along[0]:
@@ -146,7 +140,7 @@ class LLGuidanceMatcher:
 
     def _walk(self, drafts: tuple[int, ...]) -> list[_AfterDraft]:
         """On a copy, since not every grammar can be rolled back. It stops at a token that would end the output."""
-        mask, states, until = self.mask(), list[_AfterDraft](), time.thread_time() + _DRAFT_MASKS_S
+        mask, states, until = self.mask(), list[_AfterDraft](), time.thread_time() + DRAFT_MASKS_S
         fork = None
         for token in drafts:
             if isinstance(mask, Finish) or token in self._stop_ids or not allows(mask.tobytes(), token):
@@ -188,7 +182,9 @@ class MatcherFactory:
             return matcher if isinstance(matcher, Finish) else self._replay(matcher, request, future)
 
         compiled = self._compiled.peek(request.params.grammar or "") is not None
-        (self._replayers if compiled else self._compilers).submit(Job(sequence.key, owner_of(request), future, start))
+        (self._replayers if compiled else self._compilers).submit(
+            Job(sequence.key, request.client_request, future, start)
+        )
         return future
 
     def advance(self, sequence: Sequence, token: int | None) -> Future[LLGuidanceMatcher | Finish]:
@@ -199,7 +195,7 @@ class MatcherFactory:
         def work() -> LLGuidanceMatcher:
             if token is not None:
                 matcher.advance_ahead(token, self._consume)
-            matcher.prepare_mask()
+            matcher.prepare_mask(looks_ahead=False)
             return matcher
 
         self._work_in_background(sequence.request, matcher.seconds, future, work)
@@ -253,7 +249,7 @@ class MatcherFactory:
         self, request: Request, seconds: float, future: Future[LLGuidanceMatcher | Finish], work: Callable[[], object]
     ) -> None:
         # Ordered by expected end. These jobs recur for every token, so in service order the oldest would starve others.
-        self._background.submit(Job((time.monotonic() + seconds,), owner_of(request), future, work))
+        self._background.submit(Job((time.monotonic() + seconds,), request.client_request, future, work))
 
     def _consume(self, matcher: LLMatcher, token: int) -> bool:
         """`consume_token` holds the GIL. So does the executor's form of it, unless it is given a second matcher."""

@@ -10,9 +10,10 @@ from collections import defaultdict, deque
 from concurrent.futures import Executor, Future
 
 from kvrelay.workers.engine.step import CHEAP_MASK_S, Chunk, Histories, Step
-from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, owner_of
+from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher
 
 _PATIENCE_S = 0.01  # For each client's request, on top of what as many cheap masks take.
+_MOST_LOOKING_AHEAD = 32  # With more masks than this, a search for forced text in each would delay the step.
 
 _Rows = deque[tuple[Chunk, LLGuidanceMatcher]]
 
@@ -23,8 +24,9 @@ class StepMasks:
         for chunk in step:
             matcher = histories[chunk.row].matcher if chunk.row in histories else None
             if isinstance(matcher, LLGuidanceMatcher) and (matcher.bits is None or chunk.drafts):
-                by_owner[owner_of(chunk.request)].append((chunk, matcher))
+                by_owner[chunk.request.client_request].append((chunk, matcher))
         self._todo = deque(by_owner.values())  # The first row of the first request is being worked on.
+        self._looks_ahead = sum(map(len, self._todo)) <= _MOST_LOOKING_AHEAD
         self._began_at: float | None = None  # When a thread began on that request.
         self._num_rows = 0  # The rows that the request had then, with those of drafts.
         self._late: set[int] = set()
@@ -73,4 +75,4 @@ class StepMasks:
                     self._began_at, self._num_rows = time.monotonic(), sum(1 + it.lookahead for it, _ in self._todo[0])
                 chunk, matcher = self._todo[0][0]
                 row = chunk.row
-            matcher.prepare_mask(chunk.drafts)
+            matcher.prepare_mask(chunk.drafts, self._looks_ahead)

@@ -127,7 +127,7 @@ class Worker:
         fingerprint["layout"] = str(layout)
         if draft := self._draft:
             fingerprint["draft model"] = f"{draft.name} {draft.revision} {interface.config_digest(draft)}"
-        identity = Identity(fingerprint, self.transport.endpoint, self._size * layout.draft_offset + draft_bytes)
+        identity = Identity(fingerprint, self.transport.endpoint, layout.worker_bytes)
         tier_sizes, copier = self._open_tiers(fingerprint, shared)
         sizes, hash_key = (num_blocks, rank.max_num_seqs, rank.max_step_tokens), shared.hash_key or secret
         engine = interface.build_engine(

@@ -106,6 +106,11 @@ class PoolLayout:
         own = f"{self.groups} {[tuple(shape) for shape in self.shapes]}"
         return f"{own} with {self.draft}" if self.draft else own
 
+    @property
+    def worker_bytes(self) -> int:
+        """Of a block on all ranks. Only the first has a draft model's part, and so knows this."""
+        return self.block_bytes + (self.shard.size - 1) * self.draft_offset
+
     def blocks_for(self, full_blocks: int, step_tokens: int) -> int:
         return self.groups.blocks_for(full_blocks, self.attention_share, self.block_size, step_tokens)
 

@@ -87,6 +87,11 @@ class Request(Record):
     def key(self) -> "RequestKey":
         return self.id, self.attempt
 
+    @property
+    def client_request(self) -> str:
+        """The id that all the choices of the client's request share."""
+        return self.order.group or self.id
+
 
 RequestKey = tuple[str, int]
 

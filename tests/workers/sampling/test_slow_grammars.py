@@ -98,11 +98,11 @@ def masks_that_hang(monkeypatch, hangs):
     """Yields an event that is set once one does."""
     hanging, released, prepare = threading.Event(), threading.Event(), LLGuidanceMatcher.prepare_mask
 
-    def prepare_mask(matcher, drafts=()):
+    def prepare_mask(matcher, *args, **options):
         if hangs(matcher):
             hanging.set()
             assert released.wait(60)
-        prepare(matcher, drafts)
+        prepare(matcher, *args, **options)
 
     monkeypatch.setattr(LLGuidanceMatcher, "prepare_mask", prepare_mask)
     try:

@@ -18,7 +18,7 @@ def llama(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def steady(monkeypatch):
     """No clock cuts a grammar's drafts short. One thread is the fastest for models this small."""
-    monkeypatch.setattr("kvrelay.workers.sampling.grammar_matcher._DRAFT_MASKS_S", 60)
+    monkeypatch.setattr("kvrelay.workers.sampling.grammar_matcher.DRAFT_MASKS_S", 60)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

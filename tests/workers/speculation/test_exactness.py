@@ -7,6 +7,7 @@ from math import inf
 import pytest
 import torch
 
+from kvrelay.workers.engine.step import Draft
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
 from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.models.decoder import NativeDecoder
@@ -146,3 +147,14 @@ def test_graphs_verify_as_eager_steps_do_and_their_padding_writes_nothing(llama,
     )
     verifying = [work for work in replays if getattr(work.args[-1], "verifies", False)]
     assert len(verifying) == sum(any(chunk.lookahead for chunk in step) for step in graphed.launched) > 0
+
+
+def test_drafts_after_a_prompts_last_token_count_towards_the_penalties(llama):
+    tiny, replies = Tiny(llama), []
+    for lookahead in (None, lambda sequences: dict.fromkeys(sequences, Draft(8, (7,) * 8, "context"))):
+        node = tiny.add_to(rig := Rig(), drafts=False)
+        node.scheduler.lookahead = lookahead
+        rig.submit("a", [7], 12, logit_bias={7: 12.0}, frequency_penalty=2.0)
+        rig.run()
+        replies.append(rig.tokens["a"])
+    assert replies[0] == replies[1] and set(replies[0][:9]) > {7} and node.launched[0][0].lookahead

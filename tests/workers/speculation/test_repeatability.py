@@ -56,3 +56,15 @@ def test_a_choice_whose_drafts_fail_at_its_max_tokens_stays_in_step_with_one_tha
     tiny = Tiny(llama, dtype=torch.bfloat16)
     late, early = (steps_of(tiny, 0, 2, share, 6, make_drafters)[0] for share in (0, 1))
     assert late == early and any(length for step in late for _, length in step)
+
+
+def test_a_seeded_request_drafts_alike_after_chunks_a_cache_hit_and_a_hand_off(llama):
+    tiny, runs = Tiny(llama, dtype=torch.bfloat16), []
+    node = tiny.add_to(rig := Rig())
+    tiny.add_to(rig, "prefill")
+    for name, route in {"chunks": {}, "hit": {}, "hand-off": {"salt": "x", "via": "prefill"}}.items():
+        node.launched.clear()
+        rig.submit(name, [7] * 46, 14, logit_bias={7: 100.0}, is_seeded=True, **route)
+        rig.run()
+        runs.append([(it.start, it.lookahead) for step in node.launched for it in step if it.decodes])
+    assert runs[0] == runs[1] == runs[2] and any(length for _, length in runs[0])

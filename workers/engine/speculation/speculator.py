@@ -20,11 +20,12 @@ from kvrelay.workers.engine.speculation.context_drafter import ContextDrafter
 from kvrelay.workers.engine.speculation.draft_lengths import choose_lengths
 from kvrelay.workers.engine.speculation.drafters import Drafter, GrammarDrafter, ModelDrafter, Proposal
 from kvrelay.workers.engine.speculation.step_costs import StepCosts
-from kvrelay.workers.engine.step import CHEAP_MASK_S, MOST_DRAFTS, Chunk, Draft, StepResult
+from kvrelay.workers.engine.step import DRAFT_MASKS_S, MOST_DRAFTS, Chunk, Draft, StepResult
 
 _FEWEST_ROWS = 64  # A step with drafts may have this many, even in a smaller batch.
 _INDEXED_TOKENS = 4096  # After each step, for all sequences together.
 _PROMISING = 0.3  # The chance from which a repeatable request drafts.
+_MOST_REPEATABLE = 8  # Choices. With more, their steps would hardly ever be overlapped.
 _POOR = 0.2  # A draft of this chance gains nothing by beginning a step sooner.
 _ONSET_SMOOTHING = 1 / 8
 _COMPARED_TOKENS = 4  # Drafters are compared by how many of their first few would be accepted.
@@ -71,17 +72,18 @@ class Speculator:
         if len(sequences) >= self._settings.most_rows or not drafting:
             return {}
         if self._settings.shape_changes_bits and any(it.request.params.is_seeded for it in sequences):
-            if len({it.request.order.group or it.request.id for it in sequences}) == 1:
+            if len({it.request.client_request for it in sequences}) == 1:
                 return self._plan_repeatably(drafting, len(sequences))
             drafting = [(it, state) for it, state in drafting if not it.request.params.is_seeded]
         drafts, stale_rows = self._choose(drafting, len(sequences), self.costs)
         if not self._in_flight:
             return drafts
-        lost = sum([state.onsets for _, state in drafting]) / len(sequences)
+        streams, costs = len(sequences), self.costs
+        lost = sum([state.onsets for _, state in drafting]) / streams * (1 - _least_chance(streams, costs))
         if stale_rows:
             rows = sum(draft.length for draft in drafts.values())
-            lost += (self.costs.growth(len(sequences), len(sequences) + rows) - 1) * stale_rows / rows
-        return None if lost > self.costs.host_gap else drafts
+            lost += (costs.growth(streams, streams + rows) - 1) * stale_rows / rows
+        return None if lost > costs.idle_share(streams) else drafts
 
     def note_verified(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
         counts = self._counts[chunk.draft_source]
@@ -89,15 +91,16 @@ class Speculator:
         counts.accepted += accepted
         self._accepted[sequence] = accepted
 
-    def note_step(self, scheduled: ScheduledStep, result: StepResult, seconds: float) -> None:
+    def note_step(self, scheduled: ScheduledStep, result: StepResult, now: float) -> None:
         """Call it once the sequences have the step's tokens."""
-        self.costs.add_step(scheduled.step, result, seconds, was_overlapped=self._is_overlapped)
+        self.costs.add_step(scheduled.step, result, now, was_overlapped=self._is_overlapped)
         self._is_overlapped, budget = bool(self._in_flight), _INDEXED_TOKENS
         accepted, self._accepted = self._accepted, {}
         if len(scheduled.step) >= self._settings.most_rows:
             return
         for chunk, sequence in zip(*scheduled, strict=True):
-            if sequence.queue is None or sequence.num_computed < chunk.end or sequence.limit <= len(sequence.tokens):
+            # Not after a prompt's chunks, so that a request drafts alike wherever and however its prompt was computed.
+            if not chunk.decodes or sequence.num_computed < chunk.end or sequence.queue is None:
                 continue
             if (state := self._sequences.get(sequence)) is None:
                 state = self._sequences[sequence] = _Drafting(self.make_drafters(sequence))
@@ -127,7 +130,7 @@ class Speculator:
 
         Whether it drafts is decided by what was known a step earlier. A grammar's masks are cut short by the clock.
         """
-        drafting = [(it, state) for it, state in drafting if not it.matcher]
+        drafting = [(it, state) for it, state in drafting if not it.matcher and streams <= _MOST_REPEATABLE]
         if self._in_flight:
             # A choice whose drafts in flight reach its `max_tokens` is in the next step only if some are rejected.
             is_verifying = any(chunk.lookahead for chunk in self._in_flight[0].step)
@@ -139,9 +142,8 @@ class Speculator:
         self, drafting: list[tuple[Sequence, _Drafting]], streams: int, costs: StepCosts
     ) -> tuple[dict[Sequence, Draft], float]:
         """The drafts, and how many of their rows are expected to follow a wrong guess of the step in flight."""
-        # Below this, not even a draft for every stream would pay for its rows.
-        least = costs.growth(streams, 2 * streams) - 1
-        hopeful = [(it, state) for it, state in drafting if state.chance > least and _has_cheap_masks(it)]
+        least = _least_chance(streams, costs)
+        hopeful = [(it, state) for it, state in drafting if state.chance > least]
         if not hopeful:
             return {}, 0.0
         rows = self._settings.most_rows
@@ -159,8 +161,9 @@ class Speculator:
         return drafts, stale_rows
 
 
-def _has_cheap_masks(sequence: Sequence) -> bool:
-    return sequence.matcher is None or sequence.matcher.seconds <= CHEAP_MASK_S
+def _least_chance(streams: int, costs: StepCosts) -> float:
+    """Below this, not even a draft for every stream would pay for its rows."""
+    return costs.growth(streams, 2 * streams) - 1
 
 
 def _best_offer(
@@ -168,6 +171,8 @@ def _best_offer(
 ) -> tuple[Proposal, float]:
     """A proposal for after the chunk that is `running`, and the chance that its tokens are guessed right."""
     most = min(most, sequence.limit - sequence.num_scheduled - 1)
+    if sequence.matcher and sequence.matcher.seconds * (most + 1) > DRAFT_MASKS_S:  # Its own token needs a mask too.
+        most = max(0, int(DRAFT_MASKS_S / sequence.matcher.seconds) - 1)
     unknown = running.lookahead + 1 if running and running.samples else 0
     offers = [_after(it.propose(unknown + most), running if unknown else None, most) for it in drafters if it.chance]
     return max(

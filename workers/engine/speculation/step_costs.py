@@ -16,6 +16,7 @@ _FADING = (
     1 / 4096
 )  # For each step, slopes return this far to their priors, so that rows which were dear are tried again.
 _SMOOTHING = 1 / 16
+_GAP_STREAMS = 12  # The host's work for so many streams takes as long as its fixed work for a step.
 
 
 class StepCosts:
@@ -26,22 +27,25 @@ class StepCosts:
         self._slopes = self._priors.copy()
         self._variances = [_PRIOR_VARIANCE] * _DOUBLINGS
         self._steps_unfaded = 0
-        self._last = (0, 0, 0.0)  # The sequences, rows and seconds of the step before.
+        self._last = (0, 0, 0.0, 0.0)  # The sequences, rows and seconds of the step before, and when its result came.
         # These two are shares of a step without drafts.
         self.draft_pass = 0.1
-        self.host_gap = 0.05  # The device's idle time before a step that is not overlapped.
+        self.host_gap = 0.05  # The device's idle time before a small step that is not overlapped.
+
+    def idle_share(self, streams: int) -> float:
+        """What a step loses by waiting for the result of the one before."""
+        return self.host_gap * (1 + streams / _GAP_STREAMS)
 
     def growth(self, rows: int, more_rows: int) -> float:
         """A step's time with `more_rows`, over its time with `rows`."""
         return float(2 ** sum(self._slopes[index] * share for index, share in _doublings(rows, more_rows)))
 
-    def add_step(self, step: Step, result: StepResult, seconds: float, *, was_overlapped: bool) -> None:
-        """`seconds` is from its launch until its result had arrived."""
-        last_count, last_rows, last_s = self._last
+    def add_step(self, step: Step, result: StepResult, now: float, *, was_overlapped: bool) -> None:
+        last_count, last_rows, last_s, last_at = self._last
         count, rows = len(step), len(step) + sum([chunk.lookahead for chunk in step])
         model_s = result.seconds - result.draft_seconds
         is_usable = model_s > 0 and all(chunk.decodes for chunk in step)
-        self._last = count * is_usable, rows, model_s
+        self._last = count * is_usable, rows, model_s, now
         self._steps_unfaded += 1
         if not is_usable:
             return
@@ -54,8 +58,9 @@ class StepCosts:
         if result.draft_seconds:
             passes = max(chunk.lookahead for chunk in step if not chunk.drafts)
             self.draft_pass = _smoothed(self.draft_pass, result.draft_seconds / passes / plain_s)
-        if not was_overlapped:
-            self.host_gap = _smoothed(self.host_gap, (seconds - result.seconds) / plain_s)
+        if count == last_count and not was_overlapped:
+            idle_share = (now - last_at - result.seconds) / plain_s
+            self.host_gap = _smoothed(self.host_gap, idle_share / (1 + count / _GAP_STREAMS))
 
     def _add_ratio(self, rows: int, more_rows: int, ratio: float) -> None:
         """A Kalman filter's update, which gives the error mostly to the slopes that are least known."""

@@ -42,7 +42,7 @@ class Device:
         self._draft_s = 0.001 * max(0 if chunk.drafts else chunk.lookahead for chunk in step)
         rows = sum(chunk.num_rows for chunk in step)
         self._seconds = self.seconds_of(rows) * self._rng.lognormvariate(0, 0.05) + self._draft_s
-        self._free_at = max(self._free_at, self.rig.now + HOST_GAP_S) + self._seconds
+        self._free_at = max(self._free_at, self.rig.now + HOST_GAP_S + 0.00003 * len(step)) + self._seconds
 
     def sample(self, step, histories):
         result = StepResult(tuple(map(self._outcome, step)), self._seconds, draft_seconds=self._draft_s)
@@ -97,16 +97,16 @@ def test_an_edit_is_several_times_as_fast():
 
 
 @pytest.mark.parametrize("seconds_of", [memory_bound, cpu, compute_bound])
-@pytest.mark.parametrize("streams", [1, 16])
+@pytest.mark.parametrize("streams", [1, 16, 48])
 def test_unguessable_text_keeps_its_speed(seconds_of, streams):
     assert speedup(seconds_of, *map(unguessable, range(streams))) > 0.97
 
 
 def test_drafts_stop_where_rows_turn_out_dear_and_come_back_when_they_are_cheap():
     device = Device(compute_bound)
-    for _ in range(3):
-        device.run(edited(every=10))
-    assert device.drafted() < 60
+    first, _, third = (device.run(edited(every=10)) for _ in range(3))
+    assert third < first and third < 1.03 * Device(compute_bound, None).run(edited(every=10))
+    assert len(device.steps) > 450
     device.seconds_of = memory_bound
     for _ in range(12):
         device.run(edited(every=10))

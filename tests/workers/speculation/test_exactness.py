@@ -152,7 +152,7 @@ def test_graphs_verify_as_eager_steps_do_and_their_padding_writes_nothing(llama,
 def test_drafts_after_a_prompts_last_token_count_towards_the_penalties(llama):
     tiny, replies = Tiny(llama), []
     for lookahead in (None, lambda sequences: dict.fromkeys(sequences, Draft(8, (7,) * 8, "context"))):
-        node = tiny.add_to(rig := Rig(), drafts=False)
+        node = tiny.add_to(rig := Rig())
         node.scheduler.lookahead = lookahead
         rig.submit("a", [7], 12, logit_bias={7: 12.0}, frequency_penalty=2.0)
         rig.run()

@@ -124,12 +124,12 @@ def measure_draft_model(report: Report, args: argparse.Namespace) -> None:
     """A third server of this size would not fit beside the two."""
     model = args.model or prompts.LARGE
     workloads = {
-        f"{subject}, {kind}": (partial(_streams, texts, 1, args.max_tokens, sampling), 2)
+        f"{subject}, {kind}": (partial(_streams, texts, 1, args.max_tokens, sampling), 5)
         for subject, texts in (("chat", prompts.CHAT), ("code", prompts.CODE))
         for kind, sampling in (("greedy", {}), ("sampled", _CHAT_SAMPLING))
     }
     both = partial(_streams, prompts.CHAT + prompts.CODE, _STREAMS, args.max_tokens, _CHAT_SAMPLING)
-    workloads[f"both, sampled, {_STREAMS} streams"] = both, 1
+    workloads[f"both, sampled, {_STREAMS} streams"] = both, 3
     with _server(model, "off") as off:
         for method, flags in ("ngram", ()), ("draft", ("--speculative-model", args.speculative_model)):
             with _server(model, method, *flags) as on:

@@ -147,6 +147,14 @@ def test_a_draft_model_that_fails_is_seldom_asked_and_is_used_again_when_it_succ
     assert len(device.steps) < 500 + 1500 / 3 and any(step[0].slack for step in device.steps)
 
 
+@pytest.mark.parametrize(("seconds_of", "streams", "least"), [(compute_bound, 1, 0.97), (memory_bound, 24, 1.4)])
+def test_a_wrong_first_guess_at_the_cost_of_rows_does_not_last(seconds_of, streams, least):
+    """A steady acceptance would give equal steps, from which nothing is learnt."""
+    device, replies = Device(seconds_of, SETTINGS._replace(has_model=True)), [(list(range(10, 610)), [])] * streams
+    device.agreement = 0.75
+    assert Device(seconds_of, None).run(*replies) / device.run(*replies) > least
+
+
 def test_a_copy_with_no_edits_is_overlapped():
     device = Device(memory_bound)
     device.run(edited(3000, every=10**6))

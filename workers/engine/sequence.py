@@ -132,9 +132,10 @@ class Sequence:
 
     def decode_chunk(self, start: int, draft: Draft = _NO_DRAFT) -> Chunk:
         """Of its last token, or of the one that a step in flight will sample."""
-        tokens, slack = tuple(self.tokens[start : start + 1]), max(0, start - len(self.tokens))
-        own = self.request, self.row, start, start + 1, tokens, self.blocks.tables, True, _NOTHING
-        return Chunk(*own, draft.length, draft.tokens, slack, draft.source)
+        slack, (length, drafts, source) = start - len(self.tokens), draft
+        tokens, slack = ((self.tokens[start],), 0) if slack < 0 else ((), slack)
+        request, tables = self.request, self.blocks.tables
+        return Chunk(request, self.row, start, start + 1, tokens, tables, True, _NOTHING, length, drafts, slack, source)
 
     def append(self, token: int) -> Finish | None:
         """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""

@@ -92,13 +92,14 @@ class StepInputs:
     def pack(self, step: Step, graph: Shape | None = None) -> PackedStep:
         """Lays a step out, padded to a graph's shape if there is one. Each result must be loaded, in order."""
         updates = self._update_tables(step)
-        columns = [(it.row, it.start, it.end + it.lookahead, it.samples, not it.tokens, it.slack) for it in step]
-        table = np.fromiter(chain.from_iterable(columns), np.int32).reshape(-1, 6).T
-        rows, starts, ends, samples, unknown, slack = table
+        columns = [(it.row, it.start, it.end, it.lookahead, it.samples, not it.tokens, it.slack) for it in step]
+        table = np.fromiter(chain.from_iterable(columns), np.int32).reshape(-1, 7).T
+        rows, starts, ends, ahead, samples, unknown, slack = table
+        if verifies := bool(ahead.any()):
+            ends = ends + ahead
         counts, first_blocks = ends - starts, rows * self._widths[0]
         after = counts.cumsum()
         firsts, total = after - counts, int(counts.sum())
-        verifies = any(chunk.lookahead for chunk in step)
         wanted = np.arange(total) if verifies else after[samples > 0] - 1
         scored = [at + after[i] - chunk.end for i, chunk in enumerate(step) if chunk.scored for at in chunk.scored]
         if scored:

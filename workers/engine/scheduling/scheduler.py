@@ -125,7 +125,7 @@ class Scheduler:
         for sequence in sequences:
             if sequence is yielding:
                 spare = min(spare, self._short_step_tokens)
-            draft = drafts.get(sequence)
+            draft = drafts and drafts.get(sequence)
             chunks.append(chunk := self._with_draft(sequence, draft) if draft else self._chunk(sequence, spare + 1))
             if further := chunk.end - chunk.start - 1:
                 spare, has_prompts = spare - further, True

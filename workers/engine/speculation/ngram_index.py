@@ -7,6 +7,8 @@ ORDERS = (2, 5)  # The n of the n-grams, rising.
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _WORD = 2**64 - 1
 _FEWEST_SLOTS = 2**14
+_SMALL_SLOTS = 2**16  # A first slice would touch every page of a larger table, whose faults take milliseconds.
+_FIRST_SLICE = 32
 
 
 def hashes_at(tokens: list[int], end: int) -> list[int]:
@@ -30,6 +32,7 @@ class NgramIndex:
         self._table = np.zeros(2**bits, np.int32)
         self._ends = self._table.data  # The same, and quicker for one entry.
         self._backlog: list[range] = []  # The ends of the n-grams that are still to be added.
+        self._slice = _FIRST_SLICE if 2**bits > _SMALL_SLOTS else capacity  # The most that `work_off` takes. It grows.
 
     def find(self, ngram_hash: int) -> int:
         """Where that n-gram ends, or 0."""
@@ -47,7 +50,8 @@ class NgramIndex:
         """Adds up to so many of the backlog's places, the newest first, and returns how many."""
         if not (self._backlog and budget > 0):
             return 0
-        waiting = self._backlog.pop()
+        waiting, budget = self._backlog.pop(), min(budget, self._slice)
+        self._slice = max(self._slice, budget * 3 // 2)
         ends, reach = waiting[-budget:], ORDERS[-1]
         self.add_later(waiting[:-budget])
         padding = [0] * (reach - ends.start)

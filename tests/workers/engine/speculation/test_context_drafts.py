@@ -59,10 +59,10 @@ def test_a_prediction_is_found_after_a_long_preamble_and_after_a_migration():
 
 def test_a_long_prompt_is_indexed_a_slice_at_a_time_from_its_end():
     prompt = list(range(100, 100_100))
-    reply = Reply(prompt).write([100_000, 100_001])
-    assert reply.draft(1) == [100_002]
+    reply = Reply(prompt).write([100_080, 100_081])
+    assert reply.draft(1) == [100_082]
     assert reply.write([1, 200, 201]).draft() == []
-    assert reply.write([*range(2, 30), *range(300, 305)]).draft(1) == [305]
+    assert reply.write([*range(2, 40), *range(300, 305)]).draft(1) == [305]
 
 
 def test_acceptance_falls_with_wrong_guesses_and_rises_with_right_ones_though_none_is_verified():

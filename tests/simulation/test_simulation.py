@@ -116,7 +116,7 @@ def trace_of(seed):
     ("seeds", "wanted"),
     [
         ([*range(300), 470, 731], PATHS),
-        ([*filter(speculates, range(400)), 714], DRAFT_PATHS),
+        ([*filter(speculates, range(400)), 714, 733, 1173, 1198], DRAFT_PATHS),
         ([*range(780, 880), 897, 956], VLLM_PATHS),
     ],
     ids=["native", "drafts", "vLLM"],

@@ -130,8 +130,10 @@ class StepInputs:
             slots[:], block_starts[: len(step)] = NO_SLOT, rows * self._widths[group]
             if group < self._num_attention:
                 slots[:total] = self._host_tables[self._origins[group] :][entries] * self._block_size + offset
-        logit_rows[:] = np.arange(shape.logits) if shape.verifies else 0
-        logit_rows[: len(wanted)] = wanted
+        if shape.verifies:  # Its padding too.
+            logit_rows[:] = np.arange(shape.logits)
+        else:
+            logit_rows[: len(wanted)] = wanted
         seq_lens[: len(step)] = ends
         row_starts[: len(step)] = firsts
         row_starts[len(step) :] = np.arange(total, shape.tokens + 1) if shape.decodes == shape.tokens else total

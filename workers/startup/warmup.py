@@ -10,7 +10,7 @@ import numpy.typing as npt
 from kvrelay.core.protocol.wire import Request, SamplingParams
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import MAX_SCORED, MOST_DRAFTS, Chunk, Step, state_table
+from kvrelay.workers.engine.step import MAX_SCORED, MOST_DRAFTS, Chunk, Draft, Step, state_table
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import CheckedKernels
@@ -75,8 +75,7 @@ def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
 def with_drafts(sequence: Sequence, count: int) -> Chunk:
     """A decode that takes the sequence's last tokens as its drafts."""
     start = len(sequence.tokens) - count - 1
-    drafts = tuple(sequence.tokens[start + 1 :])
-    return msgspec.structs.replace(sequence.chunk(start, start + 1, True), lookahead=count, drafts=drafts)
+    return sequence.decode_chunk(start, Draft(count, tuple(sequence.tokens[start + 1 :])))
 
 
 def check_kernels(runner: Runner) -> None:

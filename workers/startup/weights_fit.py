@@ -10,10 +10,11 @@ import torch
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.errors import StartupError, naming_draft
+from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import free_ram, gib
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.startup.device import choose_device
+from kvrelay.workers.startup.speculation import DraftLoader
 from kvrelay.workers.tensors.shard import Shard
 
 
@@ -40,8 +41,7 @@ def check_ahead(
     by_shard = {
         it: ModelLoader(checkpoint, True, trusted, it, config.quantization).weight_bytes(dtype) for it in set(shards)
     }
-    with naming_draft():
-        draft_bytes = ModelLoader(draft, True, trusted).weight_bytes(dtype) if draft else 0
+    draft_bytes = DraftLoader(config, draft).weight_bytes(dtype) if draft else 0
     needs = [by_shard[shard] + (draft_bytes if shard.rank == 0 else 0) for shard in shards]
     if device.type == "cuda":
         cards = [torch.cuda.get_device_properties(it).total_memory for it in range(torch.cuda.device_count())]

@@ -50,7 +50,7 @@ class Drafting(NamedTuple):
         if self.host_gap is not None:
             return result
         seconds = scenario.step_s * scenario.draft_rng.random()
-        proposes = any(chunk.lookahead > len(chunk.drafts) for chunk in step)
+        proposes = any(chunk.lacks_drafts for chunk in step)
         return replace(result, seconds=seconds, draft_seconds=seconds / 8 * proposes)
 
 

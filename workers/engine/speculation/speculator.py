@@ -68,17 +68,18 @@ class Speculator:
 
     def plan(self, sequences: list[Sequence]) -> dict[Sequence, Draft] | None:
         """A `Lookahead`."""
-        drafting = [(it, state) for it in sequences if (state := self._sequences.get(it))]
-        if len(sequences) >= self._settings.most_rows or not drafting:
+        streams, costs = len(sequences), self.costs
+        if streams >= self._settings.most_rows:
+            return {}
+        if not (drafting := [(it, state) for it in sequences if (state := self._sequences.get(it))]):
             return {}
         if self._settings.shape_changes_bits and any(it.request.params.is_seeded for it in sequences):
             if len({it.request.client_request for it in sequences}) == 1:
-                return self._plan_repeatably(drafting, len(sequences))
+                return self._plan_repeatably(drafting, streams)
             drafting = [(it, state) for it, state in drafting if not it.request.params.is_seeded]
-        drafts, stale_rows = self._choose(drafting, len(sequences), self.costs)
+        drafts, stale_rows = self._choose(drafting, streams, costs)
         if not self._in_flight:
             return drafts
-        streams, costs = len(sequences), self.costs
         lost = sum([state.onsets for _, state in drafting]) / streams * (1 - _least_chance(streams, costs))
         if stale_rows:
             rows = sum(draft.length for draft in drafts.values())

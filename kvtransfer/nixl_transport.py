@@ -5,8 +5,6 @@ import os
 import queue
 import time
 from contextlib import suppress
-from dataclasses import replace
-from math import inf
 from typing import NamedTuple
 
 import msgspec
@@ -17,14 +15,11 @@ from kvrelay.core.process.background import start_thread
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.local_ucx import PeerProcess, close_port
 from kvrelay.kvtransfer.nixl_internals import Agent
-from kvrelay.kvtransfer.transport import ReadEnded, after_all, check_blocks, part_to_read
+from kvrelay.kvtransfer.transport import ReadEnded, check_blocks, part_to_read
 
 # A read over TCP advances only while it is polled or the progress thread runs. One that stays open
 # has a frozen peer, and is polled less and less often.
 _POLL_S = (50e-6, 0.05)
-# A read that is posted just as UCX finishes connecting can hang until another read is posted on that connection. It
-# happens to about one connection in 10,000. So a first read that takes this long is followed by a read of one block.
-_NUDGE_AFTER_S = 0.25
 
 
 class _Region(msgspec.Struct):
@@ -62,12 +57,10 @@ class NixlTransport:
         self._local = _Pool(self._agent.local_name, region, {})
         self._describe(self._local, 0, region.block_bytes)
         self._peers: dict[bytes, _Pool] = {}  # By endpoint.
-        # By endpoint, until its first read ends: when that began, and when it is next nudged.
-        self._nudges: dict[bytes, tuple[float, float]] = {}
         self._forgotten: set[bytes] = set()  # To be disconnected once their open reads have ended.
 
         # The agent has no lock, so from here on only this thread touches it.
-        self._queue: queue.SimpleQueue[tuple[Read, ReadEnded] | bytes | None] = queue.SimpleQueue()
+        self._queue: queue.Queue[tuple[Read, ReadEnded] | bytes | None] = queue.Queue()
         self._thread = start_thread("nixl", self._run)
 
     def read(self, read: Read, ended: ReadEnded) -> None:
@@ -97,22 +90,10 @@ class NixlTransport:
             for handle, (read, ended) in list(open_reads.items()):
                 if self._has_ended(handle, read, ended):
                     del open_reads[handle]
-            if self._nudges:
-                self._nudge(open_reads)
             for endpoint in self._forgotten.difference(read.endpoint for read, _ in open_reads.values()):
                 self._forgotten.remove(endpoint)
                 self._disconnect(endpoint)
         self._shut_down(open_reads)
-
-    def _nudge(self, open_reads: dict[int, tuple[Read, ReadEnded]]) -> None:
-        for handle, (read, ended) in list(open_reads.items()):
-            began_at, due_at = self._nudges.get(read.endpoint, (inf, inf))
-            if (now := time.monotonic()) >= due_at:
-                self._nudges[read.endpoint] = began_at, began_at + 4 * (now - began_at)
-                both_ended, again = after_all(2, ended), replace(read, remote=read.remote[:1], local=read.local[:1])
-                open_reads[handle] = read, both_ended
-                if (second := self._post(again, both_ended)) is not None:
-                    open_reads[second] = again, both_ended
 
     def _post(self, read: Read, ended: ReadEnded) -> int | None:
         handle = None
@@ -146,7 +127,6 @@ class NixlTransport:
         return True
 
     def _end(self, handle: int | None, read: Read, ended: ReadEnded, error: Exception | None) -> None:
-        self._nudges.pop(read.endpoint, None)
         if error is not None:  # NIXL never mends a broken connection, although the peer may live on.
             self._forgotten.add(read.endpoint)
         if handle is not None:
@@ -158,7 +138,6 @@ class NixlTransport:
         region = msgspec.msgpack.decode(endpoint, type=_Region)
         process = PeerProcess(region.pid) if region.pid else None
         self._peers[endpoint] = _Pool(self._agent.connect(region.agent).decode(), region, {}, process)
-        self._nudges[endpoint] = (now := time.monotonic()), now + _NUDGE_AFTER_S
         return self._peers[endpoint]
 
     def _disconnect(self, endpoint: bytes) -> None:

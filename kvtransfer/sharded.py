@@ -5,13 +5,14 @@ after another, so what one rank wants of another is one run of bytes in each blo
 heads of its own.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from kvrelay.kvtransfer.handoff import BlockPart, Read
-from kvrelay.kvtransfer.transport import ReadEnded, Transport, after_all
+from kvrelay.kvtransfer.transport import ReadEnded, Transport
 
 
 class HeadSplit(msgspec.Struct):
@@ -44,7 +45,7 @@ class ShardedTransport:
         except (msgspec.DecodeError, ValueError) as error:
             ended(f"the peer's pool cannot be read: {error}")
             return
-        part_ended = after_all(len(parts), ended)
+        part_ended = _after_all(len(parts), ended)
         for rank, endpoint, part in parts:
             rank.read(Read(read.id, endpoint, read.remote, read.local, part), part_ended)
 
@@ -83,6 +84,21 @@ class ShardedTransport:
                 count = min(end, held_to) - head
                 yield rank, source, BlockPart((head - held_from) * size, (head - first) * size, count * size)
                 head += count
+
+
+def _after_all(count: int, ended: ReadEnded) -> ReadEnded:
+    """A part that fails does not end the read, since the others may still be writing to its blocks."""
+    results: list[str | None] = []
+    lock = threading.Lock()
+
+    def part_ended(error: str | None) -> None:
+        with lock:
+            results.append(error)
+            last = len(results) == count
+        if last:
+            ended(next((result for result in results if result is not None), None))
+
+    return part_ended
 
 
 def _geometry(group: HeadSplit) -> tuple[int, int]:

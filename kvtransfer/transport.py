@@ -1,6 +1,5 @@
 """The interface of a transport of KV blocks, and the checks that every transport makes."""
 
-import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -26,21 +25,6 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Stops serving the pool, and ends the open reads."""
-
-
-def after_all(count: int, ended: ReadEnded) -> ReadEnded:
-    """A part that fails does not end the read, since the others may still be writing to its blocks."""
-    results: list[str | None] = []
-    lock = threading.Lock()
-
-    def part_ended(error: str | None) -> None:
-        with lock:
-            results.append(error)
-            last = len(results) == count
-        if last:
-            ended(next((result for result in results if result is not None), None))
-
-    return part_ended
 
 
 def part_to_read(read: Read, remote_block_bytes: int, local_block_bytes: int) -> BlockPart:

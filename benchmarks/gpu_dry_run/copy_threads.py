@@ -30,7 +30,7 @@ class CopyThreads(Ledger):
         self._streams: dict[str, Stream] = {}  # By thread.
         self._may_end = threading.Event()
         self._paused = threading.Semaphore(0)  # A copy waits for the card, or is over.
-        self._ended = queue.SimpleQueue[bool]()  # False if its thread has died.
+        self._ended = queue.Queue[bool]()  # False if its thread has died.
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def _transfer(worker: Worker, config: ServeConfig, secret: bytes, stack: ExitSta
     stack.callback(reader.close)
 
     def transfer() -> None:
-        ended: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        ended: queue.Queue[str | None] = queue.Queue()
         reader.read(Read(0, source.endpoint, blocks[::-1], blocks), ended.put)
         if error := ended.get():
             raise StartupError(f"The timed transfer failed: {error}.")

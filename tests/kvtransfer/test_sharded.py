@@ -50,7 +50,7 @@ def test_each_rank_gets_its_own_heads_and_nothing_else_changes(name, total, thei
             return transport, pools
 
         (source, _), (target, pools) = group(whole, theirs), group(expected := torch.zeros_like(whole), ours)
-        target.read(Read(0, source.endpoint, remote, local), (ended := queue.SimpleQueue()).put)
+        target.read(Read(0, source.endpoint, remote, local), (ended := queue.Queue()).put)
         assert ended.get(timeout=30) is None
     expected[local] = whole[remote]
     for pool, (first, end) in zip(pools, heads_of(ours, total), strict=True):
@@ -73,7 +73,7 @@ def test_a_draft_models_kv_goes_between_the_first_ranks_with_the_first_group(nam
             stack.callback((it := ShardedTransport(ranks, [HeadSplit(200, heads_of(len(pools), 2))] * 2, place)).close)
             return it
 
-        heads, draft, ended = torch.randn(8, 2, 50), torch.randn(8, 30), queue.SimpleQueue()
+        heads, draft, ended = torch.randn(8, 2, 50), torch.randn(8, 30), queue.Queue()
         our_heads, our_draft = torch.zeros_like(heads), torch.zeros_like(draft)
         pools, place = group(our_heads, our_draft, ours)
         source, target = transport(*group(heads, draft, theirs)), transport(pools, place)

@@ -1,6 +1,7 @@
 """The contract that every transport keeps, against a peer in another process."""
 
 import errno
+import itertools
 import multiprocessing
 import os
 import queue
@@ -50,7 +51,7 @@ class Link:
         self.endpoint = ours.recv()
 
     def start(self, remote, local, endpoint=None, part=None):
-        ended = queue.SimpleQueue()
+        ended = queue.Queue()
         self.transport.read(Read(0, endpoint or self.endpoint, remote, local, part), ended.put)
         return ended
 
@@ -207,7 +208,7 @@ def test_nothing_lands_after_a_read_from_a_frozen_peer_has_ended_and_a_dead_peer
 
 def test_tcp_serves_nothing_without_the_secret():
     server = open_transport("tcp", REMOTE, "127.0.0.1", b"secret", 5)
-    pool, ended = torch.zeros_like(REMOTE), queue.SimpleQueue()
+    pool, ended = torch.zeros_like(REMOTE), queue.Queue()
     client = open_transport("tcp", pool, "127.0.0.1", b"another", 5)
     client.read(Read(0, server.endpoint, [0], [0]), ended.put)
     assert ended.get(timeout=20) and not pool.any()
@@ -228,7 +229,7 @@ def test_tcp_accepts_again_after_running_out_of_file_descriptors(monkeypatch):
     monkeypatch.setattr(socket.socket, "accept", fail_once)
     server = open_transport("tcp", REMOTE, "127.0.0.1", b"secret", 5)
     wait_for(lambda: not errors)
-    pool, ended = torch.zeros_like(REMOTE), queue.SimpleQueue()
+    pool, ended = torch.zeros_like(REMOTE), queue.Queue()
     client = open_transport("tcp", pool, "127.0.0.1", b"secret", 5)
     client.read(Read(0, server.endpoint, [0], [0]), ended.put)
     assert ended.get(timeout=20) is None and torch.equal(pool[0], REMOTE[0])
@@ -237,7 +238,7 @@ def test_tcp_accepts_again_after_running_out_of_file_descriptors(monkeypatch):
 
 
 def test_tcp_reads_from_a_silent_peer_wait_for_one_timeout_between_them():
-    client, ended = open_transport("tcp", torch.zeros_like(REMOTE), "127.0.0.1", b"secret", 0.1), queue.SimpleQueue()
+    client, ended = open_transport("tcp", torch.zeros_like(REMOTE), "127.0.0.1", b"secret", 0.1), queue.Queue()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = msgspec.msgpack.encode(msgspec.msgpack.decode(client.endpoint) | {"port": silent.getsockname()[1]})
         all_queued = threading.Event()  # Until then, a read that needs no connection holds the peer's thread.
@@ -261,17 +262,18 @@ def test_without_nixl_auto_says_that_it_chose_tcp_and_naming_nixl_is_an_error(mo
 
 
 @pytest.mark.skipif("nixl" not in NAMES, reason="NIXL exists only for Linux")
-def test_a_first_read_that_hangs_until_another_is_posted_still_ends(monkeypatch):
-    """UCX does that now and then, when the read meets the end of its handshake."""
+def test_an_open_read_is_polled_again_even_if_the_pause_is_over_before_the_wait_begins(monkeypatch):
+    """A thread that loses its core meets that. Some queues then wait for the next job, however long that takes."""
+    monkeypatch.setattr("kvrelay.kvtransfer.nixl_transport._POLL_S", (1e-9, 1e-9))
     source, target = torch.randn(4, 64), torch.zeros(4, 64)
     theirs, ours = (open_transport("nixl", pool, "127.0.0.1", b"secret", 10) for pool in (source, target))
-    posted, post, is_running = [], ours._agent.post, ours._agent.is_running
-    monkeypatch.setattr(ours._agent, "post", lambda handle: (posted.append(handle), post(handle)))
-    monkeypatch.setattr(ours._agent, "is_running", lambda handle: len(posted) < 2 or is_running(handle))
+    too_early, is_running = itertools.cycle([True, False]), ours._agent.is_running
+    monkeypatch.setattr(ours._agent, "is_running", lambda handle: next(too_early) or is_running(handle))
     try:
-        ours.read(Read(0, theirs.endpoint, [1, 2], [3, 0]), (ended := queue.SimpleQueue()).put)
-        assert ended.get(timeout=20) is None
+        for _ in range(20_000):
+            ours.read(Read(0, theirs.endpoint, [1, 2], [3, 0]), (ended := queue.Queue()).put)
+            assert ended.get(timeout=20) is None
     finally:
         ours.close()
         theirs.close()
-    assert torch.equal(target[[3, 0]], source[1:3]) and not target[1:3].any() and ended.empty()
+    assert torch.equal(target[[3, 0]], source[1:3]) and not target[1:3].any()

@@ -237,7 +237,7 @@ class Rig:
 
     def carry_out(self, node, read, error=None):
         if node.transport:
-            ended = queue.SimpleQueue()
+            ended = queue.Queue()
             node.transport.read(read, ended.put)
             error = ended.get(timeout=30)
         else:

@@ -20,7 +20,7 @@ class RankCopier:
         self._files = files
         self._readers = ThreadPoolExecutor(_READERS, "disk-read")
         self._queues = {
-            kind: queue.SimpleQueue[tuple[Copy, CopyEnded] | None]() for kind in (ToHost, ToDevice, ToDisk, FromDisk)
+            kind: queue.Queue[tuple[Copy, CopyEnded] | None]() for kind in (ToHost, ToDevice, ToDisk, FromDisk)
         }
         for kind, jobs in self._queues.items():
             start_thread(kind.__name__, partial(self._run, jobs))
@@ -33,7 +33,7 @@ class RankCopier:
         for jobs in self._queues.values():
             jobs.put(None)
 
-    def _run(self, jobs: "queue.SimpleQueue[tuple[Copy, CopyEnded] | None]") -> None:
+    def _run(self, jobs: queue.Queue[tuple[Copy, CopyEnded] | None]) -> None:
         while job := jobs.get():
             copy, ended = job
             ended([index for index, is_done in enumerate(self._carry_out(copy)) if not is_done])

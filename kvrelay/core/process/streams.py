@@ -20,8 +20,9 @@ class _Backlog:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._queue: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
-        self._lock = threading.RLock()  # A signal's handler may log.
+        # A signal's handler may log, so both must be reentrant.
+        self._queue = queue.SimpleQueue[bytes | threading.Event]()  # noqa: TID251  (No `get` has a timeout.)
+        self._lock = threading.RLock()
         self._waiting_bytes = 0
         threading.Thread(target=self._run, name="output", daemon=True).start()
         atexit.register(self._finish)

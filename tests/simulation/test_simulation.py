@@ -79,6 +79,7 @@ DRAFT_PATHS = {
         *("behind other drafts", "behind a token in flight", "a prompt follows them", "the next step moves back"),
         *("accepted under a grammar", "a grammar stops short", "their mask is late", "their request has ended"),
         *("their request is suspended", "accepted past a stop token", "rejected in a full block", "after a migration"),
+        *("they overflow", "they overflow before another step"),
     ],
     "prefix hit: ": ["device", "host", "disk", "peer"],
 }

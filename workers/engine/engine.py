@@ -205,6 +205,8 @@ class Engine:
         self.milestones += self._speeds.add_step(scheduler.in_flight[0], result, seconds, scheduler.share_in_use())
         if result.late_rows:
             waits.begin_for_late_masks(result.late_rows)
+        if self.speculator:
+            self.speculator.retry_overflows(result)
         for chunk, sequence, output in zip(*(scheduled := scheduler.update()), result.outcomes, strict=True):
             if sequence.num_computed < chunk.end:
                 self.milestones += not sequence.blocks

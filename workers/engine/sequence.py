@@ -50,6 +50,7 @@ class Sequence:
     # It is scheduled while `num_scheduled` is below this. 0 while it waits for its grammar.
     limit: int = field(init=False)
     discards: bool = False  # What the steps in flight compute for it is not wanted.
+    takes_drafts: bool = True
     queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
     row: int = NO_ROW  # In the runner's persistent arrays, while it runs.
     num_cached_blocks: int = 0  # Its leading blocks that have been offered to the prefix cache.

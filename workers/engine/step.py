@@ -37,6 +37,7 @@ class Finish:
 
 STOP = Finish("stop")
 LENGTH = Finish("length")
+NOT_FINITE = Finish("error", "The model's scores for the next token were not finite numbers.")
 
 
 class GrammarState(Protocol):

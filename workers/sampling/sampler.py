@@ -14,15 +14,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.protocol.wire import SamplingParams, Token
-from kvrelay.workers.engine.step import Chunk, Finish, Histories, SamplerOutput
+from kvrelay.workers.engine.step import NOT_FINITE, Chunk, Finish, Histories, SamplerOutput
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.sampling import logits_processors
 from kvrelay.workers.sampling.logits_processors import RowHistory
 from kvrelay.workers.sampling.logprobs import Logprobs
 from kvrelay.workers.sampling.verification import Verification
 from kvrelay.workers.tensors.batch import copy_to, to_device, to_host
-
-NOT_FINITE = Finish("error", "The model's scores for the next token were not finite numbers.")
 
 _NO_KEYS = bytes(8)  # A greedy row needs none.
 

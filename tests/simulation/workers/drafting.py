@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvrelay.workers.engine.sequence import NO_ROW
 from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
+from kvrelay.workers.engine.step import NOT_FINITE, SamplerOutput
 from tests.simulation.world import ViolationError
 from tests.support.drafters import KINDS, RUNNERS, BoastingDrafter, Guesser, draft_at_random
 
@@ -54,6 +55,15 @@ class Drafting(NamedTuple):
         return replace(result, seconds=seconds, draft_seconds=seconds / 8 * proposes)
 
 
+def with_overflows(step, result):
+    """A few last drafts spoil their chunks. It draws nothing, so other runs stay as they are."""
+    outcomes = [
+        SamplerOutput(finish=NOT_FINITE) if chunk.drafts and (chunk.drafts[-1] + chunk.end) % 61 == 0 else outcome
+        for chunk, outcome in zip(step, result.outcomes, strict=True)
+    ]
+    return replace(result, outcomes=tuple(outcomes))
+
+
 def check_step(scheduler, config, counts):
     """The newest step must be one that the real runner can take."""
     step, sequences = scheduler.in_flight[-1]
@@ -86,6 +96,10 @@ def count_result(scheduler, result, counts):
         if sequence.discards or chunk.row in result.late_rows:
             counts["drafts: their request has ended"] += sequence.queue is None
             counts["drafts: their mask is late"] += not sequence.discards
+            continue
+        if outcome.finish is NOT_FINITE:
+            counts["drafts: they overflow"] += 1
+            counts["drafts: they overflow before another step"] += sequence.num_scheduled > chunk.end + chunk.lookahead
             continue
         ids, size = tuple(token.id for token in outcome.tokens), scheduler.block_size
         accepted = max(0, len(ids) - 1)

@@ -138,7 +138,7 @@ class NativeWorker(Worker):
         late_rows = frozenset(row for row in histories if self.world.rng.random() < 0.1)
         result = self._runner.conclude(step, histories, late_rows)
         if self._scenario.drafting:
-            result = self._scenario.drafting.timed(step, result, self._scenario)
+            result = self._scenario.drafting.timed(step, drafting.with_overflows(step, result), self._scenario)
         self._call_soon(self._finish_step, result)
 
     def _finish_step(self, result):

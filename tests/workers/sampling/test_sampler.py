@@ -10,11 +10,11 @@ from kvrelay.core.protocol.wire import Request, SamplingParams
 from kvrelay.frontend.constraints import Regex
 from kvrelay.frontend.grammar.compiler import to_grammar
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import STOP
+from kvrelay.workers.engine.step import NOT_FINITE, STOP
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.sampling import _lowest_in_top_p
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
-from kvrelay.workers.sampling.sampler import NOT_FINITE, Sampler
+from kvrelay.workers.sampling.sampler import Sampler
 
 LOGITS = torch.tensor([2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0, 0.7])
 

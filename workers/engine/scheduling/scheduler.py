@@ -93,6 +93,10 @@ class Scheduler:
         sequence.limit = 0
         sequence.discards = sequence.num_scheduled > sequence.num_computed
 
+    def retry_without_drafts(self, sequence: Sequence) -> None:
+        """Its chunks in flight are dropped. When they have ended, it goes on from before them, and never has drafts."""
+        sequence.discards, sequence.takes_drafts = True, False
+
     def isolate(self, sequence: Sequence | None) -> None:
         """From now on only this sequence is scheduled, and it may preempt any other. None ends the isolation."""
         if earlier := self._admission.isolated:
@@ -125,7 +129,7 @@ class Scheduler:
         for sequence in sequences:
             if sequence is yielding:
                 spare = min(spare, self._short_step_tokens)
-            draft = drafts and drafts.get(sequence)
+            draft = drafts and sequence.takes_drafts and drafts.get(sequence)
             chunks.append(chunk := self._with_draft(sequence, draft) if draft else self._chunk(sequence, spare + 1))
             if further := chunk.end - chunk.start - 1:
                 spare, has_prompts = spare - further, True
@@ -202,7 +206,7 @@ class Scheduler:
             admission.admit(self.waiting, now, self._budget())
         if admission.awaits_steps:
             return []
-        sequences = [it for it in self._runnable() if it.num_scheduled < it.limit]
+        sequences = [it for it in self._runnable() if it.num_scheduled < it.limit and not it.discards]
         if admission.awaits_blocks:
             return [it for it in sequences if it.num_scheduled < it.blocks.room]
         return sequences

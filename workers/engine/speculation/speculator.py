@@ -20,7 +20,7 @@ from kvrelay.workers.engine.speculation.context_drafter import ContextDrafter
 from kvrelay.workers.engine.speculation.draft_lengths import choose_lengths
 from kvrelay.workers.engine.speculation.drafters import Drafter, GrammarDrafter, ModelDrafter, Proposal
 from kvrelay.workers.engine.speculation.step_costs import StepCosts
-from kvrelay.workers.engine.step import DRAFT_MASKS_S, MOST_DRAFTS, Chunk, Draft, StepResult
+from kvrelay.workers.engine.step import DRAFT_MASKS_S, MOST_DRAFTS, NOT_FINITE, Chunk, Draft, StepResult
 
 _FEWEST_ROWS = 64  # A step with drafts may have this many, even in a smaller batch.
 _INDEXED_TOKENS = 4096  # After each step, for all sequences together.
@@ -60,6 +60,7 @@ class Speculator:
         self.costs = StepCosts(settings.free_rows)
         self._unmeasured_costs = StepCosts(settings.free_rows)
         self._settings = settings
+        self._scheduler = scheduler
         self._in_flight = scheduler.in_flight
         self._sequences: dict[Sequence, _Drafting] = {}
         self._accepted: dict[Sequence, int] = {}  # In the step whose result is being taken.
@@ -86,6 +87,17 @@ class Speculator:
             lost += (costs.growth(streams, streams + rows) - 1) * stale_rows / rows
         return None if lost > costs.idle_share(streams) else drafts
 
+    def retry_overflows(self, result: StepResult) -> None:
+        """Call it before the scheduler takes the result.
+
+        A draft whose KV is not finite also spoils the rows before it, since attention weighs its values by zero.
+        Only a step with no drafts can show whether the request itself fails.
+        """
+        for chunk, sequence, output in zip(*self._in_flight[0], result.outcomes, strict=True):
+            if chunk.lookahead and output.finish is NOT_FINITE and not sequence.discards:
+                self._scheduler.retry_without_drafts(sequence)
+                self.forget(sequence)
+
     def note_verified(self, sequence: Sequence, chunk: Chunk, accepted: int) -> None:
         counts = self._counts[chunk.draft_source]
         counts.proposed += chunk.lookahead
@@ -104,6 +116,8 @@ class Speculator:
             if not chunk.decodes or sequence.num_computed < chunk.end or sequence.queue is None:
                 continue
             if (state := self._sequences.get(sequence)) is None:
+                if not sequence.takes_drafts:
+                    continue
                 state = self._sequences[sequence] = _Drafting(self.make_drafters(sequence))
             chance = 0.0
             for drafter in state.drafters:

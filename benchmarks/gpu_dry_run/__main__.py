@@ -37,7 +37,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
 from kvrelay.benchmarks.harness.published.catalogue import Files, catalogue
 from kvrelay.benchmarks.harness.random_model import LLAMA_1B, LLAMA_8B, QWEN3_30B
 from kvrelay.core.config import flag_name

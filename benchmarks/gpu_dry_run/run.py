@@ -9,18 +9,18 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
-from kvrelay.benchmarks.gpu_dry_run.copy_threads import CopyThreads
 from kvrelay.benchmarks.gpu_dry_run.draft_traffic import DraftTraffic
-from kvrelay.benchmarks.gpu_dry_run.host import CARDS_IN_A_NODE
-from kvrelay.benchmarks.gpu_dry_run.kernels import Build, Launches
-from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Fault, Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.fake_card.copy_threads import CopyThreads
+from kvrelay.benchmarks.gpu_dry_run.fake_card.host import CARDS_IN_A_NODE
+from kvrelay.benchmarks.gpu_dry_run.fake_card.kernels import Build, Launches
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Cost, Fault, Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ranks import other_ranks
+from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import fake_cuda, fake_tensors
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.loading.folder import checkpoint_of
 from kvrelay.benchmarks.gpu_dry_run.loading.whole import WholeModel
-from kvrelay.benchmarks.gpu_dry_run.ranks import other_ranks
-from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda, fake_tensors
 from kvrelay.benchmarks.gpu_dry_run.scenarios import FAMILY_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
-from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.tier_traffic import TierTraffic
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic, new_engine
 from kvrelay.benchmarks.harness.published.catalogue import Files, Published

@@ -2,10 +2,10 @@
 
 import random
 
-from kvrelay.benchmarks.gpu_dry_run.copy_threads import CopyThreads
-from kvrelay.benchmarks.gpu_dry_run.host import CARDS_IN_A_NODE, LIMIT_BYTES, PROCESS_BYTES
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
-from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
+from kvrelay.benchmarks.gpu_dry_run.fake_card.copy_threads import CopyThreads
+from kvrelay.benchmarks.gpu_dry_run.fake_card.host import CARDS_IN_A_NODE, LIMIT_BYTES, PROCESS_BYTES
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.traffic import MOST_RECOMPUTED, OWNER, Traffic
 from kvrelay.core.process.ram import gib
 from kvrelay.core.protocol import wire

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Cost, Ledger
 from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire

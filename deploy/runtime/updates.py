@@ -11,7 +11,7 @@ from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
 
 if TYPE_CHECKING:
-    from kvrelay.frontend.generation.served_model import ServedModel
+    from kvrelay.frontend.preprocessing.served_model import ServedModel
     from kvrelay.frontend.server.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Loader:
 
 def load_model(launch: LaunchConfig, beside: "ServedModel | None" = None) -> "ServedModel":
     launch = node.settle_in(launch, with_weights=False)
-    from kvrelay.frontend.generation.served_model import ServedModel
+    from kvrelay.frontend.preprocessing.served_model import ServedModel
 
     with node.naming_originals(launch):
         return ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder, beside)

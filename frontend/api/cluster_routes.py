@@ -8,7 +8,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvrelay.core.errors import ForbiddenError, InvalidRequestError, UnavailableError
-from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.delivery import JsonResponse
 from kvrelay.frontend.http.middleware import VISIT
 from kvrelay.frontend.monitoring.monitor import Monitor
@@ -18,6 +17,7 @@ from kvrelay.frontend.monitoring.reports.health import check_health
 from kvrelay.frontend.monitoring.reports.metrics import CONTENT_TYPE, Scrape
 from kvrelay.frontend.monitoring.reports.summary import Summary
 from kvrelay.frontend.monitoring.visit import Visit
+from kvrelay.frontend.preprocessing.versions import Versions
 
 ADMIN_PATHS = ("/cluster", "/status", "/metrics")
 LOOKUP_PATH = "/requests/"

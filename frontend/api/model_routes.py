@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvrelay.frontend.generation.served_model import ServedModel
-from kvrelay.frontend.generation.versions import Versions, not_served
 from kvrelay.frontend.http.delivery import JsonResponse
+from kvrelay.frontend.preprocessing.served_model import ServedModel
+from kvrelay.frontend.preprocessing.versions import Versions, not_served
 
 
 class ModelRoutes:

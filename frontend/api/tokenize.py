@@ -11,7 +11,7 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.api.fields.bodies import Body
 from kvrelay.frontend.api.openai.chat import ChatBody
-from kvrelay.frontend.generation.preprocessor import Preprocessor
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 
 MAX_TEXT_BYTES = 2**25  # Of /detokenize's answer. One token can stand for a hundred bytes.
 

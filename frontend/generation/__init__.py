@@ -1,1 +1,1 @@
-"""The one internal request: its preprocessing, and its run on the cluster."""
+"""The one internal request, and its run on the cluster."""

@@ -14,9 +14,9 @@ from starlette.types import Receive, Scope, Send
 from kvrelay.core.errors import RequestError
 from kvrelay.frontend.generation.footprint import count_logprobs, size_of_finished
 from kvrelay.frontend.generation.generation import ClientGoneError, Generation
-from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.http.memory_budget import HOLD, Hold
 from kvrelay.frontend.output.events import Delta, Usage, fold
+from kvrelay.frontend.preprocessing.preprocessing_pool import PreprocessingPool
 
 T = TypeVar("T")
 

@@ -29,10 +29,7 @@ from kvrelay.frontend.api.tokenize import DetokenizeBody, TokenizeChatBody, Toke
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation.footprint import Footprint, footprint
 from kvrelay.frontend.generation.generation import Generation
-from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.generation.request import ChildRequest, GenerationRequest
-from kvrelay.frontend.generation.served_model import ServedModel
-from kvrelay.frontend.generation.versions import Backend, Versions, choose
 from kvrelay.frontend.http.budgeted_route import BudgetedRoute
 from kvrelay.frontend.http.delivery import GenerationResponse, JsonResponse, watching_client
 from kvrelay.frontend.http.memory_budget import HOLD, Budget, Hold
@@ -43,6 +40,9 @@ from kvrelay.frontend.ignored_fields import Ignored
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.page import page_routes
 from kvrelay.frontend.monitoring.visit import Visit
+from kvrelay.frontend.preprocessing.preprocessing_pool import PreprocessingPool
+from kvrelay.frontend.preprocessing.served_model import ServedModel
+from kvrelay.frontend.preprocessing.versions import Backend, Versions, choose
 from kvrelay.frontend.rate_limits.limits import RateLimits
 
 B = TypeVar("B", bound=Body)

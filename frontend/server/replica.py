@@ -9,10 +9,10 @@ from math import inf
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import UnavailableError
 from kvrelay.core.protocol.membership import Member, Membership
-from kvrelay.frontend.generation.served_model import ServedModel
-from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.http.connection_limit import ConnectionLimit
 from kvrelay.frontend.monitoring.monitor import Monitor
+from kvrelay.frontend.preprocessing.served_model import ServedModel
+from kvrelay.frontend.preprocessing.versions import Versions
 from kvrelay.frontend.rate_limits.limits import RateLimits
 from kvrelay.frontend.server.app import Frontend
 from kvrelay.frontend.tracing.tracer import Tracer

@@ -5,10 +5,10 @@ import logging
 import os
 from collections.abc import Mapping
 
-from kvrelay.frontend.generation.served_model import ServedModel
-from kvrelay.frontend.generation.versions import Versions
 from kvrelay.frontend.monitoring.requests.records import APIS
 from kvrelay.frontend.monitoring.visit import Visit
+from kvrelay.frontend.preprocessing.served_model import ServedModel
+from kvrelay.frontend.preprocessing.versions import Versions
 from kvrelay.frontend.tracing.sender import Sender
 from kvrelay.frontend.tracing.settings import FLAG, TraceSettings, check_node, disabled_by, read_settings
 

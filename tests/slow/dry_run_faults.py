@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run import copy_threads
-from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.fake_card import copy_threads
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
 from kvrelay.benchmarks.gpu_dry_run.scenarios import DRAFT_MODEL_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.harness.published.catalogue import Files

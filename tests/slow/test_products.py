@@ -87,9 +87,9 @@ def test_a_router_takes_16_bit_logits(name, dtype):
 
 _COMPILE = """
 import torch
-from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
-from kvrelay.benchmarks.gpu_dry_run.kernels import Launches
-from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.fake_card.kernels import Launches
+from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import fake_cuda
 from kvrelay.workers.kernels.cases import matmul
 from kvrelay.workers.kernels.cuda.card import Card
 from kvrelay.workers.kernels.cuda.products.kernels import TritonProducts

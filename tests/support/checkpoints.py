@@ -12,7 +12,7 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.families.selection import select_family
-from kvrelay.frontend.generation.preprocessor import Preprocessor
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 from tests.support.paths import SHARED_DATA
 
 SHARED_TEMPLATES = SHARED_DATA / "templates"

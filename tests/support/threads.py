@@ -10,7 +10,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.ports import held_port
 from kvrelay.core.protocol.membership import FrontendMember, Member, Membership, Version
 from kvrelay.deploy.launch.launch_config import prepare
-from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.preprocessing.served_model import ServedModel
 from kvrelay.frontend.server.replica import Replica
 from kvrelay.frontend.server.uvicorn_host import FrontendServer
 from kvrelay.workers.sim.worker import SimWorker

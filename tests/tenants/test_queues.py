@@ -8,8 +8,8 @@ from kvrelay.core.errors import OverloadedError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.wire import BATCH, INTERACTIVE, Flow
 from kvrelay.core.tenants import Tenant
-from kvrelay.frontend.generation.fair_gate import FairGate
 from kvrelay.frontend.http.memory_budget import Budget
+from kvrelay.frontend.preprocessing.fair_gate import FairGate
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.vllm.adapter.places import CLASS_DELAY_S, give_place, place_of
 from tests.router.harness import Harness

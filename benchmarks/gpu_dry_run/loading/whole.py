@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import fake_cuda
 from kvrelay.benchmarks.gpu_dry_run.loading.folder import checkpoint_of
-from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda
 from kvrelay.benchmarks.harness.published.catalogue import Published
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.models.decoder import NativeDecoder

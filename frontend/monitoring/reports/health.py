@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from kvrelay.core.process import background
 from kvrelay.core.protocol.membership import FrontendMember, Member, State
-from kvrelay.frontend.generation.versions import LOADING, Versions
 from kvrelay.frontend.monitoring.frontend_counts import Census
 from kvrelay.frontend.monitoring.reply_models import Verdict
 from kvrelay.frontend.monitoring.reports.cluster_view import worker_state
+from kvrelay.frontend.preprocessing.versions import LOADING, Versions
 from kvrelay.router.worker_sets import Routers
 
 _NUM_NAMED = 8

@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
-from kvrelay.benchmarks.gpu_dry_run.runtime import fake_cuda
-from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import fake_cuda
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import StoppedError
 
 MIB = 2**20
 
@@ -123,7 +123,7 @@ def test_a_capture_may_not_wait_even_at_start_up(ledger):
 class TestKernels:
     @pytest.fixture
     def launches(self, ledger):
-        from kvrelay.benchmarks.gpu_dry_run.kernels import Launches
+        from kvrelay.benchmarks.gpu_dry_run.fake_card.kernels import Launches
 
         launches = Launches(CARDS[89], ledger)
         with launches.recording():
@@ -162,7 +162,7 @@ class TestKernels:
 
     @pytest.mark.parametrize(("place", "is_inside"), [(0, False), (2, True), (4, False), (6, False)])
     def test_only_a_branch_backwards_puts_a_spill_in_a_loop(self, place, is_inside):
-        from kvrelay.benchmarks.gpu_dry_run.kernels import uses_stack_in_a_loop
+        from kvrelay.benchmarks.gpu_dry_run.fake_card.kernels import uses_stack_in_a_loop
 
         lines = ["@!P5 BRA `(.L_x_0) ;", ".L_x_1:", "HGMMA R24 ;", "@P5 BRA `(.L_x_1) ;", ".L_x_0:", "EXIT ;"]
         lines.insert(place, "LDL.LU R2, [R1] ;")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvrelay.benchmarks.gpu_dry_run.cards import CARDS
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.loading.whole import WholeModel
 from kvrelay.benchmarks.harness.published.catalogue import catalogue
 from kvrelay.core.errors import UnsupportedModelError

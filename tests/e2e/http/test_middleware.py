@@ -12,9 +12,9 @@ import httpx
 import pytest
 import schemathesis
 
-from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.grammar import helper_pool
 from kvrelay.frontend.http import uploads
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 from tests.support.checkpoints import HI, QWEN, TIDE, make_checkpoint
 from tests.support.clients import client, wait_for
 from tests.support.threads import sim_cluster

@@ -15,8 +15,8 @@ import httpx
 import pytest
 import uvicorn
 
-from kvrelay.frontend.generation import preprocessor
 from kvrelay.frontend.http import budgeted_route, delivery, memory_budget
+from kvrelay.frontend.preprocessing import preprocessor
 from tests.support.capped import head, send, status
 from tests.support.checkpoints import CALL, HI, QWEN, TIDE, make_checkpoint
 from tests.support.clients import wait_for, wait_until_idle

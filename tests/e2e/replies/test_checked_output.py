@@ -13,10 +13,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from kvrelay.frontend.chat_request import ChatRequest, Options, OutputFormat
-from kvrelay.frontend.generation.enforcement import for_chat, for_text
 from kvrelay.frontend.grammar import reply_check
 from kvrelay.frontend.parsing.reasoning import ReasoningState
 from kvrelay.frontend.parsing.tools import Tool
+from kvrelay.frontend.preprocessing.enforcement import for_chat, for_text
 from tests.frontend.families.tool_examples import FORMATS, INTEGER, STRING, object_of
 from tests.frontend.families.written_calls import written
 from tests.support.checkpoints import HI, QWEN, TIDE, Preprocessed, make_checkpoint

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.grammar import helper_pool
+from kvrelay.frontend.preprocessing.preprocessing_pool import PreprocessingPool
 from tests.support.capped import send
 from tests.support.checkpoints import QWEN
 from tests.support.clients import wait_for

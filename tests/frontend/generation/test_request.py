@@ -12,7 +12,7 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.completions import CompletionBody
 from kvrelay.frontend.families.selection import select_family
-from kvrelay.frontend.generation.preprocessor import Preprocessor
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

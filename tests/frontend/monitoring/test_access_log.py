@@ -11,8 +11,8 @@ import pytest
 
 from kvrelay.core.process.logs import log_as, log_lines, timestamp
 from kvrelay.core.process.ray_log_stream import PAGE_BYTES, RayLogStream
-from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.monitoring.reply_models import STAGES
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 from tests.frontend.monitoring.scrapes import through
 from tests.frontend.monitoring.tenants import TENANTS, TRIAL, ask, ask_until_limited, key, stalled_stream
 from tests.support.clients import wait_for

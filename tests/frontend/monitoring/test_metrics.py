@@ -11,9 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.protocol.membership import Link
-from kvrelay.frontend.generation.preprocessor import Preprocessor
 from kvrelay.frontend.monitoring import history, monitor, peers
 from kvrelay.frontend.monitoring.journal import Journal
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 from tests.frontend.monitoring.scrapes import Scrape, complete, through
 from tests.support.checkpoints import HI
 from tests.support.clients import Stream, wait_for

@@ -12,7 +12,7 @@ import pytest
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.membership import Version
-from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.preprocessing.served_model import ServedModel
 from kvrelay.frontend.tracing import sender
 from tests.support.clients import wait_for
 from tests.support.otlp import otlp_receiver

@@ -15,7 +15,7 @@ import torch
 from kvrelay import benchmarks, workers
 from kvrelay.workers.tensors import torch_internals
 
-WORKER, DRY_RUN = "workers/tensors/torch_internals.py", "benchmarks/gpu_dry_run/internals.py"
+WORKER, DRY_RUN = "workers/tensors/torch_internals.py", "benchmarks/gpu_dry_run/fake_card/internals.py"
 NAMES = {
     WORKER: [
         "torch._scaled_mm",

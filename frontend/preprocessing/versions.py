@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kvrelay.core.errors import ModelNotFoundError, UnavailableError
 from kvrelay.core.protocol.membership import Limits, Membership
-from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.preprocessing.served_model import ServedModel
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.worker_sets import Routers
 

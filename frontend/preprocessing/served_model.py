@@ -7,7 +7,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.families.selection import select_family
-from kvrelay.frontend.generation.preprocessor import Preprocessor
+from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 
 _MAX_NAME_CHARS = 1024
 

@@ -20,10 +20,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
-from kvrelay.benchmarks.gpu_dry_run.internals import pack_arguments, without_function_modes
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
-from kvrelay.benchmarks.gpu_dry_run.tensors import is_pinned, tensors_in
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.fake_card.internals import pack_arguments, without_function_modes
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import is_pinned, tensors_in
 
 _LARGEST_GRID = 2**31 - 1, 65535, 65535
 _TENSOR_MEMORY_COLUMNS = 512  # Of sm_100.

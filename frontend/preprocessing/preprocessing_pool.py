@@ -12,9 +12,9 @@ from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
 from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
-from kvrelay.frontend.generation.fair_gate import FairGate
 from kvrelay.frontend.grammar.compile_check import GrammarCheck, GrammarPendingError, without_waiting
 from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
+from kvrelay.frontend.preprocessing.fair_gate import FairGate
 
 
 class _Parsed(Protocol):

@@ -10,9 +10,9 @@ from unittest import mock
 
 from torch import Tensor
 
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
-from kvrelay.benchmarks.gpu_dry_run.runtime import Stream, fake_tensors, side_stream
-from kvrelay.benchmarks.gpu_dry_run.tensors import StoppedError
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import Stream, fake_tensors, side_stream
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import StoppedError
 from kvrelay.core.process.background import start_thread
 from kvrelay.workers.engine.tiers.copies import Copier, Copy
 from kvrelay.workers.offload import copier, host_memory

@@ -10,10 +10,10 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.cards import FakeCard
-from kvrelay.benchmarks.gpu_dry_run.ledger import Cost, Ledger
-from kvrelay.benchmarks.gpu_dry_run.memory import Allocation
-from kvrelay.benchmarks.gpu_dry_run.tensors import CudaAsMeta, FakeOperators
+from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import FakeCard
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Cost, Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.memory import Allocation
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import CudaAsMeta, FakeOperators
 
 _current = threading.local()  # Its `ledger`, and its `stream`, which is None or missing on the default stream.
 

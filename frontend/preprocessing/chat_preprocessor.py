@@ -9,12 +9,12 @@ from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.chat_request import ChatRequest, Message, text_of
 from kvrelay.frontend.constraints import Constraint
 from kvrelay.frontend.extensions import Rendered
-from kvrelay.frontend.generation import enforcement
 from kvrelay.frontend.output.dummy_spaces import NO_DUMMY_SPACES, encode_reply, in_chat
 from kvrelay.frontend.output.reply import ReasoningLimit, ReplyRules
 from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState, Splitter
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
+from kvrelay.frontend.preprocessing import enforcement
 from kvrelay.frontend.prompt import history, media, thinking, tool_access
 from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.prompt.renderer import PromptRenderer

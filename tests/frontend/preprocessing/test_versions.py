@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.core.protocol.membership import Version
-from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.preprocessing.served_model import ServedModel
 from tests.support.checkpoints import make_checkpoint
 from tests.support.clients import Stream, wait_for
 from tests.support.held_steps import held_after

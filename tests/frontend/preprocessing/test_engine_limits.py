@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.membership import SamplingLimits, Version
-from kvrelay.frontend.generation.served_model import ServedModel
+from kvrelay.frontend.preprocessing.served_model import ServedModel
 from kvrelay.router.dispatch import Dispatcher
 from tests.support.checkpoints import QWEN, make_checkpoint
 from tests.support.threads import sim_cluster

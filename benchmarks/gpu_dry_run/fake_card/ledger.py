@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from kvrelay.benchmarks.gpu_dry_run.host import Host
-from kvrelay.benchmarks.gpu_dry_run.memory import Allocation, Memory
+from kvrelay.benchmarks.gpu_dry_run.fake_card.host import Host
+from kvrelay.benchmarks.gpu_dry_run.fake_card.memory import Allocation, Memory
 
 Kind = Literal[
     "refused", "devices", "wait", "compile", "fit", "spill", "late compile", "memory", "graph", "sampler", "cache",
@@ -60,7 +60,7 @@ class Ledger:
 
     def fault_here(self, kind: Kind, text: str) -> None:
         """Records a fault together with the source line that caused it."""
-        ours, stack = str(Path(__file__).parent), traceback.extract_stack()
+        ours, stack = str(Path(__file__).parents[1]), traceback.extract_stack()
         at = next(it for it in stack[::-1] if not it.filename.startswith(ours) and "-packages" not in it.filename)
         self.fault(kind, f"{text}, at {Path(at.filename).name}:{at.lineno}: {at.line}")
 

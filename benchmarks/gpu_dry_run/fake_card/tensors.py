@@ -13,8 +13,8 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from kvrelay.benchmarks.gpu_dry_run import internals
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card import internals
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
 
 aten = torch.ops.aten
 _CUDA, _META = torch.device("cuda", 0), torch.device("meta")

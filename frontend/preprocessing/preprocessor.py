@@ -13,16 +13,16 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.protocol.wire import SamplingParams
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.frontend.chat_request import ChatRequest
-from kvrelay.frontend.generation import enforcement
-from kvrelay.frontend.generation.chat_preprocessor import ChatPreprocessor, ReplySetup
 from kvrelay.frontend.generation.prediction import Prediction, encode_prediction
 from kvrelay.frontend.generation.request import MAX_CHOICES, NO_LIMIT, ChildRequest, GenerationRequest, Prompt
-from kvrelay.frontend.generation.resume_marks import probe_for, resume_marks
-from kvrelay.frontend.generation.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.grammar.compile_check import GrammarChecker, check_first_token
 from kvrelay.frontend.ignored_fields import note_ignored
 from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
+from kvrelay.frontend.preprocessing import enforcement
+from kvrelay.frontend.preprocessing.chat_preprocessor import ChatPreprocessor, ReplySetup
+from kvrelay.frontend.preprocessing.resume_marks import probe_for, resume_marks
+from kvrelay.frontend.preprocessing.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.prompt.model_family import ModelFamily
 
 _RANDOM_SEED = -1

@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.ledger import Ledger
-from kvrelay.benchmarks.gpu_dry_run.tensors import tensors_in
+from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Ledger
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import tensors_in
 from kvrelay.workers.kernels.cuda.all_reduce import DTYPES, OneShotSum
 from kvrelay.workers.tensors.shard import Shard
 

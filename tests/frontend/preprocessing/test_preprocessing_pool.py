@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from kvrelay.frontend.api.fields.bodies import Body
-from kvrelay.frontend.generation.preprocessing_pool import PreprocessingPool
+from kvrelay.frontend.preprocessing.preprocessing_pool import PreprocessingPool
 
 
 def test_a_burst_of_small_requests_is_planned_in_order_and_lets_the_event_loop_turn():

@@ -1,0 +1,1 @@
+"""A GPU that computes nothing, and records what it was asked to do."""

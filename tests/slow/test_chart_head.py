@@ -21,8 +21,10 @@ def workers(pods, frontend):
 
 def add_a_worker(pods, frontend, traffic):
     before = workers(pods, frontend)
-    command = [*pods.head.entrance(), "kvrelay", "scale", "--decode=2", "--ray-address=auto"]
-    with subprocess.Popen(command, env=pods.head.env) as process:
+    scale = [*pods.head.entrance(), "kvrelay", "scale", "--ray-address=auto"]
+    # A new controller refuses until it has adopted the cluster.
+    pods.wait(lambda: subprocess.run([*scale, "--decode=1"], env=pods.head.env).returncode == 0)
+    with subprocess.Popen([*scale, "--decode=2"], env=pods.head.env) as process:
         pods.scale_until(lambda: process.poll() is not None and len(workers(pods, frontend)) == 2, 300)
     assert process.returncode == 0
     assert workers(pods, frontend).items() > before.items()

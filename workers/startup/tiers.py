@@ -21,7 +21,8 @@ def given_host_blocks(config: ServeConfig, layout: PoolLayout) -> int | None:
         )
     if config.kv_host_gb is None:
         return None
-    if 0 < config.kv_host_gb * 1e9 < (worker_bytes := layout.worker_bytes):
+    worker_bytes = layout.worker_bytes
+    if 0 < config.kv_host_gb * 1e9 < worker_bytes:
         raise StartupError(f"--kv-host-gb {config.kv_host_gb:g} is less than one KV block, of {worker_bytes:,} bytes.")
     return int(config.kv_host_gb * 1e9) // worker_bytes
 

@@ -75,6 +75,14 @@ def test_a_tier_that_cannot_be_had_is_refused_by_name(tmp_path, flags, words):
         group.serve()
 
 
+@pytest.mark.parametrize("size", ["kv_host_gb", "kv_host_blocks"])
+def test_a_size_of_zero_turns_the_host_tier_off(tmp_path, size):
+    save_family(tmp_path, "glm-4.5")
+    with Group(tmp_path, 1, **{size: 0}) as group:
+        group.serve()
+        assert group.worker.rank.copier is None
+
+
 def test_the_default_tiers_of_a_nodes_gpus_stay_within_its_limit_and_a_restart_gets_the_same(monkeypatch):
     monkeypatch.setattr(host_memory, "total_ram", lambda: 1000)
     monkeypatch.setattr(host_memory, "free_ram", lambda: free)

@@ -276,4 +276,4 @@ def test_an_open_read_is_polled_again_even_if_the_pause_is_over_before_the_wait_
     finally:
         ours.close()
         theirs.close()
-    assert torch.equal(target[[3, 0]], source[1:3]) and not target[1:3].any()
+    assert torch.equal(target[[3, 0]], source[1:3]) and not target[1:3].any() and ended.empty()

@@ -112,12 +112,17 @@ def draw_asks(rng, vocab_size, count, draw=None):
     ]
 
 
-def without_drafts(tiny, asks):
-    """A rig that has served them."""
-    tiny.add_to(rig := Rig(), drafts=False)
+def serve(rig, asks):
     for ask in asks:
         ask.submit(rig)
     rig.run()
+    rig.assert_idle()
+
+
+def without_drafts(tiny, asks):
+    """A rig that has served them."""
+    tiny.add_to(rig := Rig(), drafts=False)
+    serve(rig, asks)
     return rig
 
 
@@ -153,10 +158,7 @@ def check_exact(tiny, seed, kinds=KINDS, count=5, prepare=lambda node: None, tol
     expected = without_drafts(tiny, asks := draw_asks(rng, tiny.vocab_size, count))
     mislead(node := tiny.add_to(rig := Rig(), seqs=4), rng, expected, kinds)
     prepare(node)
-    for ask in asks:
-        ask.submit(rig)
-    rig.run()
-    rig.assert_idle()
+    serve(rig, asks)
     assert_same_replies(rig, expected, asks, tolerance)
     assert any(chunk.slack for step in node.launched for chunk in step)
     return node

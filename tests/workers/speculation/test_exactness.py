@@ -25,6 +25,7 @@ from tests.workers.speculation.scenes import (
     drafts_of,
     draw_asks,
     mislead,
+    serve,
     without_drafts,
 )
 
@@ -63,10 +64,7 @@ def serve_with_trouble(tiny, seed):
     assert_same_replies(rig, expected, asks)
 
     turns = [Ask(f"after {it.name}", [*it.prompt, *expected.tokens[it.name], 7], 1, {"logprobs": 2}) for it in asks]
-    for ask in turns:
-        ask.submit(rig)
-    rig.run()
-    rig.assert_idle()
+    serve(rig, turns)
     assert_same_replies(rig, without_drafts(tiny, turns), turns)
 
     for ask, turn in zip(asks, turns, strict=True):
@@ -99,9 +97,7 @@ def test_right_drafts_are_all_accepted_whatever_the_sampling_fields(llama):
     expected = without_drafts(tiny, asks)
     asks = [it for it in asks if expected.finishes[it.name] == "length"]
     mislead(node := tiny.add_to(rig := Rig(overlap=False)), rng, expected, ["right"])
-    for ask in asks:
-        ask.submit(rig)
-    rig.run()
+    serve(rig, asks)
     assert_same_replies(rig, expected, asks)
     assert drafts_of(node).accepted == drafts_of(node).proposed > 100
 

@@ -18,6 +18,7 @@ from tests.workers.speculation.scenes import (
     assert_same_replies,
     draw_params,
     mislead,
+    serve,
     without_drafts,
 )
 
@@ -31,13 +32,6 @@ def broken(llama, tmp_path_factory):
     weights["model.embed_tokens.weight"][BROKEN] = torch.nan
     save_file(weights, folder / "model.safetensors")
     return folder
-
-
-def serve(rig, asks):
-    for ask in asks:
-        ask.submit(rig)
-    rig.run()
-    rig.assert_idle()
 
 
 @pytest.mark.parametrize("overlap", [True, False])

@@ -96,7 +96,7 @@ class Dispatcher:
         hashes = [] if block_hashes is None else block_hashes
         arrived_at, choice = (group[0].arrived_at, len(group)) if group else (self._clock(), 0)
         state = RequestState(request, on_tokens, on_error, hashes, array("q", request.output), arrived_at, choice)
-        self.hasher.extend(state.block_hashes, request.prompt, request.cache_salt)
+        self.hasher.extend(state.block_hashes, request.prompt, request)
         request.block_hashes = beside.request.block_hashes if beside else b"".join(state.block_hashes)
         state.beside = beside
         self.states[request.id] = state

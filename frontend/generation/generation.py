@@ -71,6 +71,7 @@ class Generation:
             sent_id = choice_id(request_id, self.id[:16], index)  # It travels with each token, so it is kept short.
             sent = wire.Request(sent_id, child.prompt, child.params, cache_salt=request.cache_salt)
             sent.resume_marks, sent.order = child.resume_marks, order
+            sent.adapter, sent.images = request.adapter, child.images
             if child.prediction:
                 sent.prediction = child.prediction.ids
             on_tokens = partial(self._on_tokens, choice)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvrelay.core.protocol.block_hashes import BlockHash
-from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow, SamplingParams
+from kvrelay.core.protocol.wire import DEFAULT_FLOW, Adapter, Flow, Image, SamplingParams
 from kvrelay.frontend.chat_request import ChatRequest, Options
 from kvrelay.frontend.generation.prediction import Prediction
 from kvrelay.frontend.output.reply import ReplyRules
@@ -34,6 +34,7 @@ class GenerationRequest:
     echo: bool = False
     cache_salt: str = ""  # With its tenant's before it.
     flow: Flow = DEFAULT_FLOW
+    adapter: Adapter | None = None
     sim_output: str | None = None
     prediction: str | None = None  # What the client expects the reply to resemble.
     # The API's names for two fields, for its error messages.
@@ -54,3 +55,4 @@ class ChildRequest:
     fills_context: bool = False  # Its token limit is all the room that the context has.
     resume_marks: list[int] = field(default_factory=list)  # As in `wire.Request`.
     prediction: Prediction | None = None  # Empty if the request has one that is ignored. Its choices share it.
+    images: tuple[Image, ...] = ()

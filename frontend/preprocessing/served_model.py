@@ -5,6 +5,8 @@ from pathlib import Path
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
+from kvrelay.core.protocol.wire import Adapter
+from kvrelay.core.tenants import Tenant
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.frontend.families.selection import select_family
 from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
@@ -29,6 +31,10 @@ class ServedModel:
         self.preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
         self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]
         self._patterns = [name for name in config.model_names if "*" in name]
+
+    def adapter_for(self, name: str | None, tenant: Tenant | None) -> Adapter | None:
+        """None if the request is for the base model."""
+        return None
 
     def answers_to(self, name: str) -> bool:
         return name in self.names or any(fnmatchcase(name[:_MAX_NAME_CHARS], it) for it in self._patterns)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvrelay.core.errors import ModelNotFoundError, UnavailableError
 from kvrelay.core.protocol.membership import Limits, Membership
+from kvrelay.core.tenants import Tenant
 from kvrelay.frontend.preprocessing.served_model import ServedModel
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.worker_sets import Routers
@@ -68,7 +69,7 @@ class Versions:
         return [number for number, router in routers if router.dispatcher.states or self._unrouted[number]]
 
 
-def choose(candidates: Sequence[Backend], name: str | None) -> Backend:
+def choose(candidates: Sequence[Backend], name: str | None, tenant: Tenant | None = None) -> Backend:
     """The first that has the model which a request names. Safe on any thread."""
     for backend in candidates:
         if not name or backend.model.answers_to(name):

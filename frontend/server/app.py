@@ -11,6 +11,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.core.errors import InvalidRequestError, RequestError
+from kvrelay.core.protocol.block_hashes import HashInputs
 from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
 from kvrelay.core.tenants import Tenant, salted
 from kvrelay.core.tokenizer import TooManyTokensError
@@ -150,7 +151,8 @@ class Frontend:
             self._journal.note_first_token(visit)
 
         arrived_at = http.scope.get(FIRST_BYTE_AT, visit.arrived_at)
-        about = arrived_at, backend.model.name, body.stream
+        name = request.adapter.name if request.adapter else backend.model.name
+        about = arrived_at, name, body.stream
         generation = Generation(visit.id, request, children, backend.dispatcher, vocabulary, on_first_token, *about)
         visit.generation = generation
         if limited:
@@ -159,7 +161,7 @@ class Frontend:
         kept_alive = config.sse_keep_alive_scope == "all" or children[0].rules.may_hold_output
         return GenerationResponse(
             generation,
-            body.encoder(request, children[0], generation.id, backend.model.name, vocabulary),
+            body.encoder(request, children[0], generation.id, name, vocabulary),
             self._pool,
             headers,
             stream=body.stream,
@@ -205,11 +207,11 @@ class Frontend:
             text = raw[:_LOGGED_BYTES].decode(errors="replace")
             about = {"request_id": (request_id := http.scope[VISIT].id)}
             logger.info("%s POST %s, %d bytes: %r", request_id, http.scope["path"], len(raw), text, extra=about)
-        candidates = self._versions.candidates()
+        candidates, tenant = self._versions.candidates(), http.scope[VISIT].tenant
 
         def checked(body: B) -> T:
             try:
-                return work(body, choose(candidates, body.model))
+                return work(body, choose(candidates, body.model, tenant))
             except RecursionError:
                 raise InvalidRequestError("A schema or another value in the request is nested too deeply.") from None
 
@@ -218,7 +220,7 @@ class Frontend:
         self._versions.hold(candidates, 1)
         try:
             steps = partial(ignored.collect, parse), partial(ignored.collect, checked)
-            result = await self._pool.preprocess(raw, *steps, watching, _flow_of(http.scope[VISIT].tenant))
+            result = await self._pool.preprocess(raw, *steps, watching, _flow_of(tenant))
         finally:
             self._versions.hold(candidates, -1)
         return result, ignored.headers()
@@ -240,6 +242,7 @@ def _preprocess(
 ) -> tuple[Backend, GenerationBody, GenerationRequest, list[ChildRequest], Footprint]:
     preprocessor = backend.model.preprocessor
     request = preprocessor.with_defaults(body.to_request())
+    request.adapter = backend.model.adapter_for(body.model, tenant)
     if tenant or request.cache_salt or body.priority is not None or body.service_tier is not None:
         own = _flow_of(tenant)
         request.flow = Flow(own.tenant, lowered(own.priority, body.priority, body.service_tier), own.weight)
@@ -252,7 +255,8 @@ def _preprocess(
         error.param = request.prompt_field if isinstance(error, TooManyTokensError) else body.own_name(error.param)
         raise
     for child in children:  # Here, since this is off the event loop when the prompts are long.
-        backend.dispatcher.hasher.extend(child.block_hashes, child.prompt, request.cache_salt)
+        inputs = HashInputs(request.cache_salt, request.adapter, child.images)
+        backend.dispatcher.hasher.extend(child.block_hashes, child.prompt, inputs)
     return backend, body, request, children, footprint(request, children, body.repeated_bytes)
 
 

@@ -24,6 +24,8 @@ FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these a
 SPECULATION_FIELDS = ["speculative_method", "speculative_model", "num_speculative_tokens"]
 TIER_FIELDS = ["kv_host_gb", "kv_host_blocks", "kv_disk_dir", "kv_disk_gb"]
 _DISK_GB = 10
+_LORA_SLOTS = 8
+_MAX_IMAGES = 32
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
 LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
@@ -173,6 +175,27 @@ class ServeConfig(BaseModel):
         default=None, ge=1, description="The most draft tokens for a request in a step. Default: chosen at each step."
     )
 
+    lora_modules: dict[str, str] = Field(
+        default={}, description="LoRA adapters, each a folder or a hub name: NAME=PATH,... A request's model names one."
+    )
+    max_loras: int | None = Field(
+        default=None, ge=1, le=256, description=f"Adapters on each worker's device at once. Default: {_LORA_SLOTS}."
+    )
+    max_lora_rank: int | None = Field(
+        default=None, ge=1, le=512, description="The highest rank that an adapter may have. Default: 16."
+    )
+
+    limit_mm_per_prompt: dict[Literal["image"], Annotated[int, Field(ge=0, le=1024)]] = Field(
+        default={}, description=f"The most images in a request: image=N. 0 serves text alone. Default: {_MAX_IMAGES}."
+    )
+    max_image_pixels: int = Field(default=2**26, ge=1, description="The most pixels in one image, as it is sent.")
+    image_cache_tokens: int = Field(
+        default=16384, ge=1, description="The image tokens whose embeddings each worker keeps."
+    )
+    allowed_media_domains: str | None = Field(
+        default=None, description="The hosts from which image URLs are fetched, with commas between them."
+    )
+
     kv_host_gb: float | None = Field(
         default=None,
         ge=0,
@@ -299,7 +322,7 @@ class ServeConfig(BaseModel):
     def _join_aliases(cls, value: object) -> str | None:
         return ",".join(filter(None, comma_separated(value))) or None
 
-    _split_pairs = field_validator(*_PAIR_FIELDS, mode="before")(pairs)
+    _split_pairs = field_validator(*_PAIR_FIELDS, "lora_modules", "limit_mm_per_prompt", mode="before")(pairs)
     _check_vllm_args = field_validator(*VLLM_ARGS_FIELDS, mode="before")(normalized)
     _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(token_count)
 
@@ -334,6 +357,24 @@ class ServeConfig(BaseModel):
         if self.speculative_method != "auto":
             return self.speculative_method
         return "draft" if self.speculative_model else "ngram" if self.abilities.is_native else "off"
+
+    @property
+    def lora_slots(self) -> int:
+        """On each worker. 0: it takes no adapter."""
+        return self.max_loras or (_LORA_SLOTS if self.lora_modules else 0)
+
+    @property
+    def lora_rank(self) -> int:
+        """That the slots have room for."""
+        return self.max_lora_rank or 16
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", _MAX_IMAGES)
+
+    @property
+    def media_domains(self) -> list[str]:
+        return comma_separated(self.allowed_media_domains)
 
     @property
     def leaves_block_size(self) -> bool:

@@ -4,7 +4,7 @@ import random
 
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
-from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.block_hashes import BlockHasher, HashInputs
 from kvrelay.core.protocol.membership import Member
 from kvrelay.router.dispatch import Dispatcher
 
@@ -12,7 +12,7 @@ HASHER = BlockHasher(b"secret", 16)
 
 
 def names_of(prompt, salt=""):
-    HASHER.extend(block_hashes := [], prompt, salt)
+    HASHER.extend(block_hashes := [], prompt, HashInputs(salt))
     return block_hashes
 
 

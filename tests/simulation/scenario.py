@@ -204,7 +204,7 @@ class Scenario:
         if request.cache_salt == REFUSED_SALT or request.params.min_p == REFUSED_MIN_P:
             truth.tokens, truth.finish = [], Finish("error", "vLLM refuses the request: no")
         block_hashes, size = [], self.config.block_size
-        self.hasher.extend(block_hashes, request.prompt + truth.tokens, request.cache_salt)
+        self.hasher.extend(block_hashes, request.prompt + truth.tokens, request)
         for index, block_hash in enumerate(block_hashes):
             self.contents[block_hash] = truth.slots[index * size : (index + 1) * size]
 

@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 import numpy.typing as npt
 
-from kvrelay.core.protocol.wire import FinishReason, Request, Token
+from kvrelay.core.protocol.wire import FinishReason, Image, Request, Token
 
 MAX_SCORED = 256  # The most prompt log probabilities in a step. Each needs logits for the whole vocabulary.
+NO_ADAPTER = -1  # In place of a slot.
 MOST_DRAFTS = 31  # For one sequence in one step.
 DRAFT_MASKS_S = 0.003  # The time in a step for a grammar's masks along its drafts.
 CHEAP_MASK_S = 0.00025  # An ordinary schema's masks take less.
@@ -79,6 +80,11 @@ class Draft(NamedTuple):
     source: str = ""
 
 
+class EncodedImage(NamedTuple):
+    image: Image
+    embeddings: object  # What the worker's image encoder made of it.
+
+
 class Chunk(msgspec.Struct, frozen=True, gc=False):
     """One sequence's part of a step: its positions from `start` up to `end`."""
 
@@ -95,6 +101,8 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     # The step before has this many drafts for the row. Its positions are lower by as many as that step rejects.
     slack: int = 0
     draft_source: str = ""  # As `Status.drafts` names it.
+    adapter_slot: int = NO_ADAPTER  # It holds the request's adapter.
+    images: tuple[EncodedImage, ...] = ()  # Those that have some of its positions.
 
     @property
     def num_rows(self) -> int:

@@ -4,22 +4,26 @@
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.workers.engine.cache.groups import Window
+from kvrelay.workers.engine.step import NO_ADAPTER
 from kvrelay.workers.kernels import recurrence, sampling
 from kvrelay.workers.kernels.specs import (
     UNSCALED,
     Activation,
+    AdapterRows,
     AttentionSpec,
     DenseLayer,
     Experts,
     HeadNorms,
     KVScales,
     Layers,
+    LoraWeights,
     OwnMatmul,
     Rotation,
     Routing,
@@ -60,6 +64,15 @@ class Kernels:
         if gate_first:
             return rms_norm(x.float() * active, weight.float(), eps).to(x.dtype)
         return (rms_norm(x, weight, eps) * active).to(x.dtype)
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, rows: AdapterRows) -> Tensor:
+        """Adds each row's adapter's product with `x` to `out`, in place, and returns that."""
+        for slot in set(rows.slots.tolist()) - {NO_ADAPTER}:
+            (own,) = torch.where(rows.slots == slot)
+            for a, (first, end) in zip(weights.a[slot], pairwise(weights.edges), strict=True):
+                added = x[own].float() @ a.float().T @ weights.b[slot, :, first:end].float()
+                out[own, first:end] = (out[own, first:end] + added).to(out.dtype)
+        return out
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return activate(gate_up, activation)

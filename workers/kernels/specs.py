@@ -1,8 +1,8 @@
 """The records by which a model tells the kernels what to compute."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -42,6 +42,7 @@ class AttentionSpec:
     softcap: float = 0.0
     sinks: Tensor | None = None  # [heads]: a logit that takes part in the softmax and has no value.
     kv_scales: KVScales = UNSCALED
+    sees_whole_images: bool = False  # A query also sees the keys after its own, up to its `Batch.last_seen`.
 
     @property
     def is_plain(self) -> bool:
@@ -100,6 +101,27 @@ class Experts:
     down_bias: Tensor | None = None
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class LoraWeights:
+    """Every slot's adapter for one linear layer. The tensors are contiguous, and a load overwrites a slot in place.
+
+    A merged layer has a part for each of its projections. Part p adds `x @ a[slot, p].T @ b[slot]` to its own columns.
+    """
+
+    a: Tensor  # [slots, parts, most rank, inputs], of the model's dtype. Zero beyond a part's own rank.
+    b: Tensor  # [slots, most rank, outputs], scaled. Likewise.
+    ranks: Tensor  # int32 [slots]: the highest among the parts. 0: the slot's adapter leaves this layer alone.
+    edges: tuple[int, ...]  # Part p has the columns from edges[p] up to edges[p + 1].
+
+
+@dataclass(slots=True)
+class AdapterRows:
+    """Which adapter each row of a product has. One serves all the layers of a pass that have the same rows."""
+
+    slots: Tensor  # int32 [rows], as `Batch.adapter_slots`.
+    kernel_metadata: dict[Any, Any] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, slots=True)
 class DenseLayer:
     """A layer of attention and one MLP with SiLU, each after an RMSNorm."""
@@ -110,6 +132,7 @@ class DenseLayer:
     attention: AttentionSpec
     mlp_norm: Tensor
     matmuls: list[Matmul]  # qkv, out, gate_up, down
+    loras: list[LoraWeights] = field(default_factory=list)  # One for each of those, in a worker that has slots.
 
 
 @dataclass(frozen=True, slots=True)

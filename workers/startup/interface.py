@@ -15,6 +15,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.core.protocol.membership import Limits, Role
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.cache.block_pool import BlockPool
@@ -30,6 +31,10 @@ if TYPE_CHECKING:  # It imports torch.
     from kvrelay.workers.startup.cores import CoreShare
 
 _KV_SOURCES = "execution", "models", "collectives", "kernels", "tensors"  # The code that a block's bytes depend on.
+
+
+def folder_of(adapter: Adapter) -> Path:
+    return Path(adapter.source)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +53,8 @@ class WorkerSetup:
     cores: "CoreShare | None"  # For the native engine.
     ram_share: float = 1.0  # Of its node's memory, by its share of the node's GPUs.
     draft: Checkpoint | None = None  # Of `--speculative-model`, with its weights on this node.
+    # Returns a folder on this node that has the adapter's files. It may have to download them.
+    find_adapter: Callable[[Adapter], Path] = folder_of
 
 
 class SetIdentity(NamedTuple):

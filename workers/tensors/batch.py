@@ -25,6 +25,15 @@ class Span(NamedTuple):
         return slice(self.first_row, self.first_row + self.num_rows)
 
 
+class ImageRows(NamedTuple):
+    """The tokens of a batch whose embeddings come from images. No CUDA graph has any."""
+
+    rows: Tensor  # int64 [count], ascending.
+    # [count, width], of the model's dtype and the same on every rank. A model that adds further features of an image
+    # in its layers has them side by side after the embedding.
+    embeddings: Tensor
+
+
 @dataclass(slots=True)
 class Batch:
     """Its tensors are int32. One-row sequences come first.
@@ -48,6 +57,16 @@ class Batch:
     later_groups: "list[Batch]" = field(default_factory=list)  # The same step, with each further group's block tables.
     # No sequence has more than a few rows, a token and its drafts, and `logit_rows` is every token in order.
     verifies: bool = False
+    # [tokens]: the slot of each one's adapter, or `NO_ADAPTER`, as padding has. None in a worker that has no slots, and
+    # in a step outside the graphs that has no adapter.
+    adapter_slots: Tensor | None = None
+    images: ImageRows | None = None
+    # What RoPE adds to `positions`, in a model whose images take positions in a plane. [tokens], or with `images`
+    # [3, tokens] for time, height and width.
+    rope_shifts: Tensor | None = None
+    # [tokens]: the last position that each may see, where `AttentionSpec.sees_whole_images`. That is its image's last,
+    # which is in the same chunk, or else its own. Only a step with `images` of such a model has it.
+    last_seen: Tensor | None = None
 
     def of_group(self, group: int) -> "Batch":
         return self.later_groups[group - 1] if group else self

@@ -18,6 +18,8 @@ _FIRST_FIELDS: dict[type[BaseModel], dict[str, str | None]] = {
         "device": "Model",
         "max_model_len": "Memory and batching",
         "speculative_method": "Speculative decoding",
+        "lora_modules": "LoRA adapters",
+        "limit_mm_per_prompt": "Images",
         "kv_host_gb": "Cache tiers",
         "router": "Routing and KV transfer",
         "strict_requests": "Requests",

@@ -73,6 +73,9 @@ class Limits(Record):
     speculation: Speculation = "off"  # What the workers do.
     speculation_obstacle: str = ""  # Why `auto` is off for this model.
     takes_predictions: bool = False  # Their drafts may come from `Request.prediction`.
+    takes_adapters: bool = False
+    takes_images: bool = False
+    image_obstacle: str = ""  # Why a model that was trained to see is served for text alone.
 
 
 class Link(Record):

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WIRE_VERSION = 10
+WIRE_VERSION = 11
 
 DEVICE, HOST, DISK = TIERS = range(3)  # Of a worker's cache, fastest first.
 PRIORITIES = ("interactive", "standard", "batch")  # The classes, in their order of service.
@@ -68,6 +68,29 @@ class Order(msgspec.Struct, array_like=True, frozen=True):
     flow: Flow = DEFAULT_FLOW
 
 
+class Adapter(msgspec.Struct, array_like=True, frozen=True, cache_hash=True):
+    """A LoRA adapter as it was when it was named. A worker loads it when a request first needs it."""
+
+    name: str  # For messages. No hash depends on it.
+    digest: str  # Of its config and its weights.
+    source: str = ""  # An absolute folder, or a name on the hub.
+    revision: str = ""  # The hub's commit. Empty for a folder.
+
+
+class Image(msgspec.Struct, array_like=True, frozen=True):
+    """A picture in a prompt. Its embeddings replace those of the model's image token from `start` up to `end`."""
+
+    digest: bytes  # Of `data` and of the request's `cache_salt`.
+    start: int
+    end: int  # Before the prompt's last token.
+    grid: tuple[int, int] = (0, 0)  # Its tokens' rows and columns, for a model that gives them positions in a plane.
+    data: bytes = b""  # The file, as the client sent it.
+
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start
+
+
 class Request(Record):
     """All that a worker needs to produce the next token, so any worker can take a request over."""
 
@@ -82,6 +105,8 @@ class Request(Record):
     isolated_tokens: int = 0  # If it is suspected of killing workers: the tokens that it must generate alone.
     resume_marks: list[int] = []  # Lengths of the prompt's prefixes that later prompts are likely to begin with.
     prediction: list[int] = []  # What the client expects the output to resemble. It is only a source of drafts.
+    adapter: Adapter | None = None
+    images: tuple[Image, ...] = ()  # In the prompt's order.
 
     @property
     def key(self) -> "RequestKey":
@@ -279,6 +304,24 @@ class Drafts(Record):
     accepted: int = 0  # None is counted past the end of a reply.
 
 
+class AdapterStatus(Record):
+    """A worker's slots for LoRA adapters."""
+
+    slots: int
+    resident: list[str]  # The digests of those that have one, loaded or on their way.
+    in_use: int  # The slots whose adapters have requests in the batch.
+    loads: Transfers  # Its `bytes` are not counted.
+
+
+class ImageStatus(Record):
+    """A worker's cache of image embeddings."""
+
+    total_tokens: int
+    used_tokens: int
+    hits: int  # Images whose tokens had to be computed, and whose embeddings were cached.
+    encodes: Transfers  # Its `bytes` are the files'.
+
+
 class Status(Tagged):
     """Also the worker's heartbeat. The engine's loop sends it, during a step too."""
 
@@ -309,6 +352,8 @@ class Status(Tagged):
     pulls: PullStatus | None = None  # None: it neither pulls cached blocks nor serves them.
     flows: list[tuple[Flow, int]] = []  # Its requests by flow. Empty while they are all of the default one.
     drafts: dict[str, Drafts] = {}  # By source, of `DRAFT_SOURCES`.
+    adapters: AdapterStatus | None = None
+    images: ImageStatus | None = None
 
 
 class CacheEvents(Tagged):

@@ -1,8 +1,9 @@
-from kvrelay.core.protocol.block_hashes import BlockHasher
+from kvrelay.core.protocol.block_hashes import BlockHasher, HashInputs
+from kvrelay.core.protocol.wire import Request, SamplingParams
 
 
 def names(tokens, secret=b"s", salt=""):
-    BlockHasher(secret, 2).extend(hashes := [], tokens, salt)
+    BlockHasher(secret, 2).extend(hashes := [], tokens, HashInputs(salt))
     return hashes
 
 
@@ -22,5 +23,6 @@ def test_extending_gives_the_same_names_as_starting_over():
 def test_names_from_a_router_are_taken_only_if_they_are_ours():
     ours, tokens = BlockHasher(b"key", 4), list(range(17))
     for hasher, salt in [(ours, ""), (ours, "x"), (BlockHasher(b"key", 8), ""), (BlockHasher(b"other", 4), "")]:
-        hasher.extend(made := [], tokens, salt)
-        assert ours.unpack(b"".join(made), tokens, "") == (made if (hasher, salt) == (ours, "") else [])
+        hasher.extend(made := [], tokens, HashInputs(salt))
+        request = Request("", tokens, SamplingParams(1), block_hashes=b"".join(made))
+        assert ours.unpack(request) == (made if (hasher, salt) == (ours, "") else [])

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from kvrelay.core.protocol.block_hashes import HashInputs
 from kvrelay.workers.vllm.child.translation import KvEventCollector
 from tests.simulation.world import ViolationError
 
@@ -96,7 +97,7 @@ class ToyPool:
         size, first, end = self.size, job.num_cached, job.num_computed // self.size
         if first >= end:
             return
-        self._hasher.extend(job.router_hashes, job.tokens, job.add.cache_salt)
+        self._hasher.extend(job.router_hashes, job.tokens, HashInputs(job.add.cache_salt))
         for index in range(first, end):
             block, theirs = job.blocks[index], self._hash(job, index)
             self._counts["vLLM: a block is cached twice"] += bool(self._copies.get(theirs))

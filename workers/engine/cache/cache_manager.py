@@ -79,7 +79,7 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> Hit:
         """Its prefix-cache hit. Sets `num_lacking`."""
-        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request.cache_salt)
+        self._hasher.extend(sequence.hashes, sequence.tokens, sequence.request)
         length = len(sequence.tokens)
         hit = find_hit(self.pool, self.groups, self.block_size, sequence.hashes, self.deepest_hit(sequence))
         if self.is_plain:
@@ -184,7 +184,7 @@ class CacheManager:
         sequence.num_computed, held = num_computed, sequence.blocks
         if (num_full := num_computed // self.block_size) > (num_cached := sequence.num_cached_blocks):
             hashes = sequence.hashes
-            self._hasher.extend(hashes, sequence.tokens, sequence.request.cache_salt)
+            self._hasher.extend(hashes, sequence.tokens, sequence.request)
             for group, window in enumerate(self.groups.windows):
                 new = slice(max(num_cached, held.firsts[group]), num_full)
                 keys = map(cache_key, hashes[new], repeat(group)) if group else hashes[new]

@@ -61,10 +61,9 @@ class Admission:
         self._serials = count()
 
     def add(self, sequence: Sequence) -> None:
-        request = sequence.request
         sequence.queued_at = next(self._serials)
         sequence.key = sequence.key._replace(serial=sequence.queued_at)
-        sequence.hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
+        sequence.hashes = self._hasher.unpack(sequence.request)
         depth = min(sequence.plan.tokens // self._block_size, self._cache.deepest_hit(sequence))
         sequence.expected_hit = max(depth, self._cache.match(sequence).depth) * self._block_size
         self._queues.add(sequence)

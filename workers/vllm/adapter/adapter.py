@@ -189,7 +189,7 @@ class Adapter:
         request = sequence.request
         self.milestones += 1
         self.outbox.arrived.append(request.id)
-        hashes = self._hasher.unpack(request.block_hashes, request.prompt, request.cache_salt)
+        hashes = self._hasher.unpack(request)
         sequence.expected_hit = self.pool.count_hits(hashes) * self.block_size
         others = (it for it in chain(self.streams(), self._prefills.values()) if it is not sequence)
         give_place(sequence, others, self._gauges.speeds.prefill.seconds_each, self.class_delay_s)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import takewhile
 
-from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher
+from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher, HashInputs
 from kvrelay.core.protocol.wire import DEVICE, CacheEvents
 from kvrelay.workers.engine.cache.changes import CacheChanges
 from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
@@ -36,7 +36,7 @@ class PoolMirror:
         match event:
             # A block whose parent is not known cannot be hashed, and no router could find it.
             case Stored(theirs, parent, tokens, salt) if parent is None or parent in self._ours:
-                ours = self._hasher.chain(None if parent is None else self._ours[parent], tokens, salt)
+                ours = self._hasher.chain(None if parent is None else self._ours[parent], tokens, HashInputs(salt))
                 for their_hash, block_hash in zip(theirs, ours, strict=True):
                     if block_hash not in self._cached:
                         self._ours[their_hash] = block_hash

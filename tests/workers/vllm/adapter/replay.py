@@ -109,7 +109,7 @@ class Replay:
     def indexed(self, name):
         """By target that has any: how many of that request's prompt tokens the router takes to be cached there."""
         request, fleet = REQUESTS[name], self._router.fleet
-        depths = fleet.index.match(self._router.hasher.chain(None, request.prompt, request.cache_salt)).depths
+        depths = fleet.index.match(self._router.hasher.chain(None, request.prompt, request)).depths
         return {target: depths[it.slot] * BLOCK_SIZE for target, it in fleet.workers.items() if depths[it.slot]}
 
     def _clock(self):

@@ -1,0 +1,1 @@
+"""Pictures, as the frontend and the workers both must read them. No torch."""

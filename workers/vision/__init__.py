@@ -1,0 +1,1 @@
+"""Vision towers: from a picture to the embeddings of its tokens."""

@@ -254,11 +254,16 @@ def _store(x: Tensor, cache: Tensor, batch: Batch, scale: float) -> None:
     cache[slots // cache.shape[2], :, slots % cache.shape[2]] = to_pool(x[real], cache.dtype, scale)
 
 
-def visible(span: Span, positions: Tensor, window: Window) -> Tensor:
+def last_seen_of(batch: Batch, span: Span, spec: AttentionSpec) -> Tensor | None:
+    """[rows]: the last position that each of the span's queries sees. None if that is its own in every case."""
+    return batch.last_seen[span.rows] if spec.sees_whole_images and batch.last_seen is not None else None
+
+
+def visible(span: Span, positions: Tensor, window: Window, last_seen: Tensor | None = None) -> Tensor:
     """[rows, positions]: which keys each of the span's queries may see."""
     queries = torch.arange(span.seq_len - span.num_rows, span.seq_len).to(positions)[:, None]
     reach = queries % window.size + 1 if window.is_chunked else window.size or span.seq_len
-    return (queries >= positions) & (queries - positions < reach)
+    return (positions <= (queries if last_seen is None else last_seen[:, None])) & (queries - positions < reach)
 
 
 def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
@@ -270,7 +275,9 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 def attend_span(query: Tensor, pool: Tensor, layer: int, batch: Batch, span: Span, spec: AttentionSpec) -> Tensor:
     block_size, kv_heads = pool.shape[4], pool.shape[1]
-    positions = torch.arange(spec.window.first_seen(span.seq_len - span.num_rows), span.seq_len, device=pool.device)
+    last_seen = last_seen_of(batch, span, spec)
+    end = span.seq_len if last_seen is None else int(last_seen.max()) + 1  # A piece of a chunk may end inside an image.
+    positions = torch.arange(spec.window.first_seen(span.seq_len - span.num_rows), end, device=pool.device)
     kv = pool[batch.block_ids[span.first_block + positions // block_size], :, layer, :, positions % block_size]
     keys = from_pool(kv[:, :, 0], spec.kv_scales.key)
     values = keys if pool.shape[3] == 1 else from_pool(kv[:, :, 1], spec.kv_scales.value)
@@ -278,6 +285,6 @@ def attend_span(query: Tensor, pool: Tensor, layer: int, batch: Batch, span: Spa
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
     if spec.softcap:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    scores = scores.masked_fill(~visible(span, positions, spec.window), -torch.inf)
+    scores = scores.masked_fill(~visible(span, positions, spec.window, last_seen), -torch.inf)
     weights = softmax_with_sinks(scores, None if spec.sinks is None else spec.sinks.view(kv_heads, -1, 1, 1))
     return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2).to(query.dtype)

@@ -66,7 +66,7 @@ def _tables(pool: Tensor, batch: Batch) -> list[int]:
 
 class Paging(ctypes.Structure):
     _fields_ = [
-        *_fields(c_void_p, "pool", "slots", *_TABLES),
+        *_fields(c_void_p, "pool", "slots", "last_seen", *_TABLES),
         *_fields(
             c_int64, "sequences", "block_stride", "kv_heads", "layers", "parts", "block_size", "dim", "item_bytes"
         ),
@@ -76,7 +76,8 @@ class Paging(ctypes.Structure):
     def of(cls, pool: Tensor, batch: Batch) -> "Paging":
         if (paging := batch.kernel_metadata.get("paging")) is None:
             assert pool.dtype in (torch.float32, FP8)
-            paging = cls(pool.data_ptr(), batch.slots.data_ptr(), *_tables(pool, batch), pool.itemsize)
+            last_seen = None if batch.last_seen is None else batch.last_seen.data_ptr()
+            paging = cls(pool.data_ptr(), batch.slots.data_ptr(), last_seen, *_tables(pool, batch), pool.itemsize)
             batch.kernel_metadata["paging"] = paging
         return paging
 
@@ -139,14 +140,15 @@ class KVScales(ctypes.Structure):
 class Attention(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "sinks"),
-        *_fields(c_int64, "window", "is_chunked", "value_dim"),
+        *_fields(c_int64, "window", "is_chunked", "sees_whole_images", "value_dim"),
         *_fields(c_float, "scale", "softcap"),
         ("kv_scales", KVScales),
     ]
 
     @classmethod
     def of(cls, spec: specs.AttentionSpec, value_dim: int = 0) -> "Attention":
-        return cls(address(spec.sinks), *spec.window, value_dim, spec.scale, spec.softcap, KVScales(*spec.kv_scales))
+        mask, scales = (*spec.window, spec.sees_whole_images), KVScales(*spec.kv_scales)
+        return cls(address(spec.sinks), *mask, value_dim, spec.scale, spec.softcap, scales)
 
 
 class Layer(ctypes.Structure):

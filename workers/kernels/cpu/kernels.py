@@ -125,8 +125,8 @@ class CpuKernels(Kernels):
                 for piece in _pieces(span):
                     out[piece.rows] = reference.attend_span(query, pool, layer, batch, piece, spec)
                 continue
-            if (prefill := (span, spec.window)) not in batch.kernel_metadata:
-                batch.kernel_metadata[prefill] = _prepare_prefill(pool, batch, span, spec.window, query.dtype)
+            if (prefill := (span, spec.window, spec.sees_whole_images)) not in batch.kernel_metadata:
+                batch.kernel_metadata[prefill] = _prepare_prefill(pool, batch, span, spec, query.dtype)
             rows, mask = batch.kernel_metadata[prefill]
             parts = table.index_select(0, rows).view(pool.shape[3], 1, pool.shape[1], -1, pool.shape[5])
             # The fused attention needs values as long as the keys, so a latent's whole length is summed.
@@ -177,16 +177,16 @@ def _key_rows(pool: Tensor, blocks: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _prepare_prefill(
-    pool: Tensor, batch: Batch, span: Span, window: Window, dtype: torch.dtype
+    pool: Tensor, batch: Batch, span: Span, spec: AttentionSpec, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
-    block_size = pool.shape[4]
+    block_size, window, last_seen = pool.shape[4], spec.window, reference.last_seen_of(batch, span, spec)
     first = window.first_seen(span.seq_len - span.num_rows)
     positions = torch.arange(first, span.seq_len)
     keys = _key_rows(pool, batch.block_ids[span.first_block + positions // block_size], positions % block_size)
     rows = torch.cat([keys, keys + block_size][: pool.shape[3]]).flatten()
-    if span.num_rows == span.seq_len <= (window.size or span.seq_len):
+    if last_seen is None and span.num_rows == span.seq_len <= (window.size or span.seq_len):
         return rows, None
-    return rows, torch.where(reference.visible(span, positions, window), 0.0, -torch.inf).to(dtype)
+    return rows, torch.where(reference.visible(span, positions, window, last_seen), 0.0, -torch.inf).to(dtype)
 
 
 def _group_decodes(pool: Tensor, batch: Batch, window: Window, heads: int) -> list[_DecodeGroup]:

@@ -12,7 +12,7 @@ enum {
 // `Attention` in bindings.py mirrors it.
 typedef struct {
     const float *sinks;
-    i64 window, is_chunked, value_dim;  // With a `value_dim` of 0, a value is as long as a key.
+    i64 window, is_chunked, sees_whole_images, value_dim;  // With a `value_dim` of 0, a value is as long as a key.
     float scale, softcap;
     KVScales kv_scales;
 } Attention;
@@ -23,7 +23,7 @@ typedef struct {
     const int32_t *blocks;
     i64 kv_head, layer, count, start, end;  // The queries see no key outside of [start, end).
     i64 value_dim, indices[PANEL];          // Of each query, and of its result.
-    int32_t positions[PANEL], reach[PANEL];  // A query sees so many keys, which end with its own.
+    uint32_t last[PANEL], reach[PANEL];     // A query sees so many keys, which end with that one.
     float top[PANEL], total[PANEL], scale, softcap;
     KVScales kv_scales;
 } Queries;
@@ -36,17 +36,20 @@ INLINE void find_queries(Queries *q, const Paging *p, Attention a, i64 layer, i6
     q->count = min(most, rows * group - first), q->scale = a.scale, q->softcap = a.softcap;
     q->value_dim = a.value_dim, q->kv_scales = a.kv_scales;
     int32_t window = a.window ? min(a.window, INT32_MAX) : INT32_MAX;
+    const int32_t *last_seen = a.sees_whole_images ? p->last_seen : NULL;
+    q->end = 0;
     for (i64 place = 0, row = first / group, member = first % group; place < PANEL; place++) {
         i64 head = kv_head * group + member;
         q->indices[place] = (first_row + row) * heads + head;
-        q->positions[place] = p->seq_lens[sequence] - rows + row;
-        q->reach[place] = a.is_chunked ? q->positions[place] % window + 1 : window;
+        int32_t position = p->seq_lens[sequence] - rows + row;
+        q->last[place] = last_seen ? min(last_seen[first_row + row], p->seq_lens[sequence] - 1) : position;
+        q->reach[place] = q->last[place] - position + (a.is_chunked ? position % window + 1 : window);
+        if (q->last[place] >= q->end) q->end = q->last[place] + 1;
         q->top[place] = a.sinks ? a.sinks[head] : -1e30f;  // Finite, or a run with no visible key is NaN.
         q->total[place] = a.sinks ? 1 : 0;
         if (place + 1 < q->count && ++member == group) member = 0, row++;
     }
-    q->start = q->positions[0] < q->reach[0] ? 0 : q->positions[0] - q->reach[0] + 1;
-    q->end = q->positions[PANEL - 1] + 1;
+    q->start = q->last[0] < q->reach[0] ? 0 : q->last[0] - q->reach[0] + 1;
 }
 
 // Keys that are adjacent in memory. Where a run ends depends only on the block size, and on the last query. In an FP8
@@ -79,7 +82,7 @@ INLINE Run prepare(const Queries *q, Run *run, Run next, float *room) {
 
 INLINE float capped(float score, float cap) { return cap * (1 - 2 / (1 + exponential(2 / cap * score))); }  // tanh
 
-// A key after the query wraps round to a large distance.
+// A key after the last one wraps round to a large distance.
 INLINE float masked(float score, uint32_t distance, uint32_t reach) { return distance < reach ? score : -INFINITY; }
 
 // columns[d][first + l] = query l * scale, for LANES queries.
@@ -132,7 +135,7 @@ INLINE void attend_many(int vectors, float *out, const float *query, Queries *q)
                 for (int l = 0; l < lanes; l++) score[l] = capped(score[l], q->softcap);
 #pragma omp simd
             for (int l = 0; l < lanes; l++) {
-                score[l] = masked(score[l], q->positions[l] - (run.at + key), q->reach[l]);
+                score[l] = masked(score[l], q->last[l] - (run.at + key), q->reach[l]);
                 top[l] = score[l] > top[l] ? score[l] : top[l];
             }
         }
@@ -195,7 +198,7 @@ static void attend_few(float *out, const float *query, Queries *q) {
                 for (int key = 0; key < RUN; key++) score[key] = capped(score[key], q->softcap);
 #pragma omp simd
             for (int key = 0; key < RUN; key++)
-                score[key] = masked(score[key], q->positions[i] - (run.at + key), q->reach[i]);
+                score[key] = masked(score[key], q->last[i] - (run.at + key), q->reach[i]);
         }
         UNROLLED for (int i = 0; i < FEW; i++) top[i] = q->top[i];
         for (int key = 0; key < run.length; key++)

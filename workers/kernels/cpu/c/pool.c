@@ -4,7 +4,7 @@
 // parts are the key and the value. `Paging` in bindings.py mirrors it.
 typedef struct {
     char *pool;
-    const int32_t *slots, *seq_lens, *row_starts, *block_starts, *block_ids;
+    const int32_t *slots, *last_seen, *seq_lens, *row_starts, *block_starts, *block_ids;  // `last_seen` may be null.
     i64 sequences, block_stride, kv_heads, layers, parts, block_size, dim, item_bytes;
 } Paging;
 

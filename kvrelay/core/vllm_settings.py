@@ -13,6 +13,7 @@ from kvrelay.core.vllm.flags import RENAMED
 # Our settings that must keep their defaults, by the reason.
 UNUSABLE = {
     "kvrelay does not measure the links that vLLM uses": ["require_fast_transfer", "fast_transfer_gb_per_s"],
+    "vLLM sizes its own cache of embeddings": ["image_cache_tokens"],
     "it is for --engine sim": ["sim_token_ms", "sim_prefill_tokens_per_s"],
 }
 # vLLM's flag may stand in for one of these, as when the two pools need different values.

@@ -109,6 +109,11 @@ def test_pasted_lines_and_lists_are_read(value):
         ("--structured-outputs-config.backend xgrammar", "llguidance"),
         ("-dpl 1", "--data-parallel-size-local is refused"),
         ("--no-enable-prefix-caching", "always cached"),
+        ("--enable-lora", "--enable-lora is refused.*--lora-modules"),
+        ("--max-loras 2", "own --max-loras"),
+        ("--max_lora_rank=8", "own --max-lora-rank"),
+        ("--limit-mm-per-prompt.image 2", "own --limit-mm-per-prompt"),
+        ("--allowed-media-domains a.example", "own --allowed-media-domains"),
         ("--runner pooling", "only generates text"),
         ("--kv-offloading-size 4", "--disagg never"),
         ("--ssl-keyfile k", "HTTP server"),
@@ -136,6 +141,8 @@ def test_arguments_that_fight_nothing_are_accepted():
         ("m -q awq --vllm-args '-q fp8 -ep' --vllm-args --no-async-scheduling", "-q awq -ep --no-async-scheduling"),
         ("m -cc.custom_ops+ a -cc.custom_ops+ b", "-cc.custom_ops+ a -cc.custom_ops+ b"),
         ("m --kv-cache-dtype fp8_e5m2 --quantization=awq", "--kv-cache-dtype fp8_e5m2 --quantization awq"),
+        ("m --max-cpu-loras 32 --fully-sharded-loras", "--max-cpu-loras 32 --fully-sharded-loras"),
+        ("m --vllm-args '--language-model-only --skip-mm-profiling'", "--language-model-only --skip-mm-profiling"),
         ("m --load-format fastsafetensors", "--load-format fastsafetensors"),
     ],
 )
@@ -161,15 +168,16 @@ def test_the_formats_in_a_file_or_a_variable_are_passed_on_and_can_be_changed(se
 
 
 def test_a_server_flag_is_still_only_noted(serve):
-    result = serve("m --engine vllm --enable-auto-tool-choice --enable-prefix-caching")
-    assert result.config.vllm_args is None and result.stderr.count("is not needed") == 2
+    result = serve("m --engine vllm --enable-auto-tool-choice --enable-prefix-caching --enable-lora")
+    assert result.config.vllm_args is None and result.stderr.count("is not needed") == 3
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ("--engine vllm --max-num-seq 2", "No such option.*--max-num-seqs"),
-        ("--engine vllm --enable-lora", "cannot name a LoRA adapter"),
+        ("--engine vllm --lora-target-modules o_proj", "applied whole"),
+        ("--engine vllm --image-cache-tokens 9", "--image-cache-tokens is refused.*its own cache"),
         ("--engine vllm -dp 0", "-dp takes a whole number"),
         ("--engine vllm --transfer tcp", "--transfer tcp is refused"),
         ("--engine vllm --require-fast-transfer", "--require-fast-transfer is refused"),
@@ -178,7 +186,8 @@ def test_a_server_flag_is_still_only_noted(serve):
         ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' for --kv-cache-dtype.*'auto' or 'fp8'"),
         ("--engine sim -q int8", "--quantization has no effect with --engine sim"),
         ("--engine sim --kv-cache-dtype fp8", "--kv-cache-dtype has no effect with --engine sim"),
-        ("--enable-lora", r"no LoRA adapters\.$"),
+        ("--default-mm-loras", r"applied whole.*--max-lora-rank\.$"),
+        ("--allowed-local-media-path", "No URL reads a local file"),
     ],
 )
 def test_a_mistake_names_the_flag(serve, line, words):

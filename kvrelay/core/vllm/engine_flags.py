@@ -27,10 +27,11 @@ _PASSED: dict[Arity, str] = {
         enable-cumem-allocator enable-dbo enable-ep-weight-filter enable-eplb enable-expert-parallel
         enable-extensible-kv-cache enable-flashinfer-autotune enable-hc-sp enable-layerwise-nvtx-tracing
         enable-logging-iteration-details enable-mamba-* enable-mfu-metrics enable-prefill-hold enable-shm-tensor-arena
-        enforce-eager fail-on-environ-validation interleave-mm-strings jit-monitor-verbose kv-sharing-fast-prefill
-        language-model-only long-prefill-token-threshold-adaptive mm-device-do-normalize monokernel numa-bind
-        mm-*-every-wrap release-weight-page-cache scheduler-reserve-full-isl shuffle-safetensors-files skip-mm-profiling
-        swa-bounded-replay use-fp64-gumbel use-replayssm use-tqdm-on-load""",
+        enforce-eager fail-on-environ-validation fully-sharded-loras interleave-mm-strings jit-monitor-verbose
+        kv-sharing-fast-prefill language-model-only long-prefill-token-threshold-adaptive mm-device-do-normalize
+        monokernel numa-bind mm-*-every-wrap release-weight-page-cache scheduler-reserve-full-isl
+        shuffle-safetensors-files skip-mm-profiling specialize-active-lora swa-bounded-replay use-fp64-gumbel
+        use-replayssm use-tqdm-on-load""",
     "list": """
         cpu-offload-params cudagraph-capture-sizes ignore-patterns kv-cache-dtype-skip-layers logits-processors
         masked-token-ids numa-bind-cpus numa-bind-nodes offload-params""",
@@ -38,13 +39,13 @@ _PASSED: dict[Arity, str] = {
         *-backend *-config *-context-parallel-size *-interleave-size *-timeout-seconds async-scheduling-depth
         cache-aware-* cpu-offload-gb data-parallel-size dbo-* dp-sync-interval encoder-cache-size
         expert-placement-strategy hf-overrides ir-op-priority jit-monitor-mode kv-cache-dtype kv-cache-memory-bytes
-        kv-offloading-size limit-mm-per-prompt log-config-file log-level long-prefill-token-threshold mamba-*
-        max-async-kv-loads-per-step max-cudagraph-capture-size max-num-active-seqs max-num-inflight-kv-loads
-        max-num-scheduled-tokens max-parallel-loading-workers mm-* model-class-overrides model-impl offload-*
-        optimization-level performance-mode pipeline-parallel-size pp-microbatch-min-tokens prefill-hold-*
-        prefill-schedule-interval prefix-cache-retention-interval prefix-caching-hash-algo prefix-match-unit
-        pt-load-map-location quantization replayssm-buffer-len safetensors-* seed spec-* ubatch-size video-pruning-*
-        watermark worker-cls worker-extension-cls""",
+        kv-offloading-size limit-mm-per-prompt log-config-file log-level long-prefill-token-threshold lora-dtype mamba-*
+        max-async-kv-loads-per-step max-cpu-loras max-cudagraph-capture-size max-num-active-seqs
+        max-num-inflight-kv-loads max-num-scheduled-tokens max-parallel-loading-workers mm-* model-class-overrides
+        model-impl offload-* optimization-level performance-mode pipeline-parallel-size pp-microbatch-min-tokens
+        prefill-hold-* prefill-schedule-interval prefix-cache-retention-interval prefix-caching-hash-algo
+        prefix-match-unit pt-load-map-location quantization replayssm-buffer-len safetensors-* seed spec-* ubatch-size
+        video-pruning-* watermark worker-cls worker-extension-cls""",
 }
 
 # By the reason. A flag that kvrelay has too is not listed.
@@ -70,9 +71,12 @@ CONFLICTS = {
     "Use --max-queued-requests": "max-num-queued-*",
     "Set CUDA_VISIBLE_DEVICES": "device-ids",
     "Give its keys in kvrelay's own --config": "config",
-    "A request cannot name a LoRA adapter": "*lora*",
-    "kvrelay only generates text from text": """
-        runner convert pooler-config diffusion-config io-processor-plugin *-embeds *media* mm-encoder-only ec-*""",
+    "kvrelay turns LoRA on. See --lora-modules and --max-loras": "*enable-lora",
+    "An adapter is applied whole, to the language model, where a request names it": """
+        lora-target-modules default-mm-loras enable-*-lora* max-lora-cls-labels""",
+    "kvrelay fetches and reads the images. See --allowed-media-domains": "*media*",
+    "kvrelay only generates text, from text and images": """
+        runner convert pooler-config diffusion-config io-processor-plugin *-embeds mm-encoder-only ec-*""",
     "kvrelay has its own metrics, and its own --otlp-traces-endpoint": """
         otlp-* collect-detailed-traces kv-cache-metrics* show-hidden-metrics-* custom-histogram-* per-request-*""",
     "kvrelay's API has no route or field that would use it": """

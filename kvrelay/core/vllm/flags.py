@@ -49,9 +49,12 @@ _UNNEEDED = {
         disable-hybrid-kv-cache-manager""",
     "kvrelay cuts every expert across a worker's devices": "enable-expert-parallel ep",
     "llguidance enforces every grammar": "guided-decoding-backend=*",
-    "kvrelay serves text only": """
-        language-model-only limit-mm-per-prompt=* skip-mm-profiling mm-processor-cache-gb=* mm-encoder-tp-mode=*
-        mm-processor-cache-type=* disable-mm-preprocessor-cache""",
+    "--lora-modules or --max-loras turns adapters on": "enable-lora",
+    "kvrelay has its own slots and kernels for adapters": """
+        max-cpu-loras=* lora-dtype=auto fully-sharded-loras specialize-active-lora""",
+    "kvrelay runs the vision tower in its own way. See --image-cache-tokens": """
+        skip-mm-profiling mm-processor-cache-gb=* mm-encoder-tp-mode=* mm-processor-cache-type=*
+        disable-mm-preprocessor-cache""",
 }
 _ALWAYS_ON = "enable-auto-tool-choice enable-prefix-caching enable-chunked-prefill"
 
@@ -86,10 +89,13 @@ _REFUSED = {
     "A parser of your own is installed as a plug-in": "tool-parser-plugin reasoning-parser-plugin",
     "Use --quantization, which has no settings": "quantization-* *-quantization",
     "An FP8 pool holds every layer, with the checkpoint's scales or 1": "kv-cache-dtype-* calculate-kv-scales",
-    "kvrelay has no LoRA adapters": "*lora*",
+    "An adapter is applied whole, to the language model. See --lora-modules, --max-loras and --max-lora-rank": "*lora*",
+    "No URL reads a local file. Send the image as a data URL": "allowed-local-media-path",
+    "Edit the processor's config in a copy of the model's folder": "mm-processor-kwargs",
+    "Use --image-cache-tokens": "encoder-cache-size",
     "Use --speculative-method, --speculative-model and --num-speculative-tokens": "*speculative* sc spec-*",
     "kvrelay keeps weights and KV blocks on the device": "*offload* *sleep*",
-    "kvrelay only generates text from text": """
+    "kvrelay only generates text, from text and images": """
         runner task convert pooler-config mm-* *-mm-* *media* video-* *encoder* ec-* *-embeds diffusion-config dc""",
     _NOTHING_LIKE_IT: """
         enable-* disable-* *-config ac *-backend *-cls *-plugin* *mamba* *replayssm* all2all-* dbo-* elastic-* expert-*
@@ -102,6 +108,14 @@ _REFUSED = {
         use-fp64-gumbel checkpoint-prepare-* renderer-* release-weight-* pt-load-* ray-workers-* ir-op-* fail-on-*
         custom-histogram-buckets""",
 }
+
+
+def translated(name: str, value: str | None) -> tuple[str, str] | None:
+    """Our flag and its value, for a flag of vLLM's that says the same in another form, with any engine."""
+    if name == "language-model-only" and value is None:
+        return "limit-mm-per-prompt", "image=0"
+    flag, _, medium = name.partition(".")
+    return (flag, f"{medium}={value}") if flag == "limit-mm-per-prompt" and medium else None
 
 
 def takes_value(name: str) -> bool:

@@ -1,0 +1,159 @@
+"""Fetches a picture for a client, from the hosts that the operator has named and from no others."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from kvrelay.core.images.files import ImageFileError
+
+TIMEOUT_S = 10.0  # For the whole fetch, with its redirects.
+_MAX_REDIRECTS = 5
+_MAX_URL_CHARS = 8192
+_REDIRECTS = (301, 302, 303, 307, 308)
+_HEADERS = {
+    "User-Agent": "kvrelay",
+    "Accept": "image/jpeg, image/png, image/webp, image/gif, */*;q=0.1",
+    "Accept-Encoding": "identity",
+}
+_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
+_ESCAPED = re.compile(r"([\w\-.~:/?#@!$&'()*+,;=]|%[0-9a-fA-F]{2})*", re.ASCII)
+_FLAG = "--allowed-media-domains"
+
+
+class _Domain(NamedTuple):
+    host: str
+    port: int | None  # None: the scheme's own.
+    is_parent: bool  # It stands for the names below `host`, and not for `host`.
+
+    def allows(self, url: URL) -> bool:
+        host = _host_of(url)
+        is_named = host.endswith(f".{self.host}") and _NAME.fullmatch(host) if self.is_parent else host == self.host
+        return bool(is_named) and (url.is_default_port() if self.port is None else url.port == self.port)
+
+
+def check_domain(entry: str) -> None:
+    """Raises ValueError, with a text for the operator, unless that is a valid entry of --allowed-media-domains."""
+    _parse_domain(entry)
+
+
+async def fetch_image(url: str, domains: Sequence[str], max_bytes: int) -> bytes:
+    allowed = [_parse_domain(entry) for entry in domains]
+    target = _parse_url(url)
+    if not allowed:
+        raise ImageFileError(
+            f"This server fetches no image URLs. Send the image as base64, or start it with {_FLAG} {_entry(target)}."
+        )
+    try:
+        async with asyncio.timeout(TIMEOUT_S), _session() as session:
+            for redirects in range(_MAX_REDIRECTS + 1):
+                _check_allowed(target, allowed, "The image URL redirects to" if redirects else "The image is on")
+                async with session.get(target, allow_redirects=False) as response:
+                    if response.status not in _REDIRECTS or "Location" not in response.headers:
+                        return await _read(response, max_bytes)
+                    target = _parse_url(response.headers["Location"], target)
+    except TimeoutError:
+        raise ImageFileError(f"{_entry(target)} did not send the image within {TIMEOUT_S:g} s.") from None
+    except (aiohttp.ClientError, OSError, UnicodeError) as error:
+        raise ImageFileError(f"Cannot fetch the image from {_entry(target)}: {_cause(error)}.") from None
+    raise ImageFileError(f"The image URL redirects more than {_MAX_REDIRECTS} times.")
+
+
+def _session() -> aiohttp.ClientSession:
+    """One for each fetch, so that nothing passes between clients. It reads no proxy variable and no .netrc."""
+    return aiohttp.ClientSession(
+        headers=_HEADERS, trust_env=False, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
+    )
+
+
+def _parse_domain(entry: str) -> _Domain:
+    name = entry.removeprefix("*.")
+    try:
+        url = URL(f"http://{name}")
+        domain = _Domain(_host_of(url), url.explicit_port, name != entry)
+    except ValueError:
+        domain = None
+    if domain is None or re.search(r"[/@?#\s]", name) or not (_NAME.fullmatch(domain.host) or name.startswith("[")):
+        raise ValueError(f"{entry!r} is not a host. Write it as example.com, example.com:8080 or *.example.com.")
+    if domain.is_parent and not re.search(r"\.[a-z][a-z0-9-]*$", domain.host):
+        raise ValueError(f"{entry!r} would allow too much. A wildcard needs a domain after it, as in *.example.com.")
+    return domain
+
+
+def _parse_url(text: str, base: URL | None = None) -> URL:
+    """The one reading of a URL, which is both checked and fetched, so the two cannot differ."""
+    subject = "The image URL" if base is None else "The URL that the image's host redirects to"
+    if len(text) > _MAX_URL_CHARS:
+        raise ImageFileError(f"{subject} is longer than {_MAX_URL_CHARS} characters.")
+    try:
+        # Normalising the escapes of a URL that needs none would break its signature.
+        url = URL(text.strip(), encoded=bool(_ESCAPED.fullmatch(text)))
+        url = url if base is None else base.join(url)
+        is_http = url.scheme in ("http", "https") and bool(url.raw_host) and url.port is not None
+    except ValueError:
+        raise ImageFileError(f"{subject} is not a valid URL.") from None
+    if not is_http:
+        advice = " No file on the server is read: send the image as a base64 data URL." if base is None else ""
+        raise ImageFileError(f"{subject} must begin with http:// or https:// and a host.{advice}")
+    if "@" in url.raw_authority:
+        raise ImageFileError(f"{subject} must not have a user name or a password.")
+    return url
+
+
+def _host_of(url: URL) -> str:
+    return (url.raw_host or "").lower()
+
+
+def _entry(url: URL) -> str:
+    """What would allow it. A message never has the path or the query, which may hold a secret."""
+    host = _host_of(url)[:255]
+    return (f"[{host}]" if ":" in host else host) + ("" if url.is_default_port() else f":{url.port}")
+
+
+def _check_allowed(url: URL, allowed: Sequence[_Domain], subject: str) -> None:
+    if not any(domain.allows(url) for domain in allowed):
+        raise ImageFileError(
+            f"{subject} {_entry(url)}, which is not among this server's {_FLAG}. Add it, or send the image as base64."
+        )
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+    host = _entry(response.url)
+    if response.status != 200:
+        raise ImageFileError(f"{host} answered the image URL with HTTP {response.status}.")
+    too_large = ImageFileError(f"The image from {host} is larger than {max_bytes:,} bytes.")
+    if (response.content_length or 0) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > max_bytes:
+            raise too_large
+    # Object stores send a file as it was uploaded, whatever encodings were accepted.
+    if response.headers.get("Content-Encoding", "").lower() == "gzip":
+        body = await asyncio.to_thread(_gunzip, body, max_bytes + 1)
+    if len(body) > max_bytes:
+        raise too_large
+    return bytes(body)
+
+
+def _gunzip(body: bytearray, max_bytes: int) -> bytearray:
+    try:
+        return bytearray(zlib.decompressobj(wbits=zlib.MAX_WBITS | 16).decompress(body, max_bytes))
+    except zlib.error:
+        raise ImageFileError("The image was sent with a gzip encoding that is damaged.") from None
+
+
+def _cause(error: Exception) -> str:
+    """aiohttp's own texts may quote the URL, an address or what the peer sent."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "its TLS certificate or handshake is not valid"
+    if isinstance(error, aiohttp.ClientConnectorDNSError | aiohttp.InvalidURL | UnicodeError):
+        return "its name cannot be resolved"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "it accepts no connection"
+    return "its answer was cut short, or is not HTTP"

@@ -1,0 +1,156 @@
+"""Reads a picture's file as a viewer shows it. The format is told from the bytes, whatever the sender called it."""
+
+import io
+import itertools
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from kvrelay.core.images import formats
+
+_MAX_SIDE = 65535  # JPEG's and GIF's own limit. Pillow's memory also grows with the rows, however short they are.
+_MAX_JPEG_SCANS = 100  # Encoders write about ten. Each is a pass over the whole picture, and can be a few bytes long.
+_JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
+_PNG_DEPTH_OFFSET = 24
+_UPRIGHT = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = (5, 6, 7, 8)
+
+
+class ImageFileError(ValueError):
+    """Its text is whole sentences that name the cause, for the user."""
+
+
+class _JpegFile(JpegImagePlugin.JpegImageFile):
+    def getexif(self) -> Image.Exif:
+        """Opening asks for this only to learn the resolution. See `_orientation` for why it gets nothing."""
+        return Image.Exif()
+
+
+# Not `Image.open`, whose own limit on pixels is a global that warns.
+_DECODERS: dict[str, type[ImageFile.ImageFile]] = {
+    "JPEG": _JpegFile,
+    "PNG": PngImagePlugin.PngImageFile,
+    "WebP": WebPImagePlugin.WebPImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+}
+
+
+def media_type(data: bytes) -> str:
+    """Raises ImageFileError for a format that is not taken."""
+    return f"image/{_format_of(data).lower()}"
+
+
+def image_size(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """The width and height that `read_image` gives, from the header alone. The pixels may yet be damaged."""
+    with _opened(data, max_pixels) as image:
+        return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
+
+
+def read_image(data: bytes, max_pixels: int) -> Image.Image:
+    """Upright, in RGB, with white behind what is transparent. Of an animation, the first frame."""
+    with _opened(data, max_pixels) as image:
+        turn = _UPRIGHT.get(_orientation(image))
+        if image.format == "JPEG" and any(itertools.islice(_JPEG_SCAN.finditer(data), _MAX_JPEG_SCANS, None)):
+            raise ImageFileError(f"The JPEG file has more than {_MAX_JPEG_SCANS} scans.")
+        image.load()
+        rgb = _on_white(_in_eight_bits(image, data[_PNG_DEPTH_OFFSET]) if image.format == "PNG" else image)
+    rgb.info.clear()  # Or a processor would turn it once more.
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _format_of(data: bytes) -> str:
+    if (name := formats.identify(data)) in _DECODERS:
+        return name
+    if not data:
+        raise ImageFileError("The image file is empty.")
+    found = f"The file is {name}, which is not supported." if name else "The file is not an image in a known format."
+    raise ImageFileError(f"{found} Send JPEG, PNG, WebP or GIF.")
+
+
+@contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[ImageFile.ImageFile]:
+    name = _format_of(data)
+    try:
+        if size := formats.canvas_size(name, data):
+            _check_size(size, max_pixels)
+        with _DECODERS[name](io.BytesIO(data)) as image:
+            _check_size(image.size, max_pixels)
+            yield image
+    except ImageFileError:
+        raise
+    except (Image.DecompressionBombError, MemoryError):
+        raise ImageFileError("The image has too many pixels to decode. Scale it down.") from None
+    except Exception as error:  # Pillow raises a dozen classes for bad files.
+        cause = f" ({str(error).rstrip('.')})" if isinstance(error, OSError | ValueError) else ""
+        raise ImageFileError(f"The {name} file is damaged or cut short{cause}.") from None
+
+
+def _check_size(size: tuple[int, int], max_pixels: int) -> None:
+    width, height = size
+    if width * height > max_pixels:
+        limit = f"The limit is {max_pixels:,} pixels in all"
+    elif max(size) > _MAX_SIDE:
+        limit = f"The limit for a side is {_MAX_SIDE:,}"
+    else:
+        return
+    raise ImageFileError(f"The image is {width}x{height} pixels. {limit}, so scale it down.")
+
+
+def _orientation(image: Image.Image) -> int:
+    """From the EXIF block before the pixels. A damaged one is ignored, as viewers do.
+
+    Pillow's reader copies every tag's value, so a small block whose tags all point at the whole of it takes gigabytes.
+    """
+    block = image.info.get("exif")
+    if not isinstance(block, bytes):
+        return 1
+    start = re.match(rb"(?:Exif\0\0){0,2}(?=II|MM)", block)
+    if start is None:
+        return 1
+    tiff = memoryview(block)[start.end() :]
+    order = "<" if tiff[:2] == b"II" else ">"
+    with suppress(struct.error):
+        (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", tiff, entry)
+            if tag == ExifTags.Base.Orientation:  # A SHORT by the standard, and a LONG from some writers.
+                return int(struct.unpack_from(order + ("I" if kind == 4 else "H"), tiff, entry + 8)[0])
+    return 1
+
+
+def _in_eight_bits(image: Image.Image, depth: int) -> Image.Image:
+    """Pillow clips 16-bit grey instead of scaling it, and leaves a PNG's transparent colour in the file's depth."""
+    clear = image.info.get("transparency")
+    if image.mode == "I;16":
+        levels = np.asarray(image)
+        grey = (levels >> 8).astype(np.uint8)
+        if clear is not None:
+            grey[levels == clear] = 255
+        return Image.fromarray(grey)
+    if isinstance(clear, tuple) and depth == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in clear)
+    elif isinstance(clear, int) and image.mode == "L" and clear < 2**depth:
+        image.info["transparency"] = clear * 255 // (2**depth - 1)
+    return image
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, "white")
+    canvas.paste(layer, mask=layer)
+    return canvas

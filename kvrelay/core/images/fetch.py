@@ -4,11 +4,11 @@ import asyncio
 import re
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import aiohttp
 from yarl import URL
 
+from kvrelay.core.images.domains import Domain, host_of
 from kvrelay.core.images.files import ImageFileError
 
 TIMEOUT_S = 10.0  # For the whole fetch, with its redirects.
@@ -20,29 +20,12 @@ _HEADERS = {
     "Accept": "image/jpeg, image/png, image/webp, image/gif, */*;q=0.1",
     "Accept-Encoding": "identity",
 }
-_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 _ESCAPED = re.compile(r"([\w\-.~:/?#@!$&'()*+,;=]|%[0-9a-fA-F]{2})*", re.ASCII)
 _FLAG = "--allowed-media-domains"
 
 
-class _Domain(NamedTuple):
-    host: str
-    port: int | None  # None: the scheme's own.
-    is_parent: bool  # It stands for the names below `host`, and not for `host`.
-
-    def allows(self, url: URL) -> bool:
-        host = _host_of(url)
-        is_named = host.endswith(f".{self.host}") and _NAME.fullmatch(host) if self.is_parent else host == self.host
-        return bool(is_named) and (url.is_default_port() if self.port is None else url.port == self.port)
-
-
-def check_domain(entry: str) -> None:
-    """Raises ValueError, with a text for the operator, unless that is a valid entry of --allowed-media-domains."""
-    _parse_domain(entry)
-
-
 async def fetch_image(url: str, domains: Sequence[str], max_bytes: int) -> bytes:
-    allowed = [_parse_domain(entry) for entry in domains]
+    allowed = [Domain.parse(entry) for entry in domains]
     target = _parse_url(url)
     if not allowed:
         raise ImageFileError(
@@ -70,20 +53,6 @@ def _session() -> aiohttp.ClientSession:
     )
 
 
-def _parse_domain(entry: str) -> _Domain:
-    name = entry.removeprefix("*.")
-    try:
-        url = URL(f"http://{name}")
-        domain = _Domain(_host_of(url), url.explicit_port, name != entry)
-    except ValueError:
-        domain = None
-    if domain is None or re.search(r"[/@?#\s]", name) or not (_NAME.fullmatch(domain.host) or name.startswith("[")):
-        raise ValueError(f"{entry!r} is not a host. Write it as example.com, example.com:8080 or *.example.com.")
-    if domain.is_parent and not re.search(r"\.[a-z][a-z0-9-]*$", domain.host):
-        raise ValueError(f"{entry!r} would allow too much. A wildcard needs a domain after it, as in *.example.com.")
-    return domain
-
-
 def _parse_url(text: str, base: URL | None = None) -> URL:
     """The one reading of a URL, which is both checked and fetched, so the two cannot differ."""
     subject = "The image URL" if base is None else "The URL that the image's host redirects to"
@@ -104,17 +73,13 @@ def _parse_url(text: str, base: URL | None = None) -> URL:
     return url
 
 
-def _host_of(url: URL) -> str:
-    return (url.raw_host or "").lower()
-
-
 def _entry(url: URL) -> str:
     """What would allow it. A message never has the path or the query, which may hold a secret."""
-    host = _host_of(url)[:255]
+    host = host_of(url)[:255]
     return (f"[{host}]" if ":" in host else host) + ("" if url.is_default_port() else f":{url.port}")
 
 
-def _check_allowed(url: URL, allowed: Sequence[_Domain], subject: str) -> None:
+def _check_allowed(url: URL, allowed: Sequence[Domain], subject: str) -> None:
     if not any(domain.allows(url) for domain in allowed):
         raise ImageFileError(
             f"{subject} {_entry(url)}, which is not among this server's {_FLAG}. Add it, or send the image as base64."

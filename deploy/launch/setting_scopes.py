@@ -20,15 +20,21 @@ _FRONTEND_FIELDS = {
     "allow_control_tokens", "chat_template", "allow_request_chat_template", "allow_unused_chat_template_kwargs",
     "reasoning_parser", "tool_call_parser", "serving_extension", "default_thinking", "kimi_param_policy",
     "sse_keep_alive_ms", "sse_keep_alive_scope", "max_request_bytes", "max_queued_requests", "migration_timeout_s",
+    "lora_modules", "max_image_pixels", "allowed_media_domains",
 }  # fmt: skip
 # Any other setting is the workers', which is the safe guess for a new one.
 NO_WORKER_FIELDS = _CONTROLLER_FIELDS | _FRONTEND_FIELDS | {*HOSTING_FIELDS} - {"log_format", "name"}
-# Workers take only what these come to: a commit, and each role's size.
-_RESOLVED_FIELDS = {"revision", "tensor_parallel_size", "prefill_tensor_parallel_size", "decode_tensor_parallel_size"}
+# Workers take only what these come to: a commit, each role's size, their slots, and whether they take images.
+_RESOLVED_FIELDS = {
+    "revision", "tensor_parallel_size", "prefill_tensor_parallel_size", "decode_tensor_parallel_size",
+    "max_loras", "max_lora_rank", "limit_mm_per_prompt",
+}  # fmt: skip
 
 
 def worker_settings(config: ServeConfig) -> str:
-    resolved = config.may_hand_off, config.tensor_size_of("prefill"), config.tensor_size_of("decode")
+    """Of a launch config's `worker_config`."""
+    sizes = config.tensor_size_of("prefill"), config.tensor_size_of("decode")
+    resolved = config.may_hand_off, sizes, config.lora_slots, config.lora_rank, config.max_images > 0
     return f"{_as_text(config, NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
 
 

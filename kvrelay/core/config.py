@@ -1,13 +1,12 @@
 """The settings of `kvrelay serve`. Each field is a flag, a variable and a key of the config file."""
 
-import re
 import shlex
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from kvrelay.core.config_values import as_list, comma_separated, one_or_several, pairs, token_count
+from kvrelay.core import config_values as values
+from kvrelay.core.config_values import as_list, comma_separated
 from kvrelay.core.engines import ENGINES, EngineAbilities
 from kvrelay.core.otlp_endpoint import parse_endpoint
 from kvrelay.core.protocol.membership import Role, Speculation
@@ -23,12 +22,18 @@ VLLM_FIELDS = ["vllm_python", *VLLM_ARGS_FIELDS]
 FORMAT_FIELDS = ["quantization", "kv_cache_dtype"]  # With --engine vllm these are vLLM's flags, and take its values.
 SPECULATION_FIELDS = ["speculative_method", "speculative_model", "num_speculative_tokens"]
 TIER_FIELDS = ["kv_host_gb", "kv_host_blocks", "kv_disk_dir", "kv_disk_gb"]
+IMAGE_FIELDS = ["max_image_pixels", "image_cache_tokens", "allowed_media_domains"]
+MAX_LORA_RANK = 512
 _DISK_GB = 10
 _LORA_SLOTS = 8
+_LORA_RANK = 16
 _MAX_IMAGES = 32
 _PAIR_FIELDS = ["prefill_resources", "decode_resources", "prefill_labels", "decode_labels", "frontend_labels"]
 # These take a list, so a repeated flag adds to them.
-LIST_FIELDS = ["api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", *_PAIR_FIELDS]
+LIST_FIELDS = [
+    "api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", "lora_modules",
+    "limit_mm_per_prompt", "allowed_media_domains", *_PAIR_FIELDS,
+]  # fmt: skip
 _VLLM_VALUES: dict[tuple[str | None, str], str] = {
     ("dtype", "half"): "float16",
     ("dtype", "float"): "float32",
@@ -37,7 +42,7 @@ _VLLM_VALUES: dict[tuple[str | None, str], str] = {
     ("load_format", "safetensors"): "auto",
 }
 
-_OneOrSeveral = Annotated[str | list[str] | None, BeforeValidator(one_or_several)]
+_OneOrSeveral = Annotated[str | list[str] | None, BeforeValidator(values.one_or_several)]
 
 
 class ServeConfig(BaseModel):
@@ -182,7 +187,10 @@ class ServeConfig(BaseModel):
         default=None, ge=1, le=256, description=f"Adapters on each worker's device at once. Default: {_LORA_SLOTS}."
     )
     max_lora_rank: int | None = Field(
-        default=None, ge=1, le=512, description="The highest rank that an adapter may have. Default: 16."
+        default=None,
+        ge=1,
+        le=MAX_LORA_RANK,
+        description=f"The highest rank that an adapter may have. Default: that of those named, at least {_LORA_RANK}.",
     )
 
     limit_mm_per_prompt: dict[Literal["image"], Annotated[int, Field(ge=0, le=1024)]] = Field(
@@ -193,7 +201,7 @@ class ServeConfig(BaseModel):
         default=16384, ge=1, description="The image tokens whose embeddings each worker keeps."
     )
     allowed_media_domains: str | None = Field(
-        default=None, description="The hosts from which image URLs are fetched, with commas between them."
+        default=None, description="Where image URLs may lead: HOST, HOST:PORT or *.DOMAIN. Default: none is fetched."
     )
 
     kv_host_gb: float | None = Field(
@@ -285,15 +293,6 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
-    @field_validator("api_key_file", "tenants_file", "kv_disk_dir")
-    @classmethod
-    def _make_absolute(cls, value: str | None) -> str | None:
-        """Actors have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
-        try:
-            return value and str(Path(value).expanduser().absolute())
-        except RuntimeError:
-            raise ValueError("its ~ names no home folder") from None
-
     @field_validator("otlp_traces_endpoint")
     @classmethod
     def _check_endpoint(cls, value: str | None) -> str | None:
@@ -301,30 +300,16 @@ class ServeConfig(BaseModel):
             parse_endpoint(value)
         return value and value.strip()
 
-    @field_validator("allowed_origins", mode="before")
-    @classmethod
-    def _join_origins(cls, value: object) -> str | None:
-        origins = [origin.lower().rstrip("/") for origin in comma_separated(value)]
-        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[!-.0-~]+", origin) for origin in origins):
-            raise ValueError("an origin is * or looks like https://app.example:8443")
-        return ",".join(origins) or None
-
-    @field_validator("allowed_hosts", mode="before")
-    @classmethod
-    def _join_hosts(cls, value: object) -> str | None:
-        hosts = [host.lower() for host in comma_separated(value)]
-        if not all(re.fullmatch(r"\*|([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?", host) for host in hosts):
-            raise ValueError("a host is * or looks like llm.example or llm.example:8443")
-        return ",".join(hosts) or None
-
-    @field_validator("model_aliases", mode="before")
-    @classmethod
-    def _join_aliases(cls, value: object) -> str | None:
-        return ",".join(filter(None, comma_separated(value))) or None
-
-    _split_pairs = field_validator(*_PAIR_FIELDS, "lora_modules", "limit_mm_per_prompt", mode="before")(pairs)
+    _make_absolute = field_validator("api_key_file", "tenants_file", "kv_disk_dir")(values.absolute_path)
+    _join_origins = field_validator("allowed_origins", mode="before")(values.origins)
+    _join_hosts = field_validator("allowed_hosts", mode="before")(values.hosts)
+    _join_aliases = field_validator("model_aliases", mode="before")(values.names)
+    _join_domains = field_validator("allowed_media_domains", mode="before")(values.media_domains)
+    _read_adapters = field_validator("lora_modules", mode="before")(values.adapter_sources)
+    _read_image_limit = field_validator("limit_mm_per_prompt", mode="before")(values.image_limit)
+    _split_pairs = field_validator(*_PAIR_FIELDS, mode="before")(values.pairs)
     _check_vllm_args = field_validator(*VLLM_ARGS_FIELDS, mode="before")(normalized)
-    _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(token_count)
+    _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(values.token_count)
 
     @field_validator("quantization", mode="before")
     @classmethod
@@ -365,8 +350,8 @@ class ServeConfig(BaseModel):
 
     @property
     def lora_rank(self) -> int:
-        """That the slots have room for."""
-        return self.max_lora_rank or 16
+        """That the slots have room for. In a worker's config, it covers every adapter that is named."""
+        return self.max_lora_rank or _LORA_RANK
 
     @property
     def max_images(self) -> int:

@@ -1,6 +1,8 @@
 """Refuses settings that contradict each other, or that the engine would not obey."""
 
-from kvrelay.core.config import PLANNER_FIELDS, TIER_FIELDS, ServeConfig, flag_name
+from collections.abc import Container
+
+from kvrelay.core.config import IMAGE_FIELDS, PLANNER_FIELDS, TIER_FIELDS, ServeConfig, flag_name
 from kvrelay.core.errors import StartupError
 
 
@@ -46,3 +48,17 @@ def check_planner(config: ServeConfig) -> None:
     for role in ("prefill", "decode"):
         if (size := getattr(config, role)) < (least := getattr(config, f"min_{role}")):
             raise StartupError(f"--{role} {size} is less than --min-{role} {least}.")
+
+
+def check_adapters(config: ServeConfig, given: Container[str]) -> None:
+    """A setting that a change only keeps is not `given`. It may lie idle, until the next adapter comes."""
+    if name := next((name for name in config.lora_modules if name in config.model_names), None):
+        raise StartupError(f"--lora-modules: {name!r} is a name of the base model. Give the adapter another.")
+    if config.max_lora_rank and not config.lora_slots and "max_lora_rank" in given:
+        raise StartupError("--max-lora-rank has no effect without --lora-modules or --max-loras.")
+
+
+def check_images(config: ServeConfig, given: Container[str]) -> None:
+    for field in IMAGE_FIELDS if config.max_images == 0 else ():
+        if field in given and getattr(config, field) != ServeConfig.model_fields[field].default:
+            raise StartupError(f"{flag_name(field)} has no effect with --limit-mm-per-prompt image=0.")

@@ -4,6 +4,7 @@ import difflib
 import json
 import logging
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,10 @@ def settle_vllm_keys(
     """With `--engine vllm`, the keys of its engine join `vllm_args`. Any other key of vLLM's is noted or refused."""
     ours = {field: it for field, it in given.items() if not field.startswith("--")}
     theirs = {key[2:]: it for key, it in given.items() if key.startswith("--")}
+    for name, (value, source) in list(theirs.items()):
+        if translation := vllm_flags.translated(*_as_flag(name, value)):
+            ours[translation[0].replace("-", "_")] = translation[1], source
+            del theirs[name]
     runs_vllm = (given["engine"][0] if "engine" in given else running and running.engine) == "vllm"
     passed = {name: it for name, it in theirs.items() if runs_vllm and arity(long_name(name))}
     for name, (value, source) in theirs.items():
@@ -170,6 +175,10 @@ def _as_words(name: str, value: object) -> list[str]:
 
 def _as_value(key: yaml.Node, node: yaml.Node, file: Path) -> Any:
     """vLLM reads a mapping as JSON, which has types and any depth."""
+    if isinstance(node, yaml.MappingNode):
+        names = Counter(str(_as_text(name, depth=0)) for name, _ in node.value)
+        if repeated := next((name for name, count in names.items() if count > 1), None):
+            raise StartupError(f"{key.value!r} in {file} names {repeated!r} twice.")
     if not (isinstance(node, yaml.MappingNode) and arity(long_name(str(_as_text(key))))):
         return _as_text(node)
     try:
@@ -183,12 +192,12 @@ def _as_flag(name: str, value: object) -> tuple[str, str | None]:
     return (name, str(value)) if is_on is None else (name if is_on else f"no-{name}", None)
 
 
-def _as_text(node: yaml.Node, *, nested: bool = False) -> Any:
+def _as_text(node: yaml.Node, *, depth: int = 2) -> Any:
     """A value as it was typed, as a flag's is. YAML would read the key 0123 as 83, and the revision 1.10 as 1.1."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
-    if isinstance(node, yaml.SequenceNode) and not nested:
-        return [_as_text(item, nested=True) for item in node.value]
-    if isinstance(node, yaml.MappingNode) and not nested:
-        return {str(_as_text(key, nested=True)): _as_text(item, nested=True) for key, item in node.value}
+    if isinstance(node, yaml.SequenceNode) and depth:
+        return [_as_text(item, depth=depth - 1) for item in node.value]
+    if isinstance(node, yaml.MappingNode) and depth:
+        return {str(_as_text(key, depth=0)): _as_text(item, depth=depth - 1) for key, item in node.value}
     return {}  # No setting takes a deeper value, and its check says so.

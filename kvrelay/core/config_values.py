@@ -1,8 +1,20 @@
 """The forms in which a setting's value may be written, in a flag, a variable or a file."""
 
+import json
 import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import msgspec
+
+from kvrelay.core.images.domains import check_domain
+
+_MAX_ADAPTER_NAME = 256
+_ADAPTER_FORMS = 'it should look like NAME=PATH,NAME=PATH, or like {"name": "NAME", "path": "PATH"}'
+_LIMIT_FORM = "it should look like image=4"
+# A comma or a blank ends a path only if another name follows.
+_NEXT_ADAPTER = re.compile(r"\s*,\s*(?=[^,=]*=|$)|\s+(?=[^\s,=/]+=)")
 
 
 def as_list(value: object) -> list[str]:
@@ -59,3 +71,108 @@ def token_count(value: object) -> object:
     if parts := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(value)):
         return round(float(parts[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[parts[2]])
     return value
+
+
+def absolute_path(value: str | None) -> str | None:
+    """Actors have another working folder. Links stay, since Kubernetes changes a Secret by moving one."""
+    try:
+        return value and str(Path(value).expanduser().absolute())
+    except RuntimeError:
+        raise ValueError("its ~ names no home folder") from None
+
+
+def names(value: object) -> str | None:
+    return ",".join(filter(None, comma_separated(value))) or None
+
+
+def origins(value: object) -> str | None:
+    found = [origin.lower().rstrip("/") for origin in comma_separated(value)]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[!-.0-~]+", origin) for origin in found):
+        raise ValueError("an origin is * or looks like https://app.example:8443")
+    return ",".join(found) or None
+
+
+def hosts(value: object) -> str | None:
+    found = [host.lower() for host in comma_separated(value)]
+    if not all(re.fullmatch(r"\*|([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:\d+)?", host) for host in found):
+        raise ValueError("a host is * or looks like llm.example or llm.example:8443")
+    return ",".join(found) or None
+
+
+def media_domains(value: object) -> str | None:
+    found = [domain.lower() for part in comma_separated(value) for domain in part.split() if part != "[]"]
+    for domain in found:
+        check_domain(domain)
+    return ",".join(dict.fromkeys(found)) or None
+
+
+def image_limit(value: object) -> dict[str, object]:
+    """From image=N, or from vLLM's JSON, in which N may be a mapping with a `count`."""
+    found: dict[str, object] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        limits = _parsed(item)
+        if not isinstance(limits := pairs(limits) if "=" in str(limits) else limits, dict):
+            raise ValueError(_LIMIT_FORM)
+        for kind, limit in limits.items():
+            count = limit.get("count") if isinstance(limit, dict) else limit
+            if kind == "image":
+                found[kind] = count
+            elif kind not in ("video", "audio"):
+                raise ValueError(_LIMIT_FORM)
+            elif str(count) != "0":
+                raise ValueError(f"kvrelay takes no {kind}, so that can only be 0")
+    return found
+
+
+def adapter_sources(value: object) -> dict[str, str]:
+    """By name. From a mapping, NAME=PATH,... or vLLM's JSON, or from a list of those."""
+    found: dict[str, str] = {}
+    for name, source in _adapters_in(value):
+        if not all(isinstance(it, str | int | float) for it in (name, source)):
+            raise ValueError(_ADAPTER_FORMS)
+        name, source = str(name).strip(), str(source).strip()
+        if not (0 < len(name) <= _MAX_ADAPTER_NAME and name.isprintable() and "*" not in name):
+            raise ValueError(f"an adapter's name has 1 to {_MAX_ADAPTER_NAME} printable characters, and no *")
+        if name in ("name", "path"):  # As keys of a mapping, these mean vLLM's form.
+            raise ValueError(f"no adapter can be named {name!r}. Write NAME=PATH with the adapter's own name")
+        if not (source and source.isprintable()):
+            raise ValueError(f"the adapter {name!r} needs a folder or a hub name")
+        if name in found:
+            raise ValueError(f"it names the adapter {name!r} twice")
+        found[name] = source
+    return found
+
+
+def _adapters_in(value: object) -> Iterator[tuple[object, object]]:
+    value = _parsed(value)
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _adapters_in(item)
+    elif isinstance(value, dict) and value.keys() & {"name", "path"}:
+        if not {"name", "path"} <= value.keys() <= {"name", "path", "base_model_name"}:
+            raise ValueError(_ADAPTER_FORMS)
+        yield value["name"], value["path"]
+    elif isinstance(value, dict):
+        yield from value.items()
+    else:
+        for part in (part for text in as_list(value) for part in _NEXT_ADAPTER.split(text.strip()) if part):
+            name, equals, source = part.partition("=")
+            if not equals:
+                raise ValueError(_ADAPTER_FORMS)
+            yield name, source
+
+
+def _parsed(value: object) -> object:
+    """Text that is meant as JSON becomes its value."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("{", "["))):
+        return value
+    try:
+        return json.loads(value, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError("it is not valid JSON. In a shell, put single quotes around it") from None
+
+
+def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(items)) < len(items):
+        raise ValueError("its JSON has a key twice")
+    return found

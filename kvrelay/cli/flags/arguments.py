@@ -16,7 +16,8 @@ from kvrelay.core.vllm import flags as vllm_flags
 from kvrelay.core.vllm.arguments import is_flag as is_vllms_flag
 from kvrelay.core.vllm.engine_flags import SHORT, arity, long_name
 
-_SPACED = ("--api-key", "--served-model-name")  # vLLM takes several values after one of these.
+_SPACED = ("--api-key", "--served-model-name", "--allowed-media-domains")  # vLLM takes several values after one.
+_ADAPTERS = "--lora-modules"  # So it does here, where their shape tells them from MODEL.
 
 
 class Arguments:
@@ -52,6 +53,8 @@ class Arguments:
         """Returns the flag if it ends the command: `--help`, or an unknown flag that typer then reports."""
         written, equals, attached = word.partition("=")
         flag = self._respell(written)
+        if self._takes_model and self._translate(flag, attached if equals else None, words):
+            return None
         option = self._options.get(flag)
         is_model = flag == "--model" and self._takes_model
         if option is not None and option.is_eager:
@@ -76,7 +79,20 @@ class Arguments:
             self._given.append((flag, values := [] if value is None else [value]))
             if flag in _SPACED and option.multiple:
                 values += _take_while(words, lambda it: not _is_flag(it))
+            elif flag == _ADAPTERS:
+                values += _take_while(words, lambda it: not _is_flag(it) and ("=" in it or it.startswith("{")))
         return None
+
+    def _translate(self, flag: str, attached: str | None, words: deque[str]) -> bool:
+        """Takes a flag of vLLM's that says what one of ours does, in another form."""
+        has_value_next = "." in flag and attached is None and bool(words)
+        ours = vllm_flags.translated(flag.removeprefix("--"), words[0] if has_value_next else attached)
+        if ours is None or f"--{ours[0]}" not in self._options:
+            return False
+        if has_value_next:
+            words.popleft()
+        self._given.append((f"--{ours[0]}", [ours[1]]))
+        return True
 
     def _respell(self, written: str) -> str:
         flag = written.replace("_", "-")
@@ -101,7 +117,7 @@ class Arguments:
 
     def _settle_model(self) -> None:
         """In `--api-key KEY WORD`, the word is MODEL if nothing else is. A wrong guess would make it a key."""
-        runs = [(flag, values) for flag, values in self._given if len(values) > 1]
+        runs = [(flag, values) for flag, values in self._given if len(values) > 1 and flag in _SPACED]
         if runs and not self._positional:
             flag, values = runs[0]
             if len(runs) > 1 or self._setting("model"):

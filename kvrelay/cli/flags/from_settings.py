@@ -16,6 +16,7 @@ from kvrelay.core.errors import StartupError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Settings = TypeVar("_Settings", bound=BaseModel)
+_SHAPES = {"lora_modules": "NAME=PATH", "limit_mm_per_prompt": "image=N", "allowed_media_domains": "HOST"}
 
 
 def flags_from(
@@ -84,11 +85,12 @@ def _flag(settings: type[BaseModel], name: str, heading: str | None) -> inspect.
         return _parameter(name, Annotated[bool | None, typer.Option(switch, help=words, rich_help_panel=heading)])
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-    shape = "|".join(choices) or ("N" if {int, float} & {*kinds} else "TEXT")
+    shape = _SHAPES.get(name) or "|".join(choices) or ("N" if {int, float} & {*kinds} else "TEXT")
     default = "" if field.default in (None, {}) else f" Default: {field.default}."
     words = f"{field.description}{default}"
     if settings is ServeConfig and name in LIST_FIELDS:
-        option = typer.Option(flag, metavar=f"{shape}...", help=words, show_default=False, rich_help_panel=heading)
+        shape += "" if name == "limit_mm_per_prompt" else "..."
+        option = typer.Option(flag, metavar=shape, help=words, show_default=False, rich_help_panel=heading)
         return _parameter(name, Annotated[list[str] | None, option])
     option = typer.Option(flag, metavar=shape, help=words, show_default=False, rich_help_panel=heading)
     return _parameter(name, Annotated[str | None, option])

@@ -12,7 +12,7 @@ FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import
 PYTEST_IN_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
 
-.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-cache bench-interference bench-quantization bench-speculation bench-tenants bench-vllm gpu-bench gpu-check gpu-dry-run
+.PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-adapters bench-cache bench-interference bench-quantization bench-speculation bench-tenants bench-vllm gpu-bench gpu-check gpu-dry-run
 
 serve: $(INSTALLED)
 	@exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
@@ -79,6 +79,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.throughput $(MODEL) $(ARGS)
+
+bench-adapters: $(INSTALLED)
+	$(BIN)/python -m kvrelay.benchmarks.adapters $(MODEL) $(ARGS)
 
 bench-cache: $(INSTALLED)
 	$(BIN)/python -m kvrelay.benchmarks.cache_tiers $(MODEL) $(ARGS)

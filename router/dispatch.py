@@ -24,6 +24,7 @@ from kvrelay.router.worker_losses import Blame
 # How much of one client's request may wait on the workers for first tokens, so that other clients get their turns.
 _SHARE_S = 0.5  # Seconds of prefill, for each worker.
 _SHARE_TOKENS = 2**18  # Of prompts and predictions. Further choices share a prefill, but each copy must be sent.
+_FILE_BYTES = 64  # Of images, that count as one of those tokens.
 
 
 class Dispatcher:
@@ -251,7 +252,8 @@ class Dispatcher:
         share_s, work_s, tokens = _SHARE_S * sum(map(len, self.fleet.open.values())), 0.0, 0
         for state in filter(self._queued.__contains__, group):
             is_first, length = not tokens, len(state.request.prompt)
-            tokens += length + len(state.request.prediction)
+            files = sum(len(image.data) for image in state.request.images)
+            tokens += length + len(state.request.prediction) + files // _FILE_BYTES
             work_s += 0 if state.beside else length * self.fleet.token_s
             if state.held:
                 if not is_first and (tokens > _SHARE_TOKENS or (work_s > share_s and not state.beside)):
@@ -338,7 +340,8 @@ class Dispatcher:
         beside = state.beside.last_route if state.beside and not state.last_route else None
         is_suspect = state.losses.is_suspect(len(state.output))
         self.fleet.weigh_for(state.flow)
-        route = self.policy.choose(state.block_hashes, state.num_tokens, beside, is_suspect=is_suspect)
+        prompt = state.block_hashes, state.num_tokens
+        route = self.policy.choose(*prompt, beside, is_suspect=is_suspect, adapter=state.adapter)
         assert route is not None, "some worker is open"
         self._send_on(state, route)
 
@@ -361,7 +364,7 @@ class Dispatcher:
         for worker in filter(None, (route.decode, route.prefill)):
             depth = route.depths[worker.slot]
             tokens = num_tokens - route.plan.tokens if worker is route.computer else 0
-            booking = Booking(worker, request.id, tokens, blocks, state.block_hashes[depth:], state.flow)
+            booking = Booking(worker, request.id, tokens, blocks, state.block_hashes[depth:], state.flow, state.adapter)
             state.bookings.append(self.fleet.book(booking))
         self._send(state.decode_worker, wire.Submit(request, route.prefill.peer if route.prefill else None, route.plan))
 

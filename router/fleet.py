@@ -68,6 +68,11 @@ class WorkerView:
         """For so many requests of that size."""
         return count * blocks <= self.free_blocks and self.requests + count <= self.status.max_running
 
+    def has_adapter(self, digest: str) -> bool:
+        """It has a slot for it, or has just been sent a request that will get it one."""
+        slots = self.status.adapters
+        return bool(slots and digest in slots.resident) or any(it.adapter == digest for it in self.unreported.values())
+
     @property
     def all_requests(self) -> int:
         """On all the ranks of its worker."""
@@ -84,6 +89,7 @@ class Booking:
     blocks: int
     block_hashes: Sequence[BlockHash]
     flow: wire.Flow = wire.DEFAULT_FLOW
+    adapter: str = ""  # Its digest.
 
 
 class Fleet:

@@ -22,6 +22,7 @@ _STORE = 1.0  # A token that its decode worker lacks pushes another out of that 
 _STALL = 0.25  # For each stream that stands still while its worker computes a prompt.
 CROWDING = 0.25  # Decode steps, for each request that it would share a worker with.
 _HAND_OFF = 0.25  # Decode steps, for the messages of a hand-off.
+_LOAD = 2.0  # Decode steps: the least that an adapter's load counts for, as it may push out one that is needed again.
 _COMING_STREAMS = 2  # An idle decode worker is about to have some, so a long prompt should leave it free.
 _TOGETHER = 4  # Further choices stay on the first one's worker until it has this many more requests than another.
 
@@ -65,6 +66,7 @@ class Policy:
         beside: Route | None = None,
         *,
         is_suspect: bool = False,
+        adapter: str = "",
     ) -> Route | None:
         """None if no worker takes requests. `beside` is the route of another choice for the same prompt.
 
@@ -85,7 +87,8 @@ class Policy:
         if self.mode != "kv":
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
-        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, [] if is_suspect else self._fleet.donors)
+        donors = [] if is_suspect else self._fleet.donors
+        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, donors, adapter)
         if (deepest := max(route.depths)) and any(worker.requests < route.decode.requests for worker in decoders):
             last = block_hashes[deepest - 1]
             self._popularity[last] = self._popularity_of(last) + 1, self._clock()
@@ -134,6 +137,7 @@ class Policy:
         block_hashes: Sequence[BlockHash],
         num_tokens: int,
         donors: list[WorkerView],
+        adapter: str = "",
     ) -> Route:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
         step_s, size = self._fleet.step_s, self.block_size
@@ -154,6 +158,9 @@ class Policy:
                 requests = worker.requests * worker.ahead
                 work = worker.backlog_tokens * worker.ahead + tokens * (_COMPUTE + _QUEUE * requests)
                 costs.append(work * worker.token_s + fetch_s * share + requests * crowding_s)
+            if adapter:  # A prompt keeps its slot only while it is computed.
+                for at, worker in enumerate(prefillers):
+                    costs[at] += self.wait_for_adapter(worker, adapter, worker.backlog_tokens * worker.token_s)
             prefill = prefillers[self._lowest(costs)]
             remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill)[0]
 
@@ -172,7 +179,7 @@ class Policy:
             cost = (here if stay else there) + _STORE * lacking * worker.token_s + requests * worker.ahead * crowding_s
             if blocks > worker.free_blocks or requests >= worker.status.max_running:
                 cost += self._wait_for_room(worker, blocks)
-            costs.append(cost)
+            costs.append(cost + self.wait_for_adapter(worker, adapter) if adapter else cost)
             stays.append(stay)
         best = self._lowest(costs)
         decode, prefill = decoders[best], None if stays[best] else prefill
@@ -184,6 +191,14 @@ class Policy:
         total, ahead = worker.status.total_blocks, worker.ahead
         used = (blocks + (total - worker.free_blocks) * ahead) / total
         return self._holding_s * max(0, used - 1, (worker.requests * ahead + 1) / worker.status.max_running - 1)
+
+    def wait_for_adapter(self, worker: WorkerView, digest: str, holding_s: float | None = None) -> float:
+        """In seconds: its load, and the wait for a slot if all are in use."""
+        if (slots := worker.status.adapters) is None or worker.has_adapter(digest):
+            return 0.0
+        load_s = slots.loads.seconds / slots.loads.done if slots.loads.done else 0.0
+        slot_s = 0.0 if slots.in_use < slots.slots else self._holding_s if holding_s is None else holding_s
+        return max(load_s, _LOAD * self._fleet.step_s) + slot_s
 
     def _popularity_of(self, block_hash: BlockHash) -> float:
         """Lately, how many requests for this prefix went to a worker although another had fewer."""

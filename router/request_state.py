@@ -64,6 +64,11 @@ class RequestState:
     def flow(self) -> wire.Flow:
         return self.request.order.flow
 
+    @property
+    def adapter(self) -> str:
+        """Its digest. Empty for the base model."""
+        return self.request.adapter.digest if self.request.adapter else ""
+
     def note_relocation(self, cause: Cause, now: float) -> None:
         self.relocations += (Relocation(cause, self.decode_worker, now, self.report),)
 

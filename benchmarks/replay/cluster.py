@@ -194,6 +194,11 @@ class _Worker:
 
     advance_matcher = drop_matcher = make_matcher
 
+    def load_adapter(self, _: object, /) -> None:
+        raise AssertionError("a trace has no adapters and no images")
+
+    encode_image = load_adapter
+
     def _occupy(self, kind: type, seconds: float, then: Callable[[], None]) -> None:
         self._free_at[kind] = max(self._free_at[kind], self._cluster.now) + seconds
         self._cluster.at(self._free_at[kind], then)

@@ -18,7 +18,7 @@ from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.tiers.copies import FromDisk, ToDevice, ToDisk, ToHost
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
-from tests.support.toy_model import ToyRunner
+from tests.support.toy_model import ToyRunner, toy_embeddings
 
 TIMEOUT_S = 10
 
@@ -39,14 +39,19 @@ class Node:
         matchers,
         tiers,
         speculation,
+        adapter_slots,
+        images,
+        fill_slot,
+        encode,
     ):
+        self.fill_slot, self.encode = fill_slot or getattr(runner, "fill_slot", None), encode or toy_embeddings
         self.name, self.runner, self.matchers = name, runner, matchers
         layout = getattr(runner.pool, "layout", None)  # A real runner's. The others' pools are lists.
         self.memory = runner.pool.blocks if layout else runner.pool
         self.transport = transport and open_transport(transport, self.memory, "127.0.0.1", b"secret", TIMEOUT_S)
         self.pool = BlockPool(len(runner.pool))
         hasher, groups = BlockHasher(b"secret", block_size), getattr(layout or runner, "groups", ALL_FULL)
-        self.scheduler = Scheduler(self.pool, hasher, max_num_seqs, max_step_tokens, groups)
+        self.scheduler = Scheduler(self.pool, hasher, max_num_seqs, max_step_tokens, groups, adapter_slots, images)
         endpoint = self.transport.endpoint if transport else name.encode()
         identity = Identity({"transport": transport or "memory", **fingerprint}, endpoint, block_bytes=2**26)
         sequence_type = ScriptedSequence if isinstance(runner, SimRunner) else Sequence
@@ -57,6 +62,8 @@ class Node:
         self.steps = []  # Each as (start, end) pairs.
         self.launched = []  # The same, whole.
         self.matchers_behind = deque()  # For the test to answer.
+        self.loads, self.encodings = deque(), deque()  # Of adapters and of images, not yet carried out.
+        self.prepares = True  # A test that turns this off answers them itself.
         self._rig = rig
         self._matchers_wanted = deque()
 
@@ -109,6 +116,27 @@ class Node:
     def forget(self, endpoint):
         pass
 
+    def load_adapter(self, load):
+        self.loads.append(load)
+
+    def encode_image(self, image):
+        self.encodings.append(image)
+
+    def end_load(self, error=None):
+        load = self.loads.popleft()
+        if not error:
+            self.fill_slot(*load)
+        self.engine.adapter_loaded(load.slot, error)
+
+    def end_encoding(self, failure=None):
+        image = self.encodings.popleft()
+        self.engine.image_encoded(failure or self.encode(image))
+
+    def prepare(self):
+        if prepared := self.prepares and bool(self.loads or self.encodings):
+            self.end_load() if self.loads else self.end_encoding()
+        return prepared
+
     def make_matcher(self, sequence):
         self._matchers_wanted.append(sequence)
 
@@ -136,9 +164,10 @@ class Node:
 
     def step(self):
         self.turn.send()
-        made = self.make_matchers()
+        made = self.make_matchers() | self.prepare()
         self.begin_step()
-        return self.end_step() or made
+        is_preparing = self.scheduler.adapters.loads or (self.scheduler.images and self.scheduler.images.wanted)
+        return self.end_step() or made or bool(is_preparing or (self.prepares and (self.loads or self.encodings)))
 
 
 class Rig:
@@ -167,6 +196,10 @@ class Rig:
         matchers=None,
         tiers=None,
         speculation=None,
+        adapter_slots=0,
+        images=None,
+        fill_slot=None,
+        encode=None,
     ):
         runner = runner or ToyRunner(blocks, block_size)
         self.nodes[name] = Node(
@@ -181,6 +214,10 @@ class Rig:
             matchers,
             tiers,
             speculation,
+            adapter_slots,
+            images,
+            fill_slot,
+            encode,
         )
         return self.nodes[name]
 
@@ -191,10 +228,11 @@ class Rig:
         donor, token_s = params.pop("donor", None), params.pop("token_s", 0.0)
         plan = wire.FetchPlan(len(prompt) + len(output) if donor else 0, token_s, donor and wire.Peer(donor, donor))
         prediction = params.pop("prediction", ())
+        adapter, images = params.pop("adapter", None), tuple(params.pop("images", ()))
         plan = replace(plan, is_decoder=donor == to)
         request = wire.Request(name, list(prompt), wire.SamplingParams(max_tokens, **params), list(output), 0, salt)
         request.order, request.resume_marks = wire.Order(*order), list(marks)
-        request.prediction = list(prediction)
+        request.prediction, request.adapter, request.images = list(prediction), adapter, images
         self.tokens[name] = list(output)
         self.nodes[to].engine.receive(b"frontend", wire.Submit(request, via and wire.Peer(via, via), plan))
 

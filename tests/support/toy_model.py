@@ -1,13 +1,15 @@
 """A toy model whose KV can be checked, toy grammars, and what an undisturbed request must produce.
 
-A slot of KV is a digest of the salt and of every token up to it, so each position has one right value. The next
-token is a digest of all the slots, so any wrong KV shows. Python's `hash` of integers is the same in every process.
+A slot of KV is a digest of the salt, the adapter, and every token and image embedding up to it, so each position has
+one right value. The next token is a digest of all the slots, so any wrong KV shows. Python's `hash` of integers is the
+same in every process.
 
 With several groups of layers, each keeps the slots in its own way, and a group that differs spoils the result.
 """
 
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from types import SimpleNamespace
 
@@ -15,7 +17,7 @@ from msgspec.structs import replace
 
 from kvrelay.core.protocol import wire
 from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL
-from kvrelay.workers.engine.step import STOP, Finish, SamplerOutput, StepResult
+from kvrelay.workers.engine.step import NO_ADAPTER, STOP, Finish, SamplerOutput, StepResult
 
 VOCAB_SIZE = 1000
 GRAMMARS = ("ends", "runs dry", "gives up", "does not compile")
@@ -27,8 +29,20 @@ def _root(salt):
     return int.from_bytes(salt.encode(), "big")
 
 
-def right_slots(tokens, salt):
-    return list(accumulate(tokens, lambda slot, token: hash((slot, token)), initial=_root(salt)))[1:]
+def toy_embeddings(image):
+    return [hash((_root(image.digest.hex()), at)) for at in range(image.num_tokens)]
+
+
+def _next_slot(slot, embedding, weights):
+    """`weights` are an adapter's, and 0 for the base model."""
+    return hash((slot, embedding, weights) if weights else (slot, embedding))
+
+
+def right_slots(tokens, salt, adapter=None, images=()):
+    embeddings, weights = list(tokens), _root(adapter.digest) if adapter else 0
+    for image in images:
+        embeddings[image.start : image.end] = toy_embeddings(image)
+    return list(accumulate(embeddings[: len(tokens)], partial(_next_slot, weights=weights), initial=_root(salt)))[1:]
 
 
 def block_of(slots, group, part=0):
@@ -106,7 +120,7 @@ class Truth:
 
 def undisturbed(request, vocab_size=VOCAB_SIZE, window=FULL):
     """Generates with no engine, no blocks and no cache. `window` is the model's first group's."""
-    params, slots = request.params, right_slots(request.prompt, request.cache_salt)
+    params, slots = request.params, right_slots(request.prompt, request.cache_salt, request.adapter, request.images)
     scores = list(map(score, slots, request.prompt[1:]))
     kind, _, length = (params.grammar or ":-1").partition(":")
     tokens, state = [], 1 if kind else 0
@@ -122,7 +136,7 @@ def undisturbed(request, vocab_size=VOCAB_SIZE, window=FULL):
             finish = _GAVE_UP
         else:
             tokens.append(token)
-            slots.append(hash((slots[-1], token)))
+            slots.append(_next_slot(slots[-1], token, _root(request.adapter.digest) if request.adapter else 0))
             state = hash((state, token)) if kind else 0
             if token in params.stop_token_ids or (kind == "ends" and len(tokens) == int(length)):
                 finish = STOP
@@ -131,9 +145,9 @@ def undisturbed(request, vocab_size=VOCAB_SIZE, window=FULL):
     return Truth(tokens, finish, slots, scores)
 
 
-def toy_output(prompt, count):
-    """What `ToyRunner` must generate for a request with no options."""
-    return undisturbed(wire.Request("", list(prompt), wire.SamplingParams(count))).tokens if count else []
+def toy_output(prompt, count, **inputs):
+    """What `ToyRunner` must generate for a request with no options but an adapter and images."""
+    return undisturbed(wire.Request("", list(prompt), wire.SamplingParams(count), **inputs)).tokens if count else []
 
 
 class ToyRunner:
@@ -147,6 +161,10 @@ class ToyRunner:
         self._rejected = {}  # Likewise.
         self._chunks = {}  # By row: its last one, as it ran.
         self._slots = {}  # By row: those that its last chunk wrote, by position.
+        self.adapters = {NO_ADAPTER: 0}  # The weights in each slot.
+
+    def fill_slot(self, slot, adapter):
+        self.adapters[slot] = _root(adapter.digest)
 
     def forward(self, step):
         for chunk in step:
@@ -162,10 +180,13 @@ class ToyRunner:
         context = self._read(chunk, chunk.start, self._state(chunk, 0)) if chunk.start else ()
         slot = context[-1] if context else _root(chunk.request.cache_salt)
         tokens = [*(chunk.tokens or [self._sampled[chunk.row]]), *chunk.drafts]
+        pictured = {it.start + at: value for it, values in chunk.images for at, value in enumerate(values)}
         for at in range(chunk.start, chunk.end + chunk.lookahead):
             if at - chunk.start == len(tokens):
                 tokens.append(self._propose(chunk, [*context, *slots.values()], at))
-            slots[at] = slot = hash((slot, tokens[at - chunk.start]))
+            slots[at] = slot = _next_slot(
+                slot, pictured.get(at, tokens[at - chunk.start]), self.adapters[chunk.adapter_slot]
+            )
             for group, table in enumerate(chunk.tables[: len(self.groups.windows)]):
                 self.pool[table[at // size]][at % size] = block_of([slot], group)[0]
         for part, block in enumerate(self._state(chunk, 1)):

@@ -158,16 +158,25 @@ class Engine:
             self._compiling.remove(sequence)
             sequence.matcher = matcher
             self._queue(sequence)
-        elif self._is_prefill(sequence):
-            self._refuse_prefill(sequence, matcher)
         else:
-            self._finish(self._streams[sequence.request.key], matcher)
+            self._refuse(sequence, matcher)
 
     def matcher_advanced(self, sequence: Sequence) -> None:
         if token := self._grammar_waits.tokens.get(sequence):
             stream = self._streams[sequence.request.key]
             self._emit(stream, (token,), stream.report_local_prompt())
         self._grammar_waits.end(sequence)
+
+    def adapter_loaded(self, slot: int, error: str | None) -> None:
+        self.milestones += 1
+        for sequence in self.scheduler.adapters.end_load(slot, self.clock(), has_failed=error is not None):
+            self._refuse(sequence, Finish("error", error))
+
+    def image_encoded(self, embeddings: object | Finish) -> None:
+        assert self.scheduler.images is not None
+        for sequence in self.scheduler.images.end_encoding(embeddings, self.scheduler.running, self.clock()):
+            assert isinstance(embeddings, Finish)
+            self._refuse(sequence, embeddings)
 
     def tick(self) -> None:
         """Sends heartbeats and applies timeouts. Call it several times per timeout."""
@@ -257,6 +266,8 @@ class Engine:
             pulls=self._fetches.status() if self._can_pull else None,
             flows=scheduler.shares.counts(),
             drafts=self.speculator.status() if self.speculator else {},
+            adapters=scheduler.adapters.status(),
+            images=scheduler.images.status() if scheduler.images else None,
         )
 
     def _note_step_began(self) -> None:
@@ -277,6 +288,8 @@ class Engine:
     def _take(self, sequence: Sequence) -> None:
         self.milestones += 1
         self.outbox.arrived.append(sequence.request.id)
+        if sequence.request.images and self.scheduler.images:
+            self.scheduler.images.share_files(sequence.request)
         if sequence.request.params.grammar is None:
             self._queue(sequence)
         else:
@@ -301,7 +314,7 @@ class Engine:
         if not chunk.samples:
             self._exporter.offer(key, blocks)
         elif output.finish:
-            self._refuse_prefill(sequence, output.finish)
+            self._refuse(sequence, output.finish)
         else:
             prefill_ms = sequence.running_ms(self.clock())
             first = wire.FirstToken(output.tokens[0], sequence.cached_tokens, prefill_ms, sequence.prompt_scores)
@@ -309,10 +322,13 @@ class Engine:
             self._exporter.offer(key, blocks, first)
             self._end_prefill(key)
 
-    def _refuse_prefill(self, sequence: Sequence, finish: Finish) -> None:
-        """The decode worker then computes the prompt itself, and tells the frontend how it ends."""
-        self._exporter.revoke(sequence.request.key, finish.error or "it has no token to generate")
-        self._end_prefill(sequence.request.key)
+    def _refuse(self, sequence: Sequence, finish: Finish) -> None:
+        """For a peer's prompt, the decode worker then computes it itself, and tells the frontend how it ends."""
+        if self._is_prefill(sequence):
+            self._exporter.revoke(sequence.request.key, finish.error or "it has no token to generate")
+            self._end_prefill(sequence.request.key)
+        else:
+            self._finish(self._streams[sequence.request.key], finish)
 
     def _follow_preemptions(self) -> None:
         while self.scheduler.preempted:

@@ -7,7 +7,17 @@ from typing import NamedTuple
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.wire import Fetched, FetchPlan, Flow, Peer, Request, Token
 from kvrelay.workers.engine.held_blocks import HeldBlocks
-from kvrelay.workers.engine.step import LENGTH, STOP, Chunk, Draft, Finish, GrammarMatcher, History
+from kvrelay.workers.engine.step import (
+    LENGTH,
+    NO_ADAPTER,
+    STOP,
+    Chunk,
+    Draft,
+    EncodedImage,
+    Finish,
+    GrammarMatcher,
+    History,
+)
 from kvrelay.workers.engine.token_counts import TokenCounts
 
 NO_ROW = -1
@@ -49,6 +59,9 @@ class Sequence:
     max_length: int = field(init=False)  # The most tokens that it can come to have on this worker.
     # It is scheduled while `num_scheduled` is below this. 0 while it waits for its grammar.
     limit: int = field(init=False)
+    ready_until: float = inf  # Beyond this position it lacks an image's embeddings, or from 0 on its adapter.
+    whole_until: int = 0  # Its next chunk cannot end before this, which is the end of an image.
+    adapter_slot: int = NO_ADAPTER  # While it has blocks.
     discards: bool = False  # What the steps in flight compute for it is not wanted.
     takes_drafts: bool = True
     queue: "list[Sequence] | None" = field(default=None, repr=False)  # The scheduler's queue that it is in.
@@ -127,16 +140,18 @@ class Sequence:
             self.output_seen.read(self.tokens, start) if counted else None,
         )
 
-    def chunk(self, start: int, end: int, samples: bool, scored: range = range(0)) -> Chunk:
-        tokens = tuple(self.tokens[start:end])
-        return Chunk(self.request, self.row, start, end, tokens, self.blocks.tables, samples, scored)
+    def chunk(
+        self, start: int, end: int, samples: bool, scored: range = range(0), images: tuple[EncodedImage, ...] = ()
+    ) -> Chunk:
+        own = self.request, self.row, start, end, tuple(self.tokens[start:end]), self.blocks.tables
+        return Chunk(*own, samples, scored, adapter_slot=self.adapter_slot, images=images)
 
     def decode_chunk(self, start: int, draft: Draft = _NO_DRAFT) -> Chunk:
         """Of its last token, or of the one that a step in flight will sample."""
         slack, (length, drafts, source) = start - len(self.tokens), draft
         tokens, slack = ((self.tokens[start],), 0) if slack < 0 else ((), slack)
-        request, tables = self.request, self.blocks.tables
-        return Chunk(request, self.row, start, start + 1, tokens, tables, True, _NOTHING, length, drafts, slack, source)
+        request, row, end, tables, slot = self.request, self.row, start + 1, self.blocks.tables, self.adapter_slot
+        return Chunk(request, row, start, end, tokens, tables, True, _NOTHING, length, drafts, slack, source, slot)
 
     def append(self, token: int) -> Finish | None:
         """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""

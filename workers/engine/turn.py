@@ -5,9 +5,11 @@ Like the engine, it has no I/O. The socket loop, trace replay and the tests each
 
 from typing import Protocol
 
+from kvrelay.core.protocol.wire import Image
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import Links, OutputPublisher
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterLoad
 from kvrelay.workers.engine.scheduling.scheduler import ScheduledStep
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import Histories, Step
@@ -31,6 +33,12 @@ class Ports(Links, Protocol):
 
     def forget(self, endpoint: bytes) -> None:
         """The transport may let go of that pool."""
+
+    def load_adapter(self, load: AdapterLoad, /) -> None:
+        """Answer with `Engine.adapter_loaded`."""
+
+    def encode_image(self, image: Image, /) -> None:
+        """Answer with `Engine.image_encoded`."""
 
     def make_matcher(self, sequence: Sequence) -> None:
         """Answer with `Engine.matcher_made`."""
@@ -74,6 +82,11 @@ class Turn:
         if tiers := self.engine.tiers:
             for copy in tiers.start_copies():
                 ports.copy(copy)
+        adapters, images = self.engine.scheduler.adapters, self.engine.scheduler.images
+        while adapters.loads:
+            ports.load_adapter(adapters.loads.popleft())
+        while images and images.wanted:
+            ports.encode_image(images.wanted.popleft())
         while outbox.lost_endpoints:
             ports.forget(outbox.lost_endpoints.popleft())
         while outbox.matchers_wanted:

@@ -74,7 +74,7 @@ class StepGraphs:
 
     def shape_for(self, step: Step) -> Shape | None:
         """What the step must be padded to, if a graph can run it."""
-        if len(step) > self._most_sequences or any(chunk.scored for chunk in step):
+        if len(step) > self._most_sequences or any(chunk.scored or chunk.images for chunk in step):
             return None
         tokens = sum([chunk.end - chunk.start for chunk in step])
         if drafts := sum([chunk.lookahead for chunk in step]):

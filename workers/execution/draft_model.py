@@ -76,6 +76,7 @@ class DraftModel:
     def follow(self, batch: Batch) -> None:
         ids = batch.token_ids.clamp(max=self._last_id)
         own = replace(batch, token_ids=ids, logit_rows=batch.logit_rows[:0], kernel_metadata={}, later_groups=[])
+        own.adapter_slots = own.images = own.rope_shifts = own.last_seen = None  # It reads every prompt as plain text.
         self._model.forward(own, self._pool)
 
     def capture_graphs(self, recorder: Recorder) -> None:

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 
 from kvrelay.workers.engine.step import Chunk, Step, Tables
+from kvrelay.workers.execution.extra_inputs import ExtraInputs, Extras, ImageInput
 from kvrelay.workers.tensors.batch import NO_SLOT, Batch, Span, copy_to, to_device
 from kvrelay.workers.tensors.kv_cache import KVPool
 
@@ -51,6 +52,7 @@ class PackedStep(NamedTuple):
     takes_drafts: bool  # From the runner's drafter.
     # [4, tokens of the chunks with slack]: the token, its sequence, its place in `rejected`, and its row's first block.
     slack: npt.NDArray[np.int32]
+    extras: Extras
 
 
 class UnknownDrafts(NamedTuple):
@@ -62,8 +64,11 @@ class UnknownDrafts(NamedTuple):
 
 
 class StepInputs:
-    def __init__(self, capacity: Capacity, pool: KVPool) -> None:
+    def __init__(
+        self, capacity: Capacity, pool: KVPool, has_adapters: bool = False, images: ImageInput | None = None
+    ) -> None:
         rows, tokens, model_len, verified = self.capacity = capacity
+        self.extras = ExtraInputs(tokens, pool.device, has_adapters, images)
         self._block_size, groups = pool.layout.block_size, pool.layout.groups
         self._num_attention = len(groups.windows)
         # By group: the entries that each row has, and where the first row's begin.
@@ -138,7 +143,8 @@ class StepInputs:
         row_starts[: len(step)] = firsts
         row_starts[len(step) :] = np.arange(total, shape.tokens + 1) if shape.decodes == shape.tokens else total
         spans = [] if graph else list(map(Span, *(part.tolist() for part in (firsts, counts, ends, first_blocks))))
-        return PackedStep(shape, data, updates, spans, bool(unknown.any()), bool(proposed), moved)
+        extras = self.extras.pack(step, shape.tokens)
+        return PackedStep(shape, data, updates, spans, bool(unknown.any()), bool(proposed), moved, extras)
 
     def load(self, packed: PackedStep) -> None:
         copy_to(self.cells[self._data_at : self._data_at + len(packed.data)], packed.data)
@@ -192,6 +198,7 @@ class StepInputs:
             own = replace(batch, slots=slots, block_starts=block_starts, block_ids=self._group_tables[group])
             own.spans, own.kernel_metadata, own.later_groups = spans, {}, []
             batch.later_groups.append(own)
+        self.extras.add_to(batch)
         return batch
 
     def _parts(self, shape: Shape) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.engine.step import Histories, SamplerOutput, Step, StepResult, needs_runners_drafts
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
 from kvrelay.workers.execution.draft_model import DeviceDrafter
+from kvrelay.workers.execution.extra_inputs import ImageInput
 from kvrelay.workers.execution.inputs import Capacity, PackedStep, Shape, StepInputs
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.sampling.logprobs import Logprobs
@@ -63,14 +64,16 @@ class Runner:
         capacity: Capacity,
         ranks: Collectives | None = None,
         make_drafter: Callable[[StepInputs], DeviceDrafter] | None = None,
+        images: ImageInput | None = None,
     ) -> None:
         self.model = model
         self.pool = pool
         self.capacity = capacity
         self.ranks = ranks
+        self.images = images
         self.graphs: StepGraphs | None = None
         self.announce: Callable[[PackedStep], None] | None = None  # Has the other ranks `follow` a step.
-        self._inputs = StepInputs(capacity, pool)
+        self._inputs = StepInputs(capacity, pool, model.adapters is not None, images)
         self._sampler = Sampler(model.kernels, self._inputs.sampled_ids)
         self._drafter = make_drafter(self._inputs) if make_drafter else None
         self._unsampled: tuple[LaunchedStep, Tensor, PackedStep] | None = None  # With its logits.
@@ -91,7 +94,7 @@ class Runner:
         packed = self._inputs.pack(step, self.graphs.shape_for(step) if self.graphs else None)
         if self.announce:
             self.announce(packed)
-        launched, spans = LaunchedStep(step, self._now()), self._load(packed)
+        launched, spans = LaunchedStep(step, self._now()), self._load(packed, step)
         if packed.takes_drafts:
             assert self._drafter
             self._drafter.propose(step, packed)
@@ -145,8 +148,10 @@ class Runner:
         self._forward(packed.shape, spans)
         self.ranks.count_absent()
 
-    def _load(self, packed: PackedStep) -> list[Span]:
+    def _load(self, packed: PackedStep, step: Step = ()) -> list[Span]:
         self._inputs.load(packed)
+        if (embeddings := self._inputs.extras.load(packed.extras, step)) is not None:
+            self._share(embeddings)
         if packed.takes_sampled_ids:
             self._share(self._inputs.results)
         return self._inputs.take_up_slack(packed)

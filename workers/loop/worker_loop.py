@@ -25,6 +25,7 @@ from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.output_publisher import OutputPublisher
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterLoad, AdapterLoader
 from kvrelay.workers.engine.sequence import Sequence
 from kvrelay.workers.engine.step import (
     DraftingRunner,
@@ -39,6 +40,7 @@ from kvrelay.workers.engine.tiers.copies import Copier, Copy
 from kvrelay.workers.engine.turn import Turn
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
 from kvrelay.workers.loop.link_probe import Probe
+from kvrelay.workers.loop.preparation import EncoderThread
 from kvrelay.workers.sampling.grammar_matcher import LLGuidanceMatcher, MatcherFactory
 from kvrelay.workers.sampling.step_masks import StepMasks
 
@@ -63,6 +65,8 @@ class WorkerLoop:
         step_timeout_s: float = inf,
         async_scheduling: bool = True,
         copier: Copier | None = None,
+        adapters: AdapterLoader | None = None,
+        images: EncoderThread | None = None,
     ) -> None:
         self._engine = engine
         self._turn = Turn(engine, self, async_scheduling=async_scheduling)
@@ -75,6 +79,8 @@ class WorkerLoop:
         self._matcher_work: dict[Sequence, Future[LLGuidanceMatcher | Finish]] = {}
         self._transport = transport
         self._copier = copier
+        self._adapters = adapters
+        self._images = images
 
         context, self._poller = sockets.new_context(), zmq.Poller()
         try:
@@ -199,6 +205,14 @@ class WorkerLoop:
     def forget(self, endpoint: bytes) -> None:
         assert self._transport is not None
         self._transport.forget(endpoint)
+
+    def load_adapter(self, load: AdapterLoad) -> None:
+        assert self._adapters is not None
+        self._adapters.load(load, partial(self._call_soon, self._engine.adapter_loaded, load.slot))
+
+    def encode_image(self, image: wire.Image) -> None:
+        assert self._images is not None
+        self._images.encode(image, partial(self._call_soon, self._engine.image_encoded))
 
     def make_matcher(self, sequence: Sequence) -> None:
         self._matcher_work[sequence] = future = self._matchers.submit(sequence)

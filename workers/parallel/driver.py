@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from math import inf
 from typing import Any
@@ -14,8 +13,10 @@ from kvrelay.kvtransfer.handoff import Read
 from kvrelay.kvtransfer.transport import ReadEnded
 from kvrelay.workers.collectives.group_errors import CAUSE_WAIT_S, GroupBrokenError
 from kvrelay.workers.collectives.group_store import GroupStore, Stored
-from kvrelay.workers.engine.tiers.copies import Copier, Copy, CopyEnded
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterLoader
+from kvrelay.workers.engine.tiers.copies import Copier
 from kvrelay.workers.parallel import messages
+from kvrelay.workers.parallel.group_work import GroupCopier, GroupLoader
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done, Message, Order
 
@@ -35,6 +36,7 @@ class Driver:
         self._replies: dict[int, Done] = {}
         self._transports: dict[int, FollowerTransport] = {}
         self._copier: GroupCopier | None = None
+        self._loader: GroupLoader | None = None
         self._close_by = inf
         self._thread = threading.Thread(target=self._listen, name="group", daemon=True)
         self._thread.start()
@@ -68,6 +70,10 @@ class Driver:
     def copier_with(self, own: Copier) -> Copier:
         self._copier = GroupCopier(own, self._mailbox, self._size)
         return self._copier
+
+    def loader_with(self, own: AdapterLoader) -> AdapterLoader:
+        self._loader = GroupLoader(own, self._mailbox, self._size)
+        return self._loader
 
     def fail(self, error: GroupBrokenError) -> None:
         """Ends the group, so that every follower's `run` raises."""
@@ -116,6 +122,8 @@ class Driver:
                 self._transports[rank].end(read_id, error)
             case messages.Copied(copy_id, failed) if self._copier:
                 self._copier.end_part(copy_id, failed)
+            case messages.Loaded(slot, error) if self._loader:
+                self._loader.end_part(slot, error)
             case Stored():
                 self.store.take(message)
                 self._mailbox.send(message)
@@ -129,31 +137,6 @@ class Driver:
             case Lost(rank) if self._close_by == inf:
                 reason = f"has died, or was silent for {self._timeout_s:g} s"
                 raise GroupBrokenError(f"Rank {rank} of {self._size} {reason}.")
-
-
-class GroupCopier:
-    """One `Copier` for all the ranks. A file that fails on any of them has failed."""
-
-    def __init__(self, own: Copier, mailbox: Mailbox[Message], size: int) -> None:
-        self._own = own
-        self._mailbox = mailbox
-        self._size = size
-        self._open: dict[int, tuple[CopyEnded, list[list[int]]]] = {}
-        self._lock = threading.Lock()
-
-    def copy(self, copy: Copy, ended: CopyEnded) -> None:
-        self._open[copy.id] = ended, []
-        self._mailbox.send(messages.CopyBlocks(copy))
-        self._own.copy(copy, partial(self.end_part, copy.id))
-
-    def end_part(self, copy_id: int, failed: list[int]) -> None:
-        ended, parts = self._open[copy_id]
-        with self._lock:
-            parts.append(failed)
-            is_last = len(parts) == self._size
-        if is_last:
-            del self._open[copy_id]
-            ended([index for part in parts for index in part])
 
 
 class FollowerTransport:

@@ -6,7 +6,9 @@ import numpy as np
 from kvrelay.core.protocol.wire import Tagged
 from kvrelay.kvtransfer.handoff import Read
 from kvrelay.workers.collectives.group_store import Stored
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterLoad
 from kvrelay.workers.engine.tiers.copies import Copy, File
+from kvrelay.workers.execution.extra_inputs import ImageFormat
 from kvrelay.workers.execution.inputs import PackedStep, Shape
 from kvrelay.workers.tensors.batch import Span
 
@@ -23,6 +25,8 @@ class Load(Tagged):
 
 class WarmUp(Tagged):
     """Separate from `Load`, so that no rank waits in a collective while another reads from a slow disk."""
+
+    images: ImageFormat | None = None  # Only the driver rank has the tower, and so knows whether there are any.
 
 
 class SizePool(Tagged):
@@ -55,19 +59,21 @@ class Forward(Tagged):
     takes_sampled_ids: bool
     takes_drafts: bool
     slack: bytes
+    extras: dict[str, bytes]
 
     @classmethod
     def of(cls, packed: PackedStep) -> "Forward":
-        shape, data, table_updates, spans, takes_sampled_ids, takes_drafts, slack = packed
-        return cls(
-            shape, data.tobytes(), table_updates.tobytes(), spans, takes_sampled_ids, takes_drafts, slack.tobytes()
-        )
+        shape, data, updates, spans, takes_sampled_ids, takes_drafts, slack, extras = packed
+        rest = takes_sampled_ids, takes_drafts, slack.tobytes(), {name: it.tobytes() for name, it in extras.items()}
+        return cls(shape, data.tobytes(), updates.tobytes(), spans, *rest)
 
     def unpack(self) -> PackedStep:
         parts = self.data, self.table_updates, self.slack
         data, updates, slack = (np.frombuffer(part, np.int32).copy() for part in parts)
         updates, slack = updates.reshape(2, len(updates) // 2), slack.reshape(4, len(slack) // 4)
-        return PackedStep(self.shape, data, updates, self.spans, self.takes_sampled_ids, self.takes_drafts, slack)
+        extras = {name: np.frombuffer(part, np.int32).copy() for name, part in self.extras.items()}
+        rest = self.takes_sampled_ids, self.takes_drafts, slack, extras
+        return PackedStep(self.shape, data, updates, self.spans, *rest)
 
 
 Order = CheckRoom | Load | WarmUp | SizePool | Start | SizeHostTier | OpenTiers | Forward
@@ -82,6 +88,10 @@ class Pull(Tagged):
 
 class CopyBlocks(Tagged):
     copy: Copy
+
+
+class LoadAdapter(Tagged):
+    load: AdapterLoad
 
 
 class Forget(Tagged):
@@ -123,12 +133,18 @@ class Copied(Tagged):
     failed: list[int]
 
 
+class Loaded(Tagged):
+    slot: int
+    error: str | None
+
+
 class Failed(Tagged):
     rank: int
     reason: str
 
 
 # `Stored` goes both ways.
-Message = Order | Pull | CopyBlocks | Forget | Close | Join | Done | Pulled | Copied | Failed | Stored
+_ToFollower = Order | Pull | CopyBlocks | LoadAdapter | Forget | Close
+Message = _ToFollower | Join | Done | Pulled | Copied | Loaded | Failed | Stored
 
 decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

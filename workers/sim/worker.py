@@ -11,13 +11,17 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.grammars import spellings_of
+from kvrelay.core.images.layouts import layout_of
 from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
 from kvrelay.kvtransfer.transport import ReadEnded, Transport
+from kvrelay.workers.engine.cache.groups import ALL_FULL
+from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.engine.tiers.copies import Copy, CopyEnded
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
+from kvrelay.workers.loop.preparation import EncoderThread, LoaderThread
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
@@ -73,6 +77,9 @@ class SimWorker:
         drafts = config.speculation != "off"
         self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size, drafts=drafts)
         self._model_thread = ThreadPoolExecutor(1, "model")
+        self._takes_images = bool(config.max_images and layout_of(checkpoint))
+        # With no weights, an adapter and an image only change a prompt's hashes.
+        self._adapters, self._images = LoaderThread(lambda *_: None), EncoderThread(lambda _: None)
 
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
@@ -102,8 +109,9 @@ class SimWorker:
         config = self._config
         identity = Identity(interface.fingerprint(config, self._checkpoint, self), SimTransport.endpoint, block_bytes=1)
         sizes, tiers = (num_blocks, *step_limits(config)), TierSizes(config.kv_host_blocks or 0, 0, _BATCH_BLOCKS)
+        images = ImageCache(config.image_cache_tokens) if self._takes_images else None
         engine = interface.build_engine(
-            config, identity, secret, *sizes, ScriptedSequence, tier_sizes=tiers, speculation=self._speculation()
+            config, identity, secret, *sizes, ScriptedSequence, ALL_FULL, tiers, self._speculation(), images
         )
         self.loop = WorkerLoop(
             engine,
@@ -117,18 +125,21 @@ class SimWorker:
             config.step_timeout_s,
             config.async_scheduling,
             SimCopier(),
+            self._adapters,
+            self._images,
         )
 
     def close(self) -> None:
         if hasattr(self, "loop"):
             self.loop.close()
         self._model_thread.shutdown()
-        self._matchers.close()
+        for threads in (self._matchers, self._adapters, self._images):
+            threads.close()
 
     def _limits(self, num_blocks: int) -> Limits:
         limits = interface.pool_limits(self._config, num_blocks, self._max_model_len, self._vocab_size)
         method = self._config.speculation
-        return replace(limits, speculation=method, takes_predictions=method != "off")
+        return replace(limits, speculation=method, takes_predictions=method != "off", takes_images=self._takes_images)
 
     def _speculation(self) -> SpeculationSettings | None:
         if (config := self._config).speculation == "off":

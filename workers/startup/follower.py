@@ -2,20 +2,23 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.workers.collectives.group_errors import CAUSE_WAIT_S, GroupBrokenError
 from kvrelay.workers.collectives.group_store import GroupStore, Stored
 from kvrelay.workers.parallel import messages
 from kvrelay.workers.parallel.mailbox import Lost, Mailbox
 from kvrelay.workers.parallel.messages import Done
 from kvrelay.workers.startup.cores import CoreShare
-from kvrelay.workers.startup.interface import WorkerSetup
+from kvrelay.workers.startup.interface import WorkerSetup, folder_of
 from kvrelay.workers.startup.rank import Rank
 from kvrelay.workers.tensors.shard import Shard
 
@@ -26,9 +29,15 @@ _POLL_S = 0.2  # How soon a failure of the model's thread is seen.
 
 class Follower:
     def __init__(
-        self, config: ServeConfig, checkpoint: Checkpoint, cores: CoreShare | None, shard: Shard, ram_share: float = 1.0
+        self,
+        config: ServeConfig,
+        checkpoint: Checkpoint,
+        cores: CoreShare | None,
+        shard: Shard,
+        ram_share: float = 1.0,
+        find_adapter: Callable[[Adapter], Path] = folder_of,
     ) -> None:
-        self.rank = Rank(config, checkpoint, cores, shard, ram_share)
+        self.rank = Rank(config, checkpoint, cores, shard, ram_share, find_adapter=find_adapter)
         self.device_name: str = self.rank.device.type
         self.dtype_name = self.rank.dtype_name
         self._index, self._size = shard.rank, shard.size
@@ -37,7 +46,7 @@ class Follower:
 
     @classmethod
     def create(cls, setup: WorkerSetup) -> Self:
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.shard, setup.ram_share)
+        return cls(setup.config, setup.checkpoint, setup.cores, setup.shard, setup.ram_share, setup.find_adapter)
 
     @property
     def kernels_name(self) -> str:
@@ -72,6 +81,8 @@ class Follower:
                     rank.transport.read(read, partial(self._pulled, read.id))
                 case messages.CopyBlocks(copy) if rank.copier:
                     rank.copier.copy(copy, partial(self._copied, copy.id))
+                case messages.LoadAdapter(load):
+                    rank.adapters.load(load, partial(self._loaded, load.slot))
                 case messages.Forget(endpoint) if rank.transport:
                     rank.transport.forget(endpoint)
                 case Stored():
@@ -80,8 +91,7 @@ class Follower:
                     rank.model_thread.shutdown()
                     if rank.transport:
                         rank.transport.close()
-                    if rank.copier:
-                        rank.copier.close()
+                    rank.close()
                     return
                 case Lost():
                     raise GroupBrokenError("The worker's driver rank has ended the group, or is lost.")
@@ -101,7 +111,8 @@ class Follower:
             case messages.Load():
                 rank.join(self._store, self._host)
                 return rank.load()
-            case messages.WarmUp():
+            case messages.WarmUp(images):
+                rank.image_format = images
                 return rank.warm_up()
             case messages.SizePool(sharers, untouched):
                 return rank.size_pool(sharers, untouched)
@@ -124,6 +135,9 @@ class Follower:
 
     def _copied(self, copy_id: int, failed: list[int]) -> None:
         self._mailbox.send(messages.Copied(copy_id, failed))
+
+    def _loaded(self, slot: int, error: str | None) -> None:
+        self._mailbox.send(messages.Loaded(slot, error))
 
     def _report(self, error: Exception) -> None:
         """Stays until the driver hangs up, so that the driver learns the reason before it sees this rank go."""

@@ -20,6 +20,7 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
+from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.sequence import Sequence
@@ -30,7 +31,8 @@ from kvrelay.workers.tensors.shard import Shard
 if TYPE_CHECKING:  # It imports torch.
     from kvrelay.workers.startup.cores import CoreShare
 
-_KV_SOURCES = "execution", "models", "collectives", "kernels", "tensors"  # The code that a block's bytes depend on.
+# The code that a block's bytes depend on.
+_KV_SOURCES = "execution", "vision", "models", "collectives", "kernels", "tensors", "../core/images"
 
 
 def folder_of(adapter: Adapter) -> Path:
@@ -164,7 +166,9 @@ def pool_limits(
             f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
             f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
         )
-    return Limits(capacity, vocab_size, config.block_size, wants_resume_marks=not groups.resumes_anywhere)
+    limits = Limits(capacity, vocab_size, config.block_size, wants_resume_marks=not groups.resumes_anywhere)
+    limits.takes_adapters = bool(config.lora_slots)
+    return limits
 
 
 def config_digest(checkpoint: Checkpoint) -> str:
@@ -191,7 +195,7 @@ def disk_fingerprint(fingerprint: dict[str, str], config: ServeConfig, shared: S
     """Peers run the same code on the same files. What is on a disk may come from any, so this covers both."""
     workers = Path(__file__).parents[1]
     sources = sorted(it for name in _KV_SOURCES for it in (workers / name).rglob("*") if it.suffix in (".py", ".c"))
-    code = [*map(version, ("torch", "transformers")), config.trust_remote_code]
+    code = [*map(version, ("torch", "transformers", "pillow")), config.trust_remote_code]
     code += [digest_bytes(source.read_bytes()) for source in sources]
     facts = fingerprint | {"transport": ""}, shared.hash_key.hex(), shared.model_digest, num_ranks, code
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
@@ -208,7 +212,10 @@ def build_engine(
     groups: LayerGroups = ALL_FULL,
     tier_sizes: TierSizes | None = None,
     speculation: SpeculationSettings | None = None,
+    images: ImageCache | None = None,
 ) -> Engine:
     hasher = BlockHasher(hash_key, config.block_size)
-    scheduler = Scheduler(BlockPool(num_blocks), hasher, max_num_seqs, max_step_tokens, groups)
+    scheduler = Scheduler(
+        BlockPool(num_blocks), hasher, max_num_seqs, max_step_tokens, groups, config.lora_slots, images
+    )
     return Engine(scheduler, identity, config.worker_timeout_s, time.monotonic, sequence_type, tier_sizes, speculation)

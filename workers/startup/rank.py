@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -12,17 +13,20 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.ram import gib
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.kvtransfer.open_transport import open_transport
 from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.collectives.group_store import GroupStore
 from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.execution.draft_model import DraftModel
+from kvrelay.workers.execution.extra_inputs import ImageFormat, ImageInput
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.loop.preparation import LoaderThread
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.offload.copier import RankCopier
@@ -30,11 +34,13 @@ from kvrelay.workers.parallel.messages import Done, OpenTiers
 from kvrelay.workers.startup import interface, tiers, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
+from kvrelay.workers.startup.images import Vision, load_vision
 from kvrelay.workers.startup.speculation import DraftLoader, obstacle_to_speculation, speculation_settings
 from kvrelay.workers.startup.weights_fit import dtype_name, too_large
 from kvrelay.workers.tensors import memory
 from kvrelay.workers.tensors.kv_cache import KVPool, PoolLayout, allocate_blocks
 from kvrelay.workers.tensors.shard import Shard
+from kvrelay.workers.vision.encoder import encoder_bytes
 
 T = TypeVar("T")
 
@@ -54,6 +60,7 @@ class Rank:
         shard: Shard,
         ram_share: float = 1.0,
         draft: Checkpoint | None = None,
+        find_adapter: Callable[[Adapter], Path] = interface.folder_of,
     ) -> None:
         self.device = choose_device(config.device)
         on_gpu = self.device.type == "cuda"
@@ -63,6 +70,12 @@ class Rank:
         self.copier: RankCopier | None = None
         self.speculation: SpeculationSettings | None = None  # This and the next are known once it has loaded.
         self.speculation_obstacle = ""
+        self.vision: Vision | None = None  # These two are the driver rank's.
+        self.image_obstacle = ""
+        self.image_format: ImageFormat | None = None
+        self.adapters = LoaderThread(self._fill_slot)
+        self._find_adapter = find_adapter
+        self._checkpoint = checkpoint
         self._draft_loader = DraftLoader(config, draft) if draft else None
         self._draft: Model | None = None
         self._config = config
@@ -72,8 +85,10 @@ class Rank:
         self._collectives: Collectives | None = None
         self.max_step_tokens = config.max_num_batched_tokens or (8192 if on_gpu else 512)
         self.max_num_seqs = min(config.max_num_seqs or (256 if on_gpu else 64), self.max_step_tokens)
-        is_dummy = config.load_format == "dummy"
-        self._loader = ModelLoader(checkpoint, is_dummy, config.trust_remote_code, shard, config.quantization)
+        is_dummy, lora = config.load_format == "dummy", (config.lora_slots, config.lora_rank)
+        self._loader = ModelLoader(
+            checkpoint, is_dummy, config.trust_remote_code, shard, config.quantization, lora=lora
+        )
         self.max_model_len = interface.choose_max_model_len(config, checkpoint, self._loader.max_model_len)
         # torch keeps thread pools and cuBLAS handles per thread, so one thread does all the model's work.
         self.model_thread = ThreadPoolExecutor(1, "model")
@@ -99,6 +114,8 @@ class Rank:
     def check_room(self, sharers: int) -> Done:
         needed, free = self._loader.weight_bytes(self.dtype), memory.free_bytes(self.device)
         needed += self._draft_loader.weight_bytes(self.dtype) if self._draft_loader else 0
+        if self._shard.rank == 0:
+            needed += encoder_bytes(self._checkpoint, self._config, self.dtype)
         if needed * sharers > free:
             raise too_large(
                 self._config, self.device, needed, f"each of {self._count(sharers)}", f"{gib(free)} is free"
@@ -120,6 +137,12 @@ class Rank:
         if self._draft_loader:
             self._draft, draft_layout = self._draft_loader.load(device, dtype, kv_dtype, _choose_kernels(device, dtype))
             self.layout = lay_out(draft_layout)
+        if self._shard.rank == 0:
+            vision = load_vision(config, self._checkpoint, device, dtype, self.max_step_tokens - self.max_num_seqs + 1)
+            if isinstance(vision, str):
+                self.image_obstacle = vision
+            else:
+                self.vision, self.image_format = vision, vision.format
         return Done(self._shard.rank)
 
     def warm_up(self) -> Done:
@@ -131,6 +154,8 @@ class Rank:
             # torch keeps these steps' working memory, so the pool is then sized from what is really left.
             torch.cuda.empty_cache()
             warmup.run_largest_steps(runner)
+            if self.vision:
+                self.vision.warm_up()
         return Done(self._shard.rank)
 
     def size_pool(self, sharers: int, untouched: int = 0) -> Done:
@@ -140,6 +165,7 @@ class Rank:
         promised = (untouched * self._shard.size + host_blocks * sharers) * block_bytes
         explicit = config.kv_blocks is not None
         room = memory.pool_bytes(self.device, sharers, config.gpu_memory_utilization, promised, explicit=explicit)
+        room = max(0, room - self.vision.cache_bytes) if self.vision else room
         if self.device.type == "cuda":  # The warm-up's block tables were only a step wide.
             entries = len(groups.windows) * -(-self._longest(room // block_bytes) // config.block_size)
             room = max(0, room - 4 * self.max_num_seqs * entries)
@@ -178,6 +204,18 @@ class Rank:
         self.copier, done = tiers.open_tiers(self._config, self.layout, self.runner.pool.blocks, order)
         return done
 
+    def close(self) -> None:
+        """Ends all but the model's thread and the transport."""
+        self.adapters.close()
+        if self.vision:
+            self.vision.encoder.close()
+        if self.copier:
+            self.copier.close()
+
+    def _fill_slot(self, slot: int, adapter: Adapter) -> None:
+        assert self.model.adapters
+        self.model.adapters.load(slot, self._find_adapter(adapter), adapter)
+
     def _longest(self, num_blocks: int) -> int:
         return self.layout.groups.longest(num_blocks, self._config.block_size, self.max_step_tokens, self.max_model_len)
 
@@ -186,7 +224,8 @@ class Rank:
         capacity = Capacity(self.max_num_seqs, self.max_step_tokens, min(self.max_model_len, longest), verified)
         pool = KVPool(self.layout, blocks)
         drafter = partial(DraftModel, self._draft, pool.of_draft(), self.model.vocab_size) if self._draft else None
-        return Runner(self.model, pool, capacity, self._collectives, drafter)
+        images = ImageInput(self.image_format, self.dtype) if self.image_format else None
+        return Runner(self.model, pool, capacity, self._collectives, drafter, images)
 
     def _count(self, sharers: int) -> str:
         return f"{sharers} {'worker' if self._shard.size == 1 else 'rank'}(s)"

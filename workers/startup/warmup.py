@@ -6,11 +6,21 @@ from itertools import chain, islice, repeat
 import msgspec
 import numpy as np
 import numpy.typing as npt
+import torch
 
-from kvrelay.core.protocol.wire import Request, SamplingParams
+from kvrelay.core.protocol.wire import Image, Request, SamplingParams
 from kvrelay.workers.engine.held_blocks import HeldBlocks
 from kvrelay.workers.engine.sequence import Sequence
-from kvrelay.workers.engine.step import MAX_SCORED, MOST_DRAFTS, Chunk, Draft, Step, state_table
+from kvrelay.workers.engine.step import (
+    MAX_SCORED,
+    MOST_DRAFTS,
+    NO_ADAPTER,
+    Chunk,
+    Draft,
+    EncodedImage,
+    Step,
+    state_table,
+)
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import CheckedKernels
@@ -54,10 +64,19 @@ def made_up_sequences(lengths: list[int], runner: Runner, *, overlap: bool = Fal
         request = Request("warm-up", rng.choices(range(runner.model.vocab_size), k=length), _HEAVIEST)
         tables, state = [tuple(islice(kv_blocks, count)) for _ in windows], tuple(islice(states, state_blocks))
         tables += [state_table(state, state)] if state else []
-        sequences.append(
-            Sequence(request, b"", 0, row=row, blocks=HeldBlocks(tuple(tables), [0] * len(windows), state=state))
-        )
+        held = HeldBlocks(tuple(tables), [0] * len(windows), state=state)
+        sequences.append(Sequence(request, b"", 0, row=row, blocks=held))
     return sequences
+
+
+def with_image(sequence: Sequence, runner: Runner) -> Chunk:
+    """Its whole prompt, as one image with random embeddings and a token of text."""
+    assert runner.images
+    form, count = runner.images.format, len(sequence.tokens) - 1
+    sequence.tokens[:count] = sequence.request.prompt[:count] = [form.token_id] * count
+    sequence.request.images = (image := Image(b"", 0, count, (1, count)),)
+    embeddings = torch.randn(count, form.width, dtype=runner.images.dtype, device=runner.pool.device)
+    return sequence.chunk(0, count + 1, True, images=(EncodedImage(image, embeddings),))
 
 
 def _wide_decode(sequence: Sequence, spare_blocks: int) -> Step:
@@ -88,6 +107,7 @@ def check_kernels(runner: Runner) -> None:
     if (length := min(_CHECKED.model_len, runner.capacity.model_len, each * layout.block_size)) >= 8:
         long, short = made_up_sequences([length, length // 2], runner)
         split, end = length // 3, length // 2
+        long.adapter_slot = 0 if runner.model.adapters else NO_ADAPTER
         steps: list[Step] = [
             (long.chunk(0, split, False), short.chunk(0, end - 2, False)),
             (short.chunk(end - 2, end - 1, True), long.chunk(split, length - 1, False)),
@@ -96,12 +116,14 @@ def check_kernels(runner: Runner) -> None:
         ]
         if runner.capacity.verified_rows:
             steps.append((with_drafts(short, 1), with_drafts(long, min(MOST_DRAFTS, length - 1))))
+        if runner.images:
+            steps.append((long.chunk(length - 1, length, True), with_image(short, runner)))
     else:
         steps = [(made_up_sequences([1], runner)[0].chunk(0, 1, True),)]
     model, fast = runner.model, runner.model.kernels
     model.kernels = CheckedKernels(fast)
     try:
-        checked = Runner(model, runner.pool, _CHECKED, runner.ranks)
+        checked = Runner(model, runner.pool, _CHECKED, runner.ranks, images=runner.images)
         for step in filter(None, steps):
             checked.run(step)
     finally:
@@ -117,9 +139,13 @@ def run_largest_steps(runner: Runner) -> None:
         chunks, spare = [], MAX_SCORED
         for sequence, length in zip(sequences, lengths, strict=True):
             sequence.matcher = _AnyText(runner.model.vocab_size)
+            sequence.adapter_slot = 0 if runner.model.adapters else NO_ADAPTER
             chunks.append(sequence.chunk(0, length, True, range(min(length - 1, max(1, spare)))))
             spare -= len(chunks[-1].scored)
         runner.run(tuple(chunks), {sequence.row: sequence.history() for sequence in sequences})
+    if runner.images and (length := min(most_tokens, model_len)) > 1:
+        sequences = made_up_sequences([length] * min(count, most_tokens // length), runner, overlap=True)
+        runner.run(tuple(with_image(it, runner) for it in sequences), {it.row: it.history() for it in sequences})
     if verified_rows > count:  # A step with drafts then samples more rows than any other.
         length = min(MOST_DRAFTS + 1, model_len, verified_rows)
         sequences = made_up_sequences([length] * min(count, verified_rows // length), runner, overlap=True)

@@ -14,6 +14,7 @@ from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import StartupError
 from kvrelay.core.grammars import spellings_of
 from kvrelay.core.protocol.membership import Limits
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.kvtransfer.sharded import HeadSplit, ShardedTransport
@@ -51,9 +52,10 @@ class Worker:
         size: int = 1,
         ram_share: float = 1.0,
         draft: Checkpoint | None = None,
+        find_adapter: Callable[[Adapter], Path] = interface.folder_of,
     ) -> None:
         assert (draft is not None) == (config.speculation == "draft")
-        self.rank = Rank(config, checkpoint, cores, Shard(0, size), ram_share, draft)
+        self.rank = Rank(config, checkpoint, cores, Shard(0, size), ram_share, draft, find_adapter)
         self.device_name: str = self.rank.device.type
         self.dtype_name = self.rank.dtype_name
         self.transport: Transport | None = None
@@ -70,7 +72,9 @@ class Worker:
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
         place = setup.shard.size, setup.ram_share
-        return cls(setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, *place, setup.draft)
+        return cls(
+            setup.config, setup.checkpoint, setup.cores, setup.find_tokenizer, *place, setup.draft, setup.find_adapter
+        )
 
     @property
     def transport_name(self) -> str | None:
@@ -97,7 +101,7 @@ class Worker:
             return self.rank.load()
 
         self._on_every_rank(messages.Load(), load)
-        self._on_every_rank(messages.WarmUp(), self.rank.warm_up)
+        self._on_every_rank(messages.WarmUp(self.rank.image_format), self.rank.warm_up)
 
     def size_pool(self, sharers: int, untouched: int = 0) -> tuple[int, Limits]:
         order = messages.SizePool(sharers, untouched)
@@ -138,6 +142,7 @@ class Worker:
             groups=layout.groups,
             tier_sizes=tier_sizes,
             speculation=rank.speculation,
+            images=rank.vision.cache if rank.vision else None,
         )
         self._matchers = MatcherFactory(self._read_spellings, rank.model.vocab_size, drafts=bool(rank.speculation))
         self.loop = WorkerLoop(
@@ -152,6 +157,8 @@ class Worker:
             config.step_timeout_s,
             config.async_scheduling,
             copier,
+            group.loader_with(rank.adapters) if group else rank.adapters,
+            rank.vision.encoder if rank.vision else None,
         )
         if group:
             self.runner.announce = lambda packed: group.order(messages.Forward.of(packed))
@@ -169,8 +176,7 @@ class Worker:
             self._matchers.close()
         if transport := self.transport or self.rank.transport:
             transport.close()
-        if self.rank.copier:
-            self.rank.copier.close()
+        self.rank.close()
         if self._disk:
             self._disk.close()
 
@@ -243,6 +249,7 @@ class Worker:
             rank.max_step_tokens,
         )
         limits.speculation_obstacle = rank.speculation_obstacle
+        limits.takes_images, limits.image_obstacle = rank.vision is not None, rank.image_obstacle
         if rank.speculation:
             limits.speculation, limits.takes_predictions = self._config.speculation, True
         return limits

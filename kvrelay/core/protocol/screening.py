@@ -5,7 +5,7 @@ Only holders of the secret can send one, so its cause is a bug. It must cost one
 
 import re
 from collections.abc import Collection
-from math import isfinite
+from math import isfinite, prod
 
 from msgspec.structs import astuple
 
@@ -65,9 +65,19 @@ def _fault_in_request(request: wire.Request, limits: Limits, block_size: int) ->
         and 0 <= p.min_p <= 1,
         "order": request.order.choice >= 0 and 0 <= request.order.age_s < _MAX_NUMBER,
         "flow": _is_flow(request.order.flow),
-        "prompt scoring": p.logprobs is not None or not p.score_prompt,
+        "prompt scoring": not p.score_prompt or (p.logprobs is not None and not request.images),
+        "adapter": request.adapter is None or (limits.takes_adapters and bool(request.adapter.digest)),
+        "images": not request.images or (limits.takes_images and _are_in_order(request.images, len(request.prompt))),
     }
     return next((part for part, sound in checks.items() if not sound), None)
+
+
+def _are_in_order(images: tuple[wire.Image, ...], prompt_tokens: int) -> bool:
+    edges = [0, *(edge for it in images for edge in (it.start, it.end)), prompt_tokens - 1]
+    is_shaped = all(
+        it.num_tokens > 0 and (it.grid == (0, 0) or 0 < it.grid[0] <= it.num_tokens == prod(it.grid)) for it in images
+    )
+    return is_shaped and edges == sorted(edges)
 
 
 def _is_flow(flow: wire.Flow) -> bool:
@@ -87,6 +97,8 @@ def is_sound(status: wire.Status) -> bool:
     for sample in samples:
         numbers += sample.count, sample.seconds
     numbers += [status.shortest_step_s, *astuple(status.work)]
+    if adapters := status.adapters:
+        numbers += adapters.slots, adapters.in_use, adapters.loads.done, adapters.loads.seconds
     for drafts in status.drafts.values():
         numbers += drafts.accepted, drafts.proposed - drafts.accepted
     for flow, count in status.flows:

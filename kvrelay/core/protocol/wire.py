@@ -77,7 +77,7 @@ class Adapter(msgspec.Struct, array_like=True, frozen=True, cache_hash=True):
     revision: str = ""  # The hub's commit. Empty for a folder.
 
 
-class Image(msgspec.Struct, array_like=True, frozen=True):
+class Image(msgspec.Struct, array_like=True, frozen=True, weakref=True):
     """A picture in a prompt. Its embeddings replace those of the model's image token from `start` up to `end`."""
 
     digest: bytes  # Of `data` and of the request's `cache_salt`.

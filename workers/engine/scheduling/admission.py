@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.prefix_hits import Hit
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterSlots
 from kvrelay.workers.engine.scheduling.queues import Queues, by_key
 from kvrelay.workers.engine.sequence import AGED, ISOLATED, MOST_FETCHES, NO_ROW, Sequence
 
@@ -44,7 +45,9 @@ class Fetcher(Protocol):
 
 
 class Admission:
-    def __init__(self, cache: CacheManager, hasher: BlockHasher, queues: Queues, in_flight: Sized) -> None:
+    def __init__(
+        self, cache: CacheManager, hasher: BlockHasher, queues: Queues, in_flight: Sized, adapters: AdapterSlots
+    ) -> None:
         self.preemptions = 0
         self.preempted: deque[Sequence] = deque()  # For the engine, which ends their hand-offs.
         self.awaits_steps = False  # A preemption is due, and must wait until no step is in flight.
@@ -58,6 +61,7 @@ class Admission:
         self._block_size = hasher.block_size
         self._queues = queues
         self._in_flight = in_flight
+        self._adapters = adapters
         self._serials = count()
 
     def add(self, sequence: Sequence) -> None:
@@ -86,11 +90,12 @@ class Admission:
                 self._run(sequence)
 
     def grow(self, sequences: list[Sequence]) -> None:
-        """Gives each room for a token, preempting if need be. One that gets none skips the step, or was the victim."""
+        """Gives each room for a chunk, preempting if need be. One that gets none skips the step, or was the victim."""
         promised, self.awaits_blocks = 0, False
         for sequence in sequences:
+            end = max(sequence.num_scheduled + 1, sequence.whole_until)
             while sequence.row != NO_ROW:
-                if self._cache.grow(sequence, sequence.num_scheduled + 1):
+                if self._cache.grow(sequence, end):
                     break
                 if self.fetcher and self.fetcher.reclaim():
                     continue
@@ -100,7 +105,7 @@ class Admission:
                 if self._in_flight:  # No preemption yet: that step uses the victim's blocks, and may free others.
                     self.awaits_steps = True
                     return
-                needed = self._cache.num_needed(sequence, sequence.num_scheduled + 1)
+                needed = self._cache.num_needed(sequence, end)
                 if promised + needed <= self._pool.num_free + len(self.releasing):
                     promised, self.awaits_blocks = promised + needed, True
                     break
@@ -125,6 +130,9 @@ class Admission:
                 continue
             if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
                 break
+            if sequence.request.adapter and not self._free_slot(sequence, now):
+                passed += 1
+                continue
             hit = self._cache.match(sequence)
             if self._find_prefix_owner(sequence, hit.depth):
                 continue
@@ -171,6 +179,17 @@ class Admission:
             queues.move(queues.running[-1], queues.suspended)
         queues.move(sequence, queues.running)
 
+    def _free_slot(self, sequence: Sequence, now: float) -> bool:
+        """Whether its adapter can have a slot. The sequences that are in its way are preempted."""
+        if (victims := self._adapters.victims_for(sequence, now)) is None:
+            return False
+        if victims and self._in_flight:
+            self.awaits_steps = True
+            return False
+        for victim in victims:
+            self.preempt(victim)
+        return True
+
     def _headroom(self, sequence: Sequence) -> int:
         size, total = self._block_size, self._pool.num_blocks
         wanted = len(self._queues.running) * -(-_HEADROOM_TOKENS // size)
@@ -206,6 +225,8 @@ class Admission:
         fetches = fetcher is not None and fetcher.begin(sequence, hit.depth)
         if not (fetches or self._cache.allocate(sequence, hit)):
             return False
+        if sequence.request.adapter:
+            self._adapters.take(sequence, now)
         sequence.admitted_at, sequence.stalled_at = next(self._serials), inf
         sequence.prefix_owner, sequence.has_waited = None, False
         if fetches or sequence.source:

@@ -10,6 +10,7 @@ If that one verifies drafts, the later step is scheduled as if all were accepted
 from collections import deque
 from collections.abc import Callable, Mapping
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.block_pool import BlockPool
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.cache.groups import ALL_FULL, LayerGroups
+from kvrelay.workers.engine.cache.image_cache import ImageCache
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterSlots
 from kvrelay.workers.engine.scheduling.admission import Admission, Fetcher
 from kvrelay.workers.engine.scheduling.aging import Aging
 from kvrelay.workers.engine.scheduling.queues import Queues, num_ahead
@@ -44,6 +47,8 @@ class Scheduler:
         max_num_seqs: int,
         max_step_tokens: int,
         groups: LayerGroups = ALL_FULL,
+        adapter_slots: int = 0,
+        images: ImageCache | None = None,
     ) -> None:
         self.pool = pool
         self.cache = CacheManager(pool, hasher, groups, max_step_tokens)
@@ -56,12 +61,17 @@ class Scheduler:
         self.in_flight: deque[ScheduledStep] = deque()  # Oldest first.
         self.lookahead: Lookahead | None = None
         self.computed_tokens = 0
-        self._admission = Admission(self.cache, hasher, queues, self.in_flight)
+        self.adapters = AdapterSlots(adapter_slots, queues, self.in_flight)
+        self.images = images
+        self._dependent: set[Sequence] = set()  # Those that have an adapter or images.
+        self._admission = Admission(self.cache, hasher, queues, self.in_flight, self.adapters)
         self.preempted = self._admission.preempted
         self.end_fetch = self._admission.end_fetch
         self.note_released = self._admission.note_released
         self._max_step_tokens = max_step_tokens
-        self._short_step_tokens = max(_FEWEST_SHORT_STEP_TOKENS, max_step_tokens // 4)
+        self._short_step_tokens = max(
+            _FEWEST_SHORT_STEP_TOKENS, max_step_tokens // 4, images.whole_tokens if images else 0
+        )
         self._spare_scored = 0
 
     @property
@@ -79,11 +89,14 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._admission.add(sequence)
         self.shares.add(sequence)
+        if sequence.request.adapter or sequence.request.images:
+            self._dependent.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Ends a sequence. If steps in flight use its blocks, they are freed when the last of those ends."""
         self.queues.remove(sequence)
         self.shares.remove(sequence)
+        self._dependent.discard(sequence)
         sequence.discards = True
         if sequence.num_scheduled == sequence.num_computed:
             self.cache.free(sequence)
@@ -133,9 +146,11 @@ class Scheduler:
             chunks.append(chunk := self._with_draft(sequence, draft) if draft else self._chunk(sequence, spare + 1))
             if further := chunk.end - chunk.start - 1:
                 spare, has_prompts = spare - further, True
-        if has_prompts or drafts:
-            order = sorted(range(len(chunks)), key=lambda index: chunks[index].num_rows > 1)
+        if has_prompts or drafts:  # A chunk is empty if the budget leaves no room for an image that cannot be cut.
+            order = sorted((at for at, it in enumerate(chunks) if it.num_rows), key=lambda at: chunks[at].num_rows > 1)
             chunks, sequences = [chunks[index] for index in order], [sequences[index] for index in order]
+        if not chunks:
+            return ()
         self.in_flight.append(ScheduledStep(tuple(chunks), sequences))
         return self.in_flight[-1].step
 
@@ -201,15 +216,35 @@ class Scheduler:
         admission.awaits_steps &= bool(self.in_flight)
         self._update_keys(now)
         admission.resume()
-        admission.grow([it for it in self._runnable() if it.blocks.room <= it.num_scheduled < it.limit])
+        if self._dependent:
+            self._prepare_inputs(now)
+        admission.grow(
+            [
+                it
+                for it in self._runnable()
+                if it.blocks.room <= it.num_scheduled < it.limit or it.blocks.room < it.whole_until
+            ]
+        )
         if self.waiting and self.queues.has_place(self.waiting[0]):
             admission.admit(self.waiting, now, self._budget())
+            if self._dependent:
+                self._prepare_inputs(now)
         if admission.awaits_steps:
             return []
         sequences = [it for it in self._runnable() if it.num_scheduled < it.limit and not it.discards]
+        if self._dependent:
+            sequences = [it for it in sequences if it.num_scheduled < it.ready_until]
         if admission.awaits_blocks:
             return [it for it in sequences if it.num_scheduled < it.blocks.room]
         return sequences
+
+    def _prepare_inputs(self, now: float) -> None:
+        """Finds how far each running sequence can go with the adapters and the images that are on the device."""
+        sequences = [it for it in self._runnable() if it in self._dependent]
+        for sequence in sequences:
+            sequence.ready_until = 0 if sequence.request.adapter and not self.adapters.is_loaded(sequence) else inf
+        if self.images:
+            self.images.prepare([it for it in sequences if it.request.images], now)
 
     def _first_to_yield(self, sequences: list[Sequence]) -> Sequence | None:
         """From this one on, prompts get only a short step's tokens, since a step ends for all its rows at once.
@@ -240,7 +275,7 @@ class Scheduler:
             nonlocal seen, taken
             ahead = num_ahead(running, sequence)
             for it in running[seen:ahead]:
-                if (further := len(it.tokens) - it.num_scheduled - 1) > 0 and it.limit:
+                if (further := int(min(len(it.tokens), it.ready_until)) - it.num_scheduled - 1) > 0 and it.limit:
                     taken += min(further, MAX_SCORED) if it.unscored else further
             seen = ahead
             return taken + min(len(running), self.max_num_seqs - 1) < self._max_step_tokens
@@ -266,7 +301,12 @@ class Scheduler:
         first_scored = max(unscored.start, start)
         if first_scored < unscored.stop:
             end = min(end, first_scored + max(1, self._spare_scored))
-        sequence.num_scheduled = end = end if cache.is_plain else cache.prepare_chunk(sequence, start, end)
-        scored = range(first_scored, min(end, unscored.stop))
+        images = self.images if sequence.request.images else None
+        end = images.chunk_end(sequence, start, end) if images else end
+        if not cache.is_plain and end > start:
+            end = cache.prepare_chunk(sequence, start, end)
+            end = images.chunk_end(sequence, start, end) if images else end  # A window may have had too few blocks.
+        sequence.num_scheduled, scored = end, range(first_scored, min(end, unscored.stop))
         self._spare_scored -= len(scored)
-        return sequence.chunk(start, end, end == length, scored)
+        encoded = images.take(sequence, start, end) if images and end > start else ()
+        return sequence.chunk(start, end, end == length, scored, encoded)

@@ -66,14 +66,14 @@ def _smolvlm(model_type, name):
 
 
 def _gemma4(text, **vision):
+    sound = ["<|audio>", "<|audio|>", "<audio|>", "<|video|>"]
     return Family(
         "gemma4",
         text | {"vocab_size_per_layer_input": VOCAB_SIZE},
         _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 640, **vision},
         {"image_token_id": "<|image|>", "boi_token_id": "<|image>", "eoi_token_id": "<image|>"}
         | {"audio_token_id": "<|audio|>", "video_token_id": "<|video|>"},
-        ["<turn|>", "<bos>", "<|turn>", "<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>"]
-        + ["<|video|>", "<|channel>", "<channel|>"],
+        ["<turn|>", "<bos>", "<|turn>", "<|channel>", "<channel|>", "<|image>", "<|image|>", "<image|>", *sound],
         {"bos_token": "<bos>", "boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
         | {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"},
         _template("<bos>", "<|turn>{{ m.role }}\n", "<|image|>", "<turn|>\n", "<|turn>model\n"),
@@ -150,6 +150,9 @@ def save_vision_model(folder, name, *, text=None, vision=None):
             buffer.fill_(2.5 if key.endswith("max") else -2.5)
         elif key.endswith(("std_bias", "std_scale")):
             buffer.normal_(0.5, 0.2)
+    for key, token in outer.items():  # In a reply, transformers would take these for further pictures.
+        if key.startswith(("image_token", "video_token", "audio_token")):
+            stock.lm_head.weight.data[token] = 0
     config.architectures = [type(stock).__name__]
     config.save_pretrained(folder)
     tensors = {}
@@ -202,6 +205,8 @@ def stock_processor(folder, name):
         "tokenizer": transformers.PreTrainedTokenizerFast.from_pretrained(folder),
     }
     needs_no_words = mock.patch("transformers.models.smolvlm.processing_smolvlm.num2words", True)  # For videos.
+    if "video_processor" in parts:
+        parts["video_processor"] = mock.Mock(num_frames=1, fps=1)
     with mock.patch.object(kind, "check_argument_for_proper_class"), needs_no_words:
         return kind(**parts, **settings, chat_template=family.template)
 

@@ -28,6 +28,11 @@ class Architecture:
 
 
 _LLAMA = Architecture("llama")
+# Its text model may be of any type. Where `text_config` names none, it is a Llama, and the outer type shows through.
+_SMOLVLM = Architecture(
+    "llama", {**_SILU, "model_type": ("llama", "idefics3", "smolvlm")}, text_type="llama", prefix="model.text_model"
+)
+_QWEN_VL = Architecture("llama", assumed={"norm_topk_prob": (True,)}, prefix="model.language_model")
 _GEMMA3 = Architecture(
     "gemma3",
     {**_GELU, "use_bidirectional_attention": (False,)},
@@ -51,6 +56,9 @@ _LLAMA4 = Architecture("llama4", text_type="llama4_text")
 ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3"), _LLAMA),
     "mistral": replace(_LLAMA, options={**_SILU, "layer_types": ()}),  # With those, transformers takes it as Ministral.
+    **dict.fromkeys(("idefics3", "smolvlm"), _SMOLVLM),
+    "qwen3_vl": replace(_QWEN_VL, text_type="qwen3_vl_text"),
+    "qwen3_vl_moe": replace(_QWEN_VL, text_type="qwen3_vl_moe_text"),
     "gpt_oss": Architecture("gpt_oss", {}, also_reads=("swiglu_limit",)),
     "gemma3_text": _GEMMA3,
     "gemma3": replace(_GEMMA3, prefix="language_model.model"),

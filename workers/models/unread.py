@@ -9,7 +9,8 @@ from kvrelay.workers.models.refusals import refusal
 
 _SPARE = re.compile(
     # What turns images and sound into embeddings.
-    r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector|embed_vision|embed_audio)\."
+    r"\.(vision_tower|vision_model|visual|audio_tower)\."
+    r"|\.(multi_modal_projector|mm_projector|connector|embed_vision|embed_audio)\."
     r"|\.mtp(_layers)?\."  # Heads that predict further tokens.
     r"|\.(q|k|v|kv|prob|input)_scale$"
     r"|\.(rotary_emb\.inv_freq|masked_bias|position_ids)$"  # Buffers that older versions of transformers saved.

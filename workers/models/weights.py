@@ -32,6 +32,9 @@ class Weights(Protocol):
 
     def has(self, name: str) -> bool: ...
 
+    def has_shape(self, name: str, *shape: int) -> bool:
+        """Whether it is stored under that very name, and with that shape."""
+
     def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that is never quantised, in the model's dtype unless one is given."""
 
@@ -90,6 +93,9 @@ class StoredWeights(_Weights):
         """A weight counts in any format."""
         return self._files.find(*spellings(name)) is not None
 
+    def has_shape(self, name: str, *shape: int) -> bool:
+        return self._files.find(name) is not None and self._files.peek(name).shape == shape
+
     def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:
         stored = self._files.need(*spellings(name))
         if len(axes) == 2 and self._files.peek(stored).dtype not in FLOATS:  # Some checkpoints quantise a router too.
@@ -136,6 +142,9 @@ class RandomWeights(_Weights):
     """
 
     def has(self, name: str) -> bool:
+        return False
+
+    def has_shape(self, name: str, *shape: int) -> bool:
         return False
 
     def get(self, name: str, *axes: Axis, dtype: torch.dtype | None = None) -> Tensor:

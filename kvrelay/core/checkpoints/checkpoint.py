@@ -16,7 +16,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 QUANT_CONFIG = "hf_quant_config.json"  # modelopt's, which may be all that declares a format.
 
 _NESTING_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
-_MERGE_ADVICE = "To serve the adapter, merge it into the weights with PEFT's merge_and_unload()."
+_MERGE_ADVICE = "To serve the adapter, give its base model and --lora-modules NAME=PATH."
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,7 @@ _TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "processor_config.json",
+    "preprocessor_config.json",  # It decides how many tokens a picture takes.
     "additional_chat_templates/*.jinja",
 ]
 _VOCABULARY_FILES = ["*.model", "vocab.*", "merges.txt", "tekken.json"]  # Read where there is no tokenizer.json.
@@ -103,6 +104,11 @@ def _fetch_other_formats(checkpoint: Checkpoint) -> None:
 
 def fetch_tokenizer(name: str, revision: str | None = None, *, with_code: bool = False) -> Path:
     return _local_folder(name) or _download_small(name, revision, with_code=with_code)
+
+
+def fetch_adapter(name: str, revision: str | None = None) -> Path:
+    """A PEFT adapter's folder on this machine."""
+    return _local_folder(name) or _download(name, revision, [ADAPTER_CONFIG, "adapter_model.safetensors"])
 
 
 def small_files(folder: Path, *, with_code: bool, is_from_hub: bool) -> set[str]:

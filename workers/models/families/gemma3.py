@@ -1,5 +1,6 @@
 """Gemma 3: five windows to a full layer, each kind with its own RoPE, and a norm after each block as well as before."""
 
+from dataclasses import replace
 from functools import partial
 
 from kvrelay.workers.kernels.specs import Activation
@@ -25,6 +26,7 @@ def build(builder: Builder) -> Stack:
             scale=c.query_pre_attn_scalar**-0.5,
         )
         attention = Attention(builder, f"{layer}.self_attn", traits)
+        attention.spec = replace(attention.spec, sees_whole_images=True)
         mlp = Mlp(builder, f"{layer}.mlp", c.intermediate_size, Activation("gelu"))
         blocks += [
             Residual(norm(f"{layer}.input_layernorm"), attention, norm(f"{layer}.post_attention_layernorm")),

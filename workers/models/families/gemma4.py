@@ -54,6 +54,8 @@ class _Attention(Attention):
     def __init__(self, builder: Builder, module: str, traits: AttentionTraits) -> None:
         self._has_one_matrix = builder.config.attention_k_eq_v and not traits.window.size
         super().__init__(builder, module, traits)
+        if builder.config.use_bidirectional_attention == "vision" and traits.window.size:
+            self.spec = replace(self.spec, sees_whole_images=True)
         self._value_norm = Norm(builder.ones(self.dim), builder.eps)
 
     def load_kv(self, builder: Builder, module: str) -> list[Projection]:
@@ -118,6 +120,7 @@ class _LayerInputs:
     def __init__(self, builder: Builder) -> None:
         c, prefix = builder.config, builder.prefix
         self._width = width = c.hidden_size_per_layer_input
+        self._image_id: int = c.pad_token_id or 0  # An image's tokens take this one's row of the second table.
         # Every token needs a row. A shorter table is refused for its shape.
         ids = builder.shard.slice_of(max(c.vocab_size, c.vocab_size_per_layer_input))
         table = builder.table(f"{prefix}.embed_tokens_per_layer", ids, total := c.num_hidden_layers * width)
@@ -127,7 +130,9 @@ class _LayerInputs:
 
     def __call__(self, x: Tensor, residual: Tensor | None, run: ForwardPass) -> tuple[Tensor, Tensor | None]:
         projected = self._norm(self._projection(x).mul_(x.shape[1] ** -0.5).view(len(x), -1, self._width), run)
-        run.layer_inputs = projected.add_(self._table(run).view_as(projected)).mul_(2**-0.5)
+        ids, images = run.batch.token_ids, run.batch.images
+        own = self._table.look_up(ids.index_fill(0, images.rows, self._image_id) if images else ids, run)
+        run.layer_inputs = projected.add_(own.view_as(projected)).mul_(2**-0.5)
         return x, residual
 
 

@@ -18,8 +18,8 @@ from kvrelay.workers.models.layers.rope import Rope
 def build(builder: Builder) -> Stack:
     c = builder.config
     is_next = c.model_type == "qwen3_next"
-    # Qwen3.5's three position axes are equal for text, which makes its RoPE the plain one.
-    rope, bias = Rope(c, c.head_dim, builder.weights.device), c.attention_bias
+    rope = Rope(c, c.head_dim, builder.weights.device, default_sections=() if is_next else (11, 11, 10))
+    bias = c.attention_bias
     traits = AttentionTraits(rope, qkv_bias=bias, out_bias=bias, head_norms=True, plus_one=True)
     blocks: list[Block] = []
     for index, layer in builder.layers():

@@ -32,7 +32,12 @@ class ForwardPass:
         """Of a row for every token, those that are still needed."""
         return x if self.kept_rows is None else x.index_select(0, self.kept_rows)
 
+    def has_features_for_layers(self, hidden: int) -> bool:
+        """Whether its images bring more than their tokens' embeddings."""
+        return self.batch.images is not None and self.batch.images.embeddings.shape[1] > hidden
+
     def rotation(self, rope: Rope) -> Rotation:
         if rope not in self._rotations:
-            self._rotations[rope] = rope.rotation(self.batch.positions, self.kernels)
+            positions, shifts = self.batch.positions, self.batch.rope_shifts
+            self._rotations[rope] = rope.rotation(positions if shifts is None else positions + shifts, self.kernels)
         return self._rotations[rope]

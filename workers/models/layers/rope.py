@@ -3,8 +3,11 @@
 The kernels rotate a whole head, and pair each value with the one half a head away. A model that pairs neighbours, or
 rotates only a part of the head, has its queries' and keys' rows put into that order as they load. No dot product
 changes, and the pairs that must stand still get a frequency of zero.
+
+With M-RoPE, a token has a time, a height and a width, and each pair turns by one of them. For text the three are equal.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,8 +21,16 @@ from kvrelay.workers.kernels.specs import Rotation
 
 class Rope:
     def __init__(
-        self, config: Any, dim: int, device: torch.device, *, layer_type: str | None = None, neighbours: bool = False
+        self,
+        config: Any,
+        dim: int,
+        device: torch.device,
+        *,
+        layer_type: str | None = None,
+        neighbours: bool = False,
+        default_sections: Sequence[int] = (),
     ) -> None:
+        """A family with M-RoPE gives `default_sections`, for a config that has no `mrope_section`."""
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         if (kind := parameters["rope_type"]) == "default":
             rotated = int(dim * parameters.get("partial_rotary_factor", 1))
@@ -38,8 +49,18 @@ class Rope:
         self._scales = None  # YaRN scales only the values that it rotates.
         if still and self.scale != 1:
             self._scales = torch.where(self.order < 2 * pairs, self.scale, 1.0).to(device)
+        self._axes = None
+        if default_sections:
+            self._axes = _interleave(parameters.get("mrope_section") or default_sections, dim // 2).repeat(2).to(device)
 
     def rotation(self, positions: Tensor, kernels: Kernels) -> Rotation:
+        """`positions` is [tokens], or for M-RoPE [3, tokens]."""
+        if positions.dim() == 2:
+            assert self._axes is not None
+            axes = self._axes.expand(1, positions.shape[1], 1, -1)
+            by_axis = self.rotation(positions.flatten(), kernels)
+            cos, sin = (it.unflatten(0, positions.shape).gather(0, axes)[0] for it in by_axis)
+            return cos, sin
         if self._scales is None:
             return kernels.rotation(positions, self._frequencies, self.scale)
         cos, sin = kernels.rotation(positions, self._frequencies, 1.0)
@@ -52,6 +73,14 @@ class Rope:
         return (torch.arange(heads)[:, None] * len(head) + head).flatten()
 
 
+def _interleave(sections: Sequence[int], pairs: int) -> Tensor:
+    """Each pair's axis. They take turns until height and width have had their `sections`, and time has the rest."""
+    axes = torch.zeros(pairs, dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
+
+
 def unhandled_rope(config: Any, *, may_be_partial: bool) -> str | None:
     """The setting that `Rope` would not compute as transformers does."""
     parameters = getattr(config, "rope_parameters", None) or {}
@@ -61,4 +90,9 @@ def unhandled_rope(config: Any, *, may_be_partial: bool) -> str | None:
             return f"rope_type {kind!r}"
         if (share := rope.get("partial_rotary_factor", 1)) != 1 and not may_be_partial and kind != "proportional":
             return f"partial_rotary_factor {share!r}"
+        match sections := rope.get("mrope_section"):
+            case None | [int(), int(), int()]:
+                pass
+            case _:
+                return f"mrope_section {sections!r:.60}"
     return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
 from kvrelay.workers.kernels.specs import SILU, DenseLayer, Layers
+from kvrelay.workers.models.adapters.linear import AdaptedLinear
 from kvrelay.workers.models.layers.attention import Attention
 from kvrelay.workers.models.layers.block import Block, PoolMixer, Residual, Stack
 from kvrelay.workers.models.layers.builder import Builder
@@ -29,10 +30,13 @@ class NativeDecoder:
         self.kernels = kernels
         self.layer_states = builder.states
         self.vocab_size: int = builder.config.vocab_size
+        self.adapters = builder.adapters
         self._ranks = ranks
         self._stack = stack
         self._embeddings, self._head = load_vocabulary(builder, stack)
         pack_weights(builder.linears, kernels)
+        if self.adapters:
+            self.adapters.finish()
         self._mixers = {
             index: block.mixer
             for index, block in enumerate(stack.blocks)
@@ -51,6 +55,11 @@ class NativeDecoder:
     def forward(self, batch: Batch, pool: KVPool) -> Tensor:
         batch.clear_metadata()  # A graph must capture the building of this too, even for a batch that has run.
         run, stack = ForwardPass(self.kernels, self._ranks, batch, pool), self._stack
+        keeps_early = not batch.wants_all_logits
+        if self.adapters:
+            self.adapters.rows.begin(self.kernels, batch)
+            # A layer tells the kept rows from the rest by their number, so as many in another order are taken last.
+            keeps_early &= batch.adapter_slots is None or len(batch.logit_rows) != len(batch.token_ids)
         x = self._embeddings(run)  # [tokens, hidden]
         residual: Tensor | None = None
         first = 0
@@ -62,10 +71,11 @@ class NativeDecoder:
                 assert isinstance(block, Residual)
                 self._mixers[index].store(block.norm.add(x, residual, run)[0], run)
                 return x.new_empty(0, self.vocab_size)
-            if index == self._last_reader and not batch.wants_all_logits:
+            if index == self._last_reader and keeps_early:
                 run.kept_rows = batch.logit_rows
             x, residual = block(x, residual, run)
-        logits = self._head(stack.norm.add(x, residual, run)[0])
+        x = stack.norm.add(x, residual, run)[0]
+        logits = self._head(x if keeps_early or batch.wants_all_logits else x.index_select(0, batch.logit_rows))
         if cap := stack.logit_softcap:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return self._ranks.join_columns(logits, self.vocab_size) if self._ranks else logits
@@ -86,9 +96,11 @@ def _as_dense(first: Block, second: Block) -> DenseLayer | None:
         case Residual(_, Attention() as attention, None) as one, Residual(_, Mlp() as mlp, None) as two if (
             type(attention) is Attention and mlp.activation == SILU
         ):
-            matmuls = [linear.matmul for linear in (attention.qkv, attention.out, mlp.gate_up, mlp.down)]
-            rope = attention.rope is not None
-            return DenseLayer(one.norm.weight, attention.head_norms, rope, attention.spec, two.norm.weight, matmuls)
+            linears = attention.qkv, attention.out, mlp.gate_up, mlp.down
+            matmuls = [linear.matmul for linear in linears]
+            loras = [linear.lora for linear in linears if isinstance(linear, AdaptedLinear)]
+            rope, spec = attention.rope is not None, attention.spec
+            return DenseLayer(one.norm.weight, attention.head_norms, rope, spec, two.norm.weight, matmuls, loras)
     return None
 
 

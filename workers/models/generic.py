@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.kernels.reference import FP8, Kernels
+from kvrelay.workers.models.adapters.bank import AdapterBank
 from kvrelay.workers.models.architectures import FOREIGN, unhandled
 from kvrelay.workers.models.formats.files import describe_missing
 from kvrelay.workers.models.generic_probe import AttentionCall, NotPageableError, probe_attention
@@ -52,6 +53,7 @@ AttentionInterface.register(_PAGED, _paged_attention)
 
 class GenericModel:
     capturable = False  # transformers' code may wait for the device, as its expert routing does.
+    adapters: AdapterBank | None = None
 
     def __init__(self, module: Any, kernels: Kernels) -> None:
         self.kernels = kernels

@@ -12,6 +12,8 @@ from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.errors import UnsupportedModelError
 from kvrelay.workers.collectives.collectives import Collectives
 from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.models.adapters.bank import AdapterBank
+from kvrelay.workers.models.adapters.refusals import adapters_refusal
 from kvrelay.workers.models.architectures import FOREIGN, Architecture, architecture_of, fallback_cause, unhandled
 from kvrelay.workers.models.decoder import NativeDecoder, load_vocabulary
 from kvrelay.workers.models.layers.block import Stack
@@ -46,15 +48,23 @@ class ModelLoader:
         trust_remote_code: bool = False,
         shard: Shard = WHOLE,
         quantization: str | None = None,
+        lora: tuple[int, int] = (0, 0),
     ) -> None:
+        """`lora`: the slots for adapters, and the rank that each has room for."""
         check_supported(checkpoint, trust_remote_code, quantization)
         self._checkpoint = checkpoint
         self._dummy = dummy
         self._shard = shard
         self._quantization = quantization
-        self._native = None if fallback_cause(checkpoint, trust_remote_code) else architecture_of(checkpoint)
+        self._lora = lora
+        cause = fallback_cause(checkpoint, trust_remote_code)
+        self._native = None if cause else architecture_of(checkpoint)
+        if cause and lora[0]:
+            raise adapters_refusal(checkpoint, cause)
         self._config = _read_config(checkpoint, trust_remote_code, self._native)
         if self._native and (cause := unhandled_rope(self._config, may_be_partial=self._native.partial_rope)):
+            if lora[0]:
+                raise adapters_refusal(checkpoint, cause)
             check_fallback(checkpoint, cause, quantization)
             self._native, self._config = None, _read_config(checkpoint, trust_remote_code, None)
         self.max_model_len = _max_model_len(self._config.get_text_config())
@@ -74,7 +84,7 @@ class ModelLoader:
             self._generic = GenericLoader(checkpoint, self._config, trust_remote_code)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Of this rank's matrices, which are nearly all that it holds. No file of weights is read."""
+        """Of this rank's matrices and slots, which are nearly all that it holds. No file of weights is read."""
         if not self._native:
             return self._generic.num_parameters * dtype.itemsize
         builder, stack = self._build(RandomWeights(self._checkpoint, torch.device("meta"), dtype, self._quantization))
@@ -98,7 +108,9 @@ class ModelLoader:
 
     def _build(self, weights: Weights) -> tuple[Builder, Stack]:
         assert self._native
-        builder = Builder(self._config, weights, self._shard, self._native.prefix)
+        slots, rank = self._lora
+        adapters = AdapterBank(self._checkpoint.name, slots, rank, weights.device, weights.dtype) if slots else None
+        builder = Builder(self._config, weights, self._shard, self._native.prefix, adapters)
         stack = import_module(f"kvrelay.workers.models.families.{self._native.family}").build(builder)
         if not any(isinstance(state, AttentionState) for state in builder.states):
             raise refusal(self._checkpoint, "it has no attention layer, and the KV pool's blocks are sized by those")

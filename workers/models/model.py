@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.models.adapters.bank import AdapterBank
 from kvrelay.workers.tensors.batch import Batch
 from kvrelay.workers.tensors.kv_cache import KVPool, LayerState
 
@@ -14,6 +15,7 @@ class Model(Protocol):
     layer_states: list[LayerState]  # What the pool must hold. `KVPool.of_layer` takes an index into this.
     vocab_size: int
     capturable: bool  # Whether a CUDA graph can hold its forward pass.
+    adapters: AdapterBank | None  # None: it has no slots.
 
     def tune(self, pool: KVPool, max_step_tokens: int, max_model_len: int) -> None:
         """Lets the kernels measure their options. `pool` shows only the layout, so one block is enough.

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvrelay.workers.models.adapters.bank import AdapterBank
+from kvrelay.workers.models.adapters.origin import Origin
 from kvrelay.workers.models.layers.forward_pass import ForwardPass
 from kvrelay.workers.models.linear import Linear
 from kvrelay.workers.models.weights import Axis, Weights
@@ -35,18 +37,23 @@ class Norm:
 class Projection(NamedTuple):
     weight: Weight
     bias: Tensor | None
+    origin: Origin | None = None  # None: it takes no adapter.
 
     def take(self, rows: Tensor) -> "Projection":
         if torch.equal(rows, torch.arange(self.weight.shape[0])):
             return self
-        return Projection(take_rows(self.weight, rows), None if self.bias is None else self.bias[rows])
+        bias = None if self.bias is None else self.bias[rows]
+        return Projection(take_rows(self.weight, rows), bias, self.origin and self.origin.take(rows))
 
 
 class Builder:
-    def __init__(self, config: Any, weights: Weights, shard: Shard, published_prefix: str) -> None:
+    def __init__(
+        self, config: Any, weights: Weights, shard: Shard, published_prefix: str, adapters: AdapterBank | None = None
+    ) -> None:
         self.config = config  # transformers' config of the text model.
         self.weights = weights
         self.shard = shard
+        self.adapters = adapters
         self.hidden: int = config.hidden_size
         self.eps: float = config.rms_norm_eps if hasattr(config, "rms_norm_eps") else config.layer_norm_epsilon
         stored = [it for it in _PREFIXES if any(weights.has(f"{it}.{name}") for name in _ALWAYS_THERE)]
@@ -85,18 +92,31 @@ class Builder:
 
     def projection(self, module: str, outputs: Axis, inputs: Axis, bias: bool = False) -> Projection:
         weight = self.weights.matrix(module, outputs, inputs)
-        return Projection(weight, self.weights.get(f"{module}.bias", outputs) if bias else None)
+        origin = self.origin(module, outputs, inputs)
+        return Projection(weight, self.weights.get(f"{module}.bias", outputs) if bias else None, origin)
+
+    def plain_linear(self, module: str, outputs: int, inputs: int) -> Linear:
+        """One that stays unquantised, whatever the format."""
+        weight = self.weights.get(f"{module}.weight", outputs, inputs)
+        return self.merge(Projection(weight, None, self.origin(module, outputs, inputs)))
+
+    def origin(self, module: str, outputs: Axis, inputs: Axis) -> Origin | None:
+        is_adapted = self.adapters and not module.endswith("lm_head")
+        return Origin.of(module, outputs, inputs) if is_adapted else None
 
     def merge(self, *parts: Projection) -> Linear:
         """One matmul, with the parts' outputs side by side."""
         weights, bias = [self.hold(part.weight) for part in parts], None
+        origins = [part.origin for part in parts if part.origin]
+        self.held_bytes += self.adapters.bytes_for(origins) if self.adapters and origins else 0
         if self.is_outline:  # Joining tensors that have no data would import torch's compiler, which takes a while.
             return Linear(weights[0])
         if any(part.bias is not None for part in parts):
-            biases = [self.ones(weight.shape[0]).zero_() if own is None else own for weight, own in parts]
+            biases = [self.ones(weight.shape[0]).zero_() if own is None else own for weight, own, _ in parts]
             bias = torch.cat(biases)
-        self.linears.append(Linear.merged(weights, bias))
-        return self.linears[-1]
+        self.linears.append(linear := Linear.merged(weights, bias))
+        assert len(origins) in (0, len(parts))
+        return self.adapters.adapt(linear, origins) if self.adapters and origins else linear
 
     def linear(self, module: str, outputs: Axis, inputs: Axis, bias: bool = False) -> Linear:
         return self.merge(self.projection(module, outputs, inputs, bias))

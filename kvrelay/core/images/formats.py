@@ -13,7 +13,7 @@ _SIGNATURES = {  # Those after the first four are only for naming in a refusal.
     "a video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "BMP": rb"BM....\0\0\0\0",
-    "ICO": rb"\0\0\1\0",
+    "ICO": rb"\0\0\x01\0",
     "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
     "PSD": rb"8BPS",

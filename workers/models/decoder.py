@@ -63,7 +63,7 @@ class NativeDecoder:
         x = self._embeddings(run)  # [tokens, hidden]
         residual: Tensor | None = None
         first = 0
-        if self._early_layers:
+        if self._early_layers and not run.has_features_for_layers(x.shape[1]):
             layers, rope = self._early_layers
             (x, residual), first = layers(x, pool.views[0], batch, run.rotation(rope)), self._last_writer
         for index, block in enumerate(stack.blocks[first:], first):

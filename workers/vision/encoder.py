@@ -21,13 +21,14 @@ from kvrelay.workers.models.layers.rope import unhandled_rope
 from kvrelay.workers.vision.tower_weights import load_weights
 from kvrelay.workers.vision.towers import TOWERS, Features, Tower
 
+_ANY_SIZE = 2**32  # In pixels. The frontend has applied --max-image-pixels, which may change under a running worker.
+
 
 class ImageEncoder:
-    def __init__(self, layout: ImageLayout, processor: Any, tower: Tower, max_pixels: int) -> None:
+    def __init__(self, layout: ImageLayout, processor: Any, tower: Tower) -> None:
         self.layout = layout
         self._processor = processor
         self._tower = tower
-        self._max_pixels = max_pixels
         self._stream: torch.cuda.Stream | None = None  # So that a step never waits behind a picture.
         if (device := next(tower.parameters()).device).type == "cuda":
             self._stream = torch.cuda.Stream(device)
@@ -35,7 +36,7 @@ class ImageEncoder:
 
     def encode(self, image: wire.Image) -> Tensor:
         """[embeddings, width] on the device, which has finished them. Raises ImageFileError if it cannot."""
-        picture = read_image(image.data, self._max_pixels)
+        picture = read_image(image.data, _ANY_SIZE)
         expected = self.layout.expand(*picture.size)
         self._check_place(image, expected)
         try:
@@ -58,11 +59,8 @@ class ImageEncoder:
             self._run(PIL.Image.new("RGB", self.layout.largest_size))
 
     def _check_place(self, image: wire.Image, expected: Expansion) -> None:
-        """Only tiles have other tokens between a picture's own, and then the span is longer than their count."""
-        fits = expected.num_embeddings <= image.num_tokens <= self.layout.most_tokens
-        if self.layout.has_planar_positions:
-            fits = image.num_tokens == expected.num_embeddings
-        if not fits or tuple(image.grid) != expected.grid:
+        most = self.layout.most_tokens if self._tower.has_tiles else expected.num_embeddings
+        if not expected.num_embeddings <= image.num_tokens <= most or tuple(image.grid) != expected.grid:
             raise ImageFileError(
                 f"The image takes {_describe(expected.num_embeddings, expected.grid)}, "
                 f"and the prompt has {_describe(image.num_tokens, image.grid)} for it."
@@ -99,7 +97,7 @@ def load_encoder(
     except UnsupportedModelError as error:
         reason = str(error.args[1])
         return f"{reason.replace('its', 'Its', 1) if reason.startswith('its ') else reason}."
-    return ImageEncoder(layout, processor, tower, config.max_image_pixels)
+    return ImageEncoder(layout, processor, tower)
 
 
 def encoder_bytes(checkpoint: Checkpoint, config: ServeConfig, dtype: torch.dtype) -> int:

@@ -23,6 +23,7 @@ class Features(NamedTuple):
 
 class Tower(nn.Module, ABC):
     image_processor: ClassVar[str]  # transformers' class. Those that do not end in Pil need torchvision.
+    has_tiles: ClassVar[bool] = False  # The prompt then has other tokens between a picture's own.
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -50,6 +51,7 @@ class Tower(nn.Module, ABC):
 
 class _Idefics3(Tower):
     image_processor = "Idefics3ImageProcessorPil"
+    has_tiles = True
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -58,8 +60,10 @@ class _Idefics3(Tower):
 
     def shared_settings(self, processor: Any, layout: ImageLayout) -> dict[str, tuple[Any, Any]]:
         side = processor.max_image_size["longest_edge"]
+        across = layout.largest_size[0] // side
+        tiles = across**2 + 1 if across > 1 else 1
         tokens = (side // self.config.vision_config.patch_size // self.config.scale_factor) ** 2
-        return {"the tokens of a tile": (getattr(layout, "tile_tokens", None), tokens)}
+        return {"a tile's tokens": (layout.expand(*layout.largest_size).num_embeddings // tiles, tokens)}
 
     def forward(self, inputs: Any) -> Features:
         """A picture's tiles are all of one size, so none is padded."""

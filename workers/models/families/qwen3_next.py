@@ -41,8 +41,7 @@ def _moe(builder: Builder, module: str, is_next: bool) -> MoE:
     sizes = c.num_experts, c.moe_intermediate_size
     experts = load_experts(builder, f"{module}.experts", *sizes, published="apart" if is_next else "stacked")
     shared = Mlp(builder, f"{module}.shared_expert", c.shared_expert_intermediate_size)
-    weight = builder.weights.get(f"{module}.shared_expert_gate.weight", 1, builder.hidden)
-    gate = builder.merge(Projection(weight, None))
+    gate = builder.plain_linear(f"{module}.shared_expert_gate", 1, builder.hidden)
     router = Router(builder, f"{module}.gate", c.num_experts, routing)
     return MoE(router, experts, lambda x, run: shared(x, run).mul_(gate(x).sigmoid_()))
 

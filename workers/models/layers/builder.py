@@ -15,7 +15,7 @@ from kvrelay.workers.tensors.kv_cache import LayerState
 from kvrelay.workers.tensors.packed import Weight, take_rows
 from kvrelay.workers.tensors.shard import Shard
 
-_PREFIXES = ("model", "model.language_model", "language_model.model", "backbone")
+_PREFIXES = ("model", "model.language_model", "language_model.model", "model.text_model", "backbone")
 _ALWAYS_THERE = ("norm.weight", "norm_f.weight", "layers.0.input_layernorm.weight", "layers.0.norm.weight")
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import aiohttp
 from yarl import URL
@@ -14,6 +14,7 @@ from kvrelay.core.images.files import ImageFileError
 TIMEOUT_S = 10.0  # For the whole fetch, with its redirects.
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARS = 8192
+_PIECE_BYTES = 1 << 16
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {
     "User-Agent": "kvrelay",
@@ -24,7 +25,10 @@ _ESCAPED = re.compile(r"([\w\-.~:/?#@!$&'()*+,;=]|%[0-9a-fA-F]{2})*", re.ASCII)
 _FLAG = "--allowed-media-domains"
 
 
-async def fetch_image(url: str, domains: Sequence[str], max_bytes: int) -> bytes:
+async def fetch_image(
+    url: str, domains: Sequence[str], max_bytes: int, on_bytes: Callable[[int], None] = lambda count: None
+) -> bytes:
+    """`on_bytes` is told of each piece before it is kept, and may raise to end the fetch."""
     allowed = [Domain.parse(entry) for entry in domains]
     target = _parse_url(url)
     if not allowed:
@@ -37,11 +41,11 @@ async def fetch_image(url: str, domains: Sequence[str], max_bytes: int) -> bytes
                 _check_allowed(target, allowed, "The image URL redirects to" if redirects else "The image is on")
                 async with session.get(target, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
-                        return await _read(response, max_bytes)
+                        return await _read(response, max_bytes, on_bytes)
                     target = _parse_url(response.headers["Location"], target)
     except TimeoutError:
         raise ImageFileError(f"{_entry(target)} did not send the image within {TIMEOUT_S:g} s.") from None
-    except (aiohttp.ClientError, OSError, UnicodeError) as error:
+    except (aiohttp.ClientError, OSError, UnicodeError, zlib.error) as error:
         raise ImageFileError(f"Cannot fetch the image from {_entry(target)}: {_cause(error)}.") from None
     raise ImageFileError(f"The image URL redirects more than {_MAX_REDIRECTS} times.")
 
@@ -86,7 +90,7 @@ def _check_allowed(url: URL, allowed: Sequence[Domain], subject: str) -> None:
         )
 
 
-async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+async def _read(response: aiohttp.ClientResponse, max_bytes: int, on_bytes: Callable[[int], None]) -> bytes:
     host = _entry(response.url)
     if response.status != 200:
         raise ImageFileError(f"{host} answered the image URL with HTTP {response.status}.")
@@ -94,23 +98,27 @@ async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     if (response.content_length or 0) > max_bytes:
         raise too_large
     body = bytearray()
-    async for piece in response.content.iter_any():
-        body += piece
-        if len(body) > max_bytes:
+    async for piece in _decoded(response):
+        if len(body) + len(piece) > max_bytes:
             raise too_large
-    # Object stores send a file as it was uploaded, whatever encodings were accepted.
-    if response.headers.get("Content-Encoding", "").lower() == "gzip":
-        body = await asyncio.to_thread(_gunzip, body, max_bytes + 1)
-    if len(body) > max_bytes:
-        raise too_large
+        on_bytes(len(piece))
+        body += piece
     return bytes(body)
 
 
-def _gunzip(body: bytearray, max_bytes: int) -> bytearray:
-    try:
-        return bytearray(zlib.decompressobj(wbits=zlib.MAX_WBITS | 16).decompress(body, max_bytes))
-    except zlib.error:
-        raise ImageFileError("The image was sent with a gzip encoding that is damaged.") from None
+async def _decoded(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """Object stores send a file that was uploaded in gzip as it is, whatever encodings were accepted."""
+    is_gzip = response.headers.get("Content-Encoding", "").lower() == "gzip"
+    inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 16)
+    async for piece in response.content.iter_chunked(_PIECE_BYTES):
+        if not is_gzip:
+            yield piece
+            continue
+        while not inflater.eof and (inflated := inflater.decompress(piece, _PIECE_BYTES)):
+            yield inflated
+            piece = inflater.unconsumed_tail
+        if inflater.eof:
+            return
 
 
 def _cause(error: Exception) -> str:
@@ -121,4 +129,6 @@ def _cause(error: Exception) -> str:
         return "its name cannot be resolved"
     if isinstance(error, aiohttp.ClientConnectorError):
         return "it accepts no connection"
+    if isinstance(error, zlib.error):
+        return "its gzip encoding is damaged"
     return "its answer was cut short, or is not HTTP"

@@ -33,6 +33,11 @@ class ImageLayout(ABC):
     is_bidirectional: bool = False  # A picture's tokens see each other.
     has_planar_positions: bool = False  # M-RoPE.
 
+    @property
+    def marker(self) -> str:
+        """All that the family's own template writes for a picture, with `placeholder` once in it."""
+        return self.placeholder
+
     @abstractmethod
     def expand(self, width: int, height: int) -> Expansion:
         """Raises ImageFileError for a shape that the model cannot take."""
@@ -179,6 +184,12 @@ class _Native(ImageLayout):
     token_side: int
     min_pixels: int
     max_pixels: int
+    begin: str
+    end: str
+
+    @property
+    def marker(self) -> str:
+        return f"{self.begin}{self.placeholder}{self.end}"
 
     def expand(self, width: int, height: int) -> Expansion:
         if max(width, height) / min(width, height) > _MOST_NATIVE_RATIO:
@@ -219,6 +230,8 @@ def _qwen(settings: ProcessorSettings, default_token_id: int) -> ImageLayout:
         token_side=side,
         min_pixels=min_pixels,
         max_pixels=max_pixels,
+        begin=settings.tokens.token("vision_start_token", "<|vision_start|>"),
+        end=settings.tokens.token("vision_end_token", "<|vision_end|>"),
     )
 
 

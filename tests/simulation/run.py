@@ -8,7 +8,7 @@ from tests.simulation.client import Client
 from tests.simulation.controller import Controller
 from tests.simulation.faults import Faults
 from tests.simulation.network import Network
-from tests.simulation.scenario import START_S, Scenario, runs_vllm, speculates
+from tests.simulation.scenario import START_S, Scenario, has_inputs, runs_vllm, speculates
 from tests.simulation.world import ViolationError, World
 
 _LOOK_EVERY_S = 0.1
@@ -22,7 +22,9 @@ _STARVED_AMONG_FLOWS_S = 60  # A turn may take the whole of a tiny worker, and t
 class Cluster:
     def __init__(self, seed, trace):
         self.world = world = World(seed, trace)
-        self.scenario = Scenario(world.rng, is_vllm=runs_vllm(seed), has_drafts=speculates(seed))
+        self.scenario = Scenario(
+            world.rng, is_vllm=runs_vllm(seed), has_drafts=speculates(seed), has_inputs=has_inputs(seed)
+        )
         self.network = Network(world, self.scenario.latency_s)
         self.workers = {}  # By address, the dead too.
         self.frontends = {}  # By seat.

@@ -10,6 +10,7 @@ from kvrelay.core.protocol.block_hashes import BlockHasher
 from kvrelay.workers.engine.cache.groups import ALL_FULL, FULL, LayerGroups, Window
 from kvrelay.workers.engine.step import Finish
 from tests.simulation.workers.drafting import Drafting
+from tests.simulation.workers.inputs import Inputs, failure_of
 from tests.support.toy_model import GRAMMARS, undisturbed
 
 VOCABULARY = 48  # Small, so that stop tokens come up.
@@ -28,6 +29,11 @@ def speculates(seed):
     return seed >= 300 and seed % 5 >= 3 and not runs_vllm(seed)
 
 
+def has_inputs(seed):
+    """From 2,000 on, the first 400 of every thousand seeds have adapters and images."""
+    return seed >= 2000 and seed % 1000 < 400
+
+
 @dataclass(slots=True)
 class Order:
     """What one client sends, and what it does afterwards."""
@@ -41,7 +47,7 @@ class Order:
 
 
 class Scenario:
-    def __init__(self, rng, *, is_vllm=False, has_drafts=False):
+    def __init__(self, rng, *, is_vllm=False, has_drafts=False, has_inputs=False):
         self._rng = rng
         self._flow_rng = random.Random(str(rng.getstate()[1][:4]))  # Its own, so that the other draws do not move.
         self.flows = self._draw_flows()
@@ -72,6 +78,8 @@ class Scenario:
         self.groups = ALL_FULL if is_vllm or rng.random() < 0.5 else self._draw_groups()
         if has_drafts:
             self.groups = LayerGroups(self.groups.windows)
+        self.input_rng = random.Random(str(rng.getstate()[1][:6]))
+        self.inputs = Inputs.drawn(self.input_rng, config, self.groups) if has_inputs else None
         fewest = self.groups.most_blocks(self.max_model_len, config.block_size, config.max_num_batched_tokens)
         self.roles = {f"p{index}": "prefill" for index in range(config.prefill)}
         self.roles |= {f"d{index}": "decode" for index in range(config.decode)}
@@ -125,7 +133,7 @@ class Scenario:
         own = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         settings = self.config.model_dump(exclude_unset=True) | own
         settings |= {"groups": self.groups, "blocks": self.num_blocks, "tiers": self.tier_blocks, "poison": self.poison}
-        settings |= {"flows": self.flows, "drafting": self.drafting}
+        settings |= {"flows": self.flows, "drafting": self.drafting, "inputs": self.inputs}
         return " ".join(f"{name}={value}" for name, value in settings.items() if name[0] != "_")
 
     def order(self, at, num_choices=None, num_prompts=1, length=None):
@@ -152,6 +160,8 @@ class Scenario:
         ]
         marks = [] if self.groups.resumes_anywhere else rng.choice([[], [shared], [shared, rng.randint(0, length)]])
         order = wire.Order(flow=self._flow_rng.choice(self.flows))
+        if self.inputs:
+            self.inputs.give(self.input_rng, requests)
         for request in requests:
             request.resume_marks, request.order = marks, order
             self._learn(request)
@@ -203,6 +213,8 @@ class Scenario:
         truth = self.truths[request.id] = undisturbed(request, VOCABULARY, self.groups.windows[0])
         if request.cache_salt == REFUSED_SALT or request.params.min_p == REFUSED_MIN_P:
             truth.tokens, truth.finish = [], Finish("error", "vLLM refuses the request: no")
+        if failure := failure_of(request):
+            truth.tokens, truth.finish = [], failure
         block_hashes, size = [], self.config.block_size
         self.hasher.extend(block_hashes, request.prompt + truth.tokens, request)
         for index, block_hash in enumerate(block_hashes):

@@ -9,6 +9,7 @@ import pytest
 from msgspec import structs
 
 from kvrelay.core.protocol import wire
+from kvrelay.core.protocol.block_hashes import BlockHasher, HashInputs
 from kvrelay.kvtransfer.importer import Importer
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.fleet import Fleet
@@ -17,6 +18,7 @@ from kvrelay.workers.engine import turn
 from kvrelay.workers.engine.cache import handoff_blocks
 from kvrelay.workers.engine.cache.cache_manager import CacheManager
 from kvrelay.workers.engine.engine import Engine
+from kvrelay.workers.engine.scheduling.adapter_slots import AdapterSlots
 from kvrelay.workers.engine.scheduling.admission import Admission
 from kvrelay.workers.engine.scheduling.aging import Aging
 from kvrelay.workers.engine.scheduling.queues import Queues
@@ -33,7 +35,7 @@ from kvrelay.workers.vllm.adapter.jobs import Jobs
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 from kvrelay.workers.vllm.child.holds import Holds
 from tests.simulation.run import simulate
-from tests.simulation.scenario import Scenario, runs_vllm, speculates
+from tests.simulation.scenario import Scenario, has_inputs, runs_vllm, speculates
 from tests.simulation.workers.native import NativeWorker
 from tests.simulation.world import ViolationError
 
@@ -345,6 +347,46 @@ def test_the_simulation_of_drafts_fails_with(mutate, symptom):
     with pytest.MonkeyPatch.context() as patch:
         mutate(patch)
         seed = first_seed_that_fails(filter(speculates, range(2000)), symptom)
+    assert seed is not None
+    simulate(seed)
+
+
+def no_images_in_the_hashes(patch):
+    chain = BlockHasher.chain
+
+    def blind(self, parent, tokens, inputs, position):
+        return chain(self, parent, tokens, HashInputs(inputs.cache_salt, inputs.adapter), position)
+
+    patch.setattr(BlockHasher, "chain", blind)
+
+
+def no_adapter_in_the_hashes(patch):
+    root = BlockHasher._root
+    patch.setattr(BlockHasher, "_root", lambda self, inputs: root(self, HashInputs(inputs.cache_salt)))
+
+
+def no_wait_for_an_adapters_load(patch):
+    patch.setattr(AdapterSlots, "is_loaded", lambda *_: True)
+
+
+def no_hold_on_the_slot_of_a_step_in_flight(patch):
+    idle = AdapterSlots._idle
+    patch.setattr(AdapterSlots, "_idle", lambda self, users: (setattr(self, "_in_flight", ()), idle(self, users))[1])
+
+
+@pytest.mark.parametrize(
+    "mutate",
+    [
+        no_images_in_the_hashes,
+        no_adapter_in_the_hashes,
+        no_wait_for_an_adapters_load,
+        no_hold_on_the_slot_of_a_step_in_flight,
+    ],
+)
+def test_the_simulation_of_adapters_and_images_fails_with(mutate):
+    with pytest.MonkeyPatch.context() as patch:
+        mutate(patch)
+        seed = first_seed_that_fails(filter(has_inputs, range(2400)), "wrong KV")
     assert seed is not None
     simulate(seed)
 

@@ -83,6 +83,17 @@ DRAFT_PATHS = {
     ],
     "prefix hit: ": ["device", "host", "disk", "peer"],
 }
+INPUT_PATHS = {
+    "": ["preemption", "handed over and finished", "steps while a request waits for its inputs"],
+    "adapters: ": ["several in a step", "a slot is closed", "a load fails"],
+    "images: ": [
+        *("a chunk ends inside one", "a chunk begins inside one that is whole"),
+        *("embeddings from the cache", "an encoding fails"),
+    ],
+    "hand-off: ": ["confirmed", "no adapter", "no embeddings"],
+    "migrated and finished: ": ["in mid-stream"],
+    "prefix hit: ": ["device", "host", "disk", "peer"],
+}
 VLLM_PHASES = ["queued", "prefilling", "prefilling remotely", "transferring", "confirming", "decoding"]
 VLLM_PATHS = {
     "": ["a cancel freed both pools in time", "prefix hit: device", "role change: by a restart", "seeds with no fault"],
@@ -118,9 +129,10 @@ def trace_of(seed):
     [
         ([*range(300), 470, 731], PATHS),
         ([*filter(speculates, range(400)), 714, 733, 1173, 1198], DRAFT_PATHS),
+        ([*range(2040, 2110), 2126], INPUT_PATHS),
         ([*range(780, 880), 897, 956], VLLM_PATHS),
     ],
-    ids=["native", "drafts", "vLLM"],
+    ids=["native", "drafts", "adapters and images", "vLLM"],
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
     counts = sum(map(simulate, seeds), Counter())

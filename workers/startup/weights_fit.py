@@ -38,9 +38,8 @@ def check_ahead(
     """For ranks that will all be on this machine. It refuses only what cannot fit however they are placed."""
     device = choose_device(config.device)
     dtype, trusted = getattr(torch, dtype_name(config, device)), config.trust_remote_code
-    by_shard = {
-        it: ModelLoader(checkpoint, True, trusted, it, config.quantization).weight_bytes(dtype) for it in set(shards)
-    }
+    formats = config.quantization, (config.lora_slots, config.lora_rank)
+    by_shard = {it: ModelLoader(checkpoint, True, trusted, it, *formats).weight_bytes(dtype) for it in set(shards)}
     draft_bytes = DraftLoader(config, draft).weight_bytes(dtype) if draft else 0
     needs = [by_shard[shard] + (draft_bytes if shard.rank == 0 else 0) for shard in shards]
     if device.type == "cuda":

@@ -1,5 +1,5 @@
 from kvrelay.core.protocol.block_hashes import BlockHasher, HashInputs
-from kvrelay.core.protocol.wire import Request, SamplingParams
+from kvrelay.core.protocol.wire import Image, Request, SamplingParams
 
 
 def names(tokens, secret=b"s", salt=""):
@@ -26,3 +26,22 @@ def test_names_from_a_router_are_taken_only_if_they_are_ours():
         hasher.extend(made := [], tokens, HashInputs(salt))
         request = Request("", tokens, SamplingParams(1), block_hashes=b"".join(made))
         assert ours.unpack(request) == (made if (hasher, salt) == (ours, "") else [])
+
+
+def test_a_hash_covers_each_image_from_its_first_block_on_however_it_is_computed():
+    hasher, tokens = BlockHasher(b"key", 4), list(range(24))
+
+    def hashes(*images, at_once=True):
+        made, inputs = [], HashInputs(images=images)
+        for length in [24] if at_once else range(25):
+            hasher.extend(made, tokens[:length], inputs)
+        return made
+
+    def shared(first, second):
+        return sum(a == b for a, b in zip(first, second, strict=True))
+
+    cat, dog, owl = Image(b"cat", 8, 9), Image(b"dog", 10, 14), Image(b"owl", 10, 14)
+    assert hashes(cat, dog) == hashes(cat, dog, at_once=False)
+    assert [shared(hashes(cat, dog), it) for it in (hashes(), hashes(cat), hashes(dog), hashes(cat, owl))] == [2] * 4
+    assert shared(hashes(dog), hashes(Image(b"dog", 11, 14))) == 2
+    assert shared(hashes(cat), hashes(cat, Image(b"dog", 19, 22))) == 4

@@ -33,7 +33,7 @@ class AdaptedWorker(Worker):
     def __init__(self, cluster, seat, name, rank, num_ranks):
         super().__init__(cluster, seat, name)
         scenario, config = cluster.scenario, cluster.scenario.config
-        limits = Limits(scenario.max_model_len, VOCABULARY, config.block_size)
+        limits = Limits(scenario.max_model_len, VOCABULARY, config.block_size, takes_adapters=True, takes_images=True)
         ready = messages.Ready(rank, limits, scenario.num_blocks[seat], 1024, config.max_num_seqs, "cpu")
         role, identity = scenario.roles[seat], Identity({"engine": "toy"}, b"", ready.block_bytes)
         with self._seeded_leases():

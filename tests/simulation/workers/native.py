@@ -9,11 +9,11 @@ from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.scheduling.scheduler import Scheduler
 from kvrelay.workers.engine.turn import Turn
 from tests.simulation.scenario import VOCABULARY
-from tests.simulation.workers import drafting, native_books
+from tests.simulation.workers import drafting, inputs, native_books
 from tests.simulation.workers.checked_kv import CheckedPool, CheckedRunner
 from tests.simulation.workers.toy_tiers import ToyTiers
 from tests.simulation.workers.worker import Watched, Worker
-from tests.support.toy_model import make_matcher
+from tests.support.toy_model import make_matcher, toy_embeddings
 
 
 def _describe(chunk):
@@ -31,7 +31,8 @@ class NativeWorker(Worker):
         self._runner = CheckedRunner(scenario.num_blocks[seat], config.block_size, scenario.truths, scenario.groups)
         self.pool = CheckedPool(self._runner, scenario.contents)
         limits = config.max_num_seqs, config.max_num_batched_tokens
-        scheduler = Scheduler(self.pool, scenario.hasher, *limits, scenario.groups)
+        extra = (scenario.inputs.slots, scenario.inputs.image_cache()) if scenario.inputs else ()
+        scheduler = Scheduler(self.pool, scenario.hasher, *limits, scenario.groups, *extra)
         scheduler.cache.reply_interval = 2 * config.block_size  # Replies are short here.
         scheduler.queues.patience_s = scenario.patience_s
         block_bytes = importer._MAX_READ_BYTES // scenario.blocks_in_a_read
@@ -67,6 +68,28 @@ class NativeWorker(Worker):
 
     def forget(self, endpoint):
         pass
+
+    def load_adapter(self, load):
+        """The slot is spoilt from the first moment, so that a step which reads it too early, or too late, shows."""
+        self._runner.adapters[load.slot] = -1
+        self.world.log(self.name, f"loads {load}")
+        self.after(self._scenario.input_rng.uniform(0, self._scenario.inputs.seconds), self._end_load, load)
+
+    def _end_load(self, load):
+        if is_sound := load.adapter.digest != inputs.BROKEN_ADAPTER:
+            self._runner.fill_slot(*load)
+        self.world.counts["adapters: a load fails"] += not is_sound
+        self._call_soon(self.engine.adapter_loaded, load.slot, None if is_sound else inputs.NOT_LOADED.error)
+
+    def encode_image(self, image):
+        self.world.counts["images: an encoding fails"] += (is_broken := image.digest == inputs.BROKEN_IMAGE)
+        delay = self._scenario.input_rng.uniform(0, self._scenario.inputs.seconds)
+        self.after(
+            delay,
+            self._call_soon,
+            self.engine.image_encoded,
+            inputs.NOT_ENCODED if is_broken else toy_embeddings(image),
+        )
 
     def make_matcher(self, sequence):
         delay = self.world.rng.uniform(0, 3 * self._scenario.step_s)
@@ -106,6 +129,8 @@ class NativeWorker(Worker):
         world.counts["two steps in flight"] += len(scheduler.in_flight) == 2
         if self._scenario.drafting:
             drafting.check_step(scheduler, self._scenario.config, world.counts)
+        if self._scenario.inputs:
+            inputs.check_step(scheduler, step, self._scenario.inputs, world.counts)
         if world.trace:
             world.log(self.name, "step " + "; ".join(map(_describe, step)))
         self._order(self.draw_seconds(), self._compute, step)

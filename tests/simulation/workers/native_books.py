@@ -69,6 +69,7 @@ def leftovers(worker):
         "fetches": engine._fetches._open or engine._donor._loading or engine._donor.is_awaited(),
         "blocks that are being released": scheduler._admission.releasing,
         "sequences": _sequences(worker.engine) or scheduler.in_flight or scheduler.queues._groups,
+        "sequences with adapters or images": scheduler._dependent,
         "drafters": worker.drafters,
         "a backlog": any(scheduler.backlog()),
         "lost rows": len(scheduler.queues.free_rows) != scheduler.max_num_seqs,

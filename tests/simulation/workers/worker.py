@@ -15,6 +15,8 @@ from tests.simulation.world import Process, ViolationError
 
 # By words of its reason: how a hand-off failed, and whether that takes a fault.
 _FAILURES = {
+    "adapter could not be loaded": ("no adapter", False),
+    "could not be encoded": ("no embeddings", False),
     "preempted": ("preempted", False),
     "hand-offs of its own": ("the peer has changed roles", True),
     "no token": ("no token to bring", False),
@@ -141,7 +143,7 @@ class Worker(Process):
                 self.engine.peer_lost(peer)
 
     def _screen(self, message):
-        limits = Limits(self._scenario.max_model_len, VOCABULARY)
+        limits = Limits(self._scenario.max_model_len, VOCABULARY, takes_adapters=True, takes_images=True)
         if fault := fault_in(message, limits, self.engine.block_size):
             raise ViolationError(f"no cause: {self.name} would drop {describe(message)} for its {fault}")
         return message

@@ -57,6 +57,7 @@ SECTIONS = {
         size=TEXT | {"pattern": f"^({QUANTITY})?$"}, storageClassName=TEXT, volume=OBJECT | {"maxProperties": 1}
     ),
     "kvDisk": section(volume=OBJECT | {"maxProperties": 1, "additionalProperties": OBJECT}),
+    "adapters": section(volume=OBJECT | {"maxProperties": 1, "additionalProperties": OBJECT}),
     "secrets": section(
         apiKey=section(enabled=SWITCH, name=TEXT, key=NAME, scrapeKey=TEXT),
         tenants=section(name=TEXT, key=NAME),
@@ -95,9 +96,10 @@ def setting(field, schema):
         units = "0?" if rule.get("maximum") == 1 else "[1-9][0-9]*" if rule.get("minimum") == 1 else "[0-9]*"
         rule["pattern"] = rf"^({units}\.[0-9]+|1\.0+)$"
         types.append("string")
-    if "object" in types:  # The chart refuses these, with the reason.
+    if "object" in types:  # Each has several forms, and the chart refuses some of these with the reason.
         rule, types = {}, ["object", "string", "null"]
-    if field in ("allowed_origins", "allowed_hosts", "model_aliases", *VLLM_ARGS_FIELDS):
+    lists = "allowed_origins", "allowed_hosts", "model_aliases", "lora_modules", "allowed_media_domains"
+    if field in (*lists, *VLLM_ARGS_FIELDS):
         types.append("array")
     if field in ("api_key", "served_model_name"):
         rule |= {"minLength": 1, "minItems": 1, "items": NAME}

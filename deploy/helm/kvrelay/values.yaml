@@ -68,6 +68,14 @@ modelCache:
 kvDisk:
   volume: {} # Such as emptyDir, hostPath or persistentVolumeClaim. User 1000 must be able to write to it.
 
+# A volume with LoRA adapters' folders. It is mounted read-only at /adapters, in the head and in each worker pod:
+#
+#   lora-modules: {support: /adapters/support/step-500, sql: org/sql-lora}
+#
+# An upgrade of `lora-modules` changes no pod. A hub name needs no volume.
+adapters:
+  volume: {} # Such as persistentVolumeClaim, nfs or csi. User 1000 must be able to read it.
+
 # Each `name` is an existing Secret in the release's namespace.
 secrets:
   apiKey:

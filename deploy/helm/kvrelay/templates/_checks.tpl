@@ -113,6 +113,7 @@
 
 {{- include "kvrelay.checkTenants" . -}}
 {{- include "kvrelay.checkTiers" . -}}
+{{- include "kvrelay.checkAdapters" . -}}
 {{- include "kvrelay.checkSpeculation" $settings -}}
 
 {{- if $settings.planner -}}

@@ -74,6 +74,10 @@ spec:
     - name: kv-disk
       {{- toYaml . | nindent 6 }}
     {{- end }}
+    {{- with and (ne .name "frontend") ($values.adapters | default dict).volume }}
+    - name: adapters
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
     {{- if and .devices (eq (get $settings "engine") "vllm") }}
     - name: vllm-home
       emptyDir: {}
@@ -174,6 +178,9 @@ volumeMounts:
   - {name: model-cache, mountPath: /cache}
   {{- if and .devices ($values.kvDisk | default dict).volume }}
   - {name: kv-disk, mountPath: {{ get $settings "kv-disk-dir" | clean | quote }}}
+  {{- end }}
+  {{- if and (ne .name "frontend") ($values.adapters | default dict).volume }}
+  - {name: adapters, mountPath: /adapters, readOnly: true}
   {{- end }}
   {{- if $vllm }}
   - {name: vllm-home, mountPath: /vllm-home}

@@ -3,8 +3,8 @@
 {{/* The keys of serve's config file among the values, spelt with dashes, over the chart's defaults. */}}
 {{- define "kvrelay.settings" -}}
 {{- $given := dict -}}
-{{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "kvDisk" "secrets"
-      "service" "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" "tenants" -}}
+{{- $rest := omit .Values "global" "image" "topology" "gpuResource" "rdma" "pods" "modelCache" "kvDisk" "adapters"
+      "secrets" "service" "ingress" "networkPolicy" "disruptionBudget" "monitoring" "ray" "allow-downtime" "tenants" -}}
 {{- range $key, $value := $rest -}}
   {{- $name := replace "_" "-" $key -}}
   {{- if hasKey $given $name -}}
@@ -32,6 +32,14 @@
 {{- end -}}
 {{- if (.Values.kvDisk | default dict).volume -}}
   {{- $_ := set $settings "kv-disk-dir" (get $settings "kv-disk-dir" | default "/kv-cache") -}}
+{{- end -}}
+{{- /* An adapter that is set to null has been removed. */ -}}
+{{- if kindIs "map" (get $settings "lora-modules") -}}
+  {{- $adapters := dict -}}
+  {{- range $name, $source := get $settings "lora-modules" -}}
+    {{- if not (kindIs "invalid" $source) }}{{ $_ := set $adapters $name $source }}{{ end -}}
+  {{- end -}}
+  {{- $_ := set $settings "lora-modules" $adapters -}}
 {{- end -}}
 {{- /* Two ways to say one thing. Told neither, kvrelay would make a key of its own. */ -}}
 {{- if not .Values.secrets.apiKey.enabled -}}

@@ -120,10 +120,18 @@ tenants:
       "priority" (list `(?i)^(interactive|standard|batch)$` "interactive, standard or batch")
       "cache-group" (list `^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$` "a name like a tenant's. Leave it out to share no cache") -}}
 {{- range $name, $tenant := $tenants -}}
-  {{- range $typed, $value := omit $tenant "keys" -}}
+  {{- if hasKey $tenant "adapters" -}}
+    {{- $isList := kindIs "slice" $tenant.adapters -}}
+    {{- range $isList | ternary $tenant.adapters (list $tenant.adapters) -}}
+      {{- if or (not (kindIs "string" .)) (not (trim .)) (include "kvrelay.isPlaceholder" .) (and (not $isList) (contains "," .)) -}}
+        {{- fail (printf "tenants.%s.adapters must be a list like [NAME, \"team-*\"]. Write [] for none, or leave it out for all." $name) -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+  {{- range $typed, $value := omit $tenant "keys" "adapters" -}}
     {{- $setting := replace "_" "-" $typed -}}
     {{- if not (hasKey $rules $setting) -}}
-      {{- fail (printf "tenants.%s has an unknown setting. It takes keys, %s." $name (keys $rules | sortAlpha | join ", ")) -}}
+      {{- fail (printf "tenants.%s has an unknown setting. It takes keys, adapters, %s." $name (keys $rules | sortAlpha | join ", ")) -}}
     {{- end -}}
     {{- if and (ne $setting $typed) (hasKey $tenant $setting) -}}
       {{- fail (printf "tenants.%s.%s is given twice, with - and with _." $name $setting) -}}

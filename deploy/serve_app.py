@@ -20,7 +20,7 @@ from ray import serve
 from ray.serve.schema import ApplicationStatus
 
 from kvrelay.core.config import ServeConfig, flag_name
-from kvrelay.core.config_checks import check_planner, check_speculation
+from kvrelay.core.config_checks import check_adapters, check_images, check_planner, check_speculation
 from kvrelay.core.config_sources import load_settings
 from kvrelay.core.errors import StartupError
 from kvrelay.core.process.logs import log_as
@@ -53,6 +53,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         raise StartupError(f"{flag_name(given[0])[2:]} is not for a Serve application. Its http_options set the port.")
     check_planner(config)
     check_speculation(config)
+    check_adapters(config, config.model_fields_set)
+    check_images(config, config.model_fields_set)
     config = for_serve_application(config.model_copy(update={"ray_address": "auto"}))
     keeper = serve.deployment(
         Keeper,

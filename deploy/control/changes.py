@@ -53,8 +53,12 @@ class ChangeRequest:
 class Begun:
     number: int  # The change's.
     restarts: int  # The workers that it replaces.
-    config: ServeConfig
+    launch: LaunchConfig
     sizes: Sizes
+
+    @property
+    def config(self) -> ServeConfig:
+        return self.launch.config
 
 
 def declared_sizes(config: ServeConfig, running: ServeConfig) -> Sizes | None:
@@ -132,7 +136,7 @@ class Changes:
             worker_set = next(fitting, None)
             old, new = (it.config.model_dump(exclude={"prefill", "decode"}) for it in (launch, roster.launch))
             is_same = (old, launch.pinned, sizes) == (new, roster.launch.pinned, self.settings.sizes)
-            if worker_set is not None and is_same:
+            if worker_set is not None and is_same and launch.adapters == roster.launch.adapters:
                 raise StartupError("The last change was only of the keys, which --undo leaves. Apply the old ones.")
             target = self._version_for(launch, worker_set, previous.weights)
         return self._head_for("undo", target, sizes, allow_downtime, None)
@@ -189,7 +193,7 @@ class Changes:
         self._rollout.start(Change(number, kind, target, sizes, *self._before(), allow_downtime, declared))
         version = roster.versions[target]
         restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in roster.workers)
-        return Begun(number, restarts, version.launch.config, sizes)
+        return Begun(number, restarts, version.launch, sizes)
 
 
 def with_keys(launch: LaunchConfig, config: ServeConfig) -> LaunchConfig:

@@ -16,6 +16,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.process.logs import log_as
 from kvrelay.core.protocol.membership import FrontendMember, Membership
 from kvrelay.deploy.autoscaling.resizing import Sizes
+from kvrelay.deploy.control.adapter_staging import remove_all_copies
 from kvrelay.deploy.control.changes import Begun, ChangeRequest, Changes, Settings, declared_sizes, with_keys
 from kvrelay.deploy.control.link_speeds import Links
 from kvrelay.deploy.control.node_drain import follow_evictions
@@ -134,6 +135,9 @@ class Controller:
             warning=roster.membership.warning,
             speculation=worker_set.limits.speculation,
             speculation_obstacle=worker_set.limits.speculation_obstacle,
+            lora_room=roster.launch.lora_room,
+            takes_images=worker_set.limits.takes_images,
+            image_obstacle=worker_set.limits.image_obstacle,
         )
 
     async def _declare(self, running: _Running) -> None:
@@ -159,7 +163,9 @@ class Controller:
         return running.roster.config
 
     async def drain(self) -> None:
-        await self._take_over().supervisor.drain()
+        running = self._take_over()
+        await running.supervisor.drain()
+        await remove_all_copies(running.launcher, running.roster)
 
     async def scale(self, prefill: int | None, decode: int | None) -> Sizes | StartupError:
         """Returns when the pools have those sizes. None keeps a pool's."""

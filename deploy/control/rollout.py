@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.membership import Role
 from kvrelay.deploy.autoscaling.resizing import ROLES, Sizes
+from kvrelay.deploy.control.adapter_staging import copy_adapters, remove_unused_copies, serving_ranks
 from kvrelay.deploy.control.link_speeds import Links
 from kvrelay.deploy.control.making_room import make_room
 from kvrelay.deploy.control.pools import Pools
@@ -120,7 +121,8 @@ class Rollout:
     async def _finish(self, change: Change) -> None:
         roster, sizes, is_rollback = self._roster, Sizes(*change.sizes), change.kind == "rollback"
         self._show(change, "The frontends take the settings.")
-        await self._ask_frontends(lambda _: True)
+        statuses = await self._ask_frontends(lambda _: True)
+        await remove_unused_copies(self._launcher, roster, (it for status in statuses for it in status.busy_adapters))
         await self._pools.resize(sizes, restores=is_rollback)
         if self._pools.under_way():
             self._show(change, "The pools are being resized.")
@@ -207,7 +209,16 @@ class Rollout:
 
     async def _check(self, change: Change) -> None:
         await self._check_links(change)
+        await self._copy_adapters(change)
         await self._load_on_frontends(change)  # Some may have started since.
+
+    async def _copy_adapters(self, change: Change) -> None:
+        """No request names a new adapter before every node has it. One that serves already fails no change."""
+        roster, version = self._roster, self._roster.versions[change.target]
+        serving = set(roster.launch.adapters)
+        if new := [it for it in version.launch.adapters if it not in serving]:
+            self._show(change, "The workers' nodes copy the adapters.")
+            await copy_adapters(serving_ranks(self._launcher, roster.workers_of(version.worker_set)), new)
 
     async def _check_links(self, change: Change) -> None:
         """A cluster that is ready must stay so."""

@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.membership import Limits
+from kvrelay.deploy.control.adapter_staging import copy_adapters
 from kvrelay.deploy.control.load_progress import follow_progress
 from kvrelay.deploy.control.worker_limits import common_limits
 from kvrelay.deploy.launch.launch_config import LaunchConfig
@@ -59,6 +60,7 @@ class Startup:
         creating = map(launcher.create_worker, groups, roster.workers)
         opening = list(map(self._open_frontend, frontends, roster.frontends)) or [self._try_family()]
         placements, families = await gather(gather(*creating), gather(*opening))
+        await copy_adapters((actor for ranks in groups for actor in ranks), roster.launch.adapters)
         await gather(*(frontend.update.remote(roster.update_for(None)) for frontend in frontends))
         worker_set.limits, transport = await self._start_workers(groups, placements)
         worker_set.settle(placements[0][0], transport)

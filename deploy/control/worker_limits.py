@@ -35,6 +35,9 @@ def common_limits(others: Limits | None, own: Limits, worker: str, *, may_hand_o
         speculation=own.speculation if others.speculation == "off" else others.speculation,
         speculation_obstacle=others.speculation_obstacle or own.speculation_obstacle,
         takes_predictions=others.takes_predictions or own.takes_predictions,
+        takes_adapters=others.takes_adapters and own.takes_adapters,
+        takes_images=others.takes_images and own.takes_images,
+        image_obstacle=others.image_obstacle or own.image_obstacle,
     )
 
 

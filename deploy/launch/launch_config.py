@@ -11,11 +11,13 @@ from pathlib import Path
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
-from kvrelay.core.config_checks import check_planner, check_speculation, check_tiers
+from kvrelay.core.config_checks import check_adapters, check_images, check_planner, check_speculation, check_tiers
 from kvrelay.core.errors import StartupError, naming_draft
 from kvrelay.core.protocol.membership import Role, Speculation
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.core.tokenization.files import check_tokenizer
 from kvrelay.deploy.launch.draft_tokenizer import check_same_tokens
+from kvrelay.deploy.launch.pinned_adapters import PinnedAdapter, pin_adapters
 from kvrelay.deploy.launch.pinned_checkpoint import PinnedCheckpoint, pin_folder
 from kvrelay.deploy.launch.pinned_files import PinnedFiles
 from kvrelay.deploy.launch.ram_check import check_headroom
@@ -23,6 +25,7 @@ from kvrelay.deploy.launch.setting_scopes import worker_settings
 from kvrelay.deploy.launch.trace_variables import trace_variables
 from kvrelay.deploy.launch.weights_download import fetch_weights
 from kvrelay.frontend.families.selection import check_names
+from kvrelay.workers.models.adapters.refusals import check_takes_adapters
 from kvrelay.workers.models.refusals import check_draft, check_dtype, check_parallel, check_supported
 from kvrelay.workers.tensors.shard import WHOLE, Shard
 
@@ -40,6 +43,8 @@ class LaunchConfig:
     # The command's OTEL_ variables, as an existing Ray gives its actors only those of their nodes.
     trace_variables: dict[str, str] = field(default_factory=dict, repr=False)
     draft: PinnedCheckpoint | None = None  # Of `--speculative-model`. Only the workers' nodes need it.
+    pinned_adapters: tuple[PinnedAdapter, ...] = ()
+    lora_room: tuple[int, int] | None = None  # The workers' slots for adapters and their rank, if they have any.
     # The machine that made a change had only one of the two tokenizers, so it is left to the workers to compare them.
     is_draft_unchecked: bool = field(default=False, compare=False)
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False, compare=False)
@@ -73,10 +78,21 @@ class LaunchConfig:
         return self.draft.checkpoint if self.draft else None
 
     @property
+    def adapters(self) -> list[Adapter]:
+        return [it.adapter for it in self.pinned_adapters]
+
+    @property
+    def worker_config(self) -> ServeConfig:
+        """With the slots and the rank that the defaults came to."""
+        if self.lora_room is None:
+            return self.config
+        return self.config.model_copy(update=dict(zip(("max_loras", "max_lora_rank"), self.lora_room, strict=True)))
+
+    @property
     def identity(self) -> str:
         """Equal for launch configs that can take over each other's workers, if the weights are equal too."""
         tokenizer = self.tokenizer_files.digest if self.tokenizer_files else ""
-        return f"{worker_settings(self.config)} {self.model_identity} {tokenizer} {self.draft_identity}"
+        return f"{worker_settings(self.worker_config)} {self.model_identity} {tokenizer} {self.draft_identity}"
 
     @property
     def model_identity(self) -> str:
@@ -148,6 +164,9 @@ class ClusterSummary:
     warning: str | None = None
     speculation: Speculation = "off"  # These two are as in `Limits`.
     speculation_obstacle: str = ""
+    lora_room: tuple[int, int] | None = None  # As in `LaunchConfig`.
+    takes_images: bool = False  # These two are as in `Limits`.
+    image_obstacle: str = ""
 
 
 def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Container[str] = ()) -> LaunchConfig:
@@ -159,6 +178,9 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     check_planner(config)
     check_tiers(config)
     check_speculation(config)
+    given = named if running else config.model_fields_set
+    check_adapters(config, given)
+    check_images(config, given)
     if config.ray_address is None and not running:
         check_headroom(config)
     check_names(config)
@@ -171,6 +193,7 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
     checkpoint, model_files = model.checkpoint, model.files
     check_dtype(checkpoint, config)
     check_parallel(checkpoint, config)
+    check_takes_adapters(checkpoint, config)
     tokenizer_files = _pin_tokenizer(config, kept("tokenizer"), "tokenizer" in named) if config.tokenizer else None
     tokenizer_folder = (tokenizer_files or model_files).folder
     if not running:  # In a change the frontends check the tokenizer, as this machine may not have it.
@@ -186,12 +209,37 @@ def prepare(config: ServeConfig, running: Sequence[LaunchConfig] = (), named: Co
         launch = replace(launch, draft=draft, is_draft_unchecked=is_elsewhere)
         if not is_elsewhere:
             launch.check_draft_tokenizer()
+    launch = _with_room(_with_adapters(launch, running, "lora_modules" in named), running)
     if launch.is_private and launch.reads_weights and all(it.identity != launch.identity for it in running):
         sizes = [config.devices_of(role) for role in launch.roles]
         sizes = [max(sizes)] if running else sizes  # A change replaces workers, which have taken their room already.
         shards = [Shard(rank, size) for size in sizes for rank in range(size)]
-        fetch_weights(config, checkpoint, shards, launch.draft_checkpoint)
+        fetch_weights(launch.worker_config, checkpoint, shards, launch.draft_checkpoint)
     return launch
+
+
+def _with_adapters(launch: LaunchConfig, running: Sequence[LaunchConfig], is_named: bool) -> LaunchConfig:
+    def checked_against(it: LaunchConfig) -> tuple[str, str]:
+        return it.model_identity, it.config.engine
+
+    kept = [adapter for it in running for adapter in it.pinned_adapters]
+    rechecks = any(checked_against(it) != checked_against(launch) for it in running)
+    pinned = pin_adapters(launch.config, launch.checkpoint, kept, rereads=is_named, rechecks=rechecks)
+    return replace(launch, pinned_adapters=pinned)
+
+
+def _with_room(launch: LaunchConfig, running: Sequence[LaunchConfig]) -> LaunchConfig:
+    """No worker is replaced only because a default now comes to less."""
+    config = launch.config
+    rank = config.max_lora_rank or max([config.lora_rank, *(it.rank for it in launch.pinned_adapters)])
+    for other in running:
+        if (room := other.lora_room) is None:
+            continue
+        has_slots = config.max_loras == other.config.max_loras or config.lora_slots == room[0]
+        has_rank = rank <= room[1] if config.max_lora_rank == other.config.max_lora_rank else rank == room[1]
+        if has_slots and has_rank and (same := replace(launch, lora_room=room)).identity == other.identity:
+            return same
+    return replace(launch, lora_room=(config.lora_slots, rank) if config.lora_slots else None)
 
 
 def _pin_model(config: ServeConfig, running: LaunchConfig | None, is_named: bool) -> PinnedCheckpoint:

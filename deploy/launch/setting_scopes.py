@@ -34,7 +34,8 @@ _RESOLVED_FIELDS = {
 def worker_settings(config: ServeConfig) -> str:
     """Of a launch config's `worker_config`."""
     sizes = config.tensor_size_of("prefill"), config.tensor_size_of("decode")
-    resolved = config.may_hand_off, sizes, config.lora_slots, config.lora_rank, config.max_images > 0
+    room = (config.lora_slots, config.lora_rank) if config.lora_slots else None
+    resolved = config.may_hand_off, sizes, room, config.max_images > 0
     return f"{_as_text(config, NO_WORKER_FIELDS | _RESOLVED_FIELDS)} {resolved}"
 
 

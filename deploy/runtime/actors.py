@@ -23,9 +23,10 @@ from kvrelay.core.checkpoints.digests import Stamp
 from kvrelay.core.process import background
 from kvrelay.core.process.logs import log_as
 from kvrelay.core.protocol.membership import Limits, Role
-from kvrelay.core.protocol.wire import Peer
+from kvrelay.core.protocol.wire import Adapter, Peer
 from kvrelay.deploy.launch.launch_config import LaunchConfig
 from kvrelay.deploy.runtime import node
+from kvrelay.deploy.runtime.adapter_copies import AdapterCopies
 from kvrelay.deploy.runtime.diagnostics import diagnose
 from kvrelay.deploy.runtime.health import beat
 from kvrelay.deploy.runtime.pinned_weights import WeightFiles, stamp_weights
@@ -116,6 +117,7 @@ class _RankShell(_Shell):
     """What every rank of a worker does with its node's files."""
 
     _launch: LaunchConfig  # With the node's paths.
+    _adapters: AdapterCopies
 
     def node_id(self) -> str:
         return node.node_id()
@@ -127,9 +129,18 @@ class _RankShell(_Shell):
     def stamp_weights(self) -> dict[str, Stamp | None]:
         return stamp_weights(self._launch.checkpoint, self._launch.draft_checkpoint)
 
+    def copy_adapters(self, adapters: list[Adapter]) -> list[str]:
+        return self._adapters.make(adapters)
+
+    def keep_adapters(self, digests: set[str]) -> None:
+        self._adapters.keep_only(digests)
+
     @contextmanager
     def _settling_in(self, launch: LaunchConfig, role: Role, shard: Shard, ranks_here: int) -> "Iterator[WorkerSetup]":
         with _importing():
+            self._adapters = AdapterCopies(node.scratch() / "adapters" / launch.config.name, node.address())
+            for problem in self._adapters.make(launch.adapters):  # It can still serve the model, and the others.
+                logger.warning("%s", problem)
             self._launch = launch = node.settle_in(launch, with_weights=True, shard=shard)
             from kvrelay.workers.startup.interface import WorkerSetup
 
@@ -142,7 +153,7 @@ class _RankShell(_Shell):
                 cores = _claim_devices(launch, ranks_here) if launch.config.abilities.is_native else None
                 place = node.address(), node.count_cores(), node.own_gpu(), node.gpu_share()
                 setup = launch.config, launch.checkpoint, find_tokenizer, role, shard, *place, cores, node.ram_share()
-                yield WorkerSetup(*setup, launch.draft_checkpoint)
+                yield WorkerSetup(*setup, launch.draft_checkpoint, self._adapters.find)
 
     def _renew_copies(self) -> LaunchConfig:
         """Copies the files again before a later read, in case a cleaner of temporary files has removed them."""

@@ -77,7 +77,7 @@ class Launcher:
         settled: dict[str, object] = {**worker_set.settled}
         if worker_set.is_open and worker_set.limits and not launch.config.abilities.is_native:
             settled["max_model_len"] = worker_set.limits.max_model_len  # Or it would fit the context to its own pool.
-        launch = replace(launch, config=launch.config.model_copy(update=settled))
+        launch = replace(launch, config=launch.worker_config.model_copy(update=settled))
         nodes = await self.locate(ranks, entry)
         placements: list[Placement] = await gather(
             *(

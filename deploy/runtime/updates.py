@@ -35,6 +35,7 @@ class FrontendStatus:
     problems: dict[int, str] = field(default_factory=dict)  # Why it cannot load each of those versions.
     busy_sets: frozenset[int] = frozenset()
     unheard: frozenset[str] = frozenset()  # The ready workers that it has not heard from.
+    busy_adapters: frozenset[str] = frozenset()  # The digests of those that its open requests may use.
 
 
 class Loader:
@@ -71,6 +72,7 @@ class Loader:
             dict(self._problems),
             frozenset(versions.busy_sets()),
             frozenset(member.id for member in self.replica.unheard),
+            frozenset(versions.busy_adapters()),
         )
 
     @property
@@ -112,4 +114,4 @@ def load_model(launch: LaunchConfig, beside: "ServedModel | None" = None) -> "Se
     from kvrelay.frontend.preprocessing.served_model import ServedModel
 
     with node.naming_originals(launch):
-        return ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder, beside)
+        return ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder, beside, launch.adapters)

@@ -19,6 +19,13 @@ class CopyCounts(NamedTuple):
     seconds: float
 
 
+class JobCounts(NamedTuple):
+    kind: str  # `adapter_load` or `image_encode`.
+    done: int
+    failed: int
+    seconds: float
+
+
 class WorkerCounts(NamedTuple):
     """All of them only grow, so the larger of two is the later."""
 
@@ -30,6 +37,8 @@ class WorkerCounts(NamedTuple):
     transfer_seconds: float
     copies: tuple[CopyCounts, ...]  # Of the kinds that the worker has.
     drafts: tuple[tuple[int, int], ...]  # Proposed and accepted tokens, for each of `DRAFT_SOURCES`.
+    jobs: tuple[JobCounts, ...] = ()  # Of the kinds that the worker has.
+    image_hits: int = 0
 
 
 class Figures(Record):

@@ -15,7 +15,7 @@ from typing import Protocol
 from kvrelay.core.protocol.membership import FrontendMember, Member
 from kvrelay.core.protocol.wire import DRAFT_SOURCES, Drafts, Status
 from kvrelay.core.tenants import Tenant
-from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, WorkerCounts
+from kvrelay.frontend.monitoring.frontend_counts import Census, CopyCounts, Figures, JobCounts, WorkerCounts
 from kvrelay.frontend.monitoring.history import History
 from kvrelay.frontend.monitoring.journal import NUM_FOUND, Journal
 from kvrelay.frontend.monitoring.peers import PATIENCE_S, Peers
@@ -131,4 +131,8 @@ def _counts(status: Status) -> WorkerCounts:
     copies = tuple(CopyCounts(name, way, it.done, it.failed, it.bytes, it.seconds) for name, way, it in kinds)
     drafts = tuple((it.proposed, it.accepted) for it in (status.drafts.get(name, Drafts()) for name in DRAFT_SOURCES))
     transfers = moved.done, moved.failed, moved.bytes, moved.seconds
-    return WorkerCounts(status.computed_tokens, status.preemptions, *transfers, copies, drafts)
+    adapters, images = status.adapters, status.images
+    work = {"adapter_load": adapters and adapters.loads, "image_encode": images and images.encodes}
+    jobs = tuple(JobCounts(kind, it.done, it.failed, it.seconds) for kind, it in work.items() if it)
+    hits = images.hits if images else 0
+    return WorkerCounts(status.computed_tokens, status.preemptions, *transfers, copies, drafts, jobs, hits)

@@ -80,6 +80,31 @@ class SpeculationCard(Struct, frozen=True):
         return DraftCounts(sum(it.proposed for it in parts), sum(it.accepted for it in parts))
 
 
+class Jobs(Struct):
+    """Of one kind, since the workers started."""
+
+    done: int
+    failed: int
+    mean_ms: float | None  # None before the first.
+
+
+class AdapterCard(Struct):
+    slots: int
+    filled: int
+    in_use: int  # By requests in the batch.
+    resident: list[str]  # The names of those in a slot. An adapter's old content fills one, and has no name.
+    loads: Jobs
+
+
+class ImageCard(Struct):
+    """A cache of image embeddings."""
+
+    total_tokens: int
+    used_tokens: int
+    hits: int
+    encodes: Jobs
+
+
 class RankCard(Struct):
     """One of a worker's data-parallel ranks."""
 
@@ -112,6 +137,8 @@ class WorkerCard(Struct):
     progress: str | None = None  # How far it has come, while it loads.
     cache: CacheCard = CacheCard()
     speculation: SpeculationCard = SpeculationCard()
+    adapters: AdapterCard | None = None
+    images: ImageCard | None = None
 
 
 class LinkCard(Struct):
@@ -132,6 +159,11 @@ class ClusterView(Struct):
     change: str | None = None  # How far a change of settings has come.
     cache: CacheCard = CacheCard()  # Of all the workers that serve.
     speculation: SpeculationCard = SpeculationCard()  # Likewise. Its method is that of the newest settings.
+    adapter_names: list[str] = []
+    adapters: AdapterCard | None = None  # Of all the workers that serve.
+    images: ImageCard | None = None  # Likewise.
+    takes_images: bool = False  # These two are of the newest settings.
+    image_obstacle: str | None = None  # Why a model that was trained to see is served for text alone.
 
 
 class RequestRecord(Struct, gc=False):  # A frontend keeps thousands, which the garbage collector need not visit.
@@ -150,6 +182,7 @@ class RequestRecord(Struct, gc=False):  # A frontend keeps thousands, which the 
     cause: str | None = None  # Why it did not end well, in a fixed word.
     duration_ms: float = 0.0  # From its first byte or, if it was refused, from its headers.
     reply_id: str | None = None  # The `id` in its reply. None unless it was admitted, and then the rest are empty too.
+    adapter: str | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     cached_from: dict[str, int] = {}

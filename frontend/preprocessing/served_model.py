@@ -1,5 +1,6 @@
 """A model under one version of the settings: all that turns a request into tokens for it."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,7 +19,12 @@ class ServedModel:
     """Making one is slow, and safe on any thread."""
 
     def __init__(
-        self, config: ServeConfig, checkpoint: Checkpoint, tokenizer_folder: Path, beside: "ServedModel | None" = None
+        self,
+        config: ServeConfig,
+        checkpoint: Checkpoint,
+        tokenizer_folder: Path,
+        beside: "ServedModel | None" = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         """It shares the tokenizer of `beside` if that is the same, and so its caches."""
         self._source = tokenizer_folder, config.trust_remote_code
@@ -31,10 +37,13 @@ class ServedModel:
         self.preprocessor = Preprocessor(config, checkpoint, self.tokenizer, self.family)
         self.names = [name for name in config.model_names if "*" not in name] or [config.model_name]
         self._patterns = [name for name in config.model_names if "*" in name]
+        self.adapters = {adapter.name: adapter for adapter in adapters}
 
     def adapter_for(self, name: str | None, tenant: Tenant | None) -> Adapter | None:
-        """None if the request is for the base model."""
-        return None
+        """None if there is none of that name, and likewise if the tenant may not use it."""
+        adapter = self.adapters.get(name) if name else None
+        return adapter if adapter and (tenant is None or tenant.may_use(adapter.name)) else None
 
     def answers_to(self, name: str) -> bool:
+        """Whether it is a name of the base model."""
         return name in self.names or any(fnmatchcase(name[:_MAX_NAME_CHARS], it) for it in self._patterns)

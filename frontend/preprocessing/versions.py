@@ -36,6 +36,7 @@ class Versions:
         self.current = model  # Its API keys and its other frontend-wide settings are in force.
         self.backends: list[Backend] = []  # The newest first.
         self._unrouted = Counter[int]()  # By worker set: the requests that are being tokenised, and may go to it.
+        self._held = Counter[ServedModel]()  # The same, by each version that has adapters.
 
     def set_membership(self, membership: Membership) -> None:
         """A version that is not loaded yet is left out. Call it again once it is."""
@@ -62,27 +63,38 @@ class Versions:
         """Counts a request in (1) or out (-1) as it is tokenised, so that their last workers stay meanwhile."""
         for backend in candidates:
             self._unrouted[backend.worker_set] += count
+            if backend.model.adapters:
+                self._held += Counter({backend.model: count})  # This drops a count of 0, and so frees an old version.
 
     def busy_sets(self) -> list[int]:
         """The worker sets that have a request from this frontend, or may be about to get one."""
         routers = self.routers.by_set.items()
         return [number for number, router in routers if router.dispatcher.states or self._unrouted[number]]
 
+    def busy_adapters(self) -> set[str]:
+        """The digests of those that a request has, or may be about to get."""
+        states = (state for dispatcher in self.routers.dispatchers for state in dispatcher.states.values())
+        routed = {adapter.digest for state in states if (adapter := state.request.adapter)}
+        return routed | {adapter.digest for model in self._held for adapter in model.adapters.values()}
+
 
 def choose(candidates: Sequence[Backend], name: str | None, tenant: Tenant | None = None) -> Backend:
-    """The first that has the model which a request names. Safe on any thread."""
+    """The first that has the model which a request names. An adapter goes before an alias. Safe on any thread."""
+    for backend in candidates:
+        if backend.model.adapter_for(name, tenant):
+            return backend
     for backend in candidates:
         if not name or backend.model.answers_to(name):
             return backend
-    raise not_served(name or "", [backend.model for backend in candidates])
+    raise not_served(name or "", [backend.model for backend in candidates], tenant)
 
 
-def not_served(name: str, models: Sequence[ServedModel]) -> ModelNotFoundError:
+def not_served(name: str, models: Sequence[ServedModel], tenant: Tenant | None = None) -> ModelNotFoundError:
     served = " and ".join(sorted({repr(model.config.model_name) for model in models}))
+    has_adapters = any(model.adapter_for(it, tenant) for model in models for it in model.adapters)
+    more = ", and the adapters that /v1/models lists" if has_adapters else ". --model-aliases gives it further names"
     return ModelNotFoundError(
-        f"The model {name[:200]!r} is not served here. This server has {served}. "
-        "--model-aliases gives it further names.",
-        param="model",
+        f"The model {name[:200]!r} is not served here. This server has {served}{more}.", param="model"
     )
 
 

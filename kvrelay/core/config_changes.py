@@ -50,6 +50,10 @@ def describe_changes(old: ServeConfig, new: ServeConfig) -> Iterator[tuple[str, 
         if (before := _value(old, field)) != (after := _value(new, field)):
             if field == "api_key":
                 yield "api-key", "removed" if not after else "changed" if before else "added"
+            elif field == "lora_modules":  # Their content counts too, so the launch configs are compared.
+                continue
+            elif field == "limit_mm_per_prompt":
+                yield "limit-mm-per-prompt", f"image={old.max_images} -> image={new.max_images}"
             elif field == "otlp_traces_endpoint":
                 yield "otlp-traces-endpoint", " -> ".join(_shown(it and parse_endpoint(it)) for it in (before, after))
             else:

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, NamedTuple
 
 import yaml
@@ -23,6 +24,7 @@ _PLACEHOLDER = re.compile(r"none|nil|true|false|yes|no|on|off|\$.*|.*\$\{.*|\{\{
 _MISTYPED_DIGEST = re.compile(r"sha[-_]?256\W", re.IGNORECASE)
 _THOUSANDS = re.compile(r".*\.\d{3}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+_GLOB = re.compile(r"[?[]")  # In an adapter's name, these stand for themselves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,10 @@ class Tenant:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     max_concurrent: int | None = None
+    adapters: tuple[str, ...] | None = None  # Names, in which * stands for any text. None: every adapter.
+
+    def may_use(self, adapter: str) -> bool:
+        return self.adapters is None or any(fnmatchcase(adapter, _GLOB.sub(r"[\g<0>]", it)) for it in self.adapters)
 
     @property
     def has_limits(self) -> bool:
@@ -159,9 +165,11 @@ def _tenant(name: str, at: yaml.Node, node: yaml.Node) -> tuple[Tenant, list[yam
     for typed, key, value in _pairs(node, "a tenant", "its settings, such as `{keys: [...]}`"):
         if (setting := typed.replace("_", "-")) == "keys":
             keys = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        elif setting == "adapters":
+            settings["adapters"] = _adapters(name, value)
         elif setting not in _SETTINGS:
-            close = difflib.get_close_matches(setting.lower(), ["keys", *_SETTINGS], n=1)
-            hint = f"Did you mean `{close[0]}`" if close else f"It takes keys, {', '.join(_SETTINGS)}"
+            close = difflib.get_close_matches(setting.lower(), known := ["keys", *_SETTINGS, "adapters"], n=1)
+            hint = f"Did you mean `{close[0]}`" if close else f"It takes {', '.join(known)}"
             raise _at(key, f"{name} has an unknown setting. {hint}{'?' * bool(close)}")
         elif (field := setting.replace("-", "_")) in settings:
             raise _at(key, f"{name} has `{setting}` twice")
@@ -178,6 +186,17 @@ def _tenant(name: str, at: yaml.Node, node: yaml.Node) -> tuple[Tenant, list[yam
     if keys is None:
         raise _at(at, f"{name} has no `keys`")
     return Tenant(name, **settings), keys
+
+
+def _adapters(tenant: str, node: yaml.Node) -> tuple[str, ...]:
+    """An empty value could mean none or all, so it is refused."""
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    for item in items:
+        is_text = isinstance(item, yaml.ScalarNode) and not (_is_null(item) or _is_placeholder(item))
+        if not (is_text and item.value.strip()) or (item is node and "," in item.value):
+            rule = 'a list like [NAME, "team-*"]. Write [] for none, or leave it out for all'
+            raise _at(item, f"`adapters` of {tenant} must be {rule}")
+    return tuple(item.value.strip() for item in items)
 
 
 def _digest(node: yaml.Node) -> bytes:

@@ -34,7 +34,7 @@ def sim_cluster(folder, ranks=1, **flags):
         launch = prepare(stack.enter_context(held_port(config)))
         members, workers = [], []
         for _ in range(ranks * len(launch.roles)):
-            worker = SimWorker(launch.config, launch.checkpoint, launch.tokenizer_folder)
+            worker = SimWorker(launch.worker_config, launch.checkpoint, launch.tokenizer_folder)
             blocks, limits = worker.size_pool(1)
             worker.start(blocks, "127.0.0.1", launch.secret)
             (thread := threading.Thread(target=worker.loop.run)).start()
@@ -47,9 +47,8 @@ def sim_cluster(folder, ranks=1, **flags):
         membership = Membership(members, [], [Version(limits=limits)])
 
         async def start():
-            models = [
-                ServedModel(launch.config, launch.checkpoint, launch.tokenizer_folder) for _ in range(config.frontends)
-            ]
+            model = launch.config, launch.checkpoint, launch.tokenizer_folder
+            models = [ServedModel(*model, adapters=launch.adapters) for _ in range(config.frontends)]
             replicas = [Replica(f"f{index}", "127.0.0.1", model, launch.secret) for index, model in enumerate(models)]
             seats = [
                 FrontendMember(it.name, "127.0.0.1", 0, "ready", 0, it.peer_address, None, it.limits_address)

@@ -1,35 +1,44 @@
 """The cluster as one router sees it. Internal sockets' addresses stay out."""
 
+from collections.abc import Sequence
+
 from kvrelay.core.protocol.membership import Limits, State
-from kvrelay.core.protocol.wire import Status
+from kvrelay.core.protocol.wire import Adapter, Status
 from kvrelay.frontend.monitoring.reply_models import ClusterView, FrontendCard, KvBlocks, LinkCard, RankCard, WorkerCard
 from kvrelay.frontend.monitoring.reports.cache_view import describe_cache
+from kvrelay.frontend.monitoring.reports.input_view import describe_adapters, describe_images
 from kvrelay.frontend.monitoring.reports.speculation_view import describe_speculation
 from kvrelay.router.fleet import WorkerView
 from kvrelay.router.worker_sets import Routers
 
 
-def describe_cluster(model: str, routers: Routers) -> ClusterView:
+def describe_cluster(model: str, routers: Routers, adapters: Sequence[Adapter] = ()) -> ClusterView:
     membership = routers.membership
     serving = [worker for worker in routers.workers if worker_state(worker) in ("ready", "draining")]
     statuses = [rank.status for worker in serving for rank in worker.ranks]
     limits = {version.worker_set: version.limits for version in membership.versions if version.limits}
+    newest = next(reversed(limits.values()), None)
     return ClusterView(
         model=model,
         frontends=[
             FrontendCard(it.id, it.node, it.pid, it.state, it.restarts, it.problem) for it in membership.frontends
         ],
-        workers=[_describe(worker, limits.get(worker.member.worker_set)) for worker in routers.workers],
+        workers=[_describe(worker, limits.get(worker.member.worker_set), adapters) for worker in routers.workers],
         links=[LinkCard(it.source, it.target, it.transport, it.gb_per_s, it.problem) for it in membership.links],
         warning=membership.warning,
         unfit=membership.unfit,
         change=membership.change,
         cache=describe_cache(statuses),
-        speculation=describe_speculation(next(reversed(limits.values()), None), statuses),
+        speculation=describe_speculation(newest, statuses),
+        adapter_names=[adapter.name for adapter in adapters],
+        adapters=describe_adapters(statuses, adapters),
+        images=describe_images(statuses),
+        takes_images=bool(newest and newest.takes_images),
+        image_obstacle=(newest.image_obstacle or None) if newest else None,
     )
 
 
-def _describe(worker: WorkerView, limits: Limits | None) -> WorkerCard:
+def _describe(worker: WorkerView, limits: Limits | None, adapters: Sequence[Adapter]) -> WorkerCard:
     member, statuses = worker.member, [it.status for it in worker.ranks]
     ranks = [RankCard(it.id, it.status.running, it.status.waiting, _blocks(it.status)) for it in worker.ranks]
     return WorkerCard(
@@ -53,6 +62,8 @@ def _describe(worker: WorkerView, limits: Limits | None) -> WorkerCard:
         progress=member.progress,
         cache=describe_cache(statuses),
         speculation=describe_speculation(limits, statuses),
+        adapters=describe_adapters(statuses, adapters),
+        images=describe_images(statuses),
     )
 
 

@@ -73,6 +73,14 @@ _HELP = {
     "worker_preemptions_total": "Requests that lost their blocks because the worker's pool ran dry.",
     "worker_draft_tokens_total": "Draft tokens that the worker has verified, by source.",
     "worker_accepted_draft_tokens_total": "Those that were right, and became output.",
+    "adapters": "The LoRA adapters that requests can name.",
+    "worker_adapter_slots": "The worker's slots for adapters: pinned by the batch, cached or empty.",
+    "worker_adapter_loads_total": "Adapters that the worker has loaded into a slot, done or failed.",
+    "worker_adapter_load_seconds_total": "The time that those loads ran.",
+    "worker_image_cache_tokens": "The room in the worker's cache of image embeddings: cached or empty.",
+    "worker_image_cache_hits_total": "Images whose tokens the worker had to compute, and whose embeddings it had.",
+    "worker_image_encodes_total": "Images that went through the worker's vision tower, done or failed.",
+    "worker_image_encode_seconds_total": "The time that those ran.",
     "rank_running_requests": "Requests in the batch of one of the worker's data-parallel ranks.",
     "rank_waiting_requests": "Requests that wait on that rank.",
     "rank_kv_usage_ratio": "The share of that rank's KV blocks that are pinned.",
@@ -136,6 +144,7 @@ class Scrape(Collector):
                 ranks = list(map(max, heard))
                 yield from _counted_by_worker(worker.id, ranks)
                 yield from _copied_by_worker(worker.id, ranks)
+                yield from _prepared_by_worker(worker.id, ranks)
                 if worker.speculation.method != "off":
                     yield from _drafted_by_worker(worker.id, ranks)
 
@@ -145,6 +154,8 @@ def _of_cluster(cluster: ClusterView, ready: bool) -> Iterator[_Sample]:
     yield "ready", {}, ready
     yield "warning", {}, bool(cluster.warning)
     yield "unfit", {}, bool(cluster.unfit)
+    if cluster.adapters or cluster.adapter_names:
+        yield "adapters", {}, len(cluster.adapter_names)
     pools = Counter((worker.role, worker.state) for worker in cluster.workers)
     for role in get_args(Role):
         for state in get_args(State):
@@ -224,6 +235,14 @@ def _of_worker(worker: WorkerCard) -> Iterator[_Sample]:
             yield "worker_tier_blocks", empty, tier.total_blocks - tier.used_blocks
             yield "worker_tier_bytes", cached, tier.used_bytes
             yield "worker_tier_bytes", empty, tier.total_bytes - tier.used_bytes
+        if slots := worker.adapters:
+            yield "worker_adapter_slots", labels | {"use": "pinned"}, slots.in_use
+            yield "worker_adapter_slots", labels | {"use": "cached"}, slots.filled - slots.in_use
+            yield "worker_adapter_slots", labels | {"use": "empty"}, slots.slots - slots.filled
+        if images := worker.images:
+            room = max(0, images.total_tokens - images.used_tokens)
+            yield "worker_image_cache_tokens", labels | {"use": "cached"}, images.used_tokens
+            yield "worker_image_cache_tokens", labels | {"use": "empty"}, room
         for index, rank in enumerate(worker.data_parallel_ranks):
             own = labels | {"rank": str(index)}
             yield "rank_running_requests", own, rank.running
@@ -265,6 +284,17 @@ def _copied_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sampl
         yield count, labels | {"outcome": "failed"}, sum(it.failed for it in parts)
         yield f"{stem}_bytes_total", labels, sum(it.bytes for it in parts)
         yield f"{stem}_seconds_total", labels, sum(it.seconds for it in parts)
+
+
+def _prepared_by_worker(worker: str, ranks: list[WorkerCounts]) -> Iterator[_Sample]:
+    labels = {"worker": worker}
+    for kind in dict.fromkeys(job.kind for rank in ranks for job in rank.jobs):
+        parts = [job for rank in ranks for job in rank.jobs if job.kind == kind]
+        yield f"worker_{kind}s_total", labels | {"outcome": "done"}, sum(it.done for it in parts)
+        yield f"worker_{kind}s_total", labels | {"outcome": "failed"}, sum(it.failed for it in parts)
+        yield f"worker_{kind}_seconds_total", labels, sum(it.seconds for it in parts)
+        if kind == "image_encode":
+            yield "worker_image_cache_hits_total", labels, sum(it.image_hits for it in ranks)
 
 
 @cache

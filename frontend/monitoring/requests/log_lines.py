@@ -65,6 +65,8 @@ def _figures(record: RequestRecord, ended_at: float) -> Figures:
     if not record.reply_id:
         return figures
     figures["reply_id"] = record.reply_id
+    if record.adapter:
+        figures["adapter"] = record.adapter
     figures["prompt_tokens"], figures["cached_tokens"] = record.prompt_tokens, record.cached_tokens
     if record.cached_from["device"] < record.cached_tokens:
         figures["cached_from"] = _Sources(record.cached_from)

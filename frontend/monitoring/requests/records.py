@@ -30,6 +30,8 @@ _FIXED_PATHS = {
     "/v1/messages/count_tokens",
     "/v1/responses/input_tokens",
     "/v1/models",
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
     "/tokenize",
     "/detokenize",
     "/openapi.json",
@@ -89,6 +91,7 @@ def describe(visit: Visit, frontend: str, now: float, *, has_ended: bool = True)
     if generation:
         usage, timing = generation.usage(), generation.timing()
         record.reply_id = reply_id(visit)
+        record.adapter = generation.model_name if generation.choices[0].state.request.adapter else None
         record.prompt_tokens, record.output_tokens = usage.prompt_tokens, usage.completion_tokens
         record.cached_tokens, record.cached_from = usage.cached_tokens, timing.cached_from
         record.prefill_worker, record.decode_worker = timing.prefill_worker, timing.decode_worker

@@ -1,6 +1,7 @@
 """`kvrelay apply`. The controller does the work, so interrupting the command does not stop it."""
 
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from kvrelay.core.config_sources import Given, settle_vllm_keys
 from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_loopback
 from kvrelay.deploy.admin import ask, finish_change
-from kvrelay.deploy.launch.launch_config import prepare
+from kvrelay.deploy.launch.launch_config import LaunchConfig, prepare
+from kvrelay.deploy.launch.pinned_adapters import describe_adapter_changes
 from kvrelay.deploy.launch.setting_scopes import HOSTING_FIELDS
 
 
@@ -89,7 +91,7 @@ def _keep_hosting_fields(config: ServeConfig, running: ServeConfig) -> ServeConf
 def _announce(now: Any, begun: Any) -> None:
     old = now.config.model_copy(update=now.sizes._asdict())
     new = begun.config.model_copy(update=begun.sizes._asdict())
-    changes = dict(describe_changes(old, new))
+    changes = dict(describe_changes(old, new)) | _adapter_changes(now.launches[0], begun.launch)
     for key, change in changes.items():
         print(f"  {key:{max(map(len, changes))}}  {one_line(change)}")
     replaced = f"This replaces {begun.restarts} worker(s), one at a time, and no frontend."
@@ -98,3 +100,14 @@ def _announce(now: Any, begun: Any) -> None:
         warn(
             f"Requests that name {old.model_name!r} will get 404. `served-model-name` or `model-aliases` keeps a name."
         )
+    for name in old.lora_modules.keys() - new.lora_modules.keys():
+        if any(fnmatchcase(name, pattern) for pattern in new.model_names):
+            warn(f"Requests that name {name!r} will get the base model, since one of its names covers that.")
+
+
+def _adapter_changes(old: LaunchConfig, new: LaunchConfig) -> dict[str, str]:
+    changes = {f"adapter {name}": how for name, how in describe_adapter_changes(old.adapters, new.adapters)}
+    if old.lora_room != new.lora_room:
+        rooms = ("{} of rank {}".format(*it.lora_room) if it.lora_room else "none" for it in (old, new))
+        changes["slots for adapters"] = " -> ".join(rooms)
+    return changes

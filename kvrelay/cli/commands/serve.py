@@ -17,6 +17,8 @@ from kvrelay.deploy.cluster import Cluster, open_cluster
 from kvrelay.deploy.launch.launch_config import ClusterSummary, prepare
 from kvrelay.frontend.http.api_keys import ApiKeys
 
+_NAMED_ADAPTERS = 6
+
 
 def run_cluster(config: ServeConfig) -> int:
     """Returns the exit status."""
@@ -80,6 +82,14 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         f"  transport  {transport + speed if transport else 'none: decode workers compute prompts'}",
         f"  drafts     {_describe_speculation(config, summary)}",
     ]
+    if summary.lora_room:
+        slots = "{} slot(s) of rank {} on each worker".format(*summary.lora_room)
+        lines.append(f"  adapters   {_name_adapters(config)}; {slots}")
+    if summary.takes_images:
+        urls = f"URLs from {', '.join(config.media_domains)}" if config.media_domains else "no URL is fetched"
+        lines.append(f"  images     up to {config.max_images} in a request; {urls}")
+    elif summary.image_obstacle:
+        lines.append(f"  images     off: {summary.image_obstacle}")
     lines += [f"  {part:10} {choice or 'none'}" for part, choice in summary.family.items()]
     lines.append(f"  status     {url}/ in a browser, and /metrics for Prometheus")
     if config.api_key_file:
@@ -103,6 +113,12 @@ def banner(config: ServeConfig, summary: ClusterSummary, seconds: float, key_fil
         lines.append(f"  WARNING    {summary.warning}{unready}")
     curl = f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
     return "\n".join([*lines, "", f"  {curl}", ""])
+
+
+def _name_adapters(config: ServeConfig) -> str:
+    names = list(config.lora_modules)
+    more = f" and {len(names) - _NAMED_ADAPTERS} more" if len(names) > _NAMED_ADAPTERS else ""
+    return ", ".join(names[:_NAMED_ADAPTERS]) + more or "none yet (`kvrelay apply` adds them)"
 
 
 def _describe_speculation(config: ServeConfig, summary: ClusterSummary) -> str:

@@ -33,6 +33,8 @@ def _rows(request: RequestRecord) -> Iterator[tuple[str, str]]:
     yield "Route", f"{request.method} {request.route} on {request.frontend}"
     if request.tenant:
         yield "Tenant", _listed(request.tenant, request.priority)
+    if request.adapter:
+        yield "Adapter", request.adapter
     when = "" if request.outcome == "running" else f"{request.age_s:,.0f} s ago"
     cause = request.cause != request.outcome and request.cause
     yield "Outcome", _listed(request.outcome, cause, request.status and f"HTTP {request.status}", when)

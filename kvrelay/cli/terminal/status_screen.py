@@ -9,9 +9,11 @@ from rich.text import Text
 from kvrelay.cli.terminal.cells import duration, plain_table, safe_line
 from kvrelay.frontend.monitoring.reply_models import (
     STAGES,
+    ClusterView,
     Copies,
     DraftCounts,
     FrontendCard,
+    Jobs,
     Latency,
     RankCard,
     RequestRecord,
@@ -33,7 +35,8 @@ def status_screen(status: StatusView) -> RenderableType:
     cache = (_cache(status), "") if len(status.cluster.cache.sources) > 1 else ()
     tenants = (_tenants(status.tenants), "") if status.tenants else ()
     drafts = (_drafts(status), "") if status.cluster.speculation.drafts else ()
-    middle: tuple[RenderableType, ...] = (_traffic(status), "", *tenants, workers, "", *cache, *drafts)
+    adapters = (_adapters(status.cluster), "") if status.cluster.adapters else ()
+    middle: tuple[RenderableType, ...] = (_traffic(status), "", *tenants, workers, "", *cache, *drafts, *adapters)
     return Group(*_headlines(status), "", *middle, *_others(status), *recent)
 
 
@@ -152,6 +155,28 @@ def _drafts(status: StatusView) -> Table:
     return table
 
 
+def _adapters(cluster: ClusterView) -> Table:
+    table = plain_table(f"Adapters ({len(cluster.adapter_names):,})", ">In use", ">Slots filled", "Loads", "Resident")
+    for worker in cluster.workers:
+        if (card := worker.adapters) and worker.state in ("ready", "draining"):
+            figures = str(card.in_use), f"{card.filled} of {card.slots}", _jobs(card.loads)
+            table.add_row(safe_line(f"on {worker.id}"), *figures, safe_line(", ".join(card.resident) or "-"))
+    return table
+
+
+def _images(cluster: ClusterView) -> Iterator[Text]:
+    if images := cluster.images:
+        cache = f"{images.used_tokens:,} of {images.total_tokens:,} tokens cached"
+        yield safe_line(f"Images encoded: {_jobs(images.encodes)}; {images.hits:,} hit(s), {cache}")
+    elif cluster.image_obstacle:
+        yield safe_line(f"Images: off ({cluster.image_obstacle})")
+
+
+def _jobs(jobs: Jobs) -> str:
+    time = "" if jobs.mean_ms is None else f" of {duration(jobs.mean_ms)} each"
+    return f"{jobs.done:,}{time}" + (f", {jobs.failed:,} failed" if jobs.failed else "")
+
+
 def _speculation(card: SpeculationCard) -> Iterator[Text]:
     if card.obstacle or card.method != "off":
         yield safe_line(f"Speculation: {card.method}" + (f" ({card.obstacle})" if card.obstacle else ""))
@@ -159,6 +184,7 @@ def _speculation(card: SpeculationCard) -> Iterator[Text]:
 
 def _others(status: StatusView) -> Iterator[Text]:
     yield from _speculation(status.cluster.speculation)
+    yield from _images(status.cluster)
     yield safe_line("Frontends: " + ", ".join(f"{it.id} {it.state} on {it.node}" for it in status.cluster.frontends))
     for link in status.cluster.links:
         line = f"Link: {link.source} -> {link.target}, {link.gb_per_s:,.2f} GB/s by {link.transport}"

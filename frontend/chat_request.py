@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
@@ -15,9 +15,16 @@ CUSTOM_ARGUMENT = "input"  # To a model, a custom tool is a function of this one
 INSTRUCTORS = ("system", "developer")
 
 # In OpenAI's shape, with unset fields left out. `content` is a string, a list of text parts, or absent.
-# Until `media.as_notes` has run, a part may have a kind of media as its type.
+# Until its images are selected, a part may also be an `image` or a `note`. See `prompt/media.py`.
 Message = dict[str, Any]
 ChoiceKind = Literal["none", "auto", "required", "named"]
+
+
+class ImageMarker(NamedTuple):
+    """What a family's own template writes for an image."""
+
+    text: str
+    placeholder: str  # The part of it that becomes the image's tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +74,7 @@ class ChatRequest:
     template: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    image_marker: ImageMarker | None = None  # Set if the messages hold images' tags.
 
     reasoning_effort: str | None = None
     thinking: bool | dict[str, Any] | None = None

@@ -22,6 +22,7 @@ ContentKind = Literal["json", "exact", "calls", "text_or_calls"]
 class Rendered:
     text: str
     token_ids: list[int] | None = None  # From a renderer that tokenises as it goes.
+    image_marker: str = ""  # What each image's tag in the text stands for.
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,7 +94,8 @@ class ClusterRoutes:
         raise UnknownRequestError(f"No recent request{f' of the tenant {own}' if own else ''} has this id.")
 
     def _describe(self) -> ClusterView:
-        return describe_cluster(self._versions.current.config.model_name, self._versions.routers)
+        model = self._versions.current
+        return describe_cluster(model.config.model_name, self._versions.routers, list(model.adapters.values()))
 
 
 def _check_admin(http: Request) -> None:

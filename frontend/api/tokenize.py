@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, in vLLM's shapes."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,7 +12,6 @@ from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import MAX_TOKENS, Tokenizer, TooManyTokensError
 from kvrelay.frontend.api.fields.bodies import Body
 from kvrelay.frontend.api.openai.chat import ChatBody
-from kvrelay.frontend.preprocessing.preprocessor import Preprocessor
 
 MAX_TEXT_BYTES = 2**25  # Of /detokenize's answer. One token can stand for a hundred bytes.
 
@@ -42,10 +42,13 @@ def parse_tokenize(raw: bytes) -> TokenizeTextBody | TokenizeChatBody:
 
 
 def tokenize(
-    body: TokenizeTextBody | TokenizeChatBody, tokenizer: Tokenizer, preprocessor: Preprocessor, limits: Limits
+    body: TokenizeTextBody | TokenizeChatBody,
+    tokenizer: Tokenizer,
+    chat_ids: Callable[[TokenizeChatBody], list[int]],
+    limits: Limits,
 ) -> dict[str, Any]:
     if isinstance(body, TokenizeChatBody):
-        ids, _ = preprocessor.prompt_ids(body.to_request())
+        ids = chat_ids(body)
     else:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     if len(ids) > MAX_TOKENS:

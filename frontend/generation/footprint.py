@@ -36,12 +36,15 @@ def footprint(request: GenerationRequest, children: list[ChildRequest], repeated
     size += repeated_bytes * (3 if request.options.stream else 2)  # A stream's opening has it twice.
     if prediction := children[0].prediction:  # It takes no room in a pool, so nothing else bounds it.
         size += _PREDICTED_BYTES * len(prediction.ids)
+    files = sum(len(image.data) for image in children[0].images)  # They are kept for a migration.
+    size += files
     if request.echo:
         copies = 1 if request.options.stream else 1 + request.options.n
         size += copies * sum(len(msgspec.json.encode(child.echoed)) for child in prompts)
         size += token_bytes * sum(lengths) * request.options.n
     unsent = min(MAX_UNSENT_TOKENS, params.max_tokens * len(children)) * (_DELTA_BYTES + token_bytes)
     waiting = size + _ID_BYTES * max(0, max(lengths) - _USUAL_PROMPT_TOKENS)
+    waiting += files * len(children)  # Each choice's message to its worker has them.
     return Footprint(waiting, size, size + _ID_BYTES * max(lengths) + len(params.grammar or "") + unsent)
 
 

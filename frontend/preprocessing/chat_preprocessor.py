@@ -15,7 +15,7 @@ from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.parsing.reasoning import ReasoningParser, ReasoningState, Splitter
 from kvrelay.frontend.parsing.tools import Tool, ToolFormat
 from kvrelay.frontend.preprocessing import enforcement
-from kvrelay.frontend.prompt import history, media, thinking, tool_access
+from kvrelay.frontend.prompt import history, thinking, tool_access
 from kvrelay.frontend.prompt.model_family import ModelFamily
 from kvrelay.frontend.prompt.renderer import PromptRenderer
 
@@ -96,7 +96,7 @@ class ChatPreprocessor:
 
     def _history(self, request: ChatRequest) -> list[Message]:
         history.check_size(request.messages)
-        messages, family = media.as_notes(request.messages, self._config.model_name), self._family
+        messages, family = request.messages, self._family
         ended = len(messages) - request.continue_final_message
         earlier = history.with_reasoning_separated(
             messages[:ended], family.reasoning, may_start_inside=family.may_start_inside

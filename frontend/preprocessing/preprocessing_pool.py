@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar
 
 from kvrelay.core.process.cancellation import Cancellation, WorkTooLarge
@@ -15,6 +16,14 @@ from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
 from kvrelay.frontend.grammar.compile_check import GrammarCheck, GrammarPendingError, without_waiting
 from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
 from kvrelay.frontend.preprocessing.fair_gate import FairGate
+from kvrelay.frontend.preprocessing.images.downloads import Downloads
+from kvrelay.frontend.preprocessing.images.pending import (
+    Files,
+    ImagesPendingError,
+    NeedsThreadError,
+    PendingImages,
+    keeping,
+)
 
 
 class _Parsed(Protocol):
@@ -31,6 +40,7 @@ _SMALL_BYTES = 2**16
 _LARGE_BYTES = 2**20
 _LARGE_GRAMMAR_BYTES = 2**14
 _LARGE_LOGPROBS = 2**17
+_LARGE_PIXELS = 2**23  # A 4K screenshot has fewer.
 
 
 class _Threads:
@@ -80,6 +90,9 @@ class PreprocessingPool:
         self._large_replies = _Threads("reply-large", 1)
         self._grammars = _Threads("grammar", MAX_PROCESSES)  # Only new grammars wait behind a slow one.
         self._large_grammars = _Threads("grammar-large", MAX_PROCESSES // 2)  # Half, so that small ones find a process.
+        # These threads bound the memory for pixels.
+        self._images = _Threads("image", 2)
+        self._large_images = _Threads("image-large", 1)
         self._checks: dict[tuple[object, bytes], _SharedCheck] = {}
 
     async def preprocess(
@@ -89,26 +102,39 @@ class PreprocessingPool:
         work: Callable[[B], T],
         while_waiting: Callable[[], AbstractContextManager[object]] = nullcontext,
         flow: Flow = DEFAULT_FLOW,
+        on_held: Callable[[int], None] = lambda size: None,
     ) -> T:
-        """`while_waiting` is entered only if the work leaves the event loop."""
+        """`while_waiting` is entered only if the work leaves the event loop.
+
+        `on_held` gets the bytes that the request holds while it waits for its images, and may raise.
+        """
+        files: Files = {}
 
         def whole() -> T:
-            return work(parse(raw))
+            with keeping(files):
+                return work(parse(raw))
 
-        def attempt() -> tuple[T] | GrammarCheck:
+        def attempt() -> tuple[T] | GrammarCheck | PendingImages:
             try:
                 with without_waiting():
                     return (whole(),)
             except GrammarPendingError as pending:
                 return pending.check
+            except ImagesPendingError as unsettled:
+                return unsettled.pending
 
         if self.inline and len(raw) <= _INLINE_BYTES:
             await self._inline_slots.acquire(flow, _INLINE_BYTES)
             asyncio.get_running_loop().call_soon(self._inline_slots.release)
             if (body := parse(raw)).is_quick_to_preprocess:
-                return work(body)
+                try:
+                    return work(body)
+                except NeedsThreadError:  # A tiny file can have many pixels.
+                    pass
         with while_waiting():
-            if isinstance(outcome := await self.run(attempt, len(raw), flow), tuple):
+            while isinstance(outcome := await self.run(attempt, len(raw), flow), PendingImages):
+                await self._settle(outcome, len(raw) + sum(len(file.data) for file in files.values()), on_held, flow)
+            if isinstance(outcome, tuple):
                 return outcome[0]
             await self._share(outcome, flow)
             return await self.run(whole, len(raw), flow)
@@ -123,6 +149,19 @@ class PreprocessingPool:
     async def encode(self, work: Callable[[], T], logprobs: int) -> T:
         """For a reply with that many log probabilities."""
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
+
+    async def _settle(self, pending: PendingImages, held: int, on_held: Callable[[int], None], flow: Flow) -> None:
+        """One file at a time, so that other requests' come in between. Those that can refuse the request go first."""
+        on_held(held)
+        if remote := [file for file in pending.files if file.url]:
+            await Downloads(pending.domains, pending.max_fetched_bytes, lambda size: on_held(held + size)).fetch(remote)
+        files = sorted(pending.files, key=lambda file: not file.is_new)
+        for file in (it for it in files if it.url and not it.is_settled):
+            await self.run(partial(pending.checker.read_header, file), len(file.data), flow)
+        for file in (it for it in files if not it.is_settled):
+            pixels = file.size[0] * file.size[1]
+            threads = self._large_images if pixels > _LARGE_PIXELS else self._images
+            await threads.run(partial(pending.checker.decode, file), flow, pixels)
 
     async def _share(self, check: GrammarCheck, flow: Flow) -> None:
         """Equal grammars share one check, for as long as any request waits for them."""

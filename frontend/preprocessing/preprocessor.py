@@ -2,15 +2,17 @@
 
 import secrets
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.errors import ContextLengthError, InvalidRequestError
+from kvrelay.core.images.layouts import layout_of
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.core.protocol.membership import Limits
-from kvrelay.core.protocol.wire import SamplingParams
+from kvrelay.core.protocol.wire import Image, SamplingParams
 from kvrelay.core.tokenizer import Tokenizer, TooManyTokensError, plain_token_limit
 from kvrelay.frontend.chat_request import ChatRequest
 from kvrelay.frontend.generation.prediction import Prediction, encode_prediction
@@ -21,6 +23,8 @@ from kvrelay.frontend.output.dummy_spaces import encode_reply, prompt_text
 from kvrelay.frontend.output.reply import ReplyRules
 from kvrelay.frontend.preprocessing import enforcement
 from kvrelay.frontend.preprocessing.chat_preprocessor import ChatPreprocessor, ReplySetup
+from kvrelay.frontend.preprocessing.images.selection import ImageSelector
+from kvrelay.frontend.preprocessing.images.tokens import PromptImages
 from kvrelay.frontend.preprocessing.resume_marks import probe_for, resume_marks
 from kvrelay.frontend.preprocessing.sampling_limits import check_sampling, has_room_for_bias
 from kvrelay.frontend.prompt.model_family import ModelFamily
@@ -30,6 +34,8 @@ _LOWEST_BIAS = -100.0
 _MAX_HELD_LOGPROBS = 2**23  # In a reply that is built whole. Each takes about 100 bytes.
 _MAX_BATCH_TOKENS = 2**22  # In all the prompts of a request that has several.
 _MAX_ECHOED_BYTES = 2**27
+_MAX_COPIED_IMAGE_BYTES = 2**27  # Each further choice takes its own copy of the files to its worker.
+_REPLY_ROOM = 1024  # Tokens that older images leave for a reply whose length gives way to the context's.
 
 
 class Preprocessor:
@@ -38,6 +44,8 @@ class Preprocessor:
     def __init__(self, config: ServeConfig, checkpoint: Checkpoint, tokenizer: Tokenizer, family: ModelFamily) -> None:
         self._tokenizer = tokenizer
         self._chats = ChatPreprocessor(config, family, tokenizer)
+        layout = None if family.extension.renders else layout_of(checkpoint)  # No renderer in code places images.
+        self._images = ImageSelector(config, layout, tokenizer)
         self._grammars = GrammarChecker(tokenizer)
         self._clamps = config.clamp_max_tokens
         self._takes_scripts = config.abilities.takes_scripts
@@ -63,9 +71,14 @@ class Preprocessor:
             )
         children, tokens, echoed_bytes = list[ChildRequest](), 0, 0
         for index, prompt in enumerate(request.prompts):
-            probe = probe_for(prompt) if limits.wants_resume_marks and isinstance(prompt, ChatRequest) else None
-            ids, reply = self._prepare(prompt, request, limits)
-            marks = self._marks(ids, probe, request, limits) if probe else []
+            probe = shown = None
+            if isinstance(prompt, ChatRequest):
+                shown = self._images.select(prompt, request.cache_salt, limits)
+                probe = probe_for(prompt) if limits.wants_resume_marks else None
+            ids, images, reply = self._prepare(prompt, shown, request, limits)
+            marks = self._marks(ids, probe, shown, request, limits) if probe else []
+            if images:
+                _check_copies(images, options.n)
             params = self._params(request, reply, len(ids), limits)
             # Every choice has a seed, so that any worker would continue it in the same way.
             seed = request.seed if params.is_seeded and request.seed is not None else secrets.randbits(64)
@@ -79,26 +92,33 @@ class Preprocessor:
             hashes: list[BlockHash] = []  # One list, which all the prompt's choices share.
             fills_context = len(ids) + params.max_tokens == limits.max_model_len
             prediction = self._prediction(request.prediction, reply.rules, limits)
-            shared = reply.rules, echoed, hashes, fills_context, marks, prediction
+            shared = reply.rules, echoed, hashes, fills_context, marks, prediction, images
             children += (ChildRequest(index, ids, it, *shared) for it in seeded)
         _check_logprobs(request, children)
         return children
 
-    def prompt_ids(self, request: GenerationRequest) -> tuple[list[int], int]:
+    def prompt_ids(self, request: GenerationRequest, limits: Limits) -> tuple[list[int], int]:
         """A conversation's tokens, however many, and how many of them usage leaves out."""
         chat = request.prompts[0]
         assert isinstance(chat, ChatRequest)
         if request.prediction is not None:
             note_ignored("prediction")
+        shown = self._images.select(chat, request.cache_salt, limits)
         prompt, reply = self._chats.preprocess(chat)
-        ids = prompt.token_ids or self._tokenizer.encode(prompt.text)
-        return self._framed(ids, request), reply.rules.hidden_prompt_tokens
+
+        def encode(text: str) -> list[int]:
+            return self._framed(prompt.token_ids or self._tokenizer.encode(text), request)
+
+        ids = shown.fit(prompt, encode, self._most_tokens(request, limits))[0] if shown else encode(prompt.text)
+        return ids, reply.rules.hidden_prompt_tokens
 
     def _framed(self, chat_ids: list[int], request: GenerationRequest) -> list[int]:
         """A template writes its own special tokens, so the tokenizer's are added only if they are asked for."""
         return self._tokenizer.with_special_tokens(chat_ids) if request.add_special_tokens else chat_ids
 
-    def _prepare(self, prompt: Prompt, request: GenerationRequest, limits: Limits) -> tuple[list[int], ReplySetup]:
+    def _prepare(
+        self, prompt: Prompt, shown: PromptImages | None, request: GenerationRequest, limits: Limits
+    ) -> tuple[list[int], tuple[Image, ...], ReplySetup]:
         is_chat = isinstance(prompt, ChatRequest)
         if isinstance(prompt, ChatRequest):
             try:
@@ -120,13 +140,30 @@ class Preprocessor:
             reply = replace(reply, rules=replace(reply.rules, reasoning_limit=replace(limit, sim_answer=script)))
         if not request.skip_special_tokens:
             reply = replace(reply, rules=replace(reply.rules, skipped_ids=frozenset()))
-        return self._tokenize(prompt, request, limits, is_chat=is_chat), reply
+        if shown:
+            encode = partial(self._tokenize, request=request, limits=limits, is_chat=True)
+            ids, images = shown.fit(rendered, encode, self._most_tokens(request, limits))
+        else:
+            ids, images = self._tokenize(prompt, request, limits, is_chat=is_chat), ()
+        _check_prompt(ids, limits, request.prompt_field)
+        return ids, images, reply
 
-    def _marks(self, ids: list[int], probe: ChatRequest, request: GenerationRequest, limits: Limits) -> list[int]:
+    def _most_tokens(self, request: GenerationRequest, limits: Limits) -> int:
+        """That a prompt may have before its older images give way to the reply."""
+        wanted = None if request.max_tokens == NO_LIMIT else request.max_tokens
+        if wanted is None or self._clamps or request.clamps_max_tokens:
+            wanted = min(wanted or _REPLY_ROOM, _REPLY_ROOM, limits.max_model_len // 8)
+        return limits.max_model_len - max(wanted, 1)
+
+    def _marks(
+        self, ids: list[int], probe: ChatRequest, shown: PromptImages | None, request: GenerationRequest, limits: Limits
+    ) -> list[int]:
         """A template may refuse the probe, which costs only the marks. A worker then keeps the prompt's end."""
+        encode = partial(self._tokenize, request=request, limits=limits, is_chat=True)
         try:
             rendered = self._chats.prompt_alone(probe)
-            return resume_marks(ids, self._tokenize(rendered.token_ids or rendered.text, request, limits, is_chat=True))
+            probe_ids = shown.ids_of(rendered, encode) if shown else encode(rendered.token_ids or rendered.text)
+            return resume_marks(ids, probe_ids)
         except InvalidRequestError:
             return []
 
@@ -215,14 +252,21 @@ class Preprocessor:
                 if error.unit == "tokens" or len(prompt) >= most * self._tokenizer.max_token_chars:
                     raise _prompt_too_long(f"at least {most}", most, param) from None
                 raise
-        if is_chat:
-            prompt = self._framed(prompt, request)
-        if not prompt:
-            raise InvalidRequestError("The prompt is empty.", param=param)
-        if len(prompt) >= limits.max_model_len:
-            raise _prompt_too_long(str(len(prompt)), limits.max_model_len, param)
-        _check_ids(prompt, limits, param)
-        return prompt
+        return self._framed(prompt, request) if is_chat else prompt
+
+
+def _check_prompt(ids: list[int], limits: Limits, param: str) -> None:
+    if not ids:
+        raise InvalidRequestError("The prompt is empty.", param=param)
+    if len(ids) >= limits.max_model_len:
+        raise _prompt_too_long(str(len(ids)), limits.max_model_len, param)
+    _check_ids(ids, limits, param)
+
+
+def _check_copies(images: tuple[Image, ...], choices: int) -> None:
+    if (size := sum(len(image.data) for image in images)) * (choices - 1) > _MAX_COPIED_IMAGE_BYTES:
+        most = 1 + _MAX_COPIED_IMAGE_BYTES // size
+        raise InvalidRequestError(f"With {size} bytes of images, n may be at most {most}.", param="n")
 
 
 def _constraint_field(request: GenerationRequest) -> str:

@@ -13,6 +13,7 @@ from kvrelay.frontend.parsing.plain_calls import PLAIN_JSON
 from kvrelay.frontend.prompt import history, thinking
 from kvrelay.frontend.prompt.escaping import Escaper
 from kvrelay.frontend.prompt.model_family import ModelFamily
+from kvrelay.frontend.prompt.templates.image_tags import TAG
 from kvrelay.frontend.prompt.templates.kwargs import check_kwargs
 from kvrelay.frontend.prompt.templates.results import with_calls_as_text, with_result_as_text
 from kvrelay.frontend.prompt.templates.template import ChatTemplate
@@ -58,9 +59,10 @@ class PromptRenderer:
         try:
             if template is None:
                 return extension.render(request, tools, self._tokenizer)
-            return Rendered(self._fill(template, request, tools))
+            marker = template.image_parts(request.image_marker).marker if request.image_marker else ""
+            return Rendered(self._fill(template, request, tools), image_marker=marker)
         except InvalidRequestError as refusal:  # It may quote the client.
-            refusal.args = (unescape(str(refusal)),)
+            refusal.args = (TAG.sub("[image]", unescape(str(refusal))),)
             raise
 
     def _fill(self, template: ChatTemplate, request: ChatRequest, tools: list[dict[str, Any]]) -> str:

@@ -40,6 +40,7 @@ from kvrelay.frontend.http.uvicorn_internals import FIRST_BYTE_AT
 from kvrelay.frontend.ignored_fields import Ignored
 from kvrelay.frontend.monitoring.monitor import Monitor
 from kvrelay.frontend.monitoring.page import page_routes
+from kvrelay.frontend.monitoring.requests.logged_body import logged_text
 from kvrelay.frontend.monitoring.visit import Visit
 from kvrelay.frontend.preprocessing.preprocessing_pool import PreprocessingPool
 from kvrelay.frontend.preprocessing.served_model import ServedModel
@@ -52,7 +53,6 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 logger.setLevel(logging.INFO)  # It logs only with --enable-log-requests.
 
-_LOGGED_BYTES = 2**14
 _BODIES_AT_ONCE = 8  # The budget, in bodies of the largest size.
 _LEAST_BUDGET = 2**26  # However small that size is set.
 
@@ -170,15 +170,18 @@ class Frontend:
         )
 
     async def _count_tokens(self, http: Request) -> Response:
-        return await self._answer(http, CountTokensBody.parse, _count)
+        return await self._answer(http, CountTokensBody.parse, partial(_count, http.scope[VISIT].tenant))
 
     async def _input_tokens(self, http: Request) -> Response:
-        head = {"object": "response.input_tokens"}
-        return await self._answer(http, ResponsesBody.parse, lambda body, backend: head | _count(body, backend))
+        head, count = {"object": "response.input_tokens"}, partial(_count, http.scope[VISIT].tenant)
+        return await self._answer(http, ResponsesBody.parse, lambda body, backend: head | count(body, backend))
 
     async def _tokenize(self, http: Request) -> Response:
         def answer(body: TokenizeTextBody | TokenizeChatBody, backend: Backend) -> dict[str, Any]:
-            return tokenize.tokenize(body, backend.model.tokenizer, backend.model.preprocessor, backend.limits)
+            def chat_ids(chat: TokenizeChatBody) -> list[int]:
+                return _prompt_ids(http.scope[VISIT].tenant, chat, backend)[0]
+
+            return tokenize.tokenize(body, backend.model.tokenizer, chat_ids, backend.limits)
 
         return await self._answer(http, tokenize.parse_tokenize, answer)
 
@@ -204,7 +207,7 @@ class Frontend:
         """
         raw = await read_body(http, self._config.max_request_bytes)
         if self._config.enable_log_requests:
-            text = raw[:_LOGGED_BYTES].decode(errors="replace")
+            text = logged_text(raw)
             about = {"request_id": (request_id := http.scope[VISIT].id)}
             logger.info("%s POST %s, %d bytes: %r", request_id, http.scope["path"], len(raw), text, extra=about)
         candidates, tenant = self._versions.candidates(), http.scope[VISIT].tenant
@@ -220,7 +223,7 @@ class Frontend:
         self._versions.hold(candidates, 1)
         try:
             steps = partial(ignored.collect, parse), partial(ignored.collect, checked)
-            result = await self._pool.preprocess(raw, *steps, watching, _flow_of(tenant))
+            result = await self._pool.preprocess(raw, *steps, watching, _flow_of(tenant), http.scope[HOLD].resize)
         finally:
             self._versions.hold(candidates, -1)
         return result, ignored.headers()
@@ -260,6 +263,12 @@ def _preprocess(
     return backend, body, request, children, footprint(request, children, body.repeated_bytes)
 
 
-def _count(body: PromptBody, backend: Backend) -> dict[str, Any]:
-    ids, hidden = backend.model.preprocessor.prompt_ids(body.to_request())
+def _prompt_ids(tenant: Tenant | None, body: PromptBody, backend: Backend) -> tuple[list[int], int]:
+    request = body.to_request()
+    request.cache_salt = salted(tenant, request.cache_salt)
+    return backend.model.preprocessor.prompt_ids(request, backend.limits)
+
+
+def _count(tenant: Tenant | None, body: PromptBody, backend: Backend) -> dict[str, Any]:
+    ids, hidden = _prompt_ids(tenant, body, backend)
     return {"input_tokens": len(ids) - hidden}

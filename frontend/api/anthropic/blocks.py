@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.frontend.api.anthropic.tools import Tool
 from kvrelay.frontend.api.fields.bodies import Fields, Replayed
+from kvrelay.frontend.api.fields.image_parts import read_image_part
 from kvrelay.frontend.chat_request import MAX_MESSAGES
 from kvrelay.frontend.ignored_fields import note_ignored
-from kvrelay.frontend.prompt.media import result_content, stand_in
+from kvrelay.frontend.prompt.media import SentImage, kind_of, result_content, stand_in
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -35,12 +36,11 @@ def _only(*kinds: str) -> Callable[[Any], Any]:
             return {"type": "text"}
         if kind == "reasoning" and "thinking" in kinds:  # From a gateway.
             return {"type": "thinking", "thinking": block.get("text")}
+        if "image" in kinds and kind_of(kind) == "image":
+            return {"type": "image", "source": read_image_part(block, kind, _PATH)}
         source = block.get("source")
         is_file = kind == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")
-        if kind in kinds and kind != "image" and not is_file:
-            return block
-        part = stand_in(kind, _PATH, block)
-        return part if part["type"] in kinds else part | {"type": "text"}
+        return block if kind in kinds and not is_file else stand_in(kind, _PATH, block) | {"type": "text"}
 
     return check
 
@@ -58,15 +58,23 @@ class Text(_Replayed):
     text: str = ""
 
 
-class Image(_Replayed):
-    """An image's place in the conversation. Its text says that the image was left out."""
+class _ImageSource(_Replayed):
+    """Only describes the schema."""
 
+    type: Literal["base64", "url"]
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class Image(_Replayed):
     type: Literal["image"]
-    text: str = ""
+    source: Annotated[SentImage, PlainValidator(lambda read: read, json_schema_input_type=_ImageSource)]
 
 
 _Texts = list[Annotated[Text, BeforeValidator(_only("text"))]]
 TextContent = Annotated[_Texts, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_schema_input_type=str | _Texts)]
+_Mixed = list[Annotated[Text | Image, Field(discriminator="type"), BeforeValidator(_only("text", "image"))]]
 
 
 class _Source(_Replayed):
@@ -74,7 +82,7 @@ class _Source(_Replayed):
 
     type: Literal["text", "content"]
     data: str = ""
-    content: TextContent = []
+    content: Annotated[_Mixed, _MAX_BLOCKS, BeforeValidator(_as_blocks, json_schema_input_type=str | _Mixed)] = []
 
 
 class _Citable(_Replayed):
@@ -135,9 +143,9 @@ class ToolChange(_Replayed):
 
 _ResultBlocks = list[
     Annotated[
-        Text | Document | SearchResult | ToolReference,
+        Text | Image | Document | SearchResult | ToolReference,
         Field(discriminator="type"),
-        BeforeValidator(_only("text", "document", "search_result", "tool_reference")),
+        BeforeValidator(_only("text", "image", "document", "search_result", "tool_reference")),
     ]
 ]
 

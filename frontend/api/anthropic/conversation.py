@@ -2,45 +2,60 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
 from kvrelay.frontend.api.anthropic import blocks
 from kvrelay.frontend.api.anthropic.signatures import reasoning_in
 from kvrelay.frontend.api.anthropic.tools import Toolset
 from kvrelay.frontend.chat_request import Message, reasoning_keys
+from kvrelay.frontend.prompt.media import SentImage
+
+_Block = blocks.Block | blocks.ToolReference
 
 
 def to_messages(system: list[blocks.Text], turns: list[blocks.Turn], tools: Toolset) -> list[Message]:
     """Also updates `tools` with the tools that the turns load or remove."""
-    messages: list[Message] = [{"role": "system", "content": text}] if (text := _text(system, tools)) else []
+    messages: list[Message] = [{"role": "system", "content": text}] if (text := _content(system, tools)) else []
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for at, turn in enumerate(turns):
+        _name_images(turn.content, f"messages[{at}].content", may_be_new=at == last_user)
     shown = (turn for at, turn in enumerate(turns) if turn.clear_at == "never" or at >= last_user)
     # In this API, neighbours with one role are one turn.
     for role, run in groupby(shown, key=lambda turn: turn.role):
-        neighbours = list(run)
-        content = [block for turn in neighbours for block in turn.content]
+        content = [block for turn in run for block in turn.content]
         if role == "user":
-            has_image = any(isinstance(block, blocks.Image) for block in neighbours[-1].content)
-            messages += _user(content, tools, "image" if has_image else None)
+            messages += _user(content, tools)
         elif role == "assistant":
             messages.append(_assistant(content, tools))
-        elif text := _text(content, tools):
+        elif text := _content(content, tools):
             messages.append({"role": role, "content": text})
     return messages
 
 
-def _user(content: list[blocks.Block], tools: Toolset, media: str | None) -> Iterator[Message]:
-    """`media` is the kind of media in the last of the merged turns, if it has any."""
+def _name_images(content: Iterable[_Block], param: str, *, may_be_new: bool) -> None:
+    """Once neighbours are one turn, it can no longer be seen which of them the user has just sent."""
+    for at, block in enumerate(content):
+        match block:
+            case blocks.Image():
+                block.source.param, block.source.may_be_new = f"{param}[{at}]", may_be_new
+            case blocks.ToolResult():
+                _name_images(block.content, f"{param}[{at}].content", may_be_new=False)
+            case blocks.Document():
+                _name_images(block.source.content, f"{param}[{at}].source.content", may_be_new=may_be_new)
+
+
+def _user(content: list[blocks.Block], tools: Toolset) -> Iterator[Message]:
     results = [block for block in content if isinstance(block, blocks.ToolResult)]
     for result in results:
         failed = result.is_error or result.status == "failed"
-        message = {"role": "tool", "content": ("Error: " if failed else "") + _text(result.content, tools)}
+        message = {"role": "tool", "content": _content(result.content, tools, "Error: " if failed else "")}
         yield message | ({"tool_call_id": result.tool_use_id} if result.tool_use_id else {})
-    if (text := _text(content, tools)) or not results:
-        yield {"role": "user", "content": [{"type": media, "text": text}] if media else text}
+    if (said := _content(content, tools)) or not results:
+        yield {"role": "user", "content": said}
 
 
 def _assistant(content: list[blocks.Block], tools: Toolset) -> Message:
-    message: Message = {"role": "assistant", "content": _text(content, tools)}
+    message: Message = {"role": "assistant", "content": _content(content, tools)}
     thoughts = (b.thinking or reasoning_in(b.signature) for b in content if isinstance(b, blocks.Thinking))
     message |= reasoning_keys(_lines(thoughts))
     if calls := [block for block in content if isinstance(block, blocks.ToolUse)]:
@@ -52,20 +67,38 @@ def _assistant(content: list[blocks.Block], tools: Toolset) -> Message:
     return message
 
 
-def _text(content: Iterable[blocks.Block | blocks.ToolReference], tools: Toolset) -> str:
-    return _lines(_text_of(block, tools) for block in content)
+def _content(content: Iterable[_Block], tools: Toolset, prefix: str = "") -> str | list[dict[str, Any]]:
+    """Its texts as lines, and as parts only if images stand among them."""
+    parts: list[dict[str, Any]] = []
+    lines: list[str] = []
+    for piece in _pieces(content, tools):
+        if isinstance(piece, SentImage):
+            parts += [{"type": "text", "text": prefix + _lines(lines)}, piece.as_part()]
+            prefix, lines = "", []
+        else:
+            lines.append(piece)
+    rest = prefix + _lines(lines)
+    return [part for part in (*parts, {"type": "text", "text": rest}) if part["text"]] if parts else rest
 
 
-def _text_of(block: blocks.Block | blocks.ToolReference, tools: Toolset) -> str:
+def _pieces(content: Iterable[_Block], tools: Toolset) -> Iterator[str | SentImage]:
+    for block in content:
+        if isinstance(block, blocks.Image):
+            yield block.source
+        elif isinstance(block, blocks.Document):
+            yield from (block.title, block.context, block.source.data, *_pieces(block.source.content, tools))
+        else:
+            yield _text_of(block, tools)
+
+
+def _text_of(block: _Block, tools: Toolset) -> str:
     match block:
-        case blocks.Text() | blocks.Image():
+        case blocks.Text():
             return block.text
         case blocks.Compaction():
             return block.content
-        case blocks.Document():
-            return _lines([block.title, block.context, block.source.data, _text(block.source.content, tools)])
         case blocks.SearchResult():
-            return _lines([block.title, block.source, _text(block.content, tools)])
+            return _lines([block.title, block.source, *(text.text for text in block.content)])
         case blocks.ToolReference():
             return tools.load(block.tool_name)
         case blocks.ToolChange(type="tool_removal"):

@@ -88,7 +88,7 @@ class ChatBody(OpenAIBody, ReasoningFields):
         thinking = self.thinking.copy() if isinstance(self.thinking, dict) else self.thinking
         budget = thinking.pop("budget_tokens", None) if isinstance(thinking, dict) else None
         chat = ChatRequest(
-            [message.to_dict() for message in self.messages],
+            [message.to_dict(index) for index, message in enumerate(self.messages)],
             request.options,
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=kwargs,

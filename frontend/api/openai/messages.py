@@ -15,9 +15,10 @@ from pydantic import (
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from kvrelay.frontend.api.fields.bodies import Fields, Replayed
+from kvrelay.frontend.api.fields.image_parts import read_image_part
 from kvrelay.frontend.api.openai.parts import read_parts, without_reasoning
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME, reasoning_keys
-from kvrelay.frontend.prompt.media import result_content, stand_in
+from kvrelay.frontend.prompt.media import name_images, result_content, stand_in
 from kvrelay.frontend.prompt.tool_access import is_hosted_type
 
 _TOOL_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint", "defer_loading", "eager_input_streaming"})
@@ -31,7 +32,18 @@ class _TextPart(BaseModel):
     text: str
 
 
-def _content(content: Any) -> str | list[dict[str, str]]:
+class _ImageUrl(BaseModel):
+    url: str = Field(description="A data URL, base64, or a URL on one of --allowed-media-domains.")
+
+
+class _ImagePart(BaseModel):
+    """For the schema only."""
+
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
+def _content(content: Any) -> str | list[dict[str, Any]]:
     return content if isinstance(content, str) else read_parts(content, "messages[].content[].")
 
 
@@ -71,7 +83,8 @@ class Message(Replayed):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        str | list[dict[str, str]] | None, PlainValidator(_content, json_schema_input_type=str | list[_TextPart] | None)
+        str | list[dict[str, Any]] | None,
+        PlainValidator(_content, json_schema_input_type=str | list[_TextPart | _ImagePart] | None),
     ] = None
     refusal: str | None = None
     name: str | None = None
@@ -99,14 +112,16 @@ class Message(Replayed):
             raise ValueError("only an assistant message may have tool_calls")
         return self
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, index: int) -> dict[str, Any]:
         message = {name: value for name in _KEPT if (value := getattr(self, name)) is not None}
         if self.role == "function":
             message["role"] = "tool"
         content, reasoning = self.content, self.reasoning_content or self.reasoning
+        if isinstance(content, list):
+            name_images(content, f"messages[{index}].content")
         if self.audio or self.images:
             parts = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
-            content = [*parts, stand_in("image" if self.images else "audio", self.path)]
+            content = [*parts, *self._attached(index)]
         if isinstance(content, list):
             content, thoughts = without_reasoning(content)
             reasoning = reasoning or thoughts
@@ -115,6 +130,13 @@ class Message(Replayed):
         if calls := self.tool_calls or (self.function_call and [_ToolCall(function=self.function_call)]):
             message["tool_calls"] = [call.to_dict() for call in calls]
         return message | reasoning_keys(reasoning or "")
+
+    def _attached(self, index: int) -> list[dict[str, Any]]:
+        images = self.images if isinstance(self.images, list) else [self.images] if self.images else []
+        shaped = (image if isinstance(image, dict) else {"image": image} for image in images)
+        parts = [read_image_part(image, "image", self.path, at).as_part() for at, image in enumerate(shaped)]
+        name_images(parts, f"messages[{index}].images")
+        return [*parts, stand_in("audio", self.path)] if self.audio else parts
 
 
 class _Function(Fields):

@@ -3,23 +3,25 @@
 from typing import Any
 
 from kvrelay.frontend.api.fields.bodies import Replayed
+from kvrelay.frontend.api.fields.image_parts import read_image_part
 from kvrelay.frontend.ignored_fields import note_ignored, note_unknown
-from kvrelay.frontend.prompt.media import stand_in
+from kvrelay.frontend.prompt.media import kind_of, stand_in
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _KEYS = Replayed.bookkeeping | {"text", "signature", "closed"}
 _REASONING = ("reasoning", "thinking", "reasoning_text", "summary_text")
 
 
-def read_parts(content: Any, path: str) -> list[dict[str, str]]:
-    """Each has a `type` (text, reasoning or a kind of media) and a `text`. `path` is where such parts stand."""
+def read_parts(content: Any, path: str, *, takes_images: bool = True) -> list[dict[str, Any]]:
+    """Each has a `type` (text, reasoning, image or note) and a `text`. `path` is where such parts stand."""
     if not isinstance(content, str | list):
         raise ValueError("it must be a string or a list of parts")
-    parts = (_read_part(part, path) for part in (content if isinstance(content, list) else [content]))
+    sent = enumerate(content if isinstance(content, list) else [content])
+    parts = (_read_part(part, path, index, takes_images) for index, part in sent)
     return [part for part in parts if part["text"]]
 
 
-def _read_part(part: Any, path: str) -> dict[str, str]:
+def _read_part(part: Any, path: str, index: int, takes_images: bool) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict) or not isinstance(kind := part.get("type") or _implied_type(part), str):
@@ -28,13 +30,15 @@ def _read_part(part: Any, path: str) -> dict[str, str]:
         note_ignored(path + kind)
         return {"type": "text", "text": ""}
     if kind not in _TEXT and kind not in _REASONING:
+        if takes_images and kind_of(kind) == "image":
+            return read_image_part(part, kind, path, index).as_part()
         return stand_in(kind, path, part)
     for key in sorted(part.keys() - _KEYS - {kind}):
         if part[key] is not None:
             (note_ignored if key in Replayed.ignored else note_unknown)(path + key)
     text = part.get(kind) or part.get("text") or ""
     if kind in _REASONING and isinstance(text, list):  # Mistral's.
-        text = "".join(inner["text"] for inner in read_parts(text, path))
+        text = "".join(inner["text"] for inner in read_parts(text, path, takes_images=False))
     if not isinstance(text, str):
         raise ValueError(f"a {kind} part's text must be a string")
     return {"type": "text" if kind in _TEXT else "reasoning", "text": text}
@@ -44,7 +48,7 @@ def _implied_type(part: dict[str, Any]) -> str | None:
     return next((key for key in ("text", "image_url", "input_audio") if key in part), None)
 
 
-def without_reasoning(parts: list[dict[str, str]]) -> tuple[list[dict[str, str]], str]:
+def without_reasoning(parts: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
     """The other parts, and the reasoning."""
     reasoning = "\n".join(part["text"] for part in parts if part["type"] == "reasoning")
     return [part for part in parts if part["type"] != "reasoning"], reasoning

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any
@@ -15,6 +15,7 @@ from kvrelay.frontend.prompt.templates import loops, probes
 from kvrelay.frontend.prompt.templates.call_turns import CallTurns, with_preambles
 from kvrelay.frontend.prompt.templates.fallbacks import attempts
 from kvrelay.frontend.prompt.templates.hidden_text import unmasked
+from kvrelay.frontend.prompt.templates.image_tags import ImageParts
 from kvrelay.frontend.prompt.templates.sandbox import ENVIRONMENT
 from kvrelay.frontend.prompt.templates.tools.fitting import ToolFitter
 from kvrelay.frontend.prompt.templates.tools.probes import ToolProbes
@@ -54,6 +55,7 @@ class ChatTemplate:
         self._shows = cache(self._shows_sample)
         self._tools = ToolFitter(ToolProbes(self._try_tool, self._words))
         self._call_turns = CallTurns(self._try_turns, has_think_tags="</think>" in source)
+        self.image_parts = cache(partial(ImageParts, self._try_parts))  # Given the family's usual marker.
 
     def render(self, request: ChatRequest, tools: _Tools) -> str:
         messages = request.messages
@@ -62,7 +64,8 @@ class ChatTemplate:
         if tag:
             messages = [*messages[:-1], messages[-1] | {"content": text_of(messages[-1]) + tag}]
         variables = request.template_kwargs | {"add_generation_prompt": request.add_generation_prompt}
-        text = self._render_somehow(messages, tools, variables)
+        images = self.image_parts(request.image_marker) if request.image_marker else None
+        text = self._render_somehow(messages, tools, variables, images)
         if not tag:
             return text
         before, found, after = text.rpartition(tag.rstrip())
@@ -74,24 +77,36 @@ class ChatTemplate:
         """Whether its generation prompt ends with `marker` when thinking is on."""
         return self._try(_QUESTION, _THINKING).rstrip().endswith(marker.rstrip())
 
-    def _render_somehow(self, messages: list[Message], tools: _Tools, variables: _Variables) -> str:
+    def _render_somehow(
+        self, messages: list[Message], tools: _Tools, variables: _Variables, images: ImageParts | None
+    ) -> str:
         check_time, errors = loops.time_check(), []
         for attempt in attempts(messages, tools):
-            try:
-                check_time()
-                return self._render(*attempt, variables, check_time)
-            except Exception as error:  # A template is a program, and the request is its input.
-                errors.append(str(error))
+            for parts in (images, None) if images else (None,):  # It may refuse an image part, and take the tag.
+                try:
+                    check_time()
+                    return self._render(*attempt, variables, parts, check_time)
+                except Exception as error:  # A template is a program, and the request is its input.
+                    errors.append(str(error))
         raise InvalidRequestError(f"The chat template refused the request: {errors[0]}", param="messages")
 
     def _render(
-        self, messages: list[Message], tools: _Tools, variables: _Variables, check_time: loops.TimeCheck
+        self,
+        messages: list[Message],
+        tools: _Tools,
+        variables: _Variables,
+        images: ImageParts | None,
+        check_time: loops.TimeCheck,
     ) -> str:
         knows_developer = "developer" in self._words and any(self._content_shapes["developer"])
         messages = fit_turns(messages, partial(self._shows, bool(tools)), knows_developer=knows_developer)
         messages, preambles = self._call_turns.fit(messages)
         tools = [self._tools.fit(tool, check_time) for tool in tools]
-        text = self._run(list(map(self._fit, messages)), tools, variables, check_time)
+        messages = list(map(self._fit, messages))
+        if images:
+            text = images.without_markers(self._run(list(map(images.fit, messages)), tools, variables, check_time))
+        else:
+            text = self._run(messages, tools, variables, check_time)
         text = unmasked(with_preambles(text, preambles))
         text.encode()  # It can write a lone surrogate, which no tokenizer takes.
         return text
@@ -131,21 +146,26 @@ class ChatTemplate:
     def _try_turns(self, messages: list[Message]) -> str:
         return self._try(list(map(self._fit, messages)), _THINKING, [probes.TOOL])
 
+    def _try_parts(self, role: str, parts: list[dict[str, Any]]) -> str:
+        return next(filter(None, self._try_content(role, parts)), "")
+
+    def _try_content(self, role: str, content: Any) -> Iterator[str]:
+        """A message with that content among others, whose own is first a string and then parts."""
+        for others in ("x", [{"type": "text", "text": "x"}]):
+            turns: list[Message] = [{"role": "user", "content": others}]
+            if role == "tool":
+                turns.append(self._call_turn())
+            subject = {"role": role, "content": content, "tool_call_id": "123456789", "name": "f"}
+            orders = {"user": [subject], "assistant": [*turns, subject], "tool": [*turns, subject]}
+            yield self._try(orders.get(role, [subject, *turns]))
+
     @cached_property
     def _content_shapes(self) -> dict[str, tuple[bool, bool]]:
         """By role: whether it renders a string, and whether it renders a list of parts."""
 
         def renders(role: str, content: Any) -> bool:
-            for others in ("x", [{"type": "text", "text": "x"}]):
-                turns: list[Message] = [{"role": "user", "content": others}]
-                if role == "tool":
-                    turns.append(self._call_turn())
-                subject = {"role": role, "content": content, "tool_call_id": "123456789", "name": "f"}
-                orders = {"user": [subject], "assistant": [*turns, subject], "tool": [*turns, subject]}
-                text = self._try(orders.get(role, [subject, *turns]))
-                if "PROBE" in text and "PROBE'" not in text and 'PROBE"}' not in text:  # Not a dumped list.
-                    return True
-            return False
+            texts = (text for text in self._try_content(role, content) if "PROBE" in text)
+            return any("PROBE'" not in text and 'PROBE"}' not in text for text in texts)  # Not a dumped list.
 
         # The probe is the second part, since some templates read only the first.
         parts = [{"type": "text", "text": text} for text in ("x", "PROBE")]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from kvrelay.core.errors import InvalidRequestError
+from kvrelay.core.protocol.membership import Limits
 from kvrelay.frontend.api.anthropic.request import MessagesBody
 from kvrelay.frontend.api.openai.chat import ChatBody
 from tests.support.checkpoints import CALL, HI, TIDE, TURNS, Preprocessed, make_checkpoint
@@ -118,7 +119,8 @@ def gateway():
 
 
 def prompt_for(preprocessed, body_type, body):
-    ids, _ = preprocessed._preprocessor.prompt_ids(body_type.parse(json.dumps(body).encode()).to_request())
+    request = body_type.parse(json.dumps(body).encode()).to_request()
+    ids, _ = preprocessed._preprocessor.prompt_ids(request, Limits(50_000, preprocessed.tokenizer.size))
     return b"".join(map(preprocessed.tokenizer.vocabulary.bytes_of, ids)).decode()
 
 

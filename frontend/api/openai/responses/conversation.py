@@ -65,10 +65,10 @@ def _call(item: CallItem) -> dict[str, Any]:
     return named | {"type": "function", "function": function}
 
 
-def _result(content: str | list[dict[str, str]], call_id: str | None, tool: str) -> Message:
+def _result(content: str | list[dict[str, Any]], call_id: str | None, tool: str) -> Message:
     paired = {"tool_call_id": call_id} if call_id else {"tool": tool} if tool else {}
     return {"role": "tool", "content": content} | paired
 
 
-def _content(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
+def _content(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     return parts if parts[1:] or any(part["type"] != "text" for part in parts) else "".join(it["text"] for it in parts)

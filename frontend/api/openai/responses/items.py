@@ -6,16 +6,18 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.frontend.api.fields.bodies import Replayed
+from kvrelay.frontend.api.fields.image_parts import read_image_part
 from kvrelay.frontend.api.fields.reasoning import Effort
 from kvrelay.frontend.api.openai.parts import read_parts
 from kvrelay.frontend.api.openai.responses.builtin_tools import BUILT_IN
 from kvrelay.frontend.api.openai.responses.tools import Tool
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS
 from kvrelay.frontend.ignored_fields import note_ignored, note_unknown
-from kvrelay.frontend.prompt.media import result_content
+from kvrelay.frontend.prompt.media import name_images, result_content
 from kvrelay.frontend.prompt.tool_access import is_hosted_type
 
 _MAX_ITEMS = 3 * MAX_MESSAGES  # A turn may be three items: reasoning, text and a call.
+_PARTS_PATH = "input[].content[]."
 _BUILT_IN_CALLS = tuple(f"{name}_call" for name in BUILT_IN)
 _BUILT_IN_OUTPUTS = ("shell_call_output", "local_shell_call_output", "apply_patch_call_output")
 # What only its provider can read, or asks nothing of a model.
@@ -34,12 +36,23 @@ class TextPart(_Replayed):
     refusal: str = ""
 
 
-Parts = Annotated[
-    list[dict[str, str]],
-    PlainValidator(
-        lambda content: read_parts(content, "input[].content[]."), json_schema_input_type=str | list[TextPart]
-    ),
-]
+class ImagePart(_Replayed):
+    """Only describes the schema."""
+
+    type: Literal["input_image"]
+    image_url: str = Field(description="A data URL, base64, or a URL on one of --allowed-media-domains.")
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    return read_parts(content, _PARTS_PATH)
+
+
+def _texts(content: Any) -> list[dict[str, Any]]:
+    return read_parts(content, _PARTS_PATH, takes_images=False)
+
+
+Parts = Annotated[list[dict[str, Any]], PlainValidator(_parts, json_schema_input_type=str | list[TextPart | ImagePart])]
+_Texts = Annotated[list[dict[str, Any]], PlainValidator(_texts, json_schema_input_type=str | list[TextPart])]
 
 
 class MessageItem(_Replayed):
@@ -59,8 +72,8 @@ class ReasoningItem(_Replayed):
     ignored = Replayed.ignored | {"encrypted_content"}
 
     type: Literal["reasoning"]
-    content: Parts = Field(default_factory=list)
-    summary: Parts = Field(default_factory=list)
+    content: _Texts = Field(default_factory=list)
+    summary: _Texts = Field(default_factory=list)
 
 
 class CallItem(_Replayed):
@@ -139,6 +152,21 @@ def _built_in_output(item: dict[str, Any]) -> OutputItem:
     return OutputItem.model_validate({"type": "function_call_output", "call_id": call_id, "output": text})
 
 
+def _screenshot(output: dict[str, Any]) -> MessageItem:
+    """The computer's call is left out, so what it returned is shown in a user's message, as agents attach images."""
+    image = read_image_part(output, "computer_call_output", _Replayed.path)
+    image.may_be_new = False
+    return MessageItem.model_construct(role="user", content=[image.as_part()])
+
+
+def name_item_images(items: list[_AnyItem]) -> None:
+    for index, item in enumerate(items):
+        if isinstance(item, OutputItem):
+            name_images(item.output, f"input[{index}].output")
+        elif isinstance(item, MessageItem):
+            name_images(item.content, f"input[{index}].content")
+
+
 def _item(value: Any) -> _AnyItem:
     """Chooses by hand, because a union would put its branches' names into an error's `param`."""
     if not isinstance(value, dict):
@@ -160,6 +188,8 @@ def _item(value: Any) -> _AnyItem:
             return _built_in_call(kind.removesuffix("_call"), value)
         case _ if kind in _BUILT_IN_OUTPUTS:
             return _built_in_output(value)
+        case "computer_call_output" if isinstance(value.get("output"), dict):
+            return _screenshot(value["output"])
         case "item_reference" if not str(value.get("id")).startswith("rs_"):  # Only reasoning can be done without.
             raise ValueError(
                 "item_reference is not supported, as this server stores nothing. Set store: false, "

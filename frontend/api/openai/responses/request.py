@@ -17,7 +17,14 @@ from kvrelay.frontend.api.openai.chat import ChatBody
 from kvrelay.frontend.api.openai.fields import MAX_LOGPROBS
 from kvrelay.frontend.api.openai.responses.conversation import to_messages
 from kvrelay.frontend.api.openai.responses.encoder import ResponsesEncoder
-from kvrelay.frontend.api.openai.responses.items import ConfigurationItem, Input, MessageItem, ReasoningItem, ToolsItem
+from kvrelay.frontend.api.openai.responses.items import (
+    ConfigurationItem,
+    Input,
+    MessageItem,
+    ReasoningItem,
+    ToolsItem,
+    name_item_images,
+)
 from kvrelay.frontend.api.openai.responses.tools import HostedTool, Tool, ToolChoiceField
 from kvrelay.frontend.api.openai.responses.toolset import Toolset
 from kvrelay.frontend.chat_request import MAX_TOOLS, ChatRequest, OutputFormat
@@ -187,7 +194,7 @@ class ResponsesBody(GenerationBody, SamplingFields, FormatFields, ReasoningField
         )
 
     def _messages(self) -> list[dict[str, Any]]:
-        items = self.input
+        name_item_images(items := self.input)
         if self.reasoning.context == "current_turn":
             asked = [at for at, item in enumerate(items) if isinstance(item, MessageItem) and item.role == "user"]
             start = asked[-1] if asked else 0

@@ -1,0 +1,1 @@
+"""A conversation's images: which are shown, their files, and their tokens."""

@@ -9,6 +9,7 @@ import random
 import re
 from copy import deepcopy
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from unittest import mock
 
 import PIL.Image
@@ -206,7 +207,7 @@ def stock_processor(folder, name):
     }
     needs_no_words = mock.patch("transformers.models.smolvlm.processing_smolvlm.num2words", True)  # For videos.
     if "video_processor" in parts:
-        parts["video_processor"] = mock.Mock(num_frames=1, fps=1)
+        parts["video_processor"] = SimpleNamespace(num_frames=1, fps=1)
     with mock.patch.object(kind, "check_argument_for_proper_class"), needs_no_words:
         return kind(**parts, **settings, chat_template=family.template)
 

@@ -1,6 +1,7 @@
 """LoRA adapters with random weights: ones that real peft writes, and quick ones that need no torch."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -56,8 +57,10 @@ def peft_logits(model, adapter, tokens):
     """[tokens, vocab], of a `peft_model` with the adapter of that name. None is the base model."""
     import torch
 
-    with torch.no_grad():
-        return model(torch.tensor([tokens]), adapter_names=[adapter or "__base__"], use_cache=False).logits[0]
+    if adapter:
+        model.set_adapter(adapter)
+    with torch.no_grad(), nullcontext() if adapter else model.disable_adapter():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def peft_greedy(model, adapter, prompt, count):

@@ -4,6 +4,7 @@ A load runs beside the steps. NumPy does its arithmetic, since torch would start
 takes cores from the steps. Both let go of the GIL while they work.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import accumulate
@@ -30,10 +31,13 @@ from kvrelay.workers.kernels.specs import LoraWeights
 from kvrelay.workers.models.adapters.linear import AdaptedLinear, PassRows
 from kvrelay.workers.models.adapters.origin import Origin
 from kvrelay.workers.models.linear import Linear
+from kvrelay.workers.tensors.memory import map_pages
 
 Floats = npt.NDArray[np.float32]
 
 _STORED_AS = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "BF16": "<u2"}
+_MAPPING_BYTES = 2**26
+_ALIGNMENT = 64
 _SERIAL_VALUES = 2**15  # torch copies up to this many on the calling thread.
 
 
@@ -45,6 +49,7 @@ class AdapterBank:
         self._model, self._device, self._dtype = model, device, dtype
         self._stream: torch.cuda.Stream | None = None
         self._pinned: Tensor | None = None
+        self._unused = torch.empty(0, dtype=torch.uint8)  # Of the latest mapping.
 
     def bytes_for(self, parts: Sequence[Origin]) -> int:
         return self.slots * self.rank * sum(it.inputs.length + it.num_rows for it in parts) * self._dtype.itemsize
@@ -52,11 +57,9 @@ class AdapterBank:
     def adapt(self, base: Linear, parts: Sequence[Origin]) -> AdaptedLinear:
         """Gives a merged layer its slots, all empty."""
         edges = tuple(accumulate((part.num_rows for part in parts), initial=0))
-        a = torch.zeros(
-            self.slots, len(parts), self.rank, parts[0].inputs.length, dtype=self._dtype, device=self._device
-        )
+        a = self._zeros(self.slots, len(parts), self.rank, parts[0].inputs.length)
         ranks = torch.zeros(self.slots, dtype=torch.int32, device=self._device)
-        lora = LoraWeights(a, a.new_zeros(self.slots, self.rank, edges[-1]), ranks, edges)
+        lora = LoraWeights(a, self._zeros(self.slots, self.rank, edges[-1]), ranks, edges)
         self.layers.append((lora, parts))
         return AdaptedLinear(base, lora, self.rows)
 
@@ -89,6 +92,17 @@ class AdapterBank:
                 lora.ranks[slot].fill_(rank)
                 self._copy(lora.a[slot], a)
                 self._copy(lora.b[slot], b)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        """A step reads every layer's slots, so on a CPU they share huge pages."""
+        if self._device.type != "cpu":
+            return torch.zeros(shape, dtype=self._dtype, device=self._device)
+        size = math.prod(shape) * self._dtype.itemsize
+        taken = size + -size % _ALIGNMENT
+        if len(self._unused) < taken:
+            self._unused = map_pages(max(taken, _MAPPING_BYTES), torch.uint8)
+        own, self._unused = self._unused[:size], self._unused[taken:]
+        return own.view(self._dtype).view(shape).zero_()  # Written now, so that the KV pool is sized without it.
 
     def _check(self, files: AdapterFiles) -> None:
         check_rank(files, self.rank)

@@ -1,6 +1,8 @@
 """Each family that sees, as a tiny checkpoint, gives transformers' tokens and log probabilities for pictures."""
 
 import random
+import subprocess
+import sys
 import uuid
 
 import pytest
@@ -13,6 +15,7 @@ from tests.support.drafters import Guesser, draft_at_random
 from tests.support.rig import Rig
 from tests.support.vision_models import VISION_FAMILIES, VOCAB_SIZE, picture
 from tests.workers.models.test_models import load
+from tests.workers.models.tiny_models import save_random
 from tests.workers.parallel.groups import serving
 from tests.workers.vision.seeing import BLOCK_SIZE, SCORED, TALL, WIDE, Seeing
 from tests.workers.vision.test_seeing import check_hand_offs
@@ -137,3 +140,20 @@ def test_a_hand_off_between_one_rank_and_two(name, tmp_path):
                     parts += decode.receive(wire.Outputs).outputs
                 assert [it.report for it in parts if it.report][-1].transferred_tokens == len(prompt.tokens)
                 seeing.check(prompt, [token for part in parts for token in part.tokens], 6)
+
+
+def test_a_text_model_imports_none_of_transformers_models(tmp_path):
+    save_random(tmp_path, "llama", {})
+    script = """
+import sys
+from pathlib import Path
+from kvrelay.core.checkpoints.checkpoint import Checkpoint
+from kvrelay.core.config import ServeConfig
+from kvrelay.workers.startup.worker import Worker
+worker = Worker(ServeConfig(model="tiny", device="cpu"), Checkpoint.from_folder(Path(sys.argv[1])))
+worker.check_room(1)
+worker.load()
+worker.close()
+print([name for name in sys.modules if "transformers.modeling_utils" in name or "transformers.image_proc" in name])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).strip() == "[]"

@@ -1,7 +1,9 @@
 """The functions and structures of c/kernels.c, as ctypes sees them. A structure holds addresses, and no tensor."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from kvrelay.workers.kernels import specs
 from kvrelay.workers.kernels.cpu.compiler import load_library
+from kvrelay.workers.kernels.cpu.lora import rows_by_slot
 from kvrelay.workers.kernels.reference import FP8
 from kvrelay.workers.tensors.batch import Batch
 
@@ -18,6 +21,7 @@ _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
     "matmul": "pppi",
     "weight_rows": "pppi",
     "expert_matmul": "pppippipi",
+    "add_lora": "ppppp",
     "add_norm": "ppppiif",
     "gated_norm": "ppppiiifi",
     "activate": "ppiip",
@@ -27,10 +31,11 @@ _ARGUMENTS = {  # p: a pointer. i: an int64. f: a float.
     "convolve": "ppppiipi",
     "scan": "ppppppi",
     "greedy": "ppii",
-    "dense_layers": "pppppipppf",
+    "dense_layers": "pppppipppfpp",
 }
 _TABLES = ("seq_lens", "row_starts", "block_starts", "block_ids")
 _ACTIVATIONS = ("silu", "gelu", "clamped", "relu2")
+_GROUP_ROWS = 32  # A thread takes so many of an adapter's rows at a time.
 NUMBER_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.uint8, "int8", "fp8", "int4", "fp4")
 
 
@@ -57,6 +62,11 @@ def widened(tensor: Tensor) -> Tensor:
 
 def _fields(kind: type, *names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names]
+
+
+def _integers(values: Sequence[int]) -> "ctypes.Array[c_int64]":
+    """A structure that is given this array keeps it alive."""
+    return (c_int64 * len(values))(*values)
 
 
 def _tables(pool: Tensor, batch: Batch) -> list[int]:
@@ -117,6 +127,40 @@ class Linear(ctypes.Structure):
     ]
 
 
+class Lora(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "a", "b", "ranks"),
+        ("edges", ctypes.POINTER(c_int64)),
+        *_fields(c_int64, "parts", "most_rank", "depth", "width", "type"),
+    ]
+
+    @classmethod
+    def of(cls, weights: specs.LoraWeights) -> "Lora":
+        a, b, ranks, edges = weights.a, weights.b, weights.ranks, weights.edges
+        slots, parts, most_rank, depth = a.shape
+        assert a.is_contiguous() and b.is_contiguous() and a.dtype is b.dtype and ranks.dtype is torch.int32
+        assert b.shape[:2] == (slots, most_rank) and len(edges) == parts + 1 and edges[-1] <= b.shape[2]
+        sizes = parts, most_rank, depth, b.shape[2], NUMBER_TYPES.index(a.dtype)
+        return cls(a.data_ptr(), b.data_ptr(), ranks.data_ptr(), _integers(edges), *sizes)
+
+
+class RowGroups(ctypes.Structure):
+    _fields_ = _fields(ctypes.POINTER(c_int64), "slots", "starts", "rows") + _fields(c_int64, "count")
+
+    @classmethod
+    def of(cls, rows: specs.AdapterRows, num_slots: int) -> "RowGroups":
+        if (groups := rows.kernel_metadata.get("groups")) is None:
+            slots, members = [], []
+            for slot, own in rows_by_slot(rows.slots).items():
+                assert 0 <= slot < num_slots  # C checks no bounds.
+                for first in range(0, len(own), _GROUP_ROWS):
+                    slots.append(slot)
+                    members.append(own[first : first + _GROUP_ROWS].tolist())
+            columns = slots, [0, *accumulate(map(len, members))], [*chain(*members)]
+            groups = rows.kernel_metadata["groups"] = cls(*map(_integers, columns), len(slots))
+        return groups
+
+
 class Activation(ctypes.Structure):
     _fields_ = _fields(c_int64, "kind") + _fields(c_float, "alpha", "limit")
 
@@ -155,6 +199,7 @@ class Layer(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "attention_norm", "mlp_norm"),
         *_fields(Linear, "qkv", "out", "gate_up", "down"),
+        ("loras", Lora * 4),
         ("head_norms", HeadNorms),
         ("attention", Attention),
         ("rope", c_int64),
@@ -163,4 +208,5 @@ class Layer(ctypes.Structure):
     @classmethod
     def of(cls, layer: specs.DenseLayer, linears: list[Linear]) -> "Layer":
         norms = address(layer.attention_norm), address(layer.mlp_norm)
-        return cls(*norms, *linears, HeadNorms.of(layer.head_norms), Attention.of(layer.attention), layer.rope)
+        loras = (Lora * 4)(*map(Lora.of, layer.loras))
+        return cls(*norms, *linears, loras, HeadNorms.of(layer.head_norms), Attention.of(layer.attention), layer.rope)

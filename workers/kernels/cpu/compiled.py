@@ -13,7 +13,7 @@ from kvrelay.workers.kernels.cases.matmul import MATMUL_CASES, run_matmul_case
 from kvrelay.workers.kernels.cases.moe import ACTIVATIONS, MOE_CASES, run_activation_case, run_moe_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
 from kvrelay.workers.kernels.cpu import bindings
-from kvrelay.workers.kernels.cpu.bindings import Paging, States, address, widened
+from kvrelay.workers.kernels.cpu.bindings import Lora, Paging, RowGroups, States, address, widened
 from kvrelay.workers.kernels.cpu.compiler import BuildError
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
 from kvrelay.workers.kernels.cpu.products import Matmul, Products
@@ -22,12 +22,14 @@ from kvrelay.workers.kernels.sampling import GREEDY_BELOW
 from kvrelay.workers.kernels.specs import (
     UNSCALED,
     Activation,
+    AdapterRows,
     AttentionSpec,
     DenseLayer,
     Experts,
     HeadNorms,
     KVScales,
     Layers,
+    LoraWeights,
     OwnMatmul,
     Rotation,
     Scan,
@@ -74,7 +76,7 @@ def _self_check(kernels: "WideningKernels") -> None:
 
 
 class WideningKernels(CpuKernels):
-    """For 16-bit models: torch's operators, but C in float32 for packed weights and for recurrent state."""
+    """For 16-bit models: torch's operators, but C in float32 for packed weights, adapters and recurrent state."""
 
     def __init__(self) -> None:
         self._c = bindings.load()
@@ -82,6 +84,14 @@ class WideningKernels(CpuKernels):
 
     def own_matmul(self, weight: Weight, bias: Tensor | None) -> OwnMatmul | None:
         return self._products.matmul(weight, bias) if _can_multiply(weight) else None
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, rows: AdapterRows) -> Tensor:
+        lora, groups = Lora.of(weights), RowGroups.of(rows, len(weights.ranks))
+        assert x.shape == (len(rows.slots), lora.depth) and out.shape == (len(x), lora.width)
+        total, x = widened(out), widened(x)
+        low = x.new_empty(len(x), lora.parts * lora.most_rank)
+        self._c.add_lora(total.data_ptr(), x.data_ptr(), byref(lora), byref(groups), low.data_ptr())
+        return out if total is out else out.copy_(total)
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, shares: Tensor) -> Tensor:
         is_gemv = len(x) == 1 and isinstance(experts.down, Tensor)  # torch's needs no panels, and is a fifth faster.
@@ -136,13 +146,19 @@ class CompiledKernels(WideningKernels):
             return None
         table = (bindings.Layer * len(layers))(*map(bindings.Layer.of, layers, linears))  # `run` keeps `layers` alive.
         widest = max(max(at.qkv.depth, at.qkv.width, at.gate_up.width) for at in table)
+        widest_low = max(lora.parts * lora.most_rank for at in table for lora in at.loras)
 
         def run(total: Tensor, pool: Tensor, batch: Batch, rotation: Rotation) -> tuple[Tensor, Tensor]:
             paging, x, room = Paging.of(pool, batch), torch.empty_like(total), total.new_empty(2, len(total), widest)
             assert len(layers) <= paging.layers
+            groups = low = None
+            if batch.adapter_slots is not None:
+                assert len(batch.adapter_slots) == len(total)
+                groups = byref(RowGroups.of(AdapterRows(batch.adapter_slots), len(layers[0].loras[0].ranks)))
+                low = total.new_empty(len(total), widest_low)
             self._c.dense_layers(
                 x.data_ptr(), address(total), *map(address, room), table, len(layers), byref(paging),
-                *map(address, rotation), eps,
+                *map(address, rotation), eps, groups, address(low),
             )  # fmt: skip
             return x, total
 

@@ -14,15 +14,17 @@ from torch.nn import functional
 
 from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.kernels import reference
-from kvrelay.workers.kernels.cpu import recurrence
+from kvrelay.workers.kernels.cpu import lora, recurrence
 from kvrelay.workers.kernels.reference import FP8, Kernels
 from kvrelay.workers.kernels.specs import (
     SILU,
     UNSCALED,
     Activation,
+    AdapterRows,
     AttentionSpec,
     HeadNorms,
     KVScales,
+    LoraWeights,
     Rotation,
     Scan,
 )
@@ -53,6 +55,9 @@ class CpuKernels(Kernels):
         length = torch.linalg.vector_norm(total, dim=-1, keepdim=True)
         scale = torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[1]).rsqrt_()
         return (total * scale).mul_(weight), total
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, rows: AdapterRows) -> Tensor:
+        return lora.add_lora(out, x, weights, rows)
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         if activation != SILU:

@@ -8,6 +8,7 @@
 #include "linear.c"
 #include "packed.c"
 #include "matmul.c"
+#include "lora.c"
 
 #include "pool.c"
 #include "attention.c"
@@ -168,27 +169,35 @@ void greedy(int32_t *ids, const float *scores, i64 rows, i64 width) {
 typedef struct {
     const float *attention_norm, *mlp_norm;
     Linear qkv, out, gate_up, down;
+    Lora loras[4];  // One for each of those, in a worker that has slots.
     HeadNorms head_norms;
     Attention attention;
     i64 rope;
 } Layer;
 
+INLINE void team_project(float *out, const float *x, const Linear *w, i64 rows, const Lora *lora, const RowGroups *g,
+                         float *low) {
+    if (g) team_add_lora(out, x, w, rows, lora, g, low);
+    else team_matmul(out, x, w, rows);
+}
+
 // A dense model's first `count` layers. `total` comes with the embeddings and leaves as the residual, and `x` leaves
-// with what is still to be added to it. `a` and `b` are room for any matmul's output.
+// with what is still to be added to it. `a` and `b` are room for any matmul's output, and `low` for any `shrink`'s.
+// `groups` is null in a step with no adapter.
 void dense_layers(float *x, float *total, float *a, float *b, const Layer *layers, i64 count, const Paging *p,
-                  const float *cos, const float *sin, float eps) {
+                  const float *cos, const float *sin, float eps, const RowGroups *groups, float *low) {
     i64 rows = p->row_starts[p->sequences], hidden = layers->qkv.depth, heads = layers->out.depth / p->dim;
 #pragma omp parallel
     for (i64 index = 0; index < count; index++) {
         const Layer *l = layers + index;
         team_add_norm(b, total, index ? x : NULL, l->attention_norm, rows, hidden, eps);
-        team_matmul(a, b, &l->qkv, rows);
+        team_project(a, b, &l->qkv, rows, l->loras, groups, low);
         team_rope_store(b, a, p, index, heads, l->rope ? cos : NULL, sin, l->head_norms, l->attention.kv_scales);
         team_attend(a, b, p, index, heads, l->attention);
-        team_matmul(x, a, &l->out, rows);
+        team_project(x, a, &l->out, rows, l->loras + 1, groups, low);
         team_add_norm(b, total, x, l->mlp_norm, rows, hidden, eps);
-        team_matmul(a, b, &l->gate_up, rows);
+        team_project(a, b, &l->gate_up, rows, l->loras + 2, groups, low);
         team_activate(b, a, rows, l->down.depth, (Activation){SILU});
-        team_matmul(x, b, &l->down, rows);
+        team_project(x, b, &l->down, rows, l->loras + 3, groups, low);
     }
 }

@@ -132,7 +132,9 @@ class Message(Replayed):
         return message | reasoning_keys(reasoning or "")
 
     def _attached(self, index: int) -> list[dict[str, Any]]:
-        images = self.images if isinstance(self.images, list) else [self.images] if self.images else []
+        images = self.images or []
+        if not (isinstance(images, list) and all(isinstance(image, str | dict) for image in images)):
+            images = [images]
         shaped = (image if isinstance(image, dict) else {"image": image} for image in images)
         parts = [read_image_part(image, "image", self.path, at).as_part() for at, image in enumerate(shaped)]
         name_images(parts, f"messages[{index}].images")

@@ -1,5 +1,6 @@
 """Each family that sees, as a tiny checkpoint, gives transformers' tokens and log probabilities for pictures."""
 
+import json
 import random
 import subprocess
 import sys
@@ -116,6 +117,19 @@ def test_as_transformers_saves_it_again(seeing, tmp_path):
     assert any(name.startswith("model.") for name in load_file(tmp_path / "model.safetensors"))
     again.add_to(rig := Rig())
     again.serve(rig, {"one": again.prompt(WIDE, "?")})
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3-vl moe"])
+def test_a_config_as_qwen_published_it(name, tmp_path):
+    seeing = Seeing(tmp_path, name)
+    config = json.loads((tmp_path / "config.json").read_text())
+    text, vision = config["text_config"], config["vision_config"]
+    text["rope_scaling"] = text.pop("rope_parameters")
+    text["rope_theta"], vision["model_type"] = text["rope_scaling"].pop("rope_theta"), config["model_type"]
+    del vision["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    seeing.add_to(rig := Rig())
+    seeing.serve(rig, {"one": seeing.prompt(WIDE, "?")})
 
 
 def test_deepstack_that_reaches_the_last_layer(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.workers.kernels.cases import layer_state
-from kvrelay.workers.kernels.cases.attention import CASES, REAL_CASES, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, IMAGE_CASES, REAL_CASES, check_case
 from kvrelay.workers.kernels.cases.moe import MOE_CASES, run_moe_case
 from kvrelay.workers.kernels.cases.sampling import SAMPLING_CASES, run_sampling_case
 from kvrelay.workers.kernels.checked import CheckedKernels
@@ -16,8 +16,8 @@ from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 
 def check_kernels(setup: Setup) -> Parts:
     kernels, device, dtype = _subject(setup)
-    cases = CASES | REAL_CASES
-    for name in cases if setup.on_gpu else ["odd sizes"]:
+    cases = CASES | IMAGE_CASES | REAL_CASES
+    for name in cases if setup.on_gpu else ["odd sizes", "images"]:
         yield name, partial(check_case, kernels, cases[name], device, dtype, graphs=True)
 
 

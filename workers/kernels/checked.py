@@ -13,10 +13,12 @@ from kvrelay.workers.kernels.reference import FP8, Kernels, choice_scores, real_
 from kvrelay.workers.kernels.specs import (
     UNSCALED,
     Activation,
+    AdapterRows,
     AttentionSpec,
     Experts,
     HeadNorms,
     KVScales,
+    LoraWeights,
     OwnMatmul,
     Rotation,
     Routing,
@@ -55,6 +57,10 @@ class CheckedKernels(Kernels):
     def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, gate_first: bool) -> Tensor:
         expected = super().gated_norm(x, gate, weight, eps, gate_first=gate_first)
         return compare("the gated norm", self._fast.gated_norm(x, gate, weight, eps, gate_first=gate_first), expected)
+
+    def add_lora(self, out: Tensor, x: Tensor, weights: LoraWeights, rows: AdapterRows) -> Tensor:
+        expected = super().add_lora(out.clone(), x, weights, rows)
+        return compare("the adapters' product", self._fast.add_lora(out, x, weights, rows), expected)
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         expected = super().activate(gate_up, activation)

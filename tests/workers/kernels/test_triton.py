@@ -10,7 +10,7 @@ pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 from kvrelay.workers.engine.cache.groups import Window
 from kvrelay.workers.engine.step import MOST_DRAFTS
-from kvrelay.workers.kernels.cases.attention import CASES, check_case
+from kvrelay.workers.kernels.cases.attention import CASES, IMAGE_CASES, check_case
 from kvrelay.workers.kernels.checked import CheckedKernels, compare
 from kvrelay.workers.kernels.cuda import kernels as launches
 from kvrelay.workers.kernels.cuda.attention import metadata as attention_metadata
@@ -46,6 +46,35 @@ def test_attention_split_into_parts_matches_the_reference_in_float32(spec, monke
     CheckedKernels(TritonKernels(Card(14))).attend(torch.randn(10, 6, 24, generator=generator), pool, 0, batch, spec)
     ((metadata, _),) = batch.kernel_metadata.values()
     assert [parts for _, _, parts, _ in records(metadata.merges)] == [6, *[3] * 6, 0]
+
+
+@pytest.mark.parametrize("name", IMAGE_CASES)
+def test_an_images_tokens_see_each_other(name):
+    check_case(TritonKernels(Card(1)), IMAGE_CASES[name], CPU, torch.float16)
+
+
+@pytest.mark.parametrize("window", [0, 40])
+def test_images_are_seen_whole_in_parts_and_in_narrow_tiles_and_only_by_layers_that_ask(window, monkeypatch):
+    small = Tiling(16, 16, 4, 2, resident=1, min_keys=16, waves=1)
+    monkeypatch.setattr(launches, "tilings", lambda *_, **__: (small, small))
+    generator = torch.Generator().manual_seed(0)
+    pool, query = torch.randn(20, 1, 1, 2, 8, 16, generator=generator), torch.randn(41, 2, 16, generator=generator)
+    batch = lay_out([(70, 71, list(range(20))), (62, 66, list(range(20))), (90, 126, list(range(19, -1, -1)))], 8, CPU)
+    batch.last_seen = torch.tensor([70, 62, 65, 65, 65, 90, *[124] * 34, 125], dtype=torch.int32)
+    specs = (AttentionSpec(0.2, Window(window), sees_whole_images=it) for it in (True, False))
+    whole, causal = (CheckedKernels(TritonKernels(Card(40))).attend(query, pool, 0, batch, it) for it in specs)
+    assert (whole - causal).abs().amax((1, 2)).gt(1e-4).tolist() == (batch.last_seen > batch.positions).tolist()
+    ((metadata, _),) = batch.kernel_metadata.values()
+    assert len(records(metadata.merges)) == 41
+
+
+def test_a_decode_that_was_moved_back_beside_an_image_sees_no_key_of_its_rejected_drafts():
+    generator = torch.Generator().manual_seed(0)
+    pool, query = torch.randn(2, 1, 1, 2, 8, 16, generator=generator), torch.randn(1, 2, 16, generator=generator)
+    batch, spec = lay_out([(4, 5, [1, 0])], 8, CPU), AttentionSpec(0.2, sees_whole_images=True)
+    expected = Kernels().attend(query, pool, 0, batch, spec)
+    batch.last_seen = batch.positions + 6
+    compare("attention", TritonKernels(Card(1)).attend(query, pool, 0, batch, spec), expected)
 
 
 def test_the_metadata_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
@@ -118,12 +147,13 @@ def test_drafts_split_into_parts_go_by_the_devices_lengths_and_not_the_hosts(spe
     assert [parts for _, _, parts, _ in records(metadata.merges)] == [2] * 20
 
 
-def test_no_library_is_given_a_row_with_drafts():
+def test_no_library_is_given_a_row_with_drafts_or_a_step_whose_images_are_seen_whole():
     fast, pool = Library("fast", "torch", attend=None), torch.empty(1, 1, 1, 2, 16, 16)
     room = torch.empty(2, 8192, 0, 0)
     choice = LibraryChoice((*pool.shape[1:], *pool.stride()), 4, 0.2, {fast: {1024: 100.0}}, room)
     batch = lay_out([(900, 901 + MOST_DRAFTS, [0]), (0, 1024, [0])], 2**20, CPU)
     assert choice.choose(batch, pool, 4, AttentionSpec(0.2)) == {1: fast}
+    assert not choice.choose(replace(batch, last_seen=batch.positions), pool, 4, AttentionSpec(0.2))
 
 
 @pytest.mark.parametrize(("seed", "verifies"), [(0, False), (1, False), (2, False), (3, False), (4, True), (5, True)])

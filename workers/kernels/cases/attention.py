@@ -30,6 +30,7 @@ class Case:
     gap_bytes: int = 0  # After each block, as when another group's blocks are larger.
     skipped_elements: int = 0  # Of the pool, before the blocks that are used.
     cached: int = 0  # Tokens that each sequence has before its first step. A multiple of the block size.
+    image_tokens: int = 0  # Prompts have images of this length, whose tokens see each other.
 
 
 CASES = {
@@ -43,12 +44,18 @@ CASES = {
     "long cached prefixes": Case(cached=2400),
 }
 
+IMAGE_CASES = {
+    "images": Case(image_tokens=50),
+    "images that outgrow the window": Case(heads=3, kv_heads=1, dim=40, block_size=5, window=21, image_tokens=90),
+}
+
 # As published models have them. A GPU's tiles depend on these sizes.
 _GEMMA = Case(head_norms=True, float32_norms=True, gap_bytes=4096)
 REAL_CASES = {
     "gpt-oss in FP8": Case(heads=16, window=128, sinks=True, fp8=True, cached=1024),
     "Llama 4's chunks": Case(heads=10, dim=128, window=1024, is_chunked=True, cached=1952),
     "Gemma 4's window": replace(_GEMMA, dim=256, window=1024, cached=1200),
+    "Gemma 4's images": replace(_GEMMA, dim=256, window=1024, cached=1200, image_tokens=140),
     "Gemma 4's full layers": replace(_GEMMA, heads=8, kv_heads=1, dim=512, cached=320),
     "Qwen3.5 in FP8": replace(_GEMMA, heads=6, kv_heads=1, dim=256, fp8=True, cached=320),
 }
@@ -106,7 +113,7 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
         pool[prefix] = to_pool(randn(len(prefix), *pool.shape[1:]), pool.dtype, 0.02)
 
     window, sinks = Window(case.window, case.is_chunked), randn(case.heads) + 2 if case.sinks else None
-    spec = AttentionSpec(case.dim**-0.5, window, case.softcap, sinks, KVScales(0.02, 0.005))
+    spec = AttentionSpec(case.dim**-0.5, window, case.softcap, sinks, KVScales(0.02, 0.005), case.image_tokens > 0)
     norms = HeadNorms(norm_weight(case.dim), norm_weight(case.dim), 1e-6) if case.head_norms else None
     for step, graph, verifies in case_steps(graphs=graphs):
         sequences = []
@@ -114,6 +121,8 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
             stale = spec.window.first_seen(case.cached + start) // case.block_size
             sequences.append((case.cached + start, case.cached + end, [0] * stale + tables[index][stale:]))
         batch = replace(lay_out(sequences, case.block_size, device, graph), verifies=verifies)
+        if case.image_tokens and not graph and not verifies:
+            batch.last_seen = _last_seen(sequences, case.image_tokens).to(device)
         angles = randn(len(batch.positions), 1, case.dim).float()
         qkv = randn(len(batch.positions), case.heads + 2 * case.kv_heads, case.dim)
         query = kernels.rope_store(
@@ -130,3 +139,13 @@ def run_case(kernels: Kernels, case: Case, device: torch.device, dtype: torch.dt
         if matmul := kernels.own_matmul(randn(75, hidden), bias):
             for rows in (1, 8, 111):
                 matmul(randn(rows, hidden))
+
+
+def _last_seen(sequences: list[tuple[int, int, list[int]]], image_tokens: int) -> torch.Tensor:
+    """Three tokens of text come before each image, and a chunk's last image is shorter."""
+    last_seen = []
+    for start, end, _ in sequences:
+        for position in range(start, end):
+            place = (position - start) % (3 + image_tokens)
+            last_seen.append(position if place < 3 else min(position - place + 3 + image_tokens, end) - 1)
+    return torch.tensor(last_seen, dtype=torch.int32)

@@ -1,10 +1,11 @@
-"""Packed matmuls and experts at published shapes, for a card and for the dry run."""
+"""Packed matmuls, adapters and experts at published shapes, for a card and for the dry run."""
 
 from dataclasses import replace
 
 import torch
 
 from kvrelay.workers.kernels.cases import matmul, moe
+from kvrelay.workers.kernels.cases.lora import REAL_LORA_CASES, run_lora_case
 from kvrelay.workers.kernels.cases.matmul import MATMUL_CASES, MatmulCase, run_matmul_case
 from kvrelay.workers.kernels.cases.moe import ACTIVATIONS, MOE_CASES, ROUTING_CASES
 from kvrelay.workers.kernels.reference import Kernels
@@ -36,6 +37,8 @@ def launch_products(kernels: Kernels, device: torch.device) -> None:
     """For the dry run: each format, tier, router and activation, at published shapes."""
     for case in (*REAL_MATMULS.values(), MATMUL_CASES["INT4 in odd groups"]):
         run_matmul_case(kernels, case, device, torch.bfloat16)
+    for lora in REAL_LORA_CASES.values():
+        run_lora_case(kernels, lora, device, torch.bfloat16)
     for experts in (*REAL_EXPERTS.values(), replace(MOE_CASES["GELU and biases"], rows=(1,))):
         moe.run_moe_case(kernels, experts, device, torch.bfloat16)
     for routing in ROUTING_CASES.values():

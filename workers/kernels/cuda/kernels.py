@@ -141,6 +141,7 @@ class TritonKernels(TritonProducts):
         assert query.is_contiguous()
         tokens, heads, dim = out.shape
         geometry, tail = _geometry(out, pool), query.shape[2] - dim
+        last_seen = batch.last_seen if spec.sees_whole_images else None
         metadata, chosen = self._prepare(out, pool, batch, spec)
         cache, pool_scales = _cache(pool, layer, scales)
         for index, library in chosen.items():
@@ -150,11 +151,11 @@ class TritonKernels(TritonProducts):
         for launch in metadata.launches:
             tiling = launch.tiling
             paged.attend_kernel[(launch.programs,)](
-                query, out, cache, spec.sinks, batch.block_ids, launch.items, metadata.partials, metadata.log_totals,
-                *pool_scales, spec.scale, *spec.window, spec.softcap, IS_LATENT=pool.shape[3] == 1, TAIL=tail,
-                TILE_TAIL=dot_side(tail), TILE_KEYS=tiling.keys, TILE_ROWS=tiling.rows,
-                HAS_FP8=self.card.capability >= (8, 9), num_warps=tiling.warps, num_stages=tiling.stages,
-                **geometry, **self._pdl,
+                query, out, cache, spec.sinks, batch.block_ids, last_seen, launch.items, metadata.partials,
+                metadata.log_totals, *pool_scales, spec.scale, *spec.window, spec.softcap,
+                IS_LATENT=pool.shape[3] == 1, TAIL=tail, TILE_TAIL=dot_side(tail), TILE_KEYS=tiling.keys,
+                TILE_ROWS=tiling.rows, HAS_FP8=self.card.capability >= (8, 9), num_warps=tiling.warps,
+                num_stages=tiling.stages, **geometry, **self._pdl,
             )  # fmt: skip
         paged.merge_kernel[(min(tokens * heads, 8 * self.card.multiprocessors),)](
             metadata.merges, metadata.partials, metadata.log_totals, out, heads, dim, geometry["TILE_DIM"],

@@ -34,7 +34,9 @@ class LibraryChoice:
     room: Tensor  # [2, keys, kv_heads, dim]
 
     def choose(self, batch: Batch, pool: Tensor, heads: int, spec: AttentionSpec) -> dict[int, Library]:
-        """By the index of the span."""
+        """By the index of the span. The libraries are causal, so they get no step whose images see themselves."""
+        if batch.last_seen is not None:
+            return {}
         if not spec.is_plain or (_layout(pool), heads, spec.scale) != (self.layout, self.heads, self.scale):
             return {}
         chosen = {}

@@ -88,7 +88,9 @@ def build_attention_metadata(
     )  # fmt: skip
     partials = out.new_empty((partial_rows, heads, dim), dtype=torch.float32)
     log_totals = partials.new_empty(partial_rows, heads)
-    return AttentionMetadata([launch for launch in launches if launch.programs], merges, partials, log_totals)
+    # No graph has an image, so the warm-up's step with one must compile both tilings, which an empty launch does.
+    launches = [launch for launch in launches if launch.programs or batch.last_seen is not None]
+    return AttentionMetadata(launches, merges, partials, log_totals)
 
 
 @triton.jit

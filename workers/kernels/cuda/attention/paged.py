@@ -55,13 +55,14 @@ def _load_query(ptrs: tl.tensor, mask: tl.tensor, IS_FP8: tl.constexpr) -> tl.te
     return query
 
 
-@triton.jit(do_not_specialize_on_alignment=["block_ids_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["block_ids_ptr", "last_seen_ptr"])
 def attend_kernel(
     query_ptr: tl.tensor,
     out_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     block_ids_ptr: tl.tensor,
+    last_seen_ptr: tl.tensor,
     items_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
@@ -86,7 +87,10 @@ def attend_kernel(
     HAS_FP8: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A piece of work is an item and a KV head. The two scales are None unless the pool is FP8."""
+    """A piece of work is an item and a KV head. The two scales are None unless the pool is FP8.
+
+    `last_seen_ptr` is None unless queries see their whole image. It never falls from one token to the next.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TO_LOG2: tl.constexpr = (SOFTCAP if SOFTCAP > 0 else SCALE) * _LOG2_E
     IS_WIDE: tl.constexpr = TILE_DIM > 128  # No registers are left to keep offsets in, so they are worked out anew.
@@ -101,6 +105,8 @@ def attend_kernel(
         context = seq_len - num_tokens
         first_position = context + first_row // GROUP
         end = tl.minimum(context + (first_row + TILE_ROWS - 1) // GROUP + 1, seq_len)
+        if last_seen_ptr is not None:
+            end = tl.minimum(tl.load(last_seen_ptr + first_token + (end - 1 - context)) + 1, seq_len)
         lowest = _first_seen(first_position, WINDOW, CHUNKED) if WINDOW > 0 else 0
         lowest_tile = lowest // TILE_KEYS
         key_tiles = tl.cdiv(end, TILE_KEYS) - lowest_tile
@@ -145,7 +151,12 @@ def attend_kernel(
             if WINDOW > 0:
                 at_an_edge |= key_tile * TILE_KEYS < _first_seen(end - 1, WINDOW, CHUNKED)
             if at_an_edge:
-                visible = (context + tokens)[:, None] >= positions[None, :]
+                if last_seen_ptr is None:
+                    last_seen = context + tokens
+                else:
+                    last_seen = tl.load(last_seen_ptr + first_token + tl.minimum(tokens, num_tokens - 1))
+                    last_seen = tl.minimum(last_seen, end - 1)  # A decode may have been moved back since.
+                visible = last_seen[:, None] >= positions[None, :]
                 if WINDOW > 0:
                     visible &= _first_seen(context + tokens, WINDOW, CHUNKED)[:, None] <= positions[None, :]
                 scores = tl.where(visible, scores, float("-inf"))

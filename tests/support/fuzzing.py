@@ -18,7 +18,7 @@ _LIMIT_FIELDS = {  # Of the routes that generate.
     "/v1/messages": "max_tokens",
 }
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens")
-_AT_ONCE = 16
+AT_ONCE = 16
 _BLENDS = 5
 _AWKWARD = [None, True, -1, 0, 0.5, 2**31, 2**64, 1e308, 5e-324, "", "\0", "</s>", "#", [], [[]], [None], {}, {"": {}}]
 
@@ -49,7 +49,7 @@ def fuzz(url, valid, invalid=0, seed_value=0):
         with httpx.Client(base_url=url, timeout=120, verify=False) as http:
             return http.request(method, path, content=body)
 
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         schema = schemathesis.openapi.from_dict(request("GET", "/openapi.json").json())
         for operation in (result.ok() for result in schema.get_all_operations()):
             content = operation.definition.raw.get("requestBody", {}).get("content", {}).get("application/json", {})
@@ -91,7 +91,7 @@ def _bodies(case, examples, rng):
         fields = rng.sample(sorted(body), min(len(body), rng.randint(1, 3)))
         streamed = {"stream": True} if case.path in _LIMIT_FIELDS and rng.random() < 0.3 else {}
         bodies.append(rng.choice(examples) | streamed | {name: body[name] for name in fields})
-    bodies += [_spoil(blend, rng) for blend in bodies[2:]]
+    bodies += [spoil(blend, rng) for blend in bodies[2:]]
     return [json.dumps(_brief(body, case.path), default=str).encode() for body in bodies]
 
 
@@ -102,11 +102,11 @@ def _brief(body, path):
     return body | {name: 4 for name in _LENGTH_FIELDS if type(body.get(name)) is int and 4 < body[name] < 1024}
 
 
-def _spoil(value, rng, depth=0):
+def spoil(value, rng, depth=0):
     if not value or not isinstance(value, dict | list) or (depth and rng.random() < 0.25):
         return rng.choice(_AWKWARD)
     copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    copy[key] = _spoil(value[key], rng, depth + 1)
+    copy[key] = spoil(value[key], rng, depth + 1)
     return copy
 
 
@@ -117,13 +117,13 @@ def _record(operation, case, body, reply, findings):
         fault = repr(error)
     else:
         findings.accepted[operation.path] += response.is_success
-        fault = _fault(operation, response)
+        fault = fault_in(operation, response)
     findings.sent[operation.path] += 1
     if fault:
         findings.faults.append(f"{case.method} {case.formatted_path} {body!r:.2000}\n    {fault:.500}")
 
 
-def _fault(operation, response):
+def fault_in(operation, response):
     if response.is_server_error:
         return f"{response.status_code} {response.text}"
     if response.headers["content-type"].startswith("text/event-stream"):

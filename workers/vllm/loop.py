@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import chain
 from math import inf
 
 import zmq
@@ -12,14 +13,20 @@ from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.loop.endpoint import LAST_WORDS_MS, Endpoint
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.adapter import Adapter
+from kvrelay.workers.vllm.adapter.loras import LoraStore
 from kvrelay.workers.vllm.hub import Hub
+from kvrelay.workers.vllm.launch.nodes import Nodes
+
+_SWEEP_EVERY_S = 1.0  # For adapters' files.
 
 
 class AdapterLoop:
     def __init__(
         self,
         adapters: list[Adapter],
+        loras: LoraStore,
         hub: Hub,
+        nodes: Nodes,
         host: str,
         secret: bytes,
         limits: Limits,
@@ -30,7 +37,10 @@ class AdapterLoop:
         self._adapters = adapters
         for adapter in adapters:
             adapter.join(adapters)
+        self._loras = loras
+        self._sweep_at = 0.0
         self._hub = hub
+        self._nodes = nodes
         self._step_timeout_s = step_timeout_s
         self._context, self._poller = hub.socket.context, zmq.Poller()
         self._poller.register(hub.socket, zmq.POLLIN)
@@ -55,6 +65,8 @@ class AdapterLoop:
                         raise GroupBrokenError(self._failure)
                     for rank, adapter in enumerate(self._adapters):
                         self._turn(rank, adapter)
+                    if self._loras.num_slots:
+                        self._order_loras()
                     is_drained = all(publisher.is_drained for publisher in self._publishers)
             finally:
                 self._close_sockets(LAST_WORDS_MS if is_drained else 0)
@@ -86,6 +98,15 @@ class AdapterLoop:
                 self._adapters[message.rank].take_refusal(message)
         for endpoint in self._endpoints:
             endpoint.receive(ready)
+        while self._nodes.answers:
+            self._loras.take(self._nodes.answers.popleft())
+
+    def _order_loras(self) -> None:
+        if (now := time.monotonic()) >= self._sweep_at:
+            self._sweep_at = now + _SWEEP_EVERY_S
+            self._loras.keep_only(chain.from_iterable(adapter.wanted_loras() for adapter in self._adapters))
+        while self._loras.orders:
+            self._nodes.order(self._loras.orders.popleft())
 
     def _turn(self, rank: int, adapter: Adapter) -> None:
         publisher, orders = self._publishers[rank], adapter.jobs.orders

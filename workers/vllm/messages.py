@@ -3,6 +3,7 @@
 adapter ── Add, Abort ──▶ the front (child/__main__.py) ──▶ vLLM's own sockets ──▶ a scheduler
 adapter ◀─ Ready, Step ── the plug-in in each data-parallel rank's scheduler (child/scheduler.py)
         ── Spellings, Release, Use ──▶
+adapter ── PlaceLora, RemoveLora ──▶ each of vLLM's nodes (launch/lora_folders.py) ── Placed ──▶ adapter
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 
 from kvrelay.core.protocol.membership import Limits
-from kvrelay.core.protocol.wire import Drafts, Record, Request, Tagged, Token
+from kvrelay.core.protocol.wire import Adapter, Drafts, Image, Record, Request, Tagged, Token
 from kvrelay.workers.engine.step import Finish
 
 ADDRESS_VARIABLE = "KVRELAY_ADAPTER_ADDRESS"
@@ -22,6 +23,11 @@ BEAT_S = 0.25  # A plug-in sends a `Step` at least this often, while its process
 
 def plugin_name(rank: int) -> bytes:
     return b"rank %d" % rank
+
+
+def lora_path(digest: str) -> str:
+    """Within vLLM's working folder, so that it is the same on every node."""
+    return f"lora-{digest}"
 
 
 # To the front.
@@ -38,6 +44,8 @@ class Add(Tagged):
     exports: bool = False  # Its blocks are kept for a peer, until `Release`.
     ticket: bytes = b""  # Its KV is loaded from a peer, and is not used before `Use`.
     reports_hits: bool = False  # The cached blocks that it finds are announced as stored.
+    adapter: Adapter | None = None  # Its files are at `lora_path` on every node.
+    images: tuple[Image, ...] = ()
 
 
 class Abort(Tagged):
@@ -51,12 +59,14 @@ class Started(Tagged):
     """vLLM takes requests."""
 
     kv_format: dict[str, str] = {}  # For `Limits`.
+    takes_images: bool = False
 
 
 class Refused(Tagged):
     job: int
     rank: int
     reason: str
+    lacks_adapter: bool = False  # vLLM cannot load it, which is no fault of the request.
 
 
 # To a plug-in.
@@ -108,6 +118,8 @@ class Stored(Tagged):
     parent: bytes | None
     tokens: list[int]
     cache_salt: str
+    adapter_digest: str = ""
+    images: list[Image] = []  # Those that begin in these blocks, with positions within `tokens` and with no data.
 
 
 class Removed(Tagged):
@@ -144,6 +156,24 @@ class Step(Tagged):
     number: int = 0  # Consecutive, so that a lost one shows.
     turns: int = 0  # Of vLLM's loop, which turns as long as it has a job.
     drafts: Drafts | None = None  # Those that this step verified.
+
+
+# To and from a node.
+
+
+class PlaceLora(Tagged):
+    """Puts the adapter's files at `lora_path`."""
+
+    adapter: Adapter
+
+
+class RemoveLora(Tagged):
+    digest: str
+
+
+class Placed(Tagged):
+    digest: str
+    has_failed: bool  # That node's log has the cause.
 
 
 ToFront = Add | Abort

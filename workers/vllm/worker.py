@@ -14,8 +14,10 @@ from kvrelay.kvtransfer.transport import Transport
 from kvrelay.workers.startup import interface
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.adapter import TRANSPORT, Adapter
+from kvrelay.workers.vllm.adapter.loras import LoraStore
 from kvrelay.workers.vllm.hub import Hub
 from kvrelay.workers.vllm.launch.group import LOOK_EVERY_S
+from kvrelay.workers.vllm.launch.images import image_obstacle
 from kvrelay.workers.vllm.launch.nodes import Nodes
 from kvrelay.workers.vllm.loop import AdapterLoop
 from kvrelay.workers.vllm.rank import VllmRank
@@ -74,12 +76,14 @@ class VllmWorker(VllmRank):
         config = setup.config
         fingerprint = interface.fingerprint(config, setup.checkpoint, self) | limits.kv_format
         identity = Identity(fingerprint | {"block size": str(limits.block_size)}, b"", self._replicas[0].block_bytes)
+        hub, nodes, step_timeout_s, clock = self._hub, self._nodes, config.step_timeout_s, time.monotonic
+        loras = LoraStore(config.lora_slots, nodes.count, 2 * step_timeout_s, clock)
         adapters = [
-            Adapter(ready, len(self._replicas), setup.role, identity, secret, config.worker_timeout_s, time.monotonic)
+            Adapter(ready, len(self._replicas), setup.role, identity, secret, config.worker_timeout_s, clock, loras)
             for ready in self._replicas
         ]
         self.loop = AdapterLoop(
-            adapters, self._hub, host, secret, limits, config.step_timeout_s, hands_off=config.may_hand_off
+            adapters, loras, hub, nodes, host, secret, limits, step_timeout_s, hands_off=config.may_hand_off
         )
         self._watcher = start_thread("vllm watch", self._watch)
 
@@ -110,8 +114,11 @@ class VllmWorker(VllmRank):
                     self._hub.send(message.rank, spellings)
             if problem := self._nodes.problem():
                 raise StartupError(f"vLLM failed to start{problem}")
-        for ready in replicas.values():
-            ready.limits.kv_format = started.kv_format
+        if (obstacle := image_obstacle(self._setup)) is None and not started.takes_images:
+            obstacle = "vLLM runs this model without its vision tower"
+        for limits in (ready.limits for ready in replicas.values()):
+            limits.kv_format = started.kv_format
+            limits.takes_images, limits.image_obstacle = obstacle is None, obstacle or ""
         return [replicas[rank] for rank in sorted(replicas)]
 
     def _watch(self) -> None:

@@ -7,19 +7,25 @@ from kvrelay.kvtransfer.handoff import Identity
 from kvrelay.workers.engine.output_publisher import OutputPublisher
 from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.adapter import Adapter
-from tests.simulation.scenario import REFUSED_MIN_P, REFUSED_SALT, VOCABULARY
+from kvrelay.workers.vllm.adapter.loras import LoraStore
+from tests.simulation.scenario import VOCABULARY
 from tests.simulation.workers import adapted_books
+from tests.simulation.workers.toy_front import ToyFront, ToyNodes
 from tests.simulation.workers.toy_vllm import ToyVllm
 from tests.simulation.workers.worker import Watched, Worker
 from tests.simulation.world import ViolationError
 
 _WATCH_S = 0.2  # A worker takes up to this long to see that its vLLM has died.
 _PLUGIN_LINK_S = 0.001
+_KEEP_LORAS_S = 0.05  # Far too short for a real step, so that files are removed and placed again.
 
 
 def start_vllm_worker(cluster, seat, name):
     count = cluster.scenario.num_ranks[seat]
-    ranks = [AdaptedWorker(cluster, seat, f"{name}-{rank}", rank, count) for rank in range(count)]
+    inputs, ranks = cluster.scenario.inputs, []
+    loras = LoraStore(inputs.slots if inputs else 0, count, _KEEP_LORAS_S, cluster.world.clock)
+    nodes = ToyNodes(cluster, loras, ranks)
+    ranks += (AdaptedWorker(cluster, seat, f"{name}-{rank}", rank, count, nodes) for rank in range(count))
     for rank in ranks:
         rank.ranks = ranks
         rank.engine.join([it.engine for it in ranks])
@@ -30,7 +36,7 @@ def start_vllm_worker(cluster, seat, name):
 class AdaptedWorker(Worker):
     books = adapted_books
 
-    def __init__(self, cluster, seat, name, rank, num_ranks):
+    def __init__(self, cluster, seat, name, rank, num_ranks, nodes):
         super().__init__(cluster, seat, name)
         scenario, config = cluster.scenario, cluster.scenario.config
         limits = Limits(scenario.max_model_len, VOCABULARY, config.block_size, takes_adapters=True, takes_images=True)
@@ -38,11 +44,12 @@ class AdaptedWorker(Worker):
         role, identity = scenario.roles[seat], Identity({"engine": "toy"}, b"", ready.block_bytes)
         with self._seeded_leases():
             self.engine = Adapter(
-                ready, num_ranks, role, identity, b"simulation", config.worker_timeout_s, self.world.clock
+                ready, num_ranks, role, identity, b"simulation", config.worker_timeout_s, self.world.clock, nodes.loras
             )
         self.engine.class_delay_s = scenario.patience_s
         self.publisher = OutputPublisher(self.engine)
         self.vllm = ToyVllm(cluster, self, rank)
+        self.nodes, self._front = nodes, ToyFront(cluster, self)
         self.pool = self.vllm.pool
         self.request_ids = {}  # By job.
         self.has_lost_steps = False
@@ -85,6 +92,9 @@ class AdaptedWorker(Worker):
         else:
             self._carry("from plug-in", _PLUGIN_LINK_S, self._hear, self.engine.take_step, _copy(step))
 
+    def refuse(self, refusal):
+        self._hear(self.engine.take_refusal, refusal)
+
     def _hear(self, take, message):
         self._calls.append((take, (message,)))  # Its socket takes it even while the process is frozen.
         self.do(self._wake)
@@ -100,6 +110,7 @@ class AdaptedWorker(Worker):
             return
         while orders:
             self._pass_on(_copy(orders.popleft()))
+        self.nodes.follow_orders()
         self.publisher.send(self)
         if orders:
             self.publisher.due_at = 0.0
@@ -108,16 +119,9 @@ class AdaptedWorker(Worker):
     def _pass_on(self, order):
         self.world.log(self.name, f"-> {type(order).__name__} {order.job} of {self.request_ids[order.job]}")
         if isinstance(order, messages.ToFront):
-            self._carry("front", self._scenario.front_s, self.vllm.do, self._pass_front, order)
+            self._carry("front", self._scenario.front_s, self.vllm.do, self._front.take, order)
         elif not self._cluster.faults.loses(self, order):
             self._carry("to plug-in", _PLUGIN_LINK_S, self.vllm.do, self.vllm.take, order)
-
-    def _pass_front(self, order):
-        is_add = isinstance(order, messages.Add)
-        if is_add and (order.cache_salt == REFUSED_SALT or order.sampling.get("min_p") == REFUSED_MIN_P):
-            self._hear(self.engine.take_refusal, messages.Refused(order.job, order.rank, "no"))
-        else:
-            self.vllm.take(order)
 
     def _carry(self, link, most_s, action, *args):
         now = self.world.now
@@ -139,7 +143,8 @@ class AdaptedWorker(Worker):
     def _note_fallback(self, failure):
         sequence, reason = failure
         if reason.startswith("vLLM"):  # The `Importer` has the others among its events.
-            is_refused = "refuses" in str(self._scenario.truths[sequence.request.id].finish.error)
+            error = str(self._scenario.truths[sequence.request.id].finish.error)
+            is_refused = "refuses" in error or "adapter" in error
             self._note_failure(sequence.request.key, "vLLM refuses it" if is_refused else reason)
 
 

@@ -16,7 +16,7 @@ def phase(worker, sequence):
 
 def _sequences(adapter):
     jobs, isolation = (job.sequence for job in adapter.jobs.by_number.values()), adapter.isolation
-    return [*adapter._queue, *jobs, *isolation.waiting, *filter(None, [isolation.suspect])]
+    return [*adapter._placing, *adapter._queue, *jobs, *isolation.waiting, *filter(None, [isolation.suspect])]
 
 
 def remains(worker, request_id, cancelled_by):

@@ -13,13 +13,16 @@ class ToyJob:
         self.state = "waiting"  # Or compiling, loading, received, running, ended.
         self.ticket = add.ticket  # Until its load begins.
         self.tokens = list(add.tokens)
-        self.slots = toy_model.right_slots(add.tokens, add.cache_salt)  # What its KV should be.
+        self.slots = toy_model.right_slots(
+            add.tokens, add.cache_salt, add.adapter, add.images
+        )  # What its KV should be.
         self.router_hashes = []
         self.blocks = []
         self.num_computed = 0
         self.num_cached = 0  # Blocks.
         self.hits = None
         self.is_copying = False
+        self._weights = toy_model._root(add.adapter.digest) if add.adapter else 0
         self._params = wire.SamplingParams(add.sampling["max_tokens"], seed=add.sampling.get("seed") or 0)
         self._matcher = toy_model.make_matcher(add.constraint) if add.constraint else None
 
@@ -48,6 +51,6 @@ class ToyJob:
         elif len(self.tokens) + 1 == len(self.add.tokens) + self._params.max_tokens:
             generated.finish = LENGTH
         self.tokens.append(token)
-        self.slots.append(hash((self.slots[-1], token)))
+        self.slots.append(toy_model._next_slot(self.slots[-1], token, self._weights))
         generated.tokens.append(wire.Token(token))
         return generated

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from kvrelay.core.protocol.block_hashes import HashInputs
-from kvrelay.workers.vllm.child.translation import KvEventCollector
+from kvrelay.workers.vllm.child.translation import KvEventCollector, image_identifier
 from tests.simulation.world import ViolationError
 
 
@@ -14,7 +14,8 @@ class BlockStored:
     block_hashes: list[bytes]
     parent_block_hash: bytes | None
     token_ids: list[int]
-    extra_keys: list[tuple[str] | None]
+    extra_keys: list[tuple | None]
+    lora_name: str | None
     group_idx: int = 0
 
 
@@ -97,7 +98,9 @@ class ToyPool:
         size, first, end = self.size, job.num_cached, job.num_computed // self.size
         if first >= end:
             return
-        self._hasher.extend(job.router_hashes, job.tokens, HashInputs(job.add.cache_salt))
+        self._hasher.extend(
+            job.router_hashes, job.tokens, HashInputs(job.add.cache_salt, job.add.adapter, job.add.images)
+        )
         for index in range(first, end):
             block, theirs = job.blocks[index], self._hash(job, index)
             self._counts["vLLM: a block is cached twice"] += bool(self._copies.get(theirs))
@@ -126,12 +129,24 @@ class ToyPool:
         job.blocks.append(block)
 
     def _hash(self, job, index):
-        return b"%d" % job.slots[(index + 1) * self.size - 1]
+        end = (index + 1) * self.size
+        covered = [job.tokens[it.start : min(it.end, end)] for it in job.add.images if it.start < end]
+        return b"%d %a" % (job.slots[end - 1], covered)  # No slot depends on the tokens under an image.
 
     def _announce(self, job, first, end):
-        hashes, salt = [self._hash(job, index) for index in range(first, end)], job.add.cache_salt
+        hashes, lora = (
+            [self._hash(job, index) for index in range(first, end)],
+            job.add.adapter and job.add.adapter.digest,
+        )
         parent, tokens = self._hash(job, first - 1) if first else None, job.tokens[first * self.size : end * self.size]
-        self._events.append(BlockStored(hashes, parent, tokens, [(salt,) if salt and not first else None]))
+        keys = [self._extra_keys(job.add, index * self.size) for index in range(first, end)]
+        self._events.append(BlockStored(hashes, parent, tokens, keys, lora))
+
+    def _extra_keys(self, add, start):
+        keys = [add.adapter.digest] if add.adapter else []
+        inside = (it for it in add.images if it.start < start + self.size and start < it.end)
+        keys += [(image_identifier(it), it.start - start) for it in inside]
+        return (*keys, add.cache_salt) if add.cache_salt and not start else tuple(keys) or None
 
     def _check_contents(self, block):
         if block in self._cached and self.memory[block] != self._cached[block][2]:

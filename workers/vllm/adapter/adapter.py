@@ -21,6 +21,7 @@ from kvrelay.workers.vllm import messages
 from kvrelay.workers.vllm.adapter.gauges import Gauges
 from kvrelay.workers.vllm.adapter.imports import Import, Imports
 from kvrelay.workers.vllm.adapter.jobs import Job, Jobs
+from kvrelay.workers.vllm.adapter.loras import LoraSlots, LoraStore, Placement
 from kvrelay.workers.vllm.adapter.places import CLASS_DELAY_S, give_place, place_of
 from kvrelay.workers.vllm.adapter.pool_mirror import PoolMirror
 from kvrelay.workers.vllm.adapter.suspects import Isolation
@@ -37,6 +38,11 @@ def _follows_gap(step: messages.Step, last: messages.Step | None) -> bool:
     return step.number > 1 and step.turns > (1 if step.seconds else 0)
 
 
+def _lacks_adapter(request: wire.Request) -> Finish:
+    assert request.adapter is not None
+    return Finish("error", f"The adapter {request.adapter.name!r} could not be loaded. The server's log has the cause.")
+
+
 class Adapter:
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Adapter:
         secret: bytes,
         timeout_s: float,
         clock: Callable[[], float],
+        loras: LoraStore | None = None,
     ) -> None:
         self.outbox = EngineOutbox()
         self.clock = clock
@@ -65,6 +72,9 @@ class Adapter:
         self._streams: dict[wire.RequestKey, Stream] = {}
         self._prefills: dict[wire.RequestKey, Sequence] = {}  # Prompts that are being computed for peers.
         self._queue: list[Sequence] = []  # Those that are with neither vLLM nor a peer yet, in order.
+        self._loras = loras
+        self._slots = LoraSlots(loras) if loras and loras.num_slots else None
+        self._placing: dict[Sequence, Placement] = {}  # Those that join the queue once vLLM has their adapters' files.
         self._last: messages.Step | None = None
 
     @property
@@ -85,7 +95,11 @@ class Adapter:
 
     def queued(self) -> Iterator[Sequence]:
         jobs = (job.sequence for job in self.jobs.by_number.values() if job.sequence.source is None)
-        return (sequence for sequence in chain(jobs, self._queue) if sequence.started_at is None)
+        return (sequence for sequence in chain(jobs, self._queue, self._placing) if sequence.started_at is None)
+
+    def wanted_loras(self) -> Iterator[str]:
+        sequences = chain(self.streams(), self._prefills.values())
+        return (it.request.adapter.digest for it in sequences if it.request.adapter)
 
     def snapshot(self) -> wire.CacheEvents:
         return self.pool.snapshot()
@@ -137,6 +151,8 @@ class Adapter:
     def schedule(self) -> None:
         """Passes on what may begin. Call it after any event."""
         isolation, queue = self.isolation, self._queue
+        if self._placing:
+            self._follow_placements()
         self._gauges.skip_idle_time()
         isolation.choose(has_others=bool(queue or self.jobs.by_number or self._imports.open))
         if isolation.is_on:
@@ -167,6 +183,8 @@ class Adapter:
             if job := self.jobs.by_number.get(number):
                 self._note_begun(job)
                 job.sequence.num_computed = end
+                if self._slots and (adapter := job.sequence.request.adapter):
+                    self._slots.use(adapter.digest)
         for output in step.outputs:
             if job := self.jobs.answered(output.job):
                 self._take_output(job, output)
@@ -179,11 +197,17 @@ class Adapter:
         self.jobs.awaits_turn = False
         if job := self.jobs.answered(refusal.job):
             finish = Finish("error", f"vLLM refuses the request: {refusal.reason}", is_invalid=True)
+            if refusal.lacks_adapter:
+                finish = _lacks_adapter(job.sequence.request)
             self._take_output(job, messages.Generated(job.number, [], finish))
             self._follow_imports()
 
     def status(self) -> wire.Status:
-        return self._gauges.status([*self.streams(), *self._prefills.values()], self._queue)
+        status = self._gauges.status([*self.streams(), *self._prefills.values()], [*self._queue, *self._placing])
+        if self._slots:
+            running = (job.sequence.request.adapter for job in self.jobs.by_number.values() if job.has_begun)
+            status.adapters = self._slots.status(adapter.digest for adapter in running if adapter)
+        return status
 
     def _take(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -193,10 +217,36 @@ class Adapter:
         sequence.expected_hit = self.pool.count_hits(hashes) * self.block_size
         others = (it for it in chain(self.streams(), self._prefills.values()) if it is not sequence)
         give_place(sequence, others, self._gauges.speeds.prefill.seconds_each, self.class_delay_s)
-        if request.isolated_tokens > 0:
+        if request.adapter:
+            assert self._loras is not None
+            self._placing[sequence] = self._loras.place(request.adapter)
+        else:
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.request.isolated_tokens > 0:
             self.isolation.waiting[sequence] = None
         else:
             insort(self._queue, sequence, key=place_of)
+
+    def _follow_placements(self) -> None:
+        for sequence, placement in list(self._placing.items()):
+            if placement.state == "placed":
+                del self._placing[sequence]
+                self._enqueue(sequence)
+            elif placement.state == "failed":
+                self._fail(sequence, _lacks_adapter(sequence.request))
+
+    def _fail(self, sequence: Sequence, finish: Finish) -> None:
+        """Of one that has no job."""
+        key = sequence.request.key
+        if self._is_prefill(sequence):
+            self._exporter.revoke(key, finish.error or "")
+            del self._prefills[key]
+            self._drop(sequence)
+        else:
+            self.outbox.outputs[sequence.owner].append(self._streams[key].output([], None, finish))
+            self._end(sequence)
 
     def _is_prefill(self, sequence: Sequence) -> bool:
         return self._prefills.get(sequence.request.key) is sequence
@@ -298,5 +348,6 @@ class Adapter:
         self.milestones += 1
         self.jobs.abort(sequence)
         self.isolation.discard(sequence)
+        self._placing.pop(sequence, None)
         if sequence in self._queue:
             self._queue.remove(sequence)

@@ -60,10 +60,12 @@ class Jobs:
                 request.cache_salt,
                 self._clock() - place_of(sequence),
                 PREFILL_ONLY if exports else vllm_sampling(params, output, self._ready.limits.sampling),
-                replace(request, prompt=[], output=output, block_hashes=b"") if is_constrained else None,
+                replace(request, prompt=[], output=output, block_hashes=b"", images=()) if is_constrained else None,
                 exports,
                 ticket,
                 self.reports_hits,
+                request.adapter,
+                request.images,
             )
         )
         return job

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from kvrelay.core.protocol.block_hashes import BlockHash, BlockHasher, HashInputs
-from kvrelay.core.protocol.wire import DEVICE, CacheEvents
+from kvrelay.core.protocol.wire import DEVICE, Adapter, CacheEvents, Image
 from kvrelay.workers.engine.cache.changes import CacheChanges
 from kvrelay.workers.vllm.messages import Cleared, KvEvent, Removed, Stored
 
@@ -14,7 +14,7 @@ class PoolMirror:
         self.num_blocks = self.num_free = num_blocks
         self.changes = CacheChanges()
         self._hasher = hasher
-        self._ours: dict[bytes, BlockHash] = {}  # By vLLM's hash.
+        self._ours: dict[bytes, tuple[BlockHash, int]] = {}  # By vLLM's hash: ours, and the position after the block.
         self._cached: set[BlockHash] = set()
 
     @property
@@ -35,16 +35,24 @@ class PoolMirror:
     def apply(self, event: KvEvent) -> None:
         match event:
             # A block whose parent is not known cannot be hashed, and no router could find it.
-            case Stored(theirs, parent, tokens, salt) if parent is None or parent in self._ours:
-                ours = self._hasher.chain(None if parent is None else self._ours[parent], tokens, HashInputs(salt))
-                for their_hash, block_hash in zip(theirs, ours, strict=True):
-                    if block_hash not in self._cached:
-                        self._ours[their_hash] = block_hash
-                        self._cached.add(block_hash)
-                        self.changes.record(block_hash, DEVICE, stored=True)
+            case Stored(_, None):
+                self._store(event, None, 0)
+            case Stored(_, bytes(parent)) if parent in self._ours:
+                self._store(event, *self._ours[parent])
             case Removed(theirs):
-                for block_hash in filter(None, (self._ours.pop(their_hash, None) for their_hash in theirs)):
+                for block_hash, _ in filter(None, (self._ours.pop(their_hash, None) for their_hash in theirs)):
                     self._cached.remove(block_hash)
                     self.changes.record(block_hash, DEVICE, stored=False)
             case Cleared():
                 self.apply(Removed(list(self._ours)))
+
+    def _store(self, event: Stored, parent: BlockHash | None, position: int) -> None:
+        adapter = Adapter("", event.adapter_digest) if event.adapter_digest else None
+        images = tuple(Image(it.digest, position + it.start, position + it.end) for it in event.images)
+        ours = self._hasher.chain(parent, event.tokens, HashInputs(event.cache_salt, adapter, images), position)
+        for their_hash, block_hash in zip(event.hashes, ours, strict=True):
+            position += self._hasher.block_size
+            if block_hash not in self._cached:
+                self._ours[their_hash] = block_hash, position
+                self._cached.add(block_hash)
+                self.changes.record(block_hash, DEVICE, stored=True)

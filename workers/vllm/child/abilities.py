@@ -18,6 +18,7 @@ _KV_FIELDS = {
     "cache_config": """cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype
         kv_sharing_fast_prefill sliding_window_cache_dtype swa_bounded_replay""",
     "load_config": "load_format model_loader_extra_config",
+    "lora_config": "lora_dtype",
     "attention_config": "backend_per_kind indexer_kv_dtype use_non_causal",
 }
 
@@ -36,6 +37,7 @@ def describe(scheduler: Any) -> Ready:
         manager.coordinator.single_type_managers[index].block_size,
         _sampling_limits(config),
         speculation=_speculation(config),
+        takes_adapters=config.lora_config is not None,
     )
     return Ready(
         config.parallel_config.data_parallel_index,

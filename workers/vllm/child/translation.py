@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from kvrelay.core.protocol.wire import Drafts, Token
+from kvrelay.core.protocol.wire import Drafts, Image, Token
 from kvrelay.workers.vllm.messages import Cleared, Generated, KvEvent, Removed, Stored
 
 
@@ -27,6 +27,16 @@ def count_drafts(scheduled: Any, outputs: list[Generated]) -> Drafts | None:
             drafts.proposed += len(verified[name]) - forbidden.get(name, 0)
             drafts.accepted += len(output.tokens) - 1
     return drafts
+
+
+def image_identifier(image: Image) -> str:
+    """Its name in vLLM's caches and block hashes. KV events tell only this and its start, so it has the length too."""
+    return f"{image.digest.hex()}-{image.num_tokens}"
+
+
+def embedded_span(is_embed: list[bool]) -> slice:
+    """vLLM's range of an image has the markers around it, and ours runs from its first embedding to its last."""
+    return slice(is_embed.index(True), len(is_embed) - is_embed[::-1].index(True))
 
 
 class KvEventCollector:
@@ -52,9 +62,19 @@ class KvEventCollector:
                 self._events.append(Removed([it for it in event.block_hashes if not self._is_cached(it)]))
             # Otherwise it is part of a block, or a sliding window has left some of the blocks out.
             elif kind == "BlockStored" and len(event.token_ids) == len(event.block_hashes) * self._block_size:
-                keys = event.extra_keys[0] if event.extra_keys and event.parent_block_hash is None else None
-                salt = keys[-1] if keys else ""
-                self._events.append(Stored(event.block_hashes, event.parent_block_hash, event.token_ids, salt))
+                self._events.append(self._stored(event))
+
+    def _stored(self, event: Any) -> Stored:
+        """A block's keys are the adapter's name, a pair for each image in it, and the salt. Any may be missing."""
+        stored = Stored(event.block_hashes, event.parent_block_hash, event.token_ids, "", event.lora_name or "")
+        for index, keys in enumerate(event.extra_keys or ()):
+            for key in (keys or ())[bool(event.lora_name) :]:
+                if isinstance(key, str):
+                    stored.cache_salt = key
+                elif key[1] >= 0:  # The image begins in this block.
+                    (digest, length), start = key[0].split("-"), index * self._block_size + key[1]
+                    stored.images.append(Image(bytes.fromhex(digest), start, start + int(length)))
+        return stored
 
     def get_publisher_config(self) -> None:
         """There is no socket to describe."""

@@ -15,6 +15,7 @@ from kvrelay.core.vllm.environment import find_python
 from kvrelay.core.vllm_settings import engine_arguments
 from kvrelay.workers.engine.step import MOST_DRAFTS
 from kvrelay.workers.startup.interface import WorkerSetup
+from kvrelay.workers.vllm.launch.images import image_obstacle
 from kvrelay.workers.vllm.messages import ADDRESS_VARIABLE, KEY_VARIABLE
 
 TOKENIZER_LINK = "tokenizer"
@@ -22,6 +23,9 @@ DRAFT_LINK = "draft"
 _DEFAULT_DRAFTS = 4  # vLLM needs a length, and keeps to it at every step.
 _CPU_CONNECTOR = {"kv_buffer_device": "cpu", "kv_connector_module_path": "kvrelay.workers.vllm.child.quiet_connector"}
 _MOST_CPU_KV_BYTES = 4 * 2**30
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others.
+# It would set memory aside for these. The frontends limit the images, and their number may change while it runs.
+_ONLY_IMAGES = ["--limit-mm-per-prompt", json.dumps({"video": 0, "audio": 0})]
 
 
 class Launch(Tagged):
@@ -61,7 +65,8 @@ def command(setup: WorkerSetup, launch: Launch) -> list[str]:
         if data_parallel_size(settings) > 1:
             ours |= {"data-parallel-address": launch.head, "data-parallel-rpc-port": launch.ports[1]}
     words = [word for name, value in ours.items() if value is not None for word in (f"--{name}", str(value))]
-    words += ["--enable-prefix-caching", "--language-model-only", "--disable-log-stats", *settings]
+    words += _ONLY_IMAGES if image_obstacle(setup) is None else ["--language-model-only"]
+    words += [*_lora_flags(config), "--enable-prefix-caching", "--disable-log-stats", *settings]
     python = find_python(config.vllm_python)
     if launch.node_rank:
         return [python, "-m", "vllm.entrypoints.cli.main", "serve", launch.model_link, "--headless", *words]
@@ -118,6 +123,13 @@ def _connector(setup: WorkerSetup) -> dict[str, str]:
         "kv_role": "kv_producer" if setup.role == "prefill" else "kv_consumer",
         "kv_load_failure_policy": "fail",  # The adapter then computes all of the prompt, in other blocks.
     } | ({} if setup.gpu else _CPU_CONNECTOR)
+
+
+def _lora_flags(config: ServeConfig) -> list[str]:
+    if not config.lora_slots:
+        return []
+    rank = next(it for it in _LORA_RANKS if it >= config.lora_rank)
+    return ["--enable-lora", "--max-loras", str(config.lora_slots), "--max-lora-rank", str(rank)]
 
 
 def _speculation(config: ServeConfig) -> dict[str, Any]:

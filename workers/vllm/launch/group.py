@@ -6,6 +6,7 @@ from kvrelay.core.protocol.wire import Tagged
 from kvrelay.workers.startup.interface import WorkerSetup
 from kvrelay.workers.vllm.launch.command import DRAFT_LINK, TOKENIZER_LINK, Launch, command, environment
 from kvrelay.workers.vllm.launch.process import VllmProcess
+from kvrelay.workers.vllm.messages import Placed, PlaceLora, RemoveLora
 
 LOOK_EVERY_S = 1.0  # For vLLM's health.
 
@@ -26,7 +27,7 @@ class Failed(Tagged):
     cause: str
 
 
-Message = Join | Launch | Serving | Failed
+Message = Join | Launch | Serving | Failed | PlaceLora | RemoveLora | Placed
 decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

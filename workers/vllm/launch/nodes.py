@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import deque
 
 from msgspec.structs import replace
 
@@ -13,21 +14,26 @@ from kvrelay.workers.startup.interface import WorkerSetup
 from kvrelay.workers.vllm.launch import group
 from kvrelay.workers.vllm.launch.command import Launch
 from kvrelay.workers.vllm.launch.layout import divide
+from kvrelay.workers.vllm.launch.lora_folders import LoraFolders
 from kvrelay.workers.vllm.launch.process import VllmProcess
+from kvrelay.workers.vllm.messages import Placed, PlaceLora, RemoveLora
 
 _JOIN_TIMEOUT_S = 60  # A follower has made its imports before it is given the address.
 
 
 class Nodes:
-    """Call `open`, `gather` and `launch` in turn. One thread at a time may use it."""
+    """Call `open`, `gather` and `launch` in turn. One thread at a time may use it, apart from `order` and `answers`."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self.key = secrets.token_bytes(32)  # Of the child's connections. It does not get the cluster's secret.
         self.num_replicas = data_parallel_size(setup.config.vllm_args_of(setup.role))
+        self.count = 0  # Of the nodes, once they are launched.
+        self.answers: deque[Placed] = deque()  # Each node gives one to each `PlaceLora`.
         self._setup = setup
         self._ranks = {0: group.Join(0, "", setup.host, setup.gpu)}
         self._mailbox: Mailbox[group.Message] | None = None
         self._process: VllmProcess | None = None
+        self._loras: LoraFolders | None = None
 
     @property
     def stage(self) -> str:
@@ -55,13 +61,21 @@ class Nodes:
         parts = divide([it.host for it in ranks], len(ranks) // self.num_replicas)
         with bind(host, 0) as first, bind(host, 0) as second:
             ports = first.getsockname()[1], second.getsockname()[1]
-        common = Launch(0, len(parts), [], sharers, adapter_address, self.key, model_link, host, ports)
+        self.count = len(parts)
+        common = Launch(0, self.count, [], sharers, adapter_address, self.key, model_link, host, ports)
         for index, part in enumerate(parts):
             launch = replace(common, node_rank=index, gpus=[ranks[rank].gpu for rank in part])
             if self._mailbox and index:
                 self._mailbox.send(launch, part[0])
             else:
                 self._process = group.start_vllm(setup, launch, host)
+                self._loras = LoraFolders(self._process.folder, setup.find_adapter, self.answers.append)
+
+    def order(self, order: PlaceLora | RemoveLora) -> None:
+        assert self._loras is not None
+        self._loras.take(order)
+        if self._mailbox:
+            self._mailbox.send(order)
 
     def mark_serving(self) -> None:
         assert self._process is not None
@@ -71,11 +85,14 @@ class Nodes:
 
     def problem(self) -> str | None:
         """Why vLLM cannot serve, if that is so. It ends a sentence that begins with "vLLM failed"."""
-        match self._mailbox.receive(0) if self._mailbox else None:
-            case group.Failed(host, cause):
-                return f" on {host}: {cause}"
-            case Lost(rank):
-                return f": the worker's rank {rank} was lost"
+        while self._mailbox and (message := self._mailbox.receive(0)) is not None:
+            match message:
+                case group.Failed(host, cause):
+                    return f" on {host}: {cause}"
+                case Lost(rank):
+                    return f": the worker's rank {rank} was lost"
+                case Placed():
+                    self.answers.append(message)
         problem = self._process.problem() if self._process else None
         return problem and f": {problem}"
 
@@ -83,5 +100,7 @@ class Nodes:
         if self._mailbox:
             self._mailbox.close()
             self._mailbox = None
+        if self._loras:
+            self._loras.close()
         if self._process:
             self._process.close()

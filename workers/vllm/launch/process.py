@@ -30,7 +30,10 @@ watch() {
 }
 (exec >/dev/null 2>&1; watch "$0" &)
 exec "$@" 3<&-"""
-_ENTRY_POINTS = "[vllm.general_plugins]\nkvrelay = kvrelay.workers.vllm.child.loopback:install\n"
+_ENTRY_POINTS = """[vllm.general_plugins]
+kvrelay = kvrelay.workers.vllm.child.loopback:install
+kvrelay_loras = kvrelay.workers.vllm.child.loras:install
+"""
 _OUR_PACKAGES = ("kvrelay", "llguidance")  # The child gets these from our environment, and the rest from its own.
 
 
@@ -45,7 +48,8 @@ class VllmProcess:
         self._family: list[psutil.Process] = []
         self._is_serving = False
         self._prints_all = "VLLM_LOGGING_LEVEL" in environment
-        folder = Path(tempfile.mkdtemp(prefix="kvrelay-vllm-", dir="/tmp"))  # Its sockets' paths must be short.
+        # Its sockets' paths must be short.
+        self.folder = folder = Path(tempfile.mkdtemp(prefix="kvrelay-vllm-", dir="/tmp"))
         for name, target in (links | {name: _folder_of(name) for name in _OUR_PACKAGES}).items():
             (folder / name).symlink_to(target)
         (record := folder / "kvrelay_child-0.dist-info").mkdir()

@@ -5,6 +5,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import deepcopy
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -14,6 +15,7 @@ from kvrelay.core.protocol import sockets, wire
 from kvrelay.core.protocol.membership import Member
 from kvrelay.workers.collectives.group_errors import GroupBrokenError
 from kvrelay.workers.vllm import messages
+from kvrelay.workers.vllm.adapter.loras import LoraStore
 from kvrelay.workers.vllm.hub import Hub
 from kvrelay.workers.vllm.loop import AdapterLoop
 from tests.support.clients import wait_for
@@ -24,6 +26,11 @@ from tests.workers.vllm.setups import HOST, SECRET
 RANKS, KEY = [RANK_0, RANK_1], b"the child's key"
 
 
+def make_loop(adapters, hub, step_timeout_s):
+    loras, nodes, limits = LoraStore(0, 1, 60, time.monotonic), SimpleNamespace(answers=[]), READY[RANK_0].limits
+    return AdapterLoop(adapters, loras, hub, nodes, HOST, SECRET, limits, step_timeout_s, hands_off=True)
+
+
 class Rig(ExitStack):
     """The test's thread is both the router and vLLM."""
 
@@ -32,7 +39,7 @@ class Rig(ExitStack):
         self.tokens, self._context = defaultdict(list), zmq.Context()
         self.callback(self._context.destroy, 0)
         hub, adapters = Hub(zmq.Context(), HOST, KEY), [make_adapter(it, time.monotonic) for it in RANKS]
-        loop = AdapterLoop(adapters, hub, HOST, SECRET, READY[RANK_0].limits, step_timeout_s, hands_off=True)
+        loop = make_loop(adapters, hub, step_timeout_s)
         self._front = self._connect(hub.address, KEY, messages.FRONT)
         self._front.send(msgspec.msgpack.encode(messages.Started()))
         assert hub.socket.poll(20_000)  # As in a real start, the front is known before it is given a job.
@@ -109,7 +116,7 @@ def test_closing_the_loop_closes_its_sockets_whether_it_runs_or_never_ran():
         assert rig.hub.socket.context.closed
         rig.running.result(20)
     hub, adapters = Hub(zmq.Context(), HOST, KEY), [make_adapter(RANK_0, time.monotonic)]
-    loop = AdapterLoop(adapters, hub, HOST, SECRET, READY[RANK_0].limits, 60, hands_off=True)
+    loop = make_loop(adapters, hub, 60)
     loop.close()
     assert hub.socket.context.closed
     loop.run()

@@ -10,7 +10,7 @@ PROGRAM = """
 import importlib, importlib.machinery, pkgutil, sys
 from unittest.mock import MagicMock
 
-PRESENT = {"kvrelay", "llguidance", "msgspec", "numpy", "zmq", *sys.stdlib_module_names}
+PRESENT = {"kvrelay", "llguidance", "msgspec", "numpy", "PIL", "zmq", *sys.stdlib_module_names}
 MOCKED = {"vllm", "torch", "uvloop"}
 
 class Environment:

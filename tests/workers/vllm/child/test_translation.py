@@ -6,17 +6,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kvrelay.core.protocol.wire import Drafts, Token
-from kvrelay.workers.vllm.child.translation import KvEventCollector, count_drafts, scored_tokens
+from kvrelay.core.protocol.wire import Drafts, Image, Token
+from kvrelay.workers.vllm.child.translation import (
+    KvEventCollector,
+    count_drafts,
+    embedded_span,
+    image_identifier,
+    scored_tokens,
+)
 from kvrelay.workers.vllm.messages import Cleared, Generated, Removed, Stored
 
 GROUP, BLOCK_SIZE = 1, 2
 
 
 class BlockStored:
-    def __init__(self, hashes, tokens, parent=None, extra_keys=None, group=GROUP):
+    def __init__(self, hashes, tokens, parent=None, extra_keys=None, group=GROUP, lora_name=None):
         self.block_hashes, self.token_ids, self.parent_block_hash = hashes, tokens, parent
-        self.extra_keys, self.group_idx = extra_keys, group
+        self.extra_keys, self.group_idx, self.lora_name = extra_keys, group, lora_name
 
 
 class BlockRemoved:
@@ -56,13 +62,26 @@ def test_drafts_are_counted_without_padding_and_without_those_of_an_aborted_job(
 
 def test_only_a_prompts_first_block_carries_the_salt():
     first = BlockStored([b"a", b"b"], [1, 2, 3, 4], extra_keys=[("salt",), None])
-    later = BlockStored([b"c"], [5, 6], b"b", extra_keys=[("adapter",)])
+    later = BlockStored([b"c"], [5, 6], b"b", extra_keys=[("digest",)], lora_name="digest")
     unsalted = BlockStored([b"d"], [1, 2], extra_keys=[None])
     assert collect(first, later, unsalted) == [
         Stored([b"a", b"b"], None, [1, 2, 3, 4], "salt"),
-        Stored([b"c"], b"b", [5, 6], ""),
+        Stored([b"c"], b"b", [5, 6], "", "digest"),
         Stored([b"d"], None, [1, 2], ""),
     ]
+
+
+@pytest.mark.parametrize("salt", ["", "digest", "0a-3"])
+def test_a_salt_is_never_taken_for_the_adapter_or_an_image_and_an_image_counts_where_it_begins(salt):
+    image = Image(b"\n", 1, 4)
+    keys = [("digest", (image_identifier(image), 1), *filter(None, [salt])), ("digest", (image_identifier(image), -1))]
+    event = BlockStored([b"a", b"b"], [1, 2, 3, 4], extra_keys=keys, lora_name="digest")
+    assert collect(event) == [Stored([b"a", b"b"], None, [1, 2, 3, 4], salt, "digest", [image])]
+
+
+def test_an_images_range_keeps_its_separators_and_loses_the_markers_around_it():
+    assert embedded_span([False, False, True, False, True, False]) == slice(2, 5)
+    assert embedded_span([True]) == slice(0, 1)
 
 
 def test_a_block_is_removed_only_with_its_last_copy():

@@ -48,9 +48,10 @@ wait_while((notes / "slow").exists)
 if messages.ADDRESS_VARIABLE in os.environ:
     count = number("--data-parallel-size", 1) // number("--nnodes", 1)
     for rank in reversed(range(node * count, (node + 1) * count)):
-        limits = Limits(100, 256, 32)
+        limits = Limits(100, 256, 32, takes_adapters="--enable-lora" in sys.argv)
         Reporter(messages.Ready(rank, limits, 20 - rank, 1024, 8, os.environ.get("STAND_IN_DEVICE", "cpu")))
     if not node:
         front = connect(zmq.Context().socket(zmq.DEALER), messages.FRONT)
-        front.send(msgspec.msgpack.encode(messages.Started({"dtype": "float32", "cache_dtype": "fp8"})))
+        started = messages.Started({"dtype": "float32", "cache_dtype": "fp8"})
+        front.send(msgspec.msgpack.encode(started))
 wait_while(lambda: True)

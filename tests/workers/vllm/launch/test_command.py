@@ -14,7 +14,9 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import variable_name
 from kvrelay.core.vllm.arguments import flags_in, is_flag
 from kvrelay.workers.vllm.launch.command import Launch, command, environment
+from kvrelay.workers.vllm.launch.images import image_obstacle
 from kvrelay.workers.vllm.messages import ADDRESS_VARIABLE, KEY_VARIABLE
+from tests.support.vision_models import save_vision_model
 from tests.workers.vllm.setups import HOST, make_setup
 
 CHECKPOINT = Checkpoint("m", Path("/models/m"), "", {}, None)
@@ -29,8 +31,8 @@ def bare_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": "/usr/bin"})
 
 
-def flags(launch=ALONE, **settings):
-    words = command(make_setup(CHECKPOINT, **settings), launch)
+def flags(launch=ALONE, checkpoint=CHECKPOINT, **settings):
+    words = command(make_setup(checkpoint, **settings), launch)
     words = words[next(index for index, word in enumerate(words) if word.startswith("--")) :]
     found = flags_in(words)
     assert len(found) == sum(map(is_flag, words)), f"a flag is given twice: {words}"
@@ -46,6 +48,28 @@ def test_one_device_needs_no_group_and_no_path_of_its_machine():
     assert words[:5] == [sys.executable, "-m", "kvrelay.workers.vllm.child", "--model", "model-1"]
     assert "/models/m" not in str(words)
     assert not flags().keys() & {"nnodes", "master-addr", "distributed-executor-backend", "tokenizer"}
+
+
+@pytest.mark.parametrize(("rank", "taken"), [(None, "16"), (1, "1"), (2, "8"), (24, "32"), (257, "320"), (512, "512")])
+def test_lora_is_on_only_with_slots_and_has_the_next_rank_that_vllm_takes(rank, taken):
+    given = flags(max_loras=3, max_lora_rank=rank)
+    assert (given["enable-lora"], given["max-loras"], given["max-lora-rank"]) == ("", "3", taken)
+    assert not any("lora" in name for name in flags())
+
+
+def test_the_vision_tower_is_loaded_for_images_alone_and_only_if_they_can_be_served(tmp_path):
+    save_vision_model(tmp_path, "idefics3")
+    seeing = Checkpoint.from_folder(tmp_path)
+    given = flags(checkpoint=seeing, limit_mm_per_prompt="image=2")
+    assert json.loads(given["limit-mm-per-prompt"]) == {"video": 0, "audio": 0} and "language-model-only" not in given
+    assert "language-model-only" in flags() and image_obstacle(make_setup(CHECKPOINT)) == ""
+    for words, settings in {
+        "allows no image": {"limit_mm_per_prompt": "image=0"},
+        "--language-model-only": {"decode_vllm_args": "--language-model-only"},
+        "--mm-processor-kwargs": {"vllm_args": "--mm-processor-kwargs.max_pixels 9"},
+    }.items():
+        setup = make_setup(seeing, **settings)
+        assert words in image_obstacle(setup) and "--language-model-only" in command(setup, ALONE)
 
 
 @pytest.mark.parametrize(("role", "kv_role"), [("prefill", "kv_producer"), ("decode", "kv_consumer")])

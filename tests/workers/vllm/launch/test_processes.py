@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -25,6 +26,7 @@ from kvrelay.workers.vllm.follower import VllmFollower
 from kvrelay.workers.vllm.hub import Hub
 from kvrelay.workers.vllm.launch.process import VllmProcess
 from kvrelay.workers.vllm.worker import VllmWorker
+from tests.support.adapters import pinned, quick_adapter
 from tests.support.checkpoints import make_checkpoint
 from tests.support.clients import survivors, wait_for
 from tests.support.paths import ROOT
@@ -179,6 +181,26 @@ def test_a_failure_on_a_followers_node_ends_the_worker_with_its_cause(rig):
     worker.close()
     rig.following.result(20)
     assert not survivors(fronts)
+
+
+def test_an_adapter_gets_files_of_its_own_on_each_node_unless_its_content_has_changed(rig, tmp_path, caplog):
+    def submit(adapter):
+        link.send(wire.encode(wire.Submit(wire.Request(adapter.name, [1], wire.SamplingParams(1), adapter=adapter))))
+        return [Path(rig.node(rank)["folder"], messages.lora_path(adapter.digest)) for rank in (0, 1)]
+
+    rig.serve(worker := rig.worker(OTHER_HOST, max_loras=1, **TWO_RANKS))
+    good, changed = (pinned(quick_adapter(tmp_path / name, seed=seed)) for seed, name in enumerate(["good", "changed"]))
+    quick_adapter(tmp_path / "changed", seed=2)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as link:
+        sockets.connect(link, worker.loop.addresses[0], SECRET)
+        kept, removed = submit(good), submit(changed)
+        while link.poll(20_000) and not isinstance(message := wire.decode(link.recv()), wire.Outputs):
+            pass
+        assert [(it.key[0], it.finish, it.is_invalid) for it in message.outputs] == [("changed", "error", False)]
+        assert "has other content" in caplog.text and str(tmp_path) not in message.outputs[0].error
+        shutil.rmtree(good.source)
+        assert [pinned(folder).digest for folder in kept] == [good.digest] * 2 and kept[0] != kept[1]
+        wait_for(lambda: not any(folder.exists() for folder in removed))
 
 
 def test_the_hub_hears_only_those_who_have_its_key():

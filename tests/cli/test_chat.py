@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.cli.scripted import CUT, DONE, delta, event, kvrelay, says
+from tests.support.pictures import data_url, quadrants, saved
 
 
 def turns(body):
@@ -106,7 +107,7 @@ def test_a_server_that_refuses_to_give_usage_still_chats(server):
     assert result.stdout == "AB\n" and "about 2 tokens" in result.stderr
 
 
-def test_at_a_terminal_the_chat_outlives_a_cancel_and_an_error(server):
+def test_at_a_terminal_the_chat_outlives_a_cancel_and_an_error(server, shots):
     def script(body):
         yield from (delta(reasoning="Hmm"), delta(content="Once upon"))
         server.closing.wait()
@@ -133,6 +134,13 @@ def test_at_a_terminal_the_chat_outlives_a_cancel_and_an_error(server):
         server.script = lambda body: (503, "Busy.")
         os.write(ours, b"Lost\n")
         expect(b"error: HTTP 503: Busy.", b"> ")
+        server.script = lambda body: (400, "Too many pixels.")
+        os.write(ours, b"/image a.png\n")
+        expect(b"error: Cannot attach a.png", b"> ")
+        os.write(ours, b"/image b.png\n")
+        expect(b"[1 image attached", b"> ")
+        os.write(ours, b"Look\n")
+        expect(b"Too many pixels.", b"[1 image dropped with the message]", b"> ")
         server.script = lambda body: says("The end")
         os.write(ours, b"Go on\n")
         expect(b"The end", b"first token", b"> ")
@@ -143,3 +151,53 @@ def test_at_a_terminal_the_chat_outlives_a_cancel_and_an_error(server):
         os.close(ours)
         os.close(theirs)
     assert turns(server.bodies[-1]) == [("user", "A story"), ("assistant", "Once upon"), ("user", "Go on")]
+
+
+@pytest.fixture
+def shots(tmp_path, monkeypatch):
+    """A home folder with two pictures, of which one has the wrong ending."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Ann's shot 1.png").write_bytes(png := saved(quadrants()))
+    (tmp_path / "b.png").write_bytes(jpeg := saved(quadrants(), "JPEG"))
+    return [{"type": "image_url", "image_url": {"url": url}} for url in (data_url(png), data_url(jpeg, "image/jpeg"))]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def test_images_go_with_the_next_message_and_stay_in_the_history(server, shots):
+    url = f"{server.url}/a b.png"
+    lines = f"One\nTwo\n/image b.png\n/image {url}\nThree\n/image b.png\n/clear\n/imagery"
+    result = server.run("chat", "--image", "~/Ann's shot 1.png", "--image", "b.png", input=lines)
+    assert result.exit_code == 0 and "[2 images attached to the next message]" in result.stderr
+    fetched = {"type": "image_url", "image_url": {"url": url}}
+    sent = [content for role, content in turns(server.bodies[2]) if role == "user"]
+    assert sent == [[*shots, text("One")], "Two", [shots[1], fetched, text("Three")]]
+    assert turns(server.bodies[3]) == [("user", "/imagery")]
+
+
+def test_a_path_may_be_as_terminals_paste_it(server, shots, tmp_path):
+    forms = ["Ann's shot 1.png", '"~/Ann\'s shot 1.png" ', r"Ann\'s\ shot\ 1.png", r"'Ann'\''s shot 1.png'"]
+    forms += [(tmp_path / forms[0]).as_uri(), f"{forms[2]} b.png"]
+    server.run("chat", input="".join(f"/image {form}\r\n" for form in forms) + "Hi")
+    assert turns(server.bodies[0]) == [("user", [shots[0]] * 6 + [shots[1], text("Hi")])]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("", "/image needs a path"),
+        ("no such.png", "Cannot attach no such.png: No such file or directory."),
+        ("~nobody-here/a.png", "No such file"),
+        ("~", "Is a directory."),
+        ("a" * 5000, "too long"),
+        ("a.pdf", "Cannot attach a.pdf: The file is PDF, which is not supported."),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_file_that_cannot_be_attached_ends_a_piped_chat(server, shots, tmp_path, path, message):
+    (tmp_path / "a.pdf").write_text("%PDF-1.7")
+    result = server.run("chat", input=f"/image {path}\nHi")
+    assert (result.exit_code, server.bodies) == (1, []) and message in result.stderr

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from kvrelay.benchmarks.harness.client.endpoint import Endpoint
 from kvrelay.benchmarks.harness.client.stream import Reply, ReplyError
+from kvrelay.cli.commands.chat_images import image_part, pasted_paths
 from kvrelay.cli.flags.chat_settings import ChatSettings
 from kvrelay.cli.terminal.safe_text import one_line, printable
 from kvrelay.core.errors import StartupError
@@ -58,18 +60,30 @@ class _Chat:
     def __init__(self, settings: ChatSettings, screen: _Screen) -> None:
         self._settings = settings
         self._screen = screen
-        self._messages: list[dict[str, str]] = []
+        self._messages: list[dict[str, Any]] = []
+        self._images: list[dict[str, Any]] = []  # The parts that go with the next message.
         self._with_usage = True
-        self.model = asyncio.run(self._find_model())
         self.clear()
+        self.attach(settings.image or [])
+        self.model = asyncio.run(self._find_model())
 
     def clear(self) -> None:
         prompt = self._settings.system_prompt
         self._messages = [] if prompt is None else [{"role": "system", "content": prompt}]
+        self._images = []
+
+    def attach(self, sources: list[str]) -> None:
+        self._images += [image_part(source) for source in sources]
+
+    @property
+    def attached(self) -> str:
+        return f"{len(self._images)} image{'s' * (len(self._images) > 1)}" if self._images else ""
 
     def say(self, message: str) -> None:
-        """A failed turn is forgotten. A cancelled one keeps the text that was shown."""
-        messages, reply = [*self._messages, {"role": "user", "content": message}], Reply(self._screen.show)
+        """A failed turn is forgotten, with its images. A cancelled one keeps the text that was shown."""
+        content = [*self._images, {"type": "text", "text": message}] if self._images else message
+        messages, reply = [*self._messages, {"role": "user", "content": content}], Reply(self._screen.show)
+        self._images = []
         try:
             started, ended = asyncio.run(self._ask(messages, reply))
         except KeyboardInterrupt:
@@ -85,7 +99,7 @@ class _Chat:
         async with Endpoint(self._settings) as endpoint:
             return await endpoint.find_model()
 
-    async def _ask(self, messages: list[dict[str, str]], reply: Reply) -> tuple[float, float]:
+    async def _ask(self, messages: list[dict[str, Any]], reply: Reply) -> tuple[float, float]:
         body = {"model": self.model, "messages": messages} | self._settings.sampling()
         if self._with_usage:
             body["stream_options"] = {"include_usage": True}
@@ -124,18 +138,29 @@ def run_chat(settings: ChatSettings) -> int:
 
 
 def _converse(chat: _Chat, screen: _Screen) -> None:
-    screen.note(f"Chatting with {chat.model}. Ctrl-C cancels a reply, /clear starts afresh, Ctrl-D leaves.")
+    commands = "/image PATH attaches a picture, /clear starts afresh"
+    screen.note(f"Chatting with {chat.model}. Ctrl-C cancels a reply, {commands}, Ctrl-D leaves.")
     for line in _typed_lines():
+        attached = chat.attached
         try:
             _take(chat, screen, line)
+        except StartupError as error:
+            screen.error(str(error))
         except ReplyError as error:
             screen.error(str(error))
+            if attached:
+                screen.note(f"[{attached} dropped with the message]")
         except KeyboardInterrupt:
             screen.note("[cancelled]")
 
 
 def _take(chat: _Chat, screen: _Screen, line: str) -> None:
-    if line.strip() == "/clear":
+    if command := re.fullmatch(r"/image(\s.*)?", line.strip(), re.DOTALL):
+        if not command[1]:
+            raise StartupError("/image needs a path, as in /image ~/screenshot.png.")
+        chat.attach(pasted_paths(command[1].strip()))
+        screen.note(f"[{chat.attached} attached to the next message]")
+    elif line.strip() == "/clear":
         chat.clear()
         screen.note("[cleared]")
     elif line.strip():

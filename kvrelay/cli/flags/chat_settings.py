@@ -10,6 +10,7 @@ from kvrelay.benchmarks.harness.client.settings import ClientSettings
 class ChatSettings(ClientSettings):
     system_prompt: str | None = Field(default=None, description="The system message.")
     quick: str | None = Field(default=None, min_length=1, description="Send this one message, and leave.")
+    image: list[str] | None = Field(default=None, description="A picture's file or URL, for the first message.")
 
     max_tokens: int | None = Field(default=None, ge=1, description="Most tokens in a reply.")
     temperature: float | None = Field(default=None, ge=0, description="0 is greedy.")

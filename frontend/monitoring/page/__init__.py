@@ -13,7 +13,7 @@ _POLICY = (
     "script-src 'self'",
     "style-src 'self'",
     "connect-src 'self'",
-    "img-src data:",  # The icon.
+    "img-src data:",  # The icon, and attached pictures.
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -42,6 +42,7 @@ function card(request) {
     ...field("Ids", el("code", "", request.id), replyId && el("code", "", replyId)),
     ...field("Route", span(`${request.method} ${request.route} on ${request.frontend}`)),
     ...(request.tenant ? field("Tenant", span(request.tenant), span(request.priority)) : []),
+    ...(request.adapter ? field("Adapter", span(request.adapter)) : []),
     ...field(
       "Outcome",
       el("span", `chip ${MOODS[outcome] ?? "bad"}`, outcome),

@@ -3,10 +3,11 @@
 
 import { showCache } from "./cache.js";
 import { byId, count, el, fill, plural } from "./dom.js";
+import { showInputs } from "./inputs.js";
 import "./lookup.js";
 import { showPlots } from "./plots.js";
 import { showOthers, showPools } from "./pools.js";
-import "./prompt.js";
+import { showChoices } from "./prompt.js";
 import { showRequests } from "./requests.js";
 import { call, hasKey, setKey } from "./server.js";
 import { showSpeculation } from "./speculation.js";
@@ -53,6 +54,8 @@ function show(status) {
   showPools(cluster);
   showCache(status);
   showSpeculation(cluster);
+  showInputs(cluster);
+  showChoices(cluster);
   showRequests(status);
   showOthers(cluster);
   main.hidden = false;

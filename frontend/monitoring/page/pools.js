@@ -1,6 +1,7 @@
 // The workers, the links between them, and the frontends.
 
 import { amount, byId, bytes, count, el, fill, percent, plural, segment, titled } from "./dom.js";
+import { held } from "./inputs.js";
 import { acceptance } from "./speculation.js";
 
 const MOODS = { ready: "good", starting: "note", draining: "warn", lost: "bad" };
@@ -46,7 +47,7 @@ function row(worker) {
   const lower = uses.length > 0 && el("div", "quiet tiers", uses.join(" · "));
   const progress = worker.progress && el("div", "quiet", worker.progress);
   const drafts = serves(worker) && acceptance(worker.speculation);
-  const who = el("div", "who", name, place, spread, lower, drafts, progress, problem(worker));
+  const who = el("div", "who", name, place, spread, lower, drafts, serves(worker) && held(worker), progress, problem(worker));
   return el("div", "worker", who, ...(serves(worker) ? load(worker) : []));
 }
 

@@ -1,5 +1,6 @@
 // The box that sends a prompt, and streams its reply.
 
+import { imageParts, offerImages } from "./attachments.js";
 import { sources } from "./cache.js";
 import { byId, count, duration, el, fill, plural } from "./dom.js";
 import { STAGES, path } from "./requests.js";
@@ -21,10 +22,23 @@ async function* chunks(response) {
   throw new Error("The connection broke off before the reply ended.");
 }
 
-function body() {
+// A chosen adapter that has been removed stays in the list, so that no prompt goes to the base model in its place.
+export function showChoices({ adapter_names: adapters, takes_images: takesImages }) {
+  const select = byId("adapter");
+  const chosen = select.value;
+  const names = [...new Set(["", ...adapters, chosen])];
+  fill(select, ...names.map((name) => new Option(name || "The base model", name)));
+  if (select.value !== chosen) select.value = chosen;
+  select.hidden = names.length === 1;
+  offerImages(takesImages);
+}
+
+function body(images) {
   const prompt = byId("prompt").value;
+  const content = images.length ? [...images, { type: "text", text: prompt }] : prompt;
   return JSON.stringify({
-    ...(byId("api").value === "completions" ? { prompt } : { messages: [{ role: "user", content: prompt }] }),
+    model: byId("adapter").value || undefined,
+    ...(byId("api").value === "completions" ? { prompt } : { messages: [{ role: "user", content }] }),
     max_tokens: byId("max-tokens").valueAsNumber,
     stream: true,
     stream_options: { include_usage: true },
@@ -41,7 +55,8 @@ function showTiming(timing, usage) {
 async function ask(signal) {
   const reply = byId("reply");
   let timing = null;
-  for await (const chunk of chunks(await call(`v1/${byId("api").value}`, { method: "POST", body: body(), signal }))) {
+  const request = { method: "POST", body: body(await imageParts()), signal };
+  for await (const chunk of chunks(await call(`v1/${byId("api").value}`, request))) {
     if (chunk.error) throw new Error(chunk.error.message);
     const { text, delta } = chunk.choices[0] ?? {};
     const follows = reply.scrollHeight - reply.scrollTop - reply.clientHeight < 24;

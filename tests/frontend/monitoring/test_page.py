@@ -10,9 +10,13 @@ from playwright.sync_api import expect
 from kvrelay.core.protocol.membership import Link
 from tests.frontend.monitoring.scrapes import Scrape, complete, each_verdict
 from tests.frontend.monitoring.tenants import ask
+from tests.support.adapters import quick_adapter
 from tests.support.browsers import chromium
 from tests.support.clients import wait_for
+from tests.support.pictures import data_url, quadrants, saved
+from tests.support.threads import sim_cluster
 from tests.support.tiers import SMALL_POOL, evict_to_host, hand_over
+from tests.support.vision_models import save_vision_model
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;<b>bold</b> é🌊'
 
@@ -228,7 +232,61 @@ def test_it_shows_the_acceptance_of_drafts_or_why_there_are_none(serve, page):
 
     page.goto((cluster := serve(prefill=0)).url)
     expect(page.locator("#verdict")).to_have_text("Ready")
-    expect(page.locator("#speculation")).to_be_hidden()
+    expect(page.locator("#speculation:visible, #inputs:visible, #pictures:visible, #adapter:visible")).to_have_count(0)
     cluster.membership.versions[0].limits.speculation_obstacle = MARKUP
+    cluster.membership.versions[0].limits.image_obstacle = MARKUP
     cluster.publish()
     expect(page.locator("#drafts")).to_have_text(MARKUP)
+    expect(page.locator("#held")).to_have_text(f"Images are off: {MARKUP}")
+
+
+PASTE = """([bytes, texts]) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+    for (const type of texts) clipboardData.setData(type, "cells");
+    document.getElementById("prompt").dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
+
+def test_a_prompt_takes_pictures_and_an_adapter_and_the_workers_show_both(page, tmp_path):
+    save_vision_model(tmp_path / "model", "gemma 3")
+    text_config = json.loads((tmp_path / "model/config.json").read_text())["text_config"]
+    adapter, png, jpeg = quick_adapter(tmp_path / "a", text_config), saved(quadrants()), saved(quadrants(), "JPEG")
+
+    def sent():
+        with page.expect_request("**/v1/**") as request:
+            send(page, 3)
+        expect(page.locator("#timing p")).to_be_visible()
+        return request.value.post_data_json
+
+    with sim_cluster(tmp_path / "model", prefill=0, lora_modules=f"legal={adapter}", max_loras=2) as cluster:
+        page.goto(cluster.url)
+        with page.expect_file_chooser() as chooser:
+            page.click("#attach")
+        files = [{"name": MARKUP, "mimeType": "image/png", "buffer": png[:60]}]
+        chooser.value.set_files([*files, {"name": "b.jpg", "mimeType": "image/jpeg", "buffer": jpeg}])
+        sent()
+        expect(page.locator("#timing .bad")).to_contain_text("PNG file is damaged")
+
+        page.locator(".attached").first.click()
+        page.evaluate(PASTE, [list(png), ["text/plain", "text/html"]])
+        page.evaluate(PASTE, [list(png), []])
+        expect(page.locator(".attached img")).to_have_count(2)
+        expect(page.locator(".attached img").last).to_have_js_property("naturalWidth", 48)
+        page.select_option("#adapter", "legal")
+        body = sent()
+        urls = [part["image_url"]["url"] for part in body["messages"][0]["content"][:-1]]
+        assert (body["model"], urls) == ("legal", [data_url(jpeg, "image/jpeg"), data_url(png)])
+        expect(page.locator("#timing b")).to_have_count(5)
+        expect(page.locator("#held .adapters")).to_contain_text(re.compile(r"1 of 2 slots.*1 load of .* legal"))
+        expect(page.locator("#held .images")).to_contain_text(re.compile(r"tokens2 encodes of .* 0 hits"))
+        expect(page.locator(".worker .held")).to_have_text("adapters 1 of 2 · image cache 0%")
+        expect(page.locator("#adapter")).to_have_value("legal")
+        page.locator(".request:not(.heading) code").first.click()
+        expect(page.locator(".record")).to_contain_text("Adapterlegal")
+        page.set_viewport_size({"width": 340, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+        page.select_option("#api", "completions")
+        expect(page.locator("#pictures")).to_be_hidden()
+        assert sent()["prompt"] == "Hello"

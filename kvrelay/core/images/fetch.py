@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import aiohttp
 from yarl import URL
 
-from kvrelay.core.images.domains import Domain, host_of
 from kvrelay.core.images.files import ImageFileError
+from kvrelay.core.media_domains import Domain, host_of
 
 TIMEOUT_S = 10.0  # For the whole fetch, with its redirects.
 _MAX_REDIRECTS = 5

@@ -120,7 +120,7 @@ def _orientation(image: Image.Image) -> int:
     if start is None:
         return 1
     tiff = memoryview(block)[start.end() :]
-    order = "<" if tiff[:2] == b"II" else ">"
+    order = "<" if tiff[0] == ord("I") else ">"
     with suppress(struct.error):
         (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
         (count,) = struct.unpack_from(f"{order}H", tiff, directory)

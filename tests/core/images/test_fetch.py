@@ -13,8 +13,8 @@ from yarl import URL
 
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.images import fetch
-from kvrelay.core.images.domains import Domain, check_domain
 from kvrelay.core.images.files import ImageFileError
+from kvrelay.core.media_domains import Domain, check_domain
 from tests.support.pictures import image_host
 
 FILE = b"a picture's bytes"

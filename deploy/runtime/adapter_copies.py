@@ -32,11 +32,12 @@ class AdapterCopies:
     def __init__(self, folder: Path, node: str) -> None:
         self._folder = folder
         self._node = node
+        self._downloads: dict[Adapter, Path] = {}
 
     def find(self, adapter: Adapter) -> Path:
         """A folder with the pinned content. Its error is for a client, so only the log has paths."""
         try:
-            return hub.fetch_adapter(adapter.source, adapter.revision) if adapter.revision else self._copy(adapter)
+            return self._download(adapter) if adapter.revision else self._copy(adapter)
         except _CopyError as error:
             logger.error("%s", self._describe(adapter, error))
             problem = f"its folder {error.problem}"
@@ -60,6 +61,12 @@ class AdapterCopies:
             with suppress(OSError), self._locked():
                 for copy in [it for it in self._folder.iterdir() if it.name not in (_LOCK, *digests)]:
                     shutil.rmtree(copy, ignore_errors=True)
+
+    def _download(self, adapter: Adapter) -> Path:
+        """The hub is asked once, and not at every load."""
+        if not ((folder := self._downloads.get(adapter)) and _is_whole(folder)):
+            folder = self._downloads[adapter] = hub.fetch_adapter(adapter.source, adapter.revision)
+        return folder
 
     def _copy(self, adapter: Adapter) -> Path:
         if _is_whole(copy := self._folder / adapter.digest):

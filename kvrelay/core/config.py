@@ -184,7 +184,10 @@ class ServeConfig(BaseModel):
         default={}, description="LoRA adapters, each a folder or a hub name: NAME=PATH,... A request's model names one."
     )
     max_loras: int | None = Field(
-        default=None, ge=1, le=256, description=f"Adapters on each worker's device at once. Default: {_LORA_SLOTS}."
+        default=None,
+        ge=1,
+        le=256,
+        description=f"Adapters on each worker's device at once. Default: {_LORA_SLOTS}, if any is named.",
     )
     max_lora_rank: int | None = Field(
         default=None,

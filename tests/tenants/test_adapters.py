@@ -1,5 +1,7 @@
 """Adapters through HTTP: their names, who may use them, and what is reported of them."""
 
+import asyncio
+
 import httpx
 import openai
 import pytest
@@ -7,6 +9,7 @@ import yaml
 from msgspec.json import decode
 from rich.console import Console
 
+from kvrelay.benchmarks.harness.client.endpoint import Endpoint
 from kvrelay.cli.terminal.status_screen import status_screen
 from kvrelay.frontend.monitoring.reply_models import StatusView
 from tests.support.adapters import quick_adapter
@@ -94,3 +97,11 @@ def test_the_slots_show_in_the_status_and_the_metrics(ask):
     assert "kvrelay_adapters 3.0" in metrics and "blue" not in metrics
     assert 'kvrelay_worker_adapter_slots{role="decode",use="cached",worker="w0"} 2.0' in metrics
     assert 'kvrelay_worker_adapter_loads_total{outcome="failed",worker="w0"} 0.0' in metrics
+
+
+def test_our_own_clients_take_the_base_model_unless_they_name_an_adapter(ask):
+    async def find():
+        async with Endpoint.at(ask.url, key="ops") as endpoint:
+            return await endpoint.find_model()
+
+    assert asyncio.run(find()) == "base"

@@ -52,6 +52,7 @@ class _Model(msgspec.Struct):
     # Aliases of one model share their `root` on vLLM, and their `display_name` on kvrelay.
     root: str | None = None
     display_name: str | None = None
+    parent: str | None = None
 
 
 class _Models(msgspec.Struct):
@@ -93,6 +94,7 @@ class Endpoint:
             models = []
         except ValueError:
             models = []
+        models = [model for model in models if not model.parent] or models  # An adapter is used only if it is named.
         names: list[str] = [model.id for model in models]
         if len({model.root or model.display_name or model.id for model in models}) == 1:
             return names[0]

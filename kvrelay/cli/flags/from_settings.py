@@ -16,7 +16,12 @@ from kvrelay.core.errors import StartupError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Settings = TypeVar("_Settings", bound=BaseModel)
-_SHAPES = {"lora_modules": "NAME=PATH", "limit_mm_per_prompt": "image=N", "allowed_media_domains": "HOST"}
+_SHAPES = {
+    "lora_modules": "NAME=PATH",
+    "limit_mm_per_prompt": "image=N",
+    "allowed_media_domains": "HOST",
+    "image": "PATH",
+}
 
 
 def flags_from(
@@ -88,7 +93,7 @@ def _flag(settings: type[BaseModel], name: str, heading: str | None) -> inspect.
     shape = _SHAPES.get(name) or "|".join(choices) or ("N" if {int, float} & {*kinds} else "TEXT")
     default = "" if field.default in (None, {}) else f" Default: {field.default}."
     words = f"{field.description}{default}"
-    if settings is ServeConfig and name in LIST_FIELDS:
+    if (settings is ServeConfig and name in LIST_FIELDS) or list[str] in kinds:
         shape += "" if name == "limit_mm_per_prompt" else "..."
         option = typer.Option(flag, metavar=shape, help=words, show_default=False, rich_help_panel=heading)
         return _parameter(name, Annotated[list[str] | None, option])

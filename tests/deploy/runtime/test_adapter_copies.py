@@ -7,7 +7,9 @@ from unittest import mock
 
 import pytest
 
+from kvrelay.core.checkpoints import hub
 from kvrelay.core.errors import StartupError
+from kvrelay.core.protocol.wire import Adapter
 from kvrelay.deploy.runtime.adapter_copies import AdapterCopies
 from tests.support.adapters import pinned, quick_adapter
 
@@ -63,3 +65,13 @@ def test_a_full_disk_is_named_and_leaves_nothing(copies, tmp_path):
     with mock.patch.object(shutil, "copyfile", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         (problem,) = copies.make([adapter])
     assert "cannot be copied (No space left on device)" in problem and not kept(tmp_path)
+
+
+def test_a_hubs_adapter_is_downloaded_at_its_first_use_and_only_then(copies, tmp_path):
+    adapter, snapshot = Adapter("a", "digest", "org/a", "commit"), quick_adapter(tmp_path / "snapshot")
+    with mock.patch.object(hub, "_download", side_effect=[StartupError("No hub."), snapshot]) as download:
+        assert copies.make([adapter]) == [] and not download.called
+        with pytest.raises(StartupError, match="cannot be downloaded"):
+            copies.find(adapter)
+        assert copies.find(adapter) == copies.find(adapter) == snapshot
+    assert download.call_args.args[:2] == ("org/a", "commit")

@@ -39,12 +39,12 @@ class Nodes:
     def __init__(self, stack):
         self._stack = stack
         self._prefix = f"kvrelay-{secrets.token_hex(3)}-"
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="n", dir="/tmp")))
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="n", dir="/tmp")))
         self._processes = {}
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or a head asks the cloud's metadata address.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # Or a head asks the cloud's metadata address.
 
-    def add(self, *flags):
-        """Starts one with those flags of `ray start`, and returns its address."""
+    def add(self, *flags, hidden=None):
+        """Starts one with those flags of `ray start`, and returns its address. It finds the folder `hidden` empty."""
         number = len(self._processes) + 1
         space, head, address = f"{self._prefix}{number}", f"{self._prefix}1", f"10.77.0.{number}"
         _ip(f"netns add {space}")
@@ -63,12 +63,14 @@ class Nodes:
             _ip(f"-n {space} {step}")
 
         apart = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"] if number > 1 else []
+        if hidden:  # `ip netns exec` gives it mounts of its own.
+            apart += ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(hidden)]
         role = (
-            ["--address", ADDRESS] if number > 1 else ["--head", "--disable-usage-stats", f"--temp-dir={self._folder}"]
+            ["--address", ADDRESS] if number > 1 else ["--head", "--disable-usage-stats", f"--temp-dir={self.folder}"]
         )
         start = [command("ray"), "start", "--block", "--node-ip-address", address, "--object-store-memory=100000000"]
-        log = self._folder / f"{number}.log"
-        env = os.environ | {"HOME": str(self._folder), "HF_HOME": HF_HOME}
+        log = self.folder / f"{number}.log"
+        env = os.environ | {"HOME": str(self.folder), "HF_HOME": HF_HOME}
         with log.open("w") as output:
             process = psutil.Popen(
                 ["ip", "netns", "exec", space, *apart, *start, *role, *flags], stdout=output, stderr=output, env=env

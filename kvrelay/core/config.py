@@ -3,12 +3,11 @@
 import shlex
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from kvrelay.core import config_values as values
 from kvrelay.core.config_values import as_list, comma_separated
 from kvrelay.core.engines import ENGINES, EngineAbilities
-from kvrelay.core.otlp_endpoint import parse_endpoint
 from kvrelay.core.protocol.membership import Role, Speculation
 from kvrelay.core.vllm.arguments import count_tensor_groups, normalized
 
@@ -34,13 +33,6 @@ LIST_FIELDS = [
     "api_key", "served_model_name", "model_aliases", "allowed_hosts", "allowed_origins", "lora_modules",
     "limit_mm_per_prompt", "allowed_media_domains", *_PAIR_FIELDS,
 ]  # fmt: skip
-_VLLM_VALUES: dict[tuple[str | None, str], str] = {
-    ("dtype", "half"): "float16",
-    ("dtype", "float"): "float32",
-    ("kv_cache_dtype", "fp8_e4m3"): "fp8",
-    ("load_format", "hf"): "auto",
-    ("load_format", "safetensors"): "auto",
-}
 
 _OneOrSeveral = Annotated[str | list[str] | None, BeforeValidator(values.one_or_several)]
 
@@ -296,13 +288,7 @@ class ServeConfig(BaseModel):
     )
     drain_timeout_s: float = Field(default=30, ge=0, description="How long requests may run after Ctrl-C.")
 
-    @field_validator("otlp_traces_endpoint")
-    @classmethod
-    def _check_endpoint(cls, value: str | None) -> str | None:
-        if value is not None:
-            parse_endpoint(value)
-        return value and value.strip()
-
+    _check_endpoint = field_validator("otlp_traces_endpoint")(values.traces_endpoint)
     _make_absolute = field_validator("api_key_file", "tenants_file", "kv_disk_dir")(values.absolute_path)
     _join_origins = field_validator("allowed_origins", mode="before")(values.origins)
     _join_hosts = field_validator("allowed_hosts", mode="before")(values.hosts)
@@ -313,27 +299,9 @@ class ServeConfig(BaseModel):
     _split_pairs = field_validator(*_PAIR_FIELDS, mode="before")(values.pairs)
     _check_vllm_args = field_validator(*VLLM_ARGS_FIELDS, mode="before")(normalized)
     _count_tokens = field_validator("max_model_len", "max_num_batched_tokens", mode="before")(values.token_count)
-
-    @field_validator("quantization", mode="before")
-    @classmethod
-    def _explain_other_methods(cls, value: object) -> object:
-        if value not in (None, "fp8", "int8"):
-            raise ValueError(
-                "plain weights are quantised to fp8 or int8, and a quantised checkpoint needs no flag. "
-                "With --engine vllm, it takes vLLM's values"
-            )
-        return value
-
-    @field_validator("speculative_method", mode="before")
-    @classmethod
-    def _read_off(cls, value: object) -> object:
-        """Helm and Ray Serve read YAML's bare `off` as false, and a program that rewrites a file may write it so."""
-        return "off" if str(value).lower() == "false" else value
-
-    @field_validator("dtype", "kv_cache_dtype", "load_format", mode="before")
-    @classmethod
-    def _respell(cls, value: object, about: ValidationInfo) -> object:
-        return _VLLM_VALUES.get((about.field_name, str(value)), value)
+    _check_quantization = field_validator("quantization", mode="before")(values.quantization)
+    _read_off = field_validator("speculative_method", mode="before")(values.false_as_off)
+    _respell = field_validator("dtype", "kv_cache_dtype", "load_format", mode="before")(values.in_our_spelling)
 
     @property
     def abilities(self) -> EngineAbilities:

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from pydantic import ValidationInfo
 
-from kvrelay.core.images.domains import check_domain
+from kvrelay.core.media_domains import check_domain
+from kvrelay.core.otlp_endpoint import parse_endpoint
 
+_VLLM_VALUES: dict[tuple[str | None, str], str] = {
+    ("dtype", "half"): "float16",
+    ("dtype", "float"): "float32",
+    ("kv_cache_dtype", "fp8_e4m3"): "fp8",
+    ("load_format", "hf"): "auto",
+    ("load_format", "safetensors"): "auto",
+}
 _MAX_ADAPTER_NAME = 256
 _ADAPTER_FORMS = 'it should look like NAME=PATH,NAME=PATH, or like {"name": "NAME", "path": "PATH"}'
 _LIMIT_FORM = "it should look like image=4"
@@ -79,6 +88,30 @@ def absolute_path(value: str | None) -> str | None:
         return value and str(Path(value).expanduser().absolute())
     except RuntimeError:
         raise ValueError("its ~ names no home folder") from None
+
+
+def traces_endpoint(value: str | None) -> str | None:
+    if value is not None:
+        parse_endpoint(value)
+    return value and value.strip()
+
+
+def quantization(value: object) -> object:
+    if value not in (None, "fp8", "int8"):
+        raise ValueError(
+            "plain weights are quantised to fp8 or int8, and a quantised checkpoint needs no flag. "
+            "With --engine vllm, it takes vLLM's values"
+        )
+    return value
+
+
+def false_as_off(value: object) -> object:
+    """Helm and Ray Serve read YAML's bare `off` as false, and a program that rewrites a file may write it so."""
+    return "off" if str(value).lower() == "false" else value
+
+
+def in_our_spelling(value: object, about: ValidationInfo) -> object:
+    return _VLLM_VALUES.get((about.field_name, str(value)), value)
 
 
 def names(value: object) -> str | None:

@@ -13,8 +13,12 @@ from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, Png
 from kvrelay.core.images import formats
 
 _MAX_SIDE = 65535  # JPEG's and GIF's own limit. Pillow's memory also grows with the rows, however short they are.
-_MAX_JPEG_SCANS = 100  # Encoders write about ten. Each is a pass over the whole picture, and can be a few bytes long.
-_JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
+_MAX_READS = 2**18  # Pillow walks chunks and padding in Python. A PNG takes about three reads for each 8 kB.
+_MAX_JPEG_SEGMENTS = 100  # Encoders write about ten scans, and one EXIF block.
+_COSTLY_JPEG_SEGMENTS = {  # However short it is, a scan passes over the whole picture, and a block copies those before.
+    "scans": re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]"),
+    "EXIF blocks": re.compile(rb"\xff\xe1..Exif\0\0", re.DOTALL),
+}
 _PNG_DEPTH_OFFSET = 24
 _UPRIGHT = {  # By EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,6 +34,18 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 class ImageFileError(ValueError):
     """Its text is whole sentences that name the cause, for the user."""
+
+
+class _BoundedFile(io.BytesIO):
+    """Keeps a file of millions of empty pieces from holding the interpreter for seconds."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > _MAX_READS:
+            raise ImageFileError("The image file has too many chunks, or too much padding. Save it again.")
+        return super().read(size)
 
 
 class _JpegFile(JpegImagePlugin.JpegImageFile):
@@ -62,8 +78,6 @@ def read_image(data: bytes, max_pixels: int) -> Image.Image:
     """Upright, in RGB, with white behind what is transparent. Of an animation, the first frame."""
     with _opened(data, max_pixels) as image:
         turn = _UPRIGHT.get(_orientation(image))
-        if image.format == "JPEG" and any(itertools.islice(_JPEG_SCAN.finditer(data), _MAX_JPEG_SCANS, None)):
-            raise ImageFileError(f"The JPEG file has more than {_MAX_JPEG_SCANS} scans.")
         image.load()
         rgb = _on_white(_in_eight_bits(image, data[_PNG_DEPTH_OFFSET]) if image.format == "PNG" else image)
     rgb.info.clear()  # Or a processor would turn it once more.
@@ -85,7 +99,9 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[ImageFile.ImageFile]:
     try:
         if size := formats.canvas_size(name, data):
             _check_size(size, max_pixels)
-        with _DECODERS[name](io.BytesIO(data)) as image:
+        if name == "JPEG":
+            _check_segments(data)
+        with _DECODERS[name](_BoundedFile(data)) as image:
             _check_size(image.size, max_pixels)
             yield image
     except ImageFileError:
@@ -106,6 +122,12 @@ def _check_size(size: tuple[int, int], max_pixels: int) -> None:
     else:
         return
     raise ImageFileError(f"The image is {width}x{height} pixels. {limit}, so scale it down.")
+
+
+def _check_segments(jpeg: bytes) -> None:
+    for kind, marker in _COSTLY_JPEG_SEGMENTS.items():
+        if any(itertools.islice(marker.finditer(jpeg), _MAX_JPEG_SEGMENTS, None)):
+            raise ImageFileError(f"The JPEG file has more than {_MAX_JPEG_SEGMENTS} {kind}. Save it again.")
 
 
 def _orientation(image: Image.Image) -> int:

@@ -211,6 +211,17 @@ def test_a_jpeg_of_endless_scans_is_refused():
         read_image(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * 100 + data[-2:], LIMIT)
 
 
+@pytest.mark.parametrize(
+    ("piece", "count", "cause"),
+    [(b"\xff", 2**18, "too much padding"), (b"\xff\xe1\0\x08Exif\0\0", 101, "more than 100 EXIF blocks")],
+)
+def test_a_file_of_endless_empty_pieces_is_refused(piece, count, cause):
+    data = saved(quadrants(), "JPEG")
+    assert_shows(data[:2] + piece * 100 + data[2:])
+    with pytest.raises(ImageFileError, match=cause):
+        image_size(data[:2] + piece * count + data[2:], LIMIT)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_file_that_is_cut_short_is_refused(format):
     data = saved(Image.frombytes("RGB", (48, 32), random.Random(0).randbytes(48 * 32 * 3)), format)

@@ -1,22 +1,23 @@
 """Adapters on the CPU, by torch's operators and in C."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
 from kvrelay.workers.engine.step import NO_ADAPTER
+from kvrelay.workers.kernels.cases.lora import LORA_CASES, LoraCase, random_lora, run_lora_case
+from kvrelay.workers.kernels.checked import CheckedKernels
 from kvrelay.workers.kernels.cpu.compiled import CompiledKernels
 from kvrelay.workers.kernels.cpu.kernels import CpuKernels
 from kvrelay.workers.kernels.reference import Kernels
-from kvrelay.workers.kernels.specs import SILU, AdapterRows, AttentionSpec, DenseLayer, LoraWeights
+from kvrelay.workers.kernels.specs import SILU, AdapterRows, AttentionSpec, DenseLayer
 from kvrelay.workers.tensors.batch import lay_out
 from kvrelay.workers.tensors.kv_cache import AttentionState, allocate_pool
 from tests.workers.kernels.test_compiled import CPU, needs_gcc
 
 PATHS = [CpuKernels, pytest.param(CompiledKernels, marks=needs_gcc)]
-RANKS = [1, 64, 0, 7, 16, 2, 33]
+RANKS = (1, 64, 0, 7, 16, 2, 33)
 # Decodes that share slots, a prompt of more than one group, a short one, base rows and padding.
 SLOTS = [3, 0, NO_ADAPTER, 1, 3, 2, 5, 0, 3] + [4] * 71 + [6] * 5 + [NO_ADAPTER] * 3
 
@@ -33,15 +34,8 @@ def threads():
     torch.set_num_threads(before)
 
 
-def random_weights(depth, widths, dtype=torch.float32, ranks=RANKS):
-    """Each further part has half the rank of the one before."""
-    edges = (0, *accumulate(widths))
-    a = torch.randn(len(ranks), len(widths), max(ranks), depth) * depth**-0.5
-    b = torch.randn(len(ranks), max(ranks), edges[-1]) / 4
-    for slot, rank in enumerate(ranks):
-        for part, (first, end) in enumerate(pairwise(edges)):
-            a[slot, part, rank >> part :] = b[slot, rank >> part :, first:end] = 0
-    return LoraWeights(a.to(dtype), b.to(dtype), torch.tensor(ranks, dtype=torch.int32), edges)
+def random_weights(depth, widths, dtype=torch.float32):
+    return random_lora(LoraCase(depth, widths, RANKS, max(RANKS)), torch.default_generator, CPU, dtype)
 
 
 def random_product(depth, widths, dtype=torch.float32):
@@ -59,11 +53,18 @@ def rows_of(slots):
 @pytest.mark.parametrize(("depth", "widths"), [(1, [1]), (64, [96]), (37, [53, 5, 19]), (150, [801, 790])], ids=str)
 def test_they_match_the_reference_and_leave_base_rows_alone(path, dtype, depth, widths):
     out, x, weights = random_product(depth, widths, dtype)
-    expected = Kernels().add_lora(out.clone(), x, weights, rows := rows_of(SLOTS))
-    assert path().add_lora(result := out.clone(), x, weights, rows) is result
+    result, rows = out.clone(), rows_of(SLOTS)
+    expected = Kernels().add_lora(out.clone(), x, weights, rows)
+    assert path().add_lora(result, x, weights, rows) is result
     torch.testing.assert_close(result, expected, atol=2e-5, rtol=2 * torch.finfo(dtype).eps)
     is_base = rows.slots == NO_ADAPTER
     assert torch.equal(result[is_base], out[is_base]) and not torch.equal(result, out)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", LORA_CASES)
+def test_they_pass_the_cases_that_all_paths_share(path, name):
+    run_lora_case(CheckedKernels(path()), LORA_CASES[name], CPU, torch.float32)
 
 
 @pytest.mark.parametrize("path", PATHS)

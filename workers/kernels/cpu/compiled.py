@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvrelay.workers.kernels.cases.attention import CASES, run_case
 from kvrelay.workers.kernels.cases.layer_state import LATENT_CASES, RECURRENT_CASES, run_latent_case, run_recurrent_case
+from kvrelay.workers.kernels.cases.lora import LORA_CASES, run_lora_case
 from kvrelay.workers.kernels.cases.matmul import MATMUL_CASES, run_matmul_case
 from kvrelay.workers.kernels.cases.moe import ACTIVATIONS, MOE_CASES, run_activation_case, run_moe_case
 from kvrelay.workers.kernels.checked import CheckedKernels, KernelMismatchError
@@ -45,7 +46,7 @@ def fastest_cpu_kernels(dtype: torch.dtype) -> Kernels:
     """The compiled kernels if they can be built here and equal the reference, else torch's operators."""
     try:
         kernels = CompiledKernels() if dtype == torch.float32 else WideningKernels()
-        _self_check(kernels)
+        _self_check(kernels, dtype)
         return kernels
     except BuildError as error:
         reason = f"could not be built, which takes GCC as `cc` or in $CC: {error}"
@@ -55,8 +56,8 @@ def fastest_cpu_kernels(dtype: torch.dtype) -> Kernels:
     return CpuKernels()
 
 
-def _self_check(kernels: "WideningKernels") -> None:
-    """In float32, which is all that C sees, and where the tolerance is tightest."""
+def _self_check(kernels: "WideningKernels", dtype: torch.dtype) -> None:
+    """In float32, where the tolerance is tightest. C sees no other type, apart from an adapter's weights."""
     checked, where = CheckedKernels(kernels), (torch.device("cpu"), torch.float32)
     if isinstance(kernels, CompiledKernels):
         for case in CASES.values():
@@ -69,6 +70,7 @@ def _self_check(kernels: "WideningKernels") -> None:
         run_activation_case(checked, activation, *where)
     for matmul in MATMUL_CASES.values():
         run_matmul_case(checked, matmul, *where)
+    run_lora_case(checked, LORA_CASES["odd sizes"], torch.device("cpu"), dtype)
     for moe in MOE_CASES.values():
         run_moe_case(checked, moe, *where)
     for recurrent in RECURRENT_CASES.values():

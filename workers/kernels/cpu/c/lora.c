@@ -27,11 +27,14 @@ typedef struct { const char *at, *next; i64 rank; } Factor;
 
 // Numbers `index` to `index + count` as float32, and zeros in the other lanes.
 INLINE vec load(int type, const void *numbers, i64 index, i64 count) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint16_t half __attribute__((may_alias));
     const char *at = (const char *)numbers + index * (bits_of(type) / 8);
     vec padded = {0};
     if (count < LANES) at = memcpy(&padded, at, count * (bits_of(type) / 8));
-    return type == FLOAT32 ? *(const vec *)at : field(type, __builtin_convertvector(*(const halves *)at, words), 0);
+    if (type == FLOAT32) return *(const vec *)at;
+    words wide;
+    UNROLLED for (int l = 0; l < LANES; l++) wide[l] = ((const half *)at)[l];
+    return field(type, wide, 0);
 }
 
 // `count` must be a constant.

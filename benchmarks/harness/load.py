@@ -56,17 +56,20 @@ async def stream(endpoint: Endpoint, reply: Reply | Recording, body: dict[str, A
     await endpoint.stream("completions", endpoint.encode(body | {"stream_options": {"include_usage": True}}), reply)
 
 
-def run_streams(
-    url: str, prompts: Sequence[Prompt], max_tokens: int, fields: Mapping[str, Any] = _FULL_LENGTH
-) -> Burst:
+def run_bodies(url: str, bodies: Sequence[dict[str, Any]]) -> Burst:
     async def run() -> Burst:
         async with Endpoint.at(url) as endpoint:
-            replies, cpu_s = [Recording() for _ in prompts], time.thread_time()
-            bodies = (completion(prompt, max_tokens, fields) for prompt in prompts)
+            replies, cpu_s = [Recording() for _ in bodies], time.thread_time()
             await asyncio.gather(*map(partial(stream, endpoint), replies, bodies))
             return Burst(replies, time.perf_counter() - replies[0].sent_at, time.thread_time() - cpu_s)
 
     return asyncio.run(run())
+
+
+def run_streams(
+    url: str, prompts: Sequence[Prompt], max_tokens: int, fields: Mapping[str, Any] = _FULL_LENGTH
+) -> Burst:
+    return run_bodies(url, [completion(prompt, max_tokens, fields) for prompt in prompts])
 
 
 def run_burst(url: str, work: Workload, prompts: Sequence[Prompt], fields: Mapping[str, Any] = _FULL_LENGTH) -> Burst:

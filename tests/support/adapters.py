@@ -53,22 +53,27 @@ def peft_model(base, adapters):
     return model.eval()
 
 
+def _using(model, adapter):
+    if adapter:
+        model.set_adapter(adapter)
+    return nullcontext() if adapter else model.disable_adapter()
+
+
 def peft_logits(model, adapter, tokens):
     """[tokens, vocab], of a `peft_model` with the adapter of that name. None is the base model."""
     import torch
 
-    if adapter:
-        model.set_adapter(adapter)
-    with torch.no_grad(), nullcontext() if adapter else model.disable_adapter():
+    with torch.no_grad(), _using(model, adapter):
         return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def peft_greedy(model, adapter, prompt, count):
     """It goes on past any stop token."""
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(peft_logits(model, adapter, tokens)[-1].argmax()))
-    return tokens[len(prompt) :]
+    import torch
+
+    with torch.no_grad(), _using(model, adapter):
+        ids, options = torch.tensor([prompt]), {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def quick_adapter(folder, base=None, *, rank=8, seed=0, targets=("q_proj", "v_proj"), tensors=None, **settings):

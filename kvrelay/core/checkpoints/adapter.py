@@ -42,6 +42,7 @@ class LoraModule(NamedTuple):
     a: StoredTensor  # [rank, inputs]
     b: StoredTensor  # [outputs, rank]
     scale: float
+    is_untrained: bool  # Its B is still zero, as in a layer that the model never runs. It needs no place.
 
     @property
     def rank(self) -> int:
@@ -108,7 +109,7 @@ def check_adapter(files: AdapterFiles, checkpoint: Checkpoint, config: ServeConf
         if layer is not None and isinstance(layers, int) and layer >= layers:
             reason = f"it has weights for {module.name}, and {checkpoint.name} has only {layers} layers"
             raise _other_base(files, reason)
-        if shape is None and (is_native or _TOWER.search(name)):
+        if shape is None and not module.is_untrained and (is_native or _TOWER.search(name)):
             raise unused_module(files, module, checkpoint.name)
         if shape is not None:
             check_shape(files, module, shape if is_native else _hidden_side(shape, name), checkpoint.name)
@@ -161,12 +162,12 @@ def _read_modules(read: ReadBytes, size: int, config: AdapterConfig, name: str) 
         raise adapter_refusal(name, f"its {ADAPTER_WEIGHTS} {error}") from None
     modules: dict[str, LoraModule] = {}
     for module, factors in _pair_up(tensors, name).items():
-        # A tower's layers have the same names as the language model's. Training on text leaves their B at zero.
-        if _TOWER.search(module) and "B" in factors and _is_zero(factors["B"], read):
+        is_untrained = "B" in factors and _is_zero(factors["B"], read)
+        if is_untrained and _TOWER.search(module):  # Its layers have the language model's names, so PEFT adapts them.
             continue
         if reason := _fault_of(module, factors, config):
             raise adapter_refusal(name, reason)
-        entry = LoraModule(module, factors["A"], factors["B"], config.scale_of(module))
+        entry = LoraModule(module, factors["A"], factors["B"], config.scale_of(module), is_untrained)
         if (other := modules.setdefault(short_name(module), entry)) is not entry:
             raise adapter_refusal(name, f"it has one layer as both {other.name} and {module}")
     if not modules:
@@ -190,7 +191,7 @@ def _pair_up(tensors: dict[str, StoredTensor], name: str) -> dict[str, dict[str,
 
 def _is_zero(tensor: StoredTensor, read: ReadBytes) -> bool:
     start, end = tensor.data_offsets
-    return read(start, end - start).count(0) == end - start
+    return not any(read(start, min(64, end - start))) and read(start, end - start).count(0) == end - start
 
 
 def _fault_of(module: str, factors: dict[str, StoredTensor], config: AdapterConfig) -> str | None:

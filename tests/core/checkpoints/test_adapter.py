@@ -123,6 +123,13 @@ def test_a_tower_that_training_on_text_left_at_zero_is_let_pass(tmp_path):
     assert len(check(quick_adapter(tmp_path, LLAMA, tensors=factors(TOWER, b=0))).modules) == 4
 
 
+def test_keys_of_a_layer_that_shares_kv_are_let_pass_only_if_untrained(tmp_path):
+    gemma, keys = LLAMA | {"num_kv_shared_layers": 1}, "model.layers.1.self_attn.k_proj"
+    options = {"targets": ["q_proj"], "target_modules": None}
+    check(quick_adapter(tmp_path, LLAMA, tensors=factors(keys, b=0), **options), gemma)
+    assert "no such linear layer" in refusal(quick_adapter(tmp_path, LLAMA, tensors=factors(keys), **options), gemma)
+
+
 @pytest.mark.parametrize(
     ("changes", "words", "is_wrong_for_vllm"),
     [

@@ -107,6 +107,13 @@ def test_the_worker_compares_an_adapter_with_the_layers_that_it_built(checkpoint
         fill(bank_of(checkpoint), 0, quick_adapter(tmp_path, LLAMA | changes, rank=rank))
 
 
+def test_an_untrained_layer_needs_no_place(checkpoint, tmp_path):
+    spare = {f"{QUERIES}_spare.lora_{name}.weight": np.zeros((8, 8), np.float32) for name in "AB"}
+    fill(bank := bank_of(checkpoint), 0, quick_adapter(tmp_path, LLAMA, tensors=spare, target_modules=None))
+    fill(bank, 1, quick_adapter(tmp_path, LLAMA))
+    assert torch.equal(content(bank, 0), content(bank, 1))
+
+
 def test_a_model_on_the_generic_path_refuses_slots(tmp_path):
     write_checkpoint(tmp_path, {"config.json": LLAMA | {"hidden_act": "gelu"}})
     checkpoint, words = Checkpoint.from_folder(tmp_path), "hidden_act 'gelu'.* takes no adapters"

@@ -17,6 +17,7 @@ from kvrelay.workers.models.weights import StoredWeights
 from kvrelay.workers.startup.warmup import made_up_sequences
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from kvrelay.workers.tensors.packed import unpack
+from tests.support.adapters import pinned
 
 CPU = torch.device("cpu")
 _FIXTURES = Path(__file__).parent / "fixtures"
@@ -55,12 +56,15 @@ def values(weight):
 
 
 @torch.inference_mode()
-def logits_of(checkpoint, kernels=None, dtype=torch.float32, **options):
-    """After the first 9 tokens, and after each of the other 3."""
+def logits_of(checkpoint, kernels=None, dtype=torch.float32, adapter=None, **options):
+    """After the first 9 tokens, and after each of the other 3. `adapter` is a folder."""
     model = ModelLoader(checkpoint, **options).load(CPU, dtype, kernels or fastest_cpu_kernels(dtype))
     runner = Runner(model, allocate_pool(model.layer_states, 32, 4, dtype, CPU), Capacity(1, 16, 16))
     (sequence,) = made_up_sequences([VOCAB], runner)
     sequence.tokens[:] = range(VOCAB)
+    if adapter:
+        model.adapters.load(0, adapter, pinned(adapter))
+        sequence.adapter_slot = 0
     spans = [(0, 9), (9, 10), (10, 11), (11, 12)]
     return torch.cat([runner.forward([sequence.chunk(start, end, True)]).float() for start, end in spans])
 

@@ -108,9 +108,10 @@ class AdapterBank:
         check_rank(files, self.rank)
         shapes = {it.module: (it.outputs.total, it.inputs.total) for _, parts in self.layers for it in parts}
         for name, module in files.modules.items():
-            if name not in shapes:
+            if name in shapes:
+                check_shape(files, module, shapes[name], self._model)
+            elif not module.is_untrained:
                 raise unused_module(files, module, self._model)
-            check_shape(files, module, shapes[name], self._model)
 
     def _lay_out(
         self, lora: LoraWeights, parts: Sequence[Origin], files: AdapterFiles, content: memoryview

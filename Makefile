@@ -63,7 +63,7 @@ $(CLIENTS)/node_modules/.installed: $(CLIENTS)/package.json
 	@touch $@
 
 fuzz: $(INSTALLED)
-	$(BIN)/pytest tests/slow/test_fuzz.py -s $(ARGS)
+	$(BIN)/pytest tests/slow/test_fuzz.py tests/slow/test_fuzz_images.py -s $(ARGS)
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation --seeds 10000 $(ARGS)

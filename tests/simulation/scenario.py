@@ -30,8 +30,8 @@ def speculates(seed):
 
 
 def has_inputs(seed):
-    """From 2,000 on, the first 400 of every thousand seeds have adapters and images."""
-    return seed >= 2000 and seed % 1000 < 400
+    """From 2,000 on, the first 400 and the last 100 of every thousand seeds have adapters and images."""
+    return seed >= 2000 and not 400 <= seed % 1000 < 900
 
 
 @dataclass(slots=True)
@@ -213,7 +213,7 @@ class Scenario:
         truth = self.truths[request.id] = undisturbed(request, VOCABULARY, self.groups.windows[0])
         if request.cache_salt == REFUSED_SALT or request.params.min_p == REFUSED_MIN_P:
             truth.tokens, truth.finish = [], Finish("error", "vLLM refuses the request: no")
-        if failure := failure_of(request):
+        if failure := failure_of(request, self.is_vllm):
             truth.tokens, truth.finish = [], failure
         block_hashes, size = [], self.config.block_size
         self.hasher.extend(block_hashes, request.prompt + truth.tokens, request)

@@ -116,6 +116,12 @@ VLLM_PATHS = {
         *(f"aborts a job that is {state}" for state in ("compiling", "waiting", "loading", "running")),
     ],
 }
+VLLM_INPUT_PATHS = {
+    "vLLM: ": [
+        *("aborts a job that the front prepares", "an adapter's files are removed"),
+        *("a node cannot place an adapter", "cannot load an adapter"),
+    ]
+}
 
 
 def trace_of(seed):
@@ -131,8 +137,9 @@ def trace_of(seed):
         ([*filter(speculates, range(400)), 714, 733, 1173, 1198], DRAFT_PATHS),
         ([*range(2040, 2110), 2126], INPUT_PATHS),
         ([*range(780, 880), 897, 956], VLLM_PATHS),
+        (range(2900, 2930), VLLM_INPUT_PATHS),
     ],
-    ids=["native", "drafts", "adapters and images", "vLLM"],
+    ids=["native", "drafts", "adapters and images", "vLLM", "vLLM with adapters and images"],
 )
 def test_every_promise_holds_under_faults_that_reach_every_path(seeds, wanted):
     counts = sum(map(simulate, seeds), Counter())

@@ -14,7 +14,7 @@ from kvrelay.core.protocol.wire import Image
 from kvrelay.workers.engine.step import NO_ADAPTER, Chunk, Step
 from kvrelay.workers.tensors.batch import Batch, ImageRows, copy_to, to_device
 
-Extras = dict[str, npt.NDArray[np.int32]]  # By their names in `Batch`, each flat. One that says nothing is left out.
+Extras = dict[str, npt.NDArray[np.int32]]  # By name, each flat. One that says nothing is left out.
 
 _BLANKS = {"adapter_slots": NO_ADAPTER, "rope_shifts": 0}  # A graph may read these, so they have buffers.
 
@@ -80,8 +80,10 @@ class ExtraInputs:
         tokens = len(batch.token_ids)
         inputs = self._loaded if batch.spans else {name: it[:tokens] for name, it in self._buffers.items()}
         shifts = inputs["planar_shifts"].view(3, tokens) if "planar_shifts" in inputs else inputs.get("rope_shifts")
+        # Only the device knows the positions of a chunk with slack.
+        last_seen = torch.maximum(batch.positions, inputs["image_ends"]) if "image_ends" in inputs else None
         for own in (batch, *batch.later_groups):
-            own.adapter_slots, own.last_seen = inputs.get("adapter_slots"), inputs.get("last_seen")
+            own.adapter_slots, own.last_seen = inputs.get("adapter_slots"), last_seen
             own.images, own.rope_shifts = self._image_rows, shifts
 
 
@@ -98,7 +100,7 @@ def _pack_images(step: Step, tokens: int, form: ImageFormat) -> Extras:
     if form.has_planar_positions:
         extras["planar_shifts"] = np.concatenate([_planar_shifts(chunk) for chunk in step], axis=1).ravel()
     if form.is_bidirectional:
-        extras["last_seen"] = np.concatenate([_last_seen(chunk) for chunk in step])
+        extras["image_ends"] = np.concatenate([_image_ends(chunk) for chunk in step])
     return extras
 
 
@@ -134,9 +136,9 @@ def _planar_shifts(chunk: Chunk) -> npt.NDArray[np.int32]:
     return shifts
 
 
-def _last_seen(chunk: Chunk) -> npt.NDArray[np.int32]:
-    """A chunk with slack lies before these positions, but its own keys end where its sequence does."""
-    last = np.arange(chunk.start, chunk.end + chunk.lookahead, dtype=np.int32)
+def _image_ends(chunk: Chunk) -> npt.NDArray[np.int32]:
+    """For each row, the last position of its image. 0 for text."""
+    last = np.zeros(chunk.num_rows, np.int32)
     for image, _ in chunk.images:
         assert image.end <= chunk.end
         last[max(0, image.start - chunk.start) : image.end - chunk.start] = image.end - 1

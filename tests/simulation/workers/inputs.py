@@ -8,7 +8,7 @@ from kvrelay.workers.engine.step import Finish
 from tests.simulation.world import ViolationError
 
 BROKEN_ADAPTER, BROKEN_IMAGE = "broken", b"broken"
-NOT_LOADED = Finish("error", "The adapter could not be loaded.")
+NOT_LOADED = Finish("error", "The adapter '' could not be loaded. The server's log has the cause.")
 NOT_ENCODED = Finish("error", "An image could not be encoded.", is_invalid=True)
 
 
@@ -48,10 +48,12 @@ class Inputs:
             request.adapter, request.images = adapter, tuple(images)
 
 
-def failure_of(request):
+def failure_of(request, is_vllm):
     if request.adapter and request.adapter.digest == BROKEN_ADAPTER:
         return NOT_LOADED
-    return NOT_ENCODED if any(it.digest == BROKEN_IMAGE for it in request.images) else None
+    if any(it.digest == BROKEN_IMAGE for it in request.images):
+        return Finish("error", "vLLM refuses the request: no") if is_vllm else NOT_ENCODED
+    return None
 
 
 def check_step(scheduler, step, inputs, counts):

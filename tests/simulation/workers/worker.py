@@ -15,7 +15,7 @@ from tests.simulation.world import Process, ViolationError
 
 # By words of its reason: how a hand-off failed, and whether that takes a fault.
 _FAILURES = {
-    "adapter could not be loaded": ("no adapter", False),
+    "could not be loaded": ("no adapter", False),
     "could not be encoded": ("no embeddings", False),
     "preempted": ("preempted", False),
     "hand-offs of its own": ("the peer has changed roles", True),

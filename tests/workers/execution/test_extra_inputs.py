@@ -47,6 +47,14 @@ def test_an_images_tokens_see_its_last_one():
     assert batch_of(make(is_bidirectional=True), chunk(3, 9)).last_seen.tolist() == [6, 6, 6, 6, 7, 8]
 
 
+def test_a_stream_that_rejected_drafts_move_back_sees_no_further_than_itself():
+    inputs, step = make(is_bidirectional=True), (chunk(20, 21, slack=3), chunk(6, 8))
+    batch = lay_out([(18, 19, [0]), (6, 8, [0])], 64, CPU)
+    inputs.load(inputs.pack(step, 3), step)
+    inputs.add_to(batch)
+    assert batch.last_seen.tolist() == [18, 6, 7]
+
+
 def test_a_graph_sees_nothing_of_the_step_before():
     inputs = make(has_planar_positions=True)
     first = batch_of(inputs, chunk(9, 10, adapter_slot=1, lookahead=1), chunk(9, 10, images=()), graph=(4, 3))

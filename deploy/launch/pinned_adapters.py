@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.core.checkpoints import hub
-from kvrelay.core.checkpoints.adapter import AdapterFiles, check_adapter, read_adapter
+from kvrelay.core.checkpoints.adapter import ADAPTER_FILES, AdapterFiles, check_adapter, read_adapter
 from kvrelay.core.checkpoints.adapter_config import MERGE_ADVICE, adapter_refusal
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import MAX_LORA_RANK, ServeConfig
@@ -64,6 +64,9 @@ def _pin(name: str, given: str, checkpoint: Checkpoint, config: ServeConfig) -> 
         folder = _fetch(name, source, revision)
         if not (commit := hub.commit_of(source, folder) or ""):
             raise adapter_refusal(name, f"@{revision} applies to a hub name, and {source} is a folder")
+        if not all((folder / file).is_file() for file in ADAPTER_FILES):
+            reason = f"{source} does not have both {' and '.join(ADAPTER_FILES)} at its top level"
+            raise adapter_refusal(name, reason, "Weights in a .bin file are not read, since that is a pickle.")
     files = read_adapter(folder, name)
     _check(files, checkpoint, config)
     return PinnedAdapter(Adapter(name, files.digest(), source, commit), given, files.rank)

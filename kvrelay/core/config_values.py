@@ -12,7 +12,7 @@ from pydantic import ValidationInfo
 from kvrelay.core.media_domains import check_domain
 from kvrelay.core.otlp_endpoint import parse_endpoint
 
-_VLLM_VALUES: dict[tuple[str | None, str], str] = {
+VLLM_VALUES: dict[tuple[str | None, str], str] = {
     ("dtype", "half"): "float16",
     ("dtype", "float"): "float32",
     ("kv_cache_dtype", "fp8_e4m3"): "fp8",
@@ -111,7 +111,7 @@ def false_as_off(value: object) -> object:
 
 
 def in_our_spelling(value: object, about: ValidationInfo) -> object:
-    return _VLLM_VALUES.get((about.field_name, str(value)), value)
+    return VLLM_VALUES.get((about.field_name, str(value)), value)
 
 
 def names(value: object) -> str | None:

@@ -7,6 +7,7 @@ import typer
 
 from kvrelay.cli.app import app
 from kvrelay.core import config, vllm_settings
+from kvrelay.core.config_values import VLLM_VALUES
 from kvrelay.core.vllm import engine_flags
 from kvrelay.core.vllm import flags as vllm_flags
 
@@ -124,9 +125,7 @@ def reason_rows(reasons):
 
 def vllm_page():
     renamed = [(vllm_spelling(theirs), f"`--{ours}`") for theirs, ours in vllm_flags.RENAMED.items()]
-    values = [
-        (f"`{config.flag_name(field)} {theirs}`", f"`{ours}`") for (field, theirs), ours in config._VLLM_VALUES.items()
-    ]
+    values = [(f"`{config.flag_name(field)} {theirs}`", f"`{ours}`") for (field, theirs), ours in VLLM_VALUES.items()]
     *refused, _ = reason_rows(vllm_flags._REFUSED)  # The last entry is patterns for all the rest, with no advice.
     per_pool, unusable = (
         ", ".join(f"`{config.flag_name(field)}`" for field in fields)

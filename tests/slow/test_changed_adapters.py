@@ -1,4 +1,4 @@
-"""Adapters are added, overwritten, replaced and removed under load, on real Ray with the simulated engine."""
+"""Adapters are added, overwritten, replaced and removed under load, on real Ray."""
 
 import json
 import os
@@ -13,12 +13,13 @@ import pytest
 import yaml
 
 from kvrelay.benchmarks.harness.server import serve
+from kvrelay.core.checkpoints import hub
 from kvrelay.deploy.serve_frontend import FAST_PATH
 from tests.deploy.support.nodes import HEAD, command, needs_namespaces, ray_nodes
 from tests.support.adapters import pinned, quick_adapter
 from tests.support.changes import SCRIPTED, applier, processes, steady_load, view
 from tests.support.checkpoints import make_checkpoint
-from tests.support.clients import wait_for
+from tests.support.clients import kvrelay, wait_for
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -96,6 +97,30 @@ def test_apply_changes_them_and_restarts_no_worker_while_they_fit(tmp_path):
             assert third_a in copies_in(folder) and ask(url, "e").is_success
             apply({"max-num-seqs": 8})  # The new workers find only the copy.
             assert {it.model for it in replies.wait_for_more(12)} == {"a", "b", "base"}
+
+
+def test_a_real_model_loads_the_pinned_content_whatever_happens_to_the_folder(tmp_path):
+    """With one slot, each change of adapter is a load."""
+    hub.fetch_weights(base := hub.fetch_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    a, b = (quick_adapter(tmp_path / name, base.path, seed=seed) for seed, name in enumerate("ab"))
+    flags = "--prefill", "0", "--max-loras", "1", "--kv-blocks", "64", "--lora-modules", f"a={a}"
+    with serve(base.name, *flags, timeout_s=600) as server:
+        apply = applier(tmp_path, "--port", server.url.rpartition(":")[2])
+
+        def first_logprob(model):
+            answer = ask(server.url, model, prompt="The sky is", temperature=0, logprobs=1, max_tokens=1)
+            assert answer.is_success, answer.text
+            return answer.json()["choices"][0]["logprobs"]["token_logprobs"][0]
+
+        shutil.copytree(a, original := tmp_path / "original")
+        shutil.copytree(b, a, dirs_exist_ok=True)
+        before = first_logprob("a")
+        apply({"lora-modules": {"a": str(a), "original": str(original)}})
+        for folder in a, original:
+            shutil.rmtree(folder)
+        assert first_logprob("a") != before == first_logprob("original") != first_logprob(base.name)
+        status = kvrelay("status", "--url", server.url).stdout
+        assert "Adapters (2)" in status and "1 of 1" in status
 
 
 @needs_namespaces

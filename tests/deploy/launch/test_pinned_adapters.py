@@ -95,6 +95,8 @@ def test_a_hub_name_keeps_its_commit_until_another_revision_is_named(start, tmp_
         assert [(it.source, it.revision) for it in running.adapters] == [("org/a", "1")]
         assert changed(running, lora_modules="a=org/a").adapters == running.adapters
         assert changed(running, lora_modules="a=org/a@2").adapters[0].digest == pinned(snapshots / "2").digest
+        with pytest.raises(StartupError, match="org/a does not have both"):
+            changed(running, lora_modules="a=org/a@empty")
 
 
 def test_kept_adapters_are_checked_against_a_new_model(start, tmp_path):

@@ -58,7 +58,7 @@ class NativeDecoder:
         keeps_early = not batch.wants_all_logits
         if self.adapters:
             self.adapters.rows.begin(self.kernels, batch)
-            # A layer tells the kept rows from the rest by their number, so as many in another order are taken last.
+            # A layer tells the kept rows from the rest by their number, which a small graph's padding makes equal.
             keeps_early &= batch.adapter_slots is None or len(batch.logit_rows) != len(batch.token_ids)
         x = self._embeddings(run)  # [tokens, hidden]
         residual: Tensor | None = None
@@ -109,9 +109,10 @@ def load_vocabulary(builder: Builder, stack: Stack) -> tuple[Embeddings, Linear]
     weights, ids = builder.weights, builder.shard.slice_of(builder.config.vocab_size)
     table = f"{builder.prefix}.{stack.embeddings}"
     head = "language_model.lm_head" if builder.prefix == "language_model.model" else "lm_head"
-    if builder.config.tie_word_embeddings and not weights.has(f"{head}.weight"):
+    is_tied = getattr(builder.config, "tie_word_embeddings", False)  # Qwen3-VL's text config has no default.
+    if is_tied and not weights.has(f"{head}.weight"):
         head = table
-    elif builder.config.tie_word_embeddings and not weights.has(f"{table}.weight"):
+    elif is_tied and not weights.has(f"{table}.weight"):
         table = head
     rows = builder.table(table, ids, builder.hidden, is_head=table == head)
     linear = rows if table == head else builder.linear(head, ids, builder.hidden)

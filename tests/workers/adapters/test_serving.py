@@ -9,6 +9,7 @@ from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.execution.inputs import Capacity
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.reference import Kernels
+from kvrelay.workers.tensors.batch import lay_out
 from kvrelay.workers.tensors.kv_cache import allocate_pool
 from tests.support.adapters import peft_logits
 from tests.support.rig import Rig
@@ -61,7 +62,6 @@ def test_drafts_are_verified_with_each_requests_adapter(scene):
 
 
 def test_prompts_are_scored_with_their_own_adapters(scene):
-    """Every row needs logits, and the rows that sample come first."""
     node = scene.add_node(rig := Rig(), "decode")
     for name in scene.folders:
         rig.submit(f"loads {name}", [5], 1, adapter=scene.adapters[name])
@@ -75,3 +75,19 @@ def test_prompts_are_scored_with_their_own_adapters(scene):
         expected = peft_logits(scene.peft, name, prompt).log_softmax(-1)[range(4), prompt[1:]]
         assert [it.logprob for it in rig.prompt_scores[f"{name}"]] == pytest.approx(expected.tolist(), abs=1e-3)
         scene.assert_greedy(name, prompt, rig.tokens[f"{name}"], 1)
+
+
+def test_a_padded_step_with_as_many_logits_as_tokens_keeps_each_rows_adapter(scene):
+    """A small mixed graph's `logit_rows` has a place for every token, and yet is not every token in order."""
+    model = scene.load(kernels=Kernels())
+    pool = allocate_pool(model.layer_states, 16, 4, torch.float32, CPU)
+    for slot, name in enumerate(scene.folders):
+        slot_filler(model)(slot, scene.adapters[name])
+    batch = lay_out([(0, 4, (1,)), (0, 4, (2,))], 4, CPU)
+    batch.token_ids.copy_(torch.tensor(PROMPTS[0][:4] * 2))
+    batch.adapter_slots = torch.tensor([0] * 4 + [1] * 4, dtype=torch.int32)
+    batch.logit_rows = torch.tensor([3, 7] + [0] * 6, dtype=torch.int32)
+    with torch.inference_mode():
+        logits = model.forward(batch, pool)
+    for name, row in zip(scene.folders, logits, strict=False):
+        torch.testing.assert_close(row, peft_logits(scene.peft, name, PROMPTS[0][:4])[-1], atol=5e-4, rtol=1e-4)

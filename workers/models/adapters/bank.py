@@ -68,7 +68,7 @@ class AdapterBank:
         if self._device.type == "cuda":
             most = max(it.numel() for lora, _ in self.layers for it in (lora.a, lora.b)) // self.slots
             self._pinned = torch.empty(most, dtype=self._dtype, pin_memory=True)
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            self._stream = torch.cuda.Stream(self._device)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))  # That one zeroes the slots.
 
     def load(self, slot: int, folder: Path, adapter: Adapter) -> None:

@@ -10,7 +10,7 @@ FETCH_MODEL = $(BIN)/python -c 'import sys; from kvrelay.core.checkpoints import
 	hub.fetch_weights(hub.fetch_checkpoint(sys.argv[1]))' $(MODEL)
 # Two processes with a thread each, which is faster on two cores than one with two.
 PYTEST_IN_TWO := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
-CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* helm chart_* install node_setup ray_up
+CLUSTER_TESTS := nodes placement serve_* access_on_ray key_file rolling* changed_adapters helm chart_* install node_setup ray_up
 
 .PHONY: serve install test test-kernels test-faults test-slow test-cluster test-clients test-vllm fuzz simulate chaos lint bench bench-adapters bench-cache bench-interference bench-quantization bench-speculation bench-tenants bench-vllm gpu-bench gpu-check gpu-dry-run
 

@@ -126,7 +126,7 @@ def test_a_config_as_qwen_published_it(name, tmp_path):
     text, vision = config["text_config"], config["vision_config"]
     text["rope_scaling"] = text.pop("rope_parameters")
     text["rope_theta"], vision["model_type"] = text["rope_scaling"].pop("rope_theta"), config["model_type"]
-    del vision["rope_parameters"]
+    del vision["rope_parameters"], config["tie_word_embeddings"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     seeing.add_to(rig := Rig())
     seeing.serve(rig, {"one": seeing.prompt(WIDE, "?")})

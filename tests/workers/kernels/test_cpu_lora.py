@@ -128,3 +128,4 @@ def test_layers_in_one_call_give_the_bits_of_one_kernel_after_another(kernels, t
         together, _ = with_slots(x.clone(), pool, replace(batch, adapter_slots=rows.slots), rotation)
         assert torch.equal(together, expected)
     assert torch.equal((together == base).all(1), rows.slots == NO_ADAPTER)
+    assert kernels.own_layers([replace(layer, loras=loras[:3])], 1e-6) is None

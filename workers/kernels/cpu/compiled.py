@@ -146,6 +146,8 @@ class CompiledKernels(WideningKernels):
         linears = [[matmul.linear for matmul in layer.matmuls if isinstance(matmul, Matmul)] for layer in layers]
         if any(len(own) < 4 for own in linears):  # One reorders its inputs, or is parts of unlike formats.
             return None
+        if {len(layer.loras) for layer in layers} not in ({0}, {4}):  # C takes adapters in every product, or in none.
+            return None
         table = (bindings.Layer * len(layers))(*map(bindings.Layer.of, layers, linears))  # `run` keeps `layers` alive.
         widest = max(max(at.qkv.depth, at.qkv.width, at.gate_up.width) for at in table)
         widest_low = max(lora.parts * lora.most_rank for at in table for lora in at.loras)

@@ -37,6 +37,13 @@ INLINE vec load(int type, const void *numbers, i64 index, i64 count) {
     return field(type, wide, 0);
 }
 
+// GCC would load a vector anew for each of its products, and a full tile would be bound by those loads.
+INLINE void keep_in_register(int rows, vec *value) {
+#ifdef __AVX__
+    if (rows == LORA_ROWS) __asm__("" : "+v"(*value));
+#endif
+}
+
 // `count` must be a constant.
 INLINE void fetch(int type, const void *numbers, i64 index, int count) {
     const char *first = (const char *)numbers + index * (bits_of(type) / 8);
@@ -45,9 +52,15 @@ INLINE void fetch(int type, const void *numbers, i64 index, int count) {
 
 INLINE void add_dot_terms(int type, int rows, vec sums[][LORA_RANKS], const float *x[], const char *a[], i64 k,
                           i64 count) {
+    vec weights[LORA_RANKS];
     UNROLLED for (int j = 0; j < LORA_RANKS; j++) {
-        vec weight = load(type, a[j], k, count);
-        UNROLLED for (int r = 0; r < rows; r++) sums[r][j] += load(FLOAT32, x[r], k, count) * weight;
+        weights[j] = load(type, a[j], k, count);
+        keep_in_register(rows, weights + j);
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        vec input = load(FLOAT32, x[r], k, count);
+        keep_in_register(rows, &input);
+        UNROLLED for (int j = 0; j < LORA_RANKS; j++) sums[r][j] += input * weights[j];
     }
 }
 
@@ -87,10 +100,13 @@ INLINE void expand_columns(int type, int rows, int vectors, float *out[], const 
     }
     for (i64 j = 0; j < b.rank; j++) {
         if (rows < LORA_ROWS) fetch(type, b.next, column * b.rank + j * vectors * LANES, vectors * LANES);
+        vec weights[VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) {
-            vec weight = load(type, b.at, j * width + column + v * LANES, count);
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] += low[r * stride + j] * weight;
+            weights[v] = load(type, b.at, j * width + column + v * LANES, count);
+            keep_in_register(rows, weights + v);
         }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] += low[r * stride + j] * weights[v];
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) {

@@ -7,8 +7,8 @@ to starting and compiling, and so need about 60 GiB of GPU memory: `--jobs 1` ne
 splits a worker between the two. `--rehearse` runs the same steps on the CPU with a tiny model and Triton's
 interpreter, which tests this script and says nothing about a GPU.
 
-The tiers step runs alone after those, as it takes times. The vllm step runs last and alone.
-It is skipped unless this interpreter has vLLM, or `--vllm-python` names one.
+The steps for images and adapters follow those. The tiers step then runs alone, as it takes times, and the vllm step
+last and alone. That is skipped unless this interpreter has vLLM, or `--vllm-python` names one.
 """
 
 import os
@@ -38,6 +38,12 @@ _STEPS = {
     "sampler": ("kernel_checks:check_sampler", 1),
     "ranks": ("server_checks:check_ranks", 1),
 }
+_LATER_STEPS = {  # The card has no room for these beside all of those.
+    "images": ("image_checks:check_served_images", 1),
+    "adapters": ("adapter_checks:check_served_adapters", 1),
+    "image-graphs": ("image_checks:check_image_graphs", 1),
+    "adapter-graphs": ("adapter_checks:check_adapter_graphs", 1),
+}
 
 
 def _step(function: str, setup: Setup, **options: object) -> Parts:
@@ -57,7 +63,7 @@ def _run_vllm(steps: Steps, python: str | None) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, [*_STEPS, "tiers", "vllm"])
+    parser = parser_for(__doc__, [*_STEPS, *_LATER_STEPS, "tiers", "vllm"])
     parser.add_argument("--jobs", type=int, help="Processes at a time. Default: one for each core, or 1 to rehearse.")
     parser.add_argument("--vllm-python", help="The interpreter that has vLLM. Default: this one.")
     args = parser.parse_args()
@@ -70,13 +76,14 @@ def main() -> None:
     if jobs > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "2")
     with command(args, needs_torch=args.only != ["vllm"]) as steps, ThreadPoolExecutor(jobs) as pool:
-        runs = []
-        for name in (name for name in _STEPS if name in args.only):
-            function, most = _STEPS[name]
-            stride = min(most, jobs)
-            runs += [pool.submit(steps.run, name, partial(_step, function), first, stride) for first in range(stride)]
-        for run in runs:
-            run.result()
+        for together in _STEPS, _LATER_STEPS:
+            runs = []
+            for name in (name for name in together if name in args.only):
+                function, most = together[name]
+                step, stride = partial(_step, function), min(most, jobs)
+                runs += [pool.submit(steps.run, name, step, first, stride) for first in range(stride)]
+            for run in runs:
+                run.result()
         if "tiers" in args.only:
             steps.run("tiers", partial(_step, "tier_checks:check_tiers"))
         if "vllm" in args.only:

@@ -15,6 +15,7 @@ from statistics import median
 from typing import Any
 
 from kvrelay.benchmarks.gpu import workloads
+from kvrelay.benchmarks.gpu.adapter_speed import measure_adapters
 from kvrelay.benchmarks.gpu.prediction import measure_prediction
 from kvrelay.benchmarks.gpu.setup import Setup
 from kvrelay.benchmarks.gpu.steps import Parts, Step, Steps, command, parser_for
@@ -160,7 +161,7 @@ def _costs(setup: Setup, server: Server) -> str:
 
 
 def main() -> None:
-    names = ["floor", "aggregated", "prediction", "hand-off", "transformers", "worker"]
+    names = ["floor", "aggregated", "prediction", "adapters", "hand-off", "transformers", "worker"]
     parser = parser_for(__doc__, names)
     parser.add_argument("--rounds", type=int, default=3, help="Of each burst of streams. The median is reported.")
     args = parser.parse_args()
@@ -172,6 +173,7 @@ def main() -> None:
                 "floor": measure_floor,
                 "aggregated": partial(measure_aggregated, floors=_floors(steps), rounds=args.rounds),
                 "prediction": partial(measure_prediction, floors=_floors(steps), rounds=args.rounds),
+                "adapters": partial(measure_adapters, floors=_floors(steps), rounds=args.rounds),
                 "hand-off": partial(measure_hand_off, alone=steps.results.get(("aggregated", _SECOND_TOKEN))),
                 "transformers": partial(measure_transformers, floors=_floors(steps)),
                 "worker": measure_worker,

@@ -15,6 +15,7 @@ from kvrelay.benchmarks.gpu.steps import Parts
 from kvrelay.benchmarks.harness.published.catalogue import catalogue
 from kvrelay.benchmarks.harness.random_model import MOE_30B, TINY_MOE
 from kvrelay.core.protocol.wire import SamplingParams
+from kvrelay.workers.engine.step import Step
 from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.sampling.sampler import Sampler
 from kvrelay.workers.startup.warmup import made_up_sequences, with_drafts
@@ -153,6 +154,21 @@ def _compare_drafts(runner: Runner, chunks: _Chunks, moe: bool) -> str:
     worst = _worst_error("logits of drafts", verified, torch.cat(plain_verified), moe)
     worst = max(worst, _worst_error("logits after drafts", decoded, torch.cat(plain_decoded), moe))
     return f"logits within {worst:.4f} of one-token steps, " + ("and no wait" if runner.graphs else "with no graph")
+
+
+@torch.inference_mode()
+def compare_with_and_without(runner: Runner, step: Step, plain: Step) -> str:
+    """One graph replays a step that has adapters or shifted positions, and then the same one without them."""
+    eager = Runner(runner.model, runner.pool, runner.capacity, images=runner.images)
+    assert not runner.pool.blocks.is_cuda or (runner.graphs and runner.graphs.shape_for(step)), "no graph runs the step"
+    with _waits_forbidden(runner):
+        graphed = [runner.forward(it).clone() for it in (step, plain)]
+    pairs = zip(graphed, (step, plain), strict=True)
+    worst = max(_worst_error("logits", logits, eager.forward(it), moe=False) for logits, it in pairs)
+    effect = ((graphed[0] - graphed[1]).float().norm(dim=1) / graphed[1].float().norm(dim=1)).max().item()
+    assert effect > max(2 * worst, 0.01), f"they move the logits by only {effect:.4f}, and rounding by {worst:.4f}"
+    against = f"within {worst:.4f} of eager, with no wait" if runner.graphs else "a CPU has no graph"
+    return f"they move the logits by {effect:.3f}; {against}"
 
 
 def _worst_error(what: str, graphed: Tensor, eager: Tensor, moe: bool) -> float:

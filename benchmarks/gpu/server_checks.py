@@ -124,6 +124,12 @@ def _complete(url: str, ids: list[int], tokens: int, fields: dict[str, Any] | No
     return fetch(url, "completions", body)["choices"][0]
 
 
+def logprob_distance(ours: dict[str, float], theirs: dict[str, float]) -> float:
+    """Of two lists of the likeliest tokens. One that a list lacks is at most as likely as its last."""
+    lowest = min(ours.values()), min(theirs.values())
+    return max(abs(ours.get(token, lowest[0]) - theirs.get(token, lowest[1])) for token in ours | theirs)
+
+
 def wait_until_unpinned(url: str) -> None:
     """A reply may end before its workers' statuses arrive. The wait is too short for a lease to expire in it."""
     deadline = time.monotonic() + 3

@@ -5,14 +5,16 @@ import random
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.benchmarks.harness.load import Burst, Workload, random_prompts, run_burst
+from kvrelay.benchmarks.harness.random_adapter import write_adapter
 from kvrelay.benchmarks.harness.random_model import write_checkpoint
+from kvrelay.benchmarks.harness.random_vision import VisionModel, write_vision_checkpoint
 from kvrelay.benchmarks.harness.server import NO_SPECULATION, Server, serve
 
 if TYPE_CHECKING:
@@ -48,6 +50,14 @@ class Setup:
     def with_model(self, config: dict[str, Any], dtype: str | None = None) -> "Setup":
         folder = write_checkpoint(Path(tempfile.mkdtemp(dir=self.folder)), config)
         return replace(self, config=config, folder=folder, dtype=dtype or self.dtype)
+
+    def with_vision_model(self, model: VisionModel, dtype: str | None = None) -> "Setup":
+        write_vision_checkpoint(folder := Path(tempfile.mkdtemp(dir=self.folder)), model)
+        return replace(self, config=model.config["text_config"], folder=folder, dtype=dtype or self.dtype)
+
+    def write_adapters(self, ranks: Iterable[int]) -> list[Path]:
+        parent = Path(tempfile.mkdtemp(dir=self.folder))
+        return [write_adapter(parent / f"adapter-{seed}", self.config, rank, seed) for seed, rank in enumerate(ranks)]
 
     @contextmanager
     def serve(self, *flags: str, cards: int = 1, timeout_s: float = 240) -> Iterator[Server]:

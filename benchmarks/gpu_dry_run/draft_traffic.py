@@ -18,6 +18,8 @@ _MAX_TOKENS = 1000  # No stream gets so far.
 class DraftTraffic(Traffic):
     def play(self, scenario: Scenario) -> tuple[StepCost, list[StepCost]]:
         """The last step with drafts is shown. It and the plain step after it are launched behind one with drafts."""
+        if not scenario.drafts:
+            return super().play(scenario)
         rng, scheduler = random.Random(0), self._engine.scheduler
         scheduler.lookahead = None
         prompts = (rng.choices(range(self._vocab_size), k=length) for length in scenario.streams)
@@ -48,6 +50,6 @@ class DraftTraffic(Traffic):
         runner, announced = self._worker.runner, list[PackedStep]()
         with mock.patch.object(runner, "announce", announced.append if runner.ranks else None):
             super().forward(step)
-        if announced and (self._steps[-1].drafts or self._steps[-1].slack):
+        if announced and (self._steps[-1].drafts or self._steps[-1].slack or announced[0].extras):
             with self._ledger.measuring():
                 runner.follow(announced[0])

@@ -1,9 +1,11 @@
 """One model on one fake card: the worker's real start-up, the scenarios, and then the compiles."""
 
+import tempfile
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,10 +19,12 @@ from kvrelay.benchmarks.gpu_dry_run.fake_card.kernels import Build, Launches
 from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Cost, Fault, Ledger
 from kvrelay.benchmarks.gpu_dry_run.fake_card.ranks import other_ranks
 from kvrelay.benchmarks.gpu_dry_run.fake_card.runtime import fake_cuda, fake_tensors
+from kvrelay.benchmarks.gpu_dry_run.fake_card.side_threads import IMAGES, side_threads
 from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import StoppedError
 from kvrelay.benchmarks.gpu_dry_run.loading.folder import checkpoint_of
 from kvrelay.benchmarks.gpu_dry_run.loading.whole import WholeModel
-from kvrelay.benchmarks.gpu_dry_run.scenarios import FAMILY_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
+from kvrelay.benchmarks.gpu_dry_run.request_traffic import RequestTraffic, write_adapters
+from kvrelay.benchmarks.gpu_dry_run.scenarios import FAMILY_SCENARIOS, SCENARIOS, TOP_P_256, Scenario, scenarios_for
 from kvrelay.benchmarks.gpu_dry_run.tier_traffic import TierTraffic
 from kvrelay.benchmarks.gpu_dry_run.traffic import StepCost, Traffic, new_engine
 from kvrelay.benchmarks.harness.published.catalogue import Files, Published
@@ -75,14 +79,24 @@ def run_model(
         whole.around_fewer_layers(ledger) if whole else nullcontext(),
         (threads := CopyThreads(ledger)).installed(),
         mock.patch("kvrelay.workers.startup.worker.WorkerLoop") as loop,  # So that it has no sockets.
+        side_threads(ledger),
         _worker(config, files, draft, ranks, ledger) as worker,
+        tempfile.TemporaryDirectory() as folder,
     ):
         room = _start(worker, config.gpu_memory_utilization * card.total_memory, ledger, report)
-        idle_bytes = ledger.memory.in_use
-        for scenario in (it for it in scenarios if worker.rank.speculation or not it.drafts):
+        idle_bytes, rank, adapters = ledger.memory.in_use, worker.rank, []
+        if files.processor and not rank.vision:
+            ledger.fault("refused", f"It takes no images: {rank.image_obstacle}")
+        scenarios = scenarios_for(scenarios, config.lora_slots, bool(rank.vision), bool(rank.speculation))
+        if bank := rank.model.adapters:
+            adapters = write_adapters(Path(folder), bank, max(it.adapters for it in scenarios))
+        for scenario in scenarios:
             with _going_on(ledger, scenario.name), torch.inference_mode():
                 engine = new_engine(config, worker, speculates=bool(scenario.drafts))
-                traffic = (DraftTraffic if scenario.drafts else Traffic)(engine, worker, ledger, idle_bytes)
+                if scenario.adapters or scenario.pictures:
+                    traffic: Traffic = RequestTraffic(engine, worker, ledger, idle_bytes, adapters)
+                else:
+                    traffic = (DraftTraffic if scenario.drafts else Traffic)(engine, worker, ledger, idle_bytes)
                 shown, steps = traffic.play(scenario)
                 report.steps[scenario.name] = shown
                 hot.update(*(cost.variants for step in steps for cost in (step.forward, step.sampling)))
@@ -90,6 +104,8 @@ def run_model(
                     ledger.fault("memory", f"'{scenario.name}' peaks at {_mib(peak)}, and {_mib(room)} is held")
                 if scenario is TOP_P_256:
                     _check_sampler(shown.sampling, worker.rank.model.vocab_size, ledger)
+        if (held := ledger.memory.held_by(IMAGES)) > (kept := report.memory.get("images", 0)):
+            ledger.fault("memory", f"Images take {_mib(held)}, and {_mib(kept)} is kept for them")
         with _going_on(ledger, "the host tier"), torch.inference_mode():
             TierTraffic(loop.call_args.args[0], worker, ledger, threads).check()
     report.builds = launches.compile(hot) if compiles else []
@@ -177,10 +193,13 @@ def _start(worker: Worker, allowed_bytes: float, ledger: Ledger, report: Report)
 
     if memory.times_emptied > times_emptied:
         ledger.fault("memory", f"torch's cache is emptied after the warm-up, which releases its {_mib(room)}")
-    added = memory.in_use + memory.in_graphs - pool.nbytes - (warm - room)
-    if (excess := warm + pool.nbytes + added - allowed_bytes) > 0:
+    added = memory.in_use + memory.in_other_pools - pool.nbytes - (warm - room)
+    embeddings = worker.rank.vision.cache_bytes if worker.rank.vision else 0
+    if (excess := warm + pool.nbytes + added + embeddings - allowed_bytes) > 0:
         ledger.fault("memory", f"Graphs and buffers take {_mib(added)}, which is {_mib(excess)} more than was left")
-    report.memory = {"the model": warm - room, "steps": room, "the pool": pool.nbytes, "graphs and buffers": added}
+    report.memory = {"the model": warm - room - (tower := memory.held_by(IMAGES)), "steps": room}
+    report.memory |= {"images": tower + embeddings} if embeddings else {}
+    report.memory |= {"the pool": pool.nbytes, "graphs and buffers": added}
     return room
 
 

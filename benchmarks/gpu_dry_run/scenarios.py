@@ -1,6 +1,7 @@
 """The traffic of a dry run. Every step of a scenario is checked, and one is shown."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llguidance import LLMatcher
@@ -29,6 +30,8 @@ class Scenario:
     follows_on: bool = False  # Each prompt begins with the first stream's, which is cached by then.
     drafts: list[int] = field(default_factory=list)  # How many the first streams have in each step.
     by_model: bool = False  # They are the draft model's, and not from the context.
+    adapters: int = 0  # How many the requests take in turn, with the base model after them.
+    pictures: list[tuple[int, int]] = field(default_factory=list)  # Widths and heights. Every request has them all.
 
 
 # Its sampling is held to the sampler's budget.
@@ -75,6 +78,27 @@ DRAFT_MODEL_SCENARIOS = [
     Scenario("64 rows and 3 each, every option", [24] * 64, params=_EVERYTHING, drafts=[3] * 64, by_model=True),
 ]
 
+# For a worker that has slots. Its scenarios with no adapter run in the same graphs.
+ADAPTER_SCENARIOS = [
+    Scenario("decode, 1 row, an adapter", [200], adapters=1),
+    Scenario("decode, 256 rows, 8 adapters", [24] * 256, params=TOP_P, adapters=8),
+    Scenario("a prompt of 777, an adapter", prompts=[777], adapters=1),
+    Scenario("3 decodes, and loads for 7 prompts", [24] * 3, [40] * 7, adapters=9),
+    Scenario("255 decodes and 7,937, 4 adapters", [24] * 255, [7937], _EVERYTHING, adapters=4),
+    Scenario("a scored prompt of 600, an adapter", prompts=[600], params={"logprobs": 20}, scored=True, adapters=1),
+    Scenario("16 rows and 7 drafts each, 3 adapters", [24] * 16, drafts=[7] * 16, adapters=3),
+]
+
+# For a worker that has a vision tower. Where a picture keeps its size, the photo is longer than a step.
+_ICON, _SCREEN, _PHOTO = (64, 48), (1920, 1080), (4032, 3024)
+IMAGE_SCENARIOS = [
+    Scenario("a prompt of 20 and an icon", prompts=[20], pictures=[_ICON]),
+    Scenario("decode, 16 rows after an icon", [24] * 16, params=TOP_P, pictures=[_ICON]),
+    Scenario("7 decodes and 5 with 2 pictures", [24] * 7, [1500] * 5, _EVERYTHING, pictures=[_ICON, _SCREEN]),
+    Scenario("a prompt of 9,000 and a photo", prompts=[9000], pictures=[_PHOTO]),
+    Scenario("4 rows and 7 drafts after an icon", [24] * 4, drafts=[7] * 4, pictures=[_ICON]),
+]
+
 # For the published checkpoints. Their sampler is the same, so these vary the state: a long context is past every
 # window and chunk, and a hit in a recurrent model resumes from a saved state.
 FAMILY_SCENARIOS = [
@@ -92,3 +116,10 @@ FAMILY_SCENARIOS = [
     Scenario("31 drafts on 1,100", [1100], drafts=[31]),
     _MOST_DRAFTS,
 ]
+
+
+def scenarios_for(given: Sequence[Scenario], slots: int, sees: bool, speculates: bool) -> list[Scenario]:
+    """Those, and the ones for what else the worker has. With slots and a tower, pictures come with adapters."""
+    with_images = [replace(it, adapters=min(slots, 1)) for it in IMAGE_SCENARIOS]
+    scenarios = [*given, *(ADAPTER_SCENARIOS if slots else ()), *(with_images if sees else ())]
+    return [it for it in scenarios if speculates or not it.drafts]

@@ -12,6 +12,7 @@ from kvrelay.benchmarks.gpu_dry_run.scenarios import SPELLINGS, Scenario
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.protocol import wire
 from kvrelay.kvtransfer.handoff import Identity
+from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.engine import Engine
 from kvrelay.workers.engine.step import Histories, PendingResult, SamplerOutput, Step, StepResult, needs_runners_drafts
 from kvrelay.workers.engine.turn import Turn
@@ -44,8 +45,10 @@ def new_engine(config: ServeConfig, worker: Worker, *, speculates: bool) -> Engi
     rank = worker.rank
     speculation = rank.speculation if speculates else None
     sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
+    images = rank.vision and ImageCache(config.image_cache_tokens, rank.vision.cache.whole_tokens)
+    identity, groups = Identity({}, b"", 0), rank.layout.groups
     return interface.build_engine(
-        config, Identity({}, b"", 0), b"secret", *sizes, groups=rank.layout.groups, speculation=speculation
+        config, identity, b"secret", *sizes, groups=groups, speculation=speculation, images=images
     )
 
 
@@ -110,8 +113,11 @@ class Traffic:
         kv = sum(tokens * size for tokens, size in zip(seen, sizes, strict=False)) // pool.layout.block_size
         return kv + len(step) * groups.state_blocks * sizes[-1]
 
+    def _request(self, prompt: list[int], params: wire.SamplingParams) -> wire.Request:
+        return wire.Request(str(len(self._tokens)), prompt, params)
+
     def _submit(self, prompt: list[int], max_tokens: int, params: dict[str, Any]) -> wire.Request:
-        request = wire.Request(str(len(self._tokens)), prompt, wire.SamplingParams(max_tokens, **params))
+        request = self._request(prompt, wire.SamplingParams(max_tokens, **params))
         self._tokens[request.id] = 0
         self._engine.receive(OWNER, wire.Submit(request, None))
         while wanted := self._engine.outbox.matchers_wanted:
@@ -122,8 +128,11 @@ class Traffic:
         while self._pending or not self._engine.is_idle:
             self._finish_step()
 
-    def _finish_step(self) -> StepCost:
+    def _schedule(self) -> None:
         self._turn.schedule()
+
+    def _finish_step(self) -> StepCost:
+        self._schedule()
         step, cost, pending = self._pending.popleft()
         result = pending.wait()
         self._engine.finish_step(_half_accepted(step, result) if cost.drafts else result)

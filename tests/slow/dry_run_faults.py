@@ -13,12 +13,13 @@ from unittest import mock
 
 import torch
 
-from kvrelay.benchmarks.gpu_dry_run.fake_card import copy_threads
+from kvrelay.benchmarks.gpu_dry_run.fake_card import copy_threads, runtime
 from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import CARDS
 from kvrelay.benchmarks.gpu_dry_run.run import run_model
 from kvrelay.benchmarks.gpu_dry_run.scenarios import DRAFT_MODEL_SCENARIOS, SCENARIOS, TOP_P_256, Scenario
 from kvrelay.benchmarks.harness.published.catalogue import Files
 from kvrelay.benchmarks.harness.random_model import LLAMA_8B
+from kvrelay.benchmarks.harness.random_vision import GEMMA3_27B
 from kvrelay.workers.engine.cache import cache_manager
 from kvrelay.workers.engine.tiers.host_tier import HostTier
 from kvrelay.workers.execution.cuda_graphs import StepGraphs
@@ -28,12 +29,15 @@ from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.cuda.attention import tilings
 from kvrelay.workers.kernels.cuda.kernels import TritonKernels
 from kvrelay.workers.kernels.cuda.products import kernels as products
+from kvrelay.workers.models.adapters.bank import AdapterBank
 from kvrelay.workers.offload import host_memory
 from kvrelay.workers.offload.copier import RankCopier
 from kvrelay.workers.offload.host_memory import HostMemory
 from kvrelay.workers.sampling.sampler import Sampler
 from kvrelay.workers.startup import warmup
 from kvrelay.workers.tensors import memory
+from kvrelay.workers.vision.encoder import ImageEncoder
+from kvrelay.workers.vision.towers import Tower
 
 
 def around(owner, name, wrapper):
@@ -134,6 +138,20 @@ def drafts_read_after_the_pass(real, runner, step):
     return real(runner, step)
 
 
+def no_stream_for_loads(real, bank):
+    real(bank)
+    bank._stream = None
+
+
+def then_wait_for_the_card(real, *args):
+    real(*args)
+    torch.cuda.synchronize()
+
+
+def no_graph_for_adapters(real, graphs, step):
+    return None if any(chunk.request.adapter for chunk in step) else real(graphs, step)
+
+
 NARROW, WIDE = tilings._SMALL_MEMORY
 FAULTS = {
     "none": lambda: mock.patch.dict({}),
@@ -178,15 +196,38 @@ DRAFT_FAULTS = {
     "drafts that are always read": lambda: around(Runner, "sample", drafts_always_read),
     "drafts read after the pass": lambda: around(Runner, "with_drafts", drafts_read_after_the_pass),
 }
+ADAPTER_FAULTS = {
+    "adapters": lambda: mock.patch.dict({}),
+    "a load on the model's stream": lambda: around(AdapterBank, "finish", no_stream_for_loads),
+    "a load that is not awaited": lambda: mock.patch.object(AdapterBank, "_copy", lambda bank, to, values: to.zero_()),
+    "a load that waits for the card": lambda: around(AdapterBank, "_copy", then_wait_for_the_card),
+    "a load with scratch memory": lambda: around(
+        AdapterBank, "_copy", lambda real, bank, to, it: real(bank, to + 0, it)
+    ),
+    "no graph for adapters": lambda: around(StepGraphs, "shape_for", no_graph_for_adapters),
+}
+IMAGE_FAULTS = {
+    "images": lambda: mock.patch.dict({}),
+    "no image in the warm-up": lambda: mock.patch.object(warmup, "with_image", lambda it, runner: it.chunk(0, 9, True)),
+    "no warm-up for the tower": lambda: mock.patch.object(ImageEncoder, "warm_up", lambda encoder: None),
+    "pixels on the host": lambda: mock.patch.object(Tower, "_pixels", lambda tower, values: values.bfloat16()),
+    "embeddings that are not recorded": lambda: mock.patch.object(runtime, "record_stream", lambda *args: None),
+}
 
 if __name__ == "__main__":
     prompts = [scenario for scenario in SCENARIOS if scenario.prompts in ([777], [8192])]
     prompts.append(Scenario("a hit", [500], [32], follows_on=True))
     files, is_of_the_tier = Files(LLAMA_8B | {"num_hidden_layers": 2}), sys.argv[1] in TIER_FAULTS
-    with (FAULTS | TIER_FAULTS | DRAFT_FAULTS)[sys.argv[1]]():
+    with (FAULTS | TIER_FAULTS | DRAFT_FAULTS | ADAPTER_FAULTS | IMAGE_FAULTS)[sys.argv[1]]():
         if sys.argv[1] in DRAFT_FAULTS:
             drafting = [scenario for scenario in DRAFT_MODEL_SCENARIOS if scenario.drafts]
             report = run_model(CARDS[89], files, drafting, draft=files, compiles=False)
+        elif sys.argv[1] in ADAPTER_FAULTS:
+            report = run_model(CARDS[89], files, [], compiles=False, max_loras=8)
+        elif sys.argv[1] in IMAGE_FAULTS:
+            seeing = GEMMA3_27B.changed({"num_hidden_layers": 2}, {"num_hidden_layers": 2})
+            files = Files(seeing.config, processor=seeing.files)
+            report = run_model(CARDS[89], files, [], compiles=False, image_cache_tokens=1024)
         else:
             scenarios = [] if is_of_the_tier else [TOP_P_256, *prompts]
             report = run_model(CARDS[89], files, scenarios, compiles=not is_of_the_tier)

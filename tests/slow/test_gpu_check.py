@@ -14,6 +14,8 @@ import pytest
         ("experts products mixture-graphs ranks", "on two ranks"),
         ("tiers", "came back bit for bit"),
         ("speculation", "ok     speculation: draft"),
+        ("adapter-graphs adapters", "ok     adapters: an adapter equals merged weights"),
+        ("image-graphs images", "ok     images: Gemma 3"),
         ("family-graphs", "ok     family-graphs: Mamba-2"),
         ("kernels layer-state sampler overlap", "the same with overlap on and off"),
     ],

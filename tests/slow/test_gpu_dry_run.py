@@ -55,6 +55,17 @@ def run(*arguments):
         ("slack on the host", "wait", "inputs.rejected.tolist()"),
         ("drafts that are always read", "wait", "ended.synchronize()"),
         ("drafts read after the pass", "wait", "runner._now().synchronize()"),
+        ("adapters", None, ""),
+        ("a load on the model's stream", "stream", "adapters works on the model's stream"),
+        ("a load that is not awaited", "stream", "before the card has done it"),
+        ("a load that waits for the card", "stream", "waits for the whole card"),
+        ("a load with scratch memory", "memory", "load allocates memory"),
+        ("no graph for adapters", "graph", "with adapters, or after an image, launches"),
+        ("images", None, ""),
+        ("no image in the warm-up", "late compile", "attend_kernel"),
+        ("no warm-up for the tower", "memory", "is kept for them"),
+        ("pixels on the host", "devices", "on the GPU and on the host"),
+        ("embeddings that are not recorded", "stream", "may reuse embeddings"),
     ],
 )
 def test_a_fault_is_caught_and_nothing_else_is_blamed(fault, kind, words):

@@ -14,7 +14,8 @@ def rehearse(*arguments):
 def test_the_gpu_benchmark_runs_as_a_rehearsal():
     result = rehearse()
     assert result.returncode == 0, result.stdout + result.stderr
-    for words in ("out, top-p", "on a cached prefix", "a stream of", "prediction: ", "transformers: 4 streams"):
+    steps = "prediction: ", "adapters: 4 streams", "transformers: 4 streams"
+    for words in ("out, top-p", "on a cached prefix", "a stream of", *steps):
         lines = [line for line in result.stdout.splitlines() if words in line]
         assert lines and all("the floor" in line for line in lines), result.stdout
     assert "ms added before the second token" in result.stdout

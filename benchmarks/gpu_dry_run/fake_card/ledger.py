@@ -14,7 +14,7 @@ from kvrelay.benchmarks.gpu_dry_run.fake_card.memory import Allocation, Memory
 
 Kind = Literal[
     "refused", "devices", "wait", "compile", "fit", "spill", "late compile", "memory", "graph", "sampler", "cache",
-    "tier", "error",
+    "tier", "stream", "error",
 ]  # fmt: skip
 
 
@@ -72,6 +72,10 @@ class Ledger:
 
     def wait_for_stream(self, what: str) -> None:
         """For one stream's work, and not for the whole card's."""
+        self.wait(what)
+
+    def wait_for_card(self, what: str) -> None:
+        """For the work of every stream."""
         self.wait(what)
 
     def launch(self, operands: Iterable[Tensor], indexed: Iterable[Tensor] = (), *, copy: bool = False) -> None:

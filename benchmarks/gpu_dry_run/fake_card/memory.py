@@ -19,7 +19,7 @@ class Allocation:
 
 
 class Memory:
-    """Each pool keeps the most that it ever had in use. Graphs have pools of their own."""
+    """Each pool keeps the most that it ever had in use. Graphs and side streams have pools of their own."""
 
     def __init__(self) -> None:
         self.pool: Hashable = _CACHE  # Where new tensors go.
@@ -39,12 +39,15 @@ class Memory:
         return self._held[_CACHE] - self._in_use[_CACHE]
 
     @property
-    def in_graphs(self) -> int:
+    def in_other_pools(self) -> int:
         return self.reserved - self._held[_CACHE]
 
     @property
     def reserved(self) -> int:
         return self._held.total()
+
+    def held_by(self, pool: Hashable) -> int:
+        return self._held[pool]
 
     def empty_cache(self) -> None:
         self._held[_CACHE] = self._in_use[_CACHE]

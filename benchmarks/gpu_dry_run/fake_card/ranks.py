@@ -29,6 +29,8 @@ class _Followers:
     def copier_with(self, own: Any) -> Any:
         return own
 
+    loader_with = copier_with
+
     def _pass(self, *args: Any) -> None:
         pass
 

@@ -13,13 +13,15 @@ import torch
 from kvrelay.benchmarks.gpu_dry_run.fake_card.cards import FakeCard
 from kvrelay.benchmarks.gpu_dry_run.fake_card.ledger import Cost, Ledger
 from kvrelay.benchmarks.gpu_dry_run.fake_card.memory import Allocation
-from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import CudaAsMeta, FakeOperators
+from kvrelay.benchmarks.gpu_dry_run.fake_card.tensors import CudaAsMeta, FakeOperators, record_stream
 
 _current = threading.local()  # Its `ledger`, and its `stream`, which is None or missing on the default stream.
 
 
 class Stream:
-    """Only the copies of the host tier's threads are counted."""
+    """Only the work of threads other than the model's is counted."""
+
+    device = torch.device("cuda", 0)
 
     def __init__(self, ledger: Ledger, *args: Any, **kwargs: Any) -> None:
         self.copies = 0
@@ -32,7 +34,7 @@ class Stream:
 
     def wait_stream(self, other: "Stream") -> None:
         if other.copies and not self.copies:
-            self._ledger.fault_here("tier", "The model's stream waits for the host tier's")
+            self._ledger.fault_here("tier", "The model's stream waits for another thread's")
 
     def wait_event(self, event: "_Event") -> None:
         event.wait(self)
@@ -139,11 +141,11 @@ def _capturing(ledger: Ledger, graph: _Graph, pool: Hashable = None, **_: Any) -
 
 
 @contextmanager
-def fake_tensors(ledger: Ledger) -> Iterator[None]:
+def fake_tensors(ledger: Ledger, operators: type[FakeOperators] = FakeOperators) -> Iterator[None]:
     """Makes CUDA tensors fake, on this thread only."""
     before, _current.ledger = getattr(_current, "ledger", None), ledger
     try:
-        with CudaAsMeta(ledger), FakeOperators(ledger):
+        with CudaAsMeta(ledger), operators(ledger):
             yield
     finally:
         _current.ledger = before
@@ -161,8 +163,9 @@ def fake_cuda(card: FakeCard) -> Iterator[Ledger]:
         "get_device_capability": lambda device=None: (card.major, card.minor),
         "mem_get_info": lambda device=None: (card.total_memory - memory.reserved, card.total_memory),
         "empty_cache": memory.empty_cache,
-        "synchronize": lambda device=None: _own(ledger).wait("torch.cuda.synchronize()"),
+        "synchronize": lambda device=None: _own(ledger).wait_for_card("torch.cuda.synchronize()"),
         "current_stream": partial(_current_stream, ledger),
+        "default_stream": lambda device=None: Stream(ledger),
         "device": nullcontext,
         "cudart": lambda: ledger.host,
         "is_current_stream_capturing": lambda: ledger.captured is not None,
@@ -176,6 +179,7 @@ def fake_cuda(card: FakeCard) -> Iterator[Ledger]:
     with (
         mock.patch.multiple(torch.cuda, **stand_ins),
         mock.patch.object(torch, "Generator", _HostGenerator),
+        mock.patch.object(torch.Tensor, "record_stream", record_stream),
         fake_tensors(ledger),
     ):
         yield ledger

@@ -28,6 +28,7 @@ _INDEX_THEIR_FIRST = _TAKE_INDEX_LISTS | {
 }  # fmt: skip
 
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_recorded: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 class StoppedError(Exception):
@@ -36,6 +37,15 @@ class StoppedError(Exception):
 
 def is_pinned(tensor: Tensor) -> bool:
     return tensor.untyped_storage() in _pinned
+
+
+def record_stream(tensor: Tensor, stream: object) -> None:
+    _recorded.add(tensor.untyped_storage())
+
+
+def is_recorded(tensor: object) -> bool:
+    """Whether `record_stream` has been called on it."""
+    return isinstance(tensor, Tensor) and tensor.untyped_storage() in _recorded
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

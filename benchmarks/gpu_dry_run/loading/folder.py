@@ -63,4 +63,6 @@ def checkpoint_of(files: Files) -> Iterator[Checkpoint]:
         Path(folder, "config.json").write_text(json.dumps(files.config))
         if files.hf_quant_config:
             Path(folder, QUANT_CONFIG).write_text(json.dumps(files.hf_quant_config))
+        for name, content in files.processor.items():
+            Path(folder, name).write_text(json.dumps(content))
         yield Checkpoint.from_folder(Path(folder), "the checkpoint")

@@ -5,6 +5,8 @@ They were transcribed by a model, and a comment gives each entry's sources. An e
     config            config.json, less some fields that only training or a vision tower reads. A list with an item for
                       each layer is given as the pattern that repeats.
     hf_quant_config   That file, if there is one.
+    processor         The image processor's files, by name, with only the settings that sizes depend on. An entry that
+                      has them is served with its vision tower.
     tensors           Names, which nest, down to a dtype and a shape. `(a|b)` is each of them, `(0-9)` each of those
                       numbers, `(1-9/4)` every fourth from 1, and `(0-9 but 1-9/4)` the others.
     totals            The source's count of tensors, or of their values, which the list must add up to.
@@ -42,6 +44,7 @@ class Files:
     config: dict[str, Any]
     tensors: dict[str, Header] | None = None  # None: the weights are random.
     hf_quant_config: dict[str, Any] | None = None
+    processor: dict[str, Any] = field(default_factory=dict)
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -55,6 +58,7 @@ class Published:
     tensors: dict[str, Any]
     kept_layers: list[int]
     hf_quant_config: dict[str, Any] | None = None
+    processor: dict[str, Any] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)
     ranks: int = 1
     when_cut: dict[str, Any] = field(default_factory=dict)
@@ -74,7 +78,7 @@ class Published:
                 tensors[name] = header
             elif layer[2] in places:
                 tensors[f"{layer[1]}{places[layer[2]]}{layer[3]}"] = header
-        return Files(self._config_of(self.kept_layers, self.when_cut), tensors, self.hf_quant_config)
+        return Files(self._config_of(self.kept_layers, self.when_cut), tensors, self.hf_quant_config, self.processor)
 
     def _config_of(self, layers: list[int], changes: dict[str, Any]) -> dict[str, Any]:
         text = Files(self.config).text_config

@@ -1,12 +1,16 @@
 # Config, text names and total: the config.json and index of MedGemma 27B, a fine-tune, in
-# github.com/Ibtasam-98/medgemma-27b-it. Shapes and the tower's names are reconstructed, and agree with the total.
+# github.com/Ibtasam-98/medgemma-27b-it. Shapes and the tower's names and sizes are reconstructed, and agree with
+# the total.
 gemma-3-27b:
   totals: {values: 27_432_406_640}
   kept_layers: [0, 5]
+  processor: {preprocessor_config.json: {size: {height: 896, width: 896}}}
   config: {
     architectures: [Gemma3ForConditionalGeneration], model_type: gemma3, eos_token_id: [1, 106],
     image_token_index: 262144, mm_tokens_per_image: 256, torch_dtype: bfloat16,
-    vision_config: {model_type: siglip_vision_model, hidden_size: 1152, num_hidden_layers: 27},
+    vision_config: {
+      model_type: siglip_vision_model, hidden_size: 1152, image_size: 896, intermediate_size: 4304,
+      num_attention_heads: 16, num_hidden_layers: 27, patch_size: 14 },
     text_config: {
       model_type: gemma3_text, attention_bias: false, attention_dropout: 0.0, attn_logit_softcapping: null,
       final_logit_softcapping: null, head_dim: 128, hidden_activation: gelu_pytorch_tanh, hidden_size: 5376,
@@ -42,11 +46,14 @@ gemma-3-27b:
 gemma-4-31B:
   totals: {tensors: 1188, values: 31_273_088_876}
   kept_layers: [0, 5]
+  processor: {processor_config.json: {image_processor: {max_soft_tokens: 280, patch_size: 16, pooling_kernel_size: 3}}}
   config:
     <<: &gemma_4 {
       architectures: [Gemma4ForConditionalGeneration], model_type: gemma4, audio_config: null, dtype: bfloat16,
       image_token_id: 258880, tie_word_embeddings: true, vision_soft_tokens_per_image: 280,
-      vision_config: {model_type: gemma4_vision, hidden_size: 1152, num_hidden_layers: 27} }
+      vision_config: {
+        model_type: gemma4_vision, head_dim: 72, hidden_size: 1152, intermediate_size: 4304, num_attention_heads: 16,
+        num_hidden_layers: 27, num_key_value_heads: 16, standardize: true } }
     text_config: &gemma_4_text {
       model_type: gemma4_text, attention_bias: false, attention_dropout: 0.0, attention_k_eq_v: true, bos_token_id: 2,
       enable_moe_block: false, eos_token_id: 1, expert_intermediate_size: null, final_logit_softcapping: 30.0,

@@ -97,7 +97,7 @@ def test_the_cache_keeps_freed_room_until_it_is_emptied(ledger):
     free, total = torch.cuda.mem_get_info()
     assert (total - free, ledger.memory.cached) == (13 * MIB, 10 * MIB)
     capture(lambda: kept.new_zeros(MIB))
-    assert (ledger.memory.cached, ledger.memory.in_graphs) == (10 * MIB, MIB)
+    assert (ledger.memory.cached, ledger.memory.in_other_pools) == (10 * MIB, MIB)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         pass
     assert ledger.memory.cached == 0

@@ -161,7 +161,7 @@ def _costs(setup: Setup, server: Server) -> str:
 
 
 def main() -> None:
-    names = ["floor", "aggregated", "prediction", "adapters", "hand-off", "transformers", "worker"]
+    names = ["floor", "aggregated", "prediction", "hand-off", "transformers", "worker", "adapters"]
     parser = parser_for(__doc__, names)
     parser.add_argument("--rounds", type=int, default=3, help="Of each burst of streams. The median is reported.")
     args = parser.parse_args()

@@ -94,7 +94,7 @@ def _compare_served(setup: Setup, url: str, merged_url: str, adapters: list[str]
     prompts = [setup.prompts("adapters", 1, length)[0] for length in (5, 300, 700)]
     with ThreadPoolExecutor(16) as pool:
         asked = {name: [pool.submit(complete, url, name, it) for it in prompts] for name in (*adapters, "base")}
-    same, other = [], []
+    same, other = list[float](), list[float]()
     for index, prompt in enumerate(prompts):
         expected = complete(merged_url, "base", prompt)["logprobs"]["top_logprobs"]
         ours, *others = (it[index].result()["logprobs"]["top_logprobs"] for it in asked.values())

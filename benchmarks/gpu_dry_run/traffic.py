@@ -45,7 +45,7 @@ def new_engine(config: ServeConfig, worker: Worker, *, speculates: bool) -> Engi
     rank = worker.rank
     speculation = rank.speculation if speculates else None
     sizes = len(rank.runner.pool), rank.max_num_seqs, rank.max_step_tokens
-    images = rank.vision and ImageCache(config.image_cache_tokens, rank.vision.cache.whole_tokens)
+    images = ImageCache(config.image_cache_tokens, rank.vision.cache.whole_tokens) if rank.vision else None
     identity, groups = Identity({}, b"", 0), rank.layout.groups
     return interface.build_engine(
         config, identity, b"secret", *sizes, groups=groups, speculation=speculation, images=images

@@ -46,7 +46,7 @@ def test_the_kernels_match_the_reference(name, dtype, monkeypatch):
 )
 def test_each_row_with_an_adapter_is_listed_once_in_a_tile_of_its_slot(slots, num_slots):
     listed = lora.list_tiles(torch.tensor(slots, dtype=torch.int32), num_slots, 16)
-    count = listed.count.item()
+    count = listed.used.item()
     assert count == sum(-(-slots.count(slot) // 16) for slot in range(num_slots)) <= len(listed.slots)
     tiles = zip(listed.slots[:count].tolist(), listed.rows[:count].tolist(), strict=True)
     found = [(slot, row) for slot, rows in tiles for row in rows if row != -1]

@@ -9,6 +9,7 @@ A layer's sizes are runtime arguments, so layers with as many parts share their 
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -49,9 +50,9 @@ _SMALL = _Tiles(rows=16, depth=32, sums=32, stages=2, rank=16, columns=64, split
 
 
 class RowTiles(NamedTuple):
-    """int32. Only the first `count` tiles are written."""
+    """int32. Only the first `used` tiles are written."""
 
-    count: Tensor  # [1]
+    used: Tensor  # [1]
     slots: Tensor  # [most tiles]
     rows: Tensor  # [most tiles, height], with -1 after a slot's last row.
 
@@ -101,7 +102,9 @@ class GroupedLora:
         generator = torch.Generator(x.device).manual_seed(0)
 
         def normal(tensor: Tensor, count: int, deviation: float) -> Tensor:
-            made_up = tensor.new_empty_strided((count, *tensor.shape[1:]), tensor.stride())
+            _, *shape = tensor.shape  # A tensor of one row may give any stride for its rows.
+            strides = max(tensor.stride(0), prod(shape)), *tensor.stride()[1:]
+            made_up = tensor.new_empty_strided((count, *shape), strides)
             return made_up.normal_(0, deviation, generator=generator)
 
         _, _, rank, depth = like.a.shape
@@ -136,7 +139,7 @@ def list_tiles(slots: Tensor, num_slots: int, height: int) -> RowTiles:
 @triton.jit(do_not_specialize=["num_rows", "height"], do_not_specialize_on_alignment=["slots_ptr"])
 def list_tiles_kernel(
     slots_ptr: tl.tensor,
-    count_ptr: tl.tensor,
+    used_ptr: tl.tensor,
     tile_slots_ptr: tl.tensor,
     tile_rows_ptr: tl.tensor,
     num_rows: tl.tensor,
@@ -153,7 +156,7 @@ def list_tiles_kernel(
         matches += (tl.load(slots_ptr + counted, counted < num_rows, -1)[None, :] == every[:, None]).to(tl.int32)
     tiles = tl.cdiv(tl.sum(matches, 1), height)
     if me == 0:
-        tl.store(count_ptr, tl.sum(tiles))
+        tl.store(used_ptr, tl.sum(tiles))
     place = tl.sum(tl.where(every < me, tiles, 0)) * height
     end = place + tl.sum(tl.where(every == me, tiles, 0)) * height
     for first in range(0, num_rows, LISTED):
@@ -171,7 +174,7 @@ def shrink_kernel(
     a_ptr: tl.tensor,
     ranks_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    count_ptr: tl.tensor,
+    used_ptr: tl.tensor,
     tile_slots_ptr: tl.tensor,
     tile_rows_ptr: tl.tensor,
     num_rows: tl.tensor,
@@ -192,7 +195,7 @@ def shrink_kernel(
     """
     tile, first_sum, split = tl.program_id(0), tl.program_id(1) * TILE_SUMS, tl.program_id(2)
     wait_for_inputs(PDL)
-    if tile < tl.load(count_ptr):
+    if tile < tl.load(used_ptr):
         slot = tl.load(tile_slots_ptr + tile)
         rows = tl.load(tile_rows_ptr + tile * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
         rank = tl.load(ranks_ptr + slot)
@@ -232,7 +235,7 @@ def expand_kernel(
     b_ptr: tl.tensor,
     ranks_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    count_ptr: tl.tensor,
+    used_ptr: tl.tensor,
     tile_slots_ptr: tl.tensor,
     tile_rows_ptr: tl.tensor,
     num_rows: tl.tensor,
@@ -251,7 +254,7 @@ def expand_kernel(
 ) -> None:
     """A piece of work is a tile of rows and one of a part's columns. The sums are rounded to the model's dtype."""
     wait_for_inputs(PDL)
-    for work in tl.range(tl.program_id(0), tl.load(count_ptr) * column_tiles, tl.num_programs(0), disable_licm=True):
+    for work in tl.range(tl.program_id(0), tl.load(used_ptr) * column_tiles, tl.num_programs(0), disable_licm=True):
         tile = work // column_tiles
         slot = tl.load(tile_slots_ptr + tile)
         rows = tl.load(tile_rows_ptr + tile * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]

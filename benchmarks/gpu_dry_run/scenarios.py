@@ -121,5 +121,7 @@ FAMILY_SCENARIOS = [
 def scenarios_for(given: Sequence[Scenario], slots: int, sees: bool, speculates: bool) -> list[Scenario]:
     """Those, and the ones for what else the worker has. With slots and a tower, pictures come with adapters."""
     with_images = [replace(it, adapters=min(slots, 1)) for it in IMAGE_SCENARIOS]
-    scenarios = [*given, *(ADAPTER_SCENARIOS if slots else ()), *(with_images if sees else ())]
+    # Streams with drafts must all run at once.
+    adapted = [replace(it, adapters=min(slots, it.adapters)) if it.drafts else it for it in ADAPTER_SCENARIOS]
+    scenarios = [*given, *(adapted if slots else ()), *(with_images if sees else ())]
     return [it for it in scenarios if speculates or not it.drafts]

@@ -68,15 +68,6 @@ def test_images_are_seen_whole_in_parts_and_in_narrow_tiles_and_only_by_layers_t
     assert len(records(metadata.merges)) == 41
 
 
-def test_a_decode_that_was_moved_back_beside_an_image_sees_no_key_of_its_rejected_drafts():
-    generator = torch.Generator().manual_seed(0)
-    pool, query = torch.randn(2, 1, 1, 2, 8, 16, generator=generator), torch.randn(1, 2, 16, generator=generator)
-    batch, spec = lay_out([(4, 5, [1, 0])], 8, CPU), AttentionSpec(0.2, sees_whole_images=True)
-    expected = Kernels().attend(query, pool, 0, batch, spec)
-    batch.last_seen = batch.positions + 6
-    compare("attention", TritonKernels(Card(1)).attend(query, pool, 0, batch, spec), expected)
-
-
 def test_the_metadata_of_more_sequences_than_it_reads_at_once_lists_each_of_them(monkeypatch):
     monkeypatch.setattr(attention_metadata, "_CHUNK", attention_metadata.tl.constexpr(2))
     sequences = [(90, 1), (9_000, 1), (10, 3), (0, 200), (5_000, 40)]

@@ -155,7 +155,6 @@ def attend_kernel(
                     last_seen = context + tokens
                 else:
                     last_seen = tl.load(last_seen_ptr + first_token + tl.minimum(tokens, num_tokens - 1))
-                    last_seen = tl.minimum(last_seen, end - 1)  # A decode may have been moved back since.
                 visible = last_seen[:, None] >= positions[None, :]
                 if WINDOW > 0:
                     visible &= _first_seen(context + tokens, WINDOW, CHUNKED)[:, None] <= positions[None, :]

@@ -57,6 +57,7 @@ Where kvrelay has the same flag, such as `--dtype` or `--tensor-parallel-size`, 
 either place, but not in both: {per_pool}. Left out, the limits and the block size are vLLM's defaults.
 `--load-format`, `--quantization` and `--kv-cache-dtype` take any of vLLM's values.
 `--speculative-config` and `--spec-*` are refused beside [kvrelay's own flags](../models/vllm.md#speculation).
+In `--vllm-args`, `--language-model-only` and `--mm-processor-kwargs` [turn images off](../models/vllm.md#images).
 
 These flags of kvrelay's are refused: `--transfer tcp`, {unusable}. `--kv-offloading-*` needs `--disagg never`.
 
@@ -126,6 +127,9 @@ def reason_rows(reasons):
 def vllm_page():
     renamed = [(vllm_spelling(theirs), f"`--{ours}`") for theirs, ours in vllm_flags.RENAMED.items()]
     values = [(f"`{config.flag_name(field)} {theirs}`", f"`{ours}`") for (field, theirs), ours in VLLM_VALUES.items()]
+    for theirs, value in ("language-model-only", None), ("limit-mm-per-prompt.image", "N"):
+        ours = " ".join(vllm_flags.translated(theirs, value))
+        values.append((f"`--{theirs}{f' {value}' if value else ''}`", f"`--{ours}`"))
     *refused, _ = reason_rows(vllm_flags._REFUSED)  # The last entry is patterns for all the rest, with no advice.
     per_pool, unusable = (
         ", ".join(f"`{config.flag_name(field)}`" for field in fields)

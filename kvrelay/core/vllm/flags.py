@@ -49,7 +49,7 @@ _UNNEEDED = {
         disable-hybrid-kv-cache-manager""",
     "kvrelay cuts every expert across a worker's devices": "enable-expert-parallel ep",
     "llguidance enforces every grammar": "guided-decoding-backend=*",
-    "--lora-modules or --max-loras turns adapters on": "enable-lora",
+    "adapters are on with --lora-modules or --max-loras": "enable-lora",
     "kvrelay has its own slots and kernels for adapters": """
         max-cpu-loras=* lora-dtype=auto fully-sharded-loras specialize-active-lora""",
     "kvrelay runs the vision tower in its own way. See --image-cache-tokens": """

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from functools import cache
 from itertools import count
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerBase
 
 from kvrelay.core.protocol.wire import Adapter
@@ -68,8 +70,25 @@ def _try_lora(worker: Any, digest: str, number: int) -> int | str:
     It must not raise: vLLM would leave the other devices' answers unread, and take them for those of its next call.
     """
     try:
+        if current_platform.is_cpu():
+            _spare_base_rows()
         worker.add_lora(_request(digest, number))
         manager = worker.model_runner.lora_manager._adapter_manager
         return len(manager.get_adapter(number).loras.keys() & manager.modules.keys())
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+
+
+@cache
+def _spare_base_rows() -> None:
+    """A row of the base model has the slot -1, which vLLM 0.32's products for a CPU take for the last slot."""
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
+
+    shrink = lora_ops.bgmv_shrink
+
+    def shrink_adapted_rows(inputs: Any, weights: Any, output: Any, slots: Any, *args: Any) -> None:
+        shrink(inputs, weights, output, slots, *args)
+        output.masked_fill_((slots < 0)[:, None], 0)
+
+    lora_ops.bgmv_shrink = punica_cpu.bgmv_shrink = shrink_adapted_rows

@@ -340,15 +340,14 @@ class Dispatcher:
         beside = state.beside.last_route if state.beside and not state.last_route else None
         is_suspect = state.losses.is_suspect(len(state.output))
         self.fleet.weigh_for(state.flow)
-        prompt = state.block_hashes, state.num_tokens
-        route = self.policy.choose(*prompt, beside, is_suspect=is_suspect, adapter=state.adapter)
+        route = self.policy.choose(state.block_hashes, state.num_tokens, beside, state.needs, is_suspect=is_suspect)
         assert route is not None, "some worker is open"
         self._send_on(state, route)
 
     def _send_on(self, state: RequestState, route: Route) -> None:
         if state.last_route:
             state.request = replace(state.request, output=list(state.output), attempt=state.request.attempt + 1)
-        request, num_tokens = state.request, state.num_tokens
+        request, num_tokens, adapter = state.request, state.num_tokens, state.needs.adapter
         blocks = -(-num_tokens // self.hasher.block_size)
         group = state.group[0].request.id if state.group else ""
         request.order = wire.Order(group, state.choice, self._clock() - state.arrived_at, state.flow)
@@ -364,7 +363,7 @@ class Dispatcher:
         for worker in filter(None, (route.decode, route.prefill)):
             depth = route.depths[worker.slot]
             tokens = num_tokens - route.plan.tokens if worker is route.computer else 0
-            booking = Booking(worker, request.id, tokens, blocks, state.block_hashes[depth:], state.flow, state.adapter)
+            booking = Booking(worker, request.id, tokens, blocks, state.block_hashes[depth:], state.flow, adapter)
             state.bookings.append(self.fleet.book(booking))
         self._send(state.decode_worker, wire.Submit(request, route.prefill.peer if route.prefill else None, route.plan))
 

@@ -68,6 +68,12 @@ class WorkerView:
         """For so many requests of that size."""
         return count * blocks <= self.free_blocks and self.requests + count <= self.status.max_running
 
+    @property
+    def encoder_s(self) -> float:
+        """The time that its waiting images will take to encode."""
+        images = self.status.images
+        return images.waiting * images.encodes.seconds / images.encodes.done if images and images.encodes.done else 0.0
+
     def has_adapter(self, digest: str) -> bool:
         """It has a slot for it, or has just been sent a request that will get it one."""
         slots = self.status.adapters

@@ -81,7 +81,7 @@ class Moves:
 
         def cost(heir: WorkerView) -> tuple[float, bool]:
             seconds = heir.backlog_tokens * heir.token_s + heir.requests * CROWDING * self._fleet.step_s
-            seconds += policy.wait_for_adapter(heir, state.adapter) if state.adapter else 0.0
+            seconds += policy.wait_for_adapter(heir, adapter) if (adapter := state.needs.adapter) else 0.0
             return seconds + num_tokens * token_s(heir), heir.member.node != donor.member.node
 
         heir = min(heirs, key=cost)
@@ -115,5 +115,5 @@ class Moves:
             return None
         donors = self._fleet.donors + [queue] * (queue in self._fleet.leaving)
         self._fleet.weigh_for(state.flow)
-        route = policy.cheapest(decoders, prefillers, state.block_hashes, state.num_tokens, donors, state.adapter)
+        route = policy.cheapest(decoders, prefillers, state.block_hashes, state.num_tokens, donors, state.needs)
         return route if is_quick(route.computer, max(0, old.plan.tokens - route.plan.tokens)) else None

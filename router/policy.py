@@ -30,6 +30,16 @@ _POPULARITY_HALF_LIFE_S = 10.0
 _POPULAR_PREFIXES = 4096
 
 
+class Needs(NamedTuple):
+    """What a request needs of a worker besides its tokens' time and blocks."""
+
+    adapter: str = ""  # Its digest.
+    has_images: bool = False
+
+
+NOTHING = Needs()
+
+
 class Route(NamedTuple):
     decode: WorkerView
     prefill: WorkerView | None
@@ -64,9 +74,9 @@ class Policy:
         block_hashes: Sequence[BlockHash],
         num_tokens: int,
         beside: Route | None = None,
+        needs: Needs = NOTHING,
         *,
         is_suspect: bool = False,
-        adapter: str = "",
     ) -> Route | None:
         """None if no worker takes requests. `beside` is the route of another choice for the same prompt.
 
@@ -88,7 +98,7 @@ class Policy:
             decoders, prefillers = self._by_baseline(decoders, 0), self._by_baseline(prefillers, 1)
 
         donors = [] if is_suspect else self._fleet.donors
-        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, donors, adapter)
+        route = self.cheapest(decoders, prefillers, block_hashes, num_tokens, donors, needs)
         if (deepest := max(route.depths)) and any(worker.requests < route.decode.requests for worker in decoders):
             last = block_hashes[deepest - 1]
             self._popularity[last] = self._popularity_of(last) + 1, self._clock()
@@ -137,10 +147,10 @@ class Policy:
         block_hashes: Sequence[BlockHash],
         num_tokens: int,
         donors: list[WorkerView],
-        adapter: str = "",
+        needs: Needs = NOTHING,
     ) -> Route:
         """Costs are in seconds. These loops run for every worker and every request, so they are written out."""
-        step_s, size = self._fleet.step_s, self.block_size
+        step_s, size, (adapter, has_images) = self._fleet.step_s, self.block_size, needs
         match = self._fleet.index.match(block_hashes[: (num_tokens - 1) // size])
         depths, deepest = match.depths, max(match.depths)
         way_for = FetchCosts(self._fleet, match, size, _COMPUTE, donors).way_for
@@ -158,9 +168,10 @@ class Policy:
                 requests = worker.requests * worker.ahead
                 work = worker.backlog_tokens * worker.ahead + tokens * (_COMPUTE + _QUEUE * requests)
                 costs.append(work * worker.token_s + fetch_s * share + requests * crowding_s)
-            if adapter:  # A prompt keeps its slot only while it is computed.
-                for at, worker in enumerate(prefillers):
+            for at, worker in enumerate(prefillers) if adapter or has_images else ():
+                if adapter:  # A prompt keeps its slot only while it is computed.
                     costs[at] += self.wait_for_adapter(worker, adapter, worker.backlog_tokens * worker.token_s)
+                costs[at] += has_images * worker.encoder_s
             prefill = prefillers[self._lowest(costs)]
             remote_s, remote_depth = min(costs) + _HAND_OFF * step_s, way_for(prefill)[0]
 
@@ -174,6 +185,8 @@ class Policy:
                 stall_s = max(0, work_s - step_s)
             here = worker.backlog_tokens * worker.ahead * worker.token_s + _COMPUTE * work_s + fetch_s * share
             here += _STALL * stall_s * (requests + _COMING_STREAMS)
+            if has_images:
+                here += worker.encoder_s
             there = remote_s + lacking * worker.link_s
             stay = may_stay and here <= there
             cost = (here if stay else there) + _STORE * lacking * worker.token_s + requests * worker.ahead * crowding_s

@@ -10,7 +10,7 @@ from kvrelay.core.errors import RequestError
 from kvrelay.core.protocol import wire
 from kvrelay.core.protocol.block_hashes import BlockHash
 from kvrelay.router.fleet import Booking, WorkerView
-from kvrelay.router.policy import Route
+from kvrelay.router.policy import NOTHING, Needs, Route
 from kvrelay.router.worker_losses import Losses
 
 Cause = Literal["loss", "hand-over", "queue"]  # The last: it had not begun, and another worker had room.
@@ -65,9 +65,9 @@ class RequestState:
         return self.request.order.flow
 
     @property
-    def adapter(self) -> str:
-        """Its digest. Empty for the base model."""
-        return self.request.adapter.digest if self.request.adapter else ""
+    def needs(self) -> Needs:
+        adapter, images = self.request.adapter, self.request.images
+        return Needs(adapter.digest if adapter else "", bool(images)) if adapter or images else NOTHING
 
     def note_relocation(self, cause: Cause, now: float) -> None:
         self.relocations += (Relocation(cause, self.decode_worker, now, self.report),)

@@ -194,10 +194,10 @@ class _Worker:
 
     advance_matcher = drop_matcher = make_matcher
 
-    def load_adapter(self, _: object, /) -> None:
+    def load_adapter(self, *_: object) -> None:
         raise AssertionError("a trace has no adapters and no images")
 
-    encode_image = load_adapter
+    encode_image = stop_encoding = load_adapter
 
     def _occupy(self, kind: type, seconds: float, then: Callable[[], None]) -> None:
         self._free_at[kind] = max(self._free_at[kind], self._cluster.now) + seconds

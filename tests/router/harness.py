@@ -41,8 +41,10 @@ class Harness:
     def cache(self, worker, prompt, number=1):
         self.dispatcher.receive(worker, wire.CacheEvents(number, names_of(prompt), []))
 
-    def submit(self, name="r", prompt=(1,), salt="", adapter=None, **options):
-        request = wire.Request(name, list(prompt), wire.SamplingParams(999), cache_salt=salt, adapter=adapter)
+    def submit(self, name="r", prompt=(1,), salt="", adapter=None, images=(), **options):
+        request = wire.Request(
+            name, list(prompt), wire.SamplingParams(999), cache_salt=salt, adapter=adapter, images=images
+        )
         return self.dispatcher.submit(
             request, lambda new, _: self.tokens.extend(t.id for t in new), self.errors.append, **options
         )

@@ -30,8 +30,8 @@ def speculates(seed):
 
 
 def has_inputs(seed):
-    """From 2,000 on, the first 400 and the last 100 of every thousand seeds have adapters and images."""
-    return seed >= 2000 and not 400 <= seed % 1000 < 900
+    """From 2,000 on, the first 400 and the last 50 of every thousand seeds have adapters and images."""
+    return seed >= 2000 and not 400 <= seed % 1000 < 950
 
 
 @dataclass(slots=True)

@@ -88,7 +88,7 @@ INPUT_PATHS = {
     "adapters: ": ["several in a step", "a slot is closed", "a load fails"],
     "images: ": [
         *("a chunk ends inside one", "a chunk begins inside one that is whole"),
-        *("embeddings from the cache", "an encoding fails"),
+        *("embeddings from the cache", "an encoding fails", "an encoding is stopped"),
     ],
     "hand-off: ": ["confirmed", "no adapter", "no embeddings"],
     "migrated and finished: ": ["in mid-stream"],
@@ -135,9 +135,9 @@ def trace_of(seed):
     [
         ([*range(300), 470, 731], PATHS),
         ([*filter(speculates, range(400)), 714, 733, 1173, 1198], DRAFT_PATHS),
-        ([*range(2040, 2110), 2126], INPUT_PATHS),
+        ([*range(2040, 2110), 2118], INPUT_PATHS),
         ([*range(780, 880), 897, 956], VLLM_PATHS),
-        (range(2900, 2930), VLLM_INPUT_PATHS),
+        (range(2950, 2980), VLLM_INPUT_PATHS),
     ],
     ids=["native", "drafts", "adapters and images", "vLLM", "vLLM with adapters and images"],
 )

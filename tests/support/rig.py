@@ -63,6 +63,7 @@ class Node:
         self.launched = []  # The same, whole.
         self.matchers_behind = deque()  # For the test to answer.
         self.loads, self.encodings = deque(), deque()  # Of adapters and of images, not yet carried out.
+        self.stops = 0
         self.prepares = True  # A test that turns this off answers them itself.
         self._rig = rig
         self._matchers_wanted = deque()
@@ -121,6 +122,9 @@ class Node:
 
     def encode_image(self, image):
         self.encodings.append(image)
+
+    def stop_encoding(self):
+        self.stops += 1
 
     def end_load(self, error=None):
         load = self.loads.popleft()

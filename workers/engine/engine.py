@@ -174,6 +174,7 @@ class Engine:
 
     def image_encoded(self, embeddings: object | Finish) -> None:
         assert self.scheduler.images is not None
+        self.milestones += 1
         for sequence in self.scheduler.images.end_encoding(embeddings, self.scheduler.running, self.clock()):
             assert isinstance(embeddings, Finish)
             self._refuse(sequence, embeddings)
@@ -267,7 +268,7 @@ class Engine:
             flows=scheduler.shares.counts(),
             drafts=self.speculator.status() if self.speculator else {},
             adapters=scheduler.adapters.status(),
-            images=scheduler.images.status() if scheduler.images else None,
+            images=scheduler.images.status(scheduler.running) if scheduler.images else None,
         )
 
     def _note_step_began(self) -> None:

@@ -74,6 +74,7 @@ class Sequence:
     queued_at: int = 0  # This and the next are serial numbers, which show who passed whom.
     admitted_at: int = 0
     stalled_at: float = inf  # Since then, it could have fitted by preempting the sequences that passed it.
+    slot_due_at: float = inf  # From then on, it may preempt those that passed it and have the slot that it needs.
     cached_tokens: int = field(init=False)  # Prompt tokens that no worker has computed for it.
     expected_hit: int = 0  # Its tokens that it should not have to compute.
     fetches_left: int = MOST_FETCHES

@@ -40,6 +40,9 @@ class Ports(Links, Protocol):
     def encode_image(self, image: Image, /) -> None:
         """Answer with `Engine.image_encoded`."""
 
+    def stop_encoding(self) -> None:
+        """The last image is no longer wanted. It must still be answered, if only with an error."""
+
     def make_matcher(self, sequence: Sequence) -> None:
         """Answer with `Engine.matcher_made`."""
 
@@ -87,6 +90,9 @@ class Turn:
             ports.load_adapter(adapters.loads.popleft())
         while images and images.wanted:
             ports.encode_image(images.wanted.popleft())
+        if images and images.should_stop:
+            images.should_stop = False
+            ports.stop_encoding()
         while outbox.lost_endpoints:
             ports.forget(outbox.lost_endpoints.popleft())
         while outbox.matchers_wanted:

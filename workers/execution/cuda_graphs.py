@@ -60,6 +60,7 @@ class StepGraphs:
 
         shapes = sorted(self._decodes + self._mixed + self._verifying, reverse=True)
         widest = max([self._decodes[-1], *self._verifying], key=lambda shape: shape.logits)
+        inputs.extras.load({}, ())
         inputs.load(inputs.pack((), widest))  # Padding reads and writes no block.
         # Outside the graphs' shared memory, where another graph's work could overwrite it.
         self._logits = forward(widest).clone()

@@ -26,7 +26,6 @@ class ImageFormat(NamedTuple):
     width: int  # Of `ImageRows.embeddings`.
     has_planar_positions: bool = False
     is_bidirectional: bool = False
-    most_tokens: int = 1  # Of one image.
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +104,7 @@ def _pack_images(step: Step, tokens: int, form: ImageFormat) -> Extras:
 
 
 def _by_token(values: list[int], step: Step, tokens: int, padding: int) -> npt.NDArray[np.int32]:
-    counts = [chunk.end - chunk.start + chunk.lookahead for chunk in step]
+    counts = [chunk.num_rows for chunk in step]
     return np.array([*values, padding], np.int32).repeat([*counts, tokens - sum(counts)])
 
 

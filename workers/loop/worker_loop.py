@@ -214,6 +214,10 @@ class WorkerLoop:
         assert self._images is not None
         self._images.encode(image, partial(self._call_soon, self._engine.image_encoded))
 
+    def stop_encoding(self) -> None:
+        assert self._images is not None
+        self._images.stop()
+
     def make_matcher(self, sequence: Sequence) -> None:
         self._matcher_work[sequence] = future = self._matchers.submit(sequence)
         future.add_done_callback(partial(self._call_soon, self._finish_matcher, sequence))

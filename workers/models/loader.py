@@ -59,14 +59,12 @@ class ModelLoader:
         self._lora = lora
         cause = fallback_cause(checkpoint, trust_remote_code)
         self._native = None if cause else architecture_of(checkpoint)
-        if cause and lora[0]:
-            raise adapters_refusal(checkpoint, cause)
         self._config = _read_config(checkpoint, trust_remote_code, self._native)
         if self._native and (cause := unhandled_rope(self._config, may_be_partial=self._native.partial_rope)):
-            if lora[0]:
-                raise adapters_refusal(checkpoint, cause)
             check_fallback(checkpoint, cause, quantization)
             self._native, self._config = None, _read_config(checkpoint, trust_remote_code, None)
+        if cause and lora[0]:
+            raise adapters_refusal(checkpoint, cause)
         self.max_model_len = _max_model_len(self._config.get_text_config())
         if shard.size > 1:
             reason = split_obstacle(self._config.to_dict(), shard.size) if self._native else ONLY_NATIVE_SPLITS

@@ -11,7 +11,7 @@ from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.checkpoints.context_length import context_length
 from kvrelay.core.config import ServeConfig
 from kvrelay.core.grammars import spellings_of
-from kvrelay.core.images.layouts import layout_of
+from kvrelay.core.images.layouts import layout_or_obstacle
 from kvrelay.core.protocol.membership import Limits
 from kvrelay.core.tokenizer import Tokenizer
 from kvrelay.kvtransfer.handoff import Identity, Read
@@ -21,7 +21,7 @@ from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.speculation.speculator import SpeculationSettings
 from kvrelay.workers.engine.tiers.copies import Copy, CopyEnded
 from kvrelay.workers.engine.tiers.lower_tiers import TierSizes
-from kvrelay.workers.loop.preparation import EncoderThread, LoaderThread
+from kvrelay.workers.loop.preparation import EncoderThread, LoaderThreads
 from kvrelay.workers.loop.worker_loop import WorkerLoop
 from kvrelay.workers.sampling.grammar_matcher import MatcherFactory
 from kvrelay.workers.sim.runner import ScriptedSequence, SimRunner
@@ -77,9 +77,10 @@ class SimWorker:
         drafts = config.speculation != "off"
         self._matchers = MatcherFactory(partial(spellings_of, tokenizer), self._vocab_size, drafts=drafts)
         self._model_thread = ThreadPoolExecutor(1, "model")
-        self._takes_images = bool(config.max_images and layout_of(checkpoint))
+        layout = layout_or_obstacle(checkpoint, config.max_images)
+        self._takes_images, self._image_obstacle = (False, layout) if isinstance(layout, str) else (True, "")
         # With no weights, an adapter and an image only change a prompt's hashes.
-        self._adapters, self._images = LoaderThread(lambda *_: None), EncoderThread(lambda _: None)
+        self._adapters, self._images = LoaderThreads(lambda *_: None, 1), EncoderThread(lambda *_: None)
 
     @classmethod
     def create(cls, setup: interface.WorkerSetup) -> Self:
@@ -138,8 +139,9 @@ class SimWorker:
 
     def _limits(self, num_blocks: int) -> Limits:
         limits = interface.pool_limits(self._config, num_blocks, self._max_model_len, self._vocab_size)
+        limits.takes_images, limits.image_obstacle = self._takes_images, self._image_obstacle
         method = self._config.speculation
-        return replace(limits, speculation=method, takes_predictions=method != "off", takes_images=self._takes_images)
+        return replace(limits, speculation=method, takes_predictions=method != "off")
 
     def _speculation(self) -> SpeculationSettings | None:
         if (config := self._config).speculation == "off":

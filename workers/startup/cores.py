@@ -29,6 +29,7 @@ class CoreShare:
             posts = memoryview(mmap.mmap(handle.fileno(), 0)).cast("d")
         self._busy_until, self._pids = posts[::2], posts[1::2]
         self._busy_until[index], self._pids[index] = 0.0, os.getpid()
+        self._file = file
         self._index = index
         self._num_cores = num_cores
         self._ranks = ranks
@@ -42,16 +43,23 @@ class CoreShare:
             free = (index for index, pid in enumerate(pids) if not (pid and psutil.pid_exists(int(pid))))
             return cls(file, next(free, os.getpid() % _POSTS), _POSTS, num_cores, ranks)
 
+    def for_another_thread(self) -> "CoreShare":
+        return self.claim(self._file, self._num_cores)
+
     @contextmanager
     def step(self) -> Iterator[None]:
         self._busy_until[self._index] = math.inf
+        self.adjust()
+        try:
+            yield
+        finally:
+            self._busy_until[self._index] = time.monotonic() + _LINGER_S
+
+    def adjust(self) -> None:
+        """Gives the calling thread its share as of now. Long work calls it again as it goes."""
         now = time.monotonic()
         posts = zip(self._busy_until, self._pids, strict=True)
         busy = sum(until > now and psutil.pid_exists(int(pid)) for until, pid in posts)
         threads = max(1, self._num_cores // max(busy, self._ranks))
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
-            self._busy_until[self._index] = time.monotonic() + _LINGER_S

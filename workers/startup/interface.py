@@ -158,13 +158,14 @@ def pool_limits(
     vocab_size: int,
     groups: LayerGroups = ALL_FULL,
     step_tokens: int = 0,
+    advice: str = "",
 ) -> Limits:
     # A request that is alone in the pool must fit, or it would be preempted for ever.
     capacity = groups.longest(num_blocks, config.block_size, step_tokens, max_model_len)
     if (config.max_model_len or 0) > capacity:
         raise StartupError(
             f"--max-model-len {config.max_model_len} does not fit a KV pool of {capacity} tokens "
-            f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks."
+            f"({num_blocks} blocks of {config.block_size}). Lower it, or raise --kv-blocks.{advice}"
         )
     limits = Limits(capacity, vocab_size, config.block_size, wants_resume_marks=not groups.resumes_anywhere)
     limits.takes_adapters = bool(config.lora_slots)

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import TypeVar
 
 import torch
@@ -26,7 +27,7 @@ from kvrelay.workers.execution.runner import Runner
 from kvrelay.workers.kernels.checked import KernelMismatchError
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.kernels.reference import FP8, Kernels
-from kvrelay.workers.loop.preparation import LoaderThread
+from kvrelay.workers.loop.preparation import LoaderThreads
 from kvrelay.workers.models.loader import ModelLoader
 from kvrelay.workers.models.model import Model
 from kvrelay.workers.offload.copier import RankCopier
@@ -34,7 +35,7 @@ from kvrelay.workers.parallel.messages import Done, OpenTiers
 from kvrelay.workers.startup import interface, tiers, warmup
 from kvrelay.workers.startup.cores import CoreShare
 from kvrelay.workers.startup.device import choose_device
-from kvrelay.workers.startup.images import Vision, load_vision
+from kvrelay.workers.startup.images import TEXT_ONLY_ADVICE, Vision, load_vision
 from kvrelay.workers.startup.speculation import DraftLoader, obstacle_to_speculation, speculation_settings
 from kvrelay.workers.startup.weights_fit import dtype_name, too_large
 from kvrelay.workers.tensors import memory
@@ -72,8 +73,10 @@ class Rank:
         self.speculation_obstacle = ""
         self.vision: Vision | None = None  # These two are the driver rank's.
         self.image_obstacle = ""
+        self.memory_advice = ""  # For the end of an error about memory.
         self.image_format: ImageFormat | None = None
-        self.adapters = LoaderThread(self._fill_slot)
+        self.adapters = LoaderThreads(self._fill_slot, config.lora_slots)
+        self._filling = Lock()
         self._find_adapter = find_adapter
         self._checkpoint = checkpoint
         self._draft_loader = DraftLoader(config, draft) if draft else None
@@ -103,7 +106,7 @@ class Rank:
             except (torch.OutOfMemoryError, MemoryError) as error:
                 raise StartupError(
                     f"Too little memory on {self.device}. Try fewer workers, or a lower "
-                    "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
+                    "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization." + self.memory_advice
                 ) from error
 
         return self.model_thread.submit(run)
@@ -114,12 +117,11 @@ class Rank:
     def check_room(self, sharers: int) -> Done:
         needed, free = self._loader.weight_bytes(self.dtype), memory.free_bytes(self.device)
         needed += self._draft_loader.weight_bytes(self.dtype) if self._draft_loader else 0
-        if self._shard.rank == 0:
-            needed += encoder_bytes(self._checkpoint, self._config, self.dtype)
+        if self._shard.rank == 0 and (tower := encoder_bytes(self._checkpoint, self._config, self.dtype)):
+            needed, self.memory_advice = needed + tower, TEXT_ONLY_ADVICE
         if needed * sharers > free:
-            raise too_large(
-                self._config, self.device, needed, f"each of {self._count(sharers)}", f"{gib(free)} is free"
-            )
+            holders, room = f"each of {self._count(sharers)}", f"{gib(free)} is free"
+            raise StartupError(f"{too_large(self._config, self.device, needed, holders, room)}{self.memory_advice}")
         return Done(self._shard.rank, device=self.device.type)
 
     def join(self, store: GroupStore, host: str) -> None:
@@ -138,7 +140,8 @@ class Rank:
             self._draft, draft_layout = self._draft_loader.load(device, dtype, kv_dtype, _choose_kernels(device, dtype))
             self.layout = lay_out(draft_layout)
         if self._shard.rank == 0:
-            vision = load_vision(config, self._checkpoint, device, dtype, self.max_step_tokens - self.max_num_seqs + 1)
+            prompt_tokens = self.max_step_tokens - self.max_num_seqs + 1
+            vision = load_vision(config, self._checkpoint, device, dtype, prompt_tokens, self._cores)
             if isinstance(vision, str):
                 self.image_obstacle = vision
             else:
@@ -177,7 +180,7 @@ class Rank:
                 advice += ", or lower --kv-host-gb or --kv-host-blocks"
             raise StartupError(
                 f"Too little memory on {self.device}: {blocks} KV block(s) take {gib(blocks * block_bytes)}, "
-                f"and {gib(room)} is left for each of {self._count(sharers)}. {advice}."
+                f"and {gib(room)} is left for each of {self._count(sharers)}. {advice}.{self.memory_advice}"
             )
         return Done(self._shard.rank, num_blocks=blocks)
 
@@ -214,7 +217,9 @@ class Rank:
 
     def _fill_slot(self, slot: int, adapter: Adapter) -> None:
         assert self.model.adapters
-        self.model.adapters.load(slot, self._find_adapter(adapter), adapter)
+        folder = self._find_adapter(adapter)
+        with self._filling:
+            self.model.adapters.load(slot, folder, adapter)
 
     def _longest(self, num_blocks: int) -> int:
         return self.layout.groups.longest(num_blocks, self._config.block_size, self.max_step_tokens, self.max_model_len)

@@ -247,6 +247,7 @@ class Worker:
             rank.model.vocab_size,
             rank.layout.groups,
             rank.max_step_tokens,
+            rank.memory_advice,
         )
         limits.speculation_obstacle = rank.speculation_obstacle
         limits.takes_images, limits.image_obstacle = rank.vision is not None, rank.image_obstacle

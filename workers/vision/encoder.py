@@ -1,13 +1,14 @@
 """Turns a picture's file into the embeddings of its tokens."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import PIL.Image
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
@@ -24,18 +25,27 @@ from kvrelay.workers.vision.towers import TOWERS, Features, Tower
 _ANY_SIZE = 2**32  # In pixels. The frontend has applied --max-image-pixels, which may change under a running worker.
 
 
+def _go_on() -> None:
+    """Nothing stops the tower."""
+
+
 class ImageEncoder:
     def __init__(self, layout: ImageLayout, processor: Any, tower: Tower) -> None:
         self.layout = layout
+        self.width = tower.width(tower.config)  # Of `ImageRows.embeddings`.
         self._processor = processor
         self._tower = tower
+        self._between_layers: Callable[[], None] = _go_on
+        for layer in (it for stack in tower.modules() if isinstance(stack, nn.ModuleList) for it in stack):
+            layer.register_forward_pre_hook(lambda *_: self._between_layers())
         self._stream: torch.cuda.Stream | None = None  # So that a step never waits behind a picture.
         if (device := next(tower.parameters()).device).type == "cuda":
             self._stream = torch.cuda.Stream(device)
             self._stream.wait_stream(torch.cuda.current_stream(device))
 
-    def encode(self, image: wire.Image) -> Tensor:
+    def encode(self, image: wire.Image, between_layers: Callable[[], None] = _go_on) -> Tensor:
         """[embeddings, width] on the device, which has finished them. Raises ImageFileError if it cannot."""
+        self._between_layers = between_layers
         picture = read_image(image.data, _ANY_SIZE)
         expected = self.layout.expand(*picture.size)
         self._check_place(image, expected)
@@ -53,10 +63,12 @@ class ImageEncoder:
             raise ImageFileError(f"The vision tower's output for the image is not finite in {dtype}.")
         return embeddings
 
-    def warm_up(self) -> None:
+    def warm_up(self, most_tokens: int) -> None:
         """torch keeps the largest picture's working memory for this stream. On the CPU it would keep nothing."""
         if self._stream:
-            self._run(PIL.Image.new("RGB", self.layout.largest_size))
+            scale = math.sqrt(min(1, most_tokens / self.layout.most_tokens))  # No prompt has room for a larger one.
+            width, height = (math.ceil(side * scale) for side in self.layout.largest_size)
+            self._run(PIL.Image.new("RGB", (width, height)))
 
     def _check_place(self, image: wire.Image, expected: Expansion) -> None:
         most = self.layout.most_tokens if self._tower.has_tiles else expected.num_embeddings
@@ -109,23 +121,9 @@ def encoder_bytes(checkpoint: Checkpoint, config: ServeConfig, dtype: torch.dtyp
     return sum(weight.numel() for weight in tower.parameters()) * dtype.itemsize
 
 
-def image_width(checkpoint: Checkpoint) -> int:
-    """Of `ImageRows.embeddings`. 0 for a model that can have no encoder."""
-    if (kind := TOWERS.get(str(checkpoint.config.get("model_type")))) is None:
-        return 0
-    try:
-        with _reading("config.json"):
-            return kind.width(_read_config(checkpoint))
-    except _NoEncoderError:
-        return 0
-
-
 def _outline(checkpoint: Checkpoint, config: ServeConfig, device: torch.device) -> tuple[ImageLayout, Any, Tower]:
     """The layout, the image processor, and a tower whose weights are not yet set."""
-    layout = layout_or_obstacle(checkpoint)
-    if layout and not config.max_images:
-        raise _NoEncoderError("The server was started with --limit-mm-per-prompt image=0.")
-    if isinstance(layout, str):
+    if isinstance(layout := layout_or_obstacle(checkpoint, config.max_images), str):
         raise _NoEncoderError(layout)
     with _reading("config.json"):
         settings = _read_config(checkpoint)

@@ -268,11 +268,13 @@ _FAMILIES = {
 }
 
 
-def layout_or_obstacle(checkpoint: Checkpoint) -> ImageLayout | str:
+def layout_or_obstacle(checkpoint: Checkpoint, max_images: int = 1) -> ImageLayout | str:
     """A text says why there is no layout. It is empty for a model that was not trained to see."""
     model_type = str(checkpoint.config.get("model_type"))
     if (family := _FAMILIES.get(model_type)) is None:
         return f"Images are not supported for `{model_type}` models." if checkpoint.config.get("vision_config") else ""
+    if not max_images:
+        return "The server was started with --limit-mm-per-prompt image=0."
     try:
         return family.read(ProcessorSettings.read(checkpoint, family.image_processors))
     except StartupError as error:

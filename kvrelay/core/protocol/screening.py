@@ -99,6 +99,8 @@ def is_sound(status: wire.Status) -> bool:
     numbers += [status.shortest_step_s, *astuple(status.work)]
     if adapters := status.adapters:
         numbers += adapters.slots, adapters.in_use, adapters.loads.done, adapters.loads.seconds
+    if images := status.images:
+        numbers += images.waiting, images.encodes.done, images.encodes.seconds
     for drafts in status.drafts.values():
         numbers += drafts.accepted, drafts.proposed - drafts.accepted
     for flow, count in status.flows:

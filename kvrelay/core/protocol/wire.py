@@ -320,6 +320,7 @@ class ImageStatus(Record):
     used_tokens: int
     hits: int  # Images whose tokens had to be computed, and whose embeddings were cached.
     encodes: Transfers  # Its `bytes` are the files'.
+    waiting: int = 0  # Images that are being encoded, or that hold up the prompts in the batch.
 
 
 class Status(Tagged):

@@ -9,7 +9,7 @@ from tests.simulation.world import ViolationError
 
 BROKEN_ADAPTER, BROKEN_IMAGE = "broken", b"broken"
 NOT_LOADED = Finish("error", "The adapter '' could not be loaded. The server's log has the cause.")
-NOT_ENCODED = Finish("error", "An image could not be encoded.", is_invalid=True)
+NOT_ENCODED = Finish("error", "An image could not be encoded.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,13 +83,17 @@ class NativeWorker(Worker):
 
     def encode_image(self, image):
         self.world.counts["images: an encoding fails"] += (is_broken := image.digest == inputs.BROKEN_IMAGE)
+        self._is_encoding_stopped = False
         delay = self._scenario.input_rng.uniform(0, self._scenario.inputs.seconds)
-        self.after(
-            delay,
-            self._call_soon,
-            self.engine.image_encoded,
-            inputs.NOT_ENCODED if is_broken else toy_embeddings(image),
-        )
+        self.after(delay, self._end_encoding, image, is_broken)
+
+    def stop_encoding(self):
+        self._is_encoding_stopped = self._scenario.input_rng.random() < 0.7  # Otherwise it is too late.
+
+    def _end_encoding(self, image, is_broken):
+        self.world.counts["images: an encoding is stopped"] += self._is_encoding_stopped
+        has_failed = is_broken or self._is_encoding_stopped
+        self._call_soon(self.engine.image_encoded, inputs.NOT_ENCODED if has_failed else toy_embeddings(image))
 
     def make_matcher(self, sequence):
         delay = self.world.rng.uniform(0, 3 * self._scenario.step_s)

@@ -112,6 +112,41 @@ def test_a_better_class_takes_a_slot_at_once(rig):
     assert rig.tokens["batch"] == toy_output(PROMPT, 80, adapter=A)
 
 
+def test_a_prompt_that_does_not_fit_keeps_only_one_idle_slot_from_the_others(rig):
+    rig.add("decode", adapter_slots=2, blocks=64, step_tokens=256)
+    rig.submit("runs", list(range(120)), 100)
+    run_for(rig, 3)
+    rig.submit("large", list(range(200, 400)), 3, adapter=A)
+    rig.submit("small", [7], 3, adapter=B)
+    run_for(rig, 20)
+    assert list(rig.finishes) == ["small"]
+
+
+def test_a_slot_is_emptied_once_for_an_heir_that_must_then_wait_for_blocks(rig):
+    node = rig.add("decode", adapter_slots=1, blocks=256, step_tokens=512)
+    rig.submit("runs", list(range(500)), 300)
+    run_for(rig, 3)
+    rig.submit("huge", list(range(1, 751)), 3)
+    rig.wait(0.1)
+    rig.submit("user", [5] * 4, 100, adapter=A, order=("", 0, -0.05))
+    run_for(rig, 3)
+    rig.submit("heir", list(range(2, 152)), 3, adapter=B)
+    run_for(rig, 3)
+    rig.wait(6)
+    run_for(rig, 60)
+    assert (node.scheduler.preemptions, rig.tokens["heir"]) == (1, [])
+
+
+def test_a_long_queue_for_a_slot_does_not_hide_the_requests_behind_it(rig):
+    rig.add("decode", adapter_slots=1)
+    rig.submit("holds", [1], 100, adapter=A)
+    for index in range(300):
+        rig.submit(str(index), [2], 3, adapter=B)
+    rig.submit("base", [3], 3)
+    run_for(rig, 10)
+    assert list(rig.finishes) == ["base"]
+
+
 def test_many_overdue_adapters_close_only_one_slot(rig):
     rig.add("decode", adapter_slots=2, blocks=256)
     for adapter in (A, B):

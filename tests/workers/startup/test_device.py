@@ -32,8 +32,9 @@ def card(monkeypatch, name, major, minor):
 
 
 @pytest.mark.parametrize("actor", [actors.WorkerActor, actors.RankActor])
-def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor):
-    launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[], is_draft_unchecked=False)
+def test_a_gpu_from_ray_that_torch_cannot_use_stops_every_rank(old_driver, monkeypatch, actor, tmp_path):
+    launch = SimpleNamespace(config=ServeConfig(model="m"), pinned=[], adapters=[], is_draft_unchecked=False)
+    monkeypatch.setattr(node, "scratch", lambda: tmp_path)
     monkeypatch.setattr(node, "settle_in", lambda launch, **_: launch)
     monkeypatch.setattr(node, "own_gpu", lambda: "3")
     monkeypatch.setattr(node, "address", lambda: "10.0.0.7")

@@ -15,7 +15,7 @@ from kvrelay.core.images.files import ImageFileError
 from kvrelay.core.protocol import wire
 from kvrelay.workers.kernels.cpu.compiled import fastest_cpu_kernels
 from kvrelay.workers.models.formats.files import TensorFiles
-from kvrelay.workers.vision.encoder import encoder_bytes, image_width, load_encoder
+from kvrelay.workers.vision.encoder import encoder_bytes, load_encoder
 from tests.support.vision_models import picture, save_vision_model
 from tests.workers.models.test_models import CPU, load, paged_logits
 
@@ -42,9 +42,10 @@ def encoder_of(folder, **flags):
     return load_encoder(Checkpoint.from_folder(folder), ServeConfig(model="tiny", **flags), CPU, torch.float32)
 
 
-def encode(encoder, **changes):
+def encode(encoder, *between_layers, **changes):
     _, grid, count = encoder.layout.expand(50, 30)
-    return encoder.encode(wire.Image(b"", **{"start": 3, "end": 3 + count, "grid": grid, "data": FILE} | changes))
+    image = wire.Image(b"", **{"start": 3, "end": 3 + count, "grid": grid, "data": FILE} | changes)
+    return encoder.encode(image, *between_layers)
 
 
 def edit_json(file, *path, **changes):
@@ -133,8 +134,8 @@ def test_the_size_is_known_without_the_weights_and_dummy_ones_are_the_same_every
     stored = sum(it.nbytes for key, it in tensors.items() if not any(w in key for w in ("language", "text", "lm_head")))
     checkpoint = Checkpoint.from_folder(folder)
     assert 0.99 < encoder_bytes(checkpoint, ServeConfig(model="tiny"), torch.float32) / stored <= 1
-    first, second = (encode(encoder_of(folder, load_format="dummy")) for _ in range(2))
-    assert torch.equal(first, second) and first.std() > 0 and first.shape[1] == image_width(checkpoint)
+    first, second = map(encode, encoders := [encoder_of(folder, load_format="dummy") for _ in range(2)])
+    assert torch.equal(first, second) and first.std() > 0 and first.shape[1] == encoders[0].width
 
 
 @pytest.mark.parametrize(
@@ -169,3 +170,12 @@ def test_text_keeps_the_kernels_one_call_for_the_layers(name, saved, monkeypatch
     monkeypatch.setattr(kernels, "own_layers", counted)
     next(paged_logits(load(saved(name), kernels=kernels)))
     assert calls
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma 3"])
+def test_a_tower_can_be_stopped_between_its_layers(name, saved):
+    encoder, calls = encoder_of(saved(name)), []
+    encode(encoder, lambda: calls.append(None))
+    assert len(calls) >= 2
+    with pytest.raises(ZeroDivisionError):
+        encode(encoder, lambda: 1 / 0)

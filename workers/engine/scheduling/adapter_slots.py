@@ -49,6 +49,8 @@ class AdapterSlots:
         self._by_digest: dict[str, _Slot] = {}
         self._queues = queues
         self._in_flight = in_flight
+        self._by_slot: dict[int, list[Sequence]] = {}
+        self._counted_at = -1
         self._heir: Sequence | None = None
         self._closed: _Slot | None = None
         self._serials = count()
@@ -57,16 +59,18 @@ class AdapterSlots:
     def is_loaded(self, sequence: Sequence) -> bool:
         return self._slots[sequence.adapter_slot].loading_since is None
 
-    def victims_for(self, sequence: Sequence, now: float) -> list[Sequence] | None:
-        """The sequences to preempt so that this waiting one can `take` a slot. None: it must wait."""
+    def request(self, sequence: Sequence, now: float) -> list[Sequence] | None:
+        """Returns the sequences to preempt so that this waiting one can `take` a slot. None: it must wait."""
         heir = self._heir if self._heir and self._lacks_slot(self._heir) else None
         is_behind = heir is not None and heir.key < sequence.key
         if slot := self._by_digest.get(_digest(sequence)):
             return None if is_behind and slot is self._closed else []
+        idle = self._idle(users) if len(users := self._users()) < len(self._slots) else []
         if is_behind:
-            return None
-        self._heir, self._closed, users = sequence, None, self._users()
-        if self._idle(users):
+            return [] if len(idle) > 1 else None
+        if heir is not sequence or self._closed not in idle:  # One that has emptied stays closed until it is taken.
+            self._heir, self._closed = sequence, None
+        if idle:
             return []
         firsts = {it: min(map(by_key, users[it.index])) for it in self._slots if it.index in users}
         settled = [it for it in firsts if it.loading_since is None]
@@ -76,8 +80,8 @@ class AdapterSlots:
         is_due = firsts[slot] > sequence.key
         if is_due or sequence.num_output or now - sequence.key.arrival >= patience_s:
             self._closed = slot
-        sequence.stalled_at = min(sequence.stalled_at, now) if is_due else inf
-        is_urgent = firsts[slot].priority > sequence.key.priority or now - sequence.stalled_at >= patience_s
+        sequence.slot_due_at = min(sequence.slot_due_at, now + patience_s) if is_due else inf
+        is_urgent = firsts[slot].priority > sequence.key.priority or now >= sequence.slot_due_at
         return users[slot.index] if is_urgent else None
 
     def take(self, sequence: Sequence, now: float) -> None:
@@ -88,7 +92,7 @@ class AdapterSlots:
             self._by_digest.pop(slot.digest, None)
             self._by_digest[digest], slot.digest, slot.loading_since = slot, digest, now
             self.loads.append(AdapterLoad(slot.index, sequence.request.adapter))
-        sequence.adapter_slot, slot.taken_at = slot.index, next(self._serials)
+        sequence.adapter_slot, sequence.slot_due_at, slot.taken_at = slot.index, inf, next(self._serials)
 
     def end_load(self, index: int, now: float, *, has_failed: bool) -> list[Sequence]:
         """Returns the sequences that cannot be served, which must be ended."""
@@ -101,7 +105,7 @@ class AdapterSlots:
             return []
         self._counts.failed += 1
         del self._by_digest[slot.digest]
-        self._slots[index] = _Slot(index)
+        slot.digest, slot.taken_at = "", -1
         return self._users().get(index, [])
 
     def status(self) -> wire.AdapterStatus | None:
@@ -115,11 +119,13 @@ class AdapterSlots:
         return is_waiting and _digest(sequence) not in self._by_digest
 
     def _users(self) -> dict[int, list[Sequence]]:
-        queues, users = self._queues, dict[int, list[Sequence]]()
-        for sequence in chain(queues.running, queues.suspended, queues.importing):
-            if sequence.adapter_slot != NO_ADAPTER:
-                users.setdefault(sequence.adapter_slot, []).append(sequence)
-        return users
+        """By slot. It is worked out again only after a sequence has changed queue."""
+        if self._counted_at != (queues := self._queues).moves:
+            self._counted_at, self._by_slot = queues.moves, {}
+            for sequence in chain(queues.running, queues.suspended, queues.importing):
+                if sequence.adapter_slot != NO_ADAPTER:
+                    self._by_slot.setdefault(sequence.adapter_slot, []).append(sequence)
+        return self._by_slot
 
     def _idle(self, users: dict[int, list[Sequence]]) -> list[_Slot]:
         busy = {*users, *(chunk.adapter_slot for step, _ in self._in_flight for chunk in step)}

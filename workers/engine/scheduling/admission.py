@@ -131,7 +131,6 @@ class Admission:
             if self.isolated not in (None, sequence) or not (queues.has_place(sequence) and has_budget(sequence)):
                 break
             if sequence.request.adapter and not self._free_slot(sequence, now):
-                passed += 1
                 continue
             hit = self._cache.match(sequence)
             if self._find_prefix_owner(sequence, hit.depth):
@@ -181,7 +180,7 @@ class Admission:
 
     def _free_slot(self, sequence: Sequence, now: float) -> bool:
         """Whether its adapter can have a slot. The sequences that are in its way are preempted."""
-        if (victims := self._adapters.victims_for(sequence, now)) is None:
+        if (victims := self._adapters.request(sequence, now)) is None:
             return False
         if victims and self._in_flight:
             self.awaits_steps = True

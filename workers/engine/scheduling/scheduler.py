@@ -97,6 +97,8 @@ class Scheduler:
         self.queues.remove(sequence)
         self.shares.remove(sequence)
         self._dependent.discard(sequence)
+        if sequence.request.images and self.images:
+            self.images.keep_for(self._dependent)
         sequence.discards = True
         if sequence.num_scheduled == sequence.num_computed:
             self.cache.free(sequence)

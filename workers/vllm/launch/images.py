@@ -13,9 +13,7 @@ _OBSTACLES = {
 
 def image_obstacle(setup: WorkerSetup) -> str | None:
     """None if it is. Otherwise as in `Limits`."""
-    if isinstance(found := layout_or_obstacle(setup.checkpoint), str):
+    if isinstance(found := layout_or_obstacle(setup.checkpoint, setup.config.max_images), str):
         return found
-    if not setup.config.max_images:
-        return "--limit-mm-per-prompt allows no image"
     given = flags_in(setup.config.vllm_args_of(setup.role))
     return next((why for flag, why in _OBSTACLES.items() if flag in given), None)

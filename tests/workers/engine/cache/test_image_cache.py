@@ -5,7 +5,7 @@ from kvrelay.workers.engine.cache.groups import FULL, LayerGroups, Window
 from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.step import Finish
 from tests.support.rig import Rig
-from tests.support.toy_model import ToyRunner, toy_output
+from tests.support.toy_model import ToyRunner, toy_embeddings, toy_output
 
 PROMPT = [1, 2, 3, 4, 5, *[9] * 10, 6, 7, 8]
 
@@ -80,11 +80,48 @@ def test_a_picture_that_fails_costs_only_its_requests(rig):
     for name in ("cat", "dog"):
         rig.submit(name, PROMPT, 4, images=[picture(name)])
     rig.run()
-    node.end_encoding(Finish("error", "It is broken.", is_invalid=True))
+    node.end_encoding(Finish("error", "It is broken."))
     node.prepares = True
     rig.run()
     assert (rig.errors, rig.finishes["dog"]) == ({"cat": "It is broken."}, "length")
     rig.assert_idle()
+
+
+def test_an_encoding_stops_once_no_request_has_its_picture_and_a_later_request_is_not_failed(rig):
+    node = rig.add("decode", images=ImageCache(99))
+    node.prepares = False
+    for name in "ab":
+        rig.submit(name, PROMPT, 4, images=[picture("cat")])
+    for name, stops in (("a", 0), ("b", 1)):
+        rig.run()
+        rig.cancel(name)
+        rig.collect()
+        assert node.stops == stops
+    rig.submit("again", PROMPT, 4, images=[picture("cat")])
+    rig.run()
+    node.end_encoding(Finish("error", "It was given up."))
+    node.prepares = True
+    rig.run()
+    assert (rig.finishes, node.engine.status().images.encodes.failed) == ({"again": "length"}, 0)
+
+
+def test_flows_take_turns_at_the_encoder(rig):
+    order = []
+    rig.add("decode", images=ImageCache(999), encode=lambda image: order.append(image.digest) or toy_embeddings(image))
+    for name in ("a1", "a2", "a3", "b1"):
+        flow = wire.Flow(name[0], weight=100 if name[0] == "a" else 1)
+        rig.submit(name, [1, 9, 2], 1, images=[picture(name, 1, 1)], order=("", 0, 0.0, flow))
+    rig.run()
+    assert order == [b"a1", b"b1", b"a2", b"a3"]
+
+
+def test_one_prompts_many_pictures_do_not_hold_up_the_next_prompts_first(rig):
+    order = []
+    rig.add("decode", images=ImageCache(999), encode=lambda image: order.append(image.digest) or toy_embeddings(image))
+    rig.submit("many", list(range(30)), 1, images=[picture(str(at), 1 + 3 * at, 2) for at in range(8)])
+    rig.submit("one", [1, 9, 2], 1, images=[picture("one", 1, 1)])
+    rig.run()
+    assert order.index(b"one") == 1
 
 
 @pytest.mark.parametrize("step_tokens", [11, 12, 14])

@@ -64,7 +64,7 @@ def test_the_vision_tower_is_loaded_for_images_alone_and_only_if_they_can_be_ser
     assert json.loads(given["limit-mm-per-prompt"]) == {"video": 0, "audio": 0} and "language-model-only" not in given
     assert "language-model-only" in flags() and image_obstacle(make_setup(CHECKPOINT)) == ""
     for words, settings in {
-        "allows no image": {"limit_mm_per_prompt": "image=0"},
+        "image=0": {"limit_mm_per_prompt": "image=0"},
         "--language-model-only": {"decode_vllm_args": "--language-model-only"},
         "--mm-processor-kwargs": {"vllm_args": "--mm-processor-kwargs.max_pixels 9"},
     }.items():

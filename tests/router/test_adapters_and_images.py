@@ -41,3 +41,11 @@ def test_the_base_models_cached_prefix_is_not_an_adapters():
     harness = Harness(prefill=0, decode=1)
     harness.cache("d0", PROMPT)
     assert [harness.submit(str(it), PROMPT, adapter=it).route.plan.tokens for it in (A, None)] == [0, 32]
+
+
+def test_only_a_prompt_with_images_avoids_a_busy_encoder():
+    harness = Harness(prefill=2, decode=1)
+    for worker, running, waiting in (("p0", 1, 3), ("p1", 3, 0)):
+        harness.status(worker, running=running, images=wire.ImageStatus(99, 0, 0, wire.Transfers(4, 0, 0, 2), waiting))
+    assert harness.route([7] * 9)[1] == "p0"
+    assert harness.route(PROMPT, images=(wire.Image(b"cat", 1, 9),))[1] == "p1"

@@ -16,6 +16,7 @@ from kvrelay.core.protocol.wire import DEFAULT_FLOW, Flow
 from kvrelay.frontend.grammar.compile_check import GrammarCheck, GrammarPendingError, without_waiting
 from kvrelay.frontend.grammar.helper_pool import MAX_PROCESSES
 from kvrelay.frontend.preprocessing.fair_gate import FairGate
+from kvrelay.frontend.preprocessing.images.checks import FileChecker, ImageFile
 from kvrelay.frontend.preprocessing.images.downloads import Downloads
 from kvrelay.frontend.preprocessing.images.pending import (
     Files,
@@ -151,17 +152,23 @@ class PreprocessingPool:
         return await (self._large_replies if logprobs > _LARGE_LOGPROBS else self._replies).run(work)
 
     async def _settle(self, pending: PendingImages, held: int, on_held: Callable[[int], None], flow: Flow) -> None:
-        """One file at a time, so that other requests' come in between. Those that can refuse the request go first."""
+        """Those that can refuse the request go first, and wait for no older one."""
         on_held(held)
+        new = [file for file in pending.files if file.is_new]
+        await self._check([file for file in new if not file.url], pending.checker, flow)
         if remote := [file for file in pending.files if file.url]:
-            await Downloads(pending.domains, pending.max_fetched_bytes, lambda size: on_held(held + size)).fetch(remote)
-        files = sorted(pending.files, key=lambda file: not file.is_new)
+            downloads = Downloads(pending.domains, pending.max_fetched_bytes, lambda size: on_held(held + size))
+            await downloads.fetch(remote, partial(self._check, new, pending.checker, flow))
+        await self._check(pending.files, pending.checker, flow)
+
+    async def _check(self, files: list[ImageFile], checker: FileChecker, flow: Flow) -> None:
+        """One file at a time, so that other requests' come in between."""
         for file in (it for it in files if it.url and not it.is_settled):
-            await self.run(partial(pending.checker.read_header, file), len(file.data), flow)
+            await self.run(partial(checker.read_header, file), len(file.data), flow)
         for file in (it for it in files if not it.is_settled):
             pixels = file.size[0] * file.size[1]
             threads = self._large_images if pixels > _LARGE_PIXELS else self._images
-            await threads.run(partial(pending.checker.decode, file), flow, pixels)
+            await threads.run(partial(checker.decode, file), flow, pixels)
 
     async def _share(self, check: GrammarCheck, flow: Flow) -> None:
         """Equal grammars share one check, for as long as any request waits for them."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.core.errors import InvalidRequestError
-from kvrelay.frontend.chat_request import INSTRUCTORS, Message, text_of
+from kvrelay.frontend.chat_request import INSTRUCTORS, ChatRequest, Message, text_of
 from kvrelay.frontend.ignored_fields import is_strict, note_ignored, note_unknown
 from kvrelay.frontend.prompt.templates.image_tags import TAG
 
@@ -63,12 +63,6 @@ def stand_in(part_type: str, path: str, part: Any = None) -> dict[str, Any]:
     return {"type": "text", "text": "[A part was left out here, because this model cannot read it.]"}
 
 
-def result_content(content: Any) -> Any:
-    """A tool's result that its client made neither text nor parts is shown as JSON."""
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    return content if is_parts or isinstance(content, str | None) else json.dumps(content, ensure_ascii=False)
-
-
 def name_images(parts: Iterable[dict[str, Any]], param: str) -> None:
     """`param` is the place of the list that the parts were read from."""
     for image in (part["image"] for part in parts if part["type"] == "image"):
@@ -80,8 +74,10 @@ def media_in(messages: Iterable[Message]) -> list[dict[str, Any]]:
     return [part for parts in lists for part in parts if part["type"] != "text"]
 
 
-def new_images(messages: list[Message]) -> list[SentImage]:
+def new_images(chat: ChatRequest) -> list[SentImage]:
     """Those that the user has just sent, and can send in another way if they are refused."""
+    is_prefilled = chat.continue_final_message and chat.messages[-1]["role"] == "assistant"
+    messages = chat.messages[:-1] if is_prefilled else chat.messages
     turns = [message for message in messages if message["role"] not in INSTRUCTORS][-2:]
     # Agents attach a tool's image in a user's message of their own, directly after the result.
     if not turns or turns[-1]["role"] != "user" or turns[0]["role"] == "tool":

@@ -7,10 +7,11 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from kvrelay.frontend.api.anthropic.tools import Tool
 from kvrelay.frontend.api.fields.bodies import Fields, Replayed
-from kvrelay.frontend.api.fields.image_parts import read_image_part
+from kvrelay.frontend.api.fields.image_parts import is_image, read_image_part
+from kvrelay.frontend.api.fields.tool_results import result_content
 from kvrelay.frontend.chat_request import MAX_MESSAGES
 from kvrelay.frontend.ignored_fields import note_ignored
-from kvrelay.frontend.prompt.media import SentImage, kind_of, result_content, stand_in
+from kvrelay.frontend.prompt.media import SentImage, stand_in
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -36,7 +37,7 @@ def _only(*kinds: str) -> Callable[[Any], Any]:
             return {"type": "text"}
         if kind == "reasoning" and "thinking" in kinds:  # From a gateway.
             return {"type": "thinking", "thinking": block.get("text")}
-        if "image" in kinds and kind_of(kind) == "image":
+        if "image" in kinds and is_image(block, kind):
             return {"type": "image", "source": read_image_part(block, kind, _PATH)}
         source = block.get("source")
         is_file = kind == "document" and isinstance(source, dict) and source.get("type") not in ("text", "content")

@@ -16,9 +16,10 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from kvrelay.frontend.api.fields.bodies import Fields, Replayed
 from kvrelay.frontend.api.fields.image_parts import read_image_part
+from kvrelay.frontend.api.fields.tool_results import result_content
 from kvrelay.frontend.api.openai.parts import read_parts, without_reasoning
 from kvrelay.frontend.chat_request import CUSTOM_ARGUMENT, TOOL_NAME, reasoning_keys
-from kvrelay.frontend.prompt.media import name_images, result_content, stand_in
+from kvrelay.frontend.prompt.media import name_images, stand_in
 from kvrelay.frontend.prompt.tool_access import is_hosted_type
 
 _TOOL_HINTS = frozenset({"cache_control", "prompt_cache_breakpoint", "defer_loading", "eager_input_streaming"})

@@ -3,9 +3,9 @@
 from typing import Any
 
 from kvrelay.frontend.api.fields.bodies import Replayed
-from kvrelay.frontend.api.fields.image_parts import read_image_part
+from kvrelay.frontend.api.fields.image_parts import is_image, read_image_part
 from kvrelay.frontend.ignored_fields import note_ignored, note_unknown
-from kvrelay.frontend.prompt.media import kind_of, stand_in
+from kvrelay.frontend.prompt.media import stand_in
 
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _KEYS = Replayed.bookkeeping | {"text", "signature", "closed"}
@@ -30,7 +30,7 @@ def _read_part(part: Any, path: str, index: int, takes_images: bool) -> dict[str
         note_ignored(path + kind)
         return {"type": "text", "text": ""}
     if kind not in _TEXT and kind not in _REASONING:
-        if takes_images and kind_of(kind) == "image":
+        if takes_images and is_image(part, kind):
             return read_image_part(part, kind, path, index).as_part()
         return stand_in(kind, path, part)
     for key in sorted(part.keys() - _KEYS - {kind}):

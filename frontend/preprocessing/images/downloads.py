@@ -1,7 +1,7 @@
 """Fetches all of a request's image URLs at once, within one bound on their bytes."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from kvrelay.core.images.fetch import fetch_image
@@ -21,18 +21,23 @@ class Downloads:
         self._tasks: dict[ImageFile, asyncio.Task[None]] = {}
         self._received: dict[ImageFile, int] = {}
 
-    async def fetch(self, files: list[ImageFile]) -> None:
-        """`files` has the oldest first. Each gets its data or its fault."""
+    async def fetch(self, files: list[ImageFile], check_new: Callable[[], Awaitable[None]]) -> None:
+        """`files` has the oldest first. Each gets its data or its fault. `check_new` runs once the new ones have."""
         self._received = dict.fromkeys(files, 0)
         self._on_held(_CONNECTION_BYTES * len(files))
         self._tasks = {file: asyncio.create_task(self._fetch(file)) for file in files}
+        tasks = [*self._tasks.values(), asyncio.create_task(self._after_new(check_new))]
         try:
-            await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
         finally:
-            ended = [task for task in self._tasks.values() if not task.cancel() and not task.cancelled()]
+            ended = [task for task in tasks if not task.cancel() and not task.cancelled()]
             errors = [error for task in ended if (error := task.exception())]
         if errors:
             raise errors[0]
+
+    async def _after_new(self, check: Callable[[], Awaitable[None]]) -> None:
+        await asyncio.gather(*(task for file, task in self._tasks.items() if file.is_new))
+        await check()
 
     async def _fetch(self, file: ImageFile) -> None:
         try:
@@ -40,7 +45,6 @@ class Downloads:
         except ImageFileError as error:
             self._drop(file, str(error))
             return
-        self._count(file, len(data) - self._received[file])  # It may have been compressed.
         if not file.fault:
             file.data = data
 

@@ -29,10 +29,10 @@ class ImageSelector:
         if not (parts := media.media_in(chat.messages)):
             return None
         sent: list[SentImage] = [part["image"] for part in parts if "image" in part]
+        new = media.new_images(chat)
         if not (self._layout and self._checker and limits.takes_images and self._config.max_images):
-            self._leave_out(chat, sent, limits.image_obstacle)
+            self._leave_out(chat, sent, new, limits.image_obstacle)
             return None
-        new = media.new_images(chat.messages[: len(chat.messages) - chat.continue_final_message])
         files = self._files(self._candidates(sent, new), set(new), salt, self._checker)
         images, texts = PromptImages(self._layout, self._tokenizer), {}
         for image in sent:
@@ -49,8 +49,8 @@ class ImageSelector:
         chat.image_marker = ImageMarker(self._layout.marker, self._layout.placeholder)
         return images
 
-    def _leave_out(self, chat: ChatRequest, sent: list[SentImage], obstacle: str) -> None:
-        if media.new_images(chat.messages):  # After these words, Claude Code goes on without the image.
+    def _leave_out(self, chat: ChatRequest, sent: list[SentImage], new: list[SentImage], obstacle: str) -> None:
+        if new:  # After these words, Claude Code goes on without the image.
             cause = f"{self._config.model_name} does not support image input. {obstacle}"
             raise InvalidRequestError(cause.rstrip(), param="messages")
         for image in sent:

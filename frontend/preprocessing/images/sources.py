@@ -9,6 +9,7 @@ from kvrelay.core.images.files import ImageFileError
 _SCHEME = re.compile(r"\s{0,64}([a-zA-Z][a-zA-Z0-9+.-]{0,32}):")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SPACE = b" \t\r\n"
+# `unquote_to_bytes` loops in Python: 4.7 s for 30 MB of escapes, against 0.15 s to replace these.
 _ESCAPES = {
     spelling.encode(): sign.encode()
     for sign in "+/= \r\n"

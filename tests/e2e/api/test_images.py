@@ -1,6 +1,7 @@
 """Images in each API, over real HTTP and through the official SDKs, on the simulated engine."""
 
 import base64
+import json
 import logging
 import threading
 import time
@@ -88,9 +89,9 @@ def history(api, *turns):
     return {"input" if api == "responses" else "messages": list(turns)}
 
 
-def result(api, source):
-    """A call, and a result that has an image."""
-    parts = user(api, source)["content"]
+def result(api, source=None, content=None):
+    """A call, and a result that has an image, or that content."""
+    parts = content or user(api, source)["content"]
     if api == "responses":
         call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
         return [call, {"type": "function_call_output", "call_id": "1", "output": parts}]
@@ -124,6 +125,21 @@ def test_a_tools_result_may_have_one(server, sent, api):
     assert (sent, reply.ignored) == ([[A, B]], [""])
 
 
+@every_chat
+def test_a_results_image_is_shown_in_any_shape_and_a_tools_own_record_stays_json(server, sent, api):
+    def tokens(content):
+        return ask(server, api, "x", **history(api, *HI, *result(api, content=content))).prompt_tokens
+
+    part, text = image(api, B), {"type": "text", "text": "shot"}
+    mcp = {"type": "image", "data": b64(B), "mimeType": "image/png"}
+    assert tokens(part) == tokens([{"image_url": {"url": data_url(B)}}]) == tokens({"content": [mcp]}) == tokens([part])
+    assert tokens(["shot", part]) == tokens([{"text": "shot"}, part]) == tokens([text, part])
+    assert tokens({"content": [mcp], "isError": True}) == tokens([part, text | {"text": '{"isError": true}'}])
+    assert sent == [[B]] * 9
+    record = [{"type": "image", "name": "nginx"}, {"image": "nginx"}, {"image_url": "shop/1.png"}, {"content": [1]}]
+    assert tokens(record) == tokens(json.dumps(record))
+
+
 @pytest.mark.parametrize(
     ("api", "turn"),
     [
@@ -134,6 +150,8 @@ def test_a_tools_result_may_have_one(server, sent, api):
         ("chat", user("chat", data_url(A).replace("+", "%2B").replace("=", "%3d"))),
         ("chat", user("chat", {"type": "image", "data": b64(A), "mimeType": "image/png"})),
         ("chat", user("chat", image("messages", A))),
+        ("chat", user("chat", {"type": "file", "file": {"filename": "a.png", "file_data": data_url(A)}})),
+        ("responses", user("responses", {"type": "input_file", "filename": "a.png", "file_data": data_url(A)})),
         ("chat", {"role": "user", "content": "See.", "images": [b64(A)]}),
         (
             "responses",
@@ -145,7 +163,7 @@ def test_a_tools_result_may_have_one(server, sent, api):
             user("messages", {"type": "document", "source": {"type": "content", "content": [image("messages", A)]}}),
         ),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_an_image_is_taken_as_clients_write_it(server, sent, api, turn):
     assert ask(server, api, "x", **history(api, turn)).ignored == [""] and sent == [[A]]
@@ -231,6 +249,9 @@ def test_urls_are_fetched_together_and_a_slow_host_delays_nobody(server, host, s
             started = time.monotonic()
             failing = post(server, "chat", messages=[user("chat", f"{host.url}/slow", f"{host.url}/missing")])
             assert failing.status_code == 400 and time.monotonic() - started < 5
+            for broken in picture(64, 48, next(_seeds))[:-200], f"{host.url}/page":
+                failing = post(server, "chat", messages=[user("chat", f"{host.url}/slow"), user("chat", broken)])
+                assert failing.status_code == 400 and time.monotonic() - started < 5
             assert server.frontends[0].replica.app.budget.held > 18 * 2**16
         finally:
             release.set()
@@ -257,6 +278,7 @@ def test_by_default_no_url_is_fetched_and_a_model_that_cannot_see_says_why(folde
         cluster.publish()
         message = post(cluster, "chat", messages=[user("chat", A)]).json()["error"]["message"]
         assert message.endswith(" does not support image input. It has no tower.")
+        assert message in post(cluster, "messages", messages=[user("messages", A), ANSWER]).text
     assert len(host.requests) == seen
 
 

@@ -188,3 +188,9 @@ def test_special_tokens_that_are_added_and_a_salt_keep_the_ranges_true(qwen):
     plain, salted = qwen.child(CHAT), qwen.child(CHAT, cache_salt="other", add_special_tokens=True)
     assert qwen.text(plain, NAMES) == qwen.text(salted, NAMES)
     assert {it.digest for it in plain.images}.isdisjoint(it.digest for it in salted.images)
+
+
+@pytest.mark.parametrize("prefill", [[], [turn("assistant", "It is")]])
+def test_the_users_picture_is_new_whichever_message_is_continued(qwen, prefill):
+    with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\]: The PNG file is damaged"):
+        qwen.child([turn("user", A[:-40], "What"), *prefill], continue_final_message=True)

@@ -8,12 +8,13 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from kvrelay.frontend.api.fields.bodies import Replayed
 from kvrelay.frontend.api.fields.image_parts import read_image_part
 from kvrelay.frontend.api.fields.reasoning import Effort
+from kvrelay.frontend.api.fields.tool_results import result_content
 from kvrelay.frontend.api.openai.parts import read_parts
 from kvrelay.frontend.api.openai.responses.builtin_tools import BUILT_IN
 from kvrelay.frontend.api.openai.responses.tools import Tool
 from kvrelay.frontend.chat_request import MAX_MESSAGES, MAX_TOOLS
 from kvrelay.frontend.ignored_fields import note_ignored, note_unknown
-from kvrelay.frontend.prompt.media import name_images, result_content
+from kvrelay.frontend.prompt.media import name_images
 from kvrelay.frontend.prompt.tool_access import is_hosted_type
 
 _MAX_ITEMS = 3 * MAX_MESSAGES  # A turn may be three items: reasoning, text and a call.

@@ -21,7 +21,8 @@ _HEADERS = {
     "Accept": "image/jpeg, image/png, image/webp, image/gif, */*;q=0.1",
     "Accept-Encoding": "identity",
 }
-_ESCAPED = re.compile(r"([\w\-.~:/?#@!$&'()*+,;=]|%[0-9a-fA-F]{2})*", re.ASCII)
+# Browsers also send `[]{}|^` as they are. In the host, brackets need the whole parser.
+_ESCAPED = re.compile(r"(?![^/]*//[^/?#]*[][{}|^])([][{}|^\w\-.~:/?#@!$&'()*+,;=]|%[0-9a-fA-F]{2})*", re.ASCII)
 _FLAG = "--allowed-media-domains"
 
 
@@ -60,11 +61,11 @@ def _session() -> aiohttp.ClientSession:
 def _parse_url(text: str, base: URL | None = None) -> URL:
     """The one reading of a URL, which is both checked and fetched, so the two cannot differ."""
     subject = "The image URL" if base is None else "The URL that the image's host redirects to"
-    if len(text) > _MAX_URL_CHARS:
+    if len(text := text.strip()) > _MAX_URL_CHARS:
         raise ImageFileError(f"{subject} is longer than {_MAX_URL_CHARS} characters.")
     try:
         # Normalising the escapes of a URL that needs none would break its signature.
-        url = URL(text.strip(), encoded=bool(_ESCAPED.fullmatch(text)))
+        url = URL(text, encoded=bool(_ESCAPED.fullmatch(text)))
         url = url if base is None else base.join(url)
         is_http = url.scheme in ("http", "https") and bool(url.raw_host) and url.port is not None
     except ValueError:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from kvrelay.core.images import formats
 
 _MAX_SIDE = 65535  # JPEG's and GIF's own limit. Pillow's memory also grows with the rows, however short they are.
+_MAX_WEBP_PIXELS = 2**24  # Pillow holds the GIL for part of a WebP's decoding, which stalls every stream.
 _MAX_READS = 2**18  # Pillow walks chunks and padding in Python. A PNG takes about three reads for each 8 kB.
 _MAX_JPEG_SEGMENTS = 100  # Encoders write about ten scans, and one EXIF block.
 _COSTLY_JPEG_SEGMENTS = {  # However short it is, a scan passes over the whole picture, and a block copies those before.
@@ -20,16 +21,7 @@ _COSTLY_JPEG_SEGMENTS = {  # However short it is, a scan passes over the whole p
     "EXIF blocks": re.compile(rb"\xff\xe1..Exif\0\0", re.DOTALL),
 }
 _PNG_DEPTH_OFFSET = 24
-_UPRIGHT = {  # By EXIF orientation.
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_SIDEWAYS = (5, 6, 7, 8)
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF's orientations.
 
 
 class ImageFileError(ValueError):
@@ -77,11 +69,13 @@ def image_size(data: bytes, max_pixels: int) -> tuple[int, int]:
 def read_image(data: bytes, max_pixels: int) -> Image.Image:
     """Upright, in RGB, with white behind what is transparent. Of an animation, the first frame."""
     with _opened(data, max_pixels) as image:
-        turn = _UPRIGHT.get(_orientation(image))
+        orientation = _orientation(image)
         image.load()
         rgb = _on_white(_in_eight_bits(image, data[_PNG_DEPTH_OFFSET]) if image.format == "PNG" else image)
     rgb.info.clear()  # Or a processor would turn it once more.
-    return rgb if turn is None else rgb.transpose(turn)
+    rgb.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(rgb, in_place=True)  # It removes the tag.
+    return rgb
 
 
 def _format_of(data: bytes) -> str:
@@ -98,11 +92,11 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[ImageFile.ImageFile]:
     name = _format_of(data)
     try:
         if size := formats.canvas_size(name, data):
-            _check_size(size, max_pixels)
+            _check_size(name, size, max_pixels)
         if name == "JPEG":
             _check_segments(data)
-        with _DECODERS[name](_BoundedFile(data)) as image:
-            _check_size(image.size, max_pixels)
+        with _DECODERS[name](_BoundedFile(formats.bare_png(data) if name == "PNG" else data)) as image:
+            _check_size(name, image.size, max_pixels)
             yield image
     except ImageFileError:
         raise
@@ -113,9 +107,11 @@ def _opened(data: bytes, max_pixels: int) -> Iterator[ImageFile.ImageFile]:
         raise ImageFileError(f"The {name} file is damaged or cut short{cause}.") from None
 
 
-def _check_size(size: tuple[int, int], max_pixels: int) -> None:
+def _check_size(name: str, size: tuple[int, int], max_pixels: int) -> None:
     width, height = size
-    if width * height > max_pixels:
+    if name == "WebP" and min(width * height, max_pixels) > _MAX_WEBP_PIXELS:
+        limit = f"The limit for WebP is {_MAX_WEBP_PIXELS:,} pixels in all"
+    elif width * height > max_pixels:
         limit = f"The limit is {max_pixels:,} pixels in all"
     elif max(size) > _MAX_SIDE:
         limit = f"The limit for a side is {_MAX_SIDE:,}"

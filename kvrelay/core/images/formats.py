@@ -1,7 +1,8 @@
-"""What a file's first bytes say of it, before any decoder sees them."""
+"""What is read of a file before any decoder sees it."""
 
 import re
 import struct
+import zlib
 
 _SIGNATURES = {  # Those after the first four are only for naming in a refusal.
     "JPEG": rb"\xff\xd8\xff",
@@ -24,7 +25,8 @@ _SIGNATURES = {  # Those after the first four are only for naming in a refusal.
     "base64 text": rb"/9j/|iVBORw0KGg|UklGR|R0lGOD|data:image/",  # A picture that was encoded twice.
 }
 _SIGNATURE_BYTES = 1024
-_MAX_GIF_HEADER_BYTES = 1 << 20
+_MAX_PIECES = 2**16  # Of those that are walked in Python. A PNG has about one for each 8 kB.
+_PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 
 
 def identify(data: bytes) -> str:
@@ -40,21 +42,35 @@ def canvas_size(name: str, data: bytes) -> tuple[int, int] | None:
     return _webp_size(data) if name == "WebP" else None
 
 
+def bare_png(data: bytes) -> bytes:
+    """With only its picture and its EXIF. Pillow refuses a file for large or damaged metadata, which viewers skip."""
+    view, at = memoryview(data), 8
+    kept = [view[:at]]
+    for _ in range(_MAX_PIECES):
+        if (kind := data[at + 4 : at + 8]) in (b"", b"IEND"):
+            return b"".join(kept)
+        chunk = view[at : at + 12 + int.from_bytes(view[at : at + 4])]
+        if kind in _PNG_PICTURE or (kind == b"eXIf" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])):
+            kept.append(chunk)
+        at += len(chunk)
+    raise ValueError("it has too many chunks")
+
+
 def _gif_size(data: bytes) -> tuple[int, int]:
     """The first frame may reach beyond the screen, which then grows to hold it."""
     screen_width, screen_height, flags = struct.unpack_from("<HHB", data, 6)
     at = 13 + (3 << (flags & 7) + 1 if flags & 0x80 else 0)  # After the colour table.
-    while data[at : at + 1] == b"!":  # An extension: a label, and pieces that each begin with their length.
-        at += 2
-        while data[at]:
-            at += data[at] + 1
-        at += 1
-        if at > _MAX_GIF_HEADER_BYTES:
-            break
-    marker, left, top, width, height = struct.unpack_from("<cHHHH", data, at)
-    if marker != b",":
-        raise ValueError("no frame follows its header")
-    return max(screen_width, left + width), max(screen_height, top + height)
+    in_extension = False  # One has a label, and then pieces that each begin with their length.
+    for _ in range(_MAX_PIECES):
+        if in_extension:
+            in_extension, at = data[at] > 0, at + 1 + data[at]
+        elif data[at] == ord(","):
+            left, top, width, height = struct.unpack_from("<HHHH", data, at + 1)
+            return max(screen_width, left + width), max(screen_height, top + height)
+        else:  # Any other byte is padding.
+            in_extension = data[at] == ord("!")
+            at += 2 if in_extension else 1
+    raise ValueError("no frame follows its header")
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:

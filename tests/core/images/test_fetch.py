@@ -14,7 +14,7 @@ from yarl import URL
 from kvrelay.core.errors import OverloadedError
 from kvrelay.core.images import fetch
 from kvrelay.core.images.files import ImageFileError
-from kvrelay.core.media_domains import Domain, check_domain
+from kvrelay.core.media_domains import Domain
 from tests.support.pictures import image_host
 
 FILE = b"a picture's bytes"
@@ -80,7 +80,7 @@ def test_what_an_entry_allows(entry, allowed, refused):
 )
 def test_a_bad_entry_is_named(entry):
     with pytest.raises(ValueError, match="like") as caught:
-        check_domain(entry)
+        Domain.parse(entry)
     assert repr(entry) in str(caught.value)
 
 
@@ -90,9 +90,9 @@ def test_an_allowed_url_is_fetched(host):
 
 
 def test_a_signed_url_is_sent_as_it_is_and_a_typed_one_is_escaped(host):
-    signed = "/a%2Fb%7e/../c.png?Credential=a%2Fb%3D&Signature=x%2By%3a"
+    signed = "/a%2Fb%7e/../c.png?Credential=a%2Fb%3D&Signature=x%2By%3a&size[]=1|2"
     host.routes |= {signed: b"signed", "/caf%C3%A9%20menu.png": b"typed", "/go": redirect(signed)}
-    assert get(host.url + signed, host) == b"signed"
+    assert get(host.url + signed, host) == get(f" {host.url}{signed}\n", host) == b"signed"
     assert get(f"{host.url}/café menu.png", host) == b"typed"
     host.routes["/go"] = redirect(host.url + signed)
     assert get(f"{host.url}/go", host) == b"signed"

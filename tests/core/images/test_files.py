@@ -1,6 +1,7 @@
 import random
 import struct
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -117,6 +118,29 @@ def test_the_size_from_the_header_holds_for_a_rotation_tag_after_the_pixels():
     assert read(png(2, 1, 8, 0, [b"\0\0"], after=[(b"eXIf", exif(6)[6:])])).size == (2, 1)
 
 
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_pngs_large_or_damaged_metadata_is_skipped(place):
+    large = zlib.compress(bytes(2**21))
+    chunks = {b"iCCP": b"p\0\0" + large, b"zTXt": b"z\0\0" + large, b"iTXt": b"i\0\1\0\0\0" + large}
+    chunks |= {b"tEXt": b"t\0sound", b"eXIf": exif(6)[6:] + b"sound"}
+    data = png(2, 1, 8, 2, [bytes(BLACK + RED)], **{place: chunks.items()}).replace(b"sound", b"wrong")
+    assert pixels(data) == [BLACK, RED] and read(data).size == (2, 1)
+
+
+def test_a_png_of_endless_chunks_is_refused():
+    with pytest.raises(ImageFileError, match="too many chunks"):
+        image_size(png(1, 1, 8, 0, [b"\0"], [(b"tEXt", b"")] * 2**16), LIMIT)
+
+
+def test_padding_before_a_gifs_frame_is_skipped_and_hides_no_size():
+    def padded(data):
+        return data.replace(b",\0\0\0\0", b"\0\0,\0\0\0\0", 1)
+
+    assert_shows(padded(saved(quadrants(), "GIF", comment="x")))
+    with pytest.raises(ImageFileError, match="12000x12000"):
+        image_size(padded(claiming_size("GIF", 12000, 12000)), LIMIT)
+
+
 def words(*values):
     return struct.pack(f">{len(values)}H", *values)
 
@@ -194,6 +218,12 @@ def test_the_limit_is_exact(format, options):
     assert read_image(data, 48 * 32).size == (48, 32)
     with pytest.raises(ImageFileError, match="48x32"):
         read_image(data, 48 * 32 - 1)
+
+
+def test_webp_has_a_lower_limit():
+    assert image_size(saved(Image.new("1", (4096, 4096)), "WEBP", lossless=True, method=0), 2**26) == (4096, 4096)
+    with pytest.raises(ImageFileError, match=r"4097x4096 pixels\. The limit for WebP is 16,777,216 pixels"):
+        image_size(claiming_size("WEBP", 4097, 4096), 2**26)
 
 
 def test_a_limit_above_pillows_own_holds():

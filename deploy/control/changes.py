@@ -1,5 +1,6 @@
 """Turns a request for other settings into a version and a change in the roster. `rollout.py` carries that out."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -11,10 +12,13 @@ from kvrelay.deploy.autoscaling.resizing import Sizes
 from kvrelay.deploy.control.pools import Pools
 from kvrelay.deploy.control.rollout import Rollout
 from kvrelay.deploy.launch.launch_config import LaunchConfig
+from kvrelay.deploy.launch.pinned_adapters import removal_warnings
 from kvrelay.deploy.runtime.launcher import Launcher
 from kvrelay.deploy.runtime.pinned_weights import digests_of
 from kvrelay.deploy.runtime.placement import choose_gpu_share
 from kvrelay.deploy.runtime.roster import Board, Change
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +194,8 @@ class Changes:
         is_repeat = last is not None and (last.kind, last.target, *last.sizes) == (kind, target, *sizes)
         number = roster.changes + (not is_repeat)
         roster.failure = None
+        for warning in removal_warnings(roster.config, roster.versions[target].launch.config):
+            logger.warning("%s", warning)
         self._rollout.start(Change(number, kind, target, sizes, *self._before(), allow_downtime, declared))
         version = roster.versions[target]
         restarts = sum(it.is_staying and it.worker_set != version.worker_set for it in roster.workers)

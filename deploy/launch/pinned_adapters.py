@@ -3,11 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvrelay.core.checkpoints import hub
-from kvrelay.core.checkpoints.adapter import ADAPTER_FILES, AdapterFiles, check_adapter, read_adapter
-from kvrelay.core.checkpoints.adapter_config import MERGE_ADVICE, adapter_refusal
+from kvrelay.core.checkpoints.adapter import (
+    ADAPTER_FILES,
+    AdapterFiles,
+    check_adapter,
+    check_rank,
+    check_values,
+    read_adapter,
+)
+from kvrelay.core.checkpoints.adapter_config import adapter_refusal
 from kvrelay.core.checkpoints.checkpoint import Checkpoint
 from kvrelay.core.config import MAX_LORA_RANK, ServeConfig
 from kvrelay.core.errors import StartupError
@@ -20,6 +28,10 @@ class PinnedAdapter:
     given: str  # Its folder or hub name, as the setting has it.
     rank: int
 
+    @property
+    def name(self) -> str:
+        return self.adapter.name
+
 
 def pin_adapters(
     config: ServeConfig, checkpoint: Checkpoint, running: Sequence[PinnedAdapter], *, rereads: bool, rechecks: bool
@@ -28,16 +40,15 @@ def pin_adapters(
 
     With `rechecks`, the model or the engine is not the one that those were checked against.
     """
-    known = {(it.adapter.name, it.given): it for it in reversed(running)}
+    known = {(it.name, it.given): it for it in reversed(running)}
     pinned = []
     for name, given in config.lora_modules.items():
         kept = known.get((name, given))
         if kept is None or (rereads and not kept.adapter.revision):
             kept = _pin(name, given, checkpoint, config)
         elif rechecks:
-            _check(_read_unchanged(kept.adapter), checkpoint, config)
-        else:
-            _check_rank(name, kept.rank, config)
+            check_adapter(_read_unchanged(kept.adapter), checkpoint, config)
+        check_rank(kept, config.max_lora_rank or MAX_LORA_RANK)
         pinned.append(kept)
     return tuple(pinned)
 
@@ -56,6 +67,13 @@ def describe_adapter_changes(old: Sequence[Adapter], new: Sequence[Adapter]) -> 
     yield from ((name, "removed") for name in before if name not in after)
 
 
+def removal_warnings(old: ServeConfig, new: ServeConfig) -> Iterator[str]:
+    """For each adapter that goes, and whose name then gets no 404."""
+    for name in old.lora_modules:
+        if name not in new.lora_modules and any(fnmatchcase(name, pattern) for pattern in new.model_names):
+            yield f"Requests that name {name!r} will get the base model, since one of its names covers that."
+
+
 def _pin(name: str, given: str, checkpoint: Checkpoint, config: ServeConfig) -> PinnedAdapter:
     if folder := _local_folder(name, given):
         source, commit = str(folder), ""
@@ -68,8 +86,10 @@ def _pin(name: str, given: str, checkpoint: Checkpoint, config: ServeConfig) -> 
             reason = f"{source} does not have both {' and '.join(ADAPTER_FILES)} at its top level"
             raise adapter_refusal(name, reason, "Weights in a .bin file are not read, since that is a pickle.")
     files = read_adapter(folder, name)
-    _check(files, checkpoint, config)
-    return PinnedAdapter(Adapter(name, files.digest(), source, commit), given, files.rank)
+    check_adapter(files, checkpoint, config)
+    digest = files.digest()  # First, so that no node copies what is written after the check.
+    check_values(files)
+    return PinnedAdapter(Adapter(name, digest, source, commit), given, files.rank)
 
 
 def _local_folder(name: str, given: str) -> Path | None:
@@ -99,16 +119,3 @@ def _read_unchanged(adapter: Adapter) -> AdapterFiles:
             return files
     reason = f"{adapter.source} has changed or is not on this machine, so it cannot be checked against the new model"
     raise adapter_refusal(adapter.name, reason, "Give lora-modules in the same file.")
-
-
-def _check(files: AdapterFiles, checkpoint: Checkpoint, config: ServeConfig) -> None:
-    _check_rank(files.name, files.rank, config)
-    check_adapter(files, checkpoint, config.model_copy(update={"max_lora_rank": files.rank}))
-
-
-def _check_rank(name: str, rank: int, config: ServeConfig) -> None:
-    if rank > MAX_LORA_RANK:
-        raise adapter_refusal(name, f"its rank is {rank}, and no slot holds more than {MAX_LORA_RANK}", MERGE_ADVICE)
-    if config.max_lora_rank and rank > config.max_lora_rank:
-        reason = f"its rank is {rank}, which is above --max-lora-rank {config.max_lora_rank}"
-        raise adapter_refusal(name, reason, f"Give --max-lora-rank {rank}.")

@@ -4,7 +4,6 @@ A hub's adapter needs no copy, as the files of a commit never change.
 """
 
 import fcntl
-import logging
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,15 +14,8 @@ from kvrelay.core.checkpoints.adapter import read_adapter
 from kvrelay.core.errors import StartupError
 from kvrelay.core.protocol.wire import Adapter
 
-logger = logging.getLogger(__name__)
-
 _LOCK = "lock"
 _PARTIAL = "partial"
-
-
-class _CopyError(Exception):
-    def __init__(self, problem: str, advice: str) -> None:
-        self.problem, self.advice = problem, advice
 
 
 class AdapterCopies:
@@ -35,16 +27,8 @@ class AdapterCopies:
         self._downloads: dict[Adapter, Path] = {}
 
     def find(self, adapter: Adapter) -> Path:
-        """A folder with the pinned content. Its error is for a client, so only the log has paths."""
-        try:
-            return self._download(adapter) if adapter.revision else self._copy(adapter)
-        except _CopyError as error:
-            logger.error("%s", self._describe(adapter, error))
-            problem = f"its folder {error.problem}"
-        except StartupError as error:
-            logger.error("--lora-modules %s: %s", adapter.name, error)
-            problem = "it cannot be downloaded from the hub"
-        raise StartupError(f"The adapter {adapter.name!r} cannot be loaded on a worker's node: {problem}.")
+        """A folder with the pinned content."""
+        return self._download(adapter) if adapter.revision else self._copy(adapter)
 
     def make(self, adapters: Iterable[Adapter]) -> list[str]:
         """Copies those that the node lacks. Returns a sentence on each that it cannot."""
@@ -52,8 +36,8 @@ class AdapterCopies:
         for adapter in (it for it in adapters if not it.revision):
             try:
                 self._copy(adapter)
-            except _CopyError as error:
-                problems.append(self._describe(adapter, error))
+            except StartupError as error:
+                problems.append(str(error))
         return problems
 
     def keep_only(self, digests: Collection[str]) -> None:
@@ -78,12 +62,13 @@ class AdapterCopies:
                     for stale in partial, copy:
                         shutil.rmtree(stale, ignore_errors=True)
                     try:
-                        _fill(partial, adapter)
+                        self._fill(partial, adapter)
                         partial.rename(copy)
                     finally:
                         shutil.rmtree(partial, ignore_errors=True)
         except OSError as error:
-            raise _CopyError(f"cannot be copied ({error.strerror})", f"Its copy goes into {self._folder}.") from None
+            problem = f"cannot be copied ({error.strerror}). Its copy goes into {self._folder}."
+            raise self._error(adapter, problem) from None
         return copy
 
     @contextmanager
@@ -93,9 +78,22 @@ class AdapterCopies:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _describe(self, adapter: Adapter, error: _CopyError) -> str:
+    def _fill(self, copy: Path, adapter: Adapter) -> None:
+        """The digest is that of the copy, so a write to the original meanwhile cannot slip in."""
+        if not (original := Path(adapter.source)).is_dir():
+            raise self._error(adapter, "is missing. Put it on every worker's node, or use a hub name.")
+        copy.mkdir()
+        with suppress(StartupError, FileNotFoundError):
+            for name in read_adapter(original, adapter.name).names:
+                shutil.copyfile(original / name, copy / name)
+            if read_adapter(copy, adapter.name).digest() == adapter.digest:
+                return
+        advice = "Once every node has the same files, name it again with `kvrelay apply`."
+        raise self._error(adapter, f"has other content than when the adapter was named. {advice}")
+
+    def _error(self, adapter: Adapter, problem: str) -> StartupError:
         subject = f"--lora-modules {adapter.name}: on the node {self._node}, the folder {adapter.source}"
-        return f"{subject} {error.problem}. {error.advice}"
+        return StartupError(f"{subject} {problem}")
 
 
 def _is_whole(copy: Path) -> bool:
@@ -103,17 +101,3 @@ def _is_whole(copy: Path) -> bool:
     with suppress(StartupError):
         return copy.is_dir() and bool(read_adapter(copy, copy.name))
     return False
-
-
-def _fill(copy: Path, adapter: Adapter) -> None:
-    """The digest is that of the copy, so a write to the original meanwhile cannot slip in."""
-    if not (original := Path(adapter.source)).is_dir():
-        raise _CopyError("is missing", "Put it on every worker's node, or use a hub name.")
-    copy.mkdir()
-    with suppress(StartupError, FileNotFoundError):
-        for name in read_adapter(original, adapter.name).names:
-            shutil.copyfile(original / name, copy / name)
-        if read_adapter(copy, adapter.name).digest() == adapter.digest:
-            return
-    advice = "Once every node has the same files, name it again with `kvrelay apply`."
-    raise _CopyError("has other content than when the adapter was named", advice)

@@ -15,7 +15,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm.environment import check_vllm, read_environment
 from kvrelay.kvtransfer import rdma
 
-PACKAGES = ["kvrelay", "ray", "torch", "triton", "nixl", "transformers"]
+PACKAGES = ["kvrelay", "ray", "torch", "triton", "nixl", "transformers", "pillow"]
 VLLM_PACKAGES = ["vllm", "vllm's python", "vllm's torch", "vllm's nixl"]
 SLOW_KERNELS = "torch's operators"
 

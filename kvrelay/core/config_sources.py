@@ -4,7 +4,6 @@ import difflib
 import json
 import logging
 import shlex
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from kvrelay.core.config import FORMAT_FIELDS, KEY_FIELDS, VLLM_ARGS_FIELDS, ServeConfig, flag_name, variable_name
+from kvrelay.core.config_values import without_repeats
 from kvrelay.core.errors import StartupError
 from kvrelay.core.vllm import flags as vllm_flags
 from kvrelay.core.vllm.arguments import normalized, overridden, without
@@ -176,9 +176,10 @@ def _as_words(name: str, value: object) -> list[str]:
 def _as_value(key: yaml.Node, node: yaml.Node, file: Path) -> Any:
     """vLLM reads a mapping as JSON, which has types and any depth."""
     if isinstance(node, yaml.MappingNode):
-        names = Counter(str(_as_text(name, depth=0)) for name, _ in node.value)
-        if repeated := next((name for name, count in names.items() if count > 1), None):
-            raise StartupError(f"{key.value!r} in {file} names {repeated!r} twice.")
+        try:
+            without_repeats((str(_as_text(name, depth=0)), item) for name, item in node.value)
+        except ValueError as error:
+            raise StartupError(f"Bad value for {key.value!r} in {file}: {error}.") from None
     if not (isinstance(node, yaml.MappingNode) and arity(long_name(str(_as_text(key))))):
         return _as_text(node)
     try:

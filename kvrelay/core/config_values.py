@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 from pydantic import ValidationInfo
 
-from kvrelay.core.media_domains import check_domain
+from kvrelay.core.media_domains import Domain
 from kvrelay.core.otlp_endpoint import parse_endpoint
+
+T = TypeVar("T")
 
 VLLM_VALUES: dict[tuple[str | None, str], str] = {
     ("dtype", "half"): "float16",
@@ -135,7 +137,7 @@ def hosts(value: object) -> str | None:
 def media_domains(value: object) -> str | None:
     found = [domain.lower() for part in comma_separated(value) for domain in part.split() if part != "[]"]
     for domain in found:
-        check_domain(domain)
+        Domain.parse(domain)
     return ",".join(dict.fromkeys(found)) or None
 
 
@@ -149,6 +151,8 @@ def image_limit(value: object) -> dict[str, object]:
         for kind, limit in limits.items():
             count = limit.get("count") if isinstance(limit, dict) else limit
             if kind == "image":
+                if isinstance(limit, dict) and (others := sorted(map(str, limit.keys() - {"count"}))):
+                    raise ValueError(f"kvrelay takes only an image's count, so remove {' and '.join(others)}")
                 found[kind] = count
             elif kind not in ("video", "audio"):
                 raise ValueError(_LIMIT_FORM)
@@ -159,21 +163,29 @@ def image_limit(value: object) -> dict[str, object]:
 
 def adapter_sources(value: object) -> dict[str, str]:
     """By name. From a mapping, NAME=PATH,... or vLLM's JSON, or from a list of those."""
-    found: dict[str, str] = {}
-    for name, source in _adapters_in(value):
-        if not all(isinstance(it, str | int | float) for it in (name, source)):
-            raise ValueError(_ADAPTER_FORMS)
-        name, source = str(name).strip(), str(source).strip()
-        if not (0 < len(name) <= _MAX_ADAPTER_NAME and name.isprintable() and "*" not in name):
-            raise ValueError(f"an adapter's name has 1 to {_MAX_ADAPTER_NAME} printable characters, and no *")
-        if name in ("name", "path"):  # As keys of a mapping, these mean vLLM's form.
-            raise ValueError(f"no adapter can be named {name!r}. Write NAME=PATH with the adapter's own name")
-        if not (source and source.isprintable()):
-            raise ValueError(f"the adapter {name!r} needs a folder or a hub name")
+    return without_repeats(_checked_adapter(name, source) for name, source in _adapters_in(value))
+
+
+def without_repeats(items: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, item in items:
         if name in found:
-            raise ValueError(f"it names the adapter {name!r} twice")
-        found[name] = source
+            raise ValueError(f"it names {name!r} twice")
+        found[name] = item
     return found
+
+
+def _checked_adapter(name: object, source: object) -> tuple[str, str]:
+    if not all(isinstance(it, str | int | float) for it in (name, source)):
+        raise ValueError(_ADAPTER_FORMS)
+    name, source = str(name).strip(), str(source).strip()
+    if not (0 < len(name) <= _MAX_ADAPTER_NAME and name.isprintable() and "*" not in name):
+        raise ValueError(f"an adapter's name has 1 to {_MAX_ADAPTER_NAME} printable characters, and no *")
+    if name in ("name", "path"):  # As keys of a mapping, these mean vLLM's form.
+        raise ValueError(f"no adapter can be named {name!r}. Write NAME=PATH with the adapter's own name")
+    if not (source and source.isprintable()):
+        raise ValueError(f"the adapter {name!r} needs a folder or a hub name")
+    return name, source
 
 
 def _adapters_in(value: object) -> Iterator[tuple[object, object]]:
@@ -200,12 +212,6 @@ def _parsed(value: object) -> object:
     if not (isinstance(value, str) and value.lstrip().startswith(("{", "["))):
         return value
     try:
-        return json.loads(value, object_pairs_hook=_without_repeats)
+        return json.loads(value, object_pairs_hook=without_repeats)
     except (json.JSONDecodeError, RecursionError):
         raise ValueError("it is not valid JSON. In a shell, put single quotes around it") from None
-
-
-def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(items)) < len(items):
-        raise ValueError("its JSON has a key twice")
-    return found

@@ -15,6 +15,7 @@ class Domain(NamedTuple):
 
     @classmethod
     def parse(cls, entry: str) -> "Domain":
+        """Raises ValueError, with a text for the operator."""
         name = entry.removeprefix("*.")
         try:
             url = URL(f"http://{name}")
@@ -31,11 +32,6 @@ class Domain(NamedTuple):
         host = host_of(url)
         is_named = host.endswith(f".{self.host}") and _NAME.fullmatch(host) if self.is_parent else host == self.host
         return bool(is_named) and (url.is_default_port() if self.port is None else url.port == self.port)
-
-
-def check_domain(entry: str) -> None:
-    """Raises ValueError, with a text for the operator."""
-    Domain.parse(entry)
 
 
 def host_of(url: URL) -> str:

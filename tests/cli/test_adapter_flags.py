@@ -39,7 +39,7 @@ def test_a_path_may_have_blanks_commas_and_equals_signs():
     ("line", "file", "most"),
     [
         ("--limit-mm-per-prompt image=4,video=0", "", 4),
-        ("""--limit-mm-per-prompt '{"image": {"count": 4, "width": 512}, "audio": 0}'""", "", 4),
+        ("""--limit-mm-per-prompt '{"image": {"count": 4}, "audio": 0}'""", "", 4),
         ("--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video=0", "", 4),
         ("--limit-mm-per-prompt.video 0", "", 32),
         ("--language-model-only", "", 0),
@@ -76,6 +76,8 @@ def test_domains_are_a_list(serve):
         ("", "lora-modules: {a: }", "NAME=PATH"),
         ("--limit-mm-per-prompt 4", "", "image=4"),
         ("--limit-mm-per-prompt image=-1", "", "greater than or equal to 0"),
+        ("""--limit-mm-per-prompt '{"image": {"count": 2, "width": 5, "height": 5}}'""", "", "remove height and width"),
+        ("""--limit-mm-per-prompt '{"image": 1, "image": 2}'""", "", "'image' twice"),
         ("--limit-mm-per-prompt video=1", "", "takes no video"),
         ("--allowed-media-domains https://a.example/", "", "is not a host"),
     ],

@@ -1,7 +1,6 @@
 """`kvrelay apply`. The controller does the work, so interrupting the command does not stop it."""
 
 import time
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from kvrelay.core.errors import StartupError
 from kvrelay.core.ports import is_loopback
 from kvrelay.deploy.admin import ask, finish_change
 from kvrelay.deploy.launch.launch_config import LaunchConfig, prepare
-from kvrelay.deploy.launch.pinned_adapters import describe_adapter_changes
+from kvrelay.deploy.launch.pinned_adapters import describe_adapter_changes, removal_warnings
 from kvrelay.deploy.launch.setting_scopes import HOSTING_FIELDS
 
 
@@ -100,9 +99,8 @@ def _announce(now: Any, begun: Any) -> None:
         warn(
             f"Requests that name {old.model_name!r} will get 404. `served-model-name` or `model-aliases` keeps a name."
         )
-    for name in old.lora_modules.keys() - new.lora_modules.keys():
-        if any(fnmatchcase(name, pattern) for pattern in new.model_names):
-            warn(f"Requests that name {name!r} will get the base model, since one of its names covers that.")
+    for warning in removal_warnings(old, new):
+        warn(warning)
 
 
 def _adapter_changes(old: LaunchConfig, new: LaunchConfig) -> dict[str, str]:

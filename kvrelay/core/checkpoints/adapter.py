@@ -3,18 +3,19 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
 from kvrelay.core.checkpoints.adapter_config import MERGE_ADVICE, AdapterConfig, adapter_refusal
 from kvrelay.core.checkpoints.checkpoint import ADAPTER_CONFIG, Checkpoint, read_json
 from kvrelay.core.checkpoints.projections import Shape, has_experts, projection_shape, short_name, split_layer
-from kvrelay.core.checkpoints.tensor_header import FLOAT_BYTES, ReadBytes, StoredTensor, read_header
-from kvrelay.core.config import ServeConfig
+from kvrelay.core.checkpoints.tensor_header import FLOAT_BYTES, ReadBytes, StoredTensor, is_finite, read_header
+from kvrelay.core.config import MAX_LORA_RANK, ServeConfig
 from kvrelay.core.errors import StartupError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -33,6 +34,13 @@ _UNADAPTED = (
     (re.compile(r"\.(gate|router)(\.|$)"), "a router"),
     (re.compile(r"\.kv_b_proj$"), "a matrix that latent attention absorbs"),
 )
+
+
+class _Ranked(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
 
 
 class LoraModule(NamedTuple):
@@ -71,37 +79,21 @@ class AdapterFiles:
         """Of the scales, which are all that the config adds, and of the weights' file, or of `weights` in its place."""
         scales = sorted((name, module.scale) for name, module in self.modules.items())
         digest = xxhash.xxh3_128(json.dumps(scales).encode())
-        if weights is not None:
-            for start in range(0, len(weights), _PIECE_BYTES):
-                digest.update(weights[start : start + _PIECE_BYTES])
-            return digest.hexdigest()
-        try:
-            with (self.folder / ADAPTER_WEIGHTS).open("rb") as file:
-                for piece in iter(partial(file.read, _PIECE_BYTES), b""):
-                    digest.update(piece)
-        except OSError as error:
-            raise unreadable_weights(self.folder, self.name, error) from None
+        with _reading(self.folder, self.name, weights) as (read, size):
+            for start in range(0, size, _PIECE_BYTES):
+                digest.update(read(start, _PIECE_BYTES))
         return digest.hexdigest()
 
 
 def read_adapter(folder: Path, name: str, weights: memoryview | None = None) -> AdapterFiles:
     """Refuses what no engine serves. `weights` is the content of the weights' file, if that has been read."""
     config = AdapterConfig.parse(_read_settings(folder, name), name)
-    if weights is not None:
-        modules = _read_modules(lambda at, count: bytes(weights[at : at + count]), len(weights), config, name)
-        return AdapterFiles(name, folder, config, modules)
-    try:
-        with (folder / ADAPTER_WEIGHTS).open("rb") as file:
-            size = os.fstat(descriptor := file.fileno()).st_size
-            modules = _read_modules(lambda at, count: os.pread(descriptor, count, at), size, config, name)
-    except OSError as error:
-        raise unreadable_weights(folder, name, error) from None
-    return AdapterFiles(name, folder, config, modules)
+    with _reading(folder, name, weights) as (read, size):
+        return AdapterFiles(name, folder, config, _read_modules(read, size, config, name))
 
 
 def check_adapter(files: AdapterFiles, checkpoint: Checkpoint, config: ServeConfig) -> None:
     """It reads no weights. Less is refused for vLLM, which has more families and adapts more kinds of layer."""
-    check_rank(files, config.lora_rank)
     base, is_native = checkpoint.text_config, config.abilities.is_native
     layers = base.get("num_hidden_layers")
     for name, module in files.modules.items():
@@ -118,10 +110,19 @@ def check_adapter(files: AdapterFiles, checkpoint: Checkpoint, config: ServeConf
         raise _other_base(files, reason)
 
 
-def check_rank(files: AdapterFiles, most: int) -> None:
-    if files.rank > most:
-        reason = f"its rank is {files.rank}, and the workers' slots hold at most {most}"
-        raise adapter_refusal(files.name, reason, f"Give --max-lora-rank {files.rank}.")
+def check_rank(adapter: _Ranked, most: int) -> None:
+    if adapter.rank > most:
+        reason = f"its rank is {adapter.rank}, and the workers' slots hold at most {most}"
+        advice = MERGE_ADVICE if adapter.rank > MAX_LORA_RANK else f"Give --max-lora-rank {adapter.rank}."
+        raise adapter_refusal(adapter.name, reason, advice)
+
+
+def check_values(files: AdapterFiles) -> None:
+    with _reading(files.folder, files.name) as (read, _):
+        for module in files.modules.values():
+            if not (is_finite(module.a, read) and is_finite(module.b, read)):
+                reason = f"its {module.name} has values that are NaN or infinite"
+                raise adapter_refusal(files.name, reason, "Its training may have diverged, so try an earlier step.")
 
 
 def check_shape(files: AdapterFiles, module: LoraModule, shape: Shape, model: str) -> None:
@@ -143,6 +144,19 @@ def unreadable_weights(folder: Path, name: str, error: OSError) -> StartupError:
         reason = f"its weights are in {PICKLED_WEIGHTS}, a pickle, which can run code when it is read"
         return adapter_refusal(name, reason, f"Save it again with PEFT, which now writes {ADAPTER_WEIGHTS}.")
     return adapter_refusal(name, f"{folder / ADAPTER_WEIGHTS} cannot be read ({error.strerror})")
+
+
+@contextmanager
+def _reading(folder: Path, name: str, weights: memoryview | None = None) -> Iterator[tuple[ReadBytes, int]]:
+    """The weights' file, or `weights` in its place, and its size."""
+    if weights is not None:
+        yield lambda at, count: bytes(weights[at : at + count]), len(weights)
+        return
+    try:
+        with (folder / ADAPTER_WEIGHTS).open("rb") as file:
+            yield lambda at, count: os.pread(file.fileno(), count, at), os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise unreadable_weights(folder, name, error) from None
 
 
 def _read_settings(folder: Path, name: str) -> dict[str, Any]:

@@ -29,7 +29,8 @@ _REFUSED = {
     "megatron_config": "Megatron's layers",
 }
 _WITHOUT_EFFECT = {
-    *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode"),
+    *("task_type", "auto_mapping", "revision", "inference_mode"),
+    *("model_type", "architectures", "torch_dtype", "dtype", "_name_or_path", "_commit_hash"),  # Other writers' notes.
     *("lora_dropout", "runtime_config", "layers_pattern"),
     "fan_in_fan_out",  # It describes the base weight. A and B are stored in one way.
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),  # `init_lora_weights` decides.
@@ -65,10 +66,13 @@ class AdapterConfig(BaseModel):
         _check_init(settings.pop("init_lora_weights", True), name)
         for field, value in settings.items():
             is_set = value and (field, value) != ("bias", "none")
-            if is_set and field not in cls.model_fields and field not in _WITHOUT_EFFECT:
-                meaning = _REFUSED.get(field, "a field that kvrelay does not know")
-                reason = f"its {ADAPTER_CONFIG} has {field} {value!r:.60} ({meaning}), which is not supported"
-                raise adapter_refusal(name, reason, MERGE_ADVICE)
+            if not is_set or field in cls.model_fields or field in _WITHOUT_EFFECT or field.endswith("_version"):
+                continue
+            found = f"its {ADAPTER_CONFIG} has {field} {value!r:.60}"
+            if field in _REFUSED:
+                raise adapter_refusal(name, f"{found} ({_REFUSED[field]}), which is not supported", MERGE_ADVICE)
+            advice = "If it has no effect, remove it. Otherwise merge the adapter with PEFT's merge_and_unload()."
+            raise adapter_refusal(name, f"{found}, a field that kvrelay does not know", advice)
         try:
             config = cls.model_validate(settings)
         except ValidationError as error:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
 FLOAT_BYTES = {"F16": 2, "BF16": 2, "F32": 4, "F64": 8}
+_EXPONENTS = {"F16": 0x1F << 10, "BF16": 0xFF << 7, "F32": 0xFF << 23, "F64": 0x7FF << 52}
 _MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 ReadBytes = Callable[[int, int], bytes]  # From an offset and a count.
@@ -42,3 +44,10 @@ def read_header(read: ReadBytes, file_bytes: int) -> dict[str, StoredTensor]:
             raise ValueError("is cut short")
         tensors[name] = StoredTensor(tensor.dtype, tensor.shape, (first + start, first + end))
     return tensors
+
+
+def is_finite(tensor: StoredTensor, read: ReadBytes) -> bool:
+    """NaN and the infinities have every bit of the exponent set."""
+    (start, end), size, exponent = tensor.data_offsets, FLOAT_BYTES[tensor.dtype], _EXPONENTS[tensor.dtype]
+    content = read(start, end - start)
+    return not (np.frombuffer(content, f"<u{size}", len(content) // size) & exponent == exponent).any()

@@ -152,9 +152,9 @@ def test_an_adapter_for_the_first_layers_is_not_taken_for_a_shallower_models(tmp
         assert len(check(quick_adapter(tmp_path, LLAMA | {"num_hidden_layers": 1}, **settings)).modules) == 2
 
 
-def test_a_rank_beyond_the_slots_names_the_flag(tmp_path):
-    assert "Give --max-lora-rank 17." in refusal(quick_adapter(tmp_path, LLAMA, rank=17))
-    assert check(tmp_path, max_loras=1, max_lora_rank=17).rank == 17
+def test_an_unknown_field_may_be_removed_and_a_writers_notes_pass(tmp_path):
+    assert "If it has no effect, remove it." in refusal(quick_adapter(tmp_path, LLAMA, trained_by="me"))
+    assert check(quick_adapter(tmp_path, LLAMA, rank=17, transformers_version="5.0", torch_dtype="float16")).rank == 17
 
 
 def header(entries):

@@ -10,6 +10,7 @@ from kvrelay.deploy.control.controller import Controller
 from kvrelay.deploy.launch.launch_config import prepare
 from tests.deploy.support import virtual_time
 from tests.deploy.support.control import Control
+from tests.support.adapters import quick_adapter
 from tests.support.checkpoints import make_checkpoint
 
 OLD = [("decode", "ready", None), ("prefill", "ready", None)]
@@ -207,3 +208,12 @@ async def test_the_last_change_holds_whatever_it_interrupts_and_a_worker_always_
     await cluster.until(lambda: cluster.workers == [("decode", "ready", 7)] * 2 + [("prefill", "ready", 7)] * 2)
     assert cluster.roster.config.api_key == "last" and len(cluster.roster.versions) == 1
     assert cluster.fewest_ready >= 1 and cluster.held.keys() == cluster.ids
+
+
+@on_loop
+async def test_the_log_warns_of_a_removed_adapter_whose_name_an_alias_covers(control, tmp_path, caplog):
+    folder = str(quick_adapter(tmp_path / "a"))
+    cluster = control(lora_modules=dict.fromkeys(["sql-1", "sql-2", "other"], folder), model_aliases="sql-*")
+    assert await cluster.apply(lora_modules={"sql-2": folder}) is None
+    [warning] = [it for it in caplog.messages if "base model" in it]
+    assert warning.startswith("Requests that name 'sql-1' will get the base model")

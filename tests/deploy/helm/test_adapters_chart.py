@@ -53,9 +53,21 @@ def test_the_chart_refuses_what_the_cluster_would(values):
         Release(values={"model": "m"} | values)
 
 
-def test_a_folder_that_no_volume_holds_is_refused():
-    with pytest.raises(Refused, match=r"head pods have no volume\. Give one in adapters\.volume"):
-        Release(values={"model": "m", "lora-modules": {"a": "/adapters/a"}})
+@pytest.mark.parametrize(
+    "adapters",
+    [
+        {"a": "/adapters/a"},
+        {"name": "a", "path": "/adapters/a"},
+        "b=org/b, a=/adapters/a,",
+        "b=org/b a=/adapters/lr=1",
+        ["b=org/b", {"name": "a", "path": "/adapters/a"}],
+        '[{"b": "org/b"}, "a=/adapters/a"]',
+    ],
+)
+def test_a_folder_that_no_volume_holds_is_refused(adapters):
+    with pytest.raises(Refused, match=r"modules\.a is .* head pods have no volume\. Give one in adapters\.volume"):
+        Release(values={"model": "m", "lora-modules": adapters})
+    assert "a" in config_of(Release(values=MOUNTED | {"lora-modules": adapters}).args).lora_modules
 
 
 def test_a_tenants_adapters_must_be_names():

@@ -4,6 +4,8 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from kvrelay.core.checkpoints import hub
 from kvrelay.core.config import ServeConfig
@@ -65,6 +67,26 @@ def test_the_room_grows_to_the_highest_rank_and_no_worker_restarts_to_shrink_it(
     assert changed(grown, lora_modules=small, max_lora_rank=8).lora_room == (8, 8)
     with pytest.raises(StartupError, match=r"adapter a: .* Give --max-lora-rank 24\."):
         changed(grown, max_lora_rank=16)
+
+
+def test_a_rank_that_no_slot_can_hold_is_refused(start, tmp_path):
+    with pytest.raises(StartupError, match=r"rank is 513, .* at most 512\. To serve it, merge"):
+        start(lora_modules=f"a={quick_adapter(tmp_path, rank=513)}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_values_that_are_not_finite_replace_no_adapter(start, tmp_path, dtype):
+    def write(factor, value):
+        tensors = load_file(file := quick_adapter(tmp_path) / "adapter_model.safetensors")
+        tensors = {name: tensor.to(dtype, copy=True) for name, tensor in tensors.items()}
+        tensors[f"base_model.model.model.layers.0.self_attn.v_proj.lora_{factor}.weight"][-1, -1] = value
+        save_file(tensors, file)
+        return f"a={tmp_path}"
+
+    running = start(lora_modules=write("A", torch.finfo(dtype).min))
+    for factor, value in ("A", torch.nan), ("B", torch.inf), ("B", -torch.inf):
+        with pytest.raises(StartupError, match=r"adapter a: .*v_proj has values that are NaN or infinite"):
+            changed(running, lora_modules=write(factor, value))
 
 
 def test_a_rank_that_a_change_leaves_idle_waits_for_the_next_adapter(start, tmp_path):

@@ -50,14 +50,14 @@ def test_a_copy_that_was_partly_cleaned_away_is_made_again(copies, tmp_path):
         (lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"half"), "has other content"),
     ],
 )
-def test_other_content_is_never_served_and_only_the_operator_is_told_the_path(copies, tmp_path, meddle, words):
+def test_other_content_is_never_served(copies, tmp_path, meddle, words):
     adapter, other = (pinned(quick_adapter(tmp_path / name, seed=seed)) for name, seed in (("a", 0), ("b", 5)))
     meddle(tmp_path / "a")
     (problem,) = copies.make([adapter, other])
     assert f"on the node node-1, the folder {adapter.source} {words}" in problem
-    with pytest.raises(StartupError, match=f"'a' .* its folder {words}") as refusal:
+    with pytest.raises(StartupError, match=words) as refusal:
         copies.find(adapter)
-    assert str(tmp_path) not in str(refusal.value) and kept(tmp_path) == {other.digest}
+    assert str(refusal.value) == problem and kept(tmp_path) == {other.digest}
 
 
 def test_a_full_disk_is_named_and_leaves_nothing(copies, tmp_path):
@@ -71,7 +71,7 @@ def test_a_hubs_adapter_is_downloaded_at_its_first_use_and_only_then(copies, tmp
     adapter, snapshot = Adapter("a", "digest", "org/a", "commit"), quick_adapter(tmp_path / "snapshot")
     with mock.patch.object(hub, "_download", side_effect=[StartupError("No hub."), snapshot]) as download:
         assert copies.make([adapter]) == [] and not download.called
-        with pytest.raises(StartupError, match="cannot be downloaded"):
+        with pytest.raises(StartupError, match="No hub"):
             copies.find(adapter)
         assert copies.find(adapter) == copies.find(adapter) == snapshot
     assert download.call_args.args[:2] == ("org/a", "commit")

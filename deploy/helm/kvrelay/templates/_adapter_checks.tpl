@@ -1,7 +1,32 @@
+{{/* Puts each adapter of .value, in any form that kvrelay reads, into the mapping .found. */}}
+{{- define "kvrelay.findAdapters" -}}
+{{- $value := .value -}}
+{{- if and (kindIs "string" $value) (regexMatch `^\s*[{\[]` (toString $value)) -}}
+  {{- $parsed := printf `{"value": %s}` $value | fromJson -}}
+  {{- if $parsed.Error }}{{ fail "lora-modules is not valid JSON." }}{{ end -}}
+  {{- $value = $parsed.value -}}
+{{- end -}}
+{{- if kindIs "slice" $value -}}
+  {{- range $value }}{{ include "kvrelay.findAdapters" (dict "value" . "found" $.found) }}{{ end -}}
+{{- else if kindIs "map" $value -}}
+  {{- range $name, $source := hasKey $value "path" | ternary (dict (toString $value.name) $value.path) $value -}}
+    {{- $_ := set $.found $name $source -}}
+  {{- end -}}
+{{- else if $value -}}
+  {{- /* A comma or a blank ends a path only if another name follows. */ -}}
+  {{- $lines := regexReplaceAll `\s*,\s*([^,=]*=|$)|\s+([^\s,=/]+=)` (toString $value | trim) "\n${1}${2}" -}}
+  {{- range splitList "\n" $lines | compact -}}
+    {{- $pair := splitn "=" 2 . -}}
+    {{- $_ := set $.found (trim $pair._0) ($pair._1 | default "" | trim) -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
 {{/* As kvrelay checks the settings of adapters and images. */}}
 {{- define "kvrelay.checkAdapters" -}}
 {{- $settings := include "kvrelay.settings" . | fromJson -}}
-{{- $adapters := get $settings "lora-modules" -}}
+{{- $adapters := dict -}}
+{{- include "kvrelay.findAdapters" (dict "value" (get $settings "lora-modules") "found" $adapters) -}}
 {{- if and (get $settings "max-lora-rank") (not (or $adapters (get $settings "max-loras"))) -}}
   {{- fail "max-lora-rank has no effect without lora-modules or max-loras." -}}
 {{- end -}}
@@ -11,7 +36,7 @@
 {{- range $names -}}
   {{- $taken = concat $taken (kindIs "slice" . | ternary . (regexSplit `\s*,\s*` (toString .) -1)) -}}
 {{- end -}}
-{{- range $name, $source := and (kindIs "map" $adapters) (not (hasKey $adapters "path")) | ternary $adapters dict -}}
+{{- range $name, $source := $adapters -}}
   {{- if has $name $taken -}}
     {{- fail (printf "lora-modules.%s has a name of the base model. Give the adapter another." $name) -}}
   {{- end -}}

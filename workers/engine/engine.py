@@ -81,7 +81,7 @@ class Engine:
 
     def queued(self) -> Iterator[Sequence]:
         waiting = merge(self.scheduler.waiting, self.scheduler.queues.waiting_imports, key=by_key)
-        return (sequence for sequence in waiting if sequence.started_at is None and not sequence.prefix_owner)
+        return (sequence for sequence in waiting if not (sequence.has_begun or sequence.prefix_owner))
 
     def snapshot(self) -> wire.CacheEvents:
         return self.pool.changes.snapshot(self.pool.keys(), *(self.tiers.keys() if self.tiers else ()))

@@ -151,8 +151,10 @@ class Sequence:
         """Of its last token, or of the one that a step in flight will sample."""
         slack, (length, drafts, source) = start - len(self.tokens), draft
         tokens, slack = ((self.tokens[start],), 0) if slack < 0 else ((), slack)
-        request, row, end, tables, slot = self.request, self.row, start + 1, self.blocks.tables, self.adapter_slot
-        return Chunk(request, row, start, end, tokens, tables, True, _NOTHING, length, drafts, slack, source, slot)
+        return Chunk(
+            self.request, self.row, start, start + 1, tokens, self.blocks.tables, True, _NOTHING, length, drafts, slack,
+            source, self.adapter_slot,
+        )  # fmt: skip
 
     def append(self, token: int) -> Finish | None:
         """Returns the finish reason if the request ends here. After an error, the token must not reach the client."""

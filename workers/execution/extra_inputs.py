@@ -54,6 +54,8 @@ class ExtraInputs:
 
     def load(self, extras: Extras, step: Step) -> Tensor | None:
         """Returns the step's image embeddings, if it has any. With no `step`, as on a follower rank, they are zeros."""
+        if not (extras or self._loaded):
+            return None
         for name in self._loaded.keys() & self._buffers.keys() - extras.keys():
             self._buffers[name].fill_(_BLANKS[name])
         self._loaded, self._image_rows = {}, None

@@ -147,6 +147,17 @@ def test_a_long_queue_for_a_slot_does_not_hide_the_requests_behind_it(rig):
     assert list(rig.finishes) == ["base"]
 
 
+def test_a_stream_that_loses_its_slot_after_its_first_token_is_not_offered_as_unbegun(rig):
+    node, _ = rig.add("decode", adapter_slots=1), rig.add("prefill", adapter_slots=1)
+    node.prepares = False
+    rig.submit("batch", PROMPT, 9, via="prefill", adapter=A, order=BATCH)
+    rig.run()
+    rig.submit("standard", PROMPT, 3, adapter=B)
+    node.end_load()
+    rig.run()
+    assert (len(rig.tokens["batch"]), node.scheduler.preemptions, list(node.engine.queued())) == (1, 1, [])
+
+
 def test_many_overdue_adapters_close_only_one_slot(rig):
     rig.add("decode", adapter_slots=2, blocks=256)
     for adapter in (A, B):

@@ -23,7 +23,7 @@ from kvrelay.workers.engine.cache.image_cache import ImageCache
 from kvrelay.workers.engine.scheduling.adapter_slots import AdapterSlots
 from kvrelay.workers.engine.scheduling.admission import Admission, Fetcher
 from kvrelay.workers.engine.scheduling.aging import Aging
-from kvrelay.workers.engine.scheduling.queues import Queues, num_ahead
+from kvrelay.workers.engine.scheduling.queues import Queues, by_key, num_ahead
 from kvrelay.workers.engine.scheduling.shares import Shares
 from kvrelay.workers.engine.sequence import ISOLATED, NO_ROW, Sequence
 from kvrelay.workers.engine.step import MAX_SCORED, Chunk, Draft, Step
@@ -218,15 +218,12 @@ class Scheduler:
         admission.awaits_steps &= bool(self.in_flight)
         self._update_keys(now)
         admission.resume()
+        short = [it for it in self._runnable() if it.blocks.room <= it.num_scheduled < it.limit]
         if self._dependent:
             self._prepare_inputs(now)
-        admission.grow(
-            [
-                it
-                for it in self._runnable()
-                if it.blocks.room <= it.num_scheduled < it.limit or it.blocks.room < it.whole_until
-            ]
-        )
+            short += [it for it in self._runnable() if it.num_scheduled < it.blocks.room < it.whole_until]
+            short.sort(key=by_key)
+        admission.grow(short)
         if self.waiting and self.queues.has_place(self.waiting[0]):
             admission.admit(self.waiting, now, self._budget())
             if self._dependent:

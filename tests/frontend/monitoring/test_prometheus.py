@@ -43,7 +43,7 @@ def scrape(folder, tmp_path_factory):
     (tenants := tmp_path_factory.mktemp("scrape") / "tenants.yaml").write_text(TENANTS)
     flags = {"disagg": "always", "router": "round-robin", "kv_host_blocks": 64, "tenants_file": str(tenants)}
     flags |= {"speculative_method": "ngram", "max_loras": 1}
-    seeing = mock.patch("kvrelay.workers.sim.worker.layout_of")  # So that the workers keep a cache of images.
+    seeing = mock.patch("kvrelay.workers.sim.worker.layout_or_obstacle")  # So that the workers cache images.
     with seeing, sim_cluster(folder, ranks=2, served_model_name='a "quoted\\ name\n', **flags) as cluster:
         cluster.membership.links = [Link("w0", "w1", "nixl", 40.0)]
         cluster.publish()

@@ -68,7 +68,8 @@ class AdapterSlots:
         idle = self._idle(users) if len(users := self._users()) < len(self._slots) else []
         if is_behind:
             return [] if len(idle) > 1 else None
-        if heir is not sequence or self._closed not in idle:  # One that has emptied stays closed until it is taken.
+        # A slot that has emptied stays closed until it is taken.
+        if heir is not sequence or (self._closed and self._closed.index in users):
             self._heir, self._closed = sequence, None
         if idle:
             return []

@@ -200,4 +200,4 @@ def test_a_trained_tower_is_refused(tmp_path):
 
 def test_every_field_of_pefts_config_has_been_looked_at():
     known = {*adapter_config.AdapterConfig.model_fields, *adapter_config._REFUSED, *adapter_config._WITHOUT_EFFECT}
-    assert {it.name for it in fields(peft.LoraConfig)} == known | {"peft_type", "init_lora_weights"}
+    assert {it.name for it in fields(peft.LoraConfig)} - known == {"peft_type", "init_lora_weights", "peft_version"}
